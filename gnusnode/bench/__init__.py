@@ -1,0 +1,1 @@
+"""Measurements of real daemons over their sockets."""

@@ -1,0 +1,1 @@
+"""Cheap guesses at the next tokens, one file for each back end."""

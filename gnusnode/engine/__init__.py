@@ -1,0 +1,1 @@
+"""The queue, and the step: draft, schedule, verify, commit."""

@@ -1,0 +1,115 @@
+"""Where a node keeps its state, and how small files are written there."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import structlog
+
+from gnusnode.errors import StorageError
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Home:
+    path: Path
+
+    @classmethod
+    def find(cls, given: Path | None = None) -> "Home":
+        """The flag, else `GNUSNODE_HOME`, else the XDG state folder."""
+        state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state")
+        path = given or os.environ.get("GNUSNODE_HOME") or state / "gnusnode"
+        return cls(Path(path).expanduser().absolute())
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.toml"
+
+    @property
+    def socket(self) -> Path:
+        return self.path / "gnusnode.sock"
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Make the home if need be, and keep every other process out of it."""
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # Locking the folder itself needs no write, so it works on a read-only disk.
+            folder = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+        except OSError as error:
+            raise StorageError(f"Cannot use {self.path} as a home: {error.strerror}.") from None
+        try:
+            try:
+                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise StorageError(
+                    f"Another gnusnode is using {self.path}. Stop it, or choose another --home."
+                ) from None
+            yield
+        finally:
+            os.close(folder)
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    """Write a private file so that a power cut leaves the old bytes or the new."""
+    draft = path.with_name(path.name + ".new")
+    try:
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def set_aside(path: Path, cause: str) -> None:
+    """Move a damaged file out of the way, keeping the latest one for inspection."""
+    kept = path.with_name(path.name + ".damaged")
+    log.warning("damaged file set aside", file=str(path), kept=str(kept), cause=cause)
+    try:
+        path.replace(kept)
+    except OSError as error:
+        log.warning("cannot move damaged file", file=str(path), cause=error.strerror)
+
+
+@dataclass(frozen=True)
+class Record:
+    """A small JSON file with a format version, whose contents the node can rebuild."""
+
+    path: Path
+    version: int
+
+    def read(self) -> dict[str, Any] | None:
+        """The contents; None if the file is missing, or was damaged and is now set aside."""
+        try:
+            contents: dict[str, Any] = json.loads(self.path.read_bytes())
+            newer = contents["format"] > self.version
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise StorageError(f"Cannot read {self.path}: {error.strerror}.") from None
+        except (ValueError, KeyError, TypeError) as error:
+            set_aside(self.path, repr(error))
+            return None
+        if newer:
+            raise StorageError(
+                f"{self.path} has format {contents['format']}, from a newer gnusnode; this one "
+                f"reads up to {self.version}. Upgrade, or choose another --home."
+            )
+        return contents
+
+    def write(self, contents: dict[str, Any]) -> bool:
+        """Whether it was stored. A full or read-only disk is logged, and stops nothing."""
+        try:
+            replace_file(self.path, json.dumps({"format": self.version} | contents).encode())
+        except OSError as error:
+            log.warning("cannot save", file=str(self.path), cause=error.strerror)
+            return False
+        return True

@@ -1,0 +1,1 @@
+"""Fetch, convert, template, tokenize and run a language model."""

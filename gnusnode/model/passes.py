@@ -1,0 +1,30 @@
+"""What goes into a model pass and what comes out."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+
+
+class Row(NamedTuple):
+    """One token of a pass. It attends to the earlier positions of its first sequence."""
+
+    token: int
+    position: int
+    sequences: tuple[int, ...]  # several where branches of a tree share the token
+    scored: bool  # whether the logits that follow it are wanted
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One line for each scored row, in order. The next pass overwrites both arrays."""
+
+    logits: Floats
+    hidden: Floats | None  # the output layer's input, if it was asked for
+
+
+class CacheFull(Exception):
+    """The KV cache has no room for the pass, and is as it was before."""

@@ -1,0 +1,26 @@
+"""The `model.*` settings."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from gnusnode.setting import setting
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    name: str = setting("smollm2-360m", "A known name, hub id, folder or GGUF file; or `none`.")
+    budget_mb: int | None = setting(None, "Refuse a larger model. Unset, over 350 warns.", 1)
+    threads: int | None = setting(None, "Threads for a pass. Unset, one a core, up to 8.", 1, 256)
+    context: int = setting(4096, "Tokens of KV cache, shared by all requests.", 64, 1 << 20)
+    kernels: Literal["auto", "stock"] = setting("auto", "`stock` runs llama.cpp's own kernels.")
+    gpu_layers: int = setting(0, "Layers to offload to a GPU; -1 for all.", -1)
+    template_file: Path | None = setting(None, "A Jinja chat template to use instead.")
+    stop_tokens: tuple[str, ...] = setting((), "More tokens that end an answer.")
+    temperature: float = setting(1.0, "Used where a request gives none.", 0, 2)
+    top_p: float = setting(1.0, "Used where a request gives none.", 0, 1)
+    top_k: int = setting(0, "Used where a request gives none; 0 keeps every token.", 0)
+    min_p: float = setting(0.0, "Used where a request gives none.", 0, 1)
+    json_whitespace: Literal["spaced", "compact", "flexible"] = setting(
+        "spaced", "Between JSON's parts: one space, none, or a bounded run of the model's choice."
+    )

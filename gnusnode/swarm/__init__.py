@@ -1,0 +1,1 @@
+"""Identity, signed messages, gossip, sync, routing and standing."""

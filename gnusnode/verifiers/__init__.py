@@ -1,0 +1,1 @@
+"""Judges of a finished answer, one file for each mode."""

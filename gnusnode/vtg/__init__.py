@@ -1,0 +1,1 @@
+"""The verified transition graph: keys, edges, merging and the LMDB shard."""
