@@ -1,0 +1,60 @@
+"""The protocol that every guessing back end follows. All of it runs on the model's thread."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from gnusnode.drafters.schema_rule import SchemaRule
+from gnusnode.model.passes import Floats
+from gnusnode.policy.decisions import Decisions
+from gnusnode.terms import DrafterName
+from gnusnode.vtg.lesson import Topic
+
+
+class Guess(NamedTuple):
+    token: int
+    chance: float  # the drafter's own estimate; calibration corrects it
+    evidence: int  # which of a few dozen kinds of case this is; each is calibrated apart
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What a drafter is told about a request."""
+
+    topic: Topic
+    prompt: tuple[int, ...]
+    prediction: tuple[int, ...]  # what the client expects the answer to be like
+    decisions: Decisions
+
+
+@dataclass(slots=True)
+class Path:
+    """The text to continue. It is lent for one call, and must be left as it was."""
+
+    tokens: list[int]  # the prompt, the answer so far, then this branch of the draft
+    committed: int  # how many of them are final; it never falls
+    guesses: int  # how many of the rest were guessed, not forced
+    rule: SchemaRule | None  # the grammar, after `tokens`
+    hidden: Floats | None  # the model's state when it chose `tokens[chosen]`, its latest choice
+    chosen: int
+
+
+class Guesser(Protocol):
+    def __call__(self, path: Path) -> Sequence[Guess]:
+        """Candidates for the next token, best first. The engine drops those that break the grammar.
+
+        Only `tiny_causal_tree` has a second candidate tried as a branch.
+        """
+
+
+class Drafter(Protocol):
+    @property
+    def name(self) -> DrafterName: ...
+
+    def open(self, brief: Brief) -> Guesser | None:
+        """A guesser for one request, or None if this drafter has nothing to offer it."""
+
+
+NEURAL: frozenset[DrafterName] = frozenset(
+    {"frozen_micro_mtp", "tiny_causal_tree", "micro_diffusion"}
+)

@@ -1,0 +1,81 @@
+"""One run of the model, in tokens: what the engine takes and what it gives back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from gnusnode.model.passes import Floats
+from gnusnode.policy.outcome import Account
+from gnusnode.terms import DRAFTERS, DrafterName, Speculation, VerifierName
+from gnusnode.vtg.lesson import Topic
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    seed: int = 0  # drawn by whoever takes the request, if the client gave none
+    choice: int = 0  # which of the request's `n`
+
+
+@dataclass(frozen=True)
+class Request:
+    topic: Topic
+    conversation: str
+    prompt: tuple[int, ...]
+    sampling: Sampling = Sampling()  # noqa: RUF009 (frozen)
+    grammar: str | None = None  # in llguidance's format
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    top_logprobs: int | None = None
+    prediction: tuple[int, ...] = ()
+    verifier: VerifierName | None = None  # the first that will judge the answer
+    speculation: Speculation | None = None
+    drafters: tuple[DrafterName, ...] = DRAFTERS
+    learn: bool = True
+    stream: bool = False  # if false, the whole answer comes as one piece
+    resume: tuple[int, ...] = ()  # the answer's start, taken as given; the first piece is just this
+    keep_hidden: bool = False
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    piece: bytes  # empty for the end token
+    drafter: DrafterName | None  # None if no draft foresaw it
+    logprob: float | None = None
+    top: tuple[tuple[bytes, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Whole characters that no stop string can take back, and the tokens since the last piece."""
+
+    text: str
+    tokens: tuple[Token, ...]
+
+
+@dataclass(frozen=True)
+class Timings:
+    queue_ms: float
+    prompt_ms: float
+    decode_ms: float
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    tokens: tuple[Token, ...]
+    reason: Literal["stop", "length"]
+    cached_tokens: int
+    prediction: tuple[int, int]
+    timings: Timings
+    account: Account
+    shadow: Account | None
+    policy_hash: str
+    hidden: Mapping[int, Floats]  # if kept: the state that chose `tokens[i]`, for each free `i`

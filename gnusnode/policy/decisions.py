@@ -1,0 +1,33 @@
+"""What the policy is asked, and what it answers (§24.14)."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from gnusnode.terms import DrafterName, Role, VerifierName
+
+MAX_BLOCK = 32  # tokens in one draft
+MAX_NEURAL_DEPTH = 4
+MAX_BRANCHES = 2
+
+
+@dataclass(frozen=True)
+class Situation:
+    """The part that varies by request. The policy knows its own device and budgets."""
+
+    role: Role
+    family: str
+    verifier: VerifierName | None  # the first beside the target model, if any
+
+
+@dataclass(frozen=True)
+class Decisions:
+    drafters: frozenset[DrafterName]  # those that may guess, diffusion among them
+    trust: Mapping[DrafterName, float]  # added to the log-odds of a drafter's guesses
+    depth: int  # most guesses in a row; forced tokens are not guesses
+    threshold: float  # a guess less likely than this ends the draft (§24.6)
+    branches: int
+    promotion: float  # 0 stores only what would have saved a pass already, 1 everything
+    head: Literal["role", "general"]
+    rollback_weight: float  # what a rejected token costs, as a multiple of its measured time
+    width: int  # most draft tokens in a pass on this class of device

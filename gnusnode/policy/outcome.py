@@ -1,0 +1,48 @@
+"""What speculation did for one request. Metrics, events and the policy all start from this."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from gnusnode.policy.decisions import Situation
+from gnusnode.terms import DrafterName, VerifierName
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Draft tokens at each stage (§24.13), and the time that they saved on the cost curve."""
+
+    proposed: int = 0
+    scheduled: int = 0
+    accepted: int = 0
+    saved_ms: float = 0.0
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(
+            self.proposed + other.proposed,
+            self.scheduled + other.scheduled,
+            self.accepted + other.accepted,
+            self.saved_ms + other.saved_ms,
+        )
+
+
+@dataclass(frozen=True)
+class Account:
+    """The passes that one answer took."""
+
+    tokens: int
+    passes: int  # those that produced tokens, the prompt's included
+    by_drafter: Mapping[DrafterName, Tally]
+    by_position: tuple[tuple[int, int], ...]  # (scheduled, accepted) for a draft's 1st, 2nd... guess
+    priced_ms: float  # the passes after the prompt's, each as if alone, on the cost curve
+    plain_ms: float  # plain decoding of the same tokens, priced the same way
+
+
+@dataclass(frozen=True)
+class Outcome:
+    tenant: str
+    situation: Situation
+    policy_hash: str
+    account: Account
+    verdicts: Mapping[VerifierName, bool]
+    offsets: Mapping[DrafterName, float]  # `Calibration.offset` for this family, as it now stands
+    learn: bool  # if false, only metrics may use it

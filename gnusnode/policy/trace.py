@@ -1,0 +1,35 @@
+"""What the drafters would have proposed at every position of one answer. It holds no text."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gnusnode.policy.decisions import Situation
+from gnusnode.terms import DrafterName
+
+
+class Link(NamedTuple):
+    """One guess of a draft, with the tokens that the grammar would force after it."""
+
+    parent: int  # an earlier link of the same draft, or -1
+    drafter: DrafterName
+    odds: float  # calibrated log-odds of acceptance, given its parent's, before the policy's trust
+    rows: int  # 1, and the forced tokens
+    right: bool  # it and all its ancestors match the answer
+    seconded: tuple[DrafterName, float] | None  # the next best drafter of this token, and its odds
+
+
+class Stop(NamedTuple):
+    """A position where the model has just chosen a token, so that a pass could begin."""
+
+    rows: int  # what that pass must feed in any case: 1, and the tokens forced after it
+    draft: tuple[Link, ...]  # unpruned, parents first. A right link skips one stop
+
+
+@dataclass(frozen=True)
+class Trace:
+    tenant: str
+    situation: Situation
+    stops: tuple[Stop, ...]  # one for each free token but the last
+    guess_ms: dict[DrafterName, float]  # the mean cost of asking each drafter once
+    states: tuple[tuple[int, ...], ...]  # at each stop, salted hashes of the last 1, 2, 4, 8 tokens
+    follows: tuple[int, ...]  # at each stop, a salted hash of the next token

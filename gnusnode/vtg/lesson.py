@@ -1,0 +1,52 @@
+"""What the graph is taught: one answer that this node's model verified."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from gnusnode.terms import Role
+
+
+class Kind(IntEnum):
+    """What a candidate represents (§24.7). The numbers are stored and sent."""
+
+    TOKEN_BLOCK = 0
+    SCHEMA_SEGMENT = 1
+    TOOL_CALL_FRAGMENT = 2
+    CODE_PATCH_BLOCK = 3
+    VERIFIER_CORRECTION = 4
+    WORKFLOW_TRANSITION = 5
+    SYNTHESIS_MOVE = 6
+    FILL_PATTERN = 7
+    SURVIVAL_PROFILE = 8
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """A fact that predicts an answer from further back than the last few tokens reach.
+
+    The tool whose result just came in is one; the verifier's complaint in a retry is another.
+    """
+
+    kind: Kind
+    label: str
+
+
+@dataclass(frozen=True)
+class Topic:
+    """Where in the graph a request belongs."""
+
+    tenant: str
+    family: str  # a `Tenant.digest`
+    role: Role
+    anchors: tuple[Anchor, ...] = ()
+
+
+@dataclass(frozen=True)
+class Lesson:
+    topic: Topic
+    conversation: str  # a `Tenant.digest`, the same for retries, repairs and resent history
+    tokens: tuple[int, ...]  # the prompt, then the answer with its end token
+    start: int  # where the answer begins in `tokens`
+    forced: frozenset[int]  # positions in `tokens` where the grammar left no choice
+    shareable: bool  # false if a verifier failed the answer
+    promotion: float  # the policy's `Decisions.promotion`
