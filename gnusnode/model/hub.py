@@ -1,0 +1,150 @@
+"""Fetch one revision of a repository from the Hugging Face hub.
+
+The hub's client finds files and handles tokens, mirrors and proxies. It discards a download that
+was interrupted, so the transfer itself is done here.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import httpx2
+import huggingface_hub
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+from gnusnode.errors import ModelError
+from gnusnode.model.names import Repository
+from gnusnode.model.progress import Progress
+
+_CHECKPOINT_FILE = re.compile(
+    r"tokenizer(_config)?\.json|chat_template\.jinja|model[\w-]*\.safetensors"
+)
+_PREFERRED_GGUF = ("q5_0", "q4_0", "q8_0", "q4_k_m")
+_SPLIT_GGUF = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
+_LOOKUP_TIMEOUT_S = 30
+_ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A repository, pinned to one commit."""
+
+    repository: str
+    commit: str
+    files: tuple[str, ...]
+
+    def checkpoint_files(self) -> list[str]:
+        """What a conversion reads besides `config.json`; nothing if there are no weights."""
+        wanted = [file for file in self.files if _CHECKPOINT_FILE.fullmatch(file)]
+        return wanted if any(file.endswith(".safetensors") for file in wanted) else []
+
+    def gguf_file(self, variant: str | None) -> str | None:
+        """The GGUF file that `variant` names; None if the checkpoint should be converted."""
+        files = [file for file in self.files if file.endswith(".gguf") and "mmproj" not in file]
+        named = _containing(files, variant) if variant else []
+        if not named and self.checkpoint_files():
+            return None
+        if not files:
+            raise ModelError(f"{self.repository} has neither safetensors weights nor a GGUF file.")
+        if not variant:
+            named = next(filter(None, (_containing(files, tag) for tag in _PREFERRED_GGUF)), files)
+        if any(_SPLIT_GGUF.search(file) for file in named):
+            raise ModelError(f"{named[0]} is one part of a split model. Name a model in one file.")
+        if len(named) != 1:
+            raise ModelError(f"Write {self.repository}:FILE, with one of {', '.join(files)}.")
+        return named[0]
+
+    def fetch(self, file: str, folder: Path, progress: Progress) -> Path:
+        """Download into `folder`, going on from whatever an earlier call left there."""
+        target = folder / PurePosixPath(file).name
+        if target.exists():
+            return target
+        partial = target.with_name(target.name + ".part")
+        url = huggingface_hub.hf_hub_url(self.repository, file, revision=self.commit)
+        with _explained(self.repository):
+            remote = huggingface_hub.get_hf_file_metadata(url, timeout=_LOOKUP_TIMEOUT_S)
+            if remote.size is None or remote.etag is None:
+                raise ModelError(f"The hub gives no size or checksum for {file}.")
+            _download(url, partial, remote.size, f"Fetching {target.name}", progress)
+        if not _has_checksum(partial, remote.etag):
+            partial.unlink()
+            raise ModelError(f"{file} arrived damaged: its checksum is wrong. Pull it again.")
+        return partial.replace(target)
+
+
+def look_up(source: Repository) -> Snapshot:
+    with _explained(source.id):
+        info = huggingface_hub.model_info(
+            source.id, revision=source.revision, timeout=_LOOKUP_TIMEOUT_S
+        )
+    if not re.fullmatch("[0-9a-f]{40}", info.sha or ""):
+        raise ModelError(f"The hub names no commit for {source.id}.")
+    return Snapshot(source.id, str(info.sha), tuple(file.rfilename for file in info.siblings or ()))
+
+
+def _containing(files: list[str], tag: str) -> list[str]:
+    word = re.compile(rf"(^|[-_./]){re.escape(tag)}(\.gguf|$|-)", re.IGNORECASE)
+    return [file for file in files if word.search(file)]
+
+
+def _download(url: str, partial: Path, size: int, stage: str, progress: Progress) -> None:
+    partial.touch()
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        try:
+            if partial.stat().st_size < size:
+                _append_rest(url, partial, size, stage, progress)
+            return
+        except httpx2.TransportError:
+            if not attempts_left:
+                raise
+
+
+def _append_rest(url: str, partial: Path, size: int, stage: str, progress: Progress) -> None:
+    headers = build_hf_headers() | {"Accept-Encoding": "identity"}
+    if have := partial.stat().st_size:
+        headers["Range"] = f"bytes={have}-"
+    with huggingface_hub.get_session().stream(
+        "GET",
+        url,
+        headers=headers,
+        follow_redirects=True,
+        timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+    ) as response:
+        huggingface_hub.hf_raise_for_status(response)
+        with open(partial, "ab" if response.status_code == 206 else "wb") as file:
+            for chunk in response.iter_bytes():
+                file.write(chunk)
+                if file.tell() > size:
+                    return  # and fail the checksum
+                progress(stage, file.tell(), size)
+
+
+def _has_checksum(path: Path, etag: str) -> bool:
+    """The hub tags large files with their SHA-256, and small ones as git does."""
+    git_blob = b"blob %d\0" % path.stat().st_size
+    start = hashlib.sha256() if len(etag) == 64 else hashlib.sha1(git_blob, usedforsecurity=False)
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, lambda: start).hexdigest() == etag
+
+
+@contextmanager
+def _explained(repository: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.RevisionNotFoundError:
+        raise ModelError(f"{repository} has no such revision.") from None
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        advice = "Check the name; a gated model needs HF_TOKEN." if status < 429 else "Try later."
+        raise ModelError(f"The hub answers {status} for {repository}. {advice}") from None
+    except errors.HFValidationError as error:
+        raise ModelError(str(error)) from None
+    except (httpx2.HTTPError, errors.OfflineModeIsEnabled) as error:
+        raise ModelError(
+            f"Cannot fetch {repository} from {constants.ENDPOINT}: {error}. "
+            "Another pull will go on from here. Without a network, name a GGUF file."
+        ) from None

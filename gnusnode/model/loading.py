@@ -1,0 +1,96 @@
+"""From settings to a model that is ready to run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import structlog
+
+from gnusnode.errors import ModelError, SettingError
+from gnusnode.model import store
+from gnusnode.model.progress import Progress
+from gnusnode.model.runtime import Runtime
+from gnusnode.model.settings import ModelSettings
+from gnusnode.model.template import Template
+from gnusnode.model.tokenizer import Tokenizer
+from gnusnode.terms import MB
+
+log = structlog.get_logger()
+
+ENVELOPE_MB = 350  # §24.2
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    path: Path
+    size_bytes: int
+    fingerprint: bytes  # the file's SHA-256: nodes share a graph only where it is equal
+    settings: ModelSettings
+    runtime: Runtime
+    tokenizer: Tokenizer
+    template: Template
+    stop_tokens: frozenset[int]
+
+
+def load_model(
+    settings: ModelSettings, *, record: Path | None = None, progress: Progress | None = None
+) -> Model:
+    """Pull the model if need be, and open it. `record` is where the choice of kernels is kept."""
+    own_template = _read_template(settings.template_file) if settings.template_file else None
+    path = store.resolve(settings.name, progress)
+    size_bytes = path.stat().st_size
+    _check_budget(settings, size_bytes)
+    fingerprint = store.fingerprint(path)
+    runtime = Runtime(path, settings, record=record)
+    try:
+        tokenizer = Tokenizer(runtime.vocab)
+        source = own_template or runtime.metadata("tokenizer.chat_template") or ""
+        template = Template(source, tokenizer)
+        stops = tokenizer.ends | {_stop_token(text, tokenizer) for text in settings.stop_tokens}
+    except BaseException:
+        runtime.close()
+        raise
+    name = _public_name(settings.name)
+    return Model(name, path, size_bytes, fingerprint, settings, runtime, tokenizer, template, stops)
+
+
+def _public_name(name: str) -> str:
+    """Clients and peers see the name, so it leaves out where a file lies."""
+    path = Path(name).expanduser()
+    if path.is_absolute() or path.exists():
+        return path.absolute().name.removesuffix(".gguf")
+    return name
+
+
+def _check_budget(settings: ModelSettings, size_bytes: int) -> None:
+    size_mb = -(-size_bytes // MB)
+    if settings.budget_mb is None:
+        if size_mb > ENVELOPE_MB:
+            log.warning("large model for a small device", size_mb=size_mb, usual_mb=ENVELOPE_MB)
+    elif size_mb > settings.budget_mb:
+        raise ModelError(
+            f"{settings.name} takes {size_mb} MB, and model.budget_mb is {settings.budget_mb}. "
+            "Name a smaller model or precision, or raise the budget."
+        )
+
+
+def _read_template(path: Path) -> str:
+    try:
+        source = path.expanduser().read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise SettingError(f"Cannot read model.template_file {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise SettingError(f"model.template_file {path} is not UTF-8 text.") from None
+    if not source.strip():
+        raise SettingError(f"model.template_file {path} is empty.")
+    return source
+
+
+def _stop_token(text: str, tokenizer: Tokenizer) -> int:
+    tokens = tokenizer.encode(text, special=True)
+    if len(tokens) != 1:
+        raise SettingError(
+            f"model.stop_tokens: {text!r} is {len(tokens)} tokens for this model, not one. "
+            "A request's `stop` takes any text."
+        )
+    return tokens[0]

@@ -1,0 +1,83 @@
+"""What a model's name stands for."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from gnusnode.errors import ModelError
+from gnusnode.model.recipes import CONVERSION_VERSION, DEFAULT_PRECISION, PRECISIONS, Recipe
+
+KNOWN = {
+    "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct@a10cc1512eabd3dde888204e902eca88bddb4951",
+    "smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac",
+}
+_HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Folder:
+    """A transformers checkpoint on this machine."""
+
+    path: Path
+    variant: str | None
+
+    def identity(self) -> str:
+        files = [(file.name, file.stat()) for file in sorted(self.path.iterdir()) if file.is_file()]
+        stamps = [(name, status.st_size, status.st_mtime_ns) for name, status in files]
+        return f"{self.path} {stamps}"
+
+
+@dataclass(frozen=True)
+class Repository:
+    """A checkpoint or some GGUF files on the hub."""
+
+    id: str
+    revision: str | None
+    variant: str | None  # a precision, or a part of a GGUF file's name
+
+    def identity(self) -> str:
+        return f"{self.id}@{self.revision}"
+
+
+def parse(name: str) -> Path | Folder | Repository:
+    """A known name comes first, then what is on disk, then the hub."""
+    base, variant = _split_variant(name)
+    if base in KNOWN:
+        recipe_for(variant)
+    elif (path := Path(base).expanduser().absolute()).is_dir() and base:
+        recipe_for(variant)
+        return Folder(path, variant)
+    elif path.is_file():
+        if variant:
+            raise ModelError(f"{base} is used as it is, so it takes no ':{variant}'.")
+        return path
+    if base.endswith(".gguf"):
+        raise ModelError(f"There is no file {base}. On the hub, write OWNER/REPOSITORY:FILE.")
+    if match := _HUB_ID.fullmatch(KNOWN.get(base, base)):
+        return Repository(match["repository"], match["revision"], variant)
+    raise ModelError(
+        f"{name!r} is not a file, a folder, a hub id (OWNER/REPOSITORY) or one of "
+        f"{', '.join(KNOWN)}."
+    )
+
+
+def _split_variant(name: str) -> tuple[str, str | None]:
+    base, colon, variant = name.rpartition(":")
+    return (base, variant.lower()) if colon and not Path(name).exists() else (name, None)
+
+
+def recipe_for(variant: str | None) -> Recipe:
+    try:
+        return PRECISIONS[variant or DEFAULT_PRECISION]
+    except KeyError:
+        raise ModelError(f"{variant!r} is not one of {', '.join(PRECISIONS)}.") from None
+
+
+def cache_key(source: Folder | Repository) -> str:
+    """A file name that changes whenever a pull of this source would give other bytes."""
+    recipe = PRECISIONS.get(source.variant or DEFAULT_PRECISION)
+    identity = f"{source.identity()} {source.variant} {recipe} {CONVERSION_VERSION}"
+    label = source.path.name if isinstance(source, Folder) else source.id.partition("/")[2]
+    digest = hashlib.sha256(identity.encode(errors="surrogateescape")).hexdigest()
+    return f"{label[:60].replace('.', '_')}-{digest[:12]}"

@@ -1,0 +1,194 @@
+"""The cache of models that all homes share.
+
+`KEY.gguf` is a finished model, and `KEY.json` says where it came from. A pull works in
+`KEY.partial/` and moves the model out last, so an interruption leaves only what can be resumed.
+"""
+
+import fcntl
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import structlog
+
+from gnusnode.errors import ModelError
+from gnusnode.home import Record
+from gnusnode.model import names
+from gnusnode.model.names import Folder, Repository
+from gnusnode.model.progress import Progress, unreported
+
+log = structlog.get_logger()
+
+_FORMAT = 1
+_MAX_REMEMBERED_FILES = 64
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One model in the cache, whole or not."""
+
+    path: Path
+
+    @property
+    def record(self) -> Record:
+        return Record(self.path.with_suffix(".json"), _FORMAT)
+
+    @property
+    def workspace(self) -> Path:
+        return self.path.with_suffix(".partial")
+
+    @property
+    def size_bytes(self) -> int:
+        files = [self.path, *self.workspace.rglob("*")]
+        return sum(file.stat().st_size for file in files if file.is_file())
+
+    def fact(self, key: str) -> str:
+        """Its `name`, `origin` or `sha256`; empty if unknown."""
+        return str((self.record.read() or {}).get(key, ""))
+
+    def delete(self) -> None:
+        self.path.unlink(missing_ok=True)
+        shutil.rmtree(self.workspace, ignore_errors=True)
+        self.record.path.unlink(missing_ok=True)
+
+
+def cache_folder() -> Path:
+    """`GNUSNODE_CACHE`, else the XDG cache folder."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return Path(os.environ.get("GNUSNODE_CACHE") or caches / "gnusnode").expanduser().absolute()
+
+
+def resolve(name: str, progress: Progress | None = None) -> Path:
+    """The GGUF file for a model's name, fetched and converted first if need be."""
+    with _explained(name):
+        source = names.parse(name)
+        if isinstance(source, Path):
+            return _checked(source)
+        entry = _entry_for(source)
+        if not entry.path.exists():
+            with _locked():
+                if not entry.path.exists():
+                    _pull(name, source, entry, progress or unreported)
+        return entry.path
+
+
+def repair(name: str, progress: Progress | None = None) -> Path:
+    """As `resolve`, but read the whole of a cached model, and replace it if it is damaged."""
+    entry = Entry(resolve(name, progress))
+    with _explained(name):
+        if _differs_from_pull(entry.path, _sha256(entry.path)):
+            log.warning("replacing a damaged model", file=str(entry.path))
+            entry.path.unlink()
+    return resolve(name, progress)
+
+
+def entries() -> list[Entry]:
+    records = sorted((cache_folder() / "models").glob("*.json"))
+    return [Entry(record.with_suffix(".gguf")) for record in records]
+
+
+def remove(name: str) -> int:
+    """Delete what the cache holds under this name, and return the bytes freed."""
+    with _explained(name), _locked():
+        found = [entry for entry in entries() if entry.fact("name") == name]
+        if not found and not isinstance(source := names.parse(name), Path):
+            found = [entry for entry in entries() if entry == _entry_for(source)]
+        if not found:
+            raise ModelError(f"{name} is not in the cache. `gnusnode model list` shows what is.")
+        freed = sum(entry.size_bytes for entry in found)
+        for entry in found:
+            entry.delete()
+        return freed
+
+
+def fingerprint(path: Path) -> bytes:
+    """The file's SHA-256, which is read again only after the file has changed."""
+    with _explained(str(path)):
+        status = path.stat()
+        stamp = f"{status.st_dev} {status.st_ino} {status.st_size} {status.st_ctime_ns}"
+        record = Record(cache_folder() / "fingerprints.json", _FORMAT)
+        known: dict[str, str] = (record.read() or {}).get("files", {})
+        digest = known.get(stamp) or _sha256(path)
+    if _differs_from_pull(path, digest):
+        raise ModelError(f"{path} has changed since its pull. `gnusnode model pull` repairs it.")
+    if stamp not in known:
+        with suppress(OSError):  # without a cache, each start reads the file
+            cache_folder().mkdir(parents=True, exist_ok=True)
+        record.write({"files": dict([*known.items(), (stamp, digest)][-_MAX_REMEMBERED_FILES:])})
+    return bytes.fromhex(digest)
+
+
+def _entry_for(source: Folder | Repository) -> Entry:
+    return Entry(cache_folder() / "models" / f"{names.cache_key(source)}.gguf")
+
+
+def _pull(name: str, source: Folder | Repository, entry: Entry, progress: Progress) -> None:
+    # Imported here, so that finding a cached model loads neither numpy nor an HTTP client.
+    from gnusnode.model.pull import make_gguf
+
+    entry.workspace.mkdir(exist_ok=True)
+    entry.record.write({"name": name})
+    try:
+        made, origin = make_gguf(source, entry.workspace, progress)
+    except BaseException:
+        if not entry.size_bytes:
+            entry.delete()
+        raise
+    try:
+        with open(_checked(made), "rb") as file:
+            os.fsync(file.fileno())
+    except ModelError:
+        entry.delete()
+        raise
+    entry.record.write({"name": name, "origin": origin, "sha256": _sha256(made)})
+    made.replace(entry.path)
+    shutil.rmtree(entry.workspace)
+    for older in entries():
+        if older != entry and older.fact("name") == name:
+            older.delete()
+
+
+def _checked(path: Path) -> Path:
+    with open(path, "rb") as file:
+        if file.read(4) != b"GGUF":
+            raise ModelError(f"{path} is not a GGUF file. For a checkpoint, name its folder.")
+    return path
+
+
+def _sha256(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _differs_from_pull(path: Path, digest: str) -> bool:
+    return Entry(path) in entries() and Entry(path).fact("sha256") not in ("", digest)
+
+
+@contextmanager
+def _locked() -> Iterator[None]:
+    """Wait until no other process is changing the cache."""
+    models = cache_folder() / "models"
+    models.mkdir(parents=True, exist_ok=True)
+    folder = os.open(models, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            log.info("waiting for another pull", cache=str(models))
+            fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(folder)
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        place = error.filename or cache_folder()
+        raise ModelError(f"Cannot use {place} for {name}: {error.strerror or error}.") from None
