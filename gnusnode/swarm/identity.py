@@ -1,0 +1,97 @@
+"""A node's ed25519 key. Its peer id is the public key, spelt as libp2p spells it."""
+
+import json
+import secrets
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+
+import base58
+from nacl.exceptions import CryptoError
+from nacl.public import SealedBox
+from nacl.signing import SigningKey, VerifyKey
+
+from gnusnode.errors import StorageError
+from gnusnode.home import Home, replace_file
+
+FORMAT = 1
+KEY_BYTES = 32
+SIGNATURE_BYTES = 64
+# An identity multihash of 36 bytes, around libp2p's protobuf for an ed25519 key of 32.
+_PREFIX = bytes.fromhex("002408011220")
+
+
+@lru_cache(maxsize=4096)
+def peer_id_of(public_key: bytes) -> str:
+    return base58.b58encode(_PREFIX + public_key).decode()
+
+
+@lru_cache(maxsize=4096)
+def public_key_of(peer_id: str) -> bytes:
+    """Raises ValueError unless this is the id of an ed25519 key."""
+    raw = base58.b58decode(peer_id)
+    if len(raw) != len(_PREFIX) + KEY_BYTES or not raw.startswith(_PREFIX):
+        raise ValueError(f"{peer_id!r} is not the peer id of an ed25519 key")
+    return raw[len(_PREFIX) :]
+
+
+def signed_by(public_key: bytes, data: bytes, signature: bytes) -> bool:
+    try:
+        VerifyKey(public_key).verify(data, signature)
+    except CryptoError:
+        return False
+    return True
+
+
+def encrypt_for(public_key: bytes, secret: bytes) -> bytes:
+    """What only the owner of this key can `decrypt`."""
+    return SealedBox(VerifyKey(public_key).to_curve25519_public_key()).encrypt(secret)
+
+
+@dataclass(frozen=True)
+class Identity:
+    seed: bytes = field(repr=False, default_factory=lambda: secrets.token_bytes(KEY_BYTES))
+
+    @cached_property
+    def _key(self) -> SigningKey:
+        return SigningKey(self.seed)
+
+    @cached_property
+    def public_key(self) -> bytes:
+        return bytes(self._key.verify_key)
+
+    @cached_property
+    def peer_id(self) -> str:
+        return peer_id_of(self.public_key)
+
+    def sign(self, data: bytes) -> bytes:
+        return self._key.sign(data).signature
+
+    def decrypt(self, box: bytes) -> bytes | None:
+        try:
+            return SealedBox(self._key.to_curve25519_private_key()).decrypt(box)
+        except CryptoError:
+            return None
+
+
+def load_identity(home: Home) -> Identity:
+    """The home's identity, made on first use. Peers know a node by it, so it is never replaced."""
+    path = home.path / "identity.json"
+    try:
+        if not path.exists():
+            made = Identity()
+            stored = {"format": FORMAT, "peer_id": made.peer_id, "seed": made.seed.hex()}
+            replace_file(path, json.dumps(stored).encode())
+        contents = json.loads(path.read_bytes())
+        if contents["format"] > FORMAT:
+            raise StorageError(f"{path} is from a newer gnusnode. Upgrade, or use another --home.")
+        identity = Identity(bytes.fromhex(contents["seed"]))
+        if identity.peer_id != contents["peer_id"]:
+            raise ValueError("the key does not match the peer id")
+    except OSError as error:
+        raise StorageError(f"Cannot use {path}: {error.strerror}.") from None
+    except (ValueError, KeyError, TypeError):
+        raise StorageError(
+            f"The identity in {path} is damaged. Restore the file, or delete it to get a new "
+            "peer id."
+        ) from None
+    return identity
