@@ -1,0 +1,23 @@
+"""The `api.*` settings."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from gnusnode.setting import setting
+from gnusnode.terms import DEFAULT_TENANT
+
+
+@dataclass(frozen=True)
+class ApiSettings:
+    socket: Path | None = setting(None, "Where the socket is, if not in the home, which links it.")
+    group: str | None = setting(None, "A group whose members may use the socket too.")
+    port: int | None = setting(None, "Also listen on this TCP port; 0 picks a free one.", 0, 65535)
+    host: str = setting("127.0.0.1", "The port's address. Any but loopback needs API keys.")
+    tenant: str = setting(DEFAULT_TENANT, "The tenant of a request that has no API key.")
+    require_key: bool = setting(False, "Refuse requests that have no API key, on the socket too.")
+    aliases: tuple[str, ...] = setting(("*",), "More names for the model; `*` matches any text.")
+    max_tokens: int = setting(1024, "Tokens of output, where a chat request sets no limit.", 1)
+    parallel_tool_calls: bool = setting(False, "Allow several calls, where a request does not say.")
+    deadline_s: float = setting(300.0, "Seconds that a request may take, queueing included.", 0.01)
+    metrics_file: Path | None = setting(None, "Also write /metrics here, for node_exporter.")
+    metrics_file_s: float = setting(60.0, "Seconds between writes of `metrics_file`.", 0.1)

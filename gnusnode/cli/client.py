@@ -1,0 +1,98 @@
+"""Talks to the daemon over its socket. Only the standard library, so that commands start fast."""
+
+import http.client
+import json
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from gnusnode.api.sockets import address_of
+from gnusnode.errors import GnusError
+from gnusnode.home import Home
+
+SYSTEM_SOCKET = Path("/run/gnusnode/gnusnode.sock")
+TIMEOUT_S = 600
+
+
+class NoNode(GnusError):
+    """No daemon listens on the home's socket."""
+
+
+def get(home: Home, path: str) -> dict[str, Any]:
+    with exchange(home, "GET", path) as response:
+        return _read(response)
+
+
+def call(home: Home, name: str, arguments: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Run one of the daemon's operator commands, such as `vtg/stats`."""
+    with exchange(home, "POST", f"/gnus/v1/{name}", json.dumps(arguments or {}).encode()) as reply:
+        return _read(reply)
+
+
+def events(home: Home, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The chunks of a streamed answer."""
+    with exchange(home, "POST", path, json.dumps(body).encode()) as response:
+        if response.status != http.client.OK:
+            _read(response)
+        for line in response:
+            if line.strip() == b"data: [DONE]":
+                return
+            if line.startswith(b"data: "):
+                yield _unless_error(json.loads(line.removeprefix(b"data: ")))
+        raise GnusError("The node stopped before it finished the answer.")
+
+
+@contextmanager
+def exchange(
+    home: Home, method: str, path: str, body: bytes | None = None
+) -> Iterator[http.client.HTTPResponse]:
+    headers = {"Content-Type": "application/json"}
+    if key := os.environ.get("GNUS_API_KEY"):
+        headers["Authorization"] = f"Bearer {key.strip()}"
+    with closing(http.client.HTTPConnection("localhost")) as connection:
+        connection.sock = _connect(find_socket(home))
+        try:
+            connection.request(method, path, body, headers)
+            yield connection.getresponse()
+        except (ConnectionError, TimeoutError, http.client.HTTPException) as error:
+            raise GnusError(f"The node did not answer: {error}.") from None
+
+
+def find_socket(home: Home) -> Path:
+    """The home's socket; or the system service's, if no home was chosen and ours has none."""
+    unchosen = "GNUSNODE_HOME" not in os.environ and home == Home.find()
+    # os.path, since Path.exists raises where a folder is closed to us.
+    if unchosen and not os.path.exists(home.socket) and os.path.exists(SYSTEM_SOCKET.parent):  # noqa: PTH110
+        return SYSTEM_SOCKET
+    return home.socket
+
+
+def _connect(path: Path) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    connection.settimeout(TIMEOUT_S)
+    try:
+        with address_of(path) as address:
+            connection.connect(address)
+    except OSError as error:
+        connection.close()
+        if isinstance(error, FileNotFoundError | ConnectionRefusedError):
+            raise NoNode(f"No node at {path}. Start one with `gnusnode run`.") from None
+        hint = " Join the socket's group, or use sudo." * isinstance(error, PermissionError)
+        raise GnusError(f"Cannot reach the node at {path}: {error.strerror}.{hint}") from None
+    return connection
+
+
+def _read(response: http.client.HTTPResponse) -> dict[str, Any]:
+    try:
+        return _unless_error(json.loads(response.read()))
+    except ValueError:
+        raise GnusError(f"The node answered {response.status}, and not in JSON.") from None
+
+
+def _unless_error(reply: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(error := reply.get("error"), dict):
+        raise GnusError(error["message"])
+    return reply

@@ -1,0 +1,114 @@
+"""From a job to a request: the prompt's tokens, the grammar, and the job's place in the graph."""
+
+import json
+from dataclasses import dataclass
+
+from gnusnode.engine.constraints import callable_tools, grammar_for
+from gnusnode.engine.dialect import PLAIN, Dialect, native_dialect
+from gnusnode.engine.job import Job
+from gnusnode.engine.request import Request
+from gnusnode.engine.toolcalls import Reader
+from gnusnode.engine.toolprompt import with_tools
+from gnusnode.errors import BadRequest
+from gnusnode.model.loading import Model
+from gnusnode.tenants import Tenant
+from gnusnode.terms import Role, VerifierName
+from gnusnode.vtg.lesson import Anchor, Topic
+
+# A raw prompt has no turns, so its start has to stand for the conversation.
+_OPENING_LENGTH = 256
+
+
+@dataclass(frozen=True)
+class Prepared:
+    job: Job
+    request: Request
+    dialect: Dialect
+
+    def reader(self) -> Reader:
+        names = [tool.name for tool in callable_tools(self.job)]
+        return Reader(self.job.id, self.dialect, names, prose=self.job.schema is None)
+
+
+def prepare(
+    job: Job,
+    model: Model,
+    tenant: Tenant,
+    *,
+    role: Role,
+    verifier: VerifierName | None = None,
+    anchors: tuple[Anchor, ...] = (),
+) -> Prepared:
+    """Raises `BadRequest`. Safe to call from any thread."""
+    native = native_dialect(model.template, model.tokenizer, model.stop_tokens)
+    dialect = native or PLAIN
+    grammar = grammar_for(job, dialect, model.settings.json_whitespace)
+    _check_tokens([token for token, _ in job.sampling.logit_bias], model, "logit_bias")
+    request = Request(
+        topic=Topic(tenant.name, family_of(job, tenant, role), role, anchors),
+        conversation=conversation_of(job, tenant),
+        prompt=tuple(_prompt(job, model, native is not None)),
+        sampling=job.sampling,
+        grammar=grammar,
+        max_tokens=job.max_tokens,
+        # Stop strings are for content. In a call they could only break its arguments.
+        stop=() if job.tool_choice in ("required", "named") else job.stop,
+        top_logprobs=job.top_logprobs,
+        prediction=tuple(model.tokenizer.encode(job.prediction)) if job.prediction else (),
+        verifier=verifier,
+        speculation=job.options.speculation,
+        drafters=job.options.drafters,
+        learn=job.options.learn,
+        stream=job.stream,
+        resume=job.resume,
+    )
+    return Prepared(job, request, dialect)
+
+
+def family_of(job: Job, tenant: Tenant, role: Role) -> str:
+    """The workload family: the system prompt, schema and tool names, or else the role."""
+    system = [message.content for message in job.messages if message.role == "system"]
+    marks = [system, job.schema, sorted(tool.name for tool in job.tools)]
+    return tenant.digest(b"family", json.dumps(marks if any(marks) else role).encode())
+
+
+def conversation_of(job: Job, tenant: Tenant) -> str:
+    """The same for retries, repairs and later turns: all begin with the same question."""
+    opening: object
+    if job.prompt is not None:
+        opening = job.prompt[:_OPENING_LENGTH]
+    else:
+        # Not the system prompt: clients put the time in it, and repairs may add to it.
+        opening = next((m.content for m in job.messages if m.role == "user"), "")
+    return tenant.digest(b"conversation", json.dumps(opening).encode())
+
+
+def _prompt(job: Job, model: Model, native: bool) -> list[int]:
+    if job.prompt is not None:
+        return _raw_prompt(job.prompt, model)
+    if native:
+        return model.template.render(job.messages, callable_tools(job))
+    return model.template.render(with_tools(job.messages, callable_tools(job)))
+
+
+def _raw_prompt(prompt: str | tuple[int, ...], model: Model) -> list[int]:
+    if isinstance(prompt, tuple):
+        _check_tokens(list(prompt), model, "prompt")
+        tokens = list(prompt)
+    else:
+        # Whoever sends a raw prompt writes the template too, control tokens and all.
+        tokens = model.tokenizer.encode(prompt, special=True)
+        if model.tokenizer.bos is not None and tokens[:1] != [model.tokenizer.bos]:
+            tokens.insert(0, model.tokenizer.bos)
+    if not tokens:
+        raise BadRequest("The prompt is empty.", param="prompt")
+    return tokens
+
+
+def _check_tokens(tokens: list[int], model: Model, param: str) -> None:
+    for token in tokens:
+        if not 0 <= token < model.tokenizer.size:
+            raise BadRequest(
+                f"{param} has token {token}; this model's run from 0 to {model.tokenizer.size - 1}.",
+                param=param,
+            )
