@@ -1,0 +1,44 @@
+"""Who answers `verifier_elm`'s question: the loaded model, a second one, or a peer."""
+
+import secrets
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import dataclass
+
+from gnusnode.engine.job import Answer, Delta, Job, Options
+from gnusnode.engine.request import Sampling
+from gnusnode.errors import Busy, Unavailable
+from gnusnode.model.messages import Message
+from gnusnode.verifiers.verifier import Case
+from gnusnode.verifiers.verifier_elm import Odds
+
+Answering = Callable[[Job], AbstractAsyncContextManager[AsyncIterator[Delta | Answer]]]
+
+_OPTIONS = Options(speculation="off", learn=False, role="verifier", verify=(), route="swarm")
+
+
+@dataclass
+class Judge:
+    model: Answering  # on this node
+    peers: Answering | None = None  # asked first, if the operator chose so
+
+    async def __call__(self, case: Case, question: tuple[Message, ...]) -> Odds:
+        job = Job(
+            secrets.token_hex(12),
+            Sampling(),
+            question,
+            max_tokens=1,
+            top_logprobs=20,
+            tenant=case.tenant,
+            options=_OPTIONS,
+        )
+        if self.peers is not None and not case.stay_home:
+            with suppress(Busy, Unavailable):
+                return await _first_token(self.peers, job)
+        return await _first_token(self.model, job)
+
+
+async def _first_token(answering: Answering, job: Job) -> Odds:
+    async with answering(job) as events:
+        tokens = [token async for event in events for token in event.tokens]
+    return tokens[0].top if tokens else ()

@@ -1,0 +1,54 @@
+"""JSON: parse it, validate it against a whole JSON Schema, or mend it."""
+
+import json
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import jsonschema_rs
+
+from gnusnode.verifiers.verifier import Finding
+
+
+def check_json(text: str, schema: str) -> Finding:
+    try:
+        value = json.loads(text, parse_constant=_refuse)
+    except (ValueError, RecursionError) as error:
+        return Finding(False, f"Not JSON: {error}.", "json syntax")
+    if not schema:
+        return Finding(True, "Valid JSON.")
+    try:
+        validator = _validator(schema)
+    except (ValueError, jsonschema_rs.ReferencingError) as error:
+        return Finding.unchecked(f"the schema cannot be used: {_first_line(error)}")
+    try:
+        validator.validate(value)
+    except jsonschema_rs.ValidationError as error:
+        place = "".join(f"/{step}" for step in error.instance_path) or "the top"
+        rule = "/".join(map(str, error.schema_path))
+        return Finding(False, f"At {place}: {error.message}.", f"json {rule}")
+    except ValueError as error:
+        return Finding(False, f"Not JSON: {_first_line(error)}.", "json syntax")
+    return Finding(True, "Valid against the schema.")
+
+
+def mend_json(text: str) -> str:
+    """The nearest JSON text; empty if there is none."""
+    import json_repair  # most nodes never repair, and need not hold it
+
+    return str(json_repair.repair_json(text, ensure_ascii=False))
+
+
+@lru_cache(maxsize=32)
+def _validator(text: str) -> Any:
+    schema = json.loads(text)
+    if "json-schema.org/draft" not in str(schema.get("$schema")):
+        schema.pop("$schema", None)  # a dialect that would have to be fetched: use the latest
+    return jsonschema_rs.validator_for(schema, validate_formats=True, offline=True)
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not a JSON value")
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]

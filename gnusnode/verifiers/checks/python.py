@@ -1,0 +1,16 @@
+"""Python: compile it to byte code, which is thrown away."""
+
+import textwrap
+
+from gnusnode.verifiers.verifier import Finding
+
+
+def check_python(code: str, _prompt: str) -> Finding:
+    try:
+        compile(textwrap.dedent(code), "<answer>", "exec", dont_inherit=True)
+    except SyntaxError as error:
+        fault = error.msg.partition(" (")[0].partition(" on line")[0]
+        return Finding(False, f"Python, line {error.lineno}: {error.msg}.", f"python {fault}")
+    except (ValueError, RecursionError, MemoryError) as error:
+        return Finding(False, f"Python: {error or 'nested too deeply'}.", "python unreadable")
+    return Finding(True, "Python compiles.")

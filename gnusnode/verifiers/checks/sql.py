@@ -1,0 +1,97 @@
+"""SQL: have SQLite prepare it against the prompt's tables. Only declarations are ever run."""
+
+import re
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing
+
+from gnusnode.verifiers.verifier import Finding
+
+_TABLE = re.compile(
+    r"CREATE\s+(TEMP\w*\s+)?TABLE\s+(IF NOT EXISTS\s+)?(\"[\w ]+\"|[^\s(]+)\s*\(", re.I
+)
+_COMMENTS = re.compile(r"--[^\n]*|/\*.*?\*/", re.S)
+_DECLARATION = re.compile(r"(CREATE\s+(TEMP\w*\s+)?(TABLE|VIEW)|ALTER\s+TABLE)\b", re.I)
+_FILLED = re.compile(r"CREATE[^(]*?\bTABLE\b[^(]*?\bAS\b", re.I)  # declaring it would run a query
+
+
+def check_sql(code: str, prompt: str) -> Finding:
+    statements = list(_statements(code))
+    if not statements:
+        return Finding(False, "SQL: no statement.", "sql empty")
+    with closing(sqlite3.connect(":memory:", isolation_level=None)) as database:
+        database.set_authorizer(_ignore_pragmas)
+        declared = [_declare(database, table) for table in _tables(prompt)]
+        # Unless every table is known, a missing one may be our fault rather than the answer's.
+        tables_known = bool(declared) and all(declared)
+        for statement in statements:
+            fault = _prepare(database, statement)
+            if fault and (tables_known or not fault.startswith("no such ")):
+                return Finding(False, f"SQL: {fault}.", _complaint(fault))
+            if _DECLARATION.match(_bare(statement)):
+                tables_known &= _declare(database, statement)
+    return Finding(True, "SQL compiles against the tables." if tables_known else "SQL parses.")
+
+
+def _prepare(database: sqlite3.Connection, statement: str) -> str | None:
+    """SQLite's objection, if any. EXPLAIN compiles a statement and lists its program instead."""
+    explained = _bare(statement).upper().startswith("EXPLAIN")
+    try:
+        database.execute(statement if explained else f"EXPLAIN {statement}")
+    except (sqlite3.Error, ValueError) as error:
+        fault = str(error)
+        # Placeholders are counted only once it has compiled, and an answer may repeat a table.
+        if not fault.startswith("Incorrect number of bindings") and not _repeats(fault):
+            return fault
+    return None
+
+
+def _declare(database: sqlite3.Connection, statement: str) -> bool:
+    """Make an empty table, so that later statements can name it. Whether that worked."""
+    if _FILLED.match(_bare(statement)):
+        return False
+    try:
+        database.execute(statement)
+    except (sqlite3.Error, ValueError) as error:
+        return _repeats(str(error))
+    return True
+
+
+def _repeats(fault: str) -> bool:
+    return fault.endswith("already exists")
+
+
+def _bare(statement: str) -> str:
+    return _COMMENTS.sub(" ", statement).strip("; \t\r\n")
+
+
+def _ignore_pragmas(action: int, *_: str | None) -> int:
+    """Some pragmas act while they are being compiled."""
+    return sqlite3.SQLITE_IGNORE if action == sqlite3.SQLITE_PRAGMA else sqlite3.SQLITE_OK
+
+
+def _tables(prompt: str) -> Iterator[str]:
+    """Each CREATE TABLE, up to its closing bracket: a prompt's prose may follow with no `;`."""
+    for start in _TABLE.finditer(prompt):
+        depth = 1
+        for bracket in re.compile(r"'[^'\n]*'|--[^\n]*|[()]").finditer(prompt, start.end()):
+            depth += {"(": 1, ")": -1}.get(bracket[0], 0)
+            if depth == 0:
+                yield prompt[start.start() : bracket.end()]
+                break
+
+
+def _statements(code: str) -> Iterator[str]:
+    pending = ""
+    for part in code.split(";"):
+        pending += part + ";"
+        if sqlite3.complete_statement(pending.replace("\0", " ")):
+            if _bare(pending):
+                yield pending
+            pending = ""
+    if _bare(pending):
+        yield pending
+
+
+def _complaint(fault: str) -> str:
+    return "sql " + ("syntax" if fault.endswith("syntax error") else fault.partition(":")[0])

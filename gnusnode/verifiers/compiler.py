@@ -1,0 +1,65 @@
+"""The `compiler` verifier: built-in parsers, then the operator's commands, on each code block."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from gnusnode.verifiers.blocks import Block, canonical, find_blocks, language_asked
+from gnusnode.verifiers.checker import Checker, Language
+from gnusnode.verifiers.command import Commands
+from gnusnode.verifiers.settings import CompilerSettings
+from gnusnode.verifiers.verifier import Case, Finding
+
+MAX_BLOCKS = 16
+BUILT_IN: Mapping[str, Language] = {"python": "python", "json": "json", "sql": "sql"}
+
+
+@dataclass(frozen=True)
+class Compiler:
+    checker: Checker
+    commands: Commands
+    compilers: Mapping[str, CompilerSettings]
+
+    async def __call__(self, case: Case) -> Finding | None:
+        if case.calls and not case.content.strip():
+            return None
+        prompt = "\n".join(each.content for each in case.messages if each.role != "assistant")
+        blocks = _blocks(case, prompt)
+        if len(blocks) > MAX_BLOCKS:
+            return Finding.unchecked(f"the answer has more than {MAX_BLOCKS} code blocks")
+        passed: list[str] = []
+        for block in blocks:
+            for found in await self._check(block, prompt):
+                if not found.ok:
+                    return found
+                passed.append(found.detail)
+        if passed:
+            return Finding(True, " ".join(dict.fromkeys(passed)))
+        if not case.named:
+            return None
+        if blocks:
+            language = blocks[0].language or "this language"
+            return Finding.unchecked(f"`verify.compilers` has no command for {language}")
+        return Finding(False, "The answer holds no code.", "no code")
+
+    async def _check(self, block: Block, prompt: str) -> list[Finding]:
+        """Each check for the block's language, up to the first that fails."""
+        findings = []
+        if language := BUILT_IN.get(block.language):
+            context = prompt if language == "sql" else ""
+            findings.append(await self.checker.check(language, block.code, context))
+        for name, compiler in self.compilers.items():
+            applies = block.language in map(canonical, compiler.languages or (name,))
+            if applies and compiler.command and all(found.ok for found in findings):
+                findings.append(await self.commands.run(name, compiler.command, block.code))
+        return findings
+
+
+def _blocks(case: Case, prompt: str) -> list[Block]:
+    """A request that named this verifier expects code, so then even prose is read as code."""
+    blocks = find_blocks(case.content)
+    if not blocks and case.named and case.content.strip():
+        asked = language_asked(prompt)
+        return [Block(asked, case.content)] if asked else []
+    if blocks and not any(block.language for block in blocks):
+        return [blocks[0]._replace(language=language_asked(prompt))]
+    return blocks

@@ -1,0 +1,37 @@
+"""The `schema` verifier. The grammar enforces what it can; this enforces the whole schema."""
+
+import json
+from dataclasses import dataclass, replace
+
+from gnusnode.model.messages import ToolCall
+from gnusnode.verifiers.checker import Checker
+from gnusnode.verifiers.verifier import Case, Finding
+
+
+@dataclass(frozen=True)
+class SchemaVerifier:
+    checker: Checker
+
+    async def __call__(self, case: Case) -> Finding | None:
+        if case.calls:
+            return judge_calls([await self.arguments(call, case) for call in case.calls])
+        if case.schema is None:
+            return None
+        return await self.checker.check("json", case.content, json.dumps(case.schema))
+
+    async def arguments(self, call: ToolCall, case: Case) -> Finding:
+        tool = next((tool for tool in case.tools if tool.name == call.name), None)
+        if tool is None:
+            return Finding(False, f"There is no tool named {call.name}.", "unknown tool")
+        schema = json.dumps({"type": "object"} | tool.parameters)
+        found = await self.checker.check("json", call.arguments, schema)
+        complaint = found.complaint and f"{call.name} {found.complaint}"
+        return replace(found, detail=f"{call.name}: {found.detail}", complaint=complaint)
+
+
+def judge_calls(findings: list[Finding]) -> Finding:
+    """One finding for an answer, from one for each of its calls."""
+    bad = [position for position, found in enumerate(findings) if not found.ok]
+    if not bad:
+        return Finding(True, " ".join(found.detail for found in findings))
+    return replace(findings[bad[0]], bad_calls=frozenset(bad))

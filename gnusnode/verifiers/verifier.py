@@ -1,0 +1,38 @@
+"""The protocol that the four verifiers of finished answers follow."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from gnusnode.model.messages import Message, Schema, Tool, ToolCall
+
+
+@dataclass(frozen=True)
+class Case:
+    """An answer, and what it was meant to be."""
+
+    messages: tuple[Message, ...]
+    content: str
+    calls: tuple[ToolCall, ...] = ()
+    schema: Schema | None = None
+    tools: tuple[Tool, ...] = ()
+    tenant: str = ""
+    named: bool = False  # the request asked for the verifier, so it may not pass in silence
+    stay_home: bool = False  # the request forbids showing its text to a peer
+
+
+@dataclass(frozen=True)
+class Finding:
+    ok: bool
+    detail: str  # for the client, and for the model in a retry
+    complaint: str = ""  # the kind of fault, in stable words; empty if the check could not be made
+    bad_calls: frozenset[int] = frozenset()  # positions in `Case.calls`
+
+    @classmethod
+    def unchecked(cls, cause: str) -> "Finding":
+        """What could not be checked has not passed, but asking again would not help."""
+        return cls(False, f"Not checked: {cause}.")
+
+
+class Verifier(Protocol):
+    async def __call__(self, case: Case) -> Finding | None:
+        """None if the answer holds nothing of the kind that this verifier judges."""

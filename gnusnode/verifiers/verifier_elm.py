@@ -1,0 +1,50 @@
+"""The `verifier_elm` verifier: a model is asked whether an answer fits its prompt.
+
+It writes one token. The verdict comes from the odds of yes against no, which say more than the
+word that happens to win.
+"""
+
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+
+from gnusnode.errors import RequestError
+from gnusnode.model.messages import Message
+from gnusnode.verifiers.verifier import Case, Finding
+
+Odds = Sequence[tuple[bytes, float]]  # the likeliest first tokens, with their log-probabilities
+
+INSTRUCTION = "You check answers. Reply Yes if the answer fits the request, and No if it does not."
+
+
+@dataclass(frozen=True)
+class VerifierElm:
+    ask: Callable[[Case, tuple[Message, ...]], Awaitable[Odds]]
+    threshold: float
+
+    async def __call__(self, case: Case) -> Finding:
+        try:
+            chance = chance_of_yes(await self.ask(case, question(case)))
+        except RequestError as error:
+            return Finding.unchecked(f"the judge could not answer: {str(error).rstrip('.')}")
+        if chance is None:
+            return Finding.unchecked("the judge said neither yes nor no")
+        if chance >= self.threshold:
+            return Finding(True, f"The answer fits the prompt, with a chance of {chance:.2f}.")
+        detail = f"The answer does not fit the prompt: the judge gives it {chance:.2f}."
+        return Finding(False, detail, "unsupported")
+
+
+def question(case: Case) -> tuple[Message, ...]:
+    request = "\n\n".join(message.content for message in case.messages if message.content)
+    answer = "\n".join([case.content, *(f"{call.name} {call.arguments}" for call in case.calls)])
+    text = f"Request:\n{request}\n\nAnswer:\n{answer.strip()}\n\nDoes the answer fit the request?"
+    return Message("system", INSTRUCTION), Message("user", text)
+
+
+def chance_of_yes(odds: Odds) -> float | None:
+    yes, no = (
+        sum(math.exp(logprob) for piece, logprob in odds if piece.strip().lower() == word)
+        for word in (b"yes", b"no")
+    )
+    return yes / (yes + no) if yes + no > 0 else None
