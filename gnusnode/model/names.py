@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gnusnode.errors import ModelError
-from gnusnode.model.recipes import CONVERSION_VERSION, DEFAULT_PRECISION, PRECISIONS, Recipe
+from gnusnode.model.recipes import CONVERSION_VERSION, DEFAULT_PRECISION, PRECISIONS
 
 KNOWN = {
     "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct@a10cc1512eabd3dde888204e902eca88bddb4951",
@@ -20,7 +20,7 @@ class Folder:
     """A transformers checkpoint on this machine."""
 
     path: Path
-    variant: str | None
+    variant: str
 
     def identity(self) -> str:
         files = [(file.name, file.stat()) for file in sorted(self.path.iterdir()) if file.is_file()]
@@ -44,17 +44,18 @@ def parse(name: str) -> Path | Folder | Repository:
     """A known name comes first, then what is on disk, then the hub."""
     base, variant = _split_variant(name)
     if base in KNOWN:
-        recipe_for(variant)
-    elif (path := Path(base).expanduser().absolute()).is_dir() and base:
-        recipe_for(variant)
-        return Folder(path, variant)
-    elif path.is_file():
+        repository, revision = KNOWN[base].split("@")
+        return Repository(repository, revision, precision(variant))
+    path = Path(base).expanduser().absolute()
+    if base and path.is_dir():
+        return Folder(path, precision(variant))
+    if path.is_file():
         if variant:
             raise ModelError(f"{base} is used as it is, so it takes no ':{variant}'.")
         return path
     if base.endswith(".gguf"):
         raise ModelError(f"There is no file {base}. On the hub, write OWNER/REPOSITORY:FILE.")
-    if match := _HUB_ID.fullmatch(KNOWN.get(base, base)):
+    if match := _HUB_ID.fullmatch(base):
         return Repository(match["repository"], match["revision"], variant)
     raise ModelError(
         f"{name!r} is not a file, a folder, a hub id (OWNER/REPOSITORY) or one of "
@@ -67,11 +68,11 @@ def _split_variant(name: str) -> tuple[str, str | None]:
     return (base, variant.lower()) if colon and not Path(name).exists() else (name, None)
 
 
-def recipe_for(variant: str | None) -> Recipe:
-    try:
-        return PRECISIONS[variant or DEFAULT_PRECISION]
-    except KeyError:
-        raise ModelError(f"{variant!r} is not one of {', '.join(PRECISIONS)}.") from None
+def precision(variant: str | None) -> str:
+    """The precision that a variant of a checkpoint asks for."""
+    if variant and variant not in PRECISIONS:
+        raise ModelError(f"The precision {variant!r} is not one of {', '.join(PRECISIONS)}.")
+    return variant or DEFAULT_PRECISION
 
 
 def cache_key(source: Folder | Repository) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-Progress = Callable[[str, int, int], None]  # what is being done, bytes done, bytes in all
+Progress = Callable[[str, int, int], None]  # what is being done, how much is done, and of how much
 
 
 def unreported(stage: str, done: int, total: int) -> None:

@@ -6,8 +6,9 @@ from pathlib import Path
 from gnusnode.errors import ModelError
 from gnusnode.model import hub
 from gnusnode.model.convert import convert, read_config
-from gnusnode.model.names import Folder, Repository, recipe_for
+from gnusnode.model.names import Folder, Repository, precision
 from gnusnode.model.progress import Progress
+from gnusnode.model.recipes import PRECISIONS
 
 
 def make_gguf(source: Folder | Repository, workspace: Path, progress: Progress) -> tuple[Path, str]:
@@ -20,7 +21,7 @@ def make_gguf(source: Folder | Repository, workspace: Path, progress: Progress) 
     if file := snapshot.gguf_file(source.variant):
         return snapshot.fetch(file, downloads, progress), f"{origin}:{file}"
     # Refuse what cannot be converted before the weights are fetched.
-    recipe_for(source.variant)
+    variant = precision(source.variant)
     config = snapshot.fetch("config.json", downloads, progress)
     try:
         read_config(downloads)
@@ -29,7 +30,7 @@ def make_gguf(source: Folder | Repository, workspace: Path, progress: Progress) 
         raise
     for file in snapshot.checkpoint_files():
         snapshot.fetch(file, downloads, progress)
-    return _converted(downloads, source.variant, workspace, progress), origin
+    return _converted(downloads, variant, workspace, progress), origin
 
 
 def _folder_for(commit: str, workspace: Path) -> Path:
@@ -41,10 +42,10 @@ def _folder_for(commit: str, workspace: Path) -> Path:
     return downloads
 
 
-def _converted(folder: Path, variant: str | None, workspace: Path, progress: Progress) -> Path:
+def _converted(folder: Path, variant: str, workspace: Path, progress: Progress) -> Path:
     target = workspace / "converted"
     try:
-        convert(folder, target, recipe_for(variant), progress)
+        convert(folder, target, PRECISIONS[variant], progress)
     except BaseException:
         target.unlink(missing_ok=True)
         raise

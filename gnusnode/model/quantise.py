@@ -24,7 +24,7 @@ Bytes = NDArray[np.uint8]
 
 
 def quantise(rows: Floats, kind: TensorType) -> NDArray[Any]:
-    """The stored form of each row. Fastest on some 50,000 weights, which stay in the CPU's cache."""
+    """The stored form of each row. Fastest on some 50,000 weights, which fit a CPU cache."""
     if kind == "F16":
         return rows.astype(np.float16)
     if kind == "Q8_0":

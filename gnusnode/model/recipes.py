@@ -25,7 +25,9 @@ class Recipe:
 PRECISIONS = {
     "f16": Recipe("F16", "F16"),
     "q8_0": Recipe("Q8_0", "Q8_0"),
+    "q5_0_l": Recipe("Q5_0", "Q8_0", spared=("attn_k", "attn_v", "ffn_down")),
+    "q5_0_m": Recipe("Q5_0", "Q8_0", spared=("attn_k", "attn_v")),
     "q5_0": Recipe("Q5_0", "Q8_0"),
     "q4_0": Recipe("Q4_0", "Q8_0"),
 }
-DEFAULT_PRECISION = "q5_0"
+DEFAULT_PRECISION = "q5_0_m"

@@ -110,7 +110,7 @@ def fingerprint(path: Path) -> bytes:
     with _explained(str(path)):
         status = path.stat()
         stamp = f"{status.st_dev} {status.st_ino} {status.st_size} {status.st_ctime_ns}"
-        record = Record(cache_folder() / "fingerprints.json", _FORMAT)
+        record = Record(cache_folder() / f"fingerprints-{os.getuid()}.json", _FORMAT)
         known: dict[str, str] = (record.read() or {}).get("files", {})
         digest = known.get(stamp) or _sha256(path)
     if _differs_from_pull(path, digest):
@@ -145,6 +145,8 @@ def _pull(name: str, source: Folder | Repository, entry: Entry, progress: Progre
         entry.delete()
         raise
     entry.record.write({"name": name, "origin": origin, "sha256": _sha256(made)})
+    with suppress(OSError):
+        entry.record.path.chmod(0o644)  # a service may read what an administrator pulled
     made.replace(entry.path)
     shutil.rmtree(entry.workspace)
     for older in entries():
