@@ -36,7 +36,9 @@ PLAIN = Dialect(opening="Call: ", middle="(", closing=")", between=")\nCall: ")
 
 
 @lru_cache(maxsize=1)
-def native_dialect(template: Template, tokenizer: Tokenizer, ends: frozenset[int]) -> Dialect | None:
+def native_dialect(
+    template: Template, tokenizer: Tokenizer, ends: frozenset[int]
+) -> Dialect | None:
     """Learnt by having the template write calls. None if it cannot, or not as a name and JSON."""
     one = _answer_with(1, template, tokenizer, ends) if template.knows_tools else []
     parts = _PROBE_PARTS.split(tokenizer.decode(one))
@@ -53,7 +55,7 @@ def native_dialect(template: Template, tokenizer: Tokenizer, ends: frozenset[int
 def _answer_with(
     calls: int, template: Template, tokenizer: Tokenizer, ends: Collection[int]
 ) -> list[int]:
-    """The tokens of an answer that makes the calls; none if a reader of text could not follow it."""
+    """The tokens of an answer that makes the calls; none if its text would not show them."""
     question = Message("user", "Hello")
     answer = Message("assistant", "", (_PROBE_CALL,) * calls)
     try:

@@ -109,6 +109,6 @@ def _check_tokens(tokens: list[int], model: Model, param: str) -> None:
     for token in tokens:
         if not 0 <= token < model.tokenizer.size:
             raise BadRequest(
-                f"{param} has token {token}; this model's run from 0 to {model.tokenizer.size - 1}.",
+                f"{param} has token {token}; this model's end at {model.tokenizer.size - 1}.",
                 param=param,
             )

@@ -1,0 +1,110 @@
+"""Who may come in, and for which tenant."""
+
+import hashlib
+import ipaddress
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from starlette.datastructures import Headers
+
+from gnusnode.api.faults import Unauthorized
+from gnusnode.api.settings import ApiSettings
+from gnusnode.errors import Forbidden, SettingError
+from gnusnode.tenants import TenantSettings
+from gnusnode.terms import DEFAULT_TENANT
+
+NO_KEY = "none"  # OpenAI's clients insist on sending some key
+
+
+@dataclass(frozen=True)
+class Door:
+    """How a connection came in."""
+
+    kind: Literal["socket", "loopback", "network"]
+    operator: bool = False  # the node's own user, or root
+
+
+@dataclass(frozen=True)
+class Caller:
+    door: Door
+    tenants: tuple[str, ...]  # those that it may act for, its usual one first
+
+    def tenant(self, named: str | None) -> str:
+        if not self.tenants:
+            raise Unauthorized("This node serves only requests that have an API key.")
+        if named is not None and named not in self.tenants:
+            raise Forbidden(
+                f"This caller has no right to the tenant {named!r}. Send that tenant's API key.",
+                param="gnus.tenant",
+            )
+        return named or self.tenants[0]
+
+
+class Access:
+    def __init__(self, settings: ApiSettings, tenants: Mapping[str, TenantSettings]) -> None:
+        tenants = {DEFAULT_TENANT: TenantSettings()} | dict(tenants)
+        if settings.tenant not in tenants:
+            raise SettingError(f"api.tenant is {settings.tenant!r}; choose from {list(tenants)}.")
+        self._keys: dict[bytes, tuple[str, ...]] = {}
+        for name, tenant in tenants.items():
+            for key in _read_keys(tenant.api_key_file) if tenant.api_key_file else ():
+                self._keys[_digest(key)] = (*self._keys.get(_digest(key), ()), name)
+        unlocked = [name for name, tenant in tenants.items() if not tenant.api_key_file]
+        self._keyless = () if settings.require_key else (settings.tenant, *unlocked)
+        exposed = settings.port is not None and not is_loopback(settings.host)
+        if not self._keys and (exposed or settings.require_key):
+            cause = f"api.host = {settings.host}" if exposed else "api.require_key"
+            raise SettingError(f"{cause} needs API keys. Set tenants.default.api_key_file.")
+
+    def admit(self, door: Door, headers: Headers, *, public: bool) -> Caller:
+        """A `public` route holds nothing of any tenant's, and needs no key."""
+        if door.kind != "socket":
+            _refuse_foreign_pages(door, headers)
+        if public:
+            return Caller(door, ())
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        key = key.strip() if scheme.lower() == "bearer" else ""
+        if tenants := self._keys.get(_digest(key)):
+            return Caller(door, tenants)
+        # A mistyped key must not land its text in the node's own tenant.
+        if self._keys and key not in ("", NO_KEY):
+            raise Unauthorized(f"This node does not know that API key. To send none, use {NO_KEY}.")
+        if door.kind == "network" or (door.kind == "loopback" and not self._keyless):
+            raise Unauthorized("This address needs an API key: `Authorization: Bearer KEY`.")
+        return Caller(door, self._keyless)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _refuse_foreign_pages(door: Door, headers: Headers) -> None:
+    """A browser lets any page send to this port, and a page's own name can be made to lead here."""
+    host = headers.get("host", "")
+    name = host if host.endswith("]") else host.rsplit(":", 1)[0]
+    if door.kind == "loopback" and not is_loopback(name):
+        raise Forbidden("On a loopback port, Host must be localhost or a loopback address.")
+    foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
+    if foreign or headers.get("origin") not in (None, f"http://{host}"):
+        raise Forbidden("Web pages from other origins may not use this node.")
+
+
+def _read_keys(path: Path) -> set[str]:
+    try:
+        lines = path.expanduser().read_text(encoding="utf-8-sig", errors="replace").splitlines()
+    except OSError as error:
+        raise SettingError(f"Cannot read the API keys in {path}: {error.strerror}.") from None
+    keys = {key for line in lines if (key := line.strip()) and not key.startswith("#")}
+    if not keys or NO_KEY in keys or not all(key.isascii() for key in keys):
+        raise SettingError(f"{path} must hold API keys: ASCII, one a line, and not `{NO_KEY}`.")
+    return keys
+
+
+def _digest(key: str) -> bytes:
+    """Keys are looked up by hash, so the time that it takes tells nothing about them."""
+    return hashlib.sha256(key.encode()).digest()

@@ -1,0 +1,98 @@
+"""Every request passes here: admitted, read within limits, and dropped if its client leaves."""
+
+from collections.abc import Callable
+
+import trio
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from gnusnode.api.access import Access
+from gnusnode.api.faults import Fault, TooLarge, TooSlow
+from gnusnode.api.metrics import Metrics
+
+MAX_BODY_BYTES = 2_000_000
+UPLOAD_S = 30
+LINGER_S = 2
+HUNG_UP = 499
+
+
+class Gate:
+    """Routes find the `caller` and the `body` in the request's state."""
+
+    def __init__(self, app: ASGIApp, access: Callable[[], Access], metrics: Metrics) -> None:
+        self._app = app
+        self._access = access
+        self._metrics = metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await send({"type": "websocket.close"})
+            return
+        state, upload = scope["state"], _Upload()
+        finished = False
+
+        async def send_whole(message: Message) -> None:
+            nonlocal finished
+            state.setdefault("status", message.get("status"))
+            finished = message["type"] == "http.response.body" and not message.get("more_body")
+            # Hypercorn reports a finished response as a disconnect, while still inside this call.
+            with trio.CancelScope(shield=True):
+                await send(message)
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(upload.follow, receive, nursery.cancel_scope)
+            await self._respond(scope, upload, receive, send_whole)
+            nursery.cancel_scope.cancel()
+        route = getattr(scope.get("endpoint"), "__name__", "none")
+        self._metrics.count_request(route, state["status"] if finished else HUNG_UP)
+
+    async def _respond(self, scope: Scope, upload: "_Upload", receive: Receive, send: Send) -> None:
+        state = scope["state"]
+        try:
+            public = scope["path"] == "/health"
+            state["caller"] = self._access().admit(
+                state["door"], Headers(scope=scope), public=public
+            )
+            state["body"] = await upload.read()
+            await self._app(scope, receive, send)
+        except Exception as error:
+            fault = Fault.of(error)
+            await upload.discard()
+            if "status" not in state:
+                await fault.response()(scope, receive, send)
+
+
+class _Upload:
+    """All that a client sends: its body, and then its leaving."""
+
+    def __init__(self) -> None:
+        self._body: bytearray | None = bytearray()  # None once it is not wanted
+        self._decided = trio.Event()
+        self._ended = trio.Event()
+
+    async def follow(self, receive: Receive, request: trio.CancelScope) -> None:
+        while (message := await receive())["type"] == "http.request":
+            if self._body is not None:
+                self._body += message["body"]
+                if len(self._body) > MAX_BODY_BYTES:
+                    self._body = None
+                    self._decided.set()
+            if not message["more_body"]:
+                self._decided.set()
+                self._ended.set()
+        request.cancel()
+
+    async def read(self) -> bytes:
+        with trio.move_on_after(UPLOAD_S):
+            await self._decided.wait()
+        if not self._decided.is_set():
+            raise TooSlow(f"The body did not arrive within {UPLOAD_S} s.")
+        if self._body is None:
+            raise TooLarge(f"The body may take {MAX_BODY_BYTES} bytes at most.")
+        return bytes(self._body)
+
+    async def discard(self) -> None:
+        """Let the client finish: one that is cut off in mid-send may never read why."""
+        self._body = None
+        with trio.move_on_after(LINGER_S):
+            await self._ended.wait()

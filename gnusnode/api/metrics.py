@@ -1,0 +1,120 @@
+"""`/metrics`. No label holds anything that a client wrote."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import structlog
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    Info,
+    Metric,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+    write_to_textfile,
+)
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from gnusnode import __version__
+from gnusnode.engine.job import Answer
+
+log = structlog.get_logger()
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_PREFIX = "gnusnode"
+_SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A figure that another part keeps, read at each scrape and shown as `gnusnode_NAME`."""
+
+    name: str
+    doc: str
+    read: Callable[[], float]
+    counter: bool = False
+
+
+class Metrics:
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._readings: Sequence[Reading] = ()
+        self._registry = registry = CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(namespace=_PREFIX, registry=registry)
+        self._info = Info(f"{_PREFIX}_build", "Version, model and kernels.", registry=registry)
+        self._requests = self._counter("requests", "Requests; 499 is a hang-up.", "route", "status")
+        self._answers = self._counter("answers", "Answers; `length` was cut off.", "finish_reason")
+        self._invalid = self._counter("invalid_answers", "Answers that failed.", "verifier")
+        self._repairs = self._counter("repairs", "Attempts to repair an answer.")
+        self._tokens = self._counter("tokens", "Tokens: prompt, cached (of those), output.", "kind")
+        self._passes = self._counter("passes", "Model passes that produced tokens.")
+        self._priced = self._counter("priced_seconds", "Decoding, on the cost curve.", "decoding")
+        self._by_drafter = self._counter("draft_tokens", "By drafter.", "drafter", "stage")
+        self._by_position = self._counter("draft_positions", "By position.", "position", "stage")
+        self._shadow = self._counter("shadow_tokens", "Drafts in shadow mode.", "drafter", "stage")
+        self._first_token = self._histogram("first_token_seconds", "Queueing, then the prompt.")
+        self._decode = self._histogram(
+            "decode_seconds", "From an answer's first token to its last."
+        )
+        self.describe_node("none", "none", ())
+
+    def describe_node(self, model: str, kernels: str, readings: Sequence[Reading]) -> None:
+        self._info.info({"version": __version__, "model": model, "kernels": kernels})
+        self._readings = readings
+
+    def count_request(self, route: str, status: int) -> None:
+        self._requests.labels(route, status).inc()
+
+    def count_answer(self, answer: Answer) -> None:
+        self._answers.labels(answer.finish_reason).inc()
+        self._repairs.inc(answer.repairs)
+        for verifier, verdict in answer.verdicts.items():
+            self._invalid.labels(verifier).inc(not verdict.ok)
+        self._tokens.labels("prompt").inc(answer.prompt_tokens)
+        self._tokens.labels("cached").inc(answer.cached_tokens)
+        self._tokens.labels("output").inc(len(answer.tokens))
+        self._first_token.observe((answer.timings.queue_ms + answer.timings.prompt_ms) / 1000)
+        self._decode.observe(answer.timings.decode_ms / 1000)
+        self._count_drafts(answer)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def write(self, path: Path) -> None:
+        """For node_exporter, which must never see half a file."""
+        try:
+            write_to_textfile(str(path), self._registry)
+        except OSError as error:
+            log.warning("cannot write metrics", file=str(path), cause=error.strerror)
+
+    def collect(self) -> Iterator[Metric]:
+        for reading in self._readings:
+            family = CounterMetricFamily if reading.counter else GaugeMetricFamily
+            yield family(f"{_PREFIX}_{reading.name}", reading.doc, reading.read())
+
+    def _count_drafts(self, answer: Answer) -> None:
+        account = answer.account
+        self._passes.inc(account.passes)
+        self._priced.labels("actual").inc(account.priced_ms / 1000)
+        self._priced.labels("plain").inc(account.plain_ms / 1000)
+        for position, (drafted, accepted) in enumerate(account.by_position, 1):
+            _count_stages(self._by_position, str(position), drafted, accepted)
+        for drafter, tally in account.by_drafter.items():
+            _count_stages(self._by_drafter, drafter, tally.scheduled, tally.accepted)
+        for drafter, tally in answer.shadow.by_drafter.items() if answer.shadow else ():
+            _count_stages(self._shadow, drafter, tally.scheduled, tally.accepted)
+
+    def _counter(self, name: str, doc: str, *labels: str) -> Counter:
+        return Counter(f"{_PREFIX}_{name}", doc, labels, registry=self._registry)
+
+    def _histogram(self, name: str, doc: str) -> Histogram:
+        return Histogram(f"{_PREFIX}_{name}", doc, buckets=_SECONDS, registry=self._registry)
+
+
+def _count_stages(counter: Counter, label: str, drafted: int, accepted: int) -> None:
+    counter.labels(label, "drafted").inc(drafted)
+    counter.labels(label, "accepted").inc(accepted)

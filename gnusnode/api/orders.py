@@ -1,0 +1,171 @@
+"""From a request's body to the jobs that answer it, one for each choice."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from gnusnode.api import bodies
+from gnusnode.api.settings import ApiSettings
+from gnusnode.engine.job import Job, Options
+from gnusnode.engine.request import Sampling
+from gnusnode.errors import BadRequest
+from gnusnode.model.messages import Message, Schema, Tool, ToolCall
+from gnusnode.model.settings import ModelSettings
+
+TEXT_MAX_TOKENS = 16  # OpenAI's default for /v1/completions
+_RANDOM_SEED = -1  # as in llama-server
+
+
+@dataclass(frozen=True)
+class Order:
+    """A request's jobs, and how it wants their answers."""
+
+    jobs: tuple[Job, ...]
+    stream: bool
+    include_usage: bool
+    explain: bool
+    echo: bool
+    deadline_s: float
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the node adds to a request."""
+
+    tenant: str
+    api: ApiSettings
+    defaults: ModelSettings
+
+
+def chat_order(body: bodies.ChatBody, terms: Terms) -> Order:
+    if body.top_logprobs and not body.logprobs:
+        raise BadRequest("`top_logprobs` needs `logprobs` to be true.", param="top_logprobs")
+    parallel = body.parallel_tool_calls
+    job = replace(
+        _job(body, terms),
+        messages=tuple(_message(message, index) for index, message in enumerate(body.messages)),
+        max_tokens=body.max_completion_tokens or body.max_tokens or terms.api.max_tokens,
+        top_logprobs=body.top_logprobs if body.logprobs else None,
+        parallel_tool_calls=terms.api.parallel_tool_calls if parallel is None else parallel,
+    )
+    return _order(body, [_with_tools(job, body)], terms, echo=False)
+
+
+def text_order(body: bodies.TextBody, terms: Terms) -> Order:
+    if not 1 <= len(body.prompt) * body.n <= bodies.MAX_CHOICES:
+        raise BadRequest(
+            f"The number of prompts times `n` must be from 1 to {bodies.MAX_CHOICES}.",
+            param="prompt",
+        )
+    if body.echo and (body.logprobs is not None or not isinstance(body.prompt[0], str)):
+        raise BadRequest("`echo` works only on text, and without `logprobs`.", param="echo")
+    job = replace(
+        _job(body, terms), max_tokens=body.max_tokens or TEXT_MAX_TOKENS, top_logprobs=body.logprobs
+    )
+    jobs = [replace(job, prompt=p if isinstance(p, str) else tuple(p)) for p in body.prompt]
+    return _order(body, jobs, terms, echo=body.echo)
+
+
+def _order(body: bodies.Body, jobs: Sequence[Job], terms: Terms, *, echo: bool) -> Order:
+    choices = tuple(
+        replace(job, id=secrets.token_hex(12), sampling=replace(job.sampling, choice=choice))
+        for job in jobs
+        for choice in range(body.n)
+    )
+    deadline_s = min(terms.api.deadline_s, body.gnus.deadline_s or terms.api.deadline_s)
+    include_usage = body.stream_options.include_usage
+    return Order(choices, body.stream, include_usage, body.gnus.explain, echo, deadline_s)
+
+
+def _job(body: bodies.Body, terms: Terms) -> Job:
+    gnus = body.gnus
+    return Job(
+        id="",
+        sampling=_sampling(body, terms.defaults),
+        schema=_schema(body.response_format),
+        stop=tuple(filter(None, body.stop)),
+        prediction=_text(body.prediction.content) if body.prediction else "",
+        stream=body.stream,
+        tenant=terms.tenant,
+        options=Options(
+            speculation=gnus.speculation,
+            drafters=tuple(dict.fromkeys(gnus.drafters)),
+            learn=gnus.learn,
+            role=gnus.role,
+            verify=None if gnus.verify is None else tuple(dict.fromkeys(gnus.verify)),
+            on_failure=gnus.on_failure,
+            route=gnus.route,
+        ),
+    )
+
+
+def _sampling(body: bodies.Body, defaults: ModelSettings) -> Sampling:
+    unseeded = body.seed is None or body.seed == _RANDOM_SEED
+    return Sampling(
+        temperature=defaults.temperature if body.temperature is None else body.temperature,
+        top_p=defaults.top_p if body.top_p is None else body.top_p,
+        top_k=defaults.top_k if body.top_k is None else max(body.top_k, 0),
+        min_p=defaults.min_p if body.min_p is None else body.min_p,
+        frequency_penalty=body.frequency_penalty,
+        presence_penalty=body.presence_penalty,
+        logit_bias=tuple(sorted({int(k): bias for k, bias in body.logit_bias.items()}.items())),
+        seed=secrets.randbits(63) if unseeded else (body.seed or 0) % 2**63,
+    )
+
+
+def _schema(form: bodies.ResponseFormat | None) -> Schema | None:
+    if form is None or form.type == "text":
+        return None
+    given = form.json_schema.given if form.json_schema else form.given
+    if given is not None:
+        return given
+    if form.type == "json_schema":
+        param = "response_format.json_schema.schema"
+        raise BadRequest(f"`{param}` is required.", param=param)
+    return {"type": "object"}
+
+
+def _message(message: bodies.Message, index: int) -> Message:
+    if message.content is None and message.role != "assistant":
+        param = f"messages[{index}].content"
+        raise BadRequest(f"`{param}` is required.", param=param)
+    return Message(
+        "system" if message.role == "developer" else message.role,
+        _text(message.content or []),
+        tuple(ToolCall(c.id, c.function.name, c.function.arguments) for c in message.tool_calls),
+        message.tool_call_id,
+    )
+
+
+def _text(parts: Sequence[bodies.Part]) -> str:
+    return "\n".join(part.text or part.refusal for part in parts)
+
+
+def _with_tools(job: Job, body: bodies.ChatBody) -> Job:
+    functions = [tool.function for tool in body.tools]
+    tools = {f.name: Tool(f.name, f.description, f.parameters) for f in functions}
+    if len(tools) < len(functions):
+        raise BadRequest("Two tools have the same name.", param="tools")
+    choice = body.tool_choice
+    if choice.type == "function" and choice.function:
+        named = _find(choice.function.name, tools).name
+        return replace(job, tools=tuple(tools.values()), tool_choice="named", named_tool=named)
+    mode = choice.type
+    if mode == "allowed_tools" and choice.allowed_tools:
+        mode = choice.allowed_tools.mode
+        tools = {t.function.name: _find(t.function.name, tools) for t in choice.allowed_tools.tools}
+    if mode == "function" or mode == "allowed_tools":
+        raise BadRequest(f"`tool_choice.{mode}` is required.", param="tool_choice")
+    if mode == "required" and not tools:
+        raise BadRequest(
+            "`tool_choice` requires a call, and there is no tool.", param="tool_choice"
+        )
+    return replace(job, tools=tuple(tools.values()), tool_choice=mode)
+
+
+def _find(name: str, tools: dict[str, Tool]) -> Tool:
+    if name not in tools:
+        raise BadRequest(
+            f"`tool_choice` names {name}, which is not in `tools`.", param="tool_choice"
+        )
+    return tools[name]

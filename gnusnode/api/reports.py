@@ -1,0 +1,119 @@
+"""What a response says about its answers: `usage`, llama-server's `timings`, and our `gnus`."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+
+from gnusnode.api.control import Json
+from gnusnode.engine.job import Answer, Job
+from gnusnode.policy.outcome import Account, Tally
+
+
+@dataclass
+class Total:
+    """Accounts, summed."""
+
+    tokens: int = 0
+    passes: int = 0
+    priced_ms: float = 0.0
+    plain_ms: float = 0.0
+    by_drafter: dict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
+
+    @classmethod
+    def of(cls, accounts: Iterable[Account]) -> "Total":
+        total = cls()
+        for account in accounts:
+            total.add(account)
+        return total
+
+    def add(self, account: Account) -> None:
+        self.tokens += account.tokens
+        self.passes += account.passes
+        self.priced_ms += account.priced_ms
+        self.plain_ms += account.plain_ms
+        for drafter, tally in account.by_drafter.items():
+            self.by_drafter[drafter] += tally
+
+    def describe(self, cost: str = "priced_ms") -> Json:
+        every = sum(self.by_drafter.values(), Tally())
+        return {
+            "passes": self.passes,
+            "drafted": every.scheduled,
+            "accepted": every.accepted,
+            "by_drafter": {
+                name: {"drafted": t.scheduled, "accepted": t.accepted, "saved_ms": _ms(t.saved_ms)}
+                for name, t in self.by_drafter.items()
+                if t.scheduled
+            },
+            cost: _ms(self.priced_ms),
+            "plain_ms": _ms(self.plain_ms),
+        }
+
+
+def usage(jobs: Sequence[Job], answers: Sequence[Answer]) -> Json:
+    # A prompt counts once, however many choices it has.
+    firsts = [a for job, a in zip(jobs, answers, strict=True) if job.sampling.choice == 0]
+    prompt = sum(answer.prompt_tokens for answer in firsts)
+    completion = sum(len(answer.tokens) for answer in answers)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": sum(answer.cached_tokens for answer in firsts)},
+        "completion_tokens_details": {
+            "accepted_prediction_tokens": sum(answer.prediction[0] for answer in answers),
+            "rejected_prediction_tokens": sum(answer.prediction[1] for answer in answers),
+        },
+    }
+
+
+def timings(answers: Sequence[Answer]) -> Json:
+    """Choices run side by side, so their tokens add up and their times do not."""
+    cached = sum(answer.cached_tokens for answer in answers)
+    read = sum(answer.prompt_tokens for answer in answers) - cached
+    written = sum(len(answer.tokens) for answer in answers)
+    drafts = sum((t for a in answers for t in a.account.by_drafter.values()), Tally())
+    return {
+        "cache_n": cached,
+        **_pace("prompt", read, max(answer.timings.prompt_ms for answer in answers)),
+        **_pace("predicted", written, max(answer.timings.decode_ms for answer in answers)),
+        "draft_n": drafts.scheduled,
+        "draft_n_accepted": drafts.accepted,
+    }
+
+
+def gnus(answers: Sequence[Answer]) -> Json:
+    """Counts cover all choices. A verdict is a pass only if every choice passed."""
+    first = answers[0]
+    verdicts = sorted(
+        (item for answer in answers for item in answer.verdicts.items()), key=lambda i: not i[1].ok
+    )
+    repairs = sum(answer.repairs for answer in answers)
+    report = Total.of(answer.account for answer in answers).describe() | {
+        "queue_ms": _ms(first.timings.queue_ms),
+        "role": first.role,
+        "family": first.family,
+        "verdicts": {name: asdict(verdict) | {"ms": _ms(verdict.ms)} for name, verdict in verdicts},
+        "repairs": repairs,
+        "repaired": repairs > 0 and all(verdict.ok for _, verdict in verdicts),
+        "node": first.node,
+        "policy_hash": first.policy_hash,
+    }
+    if shadows := [answer.shadow for answer in answers if answer.shadow]:
+        report["shadow"] = Total.of(shadows).describe("predicted_ms") | {
+            "verifier_ms": _ms(sum(verdict.ms for _, verdict in verdicts))
+        }
+    return report
+
+
+def _pace(stage: str, tokens: int, ms: float) -> Json:
+    return {
+        f"{stage}_n": tokens,
+        f"{stage}_ms": _ms(ms),
+        f"{stage}_per_token_ms": _ms(ms / tokens) if tokens else 0.0,
+        f"{stage}_per_second": round(1000 * tokens / ms, 3) if ms else 0.0,
+    }
+
+
+def _ms(ms: float) -> float:
+    return round(ms, 3)

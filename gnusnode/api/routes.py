@@ -1,0 +1,167 @@
+"""What each route returns."""
+
+import time
+from fnmatch import fnmatchcase
+from importlib.resources import files
+from typing import NoReturn
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from gnusnode import __version__
+from gnusnode.api import bodies
+from gnusnode.api.access import Access
+from gnusnode.api.choices import ChatChoice, Choice, TextChoice
+from gnusnode.api.completions import Completion, Deadlines
+from gnusnode.api.control import Json
+from gnusnode.api.faults import NotFound, WrongMethod
+from gnusnode.api.gate import Gate
+from gnusnode.api.metrics import CONTENT_TYPE, Metrics
+from gnusnode.api.orders import Order, Terms, chat_order, text_order
+from gnusnode.api.service import Service
+from gnusnode.api.settings import ApiSettings
+from gnusnode.api.traffic import Traffic
+from gnusnode.engine.job import Answer
+from gnusnode.errors import Forbidden, Unavailable
+
+_PAGE_TYPES = {"index.html": "text/html", "page.css": "text/css", "page.js": "text/javascript"}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+        "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    ),
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+class Routes:
+    def __init__(self, settings: ApiSettings, access: Access) -> None:
+        self.settings = settings
+        self.access = access
+        self.service: Service | None = None
+        self.metrics = Metrics()
+        self.deadlines = Deadlines()
+        self._traffic = Traffic()
+        self._started = int(time.time())
+
+    def app(self) -> Starlette:
+        app = Starlette(
+            routes=[
+                Route("/v1/chat/completions", self.chat, methods=["POST"]),
+                Route("/v1/completions", self.completions, methods=["POST"]),
+                Route("/v1/models", self.models),
+                Route("/v1/models/{name:path}", self.model),
+                Route("/health", self.health),
+                Route("/metrics", self.scrape),
+                Route("/gnus/v1/status", self.status),
+                Route("/gnus/v1/{name:path}", self.control, methods=["POST"]),
+                *(Route(path, self.page) for path in ("/", "/page.css", "/page.js")),
+            ],
+            middleware=[Middleware(Gate, lambda: self.access, self.metrics)],
+            exception_handlers={HTTPException: _no_route},
+        )
+        app.router.redirect_slashes = False
+        return app
+
+    async def chat(self, request: Request) -> Response:
+        body = bodies.read_body(bodies.ChatBody, request.state.body)
+        return self._complete(chat_order(body, self._terms(request, body)), ChatChoice)
+
+    async def completions(self, request: Request) -> Response:
+        body = bodies.read_body(bodies.TextBody, request.state.body)
+        return self._complete(text_order(body, self._terms(request, body)), TextChoice)
+
+    async def models(self, request: Request) -> Response:
+        service = self._ready()
+        aliases = [alias for alias in self.settings.aliases if "*" not in alias]
+        names = dict.fromkeys([service.model, *aliases]) if service.answerer else {}
+        return JSONResponse({"object": "list", "data": [self._describe(name) for name in names]})
+
+    async def model(self, request: Request) -> Response:
+        name = request.path_params["name"]
+        self._check_model(name)
+        return JSONResponse(self._describe(name))
+
+    async def health(self, request: Request) -> Response:
+        if (
+            trouble := "The node is stopping."
+            if self.deadlines.stopping
+            else self._ready().trouble()
+        ):
+            raise Unavailable(trouble)
+        return JSONResponse({"status": "ok"})
+
+    async def scrape(self, request: Request) -> Response:
+        return Response(self.metrics.render(), media_type=CONTENT_TYPE)
+
+    async def status(self, request: Request) -> Response:
+        service = self._ready()
+        known_here = {
+            "version": __version__,
+            "model": service.model,
+            "kernels": service.kernels,
+            "uptime_s": max(0, int(time.time()) - self._started),
+            "trouble": service.trouble(),
+            "traffic": self._traffic.describe(),
+        }
+        return JSONResponse(known_here | service.status())
+
+    async def control(self, request: Request) -> Response:
+        if not request.state.caller.door.operator:
+            raise Forbidden("Only the node's own user and root may do this, on its socket.")
+        name = request.path_params["name"]
+        command = self._ready().control.get(name)
+        if command is None:
+            raise NotFound(f"This node has no command {name!r}.")
+        return JSONResponse(await command(bodies.read_json(request.state.body or b"{}")))
+
+    async def page(self, request: Request) -> Response:
+        name = request.scope["path"].removeprefix("/") or "index.html"
+        content = (files("gnusnode.api") / "page" / name).read_bytes()
+        return Response(content, headers=_PAGE_HEADERS, media_type=_PAGE_TYPES[name])
+
+    def _ready(self) -> Service:
+        if self.service is None:
+            raise Unavailable("The node is starting: its model is not loaded yet.", code="starting")
+        return self.service
+
+    def _terms(self, request: Request, body: bodies.Body) -> Terms:
+        tenant = request.state.caller.tenant(body.gnus.tenant)
+        if body.model:
+            self._check_model(body.model)
+        return Terms(tenant, self.settings, self._ready().defaults)
+
+    def _complete(self, order: Order, form: type[Choice]) -> Response:
+        service = self._ready()
+        if service.answerer is None:
+            raise Unavailable("This node has no model. Set model.name.", code="no_model")
+        return Completion(order, form, service.model, service.answerer, self.deadlines, self._count)
+
+    def _count(self, answer: Answer) -> None:
+        self.metrics.count_answer(answer)
+        self._traffic.add(answer)
+
+    def _check_model(self, name: str) -> None:
+        model = self._ready().model
+        if name != model and not any(fnmatchcase(name, alias) for alias in self.settings.aliases):
+            raise NotFound(
+                f"This node serves {model}, not {name[:100]!r}. api.aliases adds names for it.",
+                param="model",
+                code="model_not_found",
+            )
+
+    def _describe(self, name: str) -> Json:
+        return {"id": name, "object": "model", "created": self._started, "owned_by": "gnusnode"}
+
+
+async def _no_route(request: Request, error: Exception) -> NoReturn:
+    route = f"{request.method} {request.scope['path'][:100]}"
+    if isinstance(error, HTTPException) and error.headers:
+        raise WrongMethod(f"There is no {route}. Use {error.headers['Allow']}.")
+    raise NotFound(f"There is no {route}.")

@@ -1,0 +1,63 @@
+"""The node's HTTP server. It listens before there is a model, so that /health can say so."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+
+import trio
+
+from gnusnode.api.access import Access
+from gnusnode.api.listeners import Http, open_port, open_socket
+from gnusnode.api.routes import Routes
+from gnusnode.api.service import Service
+from gnusnode.api.settings import ApiSettings
+from gnusnode.home import Home
+from gnusnode.tenants import TenantSettings
+
+_LAST_WRITE_S = 1
+
+
+class Server:
+    def __init__(
+        self, home: Home, settings: ApiSettings, tenants: Mapping[str, TenantSettings]
+    ) -> None:
+        self.addresses: list[str] = []  # the socket's path, then the port's URL if there is one
+        self._home = home
+        self._routes = Routes(settings, Access(settings, tenants))
+        self._http = Http(self._routes.app())
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        settings = self._routes.settings
+        with ExitStack() as stack:
+            listeners = [stack.enter_context(open_socket(self._home, settings))]
+            self.addresses = [str(settings.socket or self._home.socket)]
+            if settings.port is not None:
+                listeners.append(stack.enter_context(open_port(settings.host, settings.port)))
+                host, port = listeners[-1].getsockname()[:2]
+                self.addresses.append(f"http://{f'[{host}]' if ':' in host else host}:{port}")
+            async with trio.open_nursery() as nursery:
+                for listener in listeners:
+                    nursery.start_soon(self._http.serve, listener)
+                task_status.started()
+                await self._write_metrics()
+
+    def serve(self, service: Service) -> None:
+        """Answer with this from now on. Requests under way keep the service that they had."""
+        self._routes.service = service
+        self._routes.metrics.describe_node(service.model, service.kernels, service.readings)
+
+    def reload(self, settings: ApiSettings, tenants: Mapping[str, TenantSettings]) -> None:
+        """Take new keys, aliases and defaults, or raise and keep the old. Addresses stay."""
+        self._routes.access = Access(settings, tenants)
+        self._routes.settings = settings
+
+    async def drain(self, seconds: float) -> None:
+        """Take no more requests. Those that have not finished in time end with an error."""
+        self._routes.deadlines.stop_in(seconds)
+        with trio.move_on_after(seconds + _LAST_WRITE_S):
+            await self._http.finish()
+
+    async def _write_metrics(self) -> None:
+        while True:
+            if path := self._routes.settings.metrics_file:
+                self._routes.metrics.write(path)
+            await trio.sleep(self._routes.settings.metrics_file_s)
