@@ -1,0 +1,114 @@
+"""The graph's dealings with peers: fragments held, hearsay made of them, and their origins' credit.
+
+No I/O, and no locks: `Graph` holds its own around every call that changes anything.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+
+from gnusnode.tenants import Tenant
+from gnusnode.vtg.credit import Credit, Finding
+from gnusnode.vtg.experience import Sighting
+from gnusnode.vtg.fragment import SLOT_BYTES, Fragment
+from gnusnode.vtg.hearsay import Hearsay
+from gnusnode.vtg.holdings import Holdings, Interest
+from gnusnode.vtg.states import View, short_hash
+
+RECENT_FAMILIES = 64
+_SILENCE = Hearsay()
+
+
+class Commons:
+    def __init__(self, tenants: Iterable[Tenant], model: bytes | None, budget_bytes: int) -> None:
+        self._families: dict[int, None] = {}  # a set, oldest first
+        self.interest = Interest(model, families=self._families)
+        self._keys = {
+            each.name: short_hash(each.salt) for each in tenants if each.scope != "private"
+        }
+        share = budget_bytes // max(len(self._keys), 1)
+        self.holdings = {name: Holdings(self.interest, share) for name in self._keys}
+        self._hearsay: dict[str, Hearsay] = {}
+        self._digested: dict[str, object] = {}
+
+    @property
+    def size(self) -> int:
+        return sum(holdings.size for holdings in self.holdings.values())
+
+    def hearsay(self, tenant: str) -> Hearsay:
+        return self._hearsay.get(tenant, _SILENCE)
+
+    def undigested(self) -> dict[str, list[Fragment]]:
+        """For each tenant whose hearsay is out of date, what to make it from. Asked only once."""
+        due = {}
+        for tenant, holdings in self.holdings.items():
+            others = [each for each in holdings if each.label.origin != self.interest.origin]
+            basis = hash((*(each.label for each in others), *self.interest.credit.proven))
+            if self.interest.model is not None and self._digested.get(tenant) != basis:
+                self._digested[tenant], due[tenant] = basis, others
+        return due
+
+    def believe(self, tenant: str, hearsay: Hearsay) -> None:
+        if tenant in self.holdings:
+            self._hearsay[tenant] = hearsay
+
+    def meet(self, family: int) -> None:
+        self._families.pop(family, None)
+        self._families[family] = None
+        if len(self._families) > RECENT_FAMILIES:
+            del self._families[next(iter(self._families))]
+
+    def audit(
+        self, tenant: str, views: list[View], sightings: list[Sighting], now: int
+    ) -> list[tuple[bytes, Finding]]:
+        """Hold each origin to its edges, and return the changes of standing."""
+        credit, hearsay = self.interest.credit, self.hearsay(tenant)
+        credit.release(now)
+        if not len(hearsay):
+            return []
+        # An honest peer with another workload is often wrong about the broad states.
+        narrow = [index for index, view in enumerate(views) if not view.broad]
+        states = [[sighting.states[index] for index in narrow] for sighting in sightings]
+        accounts = hearsay.audit(states, [sighting.token for sighting in sightings])
+        findings = [
+            (origin, finding)
+            for origin, account in accounts.items()
+            if not credit.refuses(origin) and (finding := credit.record(origin, *account, now))
+        ]
+        if findings:
+            self.review()
+        return findings
+
+    def review(self) -> None:
+        for holdings in self.holdings.values():
+            holdings.review()
+
+    def close(self, tenant: str) -> None:
+        """Drop a tenant's fragments, and neither take nor give any more."""
+        if (holdings := self.holdings.pop(tenant, None)) is not None:
+            holdings.clear()
+        self._hearsay.pop(tenant, None)
+
+    def dump(self) -> dict[bytes, bytes]:
+        credit = self.interest.credit
+        standing = {
+            "origin": self.interest.origin.hex(),
+            "proven": [origin.hex() for origin in credit.proven],
+            "quarantined": {origin.hex(): until for origin, until in credit.quarantined.items()},
+        }
+        return {b"credit": json.dumps(standing).encode()} | {
+            self._keys[tenant] + each.data[:SLOT_BYTES]: each.data
+            for tenant, holdings in self.holdings.items()
+            for each in holdings
+        }
+
+    def restore(self, dumped: Mapping[bytes, bytes]) -> None:
+        if b"credit" in dumped:
+            standing = json.loads(dumped[b"credit"])
+            self.interest.origin = bytes.fromhex(standing["origin"])
+            self.interest.credit = Credit(
+                dict.fromkeys(map(bytes.fromhex, standing["proven"])),
+                {bytes.fromhex(origin): at for origin, at in standing["quarantined"].items()},
+            )
+        for tenant, holdings in self.holdings.items():
+            key = self._keys[tenant]
+            holdings.merge(Fragment.unpack(dumped[name]) for name in dumped if name.startswith(key))

@@ -1,0 +1,60 @@
+"""What each origin's fragments were worth, judged only by answers that this node verified."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+NEW_WEIGHT = 0.5  # identities cost nothing
+# An origin is judged once its edges have promised this many right tokens. One odd answer counts
+# for only part of that, and old evidence gives way to new.
+ENOUGH, PER_ANSWER, MEMORY = 20.0, 8.0, 100.0
+FAILING, SOUND = 0.2, 0.6  # right tokens, as a share of those promised
+QUARANTINE_ANSWERS = 5000
+MAX_ORIGINS = 1024
+
+Finding = Literal["proven", "quarantined"]
+
+
+@dataclass
+class Credit:
+    proven: dict[bytes, None] = field(default_factory=dict)  # a set, oldest first
+    quarantined: dict[bytes, int] = field(default_factory=dict)  # until when, in answers
+    _accounts: dict[bytes, tuple[float, float]] = field(default_factory=dict)
+
+    def weight(self, origin: bytes) -> float:
+        return 1.0 if origin in self.proven else NEW_WEIGHT
+
+    def refuses(self, origin: bytes) -> bool:
+        return origin in self.quarantined
+
+    def record(self, origin: bytes, promised: float, delivered: float, now: int) -> Finding | None:
+        """Note one answer, and say if it changes the origin's standing."""
+        share = min(PER_ANSWER / promised, 1)
+        owed, paid = self._accounts.pop(origin, (0.0, 0.0))
+        owed, paid = owed + share * promised, paid + share * delivered
+        if owed >= ENOUGH and paid < FAILING * owed:
+            self.quarantine(origin, now)
+            return "quarantined"
+        kept = min(MEMORY / owed, 1)
+        self._accounts[origin] = (kept * owed, kept * paid)
+        _bound(self._accounts)
+        if owed >= ENOUGH and paid >= SOUND * owed and origin not in self.proven:
+            self.proven[origin] = None
+            _bound(self.proven)
+            return "proven"
+        return None
+
+    def quarantine(self, origin: bytes, now: int) -> None:
+        self.proven.pop(origin, None)
+        self.quarantined[origin] = now + QUARANTINE_ANSWERS
+        _bound(self.quarantined)
+
+    def release(self, now: int) -> None:
+        for origin in [origin for origin, until in self.quarantined.items() if until <= now]:
+            del self.quarantined[origin]
+
+
+def _bound(
+    by_origin: dict[bytes, None] | dict[bytes, int] | dict[bytes, tuple[float, float]],
+) -> None:
+    if len(by_origin) > MAX_ORIGINS:
+        del by_origin[next(iter(by_origin))]

@@ -1,0 +1,144 @@
+"""What this node verified itself: learning, decay and eviction. No I/O, and no locks.
+
+Time is counted in answers learned. So a wrong clock can neither age the graph nor freeze it, and
+a device that was switched off for a month wakes with what it knew.
+"""
+
+from collections import Counter
+from operator import itemgetter
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gnusnode.vtg.edges import COMMON, EDGE, MAX_FANOUT, Edge, Edges, fading, witness, worth
+from gnusnode.vtg.lesson import Kind, Lesson
+from gnusnode.vtg.states import View, family_tag
+from gnusnode.vtg.table import BLOCKS, Row, Table
+
+# Eviction leaves a block this full, so that it runs seldom.
+LOW_WATER = 0.9
+_STATE_AND_TOKEN = 12
+
+
+class Space(NamedTuple):
+    """Edges of different spaces never meet. Those of an old model or key age out like any."""
+
+    tenant: str
+    key: bytes  # a short hash of the tenant's salt
+    model: bytes  # a short hash of the model's fingerprint
+
+
+class Sighting(NamedTuple):
+    """A token that the model chose freely, and the states before it."""
+
+    states: list[bytes]
+    token: int
+
+
+class Experience:
+    def __init__(self, half_life: int) -> None:
+        self.half_life = half_life
+        self.now = 0
+        self.tables: dict[Space, Table] = {}
+        self.unsaved: dict[Space, dict[bytes, bytes]] = {}  # edges changed since the last flush
+        self.confirmed = Counter[int]()  # by kind: sightings that an edge had foreseen
+        self._next_block = 0
+
+    def __len__(self) -> int:
+        return sum(map(len, list(self.tables.values())))
+
+    def table(self, space: Space) -> Table:
+        return (
+            self.tables[space] if space in self.tables else self.tables.setdefault(space, Table())
+        )
+
+    def learn(
+        self, space: Space, lesson: Lesson, views: list[View], sightings: list[Sighting]
+    ) -> None:
+        self.now += 1
+        mark = witness(lesson.conversation) if lesson.shareable else 0
+        family = family_tag(lesson.topic.family)
+        table = self.table(space)
+        counted: set[tuple[bytes, int]] = set()  # an answer that loops says nothing more for it
+        for states, token in sightings:
+            grow = lesson.promotion >= 1 or _promoted(table, states, token, lesson.promotion)
+            for state, view in zip(states, views, strict=True):
+                # A retry that failed again is no correction.
+                if (state, token) in counted or (
+                    view.kind == Kind.VERIFIER_CORRECTION and not mark
+                ):
+                    continue
+                counted.add((state, token))
+                seen = Edge(state, token, 1.0, 0.0, self.now, mark, family, view.kind, view.depth)
+                self.count(space, seen, grow)
+
+    def count(self, space: Space, seen: Edge, grow: bool = True) -> None:
+        """Add one visit to a state. Unless it may `grow`, only a known state is touched."""
+        table = self.table(space)
+        rows = table.get(seen.state)
+        if rows:
+            seen = self._added(seen, rows)
+        elif not grow:
+            return
+        packed = table.put(seen, rows)
+        self.unsaved.setdefault(space, {})[packed[:_STATE_AND_TOKEN]] = packed
+
+    def forget(self, tenant: str) -> int:
+        spaces = [space for space in list(self.tables) if space.tenant == tenant]
+        for space in spaces:
+            self.unsaved.pop(space, None)
+        return sum(len(self.tables.pop(space)) for space in spaces)
+
+    def evict(self, budget_bytes: float) -> None:
+        """Hashes spread edges evenly, so trimming one block at a time keeps each pause short."""
+        for _ in range(BLOCKS):
+            if len(self) * EDGE.size <= budget_bytes:
+                return
+            self._trim(self._next_block, int(LOW_WATER * budget_bytes / EDGE.size / BLOCKS))
+            self._next_block = (self._next_block + 1) % BLOCKS
+
+    def _added(self, seen: Edge, rows: list[Row]) -> Edge:
+        """`seen` with its history, which leaves `rows`. So does the weakest, if they are full."""
+        state, token, accepts, _, now, witnesses, family, kind, depth = seen
+        _, _, latest_accepts, latest_rejects, visited = rows[0][:5]
+        visits = 1 + (latest_accepts + latest_rejects) * 2 ** ((visited - now) / self.half_life)
+        for index, row in enumerate(rows):
+            if row[1] == token:
+                self.confirmed[kind] += 1
+                accepts += row[2] * 2 ** ((row[4] - now) / self.half_life)
+                witnesses |= row[5]
+                family = family if row[6] == family else COMMON
+                del rows[index]
+                break
+        if len(rows) >= MAX_FANOUT:
+            rows.sort(key=itemgetter(2, 4), reverse=True)
+            rows.pop()
+        rejects = max(visits - accepts, 0.0)
+        return Edge(state, token, accepts, rejects, now, witnesses, family, kind, depth)
+
+    def _trim(self, block: int, room: int) -> None:
+        tables = list(self.tables.values())
+        parts = [table.block(block) for table in tables]
+        edges = np.concatenate(parts)
+        if len(edges) <= room:
+            return
+        keep = np.zeros(len(edges), bool)
+        keep[np.argsort(-self._prospects(edges))[:room]] = True
+        masks = np.split(keep, np.cumsum([len(part) for part in parts])[:-1])
+        for table, part, mask in zip(tables, parts, masks, strict=True):
+            table.replace(block, part[mask])
+
+    def _prospects(self, edges: Edges) -> NDArray[np.float64]:
+        """Worth, faded as fast as the shard turns over, so that an old workload makes way."""
+        turnover = self.now - float(np.median(edges["verified"]))
+        half_life = min(max(turnover, 1), self.half_life)
+        return np.asarray(worth(edges) * fading(edges, self.now, half_life))
+
+
+def _promoted(table: Table, states: list[bytes], token: int, share: float) -> bool:
+    """Whether a position earns new states: the graph foresaw it, or it is among a fixed share."""
+    if states[0][-1] < 256 * share:
+        return True
+    known = next(filter(None, map(table.get, states)), None)
+    return known is not None and max(known, key=itemgetter(2))[1] == token

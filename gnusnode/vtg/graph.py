@@ -1,0 +1,247 @@
+"""The verified transition graph, as the rest of the node sees it. Any thread may call it."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import trio
+
+from gnusnode.errors import StorageError
+from gnusnode.home import Record
+from gnusnode.tenants import Tenant
+from gnusnode.terms import MB
+from gnusnode.vtg.commons import Commons
+from gnusnode.vtg.credit import Finding
+from gnusnode.vtg.edges import Edge, Edges, witness
+from gnusnode.vtg.experience import Experience, Sighting, Space
+from gnusnode.vtg.hearsay import Hearsay
+from gnusnode.vtg.keeper import CONTENT_SHARE, Keeper
+from gnusnode.vtg.lesson import Anchor, Kind, Lesson, Topic
+from gnusnode.vtg.reader import Reader
+from gnusnode.vtg.settings import VtgSettings
+from gnusnode.vtg.states import States, anchor_state, family_tag, short_hash
+
+FRAGMENT_SHARE = 0.25  # of the budget; what fragments leave of it goes to this node's own edges
+MAX_LESSON = 2048  # tokens learned from one answer
+
+
+@dataclass(frozen=True)
+class KindStats:
+    edges: int
+    proposed: int  # best guesses since the node started
+    confirmed: int  # tokens since then that one of this node's edges had foreseen
+
+
+@dataclass(frozen=True)
+class Stats:
+    edges: int  # in use: this node's own, and hearsay
+    bytes: int  # of the file
+    budget_bytes: int
+    heard_edges: int
+    dormant_edges: int  # of other models and keys
+    fragments: int
+    quarantined: int  # origins
+    answers: int
+    written_bytes: int  # since the node started
+    by_tenant: Mapping[str, int]
+    by_kind: Mapping[str, KindStats]
+    fault: str | None
+
+
+class Graph:
+    """A node with no model gives no fingerprint: its graph only holds fragments for others."""
+
+    def __init__(
+        self,
+        folder: Path,
+        settings: VtgSettings,
+        fingerprint: bytes | None,
+        tenants: Mapping[str, Tenant],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        """Raises `StorageError` for a shard that is unreadable or from a newer version."""
+        self.settings, self.tenants = settings, tenants
+        self.model = None if fingerprint is None else short_hash(fingerprint)
+        self.lock = threading.RLock()  # guards `own` and `commons`; lookups need none
+        self.own = Experience(settings.half_life)
+        fragment_bytes = int(FRAGMENT_SHARE * settings.budget_mb * MB)
+        self.commons = Commons(tenants.values(), self.model, fragment_bytes)
+        self.proposed = Counter[int]()
+        self.changed: list[Callable[[], None]] = []  # called when there may be more to share
+        self.findings: list[Callable[[bytes, Finding], None]] = []  # about an origin
+        self._disk = threading.Lock()
+        self._digesting = threading.Lock()
+        self._forgotten = Record(folder / "forgotten.json", version=1)
+        for tenant in self.forgotten:
+            self.commons.close(tenant)
+        self._keeper = Keeper(folder, settings, (self.own, self.commons), self.lock, clock)
+        self._keeper.load()
+        self.evict()
+        self.digest()
+
+    def space(self, tenant: str) -> Space:
+        assert self.model is not None, "a graph with no model has no edges of its own"
+        return Space(tenant, short_hash(self.tenants[tenant].salt), self.model)
+
+    def reader(self, topic: Topic, start: int) -> Reader:
+        """For one answer, which begins after `start` tokens."""
+        space, hearsay = self.space(topic.tenant), self.commons.hearsay(topic.tenant)
+        return Reader(self._states(topic, start), self.own, space, hearsay)
+
+    def learn(self, lesson: Lesson) -> None:
+        topic, tokens = lesson.topic, lesson.tokens
+        states = self._states(topic, lesson.start)
+        sightings = [
+            Sighting(states.before(tokens, position), tokens[position])
+            for position in range(lesson.start, len(tokens))[:MAX_LESSON]
+            if position not in lesson.forced
+        ]
+        with self.lock:
+            findings = self.commons.audit(topic.tenant, states.views, sightings, self.own.now)
+            self.commons.meet(family_tag(topic.family))
+            self.own.learn(self.space(topic.tenant), lesson, states.views, sightings)
+            self.evict()
+        for finding in findings:
+            for listener in self.findings:
+                listener(*finding)
+        self._announce()
+
+    def note(self, lesson: Lesson, anchor: Anchor, token: int) -> None:
+        """Count one thing that followed an anchor in a lesson. Each rejects the others."""
+        topic = lesson.topic
+        space, family = self.space(topic.tenant), family_tag(topic.family)
+        state = anchor_state(self.tenants[topic.tenant].salt, space.model, anchor)
+        mark = witness(lesson.conversation) if lesson.shareable else 0
+        with self.lock:
+            seen = Edge(state, token, 1.0, 0.0, self.own.now, mark, family, anchor.kind, 0)
+            self.own.count(space, seen)
+
+    def recall(self, topic: Topic, anchor: Anchor) -> list[tuple[int, float, float]]:
+        """What was noted under an anchor, here or else by peers: (token, accepts, rejects), best
+        first. A peer's token may be any 32-bit number.
+        """
+        space = self.space(topic.tenant)
+        state = anchor_state(self.tenants[topic.tenant].salt, space.model, anchor)
+        if rows := self.own.table(space).get(state):
+            visits, followers = rows[0][2] + rows[0][3], [(row[1], row[2]) for row in rows]
+        else:
+            visits, followers = self.commons.hearsay(topic.tenant).get(state)
+        self.proposed[anchor.kind] += bool(followers)
+        counts = [(token, accepts, max(visits - accepts, 0)) for token, accepts in followers]
+        return sorted(counts, key=lambda count: -count[1])
+
+    def absorb(self, space: Space, edges: Edges) -> None:
+        """Take edges as this node's own: an import, or its fragments coming back from peers."""
+        with self.lock:
+            self.own.table(space).absorb(edges)
+            self.evict()
+            self._keeper.catch_up()
+
+    def evict(self) -> None:
+        with self.lock:
+            self.own.evict(CONTENT_SHARE * self._keeper.budget_bytes - self.commons.size)
+
+    def digest(self) -> None:
+        """Bring hearsay up to date with the fragments held. It may take a while."""
+        with self._digesting:
+            with self.lock:
+                due = self.commons.undigested()
+            for tenant, fragments in due.items():
+                hearsay = Hearsay(fragments, self.commons.interest.credit.weight)
+                with self.lock:
+                    self.commons.believe(tenant, hearsay)
+
+    def use_model(self, fingerprint: bytes) -> None:
+        """The last model's edges lie dormant until they age out, in case it comes back."""
+        with self.lock:
+            self.model = self.commons.interest.model = short_hash(fingerprint)
+            self.commons.review()
+        self._announce()
+
+    @property
+    def forgotten(self) -> list[str]:
+        """Tenants for which the node exchanges no fragments."""
+        return list((self._forgotten.read() or {}).get("tenants", []))
+
+    def forget(self, tenant: str, *, refill: bool = False) -> int:
+        """Erase a tenant from memory and disk, and return how many edges it had.
+
+        With `refill`, peers may teach it again after the next start. Raises `StorageError`.
+        """
+        closed = set(self.forgotten) - {tenant} if refill else {*self.forgotten, tenant}
+        with self._disk:
+            with self.lock:
+                erased = self.own.forget(tenant) + len(self.commons.hearsay(tenant))
+                self.commons.close(tenant)
+            self._keeper.erase()
+            if not self._forgotten.write({"tenants": sorted(closed)}) or self._keeper.fault:
+                cause = self._keeper.fault or f"cannot write {self._forgotten.path}"
+                raise StorageError(f"{tenant} is forgotten in memory only: {cause}.")
+        return erased
+
+    def stats(self) -> Stats:
+        edges, by_tenant, dormant = Counter[int](), Counter[str](), 0
+        for space, table in list(self.own.tables.items()):
+            if space.tenant in self.tenants and (
+                not self.model or space == self.space(space.tenant)
+            ):
+                edges.update(dict(enumerate(table.by_kind)))
+                by_tenant[space.tenant] += len(table)
+            else:
+                dormant += len(table)
+        own = edges.total()
+        for tenant in self.tenants:
+            hearsay = self.commons.hearsay(tenant)
+            edges.update(dict(enumerate(hearsay.by_kind)))
+            by_tenant[tenant] += len(hearsay)
+        return Stats(
+            edges=edges.total(),
+            bytes=self._keeper.size,
+            budget_bytes=self._keeper.budget_bytes,
+            heard_edges=edges.total() - own,
+            dormant_edges=dormant,
+            fragments=sum(map(len, list(self.commons.holdings.values()))),
+            quarantined=len(self.commons.interest.credit.quarantined),
+            answers=self.own.now,
+            written_bytes=self._keeper.written,
+            by_tenant=dict(by_tenant),
+            by_kind={
+                kind.name.lower(): KindStats(
+                    edges[kind], self.proposed[kind], self.own.confirmed[kind]
+                )
+                for kind in Kind
+            },
+            fault=self._keeper.fault,
+        )
+
+    def flush(self) -> None:
+        with self._disk:
+            self._keeper.flush()
+
+    def close(self) -> None:
+        """Flush, and let go of the file. Calling it again does no harm."""
+        with self._disk:
+            self._keeper.flush()
+            self._keeper.close()
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        """Flush every `flush_s`, and close when cancelled."""
+        try:
+            task_status.started()
+            while True:
+                due = trio.current_time() + self.settings.flush_s
+                await trio.to_thread.run_sync(self.flush)
+                await trio.sleep_until(due)
+        finally:
+            with trio.CancelScope(shield=True):
+                await trio.to_thread.run_sync(self.close)
+
+    def _states(self, topic: Topic, start: int) -> States:
+        return States(self.tenants[topic.tenant].salt, self.space(topic.tenant).model, topic, start)
+
+    def _announce(self) -> None:
+        for listener in self.changed:
+            listener()

@@ -1,0 +1,127 @@
+"""What peers verified, merged for lookup. It is a function of the set of fragments alone."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gnusnode.vtg.edges import MAX_FANOUT, Edges, places, starts
+from gnusnode.vtg.fragment import SHARED_EDGES, Fragment
+from gnusnode.vtg.lesson import Kind
+
+# The most visits to one state that one origin, and all origins together, are believed.
+ORIGIN_CAP, HEARSAY_CAP = 12.0, 24.0
+
+_CLAIMS = np.dtype(
+    [("state", "u8"), ("token", "u4"), ("origin", "u2"), ("kind", "u1"), ("weight", "f4")]
+)
+
+
+class Hearsay:
+    """Immutable, so that it is built on one thread and read on another."""
+
+    def __init__(
+        self, fragments: Iterable[Fragment] = (), weight: Callable[[bytes], float] = lambda _: 1.0
+    ) -> None:
+        ordered = sorted(fragments, key=lambda fragment: fragment.label)
+        self._origins = sorted({fragment.label.origin for fragment in ordered})
+        weights = np.array([weight(origin) for origin in self._origins])
+        claims, visits = _claims(ordered, self._origins, weights)
+        edges, totals = _pool(claims, visits)
+        self.by_kind: list[int] = np.bincount(edges["kind"], minlength=len(Kind)).tolist()
+        # Plain views, since numpy takes longer to fetch one item than a lookup may take in all.
+        self._states, self._tokens, self._accepts, self._visits = (
+            np.ascontiguousarray(column).data
+            for column in (edges["state"], edges["token"], edges["weight"], totals)
+        )
+        strongest = _strongest(claims)
+        self._promises = claims[strongest]
+        self._promises["weight"] /= visits[strongest] + 1
+        self._promised_at = np.ascontiguousarray(self._promises["state"])
+
+    def __len__(self) -> int:
+        return len(self._states)
+
+    def get(self, state: bytes) -> tuple[float, list[tuple[int, float]]]:
+        """The visits to a state, and each token that followed it with its accepts."""
+        states, key = self._states, int.from_bytes(state, "little")
+        first = end = bisect_left(states, key)
+        while end < len(states) and states[end] == key:
+            end += 1
+        if end == first:
+            return 0.0, []
+        followers = zip(self._tokens[first:end], self._accepts[first:end], strict=True)
+        return self._visits[first], list(followers)
+
+    def audit(
+        self, states: Sequence[Sequence[bytes]], tokens: Sequence[int]
+    ) -> dict[bytes, tuple[float, float]]:
+        """How many of these tokens each origin promised to foresee, and how many it did.
+
+        An origin answers for what would have been drafted: its best edge of the first state, among
+        those before a token, that it knows.
+        """
+        keys = np.frombuffer(b"".join(map(b"".join, states)), "<u8")
+        low, high = (np.searchsorted(self._promised_at, keys, side) for side in ("left", "right"))
+        asked = np.repeat(np.arange(len(keys)), high - low)
+        if not len(asked):
+            return {}
+        promises = self._promises[low[asked] + places(starts(asked))]
+        position = asked // len(states[0])
+        _, first = np.unique(position << 16 | promises["origin"], return_index=True)
+        promises, right = (
+            promises[first],
+            promises["token"][first] == np.take(tokens, position[first]),
+        )
+        promised = np.bincount(promises["origin"], promises["weight"]).tolist()
+        delivered = np.bincount(promises["origin"], right).tolist()
+        return {
+            self._origins[at]: (sum_, delivered[at]) for at, sum_ in enumerate(promised) if sum_
+        }
+
+
+def _claims(
+    fragments: list[Fragment], origins: list[bytes], weights: NDArray[np.float64]
+) -> tuple[Edges, NDArray[np.float64]]:
+    """Every edge, sorted by state and origin, with the visits that its origin is believed."""
+    edges = np.frombuffer(b"".join([each.edges.tobytes() for each in fragments]), SHARED_EDGES)
+    number = {origin: index for index, origin in enumerate(origins)}
+    numbers = np.array([number[each.label.origin] for each in fragments], int)
+    origin = np.repeat(numbers, [each.label.length for each in fragments])
+    order = np.argsort(edges["state"], kind="stable")  # fragments come sorted by origin
+    edges, origin = edges[order], origin[order]
+    first = starts(edges["state"], origin)
+    group, accepts = np.cumsum(first) - 1, edges["accepts"].astype(float)
+    claimed = np.bincount(group, accepts).astype(float)
+    np.maximum.at(claimed, group, accepts + edges["rejects"])
+    visits = np.minimum(claimed[group], ORIGIN_CAP) * weights[origin]
+    claims = np.empty(len(edges), _CLAIMS)
+    for name in ("state", "token", "kind"):
+        claims[name] = edges[name]
+    claims["origin"], claims["weight"] = origin, accepts / claimed[group] * visits
+    return claims, visits
+
+
+def _pool(claims: Edges, visits: NDArray[np.float64]) -> tuple[Edges, NDArray[np.float32]]:
+    """One edge for each state and token, and its state's visits, all under the one cap."""
+    state = np.cumsum(starts(claims["state"])) - 1
+    totals = np.bincount(state, visits * starts(claims["state"], claims["origin"]))
+    keys, first, edge = np.unique(
+        state << 32 | claims["token"], return_index=True, return_inverse=True
+    )
+    edges, state = claims[first], keys >> 32
+    scale = np.minimum(HEARSAY_CAP / totals, 1)[state]
+    edges["weight"] = np.bincount(edge, claims["weight"]) * scale
+    kept = _best_first(state, edges)[places(starts(state)) < MAX_FANOUT]
+    return edges[kept], (totals[state] * scale)[kept].astype(np.float32)
+
+
+def _strongest(claims: Edges) -> NDArray[np.intp]:
+    first = starts(claims["state"], claims["origin"])
+    return np.asarray(_best_first(np.cumsum(first), claims)[first])
+
+
+def _best_first(group: NDArray[np.intp], edges: Edges) -> NDArray[np.intp]:
+    """The order that sorts each group by falling weight. One key sorts faster than two."""
+    return np.argsort(group * 2 * HEARSAY_CAP - edges["weight"].astype(float), kind="stable")

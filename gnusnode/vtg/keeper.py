@@ -1,0 +1,250 @@
+"""Keeps the graph on disk while sparing the flash.
+
+Edges are spread by their hashes, so writing them in place would rewrite a page for each. A flush
+instead appends the changed edges to a journal. Once that is long, a checkpoint writes the tables
+out, one block at a time, and deletes it. Reading applies the journal to the blocks; the later
+version of an edge wins, so a crash may come at any point.
+
+Memory holds everything, so whatever else goes wrong has one cure: write a new file.
+"""
+
+import json
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+
+import numpy as np
+import structlog
+
+from gnusnode.home import set_aside
+from gnusnode.terms import MB
+from gnusnode.vtg.allowance import DAY_S, Allowance
+from gnusnode.vtg.commons import Commons
+from gnusnode.vtg.edges import EDGES
+from gnusnode.vtg.experience import Experience, Space
+from gnusnode.vtg.settings import VtgSettings
+from gnusnode.vtg.shard import Damaged, Full, Shard, footprint, read_shard
+from gnusnode.vtg.table import BLOCKS
+
+log = structlog.get_logger()
+
+# Shares of the budget. The rest is for LMDB, which copies a page before it changes it.
+CONTENT_SHARE, JOURNAL_SHARE = 0.62, 0.2
+# A file that reads well may still crash LMDB when written. So after this many runs in a row that
+# did not end cleanly, it is replaced.
+MAX_STRIKES = 3
+WRITE_CAP = "the daily write cap is reached; what is learned stays in memory for now"
+
+_BLOCK, _COMMONS, _JOURNAL, _META = b"b", b"c", b"j", b"meta"
+
+
+class Keeper:
+    """One thread at a time may call it. `lock` guards the experience and the commons."""
+
+    def __init__(
+        self,
+        folder: Path,
+        settings: VtgSettings,
+        contents: tuple[Experience, Commons],
+        lock: threading.RLock,
+        clock: Callable[[], float],
+    ) -> None:
+        self.path = folder / "shard.mdb"
+        self.budget_bytes = int(settings.budget_mb * MB)
+        self.written = 0
+        self.fault: str | None = None
+        self._own, self._commons = contents
+        self._lock = lock
+        self._allowance = Allowance(settings.daily_write_mb * MB, DAY_S, clock)
+        self._strikes = folder / "unclean-stops"
+        self._draft = folder / "shard.mdb.new"
+        self._shard: Shard | None = None
+        self._sound = False  # whether the file can be brought up to date in place
+        self._tables: dict[bytes, int] = {}  # the blocks and journal entries there, by footprint
+        self._dumped: dict[bytes, bytes] = {}  # the commons there
+        self._entries = 0
+        self._behind = False  # the journal has missed changes
+
+    @property
+    def size(self) -> int:
+        try:
+            return self.path.stat().st_size
+        except OSError:
+            return 0
+
+    def load(self) -> None:
+        """Raises `StorageError` for a file that must be left alone."""
+        if not self.path.exists():
+            return
+        try:
+            blobs = read_shard(self.path)
+            meta = json.loads(blobs.pop(_META, b"null"))
+            if not meta:
+                raise Damaged("it is incomplete")
+        except Damaged as damage:
+            set_aside(self.path, str(damage))
+            return
+        self._own.now, self._entries = meta["now"], meta["entries"]
+        self._allowance.resume(meta["allowance"])
+        self._dumped = {name: blobs.pop(name) for name in list(blobs) if name[:1] == _COMMONS}
+        self._commons.restore({name[1:]: blob for name, blob in self._dumped.items()})
+        self._tables = {name: footprint(len(blob)) for name, blob in blobs.items()}
+        parts: dict[Space, list[bytes]] = {}
+        while blobs:
+            name, blob = blobs.popitem()
+            parts.setdefault(_space_of(name), []).append(blob)
+        while parts:
+            space, edges = parts.popitem()
+            self._own.table(space).absorb(np.frombuffer(b"".join(edges), EDGES))
+        strikes = self._strikes.stat().st_size if self._strikes.exists() else 0
+        self._sound = strikes < MAX_STRIKES and self.size <= self.budget_bytes
+
+    def flush(self) -> None:
+        """Never raises for the disk's faults: `fault` names them until a flush works again."""
+        with self._lock:
+            changed, self._own.unsaved = self._own.unsaved, {}
+            dumped = {_COMMONS + name: blob for name, blob in self._commons.dump().items()}
+        if self._sound and not (changed or self._behind) and dumped == self._dumped:
+            return
+        if self._sound and self._allowance.left <= 0:
+            self._behind = True
+            self._report(WRITE_CAP)
+            return
+        self._attempt(lambda: self._update(changed, dumped))
+
+    def erase(self) -> None:
+        """Write a new file, whatever the write cap, since LMDB keeps the bytes that it deletes."""
+        self._sound = False
+        with suppress(OSError):
+            self.path.with_name(self.path.name + ".damaged").unlink()
+        self.flush()
+
+    def catch_up(self) -> None:
+        """Note changes to the tables that bypassed the journal."""
+        self._behind = True
+
+    def close(self) -> None:
+        if self._shard is not None:
+            self._release()
+            with suppress(OSError):
+                self._strikes.unlink()
+
+    def _attempt(self, update: Callable[[], None]) -> None:
+        try:
+            try:
+                update()
+            except Full:
+                self._sound = False
+                self._release()
+                self.path.unlink(missing_ok=True)  # two files at once would break the budget
+                self._write_anew()
+        except (OSError, Full) as error:
+            # A full disk leaves the file as it was. Anything else may be damage.
+            self._behind, self._sound = True, self._sound and "MDB_" not in str(error)
+            self._release()
+            self._report(f"cannot write {self.path}: {error or 'over budget'}")
+        else:
+            self._report(None)
+
+    def _update(self, changed: dict[Space, dict[bytes, bytes]], dumped: dict[bytes, bytes]) -> None:
+        if not self._sound:
+            self._write_anew()
+            return
+        shard = self._open()
+        self._write_commons(shard, dumped)
+        self._entries += 1
+        entries = {
+            _name(_JOURNAL, self._entries, space): b"".join(edges.values())
+            for space, edges in changed.items()
+        }
+        journal = sum(size for name, size in self._tables.items() if name[:1] == _JOURNAL)
+        journal += sum(footprint(len(entry)) for entry in entries.values())
+        if self._behind or journal > JOURNAL_SHARE * self.budget_bytes:
+            self._checkpoint(shard)
+        elif entries:
+            self._write_tables(shard, entries)
+
+    def _write_anew(self) -> None:
+        self._release()
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._draft.unlink(missing_ok=True)
+        self._tables, self._dumped = {}, {}
+        with self._lock:
+            dumped = {_COMMONS + name: blob for name, blob in self._commons.dump().items()}
+        try:
+            with closing(Shard(self._draft, self.budget_bytes)) as shard:
+                self._checkpoint(shard)
+                self._write_commons(shard, dumped)
+            self._draft.replace(self.path)
+        finally:
+            self._draft.unlink(missing_ok=True)
+        self._strikes.unlink(missing_ok=True)
+        self._sound = True
+
+    def _checkpoint(self, shard: Shard) -> None:
+        outdated = set(self._tables)
+        for blobs in self._blocks():
+            self._write_tables(shard, blobs)
+            outdated -= blobs.keys()
+        self._write_tables(shard, {}, outdated)
+        self._behind = False
+
+    def _blocks(self) -> Iterator[dict[bytes, bytes]]:
+        """The tables in batches, small enough that LMDB has room to copy one."""
+        batch: dict[bytes, bytes] = {}
+        for block in range(BLOCKS):
+            with self._lock:
+                for space, table in list(self._own.tables.items()):
+                    if len(edges := table.block(block)):
+                        batch[_name(_BLOCK, block, space)] = edges.tobytes()
+            if sum(map(len, batch.values())) > self.budget_bytes / 100 or block == BLOCKS - 1:
+                yield batch
+                batch = {}
+
+    def _write_tables(
+        self, shard: Shard, blobs: dict[bytes, bytes], delete: set[bytes] | None = None
+    ) -> None:
+        meta = {"now": self._own.now, "entries": self._entries, "allowance": self._allowance.left}
+        self._count(shard.write(blobs | {_META: json.dumps(meta).encode()}, delete or ()))
+        self._tables |= {name: footprint(len(blob)) for name, blob in blobs.items()}
+        for name in delete or ():
+            del self._tables[name]
+
+    def _write_commons(self, shard: Shard, dumped: dict[bytes, bytes]) -> None:
+        news = {name: blob for name, blob in dumped.items() if self._dumped.get(name) != blob}
+        gone = self._dumped.keys() - dumped.keys()
+        if news or gone:
+            self._count(shard.write(news, gone))
+        self._dumped = dumped
+
+    def _count(self, written: int) -> None:
+        self.written += written
+        self._allowance.spend(written)
+
+    def _open(self) -> Shard:
+        if self._shard is None:
+            self._draft.unlink(missing_ok=True)
+            if not self.fault:
+                with self._strikes.open("ab") as strikes:
+                    strikes.write(b"x")
+            self._shard = Shard(self.path, self.budget_bytes)
+        return self._shard
+
+    def _release(self) -> None:
+        if self._shard is not None:
+            self._shard.close()
+            self._shard = None
+
+    def _report(self, fault: str | None) -> None:
+        if fault != self.fault:
+            log.warning("shard not saved", cause=fault) if fault else log.info("shard saved again")
+        self.fault = fault
+
+
+def _name(prefix: bytes, number: int, space: Space) -> bytes:
+    return prefix + number.to_bytes(8) + space.key + space.model + space.tenant.encode() + b"\0"
+
+
+def _space_of(name: bytes) -> Space:
+    return Space(name[25:-1].decode(), name[9:17], name[17:25])

@@ -1,0 +1,70 @@
+"""Blending what the levels of the graph say into chances for the next token.
+
+Each level, most specific first, shares out part of the belief that is left, the more the oftener
+its state was visited. Hearsay may make a level surer, but where this node has seen the state
+itself, all hearsay together weighs less than that.
+"""
+
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import NamedTuple
+
+from gnusnode.vtg.experience import Experience, Space
+from gnusnode.vtg.hearsay import Hearsay
+from gnusnode.vtg.states import States, View
+
+BELOW_OWN = 0.9
+# Levels that could move a chance by less than this are not read.
+NEGLIGIBLE = 0.06
+
+
+class Candidate(NamedTuple):
+    token: int
+    chance: float
+    view: View  # the most specific that has an edge to the token
+    heard: bool  # that edge is hearsay
+
+
+class Reader:
+    """Looks up the positions of one answer. It takes no lock, and sees learning at once."""
+
+    def __init__(self, states: States, own: Experience, space: Space, hearsay: Hearsay) -> None:
+        self._states = states
+        self._own = own
+        self._table = own.table(space)
+        self._hearsay = hearsay if len(hearsay) else None
+
+    def follow(self, tokens: Sequence[int], most: int) -> list[Candidate]:
+        """What may come after `tokens`, likeliest first."""
+        chances: dict[int, float] = {}
+        sources: dict[int, tuple[View, bool]] = {}
+        now, half_life, hearsay = self._own.now, self._own.half_life, self._hearsay
+        states, left = self._states.before(tokens, len(tokens)), 1.0
+        for state, view in zip(states, self._states.views, strict=True):
+            rows = self._table.get(state)
+            told, rumours = hearsay.get(state) if hearsay is not None else (0.0, ())
+            if not rows and not told:
+                continue
+            seen = (rows[0][2] + rows[0][3]) * 2 ** ((rows[0][4] - now) / half_life) if rows else 0
+            trusted = min(told, BELOW_OWN * seen) if seen else told
+            if not seen + trusted:
+                continue  # faded to nothing
+            unit = left * (seen + told) / (seen + told + view.doubt) / (seen + trusted)
+            for row in rows:
+                token, share = row[1], unit * row[2] * 2 ** ((row[4] - now) / half_life)
+                left -= share
+                if token in chances:
+                    chances[token] += share
+                else:
+                    chances[token], sources[token] = share, (view, False)
+            for token, accepts in rumours:
+                share = unit * accepts * trusted / told
+                left -= share
+                if token in chances:
+                    chances[token] += share
+                else:
+                    chances[token], sources[token] = share, (view, True)
+            if left < NEGLIGIBLE:
+                break
+        best = sorted(chances.items(), key=itemgetter(1), reverse=True)[:most]
+        return [Candidate(token, chance, *sources[token]) for token, chance in best]

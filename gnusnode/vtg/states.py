@@ -1,0 +1,103 @@
+"""States: keyed hashes of what came just before a token. Peers must hash alike, so any change
+here needs a new version of the shard's format and of the sync protocol.
+"""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from gnusnode.vtg.edges import STATE_BYTES
+from gnusnode.vtg.lesson import Anchor, Kind, Topic
+
+MAX_ANCHORS = 2
+
+
+class Level(NamedTuple):
+    """One way to look back. An anchored level never looks past the start of the answer."""
+
+    scope: Literal["anchor", "family", "tenant"]
+    depth: int  # tokens
+    doubt: float  # how many sightings' worth of belief go to the levels after this one
+
+
+# Most specific first.
+LEVELS = (
+    Level("anchor", 12, 1.5),
+    Level("family", 16, 1.0),
+    Level("family", 6, 2.0),
+    Level("anchor", 3, 2.5),
+    Level("tenant", 4, 3.0),
+    Level("family", 2, 3.0),
+    Level("tenant", 2, 4.0),
+    Level("tenant", 1, 6.0),
+)
+_LONGEST = max(level.depth for level in LEVELS)
+_PACKERS = [struct.Struct(f"<{count}I").pack for count in range(_LONGEST + 1)]
+
+
+class View(NamedTuple):
+    """A level, as one topic sees it."""
+
+    level: int  # its place in LEVELS
+    kind: Kind
+    depth: int
+    doubt: float
+    anchored: bool
+    broad: bool  # so short and general that it says little about one workload
+
+
+def short_hash(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=8).digest()
+
+
+def family_tag(family: str) -> int:
+    """A family's name in edges and fragments. It is odd, so never `COMMON`."""
+    return int.from_bytes(short_hash(family.encode())[:4], "little") | 1
+
+
+def _hasher(salt: bytes, model: bytes, kind: Kind, depth: int, label: str) -> hashlib.blake2b:
+    opening = model + bytes([kind, depth]) + short_hash(label.encode())
+    return hashlib.blake2b(opening, key=salt, person=b"gnus.state.1", digest_size=STATE_BYTES)
+
+
+def anchor_state(salt: bytes, model: bytes, anchor: Anchor) -> bytes:
+    """The state of an anchor alone, with no tokens."""
+    return _hasher(salt, model, anchor.kind, 0, anchor.label).digest()
+
+
+class States:
+    """Hashes the positions of one answer, which begins at `start`."""
+
+    def __init__(self, salt: bytes, model: bytes, topic: Topic, start: int) -> None:
+        labels = {
+            "anchor": sorted(topic.anchors, key=_precedence)[:MAX_ANCHORS],
+            "family": [Anchor(Kind.TOKEN_BLOCK, topic.family)],
+            "tenant": [Anchor(Kind.TOKEN_BLOCK, "")],
+        }
+        self.views: list[View] = []
+        self._hashers = []
+        self._start = start
+        for index, (scope, depth, doubt) in enumerate(LEVELS):
+            for anchor in labels[scope]:
+                anchored, broad = scope == "anchor", scope == "tenant" and depth < 4
+                self.views.append(View(index, anchor.kind, depth, doubt, anchored, broad))
+                hasher = _hasher(salt, model, anchor.kind, depth, anchor.label)
+                self._hashers.append((hasher.copy, -4 * depth, anchored))
+
+    def before(self, tokens: Sequence[int], position: int) -> list[bytes]:
+        """One state for each of `views`."""
+        recent = tokens[max(position - _LONGEST, 0) : position]
+        packed = _PACKERS[len(recent)](*recent)
+        answer = packed[max(len(packed) - 4 * (position - self._start), 0) :]
+        states = []
+        for copy, reach, anchored in self._hashers:
+            hasher = copy()
+            hasher.update((answer if anchored else packed)[reach:])
+            states.append(hasher.digest())
+        return states
+
+
+def _precedence(anchor: Anchor) -> bool:
+    """A retry is about its correction before anything else."""
+    return anchor.kind != Kind.VERIFIER_CORRECTION

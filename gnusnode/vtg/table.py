@@ -1,0 +1,99 @@
+"""The edges that this node verified for one tenant and model, packed in memory.
+
+A page is an immutable string of edges, replaced whole, so readers need no lock. The edges of a
+state lie together, and the latest verified comes first: its counts add up to the state's visits.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gnusnode.vtg.edges import EDGE, EDGES, MAX_FANOUT, Edge, Edges, places, starts
+from gnusnode.vtg.lesson import Kind
+
+PAGES = 1 << 14
+BLOCKS = 32  # eviction and writing take the table one block of pages at a time
+_BLOCK_PAGES = PAGES // BLOCKS
+
+Row = tuple[Any, ...]  # an `Edge` as plain fields, which is several times quicker to make
+
+
+class Table:
+    def __init__(self) -> None:
+        self._pages: dict[int, bytes] = {}
+        self.by_kind = [0] * len(Kind)
+
+    def __len__(self) -> int:
+        return sum(self.by_kind)
+
+    def get(self, state: bytes) -> list[Row]:
+        page = self._pages.get((state[0] | state[1] << 8) % PAGES, b"")
+        first, end = _span(page, state)
+        return list(EDGE.iter_unpack(page[first:end])) if end else []
+
+    def put(self, edge: Edge, siblings: list[Row]) -> bytes:
+        """Make these the edges of a state, and return the first as stored."""
+        state, packed = edge.state, EDGE.pack(*edge)
+        index = (state[0] | state[1] << 8) % PAGES
+        page = self._pages.get(index, b"")
+        first, end = _span(page, state)
+        edges = packed + b"".join([EDGE.pack(*row) for row in siblings])
+        self._pages[index] = page[:first] + edges + page[end:]
+        self.by_kind[edge.kind] += (len(edges) - end + first) // EDGE.size
+        return packed
+
+    def block(self, block: int) -> Edges:
+        pages = [self._pages.get(index, b"") for index in _pages_of(block)]
+        return np.frombuffer(b"".join(pages), EDGES)
+
+    def replace(self, block: int, edges: Edges) -> None:
+        """`edges` must be in the order of `block`, as after filtering it."""
+        for sign, counted in ((-1, self.block(block)), (1, edges)):
+            for kind, count in enumerate(np.bincount(counted["kind"]).tolist()):
+                self.by_kind[kind] += sign * count
+        indices, packed = _pages_of(block), edges.tobytes()
+        ends = np.searchsorted(_page_of(edges), indices, side="right") * EDGE.size
+        first = 0
+        for index, end in zip(indices, ends.tolist(), strict=True):
+            if end > first:
+                self._pages[index] = packed[first:end]
+            else:
+                self._pages.pop(index, None)
+            first = end
+
+    def absorb(self, edges: Edges) -> None:
+        """Add edges in any order. Of two versions of one edge, the later verified stays."""
+        blocks = _page_of(edges) // _BLOCK_PAGES
+        for block in np.unique(blocks).tolist():
+            self.replace(block, _tidy(np.concatenate([self.block(block), edges[blocks == block]])))
+
+
+def _span(page: bytes, state: bytes) -> tuple[int, int]:
+    first = page.find(state)
+    if first < 0 or first % EDGE.size:
+        return 0, 0
+    end = first + EDGE.size
+    while page.startswith(state, end):
+        end += EDGE.size
+    return first, end
+
+
+def _pages_of(block: int) -> range:
+    return range(block * _BLOCK_PAGES, (block + 1) * _BLOCK_PAGES)
+
+
+def _page_of(edges: Edges) -> NDArray[np.int64]:
+    return np.asarray((edges["state"] % PAGES).astype(np.int64))
+
+
+def _tidy(edges: Edges) -> Edges:
+    age, visits = ~edges["verified"], edges["accepts"] + edges["rejects"]
+    edges = edges[np.lexsort((-visits, age, edges["state"], _page_of(edges)))]
+    by_token = np.lexsort((edges["token"], edges["state"]))  # stable, so the latest stays first
+    latest = by_token[starts(edges["state"][by_token], edges["token"][by_token])]
+    edges = edges[np.sort(latest)]
+    # Beyond the fan-out, keep the latest and the strongest, as learning does.
+    first = starts(edges["state"])
+    by_strength = np.lexsort((-edges["accepts"], ~first, np.cumsum(first)))
+    return np.asarray(edges[np.sort(by_strength[places(first) < MAX_FANOUT])])
