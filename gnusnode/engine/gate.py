@@ -7,7 +7,11 @@ from gnusnode.terms import VerifierName
 
 
 class Gate:
-    """Closes at the first tool call, or from the start if a repair may replace the answer."""
+    """Closes at the first tool call, or from the start if a repair may replace the answer.
+
+    It also closes at text that comes with no tokens, which ends an answer. So the tokens that have
+    passed always say exactly what the client has, and another node can go on from them.
+    """
 
     def __init__(self, job: Job, verifiers: Sequence[VerifierName]) -> None:
         self._streams = job.stream
@@ -20,7 +24,9 @@ class Gate:
         """Whether to send the delta now. If not, `rest` makes up for it."""
         if not self._streams:
             return False
-        self._closed |= self._guards_calls and bool(delta.calls)
+        self._closed |= bool(
+            (delta.calls and self._guards_calls) or (delta.content and not delta.tokens)
+        )
         if self._closed:
             self._held.append(delta)
         else:
@@ -40,4 +46,5 @@ class Gate:
             CallDelta(index, call.arguments, call.id, call.name)
             for index, call in enumerate(final.calls)
         )
-        return [Delta(final.content[self._characters :], calls, final.tokens[self._tokens :])]
+        text = Delta(final.content[self._characters :], calls, ())
+        return [text, Delta("", (), final.tokens[self._tokens :])]

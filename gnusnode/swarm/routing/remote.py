@@ -1,0 +1,64 @@
+"""The requester's end of one stream."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import trio
+
+from gnusnode.engine.job import Answer, Delta, Job
+from gnusnode.errors import GnusError
+from gnusnode.swarm import wire
+from gnusnode.swarm.network import Network, Stream, Unreachable
+from gnusnode.swarm.routing.messages import ROUTE, Ask, Refusal, Reply
+from gnusnode.swarm.wire import BadPeer
+
+STALL_S = 180.0  # a queue, a long prompt or a repair is silent, but not for ever
+MAX_KEEP_ALIVES = 1000  # between two deltas
+
+Sink = Callable[[Delta], None]
+
+
+class Refused(GnusError):
+    def __init__(self, refusal: Refusal) -> None:
+        super().__init__(refusal.message)
+        self.cause = refusal.cause
+
+
+def travels(job: Job) -> bool:
+    """Whether a peer would find the job well formed. One that is not must not cost us standing."""
+    try:
+        wire.decode(wire.encode(Ask(job, "0" * 128)), Ask, ROUTE.max_bytes // 2)  # half for resume
+    except (BadPeer, ValueError, OverflowError, RecursionError):
+        return False
+    return True
+
+
+async def ask(
+    network: Network,
+    peer_id: str,
+    request: Ask,
+    accepted: Callable[[], None],
+    sink: Sink,
+) -> Answer:
+    """The answer's figures, once its deltas are in. Raises `Unreachable`, `BadPeer`, `Refused`."""
+    async with network.open(peer_id, ROUTE) as stream:
+        if request.job.tenant not in stream.member.tenants:
+            raise Unreachable(f"{peer_id} has not proved that it holds the tenant's key.")
+        await stream.send(request)
+        while (reply := await _next_news(stream, accepted)).delta is not None:
+            sink(reply.delta)
+    if reply.refusal is not None:
+        raise Refused(reply.refusal)
+    assert reply.done is not None
+    return replace(reply.done, node=peer_id)
+
+
+async def _next_news(stream: Stream, accepted: Callable[[], None]) -> Reply:
+    with trio.move_on_after(STALL_S):
+        for _ in range(MAX_KEEP_ALIVES):
+            reply = await stream.receive(Reply)
+            if reply.refusal is None:
+                accepted()
+            if reply != Reply():
+                return reply
+    raise Unreachable("The peer has made no progress.")

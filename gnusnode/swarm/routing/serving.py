@@ -1,0 +1,128 @@
+"""Answering for other nodes: only if the operator opted in, and only within the quota."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+import trio
+
+from gnusnode.engine.job import Delta, Job
+from gnusnode.engine.judge import Answering
+from gnusnode.errors import BadRequest, Busy, RequestError
+from gnusnode.swarm.network import Stream, Unreachable
+from gnusnode.swarm.profile import Profile
+from gnusnode.swarm.routing.choice import characters
+from gnusnode.swarm.routing.messages import KEEP_ALIVE_S, MAX_TEXT, Ask, Refusal, Reply
+from gnusnode.swarm.routing.quota import Quota
+from gnusnode.swarm.settings import SwarmSettings
+from gnusnode.swarm.wire import BadPeer
+
+CHARACTERS_A_TOKEN = 4
+
+
+class Serving:
+    def __init__(
+        self, local: Answering, settings: SwarmSettings, profile: Callable[[], Profile]
+    ) -> None:
+        self._local = local
+        self._opted_in = settings.serve_others
+        self._quota = Quota(settings.quota_tokens)
+        self._profile = profile
+        self._running = 0
+
+    async def __call__(self, stream: Stream) -> None:
+        if not self._opted_in or not stream.member.tenants:
+            await stream.send(Reply(refusal=Refusal("unable", "It does not serve this node.")))
+            return
+        request = await stream.receive(Ask)
+        if refusal := self._refusal(request, stream.member.tenants):
+            await stream.send(Reply(refusal=refusal))
+            return
+        line = _Line(stream)
+        self._running += 1
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(line.watch_for_hang_up, nursery.cancel_scope)
+                nursery.start_soon(line.keep_alive)
+                with suppress(Unreachable):
+                    await line.close_with(await self._serve(line, _as_guest(request.job)))
+                nursery.cancel_scope.cancel()
+        finally:
+            self._running -= 1
+
+    def _refusal(self, request: Ask, proved: frozenset[str]) -> Refusal | None:
+        profile = self._profile()
+        if request.job.tenant not in proved:
+            return Refusal("unable", "It has no proof that this node holds the tenant's key.")
+        if request.fingerprint != profile.fingerprint:
+            return Refusal("unable", "It runs another model now.")
+        if self._quota.left(trio.current_time()) <= _guess_tokens(request.job):
+            return Refusal("quota", "It has spent its quota for this hour.")
+        if self._running >= 2 * max(profile.slots, 1):  # its own clients need room in the queue
+            return Refusal("busy", "It is busy.")
+        return None
+
+    async def _serve(self, line: "_Line", job: Job) -> Reply:
+        """Tokens are charged as they go, so that hanging up does not make them free."""
+        charged = self._charge(_guess_tokens(job))
+        try:
+            async with self._local(job) as events:
+                await line.send(Reply())
+                while isinstance(event := await anext(events), Delta):
+                    charged += self._charge(len(event.tokens))
+                    await line.send(Reply(delta=event))
+        except RequestError as error:
+            return Reply(refusal=_refusal_for(error))
+        self._charge((event.prompt_tokens + len(event.tokens)) * (1 + event.repairs) - charged)
+        return Reply(done=replace(event, content="", calls=(), tokens=()))
+
+    def _charge(self, tokens: int) -> int:
+        self._quota.spend(tokens, trio.current_time())
+        return tokens
+
+
+class _Line:
+    """A stream that three tasks share."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._sending = trio.Lock()
+
+    async def send(self, reply: Reply) -> None:
+        async with self._sending:
+            await self._stream.send(reply)
+
+    async def close_with(self, reply: Reply) -> None:
+        await self._sending.acquire()  # for good: no keep-alive may follow
+        await self._stream.send(reply)
+
+    async def keep_alive(self) -> None:
+        with suppress(Unreachable):
+            while True:
+                await trio.sleep(KEEP_ALIVE_S)
+                await self.send(Reply())
+
+    async def watch_for_hang_up(self, work: trio.CancelScope) -> None:
+        with suppress(Unreachable, BadPeer):
+            await self._stream.receive(Reply, timeout_s=math.inf)
+        work.cancel()
+
+
+def _as_guest(job: Job) -> Job:
+    """It goes no further than this node, and its requester decides what a failure means."""
+    options = replace(job.options, route="local_only")
+    if options.on_failure == "error":
+        options = replace(options, on_failure="report")
+    return replace(job, stream=True, options=options)
+
+
+def _guess_tokens(job: Job) -> int:
+    return characters(job) // CHARACTERS_A_TOKEN + len(job.resume)
+
+
+def _refusal_for(error: RequestError) -> Refusal:
+    message = str(error)[:MAX_TEXT]
+    if isinstance(error, BadRequest):
+        return Refusal("bad_request", message)
+    return Refusal("busy" if isinstance(error, Busy) else "unable", message)

@@ -1,0 +1,144 @@
+"""When this node is idle, it writes a sample of its peers' answers again, and compares."""
+
+import math
+import random
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import trio
+
+from gnusnode.engine.job import Answer, Answerer, Job
+from gnusnode.engine.request import Token
+from gnusnode.errors import BadRequest, RequestError
+from gnusnode.swarm.network import Network
+from gnusnode.swarm.routing.messages import MAX_TOP
+
+MAX_WAITING = 16
+SHARE_IF_NEW, SHARE_IF_TRUSTED = 0.1, 0.02
+QUIET_S = 1.0
+BLAME = 2.0  # three wrong answers put a newcomer in quarantine
+
+# Other kernels round otherwise, and so may prefer a token that is this much less likely here.
+MARGIN = 1.5
+MAX_DIVERGENCES = 12
+SURE = math.log(0.95)
+MAX_SURPRISES = 4
+
+
+@dataclass(frozen=True)
+class Sample:
+    job: Job
+    answer: Answer
+    same_kernels: bool
+
+
+class Interrupted(Exception):
+    """A client needs the model."""
+
+
+class SpotChecks:
+    def __init__(self, local: Answerer, network: Network, idle: Callable[[], bool]) -> None:
+        self._local = local
+        self._network = network
+        self._idle = idle
+        self._random = random.SystemRandom()  # a peer must not foresee which answers count
+        self._waiting: deque[Sample] = deque(maxlen=MAX_WAITING)
+        self._offered = trio.Event()
+
+    def offer(self, sample: Sample, *, first: bool) -> None:
+        """A peer's first answer is always checked, and after that fewer as its standing grows."""
+        answer, job = sample.answer, sample.job
+        if job.resume or (job.options.on_failure == "repair" and answer.repairs):
+            return  # partly another's work, or the answer to a prompt that only the peer has seen
+        standing = self._network.standing(answer.node)
+        share = SHARE_IF_NEW + (SHARE_IF_TRUSTED - SHARE_IF_NEW) * standing
+        if first or self._random.random() < share:
+            self._waiting.append(sample)
+            self._offered.set()
+
+    async def run(self) -> None:
+        while True:
+            await self._offered.wait()
+            self._offered = trio.Event()
+            while self._waiting:
+                await trio.sleep(QUIET_S)
+                if self._idle():
+                    await self._check(self._waiting.popleft())
+
+    async def _check(self, sample: Sample) -> None:
+        try:
+            with suppress(RequestError):
+                if await is_honest(sample, self._local, self._idle):
+                    self._network.commend(sample.answer.node)
+                else:
+                    self._network.blame(sample.answer.node, "an answer not the model's", BLAME)
+        except Interrupted:
+            self._waiting.append(sample)
+
+
+async def is_honest(sample: Sample, local: Answerer, idle: Callable[[], bool]) -> bool:
+    """Follows the peer's tokens, and goes on from its choice wherever that is within tolerance."""
+    theirs, sampling = sample.answer.tokens, sample.job.sampling
+    start = surprises = 0
+    for _ in range(MAX_DIVERGENCES):
+        try:
+            outcome = await _follow(sample, start, local, idle)
+        except BadRequest:
+            if not start:
+                raise
+            return False  # its token is not one that the model could have written
+        if isinstance(outcome, Answer):
+            return _same_text(sample, outcome)
+        position, ours = outcome
+        if sample.same_kernels or position >= len(theirs):
+            return False
+        if sampling.temperature == 0 and _gap(ours, theirs[position]) > MARGIN:
+            return False
+        # A draw may go anywhere on other kernels, but seldom away from a token that is this sure.
+        surprises += sampling.temperature <= 1 and (ours.logprob or 0) > SURE
+        if surprises > MAX_SURPRISES:
+            return False
+        start = position + 1
+    return True
+
+
+async def _follow(
+    sample: Sample, start: int, local: Answerer, idle: Callable[[], bool]
+) -> Answer | tuple[int, Token]:
+    """Our own answer if it has the peer's tokens from `start` on, else the first that differs."""
+    theirs = [token.id for token in sample.answer.tokens]
+    job = replace(
+        sample.job,
+        stream=True,
+        resume=tuple(theirs[:start]),
+        top_logprobs=None if sample.same_kernels else MAX_TOP,
+        prediction=sample.answer.content,
+        options=replace(sample.job.options, learn=False, verify=(), speculation=None),
+    )
+    position = start
+    async with local.answer(job) as events:
+        async for event in events:
+            if isinstance(event, Answer):
+                return event
+            if not idle():
+                raise Interrupted
+            for token in event.tokens:
+                if theirs[position : position + 1] != [token.id]:
+                    return position, token
+                position += 1
+    raise Interrupted
+
+
+def _gap(ours: Token, theirs: Token) -> float:
+    rivals = [logprob for piece, logprob in ours.top[1:] if piece == theirs.piece]
+    return (ours.logprob or 0) - max(rivals, default=-math.inf)
+
+
+def _same_text(sample: Sample, ours: Answer) -> bool:
+    theirs = sample.answer
+    withheld = bool(ours.calls) and not all(verdict.ok for verdict in theirs.verdicts.values())
+    if withheld:  # the calls that failed came back as text
+        return len(ours.tokens) == len(theirs.tokens) and set(theirs.calls) <= set(ours.calls)
+    return (ours.content, ours.calls) == (theirs.content, theirs.calls)
