@@ -1,0 +1,40 @@
+"""Rows, laid out as llama.cpp reads them."""
+
+import ctypes
+from collections.abc import Sequence
+
+import llama_cpp
+import numpy as np
+
+from gnusnode.model.passes import Row
+
+_Ids = ctypes.POINTER(ctypes.c_int32)
+
+
+class Batch:
+    """A `llama_batch` over arrays of our own, so that filling it takes a few slice assignments."""
+
+    def __init__(self, rows: int, sequences: int) -> None:
+        self._columns = np.zeros((3, rows), np.int32)
+        self._scored = np.zeros(rows, np.int8)
+        self._ids = np.zeros((rows, sequences), np.int32)
+        self._id_lists = (_Ids * (rows + 1))(*(ids.ctypes.data_as(_Ids) for ids in self._ids))
+        tokens, positions, counts = (column.ctypes.data_as(_Ids) for column in self._columns)
+        self._batch = llama_cpp.llama_batch(
+            token=tokens,
+            pos=positions,
+            n_seq_id=counts,
+            seq_id=self._id_lists,
+            logits=self._scored.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
+        )
+
+    def fill(self, rows: Sequence[Row]) -> llama_cpp.llama_batch:
+        count = self._batch.n_tokens = len(rows)
+        tokens, positions, sequences, scored = zip(*rows, strict=True)
+        self._columns[:, :count] = tokens, positions, [len(ids) for ids in sequences]
+        self._scored[:count] = scored
+        self._ids[:count, 0] = [ids[0] for ids in sequences]
+        for index, ids in enumerate(sequences):
+            if len(ids) > 1:
+                self._ids[index, : len(ids)] = ids
+        return self._batch

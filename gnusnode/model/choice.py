@@ -1,0 +1,138 @@
+"""Which kernels run a model. They round differently, so a node keeps its choice."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import llama_cpp
+
+import gnusnode
+from gnusnode.home import Record
+from gnusnode.model.context import Context, offloads
+from gnusnode.model.kernels import plan
+from gnusnode.model.kernels.library import NoKernels
+from gnusnode.model.probe import Probe, probe
+from gnusnode.model.settings import ModelSettings
+
+MAX_DISTANCE = 0.3  # rounding gives about a quarter of this, and a wrong kernel about 1
+_CLEARLY_FASTER = 1.2
+_TIMINGS = 5
+
+
+@dataclass(frozen=True)
+class Choice:
+    fallback: str | None  # why our kernels do not run
+    exact: bool
+    digest: str = ""  # of the probe's logits on our kernels, which passed the self-test
+
+
+def open_context(
+    path: Path, settings: ModelSettings, sequences: int, record: Path | None
+) -> tuple[Context, Choice]:
+    obstacle = _obstacle(settings)
+    circumstances = _circumstances(path, settings, obstacle)
+    file = Record(record, version=1) if record else None
+    kept = _recall(file, circumstances)
+    context, choice = _Chooser(path, settings, sequences, timed=bool(file)).open(obstacle, kept)
+    if file and choice != kept:
+        file.write({"circumstances": circumstances} | asdict(choice))
+    return context, choice
+
+
+def _obstacle(settings: ModelSettings) -> str | None:
+    if offloads(settings):
+        return "model.gpu_layers puts the model on a GPU"
+    if settings.kernels == "stock":
+        return "model.kernels is stock"
+    try:
+        plan.check()
+    except NoKernels as error:
+        return str(error)
+    return None
+
+
+def _circumstances(path: Path, settings: ModelSettings, obstacle: str | None) -> list[object]:
+    """If any of these changes, the choice is made anew."""
+    try:
+        size = path.stat().st_size
+    except OSError:
+        size = 0  # loading it will name the cause
+    versions = [gnusnode.__version__, llama_cpp.__version__]
+    return [path.name, size, settings.gpu_layers, obstacle, *versions]
+
+
+def _recall(file: Record | None, circumstances: list[object]) -> Choice | None:
+    match file.read() if file else None:
+        case {
+            "circumstances": before,
+            "fallback": str() | None as fallback,
+            "exact": bool(exact),
+            "digest": str(digest),
+        } if before == circumstances:
+            return Choice(fallback, exact, digest)
+    return None
+
+
+@dataclass(frozen=True)
+class _Chooser:
+    """Never holds two contexts at once: a small device has memory for one."""
+
+    path: Path
+    settings: ModelSettings
+    sequences: int
+    timed: bool  # speed may decide only where the choice is kept, or restarts would change answers
+
+    def open(self, obstacle: str | None, kept: Choice | None) -> tuple[Context, Choice]:
+        if kept and kept.fallback:
+            return self._open(lambda _: kept, ours=False)
+        if obstacle:
+            return self._open_stock(obstacle)
+        if kept:
+            try:
+                return self._open(lambda context: _confirm(context, kept), ours=True)
+            except NoKernels:
+                pass  # another build or CPU: it takes the whole test
+        small = replace(self.settings, context=Context.max_rows)
+        with closing(Context(self.path, small, 1, ours=False)) as stock:
+            reference = probe(stock)
+        try:
+            return self._open(lambda context: self._test(context, reference), ours=True)
+        except NoKernels as error:
+            return self._open_stock(str(error))
+
+    def _open(self, judge: Callable[[Context], Choice], *, ours: bool) -> tuple[Context, Choice]:
+        with ExitStack() as on_failure:
+            context = Context(self.path, self.settings, self.sequences, ours=ours)
+            on_failure.callback(context.close)
+            choice = judge(context)
+            on_failure.pop_all()
+        return context, choice
+
+    def _open_stock(self, why: str) -> tuple[Context, Choice]:
+        return self._open(lambda stock: Choice(why, probe(stock, thorough=True).exact), ours=False)
+
+    def _test(self, context: Context, reference: Probe) -> Choice:
+        ours = probe(context)
+        assert context.plan
+        if not context.plan.report.packed:
+            raise NoKernels("they cover none of this model's tensor types")
+        if not ours.distance(reference) <= MAX_DISTANCE:
+            raise NoKernels("they failed the self-test: their logits are not llama.cpp's")
+        exact = probe(context, thorough=True).exact if context.plan.report.declined else ours.exact
+        if reference.exact and not exact:
+            raise NoKernels("they are not exact on this model, and llama.cpp's are")
+        if self.timed and reference.exact == exact and _slower(context, ours, reference):
+            raise NoKernels("llama.cpp's are faster on this CPU")
+        return Choice(None, exact, ours.digest)
+
+
+def _confirm(context: Context, kept: Choice) -> Choice:
+    if probe(context).digest != kept.digest:
+        raise NoKernels("their logits have changed")
+    return kept
+
+
+def _slower(context: Context, first: Probe, reference: Probe) -> bool:
+    limit = reference.seconds * _CLEARLY_FASTER
+    return first.seconds > limit and all(probe(context).seconds > limit for _ in range(_TIMINGS))

@@ -1,0 +1,176 @@
+"""A model and its KV cache in llama.cpp, on one back end. One thread uses it at a time."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+import numpy as np
+
+from gnusnode.errors import ModelError
+from gnusnode.model import llama_log
+from gnusnode.model.batch import Batch
+from gnusnode.model.kernels.plan import Plan
+from gnusnode.model.passes import CacheFull, Floats, Row, Scores
+from gnusnode.model.settings import ModelSettings
+
+_CELL_STEP = 256  # llama.cpp rounds its cache up to this
+_STOCK_ROWS = 48  # from 64 rows on, llama.cpp's attention takes a kernel that rounds differently
+_NO_DEVICES = (ctypes.c_void_p * 1)()
+
+
+class Context:
+    max_rows = 128
+    max_scored = 64
+
+    def __init__(self, path: Path, settings: ModelSettings, sequences: int, *, ours: bool) -> None:
+        if not 1 <= sequences <= self.max_rows:
+            raise ValueError(f"A context holds 1 to {self.max_rows} sequences, not {sequences}.")
+        self.sequences = sequences
+        self.threads = settings.threads or _cores()
+        self.on_gpu = offloads(settings)
+        self.plan: Plan | None = None
+        self._batch = Batch(self.max_rows, sequences)
+        self._open = False
+        llama_log.listen()
+        llama_cpp.llama_backend_init()
+        with ExitStack() as owned:
+            self._load(path, settings, ours, owned)
+            self._start(path, ours, owned)
+            self._owned = owned.pop_all()
+        self._open = True
+
+    def _load(self, path: Path, settings: ModelSettings, ours: bool, owned: ExitStack) -> None:
+        params = llama_cpp.llama_model_default_params()
+        params.n_gpu_layers = settings.gpu_layers
+        if not self.on_gpu:
+            params.devices = ctypes.addressof(_NO_DEVICES)
+        if ours:  # the plan packs the weights its own way, and lets the file's pages go
+            params.use_extra_bufts, params.load_mode = False, llama_cpp.LLAMA_LOAD_MODE_MMAP
+        model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+        if not model:
+            raise ModelError(f"Cannot load {path}: {llama_log.cause()}.")
+        owned.callback(llama_cpp.llama_model_free, model)
+        vocab = llama_cpp.llama_model_get_vocab(model)
+        if not vocab or llama_cpp.llama_model_has_encoder(model):
+            raise ModelError(f"Cannot use {path}: it is not a decoder-only language model.")
+        self._model, self.vocab = model, vocab
+        self.vocab_size = llama_cpp.llama_vocab_n_tokens(vocab)
+        self.hidden_size = llama_cpp.llama_model_n_embd(model)
+        trained = llama_cpp.llama_model_n_ctx_train(model)
+        self.context = min(settings.context, trained or settings.context)
+        self.can_rewind = not (
+            llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model)
+        )
+
+    def _start(self, path: Path, ours: bool, owned: ExitStack) -> None:
+        params = llama_cpp.llama_context_default_params()
+        params.n_ctx = -(-self.context // _CELL_STEP) * _CELL_STEP
+        params.n_seq_max, params.kv_unified = self.sequences, True
+        params.n_batch = params.n_ubatch = self.max_rows
+        params.n_threads = params.n_threads_batch = self.threads
+        params.pooling_type = llama_cpp.LLAMA_POOLING_TYPE_NONE
+        params.no_perf = True
+        if not self.on_gpu:  # the other kind rounds one row differently from several
+            params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
+        if not self.on_gpu and not ours:
+            params.n_ubatch = _STOCK_ROWS
+        if ours:
+            self.plan = Plan(params, llama_cpp.llama_model_size(self._model))
+            owned.callback(self.plan.close)
+        context = llama_cpp.llama_init_from_model(self._model, params)
+        if not context:
+            raise ModelError(f"Cannot run {path}: {llama_log.cause()}.")
+        owned.callback(llama_cpp.llama_free, context)
+        cache = llama_cpp.llama_get_memory(context)
+        if not cache:
+            raise ModelError(f"Cannot use {path}: it does not generate text.")
+        self._context, self._cache = context, cache
+
+    def metadata(self, key: str) -> str | None:
+        size = llama_cpp.llama_model_meta_val_str(self._model, key.encode(), b"", 0)
+        if size < 0:
+            return None
+        text = bytes(size + 1)
+        llama_cpp.llama_model_meta_val_str(self._model, key.encode(), text, len(text))
+        return text[:size].decode(errors="replace")
+
+    def run(self, rows: Sequence[Row], hidden: bool = False) -> Scores:
+        """One pass. Raises `CacheFull`, and then leaves the cache as it was."""
+        if not self._open:
+            raise ModelError("The model is closed.")
+        if not 1 <= len(rows) <= self.max_rows:
+            raise ValueError(f"A pass takes 1 to {self.max_rows} rows, not {len(rows)}.")
+        scored = [index for index, row in enumerate(rows) if row.scored]
+        # llama.cpp splits a recurrent model's pass, and the hook then sees only the last part.
+        plan = self.plan if self.can_rewind else None
+        if hidden and scored and not plan:
+            return self._run_for_embeddings(rows, scored)
+        self._decode(rows, embeddings=False)
+        logits = _view(llama_cpp.llama_get_logits(self._context), len(scored), self.vocab_size)
+        if not hidden:
+            return Scores(logits, None)
+        return Scores(logits, _view(plan and plan.report.hidden, len(scored), self.hidden_size))
+
+    def _run_for_embeddings(self, rows: Sequence[Row], scored: list[int]) -> Scores:
+        """llama.cpp scores every row of such a pass, so the rows before a scored one go apart."""
+        first = scored[0] if self.can_rewind else 0
+        if first:
+            self._decode(rows[:first], embeddings=False)
+        try:
+            self._decode([row._replace(scored=True) for row in rows[first:]], embeddings=True)
+        except CacheFull:
+            for row in rows[:first]:
+                for sequence in row.sequences:
+                    self.truncate(sequence, row.position)
+            raise
+        count, wanted = len(rows) - first, [index - first for index in scored]
+        logits = _view(llama_cpp.llama_get_logits(self._context), count, self.vocab_size)
+        states = _view(llama_cpp.llama_get_embeddings(self._context), count, self.hidden_size)
+        return Scores(logits[wanted], states[wanted])
+
+    def _decode(self, rows: Sequence[Row], embeddings: bool) -> None:
+        llama_cpp.llama_set_embeddings(self._context, embeddings)
+        status = llama_cpp.llama_decode(self._context, self._batch.fill(rows))
+        if status == 1:
+            raise CacheFull
+        if status:
+            raise ModelError(f"A model pass failed: {llama_log.cause()}.")
+
+    def truncate(self, sequence: int, length: int) -> None:
+        """Keep the first `length` positions. Unless `can_rewind`, that must be all or none."""
+        if not llama_cpp.llama_memory_seq_rm(self._cache, sequence, length, -1):
+            raise ModelError("This model cannot take tokens back.")
+
+    def share(self, source: int, target: int, length: int) -> None:
+        """Empty `target`, and let it share the first `length` cells of `source`."""
+        self.truncate(target, 0)
+        if length:
+            llama_cpp.llama_memory_seq_cp(self._cache, source, target, 0, length)
+
+    def close(self) -> None:
+        """Free everything, `vocab` and the latest `Scores` included."""
+        self._open = False
+        self._owned.close()
+
+
+def offloads(settings: ModelSettings) -> bool:
+    return settings.gpu_layers != 0 and llama_cpp.llama_supports_gpu_offload()
+
+
+def _cores() -> int:
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(usable or 1, 8)
+
+
+def _view(pointer: Any, rows: int, columns: int) -> Floats:
+    if not rows:
+        return np.empty((0, columns), np.float32)
+    address = ctypes.cast(pointer, ctypes.c_void_p).value
+    if not address:
+        raise ModelError("This model does not give the output that was asked of it.")
+    floats = (ctypes.c_float * (rows * columns)).from_address(address)
+    return np.ndarray((rows, columns), np.float32, floats)

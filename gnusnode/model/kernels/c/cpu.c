@@ -1,0 +1,20 @@
+// The one function that may be called before the CPU is known to be good enough.
+#include "plan.h"
+
+#if defined(__x86_64__)
+
+__attribute__((target("no-avx"))) const char *kernels_name(void) {
+    __builtin_cpu_init();  // every CPU with these two has F16C, which older compilers cannot ask for
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? "avx2" : NULL;
+}
+
+#elif defined(__linux__)
+#include <sys/auxv.h>
+
+const char *kernels_name(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? "neon" : NULL; }
+
+#else
+
+const char *kernels_name(void) { return NULL; }
+
+#endif

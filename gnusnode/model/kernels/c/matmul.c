@@ -1,0 +1,141 @@
+// Matrix times activations. Each result is summed block by block in one lane, so it depends on
+// neither the other rows nor the thread.
+#include <stdlib.h>
+
+#include "matrix.h"
+
+enum { PREFETCH_AHEAD = 2048 };
+
+typedef struct {
+    Floats scale, second;
+    Bytes weights[RUNS];
+} Tile;
+
+INLINE void quantise_block(const float *x, Activation *a) {
+    Floats parts[4], top = splat(0);
+    UNROLLED for (int i = 0; i < 4; i++) {
+        parts[i] = load(x + LANES * i);
+        Floats pairs = add(parts[i], swap_pairs(parts[i]));
+        top = larger(top, larger(magnitude(parts[i]), magnitude(pairs)));
+    }
+    const float limit = largest_lane(top), inverse = limit > 1e-30f ? 127 / limit : 0;
+    UNROLLED for (int i = 0; i < 4; i++) parts[i] = nearest(multiply(parts[i], splat(inverse)));
+    store_bytes(a->q, parts);
+    const float first = 128 * sum_lanes(add(parts[0], parts[1]));
+    const float all = first + 128 * sum_lanes(add(parts[2], parts[3]));
+    a->scale = limit * (1.0f / 127);
+    a->bias = -all * a->scale;
+    a->first_bias = -first * a->scale;
+    a->offset = all == all ? (int32_t)all : 0;  // converting a NaN is undefined
+}
+
+void quantise(const float *x, int blocks, int row, int rows, Activation *all) {
+    const Sweep sweep = sweep_at(rows, row / sweep_at(rows, 0).rows);
+    Activation *a = all + (size_t)sweep.first * blocks + (row - sweep.first);
+    for (int block = 0; block < blocks; block++, a += sweep.rows) quantise_block(x + BLOCK * block, a);
+}
+
+INLINE Tile unpack(const uint8_t *tile, Format format) {
+    const int bits = format.bits, low = (1 << bits) - 1, high = 0xFF - low;
+    Tile out = {.scale = load_halves(tile)};
+    if (format.shape != CENTRED) out.second = load_halves(tile + FACTORS);
+    UNROLLED for (int run = bits; run < RUNS; run++) out.weights[run] = no_bytes();
+    UNROLLED for (int index = 0; index < bits; index++) {
+        Bytes plane = load_bytes(tile + header_size(format) + PLANE * index);
+        out.weights[index] = field(plane, 0, low);
+        UNROLLED for (int run = bits; run < RUNS; run++) {
+            int down = spare_shift(bits, run, index);
+            if (down) out.weights[run] = either(out.weights[run], field(plane, down, high >> down & low));
+        }
+    }
+    return out;
+}
+
+// `dot` widens every weight to 8 bits, so that one bias suits all formats. This undoes it.
+INLINE Tile rescaled(Tile tile, Format format) {
+    const Floats narrow = splat(1.0f / (1 << (8 - format.bits)));
+    tile.scale = multiply(tile.scale, narrow);
+    tile.second = multiply(tile.second, format.shape == HALVED ? narrow : splat(-1.0f / 128));
+    return tile;
+}
+
+INLINE Floats accumulate(const Tile *tile, Format format, const Activation *a, Floats sum) {
+    const Floats scale = splat(a->scale), bias = splat(a->bias);
+    if (format.shape == HALVED) {
+        Floats first = dot(tile->weights, a, 0, 4, format.bits), first_bias = splat(a->first_bias);
+        Floats last = dot(tile->weights, a, 4, 4, format.bits), last_bias = subtract(bias, first_bias);
+        sum = multiply_add(multiply_add(first, scale, first_bias), tile->scale, sum);
+        return multiply_add(multiply_add(last, scale, last_bias), tile->second, sum);
+    }
+    const Floats product = dot(tile->weights, a, 0, RUNS, format.bits);
+    if (format.shape == CENTRED)
+        return multiply_add(multiply_add(product, scale, bias), tile->scale, sum);
+    return multiply_add(multiply(product, scale), tile->scale, multiply_add(bias, tile->second, sum));
+}
+
+// Each tile is unpacked into registers once, and meets every row there.
+INLINE void sum_band(Format format, const uint8_t *tile, int blocks, const Activation *a, int rows,
+                     Floats *restrict sums) {
+    for (int row = 0; row < rows; row++) sums[row] = splat(0);
+    for (int block = 0; block < blocks; block++, tile += tile_size(format)) {
+        UNROLLED for (size_t line = 0; line < tile_size(format); line += CACHE_LINE)
+            __builtin_prefetch((const void *)((uintptr_t)tile + PREFETCH_AHEAD + line));
+        const Tile unpacked = rescaled(unpack(tile, format), format);
+        for (int row = 0; row < rows; row++) sums[row] = accumulate(&unpacked, format, a++, sums[row]);
+    }
+}
+
+INLINE void sum_band_as(Format format, const Matrix *m, int band, const Activation *a, int rows,
+                        Floats *restrict sums) {
+    if (rows == 1) sum_band(format, band_at(m, band), m->blocks, a, 1, sums);
+    else sum_band(format, band_at(m, band), m->blocks, a, rows, sums);
+}
+
+void multiply_band(const Matrix *m, int band, const Activation *all, Sweep sweep, float *out,
+                   size_t stride) {
+    Floats sums[MAX_SWEEP];
+    const Activation *a = all + (size_t)sweep.first * m->blocks;
+    const int bits = m->format.bits, rows = sweep.rows;
+    const bool shifted = m->format.shape == SHIFTED;
+    if (bits == 8) sum_band_as((Format){8, CENTRED}, m, band, a, rows, sums);
+    else if (bits == 6) sum_band_as((Format){6, HALVED}, m, band, a, rows, sums);
+    else if (bits == 5 && shifted) sum_band_as((Format){5, SHIFTED}, m, band, a, rows, sums);
+    else if (bits == 5) sum_band_as((Format){5, CENTRED}, m, band, a, rows, sums);
+    else if (shifted) sum_band_as((Format){4, SHIFTED}, m, band, a, rows, sums);
+    else sum_band_as((Format){4, CENTRED}, m, band, a, rows, sums);
+
+    const int lines = m->lines - band * LANES;
+    out += sweep.first * stride + band * LANES;
+    for (int row = 0; row < rows; row++, out += stride)
+        if (lines >= LANES) store(out, sums[row]);
+        else memcpy(out, &sums[row], lines * sizeof(float));
+}
+
+void matrix_line(const Matrix *m, int line, float *out) {
+    const Format format = m->format;
+    const int lane = line % LANES, centre = format.shape == SHIFTED ? 0 : 1 << (format.bits - 1);
+    const uint8_t *tile = band_at(m, line / LANES);
+    for (int block = 0; block < m->blocks; block++, tile += tile_size(format)) {
+        const Tile unpacked = unpack(tile, format);
+        const uint8_t *weights = (const uint8_t *)unpacked.weights + 4 * lane;
+        float scales[LANES], seconds[LANES];
+        store(scales, unpacked.scale), store(seconds, unpacked.second);
+        const float shift = format.shape == SHIFTED ? seconds[lane] : 0;
+        for (int i = 0; i < BLOCK; i++) {
+            float scale = format.shape == HALVED && i >= BLOCK / 2 ? seconds[lane] : scales[lane];
+            *out++ = scale * (weights[PLANE * (i / 4) + i % 4] - centre) + shift;
+        }
+    }
+}
+
+bool matrix_apply(const Matrix *m, const float *x, int rows, float *out) {
+    Activation *all = aligned_alloc(_Alignof(Activation), sizeof *all * rows * m->blocks);
+    if (!all) return false;
+    for (int row = 0; row < rows; row++)
+        quantise(x + (size_t)row * m->blocks * BLOCK, m->blocks, row, rows, all);
+    for (int sweep = 0; sweep < sweep_count(rows); sweep++)
+        for (int band = 0; band < band_count(m); band++)
+            multiply_band(m, band, all, sweep_at(rows, sweep), out, m->lines);
+    free(all);
+    return true;
+}

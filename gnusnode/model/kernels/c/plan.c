@@ -1,0 +1,120 @@
+// A plan's memory, and the hook through which it takes nodes over.
+#define _DEFAULT_SOURCE
+#include "plan.h"
+
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum { FLAG_SEEN = 1 << 24, HUGE_PAGE = 2 << 20 };
+
+static bool reserve_arena(Plan *plan, size_t weight_bytes) {
+    // K-quants grow by a ninth when packed. Pages that are never touched cost nothing.
+    const size_t size = (weight_bytes + weight_bytes / 4) / HUGE_PAGE * HUGE_PAGE + 2 * HUGE_PAGE;
+    void *arena = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (arena == MAP_FAILED) return false;
+#ifdef MADV_HUGEPAGE
+    madvise(arena, size, MADV_HUGEPAGE);
+#endif
+    plan->arena = arena, plan->arena_size = size;
+    return true;
+}
+
+Plan *plan_new(int max_rows, int cells, int threads, size_t weight_bytes, bool mapped) {
+    Plan *plan = threads <= MAX_THREADS ? aligned_alloc(CACHE_LINE, sizeof *plan) : NULL;
+    if (!plan) return NULL;
+    memset(plan, 0, sizeof *plan);
+    plan->max_rows = max_rows, plan->cells = cells, plan->threads = threads, plan->mapped = mapped;
+    plan->series_start = -1;
+    plan->stages = calloc(MAX_STAGES, sizeof(Stage));
+    plan->activations = aligned_alloc(CACHE_LINE, sizeof(Activation) * max_rows * (MAX_COLUMNS / BLOCK));
+    bool whole = plan->stages && plan->activations && reserve_arena(plan, weight_bytes);
+    for (int i = 0; i < MAX_KINDS; i++) {
+        plan->angles[i].table = calloc((size_t)max_rows * 2 * MAX_ROTARY, sizeof(float));
+        whole = whole && plan->angles[i].table && visible_init(&plan->visible[i], max_rows, cells);
+    }
+    if (!whole) plan_free(plan);
+    return whole ? plan : NULL;
+}
+
+void plan_free(Plan *plan) {
+    for (int i = 0; i < MAX_KINDS; i++) free(plan->angles[i].table), visible_free(&plan->visible[i]);
+    if (plan->arena) munmap(plan->arena, plan->arena_size);
+    free(plan->stages), free(plan->activations), free(plan);
+}
+
+// The bytes stay valid: whoever reads them again gets them from the file.
+static void release_pages(const void *data, size_t size) {
+    const uintptr_t page = sysconf(_SC_PAGESIZE), first = (uintptr_t)data / page * page;
+    madvise((void *)first, (uintptr_t)data + size - first, MADV_DONTNEED);
+}
+
+const Matrix *packed_weight(Plan *plan, Tensor *weight) {
+    if (weight->extra) return weight->extra;
+    const int64_t columns = weight->ne[0], lines = weight->ne[1];
+    if (columns > MAX_COLUMNS || lines > INT32_MAX / 2) return NULL;
+    const size_t size = matrix_size(weight->type, lines, columns);
+    if (!size || size > plan->arena_size - plan->report.packed) return NULL;
+    weight->extra = plan->arena + plan->report.packed;
+    plan->report.packed += size;
+    matrix_pack(weight->extra, weight->type, lines, columns, weight->data);
+    if (plan->mapped) release_pages(weight->data, lines * weight->nb[1]);
+    return weight->extra;
+}
+
+static void begin_pass(Plan *plan, bool same_graph) {
+    plan->ran = false;
+    atomic_store(&plan->finished.value, 0);
+    for (int i = 0; i < plan->threads; i++) atomic_store(&plan->claimed[i].value, 0);
+    if (same_graph) return;
+    plan->stage_count = plan->angles_count = plan->visible_count = plan->attention_count = 0;
+    plan->series_start = -1;
+    plan->quantised = plan->stores[0] = plan->stores[1] = NULL;
+    plan->report.hidden = NULL, plan->report.declined = 0;
+}
+
+static bool does_nothing(const Tensor *node) {
+    const int op = node->op;
+    return op == OP_NONE || op == OP_RESHAPE || op == OP_VIEW || op == OP_PERMUTE ||
+           op == OP_TRANSPOSE || !(node->flags & TENSOR_FLAG_COMPUTE) ||
+           !node->ne[0] || !node->ne[1] || !node->ne[2] || !node->ne[3];
+}
+
+static void adopt(Plan *plan, Tensor *node, const Step *step) {
+    node->op = OP_NONE;
+    if (plan->series_start < 0) {
+        plan->series_start = plan->stage_count;
+        const CustomOp op = {run_stages, -1, &plan->stages[plan->series_start]};
+        node->op = OP_CUSTOM;
+        memcpy(node->op_params, &op, sizeof op);
+    }
+    if (!plan->stage_count) schedule(plan, &(Step){.kind = STEP_SURVEY});
+    if (step->kind == STEP_MATMUL && plan->quantised != node->src[1]) {
+        plan->quantised = node->src[1];
+        schedule(plan, &(Step){.kind = STEP_QUANTISE, .rows = step->rows,
+                               .width = step->matrix->blocks * BLOCK, .in = {step->in[0]}});
+    }
+    schedule(plan, step);
+}
+
+static void decline(Plan *plan, const Tensor *node) {
+    const int op = node->op;
+    plan->report.declined += op == OP_MUL_MAT || op == OP_MUL_MAT_ID || op == OP_FLASH_ATTN_EXT;
+    plan->series_start = -1;
+}
+
+bool plan_hook(Tensor *node, bool ask, void *data) {
+    (void)ask;
+    Plan *plan = data;
+    const bool seen = node->flags & FLAG_SEEN;  // llama.cpp keeps its graph while the shapes last
+    if (plan->ran) begin_pass(plan, seen);
+    if (seen) return false;
+    node->flags |= FLAG_SEEN;
+    if (!strcmp(node->name, "result_norm")) plan->report.hidden = node->data;
+    if (does_nothing(node)) return false;
+
+    Step step;
+    if (plan->stage_count + 3 <= MAX_STAGES && describe(plan, node, &step)) adopt(plan, node, &step);
+    else decline(plan, node);
+    return false;  // true would stop the graph at this node
+}

@@ -1,0 +1,86 @@
+// The kernels' share of one context's graph.
+//
+// llama.cpp shows each node to `plan_hook` before it runs the graph. A node that `describe` accepts
+// becomes a step, and `schedule` gathers steps into stages, between which threads wait. The first
+// node of each unbroken series becomes a custom op that calls `run_stages`; the rest become no-ops.
+// Every other node stays llama.cpp's.
+#pragma once
+#include <stdatomic.h>
+
+#include "step.h"
+
+enum {
+    MAX_THREADS = 256,
+    MAX_STAGES = 4096,
+    MAX_STEPS = 8,  // in a stage
+    MAX_LAYERS = 256,
+    MAX_COLUMNS = 32768,
+    MAX_ROTARY = 512,
+    MAX_KINDS = 2,  // of mask, and of angles: a model's layers are global or have a sliding window
+    BANDS_PER_TASK = 2,  // one cache line of results, so that threads write to different lines
+};
+
+typedef struct Plan Plan;
+
+typedef struct {
+    Plan *plan;
+    int first_task, tasks;  // tasks are numbered through the whole pass
+    bool last;              // of its series
+    int count;
+    Step steps[MAX_STEPS];
+} Stage;
+
+typedef struct {
+    _Alignas(CACHE_LINE) atomic_int value;
+} Counter;
+
+// The part that Python reads.
+typedef struct {
+    const float *hidden;  // the output layer's input in the latest pass
+    size_t packed;        // bytes of packed weights
+    int declined;         // matrix products and attentions in this graph that llama.cpp runs
+} Report;
+
+struct Plan {
+    Report report;
+    int max_rows, cells, threads;
+
+    uint8_t *arena;  // packed weights, in the order of their use
+    size_t arena_size;
+    bool mapped;  // whether llama.cpp's weights are a file's pages, which can be let go
+    Activation *activations;
+
+    // The current graph.
+    int stage_count, angles_count, visible_count, attention_count;
+    int series_start;         // the first stage of the series that is growing, or -1
+    const Tensor *quantised;  // what `activations` will hold at this point of the graph
+    const Tensor *stores[2];  // the latest two writes to the KV cache
+    Stage *stages;
+    Angles angles[MAX_KINDS];
+    Visible visible[MAX_KINDS];
+    Attention attentions[MAX_LAYERS];
+
+    // The current pass.
+    bool ran;
+    Counter finished, claimed[MAX_THREADS];
+};
+
+// "avx2" or "neon"; NULL if this CPU cannot run the library.
+EXPORT const char *kernels_name(void);
+
+// NULL if memory is short. `weight_bytes` is the size of the model's tensors.
+EXPORT Plan *plan_new(int max_rows, int cells, int threads, size_t weight_bytes, bool mapped);
+EXPORT void plan_free(Plan *plan);
+
+// llama.cpp's `cb_eval`.
+EXPORT bool plan_hook(Tensor *node, bool ask, void *plan);
+
+// The packed copy of a weight, made on first use; NULL if it cannot be had.
+const Matrix *packed_weight(Plan *plan, Tensor *weight);
+
+// Whether the kernels can run the node, and if so, how.
+bool describe(Plan *plan, const Tensor *node, Step *step);
+
+void schedule(Plan *plan, const Step *step);
+int step_tasks(const Step *step);
+void run_stages(Tensor *node, int thread, int threads, void *first_stage);

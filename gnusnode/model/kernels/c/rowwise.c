@@ -1,0 +1,81 @@
+// The small steps between the matrices. They are here so that threads need not meet after each.
+#include <math.h>
+
+#include "step.h"
+
+INLINE void *row_at(Span span, int row) { return span.data + row * span.stride; }
+
+static void normalise(const float *x, int size, float epsilon, float *out) {
+    Floats squares = splat(0);
+    for (int i = 0; i < size; i += LANES) squares = multiply_add(load(x + i), load(x + i), squares);
+    const Floats scale = splat(1 / sqrtf(sum_lanes(squares) / size + epsilon));
+    for (int i = 0; i < size; i += LANES) store(out + i, multiply(load(x + i), scale));
+}
+
+INLINE Floats silu(Floats x) {
+    return divide(x, add(splat(1), power_of_two(multiply(x, splat(-LOG2_E)))));
+}
+
+INLINE Floats turned(Floats x, Floats partner, const float *cosines, int size) {
+    return multiply_add(x, load(cosines), multiply(partner, load(cosines + size)));
+}
+
+static void rotate(const float *x, const Angles *angles, int row, float *out) {
+    const int size = angles->size, half = size / 2;
+    const float *cosines = angles->table + 2 * size * row;
+    for (int i = 0, j = half; i < half; i += LANES, j += LANES) {
+        const Floats a = load(x + i), b = load(x + j);
+        store(out + i, turned(a, angles->split ? b : swap_pairs(a), cosines + i, size));
+        store(out + j, turned(b, angles->split ? a : swap_pairs(b), cosines + j, size));
+    }
+}
+
+void angles_survey(Angles *angles) {
+    const int size = angles->size, *positions = angles->positions->data;
+    const float ratio = powf(angles->base, -2.0f / size);
+    const float *divisors = angles->divisors ? angles->divisors->data : NULL;
+    for (int row = 0; row < angles->positions->ne[0]; row++) {
+        float *cosines = angles->table + 2 * size * row, *sines = cosines + size;
+        float theta = positions[row];
+        for (int pair = 0; pair < size / 2; pair++, theta *= ratio) {
+            const float angle = angles->stretch * (divisors ? theta / divisors[pair] : theta);
+            const int i = angles->split ? pair : 2 * pair, j = i + (angles->split ? size / 2 : 1);
+            cosines[i] = cosines[j] = cosf(angle) * angles->gain;
+            sines[j] = sinf(angle) * angles->gain;
+            sines[i] = -sines[j];
+        }
+    }
+}
+
+static void run_vector(const Step *step, int row, int start) {
+    const int size = step->unit;
+    const float *x = (float *)row_at(step->in[0], row) + start;
+    float *out = (float *)row_at(step->out, row) + start;
+    if (step->kind == STEP_NORMALISE) return normalise(x, size, step->epsilon, out);
+    if (step->kind == STEP_ROTATE) return rotate(x, step->angles, row, out);
+
+    const float *y = (float *)row_at(step->in[1], row) + (step->in[1].stride ? start : 0);
+    if (step->kind == STEP_ADD)
+        for (int i = 0; i < size; i += LANES) store(out + i, add(load(x + i), load(y + i)));
+    else if (step->kind == STEP_MULTIPLY)
+        for (int i = 0; i < size; i += LANES) store(out + i, multiply(load(x + i), load(y + i)));
+    else
+        for (int i = 0; i < size; i += LANES) store(out + i, multiply(silu(load(x + i)), load(y + i)));
+}
+
+static void cache(const Step *step, int row) {
+    const float *x = row_at(step->in[0], row);
+    Half *cell = (Half *)(step->out.data + *(int64_t *)row_at(step->in[1], row) * step->cell_size);
+    for (int i = 0; i < step->width; i += LANES) store_halves(cell + i, load(x + i));
+}
+
+void run_row(const Step *step, int row, Activation *activations) {
+    const void *x = row_at(step->in[0], row);
+    switch (step->kind) {
+        case STEP_LOOK_UP: matrix_line(step->matrix, *(int32_t *)x, row_at(step->out, row)); break;
+        case STEP_QUANTISE: quantise(x, step->width / BLOCK, row, step->rows, activations); break;
+        case STEP_CACHE: cache(step, row); break;
+        default:
+            for (int start = 0; start < step->width; start += step->unit) run_vector(step, row, start);
+    }
+}

@@ -1,0 +1,105 @@
+// Runs stages on llama.cpp's threads. Each thread works through its own share of a stage's tasks,
+// which keeps its reads in sequence, and then helps with the others'. A stage ends when its tasks
+// are done, so nobody waits for a thread that is slow or has lost its core between tasks.
+#include <sched.h>
+
+#include "plan.h"
+
+enum { SPINS_BEFORE_YIELD = 2048, PREFETCH_LIMIT = 128 << 10 };
+
+typedef struct {
+    const Step *step;
+    Sweep sweep;
+    int band;
+} Product;
+
+// Weights that a waiting thread pulls into its cache, so that memory is never idle.
+typedef struct {
+    uintptr_t next, end;
+} Prefetch;
+
+static Product product_at(const Stage *stage, int task) {
+    const Step *step = stage->steps;
+    for (; task >= step_tasks(step); step++) task -= step_tasks(step);
+    const int per_sweep = divide_up(band_count(step->matrix), BANDS_PER_TASK);
+    return (Product){step, sweep_at(step->rows, task / per_sweep), task % per_sweep * BANDS_PER_TASK};
+}
+
+static void run_product(Product product, const Activation *activations) {
+    const Step *step = product.step;
+    const int end = least(product.band + BANDS_PER_TASK, band_count(step->matrix));
+    for (int band = product.band; band < end; band++)
+        multiply_band(step->matrix, band, activations, product.sweep, (float *)step->out.data,
+                      step->out.stride / sizeof(float));
+}
+
+static void survey(Plan *plan) {
+    for (int i = 0; i < plan->angles_count; i++) angles_survey(&plan->angles[i]);
+    for (int i = 0; i < plan->visible_count; i++) visible_survey(&plan->visible[i]);
+    plan->ran = true;
+}
+
+static void run_task(const Stage *stage, int task) {
+    Plan *plan = stage->plan;
+    switch (stage->steps->kind) {
+        case STEP_SURVEY: survey(plan); break;
+        case STEP_ATTEND: attend(stage->steps->attention, task); break;
+        case STEP_MATMUL: run_product(product_at(stage, task), plan->activations); break;
+        default:
+            for (int i = 0; i < stage->count; i++) run_row(&stage->steps[i], task, plan->activations);
+    }
+}
+
+static int share_start(const Stage *stage, int thread, int threads) {
+    return divide_up(stage->tasks * thread, threads);
+}
+
+// Returns how many tasks this thread took from `owner`'s share.
+static int run_share(const Stage *stage, int owner, int threads) {
+    atomic_int *claimed = &stage->plan->claimed[owner].value;
+    const int first = stage->first_task + share_start(stage, owner, threads);
+    const int end = stage->first_task + share_start(stage, owner + 1, threads);
+    int done = 0;
+    for (int seen = atomic_load_explicit(claimed, memory_order_relaxed); seen < end && first < end;) {
+        const int task = seen > first ? seen : first;
+        if (!atomic_compare_exchange_weak(claimed, &seen, task + 1)) continue;
+        run_task(stage, task - stage->first_task);
+        seen = task + 1, done++;
+    }
+    return done;
+}
+
+static Prefetch weights_after(const Stage *stage, int thread, int threads) {
+    while (!stage->last) {
+        if ((++stage)->steps->kind != STEP_MATMUL) continue;
+        const Product product = product_at(stage, least(share_start(stage, thread, threads), stage->tasks - 1));
+        const uintptr_t start = (uintptr_t)band_at(product.step->matrix, product.band);
+        return (Prefetch){start, start + PREFETCH_LIMIT};
+    }
+    return (Prefetch){0, 0};
+}
+
+static void wait_for(const Stage *stage, Prefetch *prefetch) {
+    const atomic_int *finished = &stage->plan->finished.value;
+    const int end = stage->first_task + stage->tasks;
+    for (int spins = 0; atomic_load_explicit(finished, memory_order_acquire) < end;) {
+        if (prefetch->next < prefetch->end)
+            for (int i = 0; i < 4; i++, prefetch->next += CACHE_LINE)
+                __builtin_prefetch((const void *)prefetch->next, 0, 2);
+        else if (spins < SPINS_BEFORE_YIELD) spins++, relax();
+        else sched_yield();
+    }
+}
+
+void run_stages(Tensor *node, int thread, int threads, void *first_stage) {
+    (void)node;
+    Prefetch prefetch = {0, 0};
+    for (const Stage *stage = first_stage;; stage++) {
+        int done = 0;
+        for (int i = 0; i < threads; i++) done += run_share(stage, (thread + i) % threads, threads);
+        if (done) atomic_fetch_add_explicit(&stage->plan->finished.value, done, memory_order_release);
+        if (stage->last) return;  // llama.cpp's barrier follows
+        if (stage->steps->kind == STEP_MATMUL) prefetch = weights_after(stage, thread, threads);
+        wait_for(stage, &prefetch);
+    }
+}

@@ -1,0 +1,64 @@
+// Gathers steps into as few stages as is safe. llama.cpp reuses a tensor's memory once the graph
+// is past it, so safety is judged by addresses and not by the graph's edges.
+#include "plan.h"
+
+static bool by_row(const Step *step) { return step->kind <= STEP_QUANTISE; }
+
+// Where both steps go by row, a thread that keeps to its own row may share a span between them.
+static bool clash(Span a, Span b, bool same_rows) {
+    if (!a.size || !b.size || a.data + a.size <= b.data || b.data + b.size <= a.data) return false;
+    return !(same_rows && a.data == b.data && a.stride == b.stride && a.stride);
+}
+
+static bool disturbs(const Step *writer, const Step *other, bool same_rows) {
+    if (clash(writer->out, other->out, same_rows)) return true;
+    if (other->kind == STEP_MATMUL) return false;  // it reads the quantised copy of its input
+    return clash(writer->out, other->in[0], same_rows) || clash(writer->out, other->in[1], same_rows);
+}
+
+static bool independent(const Stage *stage, const Step *step) {
+    if (by_row(step) && step->rows == 1) return true;  // one task, which keeps the graph's order
+    for (const Step *other = stage->steps; other < stage->steps + stage->count; other++) {
+        const bool same_rows = by_row(step) && by_row(other);
+        if (disturbs(step, other, same_rows) || disturbs(other, step, same_rows)) return false;
+        if (step->kind == STEP_MATMUL && other->kind == STEP_QUANTISE) return false;
+    }
+    return true;
+}
+
+static bool can_join(const Stage *stage, const Step *step) {
+    const Step *first = stage->steps;
+    const bool alike = by_row(step) ? by_row(first) : step->kind == STEP_MATMUL && first->kind == STEP_MATMUL;
+    return alike && stage->count < MAX_STEPS && first->rows == step->rows && independent(stage, step);
+}
+
+static Stage *stage_for(Plan *plan, const Step *step) {
+    Stage *end = plan->stages + plan->stage_count;
+    const int open = plan->stage_count - plan->series_start;
+    if (open >= 1 && can_join(end - 1, step)) return end - 1;
+    // The graph rotates the queries before it makes the keys and values. All three belong together.
+    if (open >= 2 && step->kind == STEP_MATMUL && by_row(end[-1].steps) &&
+        independent(end - 1, step) && can_join(end - 2, step))
+        return end - 2;
+    if (open >= 1) end[-1].last = false;
+    end->plan = plan, end->tasks = end->count = 0, end->last = true;
+    plan->stage_count++;
+    return end;
+}
+
+int step_tasks(const Step *step) {
+    switch (step->kind) {
+        case STEP_SURVEY: return 1;
+        case STEP_ATTEND: return attention_tasks(step->attention);
+        case STEP_MATMUL: return sweep_count(step->rows) * divide_up(band_count(step->matrix), BANDS_PER_TASK);
+        default: return step->rows;
+    }
+}
+
+void schedule(Plan *plan, const Step *step) {
+    Stage *stage = stage_for(plan, step);
+    stage->steps[stage->count++] = *step;
+    stage->tasks = step_tasks(step) + (by_row(step) ? 0 : stage->tasks);
+    for (; stage < plan->stages + plan->stage_count; stage++)
+        stage->first_task = stage == plan->stages ? 0 : stage[-1].first_task + stage[-1].tasks;
+}

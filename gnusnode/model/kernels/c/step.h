@@ -1,0 +1,54 @@
+// A step is one node of llama.cpp's graph, in the kernels' own terms.
+#pragma once
+#include "attention.h"
+#include "matrix.h"
+
+typedef enum {
+    // These work on one row at a time, so a thread can take a row through several of them.
+    STEP_LOOK_UP,
+    STEP_ADD,
+    STEP_MULTIPLY,
+    STEP_NORMALISE,
+    STEP_GATE,
+    STEP_ROTATE,
+    STEP_CACHE,
+    STEP_QUANTISE,
+    // These need all rows.
+    STEP_MATMUL,
+    STEP_ATTEND,
+    STEP_SURVEY,
+} Kind;
+
+// `size` bytes in which row r starts at data + r * stride. With stride 0, all rows share them.
+typedef struct {
+    char *data;
+    size_t stride, size;
+} Span;
+
+// The rotary angles of a pass, which its layers share.
+typedef struct {
+    const Tensor *positions, *divisors;
+    int size;
+    bool split;  // whether element i turns with i + size / 2, and not with its neighbour
+    float base, stretch, gain;
+    float *table;  // for each row, `size` cosines and `size` signed sines
+} Angles;
+
+typedef struct {
+    Kind kind;
+    int rows, width;
+    int unit;  // a row is a series of vectors of this many floats: one, or one for each head
+    Span out, in[2];
+    union {
+        const Matrix *matrix;
+        const Angles *angles;
+        const Attention *attention;
+        float epsilon;
+        size_t cell_size;
+    };
+} Step;
+
+void angles_survey(Angles *angles);
+
+// Any step up to STEP_QUANTISE, for one row.
+void run_row(const Step *step, int row, Activation *activations);

@@ -1,0 +1,50 @@
+"""Python's end of `c/plan.h`: the kernels' share of one context's graph."""
+
+import ctypes
+
+import llama_cpp
+from llama_cpp._ggml import libggml
+
+from gnusnode.model.kernels.library import NoKernels, load
+
+LLAMA_VERSION = "0.3.38"  # the one whose ABI c/ggml_abi.h describes
+
+
+class Report(ctypes.Structure):
+    _fields_ = (
+        ("hidden", ctypes.c_void_p),
+        ("packed", ctypes.c_size_t),
+        ("declined", ctypes.c_int),
+    )
+
+
+def check() -> None:
+    """Raises `NoKernels` unless a plan can be made."""
+    load()
+    if llama_cpp.__version__ != LLAMA_VERSION:
+        raise NoKernels(f"they need llama-cpp-python {LLAMA_VERSION}, not {llama_cpp.__version__}")
+    # A BLAS back end would split the graph, and run its parts before the hook has seen the rest.
+    llama_cpp.llama_backend_init()
+    find_backend = libggml.ggml_backend_reg_by_name
+    find_backend.restype = ctypes.c_void_p
+    if find_backend(b"BLAS"):
+        raise NoKernels("llama.cpp was built with BLAS")
+
+
+class Plan:
+    def __init__(self, params: llama_cpp.llama_context_params, weight_bytes: int) -> None:
+        """Hook into the context that `params` will make. Its model must be memory-mapped."""
+        self._library = load()
+        self.name: str = self._library.kernels_name().decode()
+        mapped = llama_cpp.llama_supports_mmap()
+        self._plan = self._library.plan_new(
+            params.n_ubatch, params.n_ctx, params.n_threads, weight_bytes, mapped
+        )
+        if not self._plan:
+            raise NoKernels("there is not enough memory for them")
+        self.report = Report.from_address(self._plan)
+        params.cb_eval = ctypes.cast(self._library.plan_hook, type(params.cb_eval))
+        params.cb_eval_user_data = self._plan
+
+    def close(self) -> None:
+        self._library.plan_free(self._plan)
