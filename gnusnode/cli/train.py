@@ -1,0 +1,137 @@
+"""`gnusnode train`: distil heads from the node's model, list them, and publish them."""
+
+import json
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+
+from gnusnode.cli.client import NoNode, call
+from gnusnode.cli.options import HomeOption, JsonOption, SetOption
+from gnusnode.errors import GnusError
+from gnusnode.home import Home
+from gnusnode.terms import DEFAULT_TENANT, MB, ROLES
+
+if TYPE_CHECKING:
+    from gnusnode.train.distil import Result
+
+T = TypeVar("T", bound=str)
+
+app = typer.Typer(invoke_without_command=True)
+
+TenantOption = Annotated[str, typer.Option(metavar="NAME", help="Whose heads these are.")]
+
+
+@app.callback()
+def train(
+    context: typer.Context,
+    requests: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Learn from these requests, one JSON body a line."),
+    ] = None,
+    traffic: Annotated[
+        bool, typer.Option("--traffic", help="Learn from the running node's recent answers.")
+    ] = False,
+    drafter: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Train only these. Default: all three.")
+    ] = None,
+    role: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Train for this role alone, such as code.")
+    ] = None,
+    minutes: Annotated[float, typer.Option(min=0.05, help="The time budget.")] = 25,
+    tenant: TenantOption = DEFAULT_TENANT,
+    home: HomeOption = None,
+    overrides: SetOption = None,
+) -> None:
+    """Distil the neural drafters from the node's model; by default, on built-in requests."""
+    if context.invoked_subcommand:
+        return
+    if requests and traffic:
+        raise GnusError("Choose one of --requests and --traffic.")
+    if not (find_spec("jax") and find_spec("optax")):
+        raise GnusError("Training needs an extra: pip install 'gnusnode[train]'.")
+    from gnusnode.cli.model import progress_bars
+    from gnusnode.config import load_config
+    from gnusnode.drafters.heads.file import KINDS
+    from gnusnode.drafters.heads.journal import Transcript
+    from gnusnode.train import course
+
+    place = Home.find(home)
+    config = load_config(place, overrides or ())
+    for_role = _one_of(role, ROLES, "--role") if role else None
+    drafters = [_one_of(name, KINDS, "--drafter") for name in drafter or KINDS]
+    answers = None
+    if traffic:
+        journal = call(place, "heads/journal", {"tenant": tenant, "role": role})
+        answers = course.Traffic(journal["model"], [*map(Transcript.from_json, journal["answers"])])
+    plan = course.Course(tenant, for_role, drafters, 60 * minutes, requests or (), answers)
+    with progress_bars() as progress:
+        for result in course.train(place, config, plan, progress):
+            typer.echo(_describe(result))
+            with suppress(NoNode):
+                call(place, "heads/reload")
+
+
+@app.command("list")
+def list_heads(home: HomeOption = None, as_json: JsonOption = False) -> None:
+    """Show the running node's heads, and the files that it refused."""
+    _show(call(Home.find(home), "heads/list"), as_json)
+
+
+@app.command()
+def reload(home: HomeOption = None, as_json: JsonOption = False) -> None:
+    """Have the running node read its heads again, after you have added or deleted a file."""
+    _show(call(Home.find(home), "heads/reload"), as_json)
+
+
+@app.command()
+def publish(
+    heads: Annotated[list[str], typer.Argument(help="Names, as `gnusnode train list` has them.")],
+    tenant: TenantOption = DEFAULT_TENANT,
+    home: HomeOption = None,
+) -> None:
+    """Offer heads to the tenant's peers. A head can give away the text that it was trained on."""
+    for name in heads:
+        reply = call(Home.find(home), "heads/publish", {"tenant": tenant, "name": name})
+        typer.echo(f"Published {name} ({reply['hash'][:12]}) to {reply['audience']}.")
+
+
+def _one_of(given: str, known: tuple[T, ...], option: str) -> T:
+    for name in known:
+        if name == given:
+            return name
+    raise GnusError(f"{option} must be one of {', '.join(known)}; not {given}.")
+
+
+def _describe(result: "Result") -> str:
+    score = result.score
+    if result.installed:
+        fate = "Installed."
+    elif result.rival:
+        fate = f"Dropped: it does not beat the head in use ({result.rival.first:.0%})."
+    else:
+        fate = "Dropped: too weak to pay. Give it more requests or more minutes."
+    return (
+        f"{result.post.name}: {result.steps} steps on {result.trained_on} tokens. "
+        f"On {score.positions} held back, its first guess is right {score.first:.0%} of the time, "
+        f"and one of two {score.either:.0%}. {fate}"
+    )
+
+
+def _show(state: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        typer.echo(json.dumps(state, indent=2))
+        return
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    table = Table("Tenant", Column("Head", overflow="fold"), "MB", "Hash", "Offered", box=None)
+    for head in state["heads"]:
+        size, offered = f"{head['bytes'] / MB:.1f}", "yes" if head["offered"] else "no"
+        table.add_row(head["tenant"], head["name"], size, head["hash"][:12], offered)
+    empty = "No heads. `gnusnode train` makes some."
+    Console(markup=False, emoji=False).print(table if state["heads"] else empty)
+    for path, cause in state["refused"].items():
+        typer.echo(f"{path} is refused: {cause}.")

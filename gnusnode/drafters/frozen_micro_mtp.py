@@ -1,0 +1,46 @@
+"""The frozen micro-MTP head (§24.10): a chain of guesses from the state of the last pass."""
+
+from collections.abc import Sequence
+
+from gnusnode.drafters.drafter import Brief, Guess, Guesser, Path
+from gnusnode.drafters.heads.reading import Reading
+from gnusnode.drafters.heads.store import Heads
+from gnusnode.drafters.heads.survival import Survival
+from gnusnode.policy.decisions import MAX_NEURAL_DEPTH
+from gnusnode.terms import DrafterName
+from gnusnode.vtg.graph import Graph
+from gnusnode.vtg.lesson import Lesson
+
+HOPELESS = 0.1  # where fewer guesses survive, asking the head costs more than it saves
+RETRY = 8  # even there it is asked at one position in so many, so that a profile can mend
+
+
+class FrozenMicroMtp:
+    name: DrafterName = "frozen_micro_mtp"
+
+    def __init__(self, heads: Heads, graph: Graph) -> None:
+        self._heads = heads
+        self._survival = Survival(graph)
+
+    def open(self, brief: Brief) -> Guesser | None:
+        if not (head := self._heads.choose("frozen_micro_mtp", brief)):
+            return None
+        reading = Reading(head, len(brief.prompt))
+        profile = self._survival.profile(brief.topic, head)
+        record = self._survival.record(brief, head)
+
+        def guess(path: Path) -> Sequence[Guess]:
+            depth = path.guesses
+            if path.hidden is None or depth >= MAX_NEURAL_DEPTH:
+                return ()
+            if profile[depth] < HOPELESS and path.committed % RETRY:
+                return ()
+            choices = reading.choose(reading.predict(path), 2, path.rule)
+            if choices:
+                record(path, choices[0].token)
+            return [Guess(token, head.calibrated(share), depth) for token, share in choices]
+
+        return guess
+
+    def learn(self, lesson: Lesson) -> None:
+        self._survival.learn(lesson)

@@ -1,0 +1,1 @@
+"""The trained networks behind the neural drafters: their files, their running, their trial."""

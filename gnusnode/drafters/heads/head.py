@@ -1,0 +1,87 @@
+"""A head that is ready to guess: its weights quantised, and its words looked up in the model."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from gnusnode.drafters.heads import file
+from gnusnode.drafters.heads.embeddings import Embeddings
+from gnusnode.drafters.heads.journal import Ints
+from gnusnode.drafters.heads.network import matrices
+from gnusnode.errors import ModelError
+from gnusnode.model.kernels.matrix import Matrix
+from gnusnode.model.passes import Floats
+
+_RARE_WORDS = 1024  # vectors kept for tokens beyond the shortlist
+
+
+class Head:
+    """The serving side of `network.Weights`."""
+
+    xp = np
+
+    def __init__(self, data: bytes, fingerprint: bytes, embeddings: Embeddings) -> None:
+        """Raises `ModelError`, as `file.decode` does."""
+        self.label, tensors = file.decode(data)
+        if self.label.model != fingerprint.hex():
+            raise ModelError(
+                f"it was trained for model {self.label.model[:12]}, "
+                f"and this node runs {fingerprint.hex()[:12]}"
+            )
+        self.hash = hashlib.sha256(data).hexdigest()
+        self.size_bytes = len(data)
+        self.vocab_size = embeddings.count
+        self.shortlist: Ints = tensors["shortlist"]
+        known = self.shortlist.min() >= 0 and self.shortlist.max() < embeddings.count
+        if not known or self.label.shape.hidden != embeddings.width:
+            raise ModelError("its sizes do not fit the model that it names")
+        self._embeddings = embeddings
+        self._tables = {name: tensor.astype(np.float32) for name, tensor in tensors.items()}
+        self._slope, self._offset = self["calibration"].tolist()
+        self._words = self._project(self.shortlist)
+        self._matrices = {"words": Matrix(self._words)} | {
+            name: Matrix(self._tables.pop(name))
+            for name in matrices(self.label.shape, self.label.denoiser)
+        }
+        self._slots = np.full(embeddings.count, -1, np.int16)
+        self._slots[self.shortlist] = np.arange(len(self.shortlist))
+        self.vector = lru_cache(_RARE_WORDS)(self._vector)
+
+    def __getitem__(self, name: str) -> Floats:
+        return self._tables[name]
+
+    def apply(self, name: str, x: Floats) -> Floats:
+        product = self._matrices[name] @ x.reshape(-1, x.shape[-1])
+        return product.reshape(*x.shape[:-1], -1)
+
+    def thin(self, x: Floats) -> Floats:
+        return x
+
+    def vectors(self, tokens: Sequence[int]) -> Floats:
+        slots = self._slots[tokens]
+        vectors: Floats = self._words[slots]
+        if len(rare := np.flatnonzero(slots < 0)):
+            distinct, which = np.unique(np.asarray(tokens)[rare], return_inverse=True)
+            vectors[rare] = self._project(distinct)[which]
+        return vectors
+
+    def calibrated(self, share: float) -> float:
+        """The chance of being right, as held-out answers showed it for this share of the vote."""
+        odds = self._slope * log_odds(share) + self._offset
+        return 0.5 + 0.5 * math.tanh(odds / 2)
+
+    def _vector(self, token: int) -> Floats:
+        slot = self._slots[token]
+        vector: Floats = self._words[slot] if slot >= 0 else self._project(np.array([token]))[0]
+        return vector
+
+    def _project(self, tokens: Ints) -> Floats:
+        return (self._embeddings(tokens) - self["word.mean"]) @ self["word.basis"]
+
+
+def log_odds(chance: float) -> float:
+    chance = min(max(chance, 1e-4), 1 - 1e-4)
+    return math.log(chance / (1 - chance))

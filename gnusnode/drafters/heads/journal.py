@@ -1,0 +1,87 @@
+"""The node's recent answers, to train heads on and to judge them by. It never leaves memory."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gnusnode.model.passes import Floats
+from gnusnode.terms import Role
+from gnusnode.vtg.lesson import Lesson, Topic
+
+Ints = NDArray[np.int32]
+
+
+@dataclass(frozen=True, eq=False)
+class Transcript:
+    topic: Topic
+    tokens: Ints  # the prompt, then the answer
+    start: int  # where the answer begins
+    free: Ints  # the positions where the model had a choice
+
+    @classmethod
+    def of(cls, lesson: Lesson) -> "Transcript":
+        free = [at for at in range(lesson.start, len(lesson.tokens)) if at not in lesson.forced]
+        tokens = np.array(lesson.tokens, np.int32)
+        return cls(lesson.topic, tokens, lesson.start, np.array(free, np.int32))
+
+    @classmethod
+    def from_json(cls, given: dict[str, Any]) -> "Transcript":
+        tokens, free = (np.array(given[key], np.int32) for key in ("tokens", "free"))
+        return cls(Topic(*given["topic"]), tokens, given["start"], free)
+
+    def to_json(self) -> dict[str, Any]:
+        topic = [self.topic.tenant, self.topic.family, self.topic.role]
+        arrays = {"tokens": self.tokens.tolist(), "free": self.free.tolist()}
+        return {"topic": topic, "start": self.start, **arrays}
+
+    @property
+    def guessable(self) -> int:
+        """The first choice is not, since no hidden state comes before it."""
+        return max(len(self.free) - 1, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    transcript: Transcript
+    hidden: NDArray[np.float16]  # the state that made each free choice
+
+    @classmethod
+    def of(cls, transcript: Transcript, states: Floats) -> "Sample":
+        """`states` has a line for every token of the answer, forced or not."""
+        return cls(transcript, states[transcript.free - transcript.start].astype(np.float16))
+
+
+class Journal:
+    """Hidden states are 500 times the size of tokens, so they are worked out again when needed."""
+
+    def __init__(self, max_tokens: int) -> None:
+        self._room = max_tokens
+        self._kept: OrderedDict[tuple[str, int], Transcript] = OrderedDict()
+
+    def keep(self, lesson: Lesson) -> None:
+        """Only the latest answer to a prompt is kept, so that retries do not crowd others out."""
+        key = lesson.topic.tenant, hash(lesson.tokens[: lesson.start])
+        transcript = Transcript.of(lesson)
+        if not transcript.guessable or not lesson.shareable:
+            return
+        self._drop(key)
+        self._kept[key] = transcript
+        self._room -= len(transcript.tokens)
+        while self._room < 0:
+            self._drop(next(iter(self._kept)))
+
+    def recent(self, tenant: str, role: Role | None = None) -> list[Transcript]:
+        """Newest first; of every role, unless one is named."""
+        topics = ((each, each.topic) for each in reversed(self._kept.values()))
+        return [each for each, at in topics if at.tenant == tenant and role in (None, at.role)]
+
+    def forget(self, tenant: str) -> None:
+        for key in [key for key in self._kept if key[0] == tenant]:
+            self._drop(key)
+
+    def _drop(self, key: tuple[str, int]) -> None:
+        if dropped := self._kept.pop(key, None):
+            self._room += len(dropped.tokens)

@@ -1,0 +1,178 @@
+"""The two networks, written once: serving runs them on numpy, and training on jax.
+
+Both read the model's latest hidden state and the *cue*, which is the few tokens before the one to
+guess. Both answer with one softmax over a shortlist of common tokens, the positions of the recent
+text, and "something else". So the output layer is small, and yet a rare name can be copied.
+
+A token enters and leaves as its `rank` principal components in the model's own output layer.
+Arrays may have any leading dimensions. Then come N guesses, which share one text of W tokens.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple, Protocol
+
+import numpy as np
+from msgspec import Meta
+
+Array = Any  # numpy's or jax's
+
+CUE = 6  # tokens
+WINDOW = 320  # tokens of text to copy from
+AGES = 6  # a hidden state this many tokens old is treated as any older one
+HOLES = 6  # free choices in a denoiser's block
+
+_KEY = 64  # components by which a position is looked up
+_FILL = 32  # components that a hole shows its neighbours
+
+# A position's clues begin with how the tokens before it match the cue: whether the last 1, 2...
+# all match, and whether the 2nd, 3rd and 4th do, whatever lies between.
+_MATCHES = np.vstack([np.tri(CUE), np.eye(CUE)[1:4]]).astype(np.float32)
+_ALL_BUT_ONE = _MATCHES.sum(axis=1, keepdims=True) - 1
+CLUES = len(_MATCHES) + 5
+_NEIGHBOURS = np.add.outer(np.arange(HOLES), np.arange(2 * HOLES - 1))
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The bounds also cap the time that a stranger's head can take for a guess."""
+
+    hidden: Annotated[int, Meta(ge=_KEY, le=8192)]  # the model's
+    rank: Annotated[int, Meta(ge=_KEY, le=512, multiple_of=64)]
+    width: Annotated[int, Meta(ge=64, le=768, multiple_of=64)]
+    shortlist: Annotated[int, Meta(ge=1, le=8192)]
+
+
+class Weights(Protocol):
+    @property
+    def xp(self) -> Any:
+        """The array library."""
+
+    def __getitem__(self, name: str) -> Array: ...
+
+    def apply(self, name: str, x: Array) -> Array:
+        """Multiply each vector by a matrix. `words` is the shortlist's vectors."""
+
+    def thin(self, x: Array) -> Array:
+        """Dropout, while training."""
+
+
+class Text(NamedTuple):
+    """What may be copied."""
+
+    vectors: Array  # [CUE + W, rank]; the first few only stand before others
+    clues: Array  # [N, CLUES, W]
+    veil: Array  # [N, W]: 0 where a guess may look, and far below elsewhere
+
+
+def matrices(shape: Shape, denoiser: bool) -> dict[str, tuple[int, ...]]:
+    """The tensors that `Weights.apply` takes, as [out, in]."""
+    width, query = shape.width, _KEY + CLUES
+    return {
+        "state": (width, shape.hidden),
+        "cue": (width, shape.rank + 3 * _KEY),
+        "first.up": (2 * width, width),
+        "first.down": (width, width),
+        "glance.query": (_KEY + query, width),
+        "glance.value": (width, shape.rank),
+        "second.up": (2 * width, width),
+        "second.down": (width, width),
+        "answer": (shape.rank + query + 1, width),
+    } | ({"fills": (width, (2 * HOLES - 1) * _FILL)} if denoiser else {})
+
+
+def tables(shape: Shape, denoiser: bool) -> dict[str, tuple[int, ...]]:
+    """The other trained tensors."""
+    return {
+        "age.gain": (AGES, shape.width),
+        "age.bias": (AGES, shape.width),
+        "glance.clues": (CLUES,),
+        "answer.clues": (CLUES,),
+        "answer.bias": (shape.shortlist,),
+    } | ({"hole.bias": (HOLES, shape.width)} if denoiser else {})
+
+
+def find_clues(xp: Any, tokens: Array, cues: Array, distance: Array, answered: Array) -> Array:
+    """What is known of each position beside its token.
+
+    `tokens` [CUE + W] is the text, and `cues` [N, CUE] runs backwards. `distance` [N, W] counts
+    back from each guess, and `answered` [N, W] tells the answer from the prompt.
+    """
+    behind = xp.stack([tokens[..., CUE - back : -back] for back in range(1, CUE + 1)], axis=-2)
+    equal = (behind[..., None, :, :] == cues[..., None]).astype(np.float32)
+    matches = xp.maximum(_MATCHES @ equal - _ALL_BUT_ONE, 0)
+    place = xp.ones_like(distance), xp.log(distance) / 3, 1 / distance, 32 / (32 + distance)
+    return xp.concatenate([matches, xp.stack([*place, answered], axis=-2)], axis=-2)
+
+
+def absorb(w: Weights, hidden: Array) -> Array:
+    """The part of the work that all the guesses of one draft share."""
+    return w.apply("state", w.thin((hidden - w["hidden.mean"]) * w["hidden.scale"]))
+
+
+def predict(w: Weights, state: Array, age: Array, cues: Array, text: Text) -> Array:
+    """The causal network's logits for the token after each cue, whose vectors run backwards."""
+    return _answer(w, _think(w, _perceive(w, state, age, cues), text), text)
+
+
+def denoise(w: Weights, state: Array, age: Array, cues: Array, fills: Array, text: Text) -> Array:
+    """Logits for every hole of some blocks at once. A masked fill or an unknown cue is zero.
+
+    A hole sees the fills on both sides of it. It never sees another's cue, which would show it
+    its own last guess.
+    """
+    blocks = fills[..., :_FILL].reshape(-1, HOLES, _FILL)
+    margin = w.xp.zeros_like(blocks[:, 1:])
+    around = w.xp.concatenate([margin, blocks, margin], axis=1)[:, _NEIGHBOURS]
+    placed = w.apply("fills", around.reshape(len(blocks), HOLES, -1)) + w["hole.bias"]
+    x = _perceive(w, state, age, cues)
+    return _answer(w, _think(w, x + placed.reshape(x.shape), text), text)
+
+
+def _perceive(w: Weights, state: Array, age: Array, cues: Array) -> Array:
+    earlier = cues[..., 1:4, :_KEY].reshape(*cues.shape[:-2], -1)
+    cue = w.apply("cue", w.thin(w.xp.concatenate([cues[..., 0, :], earlier], axis=-1)))
+    return state * w["age.gain"][age] + w["age.bias"][age] + cue
+
+
+def _think(w: Weights, x: Array, text: Text) -> Array:
+    x = x + _feed_forward(w, "first", x)
+    x = x + _glance(w, x, text)
+    return x + _feed_forward(w, "second", x)
+
+
+def _feed_forward(w: Weights, name: str, x: Array) -> Array:
+    both = w.apply(f"{name}.up", _normalise(w, x))
+    gate, value = both[..., : x.shape[-1]], both[..., x.shape[-1] :]
+    return w.apply(f"{name}.down", w.thin(gate * (1 + w.xp.tanh(gate)) * value))
+
+
+def _glance(w: Weights, x: Array, text: Text) -> Array:
+    """One head of attention over the text."""
+    query = w.apply("glance.query", _normalise(w, x))
+    scores = _look_up(query, w["glance.clues"], text)
+    attention = w.xp.exp(scores - scores.max(axis=-1, keepdims=True))
+    seen = attention @ text.vectors[..., CUE:, :] / attention.sum(axis=-1, keepdims=True)
+    return w.apply("glance.value", seen)
+
+
+def _answer(w: Weights, x: Array, text: Text) -> Array:
+    """Logits for the shortlist, then each position, then "something else"."""
+    out = w.apply("answer", _normalise(w, x))
+    rank = text.vectors.shape[-1]
+    listed = w.apply("words", out[..., :rank] / 8) + w["answer.bias"]
+    copied = _look_up(out[..., :-1], w["answer.clues"], text)
+    return w.xp.concatenate([listed, copied, out[..., -1:]], axis=-1)
+
+
+def _look_up(query: Array, leaning: Array, text: Text) -> Array:
+    """Score each position by its token, the token before it, and its clues."""
+    size = query.shape[-1] - _KEY - CLUES
+    columns = text.vectors.swapaxes(-1, -2)
+    own = (query[..., :size] @ columns[..., :size, :])[..., CUE:]
+    before = (query[..., size:-CLUES] @ columns[..., :_KEY, :])[..., CUE - 1 : -1]
+    clues = ((query[..., None, -CLUES:] + leaning) @ text.clues)[..., 0, :]
+    return (own + before) / 8 + clues + text.veil
+
+
+def _normalise(w: Weights, x: Array) -> Array:
+    return x / w.xp.sqrt((x * x).sum(axis=-1, keepdims=True) / x.shape[-1] + 1e-6)

@@ -1,0 +1,133 @@
+"""A head at work on one request: the text that it may copy from, and the votes that it casts."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gnusnode.drafters.drafter import Path
+from gnusnode.drafters.heads import network
+from gnusnode.drafters.heads.head import Head
+from gnusnode.drafters.heads.journal import Ints
+from gnusnode.drafters.heads.network import AGES, CUE, HOLES, WINDOW, Text
+from gnusnode.drafters.schema_rule import SchemaRule
+from gnusnode.model.passes import Floats
+
+_CAPACITY = 2 * WINDOW
+_DISTANCES = np.arange(WINDOW, 0, -1, dtype=np.float32)
+
+
+class Choice(NamedTuple):
+    token: int
+    share: float  # of the vote; `Head.calibrated` makes it a chance
+
+
+class Hole(NamedTuple):
+    """What the denoiser is told about one free choice of its block."""
+
+    cue: Sequence[int] = ()  # the tokens before it, as far as they are known
+    fill: int | None = None
+
+
+class Reading:
+    def __init__(self, head: Head, start: int) -> None:
+        """The answer begins at position `start` of every path."""
+        self.head = head
+        self._start = start
+        self._tokens = np.full(_CAPACITY, -1, np.int32)
+        self._vectors = np.zeros((_CAPACITY, head.label.shape.rank), np.float32)
+        self._first = -_CAPACITY  # the position that these two begin with
+        self._final = 0  # up to this position they cannot change
+        self._chosen = -1
+        self._state = np.zeros(0, np.float32)
+        self._window = self._tokens[:0]
+        self._tally = np.zeros(head.vocab_size, np.float32)
+
+    def predict(self, path: Path) -> Floats:
+        """The votes on the next token, for `choose`."""
+        tokens, vectors = self._follow(path)
+        text = self._text(path, tokens, vectors, tokens[None, : -CUE - 1 : -1])
+        cues = vectors[None, : -CUE - 1 : -1]
+        return _softmax(network.predict(self.head, self._state, _age(path), cues, text)[0])
+
+    def denoise(self, path: Path, holes: Sequence[Hole]) -> Floats:
+        """The votes on each hole of a block that begins where the path ends."""
+        cues = np.full((HOLES, CUE), -2, np.int32)
+        cue_vectors = np.zeros((HOLES, CUE, self.head.label.shape.rank), np.float32)
+        fills = np.zeros_like(cue_vectors[:, 0])
+        for index, hole in enumerate(holes):
+            for back, token in enumerate(hole.cue[: -CUE - 1 : -1]):
+                cues[index, back], cue_vectors[index, back] = token, self.head.vector(token)
+            if hole.fill is not None:
+                fills[index] = self.head.vector(hole.fill)
+        text = self._text(path, *self._follow(path), cues)
+        return _softmax(
+            network.denoise(self.head, self._state, _age(path), cue_vectors, fills, text)
+        )
+
+    def choose(self, votes: Floats, count: int, rule: SchemaRule | None) -> list[Choice]:
+        """The likeliest tokens that the grammar allows, by the latest call's votes."""
+        shortlist, tally = self.head.shortlist, self._tally
+        candidates = np.concatenate([shortlist, self._window])
+        tally[self._window] = 0
+        tally[shortlist] = votes[: len(shortlist)]
+        np.add.at(tally, self._window, votes[len(shortlist) : -1])
+        shares = tally[candidates]
+        best = _best(candidates, shares.copy(), count)
+        if rule is None or all(rule.allows(choice.token) for choice in best):
+            return best
+        # The mask costs more than the network's last layer, so it is a last resort.
+        allowed = np.zeros(len(tally), bool)
+        allowed[rule.allowed(len(tally))] = True
+        shares *= allowed[candidates]
+        left = votes[:-1] @ allowed[candidates] + votes[-1] * allowed.mean()
+        return _best(candidates, shares / max(left, 1e-30), count)
+
+    def _follow(self, path: Path) -> tuple[Ints, Floats]:
+        """Catch up with the path, and return its end, which has CUE more tokens than the window."""
+        if path.chosen != self._chosen:
+            self._chosen, self._state = path.chosen, network.absorb(self.head, path.hidden)
+        end = len(path.tokens)
+        begin = max(end - WINDOW, 0) - CUE
+        if begin < self._first or end - self._first > _CAPACITY:
+            self._restart(path, begin)
+        for position in range(max(self._final, self._first, 0), end):
+            token = self._tokens[position - self._first] = path.tokens[position]
+            self._vectors[position - self._first] = self.head.vector(token)
+        self._final = path.committed
+        span = slice(begin - self._first, end - self._first)
+        self._window = self._tokens[span][CUE:]
+        return self._tokens[span], self._vectors[span]
+
+    def _restart(self, path: Path, begin: int) -> None:
+        self._first = begin - WINDOW // 4  # leaves room for the path to fall back after a draft
+        self._final = len(path.tokens)
+        blank = max(-self._first, 0)
+        tokens = path.tokens[self._first + blank :]
+        self._tokens[:blank], self._vectors[:blank] = -1, 0
+        self._tokens[blank : blank + len(tokens)] = tokens
+        self._vectors[blank : blank + len(tokens)] = self.head.vectors(tokens)
+
+    def _text(self, path: Path, tokens: Ints, vectors: Floats, cues: Ints) -> Text:
+        distance = np.tile(_DISTANCES[CUE - len(tokens) :], (len(cues), 1))
+        answered = distance <= len(path.tokens) - self._start
+        return Text(vectors, network.find_clues(np, tokens, cues, distance, answered), 0)
+
+
+def _age(path: Path) -> int:
+    return min(len(path.tokens) - 1 - path.chosen, AGES - 1)
+
+
+def _softmax(logits: Floats) -> Floats:
+    votes: Floats = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    votes /= votes.sum(axis=-1, keepdims=True)
+    return votes
+
+
+def _best(candidates: Ints, shares: Floats, count: int) -> list[Choice]:
+    """A token may stand among the candidates many times. `shares` is used up."""
+    best: list[Choice] = []
+    while len(best) < count and shares[top := shares.argmax()] > 0:
+        best.append(Choice(int(candidates[top]), float(shares[top])))
+        shares[candidates == candidates[top]] = 0
+    return best

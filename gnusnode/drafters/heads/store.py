@@ -1,0 +1,143 @@
+"""The heads that a node has loaded. A head can memorise text, so each serves one tenant only."""
+
+import shutil
+import threading
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+import structlog
+
+from gnusnode.drafters.drafter import Brief
+from gnusnode.drafters.heads.embeddings import Embeddings
+from gnusnode.drafters.heads.file import MAX_BYTES, HeadKind
+from gnusnode.drafters.heads.head import Head
+from gnusnode.drafters.heads.settings import HeadSettings
+from gnusnode.errors import ModelError, StorageError
+from gnusnode.home import Home, replace_file
+from gnusnode.model.loading import Model
+from gnusnode.terms import MB, DrafterName, Role
+
+log = structlog.get_logger()
+
+
+class Post(NamedTuple):
+    """The place of one head."""
+
+    tenant: str
+    drafter: HeadKind
+    role: Role | None
+
+    @classmethod
+    def of(cls, tenant: str, head: Head) -> "Post":
+        return cls(tenant, head.label.drafter, head.label.role)
+
+    @property
+    def name(self) -> str:
+        return f"{self.drafter}.{self.role or 'general'}"
+
+
+def tenant_folder(home: Home, tenant: str) -> Path:
+    return home.path / "heads" / quote(tenant, safe="").replace(".", "%2E")
+
+
+def read_file(path: Path) -> bytes:
+    """Enough of a file to load it, or to see that it is too large."""
+    try:
+        with open(path, "rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ModelError(f"it cannot be read: {error.strerror}") from None
+
+
+class Heads:
+    """Any thread may use it. `held` is replaced whole, so the model's thread never waits."""
+
+    def __init__(self, home: Home, model: Model, settings: HeadSettings) -> None:
+        self.model = model
+        self.settings = settings
+        self.held: Mapping[Post, Head] = {}
+        self.refused: Mapping[Path, str] = {}  # each file's cause
+        self.home = home
+        self._changing = threading.Lock()
+        self.reload()
+
+    @cached_property
+    def embeddings(self) -> Embeddings:
+        return Embeddings(self.model.path)
+
+    @property
+    def loaded(self) -> frozenset[DrafterName]:
+        return frozenset(post.drafter for post in self.held)
+
+    def choose(self, drafter: HeadKind, brief: Brief) -> Head | None:
+        """The role's own head or the general one, as the policy prefers; else the other."""
+        own = self.held.get(Post(brief.topic.tenant, drafter, brief.topic.role))
+        general = self.held.get(Post(brief.topic.tenant, drafter, None))
+        return (own or general) if brief.decisions.head == "role" else (general or own)
+
+    def rival(self, post: Post) -> Head | None:
+        """The head whose work a new one in this post would take over."""
+        return self.held.get(post) or self.held.get(post._replace(role=None))
+
+    def path(self, post: Post) -> Path:
+        return tenant_folder(self.home, post.tenant) / f"{post.name}.safetensors"
+
+    def parse(self, data: bytes) -> Head:
+        return Head(data, self.model.fingerprint, self.embeddings)
+
+    def fits(self, post: Post, size_bytes: int) -> bool:
+        return self._fits(self.held, post, size_bytes)
+
+    def install(self, tenant: str, data: bytes) -> Post:
+        """Store and load a head, in place of any that held its post."""
+        head = self.parse(data)
+        post = Post.of(tenant, head)
+        with self._changing:
+            self._check_room(self.held, post, head)
+            path = self.path(post)
+            try:
+                path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                replace_file(path, data)
+            except OSError as error:
+                raise StorageError(f"Cannot write {path}: {error.strerror}.") from None
+            self.held = {**self.held, post: head}
+        return post
+
+    def reload(self) -> None:
+        """Read the home's files again. One that is refused stays where it is."""
+        held: dict[Post, Head] = {}
+        refused = {}
+        with self._changing:
+            for path in sorted((self.home.path / "heads").glob("*/*.safetensors")):
+                try:
+                    post, head = self._load(path)
+                    self._check_room(held, post, head)
+                    held[post] = head
+                except ModelError as error:
+                    refused[path] = str(error)
+                    log.warning("head refused", file=str(path), cause=str(error))
+            self.held, self.refused = held, refused
+
+    def forget(self, tenant: str) -> None:
+        """Delete a tenant's heads, and what training left for it."""
+        with self._changing:
+            self.held = {post: head for post, head in self.held.items() if post.tenant != tenant}
+            shutil.rmtree(tenant_folder(self.home, tenant), ignore_errors=True)
+
+    def _load(self, path: Path) -> tuple[Post, Head]:
+        head = self.parse(read_file(path))
+        post = Post.of(unquote(path.parent.name), head)
+        if path != self.path(post):
+            raise ModelError(f"its name must be {self.path(post)}")
+        return post, head
+
+    def _fits(self, held: Mapping[Post, Head], post: Post, size_bytes: int) -> bool:
+        others = sum(head.size_bytes for other, head in held.items() if other != post)
+        return others + size_bytes <= self.settings.budget_mb * MB
+
+    def _check_room(self, held: Mapping[Post, Head], post: Post, head: Head) -> None:
+        if not self._fits(held, post, head.size_bytes):
+            raise ModelError(f"it would exceed heads.budget_mb, which is {self.settings.budget_mb}")

@@ -1,0 +1,71 @@
+"""Prefix survival profiles (§24.7): how a head's 1st, 2nd... guesses fare in a family.
+
+They are edges of the graph, so they decay with it, and reach peers that run the same head.
+"""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from gnusnode.drafters.drafter import Brief, Path
+from gnusnode.drafters.heads.head import Head
+from gnusnode.policy.decisions import MAX_NEURAL_DEPTH
+from gnusnode.vtg.graph import Graph
+from gnusnode.vtg.lesson import Anchor, Kind, Lesson, Topic
+
+MAX_OPEN = 64  # requests whose guesses wait to be judged
+MAX_GUESSES = 96  # kept for one request
+_DOUBT = 8  # guesses of an imagined past, half of them right
+_REJECTED, _ACCEPTED = 0, 1
+
+
+@dataclass(frozen=True)
+class _Record:
+    head: str
+    guesses: list[tuple[int, int, list[int]]] = field(default_factory=list)  # depth, at, tokens
+
+
+class Survival:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._open: dict[int, _Record] = {}
+        self._lock = threading.Lock()
+
+    def profile(self, topic: Topic, head: Head) -> list[float]:
+        """For each depth, the chance that a guess is right if those before it are."""
+        rates = []
+        for depth in range(MAX_NEURAL_DEPTH):
+            followers = self._graph.recall(topic, _anchor(topic, head.hash, depth))
+            counts = {token: count for token, count, _ in followers}
+            accepted, rejected = counts.get(_ACCEPTED, 0), counts.get(_REJECTED, 0)
+            rates.append((accepted + _DOUBT / 2) / (accepted + rejected + _DOUBT))
+        return rates
+
+    def record(self, brief: Brief, head: Head) -> Callable[[Path, int], None]:
+        """Where to tell of a request's guesses. They count only if it becomes a lesson."""
+        with self._lock:
+            record = self._open.setdefault(hash((brief.topic, brief.prompt)), _Record(head.hash))
+            if len(self._open) > MAX_OPEN:
+                del self._open[next(iter(self._open))]
+
+        def guessed(path: Path, token: int) -> None:
+            if len(record.guesses) < MAX_GUESSES:
+                draft = [*path.tokens[path.committed :], token]
+                record.guesses.append((path.guesses, path.committed, draft))
+
+        return guessed
+
+    def learn(self, lesson: Lesson) -> None:
+        with self._lock:
+            record = self._open.pop(hash((lesson.topic, lesson.tokens[: lesson.start])), None)
+        if record is None:
+            return
+        for depth, at, draft in list(record.guesses):
+            truth = list(lesson.tokens[at : at + len(draft)])
+            if truth[:-1] == draft[:-1]:
+                fate = _ACCEPTED if truth == draft else _REJECTED
+                self._graph.note(lesson, _anchor(lesson.topic, record.head, depth), fate)
+
+
+def _anchor(topic: Topic, head: str, depth: int) -> Anchor:
+    return Anchor(Kind.SURVIVAL_PROFILE, f"{topic.family} {head} {depth}")

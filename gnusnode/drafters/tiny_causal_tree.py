@@ -1,0 +1,36 @@
+"""The tiny causal tree (§24.9): two candidates at each place, given the path that leads there.
+
+The network keeps nothing of one branch when it is asked about another. The engine grows the tree
+likeliest first, and the scheduler buys a branch only where the cost curve pays for its row.
+"""
+
+from collections.abc import Sequence
+
+from gnusnode.drafters.drafter import Brief, Guess, Guesser, Path
+from gnusnode.drafters.heads.reading import Reading
+from gnusnode.drafters.heads.store import Heads
+from gnusnode.policy.decisions import MAX_BRANCHES, MAX_NEURAL_DEPTH
+from gnusnode.terms import DrafterName
+
+
+class TinyCausalTree:
+    name: DrafterName = "tiny_causal_tree"
+
+    def __init__(self, heads: Heads) -> None:
+        self._heads = heads
+
+    def open(self, brief: Brief) -> Guesser | None:
+        if not (head := self._heads.choose("tiny_causal_tree", brief)):
+            return None
+        reading = Reading(head, len(brief.prompt))
+
+        def guess(path: Path) -> Sequence[Guess]:
+            if path.hidden is None or path.guesses >= MAX_NEURAL_DEPTH:
+                return ()
+            choices = reading.choose(reading.predict(path), MAX_BRANCHES, path.rule)
+            return [
+                Guess(token, head.calibrated(share), MAX_BRANCHES * path.guesses + branch)
+                for branch, (token, share) in enumerate(choices)
+            ]
+
+        return guess

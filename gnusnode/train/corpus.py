@@ -1,0 +1,116 @@
+"""Samples, laid out as flat arrays for training, with the model's opinion of every choice."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gnusnode.drafters.heads.file import Tensors
+from gnusnode.drafters.heads.journal import Ints, Sample
+from gnusnode.drafters.heads.network import CUE, WINDOW
+from gnusnode.model.passes import Floats
+
+RUNNERS_UP = 7  # tokens that a choice teaches, beside the one that was chosen
+SOFTNESS = 0.6  # the share of a choice's weight that follows the model's own distribution
+
+Embed = Callable[[Ints], Floats]
+
+
+@dataclass(frozen=True, eq=False)
+class Corpus:
+    """A word is a token renumbered: the shortlist, then the other tokens here, then a blank."""
+
+    fixed: Tensors  # a head's untrained tensors, bar its calibration
+    vectors: Floats  # for each word
+    words: Ints  # all the texts, end to end, after a window of blanks
+    # The rest have a line for each free choice.
+    at: Ints  # its position in `words`
+    text_start: Ints
+    answer_start: Ints
+    hidden: np.ndarray[tuple[int, ...], np.dtype[np.float16]]
+    targets: Ints  # the chosen word, then the runners-up
+    weights: Floats  # of these; they sum to 1
+
+    @property
+    def shortlist(self) -> int:
+        return len(self.fixed["shortlist"])
+
+    @property
+    def blank(self) -> int:
+        return len(self.vectors) - 1
+
+
+def lay_out(samples: Sequence[Sample], embed: Embed, rank: int, shortlist: int) -> Corpus:
+    transcripts = [sample.transcript for sample in samples]
+    tokens = np.concatenate([each.tokens for each in transcripts])
+    starts = np.cumsum([0, *(len(each.tokens) for each in transcripts[:-1])])
+    choices = [len(each.free) for each in transcripts]
+    text_start = np.repeat(starts, choices)
+    at = text_start + np.concatenate([each.free for each in transcripts])
+    answer_start = text_start + np.repeat([each.start for each in transcripts], choices)
+
+    vocabulary, counts = _by_frequency(tokens, tokens[at], np.repeat(starts, choices))
+    shortlist = min(shortlist, len(vocabulary))
+    word_of = np.zeros(vocabulary.max() + 1, np.int32)
+    word_of[vocabulary] = np.arange(len(vocabulary))
+    rows = embed(vocabulary)
+    mean, basis = _principal_components(rows[:shortlist], counts[:shortlist], rank)
+    hidden = np.concatenate([sample.hidden for sample in samples])
+    glimpse = hidden[:: len(hidden) // 8192 + 1].astype(np.float32)
+    fixed = {
+        "shortlist": vocabulary[:shortlist],
+        "word.mean": mean,
+        "word.basis": basis,
+        "hidden.mean": glimpse.mean(axis=0),
+        "hidden.scale": 1 / (glimpse.std(axis=0) + 0.01),
+    }
+    vectors = np.vstack([(rows - mean) @ basis, np.zeros((1, rank), np.float32)])
+    margin = WINDOW + CUE
+    words = np.concatenate([np.full(margin, len(vocabulary), np.int32), word_of[tokens]])
+    places = ((each + margin).astype(np.int32) for each in (at, text_start, answer_start))
+    teaching = _ask_teacher(hidden, word_of[tokens[at]], rows, shortlist)
+    return Corpus(fixed, vectors, words, *places, hidden, *teaching)  # type: ignore[call-arg]
+
+
+def _by_frequency(tokens: Ints, chosen: Ints, text: Ints) -> tuple[Ints, Ints]:
+    """Every token, by the number of answers that chose it. Repeats within one can be copied."""
+    distinct = np.unique(np.stack([text, chosen]), axis=1)[1]
+    counts = np.bincount(distinct, minlength=tokens.max() + 1)
+    seen = np.unique(tokens)
+    order = seen[np.argsort(-counts[seen], kind="stable")]
+    return order, counts[order].astype(np.int32)
+
+
+def _principal_components(rows: Floats, counts: Ints, rank: int) -> tuple[Floats, Floats]:
+    """Common words count for more. The components are half whitened, and average a size of 1."""
+    weights = np.sqrt(counts + 1, dtype=np.float32)
+    weights /= weights.sum()
+    mean = weights @ rows
+    centred = rows - mean
+    variances, axes = np.linalg.eigh(centred.T * weights @ centred)
+    variances = np.maximum(variances[::-1][:rank], variances[-1] * 1e-4)
+    basis = axes[:, ::-1][:, :rank] * variances**-0.25
+    return mean, basis / np.sqrt(np.sqrt(variances).mean())
+
+
+def _ask_teacher(
+    hidden: np.ndarray, chosen: Ints, rows: Floats, shortlist: int
+) -> tuple[Ints, Floats]:
+    """The state that made a choice also gives the near misses, which teach far more than it."""
+    targets, weights = [], []
+    for begin in range(0, len(chosen), 1024):
+        states, own = hidden[begin : begin + 1024].astype(np.float32), chosen[begin : begin + 1024]
+        logits = states @ rows[:shortlist].T
+        lines = np.arange(len(own))
+        logits[lines[own < shortlist], own[own < shortlist]] = -np.inf
+        words, scores = [own], [(states * rows[own]).sum(axis=1)]
+        for _ in range(RUNNERS_UP):
+            words.append(best := logits.argmax(axis=1).astype(np.int32))
+            scores.append(logits[lines, best])
+            logits[lines, best] = -np.inf
+        soft = np.exp(np.stack(scores, axis=1) - np.max(scores, axis=0)[:, None])
+        soft *= SOFTNESS / soft.sum(axis=1, keepdims=True)
+        soft[:, 0] += 1 - SOFTNESS
+        targets.append(np.stack(words, axis=1))
+        weights.append(soft)
+    return np.concatenate(targets), np.concatenate(weights)

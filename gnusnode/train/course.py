@@ -1,0 +1,84 @@
+"""One run of `gnusnode train`. It loads the model for itself, so the node may serve meanwhile."""
+
+import hashlib
+import random
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import trio
+
+from gnusnode.config import Config
+from gnusnode.drafters.heads.file import HeadKind
+from gnusnode.drafters.heads.journal import Sample, Transcript
+from gnusnode.drafters.heads.store import Heads, tenant_folder
+from gnusnode.engine.engine import Engine
+from gnusnode.engine.role import role_of
+from gnusnode.errors import SettingError
+from gnusnode.home import Home
+from gnusnode.model.progress import Progress
+from gnusnode.node import open_engine
+from gnusnode.terms import DEFAULT_TENANT, Role
+from gnusnode.train.checkpoints import Checkpoints
+from gnusnode.train.distil import Distillery, Result
+from gnusnode.train.gather import answer_all, replay_all
+from gnusnode.train.requests import jobs_of, read_requests
+from gnusnode.train.starter import starter_requests
+
+GATHERING = 0.7  # of the time, at most. Heads are short of data sooner than of training
+
+
+@dataclass(frozen=True)
+class Traffic:
+    model: str  # the fingerprint of the one that answered
+    transcripts: Sequence[Transcript]
+
+
+@dataclass(frozen=True)
+class Course:
+    tenant: str
+    role: Role | None
+    drafters: Sequence[HeadKind]
+    seconds: float
+    files: Sequence[Path] = ()  # of requests; with none and no traffic, the starter requests
+    traffic: Traffic | None = None
+
+
+def train(home: Home, config: Config, course: Course, progress: Progress) -> Iterator[Result]:
+    if course.tenant not in {DEFAULT_TENANT, *config.tenants}:
+        raise SettingError(f"No tenant is named {course.tenant}. Configure it under `tenants`.")
+    deadline = time.monotonic() + course.seconds
+    heads, kept, samples = trio.run(_gather, home, config, course, progress)
+    distillery = Distillery(heads, course.tenant, course.role, kept, progress)
+    yield from distillery.run(samples, course.drafters, deadline - time.monotonic())
+    kept.clear()
+
+
+async def _gather(
+    home: Home, config: Config, course: Course, progress: Progress
+) -> tuple[Heads, Checkpoints, list[Sample]]:
+    lines = [line for path in course.files for line in read_requests(path)]
+    if not course.files and course.traffic is None:
+        lines = list(starter_requests())
+    # Time may run out before the requests do, so every kind must come early.
+    random.Random(0).shuffle(lines)
+    jobs = jobs_of(lines, config, course.tenant)
+    jobs = [job for job in jobs if course.role in (None, role_of(job))]
+    seconds, traffic = GATHERING * course.seconds, course.traffic
+    with tempfile.TemporaryDirectory() as scratch:
+        async with open_engine(Home(Path(scratch)), config) as engine:
+            heads = Heads(home, engine.model, config.heads)
+            folder = tenant_folder(home, course.tenant) / "training"
+            kept = Checkpoints(folder, _name(engine, course, [line for _, line in lines]))
+            if traffic is None:
+                return heads, kept, await answer_all(engine, jobs, seconds, kept, progress)
+            if traffic.model == engine.model.fingerprint.hex():
+                return heads, kept, await replay_all(engine, traffic.transcripts, seconds, progress)
+    raise SettingError("The node runs another model. Name the same one with --set model.name=NAME.")
+
+
+def _name(engine: Engine, course: Course, requests: Sequence[bytes]) -> str:
+    parts = [engine.model.fingerprint, str(course.role).encode(), *requests]
+    return hashlib.sha256(b"\n".join(parts)).hexdigest()[:16]

@@ -1,0 +1,110 @@
+"""Samples from the node's own model: its answers, with the hidden states that chose them."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import trio
+
+from gnusnode.drafters.heads.adoption import replay
+from gnusnode.drafters.heads.journal import Sample, Transcript
+from gnusnode.engine.engine import Engine
+from gnusnode.engine.job import Job
+from gnusnode.engine.prepare import prepare
+from gnusnode.engine.role import role_of
+from gnusnode.errors import BadRequest
+from gnusnode.model.progress import Progress
+from gnusnode.tenants import KEY_BYTES, Tenant
+from gnusnode.train.checkpoints import Checkpoints
+from gnusnode.vtg.lesson import Topic
+
+MAX_CHOICES = 250_000  # about 1 GB of hidden states while training, for the default model
+
+
+class Harvest:
+    """Samples so far. It is full when either its time or its room runs out."""
+
+    def __init__(self, stage: str, total: int, seconds: float, progress: Progress) -> None:
+        self.samples: dict[int, Sample] = {}
+        self._stage, self._total, self._progress = stage, total, progress
+        self._began, self._seconds = time.monotonic(), seconds
+        self._choices = 0
+
+    @property
+    def fullness(self) -> float:
+        spent = (time.monotonic() - self._began) / self._seconds
+        return max(spent, self._choices / MAX_CHOICES, len(self.samples) / max(self._total, 1))
+
+    def add(self, number: int, sample: Sample) -> None:
+        self.samples[number] = sample
+        self._choices += len(sample.hidden)
+        self._progress(self._stage, int(1000 * min(self.fullness, 0.999)), 1000)
+
+    def in_order(self) -> list[Sample]:
+        return [self.samples[number] for number in sorted(self.samples)]
+
+
+async def answer_all(
+    engine: Engine, jobs: Sequence[Job], seconds: float, kept: Checkpoints, progress: Progress
+) -> list[Sample]:
+    """Answer as many as there is time for. A request that the model cannot take is left out."""
+    harvest = Harvest("Answering requests", len(jobs), seconds, progress)
+    for number, job in enumerate(jobs):
+        if stored := kept.load(f"answer-{number}"):
+            topic = Topic(job.tenant, "", role_of(job))
+            transcript = Transcript(topic, stored["tokens"], int(stored["start"]), stored["free"])
+            harvest.add(number, Sample(transcript, stored["hidden"]))
+    if kept.load("answered"):  # more answers would spoil the weights that are half trained
+        return harvest.in_order()
+    waiting = (number for number in range(len(jobs)) if number not in harvest.samples)
+
+    async def work() -> None:
+        while harvest.fullness < 1 and (number := next(waiting, None)) is not None:
+            with suppress(BadRequest):
+                sample = await answer(engine, jobs[number])
+                kept.save(f"answer-{number}", _tensors(sample))
+                harvest.add(number, sample)
+
+    # Requests that run together share passes.
+    async with trio.open_nursery() as nursery:
+        for _ in range(engine.settings.slots):
+            nursery.start_soon(work)
+    kept.save("answered", {"count": np.array(len(harvest.samples))})
+    return harvest.in_order()
+
+
+async def replay_all(
+    engine: Engine, transcripts: Sequence[Transcript], seconds: float, progress: Progress
+) -> list[Sample]:
+    """The node's traffic is never written down, so this work is not kept."""
+    harvest = Harvest("Reading the node's answers", len(transcripts), seconds, progress)
+    for number, transcript in enumerate(transcripts):
+        if harvest.fullness < 1 and len(transcript.tokens) <= engine.model.runtime.context:
+            harvest.add(number, await replay(transcript, engine.states))
+    return harvest.in_order()
+
+
+async def answer(engine: Engine, job: Job) -> Sample:
+    tenant = Tenant(job.tenant, "private", bytes(KEY_BYTES))
+    request = prepare(job, engine.model, tenant, role=role_of(job)).request
+    async with engine.generate(replace(request, keep_hidden=True)) as generation:
+        async for _ in generation:
+            pass
+        generation.conclude({})  # the graph then speeds up the answers that follow
+    completion, start = generation.completion, len(request.prompt)
+    tokens = np.array([*request.prompt, *(token.id for token in completion.tokens)], np.int32)
+    free = sorted(completion.hidden)
+    transcript = Transcript(request.topic, tokens, start, start + np.array(free, np.int32))
+    return Sample(transcript, np.array([completion.hidden[at] for at in free], np.float16))
+
+
+def _tensors(sample: Sample) -> dict[str, np.ndarray]:
+    transcript = sample.transcript
+    return {
+        "tokens": transcript.tokens,
+        "start": np.array(transcript.start),
+        "free": transcript.free,
+        "hidden": sample.hidden,
+    }

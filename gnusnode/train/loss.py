@@ -1,0 +1,92 @@
+"""The networks on jax: their first weights, and how wrong they are on a batch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gnusnode.drafters.heads import network
+from gnusnode.drafters.heads.file import Label
+from gnusnode.drafters.heads.network import CUE, WINDOW, Array, Text
+from gnusnode.train.batches import Batch
+from gnusnode.train.corpus import Corpus
+
+Parameters = dict[str, Array]
+
+
+@dataclass
+class Learner:
+    """The training side of `network.Weights`."""
+
+    tensors: Mapping[str, Array]
+    noise: Array  # dropout's factors. Drawing them in jax would take as long as the products
+    used: int = 0
+
+    @property
+    def xp(self) -> Any:
+        return jnp
+
+    def __getitem__(self, name: str) -> Array:
+        return self.tensors[name]
+
+    def apply(self, name: str, x: Array) -> Array:
+        return (x.reshape(-1, x.shape[-1]) @ self[name].T).reshape(*x.shape[:-1], -1)
+
+    def thin(self, x: Array) -> Array:
+        self.used += x.shape[-1]
+        return x * self.noise[..., self.used - x.shape[-1] : self.used]
+
+
+def noise_width(label: Label) -> int:
+    """What a guess asks of `Learner.thin`: the inputs, and the middle of each feed-forward."""
+    sizes = network.matrices(label.shape, label.denoiser)
+    return sum(sizes[name][1] for name in ("state", "cue", "first.down", "second.down"))
+
+
+def first_weights(label: Label, corpus: Corpus, random: np.random.Generator) -> Parameters:
+    """It starts out knowing each word's frequency, and that a long match is worth copying."""
+    weights = {
+        name: random.normal(0, 0.5 * size[1] ** -0.5, size)
+        for name, size in network.matrices(label.shape, label.denoiser).items()
+    }
+    weights |= {
+        n: np.zeros(size) for n, size in network.tables(label.shape, label.denoiser).items()
+    }
+    weights["answer"] *= 0.2
+    weights["age.gain"] += 1
+    counts = np.bincount(corpus.targets[:, 0], minlength=corpus.shortlist)[: corpus.shortlist] + 1
+    weights["answer.bias"] = np.log(counts / counts.max()) / 2
+    weights["glance.clues"][:CUE] = weights["answer.clues"][:CUE] = [2.5, 1.5, 1, 0.5, 0.5, 0.5]
+    weights["answer.clues"][-5] = -3
+    return {name: weight.astype(np.float32) for name, weight in weights.items()}
+
+
+def loss(learner: Learner, batch: Batch, denoiser: bool) -> Array:
+    """Cross-entropy with the model's distribution. A word gets all the votes for it, in the
+    shortlist and in the text. Where it can get none, "something else" is the right answer.
+    """
+    vectors, shortlist = learner["vectors"], len(learner["words"])
+    position = jnp.arange(WINDOW)
+    visible = (position >= batch.opening[..., None]) & (position < batch.seen[..., None])
+    distance = jnp.maximum(batch.seen[..., None] - position, 1).astype(jnp.float32)
+    answered = position >= batch.answer[..., None]
+    cues = jnp.where(batch.cues == len(vectors) - 1, -1, batch.cues)
+    clues = network.find_clues(jnp, batch.text, cues, distance, answered)
+    text = Text(vectors[batch.text], clues, jnp.where(visible, 0.0, -1e4))
+    given = network.absorb(learner, batch.hidden), batch.age, vectors[batch.cues]
+    if denoiser:
+        logits = network.denoise(learner, *given, vectors[batch.fills], text)
+    else:
+        logits = network.predict(learner, *given, text)
+
+    votes = jnp.exp(logits - jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True)))
+    listed = batch.targets < shortlist
+    copies = (batch.text[:, None, None, CUE:] == batch.targets[..., None]) & visible[:, :, None]
+    won = listed * jnp.take_along_axis(votes, batch.targets * listed, axis=-1)
+    won += (copies * votes[:, :, None, shortlist:-1]).sum(axis=-1)
+    won = jnp.where(listed | copies.any(axis=-1), won, votes[..., -1:])
+    surprise = jnp.log(votes.sum(axis=-1, keepdims=True)) - jnp.log(won + 1e-20)
+    return (batch.weights * surprise).sum() / (batch.weights.sum() + 1e-6)

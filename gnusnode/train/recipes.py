@@ -1,0 +1,28 @@
+"""How each of the three networks is sized and taught."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from gnusnode.drafters.heads.file import HeadKind
+
+RANK = 320
+SHORTLIST = 3072
+
+
+@dataclass(frozen=True)
+class Recipe:
+    width: int
+    depths: tuple[float, ...]  # how often it practises a draft's 1st, 2nd... guess
+    share: float  # of the time for training
+    epochs: float  # it stops here, even with time to spare
+    rate: float = 2e-3
+    decay: float = 0.1
+    dropout: float = 0.15
+
+
+RECIPES: Mapping[HeadKind, Recipe] = {
+    "frozen_micro_mtp": Recipe(384, (0.6, 0.2, 0.12, 0.08), share=0.6, epochs=16),
+    # It starts from the MTP head where it can. A tree is only as good as its deeper levels.
+    "tiny_causal_tree": Recipe(384, (0.35, 0.3, 0.2, 0.15), share=0.2, epochs=4, rate=1e-3),
+    "micro_diffusion": Recipe(256, (0.7, 0.15, 0.1, 0.05), share=0.2, epochs=30),
+}

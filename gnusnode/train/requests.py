@@ -1,0 +1,51 @@
+"""Requests to distil from, as the jobs that the API would make of them."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from gnusnode.api import bodies
+from gnusnode.api.orders import Terms, chat_order, text_order
+from gnusnode.config import Config
+from gnusnode.engine.job import Job
+from gnusnode.errors import BadRequest, GnusError
+
+MAX_REQUESTS = 20_000
+MAX_ANSWER = 256  # tokens. Many short answers teach more than a few long ones
+
+
+def read_requests(path: Path) -> Iterator[tuple[str, bytes]]:
+    """Each line that is not blank, with its name for an error."""
+    try:
+        with open(path, "rb") as file:
+            for number, line in enumerate(file, 1):
+                if line.strip():
+                    yield f"{path}, line {number}", line
+    except OSError as error:
+        raise GnusError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def jobs_of(lines: Iterable[tuple[str, bytes]], config: Config, tenant: str) -> list[Job]:
+    """A line is a request's body, or holds one under `request`. It is greedy unless it says not."""
+    terms = Terms(tenant, config.api, replace(config.model, temperature=0))
+    jobs = []
+    for name, line in lines:
+        try:
+            jobs.append(_job(line, terms))
+        except BadRequest as error:
+            raise GnusError(f"{name}: {error}") from None
+        if len(jobs) == MAX_REQUESTS:
+            break
+    return jobs
+
+
+def _job(line: bytes, terms: Terms) -> Job:
+    given = bodies.read_json(line)
+    body = given.get("request", given)
+    text = json.dumps(body).encode()
+    if isinstance(body, dict) and "prompt" in body:
+        job = text_order(bodies.read_body(bodies.TextBody, text), terms).jobs[0]
+    else:
+        job = chat_order(bodies.read_body(bodies.ChatBody, text), terms).jobs[0]
+    return replace(job, stream=False, max_tokens=min(job.max_tokens or MAX_ANSWER, MAX_ANSWER))
