@@ -15,6 +15,7 @@ class Guess(NamedTuple):
     token: int
     chance: float  # the drafter's own estimate; calibration corrects it
     evidence: int  # which of a few dozen kinds of case this is; each is calibrated apart
+    predicted: bool = False  # it comes from the client's prediction
 
 
 @dataclass(frozen=True)

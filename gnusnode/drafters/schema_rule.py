@@ -53,6 +53,10 @@ class SchemaRule:
         self._check()
         return forced
 
+    def follow(self, tokens: list[int]) -> None:
+        """Move past tokens that are known to fit, the forced ones among them."""
+        self._matcher.consume_tokens(tokens)
+
     def rewind(self, tokens: int) -> None:
         self._matcher.rollback(tokens)
 

@@ -28,7 +28,7 @@ class Request:
     topic: Topic
     conversation: str
     prompt: tuple[int, ...]
-    sampling: Sampling = Sampling()  # noqa: RUF009 (frozen)
+    sampling: Sampling = Sampling()
     grammar: str | None = None  # in llguidance's format
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()

@@ -12,6 +12,7 @@ class CostCurve:
 
     rows: tuple[int, ...]
     ms: tuple[float, ...]
+    logits_ms: float = 0.0  # what a one-row pass saves if its next token is forced
 
     def __call__(self, rows: int) -> float:
         table = self._table
@@ -24,6 +25,12 @@ class CostCurve:
         """What one more row adds to a large pass."""
         middle = len(self.rows) // 2
         return (self.ms[-1] - self.ms[middle]) / (self.rows[-1] - self.rows[middle])
+
+    @cached_property
+    def break_even(self) -> float:
+        """The chance of survival below which no guess can pay for its row."""
+        step = self(1)
+        return min((self(rows) - step) / (rows - 1) for rows in range(2, self.rows[-1] + 1)) / step
 
     @cached_property
     def _table(self) -> list[float]:

@@ -32,8 +32,8 @@ class Account:
     tokens: int
     passes: int  # those that produced tokens, the prompt's included
     by_drafter: Mapping[DrafterName, Tally]
-    by_position: tuple[tuple[int, int], ...]  # (scheduled, accepted) for a draft's 1st, 2nd... guess
-    priced_ms: float  # the passes after the prompt's, each as if alone, on the cost curve
+    by_position: tuple[tuple[int, int], ...]  # (scheduled, accepted) for the 1st, 2nd... guess
+    priced_ms: float  # each pass as if alone, on the cost curve, less the prompt's own cost
     plain_ms: float  # plain decoding of the same tokens, priced the same way
 
 
@@ -45,4 +45,4 @@ class Outcome:
     account: Account
     verdicts: Mapping[VerifierName, bool]
     offsets: Mapping[DrafterName, float]  # `Calibration.offset` for this family, as it now stands
-    learn: bool  # if false, only metrics may use it
+    learn: bool  # if false, only metrics may use it: the request said so, or overrode the policy

@@ -19,7 +19,10 @@ class Link(NamedTuple):
 
 
 class Stop(NamedTuple):
-    """A position where the model has just chosen a token, so that a pass could begin."""
+    """A position where the model is about to choose a token, so that a pass could begin.
+
+    The first is the prompt's end. Its pass runs in any case, so it costs `costs(1)` less.
+    """
 
     rows: int  # what that pass must feed in any case: 1, and the tokens forced after it
     draft: tuple[Link, ...]  # unpruned, parents first. A right link skips one stop
@@ -29,7 +32,9 @@ class Stop(NamedTuple):
 class Trace:
     tenant: str
     situation: Situation
-    stops: tuple[Stop, ...]  # one for each free token but the last
+    stops: tuple[Stop, ...]  # one before each free token
     guess_ms: dict[DrafterName, float]  # the mean cost of asking each drafter once
     states: tuple[tuple[int, ...], ...]  # at each stop, salted hashes of the last 1, 2, 4, 8 tokens
     follows: tuple[int, ...]  # at each stop, a salted hash of the next token
+    general: tuple[Stop, ...] = ()  # the stops again with the general head, if a head drafted
+    ms: float = 0.0  # what making this trace cost

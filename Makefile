@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+# llama.cpp's vision tools are of no use here, and double its build.
+export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
+
+.PHONY: install run demo test lint lock
+
+install: .venv/installed
+
+run: install
+	$(BIN)/gnusnode run
+
+demo: install
+	$(BIN)/python -m gnusnode.bench.demo
+
+test: lint
+	$(BIN)/gnusnode model pull smollm2-135m
+	$(BIN)/pytest
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Pins whatever is installed in .venv. Upgrade there first.
+lock:
+	$(BIN)/python -m tests.drills.lock > constraints.txt
+
+.venv/installed: pyproject.toml constraints.txt setup.py $(wildcard gnusnode/model/kernels/*.[ch])
+	PYTHON=$(PYTHON) deploy/build-tools.sh
+	$(PYTHON) -m venv .venv
+	@echo "The first install compiles llama.cpp: about 7 minutes on 2 cores."
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,train]'
+	# libp2p brings obsolete stubs that would hide trio's own types from mypy.
+	rm -rf .venv/lib/*/site-packages/trio-stubs
+	touch $@

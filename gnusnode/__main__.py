@@ -1,0 +1,3 @@
+from gnusnode.cli.main import main
+
+main()

@@ -1,0 +1,39 @@
+"""The `gnusnode` command."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from gnusnode import __version__
+from gnusnode.cli import bench, model, policy, run, train
+from gnusnode.errors import first_fault
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (run.run, bench.bench):
+    app.command()(command)
+app.add_typer(model.app, name="model")
+app.add_typer(policy.app, name="policy")
+app.add_typer(train.app, name="train")
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Serve a small language model through the OpenAI API: faster, with the same answer."""
+    if version:
+        print(f"gnusnode {__version__}")
+        raise typer.Exit
+    from gnusnode.cli.logs import configure_logs
+
+    configure_logs()
+
+
+def main() -> None:
+    try:
+        app(prog_name="gnusnode")
+    except Exception as error:
+        if not (fault := first_fault(error)):
+            raise
+        sys.exit(f"gnusnode: {fault}")

@@ -1,0 +1,238 @@
+"""Reading the settings: flags beat `GNUSNODE_*` variables, which beat the home's `config.toml`."""
+
+import difflib
+import math
+import os
+import tomllib
+import types
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from pathlib import Path
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+import structlog
+
+from gnusnode.api.settings import ApiSettings
+from gnusnode.drafters.heads.settings import HeadSettings
+from gnusnode.engine.settings import EngineSettings
+from gnusnode.errors import SettingError
+from gnusnode.home import Home
+from gnusnode.model.settings import ModelSettings
+from gnusnode.policy.settings import PolicySettings
+from gnusnode.setting import Rule, setting
+from gnusnode.swarm.settings import SwarmSettings
+from gnusnode.tenants import TenantSettings
+from gnusnode.verifiers.settings import VerifySettings
+from gnusnode.vtg.settings import VtgSettings
+
+log = structlog.get_logger()
+
+FORMAT = 1
+PREFIX = "GNUSNODE_"
+NOT_SETTINGS = ("GNUSNODE_HOME", "GNUSNODE_CACHE")
+NAME = "NAME"  # stands in a key for any name that the operator chooses
+
+
+@dataclass(frozen=True)
+class LogSettings:
+    level: Literal["debug", "info", "warning", "error"] = setting(
+        "info", "The least that is logged."
+    )
+    format: Literal["text", "json"] = setting("text", "How lines are written to standard error.")
+
+
+@dataclass(frozen=True)
+class Config:
+    safe_mode: bool = setting(False, "Turn off speculation, learning and the swarm.")
+    model: ModelSettings = setting(ModelSettings(), "The model and how it runs.")
+    engine: EngineSettings = setting(EngineSettings(), "The queue and the prompt cache.")
+    api: ApiSettings = setting(ApiSettings(), "The socket, and who may use it.")
+    vtg: VtgSettings = setting(VtgSettings(), "The graph's shard.")
+    swarm: SwarmSettings = setting(SwarmSettings(), "Peers.")
+    tenants: Mapping[str, TenantSettings] = setting({}, "One table for each tenant.")
+    verify: VerifySettings = setting(VerifySettings(), "Roles and verifiers.")
+    heads: HeadSettings = setting(HeadSettings(), "Neural drafters.")
+    policy: PolicySettings = setting(PolicySettings(), "The speculation policy and its limits.")
+    log: LogSettings = setting(LogSettings(), "The log.")
+
+
+Key = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One setting, as it is declared."""
+
+    key: Key
+    kind: Any
+    default: Any
+    rule: Rule
+
+    def matches(self, key: Key) -> bool:
+        return len(key) == len(self.key) and all(
+            mine in (theirs, NAME) for mine, theirs in zip(self.key, key, strict=True)
+        )
+
+
+@dataclass(frozen=True)
+class Given:
+    """One value, as somebody wrote it."""
+
+    key: Key
+    value: Any
+    source: str
+    folder: Path  # where a relative path starts
+
+
+def load_config(home: Home, overrides: Sequence[str] = ()) -> Config:
+    known = list(entries())
+    values: dict[str, Any] = {}
+    for given in (*_from_file(home.config), *_from_environment(known), *_from_flags(overrides)):
+        entry = next((entry for entry in known if entry.matches(given.key)), None)
+        name = ".".join(given.key)
+        if entry is None:
+            hint = _nearest(name, (".".join(entry.key) for entry in known))
+            raise SettingError(f"{given.source}: there is no setting {name}. Did you mean {hint}?")
+        try:
+            value = _convert(given.value, entry.kind, entry.rule, given.folder)
+        except ValueError as error:
+            raise SettingError(f"{given.source}: {name} is {given.value!r}, but {error}.") from None
+        table = values
+        for part in given.key[:-1]:
+            table = table.setdefault(part, {})
+        table[given.key[-1]] = value
+    config: Config = _build(Config, values)
+    return config
+
+
+def entries(section: Any = Config, prefix: Key = ()) -> Iterator[Entry]:
+    kinds, defaults = get_type_hints(section), section()
+    for field in fields(section):
+        key, kind, default = (*prefix, field.name), kinds[field.name], getattr(defaults, field.name)
+        if get_origin(kind) is Mapping:
+            key, kind, default = (*key, NAME), get_args(kind)[1], None
+        if is_dataclass(kind):
+            yield from entries(kind, key)
+        else:
+            yield Entry(key, kind, default, field.metadata["rule"])
+
+
+def _build(kind: Any, value: Any) -> Any:
+    if get_origin(kind) is Mapping:
+        return {name: _build(get_args(kind)[1], item) for name, item in value.items()}
+    if isinstance(kind, type) and is_dataclass(kind):
+        kinds = get_type_hints(kind)
+        return kind(**{name: _build(kinds[name], item) for name, item in value.items()})
+    return value
+
+
+def _from_file(path: Path) -> Iterator[Given]:
+    try:
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    except OSError as error:
+        raise SettingError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise SettingError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise SettingError(f"{path} is not valid TOML: {error}.") from None
+    if (version := document.pop("format", FORMAT)) != FORMAT:
+        raise SettingError(f"{path} has format {version}; this gnusnode reads format {FORMAT}.")
+
+    def walk(table: dict[str, Any], prefix: Key) -> Iterator[Given]:
+        for name, value in table.items():
+            if prefix == ("tenants",) and value == {}:
+                value = {"public": False}  # A bare table still declares its tenant.
+            if isinstance(value, dict):
+                yield from walk(value, (*prefix, name))
+            else:
+                yield Given((*prefix, name), value, str(path), path.parent)
+
+    yield from walk(document, ())
+
+
+def _from_environment(known: list[Entry]) -> Iterator[Given]:
+    """`GNUSNODE_MODEL_THREADS`; or, with a chosen name, `GNUSNODE_TENANTS__ACME__KEY_FILE`."""
+    keys = {PREFIX + "_".join(entry.key).upper(): entry.key for entry in known}
+    for name, value in os.environ.items():
+        if not name.startswith(PREFIX) or name in NOT_SETTINGS:
+            continue
+        if name in keys or "__" in name:
+            key = keys.get(name) or tuple(name.removeprefix(PREFIX).lower().split("__"))
+            yield Given(key, value, name, Path.cwd())
+        else:
+            log.warning("ignoring unknown variable", name=name, nearest=_nearest(name, keys))
+
+
+def _from_flags(overrides: Sequence[str]) -> Iterator[Given]:
+    for override in overrides:
+        name, equals, value = override.partition("=")
+        if not equals:
+            raise SettingError(f"--set takes KEY=VALUE, as in model.threads=2, not {override!r}.")
+        yield Given(tuple(name.strip().split(".")), value, "--set", Path.cwd())
+
+
+def _convert(value: Any, kind: Any, rule: Rule, folder: Path) -> Any:
+    """A value of the declared type, from TOML or from text. A ValueError says what it must be."""
+    value = value.strip() if isinstance(value, str) else value
+    origin, options = get_origin(kind), get_args(kind)
+    if origin in (Union, types.UnionType):
+        return None if value == "" else _convert(value, options[0], rule, folder)
+    if origin is tuple:
+        # A command's arguments are kept exactly as they were written.
+        keep = options[0] is str
+        return tuple(
+            item if keep and isinstance(item, str) else _convert(item, options[0], rule, folder)
+            for item in _items(value)
+        )
+    if origin is Literal:
+        if value not in options:
+            nearest = _nearest(str(value), options)
+            raise ValueError(f"must be one of {', '.join(options)}; the nearest is {nearest}")
+        return value
+    if kind is bool:
+        return _flag(value)
+    if kind in (int, float):
+        return _number(value, kind, rule)
+    if not isinstance(value, str):
+        raise ValueError("must be text in quotes")
+    return folder / Path(value).expanduser() if kind is Path else value
+
+
+def _items(value: Any) -> list[Any]:
+    if isinstance(value, str) and value.startswith("["):
+        try:
+            value = tomllib.loads(f"items = {value}")["items"]
+        except tomllib.TOMLDecodeError:
+            raise ValueError('must be a list such as ["a", "b"], or a,b') from None
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    if not isinstance(value, list):
+        raise ValueError("must be a list")
+    return value
+
+
+def _flag(value: Any) -> bool:
+    word = str(value).lower()
+    if word not in ("true", "on", "yes", "1", "false", "off", "no", "0"):
+        raise ValueError("must be true or false")
+    return word in ("true", "on", "yes", "1")
+
+
+def _number(value: Any, kind: type[float], rule: Rule) -> float:
+    try:
+        number = kind(str(value))
+    except ValueError:
+        number = math.nan
+    if not -math.inf < number < math.inf:
+        raise ValueError("must be a whole number" if kind is int else "must be a number")
+    if rule.low is not None and number < rule.low:
+        raise ValueError(f"must be at least {rule.low}")
+    if rule.high is not None and number > rule.high:
+        raise ValueError(f"must be at most {rule.high}")
+    return number
+
+
+def _nearest(word: str, choices: Iterable[str]) -> str:
+    return difflib.get_close_matches(word, list(choices), n=1, cutoff=0)[0]

@@ -1,0 +1,84 @@
+"""Guess that text repeats: whatever followed the longest match in the request follows again."""
+
+from collections.abc import Callable, Sequence
+
+from gnusnode.drafters.drafter import Brief, Guess, Guesser, Path
+from gnusnode.terms import DrafterName
+
+# Match lengths, longest first, and how often an undisputed match of that length is right.
+CHANCES = {24: 0.97, 12: 0.9, 7: 0.8, 4: 0.65, 3: 0.55, 2: 0.45, 1: 0.28}
+LONGEST = max(CHANCES)
+PROMPT, ANSWER, PREDICTION = range(3)
+
+
+class Spellings(dict[int, int]):
+    """One token for all that differ only in case or a leading space.
+
+    A value that is copied from a sentence into quotes changes its first token in just that way.
+    """
+
+    def __init__(self, piece: Callable[[int], bytes]) -> None:
+        self._piece = piece
+        self._first: dict[bytes, int] = {}
+
+    def __missing__(self, token: int) -> int:
+        word = self._piece(token).removeprefix(b" ").lower()
+        self[token] = self._first.setdefault(word, token) if word.isalpha() else token
+        return self[token]
+
+
+class ContextLookup:
+    name: DrafterName = "context_lookup"
+
+    def __init__(self, piece: Callable[[int], bytes]) -> None:
+        self._spellings = Spellings(piece)
+
+    def open(self, brief: Brief) -> Guesser:
+        return Index(brief, self._spellings)
+
+
+class Index:
+    """What followed each run of tokens in one request, oldest first, with its source."""
+
+    def __init__(self, brief: Brief, spellings: Spellings) -> None:
+        self._spelling = spellings.__getitem__
+        self._followers: dict[tuple[int, ...], list[tuple[int, int]]] = {}
+        self._indexed = len(brief.prompt)
+        self._add(brief.prompt, 1, len(brief.prompt), PROMPT)
+        if brief.prediction:
+            foreseen = brief.prompt + brief.prediction
+            self._add(foreseen, len(brief.prompt), len(foreseen), PREDICTION)
+
+    def __call__(self, path: Path) -> list[Guess]:
+        if self._indexed < path.committed:
+            self._add(path.tokens, self._indexed, path.committed, ANSWER)
+            self._indexed = path.committed
+        tail = tuple(map(self._spelling, path.tokens[-LONGEST:]))
+        for length in CHANCES:
+            if length <= len(tail) and (followers := self._followers.get(tail[-length:])):
+                return _vote(followers[-8:], length)
+        return []
+
+    def _add(self, tokens: Sequence[int], start: int, end: int, source: int) -> None:
+        first = max(start - LONGEST, 0)
+        spelt = tuple(map(self._spelling, tokens[first:end]))
+        for at in range(start - first, end - first):
+            follower = (tokens[first + at], source)
+            for length in CHANCES:
+                if length <= at:
+                    self._followers.setdefault(spelt[at - length : at], []).append(follower)
+
+
+def _vote(followers: list[tuple[int, int]], length: int) -> list[Guess]:
+    """The commonest followers; among equals, the latest."""
+    votes: dict[int, int] = {}
+    sources: dict[int, int] = {}
+    for token, source in reversed(followers):
+        votes[token] = votes.get(token, 0) + 1
+        sources[token] = max(sources.get(token, PROMPT), source)
+    guesses = []
+    for token in sorted(votes, key=votes.__getitem__, reverse=True)[:2]:
+        chance = (1 - (1 - CHANCES[length]) ** votes[token] ** 0.5) * votes[token] / len(followers)
+        evidence = length * 6 + sources[token] * 2 + (len(votes) > 1)
+        guesses.append(Guess(token, chance, evidence, sources[token] == PREDICTION))
+    return guesses

@@ -1,0 +1,240 @@
+"""The engine's face to trio: requests in, pieces out, and lessons afterwards."""
+
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+from concurrent.futures import Future
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+import trio
+
+from gnusnode.drafters.drafter import Drafter
+from gnusnode.engine.generation import Generation, Verdicts
+from gnusnode.engine.grammars import Grammars
+from gnusnode.engine.queue import Queue
+from gnusnode.engine.request import Request
+from gnusnode.engine.sequence import Sequence
+from gnusnode.engine.settings import EngineSettings
+from gnusnode.engine.speculator import Speculator, situation_of
+from gnusnode.engine.step import Batch
+from gnusnode.engine.tracing import trace_of
+from gnusnode.engine.worker import Worker
+from gnusnode.errors import BadRequest, Unavailable
+from gnusnode.model.loading import Model
+from gnusnode.model.passes import Floats, Row
+from gnusnode.policy.calibration import Calibration
+from gnusnode.policy.costs import CostCurve
+from gnusnode.policy.governor import Governor
+from gnusnode.policy.outcome import Outcome
+from gnusnode.terms import DRAFTERS
+from gnusnode.vtg.lesson import Lesson, Topic
+
+T = TypeVar("T")
+
+
+class Engine:
+    def __init__(
+        self,
+        model: Model,
+        settings: EngineSettings,
+        *,
+        drafters: Iterable[Drafter],
+        governor: Governor,
+        calibration: Calibration,
+        costs: CostCurve,
+        learn: Callable[[Lesson], None],
+    ) -> None:
+        self.model = model
+        self.settings = settings
+        self.governor = governor
+        self.calibration = calibration
+        self.costs = costs
+        self.safe_mode = False  # no speculation and no learning, whatever a request asks
+        self.outcomes: list[Callable[[Outcome], None]] = []
+        self.lessons: list[Callable[[Lesson], None]] = []
+        self._learn = learn
+        self._grammars = Grammars(model)
+        self._speculator = Speculator(
+            tuple(drafters), governor, calibration, costs, model.stop_tokens
+        )
+        self._queue = Queue(settings.queue)
+        self._batch = Batch(model.runtime, self._speculator, self._queue, settings)
+        self._worker = Worker(self._batch, self._queue)
+        self._open = 0
+        self._idle = trio.Event()
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._work)
+            nursery.start_soon(trio.to_thread.run_sync, self._grammars.tokenizer)
+            try:
+                task_status.started()
+                await trio.sleep_forever()
+            finally:
+                self._worker.stop()
+
+    async def _work(self) -> None:
+        with trio.CancelScope(shield=True):  # A thread cannot be cancelled; it sees the stop flag.
+            await trio.to_thread.run_sync(self._worker.run, thread_name="model")
+
+    @property
+    def running(self) -> int:
+        return len(self._batch.running)
+
+    @property
+    def queued(self) -> int:
+        return len(self._queue)
+
+    @property
+    def idle(self) -> bool:
+        return not self._open
+
+    @property
+    def stalled(self) -> bool:
+        since = self._worker.busy_since
+        return since is not None and time.monotonic() - since > self.settings.stall_s
+
+    async def wait_idle(self) -> None:
+        await trio.lowlevel.checkpoint()
+        while self._open:
+            await self._idle.wait()
+
+    @asynccontextmanager
+    async def generate(self, request: Request) -> AsyncIterator[Generation]:
+        """Leaving the block drops whatever work is left."""
+        generation = Generation()
+        self._open += 1
+        try:
+            sequence = await self._submit(request, generation)
+            generation.conclude = partial(self._conclude, sequence, generation)
+            try:
+                yield generation
+            finally:
+                sequence.dropped = True
+                self._queue.remove(sequence)
+        finally:
+            self._open -= 1
+            if not self._open:
+                self._idle.set()
+                self._idle = trio.Event()
+
+    async def forget(self, tenant: str) -> None:
+        """Drop a tenant's cached prompts, once all that was learned before now has been stored."""
+        await self._between_passes(partial(self._batch.cache.forget, tenant))
+
+    async def states(self, topic: Topic, tokens: Iterable[int], start: int) -> Floats:
+        """The hidden state that chose each of `tokens[start:]`. It gives way to any request."""
+        while True:
+            await self.wait_idle()
+            states = await self._between_passes(partial(self._read, topic, list(tokens), start))
+            if states is not None:
+                return states
+
+    async def _submit(self, request: Request, generation: Generation) -> Sequence:
+        limit = self._limit(request)
+        request = replace(request, speculation=request.speculation or self.settings.speculation)
+        if self.safe_mode:
+            request = replace(request, speculation="off", learn=False)
+        build = partial(self._build, request, limit, generation)
+        sequence = await trio.to_thread.run_sync(build) if request.grammar else build()
+        if self._worker.stopping:
+            raise Unavailable("The node is stopping.")
+        self._queue.put(sequence, free_slots=self.settings.slots - self.running)
+        self._worker.wake()
+        return sequence
+
+    def _build(self, request: Request, limit: int, generation: Generation) -> Sequence:
+        grammar, tenant = request.grammar, request.topic.tenant
+        rule = self._grammars.start(grammar, tenant) if grammar else None
+        return Sequence(request, rule, limit, self.model, self._speculator, generation.deliver)
+
+    def _limit(self, request: Request) -> int:
+        """The most tokens that the answer may have."""
+        runtime, size = self.model.runtime, len(request.prompt)
+        if not size:
+            raise BadRequest("The prompt is empty.", param="prompt")
+        if size >= runtime.context:
+            raise BadRequest(
+                f"The prompt has {size} tokens, and the context holds {runtime.context} with the "
+                "answer. Shorten the prompt, or raise model.context.",
+                param="messages",
+                code="context_length_exceeded",
+            )
+        biased = tuple(token for token, _ in request.sampling.logit_bias)
+        for param, tokens in ("prompt", request.prompt + request.resume), ("logit_bias", biased):
+            if tokens and not 0 <= min(tokens) <= max(tokens) < runtime.vocab_size:
+                message = f"{param} has a token outside this model's 0 to {runtime.vocab_size - 1}."
+                raise BadRequest(message, param=param)
+        return min(request.max_tokens or runtime.context, runtime.context - size)
+
+    def _conclude(self, sequence: Sequence, generation: Generation, verdicts: Verdicts) -> None:
+        request, completion = sequence.request, generation.completion
+        topic, start = request.topic, len(request.prompt)
+        learn = request.learn and not request.resume  # A resumed start was never verified here.
+        drafters = completion.account.by_drafter
+        outcome = Outcome(
+            tenant=topic.tenant,
+            situation=situation_of(request),
+            policy_hash=completion.policy_hash,
+            account=completion.account,
+            verdicts=verdicts,
+            offsets={name: self.calibration.offset(topic.family, name) for name in drafters},
+            learn=learn and request.speculation == "on" and request.drafters == DRAFTERS,
+        )
+        for on_outcome in self.outcomes:
+            on_outcome(outcome)
+        if not learn:
+            return
+        lesson = Lesson(
+            topic=topic,
+            conversation=request.conversation,
+            tokens=tuple(sequence.tokens),
+            start=start,
+            forced=frozenset(start + index for index in sequence.output.forced),
+            shareable=all(verdicts.values()),
+            promotion=sequence.decisions.promotion,
+        )
+        self._worker.post(partial(self._study, sequence, lesson))
+        for on_lesson in self.lessons:
+            on_lesson(lesson)
+
+    def _study(self, sequence: Sequence, lesson: Lesson) -> None:
+        if sequence.request.speculation != "off" and self.governor.wants_trace():
+            self.governor.record(trace_of(sequence, self._speculator))
+        self._learn(lesson)
+
+    def _read(self, topic: Topic, tokens: list[int], start: int) -> Floats | None:
+        batch, chunk = self._batch, self.model.runtime.max_scored
+        slot = batch.cache.open(topic.tenant, tokens[: start - 1])
+        parts = [np.empty((0, self.model.runtime.hidden_size), np.float32)]
+        try:
+            for first in range(len(slot.tokens), len(tokens) - 1, chunk):
+                if batch.running or self.queued or self._worker.stopping:
+                    return None
+                places = range(first, min(first + chunk, len(tokens) - 1))
+                rows = [Row(tokens[at], at, (slot.id,), at >= start - 1) for at in places]
+                hidden = batch.run(rows, hidden=True).hidden
+                slot.tokens = tokens[: places.stop]
+                if hidden is not None:
+                    parts.append(hidden.copy())
+        finally:
+            batch.cache.close(slot)
+        return np.concatenate(parts)
+
+    async def _between_passes(self, chore: Callable[[], T]) -> T:
+        result, done = Future[T](), trio.Event()
+        token = trio.lowlevel.current_trio_token()
+
+        def run() -> None:
+            try:
+                result.set_result(chore())
+            except Exception as error:
+                result.set_exception(error)
+            token.run_sync_soon(done.set)
+
+        self._worker.post(run)
+        await done.wait()
+        return result.result()

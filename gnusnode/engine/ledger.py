@@ -1,0 +1,87 @@
+"""Counting what one request's passes cost and what its drafts gained."""
+
+import time
+from collections import Counter
+
+from gnusnode.engine.draft import Node
+from gnusnode.engine.output import Output
+from gnusnode.engine.request import Timings
+from gnusnode.policy.costs import CostCurve
+from gnusnode.policy.outcome import Account, Tally
+from gnusnode.terms import DRAFTERS, DrafterName
+
+
+class Clock:
+    def __init__(self) -> None:
+        self._arrived = self._began = time.perf_counter()
+        self._prompted: float | None = None
+
+    def begin(self) -> None:
+        self._began = time.perf_counter()
+
+    def produced(self, draft_s: float) -> None:
+        """A draft can ride on the prompt's pass, but the time that it took is decoding time."""
+        self._prompted = self._prompted or time.perf_counter() - draft_s
+
+    def stop(self) -> Timings:
+        now = time.perf_counter()
+        prompted = self._prompted or now
+        spans = self._began - self._arrived, prompted - self._began, now - prompted
+        return Timings(*(1000 * span for span in spans))
+
+
+class Ledger:
+    def __init__(self, costs: CostCurve) -> None:
+        self.passes = 0
+        self._costs = costs
+        self._priced_ms = 0.0
+        self._proposed = Counter[DrafterName]()
+        self._scheduled = Counter[DrafterName]()
+        self._by_position = Counter[tuple[int, bool]]()
+        self._predicted = Counter[bool]()
+
+    @property
+    def prediction(self) -> tuple[int, int]:
+        return self._predicted[True], self._predicted[False]
+
+    def enter(self, rows: int, scored: bool, drawn: list[Node], accepted: list[Node]) -> None:
+        """Record a pass that produced tokens. Of the prompt, `rows` counts only the last token."""
+        costs = self._costs
+        if self.passes:
+            self._priced_ms += costs(rows) - (0 if scored else costs.logits_ms)
+        else:
+            self._priced_ms += costs(rows) - costs(1)
+        self.passes += 1
+        depths: dict[object, int] = {}
+        for node in drawn:
+            depths[node] = depths.get(node.parent, -1) + 1
+            self._proposed[node.claim.drafter] += 1
+            if node.scheduled:
+                self._scheduled[node.claim.drafter] += 1
+                self._by_position[depths[node], node in accepted] += 1
+                self._predicted[node in accepted] += node.claim.guess.predicted
+
+    def close(self, output: Output) -> Account:
+        costs, seen = self._costs, self._by_position
+        accepted = Counter(token.drafter for token in output.tokens)
+        forced = Counter[DrafterName](schema_rule=accepted["schema_rule"])
+        proposed, scheduled = self._proposed + forced, self._scheduled + forced
+        by_drafter = {
+            name: Tally(
+                proposed[name],
+                scheduled[name],
+                accepted[name],
+                accepted[name] * costs(1) - scheduled[name] * costs.row_ms,
+            )
+            for name in DRAFTERS
+            if proposed[name]
+        }
+        positions = range(max((depth + 1 for depth, _ in seen), default=0))
+        return Account(
+            tokens=len(output.tokens),
+            passes=self.passes,
+            by_drafter=by_drafter,
+            by_position=tuple((seen[i, True] + seen[i, False], seen[i, True]) for i in positions),
+            priced_ms=self._priced_ms,
+            plain_ms=(len(output.ids) - 1) * costs(1) - len(output.forced - {0}) * costs.logits_ms,
+        )

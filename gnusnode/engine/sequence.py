@@ -1,0 +1,121 @@
+"""One request inside the engine: its answer so far, its drafting and its accounts."""
+
+from collections.abc import Callable, Iterator
+
+from gnusnode.drafters.schema_rule import SchemaRule
+from gnusnode.engine.cache import Slot
+from gnusnode.engine.draft import Drafting, Node, Stem
+from gnusnode.engine.ledger import Clock, Ledger
+from gnusnode.engine.output import Output
+from gnusnode.engine.request import Completion, Piece, Request, Timings
+from gnusnode.engine.sampling import Choice
+from gnusnode.engine.speculator import Speculator
+from gnusnode.model.loading import Model
+from gnusnode.model.passes import Floats, Scores
+from gnusnode.policy.outcome import Account
+from gnusnode.terms import DrafterName
+
+Update = Piece | Completion | Exception
+
+
+class Sequence:
+    def __init__(
+        self,
+        request: Request,
+        rule: SchemaRule | None,
+        limit: int,
+        model: Model,
+        speculator: Speculator,
+        deliver: Callable[[Update], None],
+    ) -> None:
+        self.request = request
+        self.rule = rule  # stays at the grammar's start
+        self.deliver = deliver
+        self.dropped = False  # set from any thread once nobody wants the answer
+        self.slot: Slot | None = None
+        self.output = Output(request, rule.copy() if rule else None, model, limit)
+        self.decisions = speculator.decide(request)
+        self.hidden: dict[int, Floats] = {}
+        self.keeps_hidden = False
+        self.clock = Clock()
+        self._model = model
+        self._speculator = speculator
+        self._policy_hash = speculator.governor.hash
+        self._speculates = request.speculation == "on" and model.runtime.can_rewind
+        self._runs_ahead = self._speculates and "schema_rule" in request.drafters
+        self.ledger = Ledger(speculator.costs)
+        self._cached_tokens = 0
+        self._drafting: Drafting | None = None
+
+    def start(self, slot: Slot) -> None:
+        """Take a slot: a first one, or another after the last was taken away."""
+        self.slot = slot
+        if self._drafting:
+            return
+        self.clock.begin()
+        self._cached_tokens = len(slot.tokens)
+        request, output = self.request, self.output
+        learn = request.learn and self._speculates
+        self._drafting = self._speculator.open(
+            request, self.decisions, self.rule, output.limit, learn=learn
+        )
+        self.keeps_hidden = request.keep_hidden or (
+            request.speculation != "off" and self._drafting.panel.neural
+        )
+        if request.resume:
+            output.resume(request.resume)
+            self.deliver(output.release())
+        if self._runs_ahead:
+            output.commit_forced()
+
+    @property
+    def tokens(self) -> list[int]:
+        return [*self.request.prompt, *self.output.ids]
+
+    @property
+    def unfed(self) -> int:
+        """Tokens that are final but not yet in the cache: the prompt's, the latest, forced ones."""
+        fed = len(self.slot.tokens) if self.slot else 0
+        return len(self.request.prompt) + len(self.output.ids) - fed
+
+    def draft(self, root: Stem) -> Iterator[Node]:
+        if not self._speculates or not self._drafting:
+            return iter(())
+        chosen = next(reversed(self.hidden), -1)
+        self._drafting.follow(self.output.ids, self.hidden.get(chosen), chosen)
+        # A branch takes cells that the sequence does not own, which a full context lacks.
+        roomy = len(self.tokens) + self.decisions.width < self._model.runtime.context
+        branches = self.decisions.branches if roomy else 1
+        return self._drafting.grow(root, self._speculator.costs.break_even, branches)
+
+    def choose(self, scores: Scores, line: int | None) -> Choice:
+        """The next token, from a line of the scores; a forced token needs none."""
+        if line is None:
+            return self.output.choose(None)
+        if self.keeps_hidden and scores.hidden is not None:
+            self.hidden[len(self.output.ids)] = scores.hidden[line].copy()
+        return self.output.choose(scores.logits[line])
+
+    def commit(self, choice: Choice, drafter: DrafterName | None) -> tuple[int, ...]:
+        """Make a token final, with those that it forces if the rule drafter may run ahead."""
+        before = len(self.output.ids)
+        self.output.commit(choice, drafter)
+        if self._runs_ahead:
+            self.output.commit_forced()
+        return tuple(self.output.ids[before:])
+
+    def complete(self, timings: Timings, shadow: Account | None) -> Completion:
+        output = self.output
+        assert output.reason is not None
+        return Completion(
+            text=output.text,
+            tokens=tuple(output.tokens),
+            reason=output.reason,
+            cached_tokens=self._cached_tokens,
+            prediction=self.ledger.prediction,
+            timings=timings,
+            account=self.ledger.close(output),
+            shadow=shadow,
+            policy_hash=self._policy_hash,
+            hidden=self.hidden if self.request.keep_hidden else {},
+        )

@@ -1,0 +1,17 @@
+"""The `engine.*` settings."""
+
+from dataclasses import dataclass
+
+from gnusnode.setting import setting
+from gnusnode.terms import Speculation
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    speculation: Speculation = setting("on", "Used where a request gives none.")
+    slots: int = setting(8, "Requests that share a pass.", 1, 16)
+    queue: int = setting(64, "Requests of one tenant that may wait for a slot.", 0, 4096)
+    cached_prefixes: int = setting(
+        16, "Prompts kept for reuse, in whatever part of `model.context` is free.", 0, 32
+    )
+    stall_s: float = setting(60.0, "A pass that takes longer makes the node unhealthy.", 0.1)

@@ -1,0 +1,193 @@
+"""The step: draft, schedule, verify, commit. Every running request shares its one model pass."""
+
+import heapq
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gnusnode.engine.cache import Cache, common_prefix
+from gnusnode.engine.draft import Node
+from gnusnode.engine.queue import Queue
+from gnusnode.engine.sequence import Sequence
+from gnusnode.engine.settings import EngineSettings
+from gnusnode.engine.speculator import Speculator
+from gnusnode.engine.tracing import shadow_of
+from gnusnode.engine.turn import Turn
+from gnusnode.errors import RequestError
+from gnusnode.model.passes import CacheFull, Row, Scores
+from gnusnode.model.runtime import Runtime
+from gnusnode.policy.scheduler import schedule
+
+# While others decode, prompts get this many rows of a pass, which bounds how long they wait.
+SHARED_PROMPT_ROWS = 48
+# A request is let in only if every running one has this many cells to grow into.
+HEADROOM = 32
+
+
+class Batch:
+    """The running requests, oldest first. It lives on the model's thread."""
+
+    def __init__(
+        self, runtime: Runtime, speculator: Speculator, queue: Queue, settings: EngineSettings
+    ) -> None:
+        self.running: list[Sequence] = []
+        self.cache = Cache(runtime, settings.cached_prefixes)
+        self._runtime = runtime
+        self._speculator = speculator
+        self._queue = queue
+        self._slots = settings.slots
+
+    def step(self) -> None:
+        self._admit()
+        if not (turns := self._deal()):
+            return
+        self._schedule(turns, self._draft(turns))
+        try:
+            row_s = self._verify(turns)
+        except CacheFull:
+            self._preempt(turns)
+        else:
+            self._commit(turns, row_s)
+
+    def abort(self, error: Exception) -> None:
+        """End every running request, and start again from an empty cache."""
+        for sequence in self.running:
+            sequence.deliver(error)
+        self.running.clear()
+        self.cache.clear()
+
+    def _admit(self) -> None:
+        for sequence in [sequence for sequence in self.running if sequence.dropped]:
+            self._retire(sequence)
+        while len(self.running) < self._slots and (next_up := self._queue.peek(self.running)):
+            if self.running and not self._fits([*self.running, next_up]):
+                break
+            self.running.append(next_up)
+            self._queue.remove(next_up)
+
+    def _fits(self, sequences: list[Sequence]) -> bool:
+        cells = 0
+        earlier: dict[str, list[list[int]]] = {}
+        for sequence in sequences:
+            tokens, kin = sequence.tokens, earlier.setdefault(sequence.request.topic.tenant, [])
+            shared = max((common_prefix(tokens, other) for other in kin), default=0)
+            cells += len(tokens) - shared + HEADROOM
+            kin.append(tokens)
+        return cells <= self._runtime.context
+
+    def _deal(self) -> list[Turn]:
+        """Share out the pass's rows: to those that decode, then to prompts in order of arrival."""
+        decoding = [s for s in self.running if s.ledger.passes and s.unfed < SHARED_PROMPT_ROWS]
+        prompting = [sequence for sequence in self.running if sequence not in decoding]
+        turns, room = [], self._runtime.max_rows
+        for sequence in decoding:
+            turns += self._turn(sequence, room - sum(turn.rows for turn in turns))
+        room -= sum(turn.rows for turn in turns)
+        room = min(room, SHARED_PROMPT_ROWS) if decoding else room
+        for sequence in prompting:
+            for turn in self._turn(sequence, room):
+                turns.append(turn)
+                room -= turn.rows
+        return turns
+
+    def _turn(self, sequence: Sequence, room: int) -> list[Turn]:
+        if room <= 0:
+            return []
+        with self._guard(sequence):
+            if sequence.slot is None:
+                # Opened only now, so that it can share what the prompt before it has just fed.
+                tenant = sequence.request.topic.tenant
+                sequence.start(self.cache.open(tenant, sequence.tokens[:-1]))
+            if sequence.slot and not sequence.output.reason:
+                return [Turn(sequence, sequence.slot, min(sequence.unfed, room))]
+            self._report(sequence)
+        return []
+
+    def _draft(self, turns: list[Turn]) -> Iterator[Node]:
+        """All requests' guesses, likeliest first. Each is made only when it is asked for."""
+        return heapq.merge(*(turn.bids() for turn in turns), key=lambda node: -node.survival)
+
+    def _schedule(self, turns: list[Turn], bids: Iterator[Node]) -> None:
+        runtime = self._runtime
+        rows, answers = sum(turn.rows for turn in turns), sum(turn.chooses for turn in turns)
+        if answers:
+            room = min(runtime.max_rows - rows, runtime.max_scored - answers)
+            costs = self._speculator.costs
+            for node in schedule(bids, costs, rows=rows, answers=answers, room=room):
+                node.scheduled = True
+
+    def _verify(self, turns: list[Turn]) -> float:
+        """Run the pass and let each request judge its draft. Returns the seconds for each row."""
+        rows: list[Row] = []
+        line = 0
+        for turn in turns:
+            if turn.forks:
+                turn.branch = self.cache.fork(turn.slot)
+            line = turn.lay_out(rows, line)
+        began = time.perf_counter()
+        scores = self.run(rows, hidden=any(turn.sequence.keeps_hidden for turn in turns))
+        row_s = (time.perf_counter() - began) / len(rows)
+        for turn in turns:
+            try:
+                turn.verify(scores)
+            except RequestError as error:
+                turn.sequence.deliver(error)
+                turn.sequence.dropped = True
+        return row_s
+
+    def run(self, rows: list[Row], *, hidden: bool) -> Scores:
+        """One model pass, for which kept prompts make way."""
+        while True:
+            try:
+                return self._runtime.run(rows, hidden)
+            except CacheFull:
+                if not self.cache.evict():
+                    raise
+
+    def _commit(self, turns: list[Turn], row_s: float) -> None:
+        for turn in turns:
+            sequence, slot = turn.sequence, turn.slot
+            if turn.branch is not None:
+                self.cache.join(slot, turn.branch, won=turn.branch_won)
+            fed = len(slot.tokens) + turn.rows + sum(node.rows for node in turn.accepted)
+            slot.tokens = sequence.tokens[:fed]
+            self.cache.settle(slot)
+            turn.book(row_s)
+            if turn.chooses and not sequence.dropped:
+                with self._guard(sequence):
+                    self._report(sequence)
+
+    def _report(self, sequence: Sequence) -> None:
+        output = sequence.output
+        if output.reason or sequence.request.stream:
+            sequence.deliver(output.release())
+        if output.reason:
+            timings = sequence.clock.stop()
+            shadow = shadow_of(sequence, self._speculator)
+            self._retire(sequence)
+            sequence.deliver(sequence.complete(timings, shadow))
+
+    def _preempt(self, turns: list[Turn]) -> None:
+        """Send the youngest request back to the queue. It will go on from where it is."""
+        for turn in turns:
+            if turn.branch is not None:
+                self.cache.join(turn.slot, turn.branch, won=False)
+        youngest = next(sequence for sequence in reversed(self.running) if sequence.slot)
+        self._queue.put_back(youngest)
+        self._retire(youngest)
+
+    def _retire(self, sequence: Sequence) -> None:
+        if sequence.slot:
+            self.cache.close(sequence.slot)
+        sequence.slot = None
+        if sequence in self.running:
+            self.running.remove(sequence)
+
+    @contextmanager
+    def _guard(self, sequence: Sequence) -> Iterator[None]:
+        """One request's fault ends that request alone."""
+        try:
+            yield
+        except RequestError as error:
+            self._retire(sequence)
+            sequence.deliver(error)

@@ -1,0 +1,141 @@
+"""All that one configuration makes, and what it tells the outside about itself."""
+
+from dataclasses import asdict
+
+import trio
+
+from gnusnode import __version__
+from gnusnode.api.control import Control, Json
+from gnusnode.api.metrics import Reading
+from gnusnode.config import Config
+from gnusnode.engine.job import Answerer
+from gnusnode.home import Home
+from gnusnode.model.loading import Model
+from gnusnode.parts.local import Local
+from gnusnode.parts.peers import Peers
+from gnusnode.policy.controls import policy_controls
+from gnusnode.swarm.graph_controls import graph_controls
+from gnusnode.swarm.head_controls import head_controls
+from gnusnode.swarm.identity import load_identity
+from gnusnode.swarm.profile import Profile
+from gnusnode.tenants import load_tenants
+from gnusnode.terms import DEFAULT_TENANT, MB, VERIFIERS
+from gnusnode.vtg.graph import Graph
+
+
+class Assembly:
+    def __init__(self, home: Home, config: Config, model: Model | None) -> None:
+        """It reads the home and may measure the model, so call it in a thread."""
+        self.home, self.config, self.model = home, config, model
+        self.identity = load_identity(home)
+        tenants = load_tenants(home, config.tenants, config.swarm.key_file)
+        fingerprint = model.fingerprint if model else None
+        self.graph = Graph(home.path / "vtg", config.vtg, fingerprint, tenants)
+        try:
+            node = self.identity.peer_id
+            self.local = Local.build(home, config, model, self.graph, node) if model else None
+        except BaseException:
+            self.graph.close()
+            raise
+        self.peers: Peers | None = None
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        try:
+            async with trio.open_nursery() as nursery:
+                await nursery.start(self.graph.run)
+                if self.local:
+                    await nursery.start(self.local.run)
+                if not (self.config.swarm.alone or self.config.safe_mode):
+                    self.peers = Peers(
+                        self.home, self.config, self.identity, self.graph, self.local, self.profile
+                    )
+                    await nursery.start(self.peers.run)
+                task_status.started()
+        finally:
+            self.graph.close()
+
+    @property
+    def answerer(self) -> Answerer | None:
+        return self.peers.router if self.peers else self.local.desk if self.local else None
+
+    @property
+    def stalled(self) -> bool:
+        return self.local is not None and self.local.engine.stalled
+
+    def trouble(self) -> str | None:
+        return "Decoding has stalled." if self.stalled else None
+
+    def profile(self) -> Profile:
+        config = self.config
+        if not self.local:
+            return Profile(hot_vtg_budget_mb=int(config.vtg.budget_mb))
+        engine, model = self.local.engine, self.local.engine.model
+        return Profile(
+            supports_micro_speculation=model.runtime.can_rewind and not config.safe_mode,
+            active_model_budget_mb=config.model.budget_mb or -(-model.size_bytes // MB),
+            hot_vtg_budget_mb=int(config.vtg.budget_mb),
+            drafter_backends=self.local.drafters,
+            max_spec_depth=config.policy.max_depth,
+            max_branch_factor=config.policy.max_branches,
+            verification_modes=("target_model", *VERIFIERS),
+            model=model.name[-64:],
+            fingerprint=model.fingerprint.hex(),
+            kernels=model.runtime.kernels,
+            context=model.runtime.context,
+            roles=self.local.desk.roles,
+            device_class=engine.governor.device_class,
+            serves_others=config.swarm.serve_others,
+            slots=config.engine.slots,
+            load=engine.running + engine.queued,
+        )
+
+    def status(self) -> Json:
+        status: Json = {
+            "version": __version__,
+            "peer_id": self.identity.peer_id,
+            "safe_mode": self.config.safe_mode,
+            "profile": asdict(self.profile()),
+            "vtg": asdict(self.graph.stats()),
+            "addresses": [],
+            "peers": [],
+            "events": {"sent": 0, "received": 0},
+            "exact": None,
+            "model": None,
+            "engine": None,
+            "policy": None,
+        }
+        if self.local:
+            status |= self.local.status()
+        return status | self.peers.swarm.status() if self.peers else status
+
+    def controls(self) -> Control:
+        controls, local = graph_controls(self.graph), self.local
+        if local is None:
+            return controls
+
+        async def forget(arguments: Json) -> Json:
+            await local.forget(arguments.get("tenant", DEFAULT_TENANT))
+            return await controls["vtg/forget"](arguments)
+
+        return {
+            **controls,
+            **policy_controls(local.engine.governor),
+            **head_controls(local.heads, local.journal, self.peers.heads if self.peers else None),
+            "vtg/forget": forget,
+        }
+
+    def readings(self) -> list[Reading]:
+        stats = self.graph.stats
+        readings = [
+            Reading("vtg_edges", "Edges in use.", lambda: stats().edges),
+            Reading("vtg_bytes", "The shard's size on disk.", lambda: stats().bytes),
+            Reading("vtg_budget_bytes", "The shard's budget.", lambda: stats().budget_bytes),
+            Reading("disk_written_bytes", "By the shard.", lambda: stats().written_bytes, True),
+        ]
+        if self.local:
+            engine = self.local.engine
+            readings += [
+                Reading("running_requests", "Requests that have a slot.", lambda: engine.running),
+                Reading("queued_requests", "Requests that wait for one.", lambda: engine.queued),
+            ]
+        return readings + self.peers.readings() if self.peers else readings

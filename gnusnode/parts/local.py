@@ -1,0 +1,133 @@
+"""Everything that answers a request on this device: the model, its drafters and its verifiers."""
+
+from dataclasses import asdict, dataclass
+
+import trio
+
+from gnusnode.api.control import Json
+from gnusnode.config import Config
+from gnusnode.drafters.context_lookup import ContextLookup
+from gnusnode.drafters.frozen_micro_mtp import FrozenMicroMtp
+from gnusnode.drafters.heads.journal import Journal
+from gnusnode.drafters.heads.store import Heads
+from gnusnode.drafters.micro_diffusion import MicroDiffusion
+from gnusnode.drafters.tiny_causal_tree import TinyCausalTree
+from gnusnode.drafters.vtg_lookup import VtgLookup
+from gnusnode.engine.desk import Desk
+from gnusnode.engine.engine import Engine
+from gnusnode.engine.measure import load_costs
+from gnusnode.home import Home, Record, set_aside
+from gnusnode.model.loading import Model
+from gnusnode.policy.calibration import Calibration
+from gnusnode.policy.governor import Governor
+from gnusnode.terms import DRAFTERS, MB, DrafterName
+from gnusnode.vtg.graph import Graph
+
+CALIBRATION_FORMAT = 1
+CALIBRATION_SAVE_S = 1800
+
+
+@dataclass(frozen=True)
+class Local:
+    engine: Engine
+    desk: Desk
+    heads: Heads
+    journal: Journal
+    calibration_file: Record
+
+    @classmethod
+    def build(cls, home: Home, config: Config, model: Model, graph: Graph, node: str) -> "Local":
+        """It may measure the model, so call it in a thread."""
+        costs = load_costs(model, home.path / "costs.json")
+        governor = Governor(
+            home.path,
+            config.policy,
+            costs,
+            model_mb=model.size_bytes // MB,
+            vtg_mb=config.vtg.budget_mb,
+            signer=node,
+        )
+        heads, journal = Heads(home, model, config.heads), Journal(config.heads.journal_tokens)
+        calibration_file = Record(home.path / "calibration.json", CALIBRATION_FORMAT)
+        engine = Engine(
+            model,
+            config.engine,
+            drafters=[
+                ContextLookup(model.tokenizer.piece),
+                VtgLookup(graph, model.runtime.vocab_size),
+                FrozenMicroMtp(heads, graph),
+                TinyCausalTree(heads),
+                MicroDiffusion(heads, graph, model.tokenizer),
+            ],
+            governor=governor,
+            calibration=_restore(calibration_file),
+            costs=costs,
+            learn=graph.learn,
+        )
+        engine.safe_mode = config.safe_mode
+        engine.outcomes.append(governor.observe)
+        engine.lessons.append(journal.keep)
+        desk = Desk(engine, graph.tenants, config.verify, node)
+        return cls(engine, desk, heads, journal, calibration_file)
+
+    @property
+    def drafters(self) -> tuple[DrafterName, ...]:
+        """Those that are really loaded."""
+        loaded = {"schema_rule", "context_lookup", "vtg_lookup"} | self.heads.loaded
+        return tuple(name for name in DRAFTERS if name in loaded)
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        engine = self.engine
+        async with trio.open_nursery() as nursery:
+            await nursery.start(engine.run)
+            await nursery.start(self.desk.run)
+            if not engine.safe_mode:
+                await nursery.start(engine.governor.run, lambda: engine.idle, engine.wait_idle)
+            nursery.start_soon(self._keep_calibration)
+            task_status.started()
+
+    def status(self) -> Json:
+        engine, model = self.engine, self.engine.model
+        runtime = model.runtime
+        return {
+            "exact": runtime.exact,
+            "model": {
+                "name": model.name,
+                "bytes": model.size_bytes,
+                "context": runtime.context,
+                "threads": runtime.threads,
+                "kernels": runtime.kernels,
+                "fallback": runtime.fallback,
+            },
+            "engine": {
+                "running": engine.running,
+                "queued": engine.queued,
+                "speculation": engine.settings.speculation,
+                "costs": asdict(engine.costs),
+            },
+            "policy": engine.governor.status(),
+        }
+
+    async def forget(self, tenant: str) -> None:
+        await self.engine.forget(tenant)
+        self.engine.governor.forget(tenant)
+        self.journal.forget(tenant)
+        await trio.to_thread.run_sync(self.heads.forget, tenant)
+
+    async def _keep_calibration(self) -> None:
+        saved = self.engine.calibration.dump()
+        while True:
+            try:
+                await trio.sleep(CALIBRATION_SAVE_S)
+            finally:
+                if (now := self.engine.calibration.dump()) != saved:
+                    saved = now if self.calibration_file.write(now) else saved
+
+
+def _restore(record: Record) -> Calibration:
+    try:
+        stored = record.read()
+        return Calibration.restore(stored) if stored else Calibration()
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        set_aside(record.path, repr(error))
+        return Calibration()

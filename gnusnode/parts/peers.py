@@ -1,0 +1,73 @@
+"""Everything that talks to other nodes, joined to the local parts."""
+
+from collections.abc import Callable
+
+import trio
+
+from gnusnode.api.metrics import Reading
+from gnusnode.config import Config
+from gnusnode.drafters.heads.adoption import Adoption
+from gnusnode.engine.review import Reviewer
+from gnusnode.home import Home
+from gnusnode.parts.local import Local
+from gnusnode.swarm.heads import HeadExchange
+from gnusnode.swarm.identity import Identity
+from gnusnode.swarm.policy import PolicyGossip
+from gnusnode.swarm.profile import Profile
+from gnusnode.swarm.router import Router
+from gnusnode.swarm.swarm import Swarm
+from gnusnode.swarm.sync import Sync
+from gnusnode.vtg.graph import Graph
+
+
+class Peers:
+    def __init__(
+        self,
+        home: Home,
+        config: Config,
+        identity: Identity,
+        graph: Graph,
+        local: Local | None,
+        profile: Callable[[], Profile],
+    ) -> None:
+        self.heads: HeadExchange | None = None
+        if local is None:
+            self.swarm = Swarm(home, config.swarm, identity, graph.tenants, profile)
+            network, reviewer = self.swarm.network, Reviewer(config.verify)
+            self.router = Router(None, network, config.swarm, profile, reviewer)
+            self.sync = Sync(network, graph, profile=profile)
+            self._tasks = [reviewer.run]
+            return
+        engine, desk = local.engine, local.desk
+        seed, exact = engine.calibration.seed, engine.model.runtime.exact
+        self.swarm = Swarm(home, config.swarm, identity, graph.tenants, profile, seed)
+        network = self.swarm.network
+        self.router = Router(desk, network, config.swarm, profile, desk.reviewer, exact=exact)
+        self.sync = Sync(
+            network,
+            graph,
+            wait_idle=engine.wait_idle,
+            profile=profile,
+            policy_hash=lambda: engine.governor.hash,
+        )
+        adoption = Adoption(local.heads, local.journal, engine.states)
+        self.heads = HeadExchange(network, local.heads, adoption)
+        self._tasks = [self.heads.run, PolicyGossip(network, engine.governor.lineage).run]
+        engine.outcomes.append(self.swarm.observe)
+        if config.verify.judge == "peer":
+            desk.judge.peers = self.router.answer_elsewhere
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        async with trio.open_nursery() as nursery:
+            for run in (self.swarm.run, self.router.run, self.sync.run, *self._tasks):
+                await nursery.start(run)
+            task_status.started()
+
+    def readings(self) -> list[Reading]:
+        meter, network = self.swarm.meter, self.swarm.network
+        return [
+            Reading("peers", "Members that this node knows.", lambda: len(network.members())),
+            Reading("last_sync_timestamp_seconds", "0 if never.", lambda: self.sync.last_pull or 0),
+            Reading("network_sent_bytes", "To peers.", lambda: meter.sent, counter=True),
+            Reading("network_received_bytes", "From peers.", lambda: meter.received, counter=True),
+        ]

@@ -1,0 +1,123 @@
+"""From a drafter's own estimate to a calibrated chance of acceptance, learned as the node runs.
+
+The model is an online logistic regression. A claim's log-odds are its drafter's estimate plus one
+learned offset for each of its features. Features live at three levels, so that a new family
+starts from what the node knows, and one odd request corrects itself without misleading others.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from gnusnode.terms import DrafterName
+
+MAX_FAMILIES = 256
+# An offset moves by error / precision. Precision grows with evidence, up to a ceiling that keeps
+# the offset able to follow a change.
+START_PRECISION, MAX_PRECISION = 6.0, 100.0
+REQUEST_PRECISION = 3.0
+
+
+def sigmoid(odds: float) -> float:
+    return 0.5 + 0.5 * math.tanh(odds / 2)
+
+
+def log_odds(chance: float) -> float:
+    chance = min(max(chance, 0.002), 0.998)
+    return math.log(chance / (1 - chance))
+
+
+@dataclass(slots=True)
+class Offset:
+    value: float = 0.0
+    precision: float = START_PRECISION
+
+    def learn(self, chance: float, accepted: bool) -> None:
+        self.precision = min(self.precision + chance * (1 - chance), MAX_PRECISION)
+        self.value += (accepted - chance) / self.precision
+
+
+class Table(dict[str, Offset]):
+    def __missing__(self, feature: str) -> Offset:
+        return self.setdefault(feature, Offset())
+
+
+class Calibration:
+    def __init__(self) -> None:
+        self._node = Table()
+        self._families: dict[str, Table] = {}
+
+    def open(self, family: str, *, sampled: bool, learn: bool) -> "Estimator":
+        """The view of one request. Unless it may learn, what it finds out stays with it."""
+        table = self._families.get(family, Table())
+        if learn:
+            self._keep(family, table)
+        return Estimator(self._node, table, sampled, learn)
+
+    def offset(self, family: str, drafter: DrafterName) -> float:
+        """How much better than usual a drafter does on a family, in log-odds."""
+        return self._families.get(family, Table()).get(drafter, Offset()).value
+
+    def seed(self, family: str, drafter: DrafterName, offset: float) -> None:
+        """Start from what peers found, unless this node has evidence of its own."""
+        if family in self._families or len(self._families) < MAX_FAMILIES:
+            known = self._families.setdefault(family, Table())[drafter]
+            if known.precision == START_PRECISION:
+                known.value = min(max(offset, -2.0), 2.0)
+
+    def dump(self) -> dict[str, Any]:
+        def plain(table: Table) -> dict[str, tuple[float, float]]:
+            return {
+                feature: (round(offset.value, 3), round(offset.precision, 2))
+                for feature, offset in list(table.items())
+                if offset != Offset()
+            }
+
+        families = {name: plain(table) for name, table in list(self._families.items())}
+        return {"node": plain(self._node), "families": families}
+
+    @classmethod
+    def restore(cls, dumped: dict[str, Any]) -> "Calibration":
+        def table(plain: dict[str, tuple[float, float]]) -> Table:
+            return Table({key: Offset(float(a), float(b)) for key, (a, b) in plain.items()})
+
+        calibration = cls()
+        calibration._node = table(dumped["node"])
+        calibration._families = {name: table(one) for name, one in dumped["families"].items()}
+        return calibration
+
+    def _keep(self, family: str, table: Table) -> None:
+        self._families.pop(family, None)
+        self._families[family] = table
+        if len(self._families) > MAX_FAMILIES:
+            del self._families[next(iter(self._families))]
+
+
+@dataclass(slots=True)
+class Estimate:
+    odds: float
+    offsets: list[Offset]  # those that may learn from its fate
+
+    def learn(self, accepted: bool) -> None:
+        chance = sigmoid(self.odds)
+        for offset in self.offsets:
+            offset.learn(chance, accepted)
+
+
+class Estimator:
+    def __init__(self, node: Table, family: Table, sampled: bool, learn: bool) -> None:
+        self._node, self._family, self._learn = node, family, learn
+        self._request: dict[str, Offset] = {}
+        # Sampling rejects far more than greedy decoding does, so the two are calibrated apart.
+        self._mode = "~" if sampled else ""
+
+    def estimate(self, drafter: DrafterName, chance: float, features: list[str]) -> Estimate:
+        name = drafter + self._mode
+        if name not in self._request:
+            self._request[name] = Offset(precision=REQUEST_PRECISION)
+        offsets = [self._request[name], self._node[name], self._family[name]]
+        for feature in features:
+            key = f"{name} {feature}"
+            offsets += self._node[key], self._family[key]
+        odds = log_odds(chance) + sum([offset.value for offset in offsets])
+        return Estimate(odds, offsets if self._learn else offsets[:1])

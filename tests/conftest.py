@@ -1,0 +1,58 @@
+"""Fixtures that are real: the 135M model, and daemons that run it."""
+
+from contextlib import ExitStack
+from dataclasses import asdict
+
+import pytest
+
+from gnusnode.engine.measure import FORMAT, cost_key
+from gnusnode.home import Record
+from gnusnode.model.loading import load_model
+from gnusnode.model.settings import ModelSettings
+from tests.daemons import Daemon
+from tests.engine.engines import COSTS
+
+
+@pytest.fixture(scope="session")
+def model():
+    """Shared by many tests, so leave its KV cache empty."""
+    loaded = load_model(ModelSettings(name="smollm2-135m", threads=1, context=2048))
+    yield loaded
+    loaded.runtime.close()
+
+
+@pytest.fixture(scope="session")
+def model_file(model):
+    return model.path
+
+
+@pytest.fixture(scope="session")
+def new_home(tmp_path_factory, model):
+    """Makes homes with a fixed cost curve, so that what is drafted does not hang on timing."""
+
+    def make():
+        home = tmp_path_factory.mktemp("home")
+        Record(home / "costs.json", FORMAT).write({"for": cost_key(model)} | asdict(COSTS))
+        return home
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def daemon(new_home):
+    """One lone daemon for every test that can share it."""
+    with Daemon(new_home()) as running:
+        yield running
+
+
+@pytest.fixture
+def start_daemon(new_home):
+    """`start_daemon({"vtg.flush_s": 1}, "--listen", LOOPBACK)`; stopped when the test ends."""
+    with ExitStack() as stack:
+
+        def start(settings=None, *flags, home=None, env=None, wait=True):
+            started = Daemon(home or new_home(), settings, *flags, env=env).start(wait=wait)
+            stack.callback(started.stop)
+            return started
+
+        yield start

@@ -1,0 +1,55 @@
+from typing import NamedTuple
+
+import pytest
+
+from gnusnode.policy.costs import CostCurve
+from gnusnode.policy.scheduler import PATIENCE, schedule
+
+CPU = CostCurve((1, 2, 32), (10.0, 12.0, 72.0))
+STEEP = CostCurve((1, 2, 32), (10.0, 17.0, 227.0))
+FLAT = CostCurve((1, 2, 32), (10.0, 10.01, 10.31))
+
+
+class Bid(NamedTuple):
+    survival: float
+    rows: int = 1
+    rollback_weight: float = 1.0
+
+
+def chain(chance, **fields):
+    return [Bid(chance**depth, **fields) for depth in range(1, 32)]
+
+
+def kept(bids, costs, room=32):
+    return len(schedule(bids, costs, rows=1, answers=1, room=room))
+
+
+@pytest.mark.parametrize("costs", [CPU, STEEP, FLAT])
+@pytest.mark.parametrize("chance", [0.1, 0.5, 0.8, 0.97])
+def test_the_prefix_has_the_most_expected_tokens_a_millisecond(costs, chance):
+    bids = chain(chance)
+    rates = [(1 + sum(bid.survival for bid in bids[:n])) / costs(1 + n) for n in range(32)]
+    assert kept(bids, costs) == rates.index(max(rates))
+
+
+def test_a_guess_that_cannot_pay_is_not_scheduled():
+    assert kept([Bid(CPU.break_even - 0.01)], CPU) == 0
+    assert kept([Bid(CPU.break_even + 0.01)], CPU) == 1
+
+
+def test_forced_tokens_are_a_risk_only_behind_a_doubtful_guess():
+    assert kept([Bid(0.95, rows=9)], CPU) == 1
+    assert kept([Bid(0.4, rows=9)], CPU) == 0
+
+
+def test_a_heavier_rollback_weight_shortens_the_draft():
+    assert kept(chain(0.8, rollback_weight=3), CPU) < kept(chain(0.8), CPU)
+
+
+def test_the_room_in_the_pass_is_never_exceeded():
+    assert kept(chain(0.99, rows=2), FLAT, room=7) == 3
+
+
+def test_guesses_are_drawn_only_while_they_may_pay():
+    bids = iter(chain(0.5))
+    assert kept(bids, CPU) + PATIENCE + len(list(bids)) == 31
