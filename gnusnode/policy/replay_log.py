@@ -1,0 +1,97 @@
+"""Recent traces, in memory only. Any thread may use the log."""
+
+import random
+import threading
+from collections import Counter, deque
+from dataclasses import replace
+from itertools import zip_longest
+
+from gnusnode.policy.device import Device
+from gnusnode.policy.fitness import MAX_STOPS, Exercise
+from gnusnode.policy.pause import Pause, carry_on
+from gnusnode.policy.trace import Trace
+from gnusnode.policy.trial_shard import TrialShards
+
+MAX_WAITING = 32  # traces that wait for an idle moment
+MAX_TRAINING, MAX_HELD_BACK = 96, 48
+BATCH = 8  # exercises behind one ballot
+
+FULL_ENOUGH = 48  # until then every answer is traced
+TRACING_SHARE = 0.01  # of the time spent decoding
+MAX_CREDIT_MS = 100.0
+
+HELD_BACK_SHARE = 1 / 3
+_GOLDEN = 0.6180339887  # its multiples spread evenly, whatever the period of the traffic
+
+
+class ReplayLog:
+    def __init__(self, device: Device) -> None:
+        self.training: tuple[Exercise, ...] = ()
+        self.held_back: tuple[Exercise, ...] = ()  # never behind a ballot
+        self.entered = 0  # exercises ever
+        self._device = device
+        self._waiting: deque[Trace] = deque(maxlen=MAX_WAITING)
+        self._shards = TrialShards(device)
+        self._credit_ms = 0.0
+        self._lock = threading.Lock()
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    def wants_trace(self) -> bool:
+        size = len(self.training) + len(self.held_back) + self.waiting
+        return self.waiting < MAX_WAITING and (size < FULL_ENOUGH or self._credit_ms > 0)
+
+    def served(self, ms: float) -> None:
+        """Decoding earns the time that tracing spends."""
+        with self._lock:
+            self._credit_ms = min(self._credit_ms + TRACING_SHARE * ms, MAX_CREDIT_MS)
+
+    def record(self, trace: Trace) -> None:
+        with self._lock:
+            self._credit_ms = max(self._credit_ms - trace.ms, -10 * MAX_CREDIT_MS)
+            if len(trace.stops) > 1:
+                stops, general = trace.stops[:MAX_STOPS], trace.general[:MAX_STOPS]
+                self._waiting.append(replace(trace, stops=stops, general=general))
+
+    def digest(self, pause: Pause = carry_on) -> None:
+        """Turn the oldest waiting trace into an exercise."""
+        with self._lock:
+            if not self._waiting:
+                return
+            trace, shards = self._waiting[0], self._shards
+        exercise = Exercise.of(trace, self._device.costs, shards, pause)
+        with self._lock:
+            if not self._waiting or self._waiting[0] is not trace:
+                return  # it was forgotten meanwhile
+            self._waiting.popleft()
+            self.entered += 1
+            if self.entered * _GOLDEN % 1 < HELD_BACK_SHARE:
+                self.held_back = _with(self.held_back, exercise, MAX_HELD_BACK)
+            else:
+                self.training = _with(self.training, exercise, MAX_TRAINING)
+
+    def batch(self, chance: random.Random) -> list[Exercise]:
+        """A sample of the training exercises, in which families take turns."""
+        training = self.training
+        families: dict[str, list[Exercise]] = {}
+        for exercise in chance.sample(training, len(training)):
+            families.setdefault(exercise.situation.family, []).append(exercise)
+        return [one for turn in zip_longest(*families.values()) for one in turn if one][:BATCH]
+
+    def forget(self, tenant: str) -> None:
+        with self._lock:
+            self._waiting = deque((t for t in self._waiting if t.tenant != tenant), MAX_WAITING)
+            self.training = tuple(one for one in self.training if one.tenant != tenant)
+            self.held_back = tuple(one for one in self.held_back if one.tenant != tenant)
+            self._shards = TrialShards(self._device)
+
+
+def _with(kept: tuple[Exercise, ...], new: Exercise, limit: int) -> tuple[Exercise, ...]:
+    """The largest family gives up its oldest, so that a flood of one kind leaves the others."""
+    exercises = [*kept, new]
+    if len(exercises) > limit:
+        sizes = Counter(one.situation.family for one in exercises)
+        exercises.remove(max(exercises, key=lambda one: sizes[one.situation.family]))
+    return tuple(exercises)

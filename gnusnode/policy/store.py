@@ -1,0 +1,78 @@
+"""What a node keeps of its policies across restarts. Traces are never stored."""
+
+from base64 import b64decode, b64encode
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from gnusnode.home import Record, set_aside
+from gnusnode.policy.eggroll import Ballot
+from gnusnode.policy.history import Mark
+from gnusnode.policy.lineage import Candidate
+from gnusnode.policy.matrices import Policy
+
+FORMAT = 1
+FILE = "policy.json"
+
+
+@dataclass(frozen=True)
+class Saved:
+    start: Policy
+    active: Policy
+    good: Policy
+    earlier: tuple[Policy, ...]
+    pinned: bool
+    candidate: Candidate
+    history: tuple[Mark, ...]
+
+
+def load(folder: Path, start: Policy) -> Saved:
+    """What was saved; or a new beginning, if nothing was or the operator chose another start."""
+    if stored := Record(folder / FILE, FORMAT).read():
+        try:
+            if (saved := _parse(stored)).start == start:
+                return saved
+        except (KeyError, TypeError, ValueError) as error:
+            set_aside(folder / FILE, repr(error))
+    return Saved(start, start, start, (), False, Candidate(start), ())
+
+
+def save(folder: Path, saved: Saved) -> None:
+    ballots = saved.candidate.ballots
+    Record(folder / FILE, FORMAT).write(
+        {
+            "start": _text(saved.start.data),
+            "active": _text(saved.active.data),
+            "good": _text(saved.good.data),
+            "earlier": [_text(policy.data) for policy in saved.earlier],
+            "pinned": saved.pinned,
+            "parent": _text(saved.candidate.parent.data),
+            "ballots": [[one.signer, one.votes, _text(one.proof)] for one in ballots],
+            "history": [asdict(mark) for mark in saved.history],
+        }
+    )
+
+
+def _parse(stored: dict[str, Any]) -> Saved:
+    parent = _policy(stored["parent"])
+    ballots = tuple(
+        Ballot(parent.hash, str(signer), tuple(votes), b64decode(proof))
+        for signer, votes, proof in stored["ballots"]
+    )
+    return Saved(
+        start=_policy(stored["start"]),
+        active=_policy(stored["active"]),
+        good=_policy(stored["good"]),
+        earlier=tuple(_policy(text) for text in stored["earlier"]),
+        pinned=bool(stored["pinned"]),
+        candidate=Candidate(parent, ballots),
+        history=tuple(Mark(**mark) for mark in stored["history"]),
+    )
+
+
+def _text(data: bytes) -> str:
+    return b64encode(data).decode()
+
+
+def _policy(text: str) -> Policy:
+    return Policy(b64decode(text, validate=True))
