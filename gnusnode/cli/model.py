@@ -11,6 +11,8 @@ from gnusnode.model.progress import Progress
 from gnusnode.model.settings import ModelSettings
 from gnusnode.terms import MB
 
+_DEFAULT = ModelSettings().name
+
 app = typer.Typer(help="Manage the cache of models, which all homes share.", no_args_is_help=True)
 
 Name = Annotated[
@@ -19,7 +21,7 @@ Name = Annotated[
 
 
 @app.command()
-def pull(name: Name = ModelSettings().name) -> None:
+def pull(name: Name = _DEFAULT) -> None:
     """Fetch and convert a model, or check the one in the cache. Prints its file."""
     from gnusnode.model import store
 

@@ -55,7 +55,7 @@ def convert(folder: Path, target: Path, recipe: Recipe, progress: Progress = unr
         _write_tensors(writer, _plan(folder, config, recipe), progress)
     except KeyError as error:
         raise ModelError(f"The checkpoint in {folder} does not define {error}.") from None
-    except (SafetensorError, TypeError, ValueError) as error:
+    except (SafetensorError, ArithmeticError, AttributeError, TypeError, ValueError) as error:
         raise ModelError(f"The checkpoint in {folder} is damaged: {error}") from None
     finally:
         writer.close()

@@ -78,7 +78,7 @@ class Snapshot:
 
 def look_up(source: Repository) -> Snapshot:
     with _explained(source.id):
-        info = huggingface_hub.model_info(
+        info = huggingface_hub.HfApi().model_info(
             source.id, revision=source.revision, timeout=_LOOKUP_TIMEOUT_S
         )
     if not re.fullmatch("[0-9a-f]{40}", info.sha or ""):

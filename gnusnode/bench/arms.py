@@ -1,0 +1,96 @@
+"""The things that a benchmark compares."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+from gnusnode.bench.client import Reply
+from gnusnode.bench.lab import Lab
+from gnusnode.bench.workload import BenchError, Json
+
+Ask = Callable[[Json], Reply]
+
+
+@dataclass(frozen=True)
+class Session:
+    """A server in the state from which every run of its arm starts."""
+
+    ask: Ask
+    pid: int | None = None
+    start_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    open: Callable[[], AbstractContextManager[Session]]
+    clients: int = 1
+    rival: bool = False
+    families: frozenset[str] | None = None  # the only ones that it is asked
+
+
+@dataclass(frozen=True)
+class _Setup:
+    warm: bool = False
+    gnus: Json = field(default_factory=dict)
+    settings: tuple[str, ...] = ()
+
+
+_OFF = {"speculation": "off"}
+_STOCK = "model.kernels=stock"
+_LOOKUPS = ["schema_rule", "context_lookup", "vtg_lookup"]
+_SETUPS = {
+    "uncached": _Setup(gnus=_OFF, settings=(_STOCK, "engine.cached_prefixes=0")),
+    "stock": _Setup(gnus=_OFF, settings=(_STOCK,)),
+    "plain": _Setup(gnus=_OFF),
+    "rules": _Setup(gnus={"drafters": _LOOKUPS[:1]}),
+    "context": _Setup(gnus={"drafters": _LOOKUPS[:2]}),
+    "cold": _Setup(),
+    "graph": _Setup(warm=True, gnus={"drafters": _LOOKUPS}),
+    "warm": _Setup(warm=True),
+    "shadow": _Setup(warm=True, gnus={"speculation": "shadow"}),
+    "newcomer": _Setup(warm=True),
+    "clients": _Setup(warm=True),
+}
+# Each of these arms adds one thing to the arm before it.
+SPLIT = {
+    "uncached": "",
+    "stock": "Prompt cache",
+    "plain": "Kernels",
+    "rules": "Rules",
+    "context": "Context",
+    "graph": "Graph, policy",
+    "warm": "Heads",
+}
+
+
+def arm_names(text: str) -> list[str]:
+    """From a list with commas, in which `split` stands for all of `SPLIT`."""
+    asked = set(text.replace(",", " ").split())
+    if "split" in asked:
+        asked = asked - {"split"} | set(SPLIT)
+    if not asked or not asked <= set(_SETUPS):
+        raise BenchError(f"--arms takes some of {', '.join(_SETUPS)} or split, not {text!r}.")
+    return [name for name in _SETUPS if name in asked]
+
+
+def needs_warming(names: Sequence[str]) -> bool:
+    return any(_SETUPS[name].warm for name in names)
+
+
+def own_arm(lab: Lab, name: str, clients: int = 4) -> Arm:
+    return Arm(name, partial(_session, lab, name), clients if name == "clients" else 1)
+
+
+@contextmanager
+def _session(lab: Lab, name: str) -> Iterator[Session]:
+    setup = _SETUPS[name]
+
+    def ask(body: Json) -> Reply:
+        gnus = (body.get("gnus") or {}) | {"speculation": "on", "learn": False} | setup.gnus
+        return node.client.ask(body | {"gnus": gnus})
+
+    fresh = partial(lab.node, warm=setup.warm, settings=setup.settings)
+    with lab.newcomer() if name == "newcomer" else fresh() as node:
+        yield Session(ask, node.pid, node.start_s)

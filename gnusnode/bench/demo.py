@@ -1,0 +1,78 @@
+"""`python -m gnusnode.bench.demo`: one node works, a fresh one joins it, and starts out faster."""
+
+import argparse
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from statistics import median
+
+from gnusnode.bench import sample
+from gnusnode.bench.arms import own_arm
+from gnusnode.bench.figures import Series, gain, quotients, tabulate
+from gnusnode.bench.lab import SYNC_S, Lab
+from gnusnode.bench.measure import Trial
+from gnusnode.bench.workload import Case, first_of_each
+from gnusnode.errors import GnusError
+from gnusnode.model import store
+from gnusnode.model.settings import ModelSettings
+
+_NODES = {
+    "cold": "a fresh node, alone",
+    "warm": "the node that did the work",
+    "newcomer": f"a fresh node, {SYNC_S:.0f} s after joining it",
+}
+
+
+def demonstrate(model: str, settings: Sequence[str], limit: int | None) -> None:
+    work, questions = _structured(sample.warming(), limit), _structured(sample.measured(), limit)
+    print(f"Getting {model}.", flush=True)
+    store.resolve(model)
+    with tempfile.TemporaryDirectory(prefix="gnus-") as folder:
+        lab = Lab(model, settings, Path(folder))
+        print(f"One node answers {len(work)} fault reports and spoken commands.", flush=True)
+        lab.warm(work, _dots)
+        runs = []
+        for arm, description in _NODES.items():
+            print(f"Asking {len(questions)} new ones of {description}.", flush=True)
+            runs.append(Trial(questions, progress=_dots).run(own_arm(lab, arm), arm))
+    for family, arms in tabulate(runs).items():
+        print(f"\n{family:38} tokens a pass   decode ms   time saved: priced   wall")
+        print(*_lines(arms), sep="\n")
+
+
+def _structured(cases: Sequence[Case], limit: int | None) -> list[Case]:
+    return [case for case in first_of_each(cases, limit) if case.family in ("extract", "toolcall")]
+
+
+def _dots(stage: str, done: int, total: int) -> None:
+    print(".", end="\n" if done == total else "", flush=True)
+
+
+def _lines(arms: Mapping[str, Series]) -> list[str]:
+    cold = arms["cold"]
+    lines = []
+    for arm, series in arms.items():
+        per_pass = median(quotients(series.tokens, series.counted("passes")))
+        priced = gain(series.priced_ms, cold.priced_ms) or 0
+        wall = gain(series.decode_ms, cold.decode_ms) or 0
+        figures = f"{per_pass:13.2f} {median(series.decode_ms):11.0f} {priced:20.0%} {wall:6.0%}"
+        lines.append(f"  {_NODES[arm]:36} {figures}")
+    same, total = arms["newcomer"].same_as(cold)
+    return [*lines, f"  The newcomer gave the lone node's answer to {same} of {total}."]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=ModelSettings().name)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--limit", type=int, help="requests of each family")
+    options = parser.parse_args()
+    try:
+        demonstrate(options.model, options.set, options.limit)
+    except GnusError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

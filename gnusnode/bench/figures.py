@@ -1,0 +1,108 @@
+"""From samples to the figures of the report."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from gnusnode.bench.results import Run, Sample
+
+
+@dataclass(frozen=True)
+class Ratio:
+    value: float
+    clear: bool  # every run of one side beat every run of the other
+
+    @classmethod
+    def of(cls, above: Sequence[float], below: Sequence[float]) -> "Ratio | None":
+        if not (above and below and median(above) and median(below)):
+            return None
+        apart = min(above) > max(below) or max(above) < min(below)
+        return cls(median(above) / median(below), apart)
+
+    def __str__(self) -> str:
+        return f"{'' if self.clear else '~'}{self.value:.2f}x"
+
+
+@dataclass(frozen=True)
+class Series:
+    """One arm on one family. Each list of figures has one for each run."""
+
+    runs: tuple[tuple[Sample, ...], ...]
+
+    def mean(self, measure: Callable[[Sample], float]) -> list[float]:
+        return [sum(map(measure, run)) / len(run) for run in self.runs]
+
+    def counted(self, key: str) -> list[float]:
+        """The mean of a number in the responses' `gnus` objects."""
+        return self.mean(lambda sample: (sample.gnus or {}).get(key, 0))
+
+    @property
+    def wall_ms(self) -> list[float]:
+        return self.mean(lambda sample: sample.wall_ms)
+
+    @property
+    def decode_ms(self) -> list[float]:
+        return self.mean(lambda sample: sample.decode_ms)
+
+    @property
+    def first_token_ms(self) -> list[float]:
+        return self.mean(lambda sample: sample.wall_ms - sample.decode_ms)
+
+    @property
+    def tokens(self) -> list[float]:
+        return self.mean(lambda sample: sample.tokens)
+
+    @property
+    def tokens_per_s(self) -> list[float]:
+        return quotients([1000 * tokens for tokens in self.tokens], self.decode_ms)
+
+    @property
+    def wall_ms_per_token(self) -> list[float]:
+        return quotients(self.wall_ms, self.tokens)
+
+    @property
+    def priced_ms(self) -> list[float]:
+        """The decode passes on the cost curve; in shadow mode, those that were predicted."""
+
+        def price(sample: Sample) -> float:
+            gnus = sample.gnus or {}
+            return float((gnus.get("shadow") or {}).get("predicted_ms", gnus.get("priced_ms", 0)))
+
+        return self.mean(price)
+
+    @property
+    def right(self) -> tuple[int, int]:
+        """How many answers of the first run were right, of how many that could be judged."""
+        verdicts = [sample.right for sample in self.runs[0] if sample.right is not None]
+        return sum(verdicts), len(verdicts)
+
+    def same_as(self, other: "Series") -> tuple[int, int]:
+        """How many prompts got the other's first answer in every run, of how many in common."""
+        theirs = {(sample.id, sample.prompt): sample.answer for sample in other.runs[0]}
+        ours: dict[tuple[str, str], set[str]] = {}
+        for sample in (sample for run in self.runs for sample in run):
+            ours.setdefault((sample.id, sample.prompt), set()).add(sample.answer)
+        common = ours.keys() & theirs.keys()
+        return sum(ours[key] == {theirs[key]} for key in common), len(common)
+
+
+def tabulate(runs: Sequence[Run]) -> dict[str, dict[str, Series]]:
+    """By family, then by arm. A prompt that any arm refused counts for none."""
+    refused = {sample.prompt for run in runs for sample in run.samples if sample.refusal}
+    table: dict[str, dict[str, Series]] = {}
+    for run in runs:
+        answered = [sample for sample in run.samples if sample.prompt not in refused]
+        for family in dict.fromkeys(sample.family for sample in answered):
+            arms = table.setdefault(family, {})
+            earlier = arms[run.arm].runs if run.arm in arms else ()
+            arms[run.arm] = Series((*earlier, tuple(s for s in answered if s.family == family)))
+    return table
+
+
+def quotients(above: Iterable[float], below: Iterable[float]) -> list[float]:
+    return [a / b if b else 0.0 for a, b in zip(above, below, strict=True)]
+
+
+def gain(times: Sequence[float], cold: Sequence[float]) -> float | None:
+    """The share of a cold node's time that is saved."""
+    return 1 - median(times) / median(cold) if median(cold) else None

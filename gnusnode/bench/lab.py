@@ -1,0 +1,154 @@
+"""Throwaway nodes that differ only in what they have learned."""
+
+import secrets
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from gnusnode.bench.client import Refused
+from gnusnode.bench.process import Server, serving
+from gnusnode.bench.workload import BenchError, Case, digest, mixed
+from gnusnode.home import Home, Record, replace_file
+from gnusnode.model import store
+from gnusnode.model.progress import Progress
+
+LOOPBACK = "/ip4/127.0.0.1/tcp/0"
+SYNC_S = 10.0
+KEPT_SNAPSHOTS = 4
+
+_JOIN_S = 60
+_WARMING_CLIENTS = 4
+_KEY = "bench.key"
+# What a node measures about its device. Nodes share them, so that their passes have one price.
+_MEASURED = ("costs.json", "kernels.json")
+_NOT_COPIED = shutil.ignore_patterns("config.toml", "*.sock", *_MEASURED)
+
+
+class Lab:
+    """Starts each node on a fresh home, with the same model and settings."""
+
+    def __init__(self, model: str, settings: Sequence[str], snapshot: Path) -> None:
+        """`settings` are KEY=VALUE. `snapshot` is the warm home, of which nodes get copies."""
+        self._model = model
+        self._settings = tuple(settings)
+        self.snapshot = snapshot.absolute()
+        self._served = Record(self.snapshot / "warmed.json", 1)
+        self._measured: dict[tuple[str, ...], Mapping[str, bytes]] = {}
+
+    @property
+    def served(self) -> set[str]:
+        """The digests of the prompts that the snapshot has learned from."""
+        return set((self._served.read() or {}).get("prompts", ()))
+
+    def warm(self, cases: Sequence[Case], progress: Progress) -> None:
+        """Have the snapshot answer those that it has not answered yet."""
+        served = self.served
+        new = [case for case in mixed(cases) if case.prompt_digest not in served]
+        if not new:
+            return
+
+        def learn(case: Case) -> None:
+            try:
+                node.client.ask(case.request | {"temperature": 0})
+            except Refused as error:
+                raise BenchError(f"The node refused {case.id}: {error}") from None
+            served.add(case.prompt_digest)
+
+        progress("Warming", 0, len(new))
+        try:
+            with self._running(self.snapshot, ()) as node, clients(_WARMING_CLIENTS) as pool:
+                for done, _ in enumerate(pool.map(learn, new), 1):
+                    progress("Warming", done, len(new))
+        finally:
+            self._served.write({"prompts": sorted(served)})
+
+    @contextmanager
+    def node(
+        self, *, warm: bool, settings: tuple[str, ...] = (), flags: Sequence[str] = ()
+    ) -> Iterator[Server]:
+        with tempfile.TemporaryDirectory(prefix="gnus-") as folder:
+            home = Path(folder)
+            if warm:
+                with Home(self.snapshot).lock():
+                    shutil.copytree(self.snapshot, home, ignore=_NOT_COPIED, dirs_exist_ok=True)
+            device = tuple(setting for setting in settings if setting.startswith("model."))
+            for name, contents in self._measured.get(device, {}).items():
+                (home / name).write_bytes(contents)
+            with self._running(home, settings, flags) as server:
+                self._measured.setdefault(device, _read_measured(home))
+                yield server
+
+    @contextmanager
+    def newcomer(self) -> Iterator[Server]:
+        """A fresh node that has had `SYNC_S` with a warm one, which has left again."""
+        with ExitStack() as staying:
+            with self.node(warm=True, flags=["--listen", LOOPBACK]) as elder:
+                address = elder.client.get("/gnus/v1/status")["addresses"][0]
+                node = staying.enter_context(self.node(warm=False, flags=["--bootstrap", address]))
+                _wait_for_a_peer(node)
+                time.sleep(SYNC_S)
+            yield node
+
+    @contextmanager
+    def _running(
+        self, home: Path, settings: Sequence[str], flags: Sequence[str] = ()
+    ) -> Iterator[Server]:
+        command = [sys.executable, "-m", "gnusnode", "run", "--home", str(home), *flags]
+        for setting in f"swarm.key_file={self._key_file()}", *self._settings, *settings:
+            command += ["--set", setting]
+        with serving([*command, "--model", self._model], Home(home).socket) as server:
+            yield server
+
+    def _key_file(self) -> Path:
+        """States are hashed with the swarm's key, so the key belongs to the snapshot."""
+        key = self.snapshot / _KEY
+        if not key.exists():
+            with Home(self.snapshot).lock():
+                replace_file(key, secrets.token_hex(32).encode())
+        return key
+
+
+def kept_snapshot(model: Path, settings: Sequence[str], warm: Sequence[Case]) -> Path:
+    """Where the cache keeps the warm home for this model, these settings and these requests."""
+    learning = sorted(setting for setting in settings if not setting.startswith("model.threads="))
+    name = digest([store.fingerprint(model).hex(), learning, [case.request for case in warm]])
+    snapshot = store.cache_folder() / "bench" / name
+    try:
+        snapshot.mkdir(mode=0o700, parents=True, exist_ok=True)
+        snapshot.touch()
+        others = [folder for folder in snapshot.parent.iterdir() if folder != snapshot]
+        others.sort(key=lambda folder: folder.stat().st_mtime, reverse=True)
+        for folder in others[KEPT_SNAPSHOTS - 1 :]:
+            shutil.rmtree(folder)
+    except OSError as error:
+        raise BenchError(
+            f"Cannot use {error.filename}: {error.strerror}. Try --snapshot."
+        ) from None
+    return snapshot
+
+
+@contextmanager
+def clients(count: int) -> Iterator[ThreadPoolExecutor]:
+    """Threads that drop the requests still waiting as soon as one fails, or on Ctrl-C."""
+    pool = ThreadPoolExecutor(count)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _read_measured(home: Path) -> Mapping[str, bytes]:
+    return {name: (home / name).read_bytes() for name in _MEASURED if (home / name).exists()}
+
+
+def _wait_for_a_peer(node: Server) -> None:
+    deadline = time.monotonic() + _JOIN_S
+    while not node.client.get("/gnus/v1/status")["peers"]:
+        if time.monotonic() > deadline:
+            raise BenchError(f"The newcomer did not join the warm node within {_JOIN_S} s.")
+        time.sleep(0.05)

@@ -1,0 +1,78 @@
+"""Runs the arms in turns. Each run has a new process, so that no cache has seen its prompts."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from gnusnode.bench.arms import Arm, Ask
+from gnusnode.bench.client import Refused
+from gnusnode.bench.lab import clients
+from gnusnode.bench.process import peak_memory_mb
+from gnusnode.bench.results import Keep, Run, Sample
+from gnusnode.bench.workload import Case, by_family, digest, is_right, mixed, primers
+from gnusnode.model.progress import Progress, unreported
+
+
+@dataclass(frozen=True)
+class Trial:
+    cases: Sequence[Case]
+    temperature: float = 0.0
+    keep: Keep | None = None
+    progress: Progress = unreported
+
+    def in_turns(self, arms: Sequence[Arm], runs: int) -> Iterator[Run]:
+        for number in range(1, runs + 1):
+            for arm in arms:
+                yield self.run(arm, f"Run {number} of {runs}: {arm.name}")
+
+    def run(self, arm: Arm, stage: str) -> Run:
+        cases = [case for case in self.cases if not arm.families or case.family in arm.families]
+        batches = [mixed(cases)] if arm.clients > 1 else list(by_family(cases).values())
+        samples: list[Sample] = []
+        busy_s = 0.0
+        self.progress(stage, 0, len(cases))
+        with arm.open() as session, clients(arm.clients) as pool:
+            for batch in batches:
+                _prime(session.ask, batch)
+                start = time.perf_counter()
+                for sample in pool.map(partial(self._sample, session.ask), batch):
+                    samples.append(sample)
+                    self._keep(sample)
+                    self.progress(stage, len(samples), len(cases))
+                busy_s += time.perf_counter() - start
+            peak_mb = peak_memory_mb(session.pid) if session.pid else None
+        run = Run(arm.name, arm.rival, arm.clients, busy_s, session.start_s, peak_mb, (*samples,))
+        self._keep(run)
+        return run
+
+    def _sample(self, ask: Ask, case: Case) -> Sample:
+        seed = int(case.prompt_digest[:7], 16)
+        try:
+            reply = ask({"seed": seed} | case.request | {"temperature": self.temperature})
+        except Refused as refusal:
+            return Sample(case.id, case.family, case.prompt_digest, refusal=str(refusal))
+        return Sample(
+            case.id,
+            case.family,
+            case.prompt_digest,
+            answer=digest([reply.tool, reply.text]),
+            right=is_right(case, reply.tool, reply.text),
+            wall_ms=reply.wall_ms,
+            decode_ms=reply.decode_ms,
+            tokens=reply.tokens,
+            usage=reply.usage,
+            gnus=reply.gnus,
+        )
+
+    def _keep(self, item: Sample | Run) -> None:
+        if self.keep:
+            self.keep(item)
+
+
+def _prime(ask: Ask, cases: Sequence[Case]) -> None:
+    """A server in service has its usual system prompts cached, whether it is cold or warm."""
+    for primer in primers(cases):
+        with suppress(Refused):
+            ask(primer.request)

@@ -1,0 +1,74 @@
+"""One benchmark, from its options to its runs."""
+
+import os
+import platform
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gnusnode import __version__
+from gnusnode.bench import sample
+from gnusnode.bench.arms import Arm, needs_warming, own_arm
+from gnusnode.bench.lab import Lab, kept_snapshot
+from gnusnode.bench.measure import Trial
+from gnusnode.bench.results import Run, journal
+from gnusnode.bench.workload import BenchError, Case, Json, first_of_each, read_cases
+from gnusnode.model import store
+from gnusnode.model.progress import Progress
+
+
+@dataclass(frozen=True)
+class Plan:
+    measured: Sequence[Case]
+    warm: Sequence[Case]
+    arms: Sequence[str]
+    model: str
+    settings: Sequence[str] = ()
+    runs: int = 3
+    temperature: float = 0.0
+    clients: int = 4
+    snapshot: Path | None = None
+    json_file: Path | None = None
+
+    def carry_out(self, rivals: Sequence[Arm], progress: Progress) -> Iterator[Run]:
+        model = store.resolve(self.model, progress)
+        snapshot = self.snapshot or kept_snapshot(model, self.settings, self.warm)
+        lab = Lab(self.model, self.settings, snapshot)
+        keep = journal(self.json_file, self._setup(model)) if self.json_file else None
+        if needs_warming(self.arms):
+            self._check_warm_set(lab.served)
+            lab.warm(self.warm, progress)
+        arms = [*(own_arm(lab, name, self.clients) for name in self.arms), *rivals]
+        yield from Trial(self.measured, self.temperature, keep, progress).in_turns(arms, self.runs)
+
+    def _check_warm_set(self, served: set[str]) -> None:
+        known = served | {case.prompt_digest for case in self.warm}
+        if not known:
+            raise BenchError("A warm node needs other requests to learn from. Give --warm FILE.")
+        for case in self.measured if self.runs else ():
+            if case.prompt_digest in known:
+                raise BenchError(
+                    f"{case.id} is also a warming request, so the node would merely copy its "
+                    "answer. Warm up on other prompts."
+                )
+
+    def _setup(self, model: Path) -> Json:
+        return {
+            "gnusnode": __version__,
+            "model": self.model,
+            "sha256": store.fingerprint(model).hex(),
+            "settings": self.settings,
+            "temperature": self.temperature,
+            "warm_requests": len(self.warm),
+            "machine": platform.machine(),
+            "cores": os.cpu_count(),
+        }
+
+
+def choose_cases(
+    files: Sequence[Path], warm_files: Sequence[Path], limit: int | None, warm_limit: int | None
+) -> tuple[list[Case], list[Case]]:
+    """What to measure and what to warm up on: the files' requests, or else the sample's."""
+    measured = read_cases(files) if files else sample.measured()
+    warm = read_cases(warm_files) if files or warm_files else sample.warming()
+    return first_of_each(measured, limit), first_of_each(warm, warm_limit)

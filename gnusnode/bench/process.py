@@ -1,0 +1,80 @@
+"""A server in a process of its own, for the length of a `with` block."""
+
+import os
+import re
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from gnusnode.bench.client import Client
+from gnusnode.bench.workload import BenchError
+from gnusnode.terms import MB
+
+_START_S = 300
+_STOP_S = 60
+_POLL_S = 0.05
+_LOG_TAIL_BYTES = 1500
+
+
+@dataclass(frozen=True)
+class Server:
+    client: Client
+    pid: int
+    start_s: float  # until /health said yes
+
+
+@contextmanager
+def serving(command: Sequence[str], socket: Path) -> Iterator[Server]:
+    # The operator's variables could join a measured node to a real swarm, or change one arm.
+    ours = {key for key in os.environ if key.startswith("GNUSNODE_")} - {"GNUSNODE_CACHE"}
+    environment = {key: value for key, value in os.environ.items() if key not in ours}
+    with tempfile.TemporaryFile() as log, closing(Client(str(socket))) as client:
+        started = time.monotonic()
+        try:
+            process = subprocess.Popen(
+                command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+        except OSError as error:
+            raise BenchError(f"Cannot run {command[0]}: {error.strerror}.") from None
+        try:
+            while not client.is_ready():
+                if process.poll() is not None or time.monotonic() > started + _START_S:
+                    raise BenchError(f"The server did not start. Its log ends:\n{_tail(log)}")
+                time.sleep(_POLL_S)
+            try:
+                yield Server(client, process.pid, time.monotonic() - started)
+            except BenchError as error:
+                if process.poll() is None:
+                    raise
+                raise BenchError(f"{error} The server's log ends:\n{_tail(log)}") from None
+        finally:
+            _stop(process)
+
+
+def peak_memory_mb(pid: int) -> float | None:
+    """The most that the process ever had resident, mapped model included. Linux only."""
+    try:
+        status = Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return None
+    peak = re.search(r"VmHWM:\s*(\d+) kB", status)
+    return int(peak[1]) * 1024 / MB if peak else None
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    process.terminate()
+    try:
+        process.wait(_STOP_S)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+
+
+def _tail(log: IO[bytes]) -> str:
+    start = max(0, os.fstat(log.fileno()).st_size - _LOG_TAIL_BYTES)
+    return os.pread(log.fileno(), _LOG_TAIL_BYTES, start).decode(errors="replace").strip()

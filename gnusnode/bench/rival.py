@@ -1,0 +1,109 @@
+"""Asks another server the same questions, in a form that it can answer."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cache
+
+from gnusnode.bench.arms import Arm, Ask, Session
+from gnusnode.bench.client import Client, Refused, Reply
+from gnusnode.bench.workload import Case, Json
+from gnusnode.engine.toolprompt import with_tools
+from gnusnode.model.messages import Message, Tool
+from gnusnode.model.progress import Progress
+
+_HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1, "temperature": 0}
+_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+_MUST_CALL = _HELLO | {
+    "tools": [{"type": "function", "function": {"name": "wave", "parameters": _NO_PARAMETERS}}],
+    "tool_choice": "required",
+    "max_tokens": 32,
+}
+
+
+def running_rival(
+    client: Client, model: str | None, warm: Sequence[Case], progress: Progress
+) -> Arm:
+    """A server that somebody else started. It is warmed once, and keeps what each run teaches."""
+    ask = adapted(client, model)
+    warm_once = cache(lambda: warm_up(ask, warm, progress))
+
+    @contextmanager
+    def session() -> Iterator[Session]:
+        warm_once()
+        yield Session(ask)
+
+    return Arm("rival", session, rival=True)
+
+
+def adapted(client: Client, model: str | None = None) -> Ask:
+    """Find out what the server can do. Unless told, use the first model that it lists."""
+    listed = [] if model else client.get("/v1/models").get("data") or []
+    named = {"model": model or listed[0]["id"]} if model or listed else {}
+    send = client.ask if client.reports_timings(_HELLO | named) else client.ask_streamed
+
+    def ask(body: Json) -> Reply:
+        return send({key: value for key, value in body.items() if key != "gnus"} | named)
+
+    with suppress(Refused):
+        if ask(_MUST_CALL).tool:
+            return ask
+    return tools_as_schema(ask)
+
+
+def warm_up(ask: Ask, cases: Sequence[Case], progress: Progress) -> None:
+    for done, case in enumerate(cases, 1):
+        with suppress(Refused):  # the table names what it refuses when measured
+            ask(case.request | {"temperature": 0})
+        progress("Warming the rival", done, len(cases))
+
+
+def tools_as_schema(ask: Ask) -> Ask:
+    """For a server that ignores `tool_choice`: our own prompt, and a schema of the calls."""
+
+    def ask_by_schema(body: Json) -> Reply:
+        tools = _tools_to_choose_from(body)
+        if not tools:
+            return ask(body)
+        reply = ask(_as_schema(body, tools))
+        with suppress(ValueError, LookupError, TypeError):  # cut short, so no call was made
+            call = json.loads(reply.text)
+            return replace(reply, tool=call["name"], text=json.dumps(call["arguments"]))
+        return reply
+
+    return ask_by_schema
+
+
+def _tools_to_choose_from(body: Json) -> list[Tool]:
+    """Empty unless the request demands a call, in a conversation of plain text."""
+    if not all(isinstance(message.get("content"), str) for message in body["messages"]):
+        return []
+    tools = [
+        Tool(tool["name"], tool.get("description") or "", tool.get("parameters") or _NO_PARAMETERS)
+        for tool in (entry["function"] for entry in body.get("tools") or ())
+    ]
+    match body.get("tool_choice"):
+        case "required":
+            return tools
+        case {"function": {"name": name}}:
+            return [tool for tool in tools if tool.name == name]
+    return []
+
+
+def _as_schema(body: Json, tools: list[Tool]) -> Json:
+    calls = [
+        {
+            "type": "object",
+            "properties": {"name": {"const": tool.name}, "arguments": tool.parameters},
+            "required": ["name", "arguments"],
+            "additionalProperties": False,
+        }
+        for tool in tools
+    ]
+    turns = with_tools([Message(m["role"], m["content"]) for m in body["messages"]], tools)
+    schema = {"name": "call", "schema": {"anyOf": calls}}
+    return {key: value for key, value in body.items() if "tool" not in key} | {
+        "messages": [{"role": turn.role, "content": turn.content} for turn in turns],
+        "response_format": {"type": "json_schema", "json_schema": schema},
+    }

@@ -1,0 +1,145 @@
+"""A small workload for trying the benchmark. The project wrote it; most comes from templates.
+
+Templated requests repeat each other more than real ones do, so measure your own before you decide.
+"""
+
+import random
+from collections.abc import Callable
+
+from gnusnode.bench.sample_file import INVENTORY
+from gnusnode.bench.workload import Case, Json
+
+_MEASURED = 6
+_WARMING = 40
+
+_MACHINES = (
+    "Boiler Two", "North Conveyor", "Dock Crane", "Paint Booth", "Cold Room", "Label Printer",
+    "Grain Dryer", "Roof Fan", "Pallet Wrapper", "Yard Gate", "Bottling Line", "Freight Lift",
+)  # fmt: skip
+_FAULTS = {
+    "leak": ("is dripping oil onto the floor", "leaks water at the base"),
+    "noise": ("makes a loud grinding noise", "rattles whenever it runs"),
+    "overheating": ("is too hot to touch", "overheats within minutes"),
+    "no power": ("will not switch on", "lost power and stays dark"),
+}
+_URGENCY = ("Please come at once.", "It can wait until next week.", "Someone should look today.")
+_SHIFTS = ("morning", "evening", "night")
+_PEOPLE = ("Amara", "Bjorn", "Chen", "Dalia", "Emeka", "Farah", "Goran", "Hana")
+_REPORTS = (
+    "{person} from the {shift} shift says that the {machine} {fault}. {urgency}",
+    "The {machine} {fault}, as {person} noticed during the {shift} shift. {urgency}",
+    "{urgency} Since the {shift} shift the {machine} {fault}. Reported by {person}.",
+)
+
+_ROOMS = ("kitchen", "garage", "office", "hallway", "bedroom", "workshop", "cellar", "attic")
+_GOODS = ("oat milk", "batteries", "coffee", "light bulbs", "rice", "soap", "apples", "tape")
+_COMMANDS = {
+    "set_temperature": ("Set the {room} to {n} degrees.", "I want {n} degrees in the {room}."),
+    "switch_light": ("Turn the {room} light {state}.", "Switch {state} the lamp in the {room}."),
+    "start_timer": ("Start a {n} minute timer for the {goods}.", "Time {n} minutes for me."),
+    "add_to_list": ("Put {goods} on the shopping list.", "Add {n} packs of {goods} to my list."),
+}
+
+_CHANGE = "Rename the class `OutOfStock` to `Shortage` everywhere. Write out the whole file."
+_QUESTIONS = (
+    "Why does bread go stale faster in a refrigerator?",
+    "Explain to a new colleague why backups must be tested.",
+    "Describe a harbour town on a winter morning.",
+    "What should I check before buying a used bicycle?",
+)
+
+
+def measured() -> list[Case]:
+    cases = _drawn(_fault_report)[:_MEASURED] + _drawn(_command)[:_MEASURED]
+    return [*cases, _long_edit(), *_prose(_QUESTIONS[:2])]
+
+
+def warming() -> list[Case]:
+    """No edit is among these, since it would teach the node the measured file."""
+    cases = _drawn(_fault_report)[_MEASURED:] + _drawn(_command)[_MEASURED:]
+    return [*cases, *_prose(_QUESTIONS[2:])]
+
+
+def _drawn(make: Callable[[random.Random, int], Case]) -> list[Case]:
+    chance = random.Random(24)
+    cases: dict[str, Case] = {}
+    while len(cases) < _MEASURED + _WARMING:
+        case = make(chance, len(cases))
+        cases.setdefault(case.prompt_digest, case)
+    return list(cases.values())
+
+
+def _fault_report(chance: random.Random, number: int) -> Case:
+    machine = chance.choice(_MACHINES)
+    text = chance.choice(_REPORTS).format(
+        person=chance.choice(_PEOPLE),
+        shift=chance.choice(_SHIFTS),
+        machine=machine,
+        fault=chance.choice(chance.choice(list(_FAULTS.values()))),
+        urgency=chance.choice(_URGENCY),
+    )
+    schema = _object(
+        machine={"type": "string"},
+        fault={"enum": list(_FAULTS)},
+        urgency={"enum": ["at once", "today", "next week"]},
+        shift={"enum": list(_SHIFTS)},
+        reported_by={"type": "string"},
+        action={"type": "string"},
+    )
+    system = (
+        "Turn the fault report into a JSON ticket with the machine's name, the fault, its urgency, "
+        "the shift, who reported it, and the action to take."
+    )
+    request = _chat(system, text, 128) | {
+        "response_format": {
+            "type": "json_schema",
+            "json_schema": {"name": "ticket", "schema": schema},
+        }
+    }
+    return Case(f"extract-{number}", "extract", request, {"machine": machine})
+
+
+def _command(chance: random.Random, number: int) -> Case:
+    tool = chance.choice(list(_COMMANDS))
+    text = chance.choice(_COMMANDS[tool]).format(
+        room=chance.choice(_ROOMS),
+        goods=chance.choice(_GOODS),
+        state=chance.choice(("on", "off")),
+        n=chance.randint(12, 25),
+    )
+    word, count = {"type": "string"}, {"type": "integer"}
+    tools = [
+        _tool("set_temperature", "Heat or cool a room.", room=word, degrees=count),
+        _tool("switch_light", "Turn a light on or off.", room=word, state={"enum": ["on", "off"]}),
+        _tool("start_timer", "Count down some minutes.", minutes=count, label=word),
+        _tool("add_to_list", "Add an item to the shopping list.", item=word, quantity=count),
+    ]
+    request = _chat("You run a house. Call the tool that does what the user asks.", text, 64)
+    request |= {"tools": tools, "tool_choice": "required"}
+    return Case(f"toolcall-{number}", "toolcall", request, {"tool": tool})
+
+
+def _long_edit() -> Case:
+    system = "Make the change, and reply with the whole file in one code block and nothing else."
+    request = _chat(system, f"```python\n{INVENTORY}```\n\n{_CHANGE}", 1200)
+    return Case("long-edit", "long-edit", request)
+
+
+def _prose(questions: tuple[str, ...]) -> list[Case]:
+    system = "Answer in one paragraph."
+    return [Case(f"prose-{_QUESTIONS.index(q)}", "prose", _chat(system, q, 96)) for q in questions]
+
+
+def _chat(system: str, user: str, max_tokens: int) -> Json:
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": user}]
+    return {"messages": messages, "max_tokens": max_tokens}
+
+
+def _object(**properties: Json) -> Json:
+    closed = {"required": list(properties), "additionalProperties": False}
+    return {"type": "object", "properties": properties} | closed
+
+
+def _tool(name: str, description: str, **properties: Json) -> Json:
+    function = {"name": name, "description": description, "parameters": _object(**properties)}
+    return {"type": "function", "function": function}

@@ -1,0 +1,91 @@
+"""`gnusnode bench`: measure real nodes on a file of requests."""
+
+import os
+import signal
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from gnusnode.cli.model import progress_bars
+from gnusnode.model.settings import ModelSettings
+
+_ARMS = (
+    "With commas: plain, stock, cold, warm, shadow, newcomer, clients, or split (uncached, "
+    "stock, plain, rules, context, graph and warm). Default: plain, cold and, if it can be, warm."
+)
+
+
+def bench(
+    files: Annotated[
+        list[Path] | None, Argument(help="JSON Lines of requests. Default: a built-in sample.")
+    ] = None,
+    warm: Annotated[
+        list[Path] | None, Option(help="Other requests to learn from first. May be repeated.")
+    ] = None,
+    arms: Annotated[str | None, Option(help=_ARMS)] = None,
+    runs: Annotated[int, Option(min=0, help="Runs of each arm; 0 only warms.")] = 3,
+    limit: Annotated[int | None, Option(min=1, help="Measured requests of a family.")] = None,
+    warm_limit: Annotated[int | None, Option(min=1, help="Warming requests of a family.")] = None,
+    temperature: Annotated[float, Option(min=0, max=2, help="Each request has a seed.")] = 0.0,
+    clients: Annotated[int, Option(min=2, max=64, help="For the `clients` arm.")] = 4,
+    model: Annotated[str, Option(help="A name, folder or GGUF file.")] = ModelSettings().name,
+    settings: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="A setting for every node.")
+    ] = None,
+    snapshot: Annotated[
+        Path | None, Option(help="Keep the warm home here, and add to it. Default: in the cache.")
+    ] = None,
+    against: Annotated[
+        str | None, Option(metavar="URL|SOCKET", help="Also measure this OpenAI server.")
+    ] = None,
+    against_model: Annotated[
+        str | None, Option(help="That server's model. Default: the first that it lists.")
+    ] = None,
+    json_file: Annotated[
+        Path | None, Option("--json", help="Write every sample here as it comes, a line each.")
+    ] = None,
+    report: Annotated[
+        bool, Option("--report", help="FILES were written by --json: only print their tables.")
+    ] = False,
+) -> None:
+    """Measure speed, gain and accuracy on throwaway nodes. Your own node is not touched."""
+    from gnusnode.bench.arms import arm_names
+    from gnusnode.bench.client import Client
+    from gnusnode.bench.plan import Plan, choose_cases
+    from gnusnode.bench.report import print_report
+    from gnusnode.bench.results import read_runs
+    from gnusnode.bench.rival import running_rival
+
+    if report:
+        print_report(read_runs(files or ()))
+        return
+    measured, warming = choose_cases(files or (), warm or (), limit, warm_limit)
+    usual = "plain,cold,warm" if warming or snapshot else "plain,cold"
+    plan = Plan(
+        measured,
+        warming,
+        arm_names(usual if arms is None else arms),
+        model,
+        settings or (),
+        runs=runs,
+        temperature=temperature,
+        clients=clients,
+        snapshot=snapshot,
+        json_file=json_file,
+    )
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the nodes are stopped too
+    finished = []
+    try:
+        with ExitStack() as stack:
+            progress = stack.enter_context(progress_bars())
+            rivals = []
+            if against:
+                client = stack.enter_context(closing(Client(against, os.getenv("RIVAL_API_KEY"))))
+                rivals.append(running_rival(client, against_model, warming, progress))
+            for run in plan.carry_out(rivals, progress):
+                finished.append(run)
+    finally:
+        if finished:  # after an interruption too: the runs took long
+            print_report(finished)

@@ -1,0 +1,77 @@
+import json
+import threading
+from contextlib import closing
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from gnusnode.bench import sample
+from gnusnode.bench.client import Client
+from gnusnode.bench.measure import Trial
+from gnusnode.bench.rival import adapted, running_rival
+from gnusnode.bench.workload import BenchError, by_family
+from gnusnode.model.progress import unreported
+
+CALL = ['{"name": "start_timer", ', '"arguments": {"minutes": 3}}']
+COMMANDS = by_family(sample.warming())["toolcall"]
+
+
+@pytest.fixture
+def simple_server():
+    """A client of a server that has no timings and ignores tools, and the bodies that it got."""
+    bodies = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.reply(json.dumps({"data": [{"id": "theirs"}]}))
+
+        def do_POST(self):
+            bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            chunks = [{"choices": [{"delta": {"content": piece}}]} for piece in CALL]
+            chunks.append({"choices": [], "usage": {"completion_tokens": 9}})
+            stream = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
+            self.reply(stream + "data: [DONE]\n\n" if bodies[-1].get("stream") else "{}")
+
+        def reply(self, text):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(text.encode())
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        with closing(Client(f"http://127.0.0.1:{server.server_port}/v1")) as client:
+            yield client, bodies
+        server.shutdown()
+
+
+def test_a_server_that_ignores_tool_choice_gets_the_equivalent_schema(simple_server):
+    client, bodies = simple_server
+    reply = adapted(client)(COMMANDS[0].request | {"gnus": {"role": "code"}})
+    assert (reply.tool, json.loads(reply.text), reply.tokens) == ("start_timer", {"minutes": 3}, 9)
+    sent = bodies[-1]
+    calls = sent["response_format"]["json_schema"]["schema"]["anyOf"]
+    assert [call["properties"]["arguments"] for call in calls] == [
+        tool["parameters"] for tool in COMMANDS[0].tools
+    ]
+    assert "start_timer" in json.dumps(sent["messages"])
+    assert sent["model"] == "theirs"
+    assert not {"tools", "tool_choice", "gnus"} & set(sent)
+
+
+def test_a_running_rival_is_warmed_once(simple_server):
+    client, bodies = simple_server
+    arm = running_rival(client, None, COMMANDS[:2], unreported)
+    bodies.clear()
+    runs = list(Trial(COMMANDS[2:3], temperature=1).in_turns([arm], 2))
+    assert [len(run.samples) for run in runs] == [1, 1]
+    assert [body["temperature"] for body in bodies] == [0, 0, 1, 1]
+    assert bodies[2]["seed"] == bodies[3]["seed"]
+
+
+def test_an_absent_server_is_named(tmp_path):
+    with closing(Client(f"{tmp_path}/absent.sock")) as client, pytest.raises(BenchError) as error:
+        adapted(client)
+    assert "absent.sock" in str(error.value)
