@@ -1,0 +1,108 @@
+"""The daemon's life: start, reload and stop."""
+
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.daemons import LOOPBACK, eventually, gnusnode
+
+COPY = "Repeat exactly: the quick brown fox jumps over the lazy dog near the river bank."
+
+
+def reload(daemon, config, expected):
+    before = daemon.log.count(expected)
+    (daemon.home / "config.toml").write_text(config)
+    daemon.process.send_signal(signal.SIGHUP)
+    eventually(lambda: daemon.log.count(expected) > before)
+
+
+def text(body):
+    return body["choices"][0]["message"]["content"]
+
+
+def test_a_lone_node_opens_no_port(daemon):
+    daemon.chat("Hello", max_tokens=2)
+    assert psutil.Process(daemon.process.pid).net_connections("inet") == []
+    assert daemon.status()["addresses"] == []
+
+
+def test_a_second_daemon_is_refused_and_the_first_is_unharmed(daemon):
+    second = gnusnode("run", "--home", daemon.home)
+    assert second.returncode == 1
+    assert "Another gnusnode is using" in second.stderr
+    assert text(daemon.chat("Hello", max_tokens=2))
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [
+        ("--set=vtg.budget=1", "Did you mean vtg.budget_mb?"),
+        ("--model=missing.gguf", "missing.gguf"),
+        ("--listen=port 80", "port 80"),
+    ],
+)
+def test_a_mistake_ends_the_start_with_its_cause_and_no_traceback(tmp_path, flag, cause):
+    run = gnusnode("run", "--home", tmp_path, "--model=none", flag)
+    assert run.returncode == 1
+    assert cause in run.stderr
+    assert "Traceback" not in run.stderr
+
+
+def test_identity_and_learning_survive_a_restart_and_a_kill(start_daemon):
+    graph_only = {"drafters": ["vtg_lookup"]}
+    first = start_daemon({"vtg.flush_s": 0.2})
+    empty = eventually(lambda: first.status()["vtg"]["written_bytes"])
+    cold = first.chat("Describe the sea.", gnus=graph_only)
+    eventually(lambda: first.status()["vtg"]["written_bytes"] > empty)
+    peer_id = first.status()["peer_id"]
+    first.kill()
+    second = start_daemon(home=first.home)
+    warm = second.chat("Describe the sea.", gnus=graph_only)
+    assert second.status()["peer_id"] == peer_id
+    assert text(warm) == text(cold)
+    assert warm["gnus"]["passes"] < cold["gnus"]["passes"] / 2
+
+
+def test_reloads_change_the_model_and_safe_mode_and_lose_no_request(
+    start_daemon, new_home, model, tmp_path
+):
+    (tmp_path / "other.gguf").symlink_to(model.path)
+    (tmp_path / "broken.gguf").write_bytes(model.path.read_bytes()[:5_000_000])
+    home = new_home()
+    (home / "config.toml").write_text("model.name = 'smollm2-135m'")
+    daemon = start_daemon({"model.name": None}, "--listen", LOOPBACK, home=home)
+    expected = text(daemon.chat(COPY, max_tokens=12))
+    with ThreadPoolExecutor(1) as pool:
+        answers = [pool.submit(daemon.chat, COPY, max_tokens=12) for _ in range(12)]
+        reload(daemon, f"model.name = '{tmp_path}/other.gguf'", "] ready")
+        assert daemon.status()["model"]["name"] == "other"
+        reload(daemon, f"model.name = '{tmp_path}/broken.gguf'", "reload refused")
+        reload(daemon, f"model.name = '{tmp_path}/other.gguf'\nswarm.name = '?'", "] ready")
+        assert {text(answer.result()) for answer in answers} == {expected}
+    assert daemon.status()["swarm"]["name"] == "gnus"
+    reload(daemon, f"safe_mode = true\nmodel.name = '{tmp_path}/other.gguf'", "] ready")
+    edges = daemon.status()["vtg"]["edges"]
+    assert daemon.chat("Count to nine.", max_tokens=12)["gnus"]["drafted"] == 0
+    assert (daemon.status()["vtg"]["edges"], daemon.status()["addresses"]) == (edges, [])
+
+
+def test_systemd_hears_of_readiness_health_and_a_stop_that_finishes_requests(
+    start_daemon, tmp_path
+):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager, ThreadPoolExecutor(1) as pool:
+        manager.bind(f"\0gnusnode-{tmp_path.name}")
+        manager.settimeout(60)
+        env = {"NOTIFY_SOCKET": f"@gnusnode-{tmp_path.name}", "WATCHDOG_USEC": "9000000"}
+        daemon = start_daemon(env=env, wait=False)
+        heard = iter(lambda: manager.recv(256).split()[0], None)
+        assert next(heard) == b"WATCHDOG=1"
+        assert b"READY=1" in heard
+        answer = pool.submit(daemon.chat, "Write a long story.", max_tokens=60)
+        eventually(lambda: daemon.status()["engine"]["running"])
+        assert daemon.stop() == 0
+        assert b"STOPPING=1" in heard
+    assert text(answer.result())
+    assert not daemon.socket.exists()
