@@ -27,6 +27,7 @@ class Commons:
         }
         share = budget_bytes // max(len(self._keys), 1)
         self.holdings = {name: Holdings(self.interest, share) for name in self._keys}
+        self.reviews = 0  # that made room
         self._hearsay: dict[str, Hearsay] = {}
         self._digested: dict[str, object] = {}
 
@@ -36,6 +37,13 @@ class Commons:
 
     def hearsay(self, tenant: str) -> Hearsay:
         return self._hearsay.get(tenant, _SILENCE)
+
+    def heard(self, tenant: str) -> int:
+        """Edges from peers. With no model there is no hearsay, so it counts the fragments'."""
+        if self.interest.model is not None:
+            return len(self.hearsay(tenant))
+        labels = [each.label for each in self.holdings.get(tenant, ())]
+        return sum(label.length for label in labels if label.origin != self.interest.origin)
 
     def undigested(self) -> dict[str, list[Fragment]]:
         """For each tenant whose hearsay is out of date, what to make it from. Asked only once."""
@@ -79,8 +87,11 @@ class Commons:
         return findings
 
     def review(self) -> None:
+        """Drop the fragments of origins that the node no longer wants."""
+        before = self.size
         for holdings in self.holdings.values():
             holdings.review()
+        self.reviews += self.size < before
 
     def close(self, tenant: str) -> None:
         """Drop a tenant's fragments, and neither take nor give any more."""

@@ -4,7 +4,6 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 import trio
@@ -19,36 +18,14 @@ from gnusnode.vtg.edges import Edge, Edges, witness
 from gnusnode.vtg.experience import Experience, Sighting, Space
 from gnusnode.vtg.hearsay import Hearsay
 from gnusnode.vtg.keeper import CONTENT_SHARE, Keeper
-from gnusnode.vtg.lesson import Anchor, Kind, Lesson, Topic
+from gnusnode.vtg.lesson import Anchor, Lesson, Topic
 from gnusnode.vtg.reader import Reader
 from gnusnode.vtg.settings import VtgSettings
 from gnusnode.vtg.states import States, anchor_state, family_tag, short_hash
+from gnusnode.vtg.stats import Stats, take_stock
 
 FRAGMENT_SHARE = 0.25  # of the budget; what fragments leave of it goes to this node's own edges
 MAX_LESSON = 2048  # tokens learned from one answer
-
-
-@dataclass(frozen=True)
-class KindStats:
-    edges: int
-    proposed: int  # best guesses since the node started
-    confirmed: int  # tokens since then that one of this node's edges had foreseen
-
-
-@dataclass(frozen=True)
-class Stats:
-    edges: int  # in use: this node's own, and hearsay
-    bytes: int  # of the file
-    budget_bytes: int
-    heard_edges: int
-    dormant_edges: int  # of other models and keys
-    fragments: int
-    quarantined: int  # origins
-    answers: int
-    written_bytes: int  # since the node started
-    by_tenant: Mapping[str, int]
-    by_kind: Mapping[str, KindStats]
-    fault: str | None
 
 
 class Graph:
@@ -107,7 +84,8 @@ class Graph:
         for finding in findings:
             for listener in self.findings:
                 listener(*finding)
-        self._announce()
+        for on_change in self.changed:
+            on_change()
 
     def note(self, lesson: Lesson, anchor: Anchor, token: int) -> None:
         """Count one thing that followed an anchor in a lesson. Each rejects the others."""
@@ -154,13 +132,6 @@ class Graph:
                 with self.lock:
                     self.commons.believe(tenant, hearsay)
 
-    def use_model(self, fingerprint: bytes) -> None:
-        """The last model's edges lie dormant until they age out, in case it comes back."""
-        with self.lock:
-            self.model = self.commons.interest.model = short_hash(fingerprint)
-            self.commons.review()
-        self._announce()
-
     @property
     def forgotten(self) -> list[str]:
         """Tenants for which the node exchanges no fragments."""
@@ -183,48 +154,21 @@ class Graph:
         return erased
 
     def stats(self) -> Stats:
-        edges, by_tenant, dormant = Counter[int](), Counter[str](), 0
-        for space, table in list(self.own.tables.items()):
-            if space.tenant in self.tenants and (
-                not self.model or space == self.space(space.tenant)
-            ):
-                edges.update(dict(enumerate(table.by_kind)))
-                by_tenant[space.tenant] += len(table)
-            else:
-                dormant += len(table)
-        own = edges.total()
-        for tenant in self.tenants:
-            hearsay = self.commons.hearsay(tenant)
-            edges.update(dict(enumerate(hearsay.by_kind)))
-            by_tenant[tenant] += len(hearsay)
-        return Stats(
-            edges=edges.total(),
-            bytes=self._keeper.size,
-            budget_bytes=self._keeper.budget_bytes,
-            heard_edges=edges.total() - own,
-            dormant_edges=dormant,
-            fragments=sum(map(len, list(self.commons.holdings.values()))),
-            quarantined=len(self.commons.interest.credit.quarantined),
-            answers=self.own.now,
-            written_bytes=self._keeper.written,
-            by_tenant=dict(by_tenant),
-            by_kind={
-                kind.name.lower(): KindStats(
-                    edges[kind], self.proposed[kind], self.own.confirmed[kind]
-                )
-                for kind in Kind
-            },
-            fault=self._keeper.fault,
-        )
+        spaces = [(name, short_hash(each.salt)) for name, each in self.tenants.items()]
+        return take_stock(self.own, self.commons, self._keeper, spaces, self.proposed)
 
     def flush(self) -> None:
         with self._disk:
             self._keeper.flush()
 
     def close(self) -> None:
-        """Flush, and let go of the file. Calling it again does no harm."""
+        """Calling it again does no harm."""
+        self.flush()
+        self.release()
+
+    def release(self) -> None:
+        """Let go of the file, and write nothing."""
         with self._disk:
-            self._keeper.flush()
             self._keeper.close()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -234,6 +178,7 @@ class Graph:
             while True:
                 due = trio.current_time() + self.settings.flush_s
                 await trio.to_thread.run_sync(self.flush)
+                await trio.to_thread.run_sync(self.digest)
                 await trio.sleep_until(due)
         finally:
             with trio.CancelScope(shield=True):
@@ -241,7 +186,3 @@ class Graph:
 
     def _states(self, topic: Topic, start: int) -> States:
         return States(self.tenants[topic.tenant].salt, self.space(topic.tenant).model, topic, start)
-
-    def _announce(self) -> None:
-        for listener in self.changed:
-            listener()

@@ -7,7 +7,7 @@
 """
 
 import secrets
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from gnusnode.vtg.credit import Credit
@@ -29,6 +29,10 @@ class Interest:
     families: Collection[int] = ()  # those that it served lately
     traits: bytes = bytes(4)
     credit: Credit = field(default_factory=Credit)
+    shunned: Callable[[bytes], bool] = lambda origin: False  # for causes beyond its fragments
+
+    def refuses(self, origin: bytes) -> bool:
+        return origin != self.origin and (self.credit.refuses(origin) or self.shunned(origin))
 
 
 class Holdings:
@@ -91,8 +95,8 @@ class Holdings:
             self.changes += 1
 
     def _admits(self, label: Label) -> bool:
-        model, credit = self.interest.model, self.interest.credit
-        return model in (None, label.model) and not credit.refuses(label.origin)
+        interest = self.interest
+        return interest.model in (None, label.model) and not interest.refuses(label.origin)
 
     def _news(self, labels: Iterable[Label]) -> dict[Slot, Label]:
         news: dict[Slot, Label] = {}
@@ -100,9 +104,8 @@ class Holdings:
             slot = label.slot
             held = self._held.get(slot)
             known = news.get(slot) or (held and held[1].label)
-            if (not known or (label != known and label.version > known.version)) and self._admits(
-                label
-            ):
+            newer = not known or (label != known and label.version > known.version)
+            if newer and self._admits(label):
                 news[slot] = label
         return news
 
@@ -112,20 +115,19 @@ class Holdings:
         families: dict[tuple[bytes, int], dict[bytes, list[Label]]] = {}
         for label in filter(self._admits, (held | news).values()):
             families.setdefault(label[1:3], {}).setdefault(label.origin, []).append(label)
-        ranked = []
+        own, ranked = [], []
         for (_, family), origins in families.items():
             familiar = family == COMMON or family in self.interest.families
-            ranked += [(0, 0, label) for label in origins.pop(self.interest.origin, ())]
+            own += origins.pop(self.interest.origin, ())
             best = sorted(origins.values(), key=self._merit, reverse=True)[:MAX_ORIGINS]
             # Where bytes are short, a few origins of each family beat all the origins of one.
             for place, labels in enumerate(best):
-                ranked += [(2 - familiar, place + label.bucket // 4, label) for label in labels]
-        kept, room = [], self.budget_bytes
-        for *_, label in sorted(ranked)[:MAX_FRAGMENTS]:
-            if (room := room - room_for(label)) < 0:
-                break
-            kept.append(label)
-        return kept
+                ranked += [(not familiar, place + label.bucket // 4, label) for label in labels]
+        # The node's own come first, up to half. Those of families long gone are the oldest.
+        own.sort(key=lambda label: label.version, reverse=True)
+        own = _fitting(own, self.budget_bytes // 2, MAX_FRAGMENTS // 2)
+        others = [label for _, _, label in sorted(ranked)]
+        return _fitting(own + others, self.budget_bytes, MAX_FRAGMENTS)
 
     def _merit(self, labels: list[Label]) -> tuple[bool, int, int]:
         """Proven origins, then those that know most, then by a lottery that all nodes share."""
@@ -137,6 +139,13 @@ class Holdings:
     def _urgency(self, label: Label) -> tuple[bool, int, int]:
         likeness = sum(map(int.__eq__, label.traits, self.interest.traits))
         return label.family in self.interest.families, likeness, -label.bucket
+
+
+def _fitting(labels: list[Label], room: int, most: int) -> list[Label]:
+    for count, label in enumerate(labels[:most]):
+        if (room := room - room_for(label)) < 0:
+            return labels[:count]
+    return labels[:most]
 
 
 def room_for(label: Label) -> int:

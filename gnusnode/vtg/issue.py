@@ -41,6 +41,8 @@ def revise(issued: Mapping[int, Edges], edges: Edges) -> Iterator[tuple[int, Edg
         fresh[rows[rows >= 0]] = False
     news = edges[fresh]
     for bucket in range(MAX_BUCKETS):
+        if bucket not in issued and not len(news):
+            continue
         old, rows = issued.get(bucket, _NONE), found.get(bucket, order[:0])
         kept = edges[rows[rows >= 0]]
         stale = len(old) - len(kept) + np.count_nonzero(_drifted(old[rows >= 0], kept))

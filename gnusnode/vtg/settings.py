@@ -21,5 +21,5 @@ class VtgSettings:
         2, "An edge leaves the node once this many different conversations verified it.", 1, 6
     )
     hourly_intake_mb: float = setting(
-        20.0, "The most bytes of fragments that the node fetches in an hour.", 0
+        40.0, "The most bytes of fragments that the node fetches in an hour.", 0
     )

@@ -1,0 +1,71 @@
+"""What the graph holds, counted. It takes no lock and scans no edges."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from gnusnode.vtg.commons import Commons
+from gnusnode.vtg.experience import Experience
+from gnusnode.vtg.keeper import Keeper
+from gnusnode.vtg.lesson import Kind
+
+
+@dataclass(frozen=True)
+class KindStats:
+    edges: int
+    proposed: int  # best guesses since the node started
+    confirmed: int  # tokens since then that one of this node's edges had foreseen
+
+
+@dataclass(frozen=True)
+class Stats:
+    edges: int  # in use: this node's own, and its peers'
+    bytes: int  # of the file
+    budget_bytes: int
+    heard_edges: int
+    dormant_edges: int  # of other models and keys
+    fragments: int
+    quarantined: int  # origins
+    answers: int
+    written_bytes: int  # since the node started
+    by_tenant: Mapping[str, int]
+    by_kind: Mapping[str, KindStats]
+    fault: str | None
+
+
+def take_stock(
+    own: Experience,
+    commons: Commons,
+    keeper: Keeper,
+    tenants: Collection[tuple[str, bytes]],
+    proposed: Mapping[int, int],
+) -> Stats:
+    """`tenants` gives each name with its key, as a `Space` has them."""
+    by_kind, by_tenant, dormant = Counter[int](), Counter[str](), 0
+    for space, table in list(own.tables.items()):
+        if space[:2] in tenants and commons.interest.model in (None, space.model):
+            by_kind.update(dict(enumerate(table.by_kind)))
+            by_tenant[space.tenant] += len(table)
+        else:
+            dormant += len(table)
+    verified = by_tenant.total()
+    for tenant, _ in tenants:
+        by_kind.update(dict(enumerate(commons.hearsay(tenant).by_kind)))
+        by_tenant[tenant] += commons.heard(tenant)
+    return Stats(
+        edges=by_tenant.total(),
+        bytes=keeper.size,
+        budget_bytes=keeper.budget_bytes,
+        heard_edges=by_tenant.total() - verified,
+        dormant_edges=dormant,
+        fragments=sum(map(len, list(commons.holdings.values()))),
+        quarantined=len(commons.interest.credit.quarantined),
+        answers=own.now,
+        written_bytes=keeper.written,
+        by_tenant=dict(by_tenant),
+        by_kind={
+            kind.name.lower(): KindStats(by_kind[kind], proposed[kind], own.confirmed[kind])
+            for kind in Kind
+        },
+        fault=keeper.fault,
+    )

@@ -1,0 +1,109 @@
+"""Graphs, lessons and fragments for tests, made of plain numbers."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from gnusnode.swarm.fragments import sign_label
+from gnusnode.swarm.identity import Identity
+from gnusnode.swarm.keys import Keys
+from gnusnode.tenants import Tenant
+from gnusnode.vtg.fragment import SHARED_EDGES, Fragment, Label, digest_of
+from gnusnode.vtg.graph import Graph
+from gnusnode.vtg.lesson import Lesson, Topic
+from gnusnode.vtg.settings import VtgSettings
+from gnusnode.vtg.sharing import issue
+from gnusnode.vtg.states import short_hash
+
+FINGERPRINT = b"a model"
+MODEL = short_hash(FINGERPRINT)
+TENANTS = {
+    "default": Tenant("default", "keyed", bytes(range(32))),
+    "acme": Tenant("acme", "keyed", bytes(range(1, 33))),
+}
+TAG = Keys(TENANTS).tag("default")
+TOPIC = Topic("default", "a family", "primary_draft")
+PROMPT = (1, 2, 3, 4, 5)
+ANSWER = tuple(range(100, 130))
+
+
+def graph_in(
+    folder: Path,
+    fingerprint: bytes | None = FINGERPRINT,
+    tenants: Mapping[str, Tenant] = TENANTS,
+    **settings: Any,
+) -> Graph:
+    return Graph(folder, VtgSettings(**settings), fingerprint, tenants)
+
+
+def lesson(
+    answer: Sequence[int] = ANSWER,
+    conversation: object = "one",
+    prompt: Sequence[int] = PROMPT,
+    topic: Topic = TOPIC,
+    shareable: bool = True,
+    promotion: float = 1.0,
+) -> Lesson:
+    tokens = (*prompt, *answer)
+    return Lesson(topic, str(conversation), tokens, len(prompt), frozenset(), shareable, promotion)
+
+
+def teach(graph: Graph, answer: Sequence[int] = ANSWER, times: int = 2, **options: Any) -> None:
+    """The same answer in different conversations."""
+    for conversation in range(times):
+        graph.learn(lesson(answer, conversation, **options))
+
+
+def noise(random: Random, length: int = 100) -> list[int]:
+    return [random.randrange(1000, 50_000) for _ in range(length)]
+
+
+def draft(
+    graph: Graph, length: int = len(ANSWER), prompt: Sequence[int] = PROMPT, topic: Topic = TOPIC
+) -> tuple[int, ...]:
+    """The graph's best guesses, one after another."""
+    reader, tokens = graph.reader(topic, len(prompt)), list(prompt)
+    while len(tokens) < len(prompt) + length and (candidates := reader.follow(tokens, 1)):
+        tokens.append(candidates[0].token)
+    return tuple(tokens[len(prompt) :])
+
+
+def identity(number: int) -> Identity:
+    return Identity(number.to_bytes(32))
+
+
+def issued_by(number: int, graph: Graph, tenant: str = "default") -> list[Fragment]:
+    """What a graph has newly to give, signed by the identity of this number."""
+    author = identity(number)
+    graph.commons.interest.origin = author.public_key
+    sign = partial(sign_label, author, Keys(graph.tenants).tag(tenant))
+    return issue(graph, tenant, sign, floor=1)
+
+
+def hear(graph: Graph, fragments: Sequence[Fragment], tenant: str = "default") -> None:
+    graph.commons.holdings[tenant].merge(fragments)
+    graph.evict()
+    graph.digest()
+
+
+def random_fragment(
+    random: Random,
+    author: Identity,
+    family: int = 1,
+    bucket: int = 0,
+    sequence: int = 1,
+    length: int = 8,
+    model: bytes = MODEL,
+) -> Fragment:
+    rows = [
+        (random.randrange(40), random.randrange(9), random.randint(1, 9), random.randrange(4), 0)
+        for _ in range(length)
+    ]
+    edges = np.array(rows, SHARED_EDGES)
+    slot = (author.public_key, model, family, bucket)
+    label = Label(*slot, sequence, length, length, bytes(4), digest_of(edges))
+    return Fragment.of(label, sign_label(author, TAG, label), edges)
