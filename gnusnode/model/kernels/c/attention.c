@@ -21,6 +21,7 @@ typedef struct {
     const char *keys, *values;
     const int32_t *cells;
     int count, left;  // cells in this stretch, and from its start to the row's last
+    bool cold;        // whether they may be far from the CPU, since the row before had others
 } Stretch;
 
 INLINE char *head_at(Heads heads, int index, int head) {
@@ -38,6 +39,7 @@ INLINE void score(const Attention *a, Stretch s, int row, int head, int heads, i
         Floats sums[MAX_HEADS][CELL_STEP];
         UNROLLED for (int c = 0; c < CELL_STEP; c++) {
             keys[c] = s.keys + s.cells[i + c] * a->keys.stride;
+            if (s.cold) prefetch_halves(s.values + s.cells[i + c] * a->values.stride, a->value_size);
             UNROLLED for (int h = 0; h < heads; h++) sums[h][c] = splat(0);
         }
         for (int d = 0; d < size; d += LANES) {
@@ -74,6 +76,7 @@ INLINE Floats weigh(Softmax *softmax, float scores[STRETCH], int count, float sc
 INLINE void blend(const Attention *a, Stretch s, int row, int head, int heads,
                   float weights[MAX_HEADS][STRETCH], const Floats *fades) {
     enum { PARTS = HEAD_STEP / LANES };
+    const int ahead = s.cold ? s.left - STRETCH : 0;  // keys of the next stretch to prefetch
     for (int d = 0; d < a->value_size; d += HEAD_STEP) {
         float *out[MAX_HEADS];
         Floats sums[MAX_HEADS][PARTS];
@@ -84,6 +87,7 @@ INLINE void blend(const Attention *a, Stretch s, int row, int head, int heads,
         }
         for (int i = 0; i < s.count; i++) {
             const Half *value = (const Half *)(s.values + s.cells[i] * a->values.stride) + d;
+            if (i < ahead) __builtin_prefetch((Half *)(s.keys + s.cells[STRETCH + i] * a->keys.stride) + d);
             UNROLLED for (int p = 0; p < PARTS; p++) {
                 const Floats part = load_halves(value + LANES * p);
                 UNROLLED for (int h = 0; h < heads; h++)
@@ -148,9 +152,12 @@ void attend(const Attention *a, int task) {
         for (int r = 0; r < rows; r++) {
             const int left = visible->counts[first + r] - start;
             if (left <= 0) continue;
-            const Stretch s = {head_at(a->keys, 0, kv), head_at(a->values, 0, kv),
-                               visible->cells + (first + r) * visible->stride + start,
-                               least(left, STRETCH), left};
+            const int32_t *cells = visible->cells + (first + r) * visible->stride + start;
+            const int count = least(left, STRETCH);
+            const bool cold = !r || cells[count / 2] != (cells - visible->stride)[count / 2];
+            const Stretch s = {head_at(a->keys, 0, kv), head_at(a->values, 0, kv), cells, count, left, cold};
+            if (cold && !start)
+                for (int i = 0; i < count; i++) prefetch_halves(s.keys + cells[i] * a->keys.stride, a->key_size);
             attend_heads(a, s, first + r, head, heads, softmax[r]);
         }
     for (int r = 0; r < rows; r++)

@@ -59,36 +59,53 @@ INLINE Tile rescaled(Tile tile, Format format) {
     return tile;
 }
 
-INLINE Floats accumulate(const Tile *tile, Format format, const Activation *a, Floats sum) {
-    const Floats scale = splat(a->scale), bias = splat(a->bias);
-    if (format.shape == HALVED) {
-        Floats first = dot(tile->weights, a, 0, 4, format.bits), first_bias = splat(a->first_bias);
-        Floats last = dot(tile->weights, a, 4, 4, format.bits), last_bias = subtract(bias, first_bias);
-        sum = multiply_add(multiply_add(first, scale, first_bias), tile->scale, sum);
-        return multiply_add(multiply_add(last, scale, last_bias), tile->second, sum);
+INLINE void accumulate(const Tile *tile, Format format, const Activation *a, int rows, Floats *sums) {
+    const bool halved = format.shape == HALVED;
+    Floats first[MAX_DOTS], last[MAX_DOTS];
+    dots(first, tile->weights, a, rows, 0, halved ? RUNS / 2 : RUNS, format.bits);
+    if (halved) dots(last, tile->weights, a, rows, RUNS / 2, RUNS / 2, format.bits);
+    UNROLLED for (int row = 0; row < rows; row++) {
+        const Floats scale = splat(a[row].scale), bias = splat(a[row].bias);
+        const Floats first_bias = halved ? splat(a[row].first_bias) : bias;
+        const Floats product = format.shape == SHIFTED ? multiply(first[row], scale)
+                                                       : multiply_add(first[row], scale, first_bias);
+        Floats sum = multiply_add(product, tile->scale, sums[row]);
+        if (format.shape == SHIFTED) sum = multiply_add(bias, tile->second, sum);
+        if (halved)
+            sum = multiply_add(multiply_add(last[row], scale, subtract(bias, first_bias)), tile->second, sum);
+        sums[row] = sum;
     }
-    const Floats product = dot(tile->weights, a, 0, RUNS, format.bits);
-    if (format.shape == CENTRED)
-        return multiply_add(multiply_add(product, scale, bias), tile->scale, sum);
-    return multiply_add(multiply(product, scale), tile->scale, multiply_add(bias, tile->second, sum));
 }
 
-// Each tile is unpacked into registers once, and meets every row there.
-INLINE void sum_band(Format format, const uint8_t *tile, int blocks, const Activation *a, int rows,
-                     Floats *restrict sums) {
-    for (int row = 0; row < rows; row++) sums[row] = splat(0);
+// Each tile is unpacked into registers once, and meets every row there: first `fours` groups of
+// MAX_DOTS rows, then the `rest`, which is a constant wherever this is inlined.
+INLINE void sum_band(Format format, const uint8_t *tile, int blocks, const Activation *a, int fours,
+                     int rest, Floats *restrict sums) {
+    Floats rest_sums[MAX_DOTS];
+    UNROLLED for (int row = 0; row < rest; row++) rest_sums[row] = splat(0);
+    for (int row = 0; row < fours * MAX_DOTS; row++) sums[row] = splat(0);
     for (int block = 0; block < blocks; block++, tile += tile_size(format)) {
         UNROLLED for (size_t line = 0; line < tile_size(format); line += CACHE_LINE)
             __builtin_prefetch((const void *)((uintptr_t)tile + PREFETCH_AHEAD + line));
         const Tile unpacked = rescaled(unpack(tile, format), format);
-        for (int row = 0; row < rows; row++) sums[row] = accumulate(&unpacked, format, a++, sums[row]);
+        for (int i = 0; i < fours; i++, a += MAX_DOTS)
+            accumulate(&unpacked, format, a, MAX_DOTS, sums + i * MAX_DOTS);
+        accumulate(&unpacked, format, a, rest, rest_sums);
+        a += rest;
     }
+    UNROLLED for (int row = 0; row < rest; row++) sums[fours * MAX_DOTS + row] = rest_sums[row];
 }
 
 INLINE void sum_band_as(Format format, const Matrix *m, int band, const Activation *a, int rows,
                         Floats *restrict sums) {
-    if (rows == 1) sum_band(format, band_at(m, band), m->blocks, a, 1, sums);
-    else sum_band(format, band_at(m, band), m->blocks, a, rows, sums);
+    const uint8_t *tiles = band_at(m, band);
+    const int fours = (rows - 1) / MAX_DOTS;
+    switch (rows - fours * MAX_DOTS) {
+        case 1: sum_band(format, tiles, m->blocks, a, fours, 1, sums); break;
+        case 2: sum_band(format, tiles, m->blocks, a, fours, 2, sums); break;
+        case 3: sum_band(format, tiles, m->blocks, a, fours, 3, sums); break;
+        default: sum_band(format, tiles, m->blocks, a, fours, 4, sums);
+    }
 }
 
 void multiply_band(const Matrix *m, int band, const Activation *all, Sweep sweep, float *out,
@@ -97,6 +114,8 @@ void multiply_band(const Matrix *m, int band, const Activation *all, Sweep sweep
     const Activation *a = all + (size_t)sweep.first * m->blocks;
     const int bits = m->format.bits, rows = sweep.rows;
     const bool shifted = m->format.shape == SHIFTED;
+    out += sweep.first * stride + band * LANES;
+    for (int row = 0; row < rows; row++) __builtin_prefetch(out + row * stride, 1);
     if (bits == 8) sum_band_as((Format){8, CENTRED}, m, band, a, rows, sums);
     else if (bits == 6) sum_band_as((Format){6, HALVED}, m, band, a, rows, sums);
     else if (bits == 5 && shifted) sum_band_as((Format){5, SHIFTED}, m, band, a, rows, sums);
@@ -105,7 +124,6 @@ void multiply_band(const Matrix *m, int band, const Activation *all, Sweep sweep
     else sum_band_as((Format){4, CENTRED}, m, band, a, rows, sums);
 
     const int lines = m->lines - band * LANES;
-    out += sweep.first * stride + band * LANES;
     for (int row = 0; row < rows; row++, out += stride)
         if (lines >= LANES) store(out, sums[row]);
         else memcpy(out, &sums[row], lines * sizeof(float));

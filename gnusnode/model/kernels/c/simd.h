@@ -8,7 +8,7 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 8")
 
-enum { LANES = 8, CACHE_LINE = 64 };
+enum { LANES = 8, CACHE_LINE = 64, MAX_DOTS = 4 };
 typedef uint16_t Half;
 
 #if defined(__AVX2__)

@@ -67,17 +67,24 @@ INLINE Bytes field(Bytes x, int down, int mask) {
     return _mm256_and_si256(down ? _mm256_srli_epi16(x, down) : x, _mm256_set1_epi8((char)mask));
 }
 
-// For each of 8 lines, the exact sum of (weight << (8 - bits)) * q over `count` runs of 4 columns.
-INLINE Floats dot(const Bytes weights[8], const Activation *a, int first, int count, int bits) {
-    __m256i sum = no_bytes(), factor = _mm256_set1_epi16((short)(1 << (8 - bits)));
-    UNROLLED for (int run = first; run < first + count; run++) {
-        int32_t four;
-        memcpy(&four, a->q + 4 * run, sizeof four);
-        __m256i pairs = _mm256_maddubs_epi16(weights[run], _mm256_set1_epi32(four));
-        sum = bits == 8 ? _mm256_add_epi32(sum, _mm256_madd_epi16(pairs, factor))
-                        : _mm256_add_epi16(sum, pairs);
-    }
-    return _mm256_cvtepi32_ps(bits == 8 ? sum : _mm256_madd_epi16(sum, factor));
+// For 8 lines and up to MAX_DOTS rows, the exact sum of (weight << (8 - bits)) * q over `count`
+// runs of 4 columns.
+INLINE void dots(Floats *out, const Bytes weights[8], const Activation *a, int rows, int first,
+                 int count, int bits) {
+    const __m256i factor = _mm256_set1_epi16((short)(1 << (8 - bits)));
+    __m256i sums[MAX_DOTS] = {0};
+    UNROLLED for (int run = first; run < first + count; run++)
+        UNROLLED for (int row = 0; row < rows; row++) {
+            int32_t four;
+            memcpy(&four, a[row].q + 4 * run, sizeof four);
+            __m256i pairs = _mm256_maddubs_epi16(weights[run], _mm256_set1_epi32(four));
+            sums[row] = bits == 8 ? _mm256_add_epi32(sums[row], _mm256_madd_epi16(pairs, factor))
+                                  : _mm256_add_epi16(sums[row], pairs);
+            // Keeps the rows interleaved. The compiler's own order is a fifth slower.
+            __asm__ volatile("" : "+x"(sums[row]));
+        }
+    UNROLLED for (int row = 0; row < rows; row++)
+        out[row] = _mm256_cvtepi32_ps(bits == 8 ? sums[row] : _mm256_madd_epi16(sums[row], factor));
 }
 
 INLINE void relax(void) { _mm_pause(); }

@@ -90,17 +90,21 @@ INLINE int32x4_t dot_run(int32x4_t sum, int8x16_t weights, int8x16_t q, int lane
     }
 }
 
-// For each of 8 lines, the exact sum of (weight << (8 - bits)) * q over `count` runs of 4 columns.
-INLINE Floats dot(const Bytes weights[8], const Activation *a, int first, int count, int bits) {
+// For 8 lines and up to MAX_DOTS rows, the exact sum of (weight << (8 - bits)) * q over `count`
+// runs of 4 columns.
+INLINE void dots(Floats *out, const Bytes weights[8], const Activation *a, int rows, int first,
+                 int count, int bits) {
     // The instruction is signed, so whole bytes lose their offset here and the sum starts with it.
     const uint8_t offset = bits == 8 ? 128 : 0;
-    int32x4_t low = vdupq_n_s32(offset ? a->offset : 0), high = low;
-    UNROLLED for (int run = first; run < first + count; run++) {
-        int8x16_t q = vld1q_s8(a->q + 16 * (run / 4));
-        low = dot_run(low, vreinterpretq_s8_u8(weights[run].low ^ offset), q, run % 4);
-        high = dot_run(high, vreinterpretq_s8_u8(weights[run].high ^ offset), q, run % 4);
+    UNROLLED for (int row = 0; row < rows; row++) {
+        int32x4_t low = vdupq_n_s32(offset ? a[row].offset : 0), high = low;
+        UNROLLED for (int run = first; run < first + count; run++) {
+            int8x16_t q = vld1q_s8(a[row].q + 16 * (run / 4));
+            low = dot_run(low, vreinterpretq_s8_u8(weights[run].low ^ offset), q, run % 4);
+            high = dot_run(high, vreinterpretq_s8_u8(weights[run].high ^ offset), q, run % 4);
+        }
+        out[row] = (Floats){vcvtq_f32_s32(low << (8 - bits)), vcvtq_f32_s32(high << (8 - bits))};
     }
-    return (Floats){vcvtq_f32_s32(low << (8 - bits)), vcvtq_f32_s32(high << (8 - bits))};
 }
 
 INLINE void relax(void) { __asm__ volatile("yield"); }
