@@ -1,0 +1,56 @@
+"""`gnusnode peers`: who is in the swarm, and why others are not."""
+
+import json
+from typing import Any
+
+import typer
+
+from gnusnode.cli.client import get
+from gnusnode.cli.options import HomeOption, JsonOption
+from gnusnode.home import Home
+
+STATES = {
+    "alone": "This node is in no swarm. Start it with --listen or --bootstrap.",
+    "capped": "This node is offline until swarm.monthly_cap_mb allows more traffic.",
+    "offline": "This node's network is restarting. Its log says why.",
+    "searching": "No member is connected yet.",
+}
+
+
+def peers(home: HomeOption = None, as_json: JsonOption = False) -> None:
+    """List the swarm's members, with profile, load, latency and standing."""
+    status = get(Home.find(home), "/gnus/v1/status")
+    swarm = status["swarm"]
+    if as_json:
+        typer.echo(json.dumps({"peers": status["peers"]} | swarm, indent=2))
+        return
+    if status["peers"]:
+        typer.echo(_table(status["peers"]))
+    if swarm["state"] in STATES:
+        typer.echo(STATES[swarm["state"]])
+    for peer_id, cause in swarm["quarantined"].items():
+        typer.echo(f"In quarantine: {peer_id}: {cause}.")
+    for peer_id, cause in swarm["unreachable"].items():
+        typer.echo(f"Not connected: {peer_id}: {cause}.")
+
+
+def _table(members: list[dict[str, Any]]) -> str:
+    """Plain columns that never wrap or cut, since peer ids are copied out of them."""
+    heading = ("PEER", "MODEL", "DEVICE", "LOAD", "LATENCY", "STANDING", "TENANTS", "DRAFTERS")
+    rows = [heading, *map(_row, members)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _row(member: dict[str, Any]) -> tuple[str, ...]:
+    profile, latency_ms = member["profile"], member["latency_ms"]
+    return (
+        member["peer_id"],
+        profile["model"] or "-",
+        profile["device_class"] or "-",
+        f"{profile['load']}/{profile['slots']}" if profile["serves_others"] else "-",
+        "-" if latency_ms is None else f"{latency_ms:.0f} ms",
+        f"{member['standing']:.2f}",
+        ",".join(member["tenants"]) or "-",
+        ",".join(profile["drafter_backends"]) or "-",
+    )

@@ -1,0 +1,137 @@
+"""`gnusnode swarm`: make a swarm's keys, let a device in, shut one out."""
+
+import json
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gnusnode.cli.client import call
+from gnusnode.cli.options import HomeOption, JsonOption
+from gnusnode.errors import GnusError, SettingError
+from gnusnode.home import Home
+from gnusnode.tenants import read_key
+
+app = typer.Typer(help="Make a swarm's keys, invite a device, revoke one.", no_args_is_help=True)
+
+
+@app.command()
+def init(
+    home: HomeOption = None,
+    key_file: Annotated[
+        Path | None, typer.Option(help="Where to write the key. Default: swarm.key in the home.")
+    ] = None,
+    operator_key: Annotated[
+        Path | None, typer.Option(help="Where to write the key that revokes. Default: beside it.")
+    ] = None,
+) -> None:
+    """Make a swarm key, and the operator's key that can replace it."""
+    from gnusnode.swarm.decree import new_swarm_key
+    from gnusnode.swarm.identity import Identity
+
+    key_file = (key_file or Home.find(home).path / "swarm.key").absolute()
+    operator_key = (operator_key or key_file.with_suffix(".operator.key")).absolute()
+    for path in key_file, operator_key:
+        if os.path.lexists(path):
+            raise SettingError(f"{path} exists, and a key is never overwritten. Name another file.")
+    operator = Identity()
+    _write_key(operator_key, operator.seed)
+    _write_key(key_file, new_swarm_key(operator))
+    typer.echo(
+        f"Swarm key:      {key_file}\n"
+        f"Operator's key: {operator_key}\n\n"
+        "Move the operator's key off this device. Whoever has it decides who stays in the swarm.\n"
+        "Start the first node, then run `gnusnode swarm invite`:\n\n"
+        "  gnusnode run --listen /ip4/0.0.0.0/tcp/4001 "
+        f"--set swarm.key_file={shlex.quote(str(key_file))}"
+    )
+
+
+@app.command()
+def invite(home: HomeOption = None, as_json: JsonOption = False) -> None:
+    """Print what another device needs in order to join. It includes the swarm key."""
+    invitation = call(Home.find(home), "swarm/invite")
+    if not invitation["bootstrap"]:
+        raise GnusError(
+            "No device can reach this node. Restart it with --listen /ip4/0.0.0.0/tcp/4001."
+        )
+    if as_json:
+        typer.echo(json.dumps(invitation))
+        return
+    flags = [f"--set swarm.name={invitation['name']}"]
+    typer.echo("# Run this on the new device.")
+    if key := invitation["key"]:
+        typer.echo("# It holds the swarm's secret key, so send it over a private channel.")
+        typer.echo(f"(umask 077 && echo {key} > swarm.key)")
+        flags.append('--set swarm.key_file="$PWD/swarm.key"')
+    flags += [f"--bootstrap {address}" for address in invitation["bootstrap"]]
+    typer.echo(" \\\n  ".join(["gnusnode run", *flags]))
+
+
+@app.command()
+def revoke(
+    peers: Annotated[list[str], typer.Argument(metavar="PEER...", help="Peer ids to shut out.")],
+    operator_key: Annotated[
+        Path, typer.Option(help="The operator's key, from `gnusnode swarm init`.")
+    ],
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PEER", help="Also keep a member that this node has never heard of."),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list who would stay.")] = False,
+    home: HomeOption = None,
+) -> None:
+    """Replace the swarm and tenant keys on every device but these."""
+    from gnusnode.swarm.decree import issue, lasting_half
+    from gnusnode.swarm.identity import Identity
+    from gnusnode.swarm.wire import encode
+
+    _check_peer_ids(peers + (keep or []))
+    operator = Identity(read_key(operator_key))
+    roster = call(Home.find(home), "swarm/roster")
+    if roster["operator"] != lasting_half(operator.public_key).hex():
+        raise SettingError(
+            f"{operator_key} is not this swarm's operator key. Only a swarm key that "
+            "`gnusnode swarm init` made has one."
+        )
+    if roster["peer_id"] in peers:
+        raise SettingError("That is this node's own id. Revoke it from another member.")
+    revoked = {*roster["revoked"], *peers}
+    kept = sorted({*roster["members"], *(keep or [])} - revoked)
+    for peer_id in kept:
+        typer.echo(f"keep    {peer_id}")
+    for peer_id in peers:
+        known = peer_id in roster["members"] + roster["revoked"]
+        typer.echo(f"revoke  {peer_id}" + ("" if known else "  (never heard of: is it right?)"))
+    if dry_run:
+        return
+    decree = issue(operator, roster["epoch"] + 1, kept, revoked)
+    call(Home.find(home), "swarm/revoke", {"decree": encode(decree).hex()})
+    typer.echo("The keys are replaced. Each kept member gets them when it next connects.")
+    if not roster["neighbours"]:
+        typer.echo("This node has no neighbours now. Keep it running until it has.")
+
+
+def _check_peer_ids(peer_ids: list[str]) -> None:
+    from gnusnode.swarm.identity import encrypt_for, public_key_of
+
+    for peer_id in peer_ids:
+        try:
+            encrypt_for(public_key_of(peer_id), b"")
+        except (ValueError, RuntimeError):
+            raise SettingError(
+                f"{peer_id!r} is not a peer id. `gnusnode peers` lists them."
+            ) from None
+
+
+def _write_key(path: Path, key: bytes) -> None:
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(key.hex() + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise SettingError(f"Cannot write {path}: {error.strerror}.") from None

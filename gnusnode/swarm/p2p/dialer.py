@@ -1,0 +1,158 @@
+"""Keeps a node connected: to its bootstrap nodes for ever, and to enough other members."""
+
+import random
+import secrets
+import time
+from contextlib import suppress
+
+import structlog
+import trio
+
+from gnusnode.swarm.address import Address
+from gnusnode.swarm.book import FIRST_RETRY_S, Book
+from gnusnode.swarm.bounds import Recent
+from gnusnode.swarm.mesh import Mesh
+from gnusnode.swarm.network import Unreachable
+from gnusnode.swarm.p2p import kademlia, relay
+from gnusnode.swarm.p2p.host import Host
+from gnusnode.swarm.p2p.link import Link
+
+log = structlog.get_logger()
+
+MAX_DIALS = 4  # at once, bootstrap nodes aside
+RELAYED_NEIGHBOURS = 3  # circuits cost the relay, so they are dialled only up to this many
+THRIFTY_RETRY_S = 300.0
+REVIEW_S = 60.0
+
+
+class Dialer:
+    def __init__(self, host: Host, mesh: Mesh, book: Book, wanted: int) -> None:
+        self._host = host
+        self._mesh = mesh
+        self._book = book
+        self._wanted = wanted
+        self._dialling: dict[str, trio.Event] = {}
+        # Sought even when there are enough others: they may be the far side of a partition.
+        self._lost: Recent[str, None] = Recent(wanted)
+        self._changed = trio.Event()
+
+    def wake(self) -> None:
+        self._changed.set()
+
+    def suggest(self, address: Address) -> None:
+        if address.peer:
+            self._book.suggest(address.peer, (address,))
+            self.wake()
+
+    def parted(self, link: Link) -> None:
+        if link.outbound:
+            self._lost[link.peer_id] = None
+        self.missed(link.peer_id, link.cause)
+
+    def missed(self, peer_id: str, cause: str, wait_s: float = FIRST_RETRY_S) -> None:
+        if self._mesh.thrifty:
+            wait_s = max(wait_s, THRIFTY_RETRY_S)
+        # Jitter, so that two peers that lost each other seldom dial each other at once.
+        wait_s *= random.uniform(0.5, 1.5)
+        news = self._book.missed(peer_id, cause, time.monotonic(), wait_s)
+        if news and peer_id in self._book.bootstrap:
+            log.warning("bootstrap node not joined", peer=peer_id, cause=cause)
+        self.wake()
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            while True:
+                self._changed = trio.Event()
+                due, wait_s = self._choose(time.monotonic())
+                for peer_id in due:
+                    self._dialling[peer_id] = trio.Event()
+                    nursery.start_soon(self._try, peer_id)
+                with trio.move_on_after(wait_s):
+                    await self._changed.wait()
+                await trio.sleep(0.05)  # so that a burst of news is reviewed once
+
+    async def explore(self, link: Link) -> None:
+        """Ask a new neighbour for others. A random key keeps the graph from clustering."""
+        if len(self._host.neighbours) <= self._wanted:
+            with suppress(Unreachable):
+                found = await kademlia.find_nodes(link, secrets.token_bytes(32))
+                for peer_id, addresses in found.items():
+                    self._book.suggest(peer_id, addresses)
+                self.wake()
+
+    async def reach(self, peer_id: str, relayed: bool = True) -> Link:
+        """The link to this member, dialled now if need be."""
+        if peer_id not in self._host.neighbours:
+            if peer_id in self._dialling:
+                await self._dialling[peer_id].wait()
+            elif not self._mesh.shuns(peer_id):
+                self._dialling[peer_id] = trio.Event()
+                await self._try(peer_id, relayed)
+        if link := self._host.neighbours.get(peer_id):
+            return link
+        absence = self._book.absences.get(peer_id)
+        raise Unreachable(absence.cause if absence else "it is not a member")
+
+    def _choose(self, now: float) -> tuple[list[str], float]:
+        """Whom to dial now, and how long until somebody else is due."""
+        busy = {self._mesh.identity.peer_id, *self._host.neighbours, *self._dialling}
+        count = len(busy) - 1
+        sought = list(self._book.bootstrap)
+        if count < 2 * self._wanted:
+            sought += self._lost
+        others = self._book.reachable() if count < self._wanted else []
+        if count >= RELAYED_NEIGHBOURS:
+            others = [peer for peer in others if not self._book.addresses(peer)[0].relay]
+        random.shuffle(others)
+        others.sort(key=lambda peer: peer in self._book.absences)
+
+        due: list[str] = []
+        wait_s = REVIEW_S
+        room = min(self._wanted - count, MAX_DIALS - len(self._dialling))
+        for peer_id in dict.fromkeys(sought + others):
+            if peer_id in busy or self._mesh.shuns(peer_id):
+                continue
+            if (early_s := self._book.retry_at(peer_id) - now) > 0:
+                wait_s = min(wait_s, early_s)
+            elif peer_id in sought or len(due) < room:
+                due.append(peer_id)
+        return due, wait_s
+
+    async def _try(self, peer_id: str, relayed: bool = True) -> None:
+        try:
+            await self._dial(peer_id, relayed)
+            self._lost.pop(peer_id, None)
+        except Unreachable as error:
+            if peer_id not in self._host.neighbours:
+                self.missed(peer_id, str(error))
+        finally:
+            self._dialling.pop(peer_id).set()
+            self.wake()
+
+    async def _dial(self, peer_id: str, relayed: bool) -> None:
+        failures = []
+        for address in self._book.addresses(peer_id):
+            try:
+                if not address.relay:
+                    link = await self._host.dial(address)
+                elif relayed:
+                    link = await relay.dial_through(self._host, await self._relay(address), peer_id)
+                else:
+                    continue
+            except Unreachable as error:
+                failures.append(error)
+                continue
+            await link.settled.wait()
+            if not link.admitted:
+                raise Unreachable(link.cause)
+            return
+        raise failures[0] if failures else Unreachable("it accepts no connections")
+
+    async def _relay(self, address: Address) -> Link:
+        assert address.relay
+        if address.relay not in self._host.neighbours:
+            self._book.suggest(address.relay, (Address(address.kind, address.host, address.port),))
+        # Peers that name each other as relays would wait on each other.
+        with trio.move_on_after(relay.TIMEOUT_S):
+            return await self.reach(address.relay, relayed=False)
+        raise Unreachable("its relay does not answer")

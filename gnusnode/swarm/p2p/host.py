@@ -1,0 +1,192 @@
+"""A libp2p host with Noise and yamux alone, whose protocols are open to members only."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import cast
+from weakref import WeakSet
+
+import trio
+from libp2p.abc import INetStream, IRawConnection
+from libp2p.crypto import ed25519
+from libp2p.custom_types import TProtocol
+from libp2p.network.config import ConnectionConfig
+from libp2p.network.connection.raw_connection import RawConnection
+from libp2p.network.connection.swarm_connection import SwarmConn
+from libp2p.network.exceptions import SwarmException
+from libp2p.network.stream.net_stream import NetStream
+from libp2p.peer.id import ID
+from libp2p.peer.peerstore import PeerStore
+from libp2p.tools.anyio_service import background_trio_service
+from multiaddr import Multiaddr
+
+from gnusnode.swarm.address import Address
+from gnusnode.swarm.frames import patience
+from gnusnode.swarm.identity import Identity
+from gnusnode.swarm.meter import Meter
+from gnusnode.swarm.network import Unreachable
+from gnusnode.swarm.p2p import tcp
+from gnusnode.swarm.p2p.cures import GuardedHost, Muxer, Switch, Upgrader
+from gnusnode.swarm.p2p.link import Link
+
+CONNECT_S = 5
+UPGRADE_S = 15
+MAX_UPGRADES = 64  # of inbound sockets, at once
+SPARE_CONNECTIONS = 32  # for strangers, and for newcomers to a node that is full
+
+StreamHandler = Callable[[INetStream], Awaitable[None]]
+
+
+def make_switch(identity: Identity, max_connections: int) -> Switch:
+    pair = ed25519.create_new_key_pair(identity.seed)
+    peer_id = ID.from_base58(identity.peer_id)
+    peerstore = PeerStore()
+    peerstore.add_key_pair(peer_id, pair)
+    config = ConnectionConfig(
+        max_connections=max_connections, min_connections=0, low_watermark=0, high_watermark=0
+    )
+    return Switch(peer_id, peerstore, Upgrader(pair), transports=[], connection_config=config)
+
+
+class Host(GuardedHost):
+    """`attend` runs for as long as each connection lasts. When it returns, that one is closed."""
+
+    def __init__(
+        self,
+        identity: Identity,
+        meter: Meter,
+        max_connections: int,
+        attend: Callable[[Link], Awaitable[None]],
+    ) -> None:
+        self.switch = make_switch(identity, max_connections + SPARE_CONNECTIONS)
+        super().__init__(self.switch)
+        self.neighbours: dict[str, Link] = {}
+        self._meter = meter
+        self._attend = attend
+        self._links: dict[SwarmConn, Link] = {}
+        self._sockets: WeakSet[tcp.Socket] = WeakSet()
+        self._upgrades = trio.CapacityLimiter(MAX_UPGRADES)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[trio.Nursery]:
+        # The library's listeners would greet every stranger with identify and gossip.
+        self.switch.notifees.clear()
+        async with background_trio_service(self.switch), trio.open_nursery() as self._nursery:
+            self._nursery.start_soon(self._close_sockets_at_exit)
+            yield self._nursery
+            self._nursery.cancel_scope.cancel()
+
+    def set_stream_handler(self, protocol_id: TProtocol, stream_handler: StreamHandler) -> None:
+        async def for_members(stream: INetStream) -> None:
+            link = self.link_of(stream)
+            await link.settled.wait()  # the other side may finish the handshake first
+            await (stream_handler(stream) if link.alive else stream.reset())
+
+        super().set_stream_handler(protocol_id, for_members)
+
+    def set_open_handler(self, protocol_id: TProtocol, stream_handler: StreamHandler) -> None:
+        super().set_stream_handler(protocol_id, stream_handler)
+
+    async def new_stream(self, peer_id: ID, protocol_ids: Sequence[TProtocol]) -> INetStream:
+        """For the library's own protocols, which must neither dial nor talk to strangers."""
+        try:
+            return await self.neighbours[str(peer_id)].new_stream(protocol_ids)
+        except (KeyError, Unreachable) as error:
+            raise SwarmException(f"no stream to {peer_id}") from error
+
+    def link_of(self, stream: INetStream) -> Link:
+        return self._link_for(cast(SwarmConn, cast(NetStream, stream).swarm_conn))
+
+    def hang_up_on_all(self, cause: str) -> None:
+        for link in self.neighbours.values():
+            link.hang_up(cause)
+
+    async def accept(self, listener: trio.SocketListener) -> None:
+        await trio.serve_listeners(self._serve_socket, [listener])
+
+    async def dial(self, address: Address) -> Link:
+        assert address.peer
+        with patience(CONNECT_S):
+            socket = await tcp.connect(address, self._meter)
+        self._sockets.add(socket)
+        return await self.upgrade(RawConnection(socket, initiator=True), address.peer)
+
+    async def upgrade(self, raw: IRawConnection, peer_id: str) -> Link:
+        try:
+            with patience(UPGRADE_S):
+                connection = await self.switch.upgrade_outbound_raw_conn(
+                    raw, ID.from_base58(peer_id)
+                )
+            return self._link_for(connection)
+        except BaseException as error:
+            with trio.move_on_after(1, shield=True), suppress(Exception):
+                await raw.close()
+            if isinstance(error, Unreachable) or not isinstance(error, Exception):
+                raise
+            raise Unreachable(_why_no_upgrade(error)) from error
+
+    async def upgrade_inbound_connection(self, raw_conn: IRawConnection, maddr: Multiaddr) -> Muxer:
+        muxer = await self.switch.upgrade_inbound_raw_conn(raw_conn, maddr)
+        for connection in self.switch.get_connections(muxer.peer_id):
+            if connection.muxed_conn is muxer:
+                self._link_for(cast(SwarmConn, connection))
+        return cast(Muxer, muxer)
+
+    async def _serve_socket(self, stream: trio.SocketStream) -> None:
+        self._meter.count(received=tcp.OPEN_AND_CLOSE_BYTES)
+        with suppress(Exception):  # whatever a stranger's bytes provoke
+            socket = tcp.Socket(stream, self._meter)
+            self._sockets.add(socket)
+            self._upgrades.acquire_nowait()
+            try:
+                raw = RawConnection(socket, initiator=False)
+                muxer = await self.upgrade_inbound_connection(raw, Multiaddr(""))
+            finally:
+                self._upgrades.release()
+            await muxer.event_closed.wait()
+
+    def _link_for(self, connection: SwarmConn) -> Link:
+        if connection.is_closed:
+            raise Unreachable("it hung up")
+        if connection not in self._links:
+            self._links[connection] = Link(connection)
+            self._nursery.start_soon(self._own, self._links[connection])
+        return self._links[connection]
+
+    async def _own(self, link: Link) -> None:
+        try:
+            with link.life:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self._attend_then_end, link)
+                    await link.broken()
+                    if not link.admitted:
+                        await trio.sleep(0.1)  # its last words may say why it hung up
+                    link.life.cancel()
+            link.settled.set()
+            with trio.move_on_after(UPGRADE_S), suppress(Exception):
+                await link.connection.close()
+        finally:
+            del self._links[link.connection]
+            link.settled.set()
+            link.gone.set()
+
+    async def _attend_then_end(self, link: Link) -> None:
+        try:
+            await self._attend(link)
+        except (Unreachable, SwarmException) as error:
+            link.hang_up(str(error))
+        link.life.cancel()
+
+    async def _close_sockets_at_exit(self) -> None:
+        try:
+            await trio.sleep_forever()
+        finally:
+            for socket in self._sockets:
+                socket.abort()
+
+
+def _why_no_upgrade(error: BaseException | None) -> str:
+    while error:
+        if "mismatch" in f"{error!r}".lower():
+            return "a node with another peer id answers at that address"
+        error = error.__cause__
+    return "it is full, or it is no libp2p node that speaks Noise and yamux"

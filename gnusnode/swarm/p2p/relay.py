@@ -1,0 +1,57 @@
+"""Circuit relay v2. The two ends run Noise through the circuit, so a relay reads nothing."""
+
+from libp2p.abc import INetStream
+from libp2p.connection_types import ConnectionType
+from libp2p.network.connection.raw_connection import RawConnection
+from libp2p.peer.id import ID
+from libp2p.relay.circuit_v2.pb.circuit_pb2 import HopMessage, PeerId
+from libp2p.relay.circuit_v2.protocol import PROTOCOL_ID as HOP
+from libp2p.relay.circuit_v2.protocol import STOP_PROTOCOL_ID as STOP
+from libp2p.relay.circuit_v2.protocol_buffer import StatusCode
+from libp2p.relay.circuit_v2.resources import RelayLimits
+from libp2p.utils.varint import encode_varint_prefixed, read_varint_prefixed_bytes_limited
+
+from gnusnode.swarm.frames import patience
+from gnusnode.swarm.network import Unreachable
+from gnusnode.swarm.p2p.cures import Circuits
+from gnusnode.swarm.p2p.host import Host
+from gnusnode.swarm.p2p.link import Link, StreamPipe, over_the_wire
+
+MAX_CIRCUITS = 32  # to one peer
+MAX_BYTES = 4096
+TIMEOUT_S = 15
+# A reservation lasts as long as its connection. An expiry would hang on the relay's wall clock.
+FOR_EVER_S = 2**40
+
+
+def install(host: Host, relays: bool, max_reservations: int) -> Circuits:
+    limits = RelayLimits(0, 0, MAX_CIRCUITS, max_reservations, reservation_ttl=FOR_EVER_S)
+    circuits = Circuits(host, limits, allow_hop=relays)
+    host.set_stream_handler(STOP, circuits.stop)
+    if relays:
+        host.set_stream_handler(HOP, circuits.hop)
+    return circuits
+
+
+async def reserve(relay: Link) -> None:
+    async with relay.open(HOP) as pipe:
+        await _ask(pipe.stream, HopMessage(type=HopMessage.RESERVE))
+
+
+async def dial_through(host: Host, relay: Link, peer_id: str) -> Link:
+    stream = await relay.new_stream([HOP])
+    try:
+        peer = PeerId(id=ID.from_base58(peer_id).to_bytes())
+        await _ask(stream, HopMessage(type=HopMessage.CONNECT, peer=peer))
+    except BaseException as error:
+        await StreamPipe(stream).__aexit__(type(error))
+        raise
+    return await host.upgrade(RawConnection(stream, True, ConnectionType.RELAYED, []), peer_id)
+
+
+async def _ask(stream: INetStream, request: HopMessage) -> None:
+    with over_the_wire(), patience(TIMEOUT_S):
+        await stream.write(encode_varint_prefixed(request.SerializeToString()))
+        reply = HopMessage.FromString(await read_varint_prefixed_bytes_limited(stream, MAX_BYTES))
+        if reply.status != StatusCode.OK:
+            raise Unreachable(f"its relay answered {StatusCode(reply.status).name}")

@@ -1,0 +1,218 @@
+"""A node's part in the swarm: the one thing that node.py builds."""
+
+import re
+import time
+from collections.abc import Callable, Mapping
+from contextlib import AsyncExitStack
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
+
+import structlog
+import trio
+
+from gnusnode.errors import SettingError
+from gnusnode.home import Home
+from gnusnode.policy.outcome import Outcome
+from gnusnode.swarm.address import Address, from_setting
+from gnusnode.swarm.backlog import Backlog
+from gnusnode.swarm.book import Book
+from gnusnode.swarm.decree import Decrees
+from gnusnode.swarm.events import EVENTS, Events, Seed
+from gnusnode.swarm.hello import MAX_TENANTS, Hello
+from gnusnode.swarm.identity import Identity
+from gnusnode.swarm.keys import Keys
+from gnusnode.swarm.members import PROFILES
+from gnusnode.swarm.mesh import Mesh
+from gnusnode.swarm.meter import Meter
+from gnusnode.swarm.presence import Presence
+from gnusnode.swarm.profile import Profile
+from gnusnode.swarm.sequence import Sequencer
+from gnusnode.swarm.settings import SwarmSettings
+from gnusnode.swarm.wire import Envelope
+from gnusnode.tenants import Tenant, read_key
+
+if TYPE_CHECKING:
+    from gnusnode.swarm.p2p.session import Session
+
+log = structlog.get_logger()
+
+CAP_LOOK_S = 1.0
+RESTART_S = 5.0
+FIRST_SAVE_S = 5.0
+SAVE_S = 600.0
+MAX_PROBLEMS = 32
+
+
+class Swarm:
+    def __init__(
+        self,
+        home: Home,
+        settings: SwarmSettings,
+        identity: Identity,
+        tenants: Mapping[str, Tenant],
+        profile: Callable[[], Profile],
+        seed: Seed = lambda family, drafter, offset: None,
+    ) -> None:
+        keys = Keys(tenants, read_key(settings.key_file) if settings.key_file else None)
+        _check(settings, keys)
+        self.settings = settings
+        self.meter = Meter(home, settings.monthly_cap_mb)
+        self.decrees = Decrees(home, identity, keys)
+        self.network = Mesh(settings.name, identity, keys, Sequencer(home), self.meter)
+        self.network.banned = self.decrees.revoked
+        self.book = Book(home, [from_setting("bootstrap", each) for each in settings.bootstrap])
+        self.events = Events(self.network, profile, seed)
+        self.session: Session | None = None
+        self._listen = [from_setting("listen", each) for each in settings.listen]
+        self._announce = [from_setting("announce", each) for each in settings.announce]
+        self._presence = Presence(self.network, self.book, profile)
+        self._backlog = Backlog(self.network)
+        self._backlog.keep(PROFILES, self._presence.others)
+        self._backlog.keep(EVENTS, self.events.kept)
+        self._hello = Hello(settings.name, identity.peer_id, keys, self.decrees, self.adopt)
+
+    @property
+    def addresses(self) -> list[str]:
+        """Where peers can dial this node."""
+        peer_id = self.network.identity.peer_id
+        return [str(replace(each, peer=peer_id)) for each in self._presence.addresses]
+
+    def observe(self, outcome: Outcome) -> None:
+        if not self.settings.alone:
+            self.events.observe(outcome)
+
+    def adopt(self, decree: Envelope) -> None:
+        """Each neighbour must then prove the new key, and is told of the decree as it tries."""
+        if self.decrees.adopt(decree):
+            newly_revoked = self.decrees.revoked - self.network.banned
+            self.network.banned = self.decrees.revoked
+            for peer_id in newly_revoked:
+                self.book.forget(peer_id)
+                self.network.expel(peer_id)
+            if self.session:
+                self.session.host.hang_up_on_all("the keys were replaced")
+
+    def status(self) -> dict[str, Any]:
+        """The swarm's part of `GET /gnus/v1/status`."""
+        absent = list(self.book.absences.items())[-MAX_PROBLEMS:]
+        absent += [each for each in self.book.absences.items() if each[0] in self.book.bootstrap]
+        return {
+            "peer_id": self.network.identity.peer_id,
+            "addresses": self.addresses,
+            "peers": [
+                asdict(member) | {"tenants": sorted(member.tenants)}
+                for member in self.network.members()
+            ],
+            "events": {"sent": self.events.sent, "received": self.events.received},
+            "swarm": {
+                "name": self.settings.name,
+                "state": self._state,
+                "size": self.network.size,
+                "bytes_sent": self.meter.sent,
+                "bytes_received": self.meter.received,
+                "unreachable": {peer_id: absence.cause for peer_id, absence in absent},
+                "quarantined": self.network.standings.causes(time.monotonic()),
+            },
+        }
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        """Raises SettingError, before it has started, if it cannot listen."""
+        if self.settings.alone:
+            task_status.started()
+            return
+        async with AsyncExitStack() as ports:
+            await self._bind(ports)  # a mistake stops the start; later ones are only retried
+        ready = trio.Event()
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._stay_online, ready)
+                nursery.start_soon(self._presence.run)
+                nursery.start_soon(self._backlog.run)
+                nursery.start_soon(self.events.run)
+                nursery.start_soon(self._save_now_and_then)
+                await ready.wait()
+                task_status.started()
+        finally:
+            self.book.save()
+            self.meter.save()
+
+    @property
+    def _state(self) -> str:
+        if self.settings.alone:
+            return "alone"
+        if self.session is None:
+            return "capped" if self.meter.wait_s else "offline"
+        return "joined" if self.network.directory.neighbours else "searching"
+
+    async def _stay_online(self, ready: trio.Event) -> None:
+        while True:
+            while wait_s := self.meter.wait_s:
+                log.warning("monthly cap reached", offline_hours=round(wait_s / 3600, 1))
+                ready.set()
+                await trio.sleep(min(wait_s + 1, 3600))
+                self.meter.save()
+            try:
+                await self._go_online(ready)
+            except Exception:
+                # The last line of defence: nothing that libp2p does may stop the node serving.
+                log.exception("the swarm's host failed, and will restart")
+                ready.set()
+                await trio.sleep(RESTART_S)
+
+    async def _go_online(self, ready: trio.Event) -> None:
+        """Returns when the monthly cap is reached."""
+        from gnusnode.swarm.p2p.session import Session  # a second of imports, spared a lone node
+
+        async with AsyncExitStack() as ports:
+            listeners, local = await self._bind(ports)
+            self._presence.direct = tuple(replace(at, peer=None) for at in self._announce or local)
+            self.session = Session(
+                self.settings, self.network, self.meter, self.book, self._presence, self._hello
+            )
+            self._presence.on_news = self.session.dialer.wake
+            try:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self.session.run, listeners, local, ready.set)
+                    await self._reach_cap()
+                    nursery.cancel_scope.cancel()
+            finally:
+                self.session = None
+                self._presence.direct = ()
+
+    async def _bind(self, ports: AsyncExitStack) -> tuple[list[trio.SocketListener], list[Address]]:
+        from gnusnode.swarm.p2p import tcp
+
+        listeners = [await ports.enter_async_context(await tcp.bind(at)) for at in self._listen]
+        # Port 0 is chosen once, so that the address holds when the node comes back online.
+        self._listen = [
+            replace(address, port=each.socket.getsockname()[1], peer=self.network.identity.peer_id)
+            for address, each in zip(self._listen, listeners, strict=True)
+        ]
+        return listeners, [local for each in self._listen for local in tcp.reachable_at(each)]
+
+    async def _reach_cap(self) -> None:
+        if self.settings.monthly_cap_mb is None:
+            await trio.sleep_forever()
+        while not self.meter.exhausted:  # noqa: ASYNC110 - the sockets enforce it meanwhile
+            await trio.sleep(CAP_LOOK_S)
+
+    async def _save_now_and_then(self) -> None:
+        """Often while the node is young and meeting members, then seldom, to spare the flash."""
+        wait_s = FIRST_SAVE_S
+        while True:
+            await trio.sleep(wait_s)
+            self.book.save()
+            wait_s = min(SAVE_S, wait_s * 1.5)
+
+
+def _check(settings: SwarmSettings, keys: Keys) -> None:
+    if not re.fullmatch(r"[\w.-]{1,64}", settings.name, re.ASCII):
+        raise SettingError(
+            f"swarm.name cannot be {settings.name!r}: use up to 64 letters, digits, dots, dashes "
+            "and underscores."
+        )
+    for needy in ("mdns", "relay", "announce"):
+        if getattr(settings, needy) and not settings.listen:
+            raise SettingError(f"swarm.{needy} needs swarm.listen, such as /ip4/0.0.0.0/tcp/4001.")
+    if len(keys.tenants) > MAX_TENANTS:
+        raise SettingError(f"At most {MAX_TENANTS} tenants can be keyed or public.")
