@@ -48,6 +48,7 @@ class Local:
             signer=node,
         )
         heads, journal = Heads(home, model, config.heads), Journal(config.heads.journal_tokens)
+        mtp, diffusion = FrozenMicroMtp(heads, graph), MicroDiffusion(heads, graph, model.tokenizer)
         calibration_file = Record(home.path / "calibration.json", CALIBRATION_FORMAT)
         engine = Engine(
             model,
@@ -55,9 +56,9 @@ class Local:
             drafters=[
                 ContextLookup(model.tokenizer.piece),
                 VtgLookup(graph, model.runtime.vocab_size),
-                FrozenMicroMtp(heads, graph),
+                mtp,
                 TinyCausalTree(heads),
-                MicroDiffusion(heads, graph, model.tokenizer),
+                diffusion,
             ],
             governor=governor,
             calibration=_restore(calibration_file),
@@ -66,7 +67,7 @@ class Local:
         )
         engine.safe_mode = config.safe_mode
         engine.outcomes.append(governor.observe)
-        engine.lessons.append(journal.keep)
+        engine.lessons += [journal.keep, mtp.learn, diffusion.learn]
         desk = Desk(engine, graph.tenants, config.verify, node)
         return cls(engine, desk, heads, journal, calibration_file)
 
