@@ -19,7 +19,7 @@ KEY = bytes(range(32))
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 
 
-async def until(condition: Callable[[], object], timeout_s: float = 60) -> None:
+async def until(condition: Callable[[], object], timeout_s: float = 30) -> None:
     with trio.fail_after(timeout_s):
         while not condition():  # noqa: ASYNC110
             await trio.sleep(0.02)

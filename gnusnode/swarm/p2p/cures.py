@@ -234,8 +234,11 @@ class Gossip(Pubsub):
 
     async def greet(self, peer_id: ID) -> None:
         await self._handle_new_peer(peer_id)
-        if queue := self.peer_queues.get(peer_id):
-            queue._queue.max_size = MAX_QUEUED_RPCS  # stock: 32, and the rest vanish
+        if peer_id in self.peer_queues:
+            self.peer_queues[peer_id]._queue.max_size = MAX_QUEUED_RPCS  # stock: 32, then loss
+        # Stock, a peer that spoke first is grafted a heartbeat late, and misses what came between.
+        for topic in [topic for topic, peers in self.peer_topics.items() if peer_id in peers]:
+            await self.router.on_peer_subscribed(peer_id, topic)
 
     def part(self, peer_id: ID) -> None:
         self._handle_dead_peer(peer_id)
