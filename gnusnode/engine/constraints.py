@@ -1,66 +1,96 @@
-"""A job's schema and tools, as one grammar in llguidance's dialect of Lark."""
+"""What an answer may be, and that as one grammar in llguidance's dialect of Lark."""
 
 import json
 import re
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 from gnusnode.engine.dialect import Dialect
-from gnusnode.engine.job import Job
 from gnusnode.engine.schemas import enforceable
 from gnusnode.errors import BadRequest
 from gnusnode.model.messages import Schema, Tool
 
 MAX_CALLS = 8
+_TEXT = "TEXT: /(?s:.*)/"
 
 
-def callable_tools(job: Job) -> tuple[Tool, ...]:
-    if job.tool_choice == "none":
-        return ()
-    if job.tool_choice != "named":
-        return job.tools
-    named = tuple(tool for tool in job.tools if tool.name == job.named_tool)
-    if not named:
-        raise BadRequest(
-            f"tool_choice names {job.named_tool!r}, which is not in tools.", param="tool_choice"
+@dataclass(frozen=True)
+class Constraints:
+    dialect: Dialect
+    tools: tuple[Tool, ...] = ()  # those that may be called
+    must_call: bool = False
+    several_calls: bool = False
+    schema: Schema | None = None  # of the content
+
+    @property
+    def lead(self) -> str:
+        """What content starts with in the model's text, to tell it from a call."""
+        return self.dialect.reply if self.tools else ""
+
+    @property
+    def mixed(self) -> bool:
+        """Whether calls may follow content. If not, an answer is one or the other."""
+        return bool(self.tools) and not (self.must_call or self.lead or self.schema is not None)
+
+    def grammar(self, whitespace: str) -> str | None:
+        """None if the answer is free text."""
+        if not self.tools and self.schema is None:
+            return None
+        starts, rules = [], []
+        if self.tools:
+            starts.append(f"{self._literal(self.dialect.opening)} calls")
+            rules += self._call_rules(whitespace)
+        if self.mixed:
+            starts = ["mixed"]
+            rules += self._mixed_rules()
+        elif not self.must_call and self.schema is None:
+            starts.append(f"{self._literal(self.lead)} TEXT")
+            rules.append(_TEXT)
+        elif not self.must_call and self.schema is not None:
+            schema = enforceable(self.schema, whitespace, "response_format")
+            starts.append(f"{self._literal(self.lead)} %json {schema}")
+        return "\n".join(["start: " + " | ".join(starts), *rules])
+
+    def _call_rules(self, whitespace: str) -> list[str]:
+        dialect, more = self.dialect, ""
+        if self.several_calls and dialect.between is not None:
+            more = f"({self._literal(dialect.between)} call){{0,{MAX_CALLS - 1}}}"
+        calls = (
+            f"{self._literal(tool.name + dialect.middle)} %json "
+            + enforceable(_arguments(tool), whitespace, f"tools.{tool.name}.parameters")
+            for tool in self.tools
         )
-    return named
+        return [
+            f"calls: call {more} {self._literal(dialect.closing)}",
+            "call: " + " | ".join(calls),
+        ]
 
+    def _mixed_rules(self) -> list[str]:
+        """Free text, which becomes calls if ever it spells their opening."""
+        first, *rest = self._split(self.dialect.opening)
+        trigger = json.dumps(first, ensure_ascii=False)
+        if first not in dict(self.dialect.markers):
+            return [
+                f"mixed: TEXT | prose {self._literal(''.join(rest))} calls",
+                f"prose[lazy]: TEXT {trigger}",
+                _TEXT,
+            ]
+        # Ordinary tokens can spell a marker too, which the reader could not tell from the real one.
+        return [
+            f"mixed: PROSE | PROSE? {self._literal(self.dialect.opening)} calls",
+            f"PROSE: TEXT & ~(TEXT {trigger} TEXT)",
+            _TEXT,
+        ]
 
-def grammar_for(job: Job, dialect: Dialect, whitespace: str) -> str | None:
-    """None if the answer is free text."""
-    tools = callable_tools(job)
-    if not tools and job.schema is None:
-        return None
-    starts, rules = [], []
-    if tools:
-        several = job.parallel_tool_calls and job.tool_choice != "named"
-        starts.append(_literal(dialect.opening, dialect) + " calls")
-        rules += _call_rules(tools, dialect, whitespace, several)
-    if not tools or job.tool_choice == "auto":
-        if job.schema is not None:
-            starts.append("%json " + enforceable(job.schema, whitespace, "response_format"))
-        else:
-            starts = ["prose"]
-            rules += _prose_rules(dialect)
-    return "\n".join(["start: " + " | ".join(starts), *rules])
+    def _literal(self, text: str) -> str:
+        markers = dict(self.dialect.markers)
+        return " ".join(
+            f"<[{markers[part]}]>" if part in markers else json.dumps(part, ensure_ascii=False)
+            for part in self._split(text)
+        )
 
-
-def _call_rules(
-    tools: Sequence[Tool], dialect: Dialect, whitespace: str, several: bool
-) -> list[str]:
-    more = ""
-    if several and dialect.between is not None:
-        more = f"({_literal(dialect.between, dialect)} call){{0,{MAX_CALLS - 1}}}"
-    calls = (
-        _literal(tool.name + dialect.middle, dialect)
-        + " %json "
-        + enforceable(_arguments(tool), whitespace, f"tools.{tool.name}.parameters")
-        for tool in tools
-    )
-    return [
-        f"calls: call {more} {_literal(dialect.closing, dialect)}",
-        "call: " + " | ".join(calls),
-    ]
+    def _split(self, text: str) -> list[str]:
+        markers = "|".join(re.escape(marker) for marker, _ in self.dialect.markers) or "(?!)"
+        return [part for part in re.split(f"({markers})", text) if part]
 
 
 def _arguments(tool: Tool) -> Schema:
@@ -74,33 +104,3 @@ def _arguments(tool: Tool) -> Schema:
     if described <= {"type", "title", "description", "$schema"}:
         return {"type": "object", "additionalProperties": False}
     return tool.parameters | {"type": "object"}
-
-
-def _prose_rules(dialect: Dialect) -> list[str]:
-    """Free text, which becomes calls if ever it spells their opening."""
-    first, *rest = _split(dialect.opening, dialect)
-    if first not in dict(dialect.markers):
-        return [
-            f"prose: TEXT | lead {_literal(''.join(rest), dialect)} calls",
-            f"lead[lazy]: TEXT {json.dumps(first)}",
-            "TEXT: /(?s:.*)/",
-        ]
-    # Ordinary tokens can spell a marker too, which the reader could not tell from the real one.
-    return [
-        f"prose: TEXT | TEXT? {_literal(dialect.opening, dialect)} calls",
-        f"TEXT: ANY & ~(ANY {json.dumps(first)} ANY)",
-        "ANY: /(?s:.*)/",
-    ]
-
-
-def _literal(text: str, dialect: Dialect) -> str:
-    markers = dict(dialect.markers)
-    return " ".join(
-        f"<[{markers[part]}]>" if part in markers else json.dumps(part, ensure_ascii=False)
-        for part in _split(text, dialect)
-    )
-
-
-def _split(text: str, dialect: Dialect) -> list[str]:
-    markers = "|".join(re.escape(marker) for marker, _ in dialect.markers) or "(?!)"
-    return [part for part in re.split(f"({markers})", text) if part]

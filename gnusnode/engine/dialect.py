@@ -1,8 +1,8 @@
-"""How a model spells tool calls: its own way if its template shows one, and otherwise ours."""
+"""How a model spells tool calls, and how to learn that from its template."""
 
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import takewhile
@@ -26,13 +26,7 @@ class Dialect:
     closing: str
     between: str | None  # None if the model makes one call at a time
     markers: tuple[tuple[str, int], ...] = ()  # single tokens among these, such as <tool_call>
-
-    def spell(self, calls: Sequence[ToolCall]) -> str:
-        spelt = (call.name + self.middle + call.arguments for call in calls)
-        return self.opening + (self.between or "").join(spelt) + self.closing
-
-
-PLAIN = Dialect(opening="Call: ", middle="(", closing=")", between=")\nCall: ")
+    reply: str = ""  # if set, an answer that calls nothing must begin with it
 
 
 @lru_cache(maxsize=1)

@@ -3,14 +3,15 @@
 import json
 from dataclasses import dataclass
 
-from gnusnode.engine.constraints import callable_tools, grammar_for
-from gnusnode.engine.dialect import PLAIN, Dialect, native_dialect
+from gnusnode.engine.constraints import Constraints
+from gnusnode.engine.dialect import native_dialect
 from gnusnode.engine.job import Job
 from gnusnode.engine.request import Request
 from gnusnode.engine.toolcalls import Reader
-from gnusnode.engine.toolprompt import with_tools
+from gnusnode.engine.toolprompt import PLAIN, next_tools, with_tools
 from gnusnode.errors import BadRequest
 from gnusnode.model.loading import Model
+from gnusnode.model.messages import Tool
 from gnusnode.tenants import Tenant
 from gnusnode.terms import Role, VerifierName
 from gnusnode.vtg.lesson import Anchor, Topic
@@ -21,13 +22,12 @@ _OPENING_LENGTH = 256
 
 @dataclass(frozen=True)
 class Prepared:
-    job: Job
+    job_id: str
     request: Request
-    dialect: Dialect
+    constraints: Constraints
 
     def reader(self) -> Reader:
-        names = [tool.name for tool in callable_tools(self.job)]
-        return Reader(self.job.id, self.dialect, names, prose=self.job.schema is None)
+        return Reader(self.job_id, self.constraints)
 
 
 def prepare(
@@ -40,19 +40,17 @@ def prepare(
     anchors: tuple[Anchor, ...] = (),
 ) -> Prepared:
     """Raises `BadRequest`. Safe to call from any thread."""
-    native = native_dialect(model.template, model.tokenizer, model.stop_tokens)
-    dialect = native or PLAIN
-    grammar = grammar_for(job, dialect, model.settings.json_whitespace)
+    constraints = _constraints(job, model)
+    grammar = constraints.grammar(model.settings.json_whitespace)
     _check_tokens([token for token, _ in job.sampling.logit_bias], model, "logit_bias")
     request = Request(
         topic=Topic(tenant.name, family_of(job, tenant, role), role, anchors),
         conversation=conversation_of(job, tenant),
-        prompt=tuple(_prompt(job, model, native is not None)),
+        prompt=tuple(_prompt(job, model, constraints)),
         sampling=job.sampling,
         grammar=grammar,
         max_tokens=job.max_tokens,
-        # Stop strings are for content. In a call they could only break its arguments.
-        stop=() if job.tool_choice in ("required", "named") else job.stop,
+        stop=_stops(job, constraints),
         top_logprobs=job.top_logprobs,
         prediction=tuple(model.tokenizer.encode(job.prediction)) if job.prediction else (),
         verifier=verifier,
@@ -62,7 +60,7 @@ def prepare(
         stream=job.stream,
         resume=job.resume,
     )
-    return Prepared(job, request, dialect)
+    return Prepared(job.id, request, constraints)
 
 
 def family_of(job: Job, tenant: Tenant, role: Role) -> str:
@@ -83,12 +81,45 @@ def conversation_of(job: Job, tenant: Tenant) -> str:
     return tenant.digest(b"conversation", json.dumps(opening).encode())
 
 
-def _prompt(job: Job, model: Model, native: bool) -> list[int]:
+def _constraints(job: Job, model: Model) -> Constraints:
+    native = native_dialect(model.template, model.tokenizer, model.stop_tokens)
+    must = job.tool_choice in ("required", "named")
+    tools = _shown_tools(job)
+    if must and not tools:
+        raise BadRequest("tool_choice asks for a tool that is not in tools.", param="tool_choice")
+    if tools and native is None:
+        tools = tuple(next_tools(job.messages, tools, must=must))
+    several = job.parallel_tool_calls and job.tool_choice != "named"
+    return Constraints(native or PLAIN, tools, must, several, job.schema)
+
+
+def _shown_tools(job: Job) -> tuple[Tool, ...]:
+    if job.tool_choice == "named":
+        return tuple(tool for tool in job.tools if tool.name == job.named_tool)
+    return () if job.tool_choice == "none" else job.tools
+
+
+def _stops(job: Job, constraints: Constraints) -> tuple[str, ...]:
+    if constraints.must_call:
+        return ()  # there is no content to stop, and they could only break the arguments
+    for stop in job.stop:
+        if stop in constraints.lead:
+            raise BadRequest(
+                f"The stop string {stop!r} cannot be used with tool_choice `auto` on this model.",
+                param="stop",
+            )
+    return job.stop
+
+
+def _prompt(job: Job, model: Model, constraints: Constraints) -> list[int]:
     if job.prompt is not None:
         return _raw_prompt(job.prompt, model)
-    if native:
-        return model.template.render(job.messages, callable_tools(job))
-    return model.template.render(with_tools(job.messages, callable_tools(job)))
+    if constraints.dialect is not PLAIN:
+        return model.template.render(job.messages, _shown_tools(job))
+    turns = with_tools(
+        job.messages, _shown_tools(job), constraints.tools, must=constraints.must_call
+    )
+    return model.template.render(turns)
 
 
 def _raw_prompt(prompt: str | tuple[int, ...], model: Model) -> list[int]:

@@ -2,9 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Collection
 
-from gnusnode.engine.dialect import Dialect
+from gnusnode.engine.constraints import Constraints
 from gnusnode.engine.job import CallDelta
 from gnusnode.model.messages import ToolCall
 
@@ -17,16 +16,13 @@ class Reader:
     However the text is cut into pieces, the deltas join to `content` and `calls`.
     """
 
-    def __init__(
-        self, job_id: str, dialect: Dialect, names: Collection[str], *, prose: bool
-    ) -> None:
-        """With `prose`, a call may follow content; without, an answer is one or the other."""
+    def __init__(self, job_id: str, constraints: Constraints) -> None:
         self.content = ""
         self._job_id = job_id
-        self._dialect = dialect
-        self._names = names
-        self._prose = prose
-        self._heads = self._heads_after(dialect.opening)
+        self._constraints = constraints
+        self._dialect = constraints.dialect
+        self._heads = self._heads_after(self._dialect.opening)
+        self._lead = constraints.lead  # until it has been read
         self._held = ""
         self._calls: list[ToolCall] = []
         self._arguments: _Object | None = None
@@ -46,22 +42,29 @@ class Reader:
 
     def finish(self) -> str:
         """The content that was held back, now that the answer has ended."""
-        rest = "" if self._calls else self._take(len(self._held))
+        if self._calls or self._lead or self._constraints.must_call:
+            return ""
+        rest = self._take(len(self._held))
         self.content += rest
         return rest
 
     def _read_content(self) -> str:
+        if self._lead:
+            if not self._held.startswith(self._lead):
+                return ""
+            self._take(len(self._lead))
+            self._lead, self._heads = "", {}
         content = self._take(self._first_possible_call())
         self.content += content
         return content
 
     def _first_possible_call(self) -> int:
-        if not self._heads or (self.content and not self._prose):
-            return len(self._held)
-        for start in range(len(self._held) if self._prose else 1):
-            rest = self._held[start:]
-            if any(rest.startswith(head) or head.startswith(rest) for head in self._heads):
-                return start
+        mixed = self._constraints.mixed
+        if mixed or not self.content:
+            for start in range(len(self._held) if mixed else 1):
+                rest = self._held[start:]
+                if any(rest.startswith(head) or head.startswith(rest) for head in self._heads):
+                    return start
         return len(self._held)
 
     def _read_call(self) -> CallDelta | None:
@@ -90,7 +93,7 @@ class Reader:
     def _heads_after(self, lead: str | None) -> dict[str, str]:
         if lead is None:
             return {}
-        return {lead + name + self._dialect.middle: name for name in self._names}
+        return {lead + t.name + self._dialect.middle: t.name for t in self._constraints.tools}
 
     def _take(self, length: int) -> str:
         taken, self._held = self._held[:length], self._held[length:]
