@@ -29,7 +29,7 @@ from gnusnode.vtg.states import short_hash
 
 log = structlog.get_logger()
 
-ROUND_S, ROUNDS_A_MINUTE = 0.5, 20  # news goes out at once, and is batched while it keeps coming
+ROUND_S = 0.5  # between two looks at what was learned
 CPU_SHARE = 0.02  # for issuing and digesting
 PATIENCE_S = 3.0  # for the engine to be idle
 TURN_S, CONVERSATION_S = 2.0, 60.0  # a pull has the node to itself for the first, to avoid repeats
@@ -129,7 +129,6 @@ class Sync:
             self._to_tell.ring()
 
     async def _keep_telling(self, nursery: trio.Nursery) -> None:
-        rounds = Allowance(ROUNDS_A_MINUTE, 60, trio.current_time)
         while True:
             await self._yield_to_requests()
             learned, self._learned = self._learned, False
@@ -145,8 +144,7 @@ class Sync:
                 self._to_tell.ring()
             else:
                 await self._tell(nursery)
-            rounds.spend(1)
-            await trio.sleep(max(ROUND_S, rounds.wait_s(1), cpu_s / CPU_SHARE, THRIFT_S * thrifty))
+            await trio.sleep(max(ROUND_S, cpu_s / CPU_SHARE, THRIFT_S * thrifty))
             times = (min(each.notices.next_at, each.announce_at) for each in self._open().values())
             await self._to_tell.wait(_earliest(times))
 

@@ -16,11 +16,15 @@ from gnusnode.swarm.fragments import open_fragment
 from gnusnode.swarm.sync_agenda import Agenda, remember
 from gnusnode.swarm.sync_messages import MAX_BATCH, Ask, Delivery, Listing, Notice, Want
 from gnusnode.swarm.wire import BadPeer
-from gnusnode.vtg.allowance import Allowance
+from gnusnode.vtg.allowance import HOUR_S, Allowance
 from gnusnode.vtg.fragment import Fragment, Label
 from gnusnode.vtg.holdings import Holdings
 
+# Rounds of notices in a period. News goes out at once, and is batched the longer it keeps coming.
+ROUNDS = {60: 16, HOUR_S: 240}
+SAME_ROUND_S = 0.1
 ANNOUNCE_S = 60.0  # about one announcement this often in the whole swarm, for a tenant and model
+STALE_NEWS_S = 300.0  # news that has waited this long for its turn is not announced
 STRANGERS = 4  # about this many nodes that have good neighbours answer one, which joins islands
 GRACE_S = 3.0  # for the same news to arrive through neighbours first
 
@@ -47,7 +51,8 @@ class Exchange:
         self._cursors: dict[str, tuple[bytes, int]] = {}
         self._followers: dict[str, Follower] = {}
         self._summaries: dict[bytes, tuple[int, bytes]] = {}
-        self._announced = -math.inf
+        self._rounds = [Allowance(most, period_s, clock) for period_s, most in ROUNDS.items()]
+        self._round_at = self._issued_at = self._announced = -math.inf
 
     @property
     def model(self) -> bytes:
@@ -84,7 +89,8 @@ class Exchange:
             return
         self._announced = self._clock()
         if self.announce_at < math.inf:
-            self.announce_at = self._next_turn()
+            stale = self._announced > self._issued_at + STALE_NEWS_S
+            self.announce_at = math.inf if stale else self._next_turn()
         followers = (self._followers.get(each) for each in neighbours)
         helped = any(each and each.model in (b"", notice.model) for each in followers)
         if peer not in neighbours and (not helped or self._random.random() * size < STRANGERS):
@@ -124,7 +130,7 @@ class Exchange:
             follower = self._followers.get(peer)
             if follower and latest.get(follower.model, 0) > follower.position:
                 follower.position = self.holdings.position
-                self.notices.add(peer)
+                self.notices.add(peer, self._next_round() - self._clock())
 
     def notice(self, peer: str) -> Notice:
         model = self._followers[peer].model if peer in self._followers else self.model
@@ -132,6 +138,7 @@ class Exchange:
 
     def issued(self) -> None:
         """This node has made new fragments of its own."""
+        self._issued_at = self._clock()
         self.announce_at = min(self.announce_at, self._next_turn())
 
     def announcement(self) -> Notice | None:
@@ -139,6 +146,13 @@ class Exchange:
             return None
         self._announced, self.announce_at = self._clock(), math.inf
         return Notice(self.model, self.summary(self.model))
+
+    def _next_round(self) -> float:
+        if self._clock() > self._round_at + SAME_ROUND_S:
+            self._round_at = self._clock() + max(each.wait_s(1) for each in self._rounds)
+            for each in self._rounds:
+                each.spend(1)
+        return self._round_at
 
     def _next_turn(self) -> float:
         """Turns are spread widely, so that whoever goes first is heard before the next would go."""

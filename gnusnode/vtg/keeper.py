@@ -143,7 +143,7 @@ class Keeper:
             # A full disk leaves the file as it was. Anything else may be damage.
             self._behind, self._sound = True, self._sound and "MDB_" not in str(error)
             self._release()
-            self._report(f"cannot write {self.path}: {error or 'over budget'}")
+            self._report(f"cannot write {self.path}: {error}")
         else:
             self._report(None)
 
@@ -237,8 +237,10 @@ class Keeper:
             self._shard = None
 
     def _report(self, fault: str | None) -> None:
-        if fault != self.fault:
-            log.warning("shard not saved", cause=fault) if fault else log.info("shard saved again")
+        if fault and not self.fault:
+            log.warning("shard not saved", cause=fault)
+        elif self.fault and not fault:
+            log.info("shard saved again")
         self.fault = fault
 
 

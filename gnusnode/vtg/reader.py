@@ -49,17 +49,16 @@ class Reader:
             trusted = min(told, BELOW_OWN * seen) if seen else told
             if not seen + trusted:
                 continue  # faded to nothing
-            unit = left * (seen + told) / (seen + told + view.doubt) / (seen + trusted)
+            given = left * (seen + told) / (seen + told + view.doubt)
+            unit, left = given / (seen + trusted), left - given
             for row in rows:
                 token, share = row[1], unit * row[2] * 2 ** ((row[4] - now) / half_life)
-                left -= share
                 if token in chances:
                     chances[token] += share
                 else:
                     chances[token], sources[token] = share, (view, False)
             for token, accepts in rumours:
                 share = unit * accepts * trusted / told
-                left -= share
                 if token in chances:
                     chances[token] += share
                 else:

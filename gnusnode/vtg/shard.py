@@ -95,7 +95,7 @@ class Shard:
                     for index, at in enumerate(range(0, len(blob), _CHUNK)):
                         txn.put(name + index.to_bytes(_INDEX_BYTES), blob[at : at + _CHUNK])
         except lmdb.MapFullError:
-            raise Full from None
+            raise Full("it would exceed vtg.budget_mb") from None
         except lmdb.Error as error:
             raise OSError(str(error)) from None
         return _COMMIT_PAGES * PAGE + sum(footprint(len(blob)) for blob in blobs.values())

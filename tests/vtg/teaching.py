@@ -98,11 +98,16 @@ def random_fragment(
     sequence: int = 1,
     length: int = 8,
     model: bytes = MODEL,
+    wild: bool = False,
 ) -> Fragment:
+    """Few states and tokens, so that fragments overlap. `wild` puts every field at its extremes."""
     rows = [
         (random.randrange(40), random.randrange(9), random.randint(1, 9), random.randrange(4), 0)
         for _ in range(length)
     ]
+    if wild:
+        ranges = [(0, 1, 2**64 - 1), (0, 5, 2**32 - 1), (1, 65_535), (0, 65_535), (0, 8)]
+        rows = [tuple(map(random.choice, ranges)) for _ in rows]
     edges = np.array(rows, SHARED_EDGES)
     slot = (author.public_key, model, family, bucket)
     label = Label(*slot, sequence, length, length, bytes(4), digest_of(edges))

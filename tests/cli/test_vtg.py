@@ -1,0 +1,89 @@
+"""`gnusnode vtg`, on a home's files and through a running daemon."""
+
+import json
+from random import Random
+
+import pytest
+from typer.testing import CliRunner
+
+from gnusnode.cli.vtg import app
+from gnusnode.errors import GnusError
+from tests.vtg.teaching import ANSWER, TENANTS, draft, graph_in, hear, issued_by, noise, teach
+
+KEY = TENANTS["default"].key
+HEARD = tuple(range(200, 220))
+
+
+def make_home(path, key=KEY):
+    path.mkdir()
+    (path / "swarm.key").write_text(key.hex())
+    (path / "config.toml").write_text('[swarm]\nkey_file = "swarm.key"\n')
+    return path
+
+
+def vtg(home, *words):
+    arguments = [*map(str, words), "--home", str(home)]
+    return CliRunner().invoke(app, arguments, catch_exceptions=False).output
+
+
+def edges_in(home):
+    return json.loads(vtg(home, "stats", "--json"))["edges"]
+
+
+@pytest.fixture
+def warm(tmp_path):
+    home = make_home(tmp_path / "warm")
+    graph, peer = graph_in(home / "vtg"), graph_in(tmp_path / "peer")
+    teach(graph)
+    teach(peer, HEARD, prompt=[6])
+    hear(graph, issued_by(1, peer))
+    graph.close()
+    return home
+
+
+def test_stats_names_the_tenants_and_kinds(warm):
+    shown = vtg(warm, "stats")
+    assert f"{edges_in(warm)} edges in" in shown
+    assert "default" in shown
+    assert "workflow_transition" in shown
+
+
+def test_an_export_warms_another_device_with_the_same_key(tmp_path, warm):
+    cold, file = make_home(tmp_path / "cold"), tmp_path / "graph"
+    vtg(warm, "export", file)
+    for _ in range(2):
+        vtg(cold, "import", file)
+    assert edges_in(cold) == edges_in(warm)
+    graph = graph_in(cold / "vtg")
+    assert draft(graph) == ANSWER
+    assert draft(graph, prompt=[6]) == HEARD
+    assert issued_by(2, graph) == []  # it signs only what it verified itself
+
+
+@pytest.mark.parametrize(
+    ("key", "spoil", "cause"),
+    [
+        (bytes(32), lambda data: data, "with this node's key"),
+        (KEY, lambda data: data[:-9], "damaged"),
+        (KEY, lambda data: data[:15] + b"\x09" + data[16:], "newer gnusnode"),
+        (KEY, lambda data: b"", "not from `gnusnode vtg export`"),
+    ],
+)
+def test_a_bad_import_names_its_cause_and_changes_nothing(tmp_path, warm, key, spoil, cause):
+    other, file = make_home(tmp_path / "other", key), tmp_path / "graph"
+    vtg(warm, "export", file)
+    file.write_bytes(spoil(file.read_bytes()))
+    with pytest.raises(GnusError, match=cause):
+        vtg(other, "import", file)
+    assert edges_in(other) == 0
+
+
+def test_forget_erases_edges_and_heads_and_refuses_a_name_it_does_not_know(warm):
+    heads = warm / "heads" / "default"
+    heads.mkdir(parents=True)
+    with pytest.raises(GnusError, match="No tenant 'defualt'. This node has: default"):
+        vtg(warm, "forget", "defualt")
+    assert "Peers will not refill it" in vtg(warm, "forget", "default")
+    assert edges_in(warm) == 0
+    assert not heads.exists()
+    assert "forgotten" in vtg(warm, "stats")

@@ -1,0 +1,152 @@
+"""What leaves a node, and what it is worth where it arrives."""
+
+from dataclasses import replace
+from random import Random
+
+import pytest
+
+from gnusnode.tenants import Tenant
+from gnusnode.vtg.fragment import MAX_EDGES
+from gnusnode.vtg.hearsay import HEARSAY_CAP, Hearsay
+from tests.vtg.teaching import (
+    ANSWER,
+    PROMPT,
+    TOPIC,
+    draft,
+    graph_in,
+    hear,
+    identity,
+    issued_by,
+    lesson,
+    noise,
+    teach,
+)
+
+
+def edges_in(fragments):
+    return sum(fragment.label.length for fragment in fragments)
+
+
+def fragments_of(folder, number, answer=ANSWER, times=2, **options):
+    author = graph_in(folder / str(number))
+    teach(author, answer, times, **options)
+    return issued_by(number, author)
+
+
+@pytest.mark.parametrize("needed", [1, 2, 3])
+def test_an_edge_leaves_only_after_enough_different_conversations(tmp_path, needed):
+    graph = graph_in(tmp_path, share_after=needed)
+    for _ in range(10):
+        teach(graph, times=needed - 1)
+    assert issued_by(1, graph) == []
+    graph.learn(lesson(conversation="one more"))
+    assert edges_in(issued_by(1, graph)) == graph.stats().edges
+
+
+def test_a_failed_answer_is_drafted_here_but_never_leaves(tmp_path):
+    graph = graph_in(tmp_path)
+    teach(graph, times=5, shareable=False)
+    graph.learn(lesson())
+    assert draft(graph) == ANSWER
+    assert issued_by(1, graph) == []
+
+
+def test_a_secret_inside_a_common_answer_stays_home(tmp_path):
+    author, peer = graph_in(tmp_path), graph_in(tmp_path / "peer")
+    secrets = [noise(Random(seed), 6) for seed in range(4)]
+    for conversation, secret in enumerate(secrets):
+        for _retry in range(3):
+            author.learn(lesson([*ANSWER[:10], *secret, *ANSWER[10:]], conversation))
+    fragments = issued_by(1, author)
+    sent = {token for fragment in fragments for token in fragment.edges["token"].tolist()}
+    assert sent and sent <= set(ANSWER)
+    hear(peer, fragments)
+    assert draft(peer) == ANSWER[:10]
+
+
+def test_a_private_tenant_has_no_fragments(tmp_path):
+    graph = graph_in(tmp_path, tenants={"default": Tenant("default", "private", bytes(32))})
+    teach(graph)
+    assert graph.commons.holdings == {}
+
+
+def test_hearsay_is_not_passed_off_as_the_nodes_own(tmp_path):
+    graph = graph_in(tmp_path)
+    hear(graph, fragments_of(tmp_path, 1))
+    assert issued_by(2, graph) == []
+
+
+def test_news_is_issued_without_what_was_already_sent(tmp_path):
+    graph = graph_in(tmp_path)
+    teach(graph, noise(Random(1), 1000))
+    first = issued_by(1, graph)
+    assert len(first) > 8
+    assert issued_by(1, graph) == []
+    teach(graph, prompt=[6])
+    later = issued_by(1, graph)
+    assert 0 < edges_in(later) <= 2 * MAX_EDGES
+    assert edges_in(graph.commons.holdings["default"]) == graph.stats().edges
+
+
+def test_counts_that_have_doubled_are_issued_again_under_a_higher_number(tmp_path):
+    graph = graph_in(tmp_path)
+    teach(graph)
+    (first,) = issued_by(1, graph)
+    teach(graph, times=1)
+    assert issued_by(1, graph) == []
+    teach(graph, times=3)
+    (second,) = issued_by(1, graph)
+    assert second.label.slot == first.label.slot
+    assert second.label.sequence > first.label.sequence
+    assert set(second.edges["accepts"].tolist()) == {6}
+
+
+def test_one_sighting_here_outweighs_all_hearsay(tmp_path):
+    graph = graph_in(tmp_path)
+    for number in range(16):
+        hear(graph, fragments_of(tmp_path, number, [7], times=50))
+    assert draft(graph, 1) == (7,)
+    graph.learn(lesson([8]))
+    assert draft(graph, 1) == (8,)
+
+
+def test_all_hearsay_shares_one_cap(tmp_path):
+    fragments = [each for n in range(12) for each in fragments_of(tmp_path, n, [7], times=30)]
+    state = fragments[0].edges["state"][0].tobytes()
+    assert Hearsay(fragments).get(state) == (HEARSAY_CAP, [(7, HEARSAY_CAP)])
+
+
+def test_a_peers_rejects_lower_its_chance(tmp_path):
+    author, graph = graph_in(tmp_path / "author"), graph_in(tmp_path)
+    teach(author, [7])
+    for token in range(1000, 1004):
+        author.learn(lesson([token]))
+    hear(graph, issued_by(1, author))
+    (only,) = graph.reader(TOPIC, len(PROMPT)).follow(PROMPT, 9)
+    assert only.heard
+    assert 0.2 < only.chance < 0.8
+
+
+def test_a_liar_is_quarantined_and_an_honest_origin_proven(tmp_path):
+    graph, liar = graph_in(tmp_path), graph_in(tmp_path / "liar")
+    for position in range(len(ANSWER)):
+        teach(liar, [7], times=9, prompt=(*PROMPT, *ANSWER[:position]))
+    lies = issued_by(1, liar)
+    hear(graph, lies + fragments_of(tmp_path, 2))
+    findings = []
+    graph.findings.append(lambda *finding: findings.append(finding))
+    teach(graph, times=1)
+    assert findings == []  # one answer is too little to go by
+    teach(graph, times=2)
+    honest = identity(2).public_key
+    assert dict(findings) == {identity(1).public_key: "quarantined", honest: "proven"}
+    hear(graph, lies)
+    assert {each.label.origin for each in graph.commons.holdings["default"]} == {honest}
+
+
+def test_a_peer_with_another_workload_is_not_blamed(tmp_path):
+    graph, elsewhere = graph_in(tmp_path), replace(TOPIC, family="another")
+    theirs = [token for each in ANSWER for token in (each, 7)]
+    hear(graph, fragments_of(tmp_path, 1, theirs, times=9, topic=elsewhere, prompt=[6]))
+    teach(graph, times=30)
+    assert graph.stats().quarantined == 0
