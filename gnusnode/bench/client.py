@@ -103,7 +103,8 @@ class Client:
 def timed_stream(chunks: Iterable[Json]) -> Reply:
     """Read a streamed answer. The clock starts here, so `chunks` must be lazy."""
     start = time.perf_counter()
-    deltas, arrivals, usage = [], [], {}
+    deltas, arrivals = [], []
+    usage: Json = {}
     for chunk in chunks:
         if "error" in chunk:
             raise Refused(str(chunk["error"]))

@@ -6,18 +6,21 @@ from statistics import median
 
 from gnusnode.bench.results import Run, Sample
 
+_ENOUGH_RUNS = 3
+
 
 @dataclass(frozen=True)
 class Ratio:
     value: float
-    clear: bool  # every run of one side beat every run of the other
+    clear: bool  # there were enough runs, and all of one side beat all of the other
 
     @classmethod
     def of(cls, above: Sequence[float], below: Sequence[float]) -> "Ratio | None":
         if not (above and below and median(above) and median(below)):
             return None
         apart = min(above) > max(below) or max(above) < min(below)
-        return cls(median(above) / median(below), apart)
+        enough = min(len(above), len(below)) >= _ENOUGH_RUNS
+        return cls(median(above) / median(below), apart and enough)
 
     def __str__(self) -> str:
         return f"{'' if self.clear else '~'}{self.value:.2f}x"
@@ -66,7 +69,8 @@ class Series:
 
         def price(sample: Sample) -> float:
             gnus = sample.gnus or {}
-            return float((gnus.get("shadow") or {}).get("predicted_ms", gnus.get("priced_ms", 0)))
+            shadow = gnus.get("shadow")
+            return float(shadow["predicted_ms"] if shadow else gnus.get("priced_ms", 0))
 
         return self.mean(price)
 

@@ -5,14 +5,15 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from gnusnode.bench.client import Refused
 from gnusnode.bench.process import Server, serving
-from gnusnode.bench.workload import BenchError, Case, digest, mixed
+from gnusnode.bench.workload import BenchError, Case, Json, digest, mixed
+from gnusnode.engine.measure import FORMAT as COSTS_FORMAT
 from gnusnode.home import Home, Record, replace_file
 from gnusnode.model import store
 from gnusnode.model.progress import Progress
@@ -24,9 +25,8 @@ KEPT_SNAPSHOTS = 4
 _JOIN_S = 60
 _WARMING_CLIENTS = 4
 _KEY = "bench.key"
-# What a node measures about its device. Nodes share them, so that their passes have one price.
-_MEASURED = ("costs.json", "kernels.json")
-_NOT_COPIED = shutil.ignore_patterns("config.toml", "*.sock", *_MEASURED)
+_COSTS = "costs.json"
+_NOT_COPIED = shutil.ignore_patterns("config.toml", "*.sock")
 
 
 class Lab:
@@ -36,9 +36,9 @@ class Lab:
         """`settings` are KEY=VALUE. `snapshot` is the warm home, of which nodes get copies."""
         self._model = model
         self._settings = tuple(settings)
-        self.snapshot = snapshot.absolute()
-        self._served = Record(self.snapshot / "warmed.json", 1)
-        self._measured: dict[tuple[str, ...], Mapping[str, bytes]] = {}
+        self._snapshot = snapshot.absolute()
+        self._served = Record(self._snapshot / "warmed.json", 1)
+        self._curves: dict[tuple[str, ...], Json] = {}
 
     @property
     def served(self) -> set[str]:
@@ -61,7 +61,7 @@ class Lab:
 
         progress("Warming", 0, len(new))
         try:
-            with self._running(self.snapshot, ()) as node, clients(_WARMING_CLIENTS) as pool:
+            with self._running(self._snapshot, ()) as node, clients(_WARMING_CLIENTS) as pool:
                 for done, _ in enumerate(pool.map(learn, new), 1):
                     progress("Warming", done, len(new))
         finally:
@@ -74,13 +74,11 @@ class Lab:
         with tempfile.TemporaryDirectory(prefix="gnus-") as folder:
             home = Path(folder)
             if warm:
-                with Home(self.snapshot).lock():
-                    shutil.copytree(self.snapshot, home, ignore=_NOT_COPIED, dirs_exist_ok=True)
-            device = tuple(setting for setting in settings if setting.startswith("model."))
-            for name, contents in self._measured.get(device, {}).items():
-                (home / name).write_bytes(contents)
-            with self._running(home, settings, flags) as server:
-                self._measured.setdefault(device, _read_measured(home))
+                with Home(self._snapshot).lock():
+                    shutil.copytree(self._snapshot, home, ignore=_NOT_COPIED, dirs_exist_ok=True)
+            elif (choice := self._snapshot / "kernels.json").exists():
+                shutil.copy(choice, home)
+            with self._on_one_curve(home, settings, flags) as server:
                 yield server
 
     @contextmanager
@@ -95,6 +93,23 @@ class Lab:
             yield node
 
     @contextmanager
+    def _on_one_curve(
+        self, home: Path, settings: Sequence[str], flags: Sequence[str]
+    ) -> Iterator[Server]:
+        """Nodes on the same kernels get the first one's cost curve, so a pass has one price."""
+        device = tuple(setting for setting in settings if setting.startswith("model."))
+        own, kept = (Record(folder / _COSTS, COSTS_FORMAT) for folder in (home, self._snapshot))
+        first = device not in self._curves
+        if curve := kept.read() if first else self._curves[device]:
+            own.write(curve)
+        with self._running(home, settings, flags) as server:
+            if first:
+                self._curves[device] = server.client.get("/gnus/v1/status")["engine"]["costs"]
+                if not device and (curve := own.read()):  # a node stores only a quiet machine's
+                    kept.write(curve)
+            yield server
+
+    @contextmanager
     def _running(
         self, home: Path, settings: Sequence[str], flags: Sequence[str] = ()
     ) -> Iterator[Server]:
@@ -106,9 +121,9 @@ class Lab:
 
     def _key_file(self) -> Path:
         """States are hashed with the swarm's key, so the key belongs to the snapshot."""
-        key = self.snapshot / _KEY
+        key = self._snapshot / _KEY
         if not key.exists():
-            with Home(self.snapshot).lock():
+            with Home(self._snapshot).lock():
                 replace_file(key, secrets.token_hex(32).encode())
         return key
 
@@ -140,10 +155,6 @@ def clients(count: int) -> Iterator[ThreadPoolExecutor]:
         yield pool
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-
-
-def _read_measured(home: Path) -> Mapping[str, bytes]:
-    return {name: (home / name).read_bytes() for name in _MEASURED if (home / name).exists()}
 
 
 def _wait_for_a_peer(node: Server) -> None:

@@ -26,7 +26,7 @@ def print_report(runs: Sequence[Run]) -> None:
     for table in tables(runs):
         console.print(table)
     console.print(
-        "Medians of the runs. A ratio with ~ has runs that overlap those of its baseline."
+        "Medians of the runs. ~ marks a ratio of under three runs, or of runs that overlap."
     )
     refusals = {
         f"{r.arm} refused {s.id}: {s.refusal}" for r in runs for s in r.samples if s.refusal
@@ -56,7 +56,7 @@ def tables(runs: Sequence[Run]) -> list[Table]:
             _speculation(families),
         ),
         _table(
-            "How much each part speeds up whole requests",
+            "How much each part speeds up whole requests, per token",
             ["Family"],
             [*(_step_name(a, b) for a, b in pairwise(steps)), "All"],
             _split(families, steps),
@@ -113,7 +113,7 @@ def _speculation(families: Families) -> Rows:
                 _percent(priced),
                 _percent(gain(series.decode_ms, other.decode_ms)) if other else None,
                 _percent(priced / warm_gain)
-                if arm == "newcomer" and priced and warm_gain
+                if arm == "newcomer" and priced is not None and warm_gain
                 else None,
             )
 
@@ -127,7 +127,9 @@ def _split(families: Families, steps: Sequence[str]) -> Rows:
     for family, arms in families.items():
         if len(steps) > 1 and all(step in arms for step in steps):
             pairs = [*pairwise(steps), (steps[0], steps[-1])]
-            yield family, *(Ratio.of(arms[a].wall_ms, arms[b].wall_ms) for a, b in pairs)
+            # Per token, because other kernels give other answers.
+            ms = {step: arms[step].wall_ms_per_token for step in steps}
+            yield family, *(Ratio.of(ms[before], ms[after]) for before, after in pairs)
 
 
 def _against(families: Families, rivals: set[str]) -> Rows:

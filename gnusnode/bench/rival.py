@@ -9,8 +9,7 @@ from functools import cache
 from gnusnode.bench.arms import Arm, Ask, Session
 from gnusnode.bench.client import Client, Refused, Reply
 from gnusnode.bench.workload import Case, Json
-from gnusnode.engine.toolprompt import with_tools
-from gnusnode.model.messages import Message, Tool
+from gnusnode.model.messages import Tool
 from gnusnode.model.progress import Progress
 
 _HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1, "temperature": 0}
@@ -60,7 +59,7 @@ def warm_up(ask: Ask, cases: Sequence[Case], progress: Progress) -> None:
 
 
 def tools_as_schema(ask: Ask) -> Ask:
-    """For a server that ignores `tool_choice`: our own prompt, and a schema of the calls."""
+    """For a server that ignores `tool_choice`: a short list of tools, and a schema of calls."""
 
     def ask_by_schema(body: Json) -> Reply:
         tools = _tools_to_choose_from(body)
@@ -76,8 +75,8 @@ def tools_as_schema(ask: Ask) -> Ask:
 
 
 def _tools_to_choose_from(body: Json) -> list[Tool]:
-    """Empty unless the request demands a call, in a conversation of plain text."""
-    if not all(isinstance(message.get("content"), str) for message in body["messages"]):
+    """Empty unless the request demands a call, and starts with plain text."""
+    if not isinstance(body["messages"][0].get("content"), str):
         return []
     tools = [
         Tool(tool["name"], tool.get("description") or "", tool.get("parameters") or _NO_PARAMETERS)
@@ -101,9 +100,20 @@ def _as_schema(body: Json, tools: list[Tool]) -> Json:
         }
         for tool in tools
     ]
-    turns = with_tools([Message(m["role"], m["content"]) for m in body["messages"]], tools)
     schema = {"name": "call", "schema": {"anyOf": calls}}
     return {key: value for key, value in body.items() if "tool" not in key} | {
-        "messages": [{"role": turn.role, "content": turn.content} for turn in turns],
+        "messages": _listing(tools, body["messages"]),
         "response_format": {"type": "json_schema", "json_schema": schema},
     }
+
+
+def _listing(tools: list[Tool], messages: list[Json]) -> list[Json]:
+    lines = [
+        f"- {tool.name}({', '.join(tool.parameters.get('properties', {}))}): {tool.description}"
+        for tool in tools
+    ]
+    guide = "\n".join(["Tools:", *lines, "Reply with the tool's name and arguments, in JSON."])
+    first, *rest = messages
+    if first.get("role") in ("system", "developer"):
+        return [first | {"content": f"{first['content']}\n\n{guide}"}, *rest]
+    return [{"role": "system", "content": guide}, *messages]

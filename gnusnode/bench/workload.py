@@ -142,7 +142,7 @@ def is_right(case: Case, tool: str | None, text: str) -> bool | None:
     match case.request.get("response_format"):
         case {"json_schema": {"schema": {"properties": {"name": {"type": "string"}}}}}:
             name = _folded(fields.get("name"))
-            sentence = _folded(str(case.request["messages"][-1].get("content")))
+            sentence = str(case.request["messages"][-1].get("content")).casefold()
             return isinstance(name, str) and bool(name) and name in sentence
     return None
 

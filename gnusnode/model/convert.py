@@ -100,7 +100,7 @@ def _describe_network(writer: gguf.GGUFWriter, config: Json) -> None:
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_head_count(heads)
-    writer.add_head_count_kv(config.get("num_key_value_heads", heads))
+    writer.add_head_count_kv(config.get("num_key_value_heads") or heads)
     writer.add_key_length(head_size)
     writer.add_value_length(head_size)
     writer.add_rope_dimension_count(head_size)
@@ -154,7 +154,7 @@ def _plan(folder: Path, config: Json, recipe: Recipe) -> list[_Tensor]:
     architecture = _ARCHITECTURES[config["model_type"]]
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     heads = config["num_attention_heads"]
-    rotary = {"q_proj": heads, "k_proj": config.get("num_key_value_heads", heads)}
+    rotary = {"q_proj": heads, "k_proj": config.get("num_key_value_heads") or heads}
     tensors = []
     for shard in folder.glob("model*.safetensors"):
         with _open_shard(shard, "np") as file:

@@ -30,7 +30,7 @@ def quantise(rows: Floats, kind: TensorType) -> NDArray[Any]:
     if kind == "Q8_0":
         return quants.quantize(rows, GGMLQuantizationType.Q8_0)
     scales, levels = _fit(rows.reshape(-1, BLOCK), half_range=16 if kind == "Q5_0" else 8)
-    fields = [scales.astype("<f2").reshape(-1, 1).view(np.uint8)]
+    fields: list[NDArray[Any]] = [scales.astype("<f2").reshape(-1, 1).view(np.uint8)]
     if kind == "Q5_0":
         fields.append(np.packbits(levels >> 4, axis=1, bitorder="little"))
     fields.append(levels[:, :16] & 15 | levels[:, 16:] << 4)

@@ -60,7 +60,8 @@ class Tokenizer:
         """The token as the vocabulary writes it; empty if there is no such token."""
         if not 0 <= token < self.size:
             return ""
-        return llama_cpp.llama_vocab_get_text(self.vocab, token).decode(errors="replace")
+        text: bytes = llama_cpp.llama_vocab_get_text(self.vocab, token)
+        return text.decode(errors="replace")
 
 
 def _read_pieces(vocab: llama_cpp.llama_vocab_p, tokens: range) -> list[bytes]:

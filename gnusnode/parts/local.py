@@ -15,9 +15,10 @@ from gnusnode.drafters.tiny_causal_tree import TinyCausalTree
 from gnusnode.drafters.vtg_lookup import VtgLookup
 from gnusnode.engine.desk import Desk
 from gnusnode.engine.engine import Engine
-from gnusnode.engine.measure import load_costs
+from gnusnode.engine.measure import cost_key, load_costs
 from gnusnode.home import Home, Record, set_aside
 from gnusnode.model.loading import Model
+from gnusnode.parts.second_judge import SecondJudge
 from gnusnode.policy.calibration import Calibration
 from gnusnode.policy.governor import Governor
 from gnusnode.terms import DRAFTERS, MB, DrafterName
@@ -34,6 +35,7 @@ class Local:
     heads: Heads
     journal: Journal
     calibration_file: Record
+    judge: SecondJudge | None
 
     @classmethod
     def build(cls, home: Home, config: Config, model: Model, graph: Graph, node: str) -> "Local":
@@ -69,7 +71,9 @@ class Local:
         engine.outcomes.append(governor.observe)
         engine.lessons += [journal.keep, mtp.learn, diffusion.learn]
         desk = Desk(engine, graph.tenants, config.verify, node)
-        return cls(engine, desk, heads, journal, calibration_file)
+        return cls(
+            engine, desk, heads, journal, calibration_file, SecondJudge.appoint(desk, config)
+        )
 
     @property
     def drafters(self) -> tuple[DrafterName, ...]:
@@ -82,6 +86,8 @@ class Local:
         async with trio.open_nursery() as nursery:
             await nursery.start(engine.run)
             await nursery.start(self.desk.run)
+            if self.judge:
+                await nursery.start(self.judge.run)
             if not engine.safe_mode:
                 await nursery.start(engine.governor.run, lambda: engine.idle, engine.wait_idle)
             nursery.start_soon(self._keep_calibration)
@@ -104,13 +110,15 @@ class Local:
                 "running": engine.running,
                 "queued": engine.queued,
                 "speculation": engine.settings.speculation,
-                "costs": asdict(engine.costs),
+                "costs": {"for": cost_key(model)} | asdict(engine.costs),
             },
             "policy": engine.governor.status(),
         }
 
     async def forget(self, tenant: str) -> None:
         await self.engine.forget(tenant)
+        if self.judge:
+            await self.judge.engine.forget(tenant)
         self.engine.governor.forget(tenant)
         self.journal.forget(tenant)
         await trio.to_thread.run_sync(self.heads.forget, tenant)

@@ -28,6 +28,7 @@ def test_real_nodes_are_warmed_measured_and_compared(tmp_path, model_file):
     assert [s.answer for s in plain.samples] == [s.answer for s in warm.samples]
     assert all(s.gnus["passes"] >= s.tokens > 0 and s.right is not None for s in plain.samples)
     assert any("vtg_lookup" in s.gnus["by_drafter"] for s in warm.samples)
+    assert [s.gnus["plain_ms"] for s in plain.samples] == [s.gnus["plain_ms"] for s in warm.samples]
     assert "2/2" in printed
     # The snapshot is reused: were a node started, this setting would stop it.
     Lab(str(model_file), ["no.such=1"], tmp_path / "snapshot").warm(COMMANDS[:8], unreported)

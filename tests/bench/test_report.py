@@ -30,24 +30,33 @@ def test_speed_is_a_ratio_of_medians_and_answers_are_compared_in_every_run():
     ]
 
 
-def test_a_ratio_is_marked_unless_all_runs_beat_all():
+def test_a_ratio_is_marked_unless_three_runs_beat_three():
     runs = [run("plain", ms) for ms in (190, 400, 410)] + [run("cold", 200)] * 3
     assert rows(runs, "Speed")[1][3] == "~2.00x"
+    assert rows([run("plain", 400), run("cold", 200)], "Speed")[1][3] == "~2.00x"
 
 
 def test_gain_is_against_cold_and_a_newcomers_is_a_share_of_warms():
     runs = [run("cold", 200), run("warm", 100), run("newcomer", 120)]
-    assert rows(runs, "Speculation")[2] == ["", "newcomer", "4.00", "3.33x", "40%", "40%", "80%"]
+    assert rows(runs * 3, "Speculation")[2] == [
+        "",
+        "newcomer",
+        "4.00",
+        "3.33x",
+        "40%",
+        "40%",
+        "80%",
+    ]
 
 
 def test_the_split_multiplies_to_the_whole():
     runs = [run("plain", 700), run("rules", 300), run("warm", 100)]
-    assert rows(runs, "How much") == [["f", "2.00x", "2.00x", "4.00x"]]
+    assert rows(runs * 3, "How much") == [["f", "2.00x", "2.00x", "4.00x"]]
 
 
 def test_a_rival_that_writes_more_is_also_compared_per_token():
     runs = [run("warm", 100), run("rival", 700, tokens=40, rival=True)]
-    assert rows(runs, "Our speed")[0][:5] == ["f", "rival", "warm", "4.00x", "2.00x"]
+    assert rows(runs * 3, "Our speed")[0][:5] == ["f", "rival", "warm", "4.00x", "2.00x"]
 
 
 def test_a_refused_request_is_named_and_counts_for_no_arm(capsys):
