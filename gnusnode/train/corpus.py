@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gnusnode.drafters.heads.file import Tensors
 from gnusnode.drafters.heads.journal import Ints, Sample
@@ -27,7 +28,7 @@ class Corpus:
     at: Ints  # its position in `words`
     text_start: Ints
     answer_start: Ints
-    hidden: np.ndarray[tuple[int, ...], np.dtype[np.float16]]
+    hidden: NDArray[np.float16]
     targets: Ints  # the chosen word, then the runners-up
     weights: Floats  # of these; they sum to 1
 
@@ -49,7 +50,7 @@ def lay_out(samples: Sequence[Sample], embed: Embed, rank: int, shortlist: int) 
     at = text_start + np.concatenate([each.free for each in transcripts])
     answer_start = text_start + np.repeat([each.start for each in transcripts], choices)
 
-    vocabulary, counts = _by_frequency(tokens, tokens[at], np.repeat(starts, choices))
+    vocabulary, counts = _by_frequency(tokens, tokens[at], text_start)
     shortlist = min(shortlist, len(vocabulary))
     word_of = np.zeros(vocabulary.max() + 1, np.int32)
     word_of[vocabulary] = np.arange(len(vocabulary))
@@ -67,9 +68,9 @@ def lay_out(samples: Sequence[Sample], embed: Embed, rank: int, shortlist: int) 
     vectors = np.vstack([(rows - mean) @ basis, np.zeros((1, rank), np.float32)])
     margin = WINDOW + CUE
     words = np.concatenate([np.full(margin, len(vocabulary), np.int32), word_of[tokens]])
-    places = ((each + margin).astype(np.int32) for each in (at, text_start, answer_start))
-    teaching = _ask_teacher(hidden, word_of[tokens[at]], rows, shortlist)
-    return Corpus(fixed, vectors, words, *places, hidden, *teaching)  # type: ignore[call-arg]
+    targets, weights = _ask_teacher(hidden, word_of[tokens[at]], rows, shortlist)
+    places = at + margin, text_start + margin, answer_start + margin
+    return Corpus(fixed, vectors, words, *places, hidden, targets, weights)
 
 
 def _by_frequency(tokens: Ints, chosen: Ints, text: Ints) -> tuple[Ints, Ints]:
@@ -94,7 +95,7 @@ def _principal_components(rows: Floats, counts: Ints, rank: int) -> tuple[Floats
 
 
 def _ask_teacher(
-    hidden: np.ndarray, chosen: Ints, rows: Floats, shortlist: int
+    hidden: NDArray[np.float16], chosen: Ints, rows: Floats, shortlist: int
 ) -> tuple[Ints, Floats]:
     """The state that made a choice also gives the near misses, which teach far more than it."""
     targets, weights = [], []

@@ -1,4 +1,4 @@
-"""From samples to heads: fit each network, score it on answers held back, and keep it if it wins."""
+"""From samples to heads: fit each network, score it on answers held back, keep it if it wins."""
 
 import hashlib
 import time

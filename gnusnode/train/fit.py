@@ -8,7 +8,6 @@ import jax
 import numpy as np
 import optax
 
-from gnusnode.drafters.heads import network
 from gnusnode.drafters.heads.file import Label, Tensors
 from gnusnode.drafters.heads.network import Array
 from gnusnode.train.batches import GROUPS, GUESSES, Batch, batches
@@ -24,7 +23,7 @@ class Fit:
     def __init__(self, label: Label, corpus: Corpus, recipe: Recipe, start: Tensors) -> None:
         """`start` holds any weights to begin with: a checkpoint's, or a sibling network's."""
         self.steps = int(start.get("steps", 0))
-        self.planned_steps = recipe.epochs * len(corpus.at) / (GROUPS * GUESSES)
+        self.planned_steps = max(recipe.epochs * len(corpus.at) / (GROUPS * GUESSES), 2 * _WARM_UP)
         self._label, self._recipe = label, recipe
         self._random = np.random.default_rng(self.steps)
         self._batches = batches(corpus, recipe, label.denoiser, self._random)
@@ -56,13 +55,13 @@ class Fit:
         noise = self._noise[offset : offset + size].reshape(GROUPS, GUESSES, -1)
         state = self._weights, self._moments
         inputs = self._fixed, next(self._batches), noise, rate, self._recipe.decay
-        self._weights, self._moments, value = _step(self._label, *state, *inputs)
+        self._weights, self._moments, value = _step(self._label.denoiser, *state, *inputs)
         return float(value)
 
 
 @partial(jax.jit, static_argnums=0, donate_argnums=(1, 2))
 def _step(
-    label: Label,
+    denoiser: bool,
     weights: Parameters,
     moments: Any,
     fixed: Mapping[str, Array],
@@ -72,15 +71,15 @@ def _step(
     decay: float,
 ) -> tuple[Parameters, Any, Array]:
     def objective(trial: Parameters) -> Array:
-        return loss(Learner({**fixed, **trial}, noise), batch, label.denoiser)
+        return loss(Learner({**fixed, **trial}, noise), batch, denoiser)
 
     value, gradient = jax.value_and_grad(objective)(weights)
     direction, moments = _ADAM.update(gradient, moments)
-    matrices = network.matrices(label.shape, label.denoiser)
-    # A table's entry acts alone, where a matrix's acts with hundreds, so it must move further.
-    stepped = {
-        name: weight - rate * (way + decay * weight if name in matrices else 4 * way)
-        for name, weight in weights.items()
-        for way in [direction[name]]
-    }
-    return stepped, moments, value
+
+    def change(name: str) -> Array:
+        # A table's entry acts alone, where a matrix's acts with hundreds, so it must move further.
+        if name.endswith((".bias", ".gain", ".clues")):
+            return 4 * direction[name]
+        return direction[name] + decay * weights[name]
+
+    return {name: weights[name] - rate * change(name) for name in weights}, moments, value

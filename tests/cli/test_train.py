@@ -1,0 +1,42 @@
+import json
+
+from tests.daemons import TEST_SETTINGS, gnusnode
+from tests.train.school import CURRICULUM, code
+
+SETS = [f"--set={key}={value}" for key, value in TEST_SETTINGS.items()]
+
+
+def test_a_node_serves_past_a_damaged_head_and_gains_one_from_its_own_traffic(
+    start_daemon, new_home
+):
+    home = new_home()
+    damaged = home / "heads" / "default" / "tiny_causal_tree.general.safetensors"
+    damaged.parent.mkdir(parents=True)
+    damaged.write_bytes(b"not a head")
+    node = start_daemon(home=home)
+    assert str(damaged) in node.log
+    assert "frozen_micro_mtp" not in node.status()["profile"]["drafter_backends"]
+    for given in CURRICULUM[:8]:
+        node.chat(given["messages"], gnus={"verify": []})
+
+    trained = gnusnode("train", "--traffic", "--drafter=frozen_micro_mtp", "--home", home, *SETS)
+    assert "Installed." in trained.stdout, trained.stdout + trained.stderr
+
+    backends = node.status()["profile"]["drafter_backends"]
+    assert "frozen_micro_mtp" in backends
+    assert "tiny_causal_tree" not in backends
+    answer = node.chat(code("joins")["messages"], gnus={"drafters": ["frozen_micro_mtp"]})
+    assert answer["gnus"]["by_drafter"]["frozen_micro_mtp"]["accepted"] > 0
+    listed = json.loads(gnusnode("train", "list", "--json", "--home", home).stdout)
+    assert [head["name"] for head in listed["heads"]] == ["frozen_micro_mtp.general"]
+    assert list(listed["refused"]) == [str(damaged)]
+    assert not (damaged.parent / "training").exists()
+    alone = gnusnode("train", "publish", "frozen_micro_mtp.general", "--home", home)
+    assert alone.returncode == 1
+    assert "no swarm" in alone.stderr
+
+
+def test_a_mistake_is_named_without_a_traceback(tmp_path):
+    failed = gnusnode("train", "--role", "poet", "--home", tmp_path)
+    assert failed.returncode == 1
+    assert failed.stderr.startswith("gnusnode: --role must be one of formatter")

@@ -1,0 +1,103 @@
+import pickle
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from gnusnode.drafters.drafter import Brief
+from gnusnode.drafters.heads import file
+from gnusnode.drafters.heads.store import Post, tenant_folder
+from gnusnode.errors import ModelError
+from gnusnode.home import Home
+from gnusnode.vtg.lesson import Topic
+from tests.engine.engines import DECISIONS
+from tests.train.school import heads_in, schooling
+
+MTP = Post("default", "frozen_micro_mtp", None)
+
+
+@pytest.fixture
+def school(model):
+    return schooling(model)
+
+
+def flipped(data, at):
+    return data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+
+
+SPOILED = {
+    "whole safetensors": lambda school, data: data[:-9],
+    "not a whole": lambda school, data: pickle.dumps({"weights": [1.0]}),
+    "checksum": lambda school, data: flipped(data, len(data) // 2),
+    "not a gnusnode head": lambda school, data: safetensors.numpy.save({"w": np.zeros(3)}),
+    "format 2": lambda school, data: data.replace(b'"gnusnode":"1 ', b'"gnusnode":"2 '),
+    "larger than": lambda school, data: data + bytes(file.MAX_BYTES),
+    "trained for model 0000": lambda school, data: school.altered(
+        relabel=lambda label: replace(label, model="0" * 64)
+    ),
+    "label is wrong": lambda school, data: school.altered(
+        relabel=lambda label: replace(label, shape=replace(label.shape, width=4096))
+    ),
+    "cue has the wrong shape": lambda school, data: school.altered(cue=np.transpose),
+    "state holds a weight": lambda school, data: school.altered(state=lambda w: w * np.nan),
+    "do not fit": lambda school, data: school.altered(shortlist=lambda tokens: tokens + 10**6),
+    "name must be": lambda school, data: school.files["micro_diffusion"],
+}
+
+
+@pytest.mark.parametrize("cause", SPOILED)
+def test_a_bad_file_is_refused_by_name_and_the_rest_still_load(model, school, tmp_path, cause):
+    heads = heads_in(tmp_path, model, school.files["tiny_causal_tree"])
+    heads.path(MTP).write_bytes(SPOILED[cause](school, school.files["frozen_micro_mtp"]))
+    heads.reload()
+    assert cause in heads.refused[heads.path(MTP)]
+    assert heads.loaded == {"tiny_causal_tree"}
+
+
+def test_no_damage_to_the_header_goes_unnoticed_or_raises_anything_else(school):
+    data, draw = school.files["micro_diffusion"], random.Random(0)
+    for _ in range(40):
+        with pytest.raises(ModelError):
+            file.decode(flipped(data, draw.randrange(int.from_bytes(data[:8], "little"))))
+
+
+def test_a_role_gets_its_own_head_unless_the_policy_prefers_the_general_one(
+    model, school, tmp_path
+):
+    for_code = school.altered(relabel=lambda label: replace(label, role="code"))
+    heads = heads_in(tmp_path, model, for_code)
+
+    def chosen(role, preference="role"):
+        brief = Brief(Topic("default", "", role), (), (), replace(DECISIONS, head=preference))
+        head = heads.choose("frozen_micro_mtp", brief)
+        return head and (head.label.role or "general")
+
+    assert [chosen("code", "general"), chosen("formatter")] == ["code", None]
+    heads.install("default", school.files["frozen_micro_mtp"])
+    assert [chosen("code"), chosen("code", "general")] == ["code", "general"]
+    assert chosen("formatter") == "general"
+
+
+def test_the_budget_holds_when_installing_and_when_loading(model, school, tmp_path):
+    first, second = school.files["frozen_micro_mtp"], school.files["tiny_causal_tree"]
+    budget_mb = len(first) // 10**6 + 1
+    heads = heads_in(tmp_path, model, first, first, budget_mb=budget_mb)
+    with pytest.raises(ModelError, match=r"heads\.budget_mb"):
+        heads.install("default", second)
+    heads_in(tmp_path, model, second)
+    heads.reload()
+    assert len(heads.held) == len(heads.refused) == 1
+
+
+def test_a_tenant_of_any_name_keeps_its_heads_in_the_home_until_it_is_forgotten(
+    model, school, tmp_path
+):
+    heads_in(tmp_path, model, school.files["micro_diffusion"], tenant="../a b")
+    assert tenant_folder(Home(tmp_path), "../a b").parent == tmp_path / "heads"
+    heads = heads_in(tmp_path, model)
+    assert [post.tenant for post in heads.held] == ["../a b"]
+    heads.forget("../a b")
+    assert not heads.loaded
+    assert not list(tmp_path.rglob("*.safetensors"))

@@ -1,0 +1,130 @@
+"""Each network, trained briefly on the real model, drafts for requests that it has not seen."""
+
+from dataclasses import replace
+
+import pytest
+
+from gnusnode.drafters.drafter import Brief, Path
+from gnusnode.drafters.frozen_micro_mtp import FrozenMicroMtp
+from gnusnode.drafters.heads.file import KINDS
+from gnusnode.drafters.heads.reading import Reading
+from gnusnode.drafters.micro_diffusion import STEPS, MicroDiffusion
+from gnusnode.drafters.tiny_causal_tree import TinyCausalTree
+from gnusnode.engine.request import Sampling
+from tests.engine.engines import DECISIONS, complete, ids
+from tests.train.school import code, heads_in, neural_engine, record, request, schooling
+
+UNSEEN = {"code": code("joins", "strings"), "record": record("Karl", "Madrid")}
+
+
+@pytest.fixture
+def school(model):
+    return schooling(model)
+
+
+def opening(sample, index):
+    """A brief, and the path at which a draft would begin after this many choices."""
+    transcript = sample.transcript
+    tokens, at = transcript.tokens.tolist(), int(transcript.free[index + 1])
+    brief = Brief(transcript.topic, tuple(tokens[: transcript.start]), (), DECISIONS)
+    hidden = sample.hidden[index].astype("float32")
+    return brief, Path(tokens[:at], at, 0, None, hidden, int(transcript.free[index]))
+
+
+def after(path, *guesses):
+    return replace(path, tokens=[*path.tokens, *guesses], guesses=path.guesses + len(guesses))
+
+
+@pytest.mark.parametrize("drafter", KINDS)
+async def test_drafts_are_accepted_and_the_answer_is_that_of_plain_decoding(
+    model, school, tmp_path, drafter
+):
+    async with neural_engine(model, tmp_path, [school.files[drafter]]) as (engine, _):
+        for given in UNSEEN.values():
+            asked = request(model, given | {"max_tokens": 20})
+            plain = await complete(engine, asked, speculation="off", learn=False)
+            drafted = await complete(engine, asked)
+            assert ids(drafted) == ids(plain)
+            assert drafted.account.by_drafter[drafter].accepted > 0
+
+
+async def test_a_sampled_answer_is_the_same_with_heads_that_are_good_or_useless(
+    model, school, tmp_path
+):
+    files = [school.files["tiny_causal_tree"], school.useless("micro_diffusion")]
+    async with neural_engine(model, tmp_path, files) as (engine, _):
+        asked = replace(request(model, UNSEEN["record"]), sampling=Sampling(1.0, seed=7))
+        plain = await complete(engine, asked, speculation="off")
+        assert ids(await complete(engine, asked)) == ids(plain)
+
+
+async def test_a_head_drafts_for_its_own_tenant_only(model, school, tmp_path):
+    async with neural_engine(model, tmp_path, school.files.values()) as (engine, _):
+        asked = request(model, UNSEEN["code"] | {"max_tokens": 8})
+        other = await complete(engine, asked, topic=replace(asked.topic, tenant="other"))
+        assert not any(tally.proposed for tally in other.account.by_drafter.values())
+
+
+async def test_the_graph_learns_survival_profiles_and_fill_patterns_unless_told_not_to(
+    model, school, tmp_path
+):
+    files = [school.files["frozen_micro_mtp"], school.files["micro_diffusion"]]
+    async with neural_engine(model, tmp_path, files) as (engine, graph):
+
+        def edges():
+            kinds = graph.stats().by_kind
+            return kinds["survival_profile"].edges, kinds["fill_pattern"].edges
+
+        await complete(engine, request(model, record("Lena", "Riga")), learn=False)
+        assert edges() == (0, 0)
+        await complete(engine, request(model, UNSEEN["record"]))
+        assert all(edges())
+        await complete(engine, request(model, record("Max", "Bern")))
+        assert graph.stats().by_kind["fill_pattern"].proposed > 0
+
+
+async def test_the_head_is_seldom_asked_where_its_profile_is_hopeless(model, school, tmp_path):
+    async with neural_engine(model, tmp_path, []) as (_, graph):
+        drafter = FrozenMicroMtp(heads_in(tmp_path, model, school.useless()), graph)
+        sample, lesson = school.samples[0], next(school.lessons())
+
+        def answered():
+            guesser = drafter.open(opening(sample, 0)[0])
+            count = sum(bool(guesser(opening(sample, index)[1])) for index in range(24))
+            drafter.learn(lesson)
+            return count
+
+        assert [answered() for _ in range(5)][::4] == [24, 3]
+
+
+def test_a_branch_depends_on_its_own_path_and_not_on_the_order_of_asking(model, school, tmp_path):
+    tree = TinyCausalTree(heads_in(tmp_path, model, school.files["tiny_causal_tree"]))
+    brief, root = opening(school.samples[0], 5)
+    guesser = tree.open(brief)
+    left, right = (after(root, guess.token) for guess in guesser(root))
+    first = guesser(left), guesser(right)
+    assert first[0] != first[1]
+    assert (tree.open(brief)(right), guesser(left)) == first[::-1]
+
+
+async def test_a_block_takes_fewer_steps_than_it_has_holes(model, school, tmp_path, monkeypatch):
+    steps, denoise = [], Reading.denoise
+    monkeypatch.setattr(Reading, "denoise", lambda *given: steps.append(1) or denoise(*given))
+    async with neural_engine(model, tmp_path, []) as (_, graph):
+        heads = heads_in(tmp_path, model, school.files["micro_diffusion"])
+        brief, path = opening(school.samples[0], 2)
+        guesser = MicroDiffusion(heads, graph, model.tokenizer).open(brief)
+        while guesses := guesser(path):
+            path = after(path, guesses[0].token)
+    assert len(steps) <= STEPS < path.guesses
+
+
+def test_a_long_text_reads_the_same_whether_it_was_followed_or_met_at_once(model, school, tmp_path):
+    (head,) = heads_in(tmp_path, model, school.files["frozen_micro_mtp"]).held.values()
+    _, start = opening(school.samples[0], 0)
+    text = [token for each in school.samples for token in each.transcript.tokens.tolist()]
+    follower = Reading(head, 10)
+    for end in range(10, 1000, 31):
+        path = Path(text[:end], end, 0, None, start.hidden, end - 1)
+        follower.predict(after(path, *range(100, 130)))
+        assert follower.predict(path) == pytest.approx(Reading(head, 10).predict(path), abs=0.01)

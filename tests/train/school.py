@@ -1,0 +1,149 @@
+"""Heads that were really trained, briefly, on the 135M model. One set serves every test."""
+
+import json
+import tempfile
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import trio
+
+from gnusnode.config import Config
+from gnusnode.drafters.frozen_micro_mtp import FrozenMicroMtp
+from gnusnode.drafters.heads import file
+from gnusnode.drafters.heads.settings import HeadSettings
+from gnusnode.drafters.heads.store import Heads
+from gnusnode.drafters.micro_diffusion import MicroDiffusion
+from gnusnode.drafters.tiny_causal_tree import TinyCausalTree
+from gnusnode.engine.prepare import prepare
+from gnusnode.engine.role import role_of
+from gnusnode.home import Home
+from gnusnode.model.progress import unreported
+from gnusnode.tenants import Tenant
+from gnusnode.train.checkpoints import Checkpoints
+from gnusnode.train.distil import Distillery
+from gnusnode.train.gather import answer_all
+from gnusnode.train.requests import jobs_of
+from gnusnode.vtg.graph import Graph
+from gnusnode.vtg.lesson import Lesson
+from gnusnode.vtg.settings import VtgSettings
+from tests.engine.engines import FixedGovernor, running_engine
+
+TENANT = Tenant("default", "private", bytes(32))
+OPERATIONS = ["adds", "multiplies", "subtracts", "divides", "compares", "averages"]
+PEOPLE = ["Anna", "Bruno", "Clara", "David", "Emma", "Felix", "Greta", "Henry", "Ida", "Jonas"]
+CITIES = ["Paris", "Rome", "Oslo", "Lima", "Cairo"]
+PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 20},
+        "city": {"type": "string", "maxLength": 20},
+        "kind": {"enum": ["person", "company"]},
+    },
+    "required": ["name", "city", "kind"],
+    "additionalProperties": False,
+}
+
+
+def body(text, **fields):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}]
+    return {"messages": messages, "max_tokens": 32} | fields
+
+
+def code(verb, things="numbers"):
+    return body(f"Write a Python function that {verb} two {things}.")
+
+
+def record(person, city):
+    form = {"type": "json_schema", "json_schema": {"name": "person", "schema": PERSON}}
+    return body(f"{person} lives in {city}.", response_format=form)
+
+
+CURRICULUM = [code(verb, things) for verb in OPERATIONS for things in ("numbers", "integers")]
+CURRICULUM += [record(person, CITIES[index % 5]) for index, person in enumerate(PEOPLE)]
+
+
+def jobs(bodies):
+    return jobs_of([("test", json.dumps(each).encode()) for each in bodies], Config(), "default")
+
+
+def request(model, given):
+    (job,) = jobs([given])
+    return prepare(job, model, TENANT, role=role_of(job)).request
+
+
+@dataclass(frozen=True)
+class Schooling:
+    samples: list
+    results: dict
+    files: dict  # by drafter
+
+    def lessons(self):
+        for number, sample in enumerate(self.samples):
+            each = sample.transcript
+            forced = frozenset(range(each.start, len(each.tokens))) - set(each.free.tolist())
+            tokens = tuple(each.tokens.tolist())
+            yield Lesson(each.topic, str(number), tokens, each.start, forced, True, 1.0)
+
+    def altered(self, drafter="frozen_micro_mtp", relabel=lambda label: label, **changes):
+        """A well-formed file with another label, or with some tensors changed by a function."""
+        label, tensors = file.decode(self.files[drafter])
+        changed = {name: change(tensors[name]) for name, change in changes.items()}
+        return file.encode(relabel(label), {**tensors, **changed})
+
+    def useless(self, drafter="frozen_micro_mtp"):
+        return self.altered(drafter, answer=np.negative)
+
+
+_schooled = {}
+
+
+def schooling(model):
+    if model.fingerprint not in _schooled:
+        with tempfile.TemporaryDirectory() as folder:
+            _schooled[model.fingerprint] = _school(model, Path(folder))
+    return _schooled[model.fingerprint]
+
+
+def _school(model, folder):
+    kept = Checkpoints(folder / "training", "test")
+
+    async def gather():
+        async with running_engine(model) as engine:
+            return await answer_all(engine, jobs(CURRICULUM), 3600, kept, unreported)
+
+    samples = trio.run(gather)
+    heads = heads_in(folder, model)
+    # The time is ample, so the number of steps is fixed.
+    results = list(
+        Distillery(heads, "default", None, kept, unreported).run(samples, file.KINDS, 1e6)
+    )
+    files = {post.drafter: heads.path(post).read_bytes() for post in heads.held}
+    return Schooling(samples, {result.post.drafter: result for result in results}, files)
+
+
+def heads_in(folder, model, *files, tenant="default", **settings):
+    heads = Heads(Home(folder), model, HeadSettings(**settings))
+    for data in files:
+        heads.install(tenant, data)
+    return heads
+
+
+@asynccontextmanager
+async def neural_engine(model, folder, files, **decisions):
+    """An engine with no guessers but the networks, and its graph."""
+    heads = heads_in(folder, model, *files)
+    tenants = {"default": TENANT, "other": Tenant("other", "private", bytes(32))}
+    graph = Graph(folder / "vtg", VtgSettings(), model.fingerprint, tenants)
+    mtp, diffusion = FrozenMicroMtp(heads, graph), MicroDiffusion(heads, graph, model.tokenizer)
+    governor = FixedGovernor(**decisions)
+    governor.wants_trace = lambda: False
+    try:
+        async with running_engine(
+            model, [mtp, TinyCausalTree(heads), diffusion], governor
+        ) as engine:
+            engine.lessons += [mtp.learn, diffusion.learn]
+            yield engine, graph
+    finally:
+        graph.close()

@@ -1,0 +1,132 @@
+import itertools
+import json
+import math
+
+import numpy as np
+import pytest
+
+from gnusnode.config import Config
+from gnusnode.drafters.heads import file
+from gnusnode.drafters.heads.embeddings import Embeddings
+from gnusnode.drafters.heads.network import CUE, HOLES
+from gnusnode.drafters.heads.scoring import Attempt
+from gnusnode.engine.role import role_of
+from gnusnode.errors import GnusError
+from gnusnode.model.progress import unreported
+from gnusnode.train.batches import batches
+from gnusnode.train.calibrate import calibrate
+from gnusnode.train.checkpoints import Checkpoints
+from gnusnode.train.corpus import lay_out
+from gnusnode.train.distil import CHECKPOINT_S, Distillery, split
+from gnusnode.train.gather import answer_all
+from gnusnode.train.recipes import RECIPES
+from gnusnode.train.requests import jobs_of, read_requests
+from gnusnode.train.starter import starter_requests
+from tests.engine.engines import running_engine
+from tests.train.school import CURRICULUM, body, heads_in, jobs, schooling
+
+
+@pytest.fixture
+def school(model):
+    return schooling(model)
+
+
+def test_every_network_learns_to_guess_answers_that_were_held_back(school):
+    assert school.results.keys() == set(file.KINDS)
+    assert all(each.installed and each.score.first > 0.3 for each in school.results.values())
+
+
+def test_the_rows_read_from_the_file_are_the_models_output_layer(model, school):
+    sample = school.samples[0]
+    chosen = sample.transcript.tokens[sample.transcript.free]
+    logits = sample.hidden.astype(np.float32) @ Embeddings(model.path)(chosen).T
+    assert (chosen[logits.argmax(axis=1)] == chosen).mean() > 0.9
+
+
+def test_a_prompt_is_wholly_held_back_or_not_whatever_the_order(school):
+    def prompts(samples):
+        return {each.transcript.tokens[: each.transcript.start].tobytes() for each in samples}
+
+    training, held_out = split(school.samples * 2)
+    assert held_out
+    assert not prompts(training) & prompts(held_out)
+    assert prompts(split(school.samples[::-1])[1]) == prompts(held_out)
+
+
+@pytest.mark.parametrize("drafter", ["frozen_micro_mtp", "micro_diffusion"])
+def test_an_exercise_never_shows_its_own_answer(model, school, drafter):
+    corpus = lay_out(school.samples, Embeddings(model.path), 64, 100)
+    denoiser = drafter == "micro_diffusion"
+    batch = next(batches(corpus, RECIPES[drafter], denoiser, np.random.default_rng(0)))
+    first = slice(None, None, HOLES if denoiser else 1)
+    last_seen = np.take_along_axis(batch.text, batch.seen + CUE - 1, axis=1)
+    assert (last_seen == batch.cues[..., 0])[:, first].all()
+    assert not batch.weights[batch.fills != corpus.blank].any()
+    assert batch.age.min() == 0
+
+
+def test_an_interrupted_run_goes_on_and_a_worse_head_is_dropped(model, school, tmp_path):
+    heads = heads_in(tmp_path, model, school.files["frozen_micro_mtp"])
+    kept, ticks, shown = Checkpoints(tmp_path / "training", "run"), itertools.count(), []
+
+    def run(progress):
+        """Each step takes a tenth of the budget, and long enough to be saved."""
+        tick = CHECKPOINT_S + 1
+        still = Distillery(heads, "default", None, kept, progress, lambda: tick * next(ticks))
+        return list(still.run(school.samples, ["frozen_micro_mtp"], 11 * tick))
+
+    def interrupt(stage, done, total):
+        if done > total / 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run(interrupt)
+    (result,) = run(lambda stage, done, total: shown.append(done / total))
+    assert shown[0] > 0.5
+    assert 10 <= result.steps <= 13
+    assert not result.installed
+    assert heads.path(result.post).read_bytes() == school.files["frozen_micro_mtp"]
+
+
+async def test_answers_are_kept_for_the_same_run_and_one_too_long_is_left_out(model, tmp_path):
+    wanted = jobs([CURRICULUM[-1], body("word " * 3000)])
+    async with running_engine(model) as engine:
+        for _ in range(2):
+            kept = Checkpoints(tmp_path, "run")
+            engine.outcomes.append((answered := []).append)
+            (sample,) = await answer_all(engine, wanted, 3600, kept, unreported)
+    assert not answered
+    assert len(sample.hidden) == len(sample.transcript.free) > 0
+    assert not Checkpoints(tmp_path, "another run").load("answer-0")
+    assert not list(tmp_path.iterdir())
+
+
+def test_too_little_data_is_named(school):
+    with pytest.raises(GnusError, match="Too little to train on"):
+        split(school.samples[:2])
+
+
+def test_a_bad_request_is_named_by_its_line(tmp_path):
+    path = tmp_path / "requests.jsonl"
+    path.write_text(f'{json.dumps({"request": CURRICULUM[0]})}\n\n{{"prompt": "a"}}\n{{"n": 1}}\n')
+    with pytest.raises(GnusError, match=r"requests\.jsonl, line 4: .*messages"):
+        jobs_of(read_requests(path), Config(), "default")
+
+
+def test_the_starter_requests_are_valid_varied_and_the_same_each_time():
+    lines = list(itertools.islice(starter_requests(), 300))
+    assert lines == list(itertools.islice(starter_requests(), 300))
+    made = jobs_of(lines, Config(), "default")
+    assert {"code", "formatter", "tool_support", "primary_draft"} <= set(map(role_of, made))
+    assert len({job.messages[-1].content for job in made}) > 250
+    assert not any("{" in job.messages[-1].content for job in made)
+
+
+def test_calibration_recovers_how_overconfident_a_network_is():
+    draw = np.random.default_rng(0)
+    odds = draw.normal(0, 3, 4000)
+    right = draw.random(4000) < 1 / (1 + np.exp(1 - odds / 2))
+    attempts = [
+        Attempt(1 / (1 + math.exp(-x)), hit, hit) for x, hit in zip(odds, right, strict=True)
+    ]
+    assert calibrate(attempts) == pytest.approx([0.5, -1], abs=0.1)
