@@ -2,8 +2,18 @@
 
 import logging
 import sys
+from contextlib import suppress
 
 import structlog
+
+
+class _Stderr:
+    def msg(self, line: str) -> None:
+        with suppress(OSError):  # The log may be on the very disk that is full.
+            sys.stderr.write(line + "\n")
+            sys.stderr.flush()
+
+    debug = info = warning = error = critical = exception = msg
 
 
 def configure_logs(level: str = "warning", style: str = "text") -> None:
@@ -22,5 +32,5 @@ def configure_logs(level: str = "warning", style: str = "text") -> None:
             renderer,
         ],
         wrapper_class=structlog.make_filtering_bound_logger(getattr(logging, level.upper())),
-        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: _Stderr(),
     )
