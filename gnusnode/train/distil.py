@@ -77,7 +77,7 @@ class Distillery:
         return Label(drafter, self.role, self.heads.model.fingerprint.hex(), shape)
 
     def _fit(self, label: Label, corpus: Corpus, sibling: Tensors, seconds: float) -> Tensors:
-        name = f"{label.drafter}-{hashlib.sha256(corpus.words).hexdigest()[:16]}"
+        name = f"{label.drafter}-{hashlib.sha256(corpus.words.tobytes()).hexdigest()[:16]}"
         saved = self.kept.load(name)
         fit = Fit(label, corpus, RECIPES[label.drafter], saved or {**sibling, "steps": np.array(0)})
         done = earlier = float(saved.get("done", 0))
@@ -115,7 +115,7 @@ def split(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
     for sample in samples:
         if sample.transcript.guessable:
             prompt = sample.transcript.tokens[: sample.transcript.start]
-            by_prompt.setdefault(hashlib.sha256(prompt).digest(), []).append(sample)
+            by_prompt.setdefault(hashlib.sha256(prompt.tobytes()).digest(), []).append(sample)
     total = _choices(samples)
     if len(by_prompt) < 2 or total < MIN_CHOICES:
         raise GnusError(
