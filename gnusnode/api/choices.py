@@ -34,6 +34,9 @@ class Choice(ABC):
     @abstractmethod
     def chunk(self, delta: Delta, finish_reason: str | None = None) -> Json: ...
 
+    def closing(self, answer: Answer) -> Json:
+        return self.chunk(Delta("", (), ()), answer.finish_reason)
+
     @abstractmethod
     def _logprobs(self, tokens: Sequence[Token]) -> Json: ...
 

@@ -14,7 +14,7 @@ from gnusnode.api.choices import Choice
 from gnusnode.api.control import Json
 from gnusnode.api.faults import Fault
 from gnusnode.api.orders import Order
-from gnusnode.engine.job import Answer, Answerer, Delta
+from gnusnode.engine.job import Answer, Answerer
 from gnusnode.errors import DeadlineExceeded, Unavailable
 
 _STREAM_HEADERS = [
@@ -22,7 +22,6 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-store"),
     (b"x-accel-buffering", b"no"),
 ]
-_NOTHING = Delta("", (), ())
 
 
 class Deadlines:
@@ -113,7 +112,7 @@ class Completion(Response):
 
     def _closing(self) -> list[Json]:
         chunks = [
-            self._chunk(choice.chunk(_NOTHING, self._answers[index].finish_reason))
+            self._chunk(choice.closing(self._answers[index]))
             for index, choice in enumerate(self._choices)
         ]
         if self._order.include_usage:
@@ -124,7 +123,7 @@ class Completion(Response):
     def _reports(self, *, usage: bool) -> Json:
         answers = [self._answers[index] for index in range(len(self._choices))]
         counts = {"usage": reports.usage(self._order.jobs, answers)} if usage else {}
-        return counts | {"timings": reports.timings(answers), "gnus": reports.gnus(answers)}
+        return counts | reports.of(answers)
 
     def _chunk(self, choice: Json) -> Json:
         usage = {"usage": None} if self._order.include_usage else {}

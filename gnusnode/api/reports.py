@@ -67,7 +67,11 @@ def usage(jobs: Sequence[Job], answers: Sequence[Answer]) -> Json:
     }
 
 
-def timings(answers: Sequence[Answer]) -> Json:
+def of(answers: Sequence[Answer]) -> Json:
+    return {"timings": _timings(answers), "gnus": _gnus(answers)}
+
+
+def _timings(answers: Sequence[Answer]) -> Json:
     """Choices run side by side, so their tokens add up and their times do not."""
     cached = sum(answer.cached_tokens for answer in answers)
     read = sum(answer.prompt_tokens for answer in answers) - cached
@@ -82,7 +86,7 @@ def timings(answers: Sequence[Answer]) -> Json:
     }
 
 
-def gnus(answers: Sequence[Answer]) -> Json:
+def _gnus(answers: Sequence[Answer]) -> Json:
     """Counts cover all choices. A verdict is a pass only if every choice passed."""
     first = answers[0]
     verdicts = sorted(

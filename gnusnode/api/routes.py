@@ -12,7 +12,6 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from gnusnode import __version__
 from gnusnode.api import bodies
 from gnusnode.api.access import Access
 from gnusnode.api.choices import ChatChoice, Choice, TextChoice
@@ -103,9 +102,6 @@ class Routes:
     async def status(self, request: Request) -> Response:
         service = self._ready()
         known_here = {
-            "version": __version__,
-            "model": service.model,
-            "kernels": service.kernels,
             "uptime_s": max(0, int(time.time()) - self._started),
             "trouble": service.trouble(),
             "traffic": self._traffic.describe(),

@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 from gnusnode import __version__
-from gnusnode.cli import bench, model, policy, run, train
+from gnusnode.cli import ask, bench, dashboard, model, policy, run, status, train
 from gnusnode.errors import first_fault
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (run.run, bench.bench):
+for command in (run.run, ask.ask, status.status, dashboard.dashboard, bench.bench):
     app.command()(command)
 app.add_typer(model.app, name="model")
 app.add_typer(policy.app, name="policy")

@@ -1,0 +1,206 @@
+// Text from a model or a peer only ever enters the page as text nodes.
+// Addresses are relative, because `gnusnode dashboard` serves the page under a secret path.
+
+const REFRESH_MS = 2000;
+const MAX_TOKENS = 400;
+const MB = 1e6;
+
+const $ = (id) => document.getElementById(id);
+const number = (value) => value.toLocaleString("en");
+const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
+const speed = (plain, priced) => `${(priced ? plain / priced : 1).toFixed(2)}×`;
+
+function duration(seconds) {
+  const [unit, size] = [["days", 86400], ["h", 3600], ["min", 60]].find(([, s]) => seconds >= 2 * s) ?? ["s", 1];
+  return `${(seconds / size).toFixed(seconds < 10 ? 1 : 0)} ${unit}`;
+}
+
+function fill(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  element.append(...children);
+  return element;
+}
+const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
+const svg = (tag, attributes, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+const note = (text) => html("p", { class: "quiet" }, text);
+const tinted = (drafter, text) => html("span", { "data-drafter": drafter, title: drafter }, text);
+
+function table(headings, rows, otherwise) {
+  if (!rows.length) return note(otherwise);
+  const row = (tag, cells) => html("tr", {}, ...cells.map((cell) => html(tag, {}, cell)));
+  return html("table", {}, row("th", headings), ...rows.map((cells) => row("td", cells)));
+}
+
+function figure(id, value, text) {
+  $(id).textContent = value;
+  $(`${id}-note`).textContent = text;
+}
+
+function showState(text, bad) {
+  $("state").textContent = text;
+  $("state").className = bad ? "bad" : "";
+}
+
+function showNode({ model, engine, exact, trouble, vtg, safe_mode, uptime_s }) {
+  const about = model ? [model.name, `${model.kernels} kernels`, exact ? "exact" : "not exact"] : ["no model"];
+  $("node").textContent = [...about, `up ${duration(uptime_s)}`].join(" · ");
+  const fault = trouble ?? vtg.fault;
+  const busy = engine?.running ? `${engine.running} running, ${engine.queued} queued` : "Ready";
+  showState(fault ?? (safe_mode ? "Safe mode" : busy), fault);
+}
+
+function showFigures({ traffic, vtg, peers, events }) {
+  const { plain_ms, priced_ms, shadow } = traffic;
+  const wouldBe = shadow ? `; shadow mode predicts ${speed(shadow.plain_ms, shadow.predicted_ms)}` : "";
+  figure("speed", traffic.answers ? speed(plain_ms, priced_ms) : "–", `over plain decoding${wouldBe}`);
+  figure("saved", duration(Math.max(0, plain_ms - priced_ms) / 1000),
+    `${count(traffic.answers, "answer")}, ${count(traffic.tokens, "token")}`);
+  figure("shard", `${(vtg.bytes / MB).toFixed(1)} MB`, `of ${vtg.budget_bytes / MB} MB, ${count(vtg.edges, "edge")}`);
+  figure("swarm", number(peers.length), `${count(events.sent, "event")} sent, ${number(events.received)} received`);
+}
+
+function drafterRows(byDrafter, suffix = "") {
+  return Object.entries(byDrafter).map(([name, { drafted, accepted }]) => {
+    const share = `${Math.round((100 * accepted) / drafted)}%`;
+    const bar = html("div", { class: "bar", "data-drafter": name });
+    bar.style.setProperty("--share", share);
+    return [name + suffix, bar, share, number(drafted)];
+  });
+}
+
+function showTables({ traffic, peers }) {
+  const drafters = [...drafterRows(traffic.by_drafter), ...drafterRows(traffic.shadow?.by_drafter ?? {}, " (shadow)")];
+  $("drafters").replaceChildren(table(["Drafter", "", "Accepted", "Drafted"], drafters, "Nothing has been drafted yet."));
+
+  const families = traffic.families.map(({ family, role, answers, plain_ms, priced_ms, shadow }) => [
+    family.slice(0, 8), role, number(answers),
+    speed(plain_ms, priced_ms) + (shadow ? ` (shadow ${speed(shadow.plain_ms, shadow.predicted_ms)})` : ""),
+  ]);
+  $("families").replaceChildren(table(["Family", "Role", "Answers", "Speed-up"], families, "No requests yet."));
+
+  const members = peers.map(({ peer_id, profile, latency_ms, standing }) => [
+    html("span", { title: peer_id }, `…${peer_id.slice(-8)}`), profile.model || "–",
+    latency_ms === null ? "–" : `${latency_ms.toFixed(0)} ms`, standing.toFixed(2),
+  ]);
+  $("peers").replaceChildren(table(["Peer", "Model", "Latency", "Standing"], members, "This node has no peers."));
+}
+
+// Each generation is tried on different requests, so it is shown against the starting policy on the same ones.
+function policyChart(history, width) {
+  const [height, left, edge] = [130, 46, 16];
+  const gain = (mark, score) => 100 * (score / mark.start - 1);
+  const marks = history.map((mark) => ({
+    ...mark,
+    tried: gain(mark, mark.candidate),
+    kept: gain(mark, mark.promoted ? mark.candidate : mark.active),
+  }));
+  const gains = marks.flatMap((mark) => [mark.tried, mark.kept]);
+  const [low, high] = [Math.floor(Math.min(0, ...gains)), Math.ceil(Math.max(1, ...gains))];
+  const x = (index) => left + edge + (index * (width - left - 2 * edge)) / Math.max(1, marks.length - 1);
+  const y = (value) => 8 + ((high - value) * (height - 32)) / (high - low);
+  const label = (at, text) => svg("text", at, text);
+  return svg("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": "Gain by generation" },
+    ...[...new Set([low, high])].flatMap((value) => [
+      svg("line", { x1: left, x2: width, y1: y(value), y2: y(value) }),
+      label({ x: left - 6, y: y(value) + 4, "text-anchor": "end" }, `${value > 0 ? "+" : ""}${value}%`),
+    ]),
+    ...[...new Set([0, marks.length - 1])].map((index) =>
+      label({ x: x(index), y: height - 6, "text-anchor": "middle" }, marks[index].generation)),
+    svg("polyline", { points: marks.map((mark, index) => `${x(index)},${y(mark.kept)}`).join(" ") }),
+    ...marks.map((mark, index) =>
+      svg("circle", { cx: x(index), cy: y(mark.tried), r: 3, class: mark.promoted ? "promoted" : "" })));
+}
+
+function showPolicy({ policy }) {
+  if (!policy) return $("policy").replaceChildren(note("A node with no model has no policy."));
+  const history = policy.history.filter((mark) => mark.start > 0);
+  const inUse = `In use: ${policy.hash.slice(0, 8)}. The swarm is at generation ${policy.generation}.`;
+  $("policy").replaceChildren(...(history.length
+    ? [policyChart(history, $("policy").clientWidth), note(`Dots are candidates and the line is the active policy, against the starting one. ${inUse}`)]
+    : [note(`No candidate has been tried yet. ${inUse}`)]));
+}
+
+async function reach(address, options) {
+  const response = await fetch(address, options).catch(() => null);
+  if (response?.ok) return response;
+  const refusal = await response?.json().catch(() => null);
+  throw new Error(refusal?.error?.message ?? "The node cannot be reached.");
+}
+
+async function refresh() {
+  try {
+    if (document.hidden) return;
+    const status = await (await reach("gnus/v1/status")).json();
+    for (const show of [showNode, showFigures, showTables, showPolicy]) show(status);
+  } catch (error) {
+    showState(error.message, true);
+  } finally {
+    setTimeout(refresh, REFRESH_MS);
+  }
+}
+
+async function* chunks(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+    const events = (rest + read.value).split("\n\n");
+    rest = events.pop();
+    for (const data of events.map((event) => event.slice("data: ".length))) {
+      if (data === "[DONE]") return;
+      const chunk = JSON.parse(data);
+      if (chunk.error) throw new Error(chunk.error.message);
+      yield chunk;
+    }
+  }
+  throw new Error("The node stopped before it finished the answer.");
+}
+
+function showLegend({ gnus, timings, choices }) {
+  const cut = choices[0].finish_reason === "length" ? ", cut off" : "";
+  const pace = `${timings.predicted_per_second.toFixed(0)} tokens/s`;
+  $("legend").replaceChildren(
+    html("span", {}, `${timings.predicted_n} tokens in ${gnus.passes} passes, ${pace}${cut}`),
+    ...Object.entries(gnus.by_drafter).map(([name, tally]) => tinted(name, `${name} ${tally.accepted}/${tally.drafted}`)));
+}
+
+async function ask(signal) {
+  const body = JSON.stringify({
+    messages: [{ role: "user", content: $("prompt").value }],
+    response_format: { type: $("json").checked ? "json_object" : "text" },
+    temperature: 0,
+    max_tokens: MAX_TOKENS,
+    stream: true,
+    gnus: { explain: true },
+  });
+  const headers = { "Content-Type": "application/json" };
+  for await (const chunk of chunks(await reach("v1/chat/completions", { method: "POST", headers, body, signal }))) {
+    $("answer").hidden = false;
+    $("answer").append(...chunk.choices[0].tokens.map(({ drafter, text }) => (drafter ? tinted(drafter, text) : text)));
+    if (chunk.gnus) showLegend(chunk);
+  }
+}
+
+let asking = null;
+
+$("ask").addEventListener("submit", async (event) => {
+  event.preventDefault();
+  if (asking) return asking.abort();
+  asking = new AbortController();
+  $("send").textContent = "Stop";
+  $("answer").replaceChildren();
+  $("legend").replaceChildren();
+  try {
+    await ask(asking.signal);
+  } catch (error) {
+    if (!asking.signal.aborted) $("legend").replaceChildren(html("span", { class: "bad" }, error.message));
+  }
+  asking = null;
+  $("send").textContent = "Ask";
+});
+
+$("prompt").addEventListener("keydown", (event) => {
+  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) $("ask").requestSubmit();
+});
+
+refresh();

@@ -1,0 +1,160 @@
+"""`gnusnode ask`: one question, to the daemon if there is one, and otherwise to the model itself."""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from gnusnode.cli import client
+from gnusnode.cli.options import HomeOption, SetOption
+from gnusnode.cli.terminal import inert
+from gnusnode.errors import GnusError
+from gnusnode.home import Home
+from gnusnode.terms import DRAFTERS
+
+_COLOURS = dict(zip(DRAFTERS, ("blue", "green", "magenta", "yellow", "cyan", "red"), strict=True))
+
+
+def ask(
+    question: Annotated[
+        list[str] | None, typer.Argument(help="The question. Default: standard input.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
+    schema: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A JSON Schema for the answer.")
+    ] = None,
+    temperature: Annotated[float, typer.Option(help="0 always picks the likeliest token.")] = 0,
+    seed: Annotated[int | None, typer.Option(help="Makes a sampled answer repeatable.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="Default: api.max_tokens.")] = None,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Colour each token by the drafter that proposed it.")
+    ] = False,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME|FILE", help="The model, if no daemon is running.")
+    ] = None,
+    home: HomeOption = None,
+    overrides: SetOption = None,
+) -> None:
+    """Ask the model a question. It works with a daemon and without one."""
+    messages = [{"role": "system", "content": system}] if system else []
+    body = {
+        "messages": [*messages, {"role": "user", "content": _question(question)}],
+        "response_format": _response_format(schema) if schema else None,
+        "temperature": temperature,
+        "seed": seed,
+        "max_tokens": max_tokens,
+        "stream": True,
+        "gnus": {"explain": explain},
+    }
+    place, printer = Home.find(home), _Printer(explain)
+    flags = [*(overrides or ()), *([f"model.name={model}"] if model else ())]
+    try:
+        for chunk in client.events(place, "/v1/chat/completions", body):
+            if flags:
+                typer.echo("A daemon is answering, so --model and --set do not apply.", err=True)
+                flags = []
+            printer.show(chunk)
+    except client.NoNode:
+        import trio
+
+        trio.run(_ask_alone, place, flags, body, printer)
+
+
+async def _ask_alone(
+    home: Home, flags: Sequence[str], body: dict[str, Any], printer: "_Printer"
+) -> None:
+    """Makes the same chunks that the daemon would send."""
+    from gnusnode.api import bodies, reports
+    from gnusnode.api.choices import ChatChoice
+    from gnusnode.api.orders import Terms, chat_order
+    from gnusnode.cli.model import progress_bars
+    from gnusnode.config import load_config
+    from gnusnode.engine.job import Answer
+    from gnusnode.node import open_answerer
+
+    config = load_config(home, flags)
+    asked = bodies.read_body(bodies.ChatBody, json.dumps(body).encode())
+    order = chat_order(asked, Terms(config.api.tenant, config.api, config.model))
+    choice = ChatChoice(order, 0)
+    async with (
+        open_answerer(home, config, progress_bars) as answerer,
+        answerer.answer(order.jobs[0]) as events,
+    ):
+        async for event in events:
+            if isinstance(event, Answer):
+                printer.show({"choices": [choice.closing(event)]} | reports.of([event]))
+            else:
+                printer.show({"choices": [choice.chunk(event)]})
+
+
+def _question(words: list[str] | None) -> str:
+    if words and words != ["-"]:
+        text = os.fsencode(" ".join(words)).decode(errors="replace")
+    else:
+        text = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig", "replace")
+    if not text.strip():
+        raise GnusError('There is no question. Try: gnusnode ask "Why is the sky blue?"')
+    return text.strip()
+
+
+def _response_format(path: Path) -> dict[str, Any]:
+    try:
+        schema = json.loads(path.read_bytes())
+    except OSError as error:
+        raise GnusError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise GnusError(f"{path} is not JSON: {error}.") from None
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+class _Printer:
+    """The answer goes to standard output, and everything about it to standard error."""
+
+    def __init__(self, explain: bool) -> None:
+        self._explain = explain
+        wanted = sys.stdout.isatty() or bool(os.environ.get("FORCE_COLOR"))
+        self._colour = wanted and not os.environ.get("NO_COLOR")
+
+    def show(self, chunk: dict[str, Any]) -> None:
+        choice = chunk["choices"][0]
+        if self._explain:
+            for drafter, tokens in groupby(choice["tokens"], lambda token: token["drafter"]):
+                self._write(self._mark(inert("".join(t["text"] for t in tokens)), drafter))
+        else:
+            self._write(inert(choice["delta"].get("content") or ""))
+        if choice["finish_reason"]:
+            self._write("\n")
+            for note in self._notes(choice["finish_reason"], chunk["gnus"], chunk["timings"]):
+                typer.echo(note, err=True, color=self._colour)
+
+    def _write(self, text: str) -> None:
+        typer.echo(text, nl=False, color=self._colour)
+
+    def _mark(self, text: str, drafter: str | None) -> str:
+        if drafter not in _COLOURS or not text:
+            return text
+        return typer.style(text, _COLOURS[drafter]) if self._colour else f"[{drafter}:{text}]"
+
+    def _notes(self, reason: str, gnus: dict[str, Any], timings: dict[str, Any]) -> list[str]:
+        notes = ["Cut off. --max-tokens allows a longer answer."] if reason == "length" else []
+        notes += [
+            f"The {name} check failed: {inert(verdict['detail'])}"
+            for name, verdict in gnus["verdicts"].items()
+            if not verdict["ok"]
+        ]
+        if self._explain:
+            notes.append(
+                f"\n{timings['predicted_n']} tokens in {gnus['passes']} passes, "
+                f"{timings['predicted_per_second']:.0f} tokens/s"
+            )
+            notes += [
+                f"  {typer.style(name.ljust(17), _COLOURS.get(name))}"
+                f"{tally['accepted']} of {tally['drafted']} accepted"
+                for name, tally in gnus["by_drafter"].items()
+            ]
+        return notes

@@ -1,0 +1,85 @@
+"""A loopback port that leads one browser to the status page. Browsers know no Unix sockets.
+
+Every user of the machine can reach the port, and can read the link in the browser's command line.
+So the link works once, and redirects to a secret path. A cookie would not do: browsers send it to
+every port of the host.
+"""
+
+import secrets
+import threading
+from contextlib import suppress
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from gnusnode.cli.client import exchange
+from gnusnode.errors import GnusError
+from gnusnode.home import Home
+
+MAX_BODY_BYTES = 1_000_000
+# What the page needs. Operator commands are not among them.
+_ROUTES = {
+    "GET": {"", "page.css", "page.js", "gnus/v1/status"},
+    "POST": {"v1/chat/completions"},
+}
+_HEADERS = ("Content-Type", "Content-Security-Policy", "Referrer-Policy", "X-Content-Type-Options")
+
+
+class Bridge(ThreadingHTTPServer):
+    def __init__(self, home: Home, port: int) -> None:
+        try:
+            super().__init__(("127.0.0.1", port), _Visit)
+        except OSError as error:
+            raise GnusError(f"Cannot listen on port {port}: {error.strerror}.") from None
+        self.home = home
+        self.session = secrets.token_urlsafe(16)
+        self._token = secrets.token_urlsafe(16)
+        self._spent = threading.Lock()
+        self.link = f"http://127.0.0.1:{self.server_port}/{self._token}"
+
+    def redeem(self, token: str) -> bool:
+        return _same(token, self._token) and self._spent.acquire(blocking=False)
+
+
+class _Visit(BaseHTTPRequestHandler):
+    server: Bridge
+    timeout = 30
+
+    def do_GET(self) -> None:
+        secret, _, route = self.path.removeprefix("/").partition("/")
+        length = self.headers.get("Content-Length", "0")
+        if self.server.redeem(secret):
+            self.send_response(HTTPStatus.SEE_OTHER)
+            self.send_header("Location", f"/{self.server.session}/")
+            self.end_headers()
+        elif not _same(secret, self.server.session):
+            self.send_error(HTTPStatus.FORBIDDEN, explain="Run gnusnode dashboard for a new link")
+        elif route not in _ROUTES[self.command]:
+            self.send_error(HTTPStatus.NOT_FOUND)
+        elif not length.isdecimal() or int(length) > MAX_BODY_BYTES:
+            self.send_error(HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+        else:
+            try:
+                self._forward(route, self.rfile.read(int(length)))
+            except GnusError as error:
+                with suppress(OSError):  # it may be the browser that has gone
+                    self.send_error(HTTPStatus.BAD_GATEWAY, explain=str(error))
+
+    do_POST = do_GET
+
+    def log_message(self, format: str, *args: object) -> None:
+        """Paths hold the secret, so nothing is logged."""
+
+    def _forward(self, route: str, body: bytes) -> None:
+        with exchange(self.server.home, self.command, f"/{route}", body or None) as response:
+            self.send_response(response.status)
+            self.send_header("Cache-Control", "no-store")
+            for name in _HEADERS:
+                if value := response.getheader(name):
+                    self.send_header(name, value)
+            self.end_headers()
+            while data := response.read1():
+                self.wfile.write(data)
+
+
+def _same(given: str, secret: str) -> bool:
+    return secrets.compare_digest(given.encode(), secret.encode())
