@@ -10,6 +10,9 @@ from gnusnode.drafters.heads.adoption import Adoption
 from gnusnode.engine.review import Reviewer
 from gnusnode.home import Home
 from gnusnode.parts.local import Local
+from gnusnode.policy.lineage import Candidate, Lineage
+from gnusnode.policy.matrices import Policy
+from gnusnode.swarm.head_offers import NOTICES
 from gnusnode.swarm.heads import HeadExchange
 from gnusnode.swarm.identity import Identity
 from gnusnode.swarm.policy import PolicyGossip
@@ -36,7 +39,12 @@ class Peers:
             network, reviewer = self.swarm.network, Reviewer(config.verify)
             self.router = Router(None, network, config.swarm, profile, reviewer)
             self.sync = Sync(network, graph, profile=profile)
-            self._tasks = [reviewer.run]
+            # It follows the candidate, so that members who meet only through it still agree.
+            start = Candidate(Policy.of(config.policy.start))
+            lineage = Lineage(start, identity.peer_id, config.policy.generation_s)
+            self._tasks = [reviewer.run, PolicyGossip(network, lineage).run]
+            # It has no use for heads, but gossip passes only through nodes that subscribe.
+            network.subscribe(NOTICES, lambda heard: None)
             return
         engine, desk = local.engine, local.desk
         seed, exact = engine.calibration.seed, engine.model.runtime.exact

@@ -79,13 +79,13 @@ def choose(start: Start, weights: Integers, situation: Situation, device: Device
     usual = np.array([name in row.drafters for name in GUESSERS])
     return Choices(
         enabled=np.where(usual, use > -1, use > 1) & [name in limits.drafters for name in GUESSERS],
-        trust=np.clip(trust / 2, -3, 3),
+        trust=np.clip(trust / 4, -3, 3),
         depth=_count(depth * 2 ** lever["depth"], limits.max_depth),
         threshold=np.maximum(1 / (1 + np.exp(-odds)), limits.min_threshold),
         branches=np.where(lever["branches"] > -1, limits.max_branches, 1),
         promotion=np.clip(START_PROMOTION + lever["promotion"] / 2, 0, 1),
         general_head=lever["head"] > 1,
-        rollback_weight=np.clip(2 ** (lever["rollback_weight"] / 2), 0.25, 4),
+        rollback_weight=np.clip(2 ** (lever["rollback_weight"] / 4), 0.25, 4),
         width=_count(START_WIDTH * 2 ** lever["width"], limits.max_width),
     )
 

@@ -27,7 +27,7 @@ PAIRS = 32  # in one ballot
 SIGMA = UNIT // 4
 # The rate is alpha = STEP √N for N pairs. So a step's noise is the same however many voted, and
 # its progress grows with the swarm.
-STEP = SIGMA // 8
+STEP = SIGMA // 16
 # Each generation takes back this part of every weight. A weight that no trace has a view on would
 # otherwise wander without bound, and spoil a workload that comes later.
 DECAY = 64

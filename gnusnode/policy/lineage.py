@@ -51,12 +51,13 @@ class Lineage:
         self.muted = False  # a ballot could not be sent now
         self.changed_at = 0.0
         self._opened_at: float | None = None
+        self._voted = False
         # Ballots on other parents, with when they came. The next candidate may be one of those.
         self._strays: dict[tuple[str, str], tuple[Ballot, float]] = {}
 
     def may_vote(self, now: float, *, fresh_since: float | None) -> bool:
         """`fresh_since` is from when this node has had cause to open a generation, if it has."""
-        if self.muted or self.signer in self.ballots:
+        if self.muted or self._voted:
             return False
         rank = self._rank(self.signer)
         if self._opened_at is not None:
@@ -79,6 +80,7 @@ class Lineage:
             return
         if self._opened_at is None:
             self._opened_at = now
+        self._voted |= ballot.signer == self.signer
         known = self.ballots.get(ballot.signer, ballot)
         self.ballots[ballot.signer] = min(known, ballot, key=lambda one: one.votes)
         if len(self.ballots) > MAX_BALLOTS:
@@ -94,7 +96,7 @@ class Lineage:
         if candidate.hash == self.candidate.hash:
             return
         self.previous, self.candidate = self.candidate, candidate
-        self.ballots, self._opened_at, self.changed_at = {}, None, now
+        self.ballots, self._opened_at, self._voted, self.changed_at = {}, None, False, now
         for key in [key for key in self._strays if key[0] == candidate.hash]:
             self.take(*self._strays.pop(key))
 

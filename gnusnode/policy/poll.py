@@ -3,8 +3,8 @@
 - A poll opens when a node's candidate changes, or when it hears a claim to another.
 - Each member signs a claim to the candidate that it holds, unless that one already leads by
   MARGIN. So agreement costs a few messages however large the swarm is.
-- The candidate with more distinct signers wins, then the lower hash. Only claims made during the
-  poll count, so an old candidate cannot live on the signatures of members who have left it.
+- The candidate with more distinct signers wins, then the lower hash. Only claims heard in this
+  poll and the one just before count, so an old candidate cannot live on its old signatures.
 - A member that has learned nothing claims NOTHING, which asks the others and is no vote.
 """
 
@@ -26,17 +26,19 @@ class Poll:
         self._length_s = length_s
         self._chance = chance
         self._claims: dict[str, str] = {}
+        self._earlier: dict[str, str] = {}  # members' polls overlap, and seldom coincide
         self._leader = NOTHING
         self._opened_at = self._heard_at = now
         self._ends_at: float | None = None
         self._speak_at: float | None = None
-        self._spoken = False
+        self._silent_until = now
 
     def hold(self, candidate: str, now: float) -> None:
         """Say which candidate this node holds now."""
         if candidate != self.held:
             # Those who claimed the old one are about to close the same generation.
-            kept = {signer: one for signer, one in self._claims.items() if one != self.held}
+            claims = self._claims if self._ends_at is not None else {}
+            kept = {signer: one for signer, one in claims.items() if one != self.held}
             self.held = candidate
             self._open(now, kept)
 
@@ -53,15 +55,17 @@ class Poll:
         """Whether to publish `held` now. Ask this often."""
         if self._ends_at is None and now > self._heard_at + QUIET_S:
             self._open(now, {})
-        if self._ends_at is None or self._spoken or self._settled():
+        if self._ends_at is None or now < self._silent_until or self._settled():
             self._speak_at = None
             return False
         if self._speak_at is None:
             # Few speak early and most late, so the first are heard in time at any size.
             turn = math.log1p(self._chance.random() * swarm_size) / math.log1p(swarm_size)
             self._speak_at = now + turn * SPREAD * self._length_s
-        self._spoken = now >= self._speak_at
-        return self._spoken
+        if now < self._speak_at:
+            return False
+        self._silent_until = now + self._length_s
+        return True
 
     def winners(self, now: float) -> dict[str, list[str]]:
         """Once a poll ends: the candidates that beat `held`, best first, with their signers."""
@@ -74,19 +78,20 @@ class Poll:
             self._ends_at += self._length_s
         if now < self._ends_at:
             return {}
-        claims, self._claims, self._ends_at, self._heard_at = self._claims, {}, None, now
-        if set(claims.values()) - {self.held}:
-            self._open(now, {})  # claims get lost, so only a poll with no dissent is the last
+        latest, claims = self._claims, self._earlier | self._claims
+        self._ends_at, self._heard_at = None, now
+        if set(latest.values()) - {self.held}:
+            self._open(now, latest)  # claims get lost, so only a poll with no dissent is the last
         ahead = ranking[: ranking.index(self.held)][:MARGIN]
         return {one: [signer for signer in claims if claims[signer] == one] for one in ahead}
 
-    def _open(self, now: float, claims: dict[str, str]) -> None:
-        self._claims, self._leader = claims, self.held
+    def _open(self, now: float, earlier: dict[str, str]) -> None:
+        self._claims, self._earlier, self._leader = {}, earlier, self.held
         self._opened_at, self._ends_at = now, now + self._length_s
-        self._speak_at, self._spoken = None, False
+        self._speak_at, self._silent_until = None, now
 
     def _ranking(self) -> list[str]:
-        signers = Counter([*self._claims.values(), self.held])
+        signers = Counter([*(self._earlier | self._claims).values(), self.held])
         return sorted(signers, key=lambda one: (one == NOTHING, -signers[one], one))
 
     def _settled(self) -> bool:

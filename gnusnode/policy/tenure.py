@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import structlog
 
-from gnusnode.policy.matrices import Policy
-from gnusnode.policy.trial import Trial, lower_bound
+from gnusnode.policy.matrices import Policy, Reals
+from gnusnode.policy.trial import Trial, margin
 
 log = structlog.get_logger()
 
@@ -33,8 +33,10 @@ class Tenure:
     good: Policy
     pinned: bool = False
     earlier: list[Policy] = field(default_factory=list)  # the latest last
-    _promised: Mapping[str, float] = field(default_factory=dict)  # fitness, by family
-    _shortfalls: deque[float] = field(default_factory=lambda: deque(maxlen=MAX_OUTCOMES))
+    _promised: Mapping[str, Reals] = field(default_factory=dict)  # the trial, by family
+    _shortfalls: deque[tuple[str, float]] = field(
+        default_factory=lambda: deque(maxlen=MAX_OUTCOMES)
+    )
     _served: int = 0  # live answers under the active policy
     _cooling: int = 0
 
@@ -60,14 +62,18 @@ class Tenure:
         if self.pinned or policy != self.active.hash or family not in self._promised:
             return
         # The evidence outlasts a promotion: they may follow each other faster than it builds up.
-        self._shortfalls.append(self._promised[family] - speed)
+        self._shortfalls.append((family, self._promised[family].mean() - speed))
         self._served += 1
         if self.active == self.good or len(self._shortfalls) < MIN_OUTCOMES:
             return
-        if lower_bound(np.array(self._shortfalls)) > SHORTFALL:
+        families, values = zip(*self._shortfalls, strict=True)
+        shortfalls = np.array(values)
+        # The promise is itself a mean of a few traces, and may have been lucky.
+        traces = sum(len(self._promised.get(one, ())) for one in set(families))
+        if shortfalls.mean() > SHORTFALL + margin(shortfalls, len(shortfalls), traces):
             self._fall_back(self.good, "live answers are slower than replay said")
             self._cooling = COOL_OFF
-        elif self._served >= MIN_OUTCOMES and np.mean(self._shortfalls) < SHORTFALL / 2:
+        elif self._served >= MIN_OUTCOMES and shortfalls.mean() < SHORTFALL / 2:
             self.good = self.active
 
     def use(self, policy: Policy) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -14,7 +15,8 @@ from gnusnode.policy.pause import Pause, carry_on
 MIN_HELD_BACK = 3
 # Every generation brings a new candidate, so one that merely got lucky must not pass.
 STANDARD_ERRORS = 2.0
-FAMILY_TOLERANCE = 0.02  # no family pays more than this for the others' gain
+# No family may pay for the others' gain. This much loss is luck for one trace, and less for more.
+FAMILY_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,21 +36,22 @@ class Trial:
     def fitness(self) -> float:
         return float(self.each.mean())
 
-    @property
-    def by_family(self) -> Mapping[str, float]:
+    @cached_property
+    def by_family(self) -> Mapping[str, Reals]:
         families = np.array(self.families)
-        return {name: float(self.each[families == name].mean()) for name in set(self.families)}
+        return {name: self.each[families == name] for name in set(self.families)}
 
     def no_worse_than(self, other: "Trial") -> bool:
         """Both trials must have had the same exercises."""
         if len(self.each) < MIN_HELD_BACK:
             return False
-        theirs = other.by_family
-        loss = max(theirs[family] - ours for family, ours in self.by_family.items())
-        return lower_bound(self.each - other.each) >= 0 and loss <= FAMILY_TOLERANCE
+        gains = self.each - other.each
+        return gains.mean() >= margin(gains, len(gains)) and all(
+            (ours - other.by_family[family]).mean() >= -FAMILY_TOLERANCE / math.sqrt(len(ours))
+            for family, ours in self.by_family.items()
+        )
 
 
-def lower_bound(samples: Reals) -> float:
-    """A value that the true mean of these samples very likely exceeds."""
-    error = samples.std(ddof=1) / math.sqrt(len(samples))
-    return float(samples.mean() - STANDARD_ERRORS * error)
+def margin(samples: Reals, *counts: int) -> float:
+    """How far luck may move a mean, or a difference of means, of so many samples like these."""
+    return STANDARD_ERRORS * math.sqrt(samples.var(ddof=1) * sum(1 / count for count in counts))

@@ -119,6 +119,7 @@ class PolicyGossip:
 
     async def _speak(self) -> None:
         network, lineage = self._network, self._lineage
+        lineage.advance(trio.current_time())  # a node with no model has nothing else that would
         lineage.swarm_size, lineage.muted = network.size, network.thrifty
         if (ballot := lineage.ballots.get(lineage.signer)) and ballot != self._sent:
             self._sent = ballot

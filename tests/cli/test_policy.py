@@ -1,0 +1,31 @@
+from gnusnode.cli.policy import chronicle, describe
+from gnusnode.policy.controls import policy_controls
+from gnusnode.terms import ROLES
+from tests.daemons import gnusnode
+from tests.policy.traces import governor
+
+
+def mark(generation, speed, promoted):
+    speeds = {"candidate": speed, "active": speed, "start": 2.0}
+    return {"generation": generation, "hash": "a" * 32, "signers": 3, "promoted": promoted} | speeds
+
+
+async def test_a_new_node_says_what_it_would_do_for_each_role(tmp_path):
+    text = "\n".join(describe(await policy_controls(governor(tmp_path))["policy/show"]({})))
+    assert "the `fixed` start" in text
+    assert text.count("up to 4 guesses deep") == text.count("a 90% chance") == len(ROLES)
+
+
+def test_the_plot_puts_each_generation_at_its_gain():
+    lines = chronicle([mark(1, 2.0, False), mark(2, 2.4, True)])
+    assert " +20.0% | *" in lines
+    assert "  +0.0% |." in lines
+
+
+def test_with_no_history_it_says_why():
+    assert "requests" in chronicle([])[0]
+
+
+def test_with_no_node_it_says_how_to_start_one(tmp_path):
+    result = gnusnode("policy", "show", "--home", tmp_path)
+    assert (result.returncode, "gnusnode run" in result.stderr) == (1, True)

@@ -1,0 +1,134 @@
+"""Simulated nodes for the policy drills. They run the real log, scoring, lineage and promotion.
+
+Only the network is made up: every ballot reaches every node, through the real wire format.
+"""
+
+import random
+
+import numpy as np
+import structlog
+
+from gnusnode.policy import eggroll
+from gnusnode.policy.device import Device
+from gnusnode.policy.fitness import Exercise, assess, score
+from gnusnode.policy.lineage import Candidate, Lineage
+from gnusnode.policy.matrices import Policy
+from gnusnode.policy.replay_log import ReplayLog
+from gnusnode.policy.settings import PolicySettings
+from gnusnode.policy.tenure import Tenure
+from gnusnode.policy.trial import Trial
+from gnusnode.policy.trial_shard import TrialShards
+from gnusnode.swarm import wire
+from gnusnode.swarm.identity import Identity
+from gnusnode.swarm.policy import SCORES_DOMAIN, Scores, seal, unseal
+
+structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
+
+
+def device_with(costs):
+    return Device(costs, model_mb=276, vtg_mb=64, settings=PolicySettings())
+
+
+def log_of(traces, device):
+    log = ReplayLog(device)
+    for trace in traces:
+        log.record(trace)
+        log.digest()
+    return log
+
+
+class Exam:
+    """Traces that no node trains on or holds back."""
+
+    def __init__(self, traces, device):
+        shards = TrialShards(device)
+        self.device = device
+        self.exercises = [Exercise.of(t, device.costs, shards) for t in traces if len(t.stops) > 1]
+        self._known = {}
+
+    def fitness(self, policy):
+        """As a speed-up over plain decoding: the geometric mean."""
+        if policy not in self._known:
+            self._known[policy] = float(np.exp(assess(policy, self.exercises, self.device).mean()))
+        return self._known[policy]
+
+
+class Honest:
+    def __init__(self, name, log, device, start):
+        self.chance = random.Random(name)
+        self.identity = Identity(self.chance.randbytes(32))
+        self.log, self.device = log, device
+        self.tenure = Tenure(start, start, start)
+
+    def ballot(self, parent):
+        return score(parent, self.identity.peer_id, self.log.batch(self.chance), self.device)
+
+    def speak(self, parent, overheard):
+        return seal(self.ballot(parent), self.identity)
+
+    def review(self, candidate):
+        policies = candidate, self.tenure.active, self.tenure.start
+        self.tenure.review(*(_trial(one, self.log, self.device) for one in policies))
+
+
+class Contrary(Honest):
+    """Does the work, and says the opposite."""
+
+    def speak(self, parent, overheard):
+        ballot = self.ballot(parent)
+        opposite = Scores(ballot.parent, tuple(-vote for vote in ballot.votes))
+        return wire.sign(self.identity, SCORES_DOMAIN, opposite)
+
+
+class Saboteur(Honest):
+    """Votes to turn the lookups off. Honest votes push back only once that begins to work."""
+
+    def speak(self, parent, overheard):
+        harm = -eggroll.population(parent, self.identity.peer_id)[:, :, :2].sum(axis=(1, 2))
+        return seal(eggroll.vote(parent, self.identity.peer_id, harm), self.identity)
+
+
+class Parrot(Honest):
+    """Sends again what others have signed, in this generation or an earlier one."""
+
+    def speak(self, parent, overheard):
+        return self.chance.choice(overheard)
+
+
+class NotANumber(Honest):
+    def speak(self, parent, overheard):
+        votes = (float("nan"), *[1] * (eggroll.PAIRS - 1))
+        return wire.sign(self.identity, SCORES_DOMAIN, Scores(parent.hash, votes))
+
+
+def evolve(nodes, generations):
+    """Yields the candidate of each generation."""
+    lineage, overheard = Lineage(Candidate(nodes[0].tenure.start), "observer", 1), []
+    for now in range(generations):
+        for node in nodes:
+            overheard.append(node.speak(lineage.candidate.policy, overheard))
+            try:
+                lineage.take(unseal(overheard[-1]), now)
+            except wire.BadPeer:
+                overheard.pop()
+        lineage.advance(now + 1)
+        yield lineage.candidate.policy
+
+
+def learn(traces, costs, start, nodes, generations):
+    """The policy that a node ends up using, in a swarm of devices like it."""
+    device = device_with(costs)
+    log = log_of(traces, device)
+    fleet = [Honest(f"node {n}", log, device, Policy.of(start)) for n in range(nodes)]
+    for candidate in evolve(fleet, generations):
+        fleet[0].review(candidate)
+    return fleet[0].tenure.active
+
+
+_TRIALS = {}
+
+
+def _trial(policy, log, device):
+    if (policy, log) not in _TRIALS:
+        _TRIALS[policy, log] = Trial.of(policy, log.held_back, device)
+    return _TRIALS[policy, log]

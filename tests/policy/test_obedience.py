@@ -1,0 +1,139 @@
+"""The real engine obeys each of §24.14's nine decisions, and replay foretells what it does."""
+
+import pytest
+
+from gnusnode.drafters.drafter import Guess
+from gnusnode.policy.replay import replay
+from tests.engine.engines import (
+    COSTS,
+    FixedGovernor,
+    Scripted,
+    complete,
+    ids,
+    request_for,
+    running_engine,
+)
+from tests.policy.traces import governor, leaning
+
+LENGTH = 10
+_PLAIN = []
+
+
+@pytest.fixture
+async def ask(model, tmp_path):
+    """Answers one request under a policy that moves some levers, and checks that it is the same."""
+    request = request_for(model, "Count from one to twenty.", max_tokens=LENGTH)
+    if not _PLAIN:
+        async with running_engine(model, []) as engine:
+            _PLAIN.extend(ids(await complete(engine, request)))
+
+    async def ask(drafter, levers=None, feature="always", start="default", learn=None):
+        node = governor(tmp_path, start=start)
+        node.tenure.use(leaning(levers or {}, feature, start))
+        async with running_engine(model, [drafter], node, learn) as engine:
+            completion = await complete(engine, request)
+            await engine.forget("default")
+        assert ids(completion) == _PLAIN
+        return completion.account
+
+    return ask
+
+
+def seer(name="vtg_lookup", chance=0.99):
+    return Scripted(lambda answer: _PLAIN[len(answer) : len(answer) + 1], name, chance)
+
+
+def scheduled(account):
+    return sum(tally.scheduled for tally in account.by_drafter.values())
+
+
+async def test_drafter_selection(ask):
+    assert scheduled(await ask(seer()))
+    assert not scheduled(await ask(seer(), {"use vtg_lookup": -2}))
+
+
+async def test_depth_by_role(ask):
+    assert len((await ask(seer(), {"depth": -2}, "role primary_draft")).by_position) == 3
+    assert len((await ask(seer(), {"depth": -2}, "role code")).by_position) > 3
+
+
+async def test_threshold(ask):
+    assert scheduled(await ask(seer(chance=0.6)))
+    assert not scheduled(await ask(seer(chance=0.6), {"threshold": 4}))
+
+
+async def test_branch_factor(ask):
+    def both(answer):
+        return [1000, *_PLAIN[len(answer) : len(answer) + 1]]
+
+    tree = Scripted(both, "tiny_causal_tree", 0.5)
+    two = await ask(tree, {"use tiny_causal_tree": 2})
+    one = await ask(tree, {"use tiny_causal_tree": 2, "branches": -2})
+    assert two.by_position[0][0] > two.passes
+    assert one.by_position[0][0] <= one.passes
+
+
+async def test_head_selection(ask):
+    class Heads:
+        name = "frozen_micro_mtp"
+
+        def open(self, brief):
+            return seer().open(brief) if brief.decisions.head == "general" else None
+
+    assert not scheduled(await ask(Heads()))
+    assert scheduled(await ask(Heads(), {"head": 2}))
+
+
+async def test_diffusion_use(ask):
+    assert not scheduled(await ask(seer("micro_diffusion")))
+    assert scheduled(await ask(seer("micro_diffusion"), {"use micro_diffusion": 2}))
+
+
+async def test_rollback_weighting(ask):
+    wrong = Scripted(lambda answer: [1000], chance=0.7)
+    assert scheduled(await ask(wrong, {"rollback_weight": 4})) < scheduled(await ask(wrong))
+
+
+async def test_scheduling_by_device_class(ask):
+    narrow = await ask(seer(), {"width": -4}, "device gentle")
+    assert len(narrow.by_position) == 3
+    assert (await ask(seer(), {"width": -4}, "device flat")).passes < narrow.passes
+
+
+async def test_shard_promotion(ask):
+    lessons = []
+    await ask(seer(), learn=lessons.append)
+    await ask(seer(), {"promotion": -3}, learn=lessons.append)
+    assert [lesson.promotion for lesson in lessons] == [1, 0]
+
+
+async def test_a_request_that_forbids_learning_leaves_no_trace(model, tmp_path):
+    node = governor(tmp_path)
+    async with running_engine(model, governor=node) as engine:
+        for learn, waiting in (False, 0), (True, 1):
+            await complete(engine, request_for(model, "Say hello.", max_tokens=4, learn=learn))
+            await engine.forget("default")
+            assert node.log.waiting == waiting
+
+
+@pytest.mark.parametrize("decisions", [{}, {"depth": 2}, {"width": 3}])
+async def test_replay_foretells_the_live_passes(model, ask, decisions):
+    class Fallible:
+        name = "vtg_lookup"
+
+        def open(self, brief):
+            def guess(path):
+                at = len(path.tokens) - len(brief.prompt)
+                return [] if at == 5 else [Guess(one, 0.998, 0) for one in _PLAIN[at : at + 1]]
+
+            return guess
+
+    fixed = FixedGovernor(**decisions)
+    request = request_for(model, "Count from one to twenty.", max_tokens=LENGTH)
+    async with running_engine(model, [Fallible()], fixed) as engine:
+        live = (await complete(engine, request)).account
+        await engine.forget("default")
+    replayed = replay(fixed.traces[0], fixed.decisions, COSTS)
+    assert (replayed.passes, replayed.by_position) == (live.passes, live.by_position)
+    assert replayed.plain_ms == live.plain_ms
+    assert replayed.priced_ms >= live.priced_ms  # by the drafting

@@ -1,0 +1,56 @@
+from dataclasses import replace
+
+import pytest
+
+from gnusnode.policy.replay import replay
+from gnusnode.policy.trace import Link, Stop
+from tests.policy.traces import COSTS, OPEN, chain, trace_of
+
+BARE = Stop(1, ())
+
+
+def test_with_nothing_drafted_replay_costs_what_plain_decoding_does():
+    account = replay(trace_of(BARE, BARE, BARE), OPEN, COSTS)
+    assert (account.tokens, account.passes) == (3, 3)
+    assert account.priced_ms == pytest.approx(account.plain_ms) == 2 * COSTS(1)
+
+
+def test_each_accepted_guess_skips_a_stop_and_a_rejected_one_costs_its_row():
+    account = replay(trace_of(BARE, chain(True, True, False), BARE, BARE, BARE), OPEN, COSTS)
+    assert account.passes == 3
+    assert account.priced_ms == pytest.approx(COSTS(4) + COSTS(1))
+    assert account.by_position == ((1, 1), (1, 1), (1, 0))
+    tally = account.by_drafter["vtg_lookup"]
+    assert (tally.scheduled, tally.accepted) == (3, 2)
+
+
+def test_the_guess_of_a_drafter_that_is_off_falls_to_the_one_that_seconded_it():
+    link = Link(-1, "vtg_lookup", 3.0, 1, True, ("context_lookup", 2.0))
+    trace = trace_of(Stop(1, (link,)), BARE)
+    seconded = replay(trace, replace(OPEN, drafters=frozenset({"context_lookup"})), COSTS)
+    assert list(seconded.by_drafter) == ["context_lookup"]
+    assert replay(trace, replace(OPEN, drafters=frozenset()), COSTS).passes == 2
+
+
+def test_a_network_is_paid_for_except_where_a_lookup_is_sure():
+    def drafting_ms(stop):
+        trace = trace_of(stop, guess_ms={"frozen_micro_mtp": 1.0})
+        decisions = replace(OPEN, depth=1, threshold=1)
+        return replay(trace, decisions, COSTS).priced_ms
+
+    assert drafting_ms(chain(True, odds=1.0)) == pytest.approx(1.0)
+    assert drafting_ms(chain(True, odds=4.0)) == 0
+
+
+def test_a_traced_tree_stands_in_for_the_head():
+    trace = trace_of(
+        chain(True, drafter="tiny_causal_tree"), BARE, guess_ms={"tiny_causal_tree": 0}
+    )
+    account = replay(trace, replace(OPEN, drafters=frozenset({"frozen_micro_mtp"})), COSTS)
+    assert account.by_drafter["frozen_micro_mtp"].accepted == 1
+
+
+def test_the_general_head_is_replayed_on_its_own_drafts():
+    trace = trace_of(chain(False), BARE, general=(chain(True), BARE))
+    assert replay(trace, OPEN, COSTS).passes == 2
+    assert replay(trace, replace(OPEN, head="general"), COSTS).passes == 1

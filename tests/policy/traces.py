@@ -1,0 +1,76 @@
+"""Made-up traces, for tests that need many and no model."""
+
+import math
+import random
+
+import numpy as np
+
+from gnusnode.policy.costs import CostCurve
+from gnusnode.policy.decisions import Decisions, Situation
+from gnusnode.policy.device import Device
+from gnusnode.policy.fitness import Exercise
+from gnusnode.policy.governor import Governor
+from gnusnode.policy.matrices import FEATURES, LEVERS, SHAPE, UNIT, Policy
+from gnusnode.policy.settings import PolicySettings
+from gnusnode.policy.trace import Link, Stop, Trace
+from gnusnode.policy.trial_shard import TrialShards
+from gnusnode.terms import DRAFTERS
+
+# The 360M model on two cores, with our kernels and with llama.cpp's; and a curve like a GPU's.
+CURVES = {
+    "kernels": CostCurve((1, 2, 4, 8, 16), (10.8, 12.5, 17.0, 29.0, 53.0)),
+    "stock": CostCurve((1, 2, 4, 8, 16), (17.8, 28.0, 37.0, 67.0, 114.0)),
+    "flat": CostCurve((1, 2, 4, 8, 16), (5.0, 5.05, 5.15, 5.35, 5.75)),
+}
+COSTS = CURVES["kernels"]
+SITUATION = Situation("code", "f00d", "compiler")
+OPEN = Decisions(frozenset(DRAFTERS), {}, 32, 0.0, 2, 1.0, "role", 1.0, 32)
+
+
+def device(costs=COSTS, model_mb=200, vtg_mb=64, **settings):
+    return Device(costs, model_mb, vtg_mb, PolicySettings(**settings))
+
+
+def governor(folder, signer="me", **settings):
+    """One that learns fast, from the fixed profile, so that there is much to gain."""
+    hurried = {"start": "fixed", "generation_s": 0.1, "cpu_share": 1.0} | settings
+    return Governor(
+        folder, PolicySettings(**hurried), COSTS, model_mb=200, vtg_mb=64, signer=signer
+    )
+
+
+def leaning(levers, feature="always", start="default"):
+    """A policy that moves some levers wherever one feature holds."""
+    weights = np.zeros(SHAPE)
+    for lever, value in levers.items():
+        weights[FEATURES.index(feature), LEVERS.index(lever)] = value * UNIT
+    return Policy.of(start, 1, weights)
+
+
+def trace_of(*stops, guess_ms=None, **fields):
+    usual = {"tenant": "default", "situation": SITUATION, "states": (), "follows": ()}
+    return Trace(stops=stops, guess_ms=guess_ms or {}, **usual | fields)
+
+
+def chain(*rights, odds=3.0, drafter="vtg_lookup"):
+    links = (Link(i - 1, drafter, odds, 1, right, None) for i, right in enumerate(rights))
+    return Stop(1, tuple(links))
+
+
+def answer(seed, length=24, drafter="vtg_lookup", boast=0.0, **fields):
+    """A drafter guesses every token. Its odds are too high by `boast`."""
+    chance = random.Random(seed)
+    odds = [chance.gauss(1.0, 1.5) for _ in range(length)]
+    right = [chance.random() < 1 / (1 + math.exp(boast - one)) for one in odds]
+    stops = []
+    for at in range(length):
+        ahead = range(at, min(at + 6, length - 1))
+        links = (Link(i - at - 1, drafter, odds[i], 1, all(right[at : i + 1]), None) for i in ahead)
+        stops.append(Stop(1, tuple(links)))
+    return trace_of(*stops, guess_ms={drafter: 0.02}, **fields)
+
+
+def exercises(traces, on=None):
+    on = on or device()
+    shards = TrialShards(on)
+    return [Exercise.of(trace, on.costs, shards) for trace in traces]
