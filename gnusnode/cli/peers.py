@@ -20,7 +20,7 @@ STATES = {
 def peers(home: HomeOption = None, as_json: JsonOption = False) -> None:
     """List the swarm's members, with profile, load, latency and standing."""
     status = get(Home.find(home), "/gnus/v1/status")
-    swarm = status["swarm"]
+    swarm = status.get("swarm", {"state": "alone", "quarantined": {}, "unreachable": {}})
     if as_json:
         typer.echo(json.dumps({"peers": status["peers"]} | swarm, indent=2))
         return

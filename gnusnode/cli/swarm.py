@@ -4,11 +4,11 @@ import json
 import os
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from gnusnode.cli.client import call
+from gnusnode.cli.client import call, get
 from gnusnode.cli.options import HomeOption, JsonOption
 from gnusnode.errors import GnusError, SettingError
 from gnusnode.home import Home
@@ -52,7 +52,7 @@ def init(
 @app.command()
 def invite(home: HomeOption = None, as_json: JsonOption = False) -> None:
     """Print what another device needs in order to join. It includes the swarm key."""
-    invitation = call(Home.find(home), "swarm/invite")
+    invitation = _ask(home, "swarm/invite")
     if not invitation["bootstrap"]:
         raise GnusError(
             "No device can reach this node. Restart it with --listen /ip4/0.0.0.0/tcp/4001."
@@ -90,7 +90,7 @@ def revoke(
 
     _check_peer_ids(peers + (keep or []))
     operator = Identity(read_key(operator_key))
-    roster = call(Home.find(home), "swarm/roster")
+    roster = _ask(home, "swarm/roster")
     if roster["operator"] != lasting_half(operator.public_key).hex():
         raise SettingError(
             f"{operator_key} is not this swarm's operator key. Only a swarm key that "
@@ -112,6 +112,12 @@ def revoke(
     typer.echo("The keys are replaced. Each kept member gets them when it next connects.")
     if not roster["neighbours"]:
         typer.echo("This node has no neighbours now. Keep it running until it has.")
+
+
+def _ask(home: Path | None, name: str) -> dict[str, Any]:
+    if "swarm" not in get(Home.find(home), "/gnus/v1/status"):
+        raise GnusError("This node is in no swarm. Start it with --listen or --bootstrap.")
+    return call(Home.find(home), name)
 
 
 def _check_peer_ids(peer_ids: list[str]) -> None:

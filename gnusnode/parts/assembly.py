@@ -14,6 +14,7 @@ from gnusnode.model.loading import Model
 from gnusnode.parts.local import Local
 from gnusnode.parts.peers import Peers
 from gnusnode.policy.controls import policy_controls
+from gnusnode.swarm.controls import swarm_controls
 from gnusnode.swarm.graph_controls import graph_controls
 from gnusnode.swarm.head_controls import head_controls
 from gnusnode.swarm.identity import load_identity
@@ -110,6 +111,8 @@ class Assembly:
 
     def controls(self) -> Control:
         controls, local = graph_controls(self.graph), self.local
+        if self.peers:
+            controls = {**controls, **swarm_controls(self.peers.swarm)}
         if local is None:
             return controls
 

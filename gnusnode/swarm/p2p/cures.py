@@ -285,7 +285,7 @@ class Circuits(CircuitV2Protocol):
         self.resource_manager._reservations.pop(peer_id, None)
         self._active_relays.pop(peer_id, None)
 
-    async def _relay_data(self, src_stream: INetStream, dst_stream: INetStream, *_: Any) -> None:  # type: ignore[override]
+    async def _relay_data(self, src_stream: INetStream, dst_stream: INetStream, *_: Any) -> None:
         """Stock, the end of one circuit closes another of the same peer, and not itself."""
         with suppress(Exception):
             while data := await src_stream.read(MAX_GOSSIP_BYTES):

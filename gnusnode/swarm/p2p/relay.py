@@ -53,5 +53,5 @@ async def _ask(stream: INetStream, request: HopMessage) -> None:
     with over_the_wire(), patience(TIMEOUT_S):
         await stream.write(encode_varint_prefixed(request.SerializeToString()))
         reply = HopMessage.FromString(await read_varint_prefixed_bytes_limited(stream, MAX_BYTES))
-        if reply.status != StatusCode.OK:
-            raise Unreachable(f"its relay answered {StatusCode(reply.status).name}")
+        if (status := StatusCode(reply.status)) != StatusCode.OK:
+            raise Unreachable(f"its relay answered {status.name}")
