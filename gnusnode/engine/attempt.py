@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import trio
@@ -24,14 +24,15 @@ class Assignment:
     tenant: Tenant
     role: Role
     verifiers: tuple[VerifierName, ...]
+    conversation: str  # a retry's prompt differs, but must not count as a second witness
     node: str
 
 
 class Attempt:
     def __init__(self, assignment: Assignment, prepared: Prepared, generation: Generation) -> None:
-        self.request = prepared.request
         self.conclude = generation.conclude
         self._assignment = assignment
+        self._request = prepared.request
         self._generation = generation
         self._reader = prepared.reader()
 
@@ -51,14 +52,14 @@ class Attempt:
             if calls and completion.reason == "stop"
             else completion.reason,
             tokens=completion.tokens,
-            prompt_tokens=len(self.request.prompt),
+            prompt_tokens=len(self._request.prompt),
             cached_tokens=completion.cached_tokens,
             prediction=completion.prediction,
             timings=completion.timings,
             account=completion.account,
             shadow=completion.shadow,
             role=self._assignment.role,
-            family=self.request.topic.family,
+            family=self._request.topic.family,
             verdicts={},
             repairs=0,
             policy_hash=completion.policy_hash,
@@ -83,5 +84,6 @@ async def attempt(
             anchors=anchors,
         )
     )
-    async with engine.generate(prepared.request) as generation:
+    request = replace(prepared.request, conversation=assignment.conversation)
+    async with engine.generate(request) as generation:
         yield Attempt(assignment, prepared, generation)

@@ -12,6 +12,7 @@ from gnusnode.engine.engine import Engine
 from gnusnode.engine.gate import Gate
 from gnusnode.engine.job import Answer, Delta, Job
 from gnusnode.engine.judge import Judge
+from gnusnode.engine.prepare import conversation_of
 from gnusnode.engine.review import Review, Reviewer
 from gnusnode.engine.role import role_of, verifiers_of
 from gnusnode.errors import BadRequest, Busy, Forbidden
@@ -30,10 +31,10 @@ class Desk:
         self.judge = Judge(lambda job: self._answer(job, "verifier"))  # whichever roles it serves
         self.reviewer = Reviewer(settings)
         self.reviewer.verifiers["verifier_elm"] = VerifierElm(self.judge, settings.judge_threshold)
-        self._engine = engine
-        self._tenants = tenants
+        self.engine = engine
+        self.tenants = tenants
         self._retries = settings.retries
-        self._node = node
+        self.node = node
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         await self.reviewer.run(task_status)
@@ -52,13 +53,13 @@ class Desk:
 
     @asynccontextmanager
     async def _answer(self, job: Job, role: Role) -> AsyncIterator[AsyncIterator[Delta | Answer]]:
-        if job.tenant not in self._tenants:
+        if job.tenant not in self.tenants:
             raise Forbidden(f"This node has no tenant {job.tenant!r}.", param="gnus.tenant")
-        assignment = Assignment(
-            self._tenants[job.tenant], role, verifiers_of(job, role), self._node
-        )
+        tenant = self.tenants[job.tenant]
+        conversation = conversation_of(job, tenant)
+        assignment = Assignment(tenant, role, verifiers_of(job, role), conversation, self.node)
         async with (
-            attempt(self._engine, job, assignment) as first,
+            attempt(self.engine, job, assignment) as first,
             aclosing(self._events(job, assignment, first)) as events,
         ):
             yield events
@@ -107,7 +108,7 @@ class Desk:
         self, job: Job, assignment: Assignment, failed: Answer, fault: Finding, number: int
     ) -> Review:
         asked = repair.retry(job, failed, fault, number)
-        async with attempt(self._engine, asked, assignment, (repair.correction(fault),)) as again:
+        async with attempt(self.engine, asked, assignment, (repair.correction(fault),)) as again:
             async for _ in again.deltas():
                 pass
             review = await self.reviewer.review(job, again.answer(), assignment.verifiers)

@@ -40,7 +40,7 @@ class Gate:
 
     def rest(self, written: Answer, final: Answer) -> list[Delta]:
         """The deltas that bring the client from what it has to the final answer."""
-        if not self._streams or (written.content, written.calls) == (final.content, final.calls):
+        if not self._streams or _words(written) == _words(final):
             return self._held
         calls = tuple(
             CallDelta(index, call.arguments, call.id, call.name)
@@ -48,3 +48,7 @@ class Gate:
         )
         text = Delta(final.content[self._characters :], calls, ())
         return [text, Delta("", (), final.tokens[self._tokens :])]
+
+
+def _words(answer: Answer) -> object:
+    return answer.content, answer.calls, answer.tokens

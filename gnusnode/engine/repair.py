@@ -10,8 +10,7 @@ from gnusnode.verifiers.checker import Checker
 from gnusnode.verifiers.verifier import Finding
 from gnusnode.vtg.lesson import Anchor, Kind
 
-# A small model that is shown its own mistake tends to copy it, and greedy decoding always would.
-RETRY_TEMPERATURE = 0.7
+RETRY_TEMPERATURE = 0.7  # at least, once the first retry has failed too
 
 
 def repairable(review: Review) -> Finding | None:
@@ -37,16 +36,25 @@ async def mend(job: Job, answer: Answer, fault: Finding, checker: Checker) -> An
 
 
 def retry(job: Job, answer: Answer, fault: Finding, attempt: int) -> Job:
-    """The job again, with the complaint. A raw prompt has no place for one: it is only redrawn."""
+    """The job again, with the complaint. A raw prompt has no place for one: it is only redrawn.
+
+    The failed answer is left out, because a small model that is shown its mistake copies it.
+    """
     sampling = replace(job.sampling, seed=job.sampling.seed + attempt)
     if attempt > 1 or not job.messages:
         sampling = replace(sampling, temperature=max(sampling.temperature, RETRY_TEMPERATURE))
-    messages = job.messages
-    if messages:
-        cut = " It was cut short, so be brief." if answer.finish_reason == "length" else ""
-        request = f"That answer failed a check. {fault.detail}{cut} Write a corrected answer."
-        messages += (Message("assistant", answer.content, answer.calls), Message("user", request))
+    cut = " It was too long, so be brief." if answer.finish_reason == "length" else ""
+    note = f"(An earlier answer failed a check. {fault.detail}{cut})"
+    messages = _with_note(job.messages, note) if job.messages else ()
     return replace(job, messages=messages, sampling=sampling, stream=False, resume=())
+
+
+def _with_note(messages: tuple[Message, ...], note: str) -> tuple[Message, ...]:
+    """Before the question, since a small model answers whatever it has read last."""
+    *earlier, last = messages
+    if last.role != "user":
+        return (*messages, Message("user", note))
+    return (*earlier, replace(last, content=f"{note}\n\n{last.content}"))
 
 
 def correction(fault: Finding) -> Anchor:

@@ -47,10 +47,10 @@ class Peers:
             network.subscribe(NOTICES, lambda heard: None)
             return
         engine, desk = local.engine, local.desk
-        seed, exact = engine.calibration.seed, engine.model.runtime.exact
+        seed = engine.calibration.seed
         self.swarm = Swarm(home, config.swarm, identity, graph.tenants, profile, seed)
         network = self.swarm.network
-        self.router = Router(desk, network, config.swarm, profile, desk.reviewer, exact=exact)
+        self.router = Router(desk, network, config.swarm, profile, desk.reviewer)
         self.sync = Sync(
             network,
             graph,

@@ -32,16 +32,14 @@ class Router:
         settings: SwarmSettings,
         profile: Callable[[], Profile],
         reviewer: Reviewer,
-        *,
-        exact: bool = False,
     ) -> None:
-        """`exact` says that this node's kernels give the same tokens whatever else they serve."""
+        """`profile` is this node's own. `reviewer` checks again what peers have answered."""
         self._default_route = settings.route
-        self._workers = Workers(local, network, profile, exact)
+        self._workers = Workers(local, network, profile)
         self._reviewer = reviewer
         self._nursery: trio.Nursery | None = None
         if local is not None:
-            network.serve(ROUTE, Serving(self._workers.here, settings, profile))
+            network.serve(ROUTE, Serving(self._workers, settings))
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as nursery:

@@ -23,7 +23,9 @@ class Compiler:
         if case.calls and not case.content.strip():
             return None
         prompt = "\n".join(each.content for each in case.messages if each.role != "assistant")
-        blocks = _blocks(case, prompt)
+        blocks = _blocks(case.content, prompt)
+        if not blocks:
+            return await self._unmarked(case.content, prompt) if case.named else None
         if len(blocks) > MAX_BLOCKS:
             return Finding.unchecked(f"the answer has more than {MAX_BLOCKS} code blocks")
         passed: list[str] = []
@@ -34,12 +36,20 @@ class Compiler:
                 passed.append(found.detail)
         if passed:
             return Finding(True, " ".join(dict.fromkeys(passed)))
-        if not case.named:
-            return None
-        if blocks:
-            language = blocks[0].language or "this language"
-            return Finding.unchecked(f"`verify.compilers` has no command for {language}")
-        return Finding(False, "The answer holds no code.", "no code")
+        language = blocks[0].language or "this language"
+        unchecked = Finding.unchecked(f"`verify.compilers` has no command for {language}")
+        return unchecked if case.named else None
+
+    async def _unmarked(self, content: str, prompt: str) -> Finding:
+        """The request expects code, and nothing marks the answer as such. It may still be."""
+        language = language_asked(prompt)
+        findings = await self._check(Block(language, content), prompt) if content.strip() else []
+        if findings and all(found.ok for found in findings):
+            return findings[-1]
+        wanted = f"{language} code".strip()
+        return Finding(
+            False, f"It is not valid {wanted}. Reply with {wanted} only.", f"no {wanted}"
+        )
 
     async def _check(self, block: Block, prompt: str) -> list[Finding]:
         """Each check for the block's language, up to the first that fails."""
@@ -54,12 +64,8 @@ class Compiler:
         return findings
 
 
-def _blocks(case: Case, prompt: str) -> list[Block]:
-    """A request that named this verifier expects code, so then even prose is read as code."""
-    blocks = find_blocks(case.content)
-    if not blocks and case.named and case.content.strip():
-        asked = language_asked(prompt)
-        return [Block(asked, case.content)] if asked else []
+def _blocks(content: str, prompt: str) -> list[Block]:
+    blocks = find_blocks(content)
     if blocks and not any(block.language for block in blocks):
         return [blocks[0]._replace(language=language_asked(prompt))]
     return blocks

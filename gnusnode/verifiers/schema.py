@@ -15,9 +15,11 @@ class SchemaVerifier:
     async def __call__(self, case: Case) -> Finding | None:
         if case.calls:
             return judge_calls([await self.arguments(call, case) for call in case.calls])
-        if case.schema is None:
-            return None
-        return await self.checker.check("json", case.content, json.dumps(case.schema))
+        if case.schema is not None:
+            return await self.checker.check("json", case.content, json.dumps(case.schema))
+        if case.named and not case.tools:
+            return await self.checker.check("json", case.content)
+        return None
 
     async def arguments(self, call: ToolCall, case: Case) -> Finding:
         tool = next((tool for tool in case.tools if tool.name == call.name), None)

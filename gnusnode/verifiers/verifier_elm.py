@@ -14,7 +14,8 @@ from gnusnode.verifiers.verifier import Case, Finding
 
 Odds = Sequence[tuple[bytes, float]]  # the likeliest first tokens, with their log-probabilities
 
-INSTRUCTION = "You check answers. Reply Yes if the answer fits the request, and No if it does not."
+INSTRUCTION = "You are a careful fact checker."
+QUESTION = "Is the proposed answer correct? Answer Yes or No."
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class VerifierElm:
 def question(case: Case) -> tuple[Message, ...]:
     request = "\n\n".join(message.content for message in case.messages if message.content)
     answer = "\n".join([case.content, *(f"{call.name} {call.arguments}" for call in case.calls)])
-    text = f"Request:\n{request}\n\nAnswer:\n{answer.strip()}\n\nDoes the answer fit the request?"
+    text = f"{request}\n\nProposed answer: {answer.strip()}\n\n{QUESTION}"
     return Message("system", INSTRUCTION), Message("user", text)
 
 

@@ -10,7 +10,7 @@ from gnusnode.swarm.profile import Profile
 
 TYPICAL_TOKENS = 64
 MISSING_DRAFTER = 0.1  # the share of time that each is taken to cost
-MAX_CHARACTERS_A_TOKEN = 8
+CHARACTERS_A_TOKEN = (2, 8)  # in dense text and in sparse
 
 
 @dataclass(frozen=True)
@@ -22,12 +22,14 @@ class Candidate:
     latency_ms: float = 0.0
 
 
-def rank(job: Job, candidates: Iterable[Candidate], fingerprint: str | None) -> list[Candidate]:
-    """Those that can do the job, soonest done first. A fingerprint admits peers with that model."""
+def rank(
+    job: Job, candidates: Iterable[Candidate], fingerprint: str | None, own_context: int
+) -> list[Candidate]:
+    """Those that can do the job, soonest done first. A fingerprint admits only that model."""
     role = role_of(job)
     verifiers = set(verifiers_of(job, role))
     drafters = ROLE_ROWS[role].drafters.intersection(job.options.drafters)
-    least_context = characters(job) // MAX_CHARACTERS_A_TOKEN
+    least_context = _least_context(job, own_context)
 
     def able(candidate: Candidate) -> bool:
         profile = candidate.profile
@@ -36,7 +38,7 @@ def rank(job: Job, candidates: Iterable[Candidate], fingerprint: str | None) -> 
             and fingerprint in (None, profile.fingerprint)
             and role in profile.roles
             and verifiers.issubset(profile.verification_modes)
-            and profile.context > least_context
+            and profile.context >= least_context
         )
 
     def cost(candidate: Candidate) -> tuple[float, bool, int, int]:
@@ -51,6 +53,12 @@ def rank(job: Job, candidates: Iterable[Candidate], fingerprint: str | None) -> 
         )
 
     return sorted(filter(able, candidates), key=cost)
+
+
+def _least_context(job: Job, own_context: int) -> int:
+    """A peer must be able to hold the prompt, and must not cut an answer that we would finish."""
+    dense, sparse = (characters(job) // each for each in CHARACTERS_A_TOKEN)
+    return max(sparse, min(own_context, dense + (job.max_tokens or own_context)))
 
 
 def characters(job: Job) -> int:

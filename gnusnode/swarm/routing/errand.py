@@ -37,6 +37,7 @@ class Errand:
         self._at_home = at_home and workers.has_model and self._role in own.roles
         # A node that could answer by itself takes no other model's answer.
         self._fingerprint = own.fingerprint if self._at_home else None
+        self._context = own.context if self._at_home else 0
         self._tried: set[str | None] = set()
         self._passed: list[Delta] = []  # by the gate: a successor must go on from these
         self._taken = trio.Event()
@@ -94,10 +95,11 @@ class Errand:
 
     def _next_worker(self) -> Candidate | None:
         workers = [self._workers.this_node()] if self._at_home else []
-        if len(self._tried - {None}) < MAX_PEERS:
+        saves_traffic = self._at_home and self._workers.thrifty
+        if len(self._tried - {None}) < MAX_PEERS and not saves_traffic:
             workers += self._workers.peers(self._job.tenant)
         untried = [worker for worker in workers if worker.peer_id not in self._tried]
-        ranked = rank(self._job, untried, self._fingerprint)
+        ranked = rank(self._job, untried, self._fingerprint, self._context)
         if ranked and ranked[0].peer_id is not None and not travels(self._job):
             ranked = [worker for worker in ranked if worker.peer_id is None]
         return next(iter(ranked), None)

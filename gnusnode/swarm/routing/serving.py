@@ -1,20 +1,18 @@
 """Answering for other nodes: only if the operator opted in, and only within the quota."""
 
 import math
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
 import trio
 
 from gnusnode.engine.job import Delta, Job
-from gnusnode.engine.judge import Answering
 from gnusnode.errors import BadRequest, Busy, RequestError
 from gnusnode.swarm.network import Stream, Unreachable
-from gnusnode.swarm.profile import Profile
 from gnusnode.swarm.routing.choice import characters
 from gnusnode.swarm.routing.messages import KEEP_ALIVE_S, MAX_TEXT, Ask, Refusal, Reply
 from gnusnode.swarm.routing.quota import Quota
+from gnusnode.swarm.routing.workers import Workers
 from gnusnode.swarm.settings import SwarmSettings
 from gnusnode.swarm.wire import BadPeer
 
@@ -22,13 +20,10 @@ CHARACTERS_A_TOKEN = 4
 
 
 class Serving:
-    def __init__(
-        self, local: Answering, settings: SwarmSettings, profile: Callable[[], Profile]
-    ) -> None:
-        self._local = local
+    def __init__(self, workers: Workers, settings: SwarmSettings) -> None:
+        self._workers = workers
         self._opted_in = settings.serve_others
         self._quota = Quota(settings.quota_tokens)
-        self._profile = profile
         self._running = 0
 
     async def __call__(self, stream: Stream) -> None:
@@ -52,13 +47,15 @@ class Serving:
             self._running -= 1
 
     def _refusal(self, request: Ask, proved: frozenset[str]) -> Refusal | None:
-        profile = self._profile()
+        profile = self._workers.profile()
         if request.job.tenant not in proved:
             return Refusal("unable", "It has no proof that this node holds the tenant's key.")
         if request.fingerprint != profile.fingerprint:
             return Refusal("unable", "It runs another model now.")
         if self._quota.left(trio.current_time()) <= _guess_tokens(request.job):
             return Refusal("quota", "It has spent its quota for this hour.")
+        if self._workers.thrifty:
+            return Refusal("quota", "Its traffic is running ahead of its monthly cap.")
         if self._running >= 2 * max(profile.slots, 1):  # its own clients need room in the queue
             return Refusal("busy", "It is busy.")
         return None
@@ -67,7 +64,7 @@ class Serving:
         """Tokens are charged as they go, so that hanging up does not make them free."""
         charged = self._charge(_guess_tokens(job))
         try:
-            async with self._local(job) as events:
+            async with self._workers.here(job) as events:
                 await line.send(Reply())
                 while isinstance(event := await anext(events), Delta):
                     charged += self._charge(len(event.tokens))

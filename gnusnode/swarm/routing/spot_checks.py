@@ -4,7 +4,6 @@ import math
 import random
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import trio
@@ -21,6 +20,7 @@ QUIET_S = 1.0
 BLAME = 2.0  # three wrong answers put a newcomer in quarantine
 
 # Other kernels round otherwise, and so may prefer a token that is this much less likely here.
+# Every peer gets this tolerance, since a liar would only have to claim other kernels.
 MARGIN = 1.5
 MAX_DIVERGENCES = 12
 SURE = math.log(0.95)
@@ -31,7 +31,6 @@ MAX_SURPRISES = 4
 class Sample:
     job: Job
     answer: Answer
-    same_kernels: bool
 
 
 class Interrupted(Exception):
@@ -69,39 +68,42 @@ class SpotChecks:
 
     async def _check(self, sample: Sample) -> None:
         try:
-            with suppress(RequestError):
-                if await is_honest(sample, self._local, self._idle):
-                    self._network.commend(sample.answer.node)
-                else:
-                    self._network.blame(sample.answer.node, "an answer not the model's", BLAME)
+            honest = await is_honest(sample, self._local, self._idle)
         except Interrupted:
             self._waiting.append(sample)
+        except RequestError:
+            return
+        else:
+            if honest:
+                self._network.commend(sample.answer.node)
+            elif honest is not None:
+                self._network.blame(sample.answer.node, "an answer that is not the model's", BLAME)
 
 
-async def is_honest(sample: Sample, local: Answerer, idle: Callable[[], bool]) -> bool:
-    """Follows the peer's tokens, and goes on from its choice wherever that is within tolerance."""
-    theirs, sampling = sample.answer.tokens, sample.job.sampling
+async def is_honest(sample: Sample, local: Answerer, idle: Callable[[], bool]) -> bool | None:
+    """Follows the peer's tokens, and goes on from its choice wherever that is within tolerance.
+
+    None if the two drift apart too often to tell.
+    """
+    theirs, temperature = sample.answer.tokens, sample.job.sampling.temperature
     start = surprises = 0
     for _ in range(MAX_DIVERGENCES):
         try:
             outcome = await _follow(sample, start, local, idle)
         except BadRequest:
-            if not start:
-                raise
-            return False  # its token is not one that the model could have written
+            return False if start else None  # it chose a token that the grammar forbids
         if isinstance(outcome, Answer):
             return _same_text(sample, outcome)
         position, ours = outcome
-        if sample.same_kernels or position >= len(theirs):
-            return False
-        if sampling.temperature == 0 and _gap(ours, theirs[position]) > MARGIN:
+        if position >= len(theirs) or (temperature == 0 and _gap(ours, theirs[position]) > MARGIN):
             return False
         # A draw may go anywhere on other kernels, but seldom away from a token that is this sure.
-        surprises += sampling.temperature <= 1 and (ours.logprob or 0) > SURE
+        surprises += temperature <= 1 and (ours.logprob or 0) > SURE
         if surprises > MAX_SURPRISES:
             return False
         start = position + 1
-    return True
+    never_agreed = start == MAX_DIVERGENCES
+    return False if never_agreed and temperature <= 1 else None
 
 
 async def _follow(
@@ -113,7 +115,7 @@ async def _follow(
         sample.job,
         stream=True,
         resume=tuple(theirs[:start]),
-        top_logprobs=None if sample.same_kernels else MAX_TOP,
+        top_logprobs=MAX_TOP,
         prediction=sample.answer.content,
         options=replace(sample.job.options, learn=False, verify=(), speculation=None),
     )

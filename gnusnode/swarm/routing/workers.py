@@ -22,15 +22,18 @@ REST_S = {"busy": 1.0, "quota": 60.0, "unable": 10.0, "bad_request": 0.0}
 
 class Workers:
     def __init__(
-        self, local: Answerer | None, network: Network, profile: Callable[[], Profile], exact: bool
+        self, local: Answerer | None, network: Network, profile: Callable[[], Profile]
     ) -> None:
         self.has_model = local is not None
         self.profile = profile
         self._local = local
         self._network = network
-        self._exact = exact
         self._loads = Loads()
         self.spot_checks = SpotChecks(local, network, self._idle) if local else None
+
+    @property
+    def thrifty(self) -> bool:
+        return self._network.thrifty
 
     def this_node(self) -> Candidate:
         load = self._loads.local
@@ -89,9 +92,12 @@ class Workers:
     def note(self, worker: Candidate, job: Job, answer: Answer) -> None:
         """Learn the worker's speed from an answer, and perhaps check that answer later."""
         load, own, theirs = self._loads.of(worker.peer_id), self.profile(), worker.profile
-        if self.spot_checks and worker.peer_id and theirs.fingerprint == own.fingerprint:
-            sample = Sample(job, answer, self._exact and theirs.kernels == own.kernels)
-            self.spot_checks.offer(sample, first=not load.answered)
+        comparable = theirs.fingerprint == own.fingerprint and (
+            theirs.context == own.context
+            or answer.prompt_tokens + len(answer.tokens) < min(theirs.context, own.context)
+        )
+        if self.spot_checks and worker.peer_id and comparable:
+            self.spot_checks.offer(Sample(job, answer), first=not load.answered)
         load.answered = True
         load.learn_speed(answer.account)
 

@@ -1,7 +1,9 @@
 """SQL: have SQLite prepare it against the prompt's tables. Only declarations are ever run."""
 
+import difflib
 import re
 import sqlite3
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 
@@ -27,7 +29,7 @@ def check_sql(code: str, prompt: str) -> Finding:
         for statement in statements:
             fault = _prepare(database, statement)
             if fault and (tables_known or not fault.startswith("no such ")):
-                return Finding(False, f"SQL: {fault}.", _complaint(fault))
+                return Finding(False, f"SQL: {fault}.{_hint(database, fault)}", _complaint(fault))
             if _DECLARATION.match(_bare(statement)):
                 tables_known &= _declare(database, statement)
     return Finding(True, "SQL compiles against the tables." if tables_known else "SQL parses.")
@@ -85,12 +87,31 @@ def _statements(code: str) -> Iterator[str]:
     pending = ""
     for part in code.split(";"):
         pending += part + ";"
-        if sqlite3.complete_statement(pending.replace("\0", " ")):
+        if sqlite3.complete_statement(pending.replace("\0", " ").encode(errors="replace").decode()):
             if _bare(pending):
                 yield pending
             pending = ""
     if _bare(pending):
         yield pending
+
+
+def _hint(database: sqlite3.Connection, fault: str) -> str:
+    """The names nearest to one that does not exist."""
+    kind, _, missing = fault.partition(": ")
+    if kind not in ("no such table", "no such column"):
+        return ""
+    names = defaultdict[str, list[str]](list)
+    for (table,) in database.execute(
+        "SELECT name FROM sqlite_master WHERE type = 'table'"
+    ).fetchall():
+        if kind == "no such table":
+            names[table.lower()].append(table)
+            continue
+        quoted = table.replace('"', '""')
+        for column, *_ in database.execute(f'SELECT * FROM "{quoted}"').description:
+            names[column.lower()].append(f"{table}.{column}")
+    nearest = difflib.get_close_matches(missing.rpartition(".")[2].lower(), names, n=1)
+    return f" The nearest is {' or '.join(names[nearest[0]][:3])}." if nearest else ""
 
 
 def _complaint(fault: str) -> str:

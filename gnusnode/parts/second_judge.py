@@ -1,0 +1,49 @@
+"""A second local model, which does nothing but answer `verifier_elm`'s question."""
+
+from dataclasses import dataclass, replace
+
+import trio
+
+from gnusnode.config import Config
+from gnusnode.engine.desk import Desk
+from gnusnode.engine.engine import Engine
+from gnusnode.errors import ModelError
+from gnusnode.model.loading import load_model
+from gnusnode.policy.calibration import Calibration
+from gnusnode.verifiers.settings import VerifySettings
+
+
+@dataclass(frozen=True)
+class SecondJudge:
+    engine: Engine
+
+    @classmethod
+    def appoint(cls, desk: Desk, config: Config) -> "SecondJudge | None":
+        """None unless `verify.judge` names a model. It loads that, so call it in a thread."""
+        if config.verify.judge in ("loaded", "peer"):
+            return None
+        settings = replace(
+            config.model, name=config.verify.judge, template_file=None, stop_tokens=()
+        )
+        try:
+            model = load_model(settings)
+        except ModelError as error:
+            raise ModelError(f"verify.judge: {error}") from None
+        # It writes one token and drafts none, so the first model's costs and policy never matter.
+        engine = Engine(
+            model,
+            config.engine,
+            drafters=(),
+            governor=desk.engine.governor,
+            calibration=Calibration(),
+            costs=desk.engine.costs,
+            learn=lambda lesson: None,
+        )
+        desk.judge.model = Desk(engine, desk.tenants, VerifySettings(), desk.node).answer
+        return cls(engine)
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        try:
+            await self.engine.run(task_status)
+        finally:
+            self.engine.model.runtime.close()

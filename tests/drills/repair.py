@@ -1,0 +1,53 @@
+"""How many answers pass `compiler`, without repair and with it.
+
+    python -m tests.drills.repair sql.jsonl code.jsonl [--model NAME] [--count N] [--skip N]
+
+A line of a file is {"request": a chat-completions body}. Repair leaves an answer that passes as it
+is, so one greedy run gives both figures.
+"""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+import trio
+
+from gnusnode.model.loading import load_model
+from gnusnode.model.settings import ModelSettings
+from tests.engine.desks import answer_of, jobs_in, running_desk
+
+
+async def measure(model, files, skip, count):
+    print("| Requests | Answers | Pass without repair | Pass with repair | Repairs tried |")
+    print("|---|---|---|---|---|")
+    async with running_desk(model) as desk:
+        for file in files:
+            answers = []
+            for job in jobs_in(file, skip + count)[skip:]:
+                options = replace(
+                    job.options, verify=("compiler",), on_failure="repair", learn=False
+                )
+                answers.append(await answer_of(desk, replace(job, options=options)))
+            passing = [answer for answer in answers if answer.verdicts["compiler"].ok]
+            at_once = sum(not answer.repairs for answer in passing)
+            tried = sum(answer.repairs for answer in answers)
+            print(
+                f"| {file.name} | {len(answers)} | {at_once} | {len(passing)} | {tried} |",
+                flush=True,
+            )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", type=Path, nargs="+")
+    parser.add_argument("--model", default=ModelSettings().name)
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--count", type=int, default=30)
+    parser.add_argument("--skip", type=int, default=0)
+    given = parser.parse_args()
+    model = load_model(ModelSettings(name=given.model, threads=given.threads))
+    trio.run(measure, model, given.files, given.skip, given.count)
+
+
+if __name__ == "__main__":
+    main()

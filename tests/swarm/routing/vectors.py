@@ -1,0 +1,92 @@
+"""`python -m tests.swarm.routing.vectors` writes protocols/vectors/routing.json."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from gnusnode.engine.job import Answer, CallDelta, Delta, Job, Verdict
+from gnusnode.engine.request import Sampling, Timings, Token
+from gnusnode.model.messages import Message, Tool
+from gnusnode.policy.outcome import Account, Tally
+from gnusnode.swarm.routing.messages import Ask, Refusal, Reply
+from gnusnode.swarm.wire import encode
+
+FILE = Path(__file__).parents[3] / "protocols" / "vectors" / "routing.json"
+
+JOB = Job(
+    "0f3a",
+    Sampling(temperature=0.5, seed=7),
+    (Message("user", "Ping"),),
+    tools=(Tool("ping", "Send a ping.", {"type": "object"}),),
+    max_tokens=8,
+    resume=(19556,),
+)
+DONE = Answer(
+    content="",
+    calls=(),
+    finish_reason="tool_calls",
+    tokens=(),
+    prompt_tokens=31,
+    cached_tokens=24,
+    prediction=(0, 0),
+    timings=Timings(0.5, 40.0, 60.0),
+    account=Account(8, 4, {"vtg_lookup": Tally(5, 4, 4, 30.0)}, ((2, 2), (2, 2)), 40.0, 70.0),
+    shadow=None,
+    role="tool_support",
+    family="0123456789abcdef",
+    verdicts={"tool_dry_run": Verdict(True, "ping: Valid against the schema.", 0.25)},
+    repairs=0,
+    policy_hash="fedcba9876543210",
+    node="",
+)
+TOKEN = Token(17, b"{}", "schema_rule", -0.25, ((b"{}", -0.25),))
+ASK = Ask(JOB, "ab" * 32)
+
+VALID = {
+    "ask": ASK,
+    "keep-alive": Reply(),
+    "delta": Reply(Delta("", (CallDelta(0, "{}", "call_1", "ping"),), (TOKEN,))),
+    "done": Reply(done=DONE),
+    "refusal": Reply(refusal=Refusal("quota", "It has spent its quota for this hour.")),
+}
+
+
+def _asking(**changes):
+    return "Ask", {"job": replace(JOB, **changes), "fingerprint": ASK.fingerprint}
+
+
+INVALID = {
+    "both messages and a prompt": _asking(prompt="Ping"),
+    "a named tool that is not offered": _asking(tool_choice="named", named_tool="pong"),
+    "a temperature that is not a number": _asking(sampling=Sampling(float("nan"))),
+    "a schema that is not JSON": _asking(schema={"const": b"bytes"}),
+    "no tokens allowed": _asking(max_tokens=0),
+    "two parts": ("Reply", {"done": DONE, "refusal": Refusal("busy", "")}),
+    "a negative token": ("Reply", {"delta": Delta("", (), (replace(TOKEN, id=-1),))}),
+    "text outside the deltas": ("Reply", {"done": replace(DONE, content="Pong")}),
+    "a negative count": ("Reply", {"done": replace(DONE, prompt_tokens=-1)}),
+    "an endless time": ("Reply", {"done": replace(DONE, timings=Timings(0, 0, float("inf")))}),
+}
+
+
+def vectors():
+    valid = [
+        {
+            "name": name,
+            "kind": type(frame).__name__,
+            "fields": json.loads(msgspec.json.encode(frame)),
+            "hex": encode(frame).hex(),
+        }
+        for name, frame in VALID.items()
+    ]
+    invalid = [
+        {"name": name, "kind": kind, "hex": encode(frame).hex()}
+        for name, (kind, frame) in INVALID.items()
+    ]
+    return {"protocol": "/gnus/route/1", "valid": valid, "invalid": invalid}
+
+
+if __name__ == "__main__":
+    FILE.write_text(json.dumps(vectors(), indent=1) + "\n")
