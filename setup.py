@@ -11,7 +11,7 @@ SOURCES = Path("gnusnode/model/kernels/c")
 # another would make logits depend on the batch.
 COMMON = ["-std=gnu11", "-O3", "-ffp-contract=off", "-fvisibility=hidden", "-Wall", "-Wextra"]
 FLAGS = {
-    "x86_64": [*COMMON, "-mavx2", "-mfma", "-mf16c"],
+    "x86_64": [*COMMON, "-mavx2", "-mfma", "-mf16c", "-mprfchw"],
     "aarch64": [*COMMON, "-march=armv8.2-a+dotprod"],
 }
 

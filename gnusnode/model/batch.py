@@ -16,6 +16,7 @@ class Batch:
 
     def __init__(self, rows: int, sequences: int) -> None:
         self._columns = np.zeros((3, rows), np.int32)
+        self._steps = np.arange(1, rows + 1, dtype=np.int32)
         self._scored = np.zeros(rows, np.int8)
         self._ids = np.zeros((rows, sequences), np.int32)
         self._id_lists = (_Ids * (rows + 1))(*(ids.ctypes.data_as(_Ids) for ids in self._ids))
@@ -37,4 +38,15 @@ class Batch:
         for index, ids in enumerate(sequences):
             if len(ids) > 1:
                 self._ids[index, : len(ids)] = ids
+        return self._batch
+
+    def pad(self, rows: int, scored: int) -> llama_cpp.llama_batch:
+        """Continue the last row's sequence up to `rows`, and score `scored` of the new ones."""
+        live, self._batch.n_tokens = self._batch.n_tokens, rows
+        tokens, positions, counts = self._columns
+        tokens[live:rows], counts[live:rows] = 0, 1
+        positions[live:rows] = self._steps[: rows - live] + positions[live - 1]
+        self._ids[live:rows, 0] = self._ids[live - 1, 0]
+        self._scored[live:rows] = 0
+        self._scored[live : live + scored] = 1
         return self._batch

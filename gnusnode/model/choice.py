@@ -16,7 +16,7 @@ from gnusnode.model.probe import Probe, probe
 from gnusnode.model.settings import ModelSettings
 
 MAX_DISTANCE = 0.3  # rounding gives about a quarter of this, and a wrong kernel about 1
-_CLEARLY_FASTER = 1.2
+CLEARLY_FASTER = 1.2
 _TIMINGS = 5
 
 
@@ -115,11 +115,11 @@ class _Chooser:
     def _test(self, context: Context, reference: Probe) -> Choice:
         ours = probe(context)
         assert context.plan
-        if not context.plan.report.packed:
+        if not context.plan.shared.packed:
             raise NoKernels("they cover none of this model's tensor types")
         if not ours.distance(reference) <= MAX_DISTANCE:
             raise NoKernels("they failed the self-test: their logits are not llama.cpp's")
-        exact = probe(context, thorough=True).exact if context.plan.report.declined else ours.exact
+        exact = ours.exact if context.plan.covers_all else probe(context, thorough=True).exact
         if reference.exact and not exact:
             raise NoKernels("they are not exact on this model, and llama.cpp's are")
         if self.timed and reference.exact == exact and _slower(context, ours, reference):
@@ -128,11 +128,12 @@ class _Chooser:
 
 
 def _confirm(context: Context, kept: Choice) -> Choice:
-    if probe(context).digest != kept.digest:
+    ours = probe(context)
+    if ours.digest != kept.digest or (kept.exact and not ours.exact):
         raise NoKernels("their logits have changed")
     return kept
 
 
 def _slower(context: Context, first: Probe, reference: Probe) -> bool:
-    limit = reference.seconds * _CLEARLY_FASTER
+    limit = reference.seconds * CLEARLY_FASTER
     return first.seconds > limit and all(probe(context).seconds > limit for _ in range(_TIMINGS))

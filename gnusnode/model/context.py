@@ -19,6 +19,9 @@ from gnusnode.model.settings import ModelSettings
 
 _CELL_STEP = 256  # llama.cpp rounds its cache up to this
 _STOCK_ROWS = 48  # from 64 rows on, llama.cpp's attention takes a kernel that rounds differently
+# llama.cpp takes a millisecond to rebuild its graph whenever a pass has another shape, so small
+# passes are padded to one shape. Primes, which no other dimension of a model is likely to equal.
+_PADDED_ROWS, _PADDED_SCORED = 37, 19
 _NO_DEVICES = (ctypes.c_void_p * 1)()
 
 
@@ -65,11 +68,14 @@ class Context:
         self.can_rewind = not (
             llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model)
         )
+        self.window = llama_cpp.llama_model_n_swa(model)  # of sliding attention; 0 for none
 
     def _start(self, path: Path, ours: bool, owned: ExitStack) -> None:
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = -(-self.context // _CELL_STEP) * _CELL_STEP
         params.n_seq_max, params.kv_unified = self.sequences, True
+        if self.can_rewind:  # this sizes the buffer of logits too, which then never has to move
+            params.n_seq_max = max(self.sequences, self.max_scored)
         params.n_batch = params.n_ubatch = self.max_rows
         params.n_threads = params.n_threads_batch = self.threads
         params.pooling_type = llama_cpp.LLAMA_POOLING_TYPE_NONE
@@ -89,6 +95,9 @@ class Context:
         if not cache:
             raise ModelError(f"Cannot use {path}: it does not generate text.")
         self._context, self._cache = context, cache
+        if self.plan and self.can_rewind:  # llama.cpp runs a recurrent model's pass in parts
+            logits = llama_cpp.llama_get_logits(context)
+            self.plan.shared.logits = ctypes.cast(logits, ctypes.c_void_p)
 
     def metadata(self, key: str) -> str | None:
         size = llama_cpp.llama_model_meta_val_str(self._model, key.encode(), b"", 0)
@@ -99,42 +108,64 @@ class Context:
         return text[:size].decode(errors="replace")
 
     def run(self, rows: Sequence[Row], hidden: bool = False) -> Scores:
-        """One pass. Raises `CacheFull`, and then leaves the cache as it was."""
+        scored = [index for index, row in enumerate(rows) if row.scored]
         if not self._open:
             raise ModelError("The model is closed.")
-        if not 1 <= len(rows) <= self.max_rows:
-            raise ValueError(f"A pass takes 1 to {self.max_rows} rows, not {len(rows)}.")
-        scored = [index for index, row in enumerate(rows) if row.scored]
-        # llama.cpp splits a recurrent model's pass, and the hook then sees only the last part.
-        plan = self.plan if self.can_rewind else None
-        if hidden and scored and not plan:
+        if not 1 <= len(rows) <= self.max_rows or len(scored) > self.max_scored:
+            raise ValueError(
+                f"A pass takes 1 to {self.max_rows} rows and scores up to {self.max_scored}, "
+                f"not {len(rows)} and {len(scored)}."
+            )
+        hidden = hidden and self.can_rewind  # only drafters want them
+        if hidden and scored and not self.plan:
             return self._run_for_embeddings(rows, scored)
-        self._decode(rows, embeddings=False)
+        if not self._decode_padded(rows, len(scored)):
+            self._decode(self._batch.fill(rows))
         logits = _view(llama_cpp.llama_get_logits(self._context), len(scored), self.vocab_size)
-        if not hidden:
-            return Scores(logits, None)
-        return Scores(logits, _view(plan and plan.report.hidden, len(scored), self.hidden_size))
+        states = self.plan and self.plan.shared.hidden
+        return Scores(logits, _view(states, len(scored), self.hidden_size) if hidden else None)
+
+    def _decode_padded(self, rows: Sequence[Row], scored: int) -> bool:
+        """False if the pass must run as it is. Padding takes cells, which a window would evict."""
+        spare_rows, spare_scored = _PADDED_ROWS - len(rows), _PADDED_SCORED - scored
+        if not (self.plan and self.plan.covers_all and self.can_rewind and not self.window):
+            return False
+        if not 0 <= spare_scored <= spare_rows:
+            return False
+        shared = self.plan.shared
+        shared.rows, shared.live_rows = _PADDED_ROWS, len(rows)
+        shared.scored, shared.live_scored = _PADDED_SCORED, scored
+        self._batch.fill(rows)
+        try:
+            self._decode(self._batch.pad(_PADDED_ROWS, spare_scored))
+        except CacheFull:
+            return False
+        finally:
+            shared.rows = shared.scored = -1
+        self.truncate(rows[-1].sequences[0], rows[-1].position + 1)
+        return True
 
     def _run_for_embeddings(self, rows: Sequence[Row], scored: list[int]) -> Scores:
         """llama.cpp scores every row of such a pass, so the rows before a scored one go apart."""
-        first = scored[0] if self.can_rewind else 0
+        first = scored[0]
         if first:
-            self._decode(rows[:first], embeddings=False)
+            self._decode(self._batch.fill(rows[:first]))
+        rest = [row._replace(scored=True) for row in rows[first:]]
         try:
-            self._decode([row._replace(scored=True) for row in rows[first:]], embeddings=True)
+            self._decode(self._batch.fill(rest), embeddings=True)
         except CacheFull:
             for row in rows[:first]:
                 for sequence in row.sequences:
                     self.truncate(sequence, row.position)
             raise
-        count, wanted = len(rows) - first, [index - first for index in scored]
+        count, wanted = len(rest), [index - first for index in scored]
         logits = _view(llama_cpp.llama_get_logits(self._context), count, self.vocab_size)
         states = _view(llama_cpp.llama_get_embeddings(self._context), count, self.hidden_size)
         return Scores(logits[wanted], states[wanted])
 
-    def _decode(self, rows: Sequence[Row], embeddings: bool) -> None:
+    def _decode(self, batch: llama_cpp.llama_batch, embeddings: bool = False) -> None:
         llama_cpp.llama_set_embeddings(self._context, embeddings)
-        status = llama_cpp.llama_decode(self._context, self._batch.fill(rows))
+        status = llama_cpp.llama_decode(self._context, batch)
         if status == 1:
             raise CacheFull
         if status:
@@ -150,6 +181,11 @@ class Context:
         self.truncate(target, 0)
         if length:
             llama_cpp.llama_memory_seq_cp(self._cache, source, target, 0, length)
+
+    def reusable(self, sequence: int, length: int) -> int:
+        """`length`, or 0 if a sliding window has let go of cells that the next row would need."""
+        oldest = llama_cpp.llama_memory_seq_pos_min(self._cache, sequence) if self.window else 0
+        return length if oldest <= max(0, length - self.window) else 0
 
     def close(self) -> None:
         """Free everything, `vocab` and the latest `Scores` included."""

@@ -45,7 +45,10 @@ class Runtime:
         return self._context.metadata(key)
 
     def run(self, rows: Sequence[Row], hidden: bool = False) -> Scores:
-        """One pass. Raises `CacheFull`, and then leaves the cache as it was."""
+        """One pass. Raises `CacheFull`, and then leaves the cache as it was.
+
+        A model that cannot rewind cannot be drafted for, and gives no hidden states.
+        """
         return self._context.run(rows, hidden)
 
     def truncate(self, sequence: int, length: int) -> None:
@@ -55,6 +58,10 @@ class Runtime:
     def share(self, source: int, target: int, length: int) -> None:
         """Empty `target`, and let it share the first `length` cells of `source`."""
         self._context.share(source, target, length)
+
+    def reusable(self, sequence: int, length: int) -> int:
+        """`length`, or 0 if a sliding window has let go of cells that the next row would need."""
+        return self._context.reusable(sequence, length)
 
     def close(self) -> None:
         """Free everything, `vocab` and the latest `Scores` included."""

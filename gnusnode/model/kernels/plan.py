@@ -10,8 +10,13 @@ from gnusnode.model.kernels.library import NoKernels, load
 LLAMA_VERSION = "0.3.38"  # the one whose ABI c/ggml_abi.h describes
 
 
-class Report(ctypes.Structure):
+class Shared(ctypes.Structure):
     _fields_ = (
+        ("logits", ctypes.c_void_p),
+        ("rows", ctypes.c_int),
+        ("live_rows", ctypes.c_int),
+        ("scored", ctypes.c_int),
+        ("live_scored", ctypes.c_int),
         ("hidden", ctypes.c_void_p),
         ("packed", ctypes.c_size_t),
         ("declined", ctypes.c_int),
@@ -42,9 +47,14 @@ class Plan:
         )
         if not self._plan:
             raise NoKernels("there is not enough memory for them")
-        self.report = Report.from_address(self._plan)
+        self.shared = Shared.from_address(self._plan)
         params.cb_eval = ctypes.cast(self._library.plan_hook, type(params.cb_eval))
         params.cb_eval_user_data = self._plan
+
+    @property
+    def covers_all(self) -> bool:
+        """Whether a pass has run, and left llama.cpp no matrix product and no attention."""
+        return bool(self.shared.packed and not self.shared.declined)
 
     def close(self) -> None:
         self._library.plan_free(self._plan)

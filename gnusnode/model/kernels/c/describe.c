@@ -114,7 +114,7 @@ static const Matrix *matrix_of(Plan *plan, Tensor *t) {
 static bool describe_matrix(Plan *plan, const Tensor *node, Kind kind, Step *step) {
     const int rows = node->ne[1] * node->ne[2];
     const size_t stride = node->ne[0] * sizeof(float);
-    *step = (Step){.kind = kind, .rows = rows, .out = {node->data, stride, rows * stride}};
+    *step = (Step){.kind = kind, .rows = rows, .width = node->ne[0], .out = {node->data, stride, rows * stride}};
     if (node->type != TYPE_F32 || node->ne[3] != 1 || !dense(node, sizeof(float), 3)) return false;
     const bool fits = kind == STEP_LOOK_UP
         ? index_rows(node->src[1], TYPE_I32, rows, &step->in[0])
@@ -164,7 +164,7 @@ static bool describe_attention(Plan *plan, const Tensor *node, Step *step) {
     *attention = (Attention){
         .queries = heads_of(q), .keys = heads_of(k), .values = heads_of(v),
         .out = {node->data, node->nb[2], node->nb[1]},
-        .rows = rows, .kv_heads = k->ne[2], .group = q->ne[2] / k->ne[2],
+        .kv_heads = k->ne[2], .group = q->ne[2] / k->ne[2],
         .key_size = k->ne[0], .value_size = v->ne[0], .threads = plan->threads,
         .scale = float_param(node, 0), .visible = visible};
     *step = (Step){.kind = STEP_ATTEND, .rows = rows, .attention = attention};

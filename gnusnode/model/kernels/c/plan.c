@@ -54,9 +54,9 @@ const Matrix *packed_weight(Plan *plan, Tensor *weight) {
     const int64_t columns = weight->ne[0], lines = weight->ne[1];
     if (columns > MAX_COLUMNS || lines > INT32_MAX / 2) return NULL;
     const size_t size = matrix_size(weight->type, lines, columns);
-    if (!size || size > plan->arena_size - plan->report.packed) return NULL;
-    weight->extra = plan->arena + plan->report.packed;
-    plan->report.packed += size;
+    if (!size || size > plan->arena_size - plan->shared.packed) return NULL;
+    weight->extra = plan->arena + plan->shared.packed;
+    plan->shared.packed += size;
     matrix_pack(weight->extra, weight->type, lines, columns, weight->data);
     if (plan->mapped) release_pages(weight->data, lines * weight->nb[1]);
     return weight->extra;
@@ -66,11 +66,11 @@ static void begin_pass(Plan *plan, bool same_graph) {
     plan->ran = false;
     atomic_store(&plan->finished.value, 0);
     for (int i = 0; i < plan->threads; i++) atomic_store(&plan->claimed[i].value, 0);
-    if (same_graph) return;
+    if (same_graph) return count_tasks(plan, plan->stages);
     plan->stage_count = plan->angles_count = plan->visible_count = plan->attention_count = 0;
     plan->series_start = -1;
     plan->quantised = plan->stores[0] = plan->stores[1] = NULL;
-    plan->report.hidden = NULL, plan->report.declined = 0;
+    plan->shared.hidden = NULL, plan->shared.declined = 0;
 }
 
 static bool does_nothing(const Tensor *node) {
@@ -99,7 +99,7 @@ static void adopt(Plan *plan, Tensor *node, const Step *step) {
 
 static void decline(Plan *plan, const Tensor *node) {
     const int op = node->op;
-    plan->report.declined += op == OP_MUL_MAT || op == OP_MUL_MAT_ID || op == OP_FLASH_ATTN_EXT;
+    plan->shared.declined += op == OP_MUL_MAT || op == OP_MUL_MAT_ID || op == OP_FLASH_ATTN_EXT;
     plan->series_start = -1;
 }
 
@@ -110,8 +110,9 @@ bool plan_hook(Tensor *node, bool ask, void *data) {
     if (plan->ran) begin_pass(plan, seen);
     if (seen) return false;
     node->flags |= FLAG_SEEN;
-    if (!strcmp(node->name, "result_norm")) plan->report.hidden = node->data;
+    if (!strcmp(node->name, "result_norm")) plan->shared.hidden = node->data;
     if (does_nothing(node)) return false;
+    if (plan->shared.logits && !strcmp(node->name, "result_output")) node->data = plan->shared.logits;
 
     Step step;
     if (plan->stage_count + 3 <= MAX_STAGES && describe(plan, node, &step)) adopt(plan, node, &step);

@@ -34,15 +34,19 @@ typedef struct {
     _Alignas(CACHE_LINE) atomic_int value;
 } Counter;
 
-// The part that Python reads.
+// The part that Python reads and writes.
 typedef struct {
+    float *logits;  // if set, the graph's result goes here: llama.cpp's own buffer, to save a copy
+    // A pass may be padded, so that llama.cpp can keep its graph. Only the live rows are computed.
+    int rows, live_rows, scored, live_scored;
+
     const float *hidden;  // the output layer's input in the latest pass
     size_t packed;        // bytes of packed weights
     int declined;         // matrix products and attentions in this graph that llama.cpp runs
-} Report;
+} Shared;
 
 struct Plan {
-    Report report;
+    Shared shared;
     int max_rows, cells, threads;
 
     uint8_t *arena;  // packed weights, in the order of their use
@@ -82,5 +86,13 @@ const Matrix *packed_weight(Plan *plan, Tensor *weight);
 bool describe(Plan *plan, const Tensor *node, Step *step);
 
 void schedule(Plan *plan, const Step *step);
-int step_tasks(const Step *step);
+
+INLINE int sweep_tasks(const Step *matmul) { return divide_up(matmul->width, LANES * BANDS_PER_TASK); }
+
+// How many of a tensor's rows this pass needs.
+int live_rows(const Plan *plan, int rows);
+
+// Size and number this pass's tasks, from the given stage on.
+void count_tasks(Plan *plan, Stage *stage);
+
 void run_stages(Tensor *node, int thread, int threads, void *first_stage);

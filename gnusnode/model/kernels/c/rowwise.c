@@ -30,11 +30,11 @@ static void rotate(const float *x, const Angles *angles, int row, float *out) {
     }
 }
 
-void angles_survey(Angles *angles) {
+void angles_survey(Angles *angles, int rows) {
     const int size = angles->size, *positions = angles->positions->data;
     const float ratio = powf(angles->base, -2.0f / size);
     const float *divisors = angles->divisors ? angles->divisors->data : NULL;
-    for (int row = 0; row < angles->positions->ne[0]; row++) {
+    for (int row = 0; row < rows; row++) {
         float *cosines = angles->table + 2 * size * row, *sines = cosines + size;
         float theta = positions[row];
         for (int pair = 0; pair < size / 2; pair++, theta *= ratio) {
@@ -73,7 +73,7 @@ void run_row(const Step *step, int row, Activation *activations) {
     const void *x = row_at(step->in[0], row);
     switch (step->kind) {
         case STEP_LOOK_UP: matrix_line(step->matrix, *(int32_t *)x, row_at(step->out, row)); break;
-        case STEP_QUANTISE: quantise(x, step->width / BLOCK, row, step->rows, activations); break;
+        case STEP_QUANTISE: quantise(x, step->width / BLOCK, row, step->live, activations); break;
         case STEP_CACHE: cache(step, row); break;
         default:
             for (int start = 0; start < step->width; start += step->unit) run_vector(step, row, start);

@@ -20,9 +20,10 @@ typedef struct {
 
 static Product product_at(const Stage *stage, int task) {
     const Step *step = stage->steps;
-    for (; task >= step_tasks(step); step++) task -= step_tasks(step);
-    const int per_sweep = divide_up(band_count(step->matrix), BANDS_PER_TASK);
-    return (Product){step, sweep_at(step->rows, task / per_sweep), task % per_sweep * BANDS_PER_TASK};
+    for (; task >= step->tasks; step++) task -= step->tasks;
+    if (step->live <= MAX_SWEEP) return (Product){step, {0, step->live}, task * BANDS_PER_TASK};
+    const int per_sweep = sweep_tasks(step);
+    return (Product){step, sweep_at(step->live, task / per_sweep), task % per_sweep * BANDS_PER_TASK};
 }
 
 static void run_product(Product product, const Activation *activations) {
@@ -34,8 +35,10 @@ static void run_product(Product product, const Activation *activations) {
 }
 
 static void survey(Plan *plan) {
-    for (int i = 0; i < plan->angles_count; i++) angles_survey(&plan->angles[i]);
-    for (int i = 0; i < plan->visible_count; i++) visible_survey(&plan->visible[i]);
+    for (Angles *a = plan->angles; a < plan->angles + plan->angles_count; a++)
+        angles_survey(a, live_rows(plan, a->positions->ne[0]));
+    for (Visible *v = plan->visible; v < plan->visible + plan->visible_count; v++)
+        visible_survey(v, live_rows(plan, v->written->ne[0]));
     plan->ran = true;
 }
 
@@ -71,7 +74,7 @@ static int run_share(const Stage *stage, int owner, int threads) {
 
 static Prefetch weights_after(const Stage *stage, int thread, int threads) {
     while (!stage->last) {
-        if ((++stage)->steps->kind != STEP_MATMUL) continue;
+        if ((++stage)->steps->kind != STEP_MATMUL || !stage->tasks) continue;
         const Product product = product_at(stage, least(share_start(stage, thread, threads), stage->tasks - 1));
         const uintptr_t start = (uintptr_t)band_at(product.step->matrix, product.band);
         return (Prefetch){start, start + PREFETCH_LIMIT};

@@ -46,19 +46,34 @@ static Stage *stage_for(Plan *plan, const Step *step) {
     return end;
 }
 
-int step_tasks(const Step *step) {
-    switch (step->kind) {
-        case STEP_SURVEY: return 1;
-        case STEP_ATTEND: return attention_tasks(step->attention);
-        case STEP_MATMUL: return sweep_count(step->rows) * divide_up(band_count(step->matrix), BANDS_PER_TASK);
-        default: return step->rows;
+int live_rows(const Plan *plan, int rows) {
+    const Shared *pass = &plan->shared;
+    return rows == pass->rows ? pass->live_rows : rows == pass->scored ? pass->live_scored : rows;
+}
+
+static void size_step(const Plan *plan, Step *step) {
+    step->tasks = step->live = live_rows(plan, step->rows);
+    if (step->kind == STEP_SURVEY) step->tasks = 1;
+    if (step->kind == STEP_MATMUL) step->tasks = sweep_count(step->live) * sweep_tasks(step);
+    if (step->kind == STEP_ATTEND) {
+        step->attention->rows = step->live;
+        step->tasks = attention_tasks(step->attention);
+    }
+}
+
+void count_tasks(Plan *plan, Stage *stage) {
+    for (; stage < plan->stages + plan->stage_count; stage++) {
+        stage->first_task = stage == plan->stages ? 0 : stage[-1].first_task + stage[-1].tasks;
+        stage->tasks = 0;
+        for (Step *step = stage->steps; step < stage->steps + stage->count; step++) {
+            size_step(plan, step);
+            stage->tasks = step->tasks + (by_row(step) ? 0 : stage->tasks);
+        }
     }
 }
 
 void schedule(Plan *plan, const Step *step) {
     Stage *stage = stage_for(plan, step);
     stage->steps[stage->count++] = *step;
-    stage->tasks = step_tasks(step) + (by_row(step) ? 0 : stage->tasks);
-    for (; stage < plan->stages + plan->stage_count; stage++)
-        stage->first_task = stage == plan->stages ? 0 : stage[-1].first_task + stage[-1].tasks;
+    count_tasks(plan, stage);
 }

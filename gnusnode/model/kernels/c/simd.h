@@ -5,7 +5,11 @@
 
 #include "activation.h"
 
+#ifdef __OPTIMIZE__
 #define INLINE static inline __attribute__((always_inline))
+#else
+#define INLINE static inline
+#endif
 #define UNROLLED _Pragma("GCC unroll 8")
 
 enum { LANES = 8, CACHE_LINE = 64, MAX_DOTS = 4 };

@@ -37,18 +37,19 @@ typedef struct {
 typedef struct {
     Kind kind;
     int rows, width;
+    int live, tasks;  // in this pass: the rows that are not padding, and the tasks that they make
     int unit;  // a row is a series of vectors of this many floats: one, or one for each head
     Span out, in[2];
     union {
         const Matrix *matrix;
         const Angles *angles;
-        const Attention *attention;
+        Attention *attention;
         float epsilon;
         size_t cell_size;
     };
 } Step;
 
-void angles_survey(Angles *angles);
+void angles_survey(Angles *angles, int rows);
 
 // Any step up to STEP_QUANTISE, for one row.
 void run_row(const Step *step, int row, Activation *activations);

@@ -46,11 +46,11 @@ static void list_row(Visible *v, int row, int columns) {
     for (int i = count; i % CELL_STEP; i++) cells[i] = cells[count - 1];
 }
 
-void visible_survey(Visible *v) {
+void visible_survey(Visible *v, int rows) {
     const int64_t *written = v->written->data;
     for (int row = 0; row < v->written->ne[0]; row++) v->stamps[written[row]] = ++v->clock;
-    for (int slice = 0, row = 0; slice < v->mask->ne[3]; slice++) {
+    for (int slice = 0, row = 0; row < rows; slice++) {
         const int columns = order_columns(v, slice);
-        for (int i = 0; i < v->mask->ne[1]; i++) list_row(v, row++, columns);
+        for (int i = 0; i < v->mask->ne[1] && row < rows; i++) list_row(v, row++, columns);
     }
 }

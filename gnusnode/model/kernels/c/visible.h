@@ -27,5 +27,5 @@ typedef struct {
 bool visible_init(Visible *v, int rows, int cells);
 void visible_free(Visible *v);
 
-// Once a pass, for all the layers that share the mask.
-void visible_survey(Visible *v);
+// Lists the first `rows`. Once a pass, for all the layers that share the mask.
+void visible_survey(Visible *v, int rows);

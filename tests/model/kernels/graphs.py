@@ -1,0 +1,19 @@
+"""Runs tiny models on another build of the kernels: `python -m ... LIBRARY SCRATCH_FOLDER`."""
+
+import sys
+from contextlib import closing
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+
+from gnusnode.model.context import Context
+from gnusnode.model.kernels import library
+from gnusnode.model.settings import ModelSettings
+from tests.model.kernels import tiny
+
+if __name__ == "__main__":
+    library.find_spec = lambda name: ModuleSpec(name, None, origin=sys.argv[1])
+    for shape in tiny.COVERED:
+        path = tiny.write_model(Path(sys.argv[2]) / f"{shape}.gguf", shape)
+        with closing(Context(path, ModelSettings(threads=2), 4, ours=True)) as context:
+            tiny.backwards(context, tiny.tokens(7), 3)
+            assert context.plan.covers_all
