@@ -26,7 +26,7 @@ _NODES = {
 
 def demonstrate(model: str, settings: Sequence[str], limit: int | None) -> None:
     work, questions = _structured(sample.warming(), limit), _structured(sample.measured(), limit)
-    print(f"Getting {model}.", flush=True)
+    print(f"The model is {model}. Its first use fetches it.", flush=True)
     store.resolve(model)
     with tempfile.TemporaryDirectory(prefix="gnus-") as folder:
         lab = Lab(model, settings, Path(folder))
@@ -46,7 +46,7 @@ def _structured(cases: Sequence[Case], limit: int | None) -> list[Case]:
 
 
 def _dots(stage: str, done: int, total: int) -> None:
-    print(".", end="\n" if done == total else "", flush=True)
+    print("." if done else "", end="\n" if done == total else "", flush=True)
 
 
 def _lines(arms: Mapping[str, Series]) -> list[str]:

@@ -1,7 +1,7 @@
 """From samples to the figures of the report."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 
 from gnusnode.bench.results import Run, Sample
@@ -101,6 +101,27 @@ def tabulate(runs: Sequence[Run]) -> dict[str, dict[str, Series]]:
             earlier = arms[run.arm].runs if run.arm in arms else ()
             arms[run.arm] = Series((*earlier, tuple(s for s in answered if s.family == family)))
     return table
+
+
+def whole_runs(runs: Sequence[Run]) -> dict[str, list[Run]]:
+    """By arm. Where an arm took its families in separate turns, those are joined."""
+    turns: dict[str, dict[frozenset[str], list[Run]]] = {}
+    for run in runs:
+        families = frozenset(sample.family for sample in run.samples)
+        turns.setdefault(run.arm, {}).setdefault(families, []).append(run)
+    return {
+        arm: [_joined(parts) for parts in zip(*by_families.values(), strict=False)]
+        for arm, by_families in turns.items()
+    }
+
+
+def _joined(parts: Sequence[Run]) -> Run:
+    return replace(
+        parts[0],
+        busy_s=sum(part.busy_s for part in parts),
+        peak_mb=max(part.peak_mb or 0 for part in parts),
+        samples=tuple(sample for part in parts for sample in part.samples),
+    )
 
 
 def quotients(above: Iterable[float], below: Iterable[float]) -> list[float]:

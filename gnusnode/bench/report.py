@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from gnusnode.bench.arms import SPLIT
-from gnusnode.bench.figures import Ratio, Series, gain, quotients, tabulate
+from gnusnode.bench.figures import Ratio, Series, gain, quotients, tabulate, whole_runs
 from gnusnode.bench.results import Run
 
 Families = Mapping[str, Mapping[str, Series]]
@@ -68,10 +68,18 @@ def tables(runs: Sequence[Run]) -> list[Table]:
             _against(families, rivals),
         ),
         _table(
-            "Whole runs",
+            "Whole runs. Throughput is in requests a second",
             ["Arm"],
-            ["Runs", "Clients", "Seconds", "Tokens/s", "Over warm", "Peak MB", "Start s"],
-            _whole_runs(runs, arms),
+            [
+                "Runs",
+                "Clients",
+                "Seconds",
+                "Tokens/s",
+                "Throughput\nof `clients`\nover this",
+                "Peak MB",
+                "Start s",
+            ],
+            _totals(whole_runs(runs)),
         ),
     ]
     return [table for table in every if table.row_count]
@@ -105,6 +113,7 @@ def _speculation(families: Families) -> Rows:
                 continue
             other = cold if cold is not series else None
             priced = gain(series.priced_ms, other.priced_ms) if other else None
+            share = priced / warm_gain if priced is not None and warm_gain else None
             yield (
                 family,
                 arm,
@@ -112,9 +121,7 @@ def _speculation(families: Families) -> Rows:
                 Ratio.of(series.counted("plain_ms"), series.priced_ms),
                 _percent(priced),
                 _percent(gain(series.decode_ms, other.decode_ms)) if other else None,
-                _percent(priced / warm_gain)
-                if arm == "newcomer" and priced is not None and warm_gain
-                else None,
+                _percent(share) if arm == "newcomer" else None,
             )
 
 
@@ -148,22 +155,22 @@ def _against(families: Families, rivals: set[str]) -> Rows:
                     )
 
 
-def _whole_runs(runs: Sequence[Run], arms: Sequence[str]) -> Rows:
-    def requests_per_s(arm: str) -> list[float]:
-        return [len(run.samples) / run.busy_s for run in runs if run.arm == arm]
+def _totals(arms: Mapping[str, Sequence[Run]]) -> Rows:
+    def throughput(runs: Sequence[Run]) -> list[float]:
+        return [len(run.samples) / run.busy_s for run in runs]
 
-    for arm in arms:
-        own = [run for run in runs if run.arm == arm]
-        concurrent = own[0].clients > 1
+    together = throughput(arms.get("clients", ()))
+    for arm, runs in arms.items():
+        comparable = arm == "warm" or runs[0].rival
         yield (
             arm,
-            len(own),
-            own[0].clients,
-            _number([run.busy_s for run in own], 1),
-            _number([sum(sample.tokens for sample in run.samples) / run.busy_s for run in own]),
-            Ratio.of(requests_per_s(arm), requests_per_s("warm")) if concurrent else None,
-            _number([max((run.peak_mb or 0 for run in own), default=0)]),
-            _number([run.start_s or 0 for run in own], 1),
+            len(runs),
+            runs[0].clients,
+            _number([run.busy_s for run in runs], 1),
+            _number([sum(sample.tokens for sample in run.samples) / run.busy_s for run in runs]),
+            Ratio.of(together, throughput(runs)) if comparable else None,
+            _number([max(run.peak_mb or 0 for run in runs)]),
+            _number([run.start_s or 0 for run in runs], 1),
         )
 
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from gnusnode.cli.model import progress_bars
 from gnusnode.model.settings import ModelSettings
@@ -59,7 +59,9 @@ def bench(
     from gnusnode.bench.rival import running_rival
 
     if report:
-        print_report(read_runs(files or ()))
+        if not files:
+            raise BadParameter("name the files that --json wrote", param_hint="--report")
+        print_report(read_runs(files))
         return
     measured, warming = choose_cases(files or (), warm or (), limit, warm_limit)
     usual = "plain,cold,warm" if warming or snapshot else "plain,cold"

@@ -99,7 +99,7 @@ def progress_bars() -> Iterator[Progress]:
             if console.is_terminal:
                 bars.start()
             else:
-                console.print(stage, highlight=False)
+                console.print(stage, highlight=False, soft_wrap=True)
         bars.update(running[stage], completed=done)
         if done >= total and bars.live.is_started:
             bars.stop()  # the caller may go on for hours, and log

@@ -59,6 +59,20 @@ def test_a_rival_that_writes_more_is_also_compared_per_token():
     assert rows(runs * 3, "Our speed")[0][:5] == ["f", "rival", "warm", "4.00x", "2.00x"]
 
 
+def test_turns_at_different_families_make_one_whole_run():
+    first = run("rival", 400, rival=True)
+    second = replace(first, samples=tuple(replace(s, family="g") for s in first.samples))
+    together = replace(run("clients", 400, clients=4), samples=first.samples + second.samples)
+    assert rows([together, first, second] * 3, "Whole")[1][:6] == [
+        "rival",
+        "3",
+        "1",
+        "2.0",
+        "40",
+        "2.00x",
+    ]
+
+
 def test_a_refused_request_is_named_and_counts_for_no_arm(capsys):
     rival = run("rival", 100, rival=True)
     rival = replace(rival, samples=(rival.samples[0], Sample("b", "f", "b", refusal="400 No")))

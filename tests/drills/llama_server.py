@@ -205,7 +205,8 @@ def main() -> None:
     with progress_bars() as progress:
         peer = Peer(server, store.resolve(plan.model, progress), options.threads, warm, progress)
         runs = list(plan.carry_out(rival_arms(peer, plan, options), progress))
-    print_report(runs)
+    if runs:
+        print_report(runs)
 
 
 if __name__ == "__main__":

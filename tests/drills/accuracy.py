@@ -1,0 +1,61 @@
+"""How often a model calls the right tool, or extracts the right name.
+
+    python -m tests.drills.accuracy FILE... --model smollm2-360m:f16
+
+The rules are those of `gnusnode bench`, but each answer ends after the tool's name or the first
+field, which must be `name`. That makes whole data sets affordable at f16.
+"""
+
+import argparse
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from gnusnode.bench.arms import Arm, Session, own_arm
+from gnusnode.bench.client import Reply
+from gnusnode.bench.figures import tabulate
+from gnusnode.bench.lab import Lab
+from gnusnode.bench.measure import Trial
+from gnusnode.bench.workload import Json, read_cases
+from gnusnode.model.settings import ModelSettings
+
+CLIENTS = 8
+TOOL_NAME_TOKENS = 10
+
+
+@contextmanager
+def names_only(lab: Lab) -> Iterator[Session]:
+    def ask(body: Json) -> Reply:
+        if body.get("tools"):
+            cap = min(body.get("max_tokens", TOOL_NAME_TOKENS), TOOL_NAME_TOKENS)
+            return session.ask(body | {"max_tokens": cap})
+        reply = session.ask(body | {"stop": ['",']})
+        return replace(reply, text=reply.text + '"}')
+
+    with own_arm(lab, "rules").open() as session:
+        yield Session(ask)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", type=Path, nargs="+")
+    parser.add_argument("--model", default=ModelSettings().name)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--snapshot", type=Path, help="keeps the cost curve between calls")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        lab = Lab(options.model, options.set, options.snapshot or Path(folder))
+        arm = Arm("names", partial(names_only, lab), CLIENTS)
+        run = Trial(read_cases(options.files)).run(arm, arm.name)
+    for family, arms in tabulate([run]).items():
+        print(family, "{} right of {}".format(*arms[arm.name].right))
+    for sample in run.samples:
+        if not sample.right:
+            print("  wrong:", sample.id, sample.refusal or "")
+
+
+if __name__ == "__main__":
+    main()
