@@ -99,7 +99,8 @@ class GraphCommands:
 
 def graph_controls(graph: Graph) -> dict[str, Callable[[Json], Awaitable[Json]]]:
     one_at_a_time = trio.CapacityLimiter(1)
-    return {
-        name: partial(trio.to_thread.run_sync, command, limiter=one_at_a_time)
-        for name, command in GraphCommands(graph).by_name().items()
-    }
+
+    async def run(command: Callable[[Json], Json], arguments: Json) -> Json:
+        return await trio.to_thread.run_sync(command, arguments, limiter=one_at_a_time)
+
+    return {name: partial(run, each) for name, each in GraphCommands(graph).by_name().items()}

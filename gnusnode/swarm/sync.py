@@ -30,7 +30,7 @@ from gnusnode.vtg.states import short_hash
 log = structlog.get_logger()
 
 ROUND_S = 0.5  # between two looks at what was learned
-CPU_SHARE = 0.02  # for issuing and digesting
+CPU_S, CPU_PERIOD_S = 12, 600  # for issuing and digesting
 PATIENCE_S = 3.0  # for the engine to be idle
 TURN_S, CONVERSATION_S = 2.0, 60.0  # a pull has the node to itself for the first, to avoid repeats
 THRIFT_S = 60.0
@@ -86,7 +86,11 @@ class Sync:
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         soon = trio.lowlevel.current_trio_token().run_sync_soon
-        on_change, on_finding = partial(soon, self._note_learning), partial(soon, self._report)
+        on_change = partial(soon, self._note_learning)
+
+        def on_finding(origin: bytes, finding: Finding) -> None:
+            soon(self._report, origin, finding)
+
         self._graph.changed.append(on_change)
         self._graph.findings.append(on_finding)
         try:
@@ -129,10 +133,13 @@ class Sync:
             self._to_tell.ring()
 
     async def _keep_telling(self, nursery: trio.Nursery) -> None:
+        cpu = Allowance(CPU_S, CPU_PERIOD_S, trio.current_time)
         while True:
             await self._yield_to_requests()
-            learned, self._learned = self._learned, False
+            if learned := self._learned and bool(self._network.members()):
+                self._learned = False
             issuers, cpu_s = await trio.to_thread.run_sync(self._prepare, learned, self._traits())
+            cpu.spend(cpu_s)
             for exchange in issuers:
                 exchange.issued()
             if self._reviews != self._graph.commons.reviews:
@@ -144,7 +151,7 @@ class Sync:
                 self._to_tell.ring()
             else:
                 await self._tell(nursery)
-            await trio.sleep(max(ROUND_S, cpu_s / CPU_SHARE, THRIFT_S * thrifty))
+            await trio.sleep(max(ROUND_S, cpu.wait_s(0), THRIFT_S * thrifty))
             times = (min(each.notices.next_at, each.announce_at) for each in self._open().values())
             await self._to_tell.wait(_earliest(times))
 
@@ -235,6 +242,7 @@ class Sync:
     def _meet(self, member: Member) -> None:
         for tenant in member.tenants & self._open().keys():
             self._exchanges[tenant].meet(member.peer_id)
+        self._to_tell.ring()
         self._to_pull.ring()
 
     def _shun(self, peer: str) -> None:

@@ -52,7 +52,9 @@ class Exchange:
         self._followers: dict[str, Follower] = {}
         self._summaries: dict[bytes, tuple[int, bytes]] = {}
         self._rounds = [Allowance(most, period_s, clock) for period_s, most in ROUNDS.items()]
-        self._round_at = self._issued_at = self._announced = -math.inf
+        self._round_at = -math.inf
+        self._issued_at = -math.inf
+        self._announced = -math.inf
 
     @property
     def model(self) -> bytes:

@@ -27,7 +27,8 @@ _OWN, _FRAGMENT = b"e", b"f"
 
 def export_graph(graph: Graph, tenant: Tenant) -> tuple[bytes, int]:
     """The file, and how many edges it holds: the node's own, shared or not, and its peers'."""
-    sections, count = [], 0
+    sections: list[bytes] = []
+    count = 0
     with graph.lock:
         for space, table in list(graph.own.tables.items()):
             if space[:2] == (tenant.name, short_hash(tenant.salt)) and len(table):

@@ -2,7 +2,6 @@
 
 import hashlib
 import struct
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,23 +15,20 @@ WITNESS_BITS = 4
 ALL_WITNESSES = 2**32 - 1
 
 
-class Edge(NamedTuple):
-    state: bytes
-    token: int
-    accepts: float  # how often the token followed the state, as of `verified`
-    rejects: float  # how often another did
-    verified: int  # on the graph's clock, which counts answers
-    witnesses: int
-    family: int
-    kind: int
-    depth: int  # how many tokens the state covers
-
-
-# The same 34 bytes, for one edge at a time and for many.
-EDGE = struct.Struct("<8sIffIIIBB")
 EDGES = np.dtype(
-    list(zip(Edge._fields, "<u8 <u4 <f4 <f4 <u4 <u4 <u4 u1 u1".split(), strict=True))  # noqa: SIM905
+    [
+        ("state", "<u8"),
+        ("token", "<u4"),
+        ("accepts", "<f4"),  # how often the token followed the state, as of `verified`
+        ("rejects", "<f4"),  # how often another did
+        ("verified", "<u4"),  # on the graph's clock, which counts answers
+        ("witnesses", "<u4"),
+        ("family", "<u4"),
+        ("kind", "u1"),
+        ("depth", "u1"),  # how many tokens the state covers
+    ]
 )
+EDGE = struct.Struct("<8sIffIIIBB")  # the same 34 bytes, one edge at a time
 Edges = NDArray[np.void]
 
 
@@ -49,6 +45,15 @@ def witnessed(edges: Edges, conversations: int) -> NDArray[np.bool_]:
 
 def fading(edges: Edges, now: int, half_life: float) -> NDArray[np.float64]:
     return np.asarray(np.exp2(np.minimum(edges["verified"].astype(float) - now, 0) / half_life))
+
+
+def settled(edges: Edges, half_life: float) -> Edges:
+    """A table's edges, each with its counts as of its state's latest visit, which comes first."""
+    latest = edges[np.arange(len(edges)) - places(starts(edges["state"]))]
+    edges = edges.copy()
+    edges["accepts"] *= np.exp2((edges["verified"].astype(float) - latest["verified"]) / half_life)
+    edges["rejects"] = np.maximum(latest["accepts"] + latest["rejects"] - edges["accepts"], 0)
+    return edges
 
 
 def worth(edges: Edges) -> NDArray[np.float64]:

@@ -4,17 +4,16 @@ Time is counted in answers learned. So a wrong clock can neither age the graph n
 a device that was switched off for a month wakes with what it knew.
 """
 
-from collections import Counter
 from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gnusnode.vtg.edges import COMMON, EDGE, MAX_FANOUT, Edge, Edges, fading, witness, worth
+from gnusnode.vtg.edges import EDGE, Edges, fading, settled, witness, worth
 from gnusnode.vtg.lesson import Kind, Lesson
 from gnusnode.vtg.states import View, family_tag
-from gnusnode.vtg.table import BLOCKS, Row, Table
+from gnusnode.vtg.table import BLOCKS, Table, Visit
 
 # Eviction leaves a block this full, so that it runs seldom.
 LOW_WATER = 0.9
@@ -42,7 +41,6 @@ class Experience:
         self.now = 0
         self.tables: dict[Space, Table] = {}
         self.unsaved: dict[Space, dict[bytes, bytes]] = {}  # edges changed since the last flush
-        self.confirmed = Counter[int]()  # by kind: sightings that an edge had foreseen
         self._next_block = 0
 
     def __len__(self) -> int:
@@ -57,32 +55,23 @@ class Experience:
         self, space: Space, lesson: Lesson, views: list[View], sightings: list[Sighting]
     ) -> None:
         self.now += 1
-        mark = witness(lesson.conversation) if lesson.shareable else 0
-        family = family_tag(lesson.topic.family)
-        table = self.table(space)
+        table, visit = self.table(space), self._visit(lesson)
+        unsaved = self.unsaved.setdefault(space, {})
+        # A retry that failed again is no correction.
+        skipped = None if lesson.shareable else Kind.VERIFIER_CORRECTION
+        levels = [(int(view.kind), view.depth) for view in views]
         counted: set[tuple[bytes, int]] = set()  # an answer that loops says nothing more for it
         for states, token in sightings:
             grow = lesson.promotion >= 1 or _promoted(table, states, token, lesson.promotion)
-            for state, view in zip(states, views, strict=True):
-                # A retry that failed again is no correction.
-                if (state, token) in counted or (
-                    view.kind == Kind.VERIFIER_CORRECTION and not mark
-                ):
-                    continue
-                counted.add((state, token))
-                seen = Edge(state, token, 1.0, 0.0, self.now, mark, family, view.kind, view.depth)
-                self.count(space, seen, grow)
+            for state, (kind, depth) in zip(states, levels, strict=True):
+                if kind != skipped and (state, token) not in counted and (grow or table.get(state)):
+                    counted.add((state, token))
+                    edge = table.count(state, token, kind, depth, visit)
+                    unsaved[edge[:_STATE_AND_TOKEN]] = edge
 
-    def count(self, space: Space, seen: Edge, grow: bool = True) -> None:
-        """Add one visit to a state. Unless it may `grow`, only a known state is touched."""
-        table = self.table(space)
-        rows = table.get(seen.state)
-        if rows:
-            seen = self._added(seen, rows)
-        elif not grow:
-            return
-        packed = table.put(seen, rows)
-        self.unsaved.setdefault(space, {})[packed[:_STATE_AND_TOKEN]] = packed
+    def note(self, space: Space, lesson: Lesson, state: bytes, token: int, kind: Kind) -> None:
+        edge = self.table(space).count(state, token, kind, 0, self._visit(lesson))
+        self.unsaved.setdefault(space, {})[edge[:_STATE_AND_TOKEN]] = edge
 
     def forget(self, tenant: str) -> int:
         spaces = [space for space in list(self.tables) if space.tenant == tenant]
@@ -98,24 +87,9 @@ class Experience:
             self._trim(self._next_block, int(LOW_WATER * budget_bytes / EDGE.size / BLOCKS))
             self._next_block = (self._next_block + 1) % BLOCKS
 
-    def _added(self, seen: Edge, rows: list[Row]) -> Edge:
-        """`seen` with its history, which leaves `rows`. So does the weakest, if they are full."""
-        state, token, accepts, _, now, witnesses, family, kind, depth = seen
-        _, _, latest_accepts, latest_rejects, visited = rows[0][:5]
-        visits = 1 + (latest_accepts + latest_rejects) * 2 ** ((visited - now) / self.half_life)
-        for index, row in enumerate(rows):
-            if row[1] == token:
-                self.confirmed[kind] += 1
-                accepts += row[2] * 2 ** ((row[4] - now) / self.half_life)
-                witnesses |= row[5]
-                family = family if row[6] == family else COMMON
-                del rows[index]
-                break
-        if len(rows) >= MAX_FANOUT:
-            rows.sort(key=itemgetter(2, 4), reverse=True)
-            rows.pop()
-        rejects = max(visits - accepts, 0.0)
-        return Edge(state, token, accepts, rejects, now, witnesses, family, kind, depth)
+    def _visit(self, lesson: Lesson) -> Visit:
+        witnesses = witness(lesson.conversation) if lesson.shareable else 0
+        return Visit(self.now, self.half_life, witnesses, family_tag(lesson.topic.family))
 
     def _trim(self, block: int, room: int) -> None:
         tables = list(self.tables.values())
@@ -124,7 +98,7 @@ class Experience:
         if len(edges) <= room:
             return
         keep = np.zeros(len(edges), bool)
-        keep[np.argsort(-self._prospects(edges))[:room]] = True
+        keep[np.argsort(-self._prospects(settled(edges, self.half_life)))[:room]] = True
         masks = np.split(keep, np.cumsum([len(part) for part in parts])[:-1])
         for table, part, mask in zip(tables, parts, masks, strict=True):
             table.replace(block, part[mask])

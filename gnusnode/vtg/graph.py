@@ -14,7 +14,7 @@ from gnusnode.tenants import Tenant
 from gnusnode.terms import MB
 from gnusnode.vtg.commons import Commons
 from gnusnode.vtg.credit import Finding
-from gnusnode.vtg.edges import Edge, Edges, witness
+from gnusnode.vtg.edges import Edges
 from gnusnode.vtg.experience import Experience, Sighting, Space
 from gnusnode.vtg.hearsay import Hearsay
 from gnusnode.vtg.keeper import CONTENT_SHARE, Keeper
@@ -89,13 +89,10 @@ class Graph:
 
     def note(self, lesson: Lesson, anchor: Anchor, token: int) -> None:
         """Count one thing that followed an anchor in a lesson. Each rejects the others."""
-        topic = lesson.topic
-        space, family = self.space(topic.tenant), family_tag(topic.family)
-        state = anchor_state(self.tenants[topic.tenant].salt, space.model, anchor)
-        mark = witness(lesson.conversation) if lesson.shareable else 0
+        space = self.space(lesson.topic.tenant)
+        state = anchor_state(self.tenants[space.tenant].salt, space.model, anchor)
         with self.lock:
-            seen = Edge(state, token, 1.0, 0.0, self.own.now, mark, family, anchor.kind, 0)
-            self.own.count(space, seen)
+            self.own.note(space, lesson, state, token, anchor.kind)
 
     def recall(self, topic: Topic, anchor: Anchor) -> list[tuple[int, float, float]]:
         """What was noted under an anchor, here or else by peers: (token, accepts, rejects), best

@@ -115,7 +115,8 @@ class Holdings:
         families: dict[tuple[bytes, int], dict[bytes, list[Label]]] = {}
         for label in filter(self._admits, (held | news).values()):
             families.setdefault(label[1:3], {}).setdefault(label.origin, []).append(label)
-        own, ranked = [], []
+        own: list[Label] = []
+        ranked = []
         for (_, family), origins in families.items():
             familiar = family == COMMON or family in self.interest.families
             own += origins.pop(self.interest.origin, ())
@@ -129,12 +130,12 @@ class Holdings:
         others = [label for _, _, label in sorted(ranked)]
         return _fitting(own + others, self.budget_bytes, MAX_FRAGMENTS)
 
-    def _merit(self, labels: list[Label]) -> tuple[bool, int, int]:
+    def _merit(self, labels: list[Label]) -> tuple[bool, int, int, bytes]:
         """Proven origins, then those that know most, then by a lottery that all nodes share."""
         origin, _, family = labels[0][:3]
-        extent = max(label.extent for label in labels).bit_length() // 2
+        extent = max([label.extent for label in labels]).bit_length() // 2
         lot = (int.from_bytes(origin[:4]) ^ family) * 0x9E3779B1 % 2**32
-        return origin in self.interest.credit.proven, extent, lot << 256 | int.from_bytes(origin)
+        return origin in self.interest.credit.proven, extent, lot, origin
 
     def _urgency(self, label: Label) -> tuple[bool, int, int]:
         likeness = sum(map(int.__eq__, label.traits, self.interest.traits))

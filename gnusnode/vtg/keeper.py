@@ -21,7 +21,7 @@ from gnusnode.home import set_aside
 from gnusnode.terms import MB
 from gnusnode.vtg.allowance import DAY_S, Allowance
 from gnusnode.vtg.commons import Commons
-from gnusnode.vtg.edges import EDGES
+from gnusnode.vtg.edges import EDGE, EDGES
 from gnusnode.vtg.experience import Experience, Space
 from gnusnode.vtg.settings import VtgSettings
 from gnusnode.vtg.shard import Damaged, Full, Shard, footprint, read_shard
@@ -29,14 +29,17 @@ from gnusnode.vtg.table import BLOCKS
 
 log = structlog.get_logger()
 
-# Shares of the budget. The rest is for LMDB, which copies a page before it changes it.
-CONTENT_SHARE, JOURNAL_SHARE = 0.62, 0.2
+# Shares of the budget: for edges and fragments, for the journal, and for all three together. The
+# rest is for LMDB, which copies a page before it changes it.
+CONTENT_SHARE, JOURNAL_SHARE, FILLED_SHARE = 0.6, 0.3, 0.86
 # A file that reads well may still crash LMDB when written. So after this many runs in a row that
 # did not end cleanly, it is replaced.
 MAX_STRIKES = 3
 WRITE_CAP = "the daily write cap is reached; what is learned stays in memory for now"
 
 _BLOCK, _COMMONS, _JOURNAL, _META = b"b", b"c", b"j", b"meta"
+
+Blobs = dict[bytes, bytes]
 
 
 class Keeper:
@@ -62,7 +65,7 @@ class Keeper:
         self._shard: Shard | None = None
         self._sound = False  # whether the file can be brought up to date in place
         self._tables: dict[bytes, int] = {}  # the blocks and journal entries there, by footprint
-        self._dumped: dict[bytes, bytes] = {}  # the commons there
+        self._dumped: Blobs = {}  # the commons there
         self._entries = 0
         self._behind = False  # the journal has missed changes
 
@@ -105,17 +108,26 @@ class Keeper:
         with self._lock:
             changed, self._own.unsaved = self._own.unsaved, {}
             dumped = {_COMMONS + name: blob for name, blob in self._commons.dump().items()}
+        self._sound = self._sound and self.path.exists()
         if self._sound and not (changed or self._behind) and dumped == self._dumped:
             return
-        if self._sound and self._allowance.left <= 0:
+        self._entries += 1
+        entries = {
+            _name(_JOURNAL, self._entries, space): b"".join(edges.values())
+            for space, edges in changed.items()
+            if edges
+        }
+        self._behind = self._behind or not self._has_room(entries)
+        cost = len(self._own) * EDGE.size if self._behind else 0
+        if (self._sound or self.fault) and self._allowance.wait_s(cost):
             self._behind = True
             self._report(WRITE_CAP)
-            return
-        self._attempt(lambda: self._update(changed, dumped))
+        else:
+            self._attempt(entries, dumped)
 
     def erase(self) -> None:
         """Write a new file, whatever the write cap, since LMDB keeps the bytes that it deletes."""
-        self._sound = False
+        self._sound, self.fault = False, None
         with suppress(OSError):
             self.path.with_name(self.path.name + ".damaged").unlink()
         self.flush()
@@ -130,48 +142,44 @@ class Keeper:
             with suppress(OSError):
                 self._strikes.unlink()
 
-    def _attempt(self, update: Callable[[], None]) -> None:
+    def _has_room(self, entries: Blobs) -> bool:
+        """Whether the journal can take these."""
+        stored = self._tables | {name: footprint(len(entry)) for name, entry in entries.items()}
+        journal = sum(size for name, size in stored.items() if name.startswith(_JOURNAL))
+        spare = FILLED_SHARE * self.budget_bytes - self._commons.size
+        return journal <= JOURNAL_SHARE * self.budget_bytes and sum(stored.values()) <= spare
+
+    def _attempt(self, entries: Blobs, dumped: Blobs) -> None:
         try:
-            try:
-                update()
-            except Full:
-                self._sound = False
-                self._release()
-                self.path.unlink(missing_ok=True)  # two files at once would break the budget
-                self._write_anew()
+            if not (self._sound and self._update(entries, dumped)):
+                self._write_anew(dumped)
         except (OSError, Full) as error:
-            # A full disk leaves the file as it was. Anything else may be damage.
+            # A full disk leaves the file as it was. LMDB's own errors may mean damage.
             self._behind, self._sound = True, self._sound and "MDB_" not in str(error)
             self._release()
             self._report(f"cannot write {self.path}: {error}")
         else:
             self._report(None)
 
-    def _update(self, changed: dict[Space, dict[bytes, bytes]], dumped: dict[bytes, bytes]) -> None:
-        if not self._sound:
-            self._write_anew()
-            return
-        shard = self._open()
-        self._write_commons(shard, dumped)
-        self._entries += 1
-        entries = {
-            _name(_JOURNAL, self._entries, space): b"".join(edges.values())
-            for space, edges in changed.items()
-        }
-        journal = sum(size for name, size in self._tables.items() if name[:1] == _JOURNAL)
-        journal += sum(footprint(len(entry)) for entry in entries.values())
-        if self._behind or journal > JOURNAL_SHARE * self.budget_bytes:
-            self._checkpoint(shard)
-        elif entries:
-            self._write_tables(shard, entries)
+    def _update(self, entries: Blobs, dumped: Blobs) -> bool:
+        """False if the file had no room, and is gone: two at once would break the budget."""
+        try:
+            shard = self._open()
+            if self._behind:
+                self._checkpoint(shard)
+            elif entries:
+                self._write_tables(shard, entries)
+            self._write_commons(shard, dumped)
+        except Full:
+            self.path.unlink()
+            return False
+        return True
 
-    def _write_anew(self) -> None:
+    def _write_anew(self, dumped: Blobs) -> None:
         self._release()
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._draft.unlink(missing_ok=True)
-        self._tables, self._dumped = {}, {}
-        with self._lock:
-            dumped = {_COMMONS + name: blob for name, blob in self._commons.dump().items()}
+        self._tables, self._dumped, self._sound = {}, {}, False
         try:
             with closing(Shard(self._draft, self.budget_bytes)) as shard:
                 self._checkpoint(shard)
@@ -190,9 +198,9 @@ class Keeper:
         self._write_tables(shard, {}, outdated)
         self._behind = False
 
-    def _blocks(self) -> Iterator[dict[bytes, bytes]]:
+    def _blocks(self) -> Iterator[Blobs]:
         """The tables in batches, small enough that LMDB has room to copy one."""
-        batch: dict[bytes, bytes] = {}
+        batch: Blobs = {}
         for block in range(BLOCKS):
             with self._lock:
                 for space, table in list(self._own.tables.items()):
@@ -202,16 +210,14 @@ class Keeper:
                 yield batch
                 batch = {}
 
-    def _write_tables(
-        self, shard: Shard, blobs: dict[bytes, bytes], delete: set[bytes] | None = None
-    ) -> None:
+    def _write_tables(self, shard: Shard, blobs: Blobs, delete: set[bytes] | None = None) -> None:
         meta = {"now": self._own.now, "entries": self._entries, "allowance": self._allowance.left}
         self._count(shard.write(blobs | {_META: json.dumps(meta).encode()}, delete or ()))
         self._tables |= {name: footprint(len(blob)) for name, blob in blobs.items()}
         for name in delete or ():
             del self._tables[name]
 
-    def _write_commons(self, shard: Shard, dumped: dict[bytes, bytes]) -> None:
+    def _write_commons(self, shard: Shard, dumped: Blobs) -> None:
         news = {name: blob for name, blob in dumped.items() if self._dumped.get(name) != blob}
         gone = self._dumped.keys() - dumped.keys()
         if news or gone:

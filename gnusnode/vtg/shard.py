@@ -11,6 +11,7 @@ import subprocess
 import sys
 import zlib
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
 
@@ -43,6 +44,7 @@ class Full(Exception):
     """The file has reached its budget."""
 
 
+@lru_cache(maxsize=1024)
 def footprint(size: int) -> int:
     """The most of the file that a blob of this many bytes takes."""
     pages, rest = divmod(size + _CHECK_BYTES, _CHUNK)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from gnusnode.vtg.edges import ALL_WITNESSES, EDGES, Edges, witnessed
+from gnusnode.vtg.edges import ALL_WITNESSES, EDGES, Edges, settled, witnessed
 from gnusnode.vtg.fragment import Fragment, Label, digest_of
 from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.issue import best_by_family, revise
@@ -22,7 +22,8 @@ def issue(graph: Graph, tenant: str, sign: Callable[[Label], bytes], floor: int)
     if holdings is None or graph.model is None:
         return []
     interest, space = holdings.interest, graph.space(tenant)
-    blocks = map(graph.own.table(space).block, range(BLOCKS))
+    table = graph.own.table(space)
+    blocks = (settled(table.block(block), graph.own.half_life) for block in range(BLOCKS))
     edges = np.concatenate([part[witnessed(part, graph.settings.share_after)] for part in blocks])
     issued: dict[int, dict[int, Fragment]] = defaultdict(dict)
     for each in holdings:

@@ -41,10 +41,11 @@ def take_stock(
     proposed: Mapping[int, int],
 ) -> Stats:
     """`tenants` gives each name with its key, as a `Space` has them."""
-    by_kind, by_tenant, dormant = Counter[int](), Counter[str](), 0
+    by_kind, confirmed, by_tenant, dormant = Counter[int](), Counter[int](), Counter[str](), 0
     for space, table in list(own.tables.items()):
         if space[:2] in tenants and commons.interest.model in (None, space.model):
             by_kind.update(dict(enumerate(table.by_kind)))
+            confirmed.update(dict(enumerate(table.confirmed)))
             by_tenant[space.tenant] += len(table)
         else:
             dormant += len(table)
@@ -64,7 +65,7 @@ def take_stock(
         written_bytes=keeper.written,
         by_tenant=dict(by_tenant),
         by_kind={
-            kind.name.lower(): KindStats(by_kind[kind], proposed[kind], own.confirmed[kind])
+            kind.name.lower(): KindStats(by_kind[kind], proposed[kind], confirmed[kind])
             for kind in Kind
         },
         fault=keeper.fault,

@@ -4,25 +4,35 @@ A page is an immutable string of edges, replaced whole, so readers need no lock.
 state lie together, and the latest verified comes first: its counts add up to the state's visits.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gnusnode.vtg.edges import EDGE, EDGES, MAX_FANOUT, Edge, Edges, places, starts
+from gnusnode.vtg.edges import COMMON, EDGE, EDGES, MAX_FANOUT, Edges, places, starts
 from gnusnode.vtg.lesson import Kind
 
 PAGES = 1 << 14
 BLOCKS = 32  # eviction and writing take the table one block of pages at a time
 _BLOCK_PAGES = PAGES // BLOCKS
 
-Row = tuple[Any, ...]  # an `Edge` as plain fields, which is several times quicker to make
+Row = tuple[Any, ...]  # the fields of `EDGES`. A plain tuple is several times quicker to make
+
+
+class Visit(NamedTuple):
+    """What all the edges of one answer have in common."""
+
+    now: int
+    half_life: float
+    witnesses: int
+    family: int
 
 
 class Table:
     def __init__(self) -> None:
         self._pages: dict[int, bytes] = {}
         self.by_kind = [0] * len(Kind)
+        self.confirmed = [0] * len(Kind)  # tokens that an edge had foreseen
 
     def __len__(self) -> int:
         return sum(self.by_kind)
@@ -32,16 +42,35 @@ class Table:
         first, end = _span(page, state)
         return list(EDGE.iter_unpack(page[first:end])) if end else []
 
-    def put(self, edge: Edge, siblings: list[Row]) -> bytes:
-        """Make these the edges of a state, and return the first as stored."""
-        state, packed = edge.state, EDGE.pack(*edge)
+    def count(self, state: bytes, token: int, kind: int, depth: int, visit: Visit) -> bytes:
+        """Note that a token followed a state, and return its edge as now stored.
+
+        The state's other edges stay as they are: each one's counts are as of its own `verified`.
+        """
+        now, half_life, witnesses, family = visit
         index = (state[0] | state[1] << 8) % PAGES
         page = self._pages.get(index, b"")
         first, end = _span(page, state)
-        edges = packed + b"".join([EDGE.pack(*row) for row in siblings])
-        self._pages[index] = page[:first] + edges + page[end:]
-        self.by_kind[edge.kind] += (len(edges) - end + first) // EDGE.size
-        return packed
+        accepts = visits = 1.0
+        replaced = -1
+        if end:
+            _, _, was_right, was_wrong, visited, _, _, _, _ = EDGE.unpack_from(page, first)
+            visits += (was_right + was_wrong) * 2 ** ((visited - now) / half_life)
+            replaced = page.find(state + token.to_bytes(4, "little"), first, end)
+        if replaced >= 0:
+            _, _, was_right, _, verified, marks, origin, _, _ = EDGE.unpack_from(page, replaced)
+            accepts += was_right * 2 ** ((verified - now) / half_life)
+            witnesses, family = witnesses | marks, family if origin == family else COMMON
+            self.confirmed[kind] += 1
+        elif end - first >= MAX_FANOUT * EDGE.size:
+            replaced = first + _weakest(page[first:end], visit) * EDGE.size
+        else:
+            self.by_kind[kind] += 1
+        rejects = visits - accepts if visits > accepts else 0.0
+        edge = EDGE.pack(state, token, accepts, rejects, now, witnesses, family, kind, depth)
+        rest = page[first:] if replaced < 0 else page[first:replaced] + page[replaced + EDGE.size :]
+        self._pages[index] = page[:first] + edge + rest
+        return edge
 
     def block(self, block: int) -> Edges:
         pages = [self._pages.get(index, b"") for index in _pages_of(block)]
@@ -77,6 +106,12 @@ def _span(page: bytes, state: bytes) -> tuple[int, int]:
     while page.startswith(state, end):
         end += EDGE.size
     return first, end
+
+
+def _weakest(edges: bytes, visit: Visit) -> int:
+    now, half_life = visit[:2]
+    strengths = [row[2] * 2 ** ((row[4] - now) / half_life) for row in EDGE.iter_unpack(edges)]
+    return strengths.index(min(strengths))
 
 
 def _pages_of(block: int) -> range:

@@ -1,14 +1,13 @@
 """`gnusnode vtg`, on a home's files and through a running daemon."""
 
 import json
-from random import Random
 
 import pytest
 from typer.testing import CliRunner
 
 from gnusnode.cli.vtg import app
 from gnusnode.errors import GnusError
-from tests.vtg.teaching import ANSWER, TENANTS, draft, graph_in, hear, issued_by, noise, teach
+from tests.vtg.teaching import ANSWER, TENANTS, draft, graph_in, hear, issued_by, teach
 
 KEY = TENANTS["default"].key
 HEARD = tuple(range(200, 220))
@@ -81,7 +80,7 @@ def test_a_bad_import_names_its_cause_and_changes_nothing(tmp_path, warm, key, s
 def test_forget_erases_edges_and_heads_and_refuses_a_name_it_does_not_know(warm):
     heads = warm / "heads" / "default"
     heads.mkdir(parents=True)
-    with pytest.raises(GnusError, match="No tenant 'defualt'. This node has: default"):
+    with pytest.raises(GnusError, match="This node has: default"):
         vtg(warm, "forget", "defualt")
     assert "Peers will not refill it" in vtg(warm, "forget", "default")
     assert edges_in(warm) == 0

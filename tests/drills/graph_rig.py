@@ -1,7 +1,6 @@
 """What the drills of the graph share: daemons with one key and one cost curve, and their gain."""
 
 import argparse
-import shutil
 import tempfile
 import time
 from collections import Counter
@@ -10,6 +9,8 @@ from pathlib import Path
 
 from gnusnode.bench import sample
 from gnusnode.bench.workload import first_of_each, mixed, read_cases
+from gnusnode.engine.measure import FORMAT
+from gnusnode.home import Record
 from gnusnode.model import store
 from gnusnode.tenants import Tenant
 from gnusnode.vtg.graph import Graph
@@ -33,8 +34,8 @@ class Rig:
         """The same name gives the same home. `vtg_budget_mb=1` sets `vtg.budget_mb`."""
         home = self.folder / name
         home.mkdir(exist_ok=True)
-        if self._costs and self._costs.parent != home:
-            shutil.copy(self._costs, home)
+        if self._costs:
+            Record(home / "costs.json", FORMAT).write(self._costs)
         usual = {
             "model.name": self.options.model,
             "model.threads": self.options.threads,
@@ -44,7 +45,7 @@ class Rig:
         chosen = {key.replace("_", ".", 1): value for key, value in settings.items()}
         flags = [f"--bootstrap={address}" for address in bootstrap]
         with Daemon(home, usual | chosen, "--listen", LOOPBACK, *flags) as daemon:
-            self._costs = self._costs or home / "costs.json"
+            self._costs = self._costs or daemon.status()["engine"]["costs"]
             yield daemon
 
     def graph(self, name, **settings):
