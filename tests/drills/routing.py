@@ -17,43 +17,48 @@ from pathlib import Path
 from tests.daemons import LOOPBACK, Daemon, eventually
 
 
-def stream(node, request, route, on_text):
-    """The answer's text or calls, and who finished it."""
-    body = request | {"temperature": 0, "stream": True, "gnus": {"route": route, "learn": False}}
-    text, served_by = "", None
-    with node.http.stream("POST", "/v1/chat/completions", json=body) as response:
-        response.raise_for_status()
-        for line in response.iter_lines():
-            if not line.startswith("data: {"):
-                continue
-            chunk = json.loads(line.removeprefix("data: "))
-            assert "error" not in chunk, chunk
-            served_by = chunk.get("gnus", {}).get("node", served_by)
-            for delta in (choice["delta"] for choice in chunk["choices"]):
-                text += delta.get("content") or ""
-                text += "".join(
-                    call["function"]["arguments"] for call in delta.get("tool_calls", [])
-                )
-                on_text(request, text)
-    return text, served_by
+def body_of(request, route):
+    return request | {"temperature": 0, "gnus": {"route": route, "learn": False}}
 
 
-def send_all(node, requests, route, clients, on_text=lambda request, text: None):
+def text_of(part):
+    calls = part.get("tool_calls") or []
+    return (part.get("content") or "") + "".join(call["function"]["arguments"] for call in calls)
+
+
+def timed(node, requests, route, clients):
+    """The seconds that all took, their texts, and who served each."""
+
+    def ask(request):
+        return node.chat([], **body_of(request, route))
+
     started = time.perf_counter()
     with ThreadPoolExecutor(clients) as pool:
-        answers = list(pool.map(lambda each: stream(node, each, route, on_text), requests))
-    texts, servers = zip(*answers, strict=True)
-    return time.perf_counter() - started, texts, servers
+        bodies = list(pool.map(ask, requests))
+    texts = [text_of(body["choices"][0]["message"]) for body in bodies]
+    return time.perf_counter() - started, texts, [body["gnus"]["node"] for body in bodies]
+
+
+def streamed(node, request, on_text):
+    body, text = body_of(request, "swarm") | {"stream": True}, ""
+    with node.http.stream("POST", "/v1/chat/completions", json=body) as response:
+        response.raise_for_status()
+        for line in filter(lambda line: line.startswith("data: {"), response.iter_lines()):
+            chunk = json.loads(line.removeprefix("data: "))
+            assert "error" not in chunk, chunk
+            text += "".join(text_of(choice["delta"]) for choice in chunk["choices"])
+            on_text(request, text)
+    return text
 
 
 def killer(peer, clients):
-    """Kills the peer once every client has some of its answer, so that none is still queued."""
+    """Kills the peer once most clients have some of their answer: more than one node serves."""
     started = set()
 
     def on_text(request, text):
         if len(text) > 10:
             started.add(id(request))
-        if len(started) >= clients:
+        if len(started) >= clients * 3 / 4:
             peer.process.kill()
 
     return on_text
@@ -63,12 +68,14 @@ def drill(home, peer, requests, clients):
     peer_id = peer.status()["peer_id"]
     for node in home, peer:
         node.chat("Hello", max_tokens=2, gnus={"learn": False})
-    one_s, expected, _ = send_all(home, requests, "local_only", clients)
-    two_s, texts, servers = send_all(home, requests, "swarm", clients)
+    one_s, expected, _ = timed(home, requests, "local_only", clients)
+    two_s, texts, servers = timed(home, requests, "swarm", clients)
     print(f"One node: {one_s:.1f} s. Two: {two_s:.1f} s, {one_s / two_s:.2f}x the throughput.")
     there, same = servers.count(peer_id), texts == expected
     print(f"The peer served {there} of {len(requests)}. Same answers: {same}.")
-    _, texts, _ = send_all(home, requests[:clients], "swarm", clients, killer(peer, clients))
+    on_text = killer(peer, clients)
+    with ThreadPoolExecutor(clients) as pool:
+        texts = list(pool.map(lambda each: streamed(home, each, on_text), requests[:clients]))
     moved, same = home.log.count("peer did not answer"), texts == expected[:clients]
     print(f"Peer killed: {moved} of {len(texts)} answers moved, none lost. Same answers: {same}.")
 

@@ -132,7 +132,7 @@ class Errand:
                 self._passed.append(delta)
                 self._stream(delta)
 
-        request = Ask(job, worker.profile.fingerprint)
+        request = Ask(self._remainder(), worker.profile.fingerprint)
         done = await self._workers.there(peer_id, request, self._taken.set, take)
         written = replace(assembly.complete(done), role=self._role)
         self._workers.note(worker, job, written)

@@ -40,17 +40,16 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Reply:
-    """At most one field is set. With none, it says that the peer is still at work."""
+    """More of the answer, and perhaps its end. Empty, it says that the peer is still at work."""
 
-    delta: Delta | None = None
+    deltas: tuple[Delta, ...] = ()
     done: Answer | None = None  # without content, calls and tokens: those are the deltas'
     refusal: Refusal | None = None
 
     def __post_init__(self) -> None:
-        parts = [part for part in (self.delta, self.done, self.refusal) if part is not None]
-        _require(len(parts) <= 1, "more than one part")
-        if self.delta is not None:
-            _require(all(map(_sound, self.delta.tokens)), "a token out of range")
+        _require(self.done is None or self.refusal is None, "both done and refused")
+        tokens = (token for delta in self.deltas for token in delta.tokens)
+        _require(all(map(_sound, tokens)), "a token out of range")
         if self.done is not None:
             _check_answer(self.done)
 
@@ -60,7 +59,7 @@ def _check_job(job: Job) -> None:
     _require(bool(job.messages) != (job.prompt is not None), "both messages and prompt, or neither")
     _require(len(job.id) <= 128 and len(job.tenant) <= 128, "a long id or tenant")
     _require(len(names) <= 128 and len(set(names)) == len(names), "too many tools, or twins")
-    _require(all(re.fullmatch(r"[\w.-]{1,128}", name) for name in names), "a bad tool name")
+    _require(all(re.fullmatch(r"[\w.:/-]{1,128}", name) for name in names), "a bad tool name")
     _require(job.tool_choice != "named" or job.named_tool in names, "an unknown named tool")
     _require(job.tool_choice != "required" or bool(names), "a call required, but no tools")
     _require(job.max_tokens is None or job.max_tokens >= 1, "max_tokens below 1")

@@ -45,12 +45,15 @@ async def ask(
         if request.job.tenant not in stream.member.tenants:
             raise Unreachable(f"{peer_id} has not proved that it holds the tenant's key.")
         await stream.send(request)
-        while (reply := await _next_news(stream, accepted)).delta is not None:
-            sink(reply.delta)
-    if reply.refusal is not None:
-        raise Refused(reply.refusal)
-    assert reply.done is not None
-    return replace(reply.done, node=peer_id)
+        while True:
+            reply = await _next_news(stream, accepted)
+            for delta in reply.deltas:
+                sink(delta)
+            if reply.done is not None:
+                return replace(reply.done, node=peer_id)
+            if reply.refusal is not None:
+                break
+    raise Refused(reply.refusal)
 
 
 async def _next_news(stream: Stream, accepted: Callable[[], None]) -> Reply:

@@ -10,13 +10,15 @@ from gnusnode.engine.job import Delta, Job
 from gnusnode.errors import BadRequest, Busy, RequestError
 from gnusnode.swarm.network import Stream, Unreachable
 from gnusnode.swarm.routing.choice import characters
-from gnusnode.swarm.routing.messages import KEEP_ALIVE_S, MAX_TEXT, Ask, Refusal, Reply
+from gnusnode.swarm.routing.messages import MAX_TEXT, Ask, Refusal, Reply
+from gnusnode.swarm.routing.outbox import Outbox
 from gnusnode.swarm.routing.quota import Quota
 from gnusnode.swarm.routing.workers import Workers
 from gnusnode.swarm.settings import SwarmSettings
 from gnusnode.swarm.wire import BadPeer
 
 CHARACTERS_A_TOKEN = 4
+STREAMED_S, UNSTREAMED_S = 0.1, 0.5  # between frames; the second only bounds what a crash loses
 
 
 class Serving:
@@ -34,14 +36,14 @@ class Serving:
         if refusal := self._refusal(request, stream.member.tenants):
             await stream.send(Reply(refusal=refusal))
             return
-        line = _Line(stream)
+        outbox = Outbox(stream, STREAMED_S if request.job.stream else UNSTREAMED_S)
         self._running += 1
         try:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(line.watch_for_hang_up, nursery.cancel_scope)
-                nursery.start_soon(line.keep_alive)
+                nursery.start_soon(_watch_for_hang_up, stream, nursery.cancel_scope)
+                nursery.start_soon(self._serve, _as_guest(request.job), outbox)
                 with suppress(Unreachable):
-                    await line.close_with(await self._serve(line, _as_guest(request.job)))
+                    await outbox.deliver()
                 nursery.cancel_scope.cancel()
         finally:
             self._running -= 1
@@ -60,50 +62,30 @@ class Serving:
             return Refusal("busy", "It is busy.")
         return None
 
-    async def _serve(self, line: "_Line", job: Job) -> Reply:
+    async def _serve(self, job: Job, outbox: Outbox) -> None:
         """Tokens are charged as they go, so that hanging up does not make them free."""
         charged = self._charge(_guess_tokens(job))
         try:
             async with self._workers.here(job) as events:
-                await line.send(Reply())
+                outbox.put()
                 while isinstance(event := await anext(events), Delta):
                     charged += self._charge(len(event.tokens))
-                    await line.send(Reply(delta=event))
+                    outbox.put(event)
         except RequestError as error:
-            return Reply(refusal=_refusal_for(error))
+            outbox.end(Reply(refusal=_refusal_for(error)))
+            return
         self._charge((event.prompt_tokens + len(event.tokens)) * (1 + event.repairs) - charged)
-        return Reply(done=replace(event, content="", calls=(), tokens=()))
+        outbox.end(Reply(done=replace(event, content="", calls=(), tokens=())))
 
     def _charge(self, tokens: int) -> int:
         self._quota.spend(tokens, trio.current_time())
         return tokens
 
 
-class _Line:
-    """A stream that three tasks share."""
-
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
-        self._sending = trio.Lock()
-
-    async def send(self, reply: Reply) -> None:
-        async with self._sending:
-            await self._stream.send(reply)
-
-    async def close_with(self, reply: Reply) -> None:
-        await self._sending.acquire()  # for good: no keep-alive may follow
-        await self._stream.send(reply)
-
-    async def keep_alive(self) -> None:
-        with suppress(Unreachable):
-            while True:
-                await trio.sleep(KEEP_ALIVE_S)
-                await self.send(Reply())
-
-    async def watch_for_hang_up(self, work: trio.CancelScope) -> None:
-        with suppress(Unreachable, BadPeer):
-            await self._stream.receive(Reply, timeout_s=math.inf)
-        work.cancel()
+async def _watch_for_hang_up(stream: Stream, work: trio.CancelScope) -> None:
+    with suppress(Unreachable, BadPeer):
+        await stream.receive(Reply, timeout_s=math.inf)
+    work.cancel()
 
 
 def _as_guest(job: Job) -> Job:

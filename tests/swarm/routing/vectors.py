@@ -47,7 +47,7 @@ ASK = Ask(JOB, "ab" * 32)
 VALID = {
     "ask": ASK,
     "keep-alive": Reply(),
-    "delta": Reply(Delta("", (CallDelta(0, "{}", "call_1", "ping"),), (TOKEN,))),
+    "delta": Reply((Delta("", (CallDelta(0, "{}", "call_1", "ping"),), (TOKEN,)),)),
     "done": Reply(done=DONE),
     "refusal": Reply(refusal=Refusal("quota", "It has spent its quota for this hour.")),
 }
@@ -63,8 +63,8 @@ INVALID = {
     "a temperature that is not a number": _asking(sampling=Sampling(float("nan"))),
     "a schema that is not JSON": _asking(schema={"const": b"bytes"}),
     "no tokens allowed": _asking(max_tokens=0),
-    "two parts": ("Reply", {"done": DONE, "refusal": Refusal("busy", "")}),
-    "a negative token": ("Reply", {"delta": Delta("", (), (replace(TOKEN, id=-1),))}),
+    "both done and refused": ("Reply", {"done": DONE, "refusal": Refusal("busy", "")}),
+    "a negative token": ("Reply", {"deltas": [Delta("", (), (replace(TOKEN, id=-1),))]}),
     "text outside the deltas": ("Reply", {"done": replace(DONE, content="Pong")}),
     "a negative count": ("Reply", {"done": replace(DONE, prompt_tokens=-1)}),
     "an endless time": ("Reply", {"done": replace(DONE, timings=Timings(0, 0, float("inf")))}),
