@@ -128,7 +128,7 @@ def _behaviour(one: Json) -> list[str]:
         f"{one['role']}{family}{verifier}:",
         f"  drafts {shape}, up to {one['depth']} guesses deep and {one['width']} tokens in all, "
         f"while a guess has a {one['threshold']:.0%} chance",
-        f"  asks {', '.join(map(opinion, one['drafters']))}; prefers the {one['head']} head",
+        f"  may ask {', '.join(map(opinion, one['drafters']))}; prefers the {one['head']} head",
         f"  counts a rejected token at {one['rollback_weight']:.2f}x its time; "
         f"promotes {one['promotion']:.0%} of new edges to the shard",
     ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-# Called about once a millisecond of work. It may block, or raise to abandon the work.
+# Called every few milliseconds of work, or more often. It may block, or raise to abandon the work.
 Pause = Callable[[], None]
 
 

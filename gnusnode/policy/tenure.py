@@ -61,7 +61,6 @@ class Tenure:
         self._cooling = max(self._cooling - 1, 0)
         if self.pinned or policy != self.active.hash or family not in self._promised:
             return
-        # The evidence outlasts a promotion: they may follow each other faster than it builds up.
         self._shortfalls.append((family, self._promised[family].mean() - speed))
         self._served += 1
         if self.active == self.good or len(self._shortfalls) < MIN_OUTCOMES:
@@ -78,6 +77,9 @@ class Tenure:
 
     def use(self, policy: Policy) -> None:
         if policy != self.active:
+            # Evidence builds up over all the promotions since the last good policy.
+            if self.active == self.good:
+                self._shortfalls.clear()
             kept = [one for one in self.earlier if one != policy]
             self.earlier = [*kept, self.active][-MAX_EARLIER:]
             self.active, self._promised, self._served = policy, {}, 0

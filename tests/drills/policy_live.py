@@ -5,6 +5,7 @@
 It learns from the traces of the training requests, or from `--traces`. Then it answers each test
 request under every policy in turn, with its prompt cached and `learn: false`. A plain answer in
 shadow mode gives the base time, and the speed that replay predicts. Run it on a quiet machine.
+Each `priced` column is the one before it again, on the cost curve, and so free of noise.
 """
 
 import argparse
@@ -28,6 +29,7 @@ COLUMNS = (
     "priced",
     "Learned over plain",
     "Predicted over live",
+    "priced",
 )
 
 
@@ -51,6 +53,7 @@ async def measure(desk, jobs, policies, runs):
         for total in totals:
             total["plain"] += wall_ms(plain)
             total["predicted"] += wall_ms(plain) / predicted
+            total["predicted priced"] += plain.shadow.priced_ms + step_ms
             for name in policies:
                 answer = await ask(job, name)
                 assert [t.id for t in answer.tokens] == [t.id for t in plain.tokens], job.id
@@ -67,6 +70,7 @@ def ratios(total):
         ("default priced", "tuned priced"),
         ("plain", "learned"),
         ("learned", "predicted"),
+        ("learned priced", "predicted priced"),
     ]
     return [total[slow] / total[fast] for slow, fast in pairs]
 
