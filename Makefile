@@ -28,7 +28,7 @@ lint: .venv/installed-dev
 lock:
 	$(BIN)/python -m tests.drills.lock > constraints.txt
 
-.venv/installed: pyproject.toml constraints.txt setup.py $(wildcard gnusnode/model/kernels/*.[ch])
+.venv/installed: pyproject.toml constraints.txt setup.py $(wildcard gnusnode/model/kernels/c/*)
 	PYTHON=$(PYTHON) deploy/build-tools.sh
 	$(PYTHON) -m venv .venv
 	@echo "The first install compiles llama.cpp: about 7 minutes on 2 cores."

@@ -43,7 +43,8 @@ class Cache:
         slot = Slot(self._free.pop(), tenant, [])
         sources = [other for other in self._kept + self._open if other.tenant == tenant]
         if sources and self._prefixes:
-            lengths = [common_prefix(other.tokens, tokens) for other in sources]
+            reusable = self._runtime.reusable
+            lengths = [reusable(other.id, common_prefix(other.tokens, tokens)) for other in sources]
             slot.tokens = tokens[: max(lengths)]
             self._runtime.share(sources[lengths.index(max(lengths))].id, slot.id, max(lengths))
             for other, length in zip(sources, lengths, strict=True):

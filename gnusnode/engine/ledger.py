@@ -33,6 +33,7 @@ class Clock:
 class Ledger:
     def __init__(self, costs: CostCurve) -> None:
         self.passes = 0
+        self.shared = 0
         self._costs = costs
         self._priced_ms = 0.0
         self._proposed = Counter[DrafterName]()
@@ -82,6 +83,7 @@ class Ledger:
             passes=self.passes,
             by_drafter=by_drafter,
             by_position=tuple((seen[i, True] + seen[i, False], seen[i, True]) for i in positions),
+            shared=self.shared,
             priced_ms=self._priced_ms,
             plain_ms=(len(output.ids) - 1) * costs(1) - len(output.forced - {0}) * costs.logits_ms,
         )

@@ -152,7 +152,7 @@ class Batch:
             fed = len(slot.tokens) + turn.rows + sum(node.rows for node in turn.accepted)
             slot.tokens = sequence.tokens[:fed]
             self.cache.settle(slot)
-            turn.book(row_s)
+            turn.book(row_s, shared=len(turns) > 1)
             if turn.chooses and not sequence.dropped:
                 with self._guard(sequence):
                     self._report(sequence)

@@ -69,10 +69,11 @@ class Turn:
             self.accepted.append(node)
             stem = node
 
-    def book(self, row_s: float) -> None:
+    def book(self, row_s: float, *, shared: bool) -> None:
         """Enter the pass, whose rows took `row_s` seconds each, in the sequence's accounts."""
         if self.chooses:
             rows = min(self.rows, self._answered + 1)  # Of the prompt, only the last token counts.
             rows += sum(node.rows for node in self._drawn if node.scheduled)
             self.sequence.ledger.enter(rows, self.root in self._lines, self._drawn, self.accepted)
+            self.sequence.ledger.shared += shared
             self.sequence.clock.produced((rows - 1) * row_s)

@@ -35,6 +35,7 @@ class Account:
     by_position: tuple[tuple[int, int], ...]  # (scheduled, accepted) for the 1st, 2nd... guess
     priced_ms: float  # each pass as if alone, on the cost curve, less the prompt's own cost
     plain_ms: float  # plain decoding of the same tokens, priced the same way
+    shared: int = 0  # passes that carried other requests too, where fewer guesses pay
 
 
 @dataclass(frozen=True)
