@@ -67,11 +67,14 @@ def train(
         journal = call(place, "heads/journal", {"tenant": tenant, "role": role})
         answers = course.Traffic(journal["model"], [*map(Transcript.from_json, journal["answers"])])
     plan = course.Course(tenant, for_role, drafters, 60 * minutes, requests or (), answers)
-    with progress_bars() as progress:
-        for result in course.train(place, config, plan, progress):
-            typer.echo(_describe(result))
-            with suppress(NoNode):
-                call(place, "heads/reload")
+    try:
+        with progress_bars() as progress:
+            for result in course.train(place, config, plan, progress):
+                typer.echo(_describe(result))
+                with suppress(NoNode):
+                    call(place, "heads/reload")
+    except* KeyboardInterrupt:
+        raise GnusError("Interrupted. The same command goes on from the last checkpoint.") from None
 
 
 @app.command("list")

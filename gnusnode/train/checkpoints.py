@@ -7,8 +7,7 @@ import numpy as np
 import safetensors.numpy
 
 from gnusnode.drafters.heads.file import Tensors
-from gnusnode.errors import StorageError
-from gnusnode.home import replace_file
+from gnusnode.drafters.heads.store import write_file
 
 FORMAT = 1
 
@@ -30,11 +29,7 @@ class Checkpoints:
 
     def save(self, name: str, tensors: Tensors) -> None:
         data = safetensors.numpy.save({key: np.array(t, order="C") for key, t in tensors.items()})
-        try:
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            replace_file(self._folder / name, data)
-        except OSError as error:
-            raise StorageError(f"Cannot write to {self._folder}: {error.strerror}.") from None
+        write_file(self._folder / name, data)
 
     def clear(self) -> None:
         shutil.rmtree(self._root, ignore_errors=True)

@@ -4,8 +4,9 @@ import hashlib
 import random
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import trio
@@ -49,34 +50,49 @@ class Course:
 def train(home: Home, config: Config, course: Course, progress: Progress) -> Iterator[Result]:
     if course.tenant not in {DEFAULT_TENANT, *config.tenants}:
         raise SettingError(f"No tenant is named {course.tenant}. Configure it under `tenants`.")
-    deadline = time.monotonic() + course.seconds
-    heads, kept, samples = trio.run(_gather, home, config, course, progress)
-    distillery = Distillery(heads, course.tenant, course.role, kept, progress)
+    distillery, samples, deadline = trio.run(_gather, home, config, course, progress)
     yield from distillery.run(samples, course.drafters, deadline - time.monotonic())
-    kept.clear()
+    distillery.kept.clear()
 
 
 async def _gather(
     home: Home, config: Config, course: Course, progress: Progress
-) -> tuple[Heads, Checkpoints, list[Sample]]:
+) -> tuple[Distillery, list[Sample], float]:
+    lines = _requests(course)
+    jobs = jobs_of(lines, config, course.tenant)
+    jobs = [job for job in jobs if course.role in (None, role_of(job))]
+    async with _scratch_engine(config, progress) as engine:
+        deadline = time.monotonic() + course.seconds  # fetching the model is not counted
+        folder = tenant_folder(home, course.tenant) / "training"
+        kept = Checkpoints(folder, _name(engine, course, [line for _, line in lines]))
+        seconds, traffic = GATHERING * course.seconds, course.traffic
+        if traffic is None:
+            samples = await answer_all(engine, jobs, seconds, kept, progress)
+        elif traffic.model == engine.model.fingerprint.hex():
+            samples = await replay_all(engine, traffic.transcripts, seconds, progress)
+        else:
+            raise SettingError("The node runs another model. Name it with --set model.name=NAME.")
+        heads = Heads(home, engine.model, config.heads)
+    return Distillery(heads, course.tenant, course.role, kept, progress), samples, deadline
+
+
+def _requests(course: Course) -> list[tuple[str, bytes]]:
     lines = [line for path in course.files for line in read_requests(path)]
     if not course.files and course.traffic is None:
         lines = list(starter_requests())
     # Time may run out before the requests do, so every kind must come early.
     random.Random(0).shuffle(lines)
-    jobs = jobs_of(lines, config, course.tenant)
-    jobs = [job for job in jobs if course.role in (None, role_of(job))]
-    seconds, traffic = GATHERING * course.seconds, course.traffic
+    return lines
+
+
+@asynccontextmanager
+async def _scratch_engine(config: Config, progress: Progress) -> AsyncIterator[Engine]:
+    """In a home of its own, since the node may hold the real one, and must learn nothing here."""
+    config = replace(config, policy=replace(config.policy, learn=False))
     with tempfile.TemporaryDirectory() as scratch:
-        async with open_engine(Home(Path(scratch)), config) as engine:
-            heads = Heads(home, engine.model, config.heads)
-            folder = tenant_folder(home, course.tenant) / "training"
-            kept = Checkpoints(folder, _name(engine, course, [line for _, line in lines]))
-            if traffic is None:
-                return heads, kept, await answer_all(engine, jobs, seconds, kept, progress)
-            if traffic.model == engine.model.fingerprint.hex():
-                return heads, kept, await replay_all(engine, traffic.transcripts, seconds, progress)
-    raise SettingError("The node runs another model. Name the same one with --set model.name=NAME.")
+        home = Home(Path(scratch))
+        async with open_engine(home, config, lambda: nullcontext(progress)) as engine:
+            yield engine
 
 
 def _name(engine: Engine, course: Course, requests: Sequence[bytes]) -> str:

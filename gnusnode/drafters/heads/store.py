@@ -52,6 +52,16 @@ def read_file(path: Path) -> bytes:
         raise ModelError(f"it cannot be read: {error.strerror}") from None
 
 
+def write_file(path: Path, data: bytes) -> None:
+    """Every folder that it makes is private, since training may be the first to make the home."""
+    try:
+        for folder in reversed([folder for folder in path.parents if not folder.exists()]):
+            folder.mkdir(mode=0o700, exist_ok=True)
+        replace_file(path, data)
+    except OSError as error:
+        raise StorageError(f"Cannot write {path}: {error.strerror}.") from None
+
+
 class Heads:
     """Any thread may use it. `held` is replaced whole, so the model's thread never waits."""
 
@@ -97,12 +107,7 @@ class Heads:
         post = Post.of(tenant, head)
         with self._changing:
             self._check_room(self.held, post, head)
-            path = self.path(post)
-            try:
-                path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                replace_file(path, data)
-            except OSError as error:
-                raise StorageError(f"Cannot write {path}: {error.strerror}.") from None
+            write_file(self.path(post), data)
             self.held = {**self.held, post: head}
         return post
 
