@@ -13,6 +13,7 @@ import numpy as np
 from gnusnode.errors import ModelError
 from gnusnode.model import llama_log
 from gnusnode.model.batch import Batch
+from gnusnode.model.cores import default_threads
 from gnusnode.model.kernels.plan import Plan
 from gnusnode.model.passes import CacheFull, Floats, Row, Scores
 from gnusnode.model.settings import ModelSettings
@@ -33,7 +34,7 @@ class Context:
         if not 1 <= sequences <= self.max_rows:
             raise ValueError(f"A context holds 1 to {self.max_rows} sequences, not {sequences}.")
         self.sequences = sequences
-        self.threads = settings.threads or _cores()
+        self.threads = settings.threads or default_threads()
         self.on_gpu = offloads(settings)
         self.plan: Plan | None = None
         self._batch = Batch(self.max_rows, sequences)
@@ -195,11 +196,6 @@ class Context:
 
 def offloads(settings: ModelSettings) -> bool:
     return settings.gpu_layers != 0 and llama_cpp.llama_supports_gpu_offload()
-
-
-def _cores() -> int:
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(usable or 1, 8)
 
 
 def _view(pointer: Any, rows: int, columns: int) -> Floats:

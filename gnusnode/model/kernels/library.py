@@ -5,6 +5,7 @@ from ctypes import c_bool, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
 from importlib.util import find_spec
 
+VERSION = 1  # `kernels_version` in c/cpu.c
 _SIGNATURES = {
     "kernels_name": (c_char_p, []),
     "matrix_size": (c_size_t, [c_int, c_int, c_int]),
@@ -27,10 +28,12 @@ def load() -> ctypes.CDLL:
         raise NoKernels("they were not built: that needs a C compiler, on x86-64 or 64-bit Arm")
     try:
         library = ctypes.CDLL(found.origin)
+        if c_int.in_dll(library, "kernels_version").value != VERSION:
+            raise NoKernels("they were built from other sources: install gnusnode again")
         for name, (result, arguments) in _SIGNATURES.items():
             function = getattr(library, name)
             function.restype, function.argtypes = result, arguments
-    except (OSError, AttributeError) as error:
+    except (OSError, AttributeError, ValueError) as error:
         raise NoKernels(f"their library does not load: {error}") from None
     if library.kernels_name() is None:
         raise NoKernels("this CPU has neither AVX2 nor NEON dot products")

@@ -42,7 +42,7 @@ class Matrix:
         out = np.empty((*x.shape[:-1], lines), np.float32)
         if rows := out.size // lines:
             # `.ctypes` would cost more than a small product does.
-            target = ctypes.byref(ctypes.c_char.from_buffer(out))
+            target = ctypes.byref(ctypes.c_char.from_buffer(out.data))
             source = x.astype(np.float32, copy=False).tobytes()
             if not self._apply(self._address, source, rows, target):
                 raise MemoryError

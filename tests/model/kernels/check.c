@@ -33,8 +33,8 @@ typedef struct {
 } Layout;
 
 static const Layout LAYOUTS[] = {
-    {TYPE_Q4_0, 32, 18, 0, 1},   {TYPE_Q4_1, 32, 20, 0, 2},   {TYPE_Q5_0, 32, 22, 0, 1},
-    {TYPE_Q5_1, 32, 24, 0, 2},   {TYPE_Q8_0, 32, 34, 0, 1},   {TYPE_Q4_K, 256, 144, 0, 2},
+    {TYPE_Q4_0, 32, 18, 0, 1},   {TYPE_Q4_1, 32, 20, 0, 2},     {TYPE_Q5_0, 32, 22, 0, 1},
+    {TYPE_Q5_1, 32, 24, 0, 2},   {TYPE_Q8_0, 32, 34, 0, 1},     {TYPE_Q4_K, 256, 144, 0, 2},
     {TYPE_Q5_K, 256, 176, 0, 2}, {TYPE_Q6_K, 256, 210, 208, 1},
 };
 
@@ -42,9 +42,11 @@ static const Layout LAYOUTS[] = {
 static uint8_t *random_weights(Layout layout, int lines, int columns, bool extreme) {
     const int size = lines * (columns / layout.columns) * layout.size;
     uint8_t *bytes = malloc(size);
-    for (int i = 0; i < size; i++) bytes[i] = !extreme ? below(256) : layout.type == TYPE_Q8_0 ? 127 : 255;
+    for (int i = 0; i < size; i++)
+        bytes[i] = !extreme ? below(256) : layout.type == TYPE_Q8_0 ? 127 : 255;
     for (int block = 0; block < size; block += layout.size)
-        for (int i = 0; i < layout.halves; i++) bytes[block + layout.first_half + 2 * i + 1] = 0x20 + below(8);
+        for (int i = 0; i < layout.halves; i++)
+            bytes[block + layout.first_half + 2 * i + 1] = 0x20 + below(8);
     return bytes;
 }
 
@@ -61,7 +63,8 @@ static void check_product(const Matrix *m, const float *x, const float *out) {
         matrix_line(m, index, line);
         double sum = 0, size = 0;
         for (int i = 0; i < columns; i++) {
-            const double term = (double)line[i] * blocks[i / BLOCK].q[i % BLOCK] * blocks[i / BLOCK].scale;
+            const double term =
+                (double)line[i] * blocks[i / BLOCK].q[i % BLOCK] * blocks[i / BLOCK].scale;
             sum += term, size += fabs(term);
         }
         expect("matmul", out[index], sum, 1e-5 * size);
@@ -79,7 +82,8 @@ static void check_matmul(Layout layout, int rows, bool extreme) {
     for (int row = 0; row < rows; row++) {
         check_product(m, x + row * columns, out + row * lines);
         matrix_apply(m, x + row * columns, 1, alone);
-        for (int i = 0; i < lines; i++) expect("one row of many", out[row * lines + i], alone[i], 0);
+        for (int i = 0; i < lines; i++)
+            expect("one row of many", out[row * lines + i], alone[i], 0);
     }
     free(weights), free(m), free(x), free(out);
 }
@@ -93,7 +97,8 @@ static Heads random_cache(int cells, int heads, int size) {
 }
 
 static Heads random_heads(int rows, int heads, int size) {
-    return (Heads){(char *)random_floats(rows * heads * size), heads * size * sizeof(float), size * sizeof(float)};
+    return (Heads){(char *)random_floats(rows * heads * size), heads * size * sizeof(float),
+                   size * sizeof(float)};
 }
 
 static void *vector(Heads heads, int index, int head) {
@@ -123,7 +128,8 @@ static void check_attention(int rows, int group) {
     visible_init(&visible, rows, CELLS);
     for (int row = 0; row < rows; row++) {
         visible.counts[row] = 1 + below(CELLS);
-        for (size_t i = 0; i < visible.stride; i++) visible.cells[row * visible.stride + i] = below(CELLS);
+        for (size_t i = 0; i < visible.stride; i++)
+            visible.cells[row * visible.stride + i] = below(CELLS);
     }
     Attention a = {.rows = rows, .group = group, .scale = 0.2f, .visible = &visible};
     a.kv_heads = 1 + below(2), a.threads = 1 + below(3);
@@ -141,7 +147,9 @@ static void check_attention(int rows, int group) {
 
 static Tensor floats(float *data, int width, int rows) {
     const size_t line = width * sizeof(float);
-    return (Tensor){.type = TYPE_F32, .ne = {width, rows, 1, 1}, .data = data,
+    return (Tensor){.type = TYPE_F32,
+                    .ne = {width, rows, 1, 1},
+                    .data = data,
                     .nb = {sizeof(float), line, line * rows, line * rows}};
 }
 
@@ -184,7 +192,8 @@ static void check_small_steps(int rows, int threads) {
     float *x = random_floats(size + width), *y = random_floats(size), *gains = random_floats(width);
     float *sum = random_floats(size), *out = random_floats(size), first[size];
     memcpy(first, x, sizeof first);
-    Tensor inputs[] = {floats(x, width, rows), floats(y, width, rows), floats(gains, width, 1)}, nodes[4];
+    Tensor inputs[] = {floats(x, width, rows), floats(y, width, rows), floats(gains, width, 1)},
+           nodes[4];
     nodes[0] = node(OP_ADD, sum, &inputs[0], &inputs[1]);
     nodes[1] = node(OP_RMS_NORM, x + width, &nodes[0], NULL);
     nodes[2] = node(OP_MUL, x + width, &nodes[1], &inputs[2]);

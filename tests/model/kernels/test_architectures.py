@@ -2,6 +2,8 @@
 
 from contextlib import closing
 
+import gguf
+import llama_cpp
 import numpy as np
 import pytest
 
@@ -53,6 +55,18 @@ def test_logits_ignore_the_other_sequences_of_a_pass(path):
         mixed = logits_of(runtime, [own[at] for at in range(8, 24) for own in rows], 5)
         for i in range(3):
             assert np.concatenate([runs[i], mixed[i::3]]).tobytes() == wanted[i].tobytes()
+
+
+def test_a_model_in_k_quants_runs_on_our_kernels(tmp_path):
+    source = tiny.write_model(tmp_path / "f16.gguf", Shape("llama", 4, 2, 64, "F16"))
+    path, params = tmp_path / "model.gguf", llama_cpp.llama_model_quantize_default_params()
+    params.ftype, params.nthread = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_K_M, 1
+    assert llama_cpp.llama_model_quantize(bytes(source), bytes(path), params) == 0
+    assert {"Q4_K", "Q6_K"} <= {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
+    with opened(path) as ours, opened(path, kernels="stock") as stock:
+        assert (ours.fallback, ours.exact) == (None, True)
+        got, wanted = logits_of(ours, rows_of(TEXT)), logits_of(stock, rows_of(TEXT))
+        assert np.std(got - wanted) < 0.08 * np.std(wanted)
 
 
 def test_a_head_size_that_is_not_covered_leaves_attention_to_llama_cpp(tmp_path):

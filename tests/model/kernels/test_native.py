@@ -10,6 +10,7 @@ from pathlib import Path
 import llama_cpp
 import pytest
 
+from gnusnode.model.kernels import library
 from gnusnode.model.kernels.plan import LLAMA_VERSION
 from tests.model.kernels.compiling import CHECK, DIGEST, ROOT, SOURCES, compile_c
 
@@ -32,10 +33,12 @@ FIELDS = (
 
 @pytest.fixture(scope="module")
 def sanitized(tmp_path_factory):
-    library = tmp_path_factory.mktemp("sanitized") / "kernels.so"
-    options = ("-fvisibility=default", "-fPIC", "-shared", "-o", library)
-    compile_c(*SANITIZED, *options, *SOURCES.glob("*.c"))
-    return library
+    built = tmp_path_factory.mktemp("sanitized") / "kernels.so"
+    whole = built.with_suffix(".c")  # one unit, since the vector headers are slow to parse
+    whole.write_text("".join(f'#include "{source}"\n' for source in sorted(SOURCES.glob("*.c"))))
+    options = ("-fvisibility=default", "-fPIC", "-shared", "-o", built)
+    compile_c(*SANITIZED, *options, whole)
+    return built
 
 
 def test_the_abi_is_that_of_the_installed_ggml(tmp_path):
@@ -73,3 +76,9 @@ def test_the_package_builds_without_a_compiler(tmp_path):
     build = [sys.executable, "setup.py", "build_ext", "--inplace"]
     subprocess.run(build, cwd=tmp_path, env=os.environ | {"CC": "false"}, check=True)
     assert not list(tmp_path.rglob("*.so"))
+
+
+def test_a_stale_build_is_not_used(monkeypatch):
+    monkeypatch.setattr(library, "VERSION", library.VERSION + 1)
+    with pytest.raises(library.NoKernels, match="install gnusnode again"):
+        library.load.__wrapped__()

@@ -13,6 +13,10 @@ enum {
 };
 
 typedef struct {
+    int first, count;
+} Range;
+
+typedef struct {
     Floats total;
     float top;
 } Softmax;
@@ -32,27 +36,28 @@ INLINE void prefetch_halves(const char *from, int count) {
     for (size_t i = 0; i < count * sizeof(Half); i += CACHE_LINE) __builtin_prefetch(from + i);
 }
 
-INLINE void score(const Attention *a, Stretch s, int row, int head, int heads, int size,
+INLINE void score(const Attention *a, Stretch s, int row, int head, int heads,
                   float scores[MAX_HEADS][STRETCH]) {
     for (int i = 0; i < s.count; i += CELL_STEP) {
         const char *keys[CELL_STEP];
         Floats sums[MAX_HEADS][CELL_STEP];
-        UNROLLED for (int c = 0; c < CELL_STEP; c++) {
+        FOR_UNROLLED (int c = 0; c < CELL_STEP; c++) {
             keys[c] = s.keys + s.cells[i + c] * a->keys.stride;
-            if (s.cold) prefetch_halves(s.values + s.cells[i + c] * a->values.stride, a->value_size);
-            UNROLLED for (int h = 0; h < heads; h++) sums[h][c] = splat(0);
+            if (s.cold)
+                prefetch_halves(s.values + s.cells[i + c] * a->values.stride, a->value_size);
+            FOR_UNROLLED (int h = 0; h < heads; h++) sums[h][c] = splat(0);
         }
-        for (int d = 0; d < size; d += LANES) {
+        for (int d = 0; d < a->key_size; d += LANES) {
             Floats queries[MAX_HEADS];
-            UNROLLED for (int h = 0; h < heads; h++)
+            FOR_UNROLLED (int h = 0; h < heads; h++)
                 queries[h] = load((float *)head_at(a->queries, row, head + h) + d);
-            UNROLLED for (int c = 0; c < CELL_STEP; c++) {
+            FOR_UNROLLED (int c = 0; c < CELL_STEP; c++) {
                 const Floats key = load_halves(keys[c] + d * sizeof(Half));
-                UNROLLED for (int h = 0; h < heads; h++)
+                FOR_UNROLLED (int h = 0; h < heads; h++)
                     sums[h][c] = multiply_add(key, queries[h], sums[h][c]);
             }
         }
-        UNROLLED for (int h = 0; h < heads; h++) store_sums(scores[h] + i, sums[h]);
+        FOR_UNROLLED (int h = 0; h < heads; h++) store_sums(scores[h] + i, sums[h]);
     }
 }
 
@@ -65,7 +70,8 @@ INLINE Floats weigh(Softmax *softmax, float scores[STRETCH], int count, float sc
     const Floats fade = power_of_two(splat((softmax->top - top) * scale));
     Floats total = multiply(softmax->total, fade);
     for (int i = 0; i < count; i += LANES) {
-        Floats weights = power_of_two(multiply(subtract(load(scores + i), splat(top)), splat(scale)));
+        Floats weights =
+            power_of_two(multiply(subtract(load(scores + i), splat(top)), splat(scale)));
         store(scores + i, weights);
         total = add(total, weights);
     }
@@ -80,22 +86,23 @@ INLINE void blend(const Attention *a, Stretch s, int row, int head, int heads,
     for (int d = 0; d < a->value_size; d += HEAD_STEP) {
         float *out[MAX_HEADS];
         Floats sums[MAX_HEADS][PARTS];
-        UNROLLED for (int h = 0; h < heads; h++) {
+        FOR_UNROLLED (int h = 0; h < heads; h++) {
             out[h] = (float *)head_at(a->out, row, head + h) + d;
-            UNROLLED for (int p = 0; p < PARTS; p++)
+            FOR_UNROLLED (int p = 0; p < PARTS; p++)
                 sums[h][p] = multiply(load(out[h] + LANES * p), fades[h]);
         }
         for (int i = 0; i < s.count; i++) {
             const Half *value = (const Half *)(s.values + s.cells[i] * a->values.stride) + d;
-            if (i < ahead) __builtin_prefetch((Half *)(s.keys + s.cells[STRETCH + i] * a->keys.stride) + d);
-            UNROLLED for (int p = 0; p < PARTS; p++) {
+            if (i < ahead)
+                __builtin_prefetch((Half *)(s.keys + s.cells[STRETCH + i] * a->keys.stride) + d);
+            FOR_UNROLLED (int p = 0; p < PARTS; p++) {
                 const Floats part = load_halves(value + LANES * p);
-                UNROLLED for (int h = 0; h < heads; h++)
+                FOR_UNROLLED (int h = 0; h < heads; h++)
                     sums[h][p] = multiply_add(part, splat(weights[h][i]), sums[h][p]);
             }
         }
-        UNROLLED for (int h = 0; h < heads; h++)
-            UNROLLED for (int p = 0; p < PARTS; p++) store(out[h] + LANES * p, sums[h][p]);
+        FOR_UNROLLED (int h = 0; h < heads; h++)
+            FOR_UNROLLED (int p = 0; p < PARTS; p++) store(out[h] + LANES * p, sums[h][p]);
     }
 }
 
@@ -103,15 +110,18 @@ INLINE void attend_stretch(const Attention *a, Stretch s, int row, int head, int
                            Softmax *softmax) {
     float scores[MAX_HEADS][STRETCH];
     Floats fades[MAX_HEADS];
-    score(a, s, row, head, heads, a->key_size, scores);
-    for (int h = 0; h < heads; h++) fades[h] = weigh(softmax + h, scores[h], s.count, a->scale * LOG2_E);
+    score(a, s, row, head, heads, scores);
+    for (int h = 0; h < heads; h++)
+        fades[h] = weigh(softmax + h, scores[h], s.count, a->scale * LOG2_E);
     blend(a, s, row, head, heads, scores, fades);
 }
 
-static void attend_heads(const Attention *a, Stretch s, int row, int head, int heads, Softmax *softmax) {
-    if (heads == 3) attend_stretch(a, s, row, head, 3, softmax);
-    else if (heads == 2) attend_stretch(a, s, row, head, 2, softmax);
-    else attend_stretch(a, s, row, head, 1, softmax);
+static void attend_heads(const Attention *a, Stretch s, int row, Range heads, Softmax *softmax) {
+    switch (heads.count) {
+        case 1: attend_stretch(a, s, row, heads.first, 1, softmax); break;
+        case 2: attend_stretch(a, s, row, heads.first, 2, softmax); break;
+        default: attend_stretch(a, s, row, heads.first, 3, softmax);
+    }
 }
 
 static void begin(const Attention *a, int row, int head, Softmax *softmax) {
@@ -134,32 +144,45 @@ static int group_parts(const Attention *a) { return divide_up(a->group, MAX_HEAD
 
 int attention_tasks(const Attention *a) { return a->kv_heads * group_parts(a) * row_parts(a); }
 
-void attend(const Attention *a, int task) {
-    const int across = row_parts(a), within = group_parts(a);
-    const int row_part = task % across, part = task / across % within, kv = task / across / within;
-    const int first = a->rows * row_part / across, rows = a->rows * (row_part + 1) / across - first;
-    const int head = a->group * kv + a->group * part / within;
-    const int heads = a->group * kv + a->group * (part + 1) / within - head;
+static Range part_of(int total, int part, int parts) {
+    const int first = total * part / parts;
+    return (Range){first, total * (part + 1) / parts - first};
+}
+
+static Stretch stretch_at(const Attention *a, int kv_head, int row, int start, bool first_row) {
     const Visible *visible = a->visible;
+    Stretch s = {.keys = head_at(a->keys, 0, kv_head), .values = head_at(a->values, 0, kv_head)};
+    s.cells = visible->cells + row * visible->stride + start;
+    s.left = visible->counts[row] - start;
+    s.count = least(s.left, STRETCH);
+    s.cold = first_row || s.cells[s.count / 2] != (s.cells - visible->stride)[s.count / 2];
+    if (s.cold && !start)  // later keys are fetched during the stretch before theirs
+        for (int i = 0; i < s.count; i++)
+            prefetch_halves(s.keys + s.cells[i] * a->keys.stride, a->key_size);
+    return s;
+}
+
+void attend(const Attention *a, int task) {
+    const int across = row_parts(a), within = group_parts(a), kv_head = task / across / within;
+    const Range rows = part_of(a->rows, task % across, across);
+    Range heads = part_of(a->group, task / across % within, within);
+    heads.first += kv_head * a->group;
+    const int32_t *counts = a->visible->counts + rows.first;
 
     Softmax softmax[MAX_ROWS][MAX_HEADS];
     int longest = 0;
-    for (int r = 0; r < rows; r++) {
-        for (int h = 0; h < heads; h++) begin(a, first + r, head + h, &softmax[r][h]);
-        if (visible->counts[first + r] > longest) longest = visible->counts[first + r];
+    for (int r = 0; r < rows.count; r++) {
+        for (int h = 0; h < heads.count; h++)
+            begin(a, rows.first + r, heads.first + h, &softmax[r][h]);
+        if (counts[r] > longest) longest = counts[r];
     }
     for (int start = 0; start < longest; start += STRETCH)
-        for (int r = 0; r < rows; r++) {
-            const int left = visible->counts[first + r] - start;
-            if (left <= 0) continue;
-            const int32_t *cells = visible->cells + (first + r) * visible->stride + start;
-            const int count = least(left, STRETCH);
-            const bool cold = !r || cells[count / 2] != (cells - visible->stride)[count / 2];
-            const Stretch s = {head_at(a->keys, 0, kv), head_at(a->values, 0, kv), cells, count, left, cold};
-            if (cold && !start)
-                for (int i = 0; i < count; i++) prefetch_halves(s.keys + cells[i] * a->keys.stride, a->key_size);
-            attend_heads(a, s, first + r, head, heads, softmax[r]);
+        for (int r = 0; r < rows.count; r++) {
+            if (start >= counts[r]) continue;
+            const Stretch s = stretch_at(a, kv_head, rows.first + r, start, r == 0);
+            attend_heads(a, s, rows.first + r, heads, softmax[r]);
         }
-    for (int r = 0; r < rows; r++)
-        for (int h = 0; h < heads; h++) finish(a, first + r, head + h, &softmax[r][h]);
+    for (int r = 0; r < rows.count; r++)
+        for (int h = 0; h < heads.count; h++)
+            finish(a, rows.first + r, heads.first + h, &softmax[r][h]);
 }

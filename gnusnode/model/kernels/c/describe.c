@@ -10,7 +10,9 @@ static float float_param(const Tensor *node, int index) {
 
 static int64_t elements(const Tensor *t) { return t->ne[0] * t->ne[1] * t->ne[2] * t->ne[3]; }
 
-static bool same_shape(const Tensor *a, const Tensor *b) { return !memcmp(a->ne, b->ne, sizeof a->ne); }
+static bool same_shape(const Tensor *a, const Tensor *b) {
+    return !memcmp(a->ne, b->ne, sizeof a->ne);
+}
 
 // Whether the first `dimensions` have no gaps.
 static bool dense(const Tensor *t, size_t element_size, int dimensions) {
@@ -64,7 +66,8 @@ static bool describe_norm(const Tensor *node, Step *step) {
 
 static bool same_angles(const Angles *a, const Angles *b) {
     return a->positions == b->positions && a->divisors == b->divisors && a->size == b->size &&
-           a->split == b->split && a->base == b->base && a->stretch == b->stretch && a->gain == b->gain;
+           a->split == b->split && a->base == b->base && a->stretch == b->stretch &&
+           a->gain == b->gain;
 }
 
 static const Angles *share_angles(Plan *plan, Angles wanted) {
@@ -88,21 +91,28 @@ static bool describe_rotation(Plan *plan, const Tensor *node, Step *step) {
     if (node->src[1]->op != OP_NONE || node->src[1]->src[0]) return false;
     if (node->src[2] && node->src[2]->src[0]) return false;
     if (!index_rows(node->src[1], TYPE_I32, rows, &positions)) return false;
-    step->angles = share_angles(plan, (Angles){
-        .positions = node->src[1], .divisors = node->src[2], .size = size,
-        .split = mode == ROPE_TYPE_NEOX, .base = float_param(node, 5),
-        .stretch = float_param(node, 6), .gain = float_param(node, 8)});
+    step->angles = share_angles(plan, (Angles){.positions = node->src[1],
+                                               .divisors = node->src[2],
+                                               .size = size,
+                                               .split = mode == ROPE_TYPE_NEOX,
+                                               .base = float_param(node, 5),
+                                               .stretch = float_param(node, 6),
+                                               .gain = float_param(node, 8)});
     return step->angles;
 }
 
 static bool describe_store(Plan *plan, const Tensor *node, Step *step) {
     const Tensor *x = node->src[0];
     if (node->type != TYPE_F16 || node->ne[2] * node->ne[3] != 1 || x->ne[2] != 1) return false;
-    *step = (Step){.kind = STEP_CACHE, .rows = x->ne[1], .width = x->ne[0], .cell_size = node->nb[1],
+    *step = (Step){.kind = STEP_CACHE,
+                   .rows = x->ne[1],
+                   .width = x->ne[0],
+                   .cell_size = node->nb[1],
                    .out = {node->data, 0, node->ne[1] * node->nb[1]}};
     if (!float_rows(x, step->rows, &step->in[0]) || !dense(node, sizeof(Half), 1)) return false;
     if (!index_rows(node->src[1], TYPE_I64, step->rows, &step->in[1])) return false;
-    plan->stores[0] = plan->stores[1], plan->stores[1] = node;
+    plan->stores[0] = plan->stores[1];
+    plan->stores[1] = node;
     return true;
 }
 
@@ -114,11 +124,14 @@ static const Matrix *matrix_of(Plan *plan, Tensor *t) {
 static bool describe_matrix(Plan *plan, const Tensor *node, Kind kind, Step *step) {
     const int rows = node->ne[1] * node->ne[2];
     const size_t stride = node->ne[0] * sizeof(float);
-    *step = (Step){.kind = kind, .rows = rows, .width = node->ne[0], .out = {node->data, stride, rows * stride}};
+    *step = (Step){.kind = kind,
+                   .rows = rows,
+                   .width = node->ne[0],
+                   .out = {node->data, stride, rows * stride}};
     if (node->type != TYPE_F32 || node->ne[3] != 1 || !dense(node, sizeof(float), 3)) return false;
     const bool fits = kind == STEP_LOOK_UP
-        ? index_rows(node->src[1], TYPE_I32, rows, &step->in[0])
-        : rows <= plan->max_rows && float_rows(node->src[1], rows, &step->in[0]);
+                          ? index_rows(node->src[1], TYPE_I32, rows, &step->in[0])
+                          : rows <= plan->max_rows && float_rows(node->src[1], rows, &step->in[0]);
     return fits && (step->matrix = matrix_of(plan, node->src[0]));
 }
 
@@ -129,21 +142,25 @@ static const Visible *share_visible(Plan *plan, const Tensor *node, int rows) {
             return &plan->visible[i];
 
     if (plan->visible_count == MAX_KINDS || mask->type != TYPE_F16 || mask->src[0]) return NULL;
-    if (!dense(mask, sizeof(Half), 4) || mask->ne[2] != 1 || mask->ne[1] * mask->ne[3] != rows) return NULL;
+    if (!dense(mask, sizeof(Half), 4) || mask->ne[2] != 1 || mask->ne[1] * mask->ne[3] != rows)
+        return NULL;
     if (mask->ne[0] > plan->cells || (columns && !dense(columns, sizeof(int32_t), 2))) return NULL;
     for (int i = 0; i < 2; i++) {
         const Tensor *store = plan->stores[i];
         if (!store || store->data != keys->data || store->ne[1] > plan->cells) continue;
         if (store->src[1]->ne[0] != rows || store->src[1]->src[0]) continue;
         Visible *visible = &plan->visible[plan->visible_count++];
-        visible->mask = mask, visible->columns = columns, visible->written = store->src[1];
+        visible->mask = mask;
+        visible->columns = columns;
+        visible->written = store->src[1];
         return visible;
     }
     return NULL;
 }
 
 static bool cached_heads(const Tensor *t) {
-    return t->type == TYPE_F16 && t->nb[0] == sizeof(Half) && t->ne[0] % HEAD_STEP == 0 && t->ne[3] == 1;
+    return t->type == TYPE_F16 && t->nb[0] == sizeof(Half) && t->ne[0] % HEAD_STEP == 0 &&
+           t->ne[3] == 1;
 }
 
 static Heads heads_of(const Tensor *t) { return (Heads){t->data, t->nb[1], t->nb[2]}; }
@@ -151,22 +168,30 @@ static Heads heads_of(const Tensor *t) { return (Heads){t->data, t->nb[1], t->nb
 static bool describe_attention(Plan *plan, const Tensor *node, Step *step) {
     const Tensor *q = node->src[0], *k = node->src[1], *v = node->src[2];
     const int rows = q->ne[1] * q->ne[3];
-    const bool alibi = float_param(node, 1) != 0, capped = float_param(node, 2) != 0, sinks = node->src[4];
+    const bool alibi = float_param(node, 1) != 0, capped = float_param(node, 2) != 0,
+               sinks = node->src[4];
     if (alibi || capped || sinks || !node->src[3] || float_param(node, 0) <= 0) return false;
-    if (!cached_heads(k) || !cached_heads(v) || k->ne[2] != v->ne[2] || q->ne[2] % k->ne[2]) return false;
-    if (q->type != TYPE_F32 || q->nb[0] != sizeof(float) || !dense(node, sizeof(float), 4)) return false;
+    if (!cached_heads(k) || !cached_heads(v) || k->ne[2] != v->ne[2] || q->ne[2] % k->ne[2])
+        return false;
+    if (q->type != TYPE_F32 || q->nb[0] != sizeof(float) || !dense(node, sizeof(float), 4))
+        return false;
     if (q->ne[3] > 1 && q->nb[3] != q->ne[1] * q->nb[1]) return false;
     if (rows > plan->max_rows || plan->attention_count == MAX_LAYERS) return false;
     const Visible *visible = share_visible(plan, node, rows);
     if (!visible) return false;
 
     Attention *attention = &plan->attentions[plan->attention_count++];
-    *attention = (Attention){
-        .queries = heads_of(q), .keys = heads_of(k), .values = heads_of(v),
-        .out = {node->data, node->nb[2], node->nb[1]},
-        .kv_heads = k->ne[2], .group = q->ne[2] / k->ne[2],
-        .key_size = k->ne[0], .value_size = v->ne[0], .threads = plan->threads,
-        .scale = float_param(node, 0), .visible = visible};
+    *attention = (Attention){.queries = heads_of(q),
+                             .keys = heads_of(k),
+                             .values = heads_of(v),
+                             .out = {node->data, node->nb[2], node->nb[1]},
+                             .kv_heads = k->ne[2],
+                             .group = q->ne[2] / k->ne[2],
+                             .key_size = k->ne[0],
+                             .value_size = v->ne[0],
+                             .threads = plan->threads,
+                             .scale = float_param(node, 0),
+                             .visible = visible};
     *step = (Step){.kind = STEP_ATTEND, .rows = rows, .attention = attention};
     return true;
 }
@@ -177,7 +202,8 @@ bool describe(Plan *plan, const Tensor *node, Step *step) {
         case OP_MUL_MAT: return describe_matrix(plan, node, STEP_MATMUL, step);
         case OP_ADD: return describe_binary(node, STEP_ADD, step);
         case OP_MUL: return describe_binary(node, STEP_MULTIPLY, step);
-        case OP_GLU: return node->op_params[0] == GLU_OP_SWIGLU && describe_binary(node, STEP_GATE, step);
+        case OP_GLU:
+            return node->op_params[0] == GLU_OP_SWIGLU && describe_binary(node, STEP_GATE, step);
         case OP_RMS_NORM: return describe_norm(node, step);
         case OP_ROPE: return describe_rotation(plan, node, step);
         case OP_SET_ROWS: return describe_store(plan, node, step);

@@ -13,13 +13,13 @@ typedef struct {
 
 INLINE void quantise_block(const float *x, Activation *a) {
     Floats parts[4], top = splat(0);
-    UNROLLED for (int i = 0; i < 4; i++) {
+    FOR_UNROLLED (int i = 0; i < 4; i++) {
         parts[i] = load(x + LANES * i);
         Floats pairs = add(parts[i], swap_pairs(parts[i]));
         top = larger(top, larger(magnitude(parts[i]), magnitude(pairs)));
     }
     const float limit = largest_lane(top), inverse = limit > 1e-30f ? 127 / limit : 0;
-    UNROLLED for (int i = 0; i < 4; i++) parts[i] = nearest(multiply(parts[i], splat(inverse)));
+    FOR_UNROLLED (int i = 0; i < 4; i++) parts[i] = nearest(multiply(parts[i], splat(inverse)));
     store_bytes(a->q, parts);
     const float first = 128 * sum_lanes(add(parts[0], parts[1]));
     const float all = first + 128 * sum_lanes(add(parts[2], parts[3]));
@@ -32,26 +32,28 @@ INLINE void quantise_block(const float *x, Activation *a) {
 void quantise(const float *x, int blocks, int row, int rows, Activation *all) {
     const Sweep sweep = sweep_at(rows, row / sweep_at(rows, 0).rows);
     Activation *a = all + (size_t)sweep.first * blocks + (row - sweep.first);
-    for (int block = 0; block < blocks; block++, a += sweep.rows) quantise_block(x + BLOCK * block, a);
+    for (int block = 0; block < blocks; block++, a += sweep.rows)
+        quantise_block(x + BLOCK * block, a);
 }
 
 INLINE Tile unpack(const uint8_t *tile, Format format) {
     const int bits = format.bits, low = (1 << bits) - 1, high = 0xFF - low;
     Tile out = {.scale = load_halves(tile)};
     if (format.shape != CENTRED) out.second = load_halves(tile + FACTORS);
-    UNROLLED for (int run = bits; run < RUNS; run++) out.weights[run] = no_bytes();
-    UNROLLED for (int index = 0; index < bits; index++) {
+    FOR_UNROLLED (int run = bits; run < RUNS; run++) out.weights[run] = no_bytes();
+    FOR_UNROLLED (int index = 0; index < bits; index++) {
         Bytes plane = load_bytes(tile + header_size(format) + PLANE * index);
         out.weights[index] = field(plane, 0, low);
-        UNROLLED for (int run = bits; run < RUNS; run++) {
+        FOR_UNROLLED (int run = bits; run < RUNS; run++) {
             int down = spare_shift(bits, run, index);
-            if (down) out.weights[run] = either(out.weights[run], field(plane, down, high >> down & low));
+            if (down)
+                out.weights[run] = either(out.weights[run], field(plane, down, high >> down & low));
         }
     }
     return out;
 }
 
-// `dot` widens every weight to 8 bits, so that one bias suits all formats. This undoes it.
+// `dots` widens every weight to 8 bits, so that one bias suits all formats. This undoes it.
 INLINE Tile rescaled(Tile tile, Format format) {
     const Floats narrow = splat(1.0f / (1 << (8 - format.bits)));
     tile.scale = multiply(tile.scale, narrow);
@@ -59,20 +61,23 @@ INLINE Tile rescaled(Tile tile, Format format) {
     return tile;
 }
 
-INLINE void accumulate(const Tile *tile, Format format, const Activation *a, int rows, Floats *sums) {
+INLINE void accumulate(const Tile *tile, Format format, const Activation *a, int rows,
+                       Floats *sums) {
     const bool halved = format.shape == HALVED;
     Floats first[MAX_DOTS], last[MAX_DOTS];
     dots(first, tile->weights, a, rows, 0, halved ? RUNS / 2 : RUNS, format.bits);
     if (halved) dots(last, tile->weights, a, rows, RUNS / 2, RUNS / 2, format.bits);
-    UNROLLED for (int row = 0; row < rows; row++) {
+    FOR_UNROLLED (int row = 0; row < rows; row++) {
         const Floats scale = splat(a[row].scale), bias = splat(a[row].bias);
         const Floats first_bias = halved ? splat(a[row].first_bias) : bias;
-        const Floats product = format.shape == SHIFTED ? multiply(first[row], scale)
-                                                       : multiply_add(first[row], scale, first_bias);
+        const Floats product = format.shape == SHIFTED
+                                   ? multiply(first[row], scale)
+                                   : multiply_add(first[row], scale, first_bias);
         Floats sum = multiply_add(product, tile->scale, sums[row]);
         if (format.shape == SHIFTED) sum = multiply_add(bias, tile->second, sum);
         if (halved)
-            sum = multiply_add(multiply_add(last[row], scale, subtract(bias, first_bias)), tile->second, sum);
+            sum = multiply_add(multiply_add(last[row], scale, subtract(bias, first_bias)),
+                               tile->second, sum);
         sums[row] = sum;
     }
 }
@@ -82,10 +87,10 @@ INLINE void accumulate(const Tile *tile, Format format, const Activation *a, int
 INLINE void sum_band(Format format, const uint8_t *tile, int blocks, const Activation *a, int fours,
                      int rest, Floats *restrict sums) {
     Floats rest_sums[MAX_DOTS];
-    UNROLLED for (int row = 0; row < rest; row++) rest_sums[row] = splat(0);
+    FOR_UNROLLED (int row = 0; row < rest; row++) rest_sums[row] = splat(0);
     for (int row = 0; row < fours * MAX_DOTS; row++) sums[row] = splat(0);
     for (int block = 0; block < blocks; block++, tile += tile_size(format)) {
-        UNROLLED for (size_t line = 0; line < tile_size(format); line += CACHE_LINE)
+        FOR_UNROLLED (size_t line = 0; line < tile_size(format); line += CACHE_LINE)
             __builtin_prefetch((const void *)((uintptr_t)tile + PREFETCH_AHEAD + line));
         const Tile unpacked = rescaled(unpack(tile, format), format);
         for (int i = 0; i < fours; i++, a += MAX_DOTS)
@@ -93,7 +98,7 @@ INLINE void sum_band(Format format, const uint8_t *tile, int blocks, const Activ
         accumulate(&unpacked, format, a, rest, rest_sums);
         a += rest;
     }
-    UNROLLED for (int row = 0; row < rest; row++) sums[fours * MAX_DOTS + row] = rest_sums[row];
+    FOR_UNROLLED (int row = 0; row < rest; row++) sums[fours * MAX_DOTS + row] = rest_sums[row];
 }
 
 INLINE void sum_band_as(Format format, const Matrix *m, int band, const Activation *a, int rows,
@@ -137,7 +142,8 @@ void matrix_line(const Matrix *m, int line, float *out) {
         const Tile unpacked = unpack(tile, format);
         const uint8_t *weights = (const uint8_t *)unpacked.weights + 4 * lane;
         float scales[LANES], seconds[LANES];
-        store(scales, unpacked.scale), store(seconds, unpacked.second);
+        store(scales, unpacked.scale);
+        store(seconds, unpacked.second);
         const float shift = format.shape == SHIFTED ? seconds[lane] : 0;
         for (int i = 0; i < BLOCK; i++) {
             float scale = format.shape == HALVED && i >= BLOCK / 2 ? seconds[lane] : scales[lane];

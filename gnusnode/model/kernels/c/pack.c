@@ -53,7 +53,7 @@ INLINE Piece read_q4_or_q5(const uint8_t *block, Source source) {
     Piece piece = {.scale = half_at(block)};
     if (source.format.shape == SHIFTED) piece.second = half_at(block + 2);
     uint32_t fifths = source.format.bits == 5 ? word_at(nibbles - 4) : 0;
-    UNROLLED for (int i = 0; i < RUNS; i++) {
+    FOR_UNROLLED (int i = 0; i < RUNS; i++) {
         uint32_t spread = (fifths >> 4 * i & 15) * 0x00204081u & EVERY_BYTE;  // a bit to a byte
         piece.runs[i] = fields_at(nibbles + 4 * (i % 4), 4 * (i / 4), 4) | spread << 4;
     }
@@ -75,7 +75,8 @@ INLINE Piece read_q4k_or_q5k(const uint8_t *block, int part, Source source) {
 
 INLINE Piece read_q6k(const uint8_t *block, int part) {
     const int half = part / 4, quarter = part % 4;
-    const uint8_t *nibbles = block + 64 * half + 32 * (quarter % 2), *tops = block + 128 + 32 * half;
+    const uint8_t *nibbles = block + 64 * half + 32 * (quarter % 2),
+                  *tops = block + 128 + 32 * half;
     const int8_t *scales = (const int8_t *)block + 192 + 2 * part;
     const float unit = half_at(block + 208);
     Piece piece = {.scale = unit * scales[0], .second = unit * scales[1]};
@@ -90,12 +91,13 @@ INLINE Piece read_piece(const uint8_t *line, int index, Source source) {
     const uint8_t *block = line + (size_t)(index / parts) * source.size;
     if (source.format.bits == 8) return read_q8(block);
     if (source.format.bits == 6) return read_q6k(block, index % parts);
-    return parts == 1 ? read_q4_or_q5(block, source) : read_q4k_or_q5k(block, index % parts, source);
+    return parts == 1 ? read_q4_or_q5(block, source)
+                      : read_q4k_or_q5k(block, index % parts, source);
 }
 
 INLINE uint32_t plane_of(const Piece *piece, int plane, int bits) {
     uint32_t word = piece->runs[plane];
-    UNROLLED for (int run = bits; run < RUNS; run++) {
+    FOR_UNROLLED (int run = bits; run < RUNS; run++) {
         int up = spare_shift(bits, run, plane);
         if (up) word |= (piece->runs[run] & EVERY_BYTE * ((0xFFu << bits & 0xFF) >> up)) << up;
     }
@@ -112,8 +114,9 @@ INLINE void pack_as(Source source, Matrix *m, const uint8_t *rows) {
             for (int lane = 0; lane < LANES; lane++) {
                 int line = least(first + lane, m->lines - 1);  // the last line fills its band
                 Piece piece = read_piece(rows + line * line_size, block, source);
-                scales[lane] = piece.scale, seconds[lane] = piece.second;
-                UNROLLED for (int plane = 0; plane < format.bits; plane++) {
+                scales[lane] = piece.scale;
+                seconds[lane] = piece.second;
+                FOR_UNROLLED (int plane = 0; plane < format.bits; plane++) {
                     uint32_t word = plane_of(&piece, plane, format.bits);
                     memcpy(tile + header_size(format) + PLANE * plane + 4 * lane, &word, 4);
                 }
@@ -131,7 +134,8 @@ size_t matrix_size(int type, int lines, int columns) {
 }
 
 void matrix_pack(Matrix *m, int type, int lines, int columns, const uint8_t *rows) {
-    m->lines = lines, m->blocks = columns / BLOCK;
+    m->lines = lines;
+    m->blocks = columns / BLOCK;
     switch (type) {  // the common types get code of their own, since packing delays every start
         case TYPE_Q4_0: pack_as(source_of(TYPE_Q4_0), m, rows); break;
         case TYPE_Q5_0: pack_as(source_of(TYPE_Q5_0), m, rows); break;

@@ -1,5 +1,4 @@
 // A plan's memory, and the hook through which it takes nodes over.
-#define _DEFAULT_SOURCE
 #include "plan.h"
 
 #include <stdlib.h>
@@ -16,7 +15,8 @@ static bool reserve_arena(Plan *plan, size_t weight_bytes) {
 #ifdef MADV_HUGEPAGE
     madvise(arena, size, MADV_HUGEPAGE);
 #endif
-    plan->arena = arena, plan->arena_size = size;
+    plan->arena = arena;
+    plan->arena_size = size;
     return true;
 }
 
@@ -24,10 +24,14 @@ Plan *plan_new(int max_rows, int cells, int threads, size_t weight_bytes, bool m
     Plan *plan = threads <= MAX_THREADS ? aligned_alloc(CACHE_LINE, sizeof *plan) : NULL;
     if (!plan) return NULL;
     memset(plan, 0, sizeof *plan);
-    plan->max_rows = max_rows, plan->cells = cells, plan->threads = threads, plan->mapped = mapped;
+    plan->max_rows = max_rows;
+    plan->cells = cells;
+    plan->threads = threads;
+    plan->mapped = mapped;
     plan->series_start = -1;
     plan->stages = calloc(MAX_STAGES, sizeof(Stage));
-    plan->activations = aligned_alloc(CACHE_LINE, sizeof(Activation) * max_rows * (MAX_COLUMNS / BLOCK));
+    plan->activations =
+        aligned_alloc(CACHE_LINE, sizeof(Activation) * max_rows * (MAX_COLUMNS / BLOCK));
     bool whole = plan->stages && plan->activations && reserve_arena(plan, weight_bytes);
     for (int i = 0; i < MAX_KINDS; i++) {
         plan->angles[i].table = calloc((size_t)max_rows * 2 * MAX_ROTARY, sizeof(float));
@@ -38,9 +42,14 @@ Plan *plan_new(int max_rows, int cells, int threads, size_t weight_bytes, bool m
 }
 
 void plan_free(Plan *plan) {
-    for (int i = 0; i < MAX_KINDS; i++) free(plan->angles[i].table), visible_free(&plan->visible[i]);
+    for (int i = 0; i < MAX_KINDS; i++) {
+        free(plan->angles[i].table);
+        visible_free(&plan->visible[i]);
+    }
     if (plan->arena) munmap(plan->arena, plan->arena_size);
-    free(plan->stages), free(plan->activations), free(plan);
+    free(plan->stages);
+    free(plan->activations);
+    free(plan);
 }
 
 // The bytes stay valid: whoever reads them again gets them from the file.
@@ -70,14 +79,15 @@ static void begin_pass(Plan *plan, bool same_graph) {
     plan->stage_count = plan->angles_count = plan->visible_count = plan->attention_count = 0;
     plan->series_start = -1;
     plan->quantised = plan->stores[0] = plan->stores[1] = NULL;
-    plan->shared.hidden = NULL, plan->shared.declined = 0;
+    plan->shared.hidden = NULL;
+    plan->shared.declined = 0;
 }
 
 static bool does_nothing(const Tensor *node) {
     const int op = node->op;
     return op == OP_NONE || op == OP_RESHAPE || op == OP_VIEW || op == OP_PERMUTE ||
-           op == OP_TRANSPOSE || !(node->flags & TENSOR_FLAG_COMPUTE) ||
-           !node->ne[0] || !node->ne[1] || !node->ne[2] || !node->ne[3];
+           op == OP_TRANSPOSE || !(node->flags & TENSOR_FLAG_COMPUTE) || !node->ne[0] ||
+           !node->ne[1] || !node->ne[2] || !node->ne[3];
 }
 
 static void adopt(Plan *plan, Tensor *node, const Step *step) {
@@ -91,8 +101,10 @@ static void adopt(Plan *plan, Tensor *node, const Step *step) {
     if (!plan->stage_count) schedule(plan, &(Step){.kind = STEP_SURVEY});
     if (step->kind == STEP_MATMUL && plan->quantised != node->src[1]) {
         plan->quantised = node->src[1];
-        schedule(plan, &(Step){.kind = STEP_QUANTISE, .rows = step->rows,
-                               .width = step->matrix->blocks * BLOCK, .in = {step->in[0]}});
+        schedule(plan, &(Step){.kind = STEP_QUANTISE,
+                               .rows = step->rows,
+                               .width = step->matrix->blocks * BLOCK,
+                               .in = {step->in[0]}});
     }
     schedule(plan, step);
 }
@@ -112,10 +124,12 @@ bool plan_hook(Tensor *node, bool ask, void *data) {
     node->flags |= FLAG_SEEN;
     if (!strcmp(node->name, "result_norm")) plan->shared.hidden = node->data;
     if (does_nothing(node)) return false;
-    if (plan->shared.logits && !strcmp(node->name, "result_output")) node->data = plan->shared.logits;
+    if (plan->shared.logits && !strcmp(node->name, "result_output"))
+        node->data = plan->shared.logits;
 
     Step step;
-    if (plan->stage_count + 3 <= MAX_STAGES && describe(plan, node, &step)) adopt(plan, node, &step);
+    if (plan->stage_count + 3 <= MAX_STAGES && describe(plan, node, &step))
+        adopt(plan, node, &step);
     else decline(plan, node);
     return false;  // true would stop the graph at this node
 }

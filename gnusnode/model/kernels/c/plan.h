@@ -69,6 +69,9 @@ struct Plan {
     Counter finished, claimed[MAX_THREADS];
 };
 
+// Of what Python sees: the exported functions and `Shared`. It gives a stale build away.
+EXPORT extern const int kernels_version;
+
 // "avx2" or "neon"; NULL if this CPU cannot run the library.
 EXPORT const char *kernels_name(void);
 
@@ -87,7 +90,9 @@ bool describe(Plan *plan, const Tensor *node, Step *step);
 
 void schedule(Plan *plan, const Step *step);
 
-INLINE int sweep_tasks(const Step *matmul) { return divide_up(matmul->width, LANES * BANDS_PER_TASK); }
+INLINE int sweep_tasks(const Step *matmul) {
+    return divide_up(matmul->width, LANES * BANDS_PER_TASK);
+}
 
 // How many of a tensor's rows this pass needs.
 int live_rows(const Plan *plan, int rows);

@@ -60,7 +60,8 @@ static void run_vector(const Step *step, int row, int start) {
     else if (step->kind == STEP_MULTIPLY)
         for (int i = 0; i < size; i += LANES) store(out + i, multiply(load(x + i), load(y + i)));
     else
-        for (int i = 0; i < size; i += LANES) store(out + i, multiply(silu(load(x + i)), load(y + i)));
+        for (int i = 0; i < size; i += LANES)
+            store(out + i, multiply(silu(load(x + i)), load(y + i)));
 }
 
 static void cache(const Step *step, int row) {
@@ -76,6 +77,7 @@ void run_row(const Step *step, int row, Activation *activations) {
         case STEP_QUANTISE: quantise(x, step->width / BLOCK, row, step->live, activations); break;
         case STEP_CACHE: cache(step, row); break;
         default:
-            for (int start = 0; start < step->width; start += step->unit) run_vector(step, row, start);
+            for (int start = 0; start < step->width; start += step->unit)
+                run_vector(step, row, start);
     }
 }

@@ -23,7 +23,8 @@ static Product product_at(const Stage *stage, int task) {
     for (; task >= step->tasks; step++) task -= step->tasks;
     if (step->live <= MAX_SWEEP) return (Product){step, {0, step->live}, task * BANDS_PER_TASK};
     const int per_sweep = sweep_tasks(step);
-    return (Product){step, sweep_at(step->live, task / per_sweep), task % per_sweep * BANDS_PER_TASK};
+    return (Product){step, sweep_at(step->live, task / per_sweep),
+                     task % per_sweep * BANDS_PER_TASK};
 }
 
 static void run_product(Product product, const Activation *activations) {
@@ -49,7 +50,8 @@ static void run_task(const Stage *stage, int task) {
         case STEP_ATTEND: attend(stage->steps->attention, task); break;
         case STEP_MATMUL: run_product(product_at(stage, task), plan->activations); break;
         default:
-            for (int i = 0; i < stage->count; i++) run_row(&stage->steps[i], task, plan->activations);
+            for (int i = 0; i < stage->count; i++)
+                run_row(&stage->steps[i], task, plan->activations);
     }
 }
 
@@ -63,11 +65,13 @@ static int run_share(const Stage *stage, int owner, int threads) {
     const int first = stage->first_task + share_start(stage, owner, threads);
     const int end = stage->first_task + share_start(stage, owner + 1, threads);
     int done = 0;
-    for (int seen = atomic_load_explicit(claimed, memory_order_relaxed); seen < end && first < end;) {
+    for (int seen = atomic_load_explicit(claimed, memory_order_relaxed);
+         seen < end && first < end;) {
         const int task = seen > first ? seen : first;
         if (!atomic_compare_exchange_weak(claimed, &seen, task + 1)) continue;
         run_task(stage, task - stage->first_task);
-        seen = task + 1, done++;
+        seen = task + 1;
+        done++;
     }
     return done;
 }
@@ -75,7 +79,8 @@ static int run_share(const Stage *stage, int owner, int threads) {
 static Prefetch weights_after(const Stage *stage, int thread, int threads) {
     while (!stage->last) {
         if ((++stage)->steps->kind != STEP_MATMUL || !stage->tasks) continue;
-        const Product product = product_at(stage, least(share_start(stage, thread, threads), stage->tasks - 1));
+        const Product product =
+            product_at(stage, least(share_start(stage, thread, threads), stage->tasks - 1));
         const uintptr_t start = (uintptr_t)band_at(product.step->matrix, product.band);
         return (Prefetch){start, start + PREFETCH_LIMIT};
     }
@@ -86,11 +91,15 @@ static void wait_for(const Stage *stage, Prefetch *prefetch) {
     const atomic_int *finished = &stage->plan->finished.value;
     const int end = stage->first_task + stage->tasks;
     for (int spins = 0; atomic_load_explicit(finished, memory_order_acquire) < end;) {
-        if (prefetch->next < prefetch->end)
+        if (prefetch->next < prefetch->end) {
             for (int i = 0; i < 4; i++, prefetch->next += CACHE_LINE)
                 __builtin_prefetch((const void *)prefetch->next, 0, 2);
-        else if (spins < SPINS_BEFORE_YIELD) spins++, relax();
-        else sched_yield();
+        } else if (spins < SPINS_BEFORE_YIELD) {
+            spins++;
+            relax();
+        } else {
+            sched_yield();
+        }
     }
 }
 
@@ -100,7 +109,8 @@ void run_stages(Tensor *node, int thread, int threads, void *first_stage) {
     for (const Stage *stage = first_stage;; stage++) {
         int done = 0;
         for (int i = 0; i < threads; i++) done += run_share(stage, (thread + i) % threads, threads);
-        if (done) atomic_fetch_add_explicit(&stage->plan->finished.value, done, memory_order_release);
+        if (done)
+            atomic_fetch_add_explicit(&stage->plan->finished.value, done, memory_order_release);
         if (stage->last) return;  // llama.cpp's barrier follows
         if (stage->steps->kind == STEP_MATMUL) prefetch = weights_after(stage, thread, threads);
         wait_for(stage, &prefetch);

@@ -13,7 +13,8 @@ static bool clash(Span a, Span b, bool same_rows) {
 static bool disturbs(const Step *writer, const Step *other, bool same_rows) {
     if (clash(writer->out, other->out, same_rows)) return true;
     if (other->kind == STEP_MATMUL) return false;  // it reads the quantised copy of its input
-    return clash(writer->out, other->in[0], same_rows) || clash(writer->out, other->in[1], same_rows);
+    return clash(writer->out, other->in[0], same_rows) ||
+           clash(writer->out, other->in[1], same_rows);
 }
 
 static bool independent(const Stage *stage, const Step *step) {
@@ -28,8 +29,10 @@ static bool independent(const Stage *stage, const Step *step) {
 
 static bool can_join(const Stage *stage, const Step *step) {
     const Step *first = stage->steps;
-    const bool alike = by_row(step) ? by_row(first) : step->kind == STEP_MATMUL && first->kind == STEP_MATMUL;
-    return alike && stage->count < MAX_STEPS && first->rows == step->rows && independent(stage, step);
+    const bool alike =
+        by_row(step) ? by_row(first) : step->kind == STEP_MATMUL && first->kind == STEP_MATMUL;
+    return alike && stage->count < MAX_STEPS && first->rows == step->rows &&
+           independent(stage, step);
 }
 
 static Stage *stage_for(Plan *plan, const Step *step) {
@@ -41,7 +44,9 @@ static Stage *stage_for(Plan *plan, const Step *step) {
         independent(end - 1, step) && can_join(end - 2, step))
         return end - 2;
     if (open >= 1) end[-1].last = false;
-    end->plan = plan, end->tasks = end->count = 0, end->last = true;
+    end->plan = plan;
+    end->count = 0;
+    end->last = true;
     plan->stage_count++;
     return end;
 }

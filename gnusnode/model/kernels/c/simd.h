@@ -10,7 +10,7 @@
 #else
 #define INLINE static inline
 #endif
-#define UNROLLED _Pragma("GCC unroll 8")
+#define FOR_UNROLLED _Pragma("GCC unroll 8") for
 
 enum { LANES = 8, CACHE_LINE = 64, MAX_DOTS = 4 };
 typedef uint16_t Half;
@@ -23,13 +23,13 @@ typedef uint16_t Half;
 #error "The kernels need AVX2, or NEON with dot products."
 #endif
 
-// 2 to the power of x, to 2 parts in 10 million. Clamped, so that no product becomes subnormal.
+// 2 to the power of x, to under a millionth. Clamped, so that no product becomes subnormal.
 INLINE Floats power_of_two(Floats x) {
     static const float series[] = {1.3400432e-3f, 9.6760366e-3f, 5.5503272e-2f,
                                    2.4022107e-1f, 6.9314718e-1f, 1.0f};
     x = smaller(larger(x, splat(-64)), splat(64));
     Floats whole = nearest(x), fraction = subtract(x, whole), sum = splat(series[0]);
-    UNROLLED for (int i = 1; i < 6; i++) sum = multiply_add(sum, fraction, splat(series[i]));
+    FOR_UNROLLED (int i = 1; i < 6; i++) sum = multiply_add(sum, fraction, splat(series[i]));
     return add_to_exponent(sum, whole);
 }
 

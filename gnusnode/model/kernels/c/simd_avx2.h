@@ -73,8 +73,8 @@ INLINE void dots(Floats *out, const Bytes weights[8], const Activation *a, int r
                  int count, int bits) {
     const __m256i factor = _mm256_set1_epi16((short)(1 << (8 - bits)));
     __m256i sums[MAX_DOTS] = {0};
-    UNROLLED for (int run = first; run < first + count; run++)
-        UNROLLED for (int row = 0; row < rows; row++) {
+    FOR_UNROLLED (int run = first; run < first + count; run++)
+        FOR_UNROLLED (int row = 0; row < rows; row++) {
             int32_t four;
             memcpy(&four, a[row].q + 4 * run, sizeof four);
             __m256i pairs = _mm256_maddubs_epi16(weights[run], _mm256_set1_epi32(four));
@@ -83,7 +83,7 @@ INLINE void dots(Floats *out, const Bytes weights[8], const Activation *a, int r
             // Keeps the rows interleaved. The compiler's own order is a fifth slower.
             __asm__ volatile("" : "+x"(sums[row]));
         }
-    UNROLLED for (int row = 0; row < rows; row++)
+    FOR_UNROLLED (int row = 0; row < rows; row++)
         out[row] = _mm256_cvtepi32_ps(bits == 8 ? sums[row] : _mm256_madd_epi16(sums[row], factor));
 }
 

@@ -2,15 +2,22 @@
 #pragma once
 #include <arm_neon.h>
 
-typedef struct { float32x4_t low, high; } Floats;
-typedef struct { uint8x16_t low, high; } Bytes;
+typedef struct {
+    float32x4_t low, high;
+} Floats;
+typedef struct {
+    uint8x16_t low, high;
+} Bytes;
 
 #define EACH(f, x) ((Floats){f((x).low), f((x).high)})
 #define BOTH(f, a, b) ((Floats){f((a).low, (b).low), f((a).high, (b).high)})
 
 INLINE Floats splat(float x) { return (Floats){vdupq_n_f32(x), vdupq_n_f32(x)}; }
 INLINE Floats load(const float *from) { return (Floats){vld1q_f32(from), vld1q_f32(from + 4)}; }
-INLINE void store(float *to, Floats x) { vst1q_f32(to, x.low), vst1q_f32(to + 4, x.high); }
+INLINE void store(float *to, Floats x) {
+    vst1q_f32(to, x.low);
+    vst1q_f32(to + 4, x.high);
+}
 
 INLINE Floats load_halves(const void *from) {
     float16x8_t halves = vreinterpretq_f16_u8(vld1q_u8(from));
@@ -62,8 +69,9 @@ INLINE void store_sums(float *to, const Floats x[4]) {
 
 // 32 whole numbers, as bytes.
 INLINE void store_bytes(void *to, const Floats x[4]) {
-    UNROLLED for (int i = 0; i < 4; i++) {
-        int16x8_t eight = vmovn_high_s32(vmovn_s32(vcvtq_s32_f32(x[i].low)), vcvtq_s32_f32(x[i].high));
+    FOR_UNROLLED (int i = 0; i < 4; i++) {
+        int16x8_t eight =
+            vmovn_high_s32(vmovn_s32(vcvtq_s32_f32(x[i].low)), vcvtq_s32_f32(x[i].high));
         vst1_s8((int8_t *)to + LANES * i, vmovn_s16(eight));
     }
 }
@@ -96,9 +104,9 @@ INLINE void dots(Floats *out, const Bytes weights[8], const Activation *a, int r
                  int count, int bits) {
     // The instruction is signed, so whole bytes lose their offset here and the sum starts with it.
     const uint8_t offset = bits == 8 ? 128 : 0;
-    UNROLLED for (int row = 0; row < rows; row++) {
+    FOR_UNROLLED (int row = 0; row < rows; row++) {
         int32x4_t low = vdupq_n_s32(offset ? a[row].offset : 0), high = low;
-        UNROLLED for (int run = first; run < first + count; run++) {
+        FOR_UNROLLED (int run = first; run < first + count; run++) {
             int8x16_t q = vld1q_s8(a[row].q + 16 * (run / 4));
             low = dot_run(low, vreinterpretq_s8_u8(weights[run].low ^ offset), q, run % 4);
             high = dot_run(high, vreinterpretq_s8_u8(weights[run].high ^ offset), q, run % 4);

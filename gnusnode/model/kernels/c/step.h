@@ -38,7 +38,7 @@ typedef struct {
     Kind kind;
     int rows, width;
     int live, tasks;  // in this pass: the rows that are not padding, and the tasks that they make
-    int unit;  // a row is a series of vectors of this many floats: one, or one for each head
+    int unit;         // a row is a series of vectors of this many floats: one, or one for each head
     Span out, in[2];
     union {
         const Matrix *matrix;

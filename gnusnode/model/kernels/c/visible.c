@@ -13,7 +13,12 @@ bool visible_init(Visible *v, int rows, int cells) {
     return v->stamps && v->order && v->cells && v->counts;
 }
 
-void visible_free(Visible *v) { free(v->stamps), free(v->order), free(v->cells), free(v->counts); }
+void visible_free(Visible *v) {
+    free(v->stamps);
+    free(v->order);
+    free(v->cells);
+    free(v->counts);
+}
 
 static int by_stamp(const void *a, const void *b) {
     const Column *first = a, *second = b;
