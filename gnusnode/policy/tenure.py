@@ -43,11 +43,8 @@ class Tenure:
     def review(self, candidate: Trial, active: Trial, start: Trial) -> None:
         if self.pinned or active.policy != self.active:
             return
-        if (
-            candidate.policy != self.active
-            and not self._cooling
-            and candidate.no_worse_than(active)
-        ):
+        eligible = candidate.policy != self.active and not self._cooling
+        if eligible and candidate.no_worse_than(active):
             log.info("policy promoted", policy=candidate.policy.hash)
             self.use(candidate.policy)
             active = candidate

@@ -22,20 +22,20 @@ def test_two_daemons_learn_one_policy_through_several_generations(start_daemon):
     served = iter(range(1000))
 
     def learned():
-        states = [daemon.status()["policy"] for daemon in (first, second)]
-        if min(state["generation"] for state in states) < 4 or states[0]["hash"] == START:
-            repeat(second if (number := next(served)) % 3 == 2 else first, number)
-            time.sleep(0.1)  # a node learns only when it is idle
-            return False
-        return states[0]["candidate"] == states[1]["candidate"]
+        ours, theirs = (daemon.status()["policy"] for daemon in (first, second))
+        together = any(mark["signers"] == 2 for mark in ours["history"])
+        if together and ours["generation"] >= 4 and ours["hash"] != START:
+            return ours["candidate"] == theirs["candidate"]
+        repeat(second if (number := next(served)) % 3 == 2 else first, number)
+        time.sleep(0.1)  # a node learns only when it is idle
+        return False
 
     eventually(learned, 200)
-    assert max(mark["signers"] for mark in first.status()["policy"]["history"]) == 2
 
     def policy(*arguments):
         return gnusnode("policy", *arguments, "--home", first.home, check=True).stdout
 
-    assert "pinned" in policy("pin")
+    assert "pinned" in policy("pin", "candidate")
     active = first.status()["policy"]["hash"]
     again = repeat(first, 1000, gnus={"learn": False})
     assert again["gnus"]["policy_hash"] == active != answer["gnus"]["policy_hash"]

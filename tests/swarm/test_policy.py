@@ -29,7 +29,7 @@ from gnusnode.swarm.policy import (
 from gnusnode.swarm.wire import BadPeer, Envelope
 from tests.swarm.hosts import hosts_in, peer_id, swarm_of, until
 
-GENERATION_S = 1.5
+GENERATION_S = 3.0
 START = Policy.of("default")
 ALICE, BOB = Identity(b"a" * 32), Identity(b"b" * 32)
 VECTORS = Path(__file__).parents[2] / "protocols" / "vectors" / "policy.json"
