@@ -71,7 +71,8 @@ class Governor:
     def observe(self, outcome: Outcome) -> None:
         account = outcome.account
         self.log.served(account.priced_ms)
-        if outcome.learn:
+        # Replay promises the speed of a request alone. In company it rightly drafts less.
+        if outcome.learn and not account.shared:
             live = speed(account.plain_ms, np.array(account.priced_ms), self.device.costs)
             self.tenure.observe(outcome.policy_hash, outcome.situation.family, float(live))
 

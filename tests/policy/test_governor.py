@@ -72,18 +72,19 @@ async def test_with_promotion_off_the_candidate_waits_for_the_operator(tmp_path)
     assert node.hash == node.status()["candidate"] != START
 
 
-async def test_slow_live_answers_roll_a_promotion_back_unless_they_may_not_teach(tmp_path):
+async def test_slow_live_answers_roll_a_promotion_back_if_they_are_a_fair_test(tmp_path):
     async with running(governor(tmp_path)) as node:
         await serve_until(node, lambda: node.hash != START)
 
-    def serve_slowly(learn):
-        slow = Account(24, 24, {}, (), priced_ms=400.0, plain_ms=250.0)
+    def serve_slowly(learn=True, shared=0):
+        slow = Account(24, 24, {}, (), priced_ms=400.0, plain_ms=250.0, shared=shared)
         for _ in range(20):
             node.observe(Outcome("default", SITUATION, node.hash, slow, {}, {}, learn))
 
     serve_slowly(learn=False)
+    serve_slowly(shared=5)
     assert node.hash != START
-    serve_slowly(learn=True)
+    serve_slowly()
     assert node.hash == START
 
 
