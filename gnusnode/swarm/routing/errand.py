@@ -89,7 +89,7 @@ class Errand:
                     self._fingerprint = worker.profile.fingerprint
         raise failure or Unavailable(
             f"No peer can take this request. It needs one that serves others, holds the key of "
-            f"the tenant {self._job.tenant}, and has the role {self._role}.",
+            f"the tenant {self._job.tenant}, has the role {self._role}, and has room for it.",
             code="no_peer",
         )
 
@@ -161,6 +161,6 @@ def _explain(worker: Candidate, error: Refused | Unreachable | BadPeer) -> Reque
             code="peer_lost",
         )
     if error.cause == "bad_request":
-        return BadRequest(str(error))
+        return BadRequest(str(error), code=error.code)
     kind = Unavailable if error.cause == "unable" else Busy
     return kind(f"The peer {worker.peer_id} refused, and no other could answer. {error}")

@@ -36,6 +36,7 @@ class Ask:
 class Refusal:
     cause: Literal["busy", "quota", "unable", "bad_request"]
     message: Annotated[str, Meta(max_length=MAX_TEXT)]
+    code: Name | None = None  # of a bad request, for the client
 
 
 @dataclass(frozen=True)

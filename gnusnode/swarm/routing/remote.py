@@ -21,7 +21,7 @@ Sink = Callable[[Delta], None]
 class Refused(GnusError):
     def __init__(self, refusal: Refusal) -> None:
         super().__init__(refusal.message)
-        self.cause = refusal.cause
+        self.cause, self.code = refusal.cause, refusal.code
 
 
 def travels(job: Job) -> bool:

@@ -103,5 +103,5 @@ def _guess_tokens(job: Job) -> int:
 def _refusal_for(error: RequestError) -> Refusal:
     message = str(error)[:MAX_TEXT]
     if isinstance(error, BadRequest):
-        return Refusal("bad_request", message)
+        return Refusal("bad_request", message, error.code)
     return Refusal("busy" if isinstance(error, Busy) else "unable", message)

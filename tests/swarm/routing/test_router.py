@@ -6,7 +6,7 @@ import trio
 from gnusnode.engine.job import Answer
 from gnusnode.engine.request import Sampling
 from gnusnode.errors import BadRequest, Busy, Rejected, Unavailable
-from gnusnode.swarm.routing import spot_checks
+from gnusnode.swarm.routing import remote, spot_checks
 from gnusnode.swarm.routing.messages import ROUTE, Ask, Reply
 from gnusnode.tenants import Tenant
 from tests.daemons import LOOPBACK, eventually
@@ -115,6 +115,14 @@ async def test_another_node_goes_on_from_where_a_dead_peer_stopped(fleet, succes
     *deltas, answer = await read_and_kill(fleet, home, job, doomed)
     assert "".join(delta.content for delta in deltas) == answer.content == expected.content
     assert answer.node == heir.id and len(heir.local.jobs[-1].resume) >= 3
+
+
+async def test_a_peer_that_keeps_the_line_open_but_writes_nothing_is_replaced(fleet, monkeypatch):
+    monkeypatch.setattr(remote, "STALL_S", 0.5)
+    home, stuck = await fleet.add(), await fleet.add(tap=hang_after(0))
+    await occupy(fleet, home)
+    assert (await answer_of(home, replace(STORY, max_tokens=2))).node == home.id
+    await until(lambda: stuck.local.jobs and not stuck.local.running)
 
 
 async def test_with_no_successor_of_the_same_model_the_client_is_told(fleet):
