@@ -7,6 +7,7 @@ field, which must be `name`. That makes whole data sets affordable at f16.
 """
 
 import argparse
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,7 +24,7 @@ from gnusnode.bench.workload import Json, read_cases
 from gnusnode.model.settings import ModelSettings
 
 CLIENTS = 8
-TOOL_NAME_TOKENS = 10
+TOOL_NAME_TOKENS = 12
 
 
 @contextmanager
@@ -31,7 +32,9 @@ def names_only(lab: Lab) -> Iterator[Session]:
     def ask(body: Json) -> Reply:
         if body.get("tools"):
             cap = min(body.get("max_tokens", TOOL_NAME_TOKENS), TOOL_NAME_TOKENS)
-            return session.ask(body | {"max_tokens": cap})
+            reply = session.ask(body | {"max_tokens": cap})
+            cut = re.match(r'{"name": "([^"]+)"', reply.text)  # a call cut short comes as content
+            return replace(reply, tool=reply.tool or (cut[1] if cut else "no name"))
         reply = session.ask(body | {"stop": ['",']})
         return replace(reply, text=reply.text + '"}')
 
@@ -52,9 +55,7 @@ def main() -> None:
         run = Trial(read_cases(options.files)).run(arm, arm.name)
     for family, arms in tabulate([run]).items():
         print(family, "{} right of {}".format(*arms[arm.name].right))
-    for sample in run.samples:
-        if not sample.right:
-            print("  wrong:", sample.id, sample.refusal or "")
+    print("Wrong or refused:", *(sample.id for sample in run.samples if not sample.right))
 
 
 if __name__ == "__main__":
