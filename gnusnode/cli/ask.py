@@ -1,4 +1,4 @@
-"""`gnusnode ask`: one question, to the daemon if there is one, and otherwise to the model itself."""
+"""`gnusnode ask`: one question, to the daemon if there is one, or else to the model itself."""
 
 import json
 import os

@@ -1,7 +1,6 @@
 """What an answer may be, and that as one grammar in llguidance's dialect of Lark."""
 
 import json
-import re
 from dataclasses import dataclass
 
 from gnusnode.engine.dialect import Dialect
@@ -10,7 +9,6 @@ from gnusnode.errors import BadRequest
 from gnusnode.model.messages import Schema, Tool
 
 MAX_CALLS = 8
-_TEXT = "TEXT: /(?s:.*)/"
 
 
 @dataclass(frozen=True)
@@ -35,62 +33,39 @@ class Constraints:
         """None if the answer is free text."""
         if not self.tools and self.schema is None:
             return None
-        starts, rules = [], []
-        if self.tools:
-            starts.append(f"{self._literal(self.dialect.opening)} calls")
-            rules += self._call_rules(whitespace)
+        opening, lead = _literal(self.dialect.opening), _literal(self.lead)
+        starts = [f"{opening} calls"] if self.tools else []
+        rules = self._call_rules(whitespace) if self.tools else []
         if self.mixed:
-            starts = ["mixed"]
-            rules += self._mixed_rules()
-        elif not self.must_call and self.schema is None:
-            starts.append(f"{self._literal(self.lead)} TEXT")
-            rules.append(_TEXT)
-        elif not self.must_call and self.schema is not None:
-            schema = enforceable(self.schema, whitespace, "response_format")
-            starts.append(f"{self._literal(self.lead)} %json {schema}")
-        return "\n".join(["start: " + " | ".join(starts), *rules])
+            # Free text becomes calls if ever it spells their opening.
+            starts = ["TEXT", "prose calls"]
+            rules.append(f"prose[lazy]: TEXT {opening}")
+        elif not self.must_call:
+            starts.append(f"{lead} {self._content(whitespace)}")
+        return "\n".join(["start: " + " | ".join(starts), *rules, "TEXT: /(?s:.*)/"])
+
+    def _content(self, whitespace: str) -> str:
+        if self.schema is None:
+            return "TEXT"
+        return "%json " + enforceable(self.schema, whitespace, "response_format")
 
     def _call_rules(self, whitespace: str) -> list[str]:
         dialect, more = self.dialect, ""
         if self.several_calls and dialect.between is not None:
-            more = f"({self._literal(dialect.between)} call){{0,{MAX_CALLS - 1}}}"
+            more = f"({_literal(dialect.between)} call){{0,{MAX_CALLS - 1}}}"
         calls = (
-            f"{self._literal(tool.name + dialect.middle)} %json "
+            f"{_literal(tool.name + dialect.middle)} %json "
             + enforceable(_arguments(tool), whitespace, f"tools.{tool.name}.parameters")
             for tool in self.tools
         )
         return [
-            f"calls: call {more} {self._literal(dialect.closing)}",
+            f"calls: call {more} {_literal(dialect.closing)}",
             "call: " + " | ".join(calls),
         ]
 
-    def _mixed_rules(self) -> list[str]:
-        """Free text, which becomes calls if ever it spells their opening."""
-        first, *rest = self._split(self.dialect.opening)
-        trigger = json.dumps(first, ensure_ascii=False)
-        if first not in dict(self.dialect.markers):
-            return [
-                f"mixed: TEXT | prose {self._literal(''.join(rest))} calls",
-                f"prose[lazy]: TEXT {trigger}",
-                _TEXT,
-            ]
-        # Ordinary tokens can spell a marker too, which the reader could not tell from the real one.
-        return [
-            f"mixed: PROSE | PROSE? {self._literal(self.dialect.opening)} calls",
-            f"PROSE: TEXT & ~(TEXT {trigger} TEXT)",
-            _TEXT,
-        ]
 
-    def _literal(self, text: str) -> str:
-        markers = dict(self.dialect.markers)
-        return " ".join(
-            f"<[{markers[part]}]>" if part in markers else json.dumps(part, ensure_ascii=False)
-            for part in self._split(text)
-        )
-
-    def _split(self, text: str) -> list[str]:
-        markers = "|".join(re.escape(marker) for marker, _ in self.dialect.markers) or "(?!)"
-        return [part for part in re.split(f"({markers})", text) if part]
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False) if text else ""
 
 
 def _arguments(tool: Tool) -> Schema:

@@ -15,6 +15,8 @@ from gnusnode.model.tokenizer import Tokenizer
 _PROBE_TOOL = Tool("probe_tool", "A probe.", {"type": "object", "properties": {}})
 _PROBE_CALL = ToolCall("probeid00", _PROBE_TOOL.name, json.dumps({"probe_key": 1}))
 _PROBE_PARTS = re.compile(r'probe_tool|\{\s*"probe_key":\s*1\s*\}')
+# Reasoning models start every answer so, and it must not count as the opening of a call.
+_NO_THOUGHT = re.compile(r"^\s*<think>\s*</think>\s*")
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,6 @@ class Dialect:
     middle: str
     closing: str
     between: str | None  # None if the model makes one call at a time
-    markers: tuple[tuple[str, int], ...] = ()  # single tokens among these, such as <tool_call>
     reply: str = ""  # if set, an answer that calls nothing must begin with it
 
 
@@ -35,15 +36,13 @@ def native_dialect(
 ) -> Dialect | None:
     """Learnt by having the template write calls. None if it cannot, or not as a name and JSON."""
     one = _answer_with(1, template, tokenizer, ends) if template.knows_tools else []
-    parts = _PROBE_PARTS.split(tokenizer.decode(one))
+    parts = _PROBE_PARTS.split(_NO_THOUGHT.sub("", tokenizer.decode(one)))
     if len(parts) != 3 or not all(parts[:2]):
         return None
     opening, middle, closing = parts
     two = _answer_with(2, template, tokenizer, ends)
     parts = _PROBE_PARTS.split(tokenizer.decode(two))
-    pieces = {tokenizer.decode([token]): token for token in one + two}
-    markers = tuple(item for item in pieces.items() if re.fullmatch(r"<\S+>", item[0]))
-    return Dialect(opening, middle, closing, parts[2] if len(parts) == 5 else None, markers)
+    return Dialect(opening, middle, closing, parts[2] if len(parts) == 5 else None)
 
 
 def _answer_with(

@@ -1,0 +1,144 @@
+import re
+import stat
+
+import httpx
+import pytest
+from starlette.datastructures import Headers
+
+from gnusnode.api.access import Access, Door
+from gnusnode.api.faults import Unauthorized
+from gnusnode.api.settings import ApiSettings
+from gnusnode.errors import SettingError
+from gnusnode.tenants import TenantSettings
+from tests.api.wire import CHAT, HELLO, metric, user
+from tests.daemons import eventually
+
+
+@pytest.fixture(scope="module")
+def port(guarded):
+    url = re.search(r"http://127\.0\.0\.1:\d+", guarded.log)[0]
+    with httpx.Client(base_url=url, trust_env=False, timeout=60) as client:
+        yield client
+
+
+@pytest.fixture
+def keyed(tmp_path):
+    (tmp_path / "keys").write_text("acme-key\n")
+    return {"acme": TenantSettings(api_key_file=tmp_path / "keys")}
+
+
+def ask(http, key=None, tenant=None, **fields):
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    return http.post(CHAT, json=HELLO | {"gnus": {"tenant": tenant}} | fields, headers=headers)
+
+
+def test_the_socket_is_its_owners_alone(daemon):
+    assert stat.S_IMODE(daemon.socket.stat().st_mode) == 0o600
+
+
+def test_tenants_share_neither_cached_prompts_nor_families(guarded):
+    messages = user("The code of the safe is one, nine, eight, four. Repeat it.")
+    keys = "acme-key", "acme-key", "bolt-key", None
+    bodies = [ask(guarded.http, key, messages=messages).json() for key in keys]
+    cached = [body["usage"]["prompt_tokens_details"]["cached_tokens"] for body in bodies]
+    assert [count > 10 for count in cached] == [False, True, False, False]
+    assert len({body["gnus"]["family"] for body in bodies}) == 3
+
+
+@pytest.mark.parametrize(
+    ("key", "tenant", "status"),
+    [
+        ("acme-key", "acme", 200),
+        ("acme-key", "bolt", 403),
+        ("acme-key", "default", 403),
+        ("acme-kye", None, 401),
+        ("none", "default", 200),
+        (None, "lab", 200),
+        (None, "acme", 403),
+        (None, "nobody", 403),
+    ],
+)
+def test_a_caller_acts_only_for_its_own_tenants(guarded, key, tenant, status):
+    assert ask(guarded.http, key, tenant, max_tokens=1).status_code == status
+
+
+def test_a_node_with_no_keys_takes_whatever_key_a_client_insists_on(daemon):
+    assert ask(daemon.http, "sk-anything").status_code == 200
+
+
+def test_the_port_serves_clients_and_its_own_page(port):
+    assert ask(port, max_tokens=1).status_code == 200
+    own = {"Origin": str(port.base_url).rstrip("/"), "Sec-Fetch-Site": "same-origin"}
+    assert port.get("/gnus/v1/status", headers=own).status_code == 200
+    assert "default-src 'none'" in port.get("/").headers["content-security-policy"]
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Origin": "http://elsewhere.example"},
+        {"Origin": "http://127.0.0.1:1"},
+        {"Origin": "null"},
+        {"Sec-Fetch-Site": "cross-site"},
+        {"Host": "rebound.example", "Origin": "http://rebound.example"},
+    ],
+)
+def test_a_page_from_another_origin_has_no_way_in(port, headers):
+    response = port.post(CHAT, json=HELLO, headers=headers)
+    assert response.status_code == 403
+    assert "access-control-allow-origin" not in response.headers
+
+
+def test_operator_commands_work_on_the_socket_only(guarded, port):
+    assert guarded.http.post("/gnus/v1/vtg/stats").status_code == 200
+    assert port.post("/gnus/v1/vtg/stats").status_code == 403
+
+
+def test_only_listed_aliases_name_the_model(guarded):
+    assert ask(guarded.http, model="llama3.2:1b").json()["model"] == "smollm2-135m"
+    refused = ask(guarded.http, model="gpt-4o")
+    assert (refused.status_code, refused.json()["error"]["code"]) == (404, "model_not_found")
+    listed = [model["id"] for model in guarded.http.get("/v1/models").json()["data"]]
+    assert listed == ["smollm2-135m", "gpt-4o-mini"]
+
+
+def test_output_is_capped_where_the_request_sets_no_limit(guarded):
+    body = guarded.chat("Write a long story.", max_tokens=None)
+    assert (body["usage"]["completion_tokens"], body["choices"][0]["finish_reason"]) == (
+        5,
+        "length",
+    )
+
+
+def test_metrics_are_also_written_to_a_file(guarded):
+    guarded.chat("Hello", max_tokens=1)
+    path = guarded.home / "gnusnode.prom"
+    assert eventually(lambda: metric(path.read_text(), "requests_total", route="chat"))
+
+
+def test_an_address_beyond_loopback_needs_a_key(keyed):
+    settings = ApiSettings(host="192.0.2.1", port=8080)
+    with pytest.raises(SettingError, match="api_key_file"):
+        Access(settings, {})
+    access, door = Access(settings, keyed), Door("network")
+    with pytest.raises(Unauthorized):
+        access.admit(door, Headers({"host": "node"}), public=False)
+    caller = access.admit(door, Headers({"authorization": "bearer acme-key"}), public=False)
+    assert caller.tenant(None) == "acme"
+
+
+def test_a_node_can_choose_or_refuse_the_tenant_of_keyless_requests(keyed):
+    def keyless(**settings):
+        return Access(ApiSettings(**settings), keyed).admit(Door("socket"), Headers(), public=False)
+
+    assert keyless(tenant="acme").tenant(None) == "acme"
+    with pytest.raises(Unauthorized):
+        keyless(require_key=True).tenant(None)
+    with pytest.raises(SettingError, match="acme"):
+        keyless(tenant="amce")
+
+
+def test_an_empty_key_file_is_refused(keyed):
+    keyed["acme"].api_key_file.write_text("# none yet\n")
+    with pytest.raises(SettingError, match="must hold API keys"):
+        Access(ApiSettings(), keyed)

@@ -1,0 +1,42 @@
+"""The way from a browser to the page. `tests.drills.dashboard` tries the page itself."""
+
+import threading
+
+import httpx
+import pytest
+
+from gnusnode.cli.bridge import Bridge
+from gnusnode.home import Home
+from tests.api.wire import HELLO, chunks_of, content_of
+
+
+@pytest.fixture
+def link(daemon):
+    with Bridge(Home(daemon.home), 0) as bridge:
+        threading.Thread(target=bridge.serve_forever, args=(0.01,)).start()
+        yield bridge.link
+        bridge.shutdown()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with httpx.Client(follow_redirects=True, trust_env=False, timeout=60) as client:
+        yield client
+
+
+def test_the_link_works_once_and_nothing_works_without_it(link, browser):
+    assert browser.get(httpx.URL(link).join("/gnus/v1/status")).status_code == 403
+    page = browser.get(link)
+    assert "<title>gnusnode</title>" in page.text
+    assert "script-src 'self'" in page.headers["content-security-policy"]
+    assert browser.get(link).status_code == 403
+    assert browser.get(page.url).status_code == 200
+
+
+def test_the_page_reaches_status_and_answers_but_no_operator_command(link, browser, daemon):
+    page = browser.get(link).url
+    assert browser.get(page.join("gnus/v1/status")).json()["peer_id"] == daemon.status()["peer_id"]
+    assert content_of(
+        chunks_of(browser.post(page.join("v1/chat/completions"), json=HELLO | {"stream": True}))
+    )
+    assert browser.post(page.join("gnus/v1/vtg/stats")).status_code == 404

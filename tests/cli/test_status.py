@@ -1,0 +1,38 @@
+import json
+import os
+
+from gnusnode.cli import client
+from gnusnode.home import Home
+from tests.daemons import gnusnode
+
+HEAVY = ("numpy", "libp2p", "llama_cpp", "pydantic", "httpx", "starlette")
+
+
+def test_status_is_readable_and_imports_nothing_heavy(daemon):
+    family = daemon.chat("Hello", max_tokens=2)["gnus"]["family"]
+    env = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    result = gnusnode("status", "--home", daemon.home, env=env)
+    for fact in "smollm2-135m", daemon.status()["peer_id"], family, "plain decoding", "alone":
+        assert fact in result.stdout
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported
+    assert imported.isdisjoint(HEAVY)
+
+
+def test_json_is_the_daemons_own_status(daemon):
+    status = json.loads(gnusnode("status", "--home", daemon.home, "--json").stdout)
+    assert status["profile"] == daemon.status()["profile"]
+
+
+def test_with_no_daemon_it_says_how_to_start_one(tmp_path):
+    result = gnusnode("status", "--home", tmp_path)
+    assert result.returncode == 1
+    assert f"No node at {tmp_path}" in result.stderr and "gnusnode run" in result.stderr
+
+
+def test_the_system_services_socket_is_found_unless_a_home_was_chosen(tmp_path, monkeypatch):
+    monkeypatch.setattr(client, "SYSTEM_SOCKET", tmp_path / "system.sock")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    monkeypatch.delenv("GNUSNODE_HOME", raising=False)
+    assert client.find_socket(Home.find()) == tmp_path / "system.sock"
+    assert client.find_socket(Home(tmp_path)) == Home(tmp_path).socket
