@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 from pathlib import Path
 from typing import Annotated, Any
@@ -76,9 +77,9 @@ def revoke(
     operator_key: Annotated[
         Path, typer.Option(help="The operator's key, from `gnusnode swarm init`.")
     ],
-    keep: Annotated[
-        list[str] | None,
-        typer.Option(metavar="PEER", help="Also keep a member that this node has never heard of."),
+    only: Annotated[
+        Path | None,
+        typer.Option(help="Keep only the peer ids in this file. Default: all that the node knows."),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list who would stay.")] = False,
     home: HomeOption = None,
@@ -88,7 +89,8 @@ def revoke(
     from gnusnode.swarm.identity import Identity
     from gnusnode.swarm.wire import encode
 
-    _check_peer_ids(peers + (keep or []))
+    listed = _read_peer_ids(only) if only else []
+    _check_peer_ids(peers + listed)
     operator = Identity(read_key(operator_key))
     roster = _ask(home, "swarm/roster")
     if roster["operator"] != lasting_half(operator.public_key).hex():
@@ -99,7 +101,7 @@ def revoke(
     if roster["peer_id"] in peers:
         raise SettingError("That is this node's own id. Revoke it from another member.")
     revoked = {*roster["revoked"], *peers}
-    kept = sorted({*roster["members"], *(keep or [])} - revoked)
+    kept = sorted({roster["peer_id"], *(listed or roster["members"])} - revoked)
     for peer_id in kept:
         typer.echo(f"keep    {peer_id}")
     for peer_id in peers:
@@ -118,6 +120,17 @@ def _ask(home: Path | None, name: str) -> dict[str, Any]:
     if "swarm" not in get(Home.find(home), "/gnus/v1/status"):
         raise GnusError("This node is in no swarm. Start it with --listen or --bootstrap.")
     return call(Home.find(home), name)
+
+
+def _read_peer_ids(path: Path) -> list[str]:
+    """Other text is skipped, so that an inventory or an edited --dry-run will do."""
+    try:
+        peer_ids = re.findall(r"12D3\w+", path.read_text(errors="replace"))
+    except OSError as error:
+        raise SettingError(f"Cannot read {path}: {error.strerror}.") from None
+    if not peer_ids:
+        raise SettingError(f"{path} holds no peer id.")
+    return peer_ids
 
 
 def _check_peer_ids(peer_ids: list[str]) -> None:

@@ -15,6 +15,7 @@ FIRST_RETRY_S = 0.5
 RETRY_SHARE = 1 / 8
 LAST_RETRY_S = 3600.0
 LAST_BOOTSTRAP_RETRY_S = 15.0
+LAST_METERED_BOOTSTRAP_RETRY_S = 300.0  # every 15 s would cost 70 MB a month
 
 
 @dataclass(frozen=True)
@@ -25,13 +26,14 @@ class Absence:
 
 
 class Book:
-    def __init__(self, home: Home, bootstrap: Iterable[Address]) -> None:
+    def __init__(self, home: Home, bootstrap: Iterable[Address], metered: bool = False) -> None:
         self.bootstrap: dict[str, tuple[Address, ...]] = {}
         # Those that signed an announcement, with or without an address. Revocation needs all.
         self.members: Recent[str, tuple[Address, ...]] = Recent()
         self.absences: Recent[str, Absence] = Recent()
         self._leads: Recent[str, tuple[Address, ...]] = Recent(MAX_LEADS)
         self._record = Record(home.path / "peers.json", 1)
+        self._bootstrap_s = LAST_METERED_BOOTSTRAP_RETRY_S if metered else LAST_BOOTSTRAP_RETRY_S
         for address in bootstrap:
             assert address.peer
             self.bootstrap[address.peer] = (*self.bootstrap.get(address.peer, ()), address)
@@ -69,7 +71,7 @@ class Book:
     def missed(self, peer_id: str, cause: str, now: float, wait_s: float = FIRST_RETRY_S) -> bool:
         """Whether the cause is news."""
         before = self.absences.get(peer_id, Absence(now, now, ""))
-        last = LAST_BOOTSTRAP_RETRY_S if peer_id in self.bootstrap else LAST_RETRY_S
+        last = self._bootstrap_s if peer_id in self.bootstrap else LAST_RETRY_S
         wait_s = max(wait_s, min(last, (now - before.since) * RETRY_SHARE))
         self.absences[peer_id] = Absence(before.since, max(before.retry_at, now + wait_s), cause)
         return cause != before.cause

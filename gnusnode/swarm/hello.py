@@ -24,7 +24,7 @@ VERSION = 1
 MAX_TENANTS = 256
 # Its id and the Greeting's first two fields never change, so any two releases can say how they
 # differ.
-HELLO = Service("hello/1", max_bytes=MAX_DECREE_BYTES + 1000)
+HELLO = Service("hello/1", max_bytes=MAX_DECREE_BYTES + 1000, max_streams=1)
 
 Digest = Annotated[bytes, Meta(max_length=PROOF_BYTES)]
 

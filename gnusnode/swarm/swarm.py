@@ -60,7 +60,8 @@ class Swarm:
         self.decrees = Decrees(home, identity, keys)
         self.network = Mesh(settings.name, identity, keys, Sequencer(home), self.meter)
         self.network.banned = self.decrees.revoked
-        self.book = Book(home, [from_setting("bootstrap", each) for each in settings.bootstrap])
+        bootstrap = [from_setting("bootstrap", each) for each in settings.bootstrap]
+        self.book = Book(home, bootstrap, metered=settings.monthly_cap_mb is not None)
         self.events = Events(self.network, profile, seed)
         self.session: Session | None = None
         self._listen = [from_setting("listen", each) for each in settings.listen]

@@ -77,11 +77,12 @@ yamux.YamuxStream._auto_tune_and_send_window_update = _release_window  # type: i
 class Muxer(yamux.Yamux):
     max_unread = STRANGER_UNREAD_BYTES
     latency_ms: float | None = None
-    _written_at = 0.0
+    _heard_at = 0.0
 
     async def _write_frame(self, data: bytes) -> None:
         """Stock, a cancelled write skips a Noise nonce, which breaks every other stream."""
-        self._written_at = trio.current_time()
+        if data[1] == yamux.TYPE_PING:  # an answer to the peer's, or one that it must answer
+            self._heard_at = trio.current_time()
         with trio.move_on_after(STALL_S, shield=True):
             await super()._write_frame(data)
             return
@@ -90,6 +91,7 @@ class Muxer(yamux.Yamux):
 
     async def _read_data_body(self, length: int) -> bytes:
         """Stock, a peer that ignores the window is buffered without limit."""
+        self._heard_at = trio.current_time()
         if length + sum(map(len, self.stream_buffers.values())) > self.max_unread:
             raise trio.TooSlowError  # the one error on which the caller closes the connection
         return await super()._read_data_body(length)
@@ -110,10 +112,10 @@ class Muxer(yamux.Yamux):
         await self.secured_conn.close()
 
     async def _until_quiet_for(self, seconds: float) -> None:
-        written_at = None
-        while written_at != self._written_at:
-            written_at = self._written_at
-            await trio.sleep_until(written_at + seconds)
+        heard_at = None
+        while heard_at != self._heard_at:
+            heard_at = self._heard_at
+            await trio.sleep_until(heard_at + seconds)
 
     async def _ping(self) -> bool:
         self._ping_event = trio.Event()

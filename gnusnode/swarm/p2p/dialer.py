@@ -45,6 +45,9 @@ class Dialer:
             self.wake()
 
     def parted(self, link: Link) -> None:
+        if self._mesh.shuns(link.peer_id):
+            self.wake()
+            return
         if link.outbound:
             self._lost[link.peer_id] = None
         self.missed(link.peer_id, link.cause)

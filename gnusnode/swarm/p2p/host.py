@@ -89,7 +89,7 @@ class Host(GuardedHost):
     async def new_stream(self, peer_id: ID, protocol_ids: Sequence[TProtocol]) -> INetStream:
         """For the library's own protocols, which must neither dial nor talk to strangers."""
         try:
-            return await self.neighbours[str(peer_id)].new_stream(protocol_ids)
+            return await self.neighbours[str(peer_id)].new_stream(protocol_ids[0])
         except (KeyError, Unreachable) as error:
             raise SwarmException(f"no stream to {peer_id}") from error
 
@@ -158,8 +158,6 @@ class Host(GuardedHost):
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self._attend_then_end, link)
                     await link.broken()
-                    if not link.admitted:
-                        await trio.sleep(0.1)  # its last words may say why it hung up
                     link.life.cancel()
             link.settled.set()
             with trio.move_on_after(UPGRADE_S), suppress(Exception):

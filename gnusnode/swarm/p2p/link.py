@@ -1,6 +1,6 @@
 """One libp2p connection and its streams, with every failure turned into `Unreachable`."""
 
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import cast
 
@@ -8,9 +8,7 @@ import trio
 from libp2p.abc import INetStream
 from libp2p.custom_types import TProtocol
 from libp2p.network.connection.swarm_connection import SwarmConn
-from libp2p.protocol_muxer.exceptions import MultiselectClientError
-from libp2p.protocol_muxer.multiselect_client import MultiselectClient
-from libp2p.protocol_muxer.multiselect_communicator import MultiselectCommunicator
+from libp2p.utils.varint import encode_delim
 
 from gnusnode.swarm.frames import patience
 from gnusnode.swarm.network import Unreachable
@@ -51,9 +49,12 @@ class StreamPipe:
         return self
 
     async def __aexit__(self, raised: type[BaseException] | None, *_: object) -> None:
+        await self.end(reset=raised is not None)
+
+    async def end(self, reset: bool) -> None:
         with trio.move_on_after(1, shield=True), suppress(Exception):
             cast(Muxer, self.stream.muxed_conn).discard_unread(self.stream)
-            await (self.stream.reset() if raised else self.stream.close())
+            await (self.stream.reset() if reset else self.stream.close())
 
 
 class Link:
@@ -85,30 +86,36 @@ class Link:
         self._muxer.max_unread = MEMBER_UNREAD_BYTES
         self.settled.set()
 
-    def hang_up(self, cause: str) -> None:
+    def hang_up(self, cause: str, after_s: float = 0) -> None:
         if not self.life.cancel_called:
             self.cause = cause
-            self.life.cancel()
+            self.life.relative_deadline = after_s
 
     async def broken(self) -> None:
         await self._muxer.event_shutting_down.wait()
 
-    async def new_stream(self, protocols: Sequence[TProtocol]) -> INetStream:
+    async def new_stream(self, protocol: str) -> INetStream:
         with over_the_wire(), patience(NEGOTIATION_S):
-            stream = await self.connection.new_stream()
+            pipe = StreamPipe(await self.connection.new_stream())
             try:
-                chosen = await MultiselectClient().select_one_of(
-                    protocols, MultiselectCommunicator(stream), 2 * NEGOTIATION_S
-                )
-            except BaseException as error:
-                await StreamPipe(stream).__aexit__(type(error))
-                if isinstance(error, MultiselectClientError) and not self._muxer.is_closed:
-                    raise Unreachable(f"it does not speak {protocols[0]}") from None
+                await _negotiate(pipe, protocol)
+            except BaseException:
+                await pipe.end(reset=True)
                 raise
-        stream.set_protocol(chosen)
-        return stream
+        pipe.stream.set_protocol(TProtocol(protocol))
+        return pipe.stream
 
     @asynccontextmanager
     async def open(self, protocol: str) -> AsyncIterator[StreamPipe]:
-        async with StreamPipe(await self.new_stream([TProtocol(protocol)])) as pipe:
+        async with StreamPipe(await self.new_stream(protocol)) as pipe:
             yield pipe
+
+
+async def _negotiate(pipe: StreamPipe, protocol: str) -> None:
+    """multistream-select in one round trip. The library's client takes two."""
+    header, wish = encode_delim(b"/multistream/1.0.0"), encode_delim(protocol.encode())
+    await pipe.write(header + wish)
+    # A refusal differs from an echo in its first byte, the length.
+    agreed = await pipe.read(len(header) + 1) == header + wish[:1]
+    if not (agreed and await pipe.read(len(wish) - 1) == wish[1:]):
+        raise Unreachable(f"it does not speak {protocol}")

@@ -39,12 +39,12 @@ async def reserve(relay: Link) -> None:
 
 
 async def dial_through(host: Host, relay: Link, peer_id: str) -> Link:
-    stream = await relay.new_stream([HOP])
+    stream = await relay.new_stream(HOP)
     try:
         peer = PeerId(id=ID.from_base58(peer_id).to_bytes())
         await _ask(stream, HopMessage(type=HopMessage.CONNECT, peer=peer))
-    except BaseException as error:
-        await StreamPipe(stream).__aexit__(type(error))
+    except BaseException:
+        await StreamPipe(stream).end(reset=True)
         raise
     return await host.upgrade(RawConnection(stream, True, ConnectionType.RELAYED, []), peer_id)
 

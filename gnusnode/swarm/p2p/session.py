@@ -35,6 +35,7 @@ log = structlog.get_logger()
 
 HELLO_S = 20
 CROSSED_S = 10  # two peers that dial each other within this long did so at once
+LINGER_S = 1  # a closing connection drops unread bytes, and those tell a refused peer why
 REFUSED_RETRY_S = 60
 CROWDED_STAY_S = 10
 CROWDED_RETRY_S = 600
@@ -168,7 +169,7 @@ class Session:
             theirs = await self._hello.exchange(Frames(pipe, HELLO), link.peer_id, introduce)
             await self._admit(link, theirs)
         except (Refused, BadPeer) as error:
-            link.hang_up(str(error))
+            link.hang_up(str(error), after_s=LINGER_S)
             if self._book.addresses(link.peer_id):
                 self._book.missed(link.peer_id, str(error), time.monotonic(), REFUSED_RETRY_S)
             if self._refusals.allows(None, time.monotonic()):
@@ -204,7 +205,7 @@ class Session:
         if link.life.cancel_called or key != self._mesh.keys.swarm_key:
             raise Unreachable("it hung up")
         if self._full:
-            link.life.relative_deadline = CROWDED_STAY_S
+            link.hang_up("this node is full", after_s=CROWDED_STAY_S)
         tenants = self._mesh.keys.proved(theirs.tenants, peer_id, me)
         neighbour = Neighbour(tenants, theirs.members_known, theirs.relays)
         self._presence.meet(neighbour, announcement, theirs.announcement)

@@ -193,7 +193,7 @@ async def test_a_peer_that_floods_the_muxer_is_cut_off(tmp_path, flood):
                 for _ in range(cures.MAX_STREAMS + 1):
                     await muxer.open_stream()
             else:
-                stream = await link(peer, node).new_stream(["/gnus/echo/1"])
+                stream = await link(peer, node).new_stream("/gnus/echo/1")
                 stream.muxed_stream.send_window = 2**30
                 await stream.write(bytes(2 * cures.STRANGER_UNREAD_BYTES))
         await until(victim.gone.is_set, timeout_s=8)

@@ -1,0 +1,79 @@
+"""`gnusnode swarm` and `gnusnode peers`, against real daemons with no model."""
+
+import json
+import re
+
+import pytest
+from typer.testing import CliRunner
+
+from gnusnode.cli.main import app
+from gnusnode.errors import GnusError
+from tests.daemons import LOOPBACK, eventually
+from tests.swarm.messages import ALICE
+
+NO_MODEL = {"model.name": "none"}
+
+
+def gnusnode(*arguments):
+    """In this process, since each new one would spend longer importing than working."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def test_init_makes_private_keys_and_never_overwrites_them(tmp_path):
+    gnusnode("swarm", "init", "--home", tmp_path)
+    keys = {path: path.read_text() for path in tmp_path.glob("*.key")}
+    assert len(keys) == 2
+    for path, text in keys.items():
+        assert re.fullmatch(r"[0-9a-f]{64}\n", text) and path.stat().st_mode & 0o777 == 0o600
+    with pytest.raises(GnusError, match="never overwritten"):
+        gnusnode("swarm", "init", "--home", tmp_path)
+    assert keys == {path: path.read_text() for path in tmp_path.glob("*.key")}
+
+
+def test_a_device_is_invited_listed_and_revoked(tmp_path, start_daemon):
+    gnusnode("swarm", "init", "--home", tmp_path)
+    key_file, operator_key = tmp_path / "swarm.key", tmp_path / "swarm.operator.key"
+    hub = start_daemon(NO_MODEL | {"swarm.key_file": key_file}, "--listen", LOOPBACK)
+
+    def on_hub(*arguments):
+        return gnusnode(*arguments, "--home", hub.home)
+
+    def invite(name):
+        invitation = json.loads(on_hub("swarm", "invite", "--json"))
+        (tmp_path / name).write_text(invitation["key"])
+        settings = NO_MODEL | {"swarm.key_file": tmp_path / name}
+        device = start_daemon(settings, "--bootstrap", invitation["bootstrap"][0])
+        eventually(lambda: device.status()["peers"])
+        return device
+
+    stolen = invite("first.key")
+    stolen_id = stolen.status()["peer_id"]
+    assert re.search(rf"{stolen_id} .* 0\.20 +default", on_hub("peers"))
+
+    assert f"--bootstrap {hub.address}" in on_hub("swarm", "invite")
+
+    with pytest.raises(GnusError, match="not this swarm's operator key"):
+        on_hub("swarm", "revoke", stolen_id, "--operator-key", key_file)
+    (inventory := tmp_path / "inventory").write_text(f"kiosk {ALICE.peer_id}\nvan {stolen_id}\n")
+    flags = "--operator-key", operator_key, "--only", inventory
+    listing = on_hub("swarm", "revoke", stolen_id, *flags)
+    assert set(re.findall(r"keep +(\w+)", listing)) == {ALICE.peer_id, hub.status()["peer_id"]}
+    eventually(lambda: "revoked this node" in str(stolen.status()["swarm"]))
+    assert "revoked this node" in gnusnode("peers", "--home", stolen.home)
+
+    later = invite("second.key")
+    assert (tmp_path / "second.key").read_text() != (tmp_path / "first.key").read_text()
+    assert [peer["peer_id"] for peer in hub.status()["peers"]] == [later.status()["peer_id"]]
+
+
+def test_a_mistyped_peer_id_is_named(tmp_path):
+    with pytest.raises(GnusError, match="'12D3oops' is not a peer id"):
+        gnusnode("swarm", "revoke", "12D3oops", "--operator-key", tmp_path / "key")
+
+
+def test_a_lone_node_says_that_it_is_in_no_swarm(daemon):
+    assert "in no swarm" in gnusnode("peers", "--home", daemon.home)
+    with pytest.raises(GnusError, match="in no swarm"):
+        gnusnode("swarm", "invite", "--home", daemon.home)

@@ -1,0 +1,74 @@
+"""Coverage-guided fuzzing of what peers send. It needs `pip install atheris`.
+
+Arguments are libFuzzer's, such as -max_total_time=600. Any error but BadPeer is a finding. The
+msgpack parser is C, so coverage guides only the Python around it.
+"""
+
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["gnusnode"]):
+    from gnusnode.swarm import head_offers, policy, sync_messages
+    from gnusnode.swarm.address import from_peer
+    from gnusnode.swarm.members import Announcement
+    from gnusnode.swarm.routing import messages as routing
+    from gnusnode.swarm.wire import BadPeer, decode, encode
+
+from dataclasses import is_dataclass
+
+import msgspec
+
+from tests.swarm.messages import MESSAGES
+
+LIMIT = 1_000_000
+
+
+def kinds_in(module):
+    for kind in vars(module).values():
+        if is_dataclass(kind) and kind.__module__ == module.__name__:
+            with suppress(TypeError):  # a dataclass that never travels
+                msgspec.msgpack.Decoder(kind)
+                yield kind
+
+
+KINDS = [
+    *map(type, MESSAGES),
+    *(
+        kind
+        for module in (head_offers, policy, routing, sync_messages)
+        for kind in kinds_in(module)
+    ),
+]
+
+
+def feed(data):
+    """The first byte picks the kind of message."""
+    kind = KINDS[data[0] % len(KINDS)] if data else KINDS[0]
+    with suppress(BadPeer):
+        message = decode(data[1:], kind, LIMIT)
+        encode(message)
+        if isinstance(message, Announcement):
+            for address in from_peer(message.addresses):
+                assert from_peer([str(address)]) == (address,)
+
+
+def seeds():
+    for index, message in enumerate(MESSAGES):
+        yield bytes([index]) + encode(message)
+    # The other kinds start from their field names, with a value of each plain type.
+    for index, kind in enumerate(KINDS):
+        for value in 1, "a", bytes(8), [], {}:
+            yield bytes([index]) + encode(dict.fromkeys(kind.__dataclass_fields__, value))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as corpus:
+        for number, seed in enumerate(seeds()):
+            Path(corpus, str(number)).write_bytes(seed)
+        print(len(KINDS), "kinds of message")
+        atheris.Setup([*sys.argv, corpus], feed)
+        atheris.Fuzz()
