@@ -6,14 +6,36 @@ from typing import Annotated
 import typer
 
 from gnusnode import __version__
-from gnusnode.cli import ask, bench, dashboard, model, peers, policy, run, status, swarm, train
+from gnusnode.cli import (
+    ask,
+    bench,
+    dashboard,
+    doctor,
+    model,
+    peers,
+    policy,
+    run,
+    status,
+    swarm,
+    train,
+    vtg,
+)
 from gnusnode.errors import first_fault
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (run.run, ask.ask, status.status, dashboard.dashboard, peers.peers, bench.bench):
+for command in (
+    run.run,
+    ask.ask,
+    status.status,
+    peers.peers,
+    dashboard.dashboard,
+    doctor.doctor,
+    bench.bench,
+):
     app.command()(command)
 app.add_typer(model.app, name="model")
 app.add_typer(swarm.app, name="swarm")
+app.add_typer(vtg.app, name="vtg")
 app.add_typer(policy.app, name="policy")
 app.add_typer(train.app, name="train")
 

@@ -76,6 +76,16 @@ def resolve(name: str, progress: Progress | None = None) -> Path:
         return entry.path
 
 
+def find(name: str) -> Path | None:
+    """As `resolve`, but None where that would have to pull."""
+    with _explained(name):
+        source = names.parse(name)
+        if isinstance(source, Path):
+            return _checked(source)
+        path = _entry_for(source).path
+        return path if path.exists() else None
+
+
 def repair(name: str, progress: Progress | None = None) -> Path:
     """As `resolve`, but read the whole of a cached model, and replace it if it is damaged."""
     entry = Entry(resolve(name, progress))

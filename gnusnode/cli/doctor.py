@@ -1,0 +1,21 @@
+"""`gnusnode doctor`."""
+
+import typer
+
+from gnusnode.cli.options import HomeOption, SetOption
+from gnusnode.cli.terminal import inert
+from gnusnode.home import Home
+
+COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
+
+
+def doctor(home: HomeOption = None, overrides: SetOption = None) -> None:
+    """Check this device, the settings and the bootstrap peers, and say how to fix what is wrong."""
+    from gnusnode.cli.checkup import examine
+
+    failed = False
+    for subject, finding in examine(Home.find(home), overrides or ()):
+        mark = typer.style(finding.level.ljust(6), fg=COLOURS[finding.level], bold=True)
+        typer.echo(f"{mark}{subject:<13}{inert(finding.text)}")
+        failed |= finding.level == "fail"
+    raise typer.Exit(failed)

@@ -1,0 +1,55 @@
+import socket
+
+import pytest
+
+from gnusnode.cli.checkup import examine
+from gnusnode.home import Home
+from gnusnode.swarm.identity import load_identity
+from tests.daemons import gnusnode
+
+
+def findings(home, *settings):
+    found = examine(Home(home), ["model.name=smollm2-135m", *settings])
+    return "\n".join(f"{finding.level} {subject}: {finding.text}" for subject, finding in found)
+
+
+def test_a_healthy_daemon_passes_every_check(daemon):
+    run = gnusnode("doctor", "--home", daemon.home)
+    assert run.returncode == 0
+    assert "smollm2-135m is loaded" in run.stdout
+
+
+def test_a_failed_check_fails_the_command(tmp_path):
+    assert gnusnode("doctor", "--home", tmp_path, "--set=model.thread=1").returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [
+        ("model.thread=1", "Did you mean model.threads?"),
+        ("model.threads=256", "warn CPU: 256 threads"),
+        ("model.budget_mb=50", "over model.budget_mb"),
+        ("model.name=smollm2-135m:q5_0_l", "Run `gnusnode model pull smollm2-135m:q5_0_l`"),
+        ("swarm.key_file=missing.key", "fail Permissions: Cannot read the key file"),
+    ],
+)
+def test_each_fault_comes_with_its_fix(tmp_path, model, setting, expected):
+    assert expected not in findings(tmp_path)
+    assert expected in findings(tmp_path, setting)
+
+
+def test_a_key_that_others_can_read_is_named(tmp_path):
+    key = tmp_path / "swarm.key"
+    key.write_text("ab" * 32)
+    key.chmod(0o644)
+    assert f"chmod o= {key}" in findings(tmp_path, f"swarm.key_file={key}")
+
+
+def test_each_bootstrap_peer_is_tried(tmp_path):
+    peer_id = load_identity(Home(tmp_path)).peer_id
+    with socket.create_server(("127.0.0.1", 0)) as up, socket.socket() as down:
+        down.bind(("127.0.0.1", 0))
+        live, dead = (f"/ip4/127.0.0.1/tcp/{s.getsockname()[1]}/p2p/{peer_id}" for s in (up, down))
+        report = findings(tmp_path, f"swarm.bootstrap={live},{dead}")
+    assert f"ok Bootstrap: {live}" in report
+    assert f"fail Bootstrap: {dead}: Connection refused" in report
