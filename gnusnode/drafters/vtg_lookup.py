@@ -1,34 +1,62 @@
-"""The graph drafter: what followed the same states in answers verified here or by peers (§24.5)."""
+"""The graph drafter: what followed the same states in answers verified here or by peers (§24.5).
+
+The graph knows which values a field takes, but not which one this request is about. The question
+often names it, so a candidate that it mentions, in any spelling, is favoured.
+"""
 
 from collections.abc import Sequence
+from operator import itemgetter
 
+from gnusnode.drafters.context_lookup import Spellings
 from gnusnode.drafters.drafter import Brief, Guess, Guesser, Path
+from gnusnode.model.tokenizer import Tokenizer
 from gnusnode.terms import DrafterName
 from gnusnode.vtg.graph import Graph
 
-CANDIDATES = 3  # the grammar may forbid the first
+WEIGHED, OFFERED = 6, 3  # candidates; the grammar may forbid the first
+QUESTION_TOKENS = 128
+# What a candidate's odds are multiplied by if the question mentions it, and those of the tokens
+# that the graph does not know, which it may mention as well.
+MENTIONED, UNKNOWN = 4.0, 1.5
 
 
 class VtgLookup:
     name: DrafterName = "vtg_lookup"
 
-    def __init__(self, graph: Graph, vocab_size: int) -> None:
+    def __init__(self, graph: Graph, tokenizer: Tokenizer) -> None:
         self._graph = graph
-        self._vocab_size = vocab_size  # a peer may name any number as a token
+        self._tokenizer = tokenizer
+        self._spellings = Spellings(tokenizer.piece)
 
     def open(self, brief: Brief) -> Guesser:
         reader = self._graph.reader(brief.topic, len(brief.prompt))
-        proposed, vocab_size = self._graph.proposed, self._vocab_size
+        words, spellings = self._words_asked(brief.prompt), self._spellings
+        proposed, size = self._graph.proposed, self._tokenizer.size
 
         def guess(path: Path) -> Sequence[Guess]:
-            candidates = reader.follow(path.tokens, CANDIDATES)
-            if candidates:
-                proposed[candidates[0].view.kind] += 1
-            # Hearsay is calibrated apart, so that liars cannot spoil trust in the node's own edges.
-            return [
-                Guess(token, chance, 2 * view.level + heard)
-                for token, chance, view, heard in candidates
-                if token < vocab_size
-            ]
+            weighed, known, favoured = [], 0.0, 0.0
+            for token, chance, view, heard in reader.follow(path.tokens, WEIGHED):
+                if token < size:  # a peer may name any number
+                    mentioned = spellings[token] in words
+                    known, favoured = known + chance, favoured + chance * mentioned
+                    # Hearsay is calibrated apart, so liars cannot spoil trust in the node's edges.
+                    evidence = 4 * view.level + 2 * mentioned + heard
+                    odds = chance * MENTIONED if mentioned else chance
+                    weighed.append((odds, token, evidence, view.kind))
+            if not weighed:
+                return ()
+            total = 1.0
+            if favoured:
+                weighed.sort(key=itemgetter(0), reverse=True)
+                total += (MENTIONED - 1) * favoured + (UNKNOWN - 1) * (1 - known)
+            proposed[weighed[0][3]] += 1
+            return [Guess(token, odds / total, case) for odds, token, case, _ in weighed[:OFFERED]]
 
         return guess
+
+    def _words_asked(self, prompt: Sequence[int]) -> set[int]:
+        """The words of the last turn, which lies between the last two end tokens."""
+        tail, tokenizer = prompt[-QUESTION_TOKENS:], self._tokenizer
+        ends = [at for at, token in enumerate(tail) if token in tokenizer.ends]
+        turn = tail[ends[-2] :] if len(ends) > 1 else tail
+        return {self._spellings[t] for t in turn if tokenizer.piece(t).strip().isalpha()}

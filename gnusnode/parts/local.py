@@ -57,7 +57,7 @@ class Local:
             config.engine,
             drafters=[
                 ContextLookup(model.tokenizer.piece),
-                VtgLookup(graph, model.runtime.vocab_size),
+                VtgLookup(graph, model.tokenizer),
                 mtp,
                 TinyCausalTree(heads),
                 diffusion,

@@ -21,16 +21,16 @@ class Level(NamedTuple):
     doubt: float  # how many sightings' worth of belief go to the levels after this one
 
 
-# Most specific first.
+# Most specific first. The doubts were fitted to held-out answers of the default model.
 LEVELS = (
-    Level("anchor", 12, 1.5),
-    Level("family", 16, 1.0),
-    Level("family", 6, 2.0),
-    Level("anchor", 3, 2.5),
-    Level("tenant", 4, 3.0),
-    Level("family", 2, 3.0),
-    Level("tenant", 2, 4.0),
-    Level("tenant", 1, 6.0),
+    Level("anchor", 12, 3.0),
+    Level("family", 16, 1.4),
+    Level("anchor", 5, 8.0),
+    Level("family", 6, 5.0),
+    Level("tenant", 4, 6.0),
+    Level("family", 3, 3.0),
+    Level("tenant", 2, 3.0),
+    Level("tenant", 1, 4.0),
 )
 _LONGEST = max(level.depth for level in LEVELS)
 _PACKERS = [struct.Struct(f"<{count}I").pack for count in range(_LONGEST + 1)]

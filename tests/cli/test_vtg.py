@@ -86,3 +86,22 @@ def test_forget_erases_edges_and_heads_and_refuses_a_name_it_does_not_know(warm)
     assert edges_in(warm) == 0
     assert not heads.exists()
     assert "forgotten" in vtg(warm, "stats")
+
+
+def test_the_commands_reach_a_running_daemon(tmp_path, start_daemon):
+    (tmp_path / "swarm.key").write_text(KEY.hex())
+    node, file = start_daemon({"swarm.key_file": tmp_path / "swarm.key"}), tmp_path / "graph"
+
+    def foreseen():
+        gnus = {"learn": False, "drafters": ["vtg_lookup"]}
+        reply = node.chat("Name a fruit.", max_tokens=8, gnus=gnus)
+        return reply["gnus"]["accepted"]
+
+    node.chat("Name a fruit.", max_tokens=8)
+    edges = edges_in(node.home)
+    vtg(node.home, "export", file)
+    assert f"{edges} edges" in vtg(node.home, "forget", "default")
+    assert (node.status()["vtg"]["edges"], foreseen()) == (0, 0)
+    vtg(node.home, "import", file)
+    assert node.status()["vtg"]["edges"] == edges
+    assert foreseen() > 0

@@ -138,7 +138,7 @@ async def test_repair_gives_up_after_its_retries_and_files_no_correction(model, 
 
 async def test_a_retry_that_passes_is_filed_as_a_correction(model, tmp_path):
     graph = Graph(tmp_path / "vtg", VtgSettings(), model.fingerprint, TENANTS)
-    drafters = [VtgLookup(graph, model.runtime.vocab_size)]
+    drafters = [VtgLookup(graph, model.tokenizer)]
     dry_runs = {"delete_file": fails_at_first(tmp_path)}
     async with running_desk(model, drafters=drafters, learn=graph.learn, dry_runs=dry_runs) as desk:
         answer = await answer_of(desk, choosing(deletion("notes.txt"), "repair", stream=True))
