@@ -1,0 +1,49 @@
+# A bootstrap node with no model, and two workers that learn from each other. In this folder:
+#
+#   gnusnode swarm init --key-file swarm.key
+#   docker compose up --detach bootstrap
+#   export HUB_ID=$(docker compose exec bootstrap gnusnode status --json | jq -r .peer_id)
+#   docker compose up --detach
+#   docker compose exec worker-1 gnusnode ask "Name three colours."
+#
+# Compose mounts a secret with the file's own mode, so the containers' user must be able to read it.
+
+x-node: &node
+  image: gnusnode
+  build:
+    context: ..
+    dockerfile: deploy/Dockerfile
+  restart: unless-stopped
+  secrets: [swarm.key]
+  cap_drop: [ALL]
+  environment: &swarm
+    GNUSNODE_SWARM_KEY_FILE: /run/secrets/swarm.key
+    GNUSNODE_SWARM_LISTEN: /ip4/0.0.0.0/tcp/4001
+
+x-worker: &worker
+  <<: *node
+  environment:
+    <<: *swarm
+    GNUSNODE_SWARM_BOOTSTRAP: /dns4/bootstrap/tcp/4001/p2p/${HUB_ID:-}
+    GNUSNODE_MODEL_THREADS: 1
+
+services:
+  bootstrap:
+    <<: *node
+    command: [run, --model, none]
+    volumes: [bootstrap:/var/lib/gnusnode]
+  worker-1:
+    <<: *worker
+    volumes: [worker-1:/var/lib/gnusnode]
+  worker-2:
+    <<: *worker
+    volumes: [worker-2:/var/lib/gnusnode]
+
+volumes:
+  bootstrap:
+  worker-1:
+  worker-2:
+
+secrets:
+  swarm.key:
+    file: swarm.key
