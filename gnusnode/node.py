@@ -10,6 +10,7 @@ serve
     └── peers                  libp2p host, sync, routing, policy and head gossip
 """
 
+import gc
 import signal
 import sys
 from collections.abc import AsyncIterator, Callable
@@ -112,6 +113,7 @@ class Node:
             readings=assembly.readings(),
         )
         self._server.serve(service)
+        _spare_the_collector()
         status = assembly.status()
         where = {"api": self._server.addresses, "addresses": status["addresses"]}
         log.info("ready", model=service.model, kernels=service.kernels, **where)
@@ -148,6 +150,13 @@ def _load_checked(home: Home, settings: ModelSettings, bars: Bars) -> Model:
     model.runtime.run([Row(0, 0, (0,), True)])
     model.runtime.truncate(0, 0)
     return model
+
+
+def _spare_the_collector() -> None:
+    """Keep all that is built by now out of later collections, which would pause decoding."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
 
 
 def _close_unless(model: Model | None, kept: Model | None) -> None:
