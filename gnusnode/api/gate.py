@@ -39,12 +39,14 @@ class Gate:
             with trio.CancelScope(shield=True):
                 await send(message)
 
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(upload.follow, receive, nursery.cancel_scope)
-            await self._respond(scope, upload, receive, send_whole)
-            nursery.cancel_scope.cancel()
-        route = getattr(scope.get("endpoint"), "__name__", "none")
-        self._metrics.count_request(route, state["status"] if finished else HUNG_UP)
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(upload.follow, receive, nursery.cancel_scope)
+                await self._respond(scope, upload, receive, send_whole)
+                nursery.cancel_scope.cancel()
+        finally:
+            route = getattr(scope.get("endpoint"), "__name__", "none")
+            self._metrics.count_request(route, state["status"] if finished else HUNG_UP)
 
     async def _respond(self, scope: Scope, upload: "_Upload", receive: Receive, send: Send) -> None:
         state = scope["state"]

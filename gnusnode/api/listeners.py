@@ -132,7 +132,7 @@ class Http:
             nursery.start_soon(_close_when_cancelled, stream)
             try:
                 state = ConnectionState({"door": _door(stream)})
-                connection = cast(Any, _Connection(stream))
+                connection = cast(Any, _Connection(stream, nursery.cancel_scope))
                 await TCPServer(self._app, self._config, self._context, state, connection).run()
             except Exception as error:  # one connection must never end the node
                 log_bug("connection failed", error)
@@ -140,13 +140,22 @@ class Http:
 
 
 class _Connection:
-    """A stream that gives up on a client that has stopped reading."""
+    """A stream that ends its conversation when the client has left, or has stopped reading."""
 
-    def __init__(self, stream: trio.SocketStream) -> None:
+    def __init__(self, stream: trio.SocketStream, conversation: trio.CancelScope) -> None:
         self._stream = stream
+        self._conversation = conversation
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
+
+    async def receive_some(self, limit: int) -> bytes:
+        with suppress(trio.BrokenResourceError, trio.ClosedResourceError):
+            if data := await self._stream.receive_some(limit):
+                return data
+        # Hypercorn would keep the descriptor until its idle timer ran out.
+        self._conversation.cancel()
+        return b""
 
     async def send_all(self, data: bytes) -> None:
         with trio.move_on_after(STALLED_READER_S):

@@ -153,6 +153,14 @@ async def test_connections_are_bounded(tmp_path, monkeypatch):
         assert (await http.get("/metrics")).status_code == 200
 
 
+async def test_a_connection_that_its_client_closed_frees_its_place_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(listeners, "MAX_CONNECTIONS", 3)
+    async with serving(tmp_path, Scripted(a_flood)):
+        for _ in range(10):
+            assert await trio.to_thread.run_sync(client.get, Home(tmp_path), "/health")
+            await trio.testing.wait_all_tasks_blocked()
+
+
 async def test_a_home_too_deep_for_a_socket_address_still_works(tmp_path):
     home = Home(tmp_path / ("deep" * 40))
     home.path.mkdir()

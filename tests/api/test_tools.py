@@ -116,14 +116,14 @@ def test_a_call_that_is_cut_off_is_not_handed_over_as_good(daemon):
     assert not body["choices"][0]["message"]["content"]
 
 
-def test_a_result_reaches_the_model(either):
+def test_the_model_answers_from_a_result(daemon):
     called = {"name": "get_weather", "arguments": '{"city": "Oslo"}'}
     messages = [
         *user(QUESTION),
         {"role": "assistant", "content": None, "tool_calls": [{"id": "c1", "function": called}]},
         {"role": "tool", "tool_call_id": "c1", "content": "It is snowing in Oslo, at -17 degrees."},
     ]
-    body = either.chat(messages, tools=[WEATHER], tool_choice="none")
+    body = daemon.chat(messages, tools=[WEATHER])
     content = body["choices"][0]["message"]["content"]
     assert "snow" in content or "17" in content
 

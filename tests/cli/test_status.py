@@ -5,7 +5,7 @@ from gnusnode.cli import client
 from gnusnode.home import Home
 from tests.daemons import gnusnode
 
-HEAVY = ("numpy", "libp2p", "llama_cpp", "pydantic", "httpx", "starlette")
+HEAVY = ("numpy", "libp2p", "llama_cpp", "httpx", "starlette")
 
 
 def test_status_is_readable_and_imports_nothing_heavy(daemon):

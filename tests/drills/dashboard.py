@@ -20,10 +20,7 @@ from tests.api.wire import MUSIC, WEATHER, json_schema
 from tests.daemons import LOOPBACK, Daemon, eventually
 
 MARKUP = '<img src="x" onerror="document.title = 1">'
-EDIT = """Rename x to price in this Python code.
-
-def total(items):
-    return sum(x * count for x, count in items if x > 0)"""
+CODE = "Write a Python function that {} two numbers."
 ORDER = {
     "type": "object",
     "properties": {"item": {"type": "string"}, "quantity": {"type": "integer"}},
@@ -35,7 +32,8 @@ def work(daemon):
     for number, item in enumerate(("lamps", "chairs", "kettles", "spoons", "ladders", "mops"), 2):
         daemon.chat(f"Order {number} {item}.", response_format=json_schema(ORDER))
         daemon.chat(f"Play jazz, track {number}.", tools=[WEATHER, MUSIC], tool_choice="required")
-        daemon.chat(EDIT.replace("items", item), max_tokens=64)
+    for verb in "adds", "subtracts":
+        daemon.chat(CODE.format(verb), max_tokens=96)
 
 
 @contextmanager
@@ -67,7 +65,7 @@ def look(page, link, daemon, peer, folder):
     expect(page.locator("#answer")).to_contain_text("<img")
     assert page.locator("img").count() == 0 and page.title() == "gnusnode"
 
-    ask(page, EDIT)
+    ask(page, CODE.format("multiplies"))
     assert page.locator("#answer [data-drafter]").count() > 0
     expect(page.locator("#policy svg")).to_be_visible(timeout=120_000)
     for name, width, scheme in ("desktop", 1100, "light"), ("phone", 375, "dark"):

@@ -114,6 +114,14 @@ def test_the_call_format_is_learnt_from_a_template_that_knows_tools(model, accep
     assert not accepts(request.grammar, call.replace("get_weather", "fly"))
 
 
+def test_a_template_that_knows_tools_writes_earlier_calls_and_results(model):
+    asked = job("Weather?", *CALLED, tools=(WEATHER,))
+    prompt = model.tokenizer.decode(
+        prepared(with_template(model, TOOL_TEMPLATE), asked).request.prompt
+    )
+    assert prompt.endswith('{"city": "Oslo"}}\n</tool_call>\ntool\nSnow\nassistant\n')
+
+
 def test_a_template_whose_calls_are_not_json_gets_our_format(model):
     source = TOOL_TEMPLATE.replace("arguments | tojson", "arguments | list | join(' ')")
     template = Template(source, model.tokenizer)

@@ -74,10 +74,10 @@ function showTables({ traffic, peers }) {
   $("drafters").replaceChildren(table(["Drafter", "", "Accepted", "Drafted"], drafters, "Nothing has been drafted yet."));
 
   const families = traffic.families.map(({ family, role, answers, plain_ms, priced_ms, shadow }) => [
-    family.slice(0, 8), role, number(answers),
+    `${role} ${family.slice(0, 6)}`, number(answers),
     speed(plain_ms, priced_ms) + (shadow ? ` (shadow ${speed(shadow.plain_ms, shadow.predicted_ms)})` : ""),
   ]);
-  $("families").replaceChildren(table(["Family", "Role", "Answers", "Speed-up"], families, "No requests yet."));
+  $("families").replaceChildren(table(["Family", "Answers", "Speed-up"], families, "No requests yet."));
 
   const members = peers.map(({ peer_id, profile, latency_ms, standing }) => [
     html("span", { title: peer_id }, `…${peer_id.slice(-8)}`), profile.model || "–",
