@@ -1,6 +1,6 @@
 """py-libp2p's parts, with the faults that a daemon cannot live with taken out.
 
-All use of the library's internals is here. Its version is pinned, and each cure has a test.
+What overrides the library's internals is here. Its version is pinned: recheck all on an upgrade.
 Sockets, redialling and discovery are replaced outright: see tcp.py, dialer.py and kademlia.py.
 """
 
