@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import structlog
-
 from gnusnode.errors import StorageError
 
-log = structlog.get_logger()
+
+def _warn(event: str, **facts: object) -> None:
+    import structlog  # It would double the time of `gnusnode status`, which logs nothing.
+
+    structlog.get_logger().warning(event, **facts)
 
 
 @dataclass(frozen=True)
@@ -72,11 +74,11 @@ def replace_file(path: Path, data: bytes) -> None:
 def set_aside(path: Path, cause: str) -> None:
     """Move a damaged file out of the way, keeping the latest one for inspection."""
     kept = path.with_name(path.name + ".damaged")
-    log.warning("damaged file set aside", file=str(path), kept=str(kept), cause=cause)
+    _warn("damaged file set aside", file=str(path), kept=str(kept), cause=cause)
     try:
         path.replace(kept)
     except OSError as error:
-        log.warning("cannot move damaged file", file=str(path), cause=error.strerror)
+        _warn("cannot move damaged file", file=str(path), cause=error.strerror)
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,6 @@ class Record:
         try:
             replace_file(self.path, json.dumps({"format": self.version} | contents).encode())
         except OSError as error:
-            log.warning("cannot save", file=str(self.path), cause=error.strerror)
+            _warn("cannot save", file=str(self.path), cause=error.strerror)
             return False
         return True

@@ -42,15 +42,17 @@ app.add_typer(train.app, name="train")
 
 @app.callback(invoke_without_command=True)
 def _root(
+    context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
     """Serve a small language model through the OpenAI API: faster, with the same answer."""
     if version:
         print(f"gnusnode {__version__}")
         raise typer.Exit
-    from gnusnode.cli.logs import configure_logs
+    if context.invoked_subcommand not in ("status", "peers"):  # Scripts poll these two.
+        from gnusnode.cli.logs import configure_logs
 
-    configure_logs()
+        configure_logs()
 
 
 def main() -> None:
