@@ -255,9 +255,10 @@ class Sync:
         self._to_tell.ring()
 
     def _report(self, origin: bytes, finding: Finding) -> None:
+        self._to_tell.ring()
         if finding == "proven":
             self._network.commend(peer_id_of(origin), SOUND_EDGES)
-        else:
+        elif finding == "quarantined":
             self._network.blame(peer_id_of(origin), "its fragments keep failing", FAILING_EDGES)
 
     def _open(self) -> dict[str, Exchange]:

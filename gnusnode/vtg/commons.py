@@ -50,7 +50,8 @@ class Commons:
         due = {}
         for tenant, holdings in self.holdings.items():
             others = [each for each in holdings if each.label.origin != self.interest.origin]
-            basis = hash((*(each.label for each in others), *self.interest.credit.proven))
+            weight = self.interest.credit.weight
+            basis = hash(tuple((each.label, weight(each.label.origin)) for each in others))
             if self.interest.model is not None and self._digested.get(tenant) != basis:
                 self._digested[tenant], due[tenant] = basis, others
         return due
@@ -71,7 +72,7 @@ class Commons:
         """Hold each origin to its edges, and return the changes of standing."""
         credit, hearsay = self.interest.credit, self.hearsay(tenant)
         credit.release(now)
-        if not len(hearsay):
+        if not hearsay.origins:
             return []
         # An honest peer with another workload is often wrong about the broad states.
         narrow = [index for index, view in enumerate(views) if not view.broad]
@@ -82,7 +83,9 @@ class Commons:
             for origin, account in accounts.items()
             if not credit.refuses(origin) and (finding := credit.record(origin, *account, now))
         ]
-        if findings:
+        if any(finding in ("suspected", "quarantined") for _, finding in findings):
+            # Digesting takes a while, and the next request must not be misled meanwhile.
+            self._hearsay[tenant], self._digested[tenant] = hearsay.muted(), None
             self.review()
         return findings
 

@@ -4,14 +4,15 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 NEW_WEIGHT = 0.5  # identities cost nothing
-# An origin is judged once its edges have promised this many right tokens. One odd answer counts
-# for only part of that, and old evidence gives way to new.
-ENOUGH, PER_ANSWER, MEMORY = 20.0, 8.0, 100.0
-FAILING, SOUND = 0.2, 0.6  # right tokens, as a share of those promised
+# Accounts are in tokens that an origin's edges promised to foresee. An origin is suspected on
+# little evidence, since that is undone at no cost: its edges are audited but not drafted. It is
+# judged only on more than one odd answer can give. Old evidence gives way to new.
+SOME, PER_ANSWER, ENOUGH, MEMORY = 2.0, 8.0, 20.0, 50.0
+FAILING, SOUND = 0.2, 0.6  # tokens foreseen, as a share of those promised
 QUARANTINE_ANSWERS = 5000
 MAX_ORIGINS = 1024
 
-Finding = Literal["proven", "quarantined"]
+Finding = Literal["proven", "suspected", "cleared", "quarantined"]
 
 
 @dataclass
@@ -21,6 +22,9 @@ class Credit:
     _accounts: dict[bytes, tuple[float, float]] = field(default_factory=dict)
 
     def weight(self, origin: bytes) -> float:
+        owed, paid = self._accounts.get(origin, (0.0, 0.0))
+        if owed >= SOME and paid < FAILING * owed:
+            return 0.0
         return 1.0 if origin in self.proven else NEW_WEIGHT
 
     def refuses(self, origin: bytes) -> bool:
@@ -28,7 +32,7 @@ class Credit:
 
     def record(self, origin: bytes, promised: float, delivered: float, now: int) -> Finding | None:
         """Note one answer, and say if it changes the origin's standing."""
-        share = min(PER_ANSWER / promised, 1)
+        share, believed = min(PER_ANSWER / promised, 1), bool(self.weight(origin))
         owed, paid = self._accounts.pop(origin, (0.0, 0.0))
         owed, paid = owed + share * promised, paid + share * delivered
         if owed >= ENOUGH and paid < FAILING * owed:
@@ -41,6 +45,8 @@ class Credit:
             self.proven[origin] = None
             _bound(self.proven)
             return "proven"
+        if believed != bool(self.weight(origin)):
+            return "suspected" if believed else "cleared"
         return None
 
     def quarantine(self, origin: bytes, now: int) -> None:

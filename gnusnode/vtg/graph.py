@@ -21,7 +21,7 @@ from gnusnode.vtg.keeper import CONTENT_SHARE, Keeper
 from gnusnode.vtg.lesson import Anchor, Lesson, Topic
 from gnusnode.vtg.reader import Reader
 from gnusnode.vtg.settings import VtgSettings
-from gnusnode.vtg.states import States, anchor_state, family_tag, short_hash
+from gnusnode.vtg.states import States, View, anchor_state, family_tag, short_hash
 from gnusnode.vtg.stats import Stats, take_stock
 
 FRAGMENT_SHARE = 0.25  # of the budget; what fragments leave of it goes to this node's own edges
@@ -69,23 +69,19 @@ class Graph:
         return Reader(self._states(topic, start), self.own, space, hearsay)
 
     def learn(self, lesson: Lesson) -> None:
-        topic, tokens = lesson.topic, lesson.tokens
-        states = self._states(topic, lesson.start)
-        sightings = [
-            Sighting(states.before(tokens, position), tokens[position])
-            for position in range(lesson.start, len(tokens))[:MAX_LESSON]
-            if position not in lesson.forced
-        ]
+        views, sightings = self._sightings(lesson)
+        self._audit(lesson.topic.tenant, views, sightings)
         with self.lock:
-            findings = self.commons.audit(topic.tenant, states.views, sightings, self.own.now)
-            self.commons.meet(family_tag(topic.family))
-            self.own.learn(self.space(topic.tenant), lesson, states.views, sightings)
+            self.commons.meet(family_tag(lesson.topic.family))
+            self.own.learn(self.space(lesson.topic.tenant), lesson, views, sightings)
             self.evict()
-        for finding in findings:
-            for listener in self.findings:
-                listener(*finding)
-        for on_change in self.changed:
-            on_change()
+        for listener in self.changed:
+            listener()
+
+    def audit(self, lesson: Lesson) -> None:
+        """Judge peers' edges by an answer, and keep nothing of it. `learn` does this too."""
+        if self.commons.hearsay(lesson.topic.tenant).origins:
+            self._audit(lesson.topic.tenant, *self._sightings(lesson))
 
     def note(self, lesson: Lesson, anchor: Anchor, token: int) -> None:
         """Count one thing that followed an anchor in a lesson. Each rejects the others."""
@@ -183,3 +179,18 @@ class Graph:
 
     def _states(self, topic: Topic, start: int) -> States:
         return States(self.tenants[topic.tenant].salt, self.space(topic.tenant).model, topic, start)
+
+    def _sightings(self, lesson: Lesson) -> tuple[list[View], list[Sighting]]:
+        states, tokens = self._states(lesson.topic, lesson.start), lesson.tokens
+        return states.views, [
+            Sighting(states.before(tokens, position), tokens[position])
+            for position in range(lesson.start, len(tokens))[:MAX_LESSON]
+            if position not in lesson.forced
+        ]
+
+    def _audit(self, tenant: str, views: list[View], sightings: list[Sighting]) -> None:
+        with self.lock:
+            findings = self.commons.audit(tenant, views, sightings, self.own.now)
+        for finding in findings:
+            for listener in self.findings:
+                listener(*finding)

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,10 +26,12 @@ class Hearsay:
         self, fragments: Iterable[Fragment] = (), weight: Callable[[bytes], float] = lambda _: 1.0
     ) -> None:
         ordered = sorted(fragments, key=lambda fragment: fragment.label)
-        self._origins = sorted({fragment.label.origin for fragment in ordered})
-        weights = np.array([weight(origin) for origin in self._origins])
-        claims, visits = _claims(ordered, self._origins, weights)
-        edges, totals = _pool(claims, visits)
+        self.origins = sorted({fragment.label.origin for fragment in ordered})
+        claims, visits = _claims(ordered, self.origins)
+        weights = np.array([weight(origin) for origin in self.origins])[claims["origin"]]
+        believed = claims[weights > 0]
+        believed["weight"] *= weights[weights > 0]
+        edges, totals = _pool(believed, (visits * weights)[weights > 0])
         self.by_kind: list[int] = np.bincount(edges["kind"], minlength=len(Kind)).tolist()
         # Plain views, since numpy takes longer to fetch one item than a lookup may take in all.
         self._states, self._tokens, self._accepts, self._visits = (
@@ -37,11 +40,17 @@ class Hearsay:
         )
         strongest = _strongest(claims)
         self._promises = claims[strongest]
-        self._promises["weight"] /= visits[strongest] + 1
+        self._promises["weight"] /= visits[strongest] + 2
         self._promised_at = np.ascontiguousarray(self._promises["state"])
 
     def __len__(self) -> int:
         return len(self._states)
+
+    def muted(self) -> "Hearsay":
+        """The same to audit, with nothing to draft."""
+        muted = copy(self)
+        muted._states = self._states[:0]
+        return muted
 
     def get(self, state: bytes) -> tuple[float, list[tuple[int, float]]]:
         """The visits to a state, and each token that followed it with its accepts."""
@@ -76,15 +85,11 @@ class Hearsay:
         )
         promised = np.bincount(promises["origin"], promises["weight"]).tolist()
         delivered = np.bincount(promises["origin"], right).tolist()
-        return {
-            self._origins[at]: (sum_, delivered[at]) for at, sum_ in enumerate(promised) if sum_
-        }
+        return {self.origins[at]: (sum_, delivered[at]) for at, sum_ in enumerate(promised) if sum_}
 
 
-def _claims(
-    fragments: list[Fragment], origins: list[bytes], weights: NDArray[np.float64]
-) -> tuple[Edges, NDArray[np.float64]]:
-    """Every edge, sorted by state and origin, with the visits that its origin is believed."""
+def _claims(fragments: list[Fragment], origins: list[bytes]) -> tuple[Edges, NDArray[np.float64]]:
+    """Every edge, sorted by state and origin, with its origin's visits to that state."""
     edges = np.frombuffer(b"".join([each.edges.tobytes() for each in fragments]), SHARED_EDGES)
     number = {origin: index for index, origin in enumerate(origins)}
     numbers = np.array([number[each.label.origin] for each in fragments], int)
@@ -95,7 +100,7 @@ def _claims(
     group, accepts = np.cumsum(first) - 1, edges["accepts"].astype(float)
     claimed = np.bincount(group, accepts).astype(float)
     np.maximum.at(claimed, group, accepts + edges["rejects"])
-    visits = np.minimum(claimed[group], ORIGIN_CAP) * weights[origin]
+    visits = np.minimum(claimed[group], ORIGIN_CAP)
     claims = np.empty(len(edges), _CLAIMS)
     for name in ("state", "token", "kind"):
         claims[name] = edges[name]

@@ -127,7 +127,7 @@ def test_a_peers_rejects_lower_its_chance(tmp_path):
     assert 0.2 < only.chance < 0.8
 
 
-def test_a_liar_is_quarantined_and_an_honest_origin_proven(tmp_path):
+def test_a_liar_is_ignored_at_once_and_soon_quarantined_and_an_honest_origin_proven(tmp_path):
     graph, liar = graph_in(tmp_path), graph_in(tmp_path / "liar")
     for position in range(len(ANSWER)):
         teach(liar, [7], times=9, prompt=(*PROMPT, *ANSWER[:position]))
@@ -135,13 +135,29 @@ def test_a_liar_is_quarantined_and_an_honest_origin_proven(tmp_path):
     hear(graph, lies + fragments_of(tmp_path, 2))
     findings = []
     graph.findings.append(lambda *finding: findings.append(finding))
-    teach(graph, times=1)
-    assert findings == []  # one answer is too little to go by
+    graph.audit(lesson())
+    assert findings == [(identity(1).public_key, "suspected")]
+    assert draft(graph) == ()
+    graph.digest()
+    assert draft(graph) == ANSWER
     teach(graph, times=2)
     honest = identity(2).public_key
     assert dict(findings) == {identity(1).public_key: "quarantined", honest: "proven"}
     hear(graph, lies)
     assert {each.label.origin for each in graph.commons.holdings["default"]} == {honest}
+
+
+def test_an_origin_that_one_odd_answer_put_in_doubt_is_believed_again(tmp_path):
+    graph = graph_in(tmp_path)
+    hear(graph, fragments_of(tmp_path, 1, times=9))
+    for _ in range(3):
+        graph.audit(lesson([7]))
+    graph.digest()
+    assert draft(graph) == ()
+    graph.audit(lesson())
+    graph.digest()
+    assert draft(graph) == ANSWER
+    assert graph.stats().edges == graph.stats().heard_edges
 
 
 def test_a_peer_with_another_workload_is_not_blamed(tmp_path):
