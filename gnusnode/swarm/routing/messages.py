@@ -104,7 +104,7 @@ def _check_answer(answer: Answer) -> None:
     for account in filter(None, (answer.account, answer.shadow)):
         _require(len(account.by_position) <= 64, "too many positions")
         amounts += [account.tokens, account.passes, abs(account.priced_ms), abs(account.plain_ms)]
-        amounts += [count for pair in account.by_position for count in pair]
+        amounts += [account.shared, *(count for pair in account.by_position for count in pair)]
         for tally in account.by_drafter.values():
             amounts += [tally.proposed, tally.scheduled, tally.accepted, abs(tally.saved_ms)]
     _require(all(0 <= amount < 2**32 for amount in amounts), "a figure out of range")
