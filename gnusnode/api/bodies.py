@@ -195,7 +195,7 @@ class Gnus(Shape, extra="forbid"):
 class Body(Shape, extra="forbid"):
     model: str | None = None
     n: int = Field(1, ge=1, le=MAX_CHOICES)
-    max_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=1, lt=2**31)
     stop: Annotated[
         list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], BeforeValidator(_as_list)
     ] = Field([], max_length=MAX_STOPS)
@@ -218,7 +218,7 @@ class Body(Shape, extra="forbid"):
 
 class ChatBody(Body):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1, lt=2**31)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
     tools: list[Tool] = Field([], max_length=MAX_TOOLS)

@@ -102,4 +102,4 @@ def _duration(seconds: float) -> str:
     for unit, size in ("days", 86400), ("h", 3600), ("min", 60):
         if seconds >= 2 * size:
             return f"{seconds / size:.0f} {unit}"
-    return f"{seconds:.3g} s"
+    return f"{round(seconds, 1):g} s"

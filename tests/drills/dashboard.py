@@ -32,7 +32,7 @@ def work(daemon):
     for number, item in enumerate(("lamps", "chairs", "kettles", "spoons", "ladders", "mops"), 2):
         daemon.chat(f"Order {number} {item}.", response_format=json_schema(ORDER))
         daemon.chat(f"Play jazz, track {number}.", tools=[WEATHER, MUSIC], tool_choice="required")
-    for verb in "adds", "subtracts":
+    for verb in "adds", "subtracts", "divides", "averages":
         daemon.chat(CODE.format(verb), max_tokens=96)
 
 

@@ -56,7 +56,7 @@ function showFigures({ traffic, vtg, peers, events }) {
   figure("speed", traffic.answers ? speed(plain_ms, priced_ms) : "–", `over plain decoding${wouldBe}`);
   figure("saved", duration(Math.max(0, plain_ms - priced_ms) / 1000),
     `${count(traffic.answers, "answer")}, ${count(traffic.tokens, "token")}`);
-  figure("shard", `${(vtg.bytes / MB).toFixed(1)} MB`, `of ${vtg.budget_bytes / MB} MB, ${count(vtg.edges, "edge")}`);
+  figure("shard", number(vtg.edges), `edges; ${(vtg.bytes / MB).toFixed(1)} of ${vtg.budget_bytes / MB} MB on disk`);
   figure("swarm", number(peers.length), `${count(events.sent, "event")} sent, ${number(events.received)} received`);
 }
 
