@@ -46,6 +46,7 @@ class Engine:
         calibration: Calibration,
         costs: CostCurve,
         learn: Callable[[Lesson], None],
+        audit: Callable[[Lesson], None] = lambda lesson: None,
     ) -> None:
         self.model = model
         self.settings = settings
@@ -56,6 +57,7 @@ class Engine:
         self.outcomes: list[Callable[[Outcome], None]] = []
         self.lessons: list[Callable[[Lesson], None]] = []
         self._learn = learn
+        self._audit = audit
         self._grammars = Grammars(model)
         self._speculator = Speculator(
             tuple(drafters), governor, calibration, costs, model.stop_tokens
@@ -186,7 +188,7 @@ class Engine:
         )
         for on_outcome in self.outcomes:
             on_outcome(outcome)
-        if not learn:
+        if request.resume:
             return
         lesson = Lesson(
             topic=topic,
@@ -197,6 +199,10 @@ class Engine:
             shareable=all(verdicts.values()),
             promotion=sequence.decisions.promotion,
         )
+        if not learn:
+            # Nothing of the answer is kept, but a peer whose edges misled it must still be caught.
+            self._worker.post(partial(self._audit, lesson))
+            return
         self._worker.post(partial(self._study, sequence, lesson))
         for on_lesson in self.lessons:
             on_lesson(lesson)

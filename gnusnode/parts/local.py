@@ -66,6 +66,7 @@ class Local:
             calibration=_restore(calibration_file),
             costs=costs,
             learn=graph.learn,
+            audit=graph.audit,
         )
         engine.safe_mode = config.safe_mode
         engine.outcomes.append(governor.observe)

@@ -52,7 +52,7 @@ class Exchange:
         self._followers: dict[str, Follower] = {}
         self._summaries: dict[bytes, tuple[int, bytes]] = {}
         self._rounds = [Allowance(most, period_s, clock) for period_s, most in ROUNDS.items()]
-        self._round_at = -math.inf
+        self._round_at: float = -math.inf
         self._issued_at = -math.inf
         self._announced = -math.inf
 

@@ -4,7 +4,8 @@ node's when half the peers lie.
     python -m tests.drills.liars --warm extract.warm.jsonl --ask extract.test.jsonl
 
 The liars hold the key and know the very requests that will be asked, so they can claim a wrong
-token, with high counts, at every state that the node will look up.
+token, with high counts, at every state that the node will look up. They cost it part of its first
+answer, so ask at least ten requests of each family.
 """
 
 import shutil
@@ -12,6 +13,7 @@ from random import Random
 
 import trio
 
+from gnusnode.cli.logs import configure_logs
 from gnusnode.swarm.sync import Sync
 from gnusnode.vtg.edges import ALL_WITNESSES
 from gnusnode.vtg.table import BLOCKS
@@ -49,6 +51,7 @@ async def visit(rig, node, sources):
 
 
 def main():
+    configure_logs("error")
     with rig_for(__doc__) as rig:
         with rig.node("honest") as node:
             serve(node, rig.warm)
@@ -57,6 +60,7 @@ def main():
         with rig.node("knowing") as node:
             lone[True] = rig.measure(node, learn=True)
         crowds = {"half": ["honest", "knowing"] * 2, "all": ["knowing"] * 4}
+        worst = 1.0
         for share, sources in crowds.items():
             for learn, (priced, wall, answers) in lone.items():
                 with rig.node(f"{share}-{learn}") as node:
@@ -69,7 +73,9 @@ def main():
                 print(f"With {share} of 4 peers lying and learn={learn}, {caught} in quarantine.")
                 show("  Speed against a lone node, priced", speeds, ".2f")
                 show("  On the wall", {name: wall[name] / among_wall[name] for name in wall}, ".2f")
-                assert share == "all" or min(speeds.values()) >= 0.95
+                if share == "half":
+                    worst = min(worst, *speeds.values())
+        assert worst >= 0.95, f"with half the peers lying the speed is {worst:.2f}x"
 
 
 if __name__ == "__main__":
