@@ -42,9 +42,9 @@ class Panel:
         for name, guesser in self._guessers:
             if name in NEURAL and not self._worth_a_network(name, path, opinions):
                 continue
-            began = time.perf_counter()
+            began = time.thread_time()
             guesses = [g for g in guesser(path) if not path.rule or path.rule.allows(g.token)]
-            self._seconds[name] += time.perf_counter() - began
+            self._seconds[name] += time.thread_time() - began
             self._asked[name] += 1
             if guesses:
                 opinions[name] = guesses

@@ -28,7 +28,7 @@ def shadow_of(sequence: Sequence, speculator: Speculator) -> Account | None:
 
 def trace_of(sequence: Sequence, speculator: Speculator, *, learn: bool = False) -> Trace:
     """Call it before the graph learns the answer, or the graph would seem to know it."""
-    began = time.perf_counter()
+    began = time.thread_time()
     request, output = sequence.request, sequence.output
     free = [index for index in range(len(output.ids)) if index not in output.forced]
 
@@ -55,7 +55,7 @@ def trace_of(sequence: Sequence, speculator: Speculator, *, learn: bool = False)
         ),
         follows=tuple(hash((salt, output.ids[i])) for i in free),
         general=general,
-        ms=1000 * (time.perf_counter() - began),
+        ms=1000 * (time.thread_time() - began),
     )
 
 
