@@ -135,7 +135,8 @@ class Drafting:
         """A guess and what it forces; or nothing if they end the answer, which needs no row."""
         if token in self._stop_tokens:
             return ()
-        run, complete = (token,), False
+        run: tuple[int, ...] = (token,)
+        complete = False
         if rule := self._path.rule:
             run, complete = (token, *rule.advance(token)), rule.complete
             rule.rewind(len(run))

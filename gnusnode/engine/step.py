@@ -79,7 +79,8 @@ class Batch:
         """Share out the pass's rows: to those that decode, then to prompts in order of arrival."""
         decoding = [s for s in self.running if s.ledger.passes and s.unfed < SHARED_PROMPT_ROWS]
         prompting = [sequence for sequence in self.running if sequence not in decoding]
-        turns, room = [], self._runtime.max_rows
+        turns: list[Turn] = []
+        room = self._runtime.max_rows
         for sequence in decoding:
             turns += self._turn(sequence, room - sum(turn.rows for turn in turns))
         room -= sum(turn.rows for turn in turns)

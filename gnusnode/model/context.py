@@ -205,4 +205,4 @@ def _view(pointer: Any, rows: int, columns: int) -> Floats:
     if not address:
         raise ModelError("This model does not give the output that was asked of it.")
     floats = (ctypes.c_float * (rows * columns)).from_address(address)
-    return np.ndarray((rows, columns), np.float32, floats)
+    return np.ndarray((rows, columns), np.float32, memoryview(floats))

@@ -159,8 +159,8 @@ class Exchange:
     def _next_turn(self) -> float:
         """Turns are spread widely, so that whoever goes first is heard before the next would go."""
         if self._clock() > self._announced + 2 * ANNOUNCE_S:
-            return self._clock() + GRACE_S * self._random.random() ** 0.25
-        return self._clock() + ANNOUNCE_S * (0.5 + self._random.random() ** 0.5)
+            return self._clock() + GRACE_S * math.pow(self._random.random(), 0.25)
+        return self._clock() + ANNOUNCE_S * (0.5 + math.sqrt(self._random.random()))
 
     def _shares(self, model: bytes) -> bool:
         return not self.model or model in (b"", self.model)

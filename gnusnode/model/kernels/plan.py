@@ -1,6 +1,7 @@
 """Python's end of `c/plan.h`: the kernels' share of one context's graph."""
 
 import ctypes
+from typing import Any
 
 import llama_cpp
 from llama_cpp._ggml import libggml
@@ -48,7 +49,8 @@ class Plan:
         if not self._plan:
             raise NoKernels("there is not enough memory for them")
         self.shared = Shared.from_address(self._plan)
-        params.cb_eval = ctypes.cast(self._library.plan_hook, type(params.cb_eval))
+        callback: Any = type(params.cb_eval)
+        params.cb_eval = ctypes.cast(self._library.plan_hook, callback)
         params.cb_eval_user_data = self._plan
 
     @property
