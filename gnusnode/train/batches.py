@@ -27,6 +27,7 @@ class Batch(NamedTuple):
     age: Array
     cues: Array  # backwards; blank where unknown
     fills: Array  # blank where masked
+    gist: Array
     targets: Array
     weights: Array
 
@@ -75,6 +76,7 @@ def _guesses(corpus: Corpus, choices: Ints, starts: Ints, source: Ints) -> Batch
         age=np.minimum(end - 1 - corpus.at[source], AGES - 1),
         cues=corpus.words[behind],
         fills=np.full(choices.shape, corpus.blank),
+        gist=corpus.gist[choices],
         targets=corpus.targets[choices],
         weights=corpus.weights[choices],
     )

@@ -12,7 +12,8 @@ from gnusnode.drafters.heads.network import CUE, WINDOW
 from gnusnode.model.passes import Floats
 
 RUNNERS_UP = 7  # tokens that a choice teaches, beside the one that was chosen
-SOFTNESS = 0.6  # the share of a choice's weight that follows the model's own distribution
+GIST = 256  # components of a hidden state that a network learns to foresee
+SOFTNESS = 0.85  # the share of a choice's weight that follows the model's own distribution
 
 Embed = Callable[[Ints], Floats]
 
@@ -29,6 +30,7 @@ class Corpus:
     text_start: Ints
     answer_start: Ints
     hidden: NDArray[np.float16]
+    gist: NDArray[np.float16]  # of `hidden`
     targets: Ints  # the chosen word, then the runners-up
     weights: Floats  # of these; they sum to 1
 
@@ -55,7 +57,8 @@ def lay_out(samples: Sequence[Sample], embed: Embed, rank: int, shortlist: int) 
     word_of = np.zeros(vocabulary.max() + 1, np.int32)
     word_of[vocabulary] = np.arange(len(vocabulary))
     rows = embed(vocabulary)
-    mean, basis = _principal_components(rows[:shortlist], counts[:shortlist], rank)
+    # Common words count for more.
+    mean, basis = _principal_components(rows[:shortlist], np.sqrt(counts[:shortlist] + 1), rank)
     hidden = np.concatenate([sample.hidden for sample in samples])
     glimpse = hidden[:: len(hidden) // 8192 + 1].astype(np.float32)
     fixed = {
@@ -70,7 +73,7 @@ def lay_out(samples: Sequence[Sample], embed: Embed, rank: int, shortlist: int) 
     words = np.concatenate([np.full(margin, len(vocabulary), np.int32), word_of[tokens]])
     targets, weights = _ask_teacher(hidden, word_of[tokens[at]], rows, shortlist)
     places = at + margin, text_start + margin, answer_start + margin
-    return Corpus(fixed, vectors, words, *places, hidden, targets, weights)
+    return Corpus(fixed, vectors, words, *places, hidden, _gist(hidden, glimpse), targets, weights)
 
 
 def _by_frequency(tokens: Ints, chosen: Ints, text: Ints) -> tuple[Ints, Ints]:
@@ -82,10 +85,16 @@ def _by_frequency(tokens: Ints, chosen: Ints, text: Ints) -> tuple[Ints, Ints]:
     return order, counts[order].astype(np.int32)
 
 
-def _principal_components(rows: Floats, counts: Ints, rank: int) -> tuple[Floats, Floats]:
-    """Common words count for more. The components are half whitened, and average a size of 1."""
-    weights = np.sqrt(counts + 1, dtype=np.float32)
-    weights /= weights.sum()
+def _gist(hidden: NDArray[np.float16], glimpse: Floats) -> NDArray[np.float16]:
+    scale = 1 / (glimpse.std(axis=0) + 0.01)
+    mean, basis = _principal_components(glimpse * scale, np.ones(len(glimpse)), GIST)
+    parts = np.array_split(hidden, len(hidden) // 4096 + 1)
+    return np.concatenate([((part * scale - mean) @ basis).astype(np.float16) for part in parts])
+
+
+def _principal_components(rows: Floats, importance: np.ndarray, rank: int) -> tuple[Floats, Floats]:
+    """The rows' mean, and a basis that half whitens them, to an average size of 1."""
+    weights = (importance / importance.sum()).astype(np.float32)
     mean = weights @ rows
     centred = rows - mean
     variances, axes = np.linalg.eigh(centred.T * weights @ centred)

@@ -1,7 +1,7 @@
 """The networks on jax: their first weights, and how wrong they are on a batch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -16,6 +16,10 @@ from gnusnode.train.corpus import Corpus
 
 Parameters = dict[str, Array]
 
+# As in EAGLE, a network also learns to foresee the model's next state. One token says little, and
+# a network taught only tokens learns a small corpus by heart. The finished head drops this layer.
+FORESIGHT = 2.0
+
 
 @dataclass
 class Learner:
@@ -24,6 +28,7 @@ class Learner:
     tensors: Mapping[str, Array]
     noise: Array  # dropout's factors. Drawing them in jax would take as long as the products
     used: int = 0
+    inputs: dict[str, Array] = field(default_factory=dict)  # what each matrix was applied to
 
     @property
     def xp(self) -> Any:
@@ -33,6 +38,7 @@ class Learner:
         return self.tensors[name]
 
     def apply(self, name: str, x: Array) -> Array:
+        self.inputs[name] = x
         return (x.reshape(-1, x.shape[-1]) @ self[name].T).reshape(*x.shape[:-1], -1)
 
     def thin(self, x: Array) -> Array:
@@ -48,10 +54,9 @@ def noise_width(label: Label) -> int:
 
 def first_weights(label: Label, corpus: Corpus, random: np.random.Generator) -> Parameters:
     """It starts out knowing each word's frequency, and that a long match is worth copying."""
-    weights = {
-        name: random.normal(0, 0.5 * size[1] ** -0.5, size)
-        for name, size in network.matrices(label.shape, label.denoiser).items()
-    }
+    sizes = network.matrices(label.shape, label.denoiser)
+    sizes["foresight"] = corpus.gist.shape[1], label.shape.width
+    weights = {name: random.normal(0, 0.5 * size[1] ** -0.5, size) for name, size in sizes.items()}
     weights |= {
         n: np.zeros(size) for n, size in network.tables(label.shape, label.denoiser).items()
     }
@@ -65,11 +70,7 @@ def first_weights(label: Label, corpus: Corpus, random: np.random.Generator) -> 
 
 
 def loss(learner: Learner, batch: Batch, denoiser: bool) -> Array:
-    """Cross-entropy with the model's distribution. A word gets all the votes for it, in the
-    shortlist and in the text. Where it can get none, "something else" is the right answer.
-    """
-    vectors, shortlist = learner["vectors"], len(learner["words"])
-    position = jnp.arange(WINDOW)
+    vectors, position = learner["vectors"], jnp.arange(WINDOW)
     visible = (position >= batch.opening[..., None]) & (position < batch.seen[..., None])
     distance = jnp.maximum(batch.seen[..., None] - position, 1).astype(jnp.float32)
     answered = position >= batch.answer[..., None]
@@ -81,12 +82,20 @@ def loss(learner: Learner, batch: Batch, denoiser: bool) -> Array:
         logits = network.denoise(learner, *given, vectors[batch.fills], text)
     else:
         logits = network.predict(learner, *given, text)
+    miss = (learner.apply("foresight", learner.inputs["answer"]) - batch.gist) ** 2
+    faults = _surprise(logits, batch, visible) + FORESIGHT * miss.mean(axis=-1, keepdims=True)
+    return (batch.weights * faults).sum() / (batch.weights.sum() + 1e-6)
 
+
+def _surprise(logits: Array, batch: Batch, visible: Array) -> Array:
+    """At each target. A word gets all the votes for it, in the shortlist and in the text. Where it
+    can get none, "something else" is the right answer.
+    """
+    shortlist = logits.shape[-1] - WINDOW - 1
     votes = jnp.exp(logits - jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True)))
     listed = batch.targets < shortlist
     copies = (batch.text[:, None, None, CUE:] == batch.targets[..., None]) & visible[:, :, None]
     won = listed * jnp.take_along_axis(votes, batch.targets * listed, axis=-1)
     won += (copies * votes[:, :, None, shortlist:-1]).sum(axis=-1)
     won = jnp.where(listed | copies.any(axis=-1), won, votes[..., -1:])
-    surprise = jnp.log(votes.sum(axis=-1, keepdims=True)) - jnp.log(won + 1e-20)
-    return (batch.weights * surprise).sum() / (batch.weights.sum() + 1e-6)
+    return jnp.log(votes.sum(axis=-1, keepdims=True)) - jnp.log(won + 1e-20)

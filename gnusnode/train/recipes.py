@@ -16,8 +16,8 @@ class Recipe:
     share: float  # of the time for training
     epochs: float  # it stops here, even with time to spare
     rate: float = 2e-3
-    decay: float = 0.1
-    dropout: float = 0.15
+    decay: float = 0.6
+    dropout: float = 0.25
 
 
 RECIPES: Mapping[HeadKind, Recipe] = {
