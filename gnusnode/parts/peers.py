@@ -10,6 +10,7 @@ from gnusnode.drafters.heads.adoption import Adoption
 from gnusnode.engine.review import Reviewer
 from gnusnode.home import Home
 from gnusnode.parts.local import Local
+from gnusnode.parts.restarts import keep_running
 from gnusnode.policy.lineage import Candidate, Lineage
 from gnusnode.policy.matrices import Policy
 from gnusnode.swarm.head_offers import NOTICES
@@ -68,7 +69,7 @@ class Peers:
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as nursery:
             for run in (self.swarm.run, self.router.run, self.sync.run, *self._tasks):
-                await nursery.start(run)
+                await nursery.start(keep_running, run)
             task_status.started()
 
     def readings(self) -> list[Reading]:
