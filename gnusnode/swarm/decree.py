@@ -18,7 +18,13 @@ from nacl.secret import Aead
 
 from gnusnode.home import Home, Record
 from gnusnode.swarm.bounds import MAX_PEERS
-from gnusnode.swarm.identity import Identity, encrypt_for, peer_id_of, public_key_of
+from gnusnode.swarm.identity import (
+    Identity,
+    can_encrypt_for,
+    encrypt_for,
+    peer_id_of,
+    public_key_of,
+)
 from gnusnode.swarm.keys import Keys, derive, rotate
 from gnusnode.swarm.wire import BadPeer, Envelope, PublicKey, decode, encode, sign, verify
 from gnusnode.tenants import KEY_BYTES, LASTING_BYTES
@@ -56,7 +62,7 @@ def issue(
     swarm_key = rotate(lasting_half(operator.public_key), secret)
     decree = Decree(
         revoked=tuple(public_key_of(peer_id) for peer_id in sorted(revoked)),
-        kept=tuple((key, encrypt_for(key, secret)) for key in staying),
+        kept=tuple((key, encrypt_for(key, secret)) for key in staying if can_encrypt_for(key)),
         for_invited=bytes(_cipher(swarm_key).encrypt(secret)),
     )
     return sign(operator, DOMAIN, decree, epoch)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
 import base58
+from nacl.bindings import crypto_core_ed25519_is_valid_point
 from nacl.exceptions import CryptoError
 from nacl.public import SealedBox
 from nacl.signing import SigningKey, VerifyKey
@@ -40,6 +41,11 @@ def signed_by(public_key: bytes, data: bytes, signature: bytes) -> bool:
     except CryptoError:
         return False
     return True
+
+
+def can_encrypt_for(public_key: bytes) -> bool:
+    """A key can be made that signs, and has no X25519 form. No honest node has one."""
+    return crypto_core_ed25519_is_valid_point(public_key)
 
 
 def encrypt_for(public_key: bytes, secret: bytes) -> bytes:

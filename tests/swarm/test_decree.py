@@ -1,8 +1,9 @@
 import pytest
+from nacl.bindings import crypto_core_ed25519_add
 
 from gnusnode.home import Home
 from gnusnode.swarm.decree import Decrees, issue, new_swarm_key
-from gnusnode.swarm.identity import Identity
+from gnusnode.swarm.identity import Identity, peer_id_of
 from gnusnode.swarm.keys import Keys
 from gnusnode.swarm.wire import BadPeer
 from gnusnode.tenants import Tenant
@@ -51,6 +52,13 @@ def test_a_device_invited_after_a_revocation_gets_the_tenant_keys_right(tmp_path
 def test_a_device_that_is_left_out_does_not_fall_back_to_its_first_keys(tmp_path):
     before = device(tmp_path, ALICE, issue(OPERATOR, 1, [ALICE.peer_id], []))
     assert device(tmp_path, ALICE, issue(OPERATOR, 2, [], [])) == device(tmp_path, ALICE) == before
+
+
+def test_a_member_whose_key_takes_no_box_cannot_hold_up_a_revocation(tmp_path):
+    of_order_two = (2**255 - 20).to_bytes(32, "little")
+    odd = peer_id_of(crypto_core_ed25519_add(BOB.public_key, of_order_two))
+    decree = issue(OPERATOR, 1, [ALICE.peer_id, odd], [BOB.peer_id])
+    assert device(tmp_path, ALICE, decree)[0] != KEY
 
 
 @pytest.mark.parametrize("key", [KEY, None])

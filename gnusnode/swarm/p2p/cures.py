@@ -50,6 +50,7 @@ STALL_S = 20.0
 KEEPALIVE_S = 240.0  # under the five minutes after which carriers' NATs forget a connection
 MAX_RPC_BYTES = 2 * MAX_GOSSIP_BYTES
 MAX_QUEUED_RPCS = 256
+MAX_TOPIC_LENGTH = 256
 GOSSIP_KB_PER_MINUTE = 6000  # of new messages from one neighbour, each counted as 1 KB or more
 MESH_DEGREE = 4
 
@@ -244,6 +245,11 @@ class Gossip(Pubsub):
 
     def part(self, peer_id: ID) -> None:
         self._handle_dead_peer(peer_id)
+
+    def handle_subscription(self, origin_id: ID, sub_message: rpc_pb2.RPC.SubOpts) -> None:
+        """Stock, each peer may have a hundred names remembered, each as long as an RPC."""
+        if len(sub_message.topicid) <= MAX_TOPIC_LENGTH:
+            super().handle_subscription(origin_id, sub_message)
 
     def _peer_is_connected(self, peer_id: ID) -> bool:
         return self._is_member(str(peer_id))

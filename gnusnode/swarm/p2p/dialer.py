@@ -85,6 +85,8 @@ class Dialer:
 
     async def reach(self, peer_id: str, relayed: bool = True) -> Link:
         """The link to this member, dialled now if need be."""
+        if peer_id == self._mesh.identity.peer_id:  # a peer may name this node as its relay
+            raise Unreachable("it is not connected to its relay, which is this node")
         if peer_id not in self._host.neighbours:
             if peer_id in self._dialling:
                 await self._dialling[peer_id].wait()

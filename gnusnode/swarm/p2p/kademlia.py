@@ -53,9 +53,16 @@ async def answer(book: Book, stream: INetStream) -> None:
         ]
         reply = Message(type=Message.MessageType.FIND_NODE)
         for peer in sort_peer_ids_by_distance(request.key, present)[:BUCKET_SIZE]:
-            addresses = [Multiaddr(str(each)).to_bytes() for each in book.members[str(peer)]]
-            reply.closerPeers.add(id=peer.to_bytes(), addrs=addresses)
+            reply.closerPeers.add(id=peer.to_bytes(), addrs=_packed(book.members[str(peer)]))
         await _write(pipe, reply)
+
+
+def _packed(addresses: tuple[Address, ...]) -> list[bytes]:
+    packed = []
+    for address in addresses:
+        with suppress(ValueError):  # a name that resolves and is not IDNA, such as `my_hub`
+            packed.append(Multiaddr(str(address)).to_bytes())
+    return packed
 
 
 async def _read(pipe: StreamPipe) -> Message:

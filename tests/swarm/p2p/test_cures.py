@@ -117,7 +117,9 @@ async def test_broken_gossip_neither_ends_the_node_nor_stays_in_memory(tmp_path)
             from_id=b"x", seqno=b"1", topicIDs=[topic], key=b"\xff", signature=b"s"
         )
         made_up = rpc_pb2.ControlMessage(prune=[rpc_pb2.ControlPrune(topicID="made up")])
+        long = rpc_pb2.RPC.SubOpts(subscribe=True, topicid="x" * 100_000)
         for data in [
+            rpc_pb2.RPC(subscriptions=[long]).SerializeToString(),
             rpc_pb2.RPC(publish=[bad_key], control=made_up).SerializeToString(),
             b"\xff\xff not protobuf",
         ]:
@@ -131,6 +133,7 @@ async def test_broken_gossip_neither_ends_the_node_nor_stays_in_memory(tmp_path)
         await until(lambda: heard)
         await until(lambda: not session.router.recent_message_deliveries)
         assert node.session is session and "made up" not in session.router.back_off
+        assert long.topicid not in session.gossip.peer_topics
 
 
 async def test_gossip_from_a_node_that_restarts_at_once_is_not_taken_for_a_repeat(tmp_path):
