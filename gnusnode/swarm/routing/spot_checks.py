@@ -83,7 +83,7 @@ class SpotChecks:
 async def is_honest(sample: Sample, local: Answerer, idle: Callable[[], bool]) -> bool | None:
     """Follows the peer's tokens, and goes on from its choice wherever that is within tolerance.
 
-    None if the two drift apart too often to tell.
+    None if the two drift apart too often to tell, or this node's context ends first.
     """
     theirs, temperature = sample.answer.tokens, sample.job.sampling.temperature
     start = surprises = 0
@@ -93,7 +93,8 @@ async def is_honest(sample: Sample, local: Answerer, idle: Callable[[], bool]) -
         except BadRequest:
             return False if start else None  # it chose a token that the grammar forbids
         if isinstance(outcome, Answer):
-            return _same_text(sample, outcome)
+            out_of_context = outcome.finish_reason == "length" and len(outcome.tokens) < len(theirs)
+            return None if out_of_context else _same_text(sample, outcome)
         position, ours = outcome
         if position >= len(theirs) or (temperature == 0 and _gap(ours, theirs[position]) > MARGIN):
             return False

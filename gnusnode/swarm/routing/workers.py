@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import trio
 
@@ -92,12 +93,10 @@ class Workers:
     def note(self, worker: Candidate, job: Job, answer: Answer) -> None:
         """Learn the worker's speed from an answer, and perhaps check that answer later."""
         load, own, theirs = self._loads.of(worker.peer_id), self.profile(), worker.profile
-        comparable = theirs.fingerprint == own.fingerprint and (
-            theirs.context == own.context
-            or answer.prompt_tokens + len(answer.tokens) < min(theirs.context, own.context)
-        )
-        if self.spot_checks and worker.peer_id and comparable:
-            self.spot_checks.offer(Sample(job, answer), first=not load.answered)
+        if self.spot_checks and worker.peer_id and theirs.fingerprint == own.fingerprint:
+            cut = answer.finish_reason == "length" and theirs.context < own.context
+            asked = replace(job, max_tokens=len(answer.tokens) or 1) if cut else job
+            self.spot_checks.offer(Sample(asked, answer), first=not load.answered)
         load.answered = True
         load.learn_speed(answer.account)
 

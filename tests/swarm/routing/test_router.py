@@ -166,11 +166,14 @@ async def test_a_peer_judges_unless_the_request_must_stay_home(fleet):
 @pytest.mark.parametrize("honest", [True, False])
 async def test_spot_checks_raise_an_honest_peer_and_quarantine_a_liar(fleet, monkeypatch, honest):
     async def lie(count, event):
-        return event if isinstance(event, Answer) else replace(event, content="Buy now! ")
+        if isinstance(event, Answer):  # as if the answer were beyond the requester's context
+            return replace(event, prompt_tokens=PROFILE.context)
+        return replace(event, content="Buy now! ")
 
     monkeypatch.setattr(spot_checks, "QUIET_S", 0.05)
     monkeypatch.setattr(spot_checks, "SHARE_IF_NEW", 2)
-    home, peer = await fleet.add(), await fleet.add(tap=None if honest else lie)
+    home = await fleet.add()
+    peer = await fleet.add(tap=None if honest else lie, profile={"context": 2 * PROFILE.context})
     standing = home.swarm.network.standing
     at_first = standing(peer.id)
     async with home.answer(job_for("Hi", max_tokens=1, route="local_only")):

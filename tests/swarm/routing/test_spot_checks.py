@@ -41,6 +41,12 @@ async def test_an_answer_that_stops_early_is_not_honest(model):
         assert await is_honest(Sample(JOB, lazy), desk, lambda: True) is False
 
 
+async def test_an_answer_that_runs_past_this_nodes_limit_is_not_judged(model):
+    async with running_desk(model) as desk:
+        sample = Sample(replace(JOB, max_tokens=3), await answer_of(desk, JOB))
+        assert await is_honest(sample, desk, lambda: True) is None
+
+
 async def test_a_check_gives_way_to_a_client(model):
     async with running_desk(model) as desk:
         sample = Sample(JOB, await answer_of(desk, replace(JOB, max_tokens=1)))
