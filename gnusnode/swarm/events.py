@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal
 
 import trio
@@ -26,6 +26,7 @@ MAX_FAMILIES = 1024
 MAX_SIGNERS = 15  # whose offsets are kept for one family and drafter
 MAX_OFFSET = 8.0
 MAX_SAVED_MS = 1e12
+MAX_VERIFIERS = 8
 
 Seed = Callable[[str, DrafterName, float], None]
 
@@ -48,8 +49,16 @@ class Event:
     policy_hash: Name
     count: Count
     offset: Annotated[float, Meta(ge=-MAX_OFFSET, le=MAX_OFFSET)]  # the signer's calibration
+    # For each verifier, how many of the answers it passed and how many it failed.
+    verdicts: Annotated[dict[Name, tuple[Count, Count]], Meta(max_length=MAX_VERIFIERS)] = field(
+        default_factory=dict
+    )
 
     def after(self, earlier: "Event") -> "Event":
+        verdicts = dict(earlier.verdicts)
+        for name, (passed, failed) in self.verdicts.items():
+            passed_before, failed_before = verdicts.get(name, (0, 0))
+            verdicts[name] = (passed_before + passed, failed_before + failed)
         return replace(
             self,
             proposed_length=earlier.proposed_length + self.proposed_length,
@@ -57,6 +66,7 @@ class Event:
             accepted_length=earlier.accepted_length + self.accepted_length,
             latency_saved_ms=earlier.latency_saved_ms + self.latency_saved_ms,
             count=earlier.count + self.count,
+            verdicts=verdicts,
         )
 
 
@@ -86,6 +96,7 @@ def events_of(outcome: Outcome, profile: Profile) -> Iterable[Event]:
             policy_hash=outcome.policy_hash,
             count=1,
             offset=max(-MAX_OFFSET, min(MAX_OFFSET, float(outcome.offsets.get(drafter, 0)))),
+            verdicts={name: (int(ok), int(not ok)) for name, ok in outcome.verdicts.items()},
         )
 
 

@@ -17,13 +17,13 @@ from tests.swarm.messages import BATCH, EVENT
 PROFILE = Profile(fingerprint=BATCH.fingerprint, device_class="cpu", active_model_budget_mb=300)
 
 
-def outcome(family="family", learn=True):
+def outcome(family="family", learn=True, ok=True):
     return Outcome(
         tenant="acme",
         situation=Situation("formatter", family, "schema"),
         policy_hash="hash",
         account=Account(9, 3, {"vtg_lookup": Tally(8, 7, 6, 50.0)}, (), 30.0, 80.0),
-        verdicts={},
+        verdicts={"schema": ok},
         offsets={"vtg_lookup": 0.5},
         learn=learn,
     )
@@ -40,12 +40,13 @@ async def test_outcomes_are_summed_and_reach_even_a_later_newcomer(tmp_path):
         hub = await hosts.start("hub")
         hub.network.subscribe(EVENTS, heard.append)
         worker = await hosts.start("worker", hub, profile=lambda: PROFILE)
-        for each in outcome(), outcome(), outcome("secret", learn=False):
+        for each in outcome(), outcome(ok=False), outcome("secret", learn=False):
             worker.observe(each)
         await until(lambda: heard)
         (event,) = heard[0].message.events
         assert (event.count, event.proposed_length, event.accepted_length) == (2, 16, 12)
         assert (event.latency_saved_ms, event.model_budget_mb) == (100, 300)
+        assert event.verdicts == {"schema": (1, 1)}
         assert b"acme" not in heard[0].envelope.body
         assert worker.status()["events"]["sent"] == hub.status()["events"]["received"] == 1
 
