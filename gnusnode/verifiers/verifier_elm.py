@@ -44,8 +44,9 @@ def question(case: Case) -> tuple[Message, ...]:
 
 
 def chance_of_yes(odds: Odds) -> float | None:
+    """The odds may be a peer's, and so any finite numbers."""
     yes, no = (
-        sum(math.exp(logprob) for piece, logprob in odds if piece.strip().lower() == word)
+        sum(math.exp(min(logprob, 0)) for piece, logprob in odds if piece.strip().lower() == word)
         for word in (b"yes", b"no")
     )
     return yes / (yes + no) if yes + no > 0 else None

@@ -129,3 +129,14 @@ def test_sql_is_never_run(tmp_path):
     files = f"ATTACH '{tmp_path}/a.db' AS a; VACUUM INTO '{tmp_path}/b.db'"
     assert check_sql(f"{endless}; {files}; CREATE TABLE big AS {endless}", TABLES).ok
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ['"a(b"', '"a--b"'])
+def test_no_name_gets_a_tables_query_run(name):
+    assert check_sql(f"CREATE TABLE {name} AS SELECT 1", TABLES).detail == "SQL parses."
+
+
+def test_views_and_altered_tables_are_known_to_later_statements():
+    code = "CREATE VIEW v AS SELECT age FROM singer; ALTER TABLE singer ADD height INT;"
+    assert check_sql(f"{code} SELECT height FROM singer, v", TABLES).ok
+    assert not check_sql(f"{code} SELECT height FROM v", TABLES).ok

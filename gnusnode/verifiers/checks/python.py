@@ -12,5 +12,5 @@ def check_python(code: str, _prompt: str) -> Finding:
         fault = error.msg.partition(" (")[0].partition(" on line")[0]
         return Finding(False, f"Python, line {error.lineno}: {error.msg}.", f"python {fault}")
     except (ValueError, RecursionError, MemoryError) as error:
-        return Finding(False, f"Python: {error or 'nested too deeply'}.", "python unreadable")
+        return Finding(False, f"Python: {str(error) or 'nested too deeply'}.", "python unreadable")
     return Finding(True, "Python compiles.")

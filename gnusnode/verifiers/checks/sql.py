@@ -14,7 +14,6 @@ _TABLE = re.compile(
 )
 _COMMENTS = re.compile(r"--[^\n]*|/\*.*?\*/", re.S)
 _DECLARATION = re.compile(r"(CREATE\s+(TEMP\w*\s+)?(TABLE|VIEW)|ALTER\s+TABLE)\b", re.I)
-_FILLED = re.compile(r"CREATE[^(]*?\bTABLE\b[^(]*?\bAS\b", re.I)  # declaring it would run a query
 
 
 def check_sql(code: str, prompt: str) -> Finding:
@@ -50,12 +49,14 @@ def _prepare(database: sqlite3.Connection, statement: str) -> str | None:
 
 def _declare(database: sqlite3.Connection, statement: str) -> bool:
     """Make an empty table, so that later statements can name it. Whether that worked."""
-    if _FILLED.match(_bare(statement)):
-        return False
+    if _bare(statement).upper().startswith("CREATE"):  # ALTER runs queries of SQLite's own
+        database.set_authorizer(_deny_queries)
     try:
         database.execute(statement)
     except (sqlite3.Error, ValueError) as error:
         return _repeats(str(error))
+    finally:
+        database.set_authorizer(_ignore_pragmas)
     return True
 
 
@@ -70,6 +71,11 @@ def _bare(statement: str) -> str:
 def _ignore_pragmas(action: int, *_: str | None) -> int:
     """Some pragmas act while they are being compiled."""
     return sqlite3.SQLITE_IGNORE if action == sqlite3.SQLITE_PRAGMA else sqlite3.SQLITE_OK
+
+
+def _deny_queries(action: int, *_: str | None) -> int:
+    """CREATE TABLE ... AS would run its query."""
+    return sqlite3.SQLITE_DENY if action == sqlite3.SQLITE_SELECT else sqlite3.SQLITE_OK
 
 
 def _tables(prompt: str) -> Iterator[str]:
