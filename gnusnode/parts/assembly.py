@@ -20,7 +20,7 @@ from gnusnode.swarm.head_controls import head_controls
 from gnusnode.swarm.identity import load_identity
 from gnusnode.swarm.profile import Profile
 from gnusnode.tenants import load_tenants
-from gnusnode.terms import DEFAULT_TENANT, MB, VERIFIERS
+from gnusnode.terms import MB, VERIFIERS
 from gnusnode.vtg.graph import Graph
 
 
@@ -117,7 +117,8 @@ class Assembly:
             return controls
 
         async def forget(arguments: Json) -> Json:
-            await local.forget(arguments.get("tenant", DEFAULT_TENANT))
+            if (tenant := arguments.get("tenant")) and isinstance(tenant, str):
+                await local.forget(tenant)  # else the graph's command refuses, and nothing is lost
             return await controls["vtg/forget"](arguments)
 
         return {
