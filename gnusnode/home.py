@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -83,7 +84,10 @@ def set_aside(path: Path, cause: str) -> None:
 
 @dataclass(frozen=True)
 class Record:
-    """A small JSON file with a format version, whose contents the node can rebuild."""
+    """A small JSON file with a format version, whose contents the node can rebuild.
+
+    Damage may leave valid JSON, so it has a checksum too. Whoever edits one by hand deletes that.
+    """
 
     path: Path
     version: int
@@ -93,11 +97,13 @@ class Record:
         try:
             contents: dict[str, Any] = json.loads(self.path.read_bytes())
             newer = contents["format"] > self.version
+            if "crc" in contents and contents.pop("crc") != _checksum(contents):
+                raise ValueError("its checksum is wrong")
         except FileNotFoundError:
             return None
         except OSError as error:
             raise StorageError(f"Cannot read {self.path}: {error.strerror}.") from None
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             set_aside(self.path, repr(error))
             return None
         if newer:
@@ -109,9 +115,14 @@ class Record:
 
     def write(self, contents: dict[str, Any]) -> bool:
         """Whether it was stored. A full or read-only disk is logged, and stops nothing."""
+        stored = {"format": self.version} | contents
         try:
-            replace_file(self.path, json.dumps({"format": self.version} | contents).encode())
+            replace_file(self.path, json.dumps({"crc": _checksum(stored)} | stored).encode())
         except OSError as error:
             _warn("cannot save", file=str(self.path), cause=error.strerror)
             return False
         return True
+
+
+def _checksum(contents: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(contents).encode())

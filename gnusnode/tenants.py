@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from gnusnode.errors import SettingError
+from gnusnode.errors import SettingError, StorageError
 from gnusnode.home import Home, replace_file
 from gnusnode.setting import setting
 from gnusnode.terms import DEFAULT_TENANT
@@ -74,6 +74,14 @@ def load_tenants(
 
 def _private_key(home: Home) -> bytes:
     path = home.path / "private.key"
-    if not path.exists():
-        replace_file(path, secrets.token_hex(KEY_BYTES).encode() + b"\n")
-    return read_key(path)
+    try:
+        if not path.exists():
+            replace_file(path, secrets.token_hex(KEY_BYTES).encode() + b"\n")
+        return read_key(path)
+    except OSError as error:
+        raise StorageError(f"Cannot use {path}: {error.strerror}.") from None
+    except SettingError:
+        raise StorageError(
+            f"The key in {path} is damaged or unreadable. Restore the file, or delete it to start "
+            "the graph of each tenant with no key_file afresh."
+        ) from None

@@ -113,7 +113,7 @@ class Governor:
                 await self.save()
 
     async def save(self) -> bool:
-        """Whether there was anything new to write."""
+        """Whether there was anything new to write. What the disk refuses is tried again."""
         async with self._saving:
             tenure = self.tenure
             policies = tenure.start, tenure.active, tenure.good, tuple(tenure.earlier)
@@ -122,8 +122,8 @@ class Governor:
             )
             if now == self._saved:
                 return False
-            await trio.to_thread.run_sync(store.save, self._folder, now)
-            self._saved = now
+            if await trio.to_thread.run_sync(store.save, self._folder, now):
+                self._saved = now
             return True
 
     async def _keep_saving(self) -> None:

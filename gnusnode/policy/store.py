@@ -37,9 +37,9 @@ def load(folder: Path, start: Policy) -> Saved:
     return Saved(start, start, start, (), False, Candidate(start), ())
 
 
-def save(folder: Path, saved: Saved) -> None:
+def save(folder: Path, saved: Saved) -> bool:
     ballots = saved.candidate.ballots
-    Record(folder / FILE, FORMAT).write(
+    return Record(folder / FILE, FORMAT).write(
         {
             "start": _text(saved.start.data),
             "active": _text(saved.active.data),

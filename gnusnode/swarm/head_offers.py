@@ -97,6 +97,8 @@ class Catalogue:
                 self._memory = msgspec.convert(stored, _Memory)
             except msgspec.ValidationError as error:
                 set_aside(self._record.path, str(error))
+        if any(not path.exists() for path in heads.refused):
+            self._memory.judged = []  # One was damaged and set aside, and peers may have it whole.
 
     def offers(self, tenant: str) -> dict[str, Envelope]:
         """An offer lapses when its head is replaced or deleted."""

@@ -26,6 +26,10 @@ Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 Tensors = Mapping[str, NDArray[Any]]
 
 
+class DamagedHead(ModelError):
+    """No node can use the file, whatever its model or release."""
+
+
 @dataclass(frozen=True)
 class Label:
     drafter: HeadKind
@@ -67,10 +71,10 @@ def decode(data: bytes) -> tuple[Label, Tensors]:
     try:
         tensors = safetensors.numpy.load(data)
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError):
-        raise ModelError("it is not a whole safetensors file of 16-bit weights") from None
+        raise DamagedHead("it is not a whole safetensors file of 16-bit weights") from None
     checksum, text = _entry(data)
     if checksum != _checksum(text, tensors):
-        raise ModelError("it is damaged, for its checksum is wrong")
+        raise DamagedHead("it is damaged, for its checksum is wrong")
     try:
         label = msgspec.json.decode(text, type=Label)
     except (msgspec.DecodeError, RecursionError) as error:

@@ -12,11 +12,11 @@ import structlog
 
 from gnusnode.drafters.drafter import Brief
 from gnusnode.drafters.heads.embeddings import Embeddings
-from gnusnode.drafters.heads.file import MAX_BYTES, HeadKind
+from gnusnode.drafters.heads.file import MAX_BYTES, DamagedHead, HeadKind
 from gnusnode.drafters.heads.head import Head
 from gnusnode.drafters.heads.settings import HeadSettings
 from gnusnode.errors import ModelError, StorageError
-from gnusnode.home import Home, replace_file
+from gnusnode.home import Home, replace_file, set_aside
 from gnusnode.model.loading import Model
 from gnusnode.terms import MB, DrafterName, Role
 
@@ -112,7 +112,7 @@ class Heads:
         return post
 
     def reload(self) -> None:
-        """Read the home's files again. One that is refused stays where it is."""
+        """Read the home's files again. One that is refused stays where it is, unless damaged."""
         held: dict[Post, Head] = {}
         refused = {}
         with self._changing:
@@ -121,6 +121,9 @@ class Heads:
                     post, head = self._load(path)
                     self._check_room(held, post, head)
                     held[post] = head
+                except DamagedHead as error:
+                    refused[path] = str(error)
+                    set_aside(path, str(error))
                 except ModelError as error:
                     refused[path] = str(error)
                     log.warning("head refused", file=str(path), cause=str(error))
