@@ -6,15 +6,17 @@
 #   install.sh --uninstall    remove the program; settings, keys, models and the graph stay
 #
 # Each version gets its own folder, and `current` links to one. An upgrade that does not come up
-# healthy goes back to the version before.
+# healthy goes back to the version before, and to the home as that version left it.
 set -eu
 
 PREFIX=/opt/gnusnode
 STATE=/var/lib/gnusnode
 CACHE=/var/cache/gnusnode
+BACKUP=$STATE.before-upgrade
 UNIT=/etc/systemd/system/gnusnode.service
 SOURCE=$(cd "$(dirname "$0")/.." && pwd)
-PYTHON=${PYTHON:-python3}
+# Not the first on PATH, which may lie under /home or /root, where the service cannot see it.
+PYTHON=${PYTHON:-/usr/bin/python3}
 
 fail() {
     echo "install.sh: $*" >&2
@@ -34,18 +36,43 @@ build() {
     fi && cp "$SOURCE/systemd/gnusnode.service" "$1"
 }
 
+check_key() {
+    [ -z "$key" ] || "$1/bin/python" -I -c '
+import pathlib, sys
+from gnusnode import errors, tenants
+try:
+    tenants.read_key(pathlib.Path(sys.argv[1]))
+except errors.GnusError as error:
+    sys.exit(str(error))' "$key"
+}
+
+# The new version may write a format that the one before would refuse.
+back_up() {
+    [ -n "$previous" ] || return 0
+    systemctl stop gnusnode && rm -rf $BACKUP && cp -a $STATE/. $BACKUP && return
+    rm -rf $BACKUP
+    systemctl start gnusnode
+    return 1
+}
+
+go_back() {
+    # The folder itself stays, since it may be a mount point.
+    systemctl stop gnusnode && find $STATE/ -mindepth 1 -delete && cp -a $BACKUP/. $STATE &&
+        rm -rf $BACKUP && activate "$previous"
+}
+
 prepare_data() {
     id gnusnode >/dev/null 2>&1 ||
-        useradd --system --user-group --home-dir $STATE --shell /usr/sbin/nologin gnusnode
-    install -d -o gnusnode -g gnusnode -m 700 $STATE
-    install -d -o gnusnode -g gnusnode $CACHE $CACHE/models
+        useradd --system --user-group --home-dir $STATE --shell /usr/sbin/nologin gnusnode || return
+    install -d -o gnusnode -g gnusnode -m 700 $STATE || return
+    install -d -o gnusnode -g gnusnode $CACHE $CACHE/models || return
     [ -e $STATE/config.toml ] ||
-        install -o gnusnode -g gnusnode -m 600 "$SOURCE/deploy/config.example.toml" $STATE/config.toml
+        install -o gnusnode -g gnusnode -m 600 "$SOURCE/deploy/config.example.toml" $STATE/config.toml || return
     if [ -d "$SOURCE/models" ]; then
-        install -C -o gnusnode -g gnusnode -m 644 "$SOURCE"/models/*.gguf "$SOURCE"/models/*.json $CACHE/models
+        install -C -o gnusnode -g gnusnode -m 644 "$SOURCE"/models/*.gguf "$SOURCE"/models/*.json $CACHE/models || return
     fi
     if [ -n "$key" ]; then
-        [ "$key" -ef /etc/gnusnode/swarm.key ] || install -D -m 600 "$key" /etc/gnusnode/swarm.key
+        [ "$key" -ef /etc/gnusnode/swarm.key ] || install -D -m 600 "$key" /etc/gnusnode/swarm.key || return
         install -D -m 644 "$SOURCE/systemd/swarm-key.conf" $UNIT.d/swarm-key.conf
     fi
 }
@@ -79,18 +106,18 @@ mkdir -p $PREFIX
 previous=$(readlink $PREFIX/current || true)
 release=$(mktemp -d "$PREFIX/$(date +%Y%m%d).XXXX")
 chmod 755 "$release"
-build "$release" || {
+if ! { build "$release" && check_key "$release" && back_up; }; then
     rm -rf "$release"
-    fail "the build failed. Nothing was changed."
-}
-prepare_data
+    fail "stopped for the cause above. Nothing was changed."
+fi
 
-if ! activate "$release"; then
+if ! { prepare_data && activate "$release"; }; then
     [ -n "$previous" ] || fail "the service did not start. See: journalctl -u gnusnode"
-    activate "$previous" || echo "install.sh: the version before does not start either." >&2
+    go_back || echo "install.sh: the version before does not start either." >&2
     rm -rf "$release"
     fail "the new version failed its health check, so the one before is back. See: journalctl -u gnusnode"
 fi
+rm -rf $BACKUP
 systemctl enable --quiet gnusnode
 ln -sfn $PREFIX/current/bin/gnusnode /usr/local/bin/gnusnode
 for old in "$PREFIX"/*.*; do

@@ -32,6 +32,8 @@ def eventually(condition, seconds=60):
 class Daemon:
     """`gnusnode run` on a home. Settings given here are flags, and so beat config.toml."""
 
+    program = (sys.executable, "-m", "gnusnode")
+
     def __init__(self, home, settings=None, *flags, env=None):
         self.home = Path(home)
         self.socket = self.home / "gnusnode.sock"
@@ -50,7 +52,7 @@ class Daemon:
     def start(self, *, wait=True):
         self.home.mkdir(parents=True, exist_ok=True)
         sets = [f"--set={key}={value}" for key, value in self.settings.items()]
-        command = [sys.executable, "-m", "gnusnode", "run", "--home", self.home, *sets, *self.flags]
+        command = [*self.program, "run", "--home", self.home, *sets, *self.flags]
         with self._log.open("ab") as log:
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=self.env)
         return self.wait() if wait else self
