@@ -197,7 +197,12 @@ def _convert(value: Any, kind: Any, rule: Rule, folder: Path) -> Any:
         return _number(value, kind, rule)
     if not isinstance(value, str):
         raise ValueError("must be text in quotes")
-    return folder / Path(value).expanduser() if kind is Path else value
+    if "\0" in value:
+        raise ValueError("must not hold a null character")
+    try:
+        return folder / Path(value).expanduser() if kind is Path else value
+    except RuntimeError:
+        raise ValueError("starts at the home of an unknown user") from None
 
 
 def _items(value: Any) -> list[Any]:

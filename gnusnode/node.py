@@ -14,7 +14,7 @@ import gc
 import signal
 import sys
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
 from dataclasses import replace
 
 import structlog
@@ -36,6 +36,7 @@ from gnusnode.parts.local import Local
 from gnusnode.parts.switch import Switch
 from gnusnode.parts.systemd import feed_watchdog, notify
 from gnusnode.swarm.settings import SwarmSettings
+from gnusnode.tenants import load_tenants
 
 log = structlog.get_logger()
 
@@ -88,16 +89,16 @@ class Node:
             try:
                 async with _assembled(self._home, *wanted) as assembly:
                     _close_unless(good[1], wanted[1])
-                    good, started = wanted, True
+                    good, started, self._config = wanted, True, wanted[0]
                     self._publish(assembly)
-                    wanted = await self._next(*good)
+                    wanted = await self._next(good[1])
                     await self._switch.close()
             except Exception as error:
-                if started or wanted is good or not (fault := first_fault(error)):
+                if started or wanted is good:
                     raise
-                log.error("reload refused", cause=str(fault))
+                self._refuse(error)
                 _close_unless(wanted[1], good[1])
-                wanted = good
+                good = wanted = self._config, good[1]
 
     def _publish(self, assembly: Assembly) -> None:
         self._assembly, model = assembly, assembly.model
@@ -119,21 +120,31 @@ class Node:
         log.info("ready", model=service.model, kernels=service.kernels, **where)
         notify("READY=1", f"STATUS=Serving {service.model}")
 
-    async def _next(self, config: Config, model: Model | None) -> tuple[Config, Model | None]:
+    async def _next(self, model: Model | None) -> tuple[Config, Model | None]:
         """Wait for a reload that changes more than the server can take in its stride."""
         while True:
             await self._reload.wait()
             self._reload = trio.Event()
             try:
-                new = self._read_config()
+                config, new = self._config, self._read_config()
                 self._server.reload(new.api, new.tenants)
+                # Going back reads the key files too, so a bad one must show before anything stops.
+                load_tenants(self._home, new.tenants, new.swarm.key_file)
                 if new.model != config.model:
                     return new, await self._load(new.model)
                 if replace(new, api=config.api, log=config.log) != config:
                     return new, model
+                self._config = new
                 log.info("reloaded")
-            except GnusError as error:
-                log.error("reload refused", cause=str(error))
+            except Exception as error:
+                self._refuse(error)
+
+    def _refuse(self, error: Exception) -> None:
+        """Give the server its old settings back. Keys that their files have lost stay revoked."""
+        with suppress(GnusError):
+            self._server.reload(self._config.api, self._config.tenants)
+        fault = first_fault(error)
+        log.error("reload refused", cause=str(fault or error), exc_info=None if fault else error)
 
     async def _load(self, settings: ModelSettings) -> Model | None:
         if settings.name == "none":

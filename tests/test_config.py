@@ -66,6 +66,8 @@ def test_a_file_reads_the_same_however_it_was_saved(load, saved):
         ("[model]\ntemperature = nan", "must be a number"),
         ("[model]\nkernels = 'stok'", "the nearest is stock"),
         ("[model]\nname = 3", "text in quotes"),
+        ('[swarm]\nkey_file = "a\\u0000"', "null character"),
+        ("[swarm]\nkey_file = '~nobody-here/k'", "unknown user"),
         ("[swarm]\nlisten = 3", "must be a list"),
         ("safe_mode = 'maybe'", "true or false"),
         ("[model", "not valid TOML"),

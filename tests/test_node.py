@@ -89,6 +89,25 @@ def test_reloads_change_the_model_and_safe_mode_and_lose_no_request(
     assert (daemon.status()["vtg"]["edges"], daemon.status()["addresses"]) == (edges, [])
 
 
+def test_a_refused_reload_changes_nothing_and_a_lost_key_file_does_not_end_the_node(
+    start_daemon, new_home
+):
+    def knows(name):
+        return daemon.http.get(f"/v1/models/{name}").status_code == 200
+
+    home, keyed = new_home(), "tenants.acme.key_file = 'acme.key'\n"
+    (home / "acme.key").write_text("ab" * 32)
+    (home / "config.toml").write_text(keyed)
+    daemon = start_daemon({"model.name": "none"}, home=home)
+    reload(daemon, keyed + "api.aliases = ['kept']", "reloaded")
+    reload(daemon, keyed + "api.aliases = ['lost']\nswarm.listen = ['port 80']", "] ready")
+    assert knows("kept") and not knows("lost")
+    (home / "acme.key").unlink()
+    reload(daemon, keyed + "api.aliases = ['lost']\nsafe_mode = true", "reload refused")
+    assert knows("kept") and not knows("lost")
+    assert daemon.stop() == 0
+
+
 def test_systemd_hears_of_readiness_health_and_a_stop_that_finishes_requests(
     start_daemon, tmp_path
 ):

@@ -137,7 +137,12 @@ class Engine:
 
     async def _submit(self, request: Request, generation: Generation) -> Sequence:
         limit = self._limit(request)
-        request = replace(request, speculation=request.speculation or self.settings.speculation)
+        request = replace(
+            request,
+            speculation=request.speculation or self.settings.speculation,
+            # The model's thread indexes it, and no answer is longer than this.
+            prediction=request.prediction[: self.model.runtime.context],
+        )
         if self.safe_mode:
             request = replace(request, speculation="off", learn=False)
         build = partial(self._build, request, limit, generation)
@@ -231,6 +236,9 @@ class Engine:
         return np.concatenate(parts)
 
     async def _between_passes(self, chore: Callable[[], T]) -> T:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if self._worker.stopping:
+            raise Unavailable("The node is stopping or reloading.")
         result, done = Future[T](), trio.Event()
         token = trio.lowlevel.current_trio_token()
 

@@ -1,6 +1,7 @@
 """One request inside the engine: its answer so far, its drafting and its accounts."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from gnusnode.drafters.schema_rule import SchemaRule
 from gnusnode.engine.cache import Slot
@@ -67,6 +68,15 @@ class Sequence:
             self.deliver(output.release())
         if self._runs_ahead:
             output.commit_forced()
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """One request's fault, or a bug that it meets, ends that request alone."""
+        try:
+            yield
+        except Exception as error:
+            self.dropped = True
+            self.deliver(error)
 
     @property
     def tokens(self) -> list[int]:

@@ -3,7 +3,6 @@
 import heapq
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 from gnusnode.engine.cache import Cache, common_prefix
 from gnusnode.engine.draft import Node
@@ -13,13 +12,14 @@ from gnusnode.engine.settings import EngineSettings
 from gnusnode.engine.speculator import Speculator
 from gnusnode.engine.tracing import shadow_of
 from gnusnode.engine.turn import Turn
-from gnusnode.errors import RequestError
 from gnusnode.model.passes import CacheFull, Row, Scores
 from gnusnode.model.runtime import Runtime
 from gnusnode.policy.scheduler import schedule
 
 # While others decode, prompts get this many rows of a pass, which bounds how long they wait.
 SHARED_PROMPT_ROWS = 48
+# On every other pass, prompts with more tokens than this to go let the shorter ones by.
+LONG_PROMPT = 512
 # A request is let in only if every running one has this many cells to grow into.
 HEADROOM = 32
 
@@ -36,6 +36,8 @@ class Batch:
         self._speculator = speculator
         self._queue = queue
         self._slots = settings.slots
+        self._full = False  # the cache overflowed, and no request has ended since
+        self._short_first = False
 
     def step(self) -> None:
         self._admit()
@@ -45,6 +47,8 @@ class Batch:
         try:
             row_s = self._verify(turns)
         except CacheFull:
+            if len(self.running) == 1:
+                raise  # A request alone always fits, so something else holds the cells.
             self._preempt(turns)
         else:
             self._commit(turns, row_s)
@@ -54,18 +58,20 @@ class Batch:
         for sequence in self.running:
             sequence.deliver(error)
         self.running.clear()
+        self._full = False
         self.cache.clear()
 
     def _admit(self) -> None:
         for sequence in [sequence for sequence in self.running if sequence.dropped]:
             self._retire(sequence)
         while len(self.running) < self._slots and (next_up := self._queue.peek(self.running)):
-            if self.running and not self._fits([*self.running, next_up]):
+            if self._full or (self.running and not self._fits([*self.running, next_up])):
                 break
             self.running.append(next_up)
             self._queue.remove(next_up)
 
     def _fits(self, sequences: list[Sequence]) -> bool:
+        """At best: equal tokens that were computed side by side do not share their cells."""
         cells = 0
         earlier: dict[str, list[list[int]]] = {}
         for sequence in sequences:
@@ -79,6 +85,9 @@ class Batch:
         """Share out the pass's rows: to those that decode, then to prompts in order of arrival."""
         decoding = [s for s in self.running if s.ledger.passes and s.unfed < SHARED_PROMPT_ROWS]
         prompting = [sequence for sequence in self.running if sequence not in decoding]
+        self._short_first = not self._short_first
+        if self._short_first:
+            prompting.sort(key=lambda sequence: sequence.unfed > LONG_PROMPT)
         turns: list[Turn] = []
         room = self._runtime.max_rows
         for sequence in decoding:
@@ -94,13 +103,13 @@ class Batch:
     def _turn(self, sequence: Sequence, room: int) -> list[Turn]:
         if room <= 0:
             return []
-        with self._guard(sequence):
+        # Opened only now, so that it can share what the prompt before it has just fed.
+        slot = sequence.slot or self.cache.open(sequence.request.topic.tenant, sequence.tokens[:-1])
+        with sequence.guard():
             if sequence.slot is None:
-                # Opened only now, so that it can share what the prompt before it has just fed.
-                tenant = sequence.request.topic.tenant
-                sequence.start(self.cache.open(tenant, sequence.tokens[:-1]))
-            if sequence.slot and not sequence.output.reason:
-                return [Turn(sequence, sequence.slot, min(sequence.unfed, room))]
+                sequence.start(slot)
+            if not sequence.output.reason:
+                return [Turn(sequence, slot, min(sequence.unfed, room))]
             self._report(sequence)
         return []
 
@@ -129,11 +138,8 @@ class Batch:
         scores = self.run(rows, hidden=any(turn.sequence.keeps_hidden for turn in turns))
         row_s = (time.perf_counter() - began) / len(rows)
         for turn in turns:
-            try:
+            with turn.sequence.guard():
                 turn.verify(scores)
-            except RequestError as error:
-                turn.sequence.deliver(error)
-                turn.sequence.dropped = True
         return row_s
 
     def run(self, rows: list[Row], *, hidden: bool) -> Scores:
@@ -155,7 +161,7 @@ class Batch:
             self.cache.settle(slot)
             turn.book(row_s, shared=len(turns) > 1)
             if turn.chooses and not sequence.dropped:
-                with self._guard(sequence):
+                with sequence.guard():
                     self._report(sequence)
 
     def _report(self, sequence: Sequence) -> None:
@@ -169,26 +175,18 @@ class Batch:
             sequence.deliver(sequence.complete(timings, shadow))
 
     def _preempt(self, turns: list[Turn]) -> None:
-        """Send the youngest request back to the queue. It will go on from where it is."""
+        """Send the youngest request back to the queue. It goes on once another has ended."""
         for turn in turns:
             if turn.branch is not None:
                 self.cache.join(turn.slot, turn.branch, won=False)
-        youngest = next(sequence for sequence in reversed(self.running) if sequence.slot)
+        youngest = self.running[-1]
         self._queue.put_back(youngest)
         self._retire(youngest)
+        self._full = True
 
     def _retire(self, sequence: Sequence) -> None:
         if sequence.slot:
             self.cache.close(sequence.slot)
         sequence.slot = None
-        if sequence in self.running:
-            self.running.remove(sequence)
-
-    @contextmanager
-    def _guard(self, sequence: Sequence) -> Iterator[None]:
-        """One request's fault ends that request alone."""
-        try:
-            yield
-        except RequestError as error:
-            self._retire(sequence)
-            sequence.deliver(error)
+        self.running.remove(sequence)
+        self._full = False

@@ -25,9 +25,10 @@ class Turn:
         self._second: set[Stem] = set()
 
     def bids(self) -> Iterator[Node]:
-        for node in self.sequence.draft(self.root) if self.chooses else ():
-            self._drawn.append(node)
-            yield node
+        with self.sequence.guard():
+            for node in self.sequence.draft(self.root) if self.chooses else ():
+                self._drawn.append(node)
+                yield node
 
     @property
     def forks(self) -> bool:

@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from gnusnode.engine.request import Sampling
-from gnusnode.errors import BadRequest, Busy
+from gnusnode.errors import BadRequest, Busy, Unavailable
 from tests.engine.engines import Scripted, complete, ids, request_for, running_engine
 
 QUESTIONS = ["Describe the sea.", "Count to 50.", "Write a poem.", "Explain how rain forms."]
@@ -53,6 +53,22 @@ async def test_answers_that_outgrow_the_cache_together_take_turns_and_do_not_cha
         assert ids(shared[last]) == ids(await complete(engine, requests[last]))
 
 
+async def test_equal_answers_that_outgrow_the_cache_together_do_not_jam_it(cramped, monkeypatch):
+    """Their tokens are the same, but each wrote its own cells."""
+    run, passes = cramped.runtime.run, []
+
+    def counted(*given):
+        passes.append(1)
+        assert len(passes) < 400, "the same pass is tried for ever"
+        return run(*given)
+
+    monkeypatch.setattr(cramped.runtime, "run", counted)
+    request = endless(cramped, QUESTIONS[0], max_tokens=50, speculation="off")
+    async with running_engine(cramped) as engine:
+        answers = await together(engine, [request] * 5)
+    assert len({tuple(ids(answer)) for answer in answers.values()}) == 1
+
+
 async def test_a_long_prompt_does_not_stall_a_running_answer(model):
     async with running_engine(model) as engine:
         running = endless(model, QUESTIONS[0], max_tokens=6, stream=True, speculation="off")
@@ -61,6 +77,13 @@ async def test_a_long_prompt_does_not_stall_a_running_answer(model):
             async with engine.generate(request_for(model, "sea " * 1500, max_tokens=1)):
                 assert len([piece async for piece in first]) == 5
                 assert engine.running == 1
+
+
+async def test_a_short_prompt_does_not_wait_for_the_end_of_a_long_one(model):
+    long = request_for(model, "sea " * 1900, max_tokens=1)
+    async with running_engine(model) as engine, engine.generate(long):
+        await complete(engine, request_for(model, "Hi", max_tokens=1))
+        assert engine.running == 1
 
 
 async def test_alternating_system_prompts_all_stay_cached(model):
@@ -124,6 +147,30 @@ async def test_a_bug_in_a_step_fails_its_request_and_the_engine_goes_on(model):
         with pytest.raises(ZeroDivisionError):
             await complete(engine, request)
         assert (await complete(engine, request, speculation="off")).tokens
+
+
+async def test_a_bug_that_one_request_meets_spares_those_that_share_its_pass(model):
+    bystander = endless(model, QUESTIONS[0], max_tokens=12, stream=True, speculation="off")
+    buggy = Scripted(lambda answer: [1 // 0])
+    async with running_engine(model, [buggy]) as engine, engine.generate(bystander) as generation:
+        with pytest.raises(ZeroDivisionError):
+            await complete(engine, request_for(model, "Hi"))
+        assert len([piece async for piece in generation]) == 12
+
+
+async def test_drafters_see_no_more_of_a_prediction_than_the_context_holds(model):
+    drafter, seen = Scripted(None), []
+    drafter.open = lambda brief: seen.append(len(brief.prediction))
+    async with running_engine(model, [drafter]) as engine:
+        await complete(engine, request_for(model, "Hi", max_tokens=1), prediction=(5,) * 500_000)
+    assert set(seen) == {model.runtime.context}
+
+
+async def test_a_stopped_engine_refuses_chores_that_it_would_never_do(model):
+    async with running_engine(model) as engine:
+        pass
+    with trio.fail_after(10), pytest.raises(Unavailable):
+        await engine.forget("default")
 
 
 @pytest.mark.parametrize(
