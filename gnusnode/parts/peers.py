@@ -60,7 +60,9 @@ class Peers:
             policy_hash=lambda: engine.governor.hash,
         )
         adoption = Adoption(local.heads, local.journal, engine.states)
-        self.heads = HeadExchange(network, local.heads, adoption)
+        self.heads = HeadExchange(
+            network, local.heads, adoption, lambda tenant: tenant in graph.commons.holdings
+        )
         self._tasks = [self.heads.run, PolicyGossip(network, engine.governor.lineage).run]
         engine.outcomes.append(self.swarm.observe)
         if config.verify.judge == "peer":

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import random
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -53,7 +54,11 @@ class Lead:
 
 
 class HeadExchange:
-    def __init__(self, network: Network, heads: Heads, adoption: Adoption) -> None:
+    def __init__(
+        self, network: Network, heads: Heads, adoption: Adoption, shares: Callable[[str], bool]
+    ) -> None:
+        """`shares` is false for a tenant that was forgotten, which peers must not fill again."""
+        self._shares = shares
         self.catalogue = Catalogue(heads.home, heads)
         self._network, self._heads, self._adoption = network, heads, adoption
         self._errands: set[tuple[str, str]] = set()  # peer and tenant
@@ -106,7 +111,7 @@ class HeadExchange:
             self._plan_errand(heard.signer, tenant)
 
     def _plan_errand(self, peer: str, tenant: str) -> None:
-        if self._heads.settings.adopt and len(self._errands) < MAX_ERRANDS:
+        if self._heads.settings.adopt and self._shares(tenant) and len(self._errands) < MAX_ERRANDS:
             self._errands.add((peer, tenant))
             self._news.set()
 
@@ -160,7 +165,7 @@ class HeadExchange:
         """Fetch a head only once it could be judged and kept."""
         post, offer, author = lead.post, lead.offer, lead.envelope.signer
         known = self.catalogue.knows(post.tenant, offer.hash)
-        if known or not lead.sources or not self._standing(lead):
+        if known or not (lead.sources and self._standing(lead) and self._shares(post.tenant)):
             del self._leads[post.tenant, offer.hash]
             return
         ready = self._heads.fits(post, offer.size) and self._adoption.can_judge(post)

@@ -57,6 +57,7 @@ class Peer:
 class Fleet:
     def __init__(self, hosts, model):
         self.hosts, self.model, self.school = hosts, model, schooling(model)
+        self.forgot = set()  # the names of peers that have forgotten the tenant
 
     async def start(self, name, *bootstrap, files=(), traffic=True, **options):
         heads, journal = heads_in(self.hosts.folder / name, self.model, *files), Journal(10**6)
@@ -67,7 +68,8 @@ class Fleet:
             )
 
         swarm = self.hosts.build(name, *(p.swarm for p in bootstrap), profile=profile, **options)
-        exchange = HeadExchange(swarm.network, heads, Adoption(heads, journal, self.states))
+        adoption = Adoption(heads, journal, self.states)
+        exchange = HeadExchange(swarm.network, heads, adoption, lambda _: name not in self.forgot)
         peer = Peer(await self.hosts.run(swarm), heads, journal, exchange)
         await self.hosts.nursery.start(exchange.run)
         if traffic:
@@ -160,6 +162,19 @@ async def test_a_member_without_the_tenants_key_gets_nothing(model, good, tmp_pa
                 async with outsider.swarm.network.open(peer_id(author.swarm), HEADS) as stream:
                     await stream.send(Ask(tag, hash))
                     await stream.receive(Sealed)
+
+
+async def test_peers_do_not_refill_a_tenant_that_was_forgotten(model, good, tmp_path):
+    async with hosts_in(tmp_path) as hosts:
+        fleet = Fleet(hosts, model)
+        author = await fleet.start("author", files=[good])
+        peer = await fleet.start("peer", author, traffic=False)
+        await author.exchange.publish(MTP)
+        await until(lambda: peer.exchange._leads)
+        fleet.forgot.add("peer")
+        fleet.serve_traffic(peer)
+        await until(lambda: not peer.exchange._leads)
+        assert not peer.has_judged(good)
 
 
 async def test_a_private_tenant_cannot_publish(model, good, tmp_path):
