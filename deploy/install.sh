@@ -68,6 +68,7 @@ prepare_data() {
     install -d -o gnusnode -g gnusnode $CACHE $CACHE/models || return
     [ -e $STATE/config.toml ] ||
         install -o gnusnode -g gnusnode -m 600 "$SOURCE/deploy/config.example.toml" $STATE/config.toml || return
+    chown --no-dereference gnusnode: $STATE/config.toml || return
     if [ -d "$SOURCE/models" ]; then
         install -C -o gnusnode -g gnusnode -m 644 "$SOURCE"/models/*.gguf "$SOURCE"/models/*.json $CACHE/models || return
     fi

@@ -26,14 +26,16 @@ for empty in dev run etc/systemd/system usr/lib/systemd/system-generators \
     usr/lib/systemd/system/*.target.wants; do
     mount -t tmpfs -o mode=755 tmpfs $empty
 done
-for device in null zero full random urandom; do
+for device in null zero full random urandom tty; do
     touch dev/$device && mount --bind /dev/$device dev/$device
 done
+mkdir dev/pts dev/shm && mount -t devpts -o newinstance devpts dev/pts && ln -s pts/ptmx dev/ptmx
 : > etc/fstab
 printf '[Unit]\nWants=basic.target systemd-journald.service\n' > etc/systemd/system/drill.target
 mkdir old && pivot_root . old && umount --lazy old
-exec setpriv --bounding-set=-sys_module,-sys_time,-sys_boot,-sys_rawio,-syslog \
-    /lib/systemd/systemd --unit=drill.target
+mount --make-rshared /  # only among its own mounts: credentials reach a service this way
+beyond=-sys_module,-sys_time,-sys_boot,-sys_rawio,-syslog,-audit_control,-audit_read
+exec setpriv --bounding-set=$beyond /lib/systemd/systemd --unit=drill.target
 """
 
 
@@ -81,7 +83,9 @@ def container(shared):
         join = ["sh", "-ec", 'echo $$ > "$0"; exec "$@"', cgroup / "cgroup.procs"]
         unshare = ["unshare", *NAMESPACES, "--kill-child", "sh", "-ec", BOOT, "boot"]
         env = {"PATH": PATH, "container": "drill"}
-        with subprocess.Popen([*join, *unshare, scratch, shared], env=env) as outer:
+        with subprocess.Popen(
+            [*join, *unshare, scratch, shared], env=env, start_new_session=True
+        ) as outer:
 
             def booted():
                 assert outer.poll() is None, "the container did not boot"

@@ -22,12 +22,13 @@ from tests.drills.traffic import new_key
 
 INSTALL = "/srv/shared/good/deploy/install.sh"
 CONFIG = "/var/lib/gnusnode/config.toml"
-DROP_INS = "/etc/systemd/system/gnusnode.service.d"
-PREPARE = f"""
-mkdir -p /var/lib/gnusnode {DROP_INS}
-printf 'model.name = "smollm2-135m"\\nmodel.threads = 1\\n' > {CONFIG}
-echo 'swarm.listen = ["/ip4/0.0.0.0/tcp/0"]' >> {CONFIG}
-printf '[Service]\\nWatchdogSec=6\\nRestartSec=1\\n' > {DROP_INS}/hurry.conf
+DROP_IN = "etc/systemd/system/gnusnode.service.d/drill.conf"
+HURRY = """
+[Service]
+WatchdogSec=6
+RestartSec=1
+Environment=GNUSNODE_MODEL_NAME=smollm2-135m GNUSNODE_MODEL_THREADS=1
+Environment=GNUSNODE_SWARM_LISTEN=/ip4/0.0.0.0/tcp/0
 """
 BAD_RELEASE = """
 import os, pathlib
@@ -55,7 +56,8 @@ def release(box):
 
 
 def install(box):
-    box(PREPARE)
+    (box.root / DROP_IN).parent.mkdir()
+    (box.root / DROP_IN).write_text(HURRY)
     box(f"{INSTALL} --key /srv/shared/swarm.key; systemctl is-enabled gnusnode")
     confinement = box(f"cat /proc/{unit(box, 'MainPID')}/status")
     assert "Seccomp:\t2" in confinement and "CapBnd:\t0000000000000000" in confinement
