@@ -104,7 +104,7 @@ class Node:
         self._assembly, model = assembly, assembly.model
         self._switch.open(assembly.answerer)
         service = Service(
-            self._switch,
+            self._switch if assembly.answerer else None,
             model=model.name if model else "none",
             defaults=assembly.config.model,
             status=assembly.status,

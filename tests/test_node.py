@@ -54,9 +54,16 @@ def test_a_mistake_ends_the_start_with_its_cause_and_no_traceback(tmp_path, flag
 def test_identity_and_learning_survive_a_restart_and_a_kill(start_daemon):
     graph_only = {"drafters": ["vtg_lookup"]}
     first = start_daemon({"vtg.flush_s": 0.2})
-    empty = eventually(lambda: first.status()["vtg"]["written_bytes"])
-    cold = first.chat("Describe the sea.", gnus=graph_only)
-    eventually(lambda: first.status()["vtg"]["written_bytes"] > empty)
+    eventually(lambda: first.status()["vtg"]["bytes"])
+
+    def teach(question):
+        written = first.status()["vtg"]["written_bytes"]
+        answer = first.chat(question, gnus=graph_only)
+        eventually(lambda: first.status()["vtg"]["written_bytes"] > written)
+        return answer
+
+    cold = teach("Describe the sea.")
+    teach("Hello")  # A flush has several writes. Once another has come, the first has its edges.
     peer_id = first.status()["peer_id"]
     first.kill()
     second = start_daemon(home=first.home)

@@ -18,6 +18,7 @@ from gnusnode.vtg.lesson import Anchor, Topic
 
 # A raw prompt has no turns, so its start has to stand for the conversation.
 _OPENING_LENGTH = 256
+MAX_TOKEN_CHARACTERS = 32  # on average over a prompt; real text has about 4
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ def prepare(
     anchors: tuple[Anchor, ...] = (),
 ) -> Prepared:
     """Raises `BadRequest`. Safe to call from any thread."""
+    _check_length(job, model.runtime.context)
     constraints = _constraints(job, model)
     grammar = constraints.grammar(model.settings.json_whitespace)
     _check_tokens([token for token, _ in job.sampling.logit_bias], model, "logit_bias")
@@ -79,6 +81,18 @@ def conversation_of(job: Job, tenant: Tenant) -> str:
         # Not the system prompt: clients put the time in it, and repairs may add to it.
         opening = next((m.content for m in job.messages if m.role == "user"), "")
     return tenant.digest(b"conversation", json.dumps(opening).encode())
+
+
+def _check_length(job: Job, context: int) -> None:
+    """Refuse a hopeless prompt before seconds go into tokenizing it."""
+    characters = len(job.prompt or "") + sum(len(message.content) for message in job.messages)
+    if characters > MAX_TOKEN_CHARACTERS * context:
+        raise BadRequest(
+            f"The prompt has {characters} characters, and the context holds {context} tokens. "
+            "Shorten the prompt, or raise model.context.",
+            param="messages",
+            code="context_length_exceeded",
+        )
 
 
 def _constraints(job: Job, model: Model) -> Constraints:

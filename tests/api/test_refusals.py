@@ -106,6 +106,12 @@ def test_a_prompt_one_token_too_long_is_refused_with_both_sizes(daemon):
     assert str(context) in error.message and str(context + 1) in error.message
 
 
+def test_a_vast_prompt_is_refused_before_it_is_tokenized(daemon):
+    error = refusal(daemon.http.post("/v1/completions", json={"prompt": "sea " * 400_000}))
+    assert error.code == "context_length_exceeded"
+    assert "1600000 characters" in error.message
+
+
 def test_wrong_routes_and_methods_say_so(daemon):
     assert "/v1/embeddings" in refusal(daemon.http.post("/v1/embeddings"), 404).message
     assert "POST" in refusal(daemon.http.get(CHAT), 405).message
