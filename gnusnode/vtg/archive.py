@@ -76,8 +76,8 @@ def import_edges(graph: Graph, tenant: Tenant, by_model: dict[bytes, Edges]) -> 
 
 
 def _cipher(tenant: Tenant) -> Aead:
-    key = hashlib.blake2b(tenant.name.encode(), key=tenant.key, person=b"export", digest_size=32)
-    return Aead(key.digest())
+    """From the salt, since a device invited after a revocation has another key in its file."""
+    return Aead(hashlib.blake2b(key=tenant.salt, person=b"export", digest_size=32).digest())
 
 
 def _sections(data: bytes) -> tuple[dict[bytes, Edges], list[Fragment]]:

@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 
 from gnusnode.cli.vtg import app
 from gnusnode.errors import GnusError
+from gnusnode.swarm.keys import rotate
 from tests.vtg.teaching import ANSWER, TENANTS, draft, graph_in, hear, issued_by, teach
 
 KEY = TENANTS["default"].key
@@ -57,6 +58,13 @@ def test_an_export_warms_another_device_with_the_same_key(tmp_path, warm):
     assert draft(graph) == ANSWER
     assert draft(graph, prompt=[6]) == HEARD
     assert issued_by(2, graph) == []  # it signs only what it verified itself
+
+
+def test_a_device_invited_after_a_revocation_imports_an_older_ones_export(tmp_path, warm):
+    invited, file = make_home(tmp_path / "invited", rotate(KEY, b"secret")), tmp_path / "graph"
+    vtg(warm, "export", file)
+    vtg(invited, "import", file)
+    assert edges_in(invited) == edges_in(warm)
 
 
 @pytest.mark.parametrize(
