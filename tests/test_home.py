@@ -89,16 +89,11 @@ def test_these_tests_know_every_file_of_a_home(home):
 def test_the_home_of_each_release_opens_whole(start_daemon, tmp_path, archive):
     home, expected = unpack(archive, tmp_path)
     daemon = start_daemon(home=home)
-    found = facts(daemon)
+    assert facts(daemon) == expected
     assert "damaged" not in daemon.log
-    if found["fingerprint"] == expected["fingerprint"]:
-        for tenant in "default", "kept":
-            answer = daemon.chat(QUESTION, gnus={"tenant": tenant, "drafters": ["vtg_lookup"]})
-            assert answer["gnus"]["accepted"] > 0
-    else:  # The model is converted differently now, so its edges lie dormant and its head unused.
-        assert "it was trained for model" in daemon.log
-        expected |= {"fingerprint": found["fingerprint"], "heads": []}
-    assert found == expected
+    for tenant in "default", "kept":
+        answer = daemon.chat(QUESTION, gnus={"tenant": tenant, "drafters": ["vtg_lookup"]})
+        assert answer["gnus"]["accepted"] > 0
 
 
 @pytest.mark.parametrize("damage", [truncate, garble])

@@ -37,10 +37,9 @@ def load_model(
 ) -> Model:
     """Pull the model if need be, and open it. `record` is where the choice of kernels is kept."""
     own_template = _read_template(settings.template_file) if settings.template_file else None
-    path = store.resolve(settings.name, progress)
+    path, fingerprint = store.resolve_sound(settings.name, progress)
     size_bytes = path.stat().st_size
     _check_budget(settings, size_bytes)
-    fingerprint = store.fingerprint(path)
     runtime = Runtime(path, settings, record=record)
     try:
         tokenizer = Tokenizer(runtime.vocab)

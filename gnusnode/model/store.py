@@ -27,6 +27,10 @@ _FORMAT = 1
 _MAX_REMEMBERED_FILES = 64
 
 
+class DamagedModel(ModelError):
+    """A cached model is not what was pulled."""
+
+
 @dataclass(frozen=True)
 class Entry:
     """One model in the cache, whole or not."""
@@ -96,6 +100,17 @@ def repair(name: str, progress: Progress | None = None) -> Path:
     return resolve(name, progress)
 
 
+def resolve_sound(name: str, progress: Progress | None = None) -> tuple[Path, bytes]:
+    """The file and its fingerprint. Nobody visits a device, so damage is repaired unasked."""
+    path = resolve(name, progress)
+    try:
+        return path, fingerprint(path)
+    except DamagedModel:
+        if isinstance(names.parse(name), Path):
+            raise  # A file's name does not say where to pull it from.
+        return path, fingerprint(repair(name, progress))
+
+
 def entries() -> list[Entry]:
     records = sorted((cache_folder() / "models").glob("*.json"))
     return [Entry(record.with_suffix(".gguf")) for record in records]
@@ -124,7 +139,7 @@ def fingerprint(path: Path) -> bytes:
         known: dict[str, str] = (record.read() or {}).get("files", {})
         digest = known.get(stamp) or _sha256(path)
     if _differs_from_pull(path, digest):
-        raise ModelError(f"{path} has changed since its pull. `gnusnode model pull` repairs it.")
+        raise DamagedModel(f"{path} has changed since its pull. `gnusnode model pull` repairs it.")
     if stamp not in known:
         with suppress(OSError):  # without a cache, each start reads the file
             cache_folder().mkdir(parents=True, exist_ok=True)

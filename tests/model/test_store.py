@@ -174,7 +174,7 @@ def test_a_model_damaged_in_the_cache_is_noticed_and_repaired(hub):
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(ModelError, match="gnusnode model pull"):
         store.fingerprint(path)
-    assert store.fingerprint(store.repair(REPOSITORY)) == sound
+    assert store.resolve_sound(REPOSITORY) == (path, sound)
 
 
 def test_the_commands_pull_list_and_remove(hub):
