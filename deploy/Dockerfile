@@ -11,7 +11,7 @@ RUN --mount=from=build,source=/bundle,target=/bundle \
     && install -d -o gnusnode -m 700 /var/lib/gnusnode \
     && install -d -o gnusnode /var/cache/gnusnode \
     && cp -r /bundle/models /var/cache/gnusnode && chown -R gnusnode /var/cache/gnusnode
-ENV GNUSNODE_HOME=/var/lib/gnusnode GNUSNODE_CACHE=/var/cache/gnusnode
+ENV GNUSNODE_HOME=/var/lib/gnusnode GNUSNODE_CACHE=/var/cache/gnusnode HF_HOME=/var/cache/gnusnode/hub
 USER gnusnode
 VOLUME /var/lib/gnusnode
 HEALTHCHECK --start-period=60s CMD ["gnusnode", "status"]

@@ -1,7 +1,7 @@
 #!/bin/sh
 # Makes a folder from which deploy/install.sh needs no compiler and no network.
 #
-#   bundle.sh FOLDER [MODEL]
+#   bundle.sh FOLDER [MODEL]    MODEL is a name or a hub id
 #
 # Run it on the devices' architecture, Python version and Debian release.
 set -eu

@@ -1,12 +1,13 @@
 # A bootstrap node with no model, and two workers that learn from each other. In this folder:
 #
-#   gnusnode swarm init --key-file swarm.key
+#   gnusnode swarm init --key-file swarm.key && chmod 644 swarm.key
 #   docker compose up --detach bootstrap
 #   export HUB_ID=$(docker compose exec bootstrap gnusnode status --json | jq -r .peer_id)
 #   docker compose up --detach
 #   docker compose exec worker-1 gnusnode ask "Name three colours."
 #
-# Compose mounts a secret with the file's own mode, so the containers' user must be able to read it.
+# Compose mounts a secret with the file's own mode, and the containers' user must read the key. So
+# keep this folder closed to other users, and move swarm.operator.key out of it.
 
 x-node: &node
   image: gnusnode

@@ -138,7 +138,7 @@ def _from_file(path: Path) -> Iterator[Given]:
     except tomllib.TOMLDecodeError as error:
         raise SettingError(f"{path} is not valid TOML: {error}.") from None
     if (version := document.pop("format", FORMAT)) != FORMAT:
-        raise SettingError(f"{path} has format {version}; this gnusnode reads format {FORMAT}.")
+        raise SettingError(f"{path} has format {version!r}; this gnusnode reads format {FORMAT}.")
 
     def walk(table: dict[str, Any], prefix: Key) -> Iterator[Given]:
         for name, value in table.items():
