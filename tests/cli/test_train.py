@@ -29,7 +29,7 @@ def test_a_node_serves_past_a_damaged_head_and_gains_one_from_its_own_traffic(
     assert answer["gnus"]["by_drafter"]["frozen_micro_mtp"]["accepted"] > 0
     listed = json.loads(gnusnode("train", "list", "--json", "--home", home).stdout)
     assert [head["name"] for head in listed["heads"]] == ["frozen_micro_mtp.general"]
-    assert list(listed["refused"]) == [str(damaged)]
+    assert damaged.with_name(damaged.name + ".damaged").exists()
     assert not (damaged.parent / "training").exists()
     alone = gnusnode("train", "publish", "frozen_micro_mtp.general", "--home", home)
     assert alone.returncode == 1
