@@ -7,6 +7,7 @@
 set -eu
 
 out=${1:?Name the folder to make.}
+[ ! -e "$out/wheels" ] || { echo "$out already holds a bundle. Name a new folder." >&2 && exit 1; }
 source=$(cd "$(dirname "$0")/.." && pwd)
 python=${PYTHON:-python3}
 work=$(mktemp -d)

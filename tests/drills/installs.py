@@ -18,7 +18,6 @@ from tests.daemons import Daemon
 
 ROOT = Path(__file__).parents[2]
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
-DATA = ["api/page/page.js", "train/starter.toml", "py.typed"]
 
 
 def run(*command):
@@ -38,6 +37,12 @@ def package(kind, python, folder):
     return next(out.iterdir())
 
 
+def left_out(installed):
+    listing = ["git", "ls-tree", "-r", "--name-only", "HEAD", "gnusnode"]
+    names = subprocess.check_output(listing, cwd=ROOT, text=True).split()
+    return [name for name in names if "/kernels/c/" not in name and not (installed / name).exists()]
+
+
 def serve(venv, home):
     node = Daemon(home, env={"PYTHONPATH": ""})
     node.program = (venv / "bin/gnusnode",)
@@ -46,9 +51,9 @@ def serve(venv, home):
         model = node.status()["model"]
     assert answer["gnus"]["verdicts"]["schema"]["ok"], answer
     assert model["fallback"] is None, model
-    (installed,) = venv.glob("lib/*/site-packages/gnusnode")
-    assert not [name for name in DATA if not (installed / name).exists()]
-    return f"{installed.parts[-3]}, {model['kernels']} kernels"
+    (installed,) = venv.glob("lib/*/site-packages")
+    assert not (missing := left_out(installed)), f"not packaged: {missing}"
+    return f"{installed.parent.name}, {model['kernels']} kernels"
 
 
 def main():
