@@ -60,11 +60,13 @@ class Drafting:
         decisions: Decisions,
         stop_tokens: frozenset[int],
         end: int,
+        network_floor: float,
     ) -> None:
         self.panel = panel
         self._decisions = decisions
         self._stop_tokens = stop_tokens
         self._end = end  # the most tokens that prompt and answer may have
+        self._network_floor = network_floor  # the least survival after which a network is asked
         self._start = len(prompt)
         self._path = Path(list(prompt), len(prompt), 0, rule, None, 0)
         self._trail: list[Node] = []
@@ -117,7 +119,8 @@ class Drafting:
 
     def _sprout(self, stem: Stem, children: list[Node], trail: list[Node]) -> None:
         self._walk(trail)
-        stem.claims = self.panel.ask(self._path)
+        networks = not trail or trail[-1].survival >= self._network_floor
+        stem.claims = self.panel.ask(self._path, networks=networks)
         branches = [
             claim
             for claim in stem.claims

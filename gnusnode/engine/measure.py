@@ -1,11 +1,12 @@
 """Measuring the cost curve, once for each model, choice of kernels and number of threads."""
 
+import itertools
+import statistics
 import time
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
-import numpy as np
 import structlog
 
 from gnusnode.home import Record
@@ -18,9 +19,9 @@ log = structlog.get_logger()
 
 FORMAT = 1
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
-ROUNDS = 3
+ROUNDS, SMALL = 6, 8  # Small passes are cheap and matter most, so they are timed oftenest.
 CONTEXT = 192
-ENGINE_MS, ENGINE_ROW_MS = 0.1, 0.05  # drafting and sampling, beside the pass itself
+ENGINE_MS, ENGINE_ROW_MS = 0.2, 0.1  # drafting and sampling, beside the pass itself
 
 
 def cost_key(model: Model) -> str:
@@ -57,10 +58,29 @@ def measure(runtime: Runtime) -> CostCurve:
 
     for first in range(0, start, runtime.max_rows):
         timed(first, min(runtime.max_rows, start - first), False)
-    shapes = [(1, False), *((rows, True) for rows in SIZES)]
-    blind, *ms = np.min([[timed(start, *shape) for shape in shapes] for _ in range(ROUNDS)], axis=0)
+    timings: dict[int, list[float]] = {rows: [] for rows in SIZES}
+    unscored = []
+    for number in range(ROUNDS):
+        unscored.append(timed(start, 1, False))
+        for rows in SIZES:
+            if rows <= SMALL or number % 3 == 0:
+                timings[rows].append(timed(start, rows, True))
     runtime.truncate(0, 0)
-    # Noise only ever adds time, and no pass costs more than a larger one.
-    ms = np.minimum.accumulate(ms[::-1])[::-1]
-    whole = ms + ENGINE_MS + ENGINE_ROW_MS * np.array(SIZES)
-    return CostCurve(SIZES, tuple(whole.round(3).tolist()), max(float(ms[0] - blind), 0.0))
+    ms = smooth([min(timings[rows]) for rows in SIZES])  # Noise only ever adds time.
+    whole = [
+        round(each + ENGINE_MS + ENGINE_ROW_MS * rows, 3)
+        for rows, each in zip(SIZES, ms, strict=True)
+    ]
+    return CostCurve(SIZES, tuple(whole), max(ms[0] - min(unscored), 0.0))
+
+
+def smooth(ms: list[float]) -> list[float]:
+    """Keep each row's cost near the typical one. The scheduler would pounce on a chance bargain."""
+    points = list(zip(SIZES, ms, strict=True))
+    slopes = [(b - a) / (n - m) for (m, a), (n, b) in itertools.combinations(points, 2)]
+    slope = max(statistics.median(slopes), 0.0)
+    curve = [min(each - slope / 2 * (rows - 1) for rows, each in points)]
+    for (before, _), (rows, each) in itertools.pairwise(points):
+        added = slope * (rows - before)
+        curve.append(min(max(each, curve[-1] + added / 2), curve[-1] + added * 2))
+    return curve

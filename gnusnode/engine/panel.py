@@ -36,11 +36,11 @@ class Panel:
     def guess_ms(self) -> dict[DrafterName, float]:
         return {name: 1000 * self._seconds[name] / count for name, count in self._asked.items()}
 
-    def ask(self, path: Path) -> list[Claim]:
+    def ask(self, path: Path, *, networks: bool) -> list[Claim]:
         """Each drafter's best guess that the grammar allows, and the tree's second; best first."""
         opinions: dict[DrafterName, list[Guess]] = {}
         for name, guesser in self._guessers:
-            if name in NEURAL and not self._worth_a_network(name, path, opinions):
+            if name in NEURAL and not (networks and self._worth_a_network(name, path, opinions)):
                 continue
             began = time.thread_time()
             guesses = [g for g in guesser(path) if not path.rule or path.rule.allows(g.token)]

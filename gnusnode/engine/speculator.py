@@ -13,6 +13,10 @@ from gnusnode.policy.costs import CostCurve
 from gnusnode.policy.decisions import Decisions, Situation
 from gnusnode.policy.governor import Governor
 
+# A network's guess is right about half the time, and asking for it costs a third of a row. So it
+# pays only after guesses that are this many times likelier than a row needs to be.
+NETWORK_MARGIN = 4.5
+
 
 def situation_of(request: Request) -> Situation:
     return Situation(request.topic.role, request.topic.family, request.verifier)
@@ -58,4 +62,5 @@ class Speculator:
             decisions,
             self.stop_tokens,
             len(request.prompt) + limit,
+            NETWORK_MARGIN * self.costs.break_even,
         )

@@ -18,8 +18,9 @@ _HIGHEST, _MODERATE, _SHORT, _MINIMAL = MAX_BLOCK, 24, 12, 2
 
 _LOOKUPS: frozenset[DrafterName] = frozenset({"schema_rule", "context_lookup", "vtg_lookup"})
 _WITH_HEAD: frozenset[DrafterName] = _LOOKUPS | {"frozen_micro_mtp"}
-# §24.8 and §24.9 keep trees and denoising for text whose structure makes checking cheap.
-_STRUCTURED: frozenset[DrafterName] = _WITH_HEAD | {"tiny_causal_tree", "micro_diffusion"}
+# §24.9 keeps trees for text whose structure makes checking cheap. Denoising costs a CPU more time
+# than it saves beside the lookups, so it starts off, and the policy may learn to turn it on.
+_STRUCTURED: frozenset[DrafterName] = _WITH_HEAD | {"tiny_causal_tree"}
 
 ROLE_ROWS: Mapping[Role, RoleRow] = {
     "formatter": RoleRow(_HIGHEST, _STRUCTURED, ("schema",)),

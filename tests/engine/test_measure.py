@@ -1,0 +1,31 @@
+import itertools
+
+import pytest
+
+from gnusnode.engine.measure import SIZES, cost_key, load_costs, smooth
+from gnusnode.home import Record
+
+
+def row_costs(ms):
+    points = itertools.pairwise(zip(SIZES, ms, strict=True))
+    return [(b - a) / (n - m) for (m, a), (n, b) in points]
+
+
+@pytest.mark.parametrize("row_ms", [0, 2, 9])
+def test_a_clean_curve_is_left_as_it_is(row_ms):
+    ms = [10 + row_ms * rows for rows in SIZES]
+    assert smooth(ms) == pytest.approx(ms)
+
+
+def test_noise_makes_no_row_look_free():
+    noisy = [14.5, 17.0, 20.0, 23.3, 23.3, 23.3, 40.5, 51.4, 74.6, 95.7]
+    assert min(row_costs(smooth(noisy))) > 1
+
+
+def test_a_stored_curve_is_used_only_for_the_same_model_kernels_and_threads(model, tmp_path):
+    record = Record(tmp_path / "costs.json", 1)
+    stored = {"rows": [1, 2, 4], "ms": [1, 2, 4], "logits_ms": 0}
+    record.write(stored | {"for": cost_key(model)})
+    assert load_costs(model, record.path).rows == (1, 2, 4)
+    record.write(stored | {"for": "another model"})
+    assert load_costs(model, record.path).rows == SIZES
