@@ -16,6 +16,7 @@ has_header() {
 
 need build-essential c++ --version
 need cmake cmake --version
+need curl curl --version
 need python3-venv "$python" -c 'import ensurepip'
 need python3-dev has_header Python.h
 need libgmp-dev has_header gmp.h
