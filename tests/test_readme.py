@@ -20,7 +20,7 @@ def test_the_readmes_examples_run_against_a_real_daemon(daemon, tmp_path):
         text=True,
     )
     assert run.returncode == 0, run.stderr
-    assert "quick brown fox" in run.stdout
+    assert re.search(r"\[\w+_lookup:", run.stdout)  # Without colours, --explain labels the tokens.
     assert daemon.status()["peer_id"] in run.stdout
     assert '"chat.completion"' in run.stdout
 

@@ -7,8 +7,8 @@ from gnusnode.engine.draft import Node
 from gnusnode.engine.output import Output
 from gnusnode.engine.request import Timings
 from gnusnode.policy.costs import CostCurve
-from gnusnode.policy.outcome import Account, Tally
-from gnusnode.terms import DRAFTERS, DrafterName
+from gnusnode.policy.outcome import Account, tallies
+from gnusnode.terms import DrafterName
 
 
 class Clock:
@@ -64,19 +64,9 @@ class Ledger:
 
     def close(self, output: Output) -> Account:
         costs, seen = self._costs, self._by_position
-        accepted = Counter(token.drafter for token in output.tokens)
+        accepted = Counter[DrafterName](token.drafter for token in output.tokens if token.drafter)
         forced = Counter[DrafterName](schema_rule=accepted["schema_rule"])
-        proposed, scheduled = self._proposed + forced, self._scheduled + forced
-        by_drafter = {
-            name: Tally(
-                proposed[name],
-                scheduled[name],
-                accepted[name],
-                accepted[name] * costs(1) - scheduled[name] * costs.row_ms,
-            )
-            for name in DRAFTERS
-            if proposed[name]
-        }
+        by_drafter = tallies(self._proposed + forced, self._scheduled + forced, accepted, costs)
         positions = range(max((depth + 1 for depth, _ in seen), default=0))
         return Account(
             tokens=len(output.tokens),

@@ -1,10 +1,12 @@
 """What speculation did for one request. Metrics, events and the policy all start from this."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from gnusnode.policy.costs import CostCurve
 from gnusnode.policy.decisions import Situation
-from gnusnode.terms import DrafterName, VerifierName
+from gnusnode.terms import DRAFTERS, DrafterName, VerifierName
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,25 @@ class Tally:
             self.accepted + other.accepted,
             self.saved_ms + other.saved_ms,
         )
+
+
+def tallies(
+    proposed: Counter[DrafterName],
+    scheduled: Counter[DrafterName],
+    accepted: Counter[DrafterName],
+    costs: CostCurve,
+) -> dict[DrafterName, Tally]:
+    """An accepted token saves a step, and a scheduled one costs a row."""
+    return {
+        name: Tally(
+            proposed[name],
+            scheduled[name],
+            accepted[name],
+            accepted[name] * costs(1) - scheduled[name] * costs.row_ms,
+        )
+        for name in DRAFTERS
+        if proposed[name]
+    }
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from dataclasses import dataclass, replace
 from gnusnode.policy.calibration import log_odds, sigmoid
 from gnusnode.policy.costs import CostCurve
 from gnusnode.policy.decisions import MAX_BLOCK, MAX_NEURAL_DEPTH, Decisions
-from gnusnode.policy.outcome import Account, Tally
+from gnusnode.policy.outcome import Account, Tally, tallies
 from gnusnode.policy.scheduler import schedule
 from gnusnode.policy.trace import Link, Stop, Trace
-from gnusnode.terms import DRAFTERS, DrafterName
+from gnusnode.terms import DrafterName
 
 LOOKUPS: tuple[DrafterName, ...] = ("context_lookup", "vtg_lookup")
 HEAD: DrafterName = "frozen_micro_mtp"
@@ -38,11 +38,11 @@ def replay(trace: Trace, decisions: Decisions, costs: CostCurve) -> Account:
     while at < len(stops):
         passes.append(_Pass(stops[at], trace.guess_ms, decisions, costs))
         at += 1 + sum(guess.link.right for guess in passes[-1].kept)
-    tallies = _by_drafter(passes, costs).items()
+    drafted = _by_drafter(passes, costs).items()
     return Account(
         tokens=sum(stop.rows for stop in stops),
         passes=len(passes),
-        by_drafter={HEAD if stand_in and name == TREE else name: one for name, one in tallies},
+        by_drafter={HEAD if stand_in and name == TREE else name: one for name, one in drafted},
         by_position=_by_position([guess for one in passes for guess in one.kept]),
         priced_ms=sum(one.ms for one in passes) - costs(1) if passes else 0.0,
         plain_ms=plain_ms(stops, costs),
@@ -152,16 +152,7 @@ def _by_drafter(passes: list[_Pass], costs: CostCurve) -> dict[DrafterName, Tall
     accepted = Counter[DrafterName](guess.drafter for guess in right)
     for counts in (proposed, scheduled, accepted):
         counts["schema_rule"] += forced
-    return {
-        name: Tally(
-            proposed[name],
-            scheduled[name],
-            accepted[name],
-            accepted[name] * costs(1) - scheduled[name] * costs.row_ms,
-        )
-        for name in DRAFTERS
-        if proposed[name]
-    }
+    return tallies(proposed, scheduled, accepted, costs)
 
 
 def _by_position(kept: list[_Guess]) -> tuple[tuple[int, int], ...]:

@@ -18,6 +18,7 @@ import trio
 
 from gnusnode.config import load_config
 from gnusnode.engine.job import Job, Options
+from gnusnode.engine.measure import load_costs
 from gnusnode.engine.request import Sampling
 from gnusnode.home import Home
 from gnusnode.model.messages import Message, Tool
@@ -85,13 +86,15 @@ def main():
     settings = parser.parse_args().set
     blind = patch("gnusnode.engine.anchors._tools_that_answered", return_value=[])
     texts = []
-    with tempfile.TemporaryDirectory() as folder:
+    curves = []
+
+    def one_curve(model, path):
+        curves.append(curves[0] if curves else load_costs(model, path))
+        return curves[0]
+
+    with patch("gnusnode.parts.local.load_costs", one_curve):
         for name, arm in ("without", blind), ("with", nullcontext()):
-            # One home, for one cost curve; but each arm starts with nothing learned.
-            for learned in Path(folder).glob("vtg/*"), Path(folder).glob("calibration.json"):
-                for file in list(learned):
-                    file.unlink()
-            with arm:
+            with arm, tempfile.TemporaryDirectory() as folder:
                 answers = trio.run(serve, Home(Path(folder)), settings)
             texts.append([[token.id for token in answer.tokens] for answer in answers])
             passes = sum(answer.account.passes for answer in answers)
