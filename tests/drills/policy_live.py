@@ -46,7 +46,8 @@ async def measure(desk, jobs, policies, runs):
         return answer.timings.prompt_ms + answer.timings.decode_ms  # drafts ride on both
 
     for job in jobs:
-        await ask(replace(job, max_tokens=1), "default")
+        # Plainly, since a first token that the grammar forces would leave the prompt unread.
+        await ask(replace(job, max_tokens=1), "default", "off")
         plain = await ask(job, "learned", "shadow")
         step_ms = desk.engine.costs(1)
         predicted = (plain.shadow.plain_ms + step_ms) / (plain.shadow.priced_ms + step_ms)
