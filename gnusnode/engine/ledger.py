@@ -65,7 +65,7 @@ class Ledger:
     def close(self, output: Output) -> Account:
         costs, seen = self._costs, self._by_position
         accepted = Counter[DrafterName](token.drafter for token in output.tokens if token.drafter)
-        forced = Counter[DrafterName](schema_rule=accepted["schema_rule"])
+        forced: Counter[DrafterName] = Counter({"schema_rule": accepted["schema_rule"]})
         by_drafter = tallies(self._proposed + forced, self._scheduled + forced, accepted, costs)
         positions = range(max((depth + 1 for depth, _ in seen), default=0))
         return Account(
