@@ -170,10 +170,11 @@ class Engine:
                 param="messages",
                 code="context_length_exceeded",
             )
+        last = runtime.vocab_size - 1
         biased = tuple(token for token, _ in request.sampling.logit_bias)
         for param, tokens in ("prompt", request.prompt + request.resume), ("logit_bias", biased):
-            if tokens and not 0 <= min(tokens) <= max(tokens) < runtime.vocab_size:
-                message = f"{param} has a token outside this model's 0 to {runtime.vocab_size - 1}."
+            if strays := [token for token in tokens if not 0 <= token <= last]:
+                message = f"{param} has a token outside this model's 0 to {last}: {strays[0]}."
                 raise BadRequest(message, param=param)
         return min(request.max_tokens or runtime.context, runtime.context - size)
 

@@ -44,7 +44,6 @@ def prepare(
     _check_length(job, model.runtime.context)
     constraints = _constraints(job, model)
     grammar = constraints.grammar(model.settings.json_whitespace)
-    _check_tokens([token for token, _ in job.sampling.logit_bias], model, "logit_bias")
     request = Request(
         topic=Topic(tenant.name, family_of(job, tenant, role), role, anchors),
         conversation=conversation_of(job, tenant),
@@ -138,22 +137,10 @@ def _prompt(job: Job, model: Model, constraints: Constraints) -> list[int]:
 
 def _raw_prompt(prompt: str | tuple[int, ...], model: Model) -> list[int]:
     if isinstance(prompt, tuple):
-        _check_tokens(list(prompt), model, "prompt")
         tokens = list(prompt)
     else:
         # Whoever sends a raw prompt writes the template too, control tokens and all.
         tokens = model.tokenizer.encode(prompt, special=True)
         if model.tokenizer.bos is not None and tokens[:1] != [model.tokenizer.bos]:
             tokens.insert(0, model.tokenizer.bos)
-    if not tokens:
-        raise BadRequest("The prompt is empty.", param="prompt")
     return tokens
-
-
-def _check_tokens(tokens: list[int], model: Model, param: str) -> None:
-    for token in tokens:
-        if not 0 <= token < model.tokenizer.size:
-            raise BadRequest(
-                f"{param} has token {token}; this model's end at {model.tokenizer.size - 1}.",
-                param=param,
-            )
