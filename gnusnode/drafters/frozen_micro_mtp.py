@@ -35,7 +35,7 @@ class FrozenMicroMtp:
                 return ()
             if profile[depth] < HOPELESS and path.committed % RETRY:
                 return ()
-            choices = reading.choose(reading.predict(path), 2, path.rule)
+            choices = reading.guess(path)
             if choices:
                 record(path, choices[0].token)
             return [Guess(token, head.calibrated(share), depth) for token, share in choices]

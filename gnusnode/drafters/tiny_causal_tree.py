@@ -27,10 +27,9 @@ class TinyCausalTree:
         def guess(path: Path) -> Sequence[Guess]:
             if path.hidden is None or path.guesses >= MAX_NEURAL_DEPTH:
                 return ()
-            choices = reading.choose(reading.predict(path), MAX_BRANCHES, path.rule)
             return [
                 Guess(token, head.calibrated(share), MAX_BRANCHES * path.guesses + branch)
-                for branch, (token, share) in enumerate(choices)
+                for branch, (token, share) in enumerate(reading.guess(path))
             ]
 
         return guess

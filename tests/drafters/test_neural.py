@@ -126,5 +126,5 @@ def test_a_long_text_reads_the_same_whether_it_was_followed_or_met_at_once(model
     follower = Reading(head, 10)
     for end in range(10, 1000, 31):
         path = Path(text[:end], end, 0, None, start.hidden, end - 1)
-        follower.predict(after(path, *range(100, 130)))
-        assert follower.predict(path) == pytest.approx(Reading(head, 10).predict(path), abs=0.01)
+        follower.guess(after(path, *range(100, 130)))
+        assert follower.guess(path) == Reading(head, 10).guess(path)

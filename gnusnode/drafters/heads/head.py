@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 
 import numpy as np
@@ -10,8 +11,10 @@ import numpy as np
 from gnusnode.drafters.heads import file
 from gnusnode.drafters.heads.embeddings import Embeddings
 from gnusnode.drafters.heads.journal import Ints
+from gnusnode.drafters.heads.native import NativeHead
 from gnusnode.drafters.heads.network import matrices
 from gnusnode.errors import ModelError
+from gnusnode.model.kernels.library import NoKernels
 from gnusnode.model.kernels.matrix import Matrix
 from gnusnode.model.passes import Floats
 
@@ -41,6 +44,7 @@ class Head:
         self._embeddings = embeddings
         self._tables = {name: tensor.astype(np.float32) for name, tensor in tensors.items()}
         self._slope, self._offset = self["calibration"].tolist()
+        self._basis = Matrix(self._tables.pop("word.basis").T)
         self._words = self._project(self.shortlist)
         self._matrices = {"words": Matrix(self._words)} | {
             name: Matrix(self._tables.pop(name))
@@ -49,6 +53,10 @@ class Head:
         self._slots = np.full(embeddings.count, -1, np.int16)
         self._slots[self.shortlist] = np.arange(len(self.shortlist))
         self.vector = lru_cache(_RARE_WORDS)(self._vector)
+        self.native: NativeHead | None = None
+        with suppress(NoKernels):
+            tables = self._tables | {"shortlist": self.shortlist, "slots": self._slots}
+            self.native = NativeHead(self.label.shape, self._matrices, tables)
 
     def __getitem__(self, name: str) -> Floats:
         return self._tables[name]
@@ -79,7 +87,7 @@ class Head:
         return vector
 
     def _project(self, tokens: Ints) -> Floats:
-        return (self._embeddings(tokens) - self["word.mean"]) @ self["word.basis"]
+        return self._basis @ (self._embeddings(tokens) - self["word.mean"])
 
 
 def log_odds(chance: float) -> float:

@@ -1,4 +1,5 @@
-"""The two networks, written once: serving runs them on numpy, and training on jax.
+"""The two networks, written once: training runs them on jax, and serving on numpy. The kernels
+have a faster copy of the causal one, in `head.c`.
 
 Both read the model's latest hidden state and the *cue*, which is the few tokens before the one to
 guess. Both answer with one softmax over a shortlist of common tokens, the positions of the recent

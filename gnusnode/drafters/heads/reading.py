@@ -9,6 +9,7 @@ from gnusnode.drafters.drafter import Path
 from gnusnode.drafters.heads import network
 from gnusnode.drafters.heads.head import Head
 from gnusnode.drafters.heads.journal import Ints
+from gnusnode.drafters.heads.native import NativeReading
 from gnusnode.drafters.heads.network import AGES, CUE, HOLES, WINDOW, Text
 from gnusnode.drafters.schema_rule import SchemaRule
 from gnusnode.model.passes import Floats
@@ -41,14 +42,24 @@ class Reading:
         self._chosen = -1
         self._state = np.zeros(0, np.float32)
         self._window = self._tokens[:0]
-        self._tally = np.zeros(head.vocab_size, np.float32)
+        self._native = head.native and NativeReading(head.native, self._tokens, self._vectors)
 
-    def predict(self, path: Path) -> Floats:
-        """The votes on the next token, for `choose`."""
-        tokens, vectors = self._follow(path)
-        text = self._text(path, tokens, vectors, tokens[None, : -CUE - 1 : -1])
-        cues = vectors[None, : -CUE - 1 : -1]
-        return _softmax(network.predict(self.head, self._state, _age(path), cues, text)[0])
+    def guess(self, path: Path) -> list[Choice]:
+        """The two likeliest next tokens. The grammar allows the first."""
+        span = self._follow(path)
+        if not self._native:
+            cues = self._tokens[span][None, : -CUE - 1 : -1]
+            cue_vectors = self._vectors[span][None, : -CUE - 1 : -1]
+            text = self._text(path, span, cues)
+            logits = network.predict(self.head, self._absorb(path), _age(path), cue_vectors, text)
+            return self.choose(_softmax(logits[0]), 2, path.rule)
+        hidden = path.hidden if path.chosen != self._chosen else None
+        self._chosen, window = path.chosen, len(self._window)
+        answered = len(path.tokens) - self._start
+        best = self._native.guess(hidden, _age(path), span.start, window, answered)
+        if best and path.rule and not path.rule.allows(best[0][0]):
+            return self.choose(self._native.votes(window), 2, path.rule)
+        return [Choice(*each) for each in best]
 
     def denoise(self, path: Path, holes: Sequence[Hole]) -> Floats:
         """The votes on each hole of a block that begins where the path ends."""
@@ -60,21 +71,18 @@ class Reading:
                 cues[index, back], cue_vectors[index, back] = token, self.head.vector(token)
             if hole.fill is not None:
                 fills[index] = self.head.vector(hole.fill)
-        text = self._text(path, *self._follow(path), cues)
-        return _softmax(
-            network.denoise(self.head, self._state, _age(path), cue_vectors, fills, text)
-        )
+        state, text = self._absorb(path), self._text(path, self._follow(path), cues)
+        return _softmax(network.denoise(self.head, state, _age(path), cue_vectors, fills, text))
 
     def choose(self, votes: Floats, count: int, rule: SchemaRule | None) -> list[Choice]:
         """The likeliest tokens that the grammar allows, by the latest call's votes."""
-        shortlist, tally = self.head.shortlist, self._tally
+        shortlist, tally = self.head.shortlist, np.zeros(self.head.vocab_size, np.float32)
         candidates = np.concatenate([shortlist, self._window])
-        tally[self._window] = 0
         tally[shortlist] = votes[: len(shortlist)]
         np.add.at(tally, self._window, votes[len(shortlist) : -1])
         shares = tally[candidates]
         best = _best(candidates, shares.copy(), count)
-        if rule is None or all(rule.allows(choice.token) for choice in best):
+        if rule is None or not best or rule.allows(best[0].token):
             return best
         # The mask costs more than the network's last layer, so it is a last resort.
         allowed = np.zeros(len(tally), bool)
@@ -83,10 +91,13 @@ class Reading:
         left = votes[:-1] @ allowed[candidates] + votes[-1] * allowed.mean()
         return _best(candidates, shares / max(left, 1e-30), count)
 
-    def _follow(self, path: Path) -> tuple[Ints, Floats]:
-        """Catch up with the path, and return its end, which has CUE more tokens than the window."""
+    def _absorb(self, path: Path) -> Floats:
         if path.chosen != self._chosen:
             self._chosen, self._state = path.chosen, network.absorb(self.head, path.hidden)
+        return self._state
+
+    def _follow(self, path: Path) -> slice:
+        """Catch up with the path, and say where its window lies, with the CUE tokens before it."""
         end = len(path.tokens)
         begin = max(end - WINDOW, 0) - CUE
         if begin < self._first or end - self._first > _CAPACITY:
@@ -97,7 +108,7 @@ class Reading:
         self._final = path.committed
         span = slice(begin - self._first, end - self._first)
         self._window = self._tokens[span][CUE:]
-        return self._tokens[span], self._vectors[span]
+        return span
 
     def _restart(self, path: Path, begin: int) -> None:
         self._first = begin - WINDOW // 4  # leaves room for the path to fall back after a draft
@@ -108,7 +119,8 @@ class Reading:
         self._tokens[blank : blank + len(tokens)] = tokens
         self._vectors[blank : blank + len(tokens)] = self.head.vectors(tokens)
 
-    def _text(self, path: Path, tokens: Ints, vectors: Floats, cues: Ints) -> Text:
+    def _text(self, path: Path, span: slice, cues: Ints) -> Text:
+        tokens, vectors = self._tokens[span], self._vectors[span]
         distance = np.tile(_DISTANCES[CUE - len(tokens) :], (len(cues), 1))
         answered = distance <= len(path.tokens) - self._start
         return Text(vectors, network.find_clues(np, tokens, cues, distance, answered), 0)

@@ -1,6 +1,6 @@
 """How well a head guesses some answers. It runs as it does when serving, but for the grammar."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,12 +14,14 @@ from gnusnode.drafters.heads.reading import Hole, Reading
 
 ROW_COST = 0.25  # about what a guess's row costs on a CPU, where a right guess saves 1
 MIN_MERIT = 0.05  # below this a head does not pay for asking it
+_RUNS = (6, 3, 2, 1)  # lengths of match, for a stand-in for the context lookup
 
 
 class Attempt(NamedTuple):
     share: float  # of the vote, for the first guess
     first: bool  # whether the first guess was right
     either: bool  # or the second
+    new: bool  # whether a lookup would have guessed something else
 
 
 @dataclass(frozen=True)
@@ -27,15 +29,20 @@ class Score:
     positions: int
     first: float
     either: float
-    merit: float  # passes saved at each position, by the guesses that the head would bet on
+    merit: float  # passes saved at each position, by the new guesses that it would bet on
 
     def beats(self, rival: "Score | None") -> bool:
         return self.merit > max(rival.merit if rival else 0, MIN_MERIT)
 
 
 def score(head: Head, samples: Iterable[Sample]) -> Score:
-    tried = [attempt for sample in samples for attempt in attempts(head, sample)]
-    bets = [each.first - ROW_COST for each in tried if head.calibrated(each.share) > ROW_COST]
+    return score_of(head, [attempt for sample in samples for attempt in attempts(head, sample)])
+
+
+def score_of(head: Head, tried: Sequence[Attempt]) -> Score:
+    """Even an untrained network can copy. It earns nothing by that, as lookups do it for less."""
+    likely = (each for each in tried if head.calibrated(each.share) > ROW_COST)
+    bets = [each.first - ROW_COST for each in likely if each.new]
     count = max(len(tried), 1)
     first, either = sum(each.first for each in tried), sum(each.either for each in tried)
     return Score(len(tried), first / count, either / count, sum(bets) / count)
@@ -45,13 +52,26 @@ def attempts(head: Head, sample: Sample) -> Iterator[Attempt]:
     """A draft's first guess, at every position where one could begin."""
     transcript = sample.transcript
     tokens, free = transcript.tokens.tolist(), transcript.free.tolist()
-    reading = Reading(head, transcript.start)
+    reading, copies = Reading(head, transcript.start), _copies(tokens)
     for chosen, at, hidden in zip(free, free[1:], sample.hidden.astype(np.float32), strict=False):
         path = Path(tokens[:at], at, 0, None, hidden, chosen)
         if head.label.denoiser:
-            votes = reading.denoise(path, [Hole(path.tokens[-CUE:])])[0]
+            best = reading.choose(reading.denoise(path, [Hole(path.tokens[-CUE:])])[0], 2, None)
         else:
-            votes = reading.predict(path)
-        best = reading.choose(votes, 2, None)
+            best = reading.guess(path)
         right = [choice.token == tokens[at] for choice in best]
-        yield Attempt(best[0].share, right[0], any(right)) if best else Attempt(0, False, False)
+        if best:
+            yield Attempt(best[0].share, right[0], any(right), best[0].token != copies[at])
+        else:
+            yield Attempt(0, False, False, False)
+
+
+def _copies(tokens: Sequence[int]) -> list[int | None]:
+    """For each position, what last followed the longest run of tokens that stands before it."""
+    followers: dict[tuple[int, ...], int] = {}
+    copies = []
+    for at, token in enumerate(tokens):
+        runs = [tuple(tokens[at - length : at]) for length in _RUNS if length <= at]
+        copies.append(next((followers[run] for run in runs if run in followers), None))
+        followers.update(dict.fromkeys(runs, token))
+    return copies

@@ -5,13 +5,14 @@ from ctypes import c_bool, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
 from importlib.util import find_spec
 
-VERSION = 1  # `kernels_version` in c/cpu.c
+VERSION = 2  # `kernels_version` in c/cpu.c
 _SIGNATURES = {
     "kernels_name": (c_char_p, []),
     "matrix_size": (c_size_t, [c_int, c_int, c_int]),
     "matrix_pack": (None, [c_void_p, c_int, c_int, c_int, c_void_p]),
     "matrix_line": (None, [c_void_p, c_int, c_void_p]),
     "matrix_apply": (c_bool, [c_void_p, c_void_p, c_int, c_void_p]),
+    "head_guess": (None, [c_void_p, c_char_p, c_int, c_int, c_int, c_int]),
     "plan_new": (c_void_p, [c_int, c_int, c_int, c_size_t, c_bool]),
     "plan_free": (None, [c_void_p]),
 }

@@ -28,7 +28,7 @@ class Matrix:
         self._plain = None
         blocks = _quantise(np.pad(weights, ((0, 0), (0, self._padding))))
         self._packed = pack(_Q8_0, lines, columns + self._padding, blocks.tobytes())
-        self._address = self._packed.ctypes.data
+        self.address = self._packed.ctypes.data
 
     def __matmul__(self, x: Floats) -> Floats:
         """`[in]` gives `[out]`, and `[n, in]` gives `[n, out]`. Runs on the calling thread."""
@@ -44,7 +44,7 @@ class Matrix:
             # `.ctypes` would cost more than a small product does.
             target = ctypes.byref(ctypes.c_char.from_buffer(out.data))
             source = x.astype(np.float32, copy=False).tobytes()
-            if not self._apply(self._address, source, rows, target):
+            if not self._apply(self.address, source, rows, target):
                 raise MemoryError
         return out
 

@@ -1,4 +1,4 @@
-"""Runs tiny models on another build of the kernels: `python -m ... LIBRARY SCRATCH_FOLDER`."""
+"""Runs tiny models and heads on another build of the kernels: `python -m ... LIBRARY FOLDER`."""
 
 import sys
 from contextlib import closing
@@ -8,7 +8,7 @@ from pathlib import Path
 from gnusnode.model.context import Context
 from gnusnode.model.kernels import library
 from gnusnode.model.settings import ModelSettings
-from tests.model.kernels import tiny
+from tests.model.kernels import random_heads, tiny
 
 if __name__ == "__main__":
     library.find_spec = lambda name: ModuleSpec(name, None, origin=sys.argv[1])
@@ -17,3 +17,5 @@ if __name__ == "__main__":
         with closing(Context(path, ModelSettings(threads=2), 4, ours=True)) as context:
             tiny.backwards(context, tiny.tokens(7), 3)
             assert context.plan.covers_all
+    for shape in random_heads.SHAPES:
+        assert all(ours for ours, _ in random_heads.both_guesses(shape))

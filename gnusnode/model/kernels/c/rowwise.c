@@ -12,10 +12,6 @@ static void normalise(const float *x, int size, float epsilon, float *out) {
     for (int i = 0; i < size; i += LANES) store(out + i, multiply(load(x + i), scale));
 }
 
-INLINE Floats silu(Floats x) {
-    return divide(x, add(splat(1), power_of_two(multiply(x, splat(-LOG2_E)))));
-}
-
 INLINE Floats turned(Floats x, Floats partner, const float *cosines, int size) {
     return multiply_add(x, load(cosines), multiply(partner, load(cosines + size)));
 }

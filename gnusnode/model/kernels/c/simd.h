@@ -35,5 +35,9 @@ INLINE Floats power_of_two(Floats x) {
 
 #define LOG2_E 1.44269504f
 
+INLINE Floats silu(Floats x) {
+    return divide(x, add(splat(1), power_of_two(multiply(x, splat(-LOG2_E)))));
+}
+
 INLINE int least(int a, int b) { return a < b ? a : b; }
 INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }

@@ -1,0 +1,75 @@
+"""Python's end of `c/head.h`: a causal network's guess in one call to the kernels."""
+
+import ctypes
+from collections.abc import Mapping
+from ctypes import c_float, c_int, c_int32, c_void_p
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gnusnode.drafters.heads.journal import Ints
+from gnusnode.drafters.heads.network import WINDOW, Shape
+from gnusnode.model.kernels.library import load
+from gnusnode.model.kernels.matrix import Matrix
+from gnusnode.model.passes import Floats
+
+_MATRICES = (
+    *("state", "cue", "first.up", "first.down", "glance.query", "glance.value"),
+    *("second.up", "second.down", "answer", "words"),
+)
+_TABLES = (
+    *("hidden.mean", "hidden.scale", "age.gain", "age.bias"),
+    *("glance.clues", "answer.clues", "answer.bias", "shortlist", "slots"),
+)
+_MAX_WIDTH = 768
+
+
+class NativeHead(ctypes.Structure):
+    """It points into what it is given, which must outlive it."""
+
+    _fields_ = (
+        ("sizes", c_int * 4),
+        ("matrices", c_void_p * len(_MATRICES)),
+        ("tables", c_void_p * len(_TABLES)),
+    )
+
+    def __init__(
+        self, shape: Shape, matrices: Mapping[str, Matrix], tables: Mapping[str, NDArray[Any]]
+    ) -> None:
+        """Raises `NoKernels`."""
+        load()
+        super().__init__(
+            (shape.hidden, shape.rank, shape.width, shape.shortlist),
+            tuple(matrices[name].address for name in _MATRICES),
+            tuple(tables[name].ctypes.data for name in _TABLES),
+        )
+
+
+class NativeReading(ctypes.Structure):
+    """It points into the text that it is given, and sees what is later written there."""
+
+    _fields_ = (
+        ("arrays", c_void_p * 4),
+        ("best", c_int32 * 2),
+        ("shares", c_float * 2),
+        ("state", c_float * _MAX_WIDTH),
+    )
+
+    def __init__(self, head: NativeHead, tokens: Ints, vectors: Floats) -> None:
+        self._listed: int = head.sizes[3]
+        self._votes = np.empty(self._listed + WINDOW + 1, np.float32)
+        arrays = (each.ctypes.data for each in (tokens, vectors, self._votes))
+        super().__init__((ctypes.addressof(head), *arrays))
+        self._guess, self._address = load().head_guess, ctypes.addressof(self)
+
+    def guess(
+        self, hidden: Floats | None, age: int, first: int, window: int, answered: int
+    ) -> list[tuple[int, float]]:
+        """The two likeliest tokens, with their shares of the vote."""
+        state = None if hidden is None else hidden.astype(np.float32, copy=False).tobytes()
+        self._guess(self._address, state, age, first, window, answered)
+        return [pair for pair in zip(self.best[:], self.shares[:], strict=True) if pair[0] >= 0]
+
+    def votes(self, window: int) -> Floats:
+        return self._votes[: self._listed + window + 1]
