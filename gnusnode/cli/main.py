@@ -1,64 +1,39 @@
 """The `gnusnode` command."""
 
+import argparse
 import sys
-from typing import Annotated
+from pathlib import Path
 
-import typer
-
-from gnusnode import __version__
-from gnusnode.cli import (
-    ask,
-    bench,
-    dashboard,
-    doctor,
-    model,
-    peers,
-    policy,
-    run,
-    status,
-    swarm,
-    train,
-    vtg,
-)
 from gnusnode.errors import first_fault
-
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (
-    run.run,
-    ask.ask,
-    status.status,
-    peers.peers,
-    dashboard.dashboard,
-    doctor.doctor,
-    bench.bench,
-):
-    app.command()(command)
-app.add_typer(model.app, name="model")
-app.add_typer(swarm.app, name="swarm")
-app.add_typer(vtg.app, name="vtg")
-app.add_typer(policy.app, name="policy")
-app.add_typer(train.app, name="train")
-
-
-@app.callback(invoke_without_command=True)
-def _root(
-    context: typer.Context,
-    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
-) -> None:
-    """Serve a small language model through the OpenAI API: faster, with the same answer."""
-    if version:
-        print(f"gnusnode {__version__}")
-        raise typer.Exit
-    if context.invoked_subcommand not in ("status", "peers"):  # Scripts poll these two.
-        from gnusnode.cli.logs import configure_logs
-
-        configure_logs()
 
 
 def main() -> None:
     try:
-        app(prog_name="gnusnode")
+        if not _answer_status(sys.argv[1:]):
+            from gnusnode.cli.commands import app
+
+            app(prog_name="gnusnode")
     except Exception as error:
         if not (fault := first_fault(error)):
             raise
         sys.exit(f"gnusnode: {fault}")
+
+
+def _answer_status(arguments: list[str]) -> bool:
+    """Scripts poll `status`, which takes less time than typer does to load. Help and mistakes are
+    left to typer.
+    """
+    if arguments[:1] != ["status"]:
+        return False
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--home", type=Path)
+    parser.add_argument("--json", action="store_true")
+    try:
+        options, unknown = parser.parse_known_args(arguments[1:])
+    except argparse.ArgumentError:
+        return False
+    if not unknown:
+        from gnusnode.cli.summary import print_status
+
+        print_status(options.home, as_json=options.json)
+    return not unknown

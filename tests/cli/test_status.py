@@ -5,7 +5,7 @@ from gnusnode.cli import client
 from gnusnode.home import Home
 from tests.daemons import gnusnode
 
-HEAVY = ("numpy", "libp2p", "llama_cpp", "httpx", "starlette")
+HEAVY = ("numpy", "libp2p", "llama_cpp", "httpx", "starlette", "typer")
 
 
 def test_status_is_readable_and_imports_nothing_heavy(daemon):
@@ -15,7 +15,7 @@ def test_status_is_readable_and_imports_nothing_heavy(daemon):
     for fact in "smollm2-135m", daemon.status()["peer_id"], family, "plain decoding", "alone":
         assert fact in result.stdout
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "typer" in imported
+    assert "http.client" in imported
     assert imported.isdisjoint(HEAVY)
 
 
@@ -28,6 +28,12 @@ def test_with_no_daemon_it_says_how_to_start_one(tmp_path):
     result = gnusnode("status", "--home", tmp_path)
     assert result.returncode == 1
     assert f"No node at {tmp_path}" in result.stderr and "gnusnode run" in result.stderr
+
+
+def test_a_mistaken_option_is_named():
+    for mistake in "--hom", "--home":
+        result = gnusnode("status", mistake)
+        assert result.returncode == 2 and mistake in result.stderr
 
 
 def test_the_system_services_socket_is_found_unless_a_home_was_chosen(tmp_path, monkeypatch):

@@ -1,0 +1,53 @@
+"""The subcommands of `gnusnode`."""
+
+from typing import Annotated
+
+import typer
+
+from gnusnode import __version__
+from gnusnode.cli import (
+    ask,
+    bench,
+    dashboard,
+    doctor,
+    model,
+    peers,
+    policy,
+    run,
+    status,
+    swarm,
+    train,
+    vtg,
+)
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (
+    run.run,
+    ask.ask,
+    status.status,
+    peers.peers,
+    dashboard.dashboard,
+    doctor.doctor,
+    bench.bench,
+):
+    app.command()(command)
+app.add_typer(model.app, name="model")
+app.add_typer(swarm.app, name="swarm")
+app.add_typer(vtg.app, name="vtg")
+app.add_typer(policy.app, name="policy")
+app.add_typer(train.app, name="train")
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Serve a small language model through the OpenAI API: faster, with the same answer."""
+    if version:
+        print(f"gnusnode {__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand != "peers":  # Scripts poll it.
+        from gnusnode.cli.logs import configure_logs
+
+        configure_logs()
