@@ -94,8 +94,9 @@ class Table:
     def absorb(self, edges: Edges) -> None:
         """Add edges in any order. Of two versions of one edge, the later verified stays."""
         blocks = _page_of(edges) // _BLOCK_PAGES
-        for block in np.unique(blocks).tolist():
-            self.replace(block, _tidy(np.concatenate([self.block(block), edges[blocks == block]])))
+        for block in np.flatnonzero(np.bincount(blocks)).tolist():
+            new = edges.take(np.flatnonzero(blocks == block))
+            self.replace(block, _tidy(_joined(self.block(block), new)))
 
 
 def _span(page: bytes, state: bytes) -> tuple[int, int]:
@@ -118,17 +119,31 @@ def _pages_of(block: int) -> range:
     return range(block * _BLOCK_PAGES, (block + 1) * _BLOCK_PAGES)
 
 
-def _page_of(edges: Edges) -> NDArray[np.int64]:
-    return np.asarray((edges["state"] % PAGES).astype(np.int64))
+def _page_of(edges: Edges) -> NDArray[np.uint16]:
+    return np.asarray(edges["state"].astype(np.uint16) % PAGES)
+
+
+def _joined(*parts: Edges) -> Edges:
+    """Here and with `take`, numpy copies whole edges. Its other ways go field by field."""
+    return np.frombuffer(b"".join(part.tobytes() for part in parts), EDGES)
 
 
 def _tidy(edges: Edges) -> Edges:
+    """In the order of pages. Most states have one edge, and are spared the merging."""
+    by_state = np.argsort(edges["state"])
+    first = starts(edges["state"][by_state])
+    alone = first & np.roll(first, -1)
+    edges = _joined(edges.take(by_state[alone]), _merged(edges.take(np.sort(by_state[~alone]))))
+    return edges.take(np.argsort(_page_of(edges), kind="stable"))
+
+
+def _merged(edges: Edges) -> Edges:
     age, visits = ~edges["verified"], edges["accepts"] + edges["rejects"]
-    edges = edges[np.lexsort((-visits, age, edges["state"], _page_of(edges)))]
+    edges = edges.take(np.lexsort((-visits, age, edges["state"])))
     by_token = np.lexsort((edges["token"], edges["state"]))  # stable, so the latest stays first
     latest = by_token[starts(edges["state"][by_token], edges["token"][by_token])]
-    edges = edges[np.sort(latest)]
+    edges = edges.take(np.sort(latest))
     # Beyond the fan-out, keep the latest and the strongest, as learning does.
     first = starts(edges["state"])
     by_strength = np.lexsort((-edges["accepts"], ~first, np.cumsum(first)))
-    return np.asarray(edges[np.sort(by_strength[places(first) < MAX_FANOUT])])
+    return edges.take(np.sort(by_strength[places(first) < MAX_FANOUT]))
