@@ -33,6 +33,7 @@ class Arm:
 @dataclass(frozen=True)
 class _Setup:
     warm: bool = False
+    tuned: bool = True  # whether it has the policy that the warm node learned
     gnus: Json = field(default_factory=dict)
     settings: tuple[str, ...] = ()
 
@@ -47,7 +48,8 @@ _SETUPS = {
     "rules": _Setup(gnus={"drafters": _LOOKUPS[:1]}),
     "context": _Setup(gnus={"drafters": _LOOKUPS[:2]}),
     "cold": _Setup(),
-    "graph": _Setup(warm=True, gnus={"drafters": _LOOKUPS}),
+    "graph": _Setup(warm=True, tuned=False, gnus={"drafters": _LOOKUPS}),
+    "heads": _Setup(warm=True, tuned=False),
     "warm": _Setup(warm=True),
     "shadow": _Setup(warm=True, gnus={"speculation": "shadow"}),
     "newcomer": _Setup(warm=True),
@@ -60,8 +62,9 @@ SPLIT = {
     "plain": "Kernels",
     "rules": "Rules",
     "context": "Context",
-    "graph": "Graph, policy",
-    "warm": "Heads",
+    "graph": "Graph",
+    "heads": "Heads",
+    "warm": "Policy",
 }
 
 
@@ -91,6 +94,6 @@ def _session(lab: Lab, name: str) -> Iterator[Session]:
         gnus = (body.get("gnus") or {}) | {"speculation": "on", "learn": False} | setup.gnus
         return node.client.ask(body | {"gnus": gnus})
 
-    fresh = partial(lab.node, warm=setup.warm, settings=setup.settings)
+    fresh = partial(lab.node, warm=setup.warm, tuned=setup.tuned, settings=setup.settings)
     with lab.newcomer() if name == "newcomer" else fresh() as node:
         yield Session(ask, node.pid, node.start_s)

@@ -17,6 +17,7 @@ from gnusnode.engine.measure import FORMAT as COSTS_FORMAT
 from gnusnode.home import Home, Record, replace_file
 from gnusnode.model import store
 from gnusnode.model.progress import Progress
+from gnusnode.policy.store import FILE as POLICY_FILE
 
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 SYNC_S = 10.0
@@ -69,13 +70,20 @@ class Lab:
 
     @contextmanager
     def node(
-        self, *, warm: bool, settings: tuple[str, ...] = (), flags: Sequence[str] = ()
+        self,
+        *,
+        warm: bool,
+        tuned: bool = True,
+        settings: tuple[str, ...] = (),
+        flags: Sequence[str] = (),
     ) -> Iterator[Server]:
         with tempfile.TemporaryDirectory(prefix="gnus-") as folder:
             home = Path(folder)
             if warm:
                 with Home(self._snapshot).lock():
                     shutil.copytree(self._snapshot, home, ignore=_NOT_COPIED, dirs_exist_ok=True)
+                if not tuned:
+                    (home / POLICY_FILE).unlink(missing_ok=True)
             elif (choice := self._snapshot / "kernels.json").exists():
                 shutil.copy(choice, home)
             with self._on_one_curve(home, settings, flags) as server:
