@@ -3,13 +3,18 @@
 #
 #   bundle.sh FOLDER [MODEL]    MODEL is a name or a hub id
 #
-# Run it on the devices' architecture, Python version and Debian release.
+# Run it on the devices' architecture, Python version and Debian release. Run again on the same
+# folder, after a failure or for a newer gnusnode, it keeps the wheels that still fit.
 set -eu
 
 out=${1:?Name the folder to make.}
-[ ! -e "$out/wheels" ] || { echo "$out already holds a bundle. Name a new folder." >&2 && exit 1; }
+model=${2:-smollm2-360m}
 source=$(cd "$(dirname "$0")/.." && pwd)
 python=${PYTHON:-python3}
+if [ -n "$(ls -A "$out" 2>/dev/null)" ] && [ ! -d "$out/wheels" ]; then
+    echo "bundle.sh: $out holds something else. Name a new folder, or a bundle." >&2
+    exit 1
+fi
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
@@ -22,11 +27,24 @@ done
 
 PYTHON=$python "$source/deploy/build-tools.sh"
 "$python" -m venv "$work/venv"
-mkdir -p "$out"
+"$source/deploy/copy-source.sh" "$work/source"
+mkdir -p "$out/wheels"
+
 # Not pip's cache, whose llama.cpp was built for this very CPU.
-"$work/venv/bin/pip" wheel --quiet --no-cache-dir --wheel-dir "$out/wheels" \
-    --constraint "$source/constraints.txt" "$source" pip
-"$work/venv/bin/pip" install --quiet --no-index --find-links "$out/wheels" gnusnode
-GNUSNODE_CACHE=$work "$work/venv/bin/gnusnode" model pull "${2:-smollm2-360m}"
-cp -r "$work/models" "$source/deploy" "$source/systemd" "$source/LICENSE" "$out"
+wheels() {
+    "$work/venv/bin/pip" wheel --quiet --no-cache-dir --find-links "$out/wheels" \
+        --constraint "$source/constraints.txt" --wheel-dir "$@"
+}
+echo "A new bundle compiles llama.cpp: about 7 minutes on 2 cores."
+wheels "$out/wheels" --no-deps llama-cpp-python # by itself, so that no later failure loses it
+wheels "$work/wheels" "$work/source" pip
+"$work/venv/bin/pip" install --quiet --no-compile --no-index --find-links "$work/wheels" gnusnode
+GNUSNODE_CACHE=$work "$work/venv/bin/gnusnode" model pull "$model"
+
+for part in "$work/wheels" "$work/models" "$source/deploy" "$source/systemd" "$source/LICENSE"; do
+    rm -rf "${out:?}/${part##*/}"
+    cp -r "$part" "$out"
+done
+# A device with no network can load no other.
+sed -i "/^\[model\]/,/^#name = /s|^#name = .*|name = \"$model\"|" "$out/deploy/config.example.toml"
 echo "Copy $out to a device, and run deploy/install.sh in it as root."

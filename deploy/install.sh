@@ -31,8 +31,9 @@ build() {
                 --no-index --find-links "$SOURCE/wheels" gnusnode
     else
         PYTHON=$PYTHON "$SOURCE/deploy/build-tools.sh" && "$PYTHON" -m venv "$1" &&
+            "$SOURCE/deploy/copy-source.sh" "$1/source" &&
             CMAKE_ARGS=${CMAKE_ARGS:--DLLAVA_BUILD=OFF} "$1/bin/pip" install --quiet \
-                --constraint "$SOURCE/constraints.txt" "$SOURCE"
+                --constraint "$SOURCE/constraints.txt" "$1/source" && rm -r "$1/source"
     fi && cp "$SOURCE/systemd/gnusnode.service" "$1"
 }
 
