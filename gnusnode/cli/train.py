@@ -1,6 +1,9 @@
 """`gnusnode train`: distil heads from the node's model, list them, and publish them."""
 
 import json
+import math
+import sys
+import time
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,13 +11,15 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from gnusnode.cli.client import NoNode, call
+from gnusnode.cli.client import NoNode, call, get
 from gnusnode.cli.options import HomeOption, JsonOption, SetOption
 from gnusnode.errors import GnusError
 from gnusnode.home import Home
 from gnusnode.terms import DEFAULT_TENANT, MB, ROLES
 
 if TYPE_CHECKING:
+    from gnusnode.config import Config
+    from gnusnode.train.course import Course
     from gnusnode.train.distil import Result
 
 T = TypeVar("T", bound=str)
@@ -40,41 +45,42 @@ def train(
     role: Annotated[
         str | None, typer.Option(metavar="NAME", help="Train for this role alone, such as code.")
     ] = None,
-    minutes: Annotated[float, typer.Option(min=0.05, help="The time budget.")] = 25,
+    minutes: Annotated[float, typer.Option(min=0.05, help="The whole time budget.")] = 25,
     tenant: TenantOption = DEFAULT_TENANT,
     home: HomeOption = None,
     overrides: SetOption = None,
 ) -> None:
     """Distil the neural drafters from the node's model; by default, on built-in requests."""
-    if context.invoked_subcommand:
+    began = time.monotonic()
+    if command := context.invoked_subcommand:
+        if home or tenant != DEFAULT_TENANT:  # Else it would act on another's heads.
+            raise GnusError(f"Put --home and --tenant after `{command}`.")
         return
     if requests and traffic:
         raise GnusError("Choose one of --requests and --traffic.")
+    if not math.isfinite(minutes):
+        raise GnusError(f"--minutes must be a number; not {minutes}.")
     if not (find_spec("jax") and find_spec("optax")):
-        raise GnusError("Training needs an extra: pip install 'gnusnode[train]'.")
-    from gnusnode.cli.model import progress_bars
+        raise GnusError(f"Training needs two packages: {sys.executable} -m pip install jax optax")
     from gnusnode.config import load_config
     from gnusnode.drafters.heads.file import KINDS
     from gnusnode.drafters.heads.journal import Transcript
-    from gnusnode.train import course
 
     place = Home.find(home)
     config = load_config(place, overrides or ())
     for_role = _one_of(role, ROLES, "--role") if role else None
     drafters = [_one_of(name, KINDS, "--drafter") for name in drafter or KINDS]
-    answers = None
+    answers = served = None
     if traffic:
         journal = call(place, "heads/journal", {"tenant": tenant, "role": role})
-        answers = course.Traffic(journal["model"], [*map(Transcript.from_json, journal["answers"])])
-    plan = course.Course(tenant, for_role, drafters, 60 * minutes, requests or (), answers)
-    try:
-        with progress_bars() as progress:
-            for result in course.train(place, config, plan, progress):
-                typer.echo(_describe(result))
-                with suppress(NoNode):
-                    call(place, "heads/reload")
-    except* KeyboardInterrupt:
-        raise GnusError("Interrupted. The same command goes on from the last checkpoint.") from None
+        answers, served = [*map(Transcript.from_json, journal["answers"])], journal["model"]
+    else:
+        with suppress(GnusError):
+            served = get(place, "/gnus/v1/status")["profile"]["fingerprint"]
+    from gnusnode.train.course import Course
+
+    sources = requests or (), answers, served
+    _take(place, config, Course(tenant, for_role, drafters, began, 60 * minutes, *sources))
 
 
 @app.command("list")
@@ -101,6 +107,41 @@ def publish(
         typer.echo(f"Published {name} ({reply['hash'][:12]}) to {reply['audience']}.")
 
 
+def _take(home: Home, config: "Config", course: "Course") -> None:
+    from gnusnode.cli.model import progress_bars
+    from gnusnode.train.course import train
+
+    untrained = dict.fromkeys(course.drafters)
+    try:
+        with progress_bars() as progress:
+            for result in train(home, config, course, progress):
+                del untrained[result.post.drafter]
+                typer.echo(_describe(result))
+                if result.installed:
+                    _hand_over(home, result)
+    except* KeyboardInterrupt:
+        raise GnusError("Interrupted. The same command goes on from the last checkpoint.") from None
+    if untrained:
+        raise GnusError(f"No time was left for {', '.join(untrained)}. Give it more --minutes.")
+
+
+def _hand_over(home: Home, result: "Result") -> None:
+    """No trouble with the node may end the training."""
+    try:
+        state = call(home, "heads/reload")
+    except NoNode:
+        return
+    except GnusError as error:
+        typer.echo(f"The running node has not loaded it. {error}", err=True)
+        return
+    if all(head["hash"] != result.hash for head in state["heads"]):
+        typer.echo(
+            f"The running node has not loaded it. If its home is not {home.path}, copy the file "
+            "there; else `gnusnode train list` has the cause.",
+            err=True,
+        )
+
+
 def _one_of(given: str, known: tuple[T, ...], option: str) -> T:
     for name in known:
         if name == given:
@@ -115,7 +156,11 @@ def _describe(result: "Result") -> str:
     elif result.rival:
         fate = f"Dropped: it does not beat the head in use ({result.rival.first:.0%})."
     else:
-        fate = "Dropped: too weak to pay. Give it more requests or more minutes."
+        fate = "Dropped: it adds too little to what lookups guess."
+    if result.hurried:
+        fate += " Its time ran out early: more --minutes would make it better."
+    elif not result.installed:
+        fate += " More requests would make it better."
     return (
         f"{result.post.name}: {result.steps} steps on {result.trained_on} tokens. "
         f"On {score.positions} held back, its first guess is right {score.first:.0%} of the time, "

@@ -13,7 +13,7 @@ import trio
 from gnusnode.drafters.heads.adoption import Adoption
 from gnusnode.drafters.heads.file import KINDS
 from gnusnode.drafters.heads.store import Heads, Post, read_file
-from gnusnode.errors import GnusError, ModelError
+from gnusnode.errors import GnusError, ModelError, StorageError, Unavailable
 from gnusnode.swarm import wire
 from gnusnode.swarm.head_offers import (
     HEADS,
@@ -174,10 +174,12 @@ class HeadExchange:
             and not self._network.thrifty
             and self._downloads.take(author, trio.current_time())
         ):
-            with suppress(Unreachable, BadPeer, trio.TooSlowError):
+            with suppress(Unreachable, BadPeer, Unavailable, trio.TooSlowError):
                 with trio.fail_after(TRANSFER_S):
                     data = await self._fetch(lead, lead.sources.pop())
                 await self._judge(lead, data)
+                # Only now: a trial waits for idle time, and a restart must not decide it.
+                self.catalogue.close_case(post.tenant, offer.hash)
 
     async def _fetch(self, lead: Lead, peer: str) -> bytes:
         keys, tenant, offer = self._network.keys, lead.post.tenant, lead.offer
@@ -193,7 +195,6 @@ class HeadExchange:
 
     async def _judge(self, lead: Lead, data: bytes) -> None:
         post, offer, author = lead.post, lead.offer, lead.envelope.signer
-        self.catalogue.close_case(post.tenant, offer.hash)
         try:
             head = await trio.to_thread.run_sync(self._heads.parse, data)
             if (Post.of(post.tenant, head), len(data)) != (post, offer.size):
@@ -204,7 +205,7 @@ class HeadExchange:
             return
         try:
             ruling = await self._adoption.consider(post, head, data)
-        except GnusError as error:
+        except (ModelError, StorageError) as error:
             log.warning("cannot adopt a head", hash=offer.hash[:12], cause=str(error))
             return
         log.info(

@@ -72,7 +72,7 @@ def _guesses(corpus: Corpus, choices: Ints, starts: Ints, source: Ints) -> Batch
         seen=end - left,
         opening=corpus.text_start[starts] - left,
         answer=corpus.answer_start[starts] - left,
-        hidden=corpus.hidden[source],
+        hidden=corpus.hidden(source),
         age=np.minimum(end - 1 - corpus.at[source], AGES - 1),
         cues=corpus.words[behind],
         fills=np.full(choices.shape, corpus.blank),

@@ -1,6 +1,6 @@
 """Samples, laid out as flat arrays for training, with the model's opinion of every choice."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,7 @@ GIST = 256  # components of a hidden state that a network learns to foresee
 SOFTNESS = 0.85  # the share of a choice's weight that follows the model's own distribution
 
 Embed = Callable[[Ints], Floats]
+States = Sequence[NDArray[np.float16]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,12 +26,13 @@ class Corpus:
     fixed: Tensors  # a head's untrained tensors, bar its calibration
     vectors: Floats  # for each word
     words: Ints  # all the texts, end to end, after a window of blanks
+    states: States  # for each text: the samples' own arrays, since they are most of the memory
+    first_choice: Ints  # of each text
     # The rest have a line for each free choice.
     at: Ints  # its position in `words`
     text_start: Ints
     answer_start: Ints
-    hidden: NDArray[np.float16]
-    gist: NDArray[np.float16]  # of `hidden`
+    gist: NDArray[np.float16]  # of its hidden state
     targets: Ints  # the chosen word, then the runners-up
     weights: Floats  # of these; they sum to 1
 
@@ -41,6 +43,12 @@ class Corpus:
     @property
     def blank(self) -> int:
         return len(self.vectors) - 1
+
+    def hidden(self, groups: Ints) -> NDArray[np.float16]:
+        """The state that made each choice. Those of one group are from one text."""
+        texts = np.searchsorted(self.first_choice, groups[:, 0], side="right") - 1
+        lines = groups - self.first_choice[texts, None]
+        return np.stack([self.states[text][own] for text, own in zip(texts, lines, strict=True)])
 
 
 def lay_out(samples: Sequence[Sample], embed: Embed, rank: int, shortlist: int) -> Corpus:
@@ -59,8 +67,8 @@ def lay_out(samples: Sequence[Sample], embed: Embed, rank: int, shortlist: int) 
     rows = embed(vocabulary)
     # Common words count for more.
     mean, basis = _principal_components(rows[:shortlist], np.sqrt(counts[:shortlist] + 1), rank)
-    hidden = np.concatenate([sample.hidden for sample in samples])
-    glimpse = hidden[:: len(hidden) // 8192 + 1].astype(np.float32)
+    states = [sample.hidden for sample in samples]
+    glimpse = np.concatenate([part[:: len(at) // 8192 + 1].copy() for _, part in _parts(states)])
     fixed = {
         "shortlist": vocabulary[:shortlist],
         "word.mean": mean,
@@ -71,9 +79,20 @@ def lay_out(samples: Sequence[Sample], embed: Embed, rank: int, shortlist: int) 
     vectors = np.vstack([(rows - mean) @ basis, np.zeros((1, rank), np.float32)])
     margin = WINDOW + CUE
     words = np.concatenate([np.full(margin, len(vocabulary), np.int32), word_of[tokens]])
-    targets, weights = _ask_teacher(hidden, word_of[tokens[at]], rows, shortlist)
+    targets, weights = _ask_teacher(states, word_of[tokens[at]], rows, shortlist)
     places = at + margin, text_start + margin, answer_start + margin
-    return Corpus(fixed, vectors, words, *places, hidden, _gist(hidden, glimpse), targets, weights)
+    first_choice, gist = np.cumsum([0, *choices[:-1]]), _gist(states, glimpse)
+    return Corpus(fixed, vectors, words, states, first_choice, *places, gist, targets, weights)
+
+
+def _parts(states: States) -> Iterator[tuple[slice, Floats]]:
+    """The choices, a thousand or so at a time, with their states."""
+    begin = end = first = 0
+    for last, each in enumerate(states, 1):
+        end += len(each)
+        if end - begin >= 1024 or last == len(states):
+            yield slice(begin, end), np.concatenate(states[first:last], dtype=np.float32)
+            begin, first = end, last
 
 
 def _by_frequency(tokens: Ints, chosen: Ints, text: Ints) -> tuple[Ints, Ints]:
@@ -85,11 +104,13 @@ def _by_frequency(tokens: Ints, chosen: Ints, text: Ints) -> tuple[Ints, Ints]:
     return order, counts[order].astype(np.int32)
 
 
-def _gist(hidden: NDArray[np.float16], glimpse: Floats) -> NDArray[np.float16]:
+def _gist(states: States, glimpse: Floats) -> NDArray[np.float16]:
     scale = 1 / (glimpse.std(axis=0) + 0.01)
     mean, basis = _principal_components(glimpse * scale, np.ones(len(glimpse)), GIST)
-    parts = np.array_split(hidden, len(hidden) // 4096 + 1)
-    return np.concatenate([((part * scale - mean) @ basis).astype(np.float16) for part in parts])
+    gist = np.empty((sum(map(len, states)), basis.shape[1]), np.float16)
+    for choices, part in _parts(states):
+        gist[choices] = (part * scale - mean) @ basis
+    return gist
 
 
 def _principal_components(rows: Floats, importance: np.ndarray, rank: int) -> tuple[Floats, Floats]:
@@ -103,17 +124,14 @@ def _principal_components(rows: Floats, importance: np.ndarray, rank: int) -> tu
     return mean, basis / np.sqrt(np.sqrt(variances).mean())
 
 
-def _ask_teacher(
-    hidden: NDArray[np.float16], chosen: Ints, rows: Floats, shortlist: int
-) -> tuple[Ints, Floats]:
+def _ask_teacher(states: States, chosen: Ints, rows: Floats, shortlist: int) -> tuple[Ints, Floats]:
     """The state that made a choice also gives the near misses, which teach far more than it."""
     targets, weights = [], []
-    for begin in range(0, len(chosen), 1024):
-        states, own = hidden[begin : begin + 1024].astype(np.float32), chosen[begin : begin + 1024]
-        logits = states @ rows[:shortlist].T
+    for choices, part in _parts(states):
+        own, logits = chosen[choices], part @ rows[:shortlist].T
         lines = np.arange(len(own))
         logits[lines[own < shortlist], own[own < shortlist]] = -np.inf
-        words, scores = [own], [(states * rows[own]).sum(axis=1)]
+        words, scores = [own], [(part * rows[own]).sum(axis=1)]
         for _ in range(RUNNERS_UP):
             words.append(best := logits.argmax(axis=1).astype(np.int32))
             scores.append(logits[lines, best])

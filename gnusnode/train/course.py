@@ -1,11 +1,14 @@
 """One run of `gnusnode train`. It loads the model for itself, so the node may serve meanwhile."""
 
 import hashlib
+import math
 import random
+import shutil
 import tempfile
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,27 +17,27 @@ import trio
 from gnusnode.config import Config
 from gnusnode.drafters.heads.file import HeadKind
 from gnusnode.drafters.heads.journal import Sample, Transcript
-from gnusnode.drafters.heads.store import Heads, tenant_folder
+from gnusnode.drafters.heads.store import Heads, make_folder, tenant_folder
 from gnusnode.engine.engine import Engine
+from gnusnode.engine.job import Job
 from gnusnode.engine.role import role_of
-from gnusnode.errors import SettingError
+from gnusnode.errors import GnusError, SettingError
 from gnusnode.home import Home
+from gnusnode.model.loading import Model
 from gnusnode.model.progress import Progress
+from gnusnode.model.store import resolve_sound
 from gnusnode.node import open_engine
+from gnusnode.policy.settings import PolicySettings
 from gnusnode.terms import DEFAULT_TENANT, Role
 from gnusnode.train.checkpoints import Checkpoints
-from gnusnode.train.distil import Distillery, Result
+from gnusnode.train.distil import Distillery, Result, TooLittle
 from gnusnode.train.gather import answer_all, replay_all
 from gnusnode.train.requests import jobs_of, read_requests
 from gnusnode.train.starter import starter_requests
 
 GATHERING = 0.7  # of the time, at most. Heads are short of data sooner than of training
-
-
-@dataclass(frozen=True)
-class Traffic:
-    model: str  # the fingerprint of the one that answered
-    transcripts: Sequence[Transcript]
+COMPILING = 2  # a network takes about this many times as long to compile as the command to start
+MIN_BUDGET_MB = 5  # one head
 
 
 @dataclass(frozen=True)
@@ -42,59 +45,117 @@ class Course:
     tenant: str
     role: Role | None
     drafters: Sequence[HeadKind]
-    seconds: float
+    began: float  # by `time.monotonic`
+    seconds: float  # for everything but fetching the model
     files: Sequence[Path] = ()  # of requests; with none and no traffic, the starter requests
-    traffic: Traffic | None = None
+    traffic: Sequence[Transcript] | None = None
+    served: str | None = None  # the fingerprint of the running node's model
+
+    @property
+    def seconds_left(self) -> float:
+        return self.began + self.seconds - time.monotonic()
 
 
 def train(home: Home, config: Config, course: Course, progress: Progress) -> Iterator[Result]:
+    """Whatever can be refused is refused before the long work begins."""
+    _check(config, course)
+    jobs, requests = _jobs(config, course)
+    began = time.monotonic()
+    fingerprint = resolve_sound(config.model.name, progress)[1]
+    course = replace(course, began=course.began + time.monotonic() - began)
+    if course.served and course.served != fingerprint.hex():
+        raise SettingError(
+            f"The running node's model is not {config.model.name}. `gnusnode status` names it; "
+            "give that name with --set model.name=NAME."
+        )
+    folder = tenant_folder(home, course.tenant) / "training"
+    make_folder(folder)
+    with Home(folder).lock():  # Two runs would delete each other's checkpoints.
+        run = hashlib.sha256(b"\n".join([fingerprint, str(course.role).encode(), *requests]))
+        kept = Checkpoints(folder, run.hexdigest()[:16])
+
+        async def gather() -> tuple[Model, list[Sample]]:
+            progress("Loading the model", 0, 1)
+            async with _scratch_engine(home, config, folder) as engine:
+                seconds = _gathering_time(course)
+                if course.traffic is None:
+                    return engine.model, await answer_all(engine, jobs, seconds, kept, progress)
+                return engine.model, await replay_all(engine, course.traffic, seconds, progress)
+
+        model, samples = trio.run(gather)
+        heads = Heads(home, model, config.heads)
+        distillery = Distillery(heads, course.tenant, course.role, kept, progress)
+        trained = False
+        try:
+            for result in distillery.run(samples, course.drafters, course.seconds_left):
+                trained = True
+                yield result
+        except TooLittle as error:
+            asked = len(course.traffic or jobs)
+            hint = "Give it more requests." if len(samples) == asked else "Give it more --minutes."
+            raise GnusError(f"{error} It got through {len(samples)} of {asked}. {hint}") from None
+        if trained:  # Else the answers are still to be used.
+            kept.clear()
+
+
+def _check(config: Config, course: Course) -> None:
+    if config.model.name == "none":
+        raise SettingError("Training needs a model, and model.name is `none`.")
     if course.tenant not in {DEFAULT_TENANT, *config.tenants}:
         raise SettingError(f"No tenant is named {course.tenant}. Configure it under `tenants`.")
-    distillery, samples, deadline = trio.run(_gather, home, config, course, progress)
-    yield from distillery.run(samples, course.drafters, deadline - time.monotonic())
-    distillery.kept.clear()
+    if config.heads.budget_mb < MIN_BUDGET_MB:
+        raise SettingError(f"No head would fit: heads.budget_mb is {config.heads.budget_mb}.")
+    if course.traffic is not None and not course.traffic:
+        whose = f"tenant {course.tenant}" + f" and role {course.role}" * bool(course.role)
+        raise GnusError(
+            f"The node remembers no answers for {whose}. It forgets them at a restart, and keeps "
+            "none that failed a verifier or had `learn: false`."
+        )
 
 
-async def _gather(
-    home: Home, config: Config, course: Course, progress: Progress
-) -> tuple[Distillery, list[Sample], float]:
-    lines = _requests(course)
-    jobs = jobs_of(lines, config, course.tenant)
-    jobs = [job for job in jobs if course.role in (None, role_of(job))]
-    async with _scratch_engine(config, progress) as engine:
-        deadline = time.monotonic() + course.seconds  # fetching the model is not counted
-        folder = tenant_folder(home, course.tenant) / "training"
-        kept = Checkpoints(folder, _name(engine, course, [line for _, line in lines]))
-        seconds, traffic = GATHERING * course.seconds, course.traffic
-        if traffic is None:
-            samples = await answer_all(engine, jobs, seconds, kept, progress)
-        elif traffic.model == engine.model.fingerprint.hex():
-            samples = await replay_all(engine, traffic.transcripts, seconds, progress)
-        else:
-            raise SettingError("The node runs another model. Name it with --set model.name=NAME.")
-        heads = Heads(home, engine.model, config.heads)
-    return Distillery(heads, course.tenant, course.role, kept, progress), samples, deadline
+def _gathering_time(course: Course) -> float:
+    """Compiling cannot be cut short, so its time is set aside, at the pace of the start."""
+    start_s = course.seconds - course.seconds_left
+    if (free_s := course.seconds_left - COMPILING * start_s) < start_s:
+        raise GnusError(
+            f"The time budget is too small for this device, where starting took {start_s:.0f} s. "
+            f"Give it --minutes {math.ceil(10 * start_s / 60)} at least; a good head takes 25."
+        )
+    return GATHERING * free_s
 
 
-def _requests(course: Course) -> list[tuple[str, bytes]]:
+def _jobs(config: Config, course: Course) -> tuple[list[Job], list[bytes]]:
+    """The distinct requests of the course's role, and all the lines that were read."""
+    if course.traffic is not None:
+        return [], []
     lines = [line for path in course.files for line in read_requests(path)]
-    if not course.files and course.traffic is None:
-        lines = list(starter_requests())
+    if course.files and not lines:
+        raise GnusError(f"There are no requests in {', '.join(map(str, course.files))}.")
+    lines = lines or list(starter_requests())
+    bodies = [body for _, body in lines]
+    jobs = list(dict(zip(bodies, jobs_of(lines, config, DEFAULT_TENANT), strict=True)).values())
+    roles = Counter(map(role_of, jobs))
+    if course.role and not roles[course.role]:
+        found = ", ".join(f"{count} {role}" for role, count in roles.most_common())
+        raise GnusError(
+            f"No request has the role {course.role}; there are {found}. "
+            'A request can name its own, as in "gnus": {"role": "code"}.'
+        )
     # Time may run out before the requests do, so every kind must come early.
-    random.Random(0).shuffle(lines)
-    return lines
+    random.Random(0).shuffle(jobs)
+    return [job for job in jobs if course.role in (None, role_of(job))], bodies
 
 
 @asynccontextmanager
-async def _scratch_engine(config: Config, progress: Progress) -> AsyncIterator[Engine]:
-    """In a home of its own, since the node may hold the real one, and must learn nothing here."""
-    config = replace(config, policy=replace(config.policy, learn=False))
-    with tempfile.TemporaryDirectory() as scratch:
-        home = Home(Path(scratch))
-        async with open_engine(home, config, lambda: nullcontext(progress)) as engine:
+async def _scratch_engine(home: Home, config: Config, folder: Path) -> AsyncIterator[Engine]:
+    """In a home of its own, since the node may hold the real one, and must learn nothing here.
+
+    It has none of the node's keys, tenants or verifiers, and is spared what the node has measured.
+    """
+    config = Config(model=config.model, policy=PolicySettings(learn=False))
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        for name in "costs.json", "kernels.json":
+            with suppress(OSError):
+                shutil.copy(home.path / name, scratch)
+        async with open_engine(Home(Path(scratch)), config) as engine:
             yield engine
-
-
-def _name(engine: Engine, course: Course, requests: Sequence[bytes]) -> str:
-    parts = [engine.model.fingerprint, str(course.role).encode(), *requests]
-    return hashlib.sha256(b"\n".join(parts)).hexdigest()[:16]

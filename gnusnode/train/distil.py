@@ -11,29 +11,35 @@ from gnusnode.drafters.heads import file
 from gnusnode.drafters.heads.file import HeadKind, Label, Tensors
 from gnusnode.drafters.heads.journal import Sample
 from gnusnode.drafters.heads.network import Shape
-from gnusnode.drafters.heads.scoring import Score, attempts, score
+from gnusnode.drafters.heads.scoring import Score, attempts, score, score_of
 from gnusnode.drafters.heads.store import Heads, Post
 from gnusnode.errors import GnusError
 from gnusnode.model.progress import Progress
-from gnusnode.policy.roles import ROLE_ROWS
 from gnusnode.terms import Role
 from gnusnode.train.calibrate import UNCORRECTED, calibrate
-from gnusnode.train.checkpoints import Checkpoints
+from gnusnode.train.checkpoints import WEIGHTS, Checkpoints
 from gnusnode.train.corpus import Corpus, lay_out
-from gnusnode.train.fit import Fit
-from gnusnode.train.recipes import RANK, RECIPES, SHORTLIST
+from gnusnode.train.fit import MIN_STEPS, Fit
+from gnusnode.train.recipes import RANK, RECIPES, SHORTLIST, recipe_for
 
 MIN_CHOICES = 200
 HELD_OUT = 0.05  # of the choices
 MAX_HELD_OUT = 3000
 CHECKPOINT_S = 30
+JUDGING = 0.04  # of the time, kept for scoring the last network
+
+
+class TooLittle(GnusError):
+    """There are not enough answers to train on."""
 
 
 @dataclass(frozen=True)
 class Result:
     post: Post
+    hash: str
     trained_on: int  # choices
     steps: int
+    hurried: bool  # the time ran out before a quarter of the steps that it had use for
     score: Score
     rival: Score | None
     installed: bool
@@ -51,62 +57,82 @@ class Distillery:
     def run(
         self, samples: Sequence[Sample], drafters: Sequence[HeadKind], seconds: float
     ) -> Iterator[Result]:
-        """Time that one network leaves unused goes to those after it."""
-        deadline = self.clock() + seconds
+        """Time that one network leaves unused goes to those after it. Where time is short, the
+        first takes it all, and the others get no result.
+        """
+        deadline = self.clock() + (1 - JUDGING) * seconds
         training, held_out = split(samples)
-        general: Corpus | None = None
+        corpus: Corpus | None = None
         learned: Tensors = {}
         waiting = [drafter for drafter in RECIPES if drafter in drafters]
-        while waiting:
+        setup_s = 0.0  # the longest that a network took to get ready
+        while waiting and (began := self.clock()) + setup_s < deadline:
             share = RECIPES[waiting[0]].share / sum(RECIPES[each].share for each in waiting)
             drafter = waiting.pop(0)
+            self.progress(f"Preparing {drafter}", 0, 1)
             if drafter == "micro_diffusion":
-                corpus, learned = self._lay_out(_structured(training)), {}
-                held_out = _structured(held_out)
-            else:
-                corpus = general = general or self._lay_out(training)
+                training, held_out = _structured(training), _structured(held_out)
+                corpus, learned = None, {}
+            corpus = corpus or lay_out(training, self.heads.embeddings, RANK, SHORTLIST)
             label = self._label(drafter, corpus)
-            learned = self._fit(label, corpus, learned, share * (deadline - self.clock()))
-            yield self._judge(label, corpus, learned, held_out)
-
-    def _lay_out(self, samples: Sequence[Sample]) -> Corpus:
-        return lay_out(samples, self.heads.embeddings, RANK, SHORTLIST)
+            fit, done = self._start(label, corpus, learned)
+            setup_s = max(setup_s, self.clock() - began)
+            self._fit(fit, done, _checkpoint(label, corpus), share, deadline)
+            learned, planned = fit.weights, fit.planned_steps
+            del fit  # with its moments and its hold on the corpus
+            yield self._judge(label, corpus, learned, planned, held_out)
 
     def _label(self, drafter: HeadKind, corpus: Corpus) -> Label:
-        shape = Shape(corpus.hidden.shape[1], RANK, RECIPES[drafter].width, corpus.shortlist)
+        shape = Shape(self.heads.embeddings.width, RANK, RECIPES[drafter].width, corpus.shortlist)
         return Label(drafter, self.role, self.heads.model.fingerprint.hex(), shape)
 
-    def _fit(self, label: Label, corpus: Corpus, sibling: Tensors, seconds: float) -> Tensors:
-        name = f"{label.drafter}-{hashlib.sha256(corpus.words.tobytes()).hexdigest()[:16]}"
-        saved = self.kept.load(name)
-        fit = Fit(label, corpus, RECIPES[label.drafter], saved or {**sibling, "steps": np.array(0)})
-        done = earlier = float(saved.get("done", 0))
-        if done < 1:
-            fit.step(done)  # it compiles, and a short budget would be spent on that alone
+    def _start(self, label: Label, corpus: Corpus, sibling: Tensors) -> tuple[Fit, float]:
+        """A network that has been compiled, and the share of its training that is done."""
+        saved = self.kept.load(_checkpoint(label, corpus))
+        recipe = recipe_for(label.drafter, from_scratch=not sibling)
+        fit = Fit(label, corpus, recipe, saved or {**sibling, "steps": np.array(0)})
+        if (done := float(saved.get("done", 0))) < 1:
+            fit.step(done)
+        return fit, done
+
+    def _fit(self, fit: Fit, done: float, name: str, share: float, deadline: float) -> None:
+        """Until it has had its share of the time left, or all the steps that it has use for."""
         began = checkpoint = self.clock()
+        earlier, left = done, max(deadline - began, 0.001)
+        stage = f"Training {fit.label.drafter}"
         while done < 1:
-            self.progress(f"Training {label.drafter}", int(1000 * done), 1000)
+            self.progress(stage, int(1000 * done), 1000)
             fit.step(done)
             now = self.clock()
-            done = max(earlier + (now - began) / max(seconds, 1), fit.steps / fit.planned_steps)
+            spent = (now - began) / left
+            of_share = min(earlier + spent / share, fit.steps / MIN_STEPS)
+            done = max(of_share, earlier + (1 - earlier) * spent, fit.steps / fit.planned_steps)
             if now - checkpoint > CHECKPOINT_S or done >= 1:
                 self.kept.save(name, {**fit.weights, "done": np.array(done)})
                 checkpoint = now
-        return fit.weights
+        self.progress(stage, 1000, 1000)
 
     def _judge(
-        self, label: Label, corpus: Corpus, learned: Tensors, held_out: Sequence[Sample]
+        self,
+        label: Label,
+        corpus: Corpus,
+        learned: Tensors,
+        planned_steps: float,
+        held_out: Sequence[Sample],
     ) -> Result:
         tensors = {**corpus.fixed, **learned, "calibration": UNCORRECTED}
         head = self.heads.parse(file.encode(label, tensors))
-        line = calibrate([attempt for sample in held_out for attempt in attempts(head, sample)])
-        data = file.encode(label, tensors | {"calibration": line})
-        post = Post(self.tenant, label.drafter, self.role)
-        own, rival = score(self.heads.parse(data), held_out), self.heads.rival(post)
-        rivals = score(rival, held_out) if rival else None
+        tried = [attempt for sample in held_out for attempt in attempts(head, sample)]
+        data = file.encode(label, tensors | {"calibration": calibrate(tried)})
+        head, post = self.heads.parse(data), Post(self.tenant, label.drafter, self.role)
+        own, rival = score_of(head, tried), self.heads.rival(post)
+        # A resumed run meets the very head that it installed before.
+        rivals = score(rival, held_out) if rival and rival is not head else None
         if installed := own.beats(rivals):
             self.heads.install(self.tenant, data)
-        return Result(post, len(corpus.at), int(learned["steps"]), own, rivals, installed)
+        steps = int(learned["steps"])
+        hurried = steps < max(planned_steps / 4, MIN_STEPS)
+        return Result(post, head.hash, len(corpus.at), steps, hurried, own, rivals, installed)
 
 
 def split(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
@@ -118,7 +144,7 @@ def split(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
             by_prompt.setdefault(hashlib.sha256(prompt.tobytes()).digest(), []).append(sample)
     total = _choices(samples)
     if len(by_prompt) < 2 or total < MIN_CHOICES:
-        raise GnusError(
+        raise TooLittle(
             f"Too little to train on: {total} tokens in answers to {len(by_prompt)} prompts. "
             f"It takes {MIN_CHOICES} and two prompts at the very least; a good head takes 50,000."
         )
@@ -130,9 +156,13 @@ def split(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
 
 
 def _structured(samples: Sequence[Sample]) -> list[Sample]:
-    """Those of the roles that may use a denoiser; or all, if none has such a role."""
-    roles = {role for role, row in ROLE_ROWS.items() if "micro_diffusion" in row.drafters}
+    """Those that a denoiser is for (§24.8); or all, if there are none."""
+    roles = "formatter", "tool_support", "code"
     return [sample for sample in samples if sample.transcript.topic.role in roles] or list(samples)
+
+
+def _checkpoint(label: Label, corpus: Corpus) -> str:
+    return f"{WEIGHTS}-{label.drafter}-{hashlib.sha256(corpus.words.tobytes()).hexdigest()[:16]}"
 
 
 def _choices(samples: Sequence[Sample]) -> int:

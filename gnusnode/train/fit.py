@@ -16,6 +16,7 @@ from gnusnode.train.loss import Learner, Parameters, first_weights, loss, noise_
 from gnusnode.train.recipes import Recipe
 
 _WARM_UP = 40  # steps
+MIN_STEPS = 2 * _WARM_UP
 _ADAM = optax.scale_by_adam(b2=0.99)
 
 
@@ -23,8 +24,8 @@ class Fit:
     def __init__(self, label: Label, corpus: Corpus, recipe: Recipe, start: Tensors) -> None:
         """`start` holds any weights to begin with: a checkpoint's, or a sibling network's."""
         self.steps = int(start.get("steps", 0))
-        self.planned_steps = max(recipe.epochs * len(corpus.at) / (GROUPS * GUESSES), 2 * _WARM_UP)
-        self._label, self._recipe = label, recipe
+        self.planned_steps = max(recipe.epochs * len(corpus.at) / (GROUPS * GUESSES), MIN_STEPS)
+        self.label, self._recipe = label, recipe
         self._random = np.random.default_rng(self.steps)
         self._batches = batches(corpus, recipe, label.denoiser, self._random)
         self._weights = {
@@ -50,12 +51,12 @@ class Fit:
         self.steps += 1
         self._warmth += 1
         rate = self._recipe.rate * min(self._warmth / _WARM_UP, 1, 1.25 * (1 - progress))
-        size = GROUPS * GUESSES * noise_width(self._label)
+        size = GROUPS * GUESSES * noise_width(self.label)
         offset = self._random.integers(len(self._noise) - size)
         noise = self._noise[offset : offset + size].reshape(GROUPS, GUESSES, -1)
         state = self._weights, self._moments
         inputs = self._fixed, next(self._batches), noise, rate, self._recipe.decay
-        self._weights, self._moments, value = _step(self._label.denoiser, *state, *inputs)
+        self._weights, self._moments, value = _step(self.label.denoiser, *state, *inputs)
         return float(value)
 
 

@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
+import structlog
 import trio
 
 from gnusnode.drafters.heads.adoption import replay
@@ -17,10 +17,13 @@ from gnusnode.engine.role import role_of
 from gnusnode.errors import BadRequest
 from gnusnode.model.progress import Progress
 from gnusnode.tenants import KEY_BYTES, Tenant
+from gnusnode.terms import MB
 from gnusnode.train.checkpoints import Checkpoints
 from gnusnode.vtg.lesson import Topic
 
-MAX_CHOICES = 250_000  # about 1 GB of hidden states while training, for the default model
+log = structlog.get_logger()
+
+MAX_BYTES = 480 * MB  # of hidden states: 250,000 tokens of the default model
 
 
 class Harvest:
@@ -29,17 +32,18 @@ class Harvest:
     def __init__(self, stage: str, total: int, seconds: float, progress: Progress) -> None:
         self.samples: dict[int, Sample] = {}
         self._stage, self._total, self._progress = stage, total, progress
-        self._began, self._seconds = time.monotonic(), seconds
-        self._choices = 0
+        self._began, self._seconds = time.monotonic(), max(seconds, 0.001)
+        self._bytes = 0
+        progress(stage, 0, 1000)
 
     @property
     def fullness(self) -> float:
         spent = (time.monotonic() - self._began) / self._seconds
-        return max(spent, self._choices / MAX_CHOICES, len(self.samples) / max(self._total, 1))
+        return max(spent, self._bytes / MAX_BYTES, len(self.samples) / max(self._total, 1))
 
     def add(self, number: int, sample: Sample) -> None:
         self.samples[number] = sample
-        self._choices += len(sample.hidden)
+        self._bytes += sample.hidden.nbytes
         self._progress(self._stage, int(1000 * min(self.fullness, 0.999)), 1000)
 
     def in_order(self) -> list[Sample]:
@@ -56,22 +60,27 @@ async def answer_all(
             topic = Topic(job.tenant, "", role_of(job))
             transcript = Transcript(topic, stored["tokens"], int(stored["start"]), stored["free"])
             harvest.add(number, Sample(transcript, stored["hidden"]))
-    if kept.load("answered"):  # more answers would spoil the weights that are half trained
+    if kept.has_weights and harvest.samples:  # More answers would spoil half-trained weights.
         return harvest.in_order()
     waiting = (number for number in range(len(jobs)) if number not in harvest.samples)
+    faults: list[str] = []
 
     async def work() -> None:
         while harvest.fullness < 1 and (number := next(waiting, None)) is not None:
-            with suppress(BadRequest):
+            try:
                 sample = await answer(engine, jobs[number])
+            except BadRequest as error:
+                faults.append(str(error))
+            else:
                 kept.save(f"answer-{number}", _tensors(sample))
                 harvest.add(number, sample)
 
-    # Requests that run together share passes.
-    async with trio.open_nursery() as nursery:
-        for _ in range(engine.settings.slots):
-            nursery.start_soon(work)
-    kept.save("answered", {"count": np.array(len(harvest.samples))})
+    with trio.move_on_after(max(seconds, 0)):
+        async with trio.open_nursery() as nursery:
+            for _ in range(engine.settings.slots):  # Requests that run together share passes.
+                nursery.start_soon(work)
+    if faults:
+        log.warning("requests left out", count=len(faults), first_cause=faults[0])
     return harvest.in_order()
 
 
@@ -80,9 +89,10 @@ async def replay_all(
 ) -> list[Sample]:
     """The node's traffic is never written down, so this work is not kept."""
     harvest = Harvest("Reading the node's answers", len(transcripts), seconds, progress)
-    for number, transcript in enumerate(transcripts):
-        if harvest.fullness < 1 and len(transcript.tokens) <= engine.model.runtime.context:
-            harvest.add(number, await replay(transcript, engine.states))
+    with trio.move_on_after(max(seconds, 0)):
+        for number, transcript in enumerate(transcripts):
+            if harvest.fullness < 1 and len(transcript.tokens) <= engine.model.runtime.context:
+                harvest.add(number, await replay(transcript, engine.states))
     return harvest.in_order()
 
 

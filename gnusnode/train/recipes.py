@@ -1,7 +1,7 @@
 """How each of the three networks is sized and taught."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gnusnode.drafters.heads.file import HeadKind
 
@@ -26,3 +26,11 @@ RECIPES: Mapping[HeadKind, Recipe] = {
     "tiny_causal_tree": Recipe(384, (0.35, 0.3, 0.2, 0.15), share=0.2, epochs=4, rate=1e-3),
     "micro_diffusion": Recipe(256, (0.7, 0.15, 0.1, 0.05), share=0.2, epochs=30),
 }
+
+
+def recipe_for(drafter: HeadKind, *, from_scratch: bool) -> Recipe:
+    """A tree with no MTP head to start from has as much to learn as that head had."""
+    recipe, chain = RECIPES[drafter], RECIPES["frozen_micro_mtp"]
+    if drafter == "tiny_causal_tree" and from_scratch:
+        return replace(recipe, epochs=chain.epochs, rate=chain.rate)
+    return recipe

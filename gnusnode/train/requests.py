@@ -1,8 +1,11 @@
 """Requests to distil from, as the jobs that the API would make of them."""
 
+import codecs
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from gnusnode.api import bodies
@@ -10,20 +13,29 @@ from gnusnode.api.orders import Terms, chat_order, text_order
 from gnusnode.config import Config
 from gnusnode.engine.job import Job
 from gnusnode.errors import BadRequest, GnusError
+from gnusnode.terms import MB
 
-MAX_REQUESTS = 20_000
+MAX_REQUESTS = 20_000  # from one file
+MAX_LINE = 4 * MB
 MAX_ANSWER = 256  # tokens. Many short answers teach more than a few long ones
 
 
 def read_requests(path: Path) -> Iterator[tuple[str, bytes]]:
-    """Each line that is not blank, with its name for an error."""
+    """Each line that is not blank, up to the limit, with its name for an error."""
     try:
         with open(path, "rb") as file:
-            for number, line in enumerate(file, 1):
-                if line.strip():
-                    yield f"{path}, line {number}", line
+            lines = iter(partial(file.readline, MAX_LINE + 1), b"")
+            yield from islice(_named(lines, path), MAX_REQUESTS)
     except OSError as error:
         raise GnusError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _named(lines: Iterable[bytes], path: Path) -> Iterator[tuple[str, bytes]]:
+    for number, line in enumerate(lines, 1):
+        if len(line) > MAX_LINE:
+            raise GnusError(f"{path}, line {number}: It is longer than {MAX_LINE // MB} MB.")
+        if body := line.removeprefix(codecs.BOM_UTF8).strip():
+            yield f"{path}, line {number}", body
 
 
 def jobs_of(lines: Iterable[tuple[str, bytes]], config: Config, tenant: str) -> list[Job]:
@@ -35,8 +47,6 @@ def jobs_of(lines: Iterable[tuple[str, bytes]], config: Config, tenant: str) -> 
             jobs.append(_job(line, terms))
         except BadRequest as error:
             raise GnusError(f"{name}: {error}") from None
-        if len(jobs) == MAX_REQUESTS:
-            break
     return jobs
 
 

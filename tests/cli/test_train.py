@@ -40,3 +40,8 @@ def test_a_mistake_is_named_without_a_traceback(tmp_path):
     failed = gnusnode("train", "--role", "poet", "--home", tmp_path)
     assert failed.returncode == 1
     assert failed.stderr.startswith("gnusnode: --role must be one of formatter")
+
+
+def test_a_tenant_named_too_early_does_not_publish_the_default_tenants_head():
+    failed = gnusnode("train", "--tenant", "other", "publish", "frozen_micro_mtp.general")
+    assert "after `publish`" in failed.stderr

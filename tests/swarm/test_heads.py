@@ -12,7 +12,7 @@ import trio
 from gnusnode.drafters.heads.adoption import Adoption
 from gnusnode.drafters.heads.journal import Journal
 from gnusnode.drafters.heads.store import Heads, Post
-from gnusnode.errors import GnusError
+from gnusnode.errors import GnusError, Unavailable
 from gnusnode.swarm import wire
 from gnusnode.swarm.head_offers import (
     DAY_S,
@@ -145,6 +145,22 @@ async def test_a_head_that_loses_here_is_declined_and_a_broken_one_costs_its_aut
         await author.exchange.publish(MTP)
         await until(lambda: network.standing(peer_id(author.swarm)) < standing)
         assert not judge.heads.loaded
+
+
+async def test_a_trial_that_is_cut_short_decides_nothing(model, good, tmp_path):
+    async with hosts_in(tmp_path) as hosts:
+        fleet, cut_short = Fleet(hosts, model), []
+
+        async def reloading(*text):
+            cut_short.append(text)
+            raise Unavailable("The node is stopping or reloading.")
+
+        fleet.states = reloading
+        author = await fleet.start("author", files=[good])
+        judge = await fleet.start("judge", author)
+        await author.exchange.publish(MTP)
+        await until(lambda: cut_short)
+        assert not judge.has_judged(good)
 
 
 async def test_a_member_without_the_tenants_key_gets_nothing(model, good, tmp_path):

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import weakref
 from functools import cache
 from pathlib import Path
 
@@ -21,17 +22,23 @@ class _Options(ctypes.Structure):
 
 
 class Embeddings:
-    """Rows come from the pages that llama.cpp has mapped already."""
+    """Rows are read and not mapped. The kernels keep their own copy of the layer, and a mapping
+    would make all of it resident a second time.
+    """
 
     def __init__(self, path: Path) -> None:
-        offset, self._kind, self.width, self.count = _locate(path)
+        self._offset, self._kind, self.width, self.count = _locate(path)
         weights, size = GGML_QUANT_SIZES[self._kind]
-        row_bytes = self.width // weights * size
-        self._stored = np.asarray(np.memmap(path, np.uint8, "r", offset, (self.count, row_bytes)))
+        self._row_bytes = self.width // weights * size
+        self._file = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._file)
 
     def __call__(self, tokens: ArrayLike) -> Floats:
+        size, wanted = self._row_bytes, np.asarray(tokens).tolist()
+        data = b"".join(os.pread(self._file, size, self._offset + size * row) for row in wanted)
+        stored = np.frombuffer(data, np.uint8).reshape(len(wanted), size)
         try:
-            rows: Floats = quants.dequantize(self._stored[np.asarray(tokens)], self._kind)
+            rows: Floats = quants.dequantize(stored, self._kind)
         except NotImplementedError:
             raise ModelError(f"Heads cannot read an output layer of {self._kind.name}.") from None
         return rows

@@ -100,7 +100,7 @@ def _check(tensors: Tensors, expected: Mapping[str, tuple[int, ...]]) -> None:
     for name, tensor in tensors.items():
         if tensor.shape != expected[name] or tensor.dtype != _dtype(name):
             raise ModelError(f"its tensor {name} has the wrong shape or type")
-        if name != "shortlist" and not np.abs(tensor.astype(np.float32)).max() <= MAX_WEIGHT:
+        if name != "shortlist" and not np.abs(tensor).max() <= MAX_WEIGHT:
             raise ModelError(f"its tensor {name} holds a weight beyond {MAX_WEIGHT}")
 
 

@@ -1,8 +1,11 @@
 """The heads that a node has loaded. A head can memorise text, so each serves one tenant only."""
 
+import ctypes
+import hashlib
 import shutil
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -52,11 +55,18 @@ def read_file(path: Path) -> bytes:
         raise ModelError(f"it cannot be read: {error.strerror}") from None
 
 
-def write_file(path: Path, data: bytes) -> None:
+def make_folder(path: Path) -> None:
     """Every folder that it makes is private, since training may be the first to make the home."""
     try:
-        for folder in reversed([folder for folder in path.parents if not folder.exists()]):
+        for folder in reversed([each for each in (path, *path.parents) if not each.exists()]):
             folder.mkdir(mode=0o700, exist_ok=True)
+    except OSError as error:
+        raise StorageError(f"Cannot make {path}: {error.strerror}.") from None
+
+
+def write_file(path: Path, data: bytes) -> None:
+    make_folder(path.parent)
+    try:
         replace_file(path, data)
     except OSError as error:
         raise StorageError(f"Cannot write {path}: {error.strerror}.") from None
@@ -96,7 +106,15 @@ class Heads:
         return tenant_folder(self.home, post.tenant) / f"{post.name}.safetensors"
 
     def parse(self, data: bytes) -> Head:
-        return Head(data, self.model.fingerprint, self.embeddings)
+        """A head that is loaded already is not loaded again."""
+        digest = hashlib.sha256(data).hexdigest()
+        if known := next((head for head in self.held.values() if head.hash == digest), None):
+            return known
+        head = Head(data, self.model.fingerprint, self.embeddings)
+        # Loading takes several times the memory that a head keeps, and glibc would hold on to it.
+        with suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)
+        return head
 
     def fits(self, post: Post, size_bytes: int) -> bool:
         return self._fits(self.held, post, size_bytes)

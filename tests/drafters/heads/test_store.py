@@ -1,6 +1,8 @@
+import gc
 import pickle
 import random
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -89,6 +91,19 @@ def test_the_budget_holds_when_installing_and_when_loading(model, school, tmp_pa
     heads_in(tmp_path, model, second)
     heads.reload()
     assert len(heads.held) == len(heads.refused) == 1
+
+
+def test_heads_are_loaded_once_and_map_no_more_of_the_model(model, school, tmp_path):
+    def mappings():
+        return Path("/proc/self/maps").read_text().count(model.path.name)
+
+    gc.collect()
+    before = mappings()
+    heads = heads_in(tmp_path, model, school.files["frozen_micro_mtp"])
+    head = heads.held[MTP]
+    heads.reload()
+    assert heads.held[MTP] is head
+    assert mappings() <= before
 
 
 def test_a_tenant_of_any_name_keeps_its_heads_in_the_home_until_it_is_forgotten(

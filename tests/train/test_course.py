@@ -1,0 +1,55 @@
+"""What `gnusnode train` refuses before the long work begins."""
+
+import codecs
+import json
+import time
+from dataclasses import replace
+
+import pytest
+
+from gnusnode.config import load_config
+from gnusnode.errors import GnusError
+from gnusnode.home import Home
+from gnusnode.model.progress import unreported
+from gnusnode.train.course import Course, train
+from tests.daemons import TEST_SETTINGS
+from tests.train.school import code
+
+GOOD = json.dumps(code("adds")).encode()
+
+
+def run(folder, text=GOOD, settings=None, **changes):
+    home, path = Home(folder / "home"), folder / "requests.jsonl"
+    path.write_bytes(text)
+    given = TEST_SETTINGS | (settings or {})
+    config = load_config(home, [f"{key}={value}" for key, value in given.items()])
+    course = Course("default", None, ["frozen_micro_mtp"], time.monotonic(), 3600, [path])
+    return list(train(home, config, replace(course, **changes), unreported))
+
+
+REFUSED = {
+    "no requests in": {"text": codecs.BOM_UTF8 + b"\r\n"},
+    "line 2: ": {"text": GOOD + b"\r\n" + b"".join(b"{%d\r\n" % n for n in range(30))},
+    "line 1: It is longer": {"text": bytes(5 * 10**6)},
+    "role verifier; there are 1 code": {"text": GOOD + b"\n" + GOOD, "role": "verifier"},
+    "remembers no answers": {"traffic": []},
+    "node's model is not": {"served": "0" * 64},
+    "No head would fit": {"settings": {"heads.budget_mb": 0}},
+    "needs a model": {"settings": {"model.name": "none"}},
+    "No tenant is named": {"tenant": "other"},
+}
+
+
+@pytest.mark.parametrize("cause", REFUSED)
+def test_a_hopeless_run_is_refused_before_it_touches_the_home(model_file, tmp_path, cause):
+    with pytest.raises(GnusError, match=cause):
+        run(tmp_path, **REFUSED[cause])
+    assert not (tmp_path / "home").exists()
+
+
+def test_a_second_run_leaves_the_first_alone(model_file, tmp_path):
+    folder = tmp_path / "home" / "heads" / "default" / "training"
+    (folder / "first").mkdir(parents=True)
+    with Home(folder).lock(), pytest.raises(GnusError, match="Another gnusnode"):
+        run(tmp_path)
+    assert (folder / "first").exists()
