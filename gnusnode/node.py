@@ -31,12 +31,11 @@ from gnusnode.model.loading import Model, load_model
 from gnusnode.model.passes import Row
 from gnusnode.model.progress import Progress
 from gnusnode.model.settings import ModelSettings
-from gnusnode.parts.assembly import Assembly
+from gnusnode.parts.assembly import Assembly, read_keys
 from gnusnode.parts.local import Local
 from gnusnode.parts.switch import Switch
 from gnusnode.parts.systemd import feed_watchdog, notify
 from gnusnode.swarm.settings import SwarmSettings
-from gnusnode.tenants import load_tenants
 
 log = structlog.get_logger()
 
@@ -91,7 +90,7 @@ class Node:
                     _close_unless(good[1], wanted[1])
                     good, started, self._config = wanted, True, wanted[0]
                     self._publish(assembly)
-                    wanted = await self._next(good[1])
+                    wanted = await self._next(assembly)
                     await self._switch.close()
             except Exception as error:
                 if started or wanted is good:
@@ -120,7 +119,7 @@ class Node:
         log.info("ready", model=service.model, kernels=service.kernels, **where)
         notify("READY=1", f"STATUS=Serving {service.model}")
 
-    async def _next(self, model: Model | None) -> tuple[Config, Model | None]:
+    async def _next(self, assembly: Assembly) -> tuple[Config, Model | None]:
         """Wait for a reload that changes more than the server can take in its stride."""
         while True:
             await self._reload.wait()
@@ -129,11 +128,11 @@ class Node:
                 config, new = self._config, self._read_config()
                 self._server.reload(new.api, new.tenants)
                 # Going back reads the key files too, so a bad one must show before anything stops.
-                load_tenants(self._home, new.tenants, new.swarm.key_file)
+                keys = read_keys(self._home, new)
                 if new.model != config.model:
                     return new, await self._load(new.model)
-                if replace(new, api=config.api, log=config.log) != config:
-                    return new, model
+                if replace(new, api=config.api, log=config.log) != config or keys != assembly.keys:
+                    return new, assembly.model
                 self._config = new
                 log.info("reloaded")
             except Exception as error:

@@ -115,6 +115,14 @@ def test_a_refused_reload_changes_nothing_and_a_lost_key_file_does_not_end_the_n
     assert daemon.stop() == 0
 
 
+def test_a_reload_takes_up_a_key_file_that_was_replaced(start_daemon, tmp_path):
+    (key := tmp_path / "swarm.key").write_text("ab" * 32)
+    daemon = start_daemon({"model.name": "none", "swarm.key_file": key}, "--listen", LOOPBACK)
+    key.write_text("cd" * 32)
+    reload(daemon, "", "] ready")
+    assert daemon.http.post("/gnus/v1/swarm/invite", json={}).json()["key"] == "cd" * 32
+
+
 def test_systemd_hears_of_readiness_health_and_a_stop_that_finishes_requests(
     start_daemon, tmp_path
 ):

@@ -1,6 +1,7 @@
 """All that one configuration makes, and what it tells the outside about itself."""
 
 from dataclasses import asdict
+from typing import NamedTuple
 
 import trio
 
@@ -19,9 +20,21 @@ from gnusnode.swarm.graph_controls import graph_controls
 from gnusnode.swarm.head_controls import head_controls
 from gnusnode.swarm.identity import load_identity
 from gnusnode.swarm.profile import Profile
-from gnusnode.tenants import load_tenants
+from gnusnode.tenants import Tenant, load_tenants, read_key
 from gnusnode.terms import MB, VERIFIERS
 from gnusnode.vtg.graph import Graph
+
+
+class KeyFiles(NamedTuple):
+    """What they held when they were read, so that a reload can tell if one was replaced."""
+
+    tenants: dict[str, Tenant]
+    swarm: bytes | None
+
+
+def read_keys(home: Home, config: Config) -> KeyFiles:
+    path = config.swarm.key_file
+    return KeyFiles(load_tenants(home, config.tenants, path), read_key(path) if path else None)
 
 
 class Assembly:
@@ -29,9 +42,9 @@ class Assembly:
         """It reads the home and may measure the model, so call it in a thread."""
         self.home, self.config, self.model = home, config, model
         self.identity = load_identity(home)
-        tenants = load_tenants(home, config.tenants, config.swarm.key_file)
+        self.keys = read_keys(home, config)
         fingerprint = model.fingerprint if model else None
-        self.graph = Graph(home.path / "vtg", config.vtg, fingerprint, tenants)
+        self.graph = Graph(home.path / "vtg", config.vtg, fingerprint, self.keys.tenants)
         try:
             node = self.identity.peer_id
             self.local = Local.build(home, config, model, self.graph, node) if model else None
