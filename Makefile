@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-# llama.cpp's vision tools are of no use here, and double its build.
+# llama.cpp's vision tools and its common library are of no use here, and are most of its build.
 export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
+export SKBUILD_CMAKE_DEFINE ?= CMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/deploy/lean.cmake
 
 .PHONY: install run demo test lint lock
 
@@ -31,8 +32,9 @@ lock:
 .venv/installed: pyproject.toml constraints.txt setup.py $(wildcard gnusnode/model/kernels/c/*)
 	PYTHON=$(PYTHON) deploy/build-tools.sh
 	$(PYTHON) -m venv .venv
-	@echo "The first install compiles llama.cpp: about 7 minutes on 2 cores."
+	@echo "The first install compiles llama.cpp, which takes several minutes."
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	$(BIN)/python -m compileall -q gnusnode
 	touch $@
 
 .venv/installed-dev: .venv/installed

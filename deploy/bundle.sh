@@ -24,6 +24,7 @@ export CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_NATIVE=OFF -DGGML_OPENMP=OFF"
 for extension in SSE42 AVX AVX2 BMI2 FMA F16C; do
     CMAKE_ARGS="$CMAKE_ARGS -DGGML_$extension=OFF"
 done
+export SKBUILD_CMAKE_DEFINE="CMAKE_PROJECT_llama.cpp_INCLUDE=$source/deploy/lean.cmake"
 
 PYTHON=$python "$source/deploy/build-tools.sh"
 "$python" -m venv "$work/venv"
@@ -35,7 +36,7 @@ wheels() {
     "$work/venv/bin/pip" wheel --quiet --no-cache-dir --find-links "$out/wheels" \
         --constraint "$source/constraints.txt" --wheel-dir "$@"
 }
-echo "A new bundle compiles llama.cpp: about 7 minutes on 2 cores."
+echo "A new bundle compiles llama.cpp, which takes several minutes."
 wheels "$out/wheels" --no-deps llama-cpp-python # by itself, so that no later failure loses it
 wheels "$work/wheels" "$work/source" pip
 "$work/venv/bin/pip" install --quiet --no-compile --no-index --find-links "$work/wheels" gnusnode

@@ -30,6 +30,7 @@ build() {
             "$1/bin/python" "$(echo "$SOURCE"/wheels/pip-*.whl)/pip" install --quiet \
                 --no-index --find-links "$SOURCE/wheels" gnusnode
     else
+        export SKBUILD_CMAKE_DEFINE="CMAKE_PROJECT_llama.cpp_INCLUDE=$SOURCE/deploy/lean.cmake"
         PYTHON=$PYTHON "$SOURCE/deploy/build-tools.sh" && "$PYTHON" -m venv "$1" &&
             "$SOURCE/deploy/copy-source.sh" "$1/source" &&
             CMAKE_ARGS=${CMAKE_ARGS:--DLLAVA_BUILD=OFF} "$1/bin/pip" install --quiet \
