@@ -20,7 +20,7 @@ from gnusnode.engine.sequence import Sequence
 from gnusnode.engine.settings import EngineSettings
 from gnusnode.engine.speculator import Speculator, situation_of
 from gnusnode.engine.step import Batch
-from gnusnode.engine.tracing import trace_of
+from gnusnode.engine.tracing import record_trace
 from gnusnode.engine.worker import Worker
 from gnusnode.errors import BadRequest, Unavailable
 from gnusnode.model.loading import Model
@@ -214,8 +214,7 @@ class Engine:
             on_lesson(lesson)
 
     def _study(self, sequence: Sequence, lesson: Lesson) -> None:
-        if sequence.request.speculation != "off" and self.governor.wants_trace():
-            self.governor.record(trace_of(sequence, self._speculator))
+        record_trace(sequence, self._speculator)
         self._learn(lesson)
 
     def _read(self, topic: Topic, tokens: list[int], start: int) -> Floats | None:

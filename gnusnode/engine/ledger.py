@@ -47,11 +47,7 @@ class Ledger:
 
     def enter(self, rows: int, scored: bool, drawn: list[Node], accepted: list[Node]) -> None:
         """Record a pass that produced tokens. Of the prompt, `rows` counts only the last token."""
-        costs = self._costs
-        if self.passes:
-            self._priced_ms += costs(rows) - (0 if scored else costs.logits_ms)
-        else:
-            self._priced_ms += costs(rows) - costs(1)
+        self._priced_ms += self._costs.price(rows, scored + sum(node.scheduled for node in drawn))
         self.passes += 1
         depths: dict[object, int] = {}
         for node in drawn:
@@ -68,12 +64,15 @@ class Ledger:
         forced: Counter[DrafterName] = Counter({"schema_rule": accepted["schema_rule"]})
         by_drafter = tallies(self._proposed + forced, self._scheduled + forced, accepted, costs)
         positions = range(max((depth + 1 for depth, _ in seen), default=0))
+        forced_ms = costs.price(1, 0)
+        plain = [forced_ms if at in output.forced else costs(1) for at in range(len(output.ids))]
         return Account(
             tokens=len(output.tokens),
             passes=self.passes,
             by_drafter=by_drafter,
             by_position=tuple((seen[i, True] + seen[i, False], seen[i, True]) for i in positions),
             shared=self.shared,
-            priced_ms=self._priced_ms,
-            plain_ms=(len(output.ids) - 1) * costs(1) - len(output.forced - {0}) * costs.logits_ms,
+            # Plain decoding's first pass is the prompt's cost.
+            priced_ms=max(self._priced_ms - sum(plain[:1]), 0.0),
+            plain_ms=sum(plain[1:], 0.0),
         )

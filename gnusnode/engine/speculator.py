@@ -1,21 +1,19 @@
 """Setting up a request's drafting, as the policy and the request allow."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from gnusnode.drafters.drafter import Brief, Drafter
+from gnusnode.drafters.drafter import NEURAL, Brief, Drafter, Guesser
 from gnusnode.drafters.schema_rule import SchemaRule
 from gnusnode.engine.draft import Drafting
 from gnusnode.engine.panel import Panel
 from gnusnode.engine.request import Request
+from gnusnode.engine.stopwatch import Stopwatch
 from gnusnode.policy.calibration import Calibration
 from gnusnode.policy.costs import CostCurve
 from gnusnode.policy.decisions import Decisions, Situation
 from gnusnode.policy.governor import Governor
-
-# A network's guess is right about half the time, and asking for it costs a third of a row. So it
-# pays only after guesses that are this many times likelier than a row needs to be.
-NETWORK_MARGIN = 4.5
+from gnusnode.terms import DRAFTERS, DrafterName
 
 
 def situation_of(request: Request) -> Situation:
@@ -29,6 +27,7 @@ class Speculator:
     calibration: Calibration
     costs: CostCurve
     stop_tokens: frozenset[int]
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)  # of live drafting
 
     def decide(self, request: Request) -> Decisions:
         decisions = self.governor.decide(situation_of(request))
@@ -43,7 +42,48 @@ class Speculator:
         *,
         learn: bool,
     ) -> Drafting:
-        """`rule` stands at the grammar's start, and is left there."""
+        """For live decoding. `rule` stands at the grammar's start, and is left there."""
+        drafting = self.draft(request, decisions, rule, limit, self.stopwatch, learn=learn)
+        # A trace asks the networks that the policy has off too, and they need the hidden states.
+        if not drafting.panel.neural and self.wants_trace(request):
+            drafting.panel.neural = self.has_networks(request, replace(decisions, drafters=NEURAL))
+        return drafting
+
+    def wants_trace(self, request: Request) -> bool:
+        """A request that overrides the policy says nothing about it."""
+        usual = request.speculation != "off" and request.drafters == DRAFTERS
+        return request.learn and usual and self.governor.wants_trace()
+
+    def has_networks(self, request: Request, decisions: Decisions) -> bool:
+        return bool(
+            self._guessers(request, replace(decisions, drafters=decisions.drafters & NEURAL))
+        )
+
+    def draft(
+        self,
+        request: Request,
+        decisions: Decisions,
+        rule: SchemaRule | None,
+        limit: int,
+        stopwatch: Stopwatch,
+        *,
+        learn: bool,
+    ) -> Drafting:
+        guessers = self._guessers(request, decisions)
+        timed = {name: stopwatch.timed(name, guesser) for name, guesser in guessers.items()}
+        sampled = request.sampling.temperature > 0
+        estimator = self.calibration.open(request.topic.family, sampled=sampled, learn=learn)
+        return Drafting(
+            request.prompt,
+            Panel(timed, estimator, decisions),
+            rule.copy() if rule and "schema_rule" in request.drafters else None,
+            decisions,
+            self.stop_tokens,
+            len(request.prompt) + limit,
+            self.costs.network_floor,
+        )
+
+    def _guessers(self, request: Request, decisions: Decisions) -> dict[DrafterName, Guesser]:
         brief = Brief(request.topic, request.prompt, request.prediction, decisions)
         guessers = {
             drafter.name: guesser
@@ -53,14 +93,4 @@ class Speculator:
         if "frozen_micro_mtp" in guessers and "tiny_causal_tree" in guessers:
             # They do one job, as a chain or as a tree.
             del guessers["frozen_micro_mtp" if decisions.branches > 1 else "tiny_causal_tree"]
-        sampled = request.sampling.temperature > 0
-        estimator = self.calibration.open(request.topic.family, sampled=sampled, learn=learn)
-        return Drafting(
-            request.prompt,
-            Panel(guessers, estimator, decisions),
-            rule.copy() if rule and "schema_rule" in request.drafters else None,
-            decisions,
-            self.stop_tokens,
-            len(request.prompt) + limit,
-            NETWORK_MARGIN * self.costs.break_even,
-        )
+        return guessers

@@ -3,18 +3,24 @@
 import itertools
 import time
 from dataclasses import replace
-from typing import Literal
+from functools import partial
 
+from gnusnode.drafters.drafter import NEURAL
 from gnusnode.engine.draft import Drafting, Node, Stem
 from gnusnode.engine.sequence import Sequence
 from gnusnode.engine.speculator import Speculator, situation_of
+from gnusnode.engine.stopwatch import Stopwatch
 from gnusnode.policy.decisions import MAX_BLOCK, MAX_BRANCHES, Decisions
 from gnusnode.policy.outcome import Account
-from gnusnode.policy.replay import replay
+from gnusnode.policy.replay import DENOISER, replay
 from gnusnode.policy.trace import Link, Stop, Trace
+from gnusnode.terms import DRAFTERS, DrafterName
 
 # Another policy may trust a guess that this one would never draw.
 FLOOR = 0.08
+# Of an answer in the replay log. Tracing holds up the next request, the longer for asking networks.
+MAX_STOPS, MAX_NETWORK_STOPS = 192, 64
+PROBE_STOPS = 4  # enough to tell whether two choices of networks differ
 STATE_LENGTHS = (1, 2, 4, 8)
 
 
@@ -22,25 +28,71 @@ def shadow_of(sequence: Sequence, speculator: Speculator) -> Account | None:
     """In shadow mode (§24.15.1), what speculation would have done for this answer."""
     if sequence.request.speculation != "shadow":
         return None
-    trace = trace_of(sequence, speculator, learn=sequence.request.learn)
+    # Only this policy is replayed, so no other drafter may hide or sway its guesses.
+    trace = _trace(sequence, speculator, sequence.decisions, learn=sequence.request.learn)
     return replay(trace, sequence.decisions, speculator.costs)
 
 
-def trace_of(sequence: Sequence, speculator: Speculator, *, learn: bool = False) -> Trace:
+def record_trace(sequence: Sequence, speculator: Speculator) -> None:
     """Call it before the graph learns the answer, or the graph would seem to know it."""
-    began = time.thread_time()
-    request, output = sequence.request, sequence.output
-    free = [index for index in range(len(output.ids)) if index not in output.forced]
+    if not speculator.wants_trace(sequence.request):
+        return
+    began, unpruned = time.thread_time(), _unpruned(sequence.decisions)
+    networks = speculator.has_networks(sequence.request, unpruned)
+    if networks and not sequence.keeps_hidden:
+        return  # None was wanted when this answer began. The next will keep its states.
+    if networks:
+        trace = _with_networks(sequence, speculator, unpruned)
+    else:
+        trace = _trace(sequence, speculator, unpruned, MAX_STOPS)
+    speculator.governor.record(replace(trace, ms=1000 * (time.thread_time() - began)))
 
-    def open_with(head: Literal["role", "general"], learn: bool) -> Drafting:
-        decisions = replace(sequence.decisions, drafters=frozenset(request.drafters), head=head)
-        return speculator.open(
-            request, _unpruned(decisions), sequence.rule, output.limit, learn=learn
-        )
 
-    drafting = open_with("role", learn)
-    stops = _stops(drafting, sequence, free)
-    general = _stops(open_with("general", False), sequence, free) if drafting.panel.neural else ()
+def _with_networks(sequence: Sequence, speculator: Speculator, decisions: Decisions) -> Trace:
+    draft = partial(_trace, sequence, speculator, most=MAX_NETWORK_STOPS)
+    heads = replace(decisions, drafters=decisions.drafters - {DENOISER})
+    general = replace(heads, head="general")
+    trace = draft(heads)
+    if draft(general, most=PROBE_STOPS).stops != draft(heads, most=PROBE_STOPS).stops:
+        trace = replace(trace, general=draft(general).stops)
+    if speculator.has_networks(
+        sequence.request, replace(decisions, drafters=frozenset({DENOISER}))
+    ):
+        denoised = draft(decisions)
+        trace = replace(trace, denoised=denoised.stops, guess_ms=denoised.guess_ms)
+    return replace(trace, lookups=draft(replace(heads, drafters=heads.drafters - NEURAL)).stops)
+
+
+def _unpruned(decisions: Decisions) -> Decisions:
+    return replace(
+        decisions,
+        drafters=frozenset(DRAFTERS),
+        trust={},
+        depth=MAX_BLOCK,
+        threshold=0,
+        branches=MAX_BRANCHES,
+        head="role",
+        width=MAX_BLOCK,
+    )
+
+
+def _trace(
+    sequence: Sequence,
+    speculator: Speculator,
+    decisions: Decisions,
+    most: int | None = None,
+    *,
+    learn: bool = False,
+) -> Trace:
+    request, output, stopwatch = sequence.request, sequence.output, Stopwatch()
+    skipped = output.forced if "schema_rule" in request.drafters else set()
+    every = [index for index in range(len(output.ids)) if index not in skipped]
+    free = every[:most]
+    drafting = speculator.draft(
+        request, decisions, sequence.rule, output.limit, stopwatch, learn=learn
+    )
+    floor = min(FLOOR, speculator.costs.break_even)
+    stops = _stops(drafting, sequence, free, decisions.branches, floor)
     tokens, start = sequence.tokens, len(request.prompt)
     # A trace never leaves this process, so the process's own hash salt will do.
     salt = hash(request.topic.tenant)
@@ -48,34 +100,33 @@ def trace_of(sequence: Sequence, speculator: Speculator, *, learn: bool = False)
         tenant=request.topic.tenant,
         situation=situation_of(request),
         stops=stops,
-        guess_ms=drafting.panel.guess_ms,
+        guess_ms=stopwatch.guess_ms(speculator.stopwatch),
         states=tuple(
             tuple(hash((salt, *tokens[max(start + i - n, 0) : start + i])) for n in STATE_LENGTHS)
             for i in free
         ),
         follows=tuple(hash((salt, output.ids[i])) for i in free),
-        general=general,
-        ms=1000 * (time.thread_time() - began),
+        tail=len(output.ids) - sum(stop.rows for stop in stops) if free == every else 0,
     )
 
 
-def _unpruned(decisions: Decisions) -> Decisions:
-    return replace(
-        decisions, trust={}, depth=MAX_BLOCK, threshold=0, width=MAX_BLOCK, branches=MAX_BRANCHES
-    )
-
-
-def _stops(drafting: Drafting, sequence: Sequence, free: list[int]) -> tuple[Stop, ...]:
+def _stops(
+    drafting: Drafting, sequence: Sequence, free: list[int], branches: int, floor: float
+) -> tuple[Stop, ...]:
     answer, stops, root = sequence.output.ids, [], Stem()
     for chosen, index in itertools.pairwise([-1, *free]):
         drafting.follow(answer[:index], sequence.hidden.get(chosen), chosen)
-        nodes = list(drafting.grow(root, FLOOR, MAX_BRANCHES))
+        nodes = list(drafting.grow(root, floor, branches))
         right = _right(root, answer[index : free[-1]])
-        stops.append(Stop(index - chosen, _links(nodes, right)))
+        stops.append(Stop(index - chosen, _links(nodes, right), _networks(root)))
         root.learn(answer[index])
         # Lookups would say the same again from one token on. A network has a new state there.
         root = right[0] if right and not drafting.panel.neural else Stem()
     return tuple(stops)
+
+
+def _networks(stem: Stem) -> tuple[DrafterName, ...]:
+    return tuple(sorted(NEURAL.intersection(claim.drafter for claim in stem.claims)))
 
 
 def _right(stem: Stem, answer: list[int]) -> list[Node]:
@@ -110,6 +161,7 @@ def _links(nodes: list[Node], right: list[Node]) -> tuple[Link, ...]:
                 rows=node.rows,
                 right=node in borne_out,
                 seconded=next(seconded, None),
+                networks=_networks(node),
             )
         )
     return tuple(links)

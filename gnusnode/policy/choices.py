@@ -77,8 +77,11 @@ def choose(start: Start, weights: Integers, situation: Situation, device: Device
     depth = FIXED_DEPTH if fixed else row.depth
     odds = log_odds(FIXED_THRESHOLD if fixed else DEFAULT_THRESHOLD) + 2 * lever["threshold"]
     usual = np.array([name in row.drafters for name in GUESSERS])
+    wanted = np.where(usual, use > -1, use > 1)
+    # Either of these two stands in for the other, so dropping just one would never gain anything.
+    wanted[:, GUESSERS.index("tiny_causal_tree")] &= lever["use frozen_micro_mtp"] > -1
     return Choices(
-        enabled=np.where(usual, use > -1, use > 1) & [name in limits.drafters for name in GUESSERS],
+        enabled=wanted & [name in limits.drafters for name in GUESSERS],
         trust=np.clip(trust / 4, -3, 3),
         depth=_count(depth * 2 ** lever["depth"], limits.max_depth),
         threshold=np.maximum(1 / (1 + np.exp(-odds)), limits.min_threshold),

@@ -5,6 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
+# A network's guess is right about half the time, and asking for it takes time. So it pays only
+# after guesses that are this many times likelier than a row needs to be.
+NETWORK_MARGIN = 3.0
+
 
 @dataclass(frozen=True)
 class CostCurve:
@@ -13,12 +17,18 @@ class CostCurve:
     rows: tuple[int, ...]
     ms: tuple[float, ...]
     logits_ms: float = 0.0  # what a one-row pass saves if its next token is forced
+    forced_ms: float = 0.0  # the same for each further row, whose logits would have cost less
 
     def __call__(self, rows: int) -> float:
         table = self._table
         if rows < len(table):
             return table[rows]
         return table[-1] + self.row_ms * (rows - self.rows[-1])
+
+    def price(self, rows: int, scored: int) -> float:
+        """A pass in which only `scored` rows need logits. The curve itself assumes that all do."""
+        first = 0 if scored else self.logits_ms
+        return self(rows) - first - self.forced_ms * (rows - max(scored, 1))
 
     @cached_property
     def row_ms(self) -> float:
@@ -31,6 +41,11 @@ class CostCurve:
         """The chance of survival below which no guess can pay for its row."""
         step = self(1)
         return min((self(rows) - step) / (rows - 1) for rows in range(2, self.rows[-1] + 1)) / step
+
+    @cached_property
+    def network_floor(self) -> float:
+        """The least survival of a guess after which the engine, and replay, ask a network."""
+        return NETWORK_MARGIN * self.break_even
 
     @cached_property
     def _table(self) -> list[float]:

@@ -15,15 +15,14 @@ from gnusnode.policy.costs import CostCurve
 from gnusnode.policy.decisions import Situation
 from gnusnode.policy.device import Device
 from gnusnode.policy.forest import Forest
-from gnusnode.policy.matrices import Policy, Reals
+from gnusnode.policy.matrices import GUESSERS, Policy, Reals
 from gnusnode.policy.pause import Pause, carry_on
-from gnusnode.policy.replay import plain_ms
-from gnusnode.policy.sweep import sweep
-from gnusnode.policy.trace import Trace
+from gnusnode.policy.replay import DENOISER, plain_ms
+from gnusnode.policy.sweep import Bill, asks_networks, sweep
+from gnusnode.policy.trace import Stop, Trace
 from gnusnode.policy.trial_shard import LEVELS, TrialShards
 
 ROLLBACK_PENALTY = 0.005  # for one rejected row a token
-MAX_STOPS = 192  # of one answer
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +32,9 @@ class Exercise:
     tenant: str
     situation: Situation
     forest: Forest
-    general: Forest | None  # with the general head, if that drafts differently
+    general: Forest | None  # these three as in `Trace`
+    denoised: Forest | None
+    lookups: Forest | None
     tokens: int
     plain_ms: float
     promotion_worth: Reals  # at each of LEVELS
@@ -42,26 +43,42 @@ class Exercise:
     def of(
         cls, trace: Trace, costs: CostCurve, shards: TrialShards, pause: Pause = carry_on
     ) -> "Exercise":
-        stops, general = trace.stops[:MAX_STOPS], trace.general[:MAX_STOPS]
-        differs = general and general != stops
+        def other(stops: tuple[Stop, ...]) -> Forest | None:
+            return Forest.of(stops, trace.guess_ms, pause) if stops else None
+
         return cls(
             tenant=trace.tenant,
             situation=trace.situation,
-            forest=Forest.of(stops, trace.guess_ms, pause),
-            general=Forest.of(general, trace.guess_ms, pause) if differs else None,
-            tokens=sum(stop.rows for stop in stops),
-            plain_ms=plain_ms(stops, costs),
-            promotion_worth=shards.run(trace, MAX_STOPS, pause),
+            forest=Forest.of(trace.stops, trace.guess_ms, pause),
+            general=other(trace.general),
+            denoised=other(trace.denoised),
+            lookups=other(trace.lookups),
+            tokens=trace.tokens,
+            plain_ms=plain_ms(trace, costs),
+            promotion_worth=shards.run(trace, pause),
         )
 
-    def fitness(self, choices: Choices, costs: CostCurve, pause: Pause = carry_on) -> Reals:
+    def bill(self, choices: Choices, costs: CostCurve, pause: Pause = carry_on) -> Bill:
+        """Each policy is replayed on the drafts that its networks, if any, would have made."""
         bill = sweep(self.forest, choices, costs, pause)
-        ms, rejected = bill.ms, bill.rejected
-        if self.general and choices.general_head.any():
-            other = sweep(self.general, choices, costs, pause)
-            ms = np.where(choices.general_head, other.ms, ms)
-            rejected = np.where(choices.general_head, other.rejected, rejected)
-        fitness: Reals = speed(self.plain_ms, ms, costs) - ROLLBACK_PENALTY * rejected / self.tokens
+        others = (  # the later wins
+            (self.general, choices.general_head),
+            (self.denoised, choices.enabled[:, GUESSERS.index(DENOISER)]),
+            (self.lookups, ~asks_networks(self.forest, choices)),
+        )
+        for forest, chosen in others:
+            if forest and chosen.any():
+                other = sweep(forest, choices, costs, pause)
+                bill = Bill(
+                    np.where(chosen, other.ms, bill.ms),
+                    np.where(chosen, other.rejected, bill.rejected),
+                )
+        return bill
+
+    def fitness(self, choices: Choices, costs: CostCurve, pause: Pause = carry_on) -> Reals:
+        bill = self.bill(choices, costs, pause)
+        rollback = ROLLBACK_PENALTY * bill.rejected / self.tokens
+        fitness: Reals = speed(self.plain_ms, bill.ms, costs) - rollback
         return fitness + np.interp(choices.promotion, LEVELS, self.promotion_worth)
 
 

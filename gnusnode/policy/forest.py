@@ -1,14 +1,14 @@
 """A trace's drafts as arrays: a tenth of the memory, and the form that `sweep` works on."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gnusnode.policy.matrices import GUESSERS
 from gnusnode.policy.pause import Pause
-from gnusnode.policy.replay import is_asked
+from gnusnode.policy.replay import LOOKUPS
 from gnusnode.policy.trace import Link, Stop
 from gnusnode.terms import DrafterName
 
@@ -43,7 +43,7 @@ class Forest:
     def of(
         cls, stops: tuple[Stop, ...], guess_ms: Mapping[DrafterName, float], pause: Pause
     ) -> "Forest":
-        nodes = [_Node(None, stop.rows) for stop in stops]
+        nodes = [_Node(None, stop.rows, stop.networks) for stop in stops]
         for root, stop in enumerate(stops):
             pause()
             first, paths = len(nodes), 1
@@ -53,27 +53,29 @@ class Forest:
                 path = paths if parent.children else parent.path
                 paths += bool(parent.children)
                 parent.children.append(len(nodes))
-                nodes.append(_Node(link, link.rows, above, parent.depth + 1, path))
-        nodes.append(_Node(None, 0))
+                nodes.append(_Node(link, link.rows, link.networks, above, parent.depth + 1, path))
+        nodes.append(_Node(None, 0, ()))
         records = np.empty(len(nodes), _NODE)
         for index, node in enumerate(nodes):
             pause()
-            records[index] = node.record(nodes)
+            records[index] = node.record()
         return cls(records, len(stops), guess_ms)
 
 
+@dataclass
 class _Node:
-    def __init__(
-        self, link: Link | None, rows: int, parent: int = NOWHERE, depth: int = 0, path: int = 0
-    ) -> None:
-        self.link, self.rows, self.parent, self.depth, self.path = link, rows, parent, depth, path
-        self.children: list[int] = []
+    link: Link | None
+    rows: int
+    networks: tuple[DrafterName, ...]
+    parent: int = NOWHERE
+    depth: int = 0
+    path: int = 0
+    children: list[int] = field(default_factory=list)
 
-    def record(self, nodes: "list[_Node]") -> tuple[object, ...]:
+    def record(self) -> tuple[object, ...]:
         link = self.link
         claim = (link.drafter, link.odds) if link else (GUESSERS[0], _NEVER)
         second = link.seconded if link and link.seconded else claim
-        best = nodes[self.children[0]].link if self.children else None
         return (
             self.parent,
             (_COLUMNS[claim[0]], _COLUMNS[second[0]]),
@@ -83,5 +85,5 @@ class _Node:
             self.depth,
             self.path,
             [*self.children, NOWHERE, NOWHERE][:2],
-            [is_asked(name, self.depth, best) for name in GUESSERS],
+            [name in LOOKUPS or name in self.networks for name in GUESSERS],
         )

@@ -10,9 +10,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from gnusnode.policy.calibration import log_odds, sigmoid
+from gnusnode.policy.calibration import sigmoid
 from gnusnode.policy.costs import CostCurve
-from gnusnode.policy.decisions import MAX_BLOCK, MAX_NEURAL_DEPTH, Decisions
+from gnusnode.policy.decisions import MAX_BLOCK, Decisions
 from gnusnode.policy.outcome import Account, Tally, tallies
 from gnusnode.policy.scheduler import schedule
 from gnusnode.policy.trace import Link, Stop, Trace
@@ -21,46 +21,53 @@ from gnusnode.terms import DrafterName
 LOOKUPS: tuple[DrafterName, ...] = ("context_lookup", "vtg_lookup")
 HEAD: DrafterName = "frozen_micro_mtp"
 TREE: DrafterName = "tiny_causal_tree"
-SURE_ODDS = log_odds(0.9)  # the engine asks no network where a lookup is this sure
+DENOISER: DrafterName = "micro_diffusion"
 
 
 def replay(trace: Trace, decisions: Decisions, costs: CostCurve) -> Account:
     """`priced_ms` includes the drafting."""
-    stops = trace.general if trace.general and decisions.head == "general" else trace.stops
     stand_in = _tree_stands_in(decisions, trace.guess_ms)
     if stand_in:
         trust = {**decisions.trust, TREE: decisions.trust.get(HEAD, 0.0)}
         decisions = replace(
             decisions, drafters=decisions.drafters | {TREE}, trust=trust, branches=1
         )
+    stops = _stops(trace, decisions)
     passes: list[_Pass] = []
     at = 0
     while at < len(stops):
         passes.append(_Pass(stops[at], trace.guess_ms, decisions, costs))
         at += 1 + sum(guess.link.right for guess in passes[-1].kept)
-    drafted = _by_drafter(passes, costs).items()
+    drafted = _by_drafter(passes, trace.tail, costs).items()
     return Account(
-        tokens=sum(stop.rows for stop in stops),
+        tokens=trace.tokens,
         passes=len(passes),
         by_drafter={HEAD if stand_in and name == TREE else name: one for name, one in drafted},
         by_position=_by_position([guess for one in passes for guess in one.kept]),
-        priced_ms=sum(one.ms for one in passes) - costs(1) if passes else 0.0,
-        plain_ms=plain_ms(stops, costs),
+        priced_ms=sum(one.ms for one in passes) - prompt_ms(stops[0].rows, costs)
+        if passes
+        else 0.0,
+        plain_ms=plain_ms(trace, costs),
     )
 
 
-def plain_ms(stops: tuple[Stop, ...], costs: CostCurve) -> float:
-    forced = sum(stop.rows - 1 for stop in stops)
-    return max(len(stops) + forced - 1, 0) * costs(1) - forced * costs.logits_ms
+def plain_ms(trace: Trace, costs: CostCurve) -> float:
+    free = len(trace.stops)
+    ms = free * costs(1) + (trace.tokens - free) * costs.price(1, 0)
+    return ms - prompt_ms(trace.stops[0].rows if free else 0, costs) if ms else 0.0
 
 
-def is_asked(drafter: DrafterName, guesses: int, best: Link | None) -> bool:
-    """Whether the engine asks a drafter, after some guesses, where `best` is the best next one."""
-    if drafter in LOOKUPS:
-        return True
-    if best and best.drafter in LOOKUPS and best.odds >= SURE_ODDS:
-        return False
-    return guesses < MAX_NEURAL_DEPTH or drafter == "micro_diffusion"
+def prompt_ms(rows: int, costs: CostCurve) -> float:
+    """Plain decoding's first pass, which needs logits only if the first stop has just one row."""
+    return costs.price(1, rows == 1)
+
+
+def _stops(trace: Trace, decisions: Decisions) -> tuple[Stop, ...]:
+    if trace.lookups and decisions.drafters.intersection(trace.guess_ms).issubset(LOOKUPS):
+        return trace.lookups
+    if trace.denoised and DENOISER in decisions.drafters:
+        return trace.denoised
+    return trace.general if trace.general and decisions.head == "general" else trace.stops
 
 
 def _tree_stands_in(decisions: Decisions, guess_ms: Mapping[DrafterName, float]) -> bool:
@@ -96,9 +103,10 @@ class _Pass:
         self.ms = 0.0
         self._decisions = decisions
         self._guess_ms = guess_ms
+        self._network_floor = costs.network_floor
         bids = self._grow(costs.break_even)
         self.kept = schedule(bids, costs, rows=stop.rows, answers=1, room=MAX_BLOCK)
-        self.ms += costs(stop.rows + sum(guess.rows for guess in self.kept))
+        self.ms += costs.price(stop.rows + sum(one.rows for one in self.kept), 1 + len(self.kept))
 
     def _grow(self, floor: float) -> Iterator[_Guess]:
         decisions, order = self._decisions, itertools.count()
@@ -124,26 +132,25 @@ class _Pass:
             offer(guess.index, guess.depth, guess.survival)
 
     def _ask(self, parent: int, depth: int, survival: float) -> Iterator[_Guess]:
-        decisions = self._decisions
-        children = [(i, link) for i, link in enumerate(self.stop.draft) if link.parent == parent]
-        self.ms += sum(
-            ms
-            for name, ms in self._guess_ms.items()
-            if name in decisions.drafters
-            and is_asked(name, depth, children[0][1] if children else None)
-        )
-        for index, link in children:
+        decisions, draft = self._decisions, self.stop.draft
+        networks = parent < 0 or survival >= self._network_floor
+        heard = decisions.drafters if networks else decisions.drafters.intersection(LOOKUPS)
+        asked = heard.intersection(LOOKUPS + (self.stop if parent < 0 else draft[parent]).networks)
+        self.ms += sum(ms for name, ms in self._guess_ms.items() if name in asked)
+        for index, link in enumerate(draft):
+            if link.parent != parent:
+                continue
             claims = [
                 (sigmoid(odds + decisions.trust.get(name, 0.0)), name)
                 for name, odds in filter(None, [(link.drafter, link.odds), link.seconded])
-                if name in decisions.drafters
+                if name in heard
             ]
             if claims and (best := max(claims))[0] >= decisions.threshold:
                 weight = decisions.rollback_weight
                 yield _Guess(link, index, best[1], depth + 1, survival * best[0], weight)
 
 
-def _by_drafter(passes: list[_Pass], costs: CostCurve) -> dict[DrafterName, Tally]:
+def _by_drafter(passes: list[_Pass], tail: int, costs: CostCurve) -> dict[DrafterName, Tally]:
     kept = [guess for one in passes for guess in one.kept]
     right = [guess for guess in kept if guess.link.right]
     forced = sum(one.stop.rows - 1 for one in passes) + sum(guess.rows - 1 for guess in right)
@@ -151,7 +158,7 @@ def _by_drafter(passes: list[_Pass], costs: CostCurve) -> dict[DrafterName, Tall
     scheduled = Counter[DrafterName](guess.drafter for guess in kept)
     accepted = Counter[DrafterName](guess.drafter for guess in right)
     for counts in (proposed, scheduled, accepted):
-        counts["schema_rule"] += forced
+        counts["schema_rule"] += forced + tail
     return tallies(proposed, scheduled, accepted, costs)
 
 

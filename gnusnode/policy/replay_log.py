@@ -3,11 +3,10 @@
 import random
 import threading
 from collections import Counter, deque
-from dataclasses import replace
 from itertools import zip_longest
 
 from gnusnode.policy.device import Device
-from gnusnode.policy.fitness import MAX_STOPS, Exercise
+from gnusnode.policy.fitness import Exercise
 from gnusnode.policy.pause import Pause, carry_on
 from gnusnode.policy.trace import Trace
 from gnusnode.policy.trial_shard import TrialShards
@@ -16,9 +15,11 @@ MAX_WAITING = 32  # traces that wait for an idle moment
 MAX_TRAINING, MAX_HELD_BACK = 96, 48
 BATCH = 8  # exercises behind one ballot
 
-FULL_ENOUGH = 48  # until then every answer is traced
-TRACING_SHARE = 0.01  # of the time spent decoding
-MAX_CREDIT_MS = 100.0
+FULL_ENOUGH = 48
+# Tracing holds up the next request, so it gets only a share of the time spent decoding. Until the
+# log is full enough the share is larger, and tracing may run into debt.
+TRACING_SHARE, FILLING_SHARE = 0.01, 0.1
+MAX_CREDIT_MS, FILLING_DEBT_MS = 100.0, 500.0
 
 HELD_BACK_SHARE = 1 / 3
 _GOLDEN = 0.6180339887  # its multiples spread evenly, whatever the period of the traffic
@@ -39,21 +40,24 @@ class ReplayLog:
     def waiting(self) -> int:
         return len(self._waiting)
 
+    @property
+    def _filling(self) -> bool:
+        return len(self.training) + len(self.held_back) + self.waiting < FULL_ENOUGH
+
     def wants_trace(self) -> bool:
-        size = len(self.training) + len(self.held_back) + self.waiting
-        return self.waiting < MAX_WAITING and (size < FULL_ENOUGH or self._credit_ms > 0)
+        return self.waiting < MAX_WAITING and self._credit_ms > -FILLING_DEBT_MS * self._filling
 
     def served(self, ms: float) -> None:
         """Decoding earns the time that tracing spends."""
         with self._lock:
-            self._credit_ms = min(self._credit_ms + TRACING_SHARE * ms, MAX_CREDIT_MS)
+            share = FILLING_SHARE if self._filling else TRACING_SHARE
+            self._credit_ms = min(self._credit_ms + share * ms, MAX_CREDIT_MS)
 
     def record(self, trace: Trace) -> None:
         with self._lock:
             self._credit_ms = max(self._credit_ms - trace.ms, -10 * MAX_CREDIT_MS)
             if len(trace.stops) > 1:
-                stops, general = trace.stops[:MAX_STOPS], trace.general[:MAX_STOPS]
-                self._waiting.append(replace(trace, stops=stops, general=general))
+                self._waiting.append(trace)
 
     def digest(self, pause: Pause = carry_on) -> None:
         """Turn the oldest waiting trace into an exercise."""

@@ -9,14 +9,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gnusnode.policy.choices import Choices
+from gnusnode.policy.choices import Choices, Flags
 from gnusnode.policy.costs import CostCurve
 from gnusnode.policy.decisions import MAX_BLOCK
 from gnusnode.policy.forest import NOWHERE, Forest
 from gnusnode.policy.matrices import GUESSERS, Integers, Reals
 from gnusnode.policy.pause import Pause
-from gnusnode.policy.replay import HEAD, TREE
+from gnusnode.policy.replay import HEAD, LOOKUPS, TREE, prompt_ms
 from gnusnode.policy.scheduler import PATIENCE
+
+_LOOKUP = np.array([name in LOOKUPS for name in GUESSERS])
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,22 +30,34 @@ class Bill:
 
 
 def sweep(forest: Forest, choices: Choices, costs: CostCurve, pause: Pause) -> Bill:
-    lanes = _Lanes(forest, _tree_for_head(choices) if TREE in forest.guess_ms else choices, costs)
+    lanes = _Lanes(forest, _tree_for_head(forest, choices), costs)
     live = np.arange(len(lanes.policy))
     while len(live):
         pause()
         live = lanes.draw(live)
     shape = (len(choices.depth), forest.stops)
-    each = np.stack([lanes.price[lanes.kept_rows] + lanes.drafting_ms, lanes.kept_wrong])
+    passes_ms = lanes.price[lanes.kept_rows] - costs.forced_ms * lanes.kept_forced
+    each = np.stack([passes_ms + lanes.drafting_ms, lanes.kept_wrong])
     ms, rejected = _along_passes(each.reshape(2, *shape), 1 + lanes.kept_right.reshape(shape))
-    return Bill(ms - costs(1), rejected)
+    return Bill(ms - prompt_ms(int(lanes.fed[0]), costs), rejected)
+
+
+def asks_networks(forest: Forest, choices: Choices) -> Flags:
+    """For each policy, whether it has any of the traced networks on."""
+    enabled = _tree_for_head(forest, choices).enabled
+    traced = np.array([name in forest.guess_ms for name in GUESSERS])
+    asks: Flags = (enabled & traced & ~_LOOKUP).sum(axis=1) > 0
+    return asks
 
 
 class _Lanes:
     def __init__(self, forest: Forest, choices: Choices, costs: CostCurve) -> None:
         self.nodes = nodes = {name: forest.nodes[name] for name in forest.nodes.dtype.names or ()}
         self.choices, self.costs = choices, costs
-        self.chance, self.ask_ms = _chances(forest, choices), _ask_ms(forest, choices)
+        # The first index of these two is 1 where networks are asked, and 0 where only lookups are.
+        both = replace(choices, enabled=choices.enabled & _LOOKUP), choices
+        self.chance = np.stack([_chances(forest, one) for one in both])
+        self.ask_ms = np.stack([_ask_ms(forest, one) for one in both])
         self.policy, roots = np.divmod(np.arange(len(choices.depth) * forest.stops), forest.stops)
         count, paths = len(roots), int(nodes["path"].max()) + 1
         self.fed = nodes["rows"][roots].astype(np.int64)
@@ -55,6 +69,7 @@ class _Lanes:
         self.leaves = np.ones(count, np.int64)
         # The scheduler's variables, and what they were at the best prefix so far.
         self.rows, self.kept_rows = self.fed.copy(), self.fed.copy()
+        self.forced, self.kept_forced = self.fed - 1, self.fed - 1
         self.right, self.kept_right, self.wrong, self.kept_wrong, self.misses = np.zeros(
             (5, count), np.int64
         )
@@ -90,6 +105,7 @@ class _Lanes:
         weight = self.choices.rollback_weight[self.policy[live]]
         penalty, useful = (1 - survival) * rows * (weight - 1), survival * (rows - 1)
         self.rows[live] += rows
+        self.forced[live] += rows - 1
         self.right[live] += right
         self.wrong[live] += rows * ~right
         self.tokens[live] += survival
@@ -98,25 +114,29 @@ class _Lanes:
         pays = tokens > self.best[live] * spent
         won = live[pays]
         self.best[won] = tokens[pays] / spent[pays]
-        self.kept_rows[won] = self.rows[won]
+        self.kept_rows[won], self.kept_forced[won] = self.rows[won], self.forced[won]
         self.kept_right[won], self.kept_wrong[won] = self.right[won], self.wrong[won]
         self.misses[live] = misses = (self.misses[live] + 1) * ~pays
         return np.flatnonzero(misses < PATIENCE)
 
     def _offer(self, live: Integers, node: Integers, survival: Reals) -> None:
         policy = self.policy[live]
-        self.drafting_ms[live] += self.ask_ms[policy, node]
+        root = self.nodes["depth"][node] == 0
+        networks = (root | (survival >= self.costs.network_floor)).astype(np.intp)
+        self.drafting_ms[live] += self.ask_ms[networks, policy, node]
         for children in self.nodes["children"].T[: self.tip.shape[1]]:
             child = children[node]
-            chance = survival * self.chance[policy, child]
+            chance = survival * self.chance[networks, policy, child]
             drawn = np.flatnonzero((chance > 0) & (chance >= self.costs.break_even))
             place = live[drawn], self.nodes["path"][child[drawn]]
             self.tip[place], self.survival[place] = child[drawn], chance[drawn]
             self.forks[place] = False
 
 
-def _tree_for_head(choices: Choices) -> Choices:
+def _tree_for_head(forest: Forest, choices: Choices) -> Choices:
     """Where the engine would ask the head, one branch of the traced tree stands in for it."""
+    if TREE not in forest.guess_ms:
+        return choices
     head, tree = GUESSERS.index(HEAD), GUESSERS.index(TREE)
     enabled, trust = choices.enabled.copy(), choices.trust.copy()
     chain = enabled[:, head] & ((choices.branches == 1) | ~enabled[:, tree])

@@ -1,6 +1,6 @@
 """Which policy a node uses, and how it comes to use another. No I/O.
 
-- The candidate is promoted if it is no worse than the active policy on held-back traces.
+- The candidate is promoted if it beats the active policy on held-back traces, beyond luck.
 - A promoted policy becomes the last good one once live answers bear its trial out. If they fall
   well short, the last good one returns.
 - The starting policy returns if it clearly beats the active one, as when the workload changes.
@@ -44,11 +44,11 @@ class Tenure:
         if self.pinned or active.policy != self.active:
             return
         eligible = candidate.policy != self.active and not self._cooling
-        if eligible and candidate.no_worse_than(active):
+        if eligible and candidate.beats(active):
             log.info("policy promoted", policy=candidate.policy.hash)
             self.use(candidate.policy)
             active = candidate
-        if start.no_worse_than(active) and start.fitness > active.fitness + CLEAR_LEAD:
+        if start.beats(active) and start.fitness > active.fitness + CLEAR_LEAD:
             self._fall_back(self.start, "the starting policy does better")
         else:
             self._promised = active.by_family

@@ -16,16 +16,18 @@ class Link(NamedTuple):
     rows: int  # 1, and the forced tokens
     right: bool  # it and all its ancestors match the answer
     seconded: tuple[DrafterName, float] | None  # the next best drafter of this token, and its odds
+    networks: tuple[DrafterName, ...] = ()  # those that were asked for the token after it
 
 
 class Stop(NamedTuple):
     """A position where the model is about to choose a token, so that a pass could begin.
 
-    The first is the prompt's end. Its pass runs in any case, so it costs `costs(1)` less.
+    The first is the prompt's end. Plain decoding's pass there is the prompt's cost, not decoding's.
     """
 
     rows: int  # what that pass must feed in any case: 1, and the tokens forced after it
     draft: tuple[Link, ...]  # unpruned, parents first. A right link skips one stop
+    networks: tuple[DrafterName, ...] = ()  # those that were asked for its first token
 
 
 @dataclass(frozen=True)
@@ -36,5 +38,14 @@ class Trace:
     guess_ms: dict[DrafterName, float]  # the mean cost of asking each drafter once
     states: tuple[tuple[int, ...], ...]  # at each stop, salted hashes of the last 1, 2, 4, 8 tokens
     follows: tuple[int, ...]  # at each stop, a salted hash of the next token
-    general: tuple[Stop, ...] = ()  # the stops again with the general head, if a head drafted
+    # One drafter hides and sways the guesses of another. So where networks are loaded, `stops` has
+    # the role's head and no denoiser, and these have the other choices. Empty means no different.
+    general: tuple[Stop, ...] = ()  # with the general head
+    denoised: tuple[Stop, ...] = ()  # with the denoiser too
+    lookups: tuple[Stop, ...] = ()  # with no network
+    tail: int = 0  # forced tokens after the last stop's. They end the answer, and take no pass
     ms: float = 0.0  # what making this trace cost
+
+    @property
+    def tokens(self) -> int:
+        return sum(stop.rows for stop in self.stops) + self.tail

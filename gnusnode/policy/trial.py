@@ -15,6 +15,8 @@ from gnusnode.policy.pause import Pause, carry_on
 MIN_HELD_BACK = 3
 # Every generation brings a new candidate, so one that merely got lucky must not pass.
 STANDARD_ERRORS = 2.0
+# Nor one whose gain is steady but tiny: traffic that no trace shows could undo that.
+MIN_GAIN = 0.002
 # No family may pay for the others' gain. This much loss is luck for one trace, and less for more.
 FAMILY_TOLERANCE = 0.05
 
@@ -41,12 +43,12 @@ class Trial:
         families = np.array(self.families)
         return {name: self.each[families == name] for name in set(self.families)}
 
-    def no_worse_than(self, other: "Trial") -> bool:
+    def beats(self, other: "Trial") -> bool:
         """Both trials must have had the same exercises."""
         if len(self.each) < MIN_HELD_BACK:
             return False
         gains = self.each - other.each
-        return gains.mean() >= margin(gains, len(gains)) and all(
+        return gains.mean() >= MIN_GAIN + margin(gains, len(gains)) and all(
             (ours - other.by_family[family]).mean() >= -FAMILY_TOLERANCE / math.sqrt(len(ours))
             for family, ours in self.by_family.items()
         )
@@ -54,4 +56,5 @@ class Trial:
 
 def margin(samples: Reals, *counts: int) -> float:
     """How far luck may move a mean, or a difference of means, of so many samples like these."""
-    return STANDARD_ERRORS * math.sqrt(samples.var(ddof=1) * sum(1 / count for count in counts))
+    errors = STANDARD_ERRORS + 4 / (len(samples) - 1)  # close to Student's t, for few samples
+    return errors * math.sqrt(samples.var(ddof=1) * sum(1 / count for count in counts))

@@ -25,9 +25,9 @@ class TrialShards:
         self._shards = [_Shard(level, capacity) for level in LEVELS]
         self._saving = 1 - device.costs.row_ms / device.costs(1)
 
-    def run(self, trace: Trace, stops: int, pause: Pause) -> Reals:
-        """The fitness that each level has on a request's first stops, less that of the last."""
-        steps = list(zip(trace.states[:stops], trace.follows, strict=False))
+    def run(self, trace: Trace, pause: Pause) -> Reals:
+        """The fitness that each level has on a request, less that of the last."""
+        steps = list(zip(trace.states, trace.follows, strict=True))
         worth = []
         for shard in self._shards:
             pause()

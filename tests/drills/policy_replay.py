@@ -18,9 +18,7 @@ import numpy as np
 from gnusnode.policy.choices import Choices, decide
 from gnusnode.policy.fitness import speed
 from gnusnode.policy.matrices import Policy
-from gnusnode.policy.pause import carry_on
 from gnusnode.policy.replay import replay
-from gnusnode.policy.sweep import sweep
 from tests.drills import policy_fleet as fleet
 from tests.drills.policy_fleet import Exam, Honest, device_with, evolve, log_of
 from tests.policy.traces import CURVES, OPEN
@@ -76,7 +74,7 @@ def grid(corpus, given):
         each = []
         for one in Exam(corpus["test"], device).exercises:
             choices = Choices.of([*rivals, decide(learned, one.situation, device)])
-            ms = sweep(one.forest, choices, device.costs, carry_on).ms
+            ms = one.bill(choices, device.costs).ms
             each.append(speed(one.plain_ms, ms, device.costs))
         *fixed, ours = np.exp(np.mean(each, axis=0))
         best = int(np.argmax(fixed))

@@ -66,8 +66,9 @@ def test_learning_from_the_fixed_profile_gains_on_answers_that_it_never_saw():
     assert gain.mean() > 0.15
 
 
-def test_a_drafter_that_costs_more_than_it_saves_is_turned_off():
-    slow = [replace(answer(seed), guess_ms={"micro_diffusion": 3.0}) for seed in range(3)]
-    drafters = decide(learn(exercises(slow), generations=12), SITUATION, device()).drafters
-    assert "vtg_lookup" in drafters
-    assert "micro_diffusion" not in drafters
+@pytest.mark.parametrize(("guess_ms", "kept"), [(0.2, True), (9.0, False)])
+def test_a_head_that_costs_more_than_it_saves_is_turned_off(guess_ms, kept):
+    traces = (answer(seed, drafter="tiny_causal_tree") for seed in range(3))
+    training = exercises(replace(one, guess_ms={"tiny_causal_tree": guess_ms}) for one in traces)
+    drafters = decide(learn(training, generations=16), SITUATION, device()).drafters
+    assert bool(drafters & {"frozen_micro_mtp", "tiny_causal_tree"}) == kept

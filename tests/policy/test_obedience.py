@@ -1,18 +1,8 @@
-"""The real engine obeys each of §24.14's nine decisions, and replay foretells what it does."""
+"""The real engine obeys each of §24.14's nine decisions."""
 
 import pytest
 
-from gnusnode.drafters.drafter import Guess
-from gnusnode.policy.replay import replay
-from tests.engine.engines import (
-    COSTS,
-    FixedGovernor,
-    Scripted,
-    complete,
-    ids,
-    request_for,
-    running_engine,
-)
+from tests.engine.engines import Scripted, complete, ids, request_for, running_engine
 from tests.policy.traces import governor, leaning
 
 LENGTH = 10
@@ -105,35 +95,3 @@ async def test_shard_promotion(ask):
     await ask(seer(), learn=lessons.append)
     await ask(seer(), {"promotion": -3}, learn=lessons.append)
     assert [lesson.promotion for lesson in lessons] == [1, 0]
-
-
-async def test_a_request_that_forbids_learning_leaves_no_trace(model, tmp_path):
-    node = governor(tmp_path)
-    async with running_engine(model, governor=node) as engine:
-        for learn, waiting in (False, 0), (True, 1):
-            await complete(engine, request_for(model, "Say hello.", max_tokens=4, learn=learn))
-            await engine.forget("default")
-            assert node.log.waiting == waiting
-
-
-@pytest.mark.parametrize("decisions", [{}, {"depth": 2}, {"width": 3}])
-async def test_replay_foretells_the_live_passes(model, ask, decisions):
-    class Fallible:
-        name = "vtg_lookup"
-
-        def open(self, brief):
-            def guess(path):
-                at = len(path.tokens) - len(brief.prompt)
-                return [] if at == 5 else [Guess(one, 0.998, 0) for one in _PLAIN[at : at + 1]]
-
-            return guess
-
-    fixed = FixedGovernor(**decisions)
-    request = request_for(model, "Count from one to twenty.", max_tokens=LENGTH)
-    async with running_engine(model, [Fallible()], fixed) as engine:
-        live = (await complete(engine, request)).account
-        await engine.forget("default")
-    replayed = replay(fixed.traces[0], fixed.decisions, COSTS)
-    assert (replayed.passes, replayed.by_position) == (live.passes, live.by_position)
-    assert replayed.plain_ms == live.plain_ms
-    assert replayed.priced_ms >= live.priced_ms  # by the drafting

@@ -2,7 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from gnusnode.policy.replay import replay
+from gnusnode.policy.calibration import log_odds
+from gnusnode.policy.replay import LOOKUPS, replay
 from gnusnode.policy.trace import Link, Stop
 from tests.policy.traces import COSTS, OPEN, chain, trace_of
 
@@ -32,14 +33,31 @@ def test_the_guess_of_a_drafter_that_is_off_falls_to_the_one_that_seconded_it():
     assert replay(trace, replace(OPEN, drafters=frozenset()), COSTS).passes == 2
 
 
-def test_a_network_is_paid_for_except_where_a_lookup_is_sure():
-    def drafting_ms(stop):
-        trace = trace_of(stop, guess_ms={"frozen_micro_mtp": 1.0})
-        decisions = replace(OPEN, depth=1, threshold=1)
-        return replay(trace, decisions, COSTS).priced_ms
+def test_a_network_is_asked_and_paid_for_only_after_likely_guesses():
+    def account(odds, guess_ms):
+        stop = chain(True, True, odds=odds, drafter="frozen_micro_mtp")
+        trace = trace_of(stop, BARE, BARE, guess_ms={"frozen_micro_mtp": guess_ms})
+        return replay(trace, replace(OPEN, depth=2), COSTS)
 
-    assert drafting_ms(chain(True, odds=1.0)) == pytest.approx(1.0)
-    assert drafting_ms(chain(True, odds=4.0)) == 0
+    for nudge, askings in (-0.1, 1), (0.1, 2):
+        odds = log_odds(COSTS.network_floor) + nudge
+        assert account(odds, 0).by_drafter["frozen_micro_mtp"].proposed == askings
+        assert account(odds, 1).priced_ms - account(odds, 0).priced_ms == pytest.approx(askings)
+
+
+def test_a_policy_without_networks_is_replayed_on_the_guesses_that_they_hid():
+    stop = chain(False, drafter="frozen_micro_mtp")
+    trace = trace_of(stop, BARE, guess_ms={"frozen_micro_mtp": 0}, lookups=(chain(True), BARE))
+    assert replay(trace, OPEN, COSTS).passes == 2
+    assert replay(trace, replace(OPEN, drafters=frozenset(LOOKUPS)), COSTS).passes == 1
+
+
+def test_forced_tokens_need_no_logits_and_those_at_the_end_no_pass():
+    costs = replace(COSTS, logits_ms=2.0, forced_ms=0.25)
+    account = replay(trace_of(BARE, Stop(4, ()), tail=2), OPEN, costs)
+    assert account.tokens == 7
+    assert account.priced_ms == pytest.approx(costs(4) - 3 * 0.25)
+    assert account.plain_ms == pytest.approx(6 * costs(1) - 5 * 2.0)
 
 
 def test_a_traced_tree_stands_in_for_the_head():

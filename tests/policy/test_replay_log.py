@@ -2,7 +2,6 @@ import random
 from dataclasses import replace
 
 from gnusnode.policy import replay_log
-from gnusnode.policy.fitness import MAX_STOPS
 from gnusnode.policy.replay_log import ReplayLog
 from tests.policy.traces import SITUATION, answer, device
 
@@ -37,8 +36,11 @@ def test_periodic_traffic_puts_every_family_on_both_sides():
     assert families(log.training) == families(log.held_back) == set("abc")
 
 
-def test_a_long_answer_is_cut():
-    assert filled([answer(0, length=2 * MAX_STOPS)]).training[0].tokens == MAX_STOPS
+def test_even_an_empty_log_waits_after_a_costly_trace():
+    log = filled([replace(answer(0), ms=600.0)])
+    assert not log.wants_trace()
+    log.served(1100.0)
+    assert log.wants_trace()
 
 
 def test_a_full_log_traces_for_one_percent_of_the_decoding_time():

@@ -8,12 +8,16 @@ from gnusnode.policy.decisions import Decisions
 from gnusnode.policy.forest import Forest
 from gnusnode.policy.matrices import GUESSERS
 from gnusnode.policy.pause import carry_on
-from gnusnode.policy.replay import replay
+from gnusnode.policy.replay import LOOKUPS, replay
 from gnusnode.policy.sweep import sweep
 from gnusnode.policy.trace import Link, Stop
-from tests.policy.traces import CURVES, OPEN, chain, trace_of
+from tests.policy.traces import CURVES, OPEN, chain, exercises, trace_of
 
-BUMPY = CostCurve((1, 2, 3, 4, 8, 16), (10.0, 15.0, 15.2, 15.4, 30.0, 50.0), 1.0)
+BUMPY = CostCurve((1, 2, 3, 4, 8, 16), (10.0, 15.0, 15.2, 15.4, 30.0, 50.0), 1.0, 0.3)
+
+
+def any_networks(chance):
+    return tuple(name for name in GUESSERS if name not in LOOKUPS and chance.random() < 0.7)
 
 
 def any_draft(chance):
@@ -27,7 +31,9 @@ def any_draft(chance):
         drafter, other = chance.sample(GUESSERS, 2)
         seconded = chance.choice([None, (other, chance.gauss(1, 2))])
         rows = chance.choice([1, 1, 1, 2, 5])
-        links.append(Link(parent, drafter, chance.gauss(2, 2), rows, right, seconded))
+        links.append(
+            Link(parent, drafter, chance.gauss(2, 2), rows, right, seconded, any_networks(chance))
+        )
         children[parent].append(right)
         children[index] = []
     return tuple(links)
@@ -41,7 +47,7 @@ def any_decisions(chance):
         threshold=chance.choice([0, 0, 0.3, 0.9]),
         branches=chance.choice([1, 2]),
         promotion=1.0,
-        head="role",
+        head=chance.choice(["role", "role", "general"]),
         rollback_weight=chance.choice([0.25, 1, 3]),
         width=chance.choice([1, 4, 32, 32]),
     )
@@ -51,15 +57,14 @@ def any_decisions(chance):
 def test_a_sweep_prices_each_policy_as_plain_replay_does(seed):
     chance = random.Random(seed)
     costs = [*CURVES.values(), BUMPY][seed % 4]
-    stops = [
-        Stop(chance.choice([1, 1, 4]), any_draft(chance)) for _ in range(chance.randint(1, 40))
-    ]
-    trace = trace_of(
-        *stops, guess_ms={name: chance.random() for name in chance.sample(GUESSERS, 4)}
+    rows = [chance.choice([1, 1, 4]) for _ in range(chance.randint(1, 40))]
+    stops, general, denoised, lookups = (
+        tuple(Stop(one, any_draft(chance), any_networks(chance)) for one in rows) for _ in range(4)
     )
+    guess_ms = {name: chance.random() for name in chance.sample(GUESSERS, 4)}
+    trace = trace_of(*stops, guess_ms=guess_ms, general=general, denoised=denoised, lookups=lookups)
     policies = [any_decisions(chance) for _ in range(24)]
-    forest = Forest.of(trace.stops, trace.guess_ms, carry_on)
-    bill = sweep(forest, Choices.of(policies), costs, carry_on)
+    bill = exercises([trace])[0].bill(Choices.of(policies), costs)
     assert bill.ms == pytest.approx([replay(trace, one, costs).priced_ms for one in policies])
 
 

@@ -26,9 +26,19 @@ def live(tenure, speed, answers=MIN_OUTCOMES):
         tenure.observe(tenure.active.hash, "a", speed)
 
 
-def test_a_candidate_is_promoted_only_if_it_is_no_worse():
-    assert offer(fresh(), FIRST, 0.5).active == FIRST
-    assert offer(fresh(), FIRST, 0.499).active == START
+def test_a_candidate_is_promoted_only_for_a_gain_worth_the_risk():
+    assert offer(fresh(), FIRST, 0.51).active == FIRST
+    assert offer(fresh(), FIRST, 0.501).active == START
+
+
+def test_few_traces_must_agree_more_than_many():
+    def passes(repeats):
+        gains = np.array([0.01, 0.04, 0.07] * repeats)
+        families = ("a",) * len(gains)
+        return Trial(FIRST, families, gains).beats(Trial(START, families, 0 * gains))
+
+    assert not passes(1)
+    assert passes(3)
 
 
 def test_luck_on_one_trace_is_not_enough():
@@ -38,7 +48,7 @@ def test_luck_on_one_trace_is_not_enough():
 def test_no_family_pays_for_the_gain_of_the_others():
     families = ("a",) * 20 + ("b",)
     mixed = Trial(FIRST, families, np.array([0.5] * 20 + [-0.1]))
-    assert not mixed.no_worse_than(Trial(START, families, np.zeros(21)))
+    assert not mixed.beats(Trial(START, families, np.zeros(21)))
 
 
 def test_live_answers_that_fall_short_bring_back_the_last_good_policy():

@@ -11,6 +11,7 @@ from gnusnode.policy.device import Device
 from gnusnode.policy.fitness import Exercise
 from gnusnode.policy.governor import Governor
 from gnusnode.policy.matrices import FEATURES, LEVERS, SHAPE, UNIT, Policy
+from gnusnode.policy.replay import LOOKUPS
 from gnusnode.policy.settings import PolicySettings
 from gnusnode.policy.trace import Link, Stop, Trace
 from gnusnode.policy.trial_shard import TrialShards
@@ -53,8 +54,9 @@ def trace_of(*stops, guess_ms=None, **fields):
 
 
 def chain(*rights, odds=3.0, drafter="vtg_lookup"):
-    links = (Link(i - 1, drafter, odds, 1, right, None) for i, right in enumerate(rights))
-    return Stop(1, tuple(links))
+    asked = () if drafter in LOOKUPS else (drafter,)
+    links = (Link(i - 1, drafter, odds, 1, right, None, asked) for i, right in enumerate(rights))
+    return Stop(1, tuple(links), asked)
 
 
 def answer(seed, length=24, drafter="vtg_lookup", boast=0.0, **fields):
@@ -62,11 +64,14 @@ def answer(seed, length=24, drafter="vtg_lookup", boast=0.0, **fields):
     chance = random.Random(seed)
     odds = [chance.gauss(1.0, 1.5) for _ in range(length)]
     right = [chance.random() < 1 / (1 + math.exp(boast - one)) for one in odds]
-    stops = []
+    stops, asked = [], () if drafter in LOOKUPS else (drafter,)
     for at in range(length):
         ahead = range(at, min(at + 6, length - 1))
-        links = (Link(i - at - 1, drafter, odds[i], 1, all(right[at : i + 1]), None) for i in ahead)
-        stops.append(Stop(1, tuple(links)))
+        links = (
+            Link(i - at - 1, drafter, odds[i], 1, all(right[at : i + 1]), None, asked)
+            for i in ahead
+        )
+        stops.append(Stop(1, tuple(links), asked))
     return trace_of(*stops, guess_ms={drafter: 0.02}, **fields)
 
 
