@@ -1,4 +1,4 @@
-"""A throwaway copy of this machine, under a systemd of its own. It needs root.
+"""A throwaway copy of this machine, or of another root, under a systemd of its own. It needs root.
 
 Its root is an overlay in memory, and its only network is loopback. It starts none of this machine's
 services, and all it leaves outside itself, until it ends, is one cgroup.
@@ -18,7 +18,7 @@ PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 NAMESPACES = ["--mount", "--net", "--pid", "--ipc", "--uts", "--cgroup"]
 BOOT = r"""
 mount -t tmpfs tmpfs "$1" && cd "$1" && mkdir upper work root
-mount -t overlay -o lowerdir=/,upperdir=upper,workdir=work overlay root && cd root
+mount -t overlay -o lowerdir="$3",upperdir=upper,workdir=work overlay root && cd root
 mkdir -p srv/shared && mount --bind -o ro "$2" srv/shared
 mount -t proc proc proc && mount --bind -o ro proc/sys proc/sys
 mount -t sysfs -o ro sysfs sys && mount -t cgroup2 cgroup2 sys/fs/cgroup
@@ -77,14 +77,14 @@ def own_cgroup():
 
 
 @contextmanager
-def container(shared):
+def container(shared, root="/"):
     """The folder `shared` is at /srv/shared, read-only."""
     with tempfile.TemporaryDirectory() as scratch, own_cgroup() as cgroup:
         join = ["sh", "-ec", 'echo $$ > "$0"; exec "$@"', cgroup / "cgroup.procs"]
         unshare = ["unshare", *NAMESPACES, "--kill-child", "sh", "-ec", BOOT, "boot"]
         env = {"PATH": PATH, "container": "drill"}
         with subprocess.Popen(
-            [*join, *unshare, scratch, shared], env=env, start_new_session=True
+            [*join, *unshare, scratch, shared, root], env=env, start_new_session=True
         ) as outer:
 
             def booted():

@@ -6,6 +6,7 @@ The node must start every time, with its identity, its policy, and all but `vtg.
 had learned. 200 kills take about 25 minutes.
 """
 
+import re
 import sys
 import tempfile
 import threading
@@ -78,6 +79,11 @@ def torment(node, peer, kills, random):
     return counts
 
 
+def bugs(daemon):
+    """Each error that it logged, with the lines of its traceback."""
+    return "".join(re.findall(r"(?m)^\S+ \[error.*\n(?:\D.*\n)*", daemon.log))
+
+
 def main(kills=200, seed=0):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -86,8 +92,12 @@ def main(kills=200, seed=0):
             Daemon(folder / "peer", settings, "--listen", LOOPBACK) as peer,
             Daemon(folder / "node", settings, "--bootstrap", peer.address) as node,
         ):
-            counts = torment(node, peer, kills, Random(seed))
-            assert "Traceback" not in node.log + peer.log, node.log + peer.log
+            try:
+                counts = torment(node, peer, kills, Random(seed))
+                assert not (bugs(node) or bugs(peer))
+            except AssertionError as failure:
+                failure.add_note(f"The node logged:\n{bugs(node)}\nIts peer:\n{bugs(peer)}")
+                raise
     print(f"It outlived {kills} kills, with seed {seed}: {dict(counts)}")
 
 

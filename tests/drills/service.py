@@ -1,12 +1,18 @@
-"""The installer and the system unit, under a real systemd in a throwaway container. It needs root.
+"""The installer and both units, under a real systemd in a throwaway container. It needs root.
 
-    python -m tests.drills.service BUNDLE [service] [upgrade] [rollback]
+    python -m tests.drills.service BUNDLE [--root FOLDER] [--only STEP]...
 
 BUNDLE is from `deploy/bundle.sh BUNDLE smollm2-135m`, built for /usr/bin/python3. Every run
-installs first and uninstalls last.
+installs first and uninstalls last. The container is a copy of this machine, or of FOLDER. This
+makes a device with no compiler, on which the `checkout` step is left out:
+
+    mmdebstrap --variant=apt --include=python3,libgmp10,systemd,libpam-systemd bookworm FOLDER
 """
 
+import argparse
+import json
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -20,6 +26,7 @@ from tests.daemons import eventually
 from tests.drills.container import container
 from tests.drills.traffic import new_key
 
+ROOT = Path(__file__).parents[2]
 INSTALL = "/srv/shared/good/deploy/install.sh"
 CONFIG = "/var/lib/gnusnode/config.toml"
 DROP_IN = "etc/systemd/system/gnusnode.service.d/drill.conf"
@@ -27,8 +34,17 @@ HURRY = """
 [Service]
 WatchdogSec=6
 RestartSec=1
-Environment=GNUSNODE_MODEL_NAME=smollm2-135m GNUSNODE_MODEL_THREADS=1
-Environment=GNUSNODE_SWARM_LISTEN=/ip4/0.0.0.0/tcp/0
+Environment=GNUSNODE_MODEL_THREADS=2 GNUSNODE_SWARM_LISTEN=/ip4/0.0.0.0/tcp/0
+"""
+DOCTOR = "env GNUSNODE_CACHE=/var/cache/gnusnode gnusnode doctor --home /var/lib/gnusnode"
+AS_OWNER = "runuser -u owner -- env XDG_RUNTIME_DIR=/run/user/2000"
+USER_SETUP = """
+cd && mkdir -p .local/bin .cache/gnusnode .local/state/gnusnode
+ln -s /opt/gnusnode/current/bin/gnusnode .local/bin
+cp -r /var/cache/gnusnode/models .cache/gnusnode
+printf "model.name = 'smollm2-135m'\\nmodel.threads = 1\\n" > .local/state/gnusnode/config.toml
+install -D -m 644 -t .config/systemd/user /srv/shared/good/systemd/user/gnusnode.service
+systemctl --user enable --now gnusnode
 """
 BAD_RELEASE = """
 import os, pathlib
@@ -62,7 +78,7 @@ def install(box):
     confinement = box(f"cat /proc/{unit(box, 'MainPID')}/status")
     assert "Seccomp:\t2" in confinement and "CapBnd:\t0000000000000000" in confinement
     now = status(box)
-    assert now["model"]["fallback"] is None and now["addresses"], now
+    assert now["model"]["fallback"] is None and now["exact"] and now["addresses"], now
     key = request(box, "POST", "/gnus/v1/swarm/invite", json={})["key"]
     assert key == box("cat /etc/gnusnode/swarm.key")
     body = {"messages": user("Name a colour."), "response_format": json_schema({"enum": ["red"]})}
@@ -74,7 +90,7 @@ def service(box):
     box("useradd --groups gnusnode member; useradd stranger")
     assert box("runuser -u member -- gnusnode ask --max-tokens 4 Hello")
     assert "Join the socket's group" in box.attempt("runuser -u stranger -- gnusnode status").stdout
-    box("gnusnode doctor --home /var/lib/gnusnode")
+    box(f"runuser -u gnusnode -- {DOCTOR}")
     box(f"sed -i '1i safe_mode = true' {CONFIG}; systemctl reload gnusnode")
     eventually(lambda: status(box)["safe_mode"])
     assert unit(box, "NRestarts") == "0"
@@ -85,6 +101,7 @@ def service(box):
     box("systemctl stop gnusnode")
     stop_s = time.monotonic() - began
     assert unit(box, "Result") == "success"
+    assert "smollm2-135m, 1" in box(f"runuser -u gnusnode -- {DOCTOR}")  # and its size
     box("systemctl start gnusnode")
     return f"the group, doctor, reload and the watchdog work; a stop took {stop_s:.1f} s"
 
@@ -104,6 +121,38 @@ def rollback(box):
     return "a release that fails gives way to the one before, with its home"
 
 
+def checkout(box):
+    """With no network here, the bundle's wheels stand in for the index."""
+    before, peer_id = release(box), status(box)["peer_id"]
+    index = "PIP_NO_INDEX=1 PIP_FIND_LINKS='/srv/shared/good/wheels /srv/shared/build-needs'"
+    box(f"{index} /srv/shared/checkout/deploy/install.sh")  # read-only, so left as it was
+    now = status(box)
+    assert release(box) != before and now["peer_id"] == peer_id
+    assert now["model"]["fallback"] is None, now
+    return f"an upgrade from a checkout runs on {now['model']['kernels']} kernels"
+
+
+def user_unit(box):
+    def owner(script):
+        return box(f"{AS_OWNER} sh -e <<'END'\n{script}\nEND")
+
+    def own_status():
+        return json.loads(owner("gnusnode status --json"))
+
+    box("useradd --create-home --uid 2000 owner; systemctl start dbus systemd-logind")
+    box("loginctl enable-linger owner; systemctl start user@2000")
+    owner(USER_SETUP)
+    assert owner("gnusnode ask --max-tokens 4 Hello")
+    now = own_status()
+    assert now["peer_id"] != status(box)["peer_id"] and now["model"]["fallback"] is None, now
+    owner("echo 'safe_mode = true' >> ~/.local/state/gnusnode/config.toml")
+    owner("systemctl --user reload gnusnode")
+    eventually(lambda: own_status()["safe_mode"])
+    owner("systemctl --user stop gnusnode")
+    assert owner("systemctl --user show --value --property Result gnusnode") == "success"
+    return "under a user's own manager it starts, answers, reloads and stops"
+
+
 def uninstall(box):
     box(f"{INSTALL} --uninstall; {INSTALL} --uninstall")
     box("test ! -e /opt/gnusnode; test ! -L /usr/local/bin/gnusnode; test ! -e /run/gnusnode")
@@ -120,17 +169,34 @@ def spoil(bundle):
             bad.writestr(name, data)
 
 
-def main(bundle, *names):
-    steps = {step.__name__: step for step in (service, upgrade, rollback)}
+def clone(shared):
+    download = ["-m", "pip", "download", "--quiet", "--dest", shared / "build-needs", "setuptools"]
+    subprocess.run([sys.executable, *download], check=True)
+    subprocess.run(["git", "clone", "--quiet", ROOT, shared / "checkout"], check=True)
+
+
+def main():
+    steps = {step.__name__: step for step in (service, upgrade, rollback, user_unit, checkout)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bundle")
+    parser.add_argument("--root", type=Path, default=Path("/"))
+    parser.add_argument("--only", choices=list(steps), action="append")
+    arguments = parser.parse_args()
+    bundle, root = arguments.bundle, arguments.root.absolute()
+    if not (root / "usr/bin/gcc").exists():
+        del steps["checkout"]
+    chosen = [step for name, step in steps.items() if name in (arguments.only or steps)]
     with tempfile.TemporaryDirectory() as name:
-        shared = Path(name)
+        (shared := Path(name)).chmod(0o755)
         new_key(shared)
         shutil.copytree(bundle, shared / "good")
         spoil(shutil.copytree(bundle, shared / "bad"))
-        with container(shared) as box:
-            for step in install, *(steps[name] for name in names or steps), uninstall:
+        if checkout in chosen:
+            clone(shared)
+        with container(shared, root) as box:
+            for step in install, *chosen, uninstall:
                 print(f"ok   {step.__name__}: {step(box)}", flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()
