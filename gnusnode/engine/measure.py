@@ -4,7 +4,7 @@ import itertools
 import statistics
 import time
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import structlog
@@ -32,7 +32,8 @@ def load_costs(model: Model, path: Path) -> CostCurve:
     record = Record(path, FORMAT)
     with suppress(KeyError, TypeError, ValueError):
         if (stored := record.read()) and stored["for"] == cost_key(model):
-            return CostCurve(tuple(stored["rows"]), tuple(stored["ms"]), stored["logits_ms"])
+            savings = stored["logits_ms"], stored["forced_ms"]
+            return CostCurve(tuple(stored["rows"]), tuple(stored["ms"]), *savings)
     wall, cpu = time.perf_counter(), time.thread_time()
     costs = measure(model.runtime)
     # A curve from a busy machine, as at boot, serves for now but is not worth keeping.
@@ -46,32 +47,41 @@ def load_costs(model: Model, path: Path) -> CostCurve:
 def measure(runtime: Runtime) -> CostCurve:
     """The best of a few timings of each size, after a typical length of text."""
     start = min(CONTEXT, runtime.context - SIZES[-1]) if runtime.can_rewind else 0
+    # The thread's own time leaves out what other programs take, but also the wait for a GPU.
+    clock = time.perf_counter if runtime.kernels == "gpu" else time.thread_time
 
-    def timed(first: int, rows: int, scored: bool) -> float:
+    def timed(first: int, rows: int, scored: int) -> float:
         runtime.truncate(0, first)
+        end = first + rows
         batch = [
-            Row(at % runtime.vocab_size, at, (0,), scored) for at in range(first, first + rows)
+            Row(at % runtime.vocab_size, at, (0,), at >= end - scored) for at in range(first, end)
         ]
-        began = time.perf_counter()
+        began = clock()
         runtime.run(batch)
-        return 1000 * (time.perf_counter() - began)
+        return 1000 * (clock() - began)
 
     for first in range(0, start, runtime.max_rows):
-        timed(first, min(runtime.max_rows, start - first), False)
+        timed(first, min(runtime.max_rows, start - first), 0)
     timings: dict[int, list[float]] = {rows: [] for rows in SIZES}
-    unscored = []
+    unscored, forced = [], []
     for number in range(ROUNDS):
-        unscored.append(timed(start, 1, False))
+        unscored.append(timed(start, 1, 0))
         for rows in SIZES:
             if rows <= SMALL or number % 3 == 0:
-                timings[rows].append(timed(start, rows, True))
+                timings[rows].append(timed(start, rows, rows))
+            if rows == SMALL:
+                forced.append((timings[rows][-1] - timed(start, rows, 1)) / (rows - 1))
     runtime.truncate(0, 0)
     ms = smooth([min(timings[rows]) for rows in SIZES])  # Noise only ever adds time.
     whole = [
         round(each + ENGINE_MS + ENGINE_ROW_MS * rows, 3)
         for rows, each in zip(SIZES, ms, strict=True)
     ]
-    return CostCurve(SIZES, tuple(whole), max(ms[0] - min(unscored), 0.0))
+    logits_ms = max(min(timings[1]) - min(unscored), 0.0)
+    curve = CostCurve(SIZES, tuple(whole), min(logits_ms, ms[0] / 2))
+    # A forced row is neither scored, nor drafted, nor sampled.
+    forced_ms = max(statistics.median(forced), 0.0) + ENGINE_ROW_MS
+    return replace(curve, forced_ms=min(forced_ms, curve.row_ms / 2))
 
 
 def smooth(ms: list[float]) -> list[float]:
@@ -79,7 +89,8 @@ def smooth(ms: list[float]) -> list[float]:
     points = list(zip(SIZES, ms, strict=True))
     slopes = [(b - a) / (n - m) for (m, a), (n, b) in itertools.combinations(points, 2)]
     slope = max(statistics.median(slopes), 0.0)
-    curve = [min(each - slope / 2 * (rows - 1) for rows, each in points)]
+    step = min(each - slope / 2 * (rows - 1) for rows, each in points)
+    curve = [max(step, 0.75 * min(ms))]  # Noise in the large passes can make the slope absurd.
     for (before, _), (rows, each) in itertools.pairwise(points):
         added = slope * (rows - before)
         curve.append(min(max(each, curve[-1] + added / 2), curve[-1] + added * 2))

@@ -1,7 +1,5 @@
 """Asking one request's drafters for the next token, and weighing what they say together."""
 
-import time
-from collections import Counter
 from dataclasses import dataclass
 
 from gnusnode.drafters.drafter import NEURAL, Guess, Guesser, Path
@@ -28,13 +26,7 @@ class Panel:
         self._guessers = sorted(guessers.items(), key=lambda item: item[0] in NEURAL)
         self._estimator = estimator
         self._trust = decisions.trust
-        self._asked = Counter[DrafterName]()
-        self._seconds = dict.fromkeys(guessers, 0.0)
         self.neural = not NEURAL.isdisjoint(guessers)
-
-    @property
-    def guess_ms(self) -> dict[DrafterName, float]:
-        return {name: 1000 * self._seconds[name] / count for name, count in self._asked.items()}
 
     def ask(self, path: Path, *, networks: bool) -> list[Claim]:
         """Each drafter's best guess that the grammar allows, and the tree's second; best first."""
@@ -42,10 +34,7 @@ class Panel:
         for name, guesser in self._guessers:
             if name in NEURAL and not (networks and self._worth_a_network(name, path, opinions)):
                 continue
-            began = time.thread_time()
             guesses = [g for g in guesser(path) if not path.rule or path.rule.allows(g.token)]
-            self._seconds[name] += time.thread_time() - began
-            self._asked[name] += 1
             if guesses:
                 opinions[name] = guesses
         claims = [

@@ -1,4 +1,5 @@
 import itertools
+from random import Random
 
 import pytest
 
@@ -22,9 +23,16 @@ def test_noise_makes_no_row_look_free():
     assert min(row_costs(smooth(noisy))) > 1
 
 
+def test_no_noise_makes_a_pass_free_or_a_larger_one_cheaper():
+    random = Random(0)
+    for _ in range(500):
+        ms = smooth([(6 + 2 * rows) * random.choice([1, 1, 3, 20]) for rows in SIZES])
+        assert ms[0] >= 6 and ms == sorted(ms)
+
+
 def test_a_stored_curve_is_used_only_for_the_same_model_kernels_and_threads(model, tmp_path):
     record = Record(tmp_path / "costs.json", 1)
-    stored = {"rows": [1, 2, 4], "ms": [1, 2, 4], "logits_ms": 0}
+    stored = {"rows": [1, 2, 4], "ms": [1, 2, 4], "logits_ms": 0, "forced_ms": 0}
     record.write(stored | {"for": cost_key(model)})
     assert load_costs(model, record.path).rows == (1, 2, 4)
     record.write(stored | {"for": "another model"})

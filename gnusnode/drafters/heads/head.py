@@ -4,7 +4,6 @@ import hashlib
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import lru_cache
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from gnusnode.model.kernels.matrix import Matrix
 from gnusnode.model.passes import Floats
 
 _RARE_WORDS = 1024  # vectors kept for tokens beyond the shortlist
+_AT_ONCE = 128  # tokens to project, which bounds the memory that loading takes
 
 
 class Head:
@@ -42,17 +42,19 @@ class Head:
         if not known or self.label.shape.hidden != embeddings.width:
             raise ModelError("its sizes do not fit the model that it names")
         self._embeddings = embeddings
-        self._tables = {name: tensor.astype(np.float32) for name, tensor in tensors.items()}
-        self._slope, self._offset = self["calibration"].tolist()
-        self._basis = Matrix(self._tables.pop("word.basis").T)
-        self._words = self._project(self.shortlist)
-        self._matrices = {"words": Matrix(self._words)} | {
-            name: Matrix(self._tables.pop(name))
+        self._basis = Matrix(tensors["word.basis"].T.astype(np.float32))
+        self._matrices = {
+            name: Matrix(tensors[name].astype(np.float32))
             for name in matrices(self.label.shape, self.label.denoiser)
         }
+        rest = tensors.keys() - {"word.basis", "shortlist", *self._matrices}
+        self._tables = {name: tensors[name].astype(np.float32) for name in rest}
+        self._slope, self._offset = self["calibration"].tolist()
+        self._words = self._project(self.shortlist)
+        self._matrices["words"] = Matrix(self._words)
         self._slots = np.full(embeddings.count, -1, np.int16)
         self._slots[self.shortlist] = np.arange(len(self.shortlist))
-        self.vector = lru_cache(_RARE_WORDS)(self._vector)
+        self._rare: dict[int, Floats] = {}
         self.native: NativeHead | None = None
         with suppress(NoKernels):
             tables = self._tables | {"shortlist": self.shortlist, "slots": self._slots}
@@ -68,6 +70,15 @@ class Head:
     def thin(self, x: Floats) -> Floats:
         return x
 
+    def vector(self, token: int) -> Floats:
+        slot = self._slots[token]
+        vector: Floats | None = self._words[slot] if slot >= 0 else self._rare.get(token)
+        if vector is None:
+            if len(self._rare) >= _RARE_WORDS:
+                self._rare.clear()
+            vector = self._rare[token] = self._project(np.array([token]))[0]
+        return vector
+
     def vectors(self, tokens: Sequence[int]) -> Floats:
         slots = self._slots[tokens]
         vectors: Floats = self._words[slots]
@@ -81,13 +92,10 @@ class Head:
         odds = self._slope * log_odds(share) + self._offset
         return 0.5 + 0.5 * math.tanh(odds / 2)
 
-    def _vector(self, token: int) -> Floats:
-        slot = self._slots[token]
-        vector: Floats = self._words[slot] if slot >= 0 else self._project(np.array([token]))[0]
-        return vector
-
     def _project(self, tokens: Ints) -> Floats:
-        return self._basis @ (self._embeddings(tokens) - self["word.mean"])
+        parts = (tokens[at : at + _AT_ONCE] for at in range(0, len(tokens), _AT_ONCE))
+        mean = self["word.mean"]
+        return np.concatenate([self._basis @ (self._embeddings(part) - mean) for part in parts])
 
 
 def log_odds(chance: float) -> float:
