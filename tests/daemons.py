@@ -99,7 +99,7 @@ class Daemon:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         body = {"messages": messages, "temperature": 0, "max_tokens": 32} | fields
         response = self.http.post("/v1/chat/completions", json=body)
-        assert response.status_code == 200, response.text
+        assert response.status_code == 200, f"{response.text}\n{self.log[-2000:]}"
         return response.json()
 
     def _healthy(self):

@@ -5,6 +5,7 @@ import pytest
 from gnusnode.config import Config, load_config
 from gnusnode.errors import SettingError
 from gnusnode.home import Home
+from gnusnode.tenants import read_key
 from tests.drills import reference
 
 CLEAN = '[model]\nthreads = 3\n\n[swarm]\nkey_file = "keys/swarm.key"\nlisten = ["a", "b"]\n'
@@ -53,6 +54,12 @@ def test_tables_take_names_that_the_operator_chooses(load, monkeypatch):
 )
 def test_a_file_reads_the_same_however_it_was_saved(load, saved):
     assert load(saved) == load(CLEAN)
+
+
+@pytest.mark.parametrize("saved", ["\ufeff{}\n", "{}\r\n", "\n  {} \n\n"])
+def test_a_key_file_reads_the_same_however_it_was_saved(tmp_path, saved):
+    (path := tmp_path / "swarm.key").write_bytes(saved.format("aB" * 32).encode())
+    assert read_key(path) == b"\xab" * 32
 
 
 @pytest.mark.parametrize(
