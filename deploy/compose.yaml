@@ -1,9 +1,9 @@
 # A bootstrap node with no model, and two workers that learn from each other. In this folder:
 #
 #   gnusnode swarm init --key-file swarm.key && chmod 644 swarm.key
-#   docker compose up --detach bootstrap
+#   docker compose up --wait bootstrap
 #   export HUB_ID=$(docker compose exec bootstrap gnusnode status --json | jq -r .peer_id)
-#   docker compose up --detach
+#   docker compose up --wait
 #   docker compose exec worker-1 gnusnode ask "Name three colours."
 #
 # Compose mounts a secret with the file's own mode, and the containers' user must read the key. So
