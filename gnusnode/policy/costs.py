@@ -7,7 +7,7 @@ import numpy as np
 
 # A network's guess is right about half the time, and asking for it takes time. So it pays only
 # after guesses that are this many times likelier than a row needs to be.
-NETWORK_MARGIN = 3.0
+NETWORK_MARGIN = 4.0
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,10 @@ class CostCurve:
         first = 0 if scored else self.logits_ms
         return self(rows) - first - self.forced_ms * (rows - max(scored, 1))
 
+    def cheapest_row(self, rows: int) -> float:
+        """The least that further rows cost each, however many are added to this many."""
+        return self._cheapest[rows] if rows < len(self._cheapest) else self.row_ms
+
     @cached_property
     def row_ms(self) -> float:
         """What one more row adds to a large pass."""
@@ -39,13 +43,20 @@ class CostCurve:
     @cached_property
     def break_even(self) -> float:
         """The chance of survival below which no guess can pay for its row."""
-        step = self(1)
-        return min((self(rows) - step) / (rows - 1) for rows in range(2, self.rows[-1] + 1)) / step
+        return self.cheapest_row(1) / self(1)
 
     @cached_property
     def network_floor(self) -> float:
         """The least survival of a guess after which the engine, and replay, ask a network."""
         return NETWORK_MARGIN * self.break_even
+
+    @cached_property
+    def _cheapest(self) -> list[float]:
+        ms = self._table
+        return [
+            min((ms[more] - ms[rows]) / (more - rows) for more in range(rows + 1, len(ms)))
+            for rows in range(len(ms) - 1)
+        ]
 
     @cached_property
     def _table(self) -> list[float]:

@@ -26,9 +26,6 @@ class Bid(Protocol):
 
 B = TypeVar("B", bound=Bid)
 
-# A measured curve has bumps, so one guess that does not pay may stand before some that do.
-PATIENCE = 2
-
 
 def schedule(bids: Iterable[B], costs: CostCurve, *, rows: int, answers: int, room: int) -> list[B]:
     """Choose from `bids`, likeliest first, for a pass that has `rows` rows and yields `answers`
@@ -50,6 +47,6 @@ def schedule(bids: Iterable[B], costs: CostCurve, *, rows: int, answers: int, ro
         spent = costs(rows) - sunk + costs.row_ms * (penalty - useful)
         if tokens > best * spent:
             best, kept = tokens / spent, len(drawn)
-        elif len(drawn) - kept >= PATIENCE:
-            break
+        if bid.survival <= best * costs.cheapest_row(rows):
+            break  # No later bid is likelier than this one, so none can pay.
     return drawn[:kept]

@@ -16,7 +16,6 @@ from gnusnode.policy.forest import NOWHERE, Forest
 from gnusnode.policy.matrices import GUESSERS, Integers, Reals
 from gnusnode.policy.pause import Pause
 from gnusnode.policy.replay import HEAD, LOOKUPS, TREE, prompt_ms
-from gnusnode.policy.scheduler import PATIENCE
 
 _LOOKUP = np.array([name in LOOKUPS for name in GUESSERS])
 
@@ -61,7 +60,9 @@ class _Lanes:
         self.policy, roots = np.divmod(np.arange(len(choices.depth) * forest.stops), forest.stops)
         count, paths = len(roots), int(nodes["path"].max()) + 1
         self.fed = nodes["rows"][roots].astype(np.int64)
-        self.price = np.array([costs(rows) for rows in range(self.fed.max() + MAX_BLOCK + 1)])
+        sizes = range(self.fed.max() + MAX_BLOCK + 1)
+        self.price = np.array([costs(rows) for rows in sizes])
+        self.cheapest_row = np.array([costs.cheapest_row(rows) for rows in sizes])
         # The frontier: for each path, its next link, that link's survival, and whether it forks.
         self.tip = np.full((count, paths), NOWHERE)
         self.survival = np.zeros((count, paths))
@@ -70,9 +71,7 @@ class _Lanes:
         # The scheduler's variables, and what they were at the best prefix so far.
         self.rows, self.kept_rows = self.fed.copy(), self.fed.copy()
         self.forced, self.kept_forced = self.fed - 1, self.fed - 1
-        self.right, self.kept_right, self.wrong, self.kept_wrong, self.misses = np.zeros(
-            (5, count), np.int64
-        )
+        self.right, self.kept_right, self.wrong, self.kept_wrong = np.zeros((4, count), np.int64)
         self.tokens = np.ones(count)
         self.adjustment = -costs.row_ms * (self.fed - 1.0)
         self.best = 1 / (self.price[self.fed] + self.adjustment)
@@ -95,9 +94,9 @@ class _Lanes:
             parent = self.nodes["parent"]
             self.leaves[live] += forks[fits]
             self.forks[live] |= parent[self.tip[live]] == parent[link][:, None]
-        patient = self._schedule(live, link, survival)
-        self._offer(live[patient], link[patient], survival[patient])
-        return np.concatenate([live[patient], refused])
+        hopeful = self._schedule(live, link, survival)
+        self._offer(live[hopeful], link[hopeful], survival[hopeful])
+        return np.concatenate([live[hopeful], refused])
 
     def _schedule(self, live: Integers, link: Integers, survival: Reals) -> Integers:
         """One turn of `scheduler.schedule`. Returns the places in `live` that go on."""
@@ -116,8 +115,7 @@ class _Lanes:
         self.best[won] = tokens[pays] / spent[pays]
         self.kept_rows[won], self.kept_forced[won] = self.rows[won], self.forced[won]
         self.kept_right[won], self.kept_wrong[won] = self.right[won], self.wrong[won]
-        self.misses[live] = misses = (self.misses[live] + 1) * ~pays
-        return np.flatnonzero(misses < PATIENCE)
+        return np.flatnonzero(survival > self.best[live] * self.cheapest_row[self.rows[live]])
 
     def _offer(self, live: Integers, node: Integers, survival: Reals) -> None:
         policy = self.policy[live]

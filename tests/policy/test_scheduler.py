@@ -3,11 +3,12 @@ from typing import NamedTuple
 import pytest
 
 from gnusnode.policy.costs import CostCurve
-from gnusnode.policy.scheduler import PATIENCE, schedule
+from gnusnode.policy.scheduler import schedule
 
 CPU = CostCurve((1, 2, 32), (10.0, 12.0, 72.0))
 STEEP = CostCurve((1, 2, 32), (10.0, 17.0, 227.0))
 FLAT = CostCurve((1, 2, 32), (10.0, 10.01, 10.31))
+BUMPY = CostCurve((1, 2, 5, 8, 9, 32), (10.0, 16.0, 30.0, 30.0, 36.0, 100.0))
 
 
 class Bid(NamedTuple):
@@ -24,7 +25,7 @@ def kept(bids, costs, room=32):
     return len(schedule(bids, costs, rows=1, answers=1, room=room))
 
 
-@pytest.mark.parametrize("costs", [CPU, STEEP, FLAT])
+@pytest.mark.parametrize("costs", [CPU, STEEP, FLAT, BUMPY])
 @pytest.mark.parametrize("chance", [0.1, 0.5, 0.8, 0.97])
 def test_the_prefix_has_the_most_expected_tokens_a_millisecond(costs, chance):
     bids = chain(chance)
@@ -52,4 +53,4 @@ def test_the_room_in_the_pass_is_never_exceeded():
 
 def test_guesses_are_drawn_only_while_they_may_pay():
     bids = iter(chain(0.5))
-    assert kept(bids, CPU) + PATIENCE + len(list(bids)) == 31
+    assert kept(bids, CPU) + 1 + len(list(bids)) == 31
