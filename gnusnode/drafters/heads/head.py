@@ -57,8 +57,11 @@ class Head:
         self._rare: dict[int, Floats] = {}
         self.native: NativeHead | None = None
         with suppress(NoKernels):
-            tables = self._tables | {"shortlist": self.shortlist, "slots": self._slots}
-            self.native = NativeHead(self.label.shape, self._matrices, tables)
+            self.native = NativeHead(
+                self.label.shape,
+                self._matrices,
+                {**self._tables, "shortlist": self.shortlist, "slots": self._slots},
+            )
 
     def __getitem__(self, name: str) -> Floats:
         return self._tables[name]
@@ -72,25 +75,28 @@ class Head:
 
     def vector(self, token: int) -> Floats:
         slot = self._slots[token]
-        vector: Floats | None = self._words[slot] if slot >= 0 else self._rare.get(token)
-        if vector is None:
-            if len(self._rare) >= _RARE_WORDS:
-                self._rare.clear()
-            vector = self._rare[token] = self._project(np.array([token]))[0]
+        vector: Floats = self._words[slot] if slot >= 0 else self._rare_vectors([token])[0]
         return vector
 
     def vectors(self, tokens: Sequence[int]) -> Floats:
         slots = self._slots[tokens]
         vectors: Floats = self._words[slots]
-        if len(rare := np.flatnonzero(slots < 0)):
-            distinct, which = np.unique(np.asarray(tokens)[rare], return_inverse=True)
-            vectors[rare] = self._project(distinct)[which]
+        if rare := np.flatnonzero(slots < 0).tolist():
+            vectors[rare] = self._rare_vectors([tokens[at] for at in rare])
         return vectors
 
     def calibrated(self, share: float) -> float:
         """The chance of being right, as held-out answers showed it for this share of the vote."""
         odds = self._slope * log_odds(share) + self._offset
         return 0.5 + 0.5 * math.tanh(odds / 2)
+
+    def _rare_vectors(self, tokens: list[int]) -> list[Floats]:
+        if len(self._rare) >= _RARE_WORDS:
+            self._rare = {}
+        known = self._rare  # A head on trial is used by two threads.
+        if new := list({token for token in tokens if token not in known}):
+            known.update(zip(new, self._project(np.array(new)), strict=True))
+        return [known[token] for token in tokens]
 
     def _project(self, tokens: Ints) -> Floats:
         parts = (tokens[at : at + _AT_ONCE] for at in range(0, len(tokens), _AT_ONCE))
