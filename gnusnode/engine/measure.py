@@ -1,6 +1,7 @@
 """Measuring the cost curve, once for each model, choice of kernels and number of threads."""
 
 import itertools
+import operator
 import statistics
 import time
 from contextlib import suppress
@@ -45,7 +46,7 @@ def load_costs(model: Model, path: Path) -> CostCurve:
 
 
 def measure(runtime: Runtime) -> CostCurve:
-    """The best of a few timings of each size, after a typical length of text."""
+    """The median of a few timings of each size, after a typical length of text."""
     start = min(CONTEXT, runtime.context - SIZES[-1]) if runtime.can_rewind else 0
     # The thread's own time leaves out what other programs take, but also the wait for a GPU.
     clock = time.perf_counter if runtime.kernels == "gpu" else time.thread_time
@@ -72,12 +73,12 @@ def measure(runtime: Runtime) -> CostCurve:
             if rows == SMALL:
                 forced.append((timings[rows][-1] - timed(start, rows, 1)) / (rows - 1))
     runtime.truncate(0, 0)
-    ms = smooth([min(timings[rows]) for rows in SIZES])  # Noise only ever adds time.
+    ms = smooth([statistics.median(timings[rows]) for rows in SIZES])
     whole = [
         round(each + ENGINE_MS + ENGINE_ROW_MS * rows, 3)
         for rows, each in zip(SIZES, ms, strict=True)
     ]
-    logits_ms = max(min(timings[1]) - min(unscored), 0.0)
+    logits_ms = max(statistics.median(map(operator.sub, timings[1], unscored)), 0.0)
     curve = CostCurve(SIZES, tuple(whole), min(logits_ms, ms[0] / 2))
     # A forced row is neither scored, nor drafted, nor sampled.
     forced_ms = max(statistics.median(forced), 0.0) + ENGINE_ROW_MS
@@ -89,9 +90,11 @@ def smooth(ms: list[float]) -> list[float]:
     points = list(zip(SIZES, ms, strict=True))
     slopes = [(b - a) / (n - m) for (m, a), (n, b) in itertools.combinations(points, 2)]
     slope = max(statistics.median(slopes), 0.0)
-    step = min(each - slope / 2 * (rows - 1) for rows, each in points)
+    # The second row really is cheap, since a step waits for memory and not for arithmetic.
+    least = {rows: slope / (4 if rows == 2 else 2) for rows in SIZES}
+    step = min(each - least[2] * (rows - 1) for rows, each in points)
     curve = [max(step, 0.75 * min(ms))]  # Noise in the large passes can make the slope absurd.
     for (before, _), (rows, each) in itertools.pairwise(points):
-        added = slope * (rows - before)
-        curve.append(min(max(each, curve[-1] + added / 2), curve[-1] + added * 2))
+        low, high = (curve[-1] + row_ms * (rows - before) for row_ms in (least[rows], 2 * slope))
+        curve.append(min(max(each, low), high))
     return curve

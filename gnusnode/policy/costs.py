@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 
 # A network's guess is right about half the time, and asking for it takes time. So it pays only
-# after guesses that are this many times likelier than a row needs to be.
-NETWORK_MARGIN = 4.0
+# after guesses whose chance is this many times a row's share of a step.
+NETWORK_MARGIN = 2.0
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class CostCurve:
     @cached_property
     def network_floor(self) -> float:
         """The least survival of a guess after which the engine, and replay, ask a network."""
-        return NETWORK_MARGIN * self.break_even
+        return NETWORK_MARGIN * self.row_ms / self(1)
 
     @cached_property
     def _cheapest(self) -> list[float]:

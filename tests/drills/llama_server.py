@@ -2,12 +2,12 @@
 
     python -m tests.drills.llama_server FILE... --warm FILE... [--server PATH]
 
-Without --server, it is built from the source that llama-cpp-python ships (needs cmake). The arms:
+Without --server, it is built from the source that llama-cpp-python ships (needs cmake). --rivals:
 
-    llama default   its defaults
-    llama best      for each family, the fastest of CANDIDATES on some warming requests
-    llama clients   its parallel slots (with `clients` in --arms)
-    python lookup   llama-cpp-python's own prompt lookup, in this process (with --python-lookup)
+    default   its defaults
+    best      for each family, the fastest of CANDIDATES on some warming requests
+    clients   its parallel slots, with the flags that most families chose; for `--arms clients`
+    python    llama-cpp-python's own prompt lookup, in this process
 
 llama-server cannot save its n-grams, so every run of settings that learn is warmed anew.
 """
@@ -50,6 +50,7 @@ CANDIDATES = (
     f"{NGRAMS} --spec-ngram-mod-n-match 6 --spec-ngram-mod-n-min 3 --spec-ngram-mod-n-max 7",
     f"{NGRAMS} --spec-ngram-mod-n-match 12 --spec-ngram-mod-n-min 4 --spec-ngram-mod-n-max 16",
 )
+RIVALS = "default", "best", "clients", "python"
 BUILD_FLAGS = ("-DLLAMA_OPENSSL=OFF", "-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_BUILD_APP=OFF")
 
 
@@ -151,14 +152,14 @@ def rival_arms(peer: Peer, plan: Plan, options: argparse.Namespace) -> list[Arm]
     families = list(by_family(plan.measured))
     best = best_flags(peer, families, options)
     print("llama best:", json.dumps(best, indent=2))
-    arms = [] if options.no_default else [peer.arm("llama default", "", families)]
-    for flags in dict.fromkeys(best.values()):
+    arms = [peer.arm("llama default", "", families)] if "default" in options.rivals else []
+    for flags in dict.fromkeys(best.values()) if "best" in options.rivals else ():
         theirs = [family for family in families if best[family] == flags]
         arms.append(peer.arm("llama best", f"-np 1 {flags}", theirs))
-    if "clients" in plan.arms:
+    if "clients" in options.rivals:
         flags = f"-np {plan.clients} --kv-unified {max(best.values(), key=[*best.values()].count)}"
         arms.append(peer.arm("llama clients", flags, families, plan.clients))
-    if options.python_lookup:
+    if "python" in options.rivals:
         arms.append(Arm("python lookup", peer.python_lookup, rival=True))
     return arms
 
@@ -182,8 +183,7 @@ def parse_options() -> argparse.Namespace:
     add("--json", type=Path)
     add("--tries", type=int, default=3, help="requests of a family for each candidate")
     add("--best", type=Path, help="keeps the search's result: JSON from family to flags")
-    add("--no-default", action="store_true", help="leave out `llama default`")
-    add("--python-lookup", action="store_true")
+    add("--rivals", nargs="+", choices=RIVALS, default=RIVALS[:2])
     return parser.parse_args()
 
 

@@ -18,9 +18,15 @@ def test_a_clean_curve_is_left_as_it_is(row_ms):
     assert smooth(ms) == pytest.approx(ms)
 
 
+def test_a_cheap_second_row_does_not_make_the_step_look_cheaper():
+    ms = [9.6, 10.2, 11.9, 14.2, 18.8, 23.4, 33, 42.5, 61, 80]
+    assert smooth(ms) == pytest.approx(ms)
+
+
 def test_noise_makes_no_row_look_free():
     noisy = [14.5, 17.0, 20.0, 23.3, 23.3, 23.3, 40.5, 51.4, 74.6, 95.7]
-    assert min(row_costs(smooth(noisy))) > 1
+    second, *others = row_costs(smooth(noisy))
+    assert second > 0.5 and min(others) > 1
 
 
 def test_no_noise_makes_a_pass_free_or_a_larger_one_cheaper():
