@@ -73,7 +73,7 @@ def measure(runtime: Runtime) -> CostCurve:
             if rows == SMALL:
                 forced.append((timings[rows][-1] - timed(start, rows, 1)) / (rows - 1))
     runtime.truncate(0, 0)
-    ms = smooth([statistics.median(timings[rows]) for rows in SIZES])
+    ms = smooth([statistics.median_low(timings[rows]) for rows in SIZES])
     whole = [
         round(each + ENGINE_MS + ENGINE_ROW_MS * rows, 3)
         for rows, each in zip(SIZES, ms, strict=True)

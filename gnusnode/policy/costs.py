@@ -36,9 +36,10 @@ class CostCurve:
 
     @cached_property
     def row_ms(self) -> float:
-        """What one more row adds to a large pass."""
+        """What one more row adds to a large pass. No pass costs less than its rows do."""
         middle = len(self.rows) // 2
-        return (self.ms[-1] - self.ms[middle]) / (self.rows[-1] - self.rows[middle])
+        slope = (self.ms[-1] - self.ms[middle]) / (self.rows[-1] - self.rows[middle])
+        return min(slope, *(ms / rows for rows, ms in zip(self.rows, self.ms, strict=True)))
 
     @cached_property
     def break_even(self) -> float:

@@ -47,6 +47,7 @@ def schedule(bids: Iterable[B], costs: CostCurve, *, rows: int, answers: int, ro
         spent = costs(rows) - sunk + costs.row_ms * (penalty - useful)
         if tokens > best * spent:
             best, kept = tokens / spent, len(drawn)
-        if bid.survival <= best * costs.cheapest_row(rows):
+        discount = costs.row_ms * (1 - bid.survival) * max(1 - bid.rollback_weight, 0)
+        if bid.survival <= best * (costs.cheapest_row(rows) - discount):
             break  # No later bid is likelier than this one, so none can pay.
     return drawn[:kept]

@@ -115,7 +115,9 @@ class _Lanes:
         self.best[won] = tokens[pays] / spent[pays]
         self.kept_rows[won], self.kept_forced[won] = self.rows[won], self.forced[won]
         self.kept_right[won], self.kept_wrong[won] = self.right[won], self.wrong[won]
-        return np.flatnonzero(survival > self.best[live] * self.cheapest_row[self.rows[live]])
+        discount = self.costs.row_ms * (1 - survival) * np.maximum(1 - weight, 0)
+        cheapest = self.cheapest_row[self.rows[live]] - discount
+        return np.flatnonzero(survival > self.best[live] * cheapest)
 
     def _offer(self, live: Integers, node: Integers, survival: Reals) -> None:
         policy = self.policy[live]

@@ -47,6 +47,15 @@ def test_a_heavier_rollback_weight_shortens_the_draft():
     assert kept(chain(0.8, rollback_weight=3), CPU) < kept(chain(0.8), CPU)
 
 
+def test_a_lighter_one_lengthens_it():
+    assert kept(chain(0.8, rollback_weight=0.3), CPU) > kept(chain(0.8), CPU) + 1
+
+
+def test_a_curve_that_noise_made_too_steep_still_stops_a_draft_after_a_prompt():
+    noisy = CostCurve((1, 8, 32), (10.0, 24.0, 140.0))
+    assert len(schedule(chain(0.7), noisy, rows=60, answers=1, room=32)) in range(1, 6)
+
+
 def test_the_room_in_the_pass_is_never_exceeded():
     assert kept(chain(0.99, rows=2), FLAT, room=7) == 3
 
