@@ -56,7 +56,7 @@ def tables(runs: Sequence[Run]) -> list[Table]:
             _speculation(families),
         ),
         _table(
-            "How much each part speeds up whole requests, per token",
+            "How much each part speeds up whole requests, per token. = where it changed no pass",
             ["Family"],
             [*(_step_name(a, b) for a, b in pairwise(steps)), "All"],
             _split(families, steps),
@@ -76,6 +76,7 @@ def tables(runs: Sequence[Run]) -> list[Table]:
                 "Seconds",
                 "Tokens/s",
                 "Throughput\nof `clients`\nover this",
+                "Per token",
                 "Peak MB",
                 "Start s",
             ],
@@ -134,9 +135,18 @@ def _split(families: Families, steps: Sequence[str]) -> Rows:
     for family, arms in families.items():
         if len(steps) > 1 and all(step in arms for step in steps):
             pairs = [*pairwise(steps), (steps[0], steps[-1])]
-            # Per token, because other kernels give other answers.
-            ms = {step: arms[step].wall_ms_per_token for step in steps}
-            yield family, *(Ratio.of(ms[before], ms[after]) for before, after in pairs)
+            yield family, *(_step(arms, before, after) for before, after in pairs)
+
+
+def _step(arms: Mapping[str, Series], before: str, after: str) -> Ratio | str | None:
+    """Per token, because other kernels give other answers."""
+    first, second = arms[before], arms[after]
+    work = ("passes", "drafted", "priced_ms")
+    if before not in ("uncached", "stock") and all(
+        first.counted(key) == second.counted(key) for key in work
+    ):
+        return "="
+    return Ratio.of(first.wall_ms_per_token, second.wall_ms_per_token)
 
 
 def _against(families: Families, rivals: set[str]) -> Rows:
@@ -157,9 +167,12 @@ def _against(families: Families, rivals: set[str]) -> Rows:
 
 def _totals(arms: Mapping[str, Sequence[Run]]) -> Rows:
     def throughput(runs: Sequence[Run]) -> list[float]:
-        return [len(run.samples) / run.busy_s for run in runs]
+        return [sum(not sample.refusal for sample in run.samples) / run.busy_s for run in runs]
 
-    together = throughput(arms.get("clients", ()))
+    def tokens_per_s(runs: Sequence[Run]) -> list[float]:
+        return [sum(sample.tokens for sample in run.samples) / run.busy_s for run in runs]
+
+    together = arms.get("clients", ())
     for arm, runs in arms.items():
         comparable = arm == "warm" or runs[0].rival
         yield (
@@ -167,8 +180,9 @@ def _totals(arms: Mapping[str, Sequence[Run]]) -> Rows:
             len(runs),
             runs[0].clients,
             _number([run.busy_s for run in runs], 1),
-            _number([sum(sample.tokens for sample in run.samples) / run.busy_s for run in runs]),
-            Ratio.of(together, throughput(runs)) if comparable else None,
+            _number(tokens_per_s(runs)),
+            Ratio.of(throughput(together), throughput(runs)) if comparable else None,
+            Ratio.of(tokens_per_s(together), tokens_per_s(runs)) if comparable else None,
             _number([max(run.peak_mb or 0 for run in runs)]),
             _number([run.start_s or 0 for run in runs], 1),
         )

@@ -14,6 +14,7 @@ llama-server cannot save its n-grams, so every run of settings that learn is war
 
 import argparse
 import json
+import math
 import os
 import shlex
 import subprocess
@@ -49,6 +50,8 @@ CANDIDATES = (
     NGRAMS,
     f"{NGRAMS} --spec-ngram-mod-n-match 6 --spec-ngram-mod-n-min 3 --spec-ngram-mod-n-max 7",
     f"{NGRAMS} --spec-ngram-mod-n-match 12 --spec-ngram-mod-n-min 4 --spec-ngram-mod-n-max 16",
+    "-fa off --spec-type ngram-simple --spec-ngram-simple-size-n 6 --spec-ngram-simple-size-m 16",
+    "-fa off --spec-type ngram-map-k --spec-ngram-map-k-size-n 6 --spec-ngram-map-k-size-m 16",
 )
 RIVALS = "default", "best", "clients", "python"
 BUILD_FLAGS = ("-DLLAMA_OPENSSL=OFF", "-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_BUILD_APP=OFF")
@@ -121,27 +124,32 @@ class Peer:
             **threads,
         )
         with closing(llama):
-            yield Session(tools_as_schema(ask))
+            yield Session(tools_as_schema(ask), os.getpid())
 
 
-def search(peer: Peer, families: Sequence[str], tries: int) -> dict[str, str]:
-    """Each family's fastest flags, on its last warming requests. It is warmed on those before."""
-    warm = {family: by_family(peer.warm).get(family, []) for family in families}
+def search(peer: Peer, measured: dict[str, list[Case]], tries: int) -> dict[str, str]:
+    """Each family's fastest flags, on its last warming requests. It is warmed on those before.
+
+    A family that has none is searched on the measured requests, which favours llama-server.
+    """
+    families = list(measured)
+    warm = {family: by_family(peer.warm).get(family, measured[family]) for family in families}
     held_back = [case for cases in warm.values() for case in cases[-tries:]]
     earlier = first_of_each([case for cases in warm.values() for case in cases[:-tries]], 3 * tries)
     times: dict[str, dict[str, float]] = {family: {} for family in families}
-    for flags in CANDIDATES if held_back else ():
+    for flags in CANDIDATES:
         arm = replace(peer, warm=earlier).arm(flags, f"-np 1 {flags}", families)
         for sample in Trial(held_back, progress=peer.progress).run(arm, f"Trying {flags}").samples:
-            times[sample.family][flags] = times[sample.family].get(flags, 0) + sample.wall_ms
+            ms = math.inf if sample.refusal else sample.wall_ms
+            times[sample.family][flags] = times[sample.family].get(flags, 0) + ms
     print(json.dumps(times, indent=2))
-    return {family: min(ms, key=ms.__getitem__, default=NGRAMS) for family, ms in times.items()}
+    return {family: min(ms, key=ms.__getitem__) for family, ms in times.items()}
 
 
-def best_flags(peer: Peer, families: Sequence[str], options: argparse.Namespace) -> dict[str, str]:
-    kept = options.best
+def best_flags(peer: Peer, plan: Plan, options: argparse.Namespace) -> dict[str, str]:
+    kept, families = options.best, by_family(plan.measured)
     best = json.loads(kept.read_text()) if kept and kept.exists() else {}
-    if unknown := [family for family in families if family not in best]:
+    if unknown := {family: cases for family, cases in families.items() if family not in best}:
         best |= search(peer, unknown, options.tries)
         if kept:
             kept.write_text(json.dumps(best, indent=2))
@@ -149,8 +157,8 @@ def best_flags(peer: Peer, families: Sequence[str], options: argparse.Namespace)
 
 
 def rival_arms(peer: Peer, plan: Plan, options: argparse.Namespace) -> list[Arm]:
-    families = list(by_family(plan.measured))
-    best = best_flags(peer, families, options)
+    best = best_flags(peer, plan, options)
+    families = list(best)
     print("llama best:", json.dumps(best, indent=2))
     arms = [peer.arm("llama default", "", families)] if "default" in options.rivals else []
     for flags in dict.fromkeys(best.values()) if "best" in options.rivals else ():

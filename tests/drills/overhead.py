@@ -2,7 +2,9 @@
 
     python -m tests.drills.overhead [FILE...] [--home HOME]
 
-The home is only read: the drill works on copies. The full shards hold its edges among made-up ones.
+HOME is a warm one, such as a snapshot of `gnusnode bench`; the drill works on copies. The full
+shards hold its edges among made-up ones. "The pass" is all of `Runtime.run`. Learning and tracing
+come after an answer, and are not counted.
 """
 
 import argparse
@@ -43,6 +45,7 @@ class Stopwatch:
     def __init__(self, engine):
         self._engine, batch, self._seconds = engine, engine._batch, Counter()
         self._decoding = False
+        self.remembered = 0  # tokens that came from the graph, in the latest measurement
         step = self._timed("step", batch.step)
 
         def judged_step():
@@ -64,11 +67,12 @@ class Stopwatch:
 
     async def measure(self, requests):
         """The share of the time outside the pass, and the drafting of a step in ms: medians."""
-        shares, drafting = [], []
+        shares, drafting, self.remembered = [], [], 0
         for _ in range(RUNS):
             spent = self._seconds = Counter()
             for request in requests:
-                await complete(self._engine, request)
+                tokens = (await complete(self._engine, request)).tokens
+                self.remembered += sum(token.drafter == "vtg_lookup" for token in tokens)
             shares.append(1 - spent["pass"] / spent["step"])
             drafting.append(1000 * spent["draft"] / spent["drafts"])
         return median(shares), median(drafting)
@@ -81,7 +85,8 @@ async def node(options, *settings):
             ignore = shutil.ignore_patterns("*.sock")
             shutil.copytree(options.home, folder, ignore=ignore, dirs_exist_ok=True)
         home = Home(Path(folder))
-        config = load_config(home, ["policy.learn=false", *options.set, *settings])
+        key = [f"swarm.key_file={file}" for file in home.path.glob("bench.key")]
+        config = load_config(home, ["policy.learn=false", *key, *options.set, *settings])
         async with _alone(home, config, nullcontext) as local:
             graph = local.engine._learn.__self__
 
@@ -119,7 +124,7 @@ async def drill(options):
         async with node(options, f"vtg.budget_mb={budget_mb}") as (watch, graph, requests):
             held = fill(graph, budget_mb)
             _, ms = await watch.measure(requests(first_of_each(cases, 1)))
-            print(f"{held}: drafting {ms:.2f} ms a step")
+            print(f"{held}: drafting {ms:.2f} ms a step; {watch.remembered} tokens from the graph")
     if "prompt" in options.rows:
         async with node(options, "model.context=8192") as (watch, _, requests):
             every = requests(read_cases(options.files) if options.files else sample.warming())
