@@ -13,6 +13,8 @@ def main() -> None:
             from gnusnode.cli.commands import app
 
             app(prog_name="gnusnode")
+    except KeyboardInterrupt:
+        sys.exit(130)
     except Exception as error:
         if not (fault := first_fault(error)):
             raise
