@@ -30,8 +30,11 @@ class Speculator:
     stopwatch: Stopwatch = field(default_factory=Stopwatch)  # of live drafting
 
     def decide(self, request: Request) -> Decisions:
+        """A request that names some drafters gets those, whatever the policy thinks of them."""
         decisions = self.governor.decide(situation_of(request))
-        return replace(decisions, drafters=decisions.drafters.intersection(request.drafters))
+        if set(request.drafters) == set(DRAFTERS):
+            return decisions
+        return replace(decisions, drafters=self.governor.allowed.intersection(request.drafters))
 
     def open(
         self,

@@ -24,6 +24,7 @@ from gnusnode.policy.replay_log import ReplayLog
 from gnusnode.policy.settings import PolicySettings
 from gnusnode.policy.tenure import Tenure
 from gnusnode.policy.trace import Trace
+from gnusnode.terms import DrafterName
 
 MAX_DECISIONS = 256
 # Flash wears out. The first changes are saved at once, and later ones at this interval.
@@ -57,6 +58,11 @@ class Governor:
     @property
     def hash(self) -> str:
         return self.tenure.active.hash
+
+    @property
+    def allowed(self) -> frozenset[DrafterName]:
+        """The drafters that the operator has not ruled out."""
+        return frozenset(self.device.settings.drafters) | {"schema_rule"}
 
     def decide(self, situation: Situation) -> Decisions:
         return self._decide(self.tenure.active, situation)

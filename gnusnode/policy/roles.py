@@ -17,15 +17,14 @@ class RoleRow:
 _HIGHEST, _MODERATE, _SHORT, _MINIMAL = MAX_BLOCK, 24, 12, 2
 
 _LOOKUPS: frozenset[DrafterName] = frozenset({"schema_rule", "context_lookup", "vtg_lookup"})
+# On a CPU the tree and the denoiser gain tokens and lose time, and so does the head where a grammar
+# and a warm graph leave it little to guess. They start off there. The policy may learn otherwise.
 _WITH_HEAD: frozenset[DrafterName] = _LOOKUPS | {"frozen_micro_mtp"}
-# §24.9 keeps trees for text whose structure makes checking cheap. Denoising costs a CPU more time
-# than it saves beside the lookups, so it starts off, and the policy may learn to turn it on.
-_STRUCTURED: frozenset[DrafterName] = _WITH_HEAD | {"tiny_causal_tree"}
 
 ROLE_ROWS: Mapping[Role, RoleRow] = {
-    "formatter": RoleRow(_HIGHEST, _STRUCTURED, ("schema",)),
-    "tool_support": RoleRow(_SHORT, _STRUCTURED, ("tool_dry_run",)),
-    "code": RoleRow(_MODERATE, _STRUCTURED, ("compiler",)),
+    "formatter": RoleRow(_HIGHEST, _LOOKUPS, ("schema",)),
+    "tool_support": RoleRow(_SHORT, _LOOKUPS, ("tool_dry_run",)),
+    "code": RoleRow(_MODERATE, _WITH_HEAD, ("compiler",)),
     "primary_draft": RoleRow(_SHORT, _WITH_HEAD, ()),
     "verifier": RoleRow(_MINIMAL, _LOOKUPS, ()),
     "grounding": RoleRow(_MINIMAL, _LOOKUPS, ("verifier_elm",)),

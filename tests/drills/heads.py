@@ -75,10 +75,10 @@ class Overruled:
 
     def __init__(self, governor, arm):
         self._governor, self._arm, self.hash = governor, arm, governor.hash
+        self.allowed = governor.allowed
 
     def decide(self, situation):
-        drafters = frozenset(self._arm.drafters)
-        return replace(self._governor.decide(situation), drafters=drafters, **self._arm.decisions)
+        return replace(self._governor.decide(situation), **self._arm.decisions)
 
 
 async def complete(engine, request):

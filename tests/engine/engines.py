@@ -25,6 +25,7 @@ DECISIONS = Decisions(frozenset(DRAFTERS), {}, 32, 0.0, 2, 1.0, "role", 1.0, 32)
 
 class FixedGovernor:
     hash = "fixed"
+    allowed = frozenset(DRAFTERS)
 
     def __init__(self, **decisions):
         self.decisions = replace(DECISIONS, **decisions)

@@ -42,6 +42,19 @@ async def test_drafter_selection(ask):
     assert not scheduled(await ask(seer(), {"use vtg_lookup": -2}))
 
 
+@pytest.mark.parametrize("allowed", [True, False])
+async def test_a_request_may_name_a_drafter_that_only_the_operator_can_deny(
+    model, tmp_path, allowed
+):
+    limits = {} if allowed else {"drafters": ("vtg_lookup",)}
+    guesser = Scripted(lambda answer: [1000], "micro_diffusion")
+    request = request_for(model, "Hello", max_tokens=3)
+    async with running_engine(model, [guesser], governor(tmp_path, **limits)) as engine:
+        assert not scheduled((await complete(engine, request)).account)
+        named = await complete(engine, request, drafters=("micro_diffusion",))
+    assert bool(scheduled(named.account)) == allowed
+
+
 async def test_depth_by_role(ask):
     assert len((await ask(seer(), {"depth": -2}, "role primary_draft")).by_position) == 3
     assert len((await ask(seer(), {"depth": -2}, "role code")).by_position) > 3
