@@ -64,8 +64,7 @@ class Ledger:
         forced: Counter[DrafterName] = Counter({"schema_rule": accepted["schema_rule"]})
         by_drafter = tallies(self._proposed + forced, self._scheduled + forced, accepted, costs)
         positions = range(max((depth + 1 for depth, _ in seen), default=0))
-        forced_ms = costs.price(1, 0)
-        plain = [forced_ms if at in output.forced else costs(1) for at in range(len(output.ids))]
+        plain = [costs.price(1, at not in output.forced) for at in range(len(output.ids))]
         return Account(
             tokens=len(output.tokens),
             passes=self.passes,

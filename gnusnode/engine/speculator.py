@@ -1,6 +1,6 @@
 """Setting up a request's drafting, as the policy and the request allow."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from gnusnode.drafters.drafter import NEURAL, Brief, Drafter, Guesser
@@ -49,7 +49,7 @@ class Speculator:
         drafting = self.draft(request, decisions, rule, limit, self.stopwatch, learn=learn)
         # A trace asks the networks that the policy has off too, and they need the hidden states.
         if not drafting.panel.neural and self.wants_trace(request):
-            drafting.panel.neural = self.has_networks(request, replace(decisions, drafters=NEURAL))
+            drafting.panel.neural = self.has_any(NEURAL, request, decisions)
         return drafting
 
     def wants_trace(self, request: Request) -> bool:
@@ -57,10 +57,9 @@ class Speculator:
         usual = request.speculation != "off" and request.drafters == DRAFTERS
         return request.learn and usual and self.governor.wants_trace()
 
-    def has_networks(self, request: Request, decisions: Decisions) -> bool:
-        return bool(
-            self._guessers(request, replace(decisions, drafters=decisions.drafters & NEURAL))
-        )
+    def has_any(self, names: Iterable[DrafterName], request: Request, decisions: Decisions) -> bool:
+        """Whether one of these could draft for the request, be it on or off."""
+        return bool(self._guessers(request, replace(decisions, drafters=frozenset(names))))
 
     def draft(
         self,

@@ -38,13 +38,12 @@ def record_trace(sequence: Sequence, speculator: Speculator) -> None:
     if not speculator.wants_trace(sequence.request):
         return
     began, unpruned = time.thread_time(), _unpruned(sequence.decisions)
-    networks = speculator.has_networks(sequence.request, unpruned)
-    if networks and not sequence.keeps_hidden:
-        return  # None was wanted when this answer began. The next will keep its states.
-    if networks:
+    if not speculator.has_any(NEURAL, sequence.request, unpruned):
+        trace = _trace(sequence, speculator, unpruned, MAX_STOPS)
+    elif sequence.keeps_hidden:
         trace = _with_networks(sequence, speculator, unpruned)
     else:
-        trace = _trace(sequence, speculator, unpruned, MAX_STOPS)
+        return  # None was wanted when this answer began. The next will keep its states.
     speculator.governor.record(replace(trace, ms=1000 * (time.thread_time() - began)))
 
 
@@ -55,9 +54,7 @@ def _with_networks(sequence: Sequence, speculator: Speculator, decisions: Decisi
     trace = draft(heads)
     if draft(general, most=PROBE_STOPS).stops != draft(heads, most=PROBE_STOPS).stops:
         trace = replace(trace, general=draft(general).stops)
-    if speculator.has_networks(
-        sequence.request, replace(decisions, drafters=frozenset({DENOISER}))
-    ):
+    if speculator.has_any([DENOISER], sequence.request, decisions):
         denoised = draft(decisions)
         trace = replace(trace, denoised=denoised.stops, guess_ms=denoised.guess_ms)
     return replace(trace, lookups=draft(replace(heads, drafters=heads.drafters - NEURAL)).stops)
