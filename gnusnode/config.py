@@ -13,13 +13,13 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 import structlog
 
 from gnusnode.api.settings import ApiSettings
+from gnusnode.config_field import FieldRule, setting
 from gnusnode.drafters.heads.settings import HeadSettings
 from gnusnode.engine.settings import EngineSettings
 from gnusnode.errors import SettingError
 from gnusnode.home import Home
 from gnusnode.model.settings import ModelSettings
 from gnusnode.policy.settings import PolicySettings
-from gnusnode.setting import Rule, setting
 from gnusnode.swarm.settings import SwarmSettings
 from gnusnode.tenants import TenantSettings
 from gnusnode.verifiers.settings import VerifySettings
@@ -60,13 +60,13 @@ Key = tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Entry:
+class SettingSpec:
     """One setting, as it is declared."""
 
     key: Key
     kind: Any
     default: Any
-    rule: Rule
+    rule: FieldRule
 
     def matches(self, key: Key) -> bool:
         return len(key) == len(self.key) and all(
@@ -75,7 +75,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Given:
+class RawSetting:
     """One value, as somebody wrote it."""
 
     key: Key
@@ -105,7 +105,7 @@ def load_config(home: Home, overrides: Sequence[str] = ()) -> Config:
     return config
 
 
-def entries(section: Any = Config, prefix: Key = ()) -> Iterator[Entry]:
+def entries(section: Any = Config, prefix: Key = ()) -> Iterator[SettingSpec]:
     kinds, defaults = get_type_hints(section), section()
     for field in fields(section):
         key, kind, default = (*prefix, field.name), kinds[field.name], getattr(defaults, field.name)
@@ -114,7 +114,7 @@ def entries(section: Any = Config, prefix: Key = ()) -> Iterator[Entry]:
         if is_dataclass(kind):
             yield from entries(kind, key)
         else:
-            yield Entry(key, kind, default, field.metadata["rule"])
+            yield SettingSpec(key, kind, default, field.metadata["rule"])
 
 
 def _build(kind: Any, value: Any) -> Any:
@@ -126,7 +126,7 @@ def _build(kind: Any, value: Any) -> Any:
     return value
 
 
-def _from_file(path: Path) -> Iterator[Given]:
+def _from_file(path: Path) -> Iterator[RawSetting]:
     try:
         document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (FileNotFoundError, NotADirectoryError):
@@ -140,19 +140,19 @@ def _from_file(path: Path) -> Iterator[Given]:
     if (version := document.pop("format", FORMAT)) != FORMAT:
         raise SettingError(f"{path} has format {version!r}; this gnusnode reads format {FORMAT}.")
 
-    def walk(table: dict[str, Any], prefix: Key) -> Iterator[Given]:
+    def walk(table: dict[str, Any], prefix: Key) -> Iterator[RawSetting]:
         for name, value in table.items():
             if prefix == ("tenants",) and value == {}:
                 value = {"public": False}  # A bare table still declares its tenant.
             if isinstance(value, dict):
                 yield from walk(value, (*prefix, name))
             else:
-                yield Given((*prefix, name), value, str(path), path.parent)
+                yield RawSetting((*prefix, name), value, str(path), path.parent)
 
     yield from walk(document, ())
 
 
-def _from_environment(known: list[Entry]) -> Iterator[Given]:
+def _from_environment(known: list[SettingSpec]) -> Iterator[RawSetting]:
     """`GNUSNODE_MODEL_THREADS`; or, with a chosen name, `GNUSNODE_TENANTS__ACME__KEY_FILE`."""
     keys = {PREFIX + "_".join(entry.key).upper(): entry.key for entry in known}
     for name, value in os.environ.items():
@@ -160,20 +160,20 @@ def _from_environment(known: list[Entry]) -> Iterator[Given]:
             continue
         if name in keys or "__" in name:
             key = keys.get(name) or tuple(name.removeprefix(PREFIX).lower().split("__"))
-            yield Given(key, value, name, Path.cwd())
+            yield RawSetting(key, value, name, Path.cwd())
         else:
             log.warning("ignoring unknown variable", name=name, nearest=_nearest(name, keys))
 
 
-def _from_flags(overrides: Sequence[str]) -> Iterator[Given]:
+def _from_flags(overrides: Sequence[str]) -> Iterator[RawSetting]:
     for override in overrides:
         name, equals, value = override.partition("=")
         if not equals:
             raise SettingError(f"--set takes KEY=VALUE, as in model.threads=2, not {override!r}.")
-        yield Given(tuple(name.strip().split(".")), value, "--set", Path.cwd())
+        yield RawSetting(tuple(name.strip().split(".")), value, "--set", Path.cwd())
 
 
-def _convert(value: Any, kind: Any, rule: Rule, folder: Path) -> Any:
+def _convert(value: Any, kind: Any, rule: FieldRule, folder: Path) -> Any:
     """A value of the declared type, from TOML or from text. A ValueError says what it must be."""
     value = value.strip() if isinstance(value, str) else value
     origin, options = get_origin(kind), get_args(kind)
@@ -225,7 +225,7 @@ def _flag(value: Any) -> bool:
     return word in ("true", "on", "yes", "1")
 
 
-def _number(value: Any, kind: type[float], rule: Rule) -> float:
+def _number(value: Any, kind: type[float], rule: FieldRule) -> float:
     try:
         number = kind(str(value))
     except ValueError:

@@ -46,7 +46,7 @@ class DeadlineExceeded(RequestError):
     """The request ran out of time."""
 
 
-class Rejected(RequestError):
+class VerificationFailed(RequestError):
     """The answer failed a verifier, and the client asked for an error in that case."""
 
 

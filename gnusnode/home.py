@@ -83,7 +83,7 @@ def set_aside(path: Path, cause: str) -> None:
 
 
 @dataclass(frozen=True)
-class Record:
+class VersionedJsonFile:
     """A small JSON file with a format version, whose contents the node can rebuild.
 
     Damage may leave valid JSON, so it has a checksum too. Whoever edits one by hand deletes that.

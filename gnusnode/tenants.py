@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from gnusnode.config_field import setting
+from gnusnode.constants import DEFAULT_TENANT
 from gnusnode.errors import SettingError, StorageError
 from gnusnode.home import Home, replace_file
-from gnusnode.setting import setting
-from gnusnode.terms import DEFAULT_TENANT
 
 KEY_BYTES = 32
 # Revocation replaces only a key's second half, so hashes made with the first stay valid.

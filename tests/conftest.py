@@ -6,7 +6,7 @@ from dataclasses import asdict
 import pytest
 
 from gnusnode.engine.measure import FORMAT, cost_key
-from gnusnode.home import Record
+from gnusnode.home import VersionedJsonFile
 from gnusnode.model.loading import load_model
 from gnusnode.model.settings import ModelSettings
 from tests.daemons import Daemon
@@ -32,7 +32,9 @@ def new_home(tmp_path_factory, model):
 
     def make():
         home = tmp_path_factory.mktemp("home")
-        Record(home / "costs.json", FORMAT).write({"for": cost_key(model)} | asdict(COSTS))
+        VersionedJsonFile(home / "costs.json", FORMAT).write(
+            {"for": cost_key(model)} | asdict(COSTS)
+        )
         return home
 
     return make

@@ -16,7 +16,7 @@ from gnusnode.drafters.heads import file
 from gnusnode.drafters.heads.network import Shape
 from gnusnode.drafters.heads.store import write_file
 from gnusnode.engine.measure import FORMAT
-from gnusnode.home import Record
+from gnusnode.home import VersionedJsonFile
 from gnusnode.policy import store
 from gnusnode.policy.lineage import Candidate
 from gnusnode.policy.matrices import SHAPE, Policy
@@ -100,7 +100,7 @@ def live(node, peer_home):
     node.chat("Repeat this: one two three, one two three, one two three")
     control(node, "vtg/forget", tenant="gone")
     costs = status["engine"]["costs"] | asdict(COSTS)  # A busy machine's curve is not kept.
-    Record(home / "costs.json", FORMAT).write(costs)
+    VersionedJsonFile(home / "costs.json", FORMAT).write(costs)
 
 
 def anonymous(member):

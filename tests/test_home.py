@@ -11,7 +11,7 @@ import pytest
 from gnusnode.config import load_config
 from gnusnode.engine.measure import FORMAT, cost_key
 from gnusnode.errors import GnusError
-from gnusnode.home import Home, Record
+from gnusnode.home import Home, VersionedJsonFile
 from gnusnode.model.loading import load_model
 from gnusnode.model.store import cache_folder
 from gnusnode.parts.assembly import Assembly
@@ -58,7 +58,7 @@ def post_date(path):
         with lmdb.open(str(path), subdir=False, lock=False) as env, env.begin(write=True) as txn:
             txn.put(b"format", b"99")
     elif path.name not in IRREPLACEABLE:
-        Record(path, 99).write({"anything": "else"})
+        VersionedJsonFile(path, 99).write({"anything": "else"})
     else:
         path.write_text(re.sub(r"(format\W+)\d+", r"\g<1>99", path.read_text(), count=1))
 
@@ -66,7 +66,7 @@ def post_date(path):
 @pytest.fixture
 def home(tmp_path, model):
     home, _ = unpack(CURRENT, tmp_path)
-    Record(home / "costs.json", FORMAT).write({"for": cost_key(model)} | asdict(COSTS))
+    VersionedJsonFile(home / "costs.json", FORMAT).write({"for": cost_key(model)} | asdict(COSTS))
     return home
 
 
@@ -108,7 +108,9 @@ def test_damaged_files_are_set_aside_and_named_and_the_node_starts(
         cache / "models" / f"{model.path.stem}.json",
     ]
     for path in cached:  # Written anew, since an earlier release may have made the real cache.
-        Record(path, 1).write(Record(cache_folder() / path.relative_to(cache), 1).read())
+        VersionedJsonFile(path, 1).write(
+            VersionedJsonFile(cache_folder() / path.relative_to(cache), 1).read()
+        )
     paths = [home / name for name in (*REBUILT, *cached)]
     for path in paths:
         damage(path)
@@ -151,4 +153,4 @@ def test_a_refusal_ends_the_daemon_with_its_cause_and_no_traceback(home):
 
 def test_a_record_that_was_edited_by_hand_needs_no_checksum(tmp_path):
     (tmp_path / "costs.json").write_text('{"format": 1, "logits_ms": 2}')
-    assert Record(tmp_path / "costs.json", 1).read() == {"format": 1, "logits_ms": 2}
+    assert VersionedJsonFile(tmp_path / "costs.json", 1).read() == {"format": 1, "logits_ms": 2}

@@ -11,9 +11,9 @@ from starlette.datastructures import Headers
 
 from gnusnode.api.faults import Unauthorized
 from gnusnode.api.settings import ApiSettings
+from gnusnode.constants import DEFAULT_TENANT
 from gnusnode.errors import Forbidden, SettingError
 from gnusnode.tenants import TenantSettings
-from gnusnode.terms import DEFAULT_TENANT
 
 NO_KEY = "none"  # OpenAI's clients insist on sending some key
 

@@ -16,8 +16,8 @@ from pydantic import (
 )
 
 from gnusnode.api.control import Json
+from gnusnode.constants import DRAFTERS, DrafterName, Role, Speculation, VerifierName
 from gnusnode.errors import BadRequest
-from gnusnode.terms import DRAFTERS, DrafterName, Role, Speculation, VerifierName
 
 MAX_CHOICES = 16
 MAX_MESSAGES = 2048

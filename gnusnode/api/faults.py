@@ -40,7 +40,7 @@ _KINDS: tuple[tuple[type[Exception], int, str, str | None], ...] = (
     (WrongMethod, 405, "invalid_request_error", "method_not_allowed"),
     (TooSlow, 408, "invalid_request_error", "request_timeout"),
     (TooLarge, 413, "invalid_request_error", "request_too_large"),
-    (errors.Rejected, 422, "invalid_answer_error", "verification_failed"),
+    (errors.VerificationFailed, 422, "invalid_answer_error", "verification_failed"),
     (errors.Busy, 429, "rate_limit_error", "queue_full"),
     (errors.Unavailable, 503, "server_error", "unavailable"),
     (errors.DeadlineExceeded, 504, "server_error", "deadline_exceeded"),

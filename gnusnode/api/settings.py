@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from gnusnode.setting import setting
-from gnusnode.terms import DEFAULT_TENANT
+from gnusnode.config_field import setting
+from gnusnode.constants import DEFAULT_TENANT
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from gnusnode.bench.client import Refused
 from gnusnode.bench.process import Server, serving
 from gnusnode.bench.workload import BenchError, Case, Json, digest, mixed
 from gnusnode.engine.measure import FORMAT as COSTS_FORMAT
-from gnusnode.home import Home, Record, replace_file
+from gnusnode.home import Home, VersionedJsonFile, replace_file
 from gnusnode.model import store
 from gnusnode.model.progress import Progress
 from gnusnode.policy.store import FILE as POLICY_FILE
@@ -38,7 +38,7 @@ class Lab:
         self._model = model
         self._settings = tuple(settings)
         self._snapshot = snapshot.absolute()
-        self._served = Record(self._snapshot / "warmed.json", 1)
+        self._served = VersionedJsonFile(self._snapshot / "warmed.json", 1)
         self._curves: dict[tuple[str, ...], Json] = {}
 
     @property
@@ -106,7 +106,9 @@ class Lab:
     ) -> Iterator[Server]:
         """Nodes on the same kernels get the first one's cost curve, so a pass has one price."""
         device = tuple(setting for setting in settings if setting.startswith("model."))
-        own, kept = (Record(folder / _COSTS, COSTS_FORMAT) for folder in (home, self._snapshot))
+        own, kept = (
+            VersionedJsonFile(folder / _COSTS, COSTS_FORMAT) for folder in (home, self._snapshot)
+        )
         first = device not in self._curves
         if curve := kept.read() if first else self._curves[device]:
             own.write(curve)

@@ -13,7 +13,7 @@ from typing import IO
 
 from gnusnode.bench.client import Client
 from gnusnode.bench.workload import BenchError
-from gnusnode.terms import MB
+from gnusnode.constants import MB
 
 _START_S = 300
 _STOP_S = 60

@@ -13,9 +13,9 @@ import typer
 from gnusnode.cli import client
 from gnusnode.cli.options import HomeOption, SetOption
 from gnusnode.cli.terminal import inert
+from gnusnode.constants import DRAFTERS
 from gnusnode.errors import GnusError
 from gnusnode.home import Home
-from gnusnode.terms import DRAFTERS
 
 _COLOURS = dict(zip(DRAFTERS, ("blue", "green", "magenta", "yellow", "cyan", "red"), strict=True))
 

@@ -12,13 +12,13 @@ from typing import Any, Literal, NamedTuple
 
 from gnusnode.cli.client import NoNode, get
 from gnusnode.config import Config, load_config
+from gnusnode.constants import MB
 from gnusnode.errors import GnusError
 from gnusnode.home import Home
 from gnusnode.model import store
 from gnusnode.model.kernels import library
 from gnusnode.swarm.address import from_setting
 from gnusnode.tenants import read_key
-from gnusnode.terms import MB
 
 RUNTIME_MB = 350  # what a node needs beside its model, with the default context
 DIAL_S = 5

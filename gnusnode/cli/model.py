@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
+from gnusnode.constants import MB
 from gnusnode.model.progress import Progress
 from gnusnode.model.settings import ModelSettings
-from gnusnode.terms import MB
 
 _DEFAULT = ModelSettings().name
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from gnusnode.cli.client import get
 from gnusnode.cli.terminal import inert
+from gnusnode.constants import MB
 from gnusnode.home import Home
-from gnusnode.terms import MB
 
 Row = tuple[str, str]
 _SHOWN_FAMILIES = 8

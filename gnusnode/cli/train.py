@@ -13,9 +13,9 @@ import typer
 
 from gnusnode.cli.client import NoNode, call, get
 from gnusnode.cli.options import HomeOption, JsonOption, SetOption
+from gnusnode.constants import DEFAULT_TENANT, MB, ROLES
 from gnusnode.errors import GnusError
 from gnusnode.home import Home
-from gnusnode.terms import DEFAULT_TENANT, MB, ROLES
 
 if TYPE_CHECKING:
     from gnusnode.config import Config

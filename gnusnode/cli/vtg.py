@@ -13,9 +13,9 @@ import typer
 
 from gnusnode.cli.client import NoNode, call
 from gnusnode.cli.options import HomeOption, JsonOption, SetOption
+from gnusnode.constants import DEFAULT_TENANT, MB
 from gnusnode.errors import StorageError
 from gnusnode.home import Home, replace_file
-from gnusnode.terms import DEFAULT_TENANT, MB
 
 app = typer.Typer(help="See, carry and erase what the graph has learned.", no_args_is_help=True)
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+from gnusnode.constants import DrafterName
 from gnusnode.drafters.drafter import Brief, Guess, Guesser, Path
-from gnusnode.terms import DrafterName
 
 # Match lengths, longest first, and how often an undisputed match of that length is right.
 CHANCES = {24: 0.97, 12: 0.9, 7: 0.8, 4: 0.65, 3: 0.55, 2: 0.45, 1: 0.28}

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from gnusnode.constants import DrafterName
 from gnusnode.drafters.schema_rule import SchemaRule
 from gnusnode.model.passes import Floats
 from gnusnode.policy.decisions import Decisions
-from gnusnode.terms import DrafterName
 from gnusnode.vtg.lesson import Topic
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
+from gnusnode.constants import DrafterName
 from gnusnode.drafters.drafter import Brief, Guess, Guesser, Path
 from gnusnode.drafters.heads.reading import Reading
 from gnusnode.drafters.heads.store import Heads
 from gnusnode.drafters.heads.survival import Survival
 from gnusnode.policy.decisions import MAX_NEURAL_DEPTH
-from gnusnode.terms import DrafterName
 from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.lesson import Lesson
 

@@ -8,6 +8,7 @@ which shows the next step what stands before each. Sure fills settle, and the re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from gnusnode.constants import DrafterName
 from gnusnode.drafters.drafter import Brief, Guess, Guesser, Path
 from gnusnode.drafters.heads.fills import FillPatterns
 from gnusnode.drafters.heads.network import CUE, HOLES
@@ -16,7 +17,6 @@ from gnusnode.drafters.heads.store import Heads
 from gnusnode.drafters.heads.syntax import breaks_python
 from gnusnode.model.passes import Floats
 from gnusnode.model.tokenizer import Tokenizer
-from gnusnode.terms import DrafterName
 from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.lesson import Lesson
 

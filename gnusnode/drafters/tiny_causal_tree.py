@@ -6,11 +6,11 @@ likeliest first, and the scheduler buys a branch only where the cost curve pays 
 
 from collections.abc import Sequence
 
+from gnusnode.constants import DrafterName
 from gnusnode.drafters.drafter import Brief, Guess, Guesser, Path
 from gnusnode.drafters.heads.reading import Reading
 from gnusnode.drafters.heads.store import Heads
 from gnusnode.policy.decisions import MAX_BRANCHES, MAX_NEURAL_DEPTH
-from gnusnode.terms import DrafterName
 
 
 class TinyCausalTree:

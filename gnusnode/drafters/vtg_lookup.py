@@ -7,10 +7,10 @@ often names it, so a candidate that it mentions, in any spelling, is favoured.
 from collections.abc import Sequence
 from operator import itemgetter
 
+from gnusnode.constants import DrafterName
 from gnusnode.drafters.context_lookup import Spellings
 from gnusnode.drafters.drafter import Brief, Guess, Guesser, Path
 from gnusnode.model.tokenizer import Tokenizer
-from gnusnode.terms import DrafterName
 from gnusnode.vtg.graph import Graph
 
 WEIGHED, OFFERED = 6, 3  # candidates; the grammar may forbid the first

@@ -2,9 +2,9 @@
 
 import json
 
+from gnusnode.constants import Role
 from gnusnode.engine.job import Job
 from gnusnode.model.messages import Message
-from gnusnode.terms import Role
 from gnusnode.vtg.lesson import Anchor, Kind
 
 MAX_INSTRUCTION = 200

@@ -7,13 +7,13 @@ from functools import partial
 
 import trio
 
+from gnusnode.constants import Role, VerifierName
 from gnusnode.engine.anchors import anchors_for
 from gnusnode.engine.engine import Engine
 from gnusnode.engine.generation import Generation
 from gnusnode.engine.job import Answer, Delta, Job
 from gnusnode.engine.prepare import Prepared, prepare
 from gnusnode.tenants import Tenant
-from gnusnode.terms import Role, VerifierName
 from gnusnode.vtg.lesson import Anchor
 
 

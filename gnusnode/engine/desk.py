@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import trio
 
+from gnusnode.constants import Role
 from gnusnode.engine import repair
 from gnusnode.engine.attempt import Assignment, Attempt, attempt
 from gnusnode.engine.engine import Engine
@@ -17,7 +18,6 @@ from gnusnode.engine.review import Review, Reviewer
 from gnusnode.engine.role import role_of, verifiers_of
 from gnusnode.errors import BadRequest, Busy, Forbidden
 from gnusnode.tenants import Tenant
-from gnusnode.terms import Role
 from gnusnode.verifiers.settings import VerifySettings
 from gnusnode.verifiers.verifier import Finding
 from gnusnode.verifiers.verifier_elm import VerifierElm

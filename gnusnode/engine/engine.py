@@ -11,6 +11,7 @@ from typing import TypeVar
 import numpy as np
 import trio
 
+from gnusnode.constants import DRAFTERS
 from gnusnode.drafters.drafter import Drafter
 from gnusnode.engine.generation import Generation, Verdicts
 from gnusnode.engine.grammars import Grammars
@@ -29,7 +30,6 @@ from gnusnode.policy.calibration import Calibration
 from gnusnode.policy.costs import CostCurve
 from gnusnode.policy.governor import Governor
 from gnusnode.policy.outcome import Outcome
-from gnusnode.terms import DRAFTERS
 from gnusnode.vtg.lesson import Lesson, Topic
 
 T = TypeVar("T")

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from gnusnode.constants import VerifierName
 from gnusnode.engine.job import Answer, CallDelta, Delta, Job
-from gnusnode.terms import VerifierName
 
 
 class Gate:

@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator, Callable, Mapping
 
 import trio
 
+from gnusnode.constants import VerifierName
 from gnusnode.engine.request import Completion, Piece
 from gnusnode.engine.sequence import Update
-from gnusnode.terms import VerifierName
 
 Verdicts = Mapping[VerifierName, bool]
 

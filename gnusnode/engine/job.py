@@ -5,10 +5,17 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from gnusnode.constants import (
+    DEFAULT_TENANT,
+    DRAFTERS,
+    DrafterName,
+    Role,
+    Speculation,
+    VerifierName,
+)
 from gnusnode.engine.request import Sampling, Timings, Token
 from gnusnode.model.messages import Message, Schema, Tool, ToolCall
 from gnusnode.policy.outcome import Account
-from gnusnode.terms import DEFAULT_TENANT, DRAFTERS, DrafterName, Role, Speculation, VerifierName
 
 
 @dataclass(frozen=True)

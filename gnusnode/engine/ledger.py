@@ -3,12 +3,12 @@
 import time
 from collections import Counter
 
+from gnusnode.constants import DrafterName
 from gnusnode.engine.draft import Node
 from gnusnode.engine.output import Output
 from gnusnode.engine.request import Timings
 from gnusnode.policy.costs import CostCurve
 from gnusnode.policy.outcome import Account, tallies
-from gnusnode.terms import DrafterName
 
 
 class Clock:

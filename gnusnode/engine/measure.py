@@ -10,7 +10,7 @@ from pathlib import Path
 
 import structlog
 
-from gnusnode.home import Record
+from gnusnode.home import VersionedJsonFile
 from gnusnode.model.loading import Model
 from gnusnode.model.passes import Row
 from gnusnode.model.runtime import Runtime
@@ -30,7 +30,7 @@ def cost_key(model: Model) -> str:
 
 
 def load_costs(model: Model, path: Path) -> CostCurve:
-    record = Record(path, FORMAT)
+    record = VersionedJsonFile(path, FORMAT)
     with suppress(KeyError, TypeError, ValueError):
         if (stored := record.read()) and stored["for"] == cost_key(model):
             savings = stored["logits_ms"], stored["forced_ms"]

@@ -7,6 +7,7 @@ why a draft can change how soon a token arrives, and never which token it is.
 from collections import deque
 from typing import Literal
 
+from gnusnode.constants import DrafterName
 from gnusnode.drafters.schema_rule import SchemaRule
 from gnusnode.engine.request import Piece, Request, Token
 from gnusnode.engine.sampling import Choice, Sampler
@@ -14,7 +15,6 @@ from gnusnode.engine.transcript import Transcript
 from gnusnode.errors import BadRequest
 from gnusnode.model.loading import Model
 from gnusnode.model.passes import Floats
-from gnusnode.terms import DrafterName
 
 
 class Output:

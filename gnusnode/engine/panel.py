@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from gnusnode.constants import DrafterName
 from gnusnode.drafters.drafter import NEURAL, Guess, Guesser, Path
 from gnusnode.policy.calibration import Estimate, Estimator, sigmoid
 from gnusnode.policy.decisions import MAX_NEURAL_DEPTH, Decisions
-from gnusnode.terms import DrafterName
 
 # A network costs many times a lookup, so it is not asked where a lookup is this sure.
 SURE = 0.9

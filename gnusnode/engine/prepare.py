@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 
+from gnusnode.constants import Role, VerifierName
 from gnusnode.engine.constraints import Constraints
 from gnusnode.engine.dialect import native_dialect
 from gnusnode.engine.job import Job
@@ -13,7 +14,6 @@ from gnusnode.errors import BadRequest
 from gnusnode.model.loading import Model
 from gnusnode.model.messages import Tool
 from gnusnode.tenants import Tenant
-from gnusnode.terms import Role, VerifierName
 from gnusnode.vtg.lesson import Anchor, Topic
 
 # A raw prompt has no turns, so its start has to stand for the conversation.

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from gnusnode.constants import DRAFTERS, DrafterName, Speculation, VerifierName
 from gnusnode.model.passes import Floats
 from gnusnode.policy.outcome import Account
-from gnusnode.terms import DRAFTERS, DrafterName, Speculation, VerifierName
 from gnusnode.vtg.lesson import Topic
 
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 import trio
 
+from gnusnode.constants import VerifierName
 from gnusnode.engine.job import Answer, Job, Verdict
-from gnusnode.errors import Rejected
+from gnusnode.errors import VerificationFailed
 from gnusnode.model.messages import Message, ToolCall
-from gnusnode.terms import VerifierName
 from gnusnode.verifiers.checker import Checker
 from gnusnode.verifiers.command import Commands
 from gnusnode.verifiers.compiler import Compiler
@@ -32,11 +32,11 @@ class Review:
         return {name: verdict.ok for name, verdict in self.answer.verdicts.items()}
 
     def settle(self, job: Job) -> Answer:
-        """What the client gets. Raises `Rejected` if it wanted an error for a failed answer."""
+        """What the client gets. Raises `VerificationFailed` if it wanted an error for a failed answer."""
         for name, verdict in self.answer.verdicts.items():
             if not verdict.ok and job.options.on_failure == "error":
                 message = f"The answer failed the {name} verifier. {verdict.detail}"
-                raise Rejected(message, code="verification_failed")
+                raise VerificationFailed(message, code="verification_failed")
         bad = frozenset[int]().union(*(fault.bad_calls for fault in self.faults.values()))
         return _withhold(self.answer, bad) if bad else self.answer
 

@@ -2,9 +2,9 @@
 
 import re
 
+from gnusnode.constants import VERIFIERS, Role, VerifierName
 from gnusnode.engine.job import Job
 from gnusnode.policy.roles import ROLE_ROWS
-from gnusnode.terms import VERIFIERS, Role, VerifierName
 
 GLANCE = 600  # characters read at each end of a message: instructions stand first or last
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from gnusnode.constants import DrafterName
 from gnusnode.drafters.schema_rule import SchemaRule
 from gnusnode.engine.cache import Slot
 from gnusnode.engine.draft import Drafting, Node, Stem
@@ -14,7 +15,6 @@ from gnusnode.engine.speculator import Speculator
 from gnusnode.model.loading import Model
 from gnusnode.model.passes import Floats, Scores
 from gnusnode.policy.outcome import Account
-from gnusnode.terms import DrafterName
 
 Update = Piece | Completion | Exception
 

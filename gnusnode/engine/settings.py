@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from gnusnode.setting import setting
-from gnusnode.terms import Speculation
+from gnusnode.config_field import setting
+from gnusnode.constants import Speculation
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from gnusnode.constants import DRAFTERS, DrafterName
 from gnusnode.drafters.drafter import NEURAL, Brief, Drafter, Guesser
 from gnusnode.drafters.schema_rule import SchemaRule
 from gnusnode.engine.draft import Drafting
@@ -13,7 +14,6 @@ from gnusnode.policy.calibration import Calibration
 from gnusnode.policy.costs import CostCurve
 from gnusnode.policy.decisions import Decisions, Situation
 from gnusnode.policy.governor import Governor
-from gnusnode.terms import DRAFTERS, DrafterName
 
 
 def situation_of(request: Request) -> Situation:

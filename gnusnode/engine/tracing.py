@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 from functools import partial
 
+from gnusnode.constants import DRAFTERS, DrafterName
 from gnusnode.drafters.drafter import NEURAL
 from gnusnode.engine.draft import Drafting, Node, Stem
 from gnusnode.engine.sequence import Sequence
@@ -14,7 +15,6 @@ from gnusnode.policy.decisions import MAX_BLOCK, MAX_BRANCHES, Decisions
 from gnusnode.policy.outcome import Account
 from gnusnode.policy.replay import DENOISER, replay
 from gnusnode.policy.trace import Link, Stop, Trace
-from gnusnode.terms import DRAFTERS, DrafterName
 
 # Another policy may trust a guess that this one would never draw.
 FLOOR = 0.08

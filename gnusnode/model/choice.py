@@ -8,7 +8,7 @@ from pathlib import Path
 import llama_cpp
 
 import gnusnode
-from gnusnode.home import Record
+from gnusnode.home import VersionedJsonFile
 from gnusnode.model.context import Context, offloads
 from gnusnode.model.kernels import plan
 from gnusnode.model.kernels.library import NoKernels
@@ -32,7 +32,7 @@ def open_context(
 ) -> tuple[Context, Choice]:
     obstacle = _obstacle(settings)
     circumstances = _circumstances(path, settings, obstacle)
-    file = Record(record, version=1) if record else None
+    file = VersionedJsonFile(record, version=1) if record else None
     kept = _recall(file, circumstances)
     context, choice = _Chooser(path, settings, sequences, timed=bool(file)).open(obstacle, kept)
     if file and choice != kept:
@@ -62,7 +62,7 @@ def _circumstances(path: Path, settings: ModelSettings, obstacle: str | None) ->
     return [path.name, size, settings.gpu_layers, obstacle, *versions]
 
 
-def _recall(file: Record | None, circumstances: list[object]) -> Choice | None:
+def _recall(file: VersionedJsonFile | None, circumstances: list[object]) -> Choice | None:
     match file.read() if file else None:
         case {
             "circumstances": before,

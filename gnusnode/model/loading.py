@@ -5,6 +5,7 @@ from pathlib import Path
 
 import structlog
 
+from gnusnode.constants import MB
 from gnusnode.errors import ModelError, SettingError
 from gnusnode.model import store
 from gnusnode.model.progress import Progress
@@ -12,7 +13,6 @@ from gnusnode.model.runtime import Runtime
 from gnusnode.model.settings import ModelSettings
 from gnusnode.model.template import Template
 from gnusnode.model.tokenizer import Tokenizer
-from gnusnode.terms import MB
 
 log = structlog.get_logger()
 

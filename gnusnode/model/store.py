@@ -16,7 +16,7 @@ from pathlib import Path
 import structlog
 
 from gnusnode.errors import ModelError
-from gnusnode.home import Record
+from gnusnode.home import VersionedJsonFile
 from gnusnode.model import names
 from gnusnode.model.names import Folder, Repository
 from gnusnode.model.progress import Progress, unreported
@@ -38,8 +38,8 @@ class Entry:
     path: Path
 
     @property
-    def record(self) -> Record:
-        return Record(self.path.with_suffix(".json"), _FORMAT)
+    def record(self) -> VersionedJsonFile:
+        return VersionedJsonFile(self.path.with_suffix(".json"), _FORMAT)
 
     @property
     def workspace(self) -> Path:
@@ -135,7 +135,7 @@ def fingerprint(path: Path) -> bytes:
     with _explained(str(path)):
         status = path.stat()
         stamp = f"{status.st_dev} {status.st_ino} {status.st_size} {status.st_ctime_ns}"
-        record = Record(cache_folder() / f"fingerprints-{os.getuid()}.json", _FORMAT)
+        record = VersionedJsonFile(cache_folder() / f"fingerprints-{os.getuid()}.json", _FORMAT)
         known: dict[str, str] = (record.read() or {}).get("files", {})
         digest = known.get(stamp) or _sha256(path)
     if _differs_from_pull(path, digest):

@@ -9,6 +9,7 @@ from gnusnode import __version__
 from gnusnode.api.control import Control, Json
 from gnusnode.api.metrics import Reading
 from gnusnode.config import Config
+from gnusnode.constants import MB, VERIFIERS
 from gnusnode.engine.job import Answerer
 from gnusnode.home import Home
 from gnusnode.model.loading import Model
@@ -21,7 +22,6 @@ from gnusnode.swarm.head_controls import head_controls
 from gnusnode.swarm.identity import load_identity
 from gnusnode.swarm.profile import Profile
 from gnusnode.tenants import Tenant, load_tenants, read_key
-from gnusnode.terms import MB, VERIFIERS
 from gnusnode.vtg.graph import Graph
 
 

@@ -6,6 +6,7 @@ import trio
 
 from gnusnode.api.control import Json
 from gnusnode.config import Config
+from gnusnode.constants import DRAFTERS, MB, DrafterName
 from gnusnode.drafters.context_lookup import ContextLookup
 from gnusnode.drafters.frozen_micro_mtp import FrozenMicroMtp
 from gnusnode.drafters.heads.journal import Journal
@@ -16,12 +17,11 @@ from gnusnode.drafters.vtg_lookup import VtgLookup
 from gnusnode.engine.desk import Desk
 from gnusnode.engine.engine import Engine
 from gnusnode.engine.measure import cost_key, load_costs
-from gnusnode.home import Home, Record, set_aside
+from gnusnode.home import Home, VersionedJsonFile, set_aside
 from gnusnode.model.loading import Model
 from gnusnode.parts.second_judge import SecondJudge
 from gnusnode.policy.calibration import Calibration
 from gnusnode.policy.governor import Governor
-from gnusnode.terms import DRAFTERS, MB, DrafterName
 from gnusnode.vtg.graph import Graph
 
 CALIBRATION_FORMAT = 1
@@ -34,7 +34,7 @@ class Local:
     desk: Desk
     heads: Heads
     journal: Journal
-    calibration_file: Record
+    calibration_file: VersionedJsonFile
     judge: SecondJudge | None
 
     @classmethod
@@ -51,7 +51,7 @@ class Local:
         )
         heads, journal = Heads(home, model, config.heads), Journal(config.heads.journal_tokens)
         mtp, diffusion = FrozenMicroMtp(heads, graph), MicroDiffusion(heads, graph, model.tokenizer)
-        calibration_file = Record(home.path / "calibration.json", CALIBRATION_FORMAT)
+        calibration_file = VersionedJsonFile(home.path / "calibration.json", CALIBRATION_FORMAT)
         engine = Engine(
             model,
             config.engine,
@@ -134,7 +134,7 @@ class Local:
                     saved = now if self.calibration_file.write(now) else saved
 
 
-def _restore(record: Record) -> Calibration:
+def _restore(record: VersionedJsonFile) -> Calibration:
     try:
         stored = record.read()
         return Calibration.restore(stored) if stored else Calibration()

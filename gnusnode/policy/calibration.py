@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from gnusnode.terms import DrafterName
+from gnusnode.constants import DrafterName
 
 MAX_FAMILIES = 256
 # An offset moves by error / precision. Precision grows with evidence, up to a ceiling that keeps

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from gnusnode.terms import DrafterName, Role, VerifierName
+from gnusnode.constants import DrafterName, Role, VerifierName
 
 MAX_BLOCK = 32  # tokens in one draft
 MAX_NEURAL_DEPTH = 4

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from gnusnode.constants import DrafterName
 from gnusnode.policy.matrices import GUESSERS
 from gnusnode.policy.pause import Pause
 from gnusnode.policy.replay import LOOKUPS
 from gnusnode.policy.trace import Link, Stop
-from gnusnode.terms import DrafterName
 
 NOWHERE = -1  # the last node: it stands for a missing child, and is never drawn
 _NEVER = -100.0  # log-odds

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import trio
 
+from gnusnode.constants import DrafterName
 from gnusnode.policy import store
 from gnusnode.policy.choices import decide
 from gnusnode.policy.costs import CostCurve
@@ -24,7 +25,6 @@ from gnusnode.policy.replay_log import ReplayLog
 from gnusnode.policy.settings import PolicySettings
 from gnusnode.policy.tenure import Tenure
 from gnusnode.policy.trace import Trace
-from gnusnode.terms import DrafterName
 
 MAX_DECISIONS = 256
 # Flash wears out. The first changes are saved at once, and later ones at this interval.

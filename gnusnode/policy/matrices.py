@@ -14,10 +14,10 @@ from typing import get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from gnusnode.constants import DRAFTERS, ROLES, VERIFIERS, DrafterName
 from gnusnode.policy.decisions import Situation
 from gnusnode.policy.device import DEVICE_CLASSES, Device
 from gnusnode.policy.settings import Start
-from gnusnode.terms import DRAFTERS, ROLES, VERIFIERS, DrafterName
 
 Integers = NDArray[np.int64]
 Reals = NDArray[np.float64]

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from gnusnode.constants import DRAFTERS, DrafterName, VerifierName
 from gnusnode.policy.costs import CostCurve
 from gnusnode.policy.decisions import Situation
-from gnusnode.terms import DRAFTERS, DrafterName, VerifierName
 
 
 @dataclass(frozen=True)

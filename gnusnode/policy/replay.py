@@ -10,13 +10,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from gnusnode.constants import DrafterName
 from gnusnode.policy.calibration import sigmoid
 from gnusnode.policy.costs import CostCurve
 from gnusnode.policy.decisions import MAX_BLOCK, Decisions
 from gnusnode.policy.outcome import Account, Tally, tallies
 from gnusnode.policy.scheduler import schedule
 from gnusnode.policy.trace import Link, Stop, Trace
-from gnusnode.terms import DrafterName
 
 LOOKUPS: tuple[DrafterName, ...] = ("context_lookup", "vtg_lookup")
 HEAD: DrafterName = "frozen_micro_mtp"

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from gnusnode.constants import DrafterName, Role, VerifierName
 from gnusnode.policy.decisions import MAX_BLOCK
-from gnusnode.terms import DrafterName, Role, VerifierName
 
 
 @dataclass(frozen=True)

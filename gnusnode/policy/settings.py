@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from gnusnode.config_field import setting
+from gnusnode.constants import DRAFTERS, DrafterName
 from gnusnode.policy.decisions import MAX_BLOCK, MAX_BRANCHES
-from gnusnode.setting import setting
-from gnusnode.terms import DRAFTERS, DrafterName
 
 Start = Literal["default", "fixed"]
 

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from gnusnode.home import Record, set_aside
+from gnusnode.home import VersionedJsonFile, set_aside
 from gnusnode.policy.eggroll import Ballot
 from gnusnode.policy.history import Mark
 from gnusnode.policy.lineage import Candidate
@@ -28,7 +28,7 @@ class Saved:
 
 def load(folder: Path, start: Policy) -> Saved:
     """What was saved; or a new beginning, if nothing was or the operator chose another start."""
-    if stored := Record(folder / FILE, FORMAT).read():
+    if stored := VersionedJsonFile(folder / FILE, FORMAT).read():
         try:
             if (saved := _parse(stored)).start == start:
                 return saved
@@ -39,7 +39,7 @@ def load(folder: Path, start: Policy) -> Saved:
 
 def save(folder: Path, saved: Saved) -> bool:
     ballots = saved.candidate.ballots
-    return Record(folder / FILE, FORMAT).write(
+    return VersionedJsonFile(folder / FILE, FORMAT).write(
         {
             "start": _text(saved.start.data),
             "active": _text(saved.active.data),

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gnusnode.constants import DrafterName
 from gnusnode.policy.decisions import Situation
-from gnusnode.terms import DrafterName
 
 
 class Link(NamedTuple):

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from gnusnode.home import Home, Record
+from gnusnode.home import Home, VersionedJsonFile
+from gnusnode.limits import LruDict
 from gnusnode.swarm.address import Address, from_peer
-from gnusnode.swarm.bounds import Recent
 from gnusnode.swarm.identity import public_key_of
 
 MAX_LEADS = 256
@@ -29,10 +29,10 @@ class Book:
     def __init__(self, home: Home, bootstrap: Iterable[Address], metered: bool = False) -> None:
         self.bootstrap: dict[str, tuple[Address, ...]] = {}
         # Those that signed an announcement, with or without an address. Revocation needs all.
-        self.members: Recent[str, tuple[Address, ...]] = Recent()
-        self.absences: Recent[str, Absence] = Recent()
-        self._leads: Recent[str, tuple[Address, ...]] = Recent(MAX_LEADS)
-        self._record = Record(home.path / "peers.json", 1)
+        self.members: LruDict[str, tuple[Address, ...]] = LruDict()
+        self.absences: LruDict[str, Absence] = LruDict()
+        self._leads: LruDict[str, tuple[Address, ...]] = LruDict(MAX_LEADS)
+        self._record = VersionedJsonFile(home.path / "peers.json", 1)
         self._bootstrap_s = LAST_METERED_BOOTSTRAP_RETRY_S if metered else LAST_BOOTSTRAP_RETRY_S
         for address in bootstrap:
             assert address.peer

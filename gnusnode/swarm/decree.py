@@ -16,8 +16,8 @@ from msgspec import Meta
 from nacl.exceptions import CryptoError
 from nacl.secret import Aead
 
-from gnusnode.home import Home, Record
-from gnusnode.swarm.bounds import MAX_PEERS
+from gnusnode.home import Home, VersionedJsonFile
+from gnusnode.limits import MAX_PEERS
 from gnusnode.swarm.identity import (
     Identity,
     can_encrypt_for,
@@ -85,7 +85,7 @@ class Decrees:
         self._identity = identity
         self._keys = keys
         self._key_in_file = keys.swarm_key
-        self._record = Record(home.path / "decree.json", 1)
+        self._record = VersionedJsonFile(home.path / "decree.json", 1)
         if stored := self._record.read():
             try:
                 envelope = decode(bytes.fromhex(stored["decree"]), Envelope, MAX_DECREE_BYTES)

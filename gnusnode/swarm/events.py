@@ -9,12 +9,12 @@ from typing import Annotated, Literal
 import trio
 from msgspec import Meta
 
+from gnusnode.constants import DRAFTERS, DrafterName
+from gnusnode.limits import LruDict
 from gnusnode.policy.outcome import Outcome
-from gnusnode.swarm.bounds import Recent
 from gnusnode.swarm.network import Heard, Network, Topic
 from gnusnode.swarm.profile import Profile
 from gnusnode.swarm.wire import Count, Envelope, Name
-from gnusnode.terms import DRAFTERS, DrafterName
 
 GATHER_S = 1.0
 WINDOW_S = 5.0  # for each member, so a busy swarm of any size sends one batch in this long
@@ -107,9 +107,9 @@ class Events:
         self._network = network
         self._profile = profile
         self._seed = seed
-        self._pending: Recent[tuple[str, ...], Event] = Recent(MAX_PENDING)
-        self._kept: Recent[tuple[str, str], Envelope] = Recent(MAX_KEPT)  # by signer and family
-        self._offsets: Recent[tuple[str, DrafterName], Recent[str, float]] = Recent(MAX_FAMILIES)
+        self._pending: LruDict[tuple[str, ...], Event] = LruDict(MAX_PENDING)
+        self._kept: LruDict[tuple[str, str], Envelope] = LruDict(MAX_KEPT)  # by signer and family
+        self._offsets: LruDict[tuple[str, DrafterName], LruDict[str, float]] = LruDict(MAX_FAMILIES)
         self._news = trio.Event()
         network.subscribe(EVENTS, self._hear)
         network.on_join(lambda _: self._news.set())
@@ -154,7 +154,7 @@ class Events:
         for event in heard.message.events:
             if event.hardware_profile == profile.device_class and event.drafter_backend in DRAFTERS:
                 key = (event.state_family, event.drafter_backend)
-                offsets = self._offsets.get(key, Recent(MAX_SIGNERS))
+                offsets = self._offsets.get(key, LruDict(MAX_SIGNERS))
                 offsets[heard.signer] = event.offset
                 self._offsets[key] = offsets
                 self._seed(*key, statistics.median(offsets.values()))

@@ -7,7 +7,7 @@ Ignored, by returning None: a replay or an excess, which an honest forwarder may
 import bisect
 from typing import Generic, TypeVar
 
-from gnusnode.swarm.bounds import Rate, Recent
+from gnusnode.limits import LruDict, RateLimiter
 from gnusnode.swarm.network import Topic
 from gnusnode.swarm.wire import BadPeer, Envelope, decode, verify
 
@@ -21,8 +21,8 @@ class Gate(Generic[T]):
     def __init__(self, topic: Topic[T], domain: str) -> None:
         self._topic = topic
         self._domain = domain
-        self._rate = Rate(topic.per_minute)
-        self._sequences: Recent[str, list[int]] = Recent()
+        self._rate = RateLimiter(topic.per_minute)
+        self._sequences: LruDict[str, list[int]] = LruDict()
 
     def unwrap(self, data: bytes, author: str) -> Envelope:
         envelope = decode(data, Envelope, self._topic.max_bytes + ENVELOPE_BYTES)

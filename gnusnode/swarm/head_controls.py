@@ -5,11 +5,11 @@ from typing import Any
 
 import trio
 
+from gnusnode.constants import DEFAULT_TENANT
 from gnusnode.drafters.heads.journal import Journal
 from gnusnode.drafters.heads.store import Heads
 from gnusnode.errors import GnusError
 from gnusnode.swarm.heads import HeadExchange
-from gnusnode.terms import DEFAULT_TENANT
 
 Json = dict[str, Any]
 

@@ -7,14 +7,14 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
+from gnusnode.constants import ROLES
 from gnusnode.drafters.heads.file import KINDS, MAX_BYTES, Digest
 from gnusnode.drafters.heads.store import Heads, Post
-from gnusnode.home import Home, Record, set_aside
+from gnusnode.home import Home, VersionedJsonFile, set_aside
 from gnusnode.swarm import wire
 from gnusnode.swarm.keys import SEAL_OVERHEAD
 from gnusnode.swarm.network import Service, Topic
 from gnusnode.swarm.wire import Envelope, Name
-from gnusnode.terms import ROLES
 
 PART_BYTES = 1 << 18
 MAX_OFFER_BYTES = 512
@@ -90,7 +90,7 @@ class Catalogue:
 
     def __init__(self, home: Home, heads: Heads) -> None:
         self._heads = heads
-        self._record = Record(home.path / "head-offers.json", 1)
+        self._record = VersionedJsonFile(home.path / "head-offers.json", 1)
         self._memory = _Memory({}, [])
         if stored := self._record.read():
             try:

@@ -10,8 +10,8 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from gnusnode.limits import MAX_PEERS, LruDict
 from gnusnode.swarm.address import MAX_ADDRESSES
-from gnusnode.swarm.bounds import MAX_PEERS, Recent
 from gnusnode.swarm.network import Topic
 from gnusnode.swarm.profile import Profile
 from gnusnode.swarm.wire import Envelope
@@ -53,7 +53,7 @@ class Members:
     def __init__(self) -> None:
         self.neighbours: dict[str, Neighbour] = {}
         self._near: dict[str, Entry] = {}  # apart, so that no flood of names pushes them out
-        self._far: Recent[str, Entry] = Recent()
+        self._far: LruDict[str, Entry] = LruDict()
 
     @property
     def known(self) -> int:

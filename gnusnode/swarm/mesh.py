@@ -9,7 +9,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import structlog
 
-from gnusnode.swarm.bounds import Rate
+from gnusnode.limits import RateLimiter
 from gnusnode.swarm.frames import MemberFrames, Pipe
 from gnusnode.swarm.gate import Gate
 from gnusnode.swarm.identity import Identity
@@ -60,7 +60,7 @@ class Subscription(Generic[T]):
 class Offer:
     service: Service
     handler: Callable[[Stream], Awaitable[None]]
-    rate: Rate
+    rate: RateLimiter
     streams: Counter[str]
 
 
@@ -151,7 +151,9 @@ class Mesh:
     # Streams
 
     def serve(self, service: Service, handler: Callable[[Stream], Awaitable[None]]) -> None:
-        self._offers[service.name] = Offer(service, handler, Rate(service.per_minute), Counter())
+        self._offers[service.name] = Offer(
+            service, handler, RateLimiter(service.per_minute), Counter()
+        )
         if self._carrier:
             self._carrier.offer(service)
 

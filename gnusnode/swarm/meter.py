@@ -8,8 +8,8 @@ import math
 import time
 from collections.abc import Callable
 
-from gnusnode.home import Home, Record
-from gnusnode.terms import MB
+from gnusnode.constants import MB
+from gnusnode.home import Home, VersionedJsonFile
 
 MONTH_S = 30 * 86_400
 BURST = 0.1  # of the cap
@@ -33,7 +33,7 @@ class Meter:
         self._capped = cap_mb is not None
         self._burst = (cap_mb or 0) * MB * BURST
         self._per_second = (cap_mb or 0) * MB * (1 - BURST) / MONTH_S
-        self._record = Record(home.path / "traffic.json", 1)
+        self._record = VersionedJsonFile(home.path / "traffic.json", 1)
         self._clock = clock
         self._then = clock()
         stored = (self._record.read() or {}).get("balance") if self._capped else None

@@ -2,14 +2,14 @@
 
 import time
 
-from gnusnode.home import Home, Record
+from gnusnode.home import Home, VersionedJsonFile
 
 BLOCK = 2**16  # numbers reserved by one write
 
 
 class Sequencer:
     def __init__(self, home: Home) -> None:
-        self._record = Record(home.path / "sequence.json", 1)
+        self._record = VersionedJsonFile(home.path / "sequence.json", 1)
         stored = (self._record.read() or {}).get("reserved")
         # The clock only helps a node that has lost the record, or cannot write it.
         by_clock = min(max(int(time.time()), 0), 2**36) * BLOCK

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gnusnode.swarm.bounds import Recent
+from gnusnode.limits import LruDict
 
 NEWCOMER = 0.2  # identities cost nothing, so a new one weighs little
 BEST_SCORE = 20.0  # a long good record buys only this much credit
@@ -18,8 +18,8 @@ class Quarantine:
 
 class Standings:
     def __init__(self) -> None:
-        self._scores: Recent[str, float] = Recent()
-        self._quarantines: Recent[str, Quarantine] = Recent()
+        self._scores: LruDict[str, float] = LruDict()
+        self._quarantines: LruDict[str, Quarantine] = LruDict()
 
     def of(self, peer_id: str, now: float) -> float:
         if self.quarantined(peer_id, now):

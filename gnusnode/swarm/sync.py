@@ -10,6 +10,8 @@ from random import Random
 import structlog
 import trio
 
+from gnusnode.constants import MB
+from gnusnode.limits import HOUR_S, TokenBucket
 from gnusnode.swarm.fragments import sign_label
 from gnusnode.swarm.identity import peer_id_of
 from gnusnode.swarm.network import Heard, Member, Network, Stream, Unreachable
@@ -19,8 +21,6 @@ from gnusnode.swarm.sync_exchange import Exchange
 from gnusnode.swarm.sync_messages import ANNOUNCEMENTS, NOTICE, SYNC, Channel, Notice, Sealed
 from gnusnode.swarm.sync_streams import Streams
 from gnusnode.swarm.wire import BadPeer
-from gnusnode.terms import MB
-from gnusnode.vtg.allowance import HOUR_S, Allowance
 from gnusnode.vtg.credit import Finding
 from gnusnode.vtg.fragment import Fragment
 from gnusnode.vtg.graph import Graph
@@ -70,7 +70,7 @@ class Sync:
         self._learned = True
         self._reviews = 0
         clock, keys = trio.current_time, network.keys
-        intake = Allowance(graph.settings.hourly_intake_mb * MB, HOUR_S, clock)
+        intake = TokenBucket(graph.settings.hourly_intake_mb * MB, HOUR_S, clock)
         self._exchanges = {
             tenant: Exchange(holdings, keys.tag(tenant), intake, clock, self._random)
             for tenant, holdings in graph.commons.holdings.items()
@@ -133,7 +133,7 @@ class Sync:
             self._to_tell.ring()
 
     async def _keep_telling(self, nursery: trio.Nursery) -> None:
-        cpu = Allowance(CPU_S, CPU_PERIOD_S, trio.current_time)
+        cpu = TokenBucket(CPU_S, CPU_PERIOD_S, trio.current_time)
         while True:
             await self._yield_to_requests()
             if learned := self._learned and bool(self._network.members()):

@@ -12,11 +12,11 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from random import Random
 
+from gnusnode.limits import HOUR_S, TokenBucket
 from gnusnode.swarm.fragments import open_fragment
 from gnusnode.swarm.sync_agenda import Agenda, remember
 from gnusnode.swarm.sync_messages import MAX_BATCH, Ask, Delivery, Listing, Notice, Want
 from gnusnode.swarm.wire import BadPeer
-from gnusnode.vtg.allowance import HOUR_S, Allowance
 from gnusnode.vtg.fragment import Fragment, Label
 from gnusnode.vtg.holdings import Holdings
 
@@ -40,7 +40,7 @@ class Exchange:
         self,
         holdings: Holdings,
         tag: bytes,
-        intake: Allowance,
+        intake: TokenBucket,
         clock: Callable[[], float],
         random: Random,
     ) -> None:
@@ -51,7 +51,7 @@ class Exchange:
         self._cursors: dict[str, tuple[bytes, int]] = {}
         self._followers: dict[str, Follower] = {}
         self._summaries: dict[bytes, tuple[int, bytes]] = {}
-        self._rounds = [Allowance(most, period_s, clock) for period_s, most in ROUNDS.items()]
+        self._rounds = [TokenBucket(most, period_s, clock) for period_s, most in ROUNDS.items()]
         self._round_at: float = -math.inf
         self._issued_at = -math.inf
         self._announced = -math.inf

@@ -15,6 +15,7 @@ from pathlib import Path
 import trio
 
 from gnusnode.config import Config
+from gnusnode.constants import DEFAULT_TENANT, Role
 from gnusnode.drafters.heads.file import HeadKind
 from gnusnode.drafters.heads.journal import Sample, Transcript
 from gnusnode.drafters.heads.store import Heads, make_folder, tenant_folder
@@ -28,7 +29,6 @@ from gnusnode.model.progress import Progress
 from gnusnode.model.store import resolve_sound
 from gnusnode.node import open_engine
 from gnusnode.policy.settings import PolicySettings
-from gnusnode.terms import DEFAULT_TENANT, Role
 from gnusnode.train.checkpoints import Checkpoints
 from gnusnode.train.distil import Distillery, Result, TooLittle
 from gnusnode.train.gather import answer_all, replay_all

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gnusnode.constants import Role
 from gnusnode.drafters.heads import file
 from gnusnode.drafters.heads.file import HeadKind, Label, Tensors
 from gnusnode.drafters.heads.journal import Sample
@@ -15,7 +16,6 @@ from gnusnode.drafters.heads.scoring import Score, attempts, score, score_of
 from gnusnode.drafters.heads.store import Heads, Post
 from gnusnode.errors import GnusError
 from gnusnode.model.progress import Progress
-from gnusnode.terms import Role
 from gnusnode.train.calibrate import UNCORRECTED, calibrate
 from gnusnode.train.checkpoints import WEIGHTS, Checkpoints
 from gnusnode.train.corpus import Corpus, lay_out

@@ -8,6 +8,7 @@ import numpy as np
 import structlog
 import trio
 
+from gnusnode.constants import MB
 from gnusnode.drafters.heads.adoption import replay
 from gnusnode.drafters.heads.journal import Sample, Transcript
 from gnusnode.engine.engine import Engine
@@ -17,7 +18,6 @@ from gnusnode.engine.role import role_of
 from gnusnode.errors import BadRequest
 from gnusnode.model.progress import Progress
 from gnusnode.tenants import KEY_BYTES, Tenant
-from gnusnode.terms import MB
 from gnusnode.train.checkpoints import Checkpoints
 from gnusnode.vtg.lesson import Topic
 

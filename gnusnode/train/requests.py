@@ -11,9 +11,9 @@ from pathlib import Path
 from gnusnode.api import bodies
 from gnusnode.api.orders import Terms, chat_order, text_order
 from gnusnode.config import Config
+from gnusnode.constants import MB
 from gnusnode.engine.job import Job
 from gnusnode.errors import BadRequest, GnusError
-from gnusnode.terms import MB
 
 MAX_REQUESTS = 20_000  # from one file
 MAX_LINE = 4 * MB

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import trio
 
-from gnusnode.terms import MB
+from gnusnode.constants import MB
 from gnusnode.verifiers import confine
 from gnusnode.verifiers.settings import VerifySettings
 from gnusnode.verifiers.verifier import Finding

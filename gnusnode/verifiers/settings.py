@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from gnusnode.setting import setting
-from gnusnode.terms import ROLES, Role
+from gnusnode.config_field import setting
+from gnusnode.constants import ROLES, Role
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import trio
 
+from gnusnode.constants import MB
 from gnusnode.errors import StorageError
-from gnusnode.home import Record
+from gnusnode.home import VersionedJsonFile
 from gnusnode.tenants import Tenant
-from gnusnode.terms import MB
 from gnusnode.vtg.commons import Commons
 from gnusnode.vtg.credit import Finding
 from gnusnode.vtg.edges import Edges
@@ -51,7 +51,7 @@ class Graph:
         self.findings: list[Callable[[bytes, Finding], None]] = []  # about an origin
         self._disk = threading.Lock()
         self._digesting = threading.Lock()
-        self._forgotten = Record(folder / "forgotten.json", version=1)
+        self._forgotten = VersionedJsonFile(folder / "forgotten.json", version=1)
         for tenant in self.forgotten:
             self.commons.close(tenant)
         self._keeper = Keeper(folder, settings, (self.own, self.commons), self.lock, clock)

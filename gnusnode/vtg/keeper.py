@@ -17,9 +17,9 @@ from pathlib import Path
 import numpy as np
 import structlog
 
+from gnusnode.constants import MB
 from gnusnode.home import set_aside
-from gnusnode.terms import MB
-from gnusnode.vtg.allowance import DAY_S, Allowance
+from gnusnode.limits import DAY_S, TokenBucket
 from gnusnode.vtg.commons import Commons
 from gnusnode.vtg.edges import EDGE, EDGES
 from gnusnode.vtg.experience import Experience, Space
@@ -59,7 +59,7 @@ class Keeper:
         self.fault: str | None = None
         self._own, self._commons = contents
         self._lock = lock
-        self._allowance = Allowance(settings.daily_write_mb * MB, DAY_S, clock)
+        self._allowance = TokenBucket(settings.daily_write_mb * MB, DAY_S, clock)
         self._strikes = folder / "unclean-stops"
         self._draft = folder / "shard.mdb.new"
         self._shard: Shard | None = None

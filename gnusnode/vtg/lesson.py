@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import IntEnum
 
-from gnusnode.terms import Role
+from gnusnode.constants import Role
 
 
 class Kind(IntEnum):

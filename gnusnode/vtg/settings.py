@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gnusnode.setting import setting
+from gnusnode.config_field import setting
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 from gnusnode.cli.policy import chronicle, describe
+from gnusnode.constants import ROLES
 from gnusnode.policy.controls import policy_controls
-from gnusnode.terms import ROLES
 from tests.daemons import gnusnode
 from tests.policy.traces import governor
 

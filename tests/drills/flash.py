@@ -13,8 +13,8 @@ from random import Random
 
 import numpy as np
 
-from gnusnode.terms import MB
-from gnusnode.vtg.allowance import DAY_S
+from gnusnode.constants import MB
+from gnusnode.limits import DAY_S
 from gnusnode.vtg.edges import EDGE, EDGES
 from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.settings import VtgSettings

@@ -10,7 +10,7 @@ from pathlib import Path
 from gnusnode.bench import sample
 from gnusnode.bench.workload import first_of_each, mixed, read_cases
 from gnusnode.engine.measure import FORMAT
-from gnusnode.home import Record
+from gnusnode.home import VersionedJsonFile
 from gnusnode.model import store
 from gnusnode.tenants import Tenant
 from gnusnode.vtg.graph import Graph
@@ -35,7 +35,7 @@ class Rig:
         home = self.folder / name
         home.mkdir(exist_ok=True)
         if self._costs:
-            Record(home / "costs.json", FORMAT).write(self._costs)
+            VersionedJsonFile(home / "costs.json", FORMAT).write(self._costs)
         usual = {
             "model.name": self.options.model,
             "model.threads": self.options.threads,

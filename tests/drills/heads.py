@@ -21,6 +21,7 @@ from rich.console import Console
 from rich.table import Table
 
 from gnusnode.config import load_config
+from gnusnode.constants import DEFAULT_TENANT
 from gnusnode.drafters.heads.scoring import score
 from gnusnode.drafters.heads.store import Heads
 from gnusnode.engine.prepare import prepare
@@ -29,7 +30,6 @@ from gnusnode.home import Home
 from gnusnode.node import open_engine
 from gnusnode.policy.costs import CostCurve
 from gnusnode.tenants import load_tenants
-from gnusnode.terms import DEFAULT_TENANT
 from gnusnode.train.gather import answer
 from gnusnode.train.requests import jobs_of, read_requests
 

@@ -25,11 +25,11 @@ import trio
 from gnusnode.bench import sample
 from gnusnode.bench.workload import by_family, first_of_each, read_cases
 from gnusnode.config import load_config
+from gnusnode.constants import DEFAULT_TENANT, MB
 from gnusnode.engine.prepare import prepare
 from gnusnode.engine.role import role_of
 from gnusnode.home import Home
 from gnusnode.node import _alone
-from gnusnode.terms import DEFAULT_TENANT, MB
 from gnusnode.train.requests import jobs_of
 from gnusnode.vtg.edges import EDGES
 from tests.drills.heads import complete

@@ -13,11 +13,11 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
+from gnusnode.constants import MB
 from gnusnode.model.loading import Model, load_model
 from gnusnode.model.messages import Message
 from gnusnode.model.passes import Floats, Row
 from gnusnode.model.settings import ModelSettings
-from gnusnode.terms import MB
 
 
 def first_conversation(file: Path) -> list[Message]:

@@ -8,14 +8,14 @@ in which every node is busy, from their real messages and windows.
 
 import sys
 
+from gnusnode.constants import DRAFTERS, ROLES
+from gnusnode.limits import HOUR_S
 from gnusnode.policy.lineage import MAX_BALLOTS
 from gnusnode.policy.settings import PolicySettings
 from gnusnode.swarm.events import WINDOW_S, Batch, Event
 from gnusnode.swarm.members import REPEAT_S, Announcement
 from gnusnode.swarm.profile import Profile
 from gnusnode.swarm.wire import encode, sign
-from gnusnode.terms import DRAFTERS, ROLES
-from gnusnode.vtg.allowance import HOUR_S
 from tests.swarm.simulation import GOSSIP_COPIES, busy_swarm, converge
 from tests.vtg.teaching import identity
 

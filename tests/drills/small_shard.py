@@ -9,7 +9,7 @@ that the shard is full of edges that have earned their place.
 
 from random import Random
 
-from gnusnode.terms import MB
+from gnusnode.constants import MB
 from gnusnode.vtg.edges import EDGE
 from tests.drills.graph_rig import ask, rig_for, share_of_gain, show
 from tests.vtg.teaching import lesson, noise

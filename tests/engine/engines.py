@@ -7,6 +7,7 @@ from dataclasses import replace
 import trio
 from llguidance import LLMatcher
 
+from gnusnode.constants import DRAFTERS
 from gnusnode.drafters.context_lookup import ContextLookup
 from gnusnode.drafters.drafter import Guess
 from gnusnode.engine.engine import Engine
@@ -16,7 +17,6 @@ from gnusnode.model.messages import Message
 from gnusnode.policy.calibration import Calibration
 from gnusnode.policy.costs import CostCurve
 from gnusnode.policy.decisions import Decisions
-from gnusnode.terms import DRAFTERS
 from gnusnode.vtg.lesson import Topic
 
 COSTS = CostCurve((1, 2, 4, 8, 16, 32), (10.0, 11.5, 15.0, 23.0, 39.0, 71.0), 1.0)

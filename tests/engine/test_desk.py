@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from gnusnode.drafters.vtg_lookup import VtgLookup
-from gnusnode.errors import BadRequest, Rejected
+from gnusnode.errors import BadRequest, VerificationFailed
 from gnusnode.model.messages import Tool
 from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.lesson import Kind
@@ -106,7 +106,7 @@ async def test_verifier_elm_catches_a_wrong_answer_and_passes_a_right_one(model)
 async def test_error_streams_the_text_and_then_raises(model):
     deltas = []
     async with running_desk(model) as desk:
-        with pytest.raises(Rejected, match=r"schema.*non-unique"):
+        with pytest.raises(VerificationFailed, match=r"schema.*non-unique"):
             async with desk.answer(choosing(IMPOSSIBLE, "error", stream=True)) as events:
                 async for delta in events:
                     deltas.append(delta)

@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
+from gnusnode.constants import ROLES
 from gnusnode.engine.role import role_of, verifiers_of
 from gnusnode.model.messages import Tool
 from gnusnode.policy.roles import ROLE_ROWS
-from gnusnode.terms import ROLES
 from tests.engine.desks import job_for
 
 TOOLS = (Tool("ping", "", {}),)

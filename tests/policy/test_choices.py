@@ -3,11 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from gnusnode.constants import ROLES
 from gnusnode.policy.choices import decide
 from gnusnode.policy.decisions import Situation
 from gnusnode.policy.matrices import FEATURES, LEVERS, MAX_WEIGHT, SHAPE, UNIT, Policy
 from gnusnode.policy.roles import ROLE_ROWS
-from gnusnode.terms import ROLES
 from tests.policy.traces import CURVES, SITUATION, device, leaning
 
 

@@ -5,6 +5,7 @@ import random
 
 import numpy as np
 
+from gnusnode.constants import DRAFTERS
 from gnusnode.policy.costs import CostCurve
 from gnusnode.policy.decisions import Decisions, Situation
 from gnusnode.policy.device import Device
@@ -15,7 +16,6 @@ from gnusnode.policy.replay import LOOKUPS
 from gnusnode.policy.settings import PolicySettings
 from gnusnode.policy.trace import Link, Stop, Trace
 from gnusnode.policy.trial_shard import TrialShards
-from gnusnode.terms import DRAFTERS
 
 # The 360M model on two cores, with our kernels and with llama.cpp's; and a curve like a GPU's.
 CURVES = {

@@ -7,11 +7,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 from random import Random
 
+from gnusnode.limits import HOUR_S, TokenBucket
 from gnusnode.swarm.keys import SEAL_OVERHEAD
 from gnusnode.swarm.sync import ROUND_S
 from gnusnode.swarm.sync_exchange import Exchange, Pull
 from gnusnode.swarm.wire import encode
-from gnusnode.vtg.allowance import HOUR_S, Allowance
 from gnusnode.vtg.fragment import Label
 from gnusnode.vtg.holdings import Holdings, Interest
 from tests.vtg.teaching import MODEL, TAG, identity, random_fragment
@@ -73,7 +73,7 @@ class Simulation:
         """As after a restart: the fragments are still there, and all cursors are void."""
         held, node.holdings = node.holdings, Holdings(node.holdings.interest, BUDGET_BYTES)
         node.holdings.merge(held)
-        intake = Allowance(INTAKE_BYTES, HOUR_S, self._clock)
+        intake = TokenBucket(INTAKE_BYTES, HOUR_S, self._clock)
         node.exchange = Exchange(node.holdings, TAG, intake, self._clock, self.random)
         for other in node.links:
             if other.exchange:

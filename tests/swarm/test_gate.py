@@ -1,6 +1,6 @@
 import pytest
 
-from gnusnode.swarm.bounds import Rate, Recent
+from gnusnode.limits import LruDict, RateLimiter
 from gnusnode.swarm.gate import WINDOW, Gate
 from gnusnode.swarm.network import Topic
 from gnusnode.swarm.wire import BadPeer, encode, sign
@@ -59,13 +59,13 @@ def test_what_no_honest_node_forwards_is_rejected(data, cause):
 
 
 def test_a_table_keeps_only_what_was_set_last():
-    table = Recent(2)
+    table = LruDict(2)
     for key in "abac":
         table[key] = None
     assert list(table) == ["a", "c"]
 
 
 def test_a_long_silence_saves_up_only_a_minutes_worth():
-    rate = Rate(3)
+    rate = RateLimiter(3)
     rate.allows("peer", 0)
     assert sum(rate.allows("peer", 1e6) for _ in range(10)) == 3

@@ -5,6 +5,7 @@ from random import Random
 
 import pytest
 
+from gnusnode.limits import HOUR_S, TokenBucket
 from gnusnode.swarm.fragments import open_fragment
 from gnusnode.swarm.keys import Keys
 from gnusnode.swarm.network import Unreachable
@@ -20,7 +21,6 @@ from gnusnode.swarm.sync_messages import (
     Want,
 )
 from gnusnode.swarm.wire import BadPeer, decode, encode
-from gnusnode.vtg.allowance import HOUR_S, Allowance
 from gnusnode.vtg.fragment import LABEL, Label
 from gnusnode.vtg.hearsay import Hearsay
 from gnusnode.vtg.holdings import Holdings, Interest
@@ -33,7 +33,7 @@ FRAGMENTS = [random_fragment(Random(n), identity(1), family=n, length=200) for n
 def exchange(fragments=(), intake=10**9, clock=lambda: 0.0):
     holdings = Holdings(Interest(MODEL), 10**7)
     holdings.merge(fragments)
-    return Exchange(holdings, TAG, Allowance(intake, HOUR_S, clock), clock, Random(0))
+    return Exchange(holdings, TAG, TokenBucket(intake, HOUR_S, clock), clock, Random(0))
 
 
 def pull(asker, server):

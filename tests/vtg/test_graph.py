@@ -3,7 +3,7 @@ from random import Random
 
 import pytest
 
-from gnusnode.terms import MB
+from gnusnode.constants import MB
 from gnusnode.vtg.edges import MAX_FANOUT
 from gnusnode.vtg.lesson import Anchor, Kind
 from tests.vtg.teaching import ANSWER, PROMPT, TOPIC, draft, graph_in, lesson, noise, teach

@@ -13,9 +13,9 @@ import pytest
 import trio
 from structlog.testing import capture_logs
 
+from gnusnode.constants import MB
 from gnusnode.errors import StorageError
-from gnusnode.terms import MB
-from gnusnode.vtg.allowance import DAY_S
+from gnusnode.limits import DAY_S
 from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.keeper import MAX_STRIKES
 from gnusnode.vtg.settings import VtgSettings

@@ -12,9 +12,9 @@ import safetensors.numpy
 from msgspec import Meta
 from numpy.typing import NDArray
 
+from gnusnode.constants import MB, Role
 from gnusnode.drafters.heads.network import Shape, matrices, tables
 from gnusnode.errors import ModelError
-from gnusnode.terms import MB, Role
 
 FORMAT = 1
 MAX_BYTES = 20 * MB

@@ -13,6 +13,7 @@ from urllib.parse import quote, unquote
 
 import structlog
 
+from gnusnode.constants import MB, DrafterName, Role
 from gnusnode.drafters.drafter import Brief
 from gnusnode.drafters.heads.embeddings import Embeddings
 from gnusnode.drafters.heads.file import MAX_BYTES, DamagedHead, HeadKind
@@ -21,7 +22,6 @@ from gnusnode.drafters.heads.settings import HeadSettings
 from gnusnode.errors import ModelError, StorageError
 from gnusnode.home import Home, replace_file, set_aside
 from gnusnode.model.loading import Model
-from gnusnode.terms import MB, DrafterName, Role
 
 log = structlog.get_logger()
 

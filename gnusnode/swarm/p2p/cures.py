@@ -35,7 +35,7 @@ from libp2p.stream_muxer.yamux import yamux
 from libp2p.transport.upgrader import TransportUpgrader
 from libp2p.utils.varint import read_varint_prefixed_bytes_limited
 
-from gnusnode.swarm.bounds import Rate
+from gnusnode.limits import RateLimiter
 from gnusnode.swarm.network import MAX_GOSSIP_BYTES
 
 log = structlog.get_logger()
@@ -231,7 +231,7 @@ class Gossip(Pubsub):
         super().__init__(host, router, max_inbound_rpc_size=MAX_RPC_BYTES)
         self._hear = hear
         self._is_member = is_member
-        self._rate = Rate(GOSSIP_KB_PER_MINUTE)
+        self._rate = RateLimiter(GOSSIP_KB_PER_MINUTE)
         # Stock, it starts at the time in seconds, so peers drop what a restarted node sends.
         self.counter = secrets.randbits(62)
 

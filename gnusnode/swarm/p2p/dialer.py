@@ -8,9 +8,9 @@ from contextlib import suppress
 import structlog
 import trio
 
+from gnusnode.limits import LruDict
 from gnusnode.swarm.address import Address
 from gnusnode.swarm.book import FIRST_RETRY_S, Book
-from gnusnode.swarm.bounds import Recent
 from gnusnode.swarm.mesh import Mesh
 from gnusnode.swarm.network import Unreachable
 from gnusnode.swarm.p2p import kademlia, relay
@@ -33,7 +33,7 @@ class Dialer:
         self._wanted = wanted
         self._dialling: dict[str, trio.Event] = {}
         # Sought even when there are enough others: they may be the far side of a partition.
-        self._lost: Recent[str, None] = Recent(wanted)
+        self._lost: LruDict[str, None] = LruDict(wanted)
         self._changed = trio.Event()
 
     def wake(self) -> None:

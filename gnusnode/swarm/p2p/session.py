@@ -13,9 +13,9 @@ from libp2p.custom_types import TProtocol
 from libp2p.peer.id import ID
 from libp2p.tools.anyio_service import background_trio_service
 
+from gnusnode.limits import RateLimiter
 from gnusnode.swarm.address import Address
 from gnusnode.swarm.book import Book
-from gnusnode.swarm.bounds import Rate
 from gnusnode.swarm.frames import Frames, Pipe
 from gnusnode.swarm.hello import HELLO, Hello, Introduction, Refused
 from gnusnode.swarm.members import Neighbour
@@ -65,8 +65,8 @@ class Session:
         self._book = book
         self._presence = presence
         self._hello = hello
-        self._lookups = Rate(LOOKUPS_PER_MINUTE)
-        self._refusals = Rate(REFUSALS_LOGGED_PER_MINUTE)
+        self._lookups = RateLimiter(LOOKUPS_PER_MINUTE)
+        self._refusals = RateLimiter(REFUSALS_LOGGED_PER_MINUTE)
         self._greeted: dict[Link, Introduction | None] = {}
         self.host = Host(mesh.identity, meter, settings.max_connections, self._attend)
         self.dialer = Dialer(self.host, mesh, book, settings.neighbours)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import astuple
 
-from gnusnode.terms import MB
+from gnusnode.constants import MB
 from gnusnode.verifiers.checks.json_text import check_json, mend_json
 from gnusnode.verifiers.checks.python import check_python
 from gnusnode.verifiers.checks.sql import check_sql

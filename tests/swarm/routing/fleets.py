@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 
 import trio
 
+from gnusnode.constants import DRAFTERS, ROLES, VERIFIERS
 from gnusnode.engine.desk import Desk
 from gnusnode.swarm.profile import Profile
 from gnusnode.swarm.router import Router
 from gnusnode.swarm.settings import SwarmSettings
-from gnusnode.terms import DRAFTERS, ROLES, VERIFIERS
 from gnusnode.verifiers.settings import VerifySettings
 from tests.engine.desks import TENANTS
 from tests.engine.engines import running_engine

@@ -5,7 +5,7 @@ import trio
 
 from gnusnode.engine.job import Answer
 from gnusnode.engine.request import Sampling
-from gnusnode.errors import BadRequest, Busy, Rejected, Unavailable
+from gnusnode.errors import BadRequest, Busy, Unavailable, VerificationFailed
 from gnusnode.swarm.routing import remote, spot_checks
 from gnusnode.swarm.routing.messages import ROUTE, Ask, Reply
 from gnusnode.tenants import Tenant
@@ -139,7 +139,7 @@ async def test_a_peers_tool_call_must_pass_this_nodes_own_dry_run(fleet):
     job = deletion("/etc/passwd", stream=True)
     deltas, answer = await events_of(home, job)
     assert not answer.verdicts["tool_dry_run"].ok and not any(delta.calls for delta in deltas)
-    with pytest.raises(Rejected):
+    with pytest.raises(VerificationFailed):
         await answer_of(home, choosing(job, "error"))
     assert (await answer_of(home, deletion("scratch.txt", stream=True))).calls
 

@@ -7,7 +7,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Rule:
+class FieldRule:
     doc: str
     low: float | None
     high: float | None
@@ -19,4 +19,4 @@ def setting(default: T, doc: str, low: float | None = None, high: float | None =
     Its type may be bool, int, float, str, Path, a Literal, a tuple of one of these, another
     settings class, a Mapping from names to any of these, or any of these or None.
     """
-    return field(default_factory=lambda: default, metadata={"rule": Rule(doc, low, high)})
+    return field(default_factory=lambda: default, metadata={"rule": FieldRule(doc, low, high)})
