@@ -27,8 +27,8 @@ from gnusnode.engine.engine import Engine
 from gnusnode.engine.job import Answerer
 from gnusnode.errors import GnusError, SettingError, first_fault
 from gnusnode.home import Home
+from gnusnode.model.forward import Row
 from gnusnode.model.loading import Model, load_model
-from gnusnode.model.passes import Row
 from gnusnode.model.progress import Progress
 from gnusnode.model.settings import ModelSettings
 from gnusnode.parts.assembly import Assembly, read_keys

@@ -12,8 +12,8 @@ from gnusnode.config import load_config
 from gnusnode.engine.measure import FORMAT, cost_key
 from gnusnode.errors import GnusError
 from gnusnode.home import Home, VersionedJsonFile
+from gnusnode.model.files.cache import cache_folder
 from gnusnode.model.loading import load_model
-from gnusnode.model.store import cache_folder
 from gnusnode.parts.assembly import Assembly
 from gnusnode.parts.peers import Peers
 from tests.daemons import gnusnode

@@ -14,7 +14,7 @@ from gnusnode.bench.lab import SYNC_S, Lab
 from gnusnode.bench.measure import Trial
 from gnusnode.bench.workload import Case, first_of_each
 from gnusnode.errors import GnusError
-from gnusnode.model import store
+from gnusnode.model.files import cache
 from gnusnode.model.settings import ModelSettings
 
 _NODES = {
@@ -27,7 +27,7 @@ _NODES = {
 def demonstrate(model: str, settings: Sequence[str], limit: int | None) -> None:
     work, questions = _structured(sample.warming(), limit), _structured(sample.measured(), limit)
     print(f"The model is {model}. Its first use fetches it.", flush=True)
-    store.resolve(model)
+    cache.resolve(model)
     with tempfile.TemporaryDirectory(prefix="gnus-") as folder:
         lab = Lab(model, settings, Path(folder))
         print(f"One node answers {len(work)} fault reports and spoken commands.", flush=True)

@@ -15,7 +15,7 @@ from gnusnode.bench.process import Server, serving
 from gnusnode.bench.workload import BenchError, Case, Json, digest, mixed
 from gnusnode.engine.measure import FORMAT as COSTS_FORMAT
 from gnusnode.home import Home, VersionedJsonFile, replace_file
-from gnusnode.model import store
+from gnusnode.model.files import cache
 from gnusnode.model.progress import Progress
 from gnusnode.policy.store import FILE as POLICY_FILE
 
@@ -141,8 +141,8 @@ class Lab:
 def kept_snapshot(model: Path, settings: Sequence[str], warm: Sequence[Case]) -> Path:
     """Where the cache keeps the warm home for this model, these settings and these requests."""
     learning = sorted(setting for setting in settings if not setting.startswith("model.threads="))
-    name = digest([store.fingerprint(model).hex(), learning, [case.request for case in warm]])
-    snapshot = store.cache_folder() / "bench" / name
+    name = digest([cache.fingerprint(model).hex(), learning, [case.request for case in warm]])
+    snapshot = cache.cache_folder() / "bench" / name
     try:
         snapshot.mkdir(mode=0o700, parents=True, exist_ok=True)
         snapshot.touch()

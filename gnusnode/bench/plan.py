@@ -13,7 +13,7 @@ from gnusnode.bench.lab import Lab, kept_snapshot
 from gnusnode.bench.measure import Trial
 from gnusnode.bench.results import Run, journal
 from gnusnode.bench.workload import BenchError, Case, Json, first_of_each, read_cases
-from gnusnode.model import store
+from gnusnode.model.files import cache
 from gnusnode.model.progress import Progress
 
 
@@ -31,7 +31,7 @@ class Plan:
     json_file: Path | None = None
 
     def carry_out(self, rivals: Sequence[Arm], progress: Progress) -> Iterator[Run]:
-        model = store.resolve(self.model, progress)
+        model = cache.resolve(self.model, progress)
         snapshot = self.snapshot or kept_snapshot(model, self.settings, self.warm)
         lab = Lab(self.model, self.settings, snapshot)
         keep = journal(self.json_file, self._setup(model)) if self.json_file else None
@@ -56,7 +56,7 @@ class Plan:
         return {
             "gnusnode": __version__,
             "model": self.model,
-            "sha256": store.fingerprint(model).hex(),
+            "sha256": cache.fingerprint(model).hex(),
             "settings": self.settings,
             "temperature": self.temperature,
             "warm_requests": len(self.warm),

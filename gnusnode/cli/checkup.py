@@ -15,7 +15,7 @@ from gnusnode.config import Config, load_config
 from gnusnode.constants import MB
 from gnusnode.errors import GnusError
 from gnusnode.home import Home
-from gnusnode.model import store
+from gnusnode.model.files import cache
 from gnusnode.model.kernels import library
 from gnusnode.swarm.address import from_setting
 from gnusnode.tenants import read_key
@@ -91,8 +91,8 @@ def _model(patient: Patient) -> Iterator[Finding]:
         yield Finding("ok", f"{patient.status['model']['name']} is loaded.")
     elif settings.name == "none":
         yield Finding("ok", "None: this node only helps others to meet.")
-    elif path := store.find(settings.name):
-        store.fingerprint(path)  # It refuses a cached file that has changed.
+    elif path := cache.find(settings.name):
+        cache.fingerprint(path)  # It refuses a cached file that has changed.
         size_mb = -(-path.stat().st_size // MB)
         if size_mb > (settings.budget_mb or size_mb):
             yield Finding("fail", f"{size_mb} MB is over model.budget_mb. Raise it, or go smaller.")
@@ -111,7 +111,7 @@ def _budgets(patient: Patient) -> Iterator[Finding]:
         yield Finding("warn", f"The shard may take {wanted_mb} MB; the disk has {free_mb}. {fix}")
     else:
         yield Finding("ok", f"{free_mb:,} MB of disk are free, for a shard of {wanted_mb} MB.")
-    path = store.find(config.model.name) if config.model.name != "none" else None
+    path = cache.find(config.model.name) if config.model.name != "none" else None
     needed_mb = RUNTIME_MB + (path.stat().st_size // MB if path else 0)
     memory_mb = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // MB
     if memory_mb < needed_mb:

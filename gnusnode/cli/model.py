@@ -23,10 +23,10 @@ Name = Annotated[
 @app.command()
 def pull(name: Name = _DEFAULT) -> None:
     """Fetch and convert a model, or check the one in the cache. Prints its file."""
-    from gnusnode.model import store
+    from gnusnode.model.files import cache
 
     with progress_bars() as progress:
-        path = store.repair(name, progress)
+        path = cache.repair(name, progress)
     typer.echo(path)
 
 
@@ -38,7 +38,7 @@ def list_models(
     from rich.console import Console
     from rich.table import Column, Table
 
-    from gnusnode.model import store
+    from gnusnode.model.files import cache
 
     models = [
         {
@@ -49,16 +49,16 @@ def list_models(
             "sha256": entry.fact("sha256"),
             "path": str(entry.path),
         }
-        for entry in store.entries()
+        for entry in cache.entries()
     ]
     if as_json:
         typer.echo(json.dumps(models, indent=2))
     elif not models:
-        typer.echo(f"No models in {store.cache_folder()}. Fetch one with `gnusnode model pull`.")
+        typer.echo(f"No models in {cache.cache_folder()}. Fetch one with `gnusnode model pull`.")
     else:
         columns = Column("Name", overflow="fold"), Column("MB", justify="right")
         table = Table(*columns, Column("From", overflow="fold"), box=None)
-        for entry in store.entries():
+        for entry in cache.entries():
             origin = entry.fact("origin") if entry.path.exists() else "interrupted; pull it again"
             table.add_row(entry.fact("name"), f"{entry.size_bytes / MB:.0f}", origin)
         Console(markup=False, emoji=False).print(table)
@@ -67,9 +67,9 @@ def list_models(
 @app.command()
 def remove(name: Name) -> None:
     """Delete a model, or an interrupted pull, from the cache."""
-    from gnusnode.model import store
+    from gnusnode.model.files import cache
 
-    typer.echo(f"Removed {name}, freeing {store.remove(name) / MB:.0f} MB.")
+    typer.echo(f"Removed {name}, freeing {cache.remove(name) / MB:.0f} MB.")
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from gnusnode.constants import DrafterName
 from gnusnode.drafters.schema_rule import SchemaRule
-from gnusnode.model.passes import Floats
+from gnusnode.model.forward import Floats
 from gnusnode.policy.decisions import Decisions
 from gnusnode.vtg.lesson import Topic
 

@@ -15,7 +15,7 @@ from gnusnode.drafters.heads.network import CUE, HOLES
 from gnusnode.drafters.heads.reading import Hole, Reading
 from gnusnode.drafters.heads.store import Heads
 from gnusnode.drafters.heads.syntax import breaks_python
-from gnusnode.model.passes import Floats
+from gnusnode.model.forward import Floats
 from gnusnode.model.tokenizer import Tokenizer
 from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.lesson import Lesson

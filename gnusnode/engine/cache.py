@@ -6,7 +6,7 @@ gives way as soon as a running request needs the room.
 
 from dataclasses import dataclass
 
-from gnusnode.model.runtime import Runtime
+from gnusnode.model.llama.runtime import Runtime
 
 
 @dataclass(eq=False)

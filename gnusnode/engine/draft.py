@@ -9,7 +9,7 @@ from gnusnode.drafters.drafter import Path
 from gnusnode.drafters.schema_rule import SchemaRule
 from gnusnode.engine.panel import Claim, Panel
 from gnusnode.errors import BadRequest
-from gnusnode.model.passes import Floats
+from gnusnode.model.forward import Floats
 from gnusnode.policy.decisions import Decisions
 
 

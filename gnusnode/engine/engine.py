@@ -24,8 +24,8 @@ from gnusnode.engine.step import Batch
 from gnusnode.engine.tracing import record_trace
 from gnusnode.engine.worker import Worker
 from gnusnode.errors import BadRequest, Unavailable
+from gnusnode.model.forward import Floats, Row
 from gnusnode.model.loading import Model
-from gnusnode.model.passes import Floats, Row
 from gnusnode.policy.calibration import Calibration
 from gnusnode.policy.costs import CostCurve
 from gnusnode.policy.governor import Governor

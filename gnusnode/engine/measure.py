@@ -11,9 +11,9 @@ from pathlib import Path
 import structlog
 
 from gnusnode.home import VersionedJsonFile
+from gnusnode.model.forward import Row
+from gnusnode.model.llama.runtime import Runtime
 from gnusnode.model.loading import Model
-from gnusnode.model.passes import Row
-from gnusnode.model.runtime import Runtime
 from gnusnode.policy.costs import CostCurve
 
 log = structlog.get_logger()

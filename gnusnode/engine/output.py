@@ -13,8 +13,8 @@ from gnusnode.engine.request import Piece, Request, Token
 from gnusnode.engine.sampling import Choice, Sampler
 from gnusnode.engine.transcript import Transcript
 from gnusnode.errors import BadRequest
+from gnusnode.model.forward import Floats
 from gnusnode.model.loading import Model
-from gnusnode.model.passes import Floats
 
 
 class Output:

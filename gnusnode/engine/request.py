@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gnusnode.constants import DRAFTERS, DrafterName, Speculation, VerifierName
-from gnusnode.model.passes import Floats
+from gnusnode.model.forward import Floats
 from gnusnode.policy.outcome import Account
 from gnusnode.vtg.lesson import Topic
 

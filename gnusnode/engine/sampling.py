@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from gnusnode.drafters.schema_rule import SchemaRule
 from gnusnode.engine.request import Sampling
-from gnusnode.model.passes import Floats
+from gnusnode.model.forward import Floats
 
 BLOCK = 256
 

@@ -12,8 +12,8 @@ from gnusnode.engine.output import Output
 from gnusnode.engine.request import Completion, Piece, Request, Timings
 from gnusnode.engine.sampling import Choice
 from gnusnode.engine.speculator import Speculator
+from gnusnode.model.forward import Floats, PassOutput
 from gnusnode.model.loading import Model
-from gnusnode.model.passes import Floats, Scores
 from gnusnode.policy.outcome import Account
 
 Update = Piece | Completion | Exception
@@ -98,7 +98,7 @@ class Sequence:
         branches = self.decisions.branches if roomy else 1
         return self._drafting.grow(root, self._speculator.costs.break_even, branches)
 
-    def choose(self, scores: Scores, line: int | None) -> Choice:
+    def choose(self, scores: PassOutput, line: int | None) -> Choice:
         """The next token, from a line of the scores; a forced token needs none."""
         if line is None:
             return self.output.choose(None)

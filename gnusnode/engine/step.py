@@ -12,8 +12,8 @@ from gnusnode.engine.settings import EngineSettings
 from gnusnode.engine.speculator import Speculator
 from gnusnode.engine.tracing import shadow_of
 from gnusnode.engine.turn import Turn
-from gnusnode.model.passes import CacheFull, Row, Scores
-from gnusnode.model.runtime import Runtime
+from gnusnode.model.forward import CacheFull, PassOutput, Row
+from gnusnode.model.llama.runtime import Runtime
 from gnusnode.policy.scheduler import schedule
 
 # While others decode, prompts get this many rows of a pass, which bounds how long they wait.
@@ -142,7 +142,7 @@ class Batch:
                 turn.verify(scores)
         return row_s
 
-    def run(self, rows: list[Row], *, hidden: bool) -> Scores:
+    def run(self, rows: list[Row], *, hidden: bool) -> PassOutput:
         """One model pass, for which kept prompts make way."""
         while True:
             try:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gnusnode.engine.cache import Slot
 from gnusnode.engine.draft import Node, Stem
 from gnusnode.engine.sequence import Sequence
-from gnusnode.model.passes import Row, Scores
+from gnusnode.model.forward import PassOutput, Row
 
 
 class Turn:
@@ -57,7 +57,7 @@ class Turn:
                 stack.append((child, child.tokens, position + len(tokens), own))
         return line
 
-    def verify(self, scores: Scores) -> None:
+    def verify(self, scores: PassOutput) -> None:
         """Decode as plain decoding would, for as long as the draft foresaw each token."""
         sequence, stem = self.sequence, self.root
         while self.chooses and not sequence.output.reason:

@@ -7,9 +7,9 @@ import structlog
 
 from gnusnode.constants import MB
 from gnusnode.errors import ModelError, SettingError
-from gnusnode.model import store
+from gnusnode.model.files import cache
+from gnusnode.model.llama.runtime import Runtime
 from gnusnode.model.progress import Progress
-from gnusnode.model.runtime import Runtime
 from gnusnode.model.settings import ModelSettings
 from gnusnode.model.template import Template
 from gnusnode.model.tokenizer import Tokenizer
@@ -37,7 +37,7 @@ def load_model(
 ) -> Model:
     """Pull the model if need be, and open it. `record` is where the choice of kernels is kept."""
     own_template = _read_template(settings.template_file) if settings.template_file else None
-    path, fingerprint = store.resolve_sound(settings.name, progress)
+    path, fingerprint = cache.resolve_sound(settings.name, progress)
     size_bytes = path.stat().st_size
     _check_budget(settings, size_bytes)
     runtime = Runtime(path, settings, record=record)

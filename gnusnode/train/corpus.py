@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from gnusnode.drafters.heads.file import Tensors
 from gnusnode.drafters.heads.journal import Ints, Sample
 from gnusnode.drafters.heads.network import CUE, WINDOW
-from gnusnode.model.passes import Floats
+from gnusnode.model.forward import Floats
 
 RUNNERS_UP = 7  # tokens that a choice teaches, beside the one that was chosen
 GIST = 256  # components of a hidden state that a network learns to foresee

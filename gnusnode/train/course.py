@@ -24,9 +24,9 @@ from gnusnode.engine.job import Job
 from gnusnode.engine.role import role_of
 from gnusnode.errors import GnusError, SettingError
 from gnusnode.home import Home
+from gnusnode.model.files.cache import resolve_sound
 from gnusnode.model.loading import Model
 from gnusnode.model.progress import Progress
-from gnusnode.model.store import resolve_sound
 from gnusnode.node import open_engine
 from gnusnode.policy.settings import PolicySettings
 from gnusnode.train.checkpoints import Checkpoints

@@ -11,7 +11,7 @@ from gnusnode.bench import sample
 from gnusnode.bench.workload import first_of_each, mixed, read_cases
 from gnusnode.engine.measure import FORMAT
 from gnusnode.home import VersionedJsonFile
-from gnusnode.model import store
+from gnusnode.model.files import cache
 from gnusnode.tenants import Tenant
 from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.settings import VtgSettings
@@ -50,7 +50,7 @@ class Rig:
 
     def graph(self, name, **settings):
         """The graph of a node that is not running."""
-        fingerprint = store.fingerprint(store.resolve(self.options.model))
+        fingerprint = cache.fingerprint(cache.resolve(self.options.model))
         return Graph(self.folder / name / "vtg", VtgSettings(**settings), fingerprint, TENANTS)
 
     def measure(self, node, learn=False):

@@ -38,7 +38,7 @@ from gnusnode.bench.rival import adapted, tools_as_schema, warm_up
 from gnusnode.bench.workload import Case, Json, by_family, first_of_each
 from gnusnode.cli.model import progress_bars
 from gnusnode.errors import GnusError
-from gnusnode.model import store
+from gnusnode.model.files import cache
 from gnusnode.model.progress import Progress
 from gnusnode.model.settings import ModelSettings
 
@@ -59,7 +59,7 @@ BUILD_FLAGS = ("-DLLAMA_OPENSSL=OFF", "-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_BU
 
 def build() -> Path:
     release = version("llama-cpp-python")
-    folder = store.cache_folder() / f"llama-server-{release}"
+    folder = cache.cache_folder() / f"llama-server-{release}"
     server = folder / "build/bin/llama-server"
     if server.exists():
         return server
@@ -211,7 +211,7 @@ def main() -> None:
     )
     server = options.server or build()
     with progress_bars() as progress:
-        peer = Peer(server, store.resolve(plan.model, progress), options.threads, warm, progress)
+        peer = Peer(server, cache.resolve(plan.model, progress), options.threads, warm, progress)
         runs = list(plan.carry_out(rival_arms(peer, plan, options), progress))
     if runs:
         print_report(runs)

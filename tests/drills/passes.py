@@ -13,8 +13,8 @@ from statistics import median
 
 import gguf
 
-from gnusnode.model import store
-from gnusnode.model.context import Context
+from gnusnode.model.files import cache
+from gnusnode.model.llama.context import LlamaContext
 from gnusnode.model.settings import ModelSettings
 from tests.model.kernels.compiling import compile_c
 from tests.model.kernels.tiny import rows_of, tokens
@@ -48,7 +48,7 @@ def peak(threads: int) -> float:
         return threads * float(subprocess.check_output([program]))
 
 
-def timed(context: Context, text: list[int], start: int) -> float:
+def timed(context: LlamaContext, text: list[int], start: int) -> float:
     rows = rows_of(text, start=start)
     started = time.perf_counter()
     context.run(rows)
@@ -66,9 +66,9 @@ def main() -> None:
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 4, 8, 16, 64])
     given = parser.parse_args()
 
-    path, start = store.resolve(given.model), given.context
+    path, start = cache.resolve(given.model), given.context
     settings = ModelSettings(threads=given.threads, context=start + 128)
-    both = [Context(path, settings, 1, ours=ours) for ours in (True, False)]
+    both = [LlamaContext(path, settings, 1, ours=ours) for ours in (True, False)]
     text = tokens(start + max(given.rows))
     for context in both:
         for first in range(0, start, context.max_rows):

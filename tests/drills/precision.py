@@ -14,9 +14,9 @@ from rich.console import Console
 from rich.table import Table
 
 from gnusnode.constants import MB
+from gnusnode.model.forward import Floats, Row
 from gnusnode.model.loading import Model, load_model
 from gnusnode.model.messages import Message
-from gnusnode.model.passes import Floats, Row
 from gnusnode.model.settings import ModelSettings
 
 

@@ -2,7 +2,8 @@ import pytest
 from structlog.testing import capture_logs
 
 from gnusnode.errors import ModelError, SettingError
-from gnusnode.model import loading, store
+from gnusnode.model import loading
+from gnusnode.model.files import cache
 from gnusnode.model.messages import Message
 from gnusnode.model.settings import ModelSettings
 from tests.model.checkpoints import TOKENS, write_checkpoint
@@ -64,7 +65,7 @@ def test_without_a_budget_a_large_model_runs_with_a_warning(load, monkeypatch):
 
 @pytest.mark.parametrize("length", [4, 2000, -1000])
 def test_a_file_that_was_cut_short_is_refused(load, tmp_path, length):
-    whole = store.resolve(str(tmp_path / "tiny")).read_bytes()
+    whole = cache.resolve(str(tmp_path / "tiny")).read_bytes()
     (tmp_path / "cut.gguf").write_bytes(whole[:length])
     with pytest.raises(ModelError, match=r"cut\.gguf"):
         load(name=str(tmp_path / "cut.gguf"))

@@ -9,7 +9,7 @@ from gnusnode.drafters.heads.head import Head
 from gnusnode.drafters.heads.journal import Journal, Sample, Transcript
 from gnusnode.drafters.heads.scoring import Score, score
 from gnusnode.drafters.heads.store import Heads, Post
-from gnusnode.model.passes import Floats
+from gnusnode.model.forward import Floats
 from gnusnode.vtg.lesson import Topic
 
 MIN_POSITIONS = 256  # with fewer, luck would decide

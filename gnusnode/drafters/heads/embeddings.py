@@ -12,7 +12,7 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 from numpy.typing import ArrayLike
 
 from gnusnode.errors import ModelError
-from gnusnode.model.passes import Floats
+from gnusnode.model.forward import Floats
 
 _NAMES = (b"output.weight", b"token_embd.weight")  # a model with tied weights has only the second
 

@@ -13,9 +13,9 @@ from gnusnode.drafters.heads.journal import Ints
 from gnusnode.drafters.heads.native import NativeHead
 from gnusnode.drafters.heads.network import matrices
 from gnusnode.errors import ModelError
+from gnusnode.model.forward import Floats
 from gnusnode.model.kernels.library import NoKernels
 from gnusnode.model.kernels.matrix import Matrix
-from gnusnode.model.passes import Floats
 
 _RARE_WORDS = 1024  # vectors kept for tokens beyond the shortlist
 _AT_ONCE = 128  # tokens to project, which bounds the memory that loading takes

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gnusnode.constants import Role
-from gnusnode.model.passes import Floats
+from gnusnode.model.forward import Floats
 from gnusnode.vtg.lesson import Lesson, Topic
 
 Ints = NDArray[np.int32]

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from gnusnode.drafters.heads.journal import Ints
 from gnusnode.drafters.heads.network import WINDOW, Shape
+from gnusnode.model.forward import Floats
 from gnusnode.model.kernels.library import load
 from gnusnode.model.kernels.matrix import Matrix
-from gnusnode.model.passes import Floats
 
 _MATRICES = (
     *("state", "cue", "first.up", "first.down", "glance.query", "glance.value"),

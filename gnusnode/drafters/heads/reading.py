@@ -12,7 +12,7 @@ from gnusnode.drafters.heads.journal import Ints
 from gnusnode.drafters.heads.native import NativeReading
 from gnusnode.drafters.heads.network import AGES, CUE, HOLES, WINDOW, Text
 from gnusnode.drafters.schema_rule import SchemaRule
-from gnusnode.model.passes import Floats
+from gnusnode.model.forward import Floats
 
 _CAPACITY = 2 * WINDOW
 _DISTANCES = np.arange(WINDOW, 0, -1, dtype=np.float32)

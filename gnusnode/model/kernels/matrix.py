@@ -5,8 +5,8 @@ import ctypes
 import numpy as np
 from numpy.typing import NDArray
 
+from gnusnode.model.forward import Floats
 from gnusnode.model.kernels.library import NoKernels, load
-from gnusnode.model.passes import Floats
 
 _BLOCK = 32
 _CACHE_LINE = 64

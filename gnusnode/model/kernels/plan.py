@@ -11,7 +11,7 @@ from gnusnode.model.kernels.library import NoKernels, load
 LLAMA_VERSION = "0.3.38"  # the one whose ABI c/ggml_abi.h describes
 
 
-class Shared(ctypes.Structure):
+class PlanState(ctypes.Structure):
     _fields_ = (
         ("logits", ctypes.c_void_p),
         ("rows", ctypes.c_int),
@@ -37,7 +37,7 @@ def check() -> None:
         raise NoKernels("llama.cpp was built with BLAS")
 
 
-class Plan:
+class KernelPlan:
     def __init__(self, params: llama_cpp.llama_context_params, weight_bytes: int) -> None:
         """Hook into the context that `params` will make. Its model must be memory-mapped."""
         self._library = load()
@@ -48,7 +48,7 @@ class Plan:
         )
         if not self._plan:
             raise NoKernels("there is not enough memory for them")
-        self.shared = Shared.from_address(self._plan)
+        self.shared = PlanState.from_address(self._plan)
         callback: Any = type(params.cb_eval)
         params.cb_eval = ctypes.cast(self._library.plan_hook, callback)
         params.cb_eval_user_data = self._plan

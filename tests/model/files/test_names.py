@@ -1,6 +1,6 @@
 import pytest
 
-from gnusnode.model.names import cache_key, parse
+from gnusnode.model.files.names import cache_key, parse
 
 RELEASED_KEYS = {
     "smollm2-360m": "SmolLM2-360M-Instruct-9d536c727874",

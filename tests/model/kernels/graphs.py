@@ -5,8 +5,8 @@ from contextlib import closing
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 
-from gnusnode.model.context import Context
 from gnusnode.model.kernels import library
+from gnusnode.model.llama.context import LlamaContext
 from gnusnode.model.settings import ModelSettings
 from tests.model.kernels import random_heads, tiny
 
@@ -14,7 +14,7 @@ if __name__ == "__main__":
     library.find_spec = lambda name: ModuleSpec(name, None, origin=sys.argv[1])
     for shape in tiny.COVERED:
         path = tiny.write_model(Path(sys.argv[2]) / f"{shape}.gguf", shape)
-        with closing(Context(path, ModelSettings(threads=2), 4, ours=True)) as context:
+        with closing(LlamaContext(path, ModelSettings(threads=2), 4, ours=True)) as context:
             tiny.backwards(context, tiny.tokens(7), 3)
             assert context.plan.covers_all
     for shape in random_heads.SHAPES:

@@ -7,7 +7,7 @@ import llama_cpp
 import numpy as np
 import pytest
 
-from gnusnode.model.runtime import Runtime
+from gnusnode.model.llama.runtime import Runtime
 from gnusnode.model.settings import ModelSettings
 from tests.model.kernels import tiny
 from tests.model.kernels.tiny import Shape, backwards, empty, logits_of, rows_of, tokens

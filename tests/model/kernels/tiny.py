@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import gguf
 import numpy as np
 
-from gnusnode.model.passes import Row
+from gnusnode.model.forward import Row
 
 VOCAB = 203  # fills no whole band of 8 lines
 WIDTH = 256

@@ -11,11 +11,11 @@ import llama_cpp
 import numpy as np
 
 from gnusnode.errors import ModelError
-from gnusnode.model import llama_log
-from gnusnode.model.batch import Batch
-from gnusnode.model.cores import default_threads
-from gnusnode.model.kernels.plan import Plan
-from gnusnode.model.passes import CacheFull, Floats, Row, Scores
+from gnusnode.model.forward import CacheFull, Floats, PassOutput, Row
+from gnusnode.model.kernels.plan import KernelPlan
+from gnusnode.model.llama import log
+from gnusnode.model.llama.batch import LlamaBatch
+from gnusnode.model.llama.threads import default_threads
 from gnusnode.model.settings import ModelSettings
 
 _CELL_STEP = 256  # llama.cpp rounds its cache up to this
@@ -26,7 +26,7 @@ _PADDED_ROWS, _PADDED_SCORED = 37, 19
 _NO_DEVICES = (ctypes.c_void_p * 1)()
 
 
-class Context:
+class LlamaContext:
     max_rows = 128
     max_scored = 64
 
@@ -36,10 +36,10 @@ class Context:
         self.sequences = sequences
         self.threads = settings.threads or default_threads()
         self.on_gpu = offloads(settings)
-        self.plan: Plan | None = None
-        self._batch = Batch(self.max_rows, sequences)
+        self.plan: KernelPlan | None = None
+        self._batch = LlamaBatch(self.max_rows, sequences)
         self._open = False
-        llama_log.listen()
+        log.listen()
         llama_cpp.llama_backend_init()
         with ExitStack() as owned:
             self._load(path, settings, ours, owned)
@@ -56,7 +56,7 @@ class Context:
             params.use_extra_bufts, params.load_mode = False, llama_cpp.LLAMA_LOAD_MODE_MMAP
         model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not model:
-            raise ModelError(f"Cannot load {path}: {llama_log.cause()}.")
+            raise ModelError(f"Cannot load {path}: {log.cause()}.")
         owned.callback(llama_cpp.llama_model_free, model)
         vocab = llama_cpp.llama_model_get_vocab(model)
         if not vocab or llama_cpp.llama_model_has_encoder(model):
@@ -86,11 +86,11 @@ class Context:
         if not self.on_gpu and not ours:
             params.n_ubatch = _STOCK_ROWS
         if ours:
-            self.plan = Plan(params, llama_cpp.llama_model_size(self._model))
+            self.plan = KernelPlan(params, llama_cpp.llama_model_size(self._model))
             owned.callback(self.plan.close)
         context = llama_cpp.llama_init_from_model(self._model, params)
         if not context:
-            raise ModelError(f"Cannot run {path}: {llama_log.cause()}.")
+            raise ModelError(f"Cannot run {path}: {log.cause()}.")
         owned.callback(llama_cpp.llama_free, context)
         cache = llama_cpp.llama_get_memory(context)
         if not cache:
@@ -108,7 +108,7 @@ class Context:
         llama_cpp.llama_model_meta_val_str(self._model, key.encode(), text, len(text))
         return text[:size].decode(errors="replace")
 
-    def run(self, rows: Sequence[Row], hidden: bool = False) -> Scores:
+    def run(self, rows: Sequence[Row], hidden: bool = False) -> PassOutput:
         scored = [index for index, row in enumerate(rows) if row.scored]
         if not self._open:
             raise ModelError("The model is closed.")
@@ -124,7 +124,7 @@ class Context:
             self._decode(self._batch.fill(rows))
         logits = _view(llama_cpp.llama_get_logits(self._context), len(scored), self.vocab_size)
         states = self.plan and self.plan.shared.hidden
-        return Scores(logits, _view(states, len(scored), self.hidden_size) if hidden else None)
+        return PassOutput(logits, _view(states, len(scored), self.hidden_size) if hidden else None)
 
     def _decode_padded(self, rows: Sequence[Row], scored: int) -> bool:
         """False if the pass must run as it is. Padding takes cells, which a window would evict."""
@@ -146,7 +146,7 @@ class Context:
         self.truncate(rows[-1].sequences[0], rows[-1].position + 1)
         return True
 
-    def _run_for_embeddings(self, rows: Sequence[Row], scored: list[int]) -> Scores:
+    def _run_for_embeddings(self, rows: Sequence[Row], scored: list[int]) -> PassOutput:
         """llama.cpp scores every row of such a pass, so the rows before a scored one go apart."""
         first = scored[0]
         if first:
@@ -162,7 +162,7 @@ class Context:
         count, wanted = len(rest), [index - first for index in scored]
         logits = _view(llama_cpp.llama_get_logits(self._context), count, self.vocab_size)
         states = _view(llama_cpp.llama_get_embeddings(self._context), count, self.hidden_size)
-        return Scores(logits[wanted], states[wanted])
+        return PassOutput(logits[wanted], states[wanted])
 
     def _decode(self, batch: llama_cpp.llama_batch, embeddings: bool = False) -> None:
         llama_cpp.llama_set_embeddings(self._context, embeddings)
@@ -170,7 +170,7 @@ class Context:
         if status == 1:
             raise CacheFull
         if status:
-            raise ModelError(f"A model pass failed: {llama_log.cause()}.")
+            raise ModelError(f"A model pass failed: {log.cause()}.")
 
     def truncate(self, sequence: int, length: int) -> None:
         """Keep the first `length` positions. Unless `can_rewind`, that must be all or none."""
@@ -189,7 +189,7 @@ class Context:
         return length if oldest <= max(0, length - self.window) else 0
 
     def close(self) -> None:
-        """Free everything, `vocab` and the latest `Scores` included."""
+        """Free everything, `vocab` and the latest `PassOutput` included."""
         self._open = False
         self._owned.close()
 

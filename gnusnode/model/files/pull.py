@@ -4,11 +4,11 @@ import shutil
 from pathlib import Path
 
 from gnusnode.errors import ModelError
-from gnusnode.model import hub
-from gnusnode.model.convert import convert, read_config
-from gnusnode.model.names import Folder, Repository, precision
+from gnusnode.model.files import hub
+from gnusnode.model.files.convert import convert, read_config
+from gnusnode.model.files.names import Folder, Repository, precision
+from gnusnode.model.files.precisions import PRECISIONS
 from gnusnode.model.progress import Progress
-from gnusnode.model.recipes import PRECISIONS
 
 
 def make_gguf(source: Folder | Repository, workspace: Path, progress: Progress) -> tuple[Path, str]:

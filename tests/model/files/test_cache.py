@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from gnusnode.cli.model import app
 from gnusnode.errors import ModelError
-from gnusnode.model import store
+from gnusnode.model.files import cache
 from tests.model.checkpoints import write_checkpoint
 from tests.model.hubs import REPOSITORY, serving_hub
 
@@ -31,17 +31,17 @@ def hub(tmp_path, monkeypatch):
 
 
 def cached_files():
-    return sorted(file.suffix for file in (store.cache_folder() / "models").rglob("*"))
+    return sorted(file.suffix for file in (cache.cache_folder() / "models").rglob("*"))
 
 
 def test_the_small_model_has_the_same_bytes_on_every_device(model_file):
-    assert store.fingerprint(model_file).hex().startswith("5a397e13009bd1b336fe3d6bbbd71757")
+    assert cache.fingerprint(model_file).hex().startswith("5a397e13009bd1b336fe3d6bbbd71757")
 
 
 def test_finding_a_cached_model_imports_nothing_heavy(model_file):
     heavy = {"numpy", "huggingface_hub", "llama_cpp", "httpx2"}
     program = (
-        "import sys; from gnusnode.model.store import resolve; "
+        "import sys; from gnusnode.model.files.cache import resolve; "
         f"print(resolve('smollm2-135m'), {heavy} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == [
@@ -52,46 +52,46 @@ def test_finding_a_cached_model_imports_nothing_heavy(model_file):
 
 def test_a_pull_happens_once_and_keeps_only_the_model(hub, tmp_path):
     stages = {}
-    path = store.resolve(
+    path = cache.resolve(
         REPOSITORY, lambda stage, done, total: stages.update({stage: done / total})
     )
     assert stages["Fetching model.safetensors"] == stages["Converting"] == 1
     assert cached_files() == [".gguf", ".json"]
     hub.paths.clear()
-    assert store.resolve(REPOSITORY) == path
+    assert cache.resolve(REPOSITORY) == path
     assert not hub.paths
-    assert path.read_bytes() == store.resolve(str(tmp_path / "tiny")).read_bytes()
+    assert path.read_bytes() == cache.resolve(str(tmp_path / "tiny")).read_bytes()
 
 
 def test_two_pulls_at_once_fetch_once(hub):
     with ThreadPoolExecutor() as pool:
-        assert len(set(pool.map(store.resolve, [REPOSITORY] * 2))) == 1
+        assert len(set(pool.map(cache.resolve, [REPOSITORY] * 2))) == 1
     assert hub.transfers.count(("model.safetensors", 0)) == 1
 
 
 def test_a_revision_is_asked_for_and_its_commit_recorded(hub):
-    store.resolve(f"{REPOSITORY}@v2:q8_0")
+    cache.resolve(f"{REPOSITORY}@v2:q8_0")
     assert "/revision/v2" in hub.paths[0]
-    assert store.entries()[0].fact("origin") == f"{REPOSITORY}@{hub.commit}"
+    assert cache.entries()[0].fact("origin") == f"{REPOSITORY}@{hub.commit}"
 
 
 @pytest.mark.parametrize(("honours_ranges", "offset"), [(True, 100_000), (False, 0)])
 def test_an_interrupted_pull_goes_on_where_it_stopped(hub, honours_ranges, offset):
     hub.files, hub.cut_at, hub.honours_ranges = {"tiny.gguf": GGUF}, 100_000, honours_ranges
     with pytest.raises(ModelError, match="Another pull will go on"):
-        store.resolve(REPOSITORY)
-    assert [(e.path.exists(), e.size_bytes) for e in store.entries()] == [(False, 100_000)]
+        cache.resolve(REPOSITORY)
+    assert [(e.path.exists(), e.size_bytes) for e in cache.entries()] == [(False, 100_000)]
     hub.cut_at, hub.transfers = None, []
-    assert store.resolve(REPOSITORY).read_bytes() == GGUF
+    assert cache.resolve(REPOSITORY).read_bytes() == GGUF
     assert hub.transfers == [("tiny.gguf", offset)]
 
 
 def test_a_pull_does_not_resume_across_commits(hub):
     hub.files, hub.cut_at = {"tiny.gguf": GGUF}, 100_000
     with pytest.raises(ModelError):
-        store.resolve(REPOSITORY)
+        cache.resolve(REPOSITORY)
     hub.files, hub.cut_at, hub.commit = {"tiny.gguf": b"GGUF" * 50_000}, None, "b" * 40
-    assert store.resolve(REPOSITORY).read_bytes() == b"GGUF" * 50_000
+    assert cache.resolve(REPOSITORY).read_bytes() == b"GGUF" * 50_000
 
 
 def test_an_interrupted_conversion_leaves_no_model_and_fetches_nothing_again(hub):
@@ -100,24 +100,24 @@ def test_an_interrupted_conversion_leaves_no_model_and_fetches_nothing_again(hub
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        store.resolve(REPOSITORY, interrupt)
+        cache.resolve(REPOSITORY, interrupt)
     assert ".gguf" not in cached_files()
     hub.transfers.clear()
-    assert store.resolve(REPOSITORY).exists()
+    assert cache.resolve(REPOSITORY).exists()
     assert not hub.transfers
 
 
 def test_a_damaged_download_is_not_kept(hub):
     hub.corrupts = True
     with pytest.raises(ModelError, match="checksum"):
-        store.resolve(REPOSITORY)
+        cache.resolve(REPOSITORY)
     assert not cached_files()
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
     hub.files["config.json"] = b'{"model_type": "t5"}'
     with pytest.raises(ModelError, match="'t5'"):
-        store.resolve(REPOSITORY)
+        cache.resolve(REPOSITORY)
     assert hub.transfers == [("config.json", 0)]
     assert not cached_files()
 
@@ -129,7 +129,7 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
 def test_a_gguf_on_the_hub_is_taken_as_it_is(hub, variant, chosen):
     files = "t-Q4_K.gguf", "t-Q4_K_M.gguf", "t-Q8_0.gguf", "mmproj-Q8_0.gguf"
     hub.files = {name: b"GGUF" + name.encode() for name in files}
-    assert store.resolve(REPOSITORY + variant).read_bytes() == b"GGUF" + chosen.encode()
+    assert cache.resolve(REPOSITORY + variant).read_bytes() == b"GGUF" + chosen.encode()
 
 
 @pytest.mark.parametrize(
@@ -150,31 +150,31 @@ def test_a_gguf_on_the_hub_is_taken_as_it_is(hub, variant, chosen):
 def test_a_name_that_gives_no_model_is_explained(hub, files, name, cause):
     hub.files = dict.fromkeys(files, b"<html>")
     with pytest.raises(ModelError, match=cause):
-        store.resolve(name)
-    assert not store.entries()
+        cache.resolve(name)
+    assert not cache.entries()
 
 
 def test_an_unusable_cache_is_named(hub):
-    store.cache_folder().write_text("a file")
+    cache.cache_folder().write_text("a file")
     with pytest.raises(ModelError, match=r"Cannot use .*cache"):
-        store.resolve(REPOSITORY)
+        cache.resolve(REPOSITORY)
 
 
 def test_a_changed_folder_is_converted_again_in_place_of_the_old(hub, tmp_path):
-    before = store.resolve(str(tmp_path / "tiny"))
+    before = cache.resolve(str(tmp_path / "tiny"))
     (tmp_path / "tiny/chat_template.jinja").write_text("a new template")
-    assert b"a new template" in store.resolve(str(tmp_path / "tiny")).read_bytes()
+    assert b"a new template" in cache.resolve(str(tmp_path / "tiny")).read_bytes()
     assert not before.exists()
 
 
 def test_a_model_damaged_in_the_cache_is_noticed_and_repaired(hub):
-    path = store.resolve(REPOSITORY)
-    sound = store.fingerprint(path)
+    path = cache.resolve(REPOSITORY)
+    sound = cache.fingerprint(path)
     assert sound == hashlib.sha256(path.read_bytes()).digest()
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(ModelError, match="gnusnode model pull"):
-        store.fingerprint(path)
-    assert store.resolve_sound(REPOSITORY) == (path, sound)
+        cache.fingerprint(path)
+    assert cache.resolve_sound(REPOSITORY) == (path, sound)
 
 
 def test_the_commands_pull_list_and_remove(hub):
@@ -195,7 +195,7 @@ def test_the_commands_pull_list_and_remove(hub):
 
 def test_remove_never_deletes_a_file_of_the_users(hub, tmp_path):
     (own := tmp_path / "own.gguf").write_bytes(GGUF)
-    assert store.resolve(str(own)) == own
+    assert cache.resolve(str(own)) == own
     with pytest.raises(ModelError, match="not in the cache"):
-        store.remove(str(own))
+        cache.remove(str(own))
     assert own.exists()

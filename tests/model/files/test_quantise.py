@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType, quants
 
-from gnusnode.model.quantise import quantise
+from gnusnode.model.files.quantise import quantise
 
 
 def weights():

@@ -17,7 +17,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from gnusnode.errors import ModelError
-from gnusnode.model.names import Repository
+from gnusnode.model.files.names import Repository
 from gnusnode.model.progress import Progress
 
 _CHECKPOINT_FILE = re.compile(

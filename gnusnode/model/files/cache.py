@@ -17,8 +17,8 @@ import structlog
 
 from gnusnode.errors import ModelError
 from gnusnode.home import VersionedJsonFile
-from gnusnode.model import names
-from gnusnode.model.names import Folder, Repository
+from gnusnode.model.files import names
+from gnusnode.model.files.names import Folder, Repository
 from gnusnode.model.progress import Progress, unreported
 
 log = structlog.get_logger()
@@ -32,7 +32,7 @@ class DamagedModel(ModelError):
 
 
 @dataclass(frozen=True)
-class Entry:
+class CachedModel:
     """One model in the cache, whole or not."""
 
     path: Path
@@ -92,7 +92,7 @@ def find(name: str) -> Path | None:
 
 def repair(name: str, progress: Progress | None = None) -> Path:
     """As `resolve`, but read the whole of a cached model, and replace it if it is damaged."""
-    entry = Entry(resolve(name, progress))
+    entry = CachedModel(resolve(name, progress))
     with _explained(name):
         if _differs_from_pull(entry.path, _sha256(entry.path)):
             log.warning("replacing a damaged model", file=str(entry.path))
@@ -111,9 +111,9 @@ def resolve_sound(name: str, progress: Progress | None = None) -> tuple[Path, by
         return path, fingerprint(repair(name, progress))
 
 
-def entries() -> list[Entry]:
+def entries() -> list[CachedModel]:
     records = sorted((cache_folder() / "models").glob("*.json"))
-    return [Entry(record.with_suffix(".gguf")) for record in records]
+    return [CachedModel(record.with_suffix(".gguf")) for record in records]
 
 
 def remove(name: str) -> int:
@@ -147,13 +147,13 @@ def fingerprint(path: Path) -> bytes:
     return bytes.fromhex(digest)
 
 
-def _entry_for(source: Folder | Repository) -> Entry:
-    return Entry(cache_folder() / "models" / f"{names.cache_key(source)}.gguf")
+def _entry_for(source: Folder | Repository) -> CachedModel:
+    return CachedModel(cache_folder() / "models" / f"{names.cache_key(source)}.gguf")
 
 
-def _pull(name: str, source: Folder | Repository, entry: Entry, progress: Progress) -> None:
+def _pull(name: str, source: Folder | Repository, entry: CachedModel, progress: Progress) -> None:
     # Imported here, so that finding a cached model loads neither numpy nor an HTTP client.
-    from gnusnode.model.pull import make_gguf
+    from gnusnode.model.files.pull import make_gguf
 
     entry.workspace.mkdir(exist_ok=True)
     entry.record.write({"name": name})
@@ -192,7 +192,7 @@ def _sha256(path: Path) -> str:
 
 
 def _differs_from_pull(path: Path, digest: str) -> bool:
-    return Entry(path) in entries() and Entry(path).fact("sha256") not in ("", digest)
+    return CachedModel(path) in entries() and CachedModel(path).fact("sha256") not in ("", digest)
 
 
 @contextmanager

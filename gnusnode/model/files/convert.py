@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from gnusnode.errors import ModelError
+from gnusnode.model.files.precisions import Recipe, TensorType
+from gnusnode.model.files.quantise import BLOCK, quantise
 from gnusnode.model.progress import Progress, unreported
-from gnusnode.model.quantise import BLOCK, quantise
-from gnusnode.model.recipes import Recipe, TensorType
 
 Json = dict[str, Any]
 

@@ -7,10 +7,10 @@ from gguf import GGUFReader
 from safetensors.numpy import load_file, save_file
 
 from gnusnode.errors import ModelError
-from gnusnode.model.convert import convert
-from gnusnode.model.passes import Row
-from gnusnode.model.recipes import PRECISIONS
-from gnusnode.model.runtime import Runtime
+from gnusnode.model.files.convert import convert
+from gnusnode.model.files.precisions import PRECISIONS
+from gnusnode.model.forward import Row
+from gnusnode.model.llama.runtime import Runtime
 from gnusnode.model.settings import ModelSettings
 from tests.model.checkpoints import reference_logits, write_checkpoint
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import llama_cpp
 import numpy as np
 
-from gnusnode.model.passes import Row
+from gnusnode.model.forward import Row
 
 _Ids = ctypes.POINTER(ctypes.c_int32)
 
 
-class Batch:
+class LlamaBatch:
     """A `llama_batch` over arrays of our own, so that filling it takes a few slice assignments."""
 
     def __init__(self, rows: int, sequences: int) -> None:

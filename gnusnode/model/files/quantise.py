@@ -11,8 +11,8 @@ import numpy as np
 from gguf import GGMLQuantizationType, quants
 from numpy.typing import NDArray
 
-from gnusnode.model.passes import Floats
-from gnusnode.model.recipes import TensorType
+from gnusnode.model.files.precisions import TensorType
+from gnusnode.model.forward import Floats
 
 BLOCK = 32
 

@@ -9,10 +9,10 @@ import llama_cpp
 
 import gnusnode
 from gnusnode.home import VersionedJsonFile
-from gnusnode.model.context import Context, offloads
 from gnusnode.model.kernels import plan
 from gnusnode.model.kernels.library import NoKernels
-from gnusnode.model.probe import Probe, probe
+from gnusnode.model.llama.context import LlamaContext, offloads
+from gnusnode.model.llama.self_test import SelfTestResult, probe
 from gnusnode.model.settings import ModelSettings
 
 MAX_DISTANCE = 0.3  # rounding gives about a quarter of this, and a wrong kernel about 1
@@ -21,7 +21,7 @@ _TIMINGS = 5
 
 
 @dataclass(frozen=True)
-class Choice:
+class KernelChoice:
     fallback: str | None  # why our kernels do not run
     exact: bool
     digest: str = ""  # of the probe's logits on our kernels, which passed the self-test
@@ -29,7 +29,7 @@ class Choice:
 
 def open_context(
     path: Path, settings: ModelSettings, sequences: int, record: Path | None
-) -> tuple[Context, Choice]:
+) -> tuple[LlamaContext, KernelChoice]:
     obstacle = _obstacle(settings)
     circumstances = _circumstances(path, settings, obstacle)
     file = VersionedJsonFile(record, version=1) if record else None
@@ -62,7 +62,7 @@ def _circumstances(path: Path, settings: ModelSettings, obstacle: str | None) ->
     return [path.name, size, settings.gpu_layers, obstacle, *versions]
 
 
-def _recall(file: VersionedJsonFile | None, circumstances: list[object]) -> Choice | None:
+def _recall(file: VersionedJsonFile | None, circumstances: list[object]) -> KernelChoice | None:
     match file.read() if file else None:
         case {
             "circumstances": before,
@@ -70,7 +70,7 @@ def _recall(file: VersionedJsonFile | None, circumstances: list[object]) -> Choi
             "exact": bool(exact),
             "digest": str(digest),
         } if before == circumstances:
-            return Choice(fallback, exact, digest)
+            return KernelChoice(fallback, exact, digest)
     return None
 
 
@@ -83,7 +83,9 @@ class _Chooser:
     sequences: int
     timed: bool  # speed may decide only where the choice is kept, or restarts would change answers
 
-    def open(self, obstacle: str | None, kept: Choice | None) -> tuple[Context, Choice]:
+    def open(
+        self, obstacle: str | None, kept: KernelChoice | None
+    ) -> tuple[LlamaContext, KernelChoice]:
         if kept and kept.fallback:
             return self._open(lambda _: kept, ours=False)
         if obstacle:
@@ -93,26 +95,30 @@ class _Chooser:
                 return self._open(lambda context: _confirm(context, kept), ours=True)
             except NoKernels:
                 pass  # another build or CPU: it takes the whole test
-        small = replace(self.settings, context=Context.max_rows)
-        with closing(Context(self.path, small, 1, ours=False)) as stock:
+        small = replace(self.settings, context=LlamaContext.max_rows)
+        with closing(LlamaContext(self.path, small, 1, ours=False)) as stock:
             reference = probe(stock)
         try:
             return self._open(lambda context: self._test(context, reference), ours=True)
         except NoKernels as error:
             return self._open_stock(str(error))
 
-    def _open(self, judge: Callable[[Context], Choice], *, ours: bool) -> tuple[Context, Choice]:
+    def _open(
+        self, judge: Callable[[LlamaContext], KernelChoice], *, ours: bool
+    ) -> tuple[LlamaContext, KernelChoice]:
         with ExitStack() as on_failure:
-            context = Context(self.path, self.settings, self.sequences, ours=ours)
+            context = LlamaContext(self.path, self.settings, self.sequences, ours=ours)
             on_failure.callback(context.close)
             choice = judge(context)
             on_failure.pop_all()
         return context, choice
 
-    def _open_stock(self, why: str) -> tuple[Context, Choice]:
-        return self._open(lambda stock: Choice(why, probe(stock, thorough=True).exact), ours=False)
+    def _open_stock(self, why: str) -> tuple[LlamaContext, KernelChoice]:
+        return self._open(
+            lambda stock: KernelChoice(why, probe(stock, thorough=True).exact), ours=False
+        )
 
-    def _test(self, context: Context, reference: Probe) -> Choice:
+    def _test(self, context: LlamaContext, reference: SelfTestResult) -> KernelChoice:
         ours = probe(context)
         assert context.plan
         if not context.plan.shared.packed:
@@ -124,16 +130,16 @@ class _Chooser:
             raise NoKernels("they are not exact on this model, and llama.cpp's are")
         if self.timed and reference.exact == exact and _slower(context, ours, reference):
             raise NoKernels("llama.cpp's are faster on this CPU")
-        return Choice(None, exact, ours.digest)
+        return KernelChoice(None, exact, ours.digest)
 
 
-def _confirm(context: Context, kept: Choice) -> Choice:
+def _confirm(context: LlamaContext, kept: KernelChoice) -> KernelChoice:
     ours = probe(context)
     if ours.digest != kept.digest or (kept.exact and not ours.exact):
         raise NoKernels("their logits have changed")
     return kept
 
 
-def _slower(context: Context, first: Probe, reference: Probe) -> bool:
+def _slower(context: LlamaContext, first: SelfTestResult, reference: SelfTestResult) -> bool:
     limit = reference.seconds * CLEARLY_FASTER
     return first.seconds > limit and all(probe(context).seconds > limit for _ in range(_TIMINGS))

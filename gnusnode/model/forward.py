@@ -19,7 +19,7 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Scores:
+class PassOutput:
     """One line for each scored row, in order. The next pass overwrites both arrays."""
 
     logits: Floats

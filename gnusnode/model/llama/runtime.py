@@ -5,8 +5,8 @@ from pathlib import Path
 
 import structlog
 
-from gnusnode.model.choice import open_context
-from gnusnode.model.passes import Row, Scores
+from gnusnode.model.forward import PassOutput, Row
+from gnusnode.model.llama.kernel_selection import open_context
 from gnusnode.model.settings import ModelSettings
 
 log = structlog.get_logger()
@@ -44,7 +44,7 @@ class Runtime:
     def metadata(self, key: str) -> str | None:
         return self._context.metadata(key)
 
-    def run(self, rows: Sequence[Row], hidden: bool = False) -> Scores:
+    def run(self, rows: Sequence[Row], hidden: bool = False) -> PassOutput:
         """One pass. Raises `CacheFull`, and then leaves the cache as it was.
 
         A model that cannot rewind cannot be drafted for, and gives no hidden states.
@@ -64,5 +64,5 @@ class Runtime:
         return self._context.reusable(sequence, length)
 
     def close(self) -> None:
-        """Free everything, `vocab` and the latest `Scores` included."""
+        """Free everything, `vocab` and the latest `PassOutput` included."""
         self._context.close()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gnusnode.errors import ModelError
-from gnusnode.model.recipes import CONVERSION_VERSION, DEFAULT_PRECISION, PRECISIONS
+from gnusnode.model.files.precisions import CONVERSION_VERSION, DEFAULT_PRECISION, PRECISIONS
 
 KNOWN = {
     "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct@a10cc1512eabd3dde888204e902eca88bddb4951",

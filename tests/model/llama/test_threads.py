@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from gnusnode.model.cores import default_threads
+from gnusnode.model.llama.threads import default_threads
 
 
 @pytest.mark.parametrize(

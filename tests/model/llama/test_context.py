@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from gnusnode.errors import ModelError
-from gnusnode.model import choice
+from gnusnode.model.forward import CacheFull, Row
 from gnusnode.model.kernels import plan
 from gnusnode.model.kernels.library import NoKernels
-from gnusnode.model.passes import CacheFull, Row
-from gnusnode.model.runtime import Runtime
+from gnusnode.model.llama import kernel_selection
+from gnusnode.model.llama.runtime import Runtime
 from gnusnode.model.settings import ModelSettings
 from tests.model.kernels import tiny
 from tests.model.kernels.tiny import backwards, empty, logits_of, rows_of, tokens
@@ -210,7 +210,7 @@ def test_missing_kernels_fall_back(small, monkeypatch):
 
 
 def test_kernels_that_give_other_logits_fail_the_self_test(ours, small, monkeypatch):
-    run = choice.Context.run
+    run = kernel_selection.Context.run
 
     def forgetful(context, rows, hidden=False):  # as if attention saw no earlier row
         if context.plan:
@@ -218,7 +218,7 @@ def test_kernels_that_give_other_logits_fail_the_self_test(ours, small, monkeypa
             empty(context)
         return run(context, rows, hidden)
 
-    monkeypatch.setattr(choice.Context, "run", forgetful)
+    monkeypatch.setattr(kernel_selection.Context, "run", forgetful)
     with opened(small) as runtime:
         assert runtime.kernels == "stock"
         assert "self-test" in runtime.fallback
@@ -227,7 +227,7 @@ def test_kernels_that_give_other_logits_fail_the_self_test(ours, small, monkeypa
 def test_a_node_keeps_its_choice_until_the_circumstances_change(ours, small, tmp_path, monkeypatch):
     record = tmp_path / "kernels.json"
     with monkeypatch.context() as slow:
-        slow.setattr(choice, "CLEARLY_FASTER", 0)
+        slow.setattr(kernel_selection, "CLEARLY_FASTER", 0)
         with opened(small, record) as first:
             assert "faster" in first.fallback
     with opened(small, record) as second:
@@ -238,7 +238,7 @@ def test_a_node_keeps_its_choice_until_the_circumstances_change(ours, small, tmp
 
 @pytest.mark.parametrize("damage", [{"digest": "other"}, {"exact": "yes"}, {"circumstances": 1}])
 def test_a_record_that_does_not_fit_is_made_anew(ours, small, tmp_path, monkeypatch, damage):
-    monkeypatch.setattr(choice, "CLEARLY_FASTER", float("inf"))
+    monkeypatch.setattr(kernel_selection, "CLEARLY_FASTER", float("inf"))
     record = tmp_path / "kernels.json"
     with opened(small, record):
         good = json.loads(record.read_text())

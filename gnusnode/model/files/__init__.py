@@ -1,0 +1,1 @@
+"""Naming, downloading, converting and caching models."""

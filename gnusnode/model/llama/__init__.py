@@ -1,0 +1,1 @@
+"""llama.cpp's context, and the choice of kernels."""
