@@ -8,7 +8,7 @@ from gnusnode.constants import DrafterName
 from gnusnode.drafters.schema_rule import SchemaRule
 from gnusnode.model.forward import Floats
 from gnusnode.policy.decisions import Decisions
-from gnusnode.vtg.lesson import Topic
+from gnusnode.vtg.types import GraphScope
 
 
 class Guess(NamedTuple):
@@ -22,7 +22,7 @@ class Guess(NamedTuple):
 class Brief:
     """What a drafter is told about a request."""
 
-    topic: Topic
+    topic: GraphScope
     prompt: tuple[int, ...]
     prediction: tuple[int, ...]  # what the client expects the answer to be like
     decisions: Decisions

@@ -9,7 +9,7 @@ from gnusnode.drafters.heads.store import Heads
 from gnusnode.drafters.heads.survival import Survival
 from gnusnode.policy.decisions import MAX_NEURAL_DEPTH
 from gnusnode.vtg.graph import Graph
-from gnusnode.vtg.lesson import Lesson
+from gnusnode.vtg.types import VerifiedAnswer
 
 HOPELESS = 0.1  # where fewer guesses survive, asking the head costs more than it saves
 RETRY = 8  # even there it is asked at one position in so many, so that a profile can mend
@@ -42,5 +42,5 @@ class FrozenMicroMtp:
 
         return guess
 
-    def learn(self, lesson: Lesson) -> None:
+    def learn(self, lesson: VerifiedAnswer) -> None:
         self._survival.learn(lesson)

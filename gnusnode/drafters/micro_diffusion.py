@@ -18,7 +18,7 @@ from gnusnode.drafters.heads.syntax import breaks_python
 from gnusnode.model.forward import Floats
 from gnusnode.model.tokenizer import Tokenizer
 from gnusnode.vtg.graph import Graph
-from gnusnode.vtg.lesson import Lesson
+from gnusnode.vtg.types import VerifiedAnswer
 
 STEPS = 4  # for one block. A step is taken only when the engine asks for an unsettled hole
 SURE = 0.8
@@ -39,7 +39,7 @@ class MicroDiffusion:
             return None
         return _Denoiser(brief, Reading(head, len(brief.prompt)), self._patterns, self._tokenizer)
 
-    def learn(self, lesson: Lesson) -> None:
+    def learn(self, lesson: VerifiedAnswer) -> None:
         if "micro_diffusion" in self._heads.loaded:
             self._patterns.learn(lesson)
 

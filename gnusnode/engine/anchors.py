@@ -5,7 +5,7 @@ import json
 from gnusnode.constants import Role
 from gnusnode.engine.job import Job
 from gnusnode.model.messages import Message
-from gnusnode.vtg.lesson import Anchor, Kind
+from gnusnode.vtg.types import Anchor, EdgeKind
 
 MAX_INSTRUCTION = 200
 
@@ -13,17 +13,17 @@ MAX_INSTRUCTION = 200
 def anchors_for(job: Job, role: Role) -> tuple[Anchor, ...]:
     """The most telling anchor, if any. None depends on the system prompt, as the family does."""
     if tools := _tools_that_answered(job.messages):
-        return (Anchor(Kind.WORKFLOW_TRANSITION, json.dumps(tools)),)
+        return (Anchor(EdgeKind.WORKFLOW_TRANSITION, json.dumps(tools)),)
     if job.tools and job.tool_choice != "none":
         offered = [job.named_tool] if job.named_tool else sorted(tool.name for tool in job.tools)
-        return (Anchor(Kind.TOOL_CALL_FRAGMENT, json.dumps(offered)),)
+        return (Anchor(EdgeKind.TOOL_CALL_FRAGMENT, json.dumps(offered)),)
     if job.schema is not None:
-        return (Anchor(Kind.SCHEMA_SEGMENT, json.dumps(job.schema)),)
+        return (Anchor(EdgeKind.SCHEMA_SEGMENT, json.dumps(job.schema)),)
     question = next((each.content for each in reversed(job.messages) if each.role == "user"), "")
     if role == "code" and "```" in question:
-        return (Anchor(Kind.CODE_PATCH_BLOCK, _instruction(question)),)
+        return (Anchor(EdgeKind.CODE_PATCH_BLOCK, _instruction(question)),)
     if role == "synthesizer":
-        return (Anchor(Kind.SYNTHESIS_MOVE, _instruction(question)),)
+        return (Anchor(EdgeKind.SYNTHESIS_MOVE, _instruction(question)),)
     return ()
 
 

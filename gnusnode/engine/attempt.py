@@ -14,7 +14,7 @@ from gnusnode.engine.generation import Generation
 from gnusnode.engine.job import Answer, Delta, Job
 from gnusnode.engine.prepare import Prepared, prepare
 from gnusnode.tenants import Tenant
-from gnusnode.vtg.lesson import Anchor
+from gnusnode.vtg.types import Anchor
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ from gnusnode.policy.calibration import Calibration
 from gnusnode.policy.costs import CostCurve
 from gnusnode.policy.governor import Governor
 from gnusnode.policy.outcome import Outcome
-from gnusnode.vtg.lesson import Lesson, Topic
+from gnusnode.vtg.types import GraphScope, VerifiedAnswer
 
 T = TypeVar("T")
 
@@ -45,8 +45,8 @@ class Engine:
         governor: Governor,
         calibration: Calibration,
         costs: CostCurve,
-        learn: Callable[[Lesson], None],
-        audit: Callable[[Lesson], None] = lambda lesson: None,
+        learn: Callable[[VerifiedAnswer], None],
+        audit: Callable[[VerifiedAnswer], None] = lambda lesson: None,
     ) -> None:
         self.model = model
         self.settings = settings
@@ -55,7 +55,7 @@ class Engine:
         self.costs = costs
         self.safe_mode = False  # no speculation and no learning, whatever a request asks
         self.outcomes: list[Callable[[Outcome], None]] = []
-        self.lessons: list[Callable[[Lesson], None]] = []
+        self.lessons: list[Callable[[VerifiedAnswer], None]] = []
         self._learn = learn
         self._audit = audit
         self._grammars = Grammars(model)
@@ -127,7 +127,7 @@ class Engine:
         """Drop a tenant's cached prompts, once all that was learned before now has been stored."""
         await self._between_passes(partial(self._batch.cache.forget, tenant))
 
-    async def states(self, topic: Topic, tokens: Iterable[int], start: int) -> Floats:
+    async def states(self, topic: GraphScope, tokens: Iterable[int], start: int) -> Floats:
         """The hidden state that chose each of `tokens[start:]`. It gives way to any request."""
         while True:
             await self.wait_idle()
@@ -196,7 +196,7 @@ class Engine:
             on_outcome(outcome)
         if request.resume:
             return
-        lesson = Lesson(
+        lesson = VerifiedAnswer(
             topic=topic,
             conversation=request.conversation,
             tokens=tuple(sequence.tokens),
@@ -213,11 +213,11 @@ class Engine:
         for on_lesson in self.lessons:
             on_lesson(lesson)
 
-    def _study(self, sequence: Sequence, lesson: Lesson) -> None:
+    def _study(self, sequence: Sequence, lesson: VerifiedAnswer) -> None:
         record_trace(sequence, self._speculator)
         self._learn(lesson)
 
-    def _read(self, topic: Topic, tokens: list[int], start: int) -> Floats | None:
+    def _read(self, topic: GraphScope, tokens: list[int], start: int) -> Floats | None:
         batch, chunk = self._batch, self.model.runtime.max_scored
         slot = batch.cache.open(topic.tenant, tokens[: start - 1])
         parts = [np.empty((0, self.model.runtime.hidden_size), np.float32)]

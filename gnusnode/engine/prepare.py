@@ -14,7 +14,7 @@ from gnusnode.errors import BadRequest
 from gnusnode.model.loading import Model
 from gnusnode.model.messages import Tool
 from gnusnode.tenants import Tenant
-from gnusnode.vtg.lesson import Anchor, Topic
+from gnusnode.vtg.types import Anchor, GraphScope
 
 # A raw prompt has no turns, so its start has to stand for the conversation.
 _OPENING_LENGTH = 256
@@ -45,7 +45,7 @@ def prepare(
     constraints = _constraints(job, model)
     grammar = constraints.grammar(model.settings.json_whitespace)
     request = Request(
-        topic=Topic(tenant.name, family_of(job, tenant, role), role, anchors),
+        topic=GraphScope(tenant.name, family_of(job, tenant, role), role, anchors),
         conversation=conversation_of(job, tenant),
         prompt=tuple(_prompt(job, model, constraints)),
         sampling=job.sampling,

@@ -8,7 +8,7 @@ from gnusnode.model.messages import Message
 from gnusnode.verifiers.blocks import find_blocks
 from gnusnode.verifiers.checker import Checker
 from gnusnode.verifiers.verifier import Finding
-from gnusnode.vtg.lesson import Anchor, Kind
+from gnusnode.vtg.types import Anchor, EdgeKind
 
 RETRY_TEMPERATURE = 0.7  # at least, once the first retry has failed too
 
@@ -59,4 +59,4 @@ def _with_note(messages: tuple[Message, ...], note: str) -> tuple[Message, ...]:
 
 def correction(fault: Finding) -> Anchor:
     """Under which the graph files a retry that passes, as a draft for the next such retry."""
-    return Anchor(Kind.VERIFIER_CORRECTION, fault.complaint)
+    return Anchor(EdgeKind.VERIFIER_CORRECTION, fault.complaint)

@@ -7,7 +7,7 @@ from typing import Literal
 from gnusnode.constants import DRAFTERS, DrafterName, Speculation, VerifierName
 from gnusnode.model.forward import Floats
 from gnusnode.policy.outcome import Account
-from gnusnode.vtg.lesson import Topic
+from gnusnode.vtg.types import GraphScope
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Request:
-    topic: Topic
+    topic: GraphScope
     conversation: str
     prompt: tuple[int, ...]
     sampling: Sampling = Sampling()

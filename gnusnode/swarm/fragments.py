@@ -2,12 +2,12 @@
 
 from gnusnode.swarm.identity import Identity, signed_by
 from gnusnode.swarm.wire import BadPeer
-from gnusnode.vtg.fragment import Fragment, Label
+from gnusnode.vtg.peers.fragment import Fragment, FragmentLabel
 
 _DOMAIN = b"gnus fragment 1\0"
 
 
-def sign_label(identity: Identity, tag: bytes, label: Label) -> bytes:
+def sign_label(identity: Identity, tag: bytes, label: FragmentLabel) -> bytes:
     """`tag` is the tenant's, so that nobody can move a fragment to another tenant."""
     return identity.sign(_DOMAIN + tag + label.pack())
 

@@ -15,7 +15,7 @@ from gnusnode.errors import BadRequest
 from gnusnode.swarm.fragments import is_authentic
 from gnusnode.swarm.keys import Keys
 from gnusnode.tenants import Tenant
-from gnusnode.vtg.archive import MAX_ARCHIVE_BYTES, export_graph, import_edges, open_archive
+from gnusnode.vtg.export import MAX_ARCHIVE_BYTES, export_graph, import_edges, open_archive
 from gnusnode.vtg.graph import Graph
 
 Json = dict[str, Any]

@@ -21,10 +21,10 @@ from gnusnode.swarm.sync_exchange import Exchange
 from gnusnode.swarm.sync_messages import ANNOUNCEMENTS, NOTICE, SYNC, Channel, Notice, Sealed
 from gnusnode.swarm.sync_streams import Streams
 from gnusnode.swarm.wire import BadPeer
-from gnusnode.vtg.credit import Finding
-from gnusnode.vtg.fragment import Fragment
 from gnusnode.vtg.graph import Graph
-from gnusnode.vtg.sharing import issue, reclaim
+from gnusnode.vtg.peers.accuracy import AccuracyChange
+from gnusnode.vtg.peers.fragment import Fragment
+from gnusnode.vtg.publish import issue, reclaim
 from gnusnode.vtg.states import short_hash
 
 log = structlog.get_logger()
@@ -88,7 +88,7 @@ class Sync:
         soon = trio.lowlevel.current_trio_token().run_sync_soon
         on_change = partial(soon, self._note_learning)
 
-        def on_finding(origin: bytes, finding: Finding) -> None:
+        def on_finding(origin: bytes, finding: AccuracyChange) -> None:
             soon(self._report, origin, finding)
 
         self._graph.changed.append(on_change)
@@ -254,7 +254,7 @@ class Sync:
         self._learned = True
         self._to_tell.ring()
 
-    def _report(self, origin: bytes, finding: Finding) -> None:
+    def _report(self, origin: bytes, finding: AccuracyChange) -> None:
         self._to_tell.ring()
         if finding == "proven":
             self._network.commend(peer_id_of(origin), SOUND_EDGES)

@@ -17,8 +17,8 @@ from gnusnode.swarm.fragments import open_fragment
 from gnusnode.swarm.sync_agenda import Agenda, remember
 from gnusnode.swarm.sync_messages import MAX_BATCH, Ask, Delivery, Listing, Notice, Want
 from gnusnode.swarm.wire import BadPeer
-from gnusnode.vtg.fragment import Fragment, Label
-from gnusnode.vtg.holdings import Holdings
+from gnusnode.vtg.peers.fragment import Fragment, FragmentLabel
+from gnusnode.vtg.peers.fragment_store import FragmentStore
 
 # Rounds of notices in a period. News goes out at once, and is batched the longer it keeps coming.
 ROUNDS = {60: 16, HOUR_S: 240}
@@ -38,7 +38,7 @@ class Follower:
 class Exchange:
     def __init__(
         self,
-        holdings: Holdings,
+        holdings: FragmentStore,
         tag: bytes,
         intake: TokenBucket,
         clock: Callable[[], float],
@@ -115,9 +115,9 @@ class Exchange:
         remember(self._followers, peer, Follower(ask.model, holdings.position))
         since = ask.position if ask.epoch == holdings.epoch else 0
         labels = [] if ask.summary == self.summary(ask.model) else self._labels(ask.model, since)
-        return Listing(holdings.epoch, holdings.position, b"".join(map(Label.pack, labels)))
+        return Listing(holdings.epoch, holdings.position, b"".join(map(FragmentLabel.pack, labels)))
 
-    def delivery(self, unsent: dict[int, Label], want: Want) -> Delivery:
+    def delivery(self, unsent: dict[int, FragmentLabel], want: Want) -> Delivery:
         """`unsent` is the listing by place. A fragment that was replaced since is sent as it is."""
         if len(set(want.places) & unsent.keys()) < len(want.places):
             raise BadPeer("a request for a fragment that was not listed, or was already sent")
@@ -165,7 +165,7 @@ class Exchange:
     def _shares(self, model: bytes) -> bool:
         return not self.model or model in (b"", self.model)
 
-    def _labels(self, model: bytes, since: int) -> list[Label]:
+    def _labels(self, model: bytes, since: int) -> list[FragmentLabel]:
         return [label for _, label in self.holdings.since(since) if model in (b"", label.model)]
 
 
@@ -176,10 +176,10 @@ class Pull:
         self.listing = listing
         self.lacking = 0  # bytes that are wanted and that the intake limit put off
         self._exchange = exchange
-        self._asked: list[Label] = []
+        self._asked: list[FragmentLabel] = []
         exchange.intake.spend(len(listing.labels))
         try:
-            labels = Label.unpack_all(listing.labels)
+            labels = FragmentLabel.unpack_all(listing.labels)
         except ValueError as error:
             raise BadPeer(str(error)) from None
         self._places = {label: place for place, label in enumerate(labels)}

@@ -8,8 +8,8 @@ from msgspec import Meta
 from gnusnode.swarm.keys import Keys
 from gnusnode.swarm.network import Service, Topic, Unreachable
 from gnusnode.swarm.wire import BadPeer, Count, decode, encode
-from gnusnode.vtg.fragment import LABEL, MAX_FRAGMENT_BYTES
-from gnusnode.vtg.holdings import MAX_FRAGMENTS
+from gnusnode.vtg.peers.fragment import LABEL, MAX_FRAGMENT_BYTES
+from gnusnode.vtg.peers.fragment_store import MAX_FRAGMENTS
 
 T = TypeVar("T")
 

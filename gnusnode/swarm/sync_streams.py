@@ -15,8 +15,8 @@ from gnusnode.swarm.sync_messages import (
     Sealed,
     Want,
 )
-from gnusnode.vtg.fragment import Fragment, Label
 from gnusnode.vtg.graph import Graph
+from gnusnode.vtg.peers.fragment import Fragment, FragmentLabel
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ class Streams:
         channel, ask = await self._accept(stream, Ask)
         listing = self._exchange(channel.tenant).listing(channel.there, ask)
         await stream.send(channel.seal(listing))
-        unsent = dict(enumerate(Label.unpack_all(listing.labels)))
+        unsent = dict(enumerate(FragmentLabel.unpack_all(listing.labels)))
         while listing.labels and (want := channel.open(await stream.receive(Sealed), Want)).places:
             await stream.send(channel.seal(self._exchange(channel.tenant).delivery(unsent, want)))
 

@@ -19,7 +19,7 @@ from gnusnode.errors import BadRequest
 from gnusnode.model.progress import Progress
 from gnusnode.tenants import KEY_BYTES, Tenant
 from gnusnode.train.checkpoints import Checkpoints
-from gnusnode.vtg.lesson import Topic
+from gnusnode.vtg.types import GraphScope
 
 log = structlog.get_logger()
 
@@ -57,7 +57,7 @@ async def answer_all(
     harvest = Harvest("Answering requests", len(jobs), seconds, progress)
     for number, job in enumerate(jobs):
         if stored := kept.load(f"answer-{number}"):
-            topic = Topic(job.tenant, "", role_of(job))
+            topic = GraphScope(job.tenant, "", role_of(job))
             transcript = Transcript(topic, stored["tokens"], int(stored["start"]), stored["free"])
             harvest.add(number, Sample(transcript, stored["hidden"]))
     if kept.has_weights and harvest.samples:  # More answers would spoil half-trained weights.

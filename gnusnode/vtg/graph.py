@@ -12,17 +12,17 @@ from gnusnode.constants import MB
 from gnusnode.errors import StorageError
 from gnusnode.home import VersionedJsonFile
 from gnusnode.tenants import Tenant
-from gnusnode.vtg.commons import Commons
-from gnusnode.vtg.credit import Finding
 from gnusnode.vtg.edges import Edges
-from gnusnode.vtg.experience import Experience, Sighting, Space
-from gnusnode.vtg.hearsay import Hearsay
-from gnusnode.vtg.keeper import CONTENT_SHARE, Keeper
-from gnusnode.vtg.lesson import Anchor, Lesson, Topic
-from gnusnode.vtg.reader import Reader
+from gnusnode.vtg.local_edges import LocalEdges, Observation, TableKey
+from gnusnode.vtg.lookup import GraphLookup
+from gnusnode.vtg.peers.accuracy import AccuracyChange
+from gnusnode.vtg.peers.peer_edges import PeerEdges
+from gnusnode.vtg.peers.peer_graph import PeerGraph
+from gnusnode.vtg.persistence import CONTENT_SHARE, ShardStore
 from gnusnode.vtg.settings import VtgSettings
-from gnusnode.vtg.states import States, View, anchor_state, family_tag, short_hash
-from gnusnode.vtg.stats import Stats, take_stock
+from gnusnode.vtg.states import BoundLevel, StateHasher, anchor_state, family_tag, short_hash
+from gnusnode.vtg.stats import GraphStats, take_stock
+from gnusnode.vtg.types import Anchor, GraphScope, VerifiedAnswer
 
 FRAGMENT_SHARE = 0.25  # of the budget; what fragments leave of it goes to this node's own edges
 MAX_LESSON = 2048  # tokens learned from one answer
@@ -43,32 +43,32 @@ class Graph:
         self.settings, self.tenants = settings, tenants
         self.model = None if fingerprint is None else short_hash(fingerprint)
         self.lock = threading.RLock()  # guards `own` and `commons`; lookups need none
-        self.own = Experience(settings.half_life)
+        self.own = LocalEdges(settings.half_life)
         fragment_bytes = int(FRAGMENT_SHARE * settings.budget_mb * MB)
-        self.commons = Commons(tenants.values(), self.model, fragment_bytes)
+        self.commons = PeerGraph(tenants.values(), self.model, fragment_bytes)
         self.proposed = Counter[int]()
         self.changed: list[Callable[[], None]] = []  # called when there may be more to share
-        self.findings: list[Callable[[bytes, Finding], None]] = []  # about an origin
+        self.findings: list[Callable[[bytes, AccuracyChange], None]] = []  # about an origin
         self._disk = threading.Lock()
         self._digesting = threading.Lock()
         self._forgotten = VersionedJsonFile(folder / "forgotten.json", version=1)
         for tenant in self.forgotten:
             self.commons.close(tenant)
-        self._keeper = Keeper(folder, settings, (self.own, self.commons), self.lock, clock)
+        self._keeper = ShardStore(folder, settings, (self.own, self.commons), self.lock, clock)
         self._keeper.load()
         self.evict()
         self.digest()
 
-    def space(self, tenant: str) -> Space:
+    def space(self, tenant: str) -> TableKey:
         assert self.model is not None, "a graph with no model has no edges of its own"
-        return Space(tenant, short_hash(self.tenants[tenant].salt), self.model)
+        return TableKey(tenant, short_hash(self.tenants[tenant].salt), self.model)
 
-    def reader(self, topic: Topic, start: int) -> Reader:
+    def reader(self, topic: GraphScope, start: int) -> GraphLookup:
         """For one answer, which begins after `start` tokens."""
         space, hearsay = self.space(topic.tenant), self.commons.hearsay(topic.tenant)
-        return Reader(self._states(topic, start), self.own, space, hearsay)
+        return GraphLookup(self._states(topic, start), self.own, space, hearsay)
 
-    def learn(self, lesson: Lesson) -> None:
+    def learn(self, lesson: VerifiedAnswer) -> None:
         views, sightings = self._sightings(lesson)
         self._audit(lesson.topic.tenant, views, sightings)
         with self.lock:
@@ -78,19 +78,19 @@ class Graph:
         for listener in self.changed:
             listener()
 
-    def audit(self, lesson: Lesson) -> None:
+    def audit(self, lesson: VerifiedAnswer) -> None:
         """Judge peers' edges by an answer, and keep nothing of it. `learn` does this too."""
         if self.commons.hearsay(lesson.topic.tenant).origins:
             self._audit(lesson.topic.tenant, *self._sightings(lesson))
 
-    def note(self, lesson: Lesson, anchor: Anchor, token: int) -> None:
+    def note(self, lesson: VerifiedAnswer, anchor: Anchor, token: int) -> None:
         """Count one thing that followed an anchor in a lesson. Each rejects the others."""
         space = self.space(lesson.topic.tenant)
         state = anchor_state(self.tenants[space.tenant].salt, space.model, anchor)
         with self.lock:
             self.own.note(space, lesson, state, token, anchor.kind)
 
-    def recall(self, topic: Topic, anchor: Anchor) -> list[tuple[int, float, float]]:
+    def recall(self, topic: GraphScope, anchor: Anchor) -> list[tuple[int, float, float]]:
         """What was noted under an anchor, here or else by peers: (token, accepts, rejects), best
         first. A peer's token may be any 32-bit number.
         """
@@ -104,7 +104,7 @@ class Graph:
         counts = [(token, accepts, max(visits - accepts, 0)) for token, accepts in followers]
         return sorted(counts, key=lambda count: -count[1])
 
-    def absorb(self, space: Space, edges: Edges) -> None:
+    def absorb(self, space: TableKey, edges: Edges) -> None:
         """Take edges as this node's own: an import, or its fragments coming back from peers."""
         with self.lock:
             self.own.table(space).absorb(edges)
@@ -121,7 +121,7 @@ class Graph:
             with self.lock:
                 due = self.commons.undigested()
             for tenant, fragments in due.items():
-                hearsay = Hearsay(fragments, self.commons.interest.credit.weight)
+                hearsay = PeerEdges(fragments, self.commons.interest.credit.weight)
                 with self.lock:
                     self.commons.believe(tenant, hearsay)
 
@@ -146,7 +146,7 @@ class Graph:
                 raise StorageError(f"{tenant} is forgotten in memory only: {cause}.")
         return erased
 
-    def stats(self) -> Stats:
+    def stats(self) -> GraphStats:
         spaces = [(name, short_hash(each.salt)) for name, each in self.tenants.items()]
         return take_stock(self.own, self.commons, self._keeper, spaces, self.proposed)
 
@@ -177,18 +177,20 @@ class Graph:
             with trio.CancelScope(shield=True):
                 await trio.to_thread.run_sync(self.close)
 
-    def _states(self, topic: Topic, start: int) -> States:
-        return States(self.tenants[topic.tenant].salt, self.space(topic.tenant).model, topic, start)
+    def _states(self, topic: GraphScope, start: int) -> StateHasher:
+        return StateHasher(
+            self.tenants[topic.tenant].salt, self.space(topic.tenant).model, topic, start
+        )
 
-    def _sightings(self, lesson: Lesson) -> tuple[list[View], list[Sighting]]:
+    def _sightings(self, lesson: VerifiedAnswer) -> tuple[list[BoundLevel], list[Observation]]:
         states, tokens = self._states(lesson.topic, lesson.start), lesson.tokens
         return states.views, [
-            Sighting(states.before(tokens, position), tokens[position])
+            Observation(states.before(tokens, position), tokens[position])
             for position in range(lesson.start, len(tokens))[:MAX_LESSON]
             if position not in lesson.forced
         ]
 
-    def _audit(self, tenant: str, views: list[View], sightings: list[Sighting]) -> None:
+    def _audit(self, tenant: str, views: list[BoundLevel], sightings: list[Observation]) -> None:
         with self.lock:
             findings = self.commons.audit(tenant, views, sightings, self.own.now)
         for finding in findings:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from gnusnode.vtg.edges import STATE_BYTES
-from gnusnode.vtg.lesson import Anchor, Kind, Topic
+from gnusnode.vtg.types import Anchor, EdgeKind, GraphScope
 
 MAX_ANCHORS = 2
 
@@ -36,11 +36,11 @@ _LONGEST = max(level.depth for level in LEVELS)
 _PACKERS = [struct.Struct(f"<{count}I").pack for count in range(_LONGEST + 1)]
 
 
-class View(NamedTuple):
+class BoundLevel(NamedTuple):
     """A level, as one topic sees it."""
 
     level: int  # its place in LEVELS
-    kind: Kind
+    kind: EdgeKind
     depth: int
     doubt: float
     anchored: bool
@@ -56,7 +56,7 @@ def family_tag(family: str) -> int:
     return int.from_bytes(short_hash(family.encode())[:4], "little") | 1
 
 
-def _hasher(salt: bytes, model: bytes, kind: Kind, depth: int, label: str) -> hashlib.blake2b:
+def _hasher(salt: bytes, model: bytes, kind: EdgeKind, depth: int, label: str) -> hashlib.blake2b:
     opening = model + bytes([kind, depth]) + short_hash(label.encode())
     return hashlib.blake2b(opening, key=salt, person=b"gnus.state.1", digest_size=STATE_BYTES)
 
@@ -66,22 +66,22 @@ def anchor_state(salt: bytes, model: bytes, anchor: Anchor) -> bytes:
     return _hasher(salt, model, anchor.kind, 0, anchor.label).digest()
 
 
-class States:
+class StateHasher:
     """Hashes the positions of one answer, which begins at `start`."""
 
-    def __init__(self, salt: bytes, model: bytes, topic: Topic, start: int) -> None:
+    def __init__(self, salt: bytes, model: bytes, topic: GraphScope, start: int) -> None:
         labels = {
             "anchor": sorted(topic.anchors, key=_precedence)[:MAX_ANCHORS],
-            "family": [Anchor(Kind.TOKEN_BLOCK, topic.family)],
-            "tenant": [Anchor(Kind.TOKEN_BLOCK, "")],
+            "family": [Anchor(EdgeKind.TOKEN_BLOCK, topic.family)],
+            "tenant": [Anchor(EdgeKind.TOKEN_BLOCK, "")],
         }
-        self.views: list[View] = []
+        self.views: list[BoundLevel] = []
         self._hashers = []
         self._start = start
         for index, (scope, depth, doubt) in enumerate(LEVELS):
             for anchor in labels[scope]:
                 anchored, broad = scope == "anchor", scope == "tenant" and depth < 4
-                self.views.append(View(index, anchor.kind, depth, doubt, anchored, broad))
+                self.views.append(BoundLevel(index, anchor.kind, depth, doubt, anchored, broad))
                 hasher = _hasher(salt, model, anchor.kind, depth, anchor.label)
                 self._hashers.append((hasher.copy, -4 * depth, anchored))
 
@@ -100,4 +100,4 @@ class States:
 
 def _precedence(anchor: Anchor) -> bool:
     """A retry is about its correction before anything else."""
-    return anchor.kind != Kind.VERIFIER_CORRECTION
+    return anchor.kind != EdgeKind.VERIFIER_CORRECTION

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from gnusnode.vtg.commons import Commons
-from gnusnode.vtg.experience import Experience
-from gnusnode.vtg.keeper import Keeper
-from gnusnode.vtg.lesson import Kind
+from gnusnode.vtg.local_edges import LocalEdges
+from gnusnode.vtg.peers.peer_graph import PeerGraph
+from gnusnode.vtg.persistence import ShardStore
+from gnusnode.vtg.types import EdgeKind
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class KindStats:
 
 
 @dataclass(frozen=True)
-class Stats:
+class GraphStats:
     edges: int  # in use: this node's own, and its peers'
     bytes: int  # of the file
     budget_bytes: int
@@ -34,12 +34,12 @@ class Stats:
 
 
 def take_stock(
-    own: Experience,
-    commons: Commons,
-    keeper: Keeper,
+    own: LocalEdges,
+    commons: PeerGraph,
+    keeper: ShardStore,
     tenants: Collection[tuple[str, bytes]],
     proposed: Mapping[int, int],
-) -> Stats:
+) -> GraphStats:
     """`tenants` gives each name with its key, as a `Space` has them."""
     by_kind, confirmed, by_tenant, dormant = Counter[int](), Counter[int](), Counter[str](), 0
     for space, table in list(own.tables.items()):
@@ -53,7 +53,7 @@ def take_stock(
     for tenant, _ in tenants:
         by_kind.update(dict(enumerate(commons.hearsay(tenant).by_kind)))
         by_tenant[tenant] += commons.heard(tenant)
-    return Stats(
+    return GraphStats(
         edges=by_tenant.total(),
         bytes=keeper.size,
         budget_bytes=keeper.budget_bytes,
@@ -66,7 +66,7 @@ def take_stock(
         by_tenant=dict(by_tenant),
         by_kind={
             kind.name.lower(): KindStats(by_kind[kind], proposed[kind], confirmed[kind])
-            for kind in Kind
+            for kind in EdgeKind
         },
         fault=keeper.fault,
     )

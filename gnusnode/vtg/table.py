@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gnusnode.vtg.edges import COMMON, EDGE, EDGES, MAX_FANOUT, Edges, places, starts
-from gnusnode.vtg.lesson import Kind
+from gnusnode.vtg.types import EdgeKind
 
 PAGES = 1 << 14
 BLOCKS = 32  # eviction and writing take the table one block of pages at a time
@@ -28,11 +28,11 @@ class Visit(NamedTuple):
     family: int
 
 
-class Table:
+class EdgeTable:
     def __init__(self) -> None:
         self._pages: dict[int, bytes] = {}
-        self.by_kind = [0] * len(Kind)
-        self.confirmed = [0] * len(Kind)  # tokens that an edge had foreseen
+        self.by_kind = [0] * len(EdgeKind)
+        self.confirmed = [0] * len(EdgeKind)  # tokens that an edge had foreseen
 
     def __len__(self) -> int:
         return sum(self.by_kind)

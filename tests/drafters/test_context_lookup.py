@@ -1,12 +1,12 @@
 from gnusnode.drafters.context_lookup import ContextLookup
 from gnusnode.drafters.drafter import Brief, Path
-from gnusnode.vtg.lesson import Topic
+from gnusnode.vtg.types import GraphScope
 from tests.engine.engines import DECISIONS
 
 
 def guess(model, prompt, answer, prediction=""):
     encode = model.tokenizer.encode
-    topic = Topic("default", "f", "code")
+    topic = GraphScope("default", "f", "code")
     brief = Brief(topic, tuple(encode(prompt)), tuple(encode(prediction)), DECISIONS)
     tokens = encode(prompt) + encode(answer)
     guesser = ContextLookup(model.tokenizer.piece).open(brief)

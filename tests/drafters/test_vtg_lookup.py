@@ -1,7 +1,7 @@
 from gnusnode.drafters.drafter import Brief, Path
 from gnusnode.drafters.vtg_lookup import VtgLookup
 from gnusnode.model.messages import Message
-from tests.vtg.teaching import PROMPT, TOPIC, graph_in, hear, issued_by, teach
+from tests.support.graphs import PROMPT, TOPIC, graph_in, hear, issued_by, teach
 
 
 def guesses(graph, model, prompt=PROMPT):

@@ -18,7 +18,7 @@ from gnusnode.limits import DAY_S
 from gnusnode.vtg.edges import EDGE, EDGES
 from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.settings import VtgSettings
-from tests.vtg.teaching import FINGERPRINT, TENANTS, lesson, noise
+from tests.support.graphs import FINGERPRINT, TENANTS, lesson, noise
 
 GAP_S = 10
 

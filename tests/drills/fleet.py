@@ -16,8 +16,8 @@ import trio
 
 from gnusnode.swarm.profile import Profile
 from gnusnode.swarm.sync import Sync
+from tests.support.graphs import TENANTS, draft, graph_in, teach
 from tests.swarm.hosts import hosts_in, neighbours
-from tests.vtg.teaching import TENANTS, draft, graph_in, teach
 
 SUBNET = "10.77.0"
 

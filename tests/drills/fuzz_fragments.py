@@ -17,20 +17,20 @@ import atheris
 with atheris.instrument_imports(include=["gnusnode"]):
     from gnusnode.swarm.fragments import open_fragment, sign_label
     from gnusnode.swarm.wire import BadPeer
-    from gnusnode.vtg.fragment import (
+    from gnusnode.vtg.peers.fragment import (
         LABEL,
         SHARED_EDGES,
         SIGNATURE_BYTES,
         Fragment,
-        Label,
+        FragmentLabel,
         digest_of,
     )
-    from gnusnode.vtg.hearsay import HEARSAY_CAP, Hearsay
-    from gnusnode.vtg.holdings import Holdings, Interest
+    from gnusnode.vtg.peers.fragment_store import FetchPreferences, FragmentStore
+    from gnusnode.vtg.peers.peer_edges import HEARSAY_CAP, PeerEdges
 
 import numpy as np
 
-from tests.vtg.teaching import MODEL, TAG, identity, random_fragment
+from tests.support.graphs import MODEL, TAG, identity, random_fragment
 
 BUDGET = 20_000
 EDGES_AT = LABEL.size + SIGNATURE_BYTES
@@ -42,17 +42,17 @@ def mended(data):
     count = (len(data) - EDGES_AT) // SHARED_EDGES.itemsize
     edges = np.frombuffer(data, SHARED_EDGES, count, EDGES_AT)
     author = AUTHORS[data[0] % len(AUTHORS)]
-    label = Label._make(LABEL.unpack_from(data))
+    label = FragmentLabel._make(LABEL.unpack_from(data))
     label = label._replace(origin=author.public_key, length=count, digest=digest_of(edges))
     return Fragment.of(label, sign_label(author, TAG, label), edges).data
 
 
 def use(fragment):
-    holdings = Holdings(Interest(MODEL), BUDGET)
+    holdings = FragmentStore(FetchPreferences(MODEL), BUDGET)
     holdings.merge(HELD)
     holdings.merge([fragment])
     assert holdings.size <= BUDGET
-    hearsay = Hearsay(holdings)
+    hearsay = PeerEdges(holdings)
     edges = fragment.edges[:8]
     states = [int(state).to_bytes(8, "little") for state in edges["state"]]
     for state in states:

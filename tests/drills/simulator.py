@@ -16,8 +16,8 @@ from gnusnode.swarm.events import WINDOW_S, Batch, Event
 from gnusnode.swarm.members import REPEAT_S, Announcement
 from gnusnode.swarm.profile import Profile
 from gnusnode.swarm.wire import encode, sign
+from tests.support.graphs import identity
 from tests.swarm.simulation import GOSSIP_COPIES, busy_swarm, converge
-from tests.vtg.teaching import identity
 
 CHURN = 0.2
 

@@ -12,7 +12,7 @@ from random import Random
 from gnusnode.constants import MB
 from gnusnode.vtg.edges import EDGE
 from tests.drills.graph_rig import ask, rig_for, share_of_gain, show
-from tests.vtg.teaching import lesson, noise
+from tests.support.graphs import lesson, noise
 
 
 def flood(graph, budget_bytes):

@@ -17,7 +17,7 @@ from gnusnode.model.messages import Message
 from gnusnode.policy.calibration import Calibration
 from gnusnode.policy.costs import CostCurve
 from gnusnode.policy.decisions import Decisions
-from gnusnode.vtg.lesson import Topic
+from gnusnode.vtg.types import GraphScope
 
 COSTS = CostCurve((1, 2, 4, 8, 16, 32), (10.0, 11.5, 15.0, 23.0, 39.0, 71.0), 1.0)
 DECISIONS = Decisions(frozenset(DRAFTERS), {}, 32, 0.0, 2, 1.0, "role", 1.0, 32)
@@ -76,7 +76,7 @@ def request_for(model, text, *, tenant="default", schema=None, max_tokens=24, **
     prompt = tuple(model.template.render([Message("user", text)]))
     spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
     grammar = schema and LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=spacing)
-    topic = Topic(tenant, "0123456789abcdef", "primary_draft")
+    topic = GraphScope(tenant, "0123456789abcdef", "primary_draft")
     return Request(topic, text, prompt, grammar=grammar, max_tokens=max_tokens, **fields)
 
 

@@ -9,8 +9,8 @@ from gnusnode.engine.anchors import anchors_for
 from gnusnode.engine.job import Job
 from gnusnode.engine.request import Sampling
 from gnusnode.model.messages import Message, Tool, ToolCall
-from gnusnode.vtg.lesson import Anchor, Kind, Topic
-from tests.vtg.teaching import draft, graph_in, hear, issued_by, lesson, noise
+from gnusnode.vtg.types import Anchor, EdgeKind, GraphScope
+from tests.support.graphs import draft, graph_in, hear, issued_by, lesson, noise
 
 OPENING = (50, 51, 52, 53, 54, 55)
 
@@ -46,7 +46,7 @@ def synthesizing(instruction):
 
 
 def retrying(complaint):
-    return lambda _: (Anchor(Kind.VERIFIER_CORRECTION, complaint),)
+    return lambda _: (Anchor(EdgeKind.VERIFIER_CORRECTION, complaint),)
 
 
 CASES = {
@@ -62,7 +62,7 @@ CASES = {
 def request(anchors, random):
     """Each has its own system prompt, and so its own family, and a long text of its own."""
     prompt = noise(random, 300)
-    return prompt, Topic("default", str(random.random()), "code", anchors(str(prompt)))
+    return prompt, GraphScope("default", str(random.random()), "code", anchors(str(prompt)))
 
 
 @pytest.mark.parametrize("kind", CASES)

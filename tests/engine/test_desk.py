@@ -9,8 +9,8 @@ from gnusnode.drafters.vtg_lookup import VtgLookup
 from gnusnode.errors import BadRequest, VerificationFailed
 from gnusnode.model.messages import Tool
 from gnusnode.vtg.graph import Graph
-from gnusnode.vtg.lesson import Kind
 from gnusnode.vtg.settings import VtgSettings
+from gnusnode.vtg.types import EdgeKind
 from tests.engine.desks import TENANTS, answer_of, events_of, job_for, running_desk
 
 # Three flips of a coin cannot all differ, and no grammar enforces `uniqueItems`.
@@ -132,7 +132,7 @@ async def test_repair_gives_up_after_its_retries_and_files_no_correction(model, 
     assert answer.repairs == 2 and not answer.verdicts["schema"].ok
     assert len(lessons) == 3 and len({lesson.conversation for lesson in lessons}) == 1
     assert "non-unique" in model.tokenizer.decode(lessons[1].tokens)
-    assert graph.stats().by_kind[Kind.VERIFIER_CORRECTION.name.lower()].edges == 0
+    assert graph.stats().by_kind[EdgeKind.VERIFIER_CORRECTION.name.lower()].edges == 0
     graph.close()
 
 
@@ -144,7 +144,7 @@ async def test_a_retry_that_passes_is_filed_as_a_correction(model, tmp_path):
         answer = await answer_of(desk, choosing(deletion("notes.txt"), "repair", stream=True))
         await desk.engine.forget("default")
     assert answer.repairs == 1 and answer.verdicts["tool_dry_run"].ok and answer.calls
-    assert graph.stats().by_kind[Kind.VERIFIER_CORRECTION.name.lower()].edges > 0
+    assert graph.stats().by_kind[EdgeKind.VERIFIER_CORRECTION.name.lower()].edges > 0
     graph.close()
 
 

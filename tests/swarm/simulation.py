@@ -12,9 +12,9 @@ from gnusnode.swarm.keys import SEAL_OVERHEAD
 from gnusnode.swarm.sync import ROUND_S
 from gnusnode.swarm.sync_exchange import Exchange, Pull
 from gnusnode.swarm.wire import encode
-from gnusnode.vtg.fragment import Label
-from gnusnode.vtg.holdings import Holdings, Interest
-from tests.vtg.teaching import MODEL, TAG, identity, random_fragment
+from gnusnode.vtg.peers.fragment import FragmentLabel
+from gnusnode.vtg.peers.fragment_store import FetchPreferences, FragmentStore
+from tests.support.graphs import MODEL, TAG, identity, random_fragment
 
 BUDGET_BYTES, INTAKE_BYTES = 16_000_000, 40_000_000
 STREAM_BYTES, GOSSIP_COPIES = 1000, 6  # opening a stream; how often a mesh delivers one message
@@ -27,7 +27,7 @@ class Lost(Exception):
 @dataclass(eq=False)
 class Node:
     number: int
-    holdings: Holdings
+    holdings: FragmentStore
     exchange: Exchange | None = None  # None while it is down
     links: list["Node"] = field(default_factory=list)
     wakes_at: float = math.inf
@@ -50,7 +50,7 @@ class Simulation:
         self._queue, self._order, self._overheard = [], itertools.count(), []
         self._authors = [identity(number) for number in range(size)]
         self.nodes = [
-            Node(number, Holdings(Interest(MODEL, author.public_key), BUDGET_BYTES))
+            Node(number, FragmentStore(FetchPreferences(MODEL, author.public_key), BUDGET_BYTES))
             for number, author in enumerate(self._authors)
         ]
         for node in self.nodes:
@@ -71,7 +71,7 @@ class Simulation:
 
     def start(self, node):
         """As after a restart: the fragments are still there, and all cursors are void."""
-        held, node.holdings = node.holdings, Holdings(node.holdings.interest, BUDGET_BYTES)
+        held, node.holdings = node.holdings, FragmentStore(node.holdings.interest, BUDGET_BYTES)
         node.holdings.merge(held)
         intake = TokenBucket(INTAKE_BYTES, HOUR_S, self._clock)
         node.exchange = Exchange(node.holdings, TAG, intake, self._clock, self.random)
@@ -98,7 +98,7 @@ class Simulation:
 
     def behind(self):
         """The nodes that lack something of what a node that heard everything would hold."""
-        ideal = Holdings(Interest(MODEL), BUDGET_BYTES)
+        ideal = FragmentStore(FetchPreferences(MODEL), BUDGET_BYTES)
         ideal.merge(self.issued)
         return [
             node
@@ -156,7 +156,7 @@ class Simulation:
         listing = other.exchange.listing(node.name, self._carry(node.exchange.ask(other.name)))
         pull = Pull(node.exchange, self._carry(listing))
         while listing.labels and (want := pull.want()).places:
-            unsent = dict(enumerate(Label.unpack_all(listing.labels)))
+            unsent = dict(enumerate(FragmentLabel.unpack_all(listing.labels)))
             pull.take(self._carry(other.exchange.delivery(unsent, self._carry(want))))
         node.exchange.finish(other.name, pull)
 

@@ -12,8 +12,7 @@ from gnusnode.swarm.sync import Sync
 from gnusnode.swarm.sync_messages import SYNC, Ask, Channel, Delivery, Listing, Sealed, Want
 from gnusnode.tenants import Tenant
 from gnusnode.vtg.graph import Graph
-from tests.swarm.hosts import Hosts, hosts_in, neighbours, peer_id, until
-from tests.vtg.teaching import (
+from tests.support.graphs import (
     ANSWER,
     FINGERPRINT,
     TENANTS,
@@ -25,6 +24,7 @@ from tests.vtg.teaching import (
     random_fragment,
     teach,
 )
+from tests.swarm.hosts import Hosts, hosts_in, neighbours, peer_id, until
 
 ACME = replace(TOPIC, tenant="acme")
 

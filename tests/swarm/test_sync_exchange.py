@@ -21,17 +21,17 @@ from gnusnode.swarm.sync_messages import (
     Want,
 )
 from gnusnode.swarm.wire import BadPeer, decode, encode
-from gnusnode.vtg.fragment import LABEL, Label
-from gnusnode.vtg.hearsay import Hearsay
-from gnusnode.vtg.holdings import Holdings, Interest
+from gnusnode.vtg.peers.fragment import LABEL, FragmentLabel
+from gnusnode.vtg.peers.fragment_store import FetchPreferences, FragmentStore
+from gnusnode.vtg.peers.peer_edges import PeerEdges
+from tests.support.graphs import MODEL, TAG, TENANTS, identity, random_fragment
 from tests.swarm.simulation import busy_swarm, converge
-from tests.vtg.teaching import MODEL, TAG, TENANTS, identity, random_fragment
 
 FRAGMENTS = [random_fragment(Random(n), identity(1), family=n, length=200) for n in range(30)]
 
 
 def exchange(fragments=(), intake=10**9, clock=lambda: 0.0):
-    holdings = Holdings(Interest(MODEL), 10**7)
+    holdings = FragmentStore(FetchPreferences(MODEL), 10**7)
     holdings.merge(fragments)
     return Exchange(holdings, TAG, TokenBucket(intake, HOUR_S, clock), clock, Random(0))
 
@@ -39,7 +39,10 @@ def exchange(fragments=(), intake=10**9, clock=lambda: 0.0):
 def pull(asker, server):
     """Returns how many labels were listed, and how many fragments were sent."""
     listing = server.listing("asker", asker.ask("server"))
-    unsent, conversation = dict(enumerate(Label.unpack_all(listing.labels))), Pull(asker, listing)
+    unsent, conversation = (
+        dict(enumerate(FragmentLabel.unpack_all(listing.labels))),
+        Pull(asker, listing),
+    )
     listed = len(unsent)
     while (want := conversation.want()).places:
         conversation.take(server.delivery(unsent, want))
@@ -135,7 +138,7 @@ def test_no_altered_fragment_opens(seed):
 def test_any_edges_that_an_origin_signs_can_be_merged_and_read(seed):
     random = Random(seed)
     fragments = [random_fragment(random, identity(n), length=50, wild=True) for n in range(5)]
-    hearsay = Hearsay(open_fragment(each.data, TAG) for each in fragments)
+    hearsay = PeerEdges(open_fragment(each.data, TAG) for each in fragments)
     states = [[state.tobytes()] for each in fragments for state in each.edges["state"]]
     assert all(0 < hearsay.get(state)[0] <= 24.01 for (state,) in states)
     assert len(hearsay.audit(states, [0] * len(states))) == len(fragments)

@@ -15,8 +15,8 @@ from gnusnode.swarm.keys import Keys
 from gnusnode.swarm.sync_messages import MAX_FRAME, Channel, Notice, Sealed
 from gnusnode.swarm.wire import BadPeer, decode, encode
 from gnusnode.tenants import Tenant
-from gnusnode.vtg.lesson import Anchor, Kind, Topic
-from gnusnode.vtg.states import States, family_tag
+from gnusnode.vtg.states import StateHasher, family_tag
+from gnusnode.vtg.types import Anchor, EdgeKind, GraphScope
 
 VECTORS = json.loads((Path(__file__).parents[2] / "protocols/vectors/sync.json").read_text())
 TENANT = Tenant(VECTORS["tenant"], "keyed", bytes.fromhex(VECTORS["tenant_key"]))
@@ -37,10 +37,10 @@ def test_names():
 
 def test_states():
     given = VECTORS["position"]
-    anchor = Anchor(Kind(given["anchor_kind"]), given["anchor_label"])
-    topic = Topic(TENANT.name, VECTORS["family_name"], "code", (anchor,))
+    anchor = Anchor(EdgeKind(given["anchor_kind"]), given["anchor_label"])
+    topic = GraphScope(TENANT.name, VECTORS["family_name"], "code", (anchor,))
     tokens = given["prompt"] + given["answer"]
-    states = States(SALT, MODEL, topic, len(given["prompt"])).before(tokens, len(tokens))
+    states = StateHasher(SALT, MODEL, topic, len(given["prompt"])).before(tokens, len(tokens))
     assert {state.hex() for state in states} == {each["state"] for each in given["states"]}
     for each in given["states"]:
         recent = (given["answer"] if each["kind"] else tokens)[-each["depth"] :]

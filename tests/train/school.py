@@ -26,8 +26,8 @@ from gnusnode.train.distil import Distillery
 from gnusnode.train.gather import answer_all
 from gnusnode.train.requests import jobs_of
 from gnusnode.vtg.graph import Graph
-from gnusnode.vtg.lesson import Lesson
 from gnusnode.vtg.settings import VtgSettings
+from gnusnode.vtg.types import VerifiedAnswer
 from tests.engine.engines import FixedGovernor, running_engine
 
 TENANT = Tenant("default", "private", bytes(32))
@@ -84,7 +84,7 @@ class Schooling:
             each = sample.transcript
             forced = frozenset(range(each.start, len(each.tokens))) - set(each.free.tolist())
             tokens = tuple(each.tokens.tolist())
-            yield Lesson(each.topic, str(number), tokens, each.start, forced, True, 1.0)
+            yield VerifiedAnswer(each.topic, str(number), tokens, each.start, forced, True, 1.0)
 
     def altered(self, drafter="frozen_micro_mtp", relabel=lambda label: label, **changes):
         """A well-formed file with another label, or with some tensors changed by a function."""

@@ -5,8 +5,8 @@ import pytest
 
 from gnusnode.constants import MB
 from gnusnode.vtg.edges import MAX_FANOUT
-from gnusnode.vtg.lesson import Anchor, Kind
-from tests.vtg.teaching import ANSWER, PROMPT, TOPIC, draft, graph_in, lesson, noise, teach
+from gnusnode.vtg.types import Anchor, EdgeKind
+from tests.support.graphs import ANSWER, PROMPT, TOPIC, draft, graph_in, lesson, noise, teach
 
 
 def chance(graph, tokens, start=len(PROMPT)):  # noqa: B008
@@ -120,7 +120,7 @@ def test_a_full_shard_keeps_what_recurs_and_serves_a_reader_that_stays_open(tmp_
 
 
 def test_notes_under_an_anchor_reject_each_other(tmp_path):
-    graph, hole = graph_in(tmp_path), Anchor(Kind.FILL_PATTERN, "a hole")
+    graph, hole = graph_in(tmp_path), Anchor(EdgeKind.FILL_PATTERN, "a hole")
     for token in (5, 6, 5):
         graph.note(lesson(), hole, token)
     assert graph.recall(TOPIC, hole) == [(5, 2, 1), (6, 1, 2)]

@@ -10,14 +10,14 @@ from gnusnode.drafters.heads.journal import Journal, Sample, Transcript
 from gnusnode.drafters.heads.scoring import Score, score
 from gnusnode.drafters.heads.store import Heads, Post
 from gnusnode.model.forward import Floats
-from gnusnode.vtg.lesson import Topic
+from gnusnode.vtg.types import GraphScope
 
 MIN_POSITIONS = 256  # with fewer, luck would decide
 MAX_POSITIONS = 1024
 MAX_TOKENS = 8192  # that the model reads for one trial, prompts included
 
 # For a text and where its answer begins, the state that chose each token of the answer.
-States = Callable[[Topic, Sequence[int], int], Awaitable[Floats]]
+States = Callable[[GraphScope, Sequence[int], int], Awaitable[Floats]]
 
 
 @dataclass(frozen=True)

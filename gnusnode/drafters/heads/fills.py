@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from gnusnode.drafters.heads.reading import Choice
 from gnusnode.vtg.graph import Graph
-from gnusnode.vtg.lesson import Anchor, Kind, Lesson, Topic
+from gnusnode.vtg.types import Anchor, EdgeKind, GraphScope, VerifiedAnswer
 
 MAX_HOLES = 64  # learned from one answer
 _SKELETON = 4  # tokens that name a hole, such as a key and its colon
@@ -15,18 +15,18 @@ class FillPatterns:
         self._graph = graph
         self._vocab_size = vocab_size  # a peer may name any number as a token
 
-    def usual(self, topic: Topic, cue: Sequence[int]) -> Choice | None:
+    def usual(self, topic: GraphScope, cue: Sequence[int]) -> Choice | None:
         for token, accepts, rejects in self._graph.recall(topic, _anchor(topic, cue)):
             if token < self._vocab_size:
                 return Choice(token, accepts / (accepts + rejects + 1))
         return None
 
-    def learn(self, lesson: Lesson) -> None:
+    def learn(self, lesson: VerifiedAnswer) -> None:
         tokens, forced = lesson.tokens, lesson.forced
         holes = sorted(at + 1 for at in forced if at + 1 not in forced and at + 1 < len(tokens))
         for at in holes[:MAX_HOLES]:
             self._graph.note(lesson, _anchor(lesson.topic, tokens[:at]), tokens[at])
 
 
-def _anchor(topic: Topic, before: Sequence[int]) -> Anchor:
-    return Anchor(Kind.FILL_PATTERN, f"{topic.family} {list(before[-_SKELETON:])}")
+def _anchor(topic: GraphScope, before: Sequence[int]) -> Anchor:
+    return Anchor(EdgeKind.FILL_PATTERN, f"{topic.family} {list(before[-_SKELETON:])}")

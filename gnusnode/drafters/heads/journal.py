@@ -9,20 +9,20 @@ from numpy.typing import NDArray
 
 from gnusnode.constants import Role
 from gnusnode.model.forward import Floats
-from gnusnode.vtg.lesson import Lesson, Topic
+from gnusnode.vtg.types import GraphScope, VerifiedAnswer
 
 Ints = NDArray[np.int32]
 
 
 @dataclass(frozen=True, eq=False)
 class Transcript:
-    topic: Topic
+    topic: GraphScope
     tokens: Ints  # the prompt, then the answer
     start: int  # where the answer begins
     free: Ints  # the positions where the model had a choice
 
     @classmethod
-    def of(cls, lesson: Lesson) -> "Transcript":
+    def of(cls, lesson: VerifiedAnswer) -> "Transcript":
         free = [at for at in range(lesson.start, len(lesson.tokens)) if at not in lesson.forced]
         tokens = np.array(lesson.tokens, np.int32)
         return cls(lesson.topic, tokens, lesson.start, np.array(free, np.int32))
@@ -30,7 +30,7 @@ class Transcript:
     @classmethod
     def from_json(cls, given: dict[str, Any]) -> "Transcript":
         tokens, free = (np.array(given[key], np.int32) for key in ("tokens", "free"))
-        return cls(Topic(*given["topic"]), tokens, given["start"], free)
+        return cls(GraphScope(*given["topic"]), tokens, given["start"], free)
 
     def to_json(self) -> dict[str, Any]:
         topic = [self.topic.tenant, self.topic.family, self.topic.role]
@@ -61,7 +61,7 @@ class Journal:
         self._room = max_tokens
         self._kept: OrderedDict[tuple[str, int], Transcript] = OrderedDict()
 
-    def keep(self, lesson: Lesson) -> None:
+    def keep(self, lesson: VerifiedAnswer) -> None:
         """Only the latest answer to a prompt is kept, so that retries do not crowd others out."""
         key = lesson.topic.tenant, hash(lesson.tokens[: lesson.start])
         transcript = Transcript.of(lesson)

@@ -11,7 +11,7 @@ from gnusnode.drafters.drafter import Brief, Path
 from gnusnode.drafters.heads.head import Head
 from gnusnode.policy.decisions import MAX_NEURAL_DEPTH
 from gnusnode.vtg.graph import Graph
-from gnusnode.vtg.lesson import Anchor, Kind, Lesson, Topic
+from gnusnode.vtg.types import Anchor, EdgeKind, GraphScope, VerifiedAnswer
 
 MAX_OPEN = 64  # requests whose guesses wait to be judged
 MAX_GUESSES = 96  # kept for one request
@@ -31,7 +31,7 @@ class Survival:
         self._open: dict[int, _Record] = {}
         self._lock = threading.Lock()
 
-    def profile(self, topic: Topic, head: Head) -> list[float]:
+    def profile(self, topic: GraphScope, head: Head) -> list[float]:
         """For each depth, the chance that a guess is right if those before it are."""
         rates = []
         for depth in range(MAX_NEURAL_DEPTH):
@@ -55,7 +55,7 @@ class Survival:
 
         return guessed
 
-    def learn(self, lesson: Lesson) -> None:
+    def learn(self, lesson: VerifiedAnswer) -> None:
         with self._lock:
             record = self._open.pop(hash((lesson.topic, lesson.tokens[: lesson.start])), None)
         if record is None:
@@ -67,5 +67,5 @@ class Survival:
                 self._graph.note(lesson, _anchor(lesson.topic, record.head, depth), fate)
 
 
-def _anchor(topic: Topic, head: str, depth: int) -> Anchor:
-    return Anchor(Kind.SURVIVAL_PROFILE, f"{topic.family} {head} {depth}")
+def _anchor(topic: GraphScope, head: str, depth: int) -> Anchor:
+    return Anchor(EdgeKind.SURVIVAL_PROFILE, f"{topic.family} {head} {depth}")

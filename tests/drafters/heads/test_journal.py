@@ -1,11 +1,13 @@
 from dataclasses import replace
 
 from gnusnode.drafters.heads.journal import Journal, Transcript
-from gnusnode.vtg.lesson import Lesson, Topic
+from gnusnode.vtg.types import GraphScope, VerifiedAnswer
 
 
 def lesson(mark, tenant="default", role="code"):
-    return Lesson(Topic(tenant, "f", role), "c", (mark, 1, 2, 3, 4), 1, frozenset({2}), True, 1.0)
+    return VerifiedAnswer(
+        GraphScope(tenant, "f", role), "c", (mark, 1, 2, 3, 4), 1, frozenset({2}), True, 1.0
+    )
 
 
 def marks(journal, *where):

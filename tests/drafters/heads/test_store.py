@@ -13,7 +13,7 @@ from gnusnode.drafters.heads import file
 from gnusnode.drafters.heads.store import Post, tenant_folder
 from gnusnode.errors import ModelError
 from gnusnode.home import Home
-from gnusnode.vtg.lesson import Topic
+from gnusnode.vtg.types import GraphScope
 from tests.engine.engines import DECISIONS
 from tests.train.school import heads_in, schooling
 
@@ -72,7 +72,7 @@ def test_a_role_gets_its_own_head_unless_the_policy_prefers_the_general_one(
     heads = heads_in(tmp_path, model, for_code)
 
     def chosen(role, preference="role"):
-        brief = Brief(Topic("default", "", role), (), (), replace(DECISIONS, head=preference))
+        brief = Brief(GraphScope("default", "", role), (), (), replace(DECISIONS, head=preference))
         head = heads.choose("frozen_micro_mtp", brief)
         return head and (head.label.role or "general")
 

@@ -6,7 +6,7 @@ from enum import IntEnum
 from gnusnode.constants import Role
 
 
-class Kind(IntEnum):
+class EdgeKind(IntEnum):
     """What a candidate represents (§24.7). The numbers are stored and sent."""
 
     TOKEN_BLOCK = 0
@@ -27,12 +27,12 @@ class Anchor:
     The tool whose result just came in is one; the verifier's complaint in a retry is another.
     """
 
-    kind: Kind
+    kind: EdgeKind
     label: str
 
 
 @dataclass(frozen=True)
-class Topic:
+class GraphScope:
     """Where in the graph a request belongs."""
 
     tenant: str
@@ -42,8 +42,8 @@ class Topic:
 
 
 @dataclass(frozen=True)
-class Lesson:
-    topic: Topic
+class VerifiedAnswer:
+    topic: GraphScope
     conversation: str  # a `Tenant.digest`, the same for retries, repairs and resent history
     tokens: tuple[int, ...]  # the prompt, then the answer with its end token
     start: int  # where the answer begins in `tokens`

@@ -12,12 +12,12 @@ from gnusnode.swarm.fragments import sign_label
 from gnusnode.swarm.identity import Identity
 from gnusnode.swarm.keys import Keys
 from gnusnode.tenants import Tenant
-from gnusnode.vtg.fragment import SHARED_EDGES, Fragment, Label, digest_of
 from gnusnode.vtg.graph import Graph
-from gnusnode.vtg.lesson import Lesson, Topic
+from gnusnode.vtg.peers.fragment import SHARED_EDGES, Fragment, FragmentLabel, digest_of
+from gnusnode.vtg.publish import issue
 from gnusnode.vtg.settings import VtgSettings
-from gnusnode.vtg.sharing import issue
 from gnusnode.vtg.states import short_hash
+from gnusnode.vtg.types import GraphScope, VerifiedAnswer
 
 FINGERPRINT = b"a model"
 MODEL = short_hash(FINGERPRINT)
@@ -26,7 +26,7 @@ TENANTS = {
     "acme": Tenant("acme", "keyed", bytes(range(1, 33))),
 }
 TAG = Keys(TENANTS).tag("default")
-TOPIC = Topic("default", "a family", "primary_draft")
+TOPIC = GraphScope("default", "a family", "primary_draft")
 PROMPT = (1, 2, 3, 4, 5)
 ANSWER = tuple(range(100, 130))
 
@@ -44,12 +44,14 @@ def lesson(
     answer: Sequence[int] = ANSWER,
     conversation: object = "one",
     prompt: Sequence[int] = PROMPT,
-    topic: Topic = TOPIC,
+    topic: GraphScope = TOPIC,
     shareable: bool = True,
     promotion: float = 1.0,
-) -> Lesson:
+) -> VerifiedAnswer:
     tokens = (*prompt, *answer)
-    return Lesson(topic, str(conversation), tokens, len(prompt), frozenset(), shareable, promotion)
+    return VerifiedAnswer(
+        topic, str(conversation), tokens, len(prompt), frozenset(), shareable, promotion
+    )
 
 
 def teach(graph: Graph, answer: Sequence[int] = ANSWER, times: int = 2, **options: Any) -> None:
@@ -63,7 +65,10 @@ def noise(random: Random, length: int = 100) -> list[int]:
 
 
 def draft(
-    graph: Graph, length: int = len(ANSWER), prompt: Sequence[int] = PROMPT, topic: Topic = TOPIC
+    graph: Graph,
+    length: int = len(ANSWER),
+    prompt: Sequence[int] = PROMPT,
+    topic: GraphScope = TOPIC,
 ) -> tuple[int, ...]:
     """The graph's best guesses, one after another."""
     reader, tokens = graph.reader(topic, len(prompt)), list(prompt)
@@ -110,5 +115,5 @@ def random_fragment(
         rows = [tuple(map(random.choice, ranges)) for _ in rows]
     edges = np.array(rows, SHARED_EDGES)
     slot = (author.public_key, model, family, bucket)
-    label = Label(*slot, sequence, length, length, bytes(4), digest_of(edges))
+    label = FragmentLabel(*slot, sequence, length, length, bytes(4), digest_of(edges))
     return Fragment.of(label, sign_label(author, TAG, label), edges)

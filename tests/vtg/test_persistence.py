@@ -17,11 +17,11 @@ from gnusnode.constants import MB
 from gnusnode.errors import StorageError
 from gnusnode.limits import DAY_S
 from gnusnode.vtg.graph import Graph
-from gnusnode.vtg.keeper import MAX_STRIKES
+from gnusnode.vtg.persistence import MAX_STRIKES
 from gnusnode.vtg.settings import VtgSettings
 from gnusnode.vtg.shard import PAGE
 from gnusnode.vtg.table import BLOCKS
-from tests.vtg.teaching import (
+from tests.support.graphs import (
     ANSWER,
     FINGERPRINT,
     TENANTS,
@@ -107,7 +107,7 @@ def test_an_idle_graph_writes_nothing(tmp_path):
 
 LEARNER = """
 import pathlib, random, sys
-from tests.vtg.teaching import *
+from tests.support.graphs import *
 graph = graph_in(pathlib.Path(sys.argv[1]), budget_mb=2)
 while True:
     number = graph.own.now

@@ -6,9 +6,9 @@ from random import Random
 import pytest
 
 from gnusnode.tenants import Tenant
-from gnusnode.vtg.fragment import MAX_EDGES
-from gnusnode.vtg.hearsay import HEARSAY_CAP, Hearsay
-from tests.vtg.teaching import (
+from gnusnode.vtg.peers.fragment import MAX_EDGES
+from gnusnode.vtg.peers.peer_edges import HEARSAY_CAP, PeerEdges
+from tests.support.graphs import (
     ANSWER,
     PROMPT,
     TOPIC,
@@ -113,7 +113,7 @@ def test_one_sighting_here_outweighs_all_hearsay(tmp_path):
 def test_all_hearsay_shares_one_cap(tmp_path):
     fragments = [each for n in range(12) for each in fragments_of(tmp_path, n, [7], times=30)]
     state = fragments[0].edges["state"][0].tobytes()
-    assert Hearsay(fragments).get(state) == (HEARSAY_CAP, [(7, HEARSAY_CAP)])
+    assert PeerEdges(fragments).get(state) == (HEARSAY_CAP, [(7, HEARSAY_CAP)])
 
 
 def test_a_peers_rejects_lower_its_chance(tmp_path):

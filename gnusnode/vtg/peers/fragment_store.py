@@ -10,9 +10,9 @@ import secrets
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from gnusnode.vtg.credit import Credit
 from gnusnode.vtg.edges import COMMON
-from gnusnode.vtg.fragment import Fragment, Label, Slot
+from gnusnode.vtg.peers.accuracy import OriginAccuracy
+from gnusnode.vtg.peers.fragment import Fragment, FragmentLabel, Slot
 from gnusnode.vtg.shard import footprint
 
 MAX_ORIGINS = 16  # for one model and family, beside this node
@@ -21,22 +21,22 @@ _NAME_BYTES = 96  # what a fragment's name in the shard may take
 
 
 @dataclass
-class Interest:
+class FetchPreferences:
     """What decides which fragments this node takes, and which first (§24.7)."""
 
     model: bytes | None
     origin: bytes = b""  # this node's
     families: Collection[int] = ()  # those that it served lately
     traits: bytes = bytes(4)
-    credit: Credit = field(default_factory=Credit)
+    credit: OriginAccuracy = field(default_factory=OriginAccuracy)
     shunned: Callable[[bytes], bool] = lambda origin: False  # for causes beyond its fragments
 
     def refuses(self, origin: bytes) -> bool:
         return origin != self.origin and (self.credit.refuses(origin) or self.shunned(origin))
 
 
-class Holdings:
-    def __init__(self, interest: Interest, budget_bytes: int) -> None:
+class FragmentStore:
+    def __init__(self, interest: FetchPreferences, budget_bytes: int) -> None:
         self.interest = interest
         self.epoch = secrets.token_bytes(8)  # positions mean something only within one epoch
         self.position = 0  # how many fragments were ever added
@@ -55,10 +55,10 @@ class Holdings:
         held = self._held.get(slot)
         return held and held[1]
 
-    def since(self, position: int) -> list[tuple[int, Label]]:
+    def since(self, position: int) -> list[tuple[int, FragmentLabel]]:
         return [(at, each.label) for at, each in list(self._held.values()) if at > position]
 
-    def wanted(self, labels: Iterable[Label]) -> list[Label]:
+    def wanted(self, labels: Iterable[FragmentLabel]) -> list[FragmentLabel]:
         """Those that are news and would be kept, the most useful first."""
         news = self._news(labels)
         if not news:
@@ -94,12 +94,12 @@ class Holdings:
             self.size -= room_for(self._held.pop(slot)[1].label)
             self.changes += 1
 
-    def _admits(self, label: Label) -> bool:
+    def _admits(self, label: FragmentLabel) -> bool:
         interest = self.interest
         return interest.model in (None, label.model) and not interest.refuses(label.origin)
 
-    def _news(self, labels: Iterable[Label]) -> dict[Slot, Label]:
-        news: dict[Slot, Label] = {}
+    def _news(self, labels: Iterable[FragmentLabel]) -> dict[Slot, FragmentLabel]:
+        news: dict[Slot, FragmentLabel] = {}
         for label in labels:
             slot = label.slot
             held = self._held.get(slot)
@@ -109,13 +109,13 @@ class Holdings:
                 news[slot] = label
         return news
 
-    def _select(self, news: dict[Slot, Label]) -> list[Label]:
+    def _select(self, news: dict[Slot, FragmentLabel]) -> list[FragmentLabel]:
         """The best of what is held and what is new, within every limit."""
         held = {slot: each.label for slot, (_, each) in self._held.items()}
-        families: dict[tuple[bytes, int], dict[bytes, list[Label]]] = {}
+        families: dict[tuple[bytes, int], dict[bytes, list[FragmentLabel]]] = {}
         for label in filter(self._admits, (held | news).values()):
             families.setdefault(label[1:3], {}).setdefault(label.origin, []).append(label)
-        own: list[Label] = []
+        own: list[FragmentLabel] = []
         ranked = []
         for (_, family), origins in families.items():
             familiar = family == COMMON or family in self.interest.families
@@ -130,24 +130,24 @@ class Holdings:
         others = [label for _, _, label in sorted(ranked)]
         return _fitting(own + others, self.budget_bytes, MAX_FRAGMENTS)
 
-    def _merit(self, labels: list[Label]) -> tuple[bool, int, int, bytes]:
+    def _merit(self, labels: list[FragmentLabel]) -> tuple[bool, int, int, bytes]:
         """Proven origins, then those that know most, then by a lottery that all nodes share."""
         origin, _, family = labels[0][:3]
         extent = max([label.extent for label in labels]).bit_length() // 2
         lot = (int.from_bytes(origin[:4]) ^ family) * 0x9E3779B1 % 2**32
         return origin in self.interest.credit.proven, extent, lot, origin
 
-    def _urgency(self, label: Label) -> tuple[bool, int, int]:
+    def _urgency(self, label: FragmentLabel) -> tuple[bool, int, int]:
         likeness = sum(map(int.__eq__, label.traits, self.interest.traits))
         return label.family in self.interest.families, likeness, -label.bucket
 
 
-def _fitting(labels: list[Label], room: int, most: int) -> list[Label]:
+def _fitting(labels: list[FragmentLabel], room: int, most: int) -> list[FragmentLabel]:
     for count, label in enumerate(labels[:most]):
         if (room := room - room_for(label)) < 0:
             return labels[:count]
     return labels[:most]
 
 
-def room_for(label: Label) -> int:
+def room_for(label: FragmentLabel) -> int:
     return footprint(label.size + _NAME_BYTES)

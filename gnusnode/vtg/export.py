@@ -10,12 +10,12 @@ from nacl.secret import Aead
 from gnusnode.errors import SettingError, StorageError
 from gnusnode.tenants import Tenant
 from gnusnode.vtg.edges import EDGE, EDGES, Edges
-from gnusnode.vtg.experience import Space
-from gnusnode.vtg.fragment import Fragment
 from gnusnode.vtg.graph import Graph
-from gnusnode.vtg.lesson import Kind
+from gnusnode.vtg.local_edges import TableKey
+from gnusnode.vtg.peers.fragment import Fragment
 from gnusnode.vtg.states import short_hash
 from gnusnode.vtg.table import BLOCKS
+from gnusnode.vtg.types import EdgeKind
 
 FORMAT = 1
 MAX_ARCHIVE_BYTES = 1_000_000_000
@@ -72,7 +72,7 @@ def import_edges(graph: Graph, tenant: Tenant, by_model: dict[bytes, Edges]) -> 
         for count in ("accepts", "rejects"):  # an age beyond this node's clock fades at once
             edges[count] *= np.exp2(np.minimum(when, 0) / graph.own.half_life)
         edges["verified"], edges["witnesses"] = np.maximum(when, 0), 0
-        graph.absorb(Space(tenant.name, short_hash(tenant.salt), model), edges)
+        graph.absorb(TableKey(tenant.name, short_hash(tenant.salt), model), edges)
 
 
 def _cipher(tenant: Tenant) -> Aead:
@@ -95,6 +95,6 @@ def _sections(data: bytes) -> tuple[dict[bytes, Edges], list[Fragment]]:
 def _checked(edges: Edges) -> Edges:
     """Anyone can write a public tenant's export."""
     counts = np.concatenate([edges["accepts"], edges["rejects"]])
-    if not ((counts >= 0) & (counts < 1e9)).all() or (edges["kind"] >= len(Kind)).any():
+    if not ((counts >= 0) & (counts < 1e9)).all() or (edges["kind"] >= len(EdgeKind)).any():
         raise ValueError("an edge is out of range")
     return edges.copy()

@@ -11,16 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gnusnode.vtg.edges import EDGE, Edges, fading, settled, witness, worth
-from gnusnode.vtg.lesson import Kind, Lesson
-from gnusnode.vtg.states import View, family_tag
-from gnusnode.vtg.table import BLOCKS, Table, Visit
+from gnusnode.vtg.states import BoundLevel, family_tag
+from gnusnode.vtg.table import BLOCKS, EdgeTable, Visit
+from gnusnode.vtg.types import EdgeKind, VerifiedAnswer
 
 # Eviction leaves a block this full, so that it runs seldom.
 LOW_WATER = 0.9
 _STATE_AND_TOKEN = 12
 
 
-class Space(NamedTuple):
+class TableKey(NamedTuple):
     """Edges of different spaces never meet. Those of an old model or key age out like any."""
 
     tenant: str
@@ -28,37 +28,43 @@ class Space(NamedTuple):
     model: bytes  # a short hash of the model's fingerprint
 
 
-class Sighting(NamedTuple):
+class Observation(NamedTuple):
     """A token that the model chose freely, and the states before it."""
 
     states: list[bytes]
     token: int
 
 
-class Experience:
+class LocalEdges:
     def __init__(self, half_life: int) -> None:
         self.half_life = half_life
         self.now = 0
-        self.tables: dict[Space, Table] = {}
-        self.unsaved: dict[Space, dict[bytes, bytes]] = {}  # edges changed since the last flush
+        self.tables: dict[TableKey, EdgeTable] = {}
+        self.unsaved: dict[TableKey, dict[bytes, bytes]] = {}  # edges changed since the last flush
         self._next_block = 0
 
     def __len__(self) -> int:
         return sum(map(len, list(self.tables.values())))
 
-    def table(self, space: Space) -> Table:
+    def table(self, space: TableKey) -> EdgeTable:
         return (
-            self.tables[space] if space in self.tables else self.tables.setdefault(space, Table())
+            self.tables[space]
+            if space in self.tables
+            else self.tables.setdefault(space, EdgeTable())
         )
 
     def learn(
-        self, space: Space, lesson: Lesson, views: list[View], sightings: list[Sighting]
+        self,
+        space: TableKey,
+        lesson: VerifiedAnswer,
+        views: list[BoundLevel],
+        sightings: list[Observation],
     ) -> None:
         self.now += 1
         table, visit = self.table(space), self._visit(lesson)
         unsaved = self.unsaved.setdefault(space, {})
         # A retry that failed again is no correction.
-        skipped = None if lesson.shareable else Kind.VERIFIER_CORRECTION
+        skipped = None if lesson.shareable else EdgeKind.VERIFIER_CORRECTION
         levels = [(int(view.kind), view.depth) for view in views]
         counted: set[tuple[bytes, int]] = set()  # an answer that loops says nothing more for it
         for states, token in sightings:
@@ -69,7 +75,9 @@ class Experience:
                     edge = table.count(state, token, kind, depth, visit)
                     unsaved[edge[:_STATE_AND_TOKEN]] = edge
 
-    def note(self, space: Space, lesson: Lesson, state: bytes, token: int, kind: Kind) -> None:
+    def note(
+        self, space: TableKey, lesson: VerifiedAnswer, state: bytes, token: int, kind: EdgeKind
+    ) -> None:
         edge = self.table(space).count(state, token, kind, 0, self._visit(lesson))
         self.unsaved.setdefault(space, {})[edge[:_STATE_AND_TOKEN]] = edge
 
@@ -87,7 +95,7 @@ class Experience:
             self._trim(self._next_block, int(LOW_WATER * budget_bytes / EDGE.size / BLOCKS))
             self._next_block = (self._next_block + 1) % BLOCKS
 
-    def _visit(self, lesson: Lesson) -> Visit:
+    def _visit(self, lesson: VerifiedAnswer) -> Visit:
         witnesses = witness(lesson.conversation) if lesson.shareable else 0
         return Visit(self.now, self.half_life, witnesses, family_tag(lesson.topic.family))
 
@@ -110,7 +118,7 @@ class Experience:
         return np.asarray(worth(edges) * fading(edges, self.now, half_life))
 
 
-def _promoted(table: Table, states: list[bytes], token: int, share: float) -> bool:
+def _promoted(table: EdgeTable, states: list[bytes], token: int, share: float) -> bool:
     """Whether a position earns new states: the graph foresaw it, or it is among a fixed share."""
     if states[0][-1] < 256 * share:
         return True

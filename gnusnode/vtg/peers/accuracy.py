@@ -12,11 +12,11 @@ FAILING, SOUND = 0.2, 0.6  # tokens foreseen, as a share of those promised
 QUARANTINE_ANSWERS = 5000
 MAX_ORIGINS = 1024
 
-Finding = Literal["proven", "suspected", "cleared", "quarantined"]
+AccuracyChange = Literal["proven", "suspected", "cleared", "quarantined"]
 
 
 @dataclass
-class Credit:
+class OriginAccuracy:
     proven: dict[bytes, None] = field(default_factory=dict)  # a set, oldest first
     quarantined: dict[bytes, int] = field(default_factory=dict)  # until when, in answers
     _accounts: dict[bytes, tuple[float, float]] = field(default_factory=dict)
@@ -30,7 +30,9 @@ class Credit:
     def refuses(self, origin: bytes) -> bool:
         return origin in self.quarantined
 
-    def record(self, origin: bytes, promised: float, delivered: float, now: int) -> Finding | None:
+    def record(
+        self, origin: bytes, promised: float, delivered: float, now: int
+    ) -> AccuracyChange | None:
         """Note one answer, and say if it changes the origin's standing."""
         share, believed = min(PER_ANSWER / promised, 1), bool(self.weight(origin))
         owed, paid = self._accounts.pop(origin, (0.0, 0.0))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gnusnode.vtg.edges import Edges
-from gnusnode.vtg.lesson import Kind
+from gnusnode.vtg.types import EdgeKind
 
 MAX_EDGES = 512
 MAX_BUCKETS = 32  # for one origin and family
@@ -28,7 +28,7 @@ MAX_FRAGMENT_BYTES = LABEL.size + SIGNATURE_BYTES + MAX_EDGES * SHARED_EDGES.ite
 Slot = tuple[bytes, bytes, int, int]  # origin, model, family, bucket
 
 
-class Label(NamedTuple):
+class FragmentLabel(NamedTuple):
     """What a node needs to know to decide whether it wants a fragment."""
 
     origin: bytes  # an ed25519 public key
@@ -58,7 +58,7 @@ class Label(NamedTuple):
         return LABEL.pack(*self)
 
     @classmethod
-    def unpack_all(cls, data: bytes) -> list["Label"]:
+    def unpack_all(cls, data: bytes) -> list["FragmentLabel"]:
         """Raises ValueError."""
         if len(data) % LABEL.size:
             raise ValueError("a label is cut short")
@@ -71,24 +71,24 @@ class Label(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Fragment:
-    label: Label
+    label: FragmentLabel
     data: bytes  # the label, the signature, the edges
 
     @classmethod
-    def of(cls, label: Label, signature: bytes, edges: Edges) -> "Fragment":
+    def of(cls, label: FragmentLabel, signature: bytes, edges: Edges) -> "Fragment":
         return cls(label, label.pack() + signature + edges.tobytes())
 
     @classmethod
     def unpack(cls, data: bytes) -> "Fragment":
         """Checks all but the signature. Raises ValueError."""
-        labels = Label.unpack_all(data[: LABEL.size])
+        labels = FragmentLabel.unpack_all(data[: LABEL.size])
         if not labels or labels[0].size != len(data):
             raise ValueError("a fragment is not as long as its label says")
         fragment = cls(labels[0], data)
         edges = fragment.edges
         if digest_of(edges) != fragment.label.digest:
             raise ValueError("a fragment's edges are not those of its label")
-        if len(edges) and (edges["kind"].max() >= len(Kind) or not edges["accepts"].all()):
+        if len(edges) and (edges["kind"].max() >= len(EdgeKind) or not edges["accepts"].all()):
             raise ValueError("a fragment has an edge of no known kind, or never accepted")
         return fragment
 

@@ -20,9 +20,9 @@ import structlog
 from gnusnode.constants import MB
 from gnusnode.home import set_aside
 from gnusnode.limits import DAY_S, TokenBucket
-from gnusnode.vtg.commons import Commons
 from gnusnode.vtg.edges import EDGE, EDGES
-from gnusnode.vtg.experience import Experience, Space
+from gnusnode.vtg.local_edges import LocalEdges, TableKey
+from gnusnode.vtg.peers.peer_graph import PeerGraph
 from gnusnode.vtg.settings import VtgSettings
 from gnusnode.vtg.shard import Damaged, Full, Shard, footprint, read_shard
 from gnusnode.vtg.table import BLOCKS
@@ -42,14 +42,14 @@ _BLOCK, _COMMONS, _JOURNAL, _META = b"b", b"c", b"j", b"meta"
 Blobs = dict[bytes, bytes]
 
 
-class Keeper:
+class ShardStore:
     """One thread at a time may call it. `lock` guards the experience and the commons."""
 
     def __init__(
         self,
         folder: Path,
         settings: VtgSettings,
-        contents: tuple[Experience, Commons],
+        contents: tuple[LocalEdges, PeerGraph],
         lock: threading.RLock,
         clock: Callable[[], float],
     ) -> None:
@@ -93,7 +93,7 @@ class Keeper:
         self._dumped = {name: blobs.pop(name) for name in list(blobs) if name[:1] == _COMMONS}
         self._commons.restore({name[1:]: blob for name, blob in self._dumped.items()})
         self._tables = {name: footprint(len(blob)) for name, blob in blobs.items()}
-        parts: dict[Space, list[bytes]] = {}
+        parts: dict[TableKey, list[bytes]] = {}
         while blobs:
             name, blob = blobs.popitem()
             parts.setdefault(_space_of(name), []).append(blob)
@@ -250,9 +250,9 @@ class Keeper:
         self.fault = fault
 
 
-def _name(prefix: bytes, number: int, space: Space) -> bytes:
+def _name(prefix: bytes, number: int, space: TableKey) -> bytes:
     return prefix + number.to_bytes(8) + space.key + space.model + space.tenant.encode() + b"\0"
 
 
-def _space_of(name: bytes) -> Space:
-    return Space(name[25:-1].decode(), name[9:17], name[17:25])
+def _space_of(name: bytes) -> TableKey:
+    return TableKey(name[25:-1].decode(), name[9:17], name[17:25])

@@ -4,10 +4,10 @@ from random import Random
 
 import pytest
 
-from gnusnode.vtg.fragment import Fragment
-from gnusnode.vtg.hearsay import HEARSAY_CAP, Hearsay
-from gnusnode.vtg.holdings import MAX_ORIGINS, Holdings, Interest, room_for
-from tests.vtg.teaching import MODEL, identity, random_fragment
+from gnusnode.vtg.peers.fragment import Fragment
+from gnusnode.vtg.peers.fragment_store import MAX_ORIGINS, FetchPreferences, FragmentStore, room_for
+from gnusnode.vtg.peers.peer_edges import HEARSAY_CAP, PeerEdges
+from tests.support.graphs import MODEL, identity, random_fragment
 
 SEEDS = range(15)
 AUTHORS = [identity(number) for number in range(40)]
@@ -28,7 +28,7 @@ def some_fragments(random, authors=5, count=60):
 
 def merged(fragments, random, budget=10**7, **interest):
     """In a random order, in random batches, with repeats."""
-    holdings = Holdings(Interest(MODEL, **interest), budget)
+    holdings = FragmentStore(FetchPreferences(MODEL, **interest), budget)
     queue = random.sample(fragments * 2, 2 * len(fragments))
     while queue:
         holdings.merge([queue.pop() for _ in range(random.randint(1, min(len(queue), 9)))])
@@ -36,7 +36,7 @@ def merged(fragments, random, budget=10**7, **interest):
 
 
 def beliefs(fragments):
-    hearsay = Hearsay(fragments)
+    hearsay = PeerEdges(fragments)
     return [hearsay.get(state.to_bytes(8, "little")) for state in range(40)]
 
 
@@ -84,7 +84,7 @@ def test_when_room_is_short_the_families_that_the_node_serves_come_first():
 
 def test_a_proven_origin_is_not_pushed_out_by_strangers_who_claim_more():
     random = Random(2)
-    holdings = Holdings(Interest(MODEL), 10**7)
+    holdings = FragmentStore(FetchPreferences(MODEL), 10**7)
     holdings.interest.credit.proven[AUTHORS[0].public_key] = None
     proven = random_fragment(random, AUTHORS[0], length=1)
     holdings.merge([proven, *(random_fragment(random, each, length=99) for each in AUTHORS[1:])])
@@ -98,17 +98,17 @@ def test_policy_device_roles_and_verifiers_rank_fragments_and_filter_none():
         one._replace(traits=traits)
         for one, traits in zip(labels, [b"wxyz", b"abcd", b"abyz"], strict=True)
     ]
-    wanted = Holdings(Interest(MODEL, traits=b"abcd"), 10**7).wanted(labels)
+    wanted = FragmentStore(FetchPreferences(MODEL, traits=b"abcd"), 10**7).wanted(labels)
     assert [label.traits for label in wanted] == [b"abcd", b"abyz", b"wxyz"]
 
 
 def test_only_a_node_with_no_model_takes_another_models_fragments():
     foreign = random_fragment(Random(4), AUTHORS[0], model=b"stranger")
-    assert Holdings(Interest(MODEL), 10**7).merge([foreign]) == []
-    assert Holdings(Interest(None), 10**7).merge([foreign]) == [foreign]
+    assert FragmentStore(FetchPreferences(MODEL), 10**7).merge([foreign]) == []
+    assert FragmentStore(FetchPreferences(None), 10**7).merge([foreign]) == [foreign]
 
 
 def test_an_empty_fragment_withdraws_its_slots_edges():
     random = Random(5)
     full, empty = (random_fragment(random, AUTHORS[0], sequence=n, length=2 - n) for n in (1, 2))
-    assert len(Hearsay(merged([full, Fragment.unpack(empty.data)], random))) == 0
+    assert len(PeerEdges(merged([full, Fragment.unpack(empty.data)], random))) == 0

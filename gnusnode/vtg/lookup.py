@@ -9,35 +9,37 @@ from collections.abc import Sequence
 from operator import itemgetter
 from typing import NamedTuple
 
-from gnusnode.vtg.experience import Experience, Space
-from gnusnode.vtg.hearsay import Hearsay
-from gnusnode.vtg.states import States, View
+from gnusnode.vtg.local_edges import LocalEdges, TableKey
+from gnusnode.vtg.peers.peer_edges import PeerEdges
+from gnusnode.vtg.states import BoundLevel, StateHasher
 
 BELOW_OWN = 0.9
 # Levels that could move a chance by less than this are not read.
 NEGLIGIBLE = 0.06
 
 
-class Candidate(NamedTuple):
+class TokenCandidate(NamedTuple):
     token: int
     chance: float
-    view: View  # the most specific that has an edge to the token
+    view: BoundLevel  # the most specific that has an edge to the token
     heard: bool  # that edge is hearsay
 
 
-class Reader:
+class GraphLookup:
     """Looks up the positions of one answer. It takes no lock, and sees learning at once."""
 
-    def __init__(self, states: States, own: Experience, space: Space, hearsay: Hearsay) -> None:
+    def __init__(
+        self, states: StateHasher, own: LocalEdges, space: TableKey, hearsay: PeerEdges
+    ) -> None:
         self._states = states
         self._own = own
         self._table = own.table(space)
         self._hearsay = hearsay if len(hearsay) else None
 
-    def follow(self, tokens: Sequence[int], most: int) -> list[Candidate]:
+    def follow(self, tokens: Sequence[int], most: int) -> list[TokenCandidate]:
         """What may come after `tokens`, likeliest first."""
         chances: dict[int, float] = {}
-        sources: dict[int, tuple[View, bool]] = {}
+        sources: dict[int, tuple[BoundLevel, bool]] = {}
         now, half_life, hearsay = self._own.now, self._own.half_life, self._hearsay
         states, left = self._states.before(tokens, len(tokens)), 1.0
         for state, view in zip(states, self._states.views, strict=True):
@@ -66,4 +68,4 @@ class Reader:
             if left < NEGLIGIBLE:
                 break
         best = sorted(chances.items(), key=itemgetter(1), reverse=True)[:most]
-        return [Candidate(token, chance, *sources[token]) for token, chance in best]
+        return [TokenCandidate(token, chance, *sources[token]) for token, chance in best]

@@ -7,35 +7,35 @@ import json
 from collections.abc import Iterable, Mapping
 
 from gnusnode.tenants import Tenant
-from gnusnode.vtg.credit import Credit, Finding
-from gnusnode.vtg.experience import Sighting
-from gnusnode.vtg.fragment import SLOT_BYTES, Fragment
-from gnusnode.vtg.hearsay import Hearsay
-from gnusnode.vtg.holdings import Holdings, Interest
-from gnusnode.vtg.states import View, short_hash
+from gnusnode.vtg.local_edges import Observation
+from gnusnode.vtg.peers.accuracy import AccuracyChange, OriginAccuracy
+from gnusnode.vtg.peers.fragment import SLOT_BYTES, Fragment
+from gnusnode.vtg.peers.fragment_store import FetchPreferences, FragmentStore
+from gnusnode.vtg.peers.peer_edges import PeerEdges
+from gnusnode.vtg.states import BoundLevel, short_hash
 
 RECENT_FAMILIES = 64
-_SILENCE = Hearsay()
+_SILENCE = PeerEdges()
 
 
-class Commons:
+class PeerGraph:
     def __init__(self, tenants: Iterable[Tenant], model: bytes | None, budget_bytes: int) -> None:
         self._families: dict[int, None] = {}  # a set, oldest first
-        self.interest = Interest(model, families=self._families)
+        self.interest = FetchPreferences(model, families=self._families)
         self._keys = {
             each.name: short_hash(each.salt) for each in tenants if each.scope != "private"
         }
         share = budget_bytes // max(len(self._keys), 1)
-        self.holdings = {name: Holdings(self.interest, share) for name in self._keys}
+        self.holdings = {name: FragmentStore(self.interest, share) for name in self._keys}
         self.reviews = 0  # that made room
-        self._hearsay: dict[str, Hearsay] = {}
+        self._hearsay: dict[str, PeerEdges] = {}
         self._digested: dict[str, object] = {}
 
     @property
     def size(self) -> int:
         return sum(holdings.size for holdings in self.holdings.values())
 
-    def hearsay(self, tenant: str) -> Hearsay:
+    def hearsay(self, tenant: str) -> PeerEdges:
         return self._hearsay.get(tenant, _SILENCE)
 
     def heard(self, tenant: str) -> int:
@@ -56,7 +56,7 @@ class Commons:
                 self._digested[tenant], due[tenant] = basis, others
         return due
 
-    def believe(self, tenant: str, hearsay: Hearsay) -> None:
+    def believe(self, tenant: str, hearsay: PeerEdges) -> None:
         if tenant in self.holdings:
             self._hearsay[tenant] = hearsay
 
@@ -67,8 +67,8 @@ class Commons:
             del self._families[next(iter(self._families))]
 
     def audit(
-        self, tenant: str, views: list[View], sightings: list[Sighting], now: int
-    ) -> list[tuple[bytes, Finding]]:
+        self, tenant: str, views: list[BoundLevel], sightings: list[Observation], now: int
+    ) -> list[tuple[bytes, AccuracyChange]]:
         """Hold each origin to its edges, and return the changes of standing."""
         credit, hearsay = self.interest.credit, self.hearsay(tenant)
         credit.release(now)
@@ -119,7 +119,7 @@ class Commons:
         if b"credit" in dumped:
             standing = json.loads(dumped[b"credit"])
             self.interest.origin = bytes.fromhex(standing["origin"])
-            self.interest.credit = Credit(
+            self.interest.credit = OriginAccuracy(
                 dict.fromkeys(map(bytes.fromhex, standing["proven"])),
                 {bytes.fromhex(origin): at for origin, at in standing["quarantined"].items()},
             )

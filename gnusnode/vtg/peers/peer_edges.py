@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gnusnode.vtg.edges import MAX_FANOUT, Edges, places, starts
-from gnusnode.vtg.fragment import SHARED_EDGES, Fragment
-from gnusnode.vtg.lesson import Kind
+from gnusnode.vtg.peers.fragment import SHARED_EDGES, Fragment
+from gnusnode.vtg.types import EdgeKind
 
 # The most visits to one state that one origin, and all origins together, are believed.
 ORIGIN_CAP, HEARSAY_CAP = 12.0, 24.0
@@ -19,7 +19,7 @@ _CLAIMS = np.dtype(
 )
 
 
-class Hearsay:
+class PeerEdges:
     """Immutable, so that it is built on one thread and read on another."""
 
     def __init__(
@@ -32,7 +32,7 @@ class Hearsay:
         believed = claims[weights > 0]
         believed["weight"] *= weights[weights > 0]
         edges, totals = _pool(believed, (visits * weights)[weights > 0])
-        self.by_kind: list[int] = np.bincount(edges["kind"], minlength=len(Kind)).tolist()
+        self.by_kind: list[int] = np.bincount(edges["kind"], minlength=len(EdgeKind)).tolist()
         # Plain views, since numpy takes longer to fetch one item than a lookup may take in all.
         self._states, self._tokens, self._accepts, self._visits = (
             np.ascontiguousarray(column).data
@@ -46,7 +46,7 @@ class Hearsay:
     def __len__(self) -> int:
         return len(self._states)
 
-    def muted(self) -> "Hearsay":
+    def muted(self) -> "PeerEdges":
         """The same to audit, with nothing to draft."""
         muted = copy(self)
         muted._states = self._states[:0]

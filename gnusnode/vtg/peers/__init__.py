@@ -1,0 +1,1 @@
+"""Fragments from peers, and the edges merged from them."""
