@@ -18,8 +18,8 @@ from gnusnode.drafters.heads.store import write_file
 from gnusnode.engine.measure import FORMAT
 from gnusnode.home import VersionedJsonFile
 from gnusnode.policy import store
-from gnusnode.policy.lineage import Candidate
-from gnusnode.policy.matrices import SHAPE, Policy
+from gnusnode.policy.learning.generations import CandidatePolicy
+from gnusnode.policy.weights import SHAPE, Policy
 from gnusnode.swarm.identity import Identity
 from tests.daemons import LOOPBACK, Daemon, eventually, gnusnode
 from tests.engine.engines import COSTS
@@ -78,7 +78,10 @@ def prepare(home):
     (home / "config.toml").write_text(CONFIG)
     gnusnode("swarm", "init", "--home", home, check=True)
     start, learned = Policy.of("default"), Policy.of("default", 3, np.full(SHAPE, 7))
-    store.save(home, store.Saved(start, learned, learned, (start,), True, Candidate(learned), ()))
+    store.save(
+        home,
+        store.PolicyState(start, learned, learned, (start,), True, CandidatePolicy(learned), ()),
+    )
 
 
 def live(node, peer_home):

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 
 from gnusnode.api.control import Json
 from gnusnode.engine.job import Answer, Job
-from gnusnode.policy.outcome import Account, Tally
+from gnusnode.policy.outcome import DrafterStats, SpeculationStats
 
 
 @dataclass
@@ -17,16 +17,16 @@ class Total:
     passes: int = 0
     priced_ms: float = 0.0
     plain_ms: float = 0.0
-    by_drafter: dict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
+    by_drafter: dict[str, DrafterStats] = field(default_factory=lambda: defaultdict(DrafterStats))
 
     @classmethod
-    def of(cls, accounts: Iterable[Account]) -> "Total":
+    def of(cls, accounts: Iterable[SpeculationStats]) -> "Total":
         total = cls()
         for account in accounts:
             total.add(account)
         return total
 
-    def add(self, account: Account) -> None:
+    def add(self, account: SpeculationStats) -> None:
         self.tokens += account.tokens
         self.passes += account.passes
         self.priced_ms += account.priced_ms
@@ -35,7 +35,7 @@ class Total:
             self.by_drafter[drafter] += tally
 
     def describe(self, cost: str = "priced_ms") -> Json:
-        every = sum(self.by_drafter.values(), Tally())
+        every = sum(self.by_drafter.values(), DrafterStats())
         return {
             "passes": self.passes,
             "drafted": every.scheduled,
@@ -76,7 +76,7 @@ def _timings(answers: Sequence[Answer]) -> Json:
     cached = sum(answer.cached_tokens for answer in answers)
     read = sum(answer.prompt_tokens for answer in answers) - cached
     written = sum(len(answer.tokens) for answer in answers)
-    drafts = sum((t for a in answers for t in a.account.by_drafter.values()), Tally())
+    drafts = sum((t for a in answers for t in a.account.by_drafter.values()), DrafterStats())
     return {
         "cache_n": cached,
         **_pace("prompt", read, max(answer.timings.prompt_ms for answer in answers)),

@@ -28,8 +28,8 @@ from gnusnode.model.forward import Floats, Row
 from gnusnode.model.loading import Model
 from gnusnode.policy.calibration import Calibration
 from gnusnode.policy.costs import CostCurve
-from gnusnode.policy.governor import Governor
 from gnusnode.policy.outcome import Outcome
+from gnusnode.policy.service import PolicyService
 from gnusnode.vtg.types import GraphScope, VerifiedAnswer
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ class Engine:
         settings: EngineSettings,
         *,
         drafters: Iterable[Drafter],
-        governor: Governor,
+        governor: PolicyService,
         calibration: Calibration,
         costs: CostCurve,
         learn: Callable[[VerifiedAnswer], None],

@@ -15,7 +15,7 @@ from gnusnode.constants import (
 )
 from gnusnode.engine.request import Sampling, Timings, Token
 from gnusnode.model.messages import Message, Schema, Tool, ToolCall
-from gnusnode.policy.outcome import Account
+from gnusnode.policy.outcome import SpeculationStats
 
 
 @dataclass(frozen=True)
@@ -88,8 +88,8 @@ class Answer:
     cached_tokens: int
     prediction: tuple[int, int]  # the client's predicted tokens: (accepted, rejected)
     timings: Timings
-    account: Account
-    shadow: Account | None  # in shadow mode, what speculation would have done
+    account: SpeculationStats
+    shadow: SpeculationStats | None  # in shadow mode, what speculation would have done
     role: Role
     family: str
     verdicts: Mapping[VerifierName, Verdict]

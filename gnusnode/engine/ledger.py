@@ -8,7 +8,7 @@ from gnusnode.engine.draft import Node
 from gnusnode.engine.output import Output
 from gnusnode.engine.request import Timings
 from gnusnode.policy.costs import CostCurve
-from gnusnode.policy.outcome import Account, tallies
+from gnusnode.policy.outcome import SpeculationStats, tallies
 
 
 class Clock:
@@ -58,14 +58,14 @@ class Ledger:
                 self._by_position[depths[node], node in accepted] += 1
                 self._predicted[node in accepted] += node.claim.guess.predicted
 
-    def close(self, output: Output) -> Account:
+    def close(self, output: Output) -> SpeculationStats:
         costs, seen = self._costs, self._by_position
         accepted = Counter[DrafterName](token.drafter for token in output.tokens if token.drafter)
         forced: Counter[DrafterName] = Counter({"schema_rule": accepted["schema_rule"]})
         by_drafter = tallies(self._proposed + forced, self._scheduled + forced, accepted, costs)
         positions = range(max((depth + 1 for depth, _ in seen), default=0))
         plain = [costs.price(1, at not in output.forced) for at in range(len(output.ids))]
-        return Account(
+        return SpeculationStats(
             tokens=len(output.tokens),
             passes=self.passes,
             by_drafter=by_drafter,

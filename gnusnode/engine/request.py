@@ -6,7 +6,7 @@ from typing import Literal
 
 from gnusnode.constants import DRAFTERS, DrafterName, Speculation, VerifierName
 from gnusnode.model.forward import Floats
-from gnusnode.policy.outcome import Account
+from gnusnode.policy.outcome import SpeculationStats
 from gnusnode.vtg.types import GraphScope
 
 
@@ -75,7 +75,7 @@ class Completion:
     cached_tokens: int
     prediction: tuple[int, int]
     timings: Timings
-    account: Account
-    shadow: Account | None
+    account: SpeculationStats
+    shadow: SpeculationStats | None
     policy_hash: str
     hidden: Mapping[int, Floats]  # if kept: the state that chose `tokens[i]`, for each free `i`

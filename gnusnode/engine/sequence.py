@@ -14,7 +14,7 @@ from gnusnode.engine.sampling import Choice
 from gnusnode.engine.speculator import Speculator
 from gnusnode.model.forward import Floats, PassOutput
 from gnusnode.model.loading import Model
-from gnusnode.policy.outcome import Account
+from gnusnode.policy.outcome import SpeculationStats
 
 Update = Piece | Completion | Exception
 
@@ -114,7 +114,7 @@ class Sequence:
             self.output.commit_forced()
         return tuple(self.output.ids[before:])
 
-    def complete(self, timings: Timings, shadow: Account | None) -> Completion:
+    def complete(self, timings: Timings, shadow: SpeculationStats | None) -> Completion:
         output = self.output
         assert output.reason is not None
         return Completion(

@@ -12,18 +12,18 @@ from gnusnode.engine.request import Request
 from gnusnode.engine.stopwatch import Stopwatch
 from gnusnode.policy.calibration import Calibration
 from gnusnode.policy.costs import CostCurve
-from gnusnode.policy.decisions import Decisions, Situation
-from gnusnode.policy.governor import Governor
+from gnusnode.policy.decisions import Decisions, RequestFeatures
+from gnusnode.policy.service import PolicyService
 
 
-def situation_of(request: Request) -> Situation:
-    return Situation(request.topic.role, request.topic.family, request.verifier)
+def situation_of(request: Request) -> RequestFeatures:
+    return RequestFeatures(request.topic.role, request.topic.family, request.verifier)
 
 
 @dataclass(frozen=True)
 class Speculator:
     drafters: Sequence[Drafter]
-    governor: Governor
+    governor: PolicyService
     calibration: Calibration
     costs: CostCurve
     stop_tokens: frozenset[int]

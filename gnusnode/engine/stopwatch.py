@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from gnusnode.constants import DrafterName
 from gnusnode.drafters.drafter import NEURAL, Guess, Guesser, Path
-from gnusnode.policy.replay import HEAD, TREE
+from gnusnode.policy.replay.single import HEAD, TREE
 
 MEMORY = 2048  # askings, after which the older ones count half
 MIN_LIVE = 32  # askings. The first few pay for loading

@@ -12,9 +12,9 @@ from gnusnode.engine.sequence import Sequence
 from gnusnode.engine.speculator import Speculator, situation_of
 from gnusnode.engine.stopwatch import Stopwatch
 from gnusnode.policy.decisions import MAX_BLOCK, MAX_BRANCHES, Decisions
-from gnusnode.policy.outcome import Account
-from gnusnode.policy.replay import DENOISER, replay
-from gnusnode.policy.trace import Link, Stop, Trace
+from gnusnode.policy.outcome import SpeculationStats
+from gnusnode.policy.replay.single import DENOISER, replay
+from gnusnode.policy.replay.trace import Trace, TracedGuess, TracedPosition
 
 # Another policy may trust a guess that this one would never draw.
 FLOOR = 0.08
@@ -24,7 +24,7 @@ PROBE_STOPS = 4  # enough to tell whether two choices of networks differ
 STATE_LENGTHS = (1, 2, 4, 8)
 
 
-def shadow_of(sequence: Sequence, speculator: Speculator) -> Account | None:
+def shadow_of(sequence: Sequence, speculator: Speculator) -> SpeculationStats | None:
     """In shadow mode (§24.15.1), what speculation would have done for this answer."""
     if sequence.request.speculation != "shadow":
         return None
@@ -109,13 +109,13 @@ def _trace(
 
 def _stops(
     drafting: Drafting, sequence: Sequence, free: list[int], branches: int, floor: float
-) -> tuple[Stop, ...]:
+) -> tuple[TracedPosition, ...]:
     answer, stops, root = sequence.output.ids, [], Stem()
     for chosen, index in itertools.pairwise([-1, *free]):
         drafting.follow(answer[:index], sequence.hidden.get(chosen), chosen)
         nodes = list(drafting.grow(root, floor, branches))
         right = _right(root, answer[index : free[-1]])
-        stops.append(Stop(index - chosen, _links(nodes, right), _networks(root)))
+        stops.append(TracedPosition(index - chosen, _links(nodes, right), _networks(root)))
         root.learn(answer[index])
         # Lookups would say the same again from one token on. A network has a new state there.
         root = right[0] if right and not drafting.panel.neural else Stem()
@@ -139,7 +139,7 @@ def _right(stem: Stem, answer: list[int]) -> list[Node]:
     return right
 
 
-def _links(nodes: list[Node], right: list[Node]) -> tuple[Link, ...]:
+def _links(nodes: list[Node], right: list[Node]) -> tuple[TracedGuess, ...]:
     places: dict[Stem, int] = {node: place for place, node in enumerate(nodes)}
     borne_out = set(right)
     links = []
@@ -151,7 +151,7 @@ def _links(nodes: list[Node], right: list[Node]) -> tuple[Link, ...]:
             if other.drafter != claim.drafter and other.guess.token == claim.guess.token
         )
         links.append(
-            Link(
+            TracedGuess(
                 parent=places.get(node.parent, -1),
                 drafter=claim.drafter,
                 odds=claim.estimate.odds,

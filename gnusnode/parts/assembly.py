@@ -6,6 +6,7 @@ from typing import NamedTuple
 import trio
 
 from gnusnode import __version__
+from gnusnode.admin.policy import policy_controls
 from gnusnode.api.control import Control, Json
 from gnusnode.api.metrics import Reading
 from gnusnode.config import Config
@@ -15,7 +16,6 @@ from gnusnode.home import Home
 from gnusnode.model.loading import Model
 from gnusnode.parts.local import Local
 from gnusnode.parts.peers import Peers
-from gnusnode.policy.controls import policy_controls
 from gnusnode.swarm.controls import swarm_controls
 from gnusnode.swarm.graph_controls import graph_controls
 from gnusnode.swarm.head_controls import head_controls

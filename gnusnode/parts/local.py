@@ -21,7 +21,7 @@ from gnusnode.home import Home, VersionedJsonFile, set_aside
 from gnusnode.model.loading import Model
 from gnusnode.parts.second_judge import SecondJudge
 from gnusnode.policy.calibration import Calibration
-from gnusnode.policy.governor import Governor
+from gnusnode.policy.service import PolicyService
 from gnusnode.vtg.graph import Graph
 
 CALIBRATION_FORMAT = 1
@@ -41,7 +41,7 @@ class Local:
     def build(cls, home: Home, config: Config, model: Model, graph: Graph, node: str) -> "Local":
         """It may measure the model, so call it in a thread."""
         costs = load_costs(model, home.path / "costs.json")
-        governor = Governor(
+        governor = PolicyService(
             home.path,
             config.policy,
             costs,

@@ -11,8 +11,8 @@ from gnusnode.engine.review import Reviewer
 from gnusnode.home import Home
 from gnusnode.parts.local import Local
 from gnusnode.parts.restarts import keep_running
-from gnusnode.policy.lineage import Candidate, Lineage
-from gnusnode.policy.matrices import Policy
+from gnusnode.policy.learning.generations import CandidatePolicy, GenerationTracker
+from gnusnode.policy.weights import Policy
 from gnusnode.swarm.head_offers import NOTICES
 from gnusnode.swarm.heads import HeadExchange
 from gnusnode.swarm.identity import Identity
@@ -41,8 +41,8 @@ class Peers:
             self.router = Router(None, network, config.swarm, profile, reviewer)
             self.sync = Sync(network, graph, profile=profile)
             # It follows the candidate, so that members who meet only through it still agree.
-            start = Candidate(Policy.of(config.policy.start))
-            lineage = Lineage(start, identity.peer_id, config.policy.generation_s)
+            start = CandidatePolicy(Policy.of(config.policy.start))
+            lineage = GenerationTracker(start, identity.peer_id, config.policy.generation_s)
             self._tasks = [reviewer.run, PolicyGossip(network, lineage).run]
             # It has no use for heads, but gossip passes only through nodes that subscribe.
             network.subscribe(NOTICES, lambda heard: None)

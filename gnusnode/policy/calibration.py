@@ -37,36 +37,36 @@ class Offset:
         self.value += (accepted - chance) / self.precision
 
 
-class Table(dict[str, Offset]):
+class OffsetTable(dict[str, Offset]):
     def __missing__(self, feature: str) -> Offset:
         return self.setdefault(feature, Offset())
 
 
 class Calibration:
     def __init__(self) -> None:
-        self._node = Table()
-        self._families: dict[str, Table] = {}
+        self._node = OffsetTable()
+        self._families: dict[str, OffsetTable] = {}
 
     def open(self, family: str, *, sampled: bool, learn: bool) -> "Estimator":
         """The view of one request. Unless it may learn, what it finds out stays with it."""
-        table = self._families.get(family, Table())
+        table = self._families.get(family, OffsetTable())
         if learn:
             self._keep(family, table)
         return Estimator(self._node, table, sampled, learn)
 
     def offset(self, family: str, drafter: DrafterName) -> float:
         """How much better than usual a drafter does on a family, in log-odds."""
-        return self._families.get(family, Table()).get(drafter, Offset()).value
+        return self._families.get(family, OffsetTable()).get(drafter, Offset()).value
 
     def seed(self, family: str, drafter: DrafterName, offset: float) -> None:
         """Start from what peers found, unless this node has evidence of its own."""
         if family in self._families or len(self._families) < MAX_FAMILIES:
-            known = self._families.setdefault(family, Table())[drafter]
+            known = self._families.setdefault(family, OffsetTable())[drafter]
             if known.precision == START_PRECISION:
                 known.value = min(max(offset, -2.0), 2.0)
 
     def dump(self) -> dict[str, Any]:
-        def plain(table: Table) -> dict[str, tuple[float, float]]:
+        def plain(table: OffsetTable) -> dict[str, tuple[float, float]]:
             return {
                 feature: (round(offset.value, 3), round(offset.precision, 2))
                 for feature, offset in list(table.items())
@@ -78,15 +78,15 @@ class Calibration:
 
     @classmethod
     def restore(cls, dumped: dict[str, Any]) -> "Calibration":
-        def table(plain: dict[str, tuple[float, float]]) -> Table:
-            return Table({key: Offset(float(a), float(b)) for key, (a, b) in plain.items()})
+        def table(plain: dict[str, tuple[float, float]]) -> OffsetTable:
+            return OffsetTable({key: Offset(float(a), float(b)) for key, (a, b) in plain.items()})
 
         calibration = cls()
         calibration._node = table(dumped["node"])
         calibration._families = {name: table(one) for name, one in dumped["families"].items()}
         return calibration
 
-    def _keep(self, family: str, table: Table) -> None:
+    def _keep(self, family: str, table: OffsetTable) -> None:
         self._families.pop(family, None)
         self._families[family] = table
         if len(self._families) > MAX_FAMILIES:
@@ -105,7 +105,7 @@ class Estimate:
 
 
 class Estimator:
-    def __init__(self, node: Table, family: Table, sampled: bool, learn: bool) -> None:
+    def __init__(self, node: OffsetTable, family: OffsetTable, sampled: bool, learn: bool) -> None:
         self._node, self._family, self._learn = node, family, learn
         self._request: dict[str, Offset] = {}
         # Sampling rejects far more than greedy decoding does, so the two are calibrated apart.

@@ -12,7 +12,7 @@ MAX_BRANCHES = 2
 
 
 @dataclass(frozen=True)
-class Situation:
+class RequestFeatures:
     """The part that varies by request. The policy knows its own device and budgets."""
 
     role: Role

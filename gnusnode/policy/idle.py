@@ -7,14 +7,20 @@ from typing import TypeVar
 
 import trio
 
-from gnusnode.policy.pause import Pause
+# Called every few milliseconds of work, or more often. It may block, or raise to abandon the work.
+Pause = Callable[[], None]
+
+
+def carry_on() -> None:
+    """The `Pause` of work that nothing interrupts."""
+
 
 T = TypeVar("T")
 
 SETTLE_S = 0.05  # of idleness before work starts, since one request often follows another
 
 
-class IdleWork:
+class IdleRunner:
     """Runs work on a thread, only while the node is idle, and within a share of one core."""
 
     def __init__(

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from gnusnode.constants import DRAFTERS, DrafterName, VerifierName
 from gnusnode.policy.costs import CostCurve
-from gnusnode.policy.decisions import Situation
+from gnusnode.policy.decisions import RequestFeatures
 
 
 @dataclass(frozen=True)
-class Tally:
+class DrafterStats:
     """Draft tokens at each stage (§24.13), and the time that they saved on the cost curve."""
 
     proposed: int = 0
@@ -18,8 +18,8 @@ class Tally:
     accepted: int = 0
     saved_ms: float = 0.0
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(
+    def __add__(self, other: "DrafterStats") -> "DrafterStats":
+        return DrafterStats(
             self.proposed + other.proposed,
             self.scheduled + other.scheduled,
             self.accepted + other.accepted,
@@ -32,10 +32,10 @@ def tallies(
     scheduled: Counter[DrafterName],
     accepted: Counter[DrafterName],
     costs: CostCurve,
-) -> dict[DrafterName, Tally]:
+) -> dict[DrafterName, DrafterStats]:
     """An accepted token saves a step, and a scheduled one costs a row."""
     return {
-        name: Tally(
+        name: DrafterStats(
             proposed[name],
             scheduled[name],
             accepted[name],
@@ -47,12 +47,12 @@ def tallies(
 
 
 @dataclass(frozen=True)
-class Account:
+class SpeculationStats:
     """The passes that one answer took."""
 
     tokens: int
     passes: int  # those that produced tokens, the prompt's included
-    by_drafter: Mapping[DrafterName, Tally]
+    by_drafter: Mapping[DrafterName, DrafterStats]
     by_position: tuple[tuple[int, int], ...]  # (scheduled, accepted) for the 1st, 2nd... guess
     priced_ms: float  # each pass as if alone, on the cost curve, less the prompt's own cost
     plain_ms: float  # plain decoding of the same tokens, priced the same way
@@ -62,9 +62,9 @@ class Account:
 @dataclass(frozen=True)
 class Outcome:
     tenant: str
-    situation: Situation
+    situation: RequestFeatures
     policy_hash: str
-    account: Account
+    account: SpeculationStats
     verdicts: Mapping[VerifierName, bool]
     offsets: Mapping[DrafterName, float]  # `Calibration.offset` for this family, as it now stands
     learn: bool  # if false, only metrics may use it: the request said so, or overrode the policy

@@ -8,7 +8,7 @@ from gnusnode.policy.decisions import MAX_BLOCK
 
 
 @dataclass(frozen=True)
-class RoleRow:
+class RoleDefaults:
     depth: int  # most guesses in a row. Only a cap: the scheduler still prices each one
     drafters: frozenset[DrafterName]
     verifiers: tuple[VerifierName, ...]  # beside the target model
@@ -21,12 +21,12 @@ _LOOKUPS: frozenset[DrafterName] = frozenset({"schema_rule", "context_lookup", "
 # and a warm graph leave it little to guess. They start off there. The policy may learn otherwise.
 _WITH_HEAD: frozenset[DrafterName] = _LOOKUPS | {"frozen_micro_mtp"}
 
-ROLE_ROWS: Mapping[Role, RoleRow] = {
-    "formatter": RoleRow(_HIGHEST, _LOOKUPS, ("schema",)),
-    "tool_support": RoleRow(_SHORT, _LOOKUPS, ("tool_dry_run",)),
-    "code": RoleRow(_MODERATE, _WITH_HEAD, ("compiler",)),
-    "primary_draft": RoleRow(_SHORT, _WITH_HEAD, ()),
-    "verifier": RoleRow(_MINIMAL, _LOOKUPS, ()),
-    "grounding": RoleRow(_MINIMAL, _LOOKUPS, ("verifier_elm",)),
-    "synthesizer": RoleRow(_SHORT, _WITH_HEAD, ()),
+ROLE_ROWS: Mapping[Role, RoleDefaults] = {
+    "formatter": RoleDefaults(_HIGHEST, _LOOKUPS, ("schema",)),
+    "tool_support": RoleDefaults(_SHORT, _LOOKUPS, ("tool_dry_run",)),
+    "code": RoleDefaults(_MODERATE, _WITH_HEAD, ("compiler",)),
+    "primary_draft": RoleDefaults(_SHORT, _WITH_HEAD, ()),
+    "verifier": RoleDefaults(_MINIMAL, _LOOKUPS, ()),
+    "grounding": RoleDefaults(_MINIMAL, _LOOKUPS, ("verifier_elm",)),
+    "synthesizer": RoleDefaults(_SHORT, _WITH_HEAD, ()),
 }

@@ -11,7 +11,7 @@ from typing import Protocol, TypeVar
 from gnusnode.policy.costs import CostCurve
 
 
-class Bid(Protocol):
+class DraftCandidate(Protocol):
     @property
     def survival(self) -> float:
         """The chance that this guess and all before it are accepted."""
@@ -24,7 +24,7 @@ class Bid(Protocol):
     def rollback_weight(self) -> float: ...
 
 
-B = TypeVar("B", bound=Bid)
+B = TypeVar("B", bound=DraftCandidate)
 
 
 def schedule(bids: Iterable[B], costs: CostCurve, *, rows: int, answers: int, room: int) -> list[B]:

@@ -6,27 +6,27 @@ from pathlib import Path
 from typing import Any
 
 from gnusnode.home import VersionedJsonFile, set_aside
-from gnusnode.policy.eggroll import Ballot
-from gnusnode.policy.history import Mark
-from gnusnode.policy.lineage import Candidate
-from gnusnode.policy.matrices import Policy
+from gnusnode.policy.learning.eggroll import PairScores
+from gnusnode.policy.learning.evaluation import GenerationRecord
+from gnusnode.policy.learning.generations import CandidatePolicy
+from gnusnode.policy.weights import Policy
 
 FORMAT = 1
 FILE = "policy.json"
 
 
 @dataclass(frozen=True)
-class Saved:
+class PolicyState:
     start: Policy
     active: Policy
     good: Policy
     earlier: tuple[Policy, ...]
     pinned: bool
-    candidate: Candidate
-    history: tuple[Mark, ...]
+    candidate: CandidatePolicy
+    history: tuple[GenerationRecord, ...]
 
 
-def load(folder: Path, start: Policy) -> Saved:
+def load(folder: Path, start: Policy) -> PolicyState:
     """What was saved; or a new beginning, if nothing was or the operator chose another start."""
     if stored := VersionedJsonFile(folder / FILE, FORMAT).read():
         try:
@@ -34,10 +34,10 @@ def load(folder: Path, start: Policy) -> Saved:
                 return saved
         except (KeyError, TypeError, ValueError) as error:
             set_aside(folder / FILE, repr(error))
-    return Saved(start, start, start, (), False, Candidate(start), ())
+    return PolicyState(start, start, start, (), False, CandidatePolicy(start), ())
 
 
-def save(folder: Path, saved: Saved) -> bool:
+def save(folder: Path, saved: PolicyState) -> bool:
     ballots = saved.candidate.ballots
     return VersionedJsonFile(folder / FILE, FORMAT).write(
         {
@@ -53,20 +53,20 @@ def save(folder: Path, saved: Saved) -> bool:
     )
 
 
-def _parse(stored: dict[str, Any]) -> Saved:
+def _parse(stored: dict[str, Any]) -> PolicyState:
     parent = _policy(stored["parent"])
     ballots = tuple(
-        Ballot(parent.hash, str(signer), tuple(votes), b64decode(proof))
+        PairScores(parent.hash, str(signer), tuple(votes), b64decode(proof))
         for signer, votes, proof in stored["ballots"]
     )
-    return Saved(
+    return PolicyState(
         start=_policy(stored["start"]),
         active=_policy(stored["active"]),
         good=_policy(stored["good"]),
         earlier=tuple(_policy(text) for text in stored["earlier"]),
         pinned=bool(stored["pinned"]),
-        candidate=Candidate(parent, ballots),
-        history=tuple(Mark(**mark) for mark in stored["history"]),
+        candidate=CandidatePolicy(parent, ballots),
+        history=tuple(GenerationRecord(**mark) for mark in stored["history"]),
     )
 
 

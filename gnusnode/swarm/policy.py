@@ -9,10 +9,10 @@ import structlog
 import trio
 from msgspec import Meta
 
-from gnusnode.policy.eggroll import PAIRS, Ballot
-from gnusnode.policy.lineage import MAX_BALLOTS, Candidate, Lineage
-from gnusnode.policy.matrices import POLICY_BYTES, Policy
-from gnusnode.policy.poll import NOTHING, Poll
+from gnusnode.policy.learning.consensus import NOTHING, CandidateElection
+from gnusnode.policy.learning.eggroll import PAIRS, PairScores
+from gnusnode.policy.learning.generations import MAX_BALLOTS, CandidatePolicy, GenerationTracker
+from gnusnode.policy.weights import POLICY_BYTES, Policy
 from gnusnode.swarm import wire
 from gnusnode.swarm.identity import Identity
 from gnusnode.swarm.network import Heard, Member, Network, Service, Stream, Topic, Unreachable
@@ -68,20 +68,20 @@ MAX_SOURCES = 4  # peers asked for one candidate
 MAX_GREETINGS = 64
 
 
-def seal(ballot: Ballot, identity: Identity) -> Envelope:
+def seal(ballot: PairScores, identity: Identity) -> Envelope:
     if ballot.proof:
         return wire.decode(ballot.proof, Envelope, MAX_SCORES_BYTES)
     return wire.sign(identity, SCORES_DOMAIN, Scores(ballot.parent, ballot.votes))
 
 
-def unseal(envelope: Envelope) -> Ballot:
+def unseal(envelope: Envelope) -> PairScores:
     scores = wire.verify(envelope, SCORES_DOMAIN, Scores, MAX_SCORES_BYTES // 2)
-    return Ballot(scores.parent, envelope.signer, scores.votes, wire.encode(envelope))
+    return PairScores(scores.parent, envelope.signer, scores.votes, wire.encode(envelope))
 
 
-def recompute(recipe: Recipe, wanted: str) -> Candidate:
+def recompute(recipe: Recipe, wanted: str) -> CandidatePolicy:
     try:
-        candidate = Candidate(Policy(recipe.parent), tuple(map(unseal, recipe.scores)))
+        candidate = CandidatePolicy(Policy(recipe.parent), tuple(map(unseal, recipe.scores)))
     except ValueError as error:
         raise BadPeer(f"a malformed candidate: {error}") from None
     if candidate.hash != wanted:
@@ -90,11 +90,11 @@ def recompute(recipe: Recipe, wanted: str) -> Candidate:
 
 
 class PolicyGossip:
-    def __init__(self, network: Network, lineage: Lineage) -> None:
+    def __init__(self, network: Network, lineage: GenerationTracker) -> None:
         self._network, self._lineage = network, lineage
         self._length_s = POLL_LENGTH * lineage.generation_s
-        self._poll = Poll(self._length_s, random.Random(), trio.current_time())
-        self._sent: Ballot | None = None
+        self._poll = CandidateElection(self._length_s, random.Random(), trio.current_time())
+        self._sent: PairScores | None = None
         self._joined, self._to_greet = trio.open_memory_channel[str](MAX_GREETINGS)
         network.subscribe(SCORES, self._on_scores)
         network.subscribe(CLAIMS, self._on_claim)
@@ -165,7 +165,7 @@ class PolicyGossip:
                     self._lineage.adopt(candidate, trio.current_time())
                     break
 
-    async def _fetch(self, wanted: str, signers: list[str]) -> Candidate | None:
+    async def _fetch(self, wanted: str, signers: list[str]) -> CandidatePolicy | None:
         """Ask its signers first. Other neighbours may have it too, and cannot forge it."""
         neighbours = [member.peer_id for member in self._network.members() if member.connected]
         random.shuffle(neighbours)
@@ -176,7 +176,7 @@ class PolicyGossip:
                 return candidate
         return None
 
-    async def _ask(self, peer_id: str, wanted: str) -> Candidate | None:
+    async def _ask(self, peer_id: str, wanted: str) -> CandidatePolicy | None:
         with suppress(Unreachable, BadPeer), trio.move_on_after(FETCH.timeout_s):
             async with self._network.open(peer_id, FETCH) as stream:
                 await stream.send(Ask(self._held(), wanted))

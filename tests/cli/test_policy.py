@@ -1,8 +1,8 @@
+from gnusnode.admin.policy import policy_controls
 from gnusnode.cli.policy import chronicle, describe
 from gnusnode.constants import ROLES
-from gnusnode.policy.controls import policy_controls
 from tests.daemons import gnusnode
-from tests.policy.traces import governor
+from tests.support.traces import governor
 
 
 def mark(generation, speed, promoted):

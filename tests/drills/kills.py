@@ -19,7 +19,7 @@ from random import Random
 import httpx
 
 from gnusnode.policy import store
-from gnusnode.policy.matrices import Policy
+from gnusnode.policy.weights import Policy
 from tests.daemons import LOOPBACK, Daemon
 from tests.drills.traffic import new_key, prompt
 

@@ -8,16 +8,16 @@ import random
 import numpy as np
 import structlog
 
-from gnusnode.policy import eggroll
 from gnusnode.policy.device import Device
-from gnusnode.policy.fitness import Exercise, assess, score
-from gnusnode.policy.lineage import Candidate, Lineage
-from gnusnode.policy.matrices import Policy
-from gnusnode.policy.replay_log import ReplayLog
+from gnusnode.policy.learning import eggroll
+from gnusnode.policy.learning.evaluation import HeldOutEvaluation
+from gnusnode.policy.learning.fitness import ReplaySample, assess, score
+from gnusnode.policy.learning.generations import CandidatePolicy, GenerationTracker
+from gnusnode.policy.learning.replay_buffer import ReplayBuffer
+from gnusnode.policy.learning.rollout import PolicyRollout
+from gnusnode.policy.replay.shard_simulator import ShardSimulator
 from gnusnode.policy.settings import PolicySettings
-from gnusnode.policy.tenure import Tenure
-from gnusnode.policy.trial import Trial
-from gnusnode.policy.trial_shard import TrialShards
+from gnusnode.policy.weights import Policy
 from gnusnode.swarm import wire
 from gnusnode.swarm.identity import Identity
 from gnusnode.swarm.policy import SCORES_DOMAIN, Scores, seal, unseal
@@ -30,7 +30,7 @@ def device_with(costs):
 
 
 def log_of(traces, device):
-    log = ReplayLog(device)
+    log = ReplayBuffer(device)
     for trace in traces:
         log.record(trace)
         log.digest()
@@ -41,9 +41,11 @@ class Exam:
     """Traces that no node trains on or holds back."""
 
     def __init__(self, traces, device):
-        shards = TrialShards(device)
+        shards = ShardSimulator(device)
         self.device = device
-        self.exercises = [Exercise.of(t, device.costs, shards) for t in traces if len(t.stops) > 1]
+        self.exercises = [
+            ReplaySample.of(t, device.costs, shards) for t in traces if len(t.stops) > 1
+        ]
         self._known = {}
 
     def fitness(self, policy):
@@ -58,7 +60,7 @@ class Honest:
         self.chance = random.Random(name)
         self.identity = Identity(self.chance.randbytes(32))
         self.log, self.device = log, device
-        self.tenure = Tenure(start, start, start)
+        self.tenure = PolicyRollout(start, start, start)
 
     def ballot(self, parent):
         return score(parent, self.identity.peer_id, self.log.batch(self.chance), self.device)
@@ -103,7 +105,10 @@ class NotANumber(Honest):
 
 def evolve(nodes, generations):
     """Yields the candidate of each generation."""
-    lineage, overheard = Lineage(Candidate(nodes[0].tenure.start), "observer", 1), []
+    lineage, overheard = (
+        GenerationTracker(CandidatePolicy(nodes[0].tenure.start), "observer", 1),
+        [],
+    )
     for now in range(generations):
         for node in nodes:
             overheard.append(node.speak(lineage.candidate.policy, overheard))
@@ -130,5 +135,5 @@ _TRIALS = {}
 
 def _trial(policy, log, device):
     if (policy, log) not in _TRIALS:
-        _TRIALS[policy, log] = Trial.of(policy, log.held_back, device)
+        _TRIALS[policy, log] = HeldOutEvaluation.of(policy, log.held_back, device)
     return _TRIALS[policy, log]

@@ -24,7 +24,7 @@ from statistics import geometric_mean
 
 import trio
 
-from gnusnode.policy.matrices import Policy
+from gnusnode.policy.weights import Policy
 from tests.drills.policy_fleet import learn
 from tests.drills.policy_traces import add_serving_options, collect, drill_desk, jobs_of
 from tests.engine.desks import answer_of

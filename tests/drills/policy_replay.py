@@ -15,13 +15,13 @@ from statistics import geometric_mean, median
 
 import numpy as np
 
-from gnusnode.policy.choices import Choices, decide
-from gnusnode.policy.fitness import speed
-from gnusnode.policy.matrices import Policy
-from gnusnode.policy.replay import replay
+from gnusnode.policy.decide import DecisionBatch, decide
+from gnusnode.policy.learning.fitness import speed
+from gnusnode.policy.replay.single import replay
+from gnusnode.policy.weights import Policy
 from tests.drills import policy_fleet as fleet
 from tests.drills.policy_fleet import Exam, Honest, device_with, evolve, log_of
-from tests.policy.traces import CURVES, OPEN
+from tests.support.traces import CURVES, OPEN
 
 FIXED = Policy.of("fixed")
 GRID = {
@@ -73,7 +73,7 @@ def grid(corpus, given):
         rivals = [replace(OPEN, **setting) for setting in settings]
         each = []
         for one in Exam(corpus["test"], device).exercises:
-            choices = Choices.of([*rivals, decide(learned, one.situation, device)])
+            choices = DecisionBatch.of([*rivals, decide(learned, one.situation, device)])
             ms = one.bill(choices, device.costs).ms
             each.append(speed(one.plain_ms, ms, device.costs))
         *fixed, ours = np.exp(np.mean(each, axis=0))

@@ -10,7 +10,7 @@ import sys
 
 from gnusnode.constants import DRAFTERS, ROLES
 from gnusnode.limits import HOUR_S
-from gnusnode.policy.lineage import MAX_BALLOTS
+from gnusnode.policy.learning.generations import MAX_BALLOTS
 from gnusnode.policy.settings import PolicySettings
 from gnusnode.swarm.events import WINDOW_S, Batch, Event
 from gnusnode.swarm.members import REPEAT_S, Announcement

@@ -7,7 +7,7 @@ import pytest
 
 from gnusnode.drafters.drafter import Guess
 from gnusnode.engine import stopwatch, tracing
-from gnusnode.policy.replay import DENOISER, LOOKUPS, replay
+from gnusnode.policy.replay.single import DENOISER, LOOKUPS, replay
 from tests.engine import engines
 from tests.engine.engines import FixedGovernor, complete, ids, request_for, running_engine
 

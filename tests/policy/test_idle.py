@@ -2,7 +2,7 @@ import time
 
 import trio
 
-from gnusnode.policy.idle import IdleWork
+from gnusnode.policy.idle import IdleRunner
 
 
 class Node:
@@ -15,7 +15,7 @@ class Node:
             await self.freed.wait()
 
     def work(self, share=1.0):
-        return IdleWork(lambda: not self.busy, self.wait_idle, share, burst_s=0)
+        return IdleRunner(lambda: not self.busy, self.wait_idle, share, burst_s=0)
 
 
 async def test_work_stops_at_its_next_pause_for_a_request_and_then_goes_on(nursery):

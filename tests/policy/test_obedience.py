@@ -3,7 +3,7 @@
 import pytest
 
 from tests.engine.engines import Scripted, complete, ids, request_for, running_engine
-from tests.policy.traces import governor, leaning
+from tests.support.traces import governor, leaning
 
 LENGTH = 10
 _PLAIN = []

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 import trio
 
-from gnusnode.policy.decisions import Situation
-from gnusnode.policy.outcome import Account, Outcome, Tally
+from gnusnode.policy.decisions import RequestFeatures
+from gnusnode.policy.outcome import DrafterStats, Outcome, SpeculationStats
 from gnusnode.swarm import events
 from gnusnode.swarm.events import EVENTS, WINDOW_S
 from gnusnode.swarm.identity import Identity
@@ -20,9 +20,9 @@ PROFILE = Profile(fingerprint=BATCH.fingerprint, device_class="cpu", active_mode
 def outcome(family="family", learn=True, ok=True):
     return Outcome(
         tenant="acme",
-        situation=Situation("formatter", family, "schema"),
+        situation=RequestFeatures("formatter", family, "schema"),
         policy_hash="hash",
-        account=Account(9, 3, {"vtg_lookup": Tally(8, 7, 6, 50.0)}, (), 30.0, 80.0),
+        account=SpeculationStats(9, 3, {"vtg_lookup": DrafterStats(8, 7, 6, 50.0)}, (), 30.0, 80.0),
         verdicts={"schema": ok},
         offsets={"vtg_lookup": 0.5},
         learn=learn,

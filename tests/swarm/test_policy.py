@@ -9,10 +9,10 @@ import trio
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gnusnode.policy import eggroll
-from gnusnode.policy.eggroll import PAIRS, Ballot
-from gnusnode.policy.lineage import Candidate, Lineage
-from gnusnode.policy.matrices import MAX_GENERATION, Policy
+from gnusnode.policy.learning import eggroll
+from gnusnode.policy.learning.eggroll import PAIRS, PairScores
+from gnusnode.policy.learning.generations import CandidatePolicy, GenerationTracker
+from gnusnode.policy.weights import MAX_GENERATION, Policy
 from gnusnode.swarm import wire
 from gnusnode.swarm.identity import Identity
 from gnusnode.swarm.policy import (
@@ -36,15 +36,15 @@ VECTORS = Path(__file__).parents[2] / "protocols" / "vectors" / "policy.json"
 
 
 def scores(identity, parent=START, vote=1):
-    return seal(Ballot(parent.hash, identity.peer_id, (vote,) * PAIRS), identity)
+    return seal(PairScores(parent.hash, identity.peer_id, (vote,) * PAIRS), identity)
 
 
 def candidate_by(identity, parent=START):
-    return Candidate(parent, (unseal(scores(identity, parent)),))
+    return CandidatePolicy(parent, (unseal(scores(identity, parent)),))
 
 
 def member(swarm, candidate=None):
-    lineage = Lineage(candidate or Candidate(START), peer_id(swarm), GENERATION_S)
+    lineage = GenerationTracker(candidate or CandidatePolicy(START), peer_id(swarm), GENERATION_S)
     return lineage, PolicyGossip(swarm.network, lineage)
 
 
@@ -56,7 +56,9 @@ async def test_members_recompute_the_same_bytes_from_each_others_scores(tmp_path
             for _, gossip in members:
                 await nursery.start(gossip.run)
             for lineage in lineages[:2]:
-                lineage.take(Ballot(START.hash, lineage.signer, (1,) * PAIRS), trio.current_time())
+                lineage.take(
+                    PairScores(START.hash, lineage.signer, (1,) * PAIRS), trio.current_time()
+                )
             await until(lambda: all(len(lineage.ballots) == 2 for lineage in lineages))
             nursery.cancel_scope.cancel()
     for lineage in lineages:
@@ -147,7 +149,9 @@ def test_the_published_vectors():
     for each in vectors["scores"]:
         identity = Identity(bytes.fromhex(each["seed"]))
         envelopes.append(wire.decode(bytes.fromhex(each["envelope"]), Envelope, 1000))
-        assert unseal(envelopes[-1]) == Ballot(parent.hash, each["signer"], tuple(each["votes"]))
+        assert unseal(envelopes[-1]) == PairScores(
+            parent.hash, each["signer"], tuple(each["votes"])
+        )
         assert envelopes[-1] == wire.sign(
             identity, SCORES_DOMAIN, Scores(parent.hash, each["votes"])
         )

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from gnusnode.policy.outcome import Account
+from gnusnode.policy.outcome import SpeculationStats
 
 GOSSIP_LAG_S = 4.0
 MAX_NODES = 256
@@ -23,7 +23,7 @@ class Load:
         stale = sum(now - when < GOSSIP_LAG_S for when in self.ended)
         return max(self.running, advertised - stale)
 
-    def learn_speed(self, account: Account) -> None:
+    def learn_speed(self, account: SpeculationStats) -> None:
         if account.tokens > 1 and account.plain_ms > 0:
             low, high = TOKEN_MS
             seen = min(max(account.plain_ms / (account.tokens - 1), low), high)

@@ -9,7 +9,7 @@ import msgspec
 from gnusnode.engine.job import Answer, CallDelta, Delta, Job, Verdict
 from gnusnode.engine.request import Sampling, Timings, Token
 from gnusnode.model.messages import Message, Tool
-from gnusnode.policy.outcome import Account, Tally
+from gnusnode.policy.outcome import DrafterStats, SpeculationStats
 from gnusnode.swarm.routing.messages import Ask, Refusal, Reply
 from gnusnode.swarm.wire import encode
 
@@ -32,7 +32,9 @@ DONE = Answer(
     cached_tokens=24,
     prediction=(0, 0),
     timings=Timings(0.5, 40.0, 60.0),
-    account=Account(8, 4, {"vtg_lookup": Tally(5, 4, 4, 30.0)}, ((2, 2), (2, 2)), 40.0, 70.0),
+    account=SpeculationStats(
+        8, 4, {"vtg_lookup": DrafterStats(5, 4, 4, 30.0)}, ((2, 2), (2, 2)), 40.0, 70.0
+    ),
     shadow=None,
     role="tool_support",
     family="0123456789abcdef",

@@ -1,0 +1,1 @@
+"""Operator commands, served at POST /gnus/v1/NAME."""

@@ -1,0 +1,1 @@
+"""EGGROLL, consensus on a candidate policy, its evaluation and its rollout."""

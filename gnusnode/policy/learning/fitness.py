@@ -1,0 +1,116 @@
+"""§24.6's metric: accepted length per latency, less penalties for memory and rollback.
+
+Fitness is a logarithm, 0 for plain decoding, so that a mean over requests is a geometric one. The
+penalties are constants: `Decisions.rollback_weight` steers the scheduler, and never the score.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gnusnode.policy.costs import CostCurve
+from gnusnode.policy.decide import DecisionBatch, choose
+from gnusnode.policy.decisions import RequestFeatures
+from gnusnode.policy.device import Device
+from gnusnode.policy.idle import Pause, carry_on
+from gnusnode.policy.learning import eggroll
+from gnusnode.policy.replay.packed_trace import PackedTrace
+from gnusnode.policy.replay.shard_simulator import LEVELS, ShardSimulator
+from gnusnode.policy.replay.single import DENOISER, plain_ms
+from gnusnode.policy.replay.trace import Trace, TracedPosition
+from gnusnode.policy.replay.vectorized import ReplayCost, asks_networks, sweep
+from gnusnode.policy.weights import GUESSERS, Policy, Reals
+
+ROLLBACK_PENALTY = 0.005  # for one rejected row a token
+
+
+@dataclass(frozen=True, eq=False)
+class ReplaySample:
+    """A trace, made ready to be replayed many times."""
+
+    tenant: str
+    situation: RequestFeatures
+    forest: PackedTrace
+    general: PackedTrace | None  # these three as in `Trace`
+    denoised: PackedTrace | None
+    lookups: PackedTrace | None
+    tokens: int
+    plain_ms: float
+    promotion_worth: Reals  # at each of LEVELS
+
+    @classmethod
+    def of(
+        cls, trace: Trace, costs: CostCurve, shards: ShardSimulator, pause: Pause = carry_on
+    ) -> "ReplaySample":
+        def other(stops: tuple[TracedPosition, ...]) -> PackedTrace | None:
+            return PackedTrace.of(stops, trace.guess_ms, pause) if stops else None
+
+        return cls(
+            tenant=trace.tenant,
+            situation=trace.situation,
+            forest=PackedTrace.of(trace.stops, trace.guess_ms, pause),
+            general=other(trace.general),
+            denoised=other(trace.denoised),
+            lookups=other(trace.lookups),
+            tokens=trace.tokens,
+            plain_ms=plain_ms(trace, costs),
+            promotion_worth=shards.run(trace, pause),
+        )
+
+    def bill(self, choices: DecisionBatch, costs: CostCurve, pause: Pause = carry_on) -> ReplayCost:
+        """Each policy is replayed on the drafts that its networks, if any, would have made."""
+        bill = sweep(self.forest, choices, costs, pause)
+        others = (  # the later wins
+            (self.general, choices.general_head),
+            (self.denoised, choices.enabled[:, GUESSERS.index(DENOISER)]),
+            (self.lookups, ~asks_networks(self.forest, choices)),
+        )
+        for forest, chosen in others:
+            if forest and chosen.any():
+                other = sweep(forest, choices, costs, pause)
+                bill = ReplayCost(
+                    np.where(chosen, other.ms, bill.ms),
+                    np.where(chosen, other.rejected, bill.rejected),
+                )
+        return bill
+
+    def fitness(self, choices: DecisionBatch, costs: CostCurve, pause: Pause = carry_on) -> Reals:
+        bill = self.bill(choices, costs, pause)
+        rollback = ROLLBACK_PENALTY * bill.rejected / self.tokens
+        fitness: Reals = speed(self.plain_ms, bill.ms, costs) - rollback
+        return fitness + np.interp(choices.promotion, LEVELS, self.promotion_worth)
+
+
+def speed(plain: float, priced: Reals, costs: CostCurve) -> Reals:
+    """The first token's pass counts on both sides, or a short answer could be infinitely fast."""
+    return np.log((plain + costs(1)) / (priced + costs(1)))
+
+
+def assess(
+    policy: Policy, exercises: Sequence[ReplaySample], device: Device, pause: Pause = carry_on
+) -> Reals:
+    """A policy's fitness on each exercise."""
+    each = [
+        one.fitness(
+            choose(policy.start, policy.weights[None], one.situation, device), device.costs, pause
+        )
+        for one in exercises
+    ]
+    return np.concatenate(each)
+
+
+def score(
+    parent: Policy,
+    signer: str,
+    exercises: Sequence[ReplaySample],
+    device: Device,
+    pause: Pause = carry_on,
+) -> eggroll.PairScores:
+    """Replay the same exercises under both halves of each of a signer's pairs."""
+    weights = eggroll.population(parent, signer)
+    each = [
+        one.fitness(choose(parent.start, weights, one.situation, device), device.costs, pause)
+        for one in exercises
+    ]
+    return eggroll.vote(parent, signer, np.mean(each, axis=0))

@@ -1,0 +1,103 @@
+"""Recent traces, in memory only. Any thread may use the log."""
+
+import random
+import threading
+from collections import Counter, deque
+from itertools import zip_longest
+
+from gnusnode.policy.device import Device
+from gnusnode.policy.idle import Pause, carry_on
+from gnusnode.policy.learning.fitness import ReplaySample
+from gnusnode.policy.replay.shard_simulator import ShardSimulator
+from gnusnode.policy.replay.trace import Trace
+
+MAX_WAITING = 32  # traces that wait for an idle moment
+MAX_TRAINING, MAX_HELD_BACK = 96, 48
+BATCH = 8  # exercises behind one ballot
+
+FULL_ENOUGH = 48
+# Tracing holds up the next request, so it gets only a share of the time spent decoding. Until the
+# log is full enough the share is larger, and tracing may run into debt.
+TRACING_SHARE, FILLING_SHARE = 0.01, 0.1
+MAX_CREDIT_MS, FILLING_DEBT_MS = 100.0, 500.0
+
+HELD_BACK_SHARE = 1 / 3
+_GOLDEN = 0.6180339887  # its multiples spread evenly, whatever the period of the traffic
+
+
+class ReplayBuffer:
+    def __init__(self, device: Device) -> None:
+        self.training: tuple[ReplaySample, ...] = ()
+        self.held_back: tuple[ReplaySample, ...] = ()  # never behind a ballot
+        self.entered = 0  # exercises ever
+        self._device = device
+        self._waiting: deque[Trace] = deque(maxlen=MAX_WAITING)
+        self._shards = ShardSimulator(device)
+        self._credit_ms = 0.0
+        self._lock = threading.Lock()
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    @property
+    def _filling(self) -> bool:
+        return len(self.training) + len(self.held_back) + self.waiting < FULL_ENOUGH
+
+    def wants_trace(self) -> bool:
+        return self.waiting < MAX_WAITING and self._credit_ms > -FILLING_DEBT_MS * self._filling
+
+    def served(self, ms: float) -> None:
+        """Decoding earns the time that tracing spends."""
+        with self._lock:
+            share = FILLING_SHARE if self._filling else TRACING_SHARE
+            self._credit_ms = min(self._credit_ms + share * ms, MAX_CREDIT_MS)
+
+    def record(self, trace: Trace) -> None:
+        with self._lock:
+            self._credit_ms = max(self._credit_ms - trace.ms, -10 * MAX_CREDIT_MS)
+            if len(trace.stops) > 1:
+                self._waiting.append(trace)
+
+    def digest(self, pause: Pause = carry_on) -> None:
+        """Turn the oldest waiting trace into an exercise."""
+        with self._lock:
+            if not self._waiting:
+                return
+            trace, shards = self._waiting[0], self._shards
+        exercise = ReplaySample.of(trace, self._device.costs, shards, pause)
+        with self._lock:
+            if not self._waiting or self._waiting[0] is not trace:
+                return  # it was forgotten meanwhile
+            self._waiting.popleft()
+            self.entered += 1
+            if self.entered * _GOLDEN % 1 < HELD_BACK_SHARE:
+                self.held_back = _with(self.held_back, exercise, MAX_HELD_BACK)
+            else:
+                self.training = _with(self.training, exercise, MAX_TRAINING)
+
+    def batch(self, chance: random.Random) -> list[ReplaySample]:
+        """A sample of the training exercises, in which families take turns."""
+        training = self.training
+        families: dict[str, list[ReplaySample]] = {}
+        for exercise in chance.sample(training, len(training)):
+            families.setdefault(exercise.situation.family, []).append(exercise)
+        return [one for turn in zip_longest(*families.values()) for one in turn if one][:BATCH]
+
+    def forget(self, tenant: str) -> None:
+        with self._lock:
+            self._waiting = deque((t for t in self._waiting if t.tenant != tenant), MAX_WAITING)
+            self.training = tuple(one for one in self.training if one.tenant != tenant)
+            self.held_back = tuple(one for one in self.held_back if one.tenant != tenant)
+            self._shards = ShardSimulator(self._device)
+
+
+def _with(
+    kept: tuple[ReplaySample, ...], new: ReplaySample, limit: int
+) -> tuple[ReplaySample, ...]:
+    """The largest family gives up its oldest, so that a flood of one kind leaves the others."""
+    exercises = [*kept, new]
+    if len(exercises) > limit:
+        sizes = Counter(one.situation.family for one in exercises)
+        exercises.remove(max(exercises, key=lambda one: sizes[one.situation.family]))
+    return tuple(exercises)

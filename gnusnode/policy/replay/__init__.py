@@ -1,0 +1,1 @@
+"""Pricing a recorded answer under another policy."""

@@ -1,0 +1,170 @@
+"""What one answer would have cost under other decisions, worked out with no model pass.
+
+This follows the engine step for step, and uses its scheduler. `sweep.py` does the same for many
+policies at once, and is tested against this.
+"""
+
+import heapq
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from gnusnode.constants import DrafterName
+from gnusnode.policy.calibration import sigmoid
+from gnusnode.policy.costs import CostCurve
+from gnusnode.policy.decisions import MAX_BLOCK, Decisions
+from gnusnode.policy.outcome import DrafterStats, SpeculationStats, tallies
+from gnusnode.policy.replay.trace import Trace, TracedGuess, TracedPosition
+from gnusnode.policy.scheduler import schedule
+
+LOOKUPS: tuple[DrafterName, ...] = ("context_lookup", "vtg_lookup")
+HEAD: DrafterName = "frozen_micro_mtp"
+TREE: DrafterName = "tiny_causal_tree"
+DENOISER: DrafterName = "micro_diffusion"
+
+
+def replay(trace: Trace, decisions: Decisions, costs: CostCurve) -> SpeculationStats:
+    """`priced_ms` includes the drafting."""
+    stand_in = _tree_stands_in(decisions, trace.guess_ms)
+    if stand_in:
+        trust = {**decisions.trust, TREE: decisions.trust.get(HEAD, 0.0)}
+        decisions = replace(
+            decisions, drafters=decisions.drafters | {TREE}, trust=trust, branches=1
+        )
+    stops = _stops(trace, decisions)
+    passes: list[_Pass] = []
+    at = 0
+    while at < len(stops):
+        passes.append(_Pass(stops[at], trace.guess_ms, decisions, costs))
+        at += 1 + sum(guess.link.right for guess in passes[-1].kept)
+    drafted = _by_drafter(passes, trace.tail, costs).items()
+    return SpeculationStats(
+        tokens=trace.tokens,
+        passes=len(passes),
+        by_drafter={HEAD if stand_in and name == TREE else name: one for name, one in drafted},
+        by_position=_by_position([guess for one in passes for guess in one.kept]),
+        priced_ms=sum(one.ms for one in passes) - prompt_ms(stops[0].rows, costs)
+        if passes
+        else 0.0,
+        plain_ms=plain_ms(trace, costs),
+    )
+
+
+def plain_ms(trace: Trace, costs: CostCurve) -> float:
+    free = len(trace.stops)
+    ms = free * costs(1) + (trace.tokens - free) * costs.price(1, 0)
+    return ms - prompt_ms(trace.stops[0].rows if free else 0, costs) if ms else 0.0
+
+
+def prompt_ms(rows: int, costs: CostCurve) -> float:
+    """Plain decoding's first pass, which needs logits only if the first stop has just one row."""
+    return costs.price(1, rows == 1)
+
+
+def _stops(trace: Trace, decisions: Decisions) -> tuple[TracedPosition, ...]:
+    if trace.lookups and decisions.drafters.intersection(trace.guess_ms).issubset(LOOKUPS):
+        return trace.lookups
+    if trace.denoised and DENOISER in decisions.drafters:
+        return trace.denoised
+    return trace.general if trace.general and decisions.head == "general" else trace.stops
+
+
+def _tree_stands_in(decisions: Decisions, guess_ms: Mapping[DrafterName, float]) -> bool:
+    """The engine asks the head or the tree, and a trace the tree. One branch of it is the head."""
+    as_chain = decisions.branches == 1 or TREE not in decisions.drafters
+    return TREE in guess_ms and HEAD in decisions.drafters and as_chain
+
+
+@dataclass(frozen=True)
+class _Guess:
+    link: TracedGuess
+    index: int
+    drafter: DrafterName
+    depth: int
+    survival: float
+    rollback_weight: float
+
+    @property
+    def rows(self) -> int:
+        return self.link.rows
+
+
+class _Pass:
+    def __init__(
+        self,
+        stop: TracedPosition,
+        guess_ms: Mapping[DrafterName, float],
+        decisions: Decisions,
+        costs: CostCurve,
+    ) -> None:
+        self.stop = stop
+        self.drawn: list[_Guess] = []
+        self.ms = 0.0
+        self._decisions = decisions
+        self._guess_ms = guess_ms
+        self._network_floor = costs.network_floor
+        bids = self._grow(costs.break_even)
+        self.kept = schedule(bids, costs, rows=stop.rows, answers=1, room=MAX_BLOCK)
+        self.ms += costs.price(stop.rows + sum(one.rows for one in self.kept), 1 + len(self.kept))
+
+    def _grow(self, floor: float) -> Iterator[_Guess]:
+        decisions, order = self._decisions, itertools.count()
+        frontier: list[tuple[float, int, _Guess]] = []
+        rows, leaves = 0, 1
+        fertile: set[int] = set()
+
+        def offer(parent: int, depth: int, survival: float) -> None:
+            for guess in self._ask(parent, depth, survival) if depth < decisions.depth else ():
+                if guess.survival >= floor:
+                    heapq.heappush(frontier, (-guess.survival, next(order), guess))
+
+        offer(-1, 0, 1.0)
+        while frontier:
+            guess = heapq.heappop(frontier)[2]
+            forks = guess.link.parent in fertile
+            if rows + guess.rows > decisions.width or leaves + forks > decisions.branches:
+                continue
+            rows, leaves = rows + guess.rows, leaves + forks
+            fertile.add(guess.link.parent)
+            self.drawn.append(guess)
+            yield guess
+            offer(guess.index, guess.depth, guess.survival)
+
+    def _ask(self, parent: int, depth: int, survival: float) -> Iterator[_Guess]:
+        decisions, draft = self._decisions, self.stop.draft
+        networks = parent < 0 or survival >= self._network_floor
+        heard = decisions.drafters if networks else decisions.drafters.intersection(LOOKUPS)
+        asked = heard.intersection(LOOKUPS + (self.stop if parent < 0 else draft[parent]).networks)
+        self.ms += sum(ms for name, ms in self._guess_ms.items() if name in asked)
+        for index, link in enumerate(draft):
+            if link.parent != parent:
+                continue
+            claims = [
+                (sigmoid(odds + decisions.trust.get(name, 0.0)), name)
+                for name, odds in filter(None, [(link.drafter, link.odds), link.seconded])
+                if name in heard
+            ]
+            if claims and (best := max(claims))[0] >= decisions.threshold:
+                weight = decisions.rollback_weight
+                yield _Guess(link, index, best[1], depth + 1, survival * best[0], weight)
+
+
+def _by_drafter(
+    passes: list[_Pass], tail: int, costs: CostCurve
+) -> dict[DrafterName, DrafterStats]:
+    kept = [guess for one in passes for guess in one.kept]
+    right = [guess for guess in kept if guess.link.right]
+    forced = sum(one.stop.rows - 1 for one in passes) + sum(guess.rows - 1 for guess in right)
+    proposed = Counter[DrafterName](guess.drafter for one in passes for guess in one.drawn)
+    scheduled = Counter[DrafterName](guess.drafter for guess in kept)
+    accepted = Counter[DrafterName](guess.drafter for guess in right)
+    for counts in (proposed, scheduled, accepted):
+        counts["schema_rule"] += forced + tail
+    return tallies(proposed, scheduled, accepted, costs)
+
+
+def _by_position(kept: list[_Guess]) -> tuple[tuple[int, int], ...]:
+    scheduled = Counter(guess.depth for guess in kept)
+    accepted = Counter(guess.depth for guess in kept if guess.link.right)
+    return tuple((scheduled[depth], accepted[depth]) for depth in sorted(scheduled))

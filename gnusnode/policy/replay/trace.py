@@ -1,0 +1,51 @@
+"""What the drafters would have proposed at every position of one answer. It holds no text."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gnusnode.constants import DrafterName
+from gnusnode.policy.decisions import RequestFeatures
+
+
+class TracedGuess(NamedTuple):
+    """One guess of a draft, with the tokens that the grammar would force after it."""
+
+    parent: int  # an earlier link of the same draft, or -1
+    drafter: DrafterName
+    odds: float  # calibrated log-odds of acceptance, given its parent's, before the policy's trust
+    rows: int  # 1, and the forced tokens
+    right: bool  # it and all its ancestors match the answer
+    seconded: tuple[DrafterName, float] | None  # the next best drafter of this token, and its odds
+    networks: tuple[DrafterName, ...] = ()  # those that were asked for the token after it
+
+
+class TracedPosition(NamedTuple):
+    """A position where the model is about to choose a token, so that a pass could begin.
+
+    The first is the prompt's end. Plain decoding's pass there is the prompt's cost, not decoding's.
+    """
+
+    rows: int  # what that pass must feed in any case: 1, and the tokens forced after it
+    draft: tuple[TracedGuess, ...]  # unpruned, parents first. A right link skips one stop
+    networks: tuple[DrafterName, ...] = ()  # those that were asked for its first token
+
+
+@dataclass(frozen=True)
+class Trace:
+    tenant: str
+    situation: RequestFeatures
+    stops: tuple[TracedPosition, ...]  # one before each free token
+    guess_ms: dict[DrafterName, float]  # the mean cost of asking each drafter once
+    states: tuple[tuple[int, ...], ...]  # at each stop, salted hashes of the last 1, 2, 4, 8 tokens
+    follows: tuple[int, ...]  # at each stop, a salted hash of the next token
+    # One drafter hides and sways the guesses of another. So where networks are loaded, `stops` has
+    # the role's head and no denoiser, and these have the other choices. Empty means no different.
+    general: tuple[TracedPosition, ...] = ()  # with the general head
+    denoised: tuple[TracedPosition, ...] = ()  # with the denoiser too
+    lookups: tuple[TracedPosition, ...] = ()  # with no network
+    tail: int = 0  # forced tokens after the last stop's. They end the answer, and take no pass
+    ms: float = 0.0  # what making this trace cost
+
+    @property
+    def tokens(self) -> int:
+        return sum(stop.rows for stop in self.stops) + self.tail

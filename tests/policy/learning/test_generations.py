@@ -1,0 +1,77 @@
+import random
+
+import pytest
+
+from gnusnode.policy.learning.eggroll import PAIRS, PairScores
+from gnusnode.policy.learning.generations import MAX_BALLOTS, CandidatePolicy, GenerationTracker
+from gnusnode.policy.weights import Policy
+
+START = CandidatePolicy(Policy.of("default"))
+
+
+def ballot(signer, vote=1, parent=START.hash):
+    return PairScores(parent, signer, (vote,) * PAIRS)
+
+
+def closed(ballots):
+    lineage = GenerationTracker(START, "me", 10)
+    for one in ballots:
+        lineage.take(one, 0)
+    lineage.advance(10)
+    return lineage.candidate
+
+
+def test_a_generation_closes_a_fixed_time_after_its_first_ballot():
+    lineage = GenerationTracker(START, "me", 10)
+    lineage.advance(100)
+    lineage.take(ballot("a"), 100)
+    lineage.take(ballot("b"), 105)
+    lineage.advance(109)
+    assert lineage.candidate is START
+    lineage.advance(110)
+    assert (lineage.candidate.policy.generation, len(lineage.candidate.ballots)) == (1, 2)
+
+
+def test_order_repeats_and_second_thoughts_give_every_node_the_same_candidate():
+    ballots = [ballot(f"node {n}", vote) for n in range(50) for vote in (1, 1, -1)]
+    candidates = [closed(random.Random(seed).sample(ballots, len(ballots))) for seed in range(3)]
+    assert len({one.hash for one in candidates}) == 1
+    assert len(candidates[0].ballots) == MAX_BALLOTS
+
+
+def test_a_ballot_of_another_generation_counts_for_nothing():
+    assert closed([ballot("a"), ballot("b", parent="0" * 32)]).hash == closed([ballot("a")]).hash
+
+
+def test_a_ballot_from_a_node_that_closed_first_is_kept_for_the_next_generation():
+    early = ballot("b", parent=closed([ballot("a")]).hash)
+    lineage = GenerationTracker(START, "me", 10)
+    lineage.take(ballot("a"), 0)
+    lineage.take(early, 9)
+    lineage.advance(10)
+    assert lineage.ballots == {"b": early}
+
+
+def test_only_new_traffic_opens_a_generation_but_any_node_joins_one_in_time():
+    lineage = GenerationTracker(START, "me", 10)
+    assert not lineage.may_vote(50, fresh_since=None)
+    assert lineage.may_vote(50, fresh_since=40)
+    lineage.take(ballot("a"), 50)
+    assert lineage.may_vote(51, fresh_since=None)
+    assert not lineage.may_vote(59, fresh_since=40)
+
+
+def test_only_a_sample_of_a_large_swarm_votes():
+    def votes(signer):
+        lineage = GenerationTracker(START, signer, 10)
+        lineage.swarm_size = 1000
+        lineage.take(ballot("opener"), 0)
+        return lineage.may_vote(1, fresh_since=0)
+
+    assert MAX_BALLOTS / 2 < sum(votes(f"node {n}") for n in range(1000)) < 2 * MAX_BALLOTS
+
+
+@pytest.mark.parametrize("ballots", [(ballot("a"), ballot("a")), (ballot("a", parent="0" * 32),)])
+def test_a_candidate_cannot_count_a_signer_twice_or_a_stray_ballot(ballots):
+    with pytest.raises(ValueError, match="one ballot"):
+        CandidatePolicy(START.parent, ballots)

@@ -1,0 +1,83 @@
+"""Made-up traces, for tests that need many and no model."""
+
+import math
+import random
+
+import numpy as np
+
+from gnusnode.constants import DRAFTERS
+from gnusnode.policy.costs import CostCurve
+from gnusnode.policy.decisions import Decisions, RequestFeatures
+from gnusnode.policy.device import Device
+from gnusnode.policy.learning.fitness import ReplaySample
+from gnusnode.policy.replay.shard_simulator import ShardSimulator
+from gnusnode.policy.replay.single import LOOKUPS
+from gnusnode.policy.replay.trace import Trace, TracedGuess, TracedPosition
+from gnusnode.policy.service import PolicyService
+from gnusnode.policy.settings import PolicySettings
+from gnusnode.policy.weights import FEATURES, LEVERS, SHAPE, UNIT, Policy
+
+# The 360M model on two cores, with our kernels and with llama.cpp's; and a curve like a GPU's.
+CURVES = {
+    "kernels": CostCurve((1, 2, 4, 8, 16), (10.8, 12.5, 17.0, 29.0, 53.0)),
+    "stock": CostCurve((1, 2, 4, 8, 16), (17.8, 28.0, 37.0, 67.0, 114.0)),
+    "flat": CostCurve((1, 2, 4, 8, 16), (5.0, 5.05, 5.15, 5.35, 5.75)),
+}
+COSTS = CURVES["kernels"]
+SITUATION = RequestFeatures("code", "f00d", "compiler")
+OPEN = Decisions(frozenset(DRAFTERS), {}, 32, 0.0, 2, 1.0, "role", 1.0, 32)
+
+
+def device(costs=COSTS, model_mb=200, vtg_mb=64, **settings):
+    return Device(costs, model_mb, vtg_mb, PolicySettings(**settings))
+
+
+def governor(folder, signer="me", **settings):
+    """One that learns fast, from the fixed profile, so that there is much to gain."""
+    hurried = {"start": "fixed", "generation_s": 0.1, "cpu_share": 1.0} | settings
+    return PolicyService(
+        folder, PolicySettings(**hurried), COSTS, model_mb=200, vtg_mb=64, signer=signer
+    )
+
+
+def leaning(levers, feature="always", start="default"):
+    """A policy that moves some levers wherever one feature holds."""
+    weights = np.zeros(SHAPE)
+    for lever, value in levers.items():
+        weights[FEATURES.index(feature), LEVERS.index(lever)] = value * UNIT
+    return Policy.of(start, 1, weights)
+
+
+def trace_of(*stops, guess_ms=None, **fields):
+    usual = {"tenant": "default", "situation": SITUATION, "states": (), "follows": ()}
+    return Trace(stops=stops, guess_ms=guess_ms or {}, **usual | fields)
+
+
+def chain(*rights, odds=3.0, drafter="vtg_lookup"):
+    asked = () if drafter in LOOKUPS else (drafter,)
+    links = (
+        TracedGuess(i - 1, drafter, odds, 1, right, None, asked) for i, right in enumerate(rights)
+    )
+    return TracedPosition(1, tuple(links), asked)
+
+
+def answer(seed, length=24, drafter="vtg_lookup", boast=0.0, **fields):
+    """A drafter guesses every token. Its odds are too high by `boast`."""
+    chance = random.Random(seed)
+    odds = [chance.gauss(1.0, 1.5) for _ in range(length)]
+    right = [chance.random() < 1 / (1 + math.exp(boast - one)) for one in odds]
+    stops, asked = [], () if drafter in LOOKUPS else (drafter,)
+    for at in range(length):
+        ahead = range(at, min(at + 6, length - 1))
+        links = (
+            TracedGuess(i - at - 1, drafter, odds[i], 1, all(right[at : i + 1]), None, asked)
+            for i in ahead
+        )
+        stops.append(TracedPosition(1, tuple(links), asked))
+    return trace_of(*stops, guess_ms={drafter: 0.02}, **fields)
+
+
+def exercises(traces, on=None):
+    on = on or device()
+    shards = ShardSimulator(on)
+    return [ReplaySample.of(trace, on.costs, shards) for trace in traces]
