@@ -19,7 +19,7 @@ from gnusnode.engine.role import role_of, verifiers_of
 from gnusnode.errors import BadRequest, Busy, Forbidden
 from gnusnode.tenants import Tenant
 from gnusnode.verifiers.settings import VerifySettings
-from gnusnode.verifiers.verifier import Finding
+from gnusnode.verifiers.verifier import CheckResult
 from gnusnode.verifiers.verifier_elm import VerifierElm
 
 
@@ -105,7 +105,7 @@ class Desk:
         return replace(best, answer=replace(best.answer, repairs=repairs))
 
     async def _retry(
-        self, job: Job, assignment: Assignment, failed: Answer, fault: Finding, number: int
+        self, job: Job, assignment: Assignment, failed: Answer, fault: CheckResult, number: int
     ) -> Review:
         asked = repair.retry(job, failed, fault, number)
         async with attempt(self.engine, asked, assignment, (repair.correction(fault),)) as again:

@@ -9,7 +9,7 @@ from gnusnode.engine.job import Answer, Delta, Job, Options
 from gnusnode.engine.request import Sampling
 from gnusnode.errors import Busy, Unavailable
 from gnusnode.model.messages import Message
-from gnusnode.verifiers.verifier import Case
+from gnusnode.verifiers.verifier import VerifierInput
 from gnusnode.verifiers.verifier_elm import Odds
 
 Answering = Callable[[Job], AbstractAsyncContextManager[AsyncIterator[Delta | Answer]]]
@@ -22,7 +22,7 @@ class Judge:
     model: Answering  # on this node
     peers: Answering | None = None  # asked first, if the operator chose so
 
-    async def __call__(self, case: Case, question: tuple[Message, ...]) -> Odds:
+    async def __call__(self, case: VerifierInput, question: tuple[Message, ...]) -> Odds:
         job = Job(
             secrets.token_hex(12),
             Sampling(),

@@ -5,20 +5,22 @@ from dataclasses import replace
 from gnusnode.engine.job import Answer, Job
 from gnusnode.engine.review import Review
 from gnusnode.model.messages import Message
-from gnusnode.verifiers.blocks import find_blocks
-from gnusnode.verifiers.checker import Checker
-from gnusnode.verifiers.verifier import Finding
+from gnusnode.verifiers.checker_process import CheckerProcess
+from gnusnode.verifiers.code_blocks import find_blocks
+from gnusnode.verifiers.verifier import CheckResult
 from gnusnode.vtg.types import Anchor, EdgeKind
 
 RETRY_TEMPERATURE = 0.7  # at least, once the first retry has failed too
 
 
-def repairable(review: Review) -> Finding | None:
+def repairable(review: Review) -> CheckResult | None:
     """The first fault that is the answer's, not the verifier's."""
     return next((fault for fault in review.faults.values() if fault.complaint), None)
 
 
-async def mend(job: Job, answer: Answer, fault: Finding, checker: Checker) -> Answer | None:
+async def mend(
+    job: Job, answer: Answer, fault: CheckResult, checker: CheckerProcess
+) -> Answer | None:
     """The answer with its JSON mended, if that was the fault.
 
     Never a tool call: closing the quote on half a path would make a valid call that nobody meant.
@@ -35,7 +37,7 @@ async def mend(job: Job, answer: Answer, fault: Finding, checker: Checker) -> An
     return None if content == answer.content else replace(answer, content=content, verdicts={})
 
 
-def retry(job: Job, answer: Answer, fault: Finding, attempt: int) -> Job:
+def retry(job: Job, answer: Answer, fault: CheckResult, attempt: int) -> Job:
     """The job again, with the complaint. A raw prompt has no place for one: it is only redrawn.
 
     The failed answer is left out, because a small model that is shown its mistake copies it.
@@ -57,6 +59,6 @@ def _with_note(messages: tuple[Message, ...], note: str) -> tuple[Message, ...]:
     return (*earlier, replace(last, content=f"{note}\n\n{last.content}"))
 
 
-def correction(fault: Finding) -> Anchor:
+def correction(fault: CheckResult) -> Anchor:
     """Under which the graph files a retry that passes, as a draft for the next such retry."""
     return Anchor(EdgeKind.VERIFIER_CORRECTION, fault.complaint)

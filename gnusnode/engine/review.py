@@ -11,13 +11,13 @@ from gnusnode.constants import VerifierName
 from gnusnode.engine.job import Answer, Job, Verdict
 from gnusnode.errors import VerificationFailed
 from gnusnode.model.messages import Message, ToolCall
-from gnusnode.verifiers.checker import Checker
-from gnusnode.verifiers.command import Commands
+from gnusnode.verifiers.checker_process import CheckerProcess
+from gnusnode.verifiers.command_runner import CommandRunner
 from gnusnode.verifiers.compiler import Compiler
 from gnusnode.verifiers.schema import SchemaVerifier
 from gnusnode.verifiers.settings import VerifySettings
 from gnusnode.verifiers.tool_dry_run import ToolDryRun
-from gnusnode.verifiers.verifier import Case, Finding, Verifier
+from gnusnode.verifiers.verifier import CheckResult, Verifier, VerifierInput
 
 MAX_DETAIL = 500
 
@@ -25,7 +25,7 @@ MAX_DETAIL = 500
 @dataclass(frozen=True)
 class Review:
     answer: Answer  # with its verdicts
-    faults: Mapping[VerifierName, Finding]
+    faults: Mapping[VerifierName, CheckResult]
 
     @property
     def passes(self) -> dict[VerifierName, bool]:
@@ -45,8 +45,8 @@ class Reviewer:
     """The verifiers of one node. Whoever has a model adds `verifier_elm`."""
 
     def __init__(self, settings: VerifySettings) -> None:
-        self.checker = Checker()
-        commands, schema = Commands(settings), SchemaVerifier(self.checker)
+        self.checker = CheckerProcess()
+        commands, schema = CommandRunner(settings), SchemaVerifier(self.checker)
         self.verifiers: dict[VerifierName, Verifier] = {
             "schema": schema,
             "tool_dry_run": ToolDryRun(schema, commands, settings.dry_runs),
@@ -80,9 +80,9 @@ class Reviewer:
         return Review(replace(answer, verdicts=verdicts), faults)
 
 
-def _case(job: Job, answer: Answer) -> Case:
+def _case(job: Job, answer: Answer) -> VerifierInput:
     raw = (Message("user", job.prompt),) if isinstance(job.prompt, str) else ()
-    return Case(
+    return VerifierInput(
         messages=job.messages or raw,
         content=answer.content,
         calls=answer.calls,

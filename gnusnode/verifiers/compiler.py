@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from gnusnode.verifiers.blocks import Block, canonical, find_blocks, language_asked
-from gnusnode.verifiers.checker import Checker, Language
-from gnusnode.verifiers.command import Commands
+from gnusnode.verifiers.checker_process import CheckerProcess, Language
+from gnusnode.verifiers.code_blocks import CodeBlock, canonical, find_blocks, language_asked
+from gnusnode.verifiers.command_runner import CommandRunner
 from gnusnode.verifiers.settings import CompilerSettings
-from gnusnode.verifiers.verifier import Case, Finding
+from gnusnode.verifiers.verifier import CheckResult, VerifierInput
 
 MAX_BLOCKS = 16
 BUILT_IN: Mapping[str, Language] = {"python": "python", "json": "json", "sql": "sql"}
@@ -15,11 +15,11 @@ BUILT_IN: Mapping[str, Language] = {"python": "python", "json": "json", "sql": "
 
 @dataclass(frozen=True)
 class Compiler:
-    checker: Checker
-    commands: Commands
+    checker: CheckerProcess
+    commands: CommandRunner
     compilers: Mapping[str, CompilerSettings]
 
-    async def __call__(self, case: Case) -> Finding | None:
+    async def __call__(self, case: VerifierInput) -> CheckResult | None:
         if case.calls and not case.content.strip():
             return None
         prompt = "\n".join(each.content for each in case.messages if each.role != "assistant")
@@ -27,7 +27,7 @@ class Compiler:
         if not blocks:
             return await self._unmarked(case.content, prompt) if case.named else None
         if len(blocks) > MAX_BLOCKS:
-            return Finding.unchecked(f"the answer has more than {MAX_BLOCKS} code blocks")
+            return CheckResult.unchecked(f"the answer has more than {MAX_BLOCKS} code blocks")
         passed: list[str] = []
         for block in blocks:
             for found in await self._check(block, prompt):
@@ -35,23 +35,25 @@ class Compiler:
                     return found
                 passed.append(found.detail)
         if passed:
-            return Finding(True, " ".join(dict.fromkeys(passed)))
+            return CheckResult(True, " ".join(dict.fromkeys(passed)))
         language = blocks[0].language or "this language"
-        unchecked = Finding.unchecked(f"`verify.compilers` has no command for {language}")
+        unchecked = CheckResult.unchecked(f"`verify.compilers` has no command for {language}")
         return unchecked if case.named else None
 
-    async def _unmarked(self, content: str, prompt: str) -> Finding:
+    async def _unmarked(self, content: str, prompt: str) -> CheckResult:
         """The request expects code, and nothing marks the answer as such. It may still be."""
         language = language_asked(prompt)
-        findings = await self._check(Block(language, content), prompt) if content.strip() else []
+        findings = (
+            await self._check(CodeBlock(language, content), prompt) if content.strip() else []
+        )
         if findings and all(found.ok for found in findings):
             return findings[-1]
         wanted = f"{language} code".strip()
-        return Finding(
+        return CheckResult(
             False, f"It is not valid {wanted}. Reply with {wanted} only.", f"no {wanted}"
         )
 
-    async def _check(self, block: Block, prompt: str) -> list[Finding]:
+    async def _check(self, block: CodeBlock, prompt: str) -> list[CheckResult]:
         """Each check for the block's language, up to the first that fails."""
         findings = []
         if language := BUILT_IN.get(block.language):
@@ -64,7 +66,7 @@ class Compiler:
         return findings
 
 
-def _blocks(content: str, prompt: str) -> list[Block]:
+def _blocks(content: str, prompt: str) -> list[CodeBlock]:
     blocks = find_blocks(content)
     if blocks and not any(block.language for block in blocks):
         return [blocks[0]._replace(language=language_asked(prompt))]

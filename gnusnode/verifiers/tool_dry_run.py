@@ -4,23 +4,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from gnusnode.model.messages import ToolCall
-from gnusnode.verifiers.command import Commands
+from gnusnode.verifiers.command_runner import CommandRunner
 from gnusnode.verifiers.schema import SchemaVerifier, judge_calls
-from gnusnode.verifiers.verifier import Case, Finding
+from gnusnode.verifiers.verifier import CheckResult, VerifierInput
 
 
 @dataclass(frozen=True)
 class ToolDryRun:
     schema: SchemaVerifier
-    commands: Commands
+    commands: CommandRunner
     dry_runs: Mapping[str, Sequence[str]]
 
-    async def __call__(self, case: Case) -> Finding | None:
+    async def __call__(self, case: VerifierInput) -> CheckResult | None:
         if not case.calls:
             return None
         return judge_calls([await self._try(call, case) for call in case.calls])
 
-    async def _try(self, call: ToolCall, case: Case) -> Finding:
+    async def _try(self, call: ToolCall, case: VerifierInput) -> CheckResult:
         found = await self.schema.arguments(call, case)
         command = self.dry_runs.get(call.name)
         if not found.ok or not command:

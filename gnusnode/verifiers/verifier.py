@@ -7,7 +7,7 @@ from gnusnode.model.messages import Message, Schema, Tool, ToolCall
 
 
 @dataclass(frozen=True)
-class Case:
+class VerifierInput:
     """An answer, and what it was meant to be."""
 
     messages: tuple[Message, ...]
@@ -21,18 +21,18 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
     ok: bool
     detail: str  # for the client, and for the model in a retry
     complaint: str = ""  # the kind of fault, in stable words; empty if the check could not be made
-    bad_calls: frozenset[int] = frozenset()  # positions in `Case.calls`
+    bad_calls: frozenset[int] = frozenset()  # positions in `VerifierInput.calls`
 
     @classmethod
-    def unchecked(cls, cause: str) -> "Finding":
+    def unchecked(cls, cause: str) -> "CheckResult":
         """What could not be checked has not passed, but asking again would not help."""
         return cls(False, f"Not checked: {cause}.")
 
 
 class Verifier(Protocol):
-    async def __call__(self, case: Case) -> Finding | None:
+    async def __call__(self, case: VerifierInput) -> CheckResult | None:
         """None if the answer holds nothing of the kind that this verifier judges."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from gnusnode.errors import RequestError
 from gnusnode.model.messages import Message
-from gnusnode.verifiers.verifier import Case, Finding
+from gnusnode.verifiers.verifier import CheckResult, VerifierInput
 
 Odds = Sequence[tuple[bytes, float]]  # the likeliest first tokens, with their log-probabilities
 
@@ -20,23 +20,23 @@ QUESTION = "Is the proposed answer correct? Answer Yes or No."
 
 @dataclass(frozen=True)
 class VerifierElm:
-    ask: Callable[[Case, tuple[Message, ...]], Awaitable[Odds]]
+    ask: Callable[[VerifierInput, tuple[Message, ...]], Awaitable[Odds]]
     threshold: float
 
-    async def __call__(self, case: Case) -> Finding:
+    async def __call__(self, case: VerifierInput) -> CheckResult:
         try:
             chance = chance_of_yes(await self.ask(case, question(case)))
         except RequestError as error:
-            return Finding.unchecked(f"the judge could not answer: {str(error).rstrip('.')}")
+            return CheckResult.unchecked(f"the judge could not answer: {str(error).rstrip('.')}")
         if chance is None:
-            return Finding.unchecked("the judge said neither yes nor no")
+            return CheckResult.unchecked("the judge said neither yes nor no")
         if chance >= self.threshold:
-            return Finding(True, f"The answer fits the prompt, with a chance of {chance:.2f}.")
+            return CheckResult(True, f"The answer fits the prompt, with a chance of {chance:.2f}.")
         detail = f"The answer does not fit the prompt: the judge gives it {chance:.2f}."
-        return Finding(False, detail, "unsupported")
+        return CheckResult(False, detail, "unsupported")
 
 
-def question(case: Case) -> tuple[Message, ...]:
+def question(case: VerifierInput) -> tuple[Message, ...]:
     request = "\n\n".join(message.content for message in case.messages if message.content)
     answer = "\n".join([case.content, *(f"{call.name} {call.arguments}" for call in case.calls)])
     text = f"{request}\n\nProposed answer: {answer.strip()}\n\n{QUESTION}"

@@ -17,7 +17,7 @@ from gnusnode.model.loading import load_model
 from gnusnode.model.messages import Message
 from gnusnode.model.settings import ModelSettings
 from gnusnode.verifiers.settings import VerifySettings
-from gnusnode.verifiers.verifier import Case
+from gnusnode.verifiers.verifier import VerifierInput
 from gnusnode.verifiers.verifier_elm import chance_of_yes, question
 from tests.engine.desks import running_desk
 
@@ -68,7 +68,7 @@ def auc(scores):
 
 
 async def score(desk, prompt, answer):
-    case = Case((Message("user", prompt),), answer, tenant="default")
+    case = VerifierInput((Message("user", prompt),), answer, tenant="default")
     return chance_of_yes(await desk.judge(case, question(case))) or 0.0
 
 

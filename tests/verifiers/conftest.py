@@ -1,10 +1,10 @@
 import pytest
 
-from gnusnode.verifiers.checker import Checker
+from gnusnode.verifiers.checker_process import CheckerProcess
 
 
 @pytest.fixture
 async def checker():
-    started = Checker()
+    started = CheckerProcess()
     yield started
     await started.aclose()

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import trio
 
-from gnusnode.verifiers.command import Commands
+from gnusnode.verifiers.command_runner import CommandRunner
 from gnusnode.verifiers.settings import VerifySettings
 
 
@@ -13,7 +13,7 @@ def python(source):
 
 
 async def run(command, text="", **settings):
-    return await Commands(VerifySettings(**settings)).run("The check", command, text)
+    return await CommandRunner(VerifySettings(**settings)).run("The check", command, text)
 
 
 def alive(pid):

@@ -1,15 +1,15 @@
 import pytest
 
 from gnusnode.model.messages import Message
-from gnusnode.verifiers.blocks import Block, find_blocks
-from gnusnode.verifiers.command import Commands
+from gnusnode.verifiers.code_blocks import CodeBlock, find_blocks
+from gnusnode.verifiers.command_runner import CommandRunner
 from gnusnode.verifiers.compiler import Compiler
 from gnusnode.verifiers.settings import CompilerSettings, VerifySettings
-from gnusnode.verifiers.verifier import Case
+from gnusnode.verifiers.verifier import VerifierInput
 
 
 def case(prompt, answer, named=False):
-    return Case((Message("user", prompt),), answer, named=named)
+    return VerifierInput((Message("user", prompt),), answer, named=named)
 
 
 @pytest.mark.parametrize(
@@ -25,11 +25,11 @@ def case(prompt, answer, named=False):
     ],
 )
 def test_code_is_found_with_its_language(answer, blocks):
-    assert find_blocks(answer) == [Block(*block) for block in blocks]
+    assert find_blocks(answer) == [CodeBlock(*block) for block in blocks]
 
 
 async def test_prose_about_code_is_judged_only_if_the_request_named_the_verifier(checker):
-    compiler = Compiler(checker, Commands(VerifySettings()), {})
+    compiler = Compiler(checker, CommandRunner(VerifySettings()), {})
     assert await compiler(case("What is SQL?", "A language.")) is None
     assert (await compiler(case("Write SQL.", "I cannot.", named=True))).complaint == "no sql code"
     assert (await compiler(case("Write it.", "I cannot.", named=True))).complaint == "no code"
@@ -37,7 +37,7 @@ async def test_prose_about_code_is_judged_only_if_the_request_named_the_verifier
 
 
 async def test_a_language_with_no_compiler_never_passes(checker):
-    compiler = Compiler(checker, Commands(VerifySettings()), {})
+    compiler = Compiler(checker, CommandRunner(VerifySettings()), {})
     assert await compiler(case("", "```rust\nfn\n```")) is None
     found = await compiler(case("", "```rust\nfn\n```", named=True))
     assert not found.ok and "no command for rust" in found.detail
@@ -48,7 +48,7 @@ async def test_the_operators_commands_check_any_language_after_the_built_in_pars
         "bash": CompilerSettings(("sh", "-n")),
         "documented": CompilerSettings(("grep", "-q", '"""'), languages=("py",)),
     }
-    compiler = Compiler(checker, Commands(VerifySettings()), compilers)
+    compiler = Compiler(checker, CommandRunner(VerifySettings()), compilers)
 
     async def complaint(language, code):
         return (await compiler(case("", f"```{language}\n{code}\n```"))).complaint

@@ -11,12 +11,12 @@ from gnusnode.constants import MB
 from gnusnode.verifiers.checks.json_text import check_json, mend_json
 from gnusnode.verifiers.checks.python import check_python
 from gnusnode.verifiers.checks.sql import check_sql
-from gnusnode.verifiers.verifier import Finding
+from gnusnode.verifiers.verifier import CheckResult
 
 CPU_S = 1.0
 MEMORY_BYTES = 256 * MB
 
-CHECKS: dict[str, Callable[[str, str], Finding]] = {
+CHECKS: dict[str, Callable[[str, str], CheckResult]] = {
     "json": check_json,
     "python": check_python,
     "sql": check_sql,

@@ -6,29 +6,29 @@ from typing import Any, NoReturn
 
 import jsonschema_rs
 
-from gnusnode.verifiers.verifier import Finding
+from gnusnode.verifiers.verifier import CheckResult
 
 
-def check_json(text: str, schema: str) -> Finding:
+def check_json(text: str, schema: str) -> CheckResult:
     try:
         value = json.loads(text, parse_constant=_refuse)
     except (ValueError, RecursionError) as error:
-        return Finding(False, f"Not JSON: {error}.", "json syntax")
+        return CheckResult(False, f"Not JSON: {error}.", "json syntax")
     if not schema:
-        return Finding(True, "Valid JSON.")
+        return CheckResult(True, "Valid JSON.")
     try:
         validator = _validator(schema)
     except (ValueError, jsonschema_rs.ReferencingError) as error:
-        return Finding.unchecked(f"the schema cannot be used: {_first_line(error)}")
+        return CheckResult.unchecked(f"the schema cannot be used: {_first_line(error)}")
     try:
         validator.validate(value)
     except jsonschema_rs.ValidationError as error:
         place = "".join(f"/{step}" for step in error.instance_path) or "the top"
         rule = "/".join(map(str, error.schema_path))
-        return Finding(False, f"At {place}: {error.message}.", f"json {rule}")
+        return CheckResult(False, f"At {place}: {error.message}.", f"json {rule}")
     except ValueError as error:
-        return Finding(False, f"Not JSON: {_first_line(error)}.", "json syntax")
-    return Finding(True, "Valid against the schema.")
+        return CheckResult(False, f"Not JSON: {_first_line(error)}.", "json syntax")
+    return CheckResult(True, "Valid against the schema.")
 
 
 def mend_json(text: str) -> str:

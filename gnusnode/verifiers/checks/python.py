@@ -2,15 +2,17 @@
 
 import textwrap
 
-from gnusnode.verifiers.verifier import Finding
+from gnusnode.verifiers.verifier import CheckResult
 
 
-def check_python(code: str, _prompt: str) -> Finding:
+def check_python(code: str, _prompt: str) -> CheckResult:
     try:
         compile(textwrap.dedent(code), "<answer>", "exec", dont_inherit=True)
     except SyntaxError as error:
         fault = error.msg.partition(" (")[0].partition(" on line")[0]
-        return Finding(False, f"Python, line {error.lineno}: {error.msg}.", f"python {fault}")
+        return CheckResult(False, f"Python, line {error.lineno}: {error.msg}.", f"python {fault}")
     except (ValueError, RecursionError, MemoryError) as error:
-        return Finding(False, f"Python: {str(error) or 'nested too deeply'}.", "python unreadable")
-    return Finding(True, "Python compiles.")
+        return CheckResult(
+            False, f"Python: {str(error) or 'nested too deeply'}.", "python unreadable"
+        )
+    return CheckResult(True, "Python compiles.")

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 
-from gnusnode.verifiers.verifier import Finding
+from gnusnode.verifiers.verifier import CheckResult
 
 _TABLE = re.compile(
     r"CREATE\s+(TEMP\w*\s+)?TABLE\s+(IF NOT EXISTS\s+)?(\"[\w ]+\"|[^\s(]+)\s*\(", re.I
@@ -16,10 +16,10 @@ _COMMENTS = re.compile(r"--[^\n]*|/\*.*?\*/", re.S)
 _DECLARATION = re.compile(r"(CREATE\s+(TEMP\w*\s+)?(TABLE|VIEW)|ALTER\s+TABLE)\b", re.I)
 
 
-def check_sql(code: str, prompt: str) -> Finding:
+def check_sql(code: str, prompt: str) -> CheckResult:
     statements = list(_statements(code))
     if not statements:
-        return Finding(False, "SQL: no statement.", "sql empty")
+        return CheckResult(False, "SQL: no statement.", "sql empty")
     with closing(sqlite3.connect(":memory:", isolation_level=None)) as database:
         database.set_authorizer(_ignore_pragmas)
         declared = [_declare(database, table) for table in _tables(prompt)]
@@ -28,10 +28,12 @@ def check_sql(code: str, prompt: str) -> Finding:
         for statement in statements:
             fault = _prepare(database, statement)
             if fault and (tables_known or not fault.startswith("no such ")):
-                return Finding(False, f"SQL: {fault}.{_hint(database, fault)}", _complaint(fault))
+                return CheckResult(
+                    False, f"SQL: {fault}.{_hint(database, fault)}", _complaint(fault)
+                )
             if _DECLARATION.match(_bare(statement)):
                 tables_known &= _declare(database, statement)
-    return Finding(True, "SQL compiles against the tables." if tables_known else "SQL parses.")
+    return CheckResult(True, "SQL compiles against the tables." if tables_known else "SQL parses.")
 
 
 def _prepare(database: sqlite3.Connection, statement: str) -> str | None:

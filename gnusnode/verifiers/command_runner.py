@@ -13,22 +13,22 @@ from pathlib import Path
 import trio
 
 from gnusnode.constants import MB
-from gnusnode.verifiers import confine
+from gnusnode.verifiers import rlimit_exec
 from gnusnode.verifiers.settings import VerifySettings
-from gnusnode.verifiers.verifier import Finding
+from gnusnode.verifiers.verifier import CheckResult
 
 AT_ONCE = 2
 OUTPUT_BYTES = 65_536
 FILE = "{file}"
 
 
-class Commands:
+class CommandRunner:
     def __init__(self, settings: VerifySettings) -> None:
         self._timeout_s = settings.command_timeout_s
         self._memory = settings.command_memory_mb * MB
         self._slots = trio.Semaphore(AT_ONCE)
 
-    async def run(self, name: str, command: Sequence[str], text: str) -> Finding:
+    async def run(self, name: str, command: Sequence[str], text: str) -> CheckResult:
         """It passes if it exits with 0. The text is never part of an argument."""
         async with self._slots:
             try:
@@ -38,16 +38,18 @@ class Commands:
                     status, output = await self._run_in(Path(scratch), command, text)
                     output = output.replace(scratch + os.sep, "").strip()
             except OSError as error:
-                return Finding.unchecked(f"cannot run {name}: {error.strerror}")
+                return CheckResult.unchecked(f"cannot run {name}: {error.strerror}")
             except trio.TooSlowError:
-                return Finding(False, f"{name} took over {self._timeout_s:g} s.", f"{name} time")
+                return CheckResult(
+                    False, f"{name} took over {self._timeout_s:g} s.", f"{name} time"
+                )
         if status == 0:
-            return Finding(True, f"{name} passed.")
-        if status == confine.CANNOT_START:
-            return Finding.unchecked(f"cannot run {name}: {output}")
+            return CheckResult(True, f"{name} passed.")
+        if status == rlimit_exec.CANNOT_START:
+            return CheckResult.unchecked(f"cannot run {name}: {output}")
         if status is None:
-            return Finding(False, f"{name} wrote over {OUTPUT_BYTES} bytes.", f"{name} output")
-        return Finding(False, f"{name} failed with status {status}. {output}".strip(), name)
+            return CheckResult(False, f"{name} wrote over {OUTPUT_BYTES} bytes.", f"{name} output")
+        return CheckResult(False, f"{name} failed with status {status}. {output}".strip(), name)
 
     async def _run_in(
         self, scratch: Path, command: Sequence[str], text: str
@@ -59,7 +61,7 @@ class Commands:
         (scratch / "input").write_bytes(data)
         with open(scratch / "input", "rb") as stdin:  # noqa: ASYNC230 (just written, so cached)
             process = await trio.lowlevel.open_process(
-                [sys.executable, "-I", "-S", confine.__file__, *limits, *arguments],
+                [sys.executable, "-I", "-S", rlimit_exec.__file__, *limits, *arguments],
                 stdin=stdin,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

@@ -30,7 +30,7 @@ _ASKS_FOR = {
 }
 
 
-class Block(NamedTuple):
+class CodeBlock(NamedTuple):
     language: str  # empty if nothing tells
     code: str
 
@@ -39,16 +39,16 @@ def canonical(language: str) -> str:
     return _ALIASES.get(language.lower(), language.lower())
 
 
-def find_blocks(answer: str) -> list[Block]:
+def find_blocks(answer: str) -> list[CodeBlock]:
     """The fenced blocks; with no fence, the whole answer if it starts as code does."""
     fenced = [block for block in _fenced(answer) if not block.code.lstrip().startswith(">>>")]
     # Beside labelled blocks, a bare one is nearly always a program's output.
     if labelled := [block for block in fenced if block.language]:
         return labelled
     if fenced:
-        return [Block(_looks_like(block.code), block.code) for block in fenced]
+        return [CodeBlock(_looks_like(block.code), block.code) for block in fenced]
     language = _looks_like(answer)
-    return [Block(language, answer)] if language else []
+    return [CodeBlock(language, answer)] if language else []
 
 
 def language_asked(prompt: str) -> str:
@@ -63,7 +63,7 @@ def _looks_like(code: str) -> str:
     return next((name for name, start in _LOOKS_LIKE.items() if start.match(code)), "")
 
 
-def _fenced(text: str) -> Iterator[Block]:
+def _fenced(text: str) -> Iterator[CodeBlock]:
     fence, language = "", ""
     lines: list[str] = []
     for line in text.splitlines(keepends=True):
@@ -71,9 +71,9 @@ def _fenced(text: str) -> Iterator[Block]:
         if mark and not fence:
             fence, language, lines = mark[1], canonical(mark[2]), []
         elif mark and mark[1].startswith(fence) and not mark[2]:
-            yield Block(language, "".join(lines))
+            yield CodeBlock(language, "".join(lines))
             fence = ""
         elif fence:
             lines.append(line)
     if fence and any(map(str.strip, lines)):  # cut short
-        yield Block(language, "".join(lines))
+        yield CodeBlock(language, "".join(lines))

@@ -13,26 +13,26 @@ from typing import Any, Literal
 import trio
 
 import gnusnode
-from gnusnode.verifiers.verifier import Finding
+from gnusnode.verifiers.verifier import CheckResult
 
 WAIT_S = 30.0  # the child bounds its own CPU time far lower; this is for a machine under load
 
 Language = Literal["json", "python", "sql"]
 
 
-class Checker:
+class CheckerProcess:
     """Starts its process when first needed, and again after one has died."""
 
     def __init__(self) -> None:
         self._process: trio.Process | None = None
         self._turn = trio.Lock()
 
-    async def check(self, language: Language, text: str, context: str = "") -> Finding:
+    async def check(self, language: Language, text: str, context: str = "") -> CheckResult:
         """`context` is JSON's schema, or the prompt that declares SQL's tables."""
         reply = await self._ask(language, text, context)
         if reply is None:
-            return Finding.unchecked("checking it takes too much time or memory")
-        return Finding(*reply)
+            return CheckResult.unchecked("checking it takes too much time or memory")
+        return CheckResult(*reply)
 
     async def mend(self, text: str) -> str:
         """The nearest JSON text; empty if there is none."""
