@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from gnusnode import __version__
-from gnusnode.drafters.heads import file
-from gnusnode.drafters.heads.network import Shape
+from gnusnode.drafters.heads import file_format
+from gnusnode.drafters.heads.architecture import HeadShape
 from gnusnode.drafters.heads.store import write_file
 from gnusnode.engine.measure import FORMAT
 from gnusnode.home import VersionedJsonFile
@@ -67,9 +67,11 @@ def facts(daemon):
 
 def blank_head(fingerprint):
     """The smallest that the format allows. Its zeros pack into next to nothing."""
-    label = file.Label("frozen_micro_mtp", None, fingerprint, Shape(576, 64, 64, 8))
-    tensors = {name: np.zeros(shape) for name, shape in file.layout(label).items()}
-    return file.encode(label, tensors | {"shortlist": np.arange(8)})
+    label = file_format.HeadMetadata(
+        "frozen_micro_mtp", None, fingerprint, HeadShape(576, 64, 64, 8)
+    )
+    tensors = {name: np.zeros(shape) for name, shape in file_format.layout(label).items()}
+    return file_format.encode(label, tensors | {"shortlist": np.arange(8)})
 
 
 def prepare(home):

@@ -63,8 +63,8 @@ def train(
     if not (find_spec("jax") and find_spec("optax")):
         raise GnusError(f"Training needs two packages: {sys.executable} -m pip install jax optax")
     from gnusnode.config import load_config
-    from gnusnode.drafters.heads.file import KINDS
-    from gnusnode.drafters.heads.journal import Transcript
+    from gnusnode.drafters.heads.file_format import KINDS
+    from gnusnode.drafters.heads.recent_answers import RecordedAnswer
 
     place = Home.find(home)
     config = load_config(place, overrides or ())
@@ -73,7 +73,7 @@ def train(
     answers = served = None
     if traffic:
         journal = call(place, "heads/journal", {"tenant": tenant, "role": role})
-        answers, served = [*map(Transcript.from_json, journal["answers"])], journal["model"]
+        answers, served = [*map(RecordedAnswer.from_json, journal["answers"])], journal["model"]
     else:
         with suppress(GnusError):
             served = get(place, "/gnus/v1/status")["profile"]["fingerprint"]

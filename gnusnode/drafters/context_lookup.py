@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from gnusnode.constants import DrafterName
-from gnusnode.drafters.drafter import Brief, Guess, Guesser, Path
+from gnusnode.drafters.drafter import DraftContext, DraftRequest, Guess, Guesser
 
 # Match lengths, longest first, and how often an undisputed match of that length is right.
 CHANCES = {24: 0.97, 12: 0.9, 7: 0.8, 4: 0.65, 3: 0.55, 2: 0.45, 1: 0.28}
@@ -11,7 +11,7 @@ LONGEST = max(CHANCES)
 PROMPT, ANSWER, PREDICTION = range(3)
 
 
-class Spellings(dict[int, int]):
+class TokenNormalizer(dict[int, int]):
     """One token for all that differ only in case or a leading space.
 
     A value that is copied from a sentence into quotes changes its first token in just that way.
@@ -31,16 +31,16 @@ class ContextLookup:
     name: DrafterName = "context_lookup"
 
     def __init__(self, piece: Callable[[int], bytes]) -> None:
-        self._spellings = Spellings(piece)
+        self._spellings = TokenNormalizer(piece)
 
-    def open(self, brief: Brief) -> Guesser:
-        return Index(brief, self._spellings)
+    def open(self, brief: DraftRequest) -> Guesser:
+        return NgramIndex(brief, self._spellings)
 
 
-class Index:
+class NgramIndex:
     """What followed each run of tokens in one request, oldest first, with its source."""
 
-    def __init__(self, brief: Brief, spellings: Spellings) -> None:
+    def __init__(self, brief: DraftRequest, spellings: TokenNormalizer) -> None:
         self._spelling = spellings.__getitem__
         self._followers: dict[tuple[int, ...], list[tuple[int, int]]] = {}
         self._indexed = len(brief.prompt)
@@ -49,7 +49,7 @@ class Index:
             foreseen = brief.prompt + brief.prediction
             self._add(foreseen, len(brief.prompt), len(foreseen), PREDICTION)
 
-    def __call__(self, path: Path) -> list[Guess]:
+    def __call__(self, path: DraftContext) -> list[Guess]:
         if self._indexed < path.committed:
             self._add(path.tokens, self._indexed, path.committed, ANSWER)
             self._indexed = path.committed

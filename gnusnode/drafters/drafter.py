@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from gnusnode.constants import DrafterName
-from gnusnode.drafters.schema_rule import SchemaRule
+from gnusnode.drafters.schema_rule import GrammarState
 from gnusnode.model.forward import Floats
 from gnusnode.policy.decisions import Decisions
 from gnusnode.vtg.types import GraphScope
@@ -19,7 +19,7 @@ class Guess(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Brief:
+class DraftRequest:
     """What a drafter is told about a request."""
 
     topic: GraphScope
@@ -29,19 +29,19 @@ class Brief:
 
 
 @dataclass(slots=True)
-class Path:
+class DraftContext:
     """The text to continue. It is lent for one call, and must be left as it was."""
 
     tokens: list[int]  # the prompt, the answer so far, then this branch of the draft
     committed: int  # how many of them are final; it never falls
     guesses: int  # how many of the rest were guessed, not forced
-    rule: SchemaRule | None  # the grammar, after `tokens`
+    rule: GrammarState | None  # the grammar, after `tokens`
     hidden: Floats | None  # the model's state when it chose `tokens[chosen]`, its latest choice
     chosen: int
 
 
 class Guesser(Protocol):
-    def __call__(self, path: Path) -> Sequence[Guess]:
+    def __call__(self, path: DraftContext) -> Sequence[Guess]:
         """Candidates for the next token, best first. The engine drops those that break the grammar.
 
         Only `tiny_causal_tree` has a second candidate tried as a branch.
@@ -52,7 +52,7 @@ class Drafter(Protocol):
     @property
     def name(self) -> DrafterName: ...
 
-    def open(self, brief: Brief) -> Guesser | None:
+    def open(self, brief: DraftRequest) -> Guesser | None:
         """A guesser for one request, or None if this drafter has nothing to offer it."""
 
 

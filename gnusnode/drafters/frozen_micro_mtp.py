@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from gnusnode.constants import DrafterName
-from gnusnode.drafters.drafter import Brief, Guess, Guesser, Path
-from gnusnode.drafters.heads.reading import Reading
-from gnusnode.drafters.heads.store import Heads
-from gnusnode.drafters.heads.survival import Survival
+from gnusnode.drafters.drafter import DraftContext, DraftRequest, Guess, Guesser
+from gnusnode.drafters.heads.inference import HeadSession
+from gnusnode.drafters.heads.store import HeadStore
+from gnusnode.drafters.heads.survival_profiles import SurvivalProfiles
 from gnusnode.policy.decisions import MAX_NEURAL_DEPTH
 from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.types import VerifiedAnswer
@@ -18,18 +18,18 @@ RETRY = 8  # even there it is asked at one position in so many, so that a profil
 class FrozenMicroMtp:
     name: DrafterName = "frozen_micro_mtp"
 
-    def __init__(self, heads: Heads, graph: Graph) -> None:
+    def __init__(self, heads: HeadStore, graph: Graph) -> None:
         self._heads = heads
-        self._survival = Survival(graph)
+        self._survival = SurvivalProfiles(graph)
 
-    def open(self, brief: Brief) -> Guesser | None:
+    def open(self, brief: DraftRequest) -> Guesser | None:
         if not (head := self._heads.choose("frozen_micro_mtp", brief)):
             return None
-        reading = Reading(head, len(brief.prompt))
+        reading = HeadSession(head, len(brief.prompt))
         profile = self._survival.profile(brief.topic, head)
         record = self._survival.record(brief, head)
 
-        def guess(path: Path) -> Sequence[Guess]:
+        def guess(path: DraftContext) -> Sequence[Guess]:
             depth = path.guesses
             if path.hidden is None or depth >= MAX_NEURAL_DEPTH:
                 return ()

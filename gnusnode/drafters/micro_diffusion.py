@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from gnusnode.constants import DrafterName
-from gnusnode.drafters.drafter import Brief, Guess, Guesser, Path
-from gnusnode.drafters.heads.fills import FillPatterns
-from gnusnode.drafters.heads.network import CUE, HOLES
-from gnusnode.drafters.heads.reading import Hole, Reading
-from gnusnode.drafters.heads.store import Heads
-from gnusnode.drafters.heads.syntax import breaks_python
+from gnusnode.drafters.drafter import DraftContext, DraftRequest, Guess, Guesser
+from gnusnode.drafters.heads.architecture import CUE, HOLES
+from gnusnode.drafters.heads.fill_patterns import FillPatterns
+from gnusnode.drafters.heads.inference import HeadSession, Hole
+from gnusnode.drafters.heads.python_syntax import breaks_python
+from gnusnode.drafters.heads.store import HeadStore
 from gnusnode.model.forward import Floats
 from gnusnode.model.tokenizer import Tokenizer
 from gnusnode.vtg.graph import Graph
@@ -30,14 +30,16 @@ _REMEMBERED, _CUED, _BLIND = range(3)  # what a fill came from
 class MicroDiffusion:
     name: DrafterName = "micro_diffusion"
 
-    def __init__(self, heads: Heads, graph: Graph, tokenizer: Tokenizer) -> None:
+    def __init__(self, heads: HeadStore, graph: Graph, tokenizer: Tokenizer) -> None:
         self._heads, self._tokenizer = heads, tokenizer
         self._patterns = FillPatterns(graph, tokenizer.size)
 
-    def open(self, brief: Brief) -> Guesser | None:
+    def open(self, brief: DraftRequest) -> Guesser | None:
         if not (head := self._heads.choose("micro_diffusion", brief)):
             return None
-        return _Denoiser(brief, Reading(head, len(brief.prompt)), self._patterns, self._tokenizer)
+        return _Denoiser(
+            brief, HeadSession(head, len(brief.prompt)), self._patterns, self._tokenizer
+        )
 
     def learn(self, lesson: VerifiedAnswer) -> None:
         if "micro_diffusion" in self._heads.loaded:
@@ -58,15 +60,19 @@ class _Slot:
 
 class _Denoiser:
     def __init__(
-        self, brief: Brief, reading: Reading, patterns: FillPatterns, tokenizer: Tokenizer
+        self,
+        brief: DraftRequest,
+        reading: HeadSession,
+        patterns: FillPatterns,
+        tokenizer: Tokenizer,
     ) -> None:
         self._brief, self._reading = brief, reading
         self._patterns, self._tokenizer = patterns, tokenizer
-        self._origin = Path([], 0, 0, None, None, -1)  # where the block begins
+        self._origin = DraftContext([], 0, 0, None, None, -1)  # where the block begins
         self._slots: list[_Slot] = []
         self._steps = 0
 
-    def __call__(self, path: Path) -> Sequence[Guess]:
+    def __call__(self, path: DraftContext) -> Sequence[Guess]:
         if path.hidden is None or path.guesses >= HOLES:
             return ()
         index = self._find(path)
@@ -81,7 +87,7 @@ class _Denoiser:
         guess = self._slots[index].guess
         return [guess] if guess else ()
 
-    def _find(self, path: Path) -> int | None:
+    def _find(self, path: DraftContext) -> int | None:
         """The hole that the path ends at, if it has followed the block so far."""
         origin, at = self._origin, len(self._origin.tokens)
         if path.committed != origin.committed or path.tokens[:at] != origin.tokens:
@@ -94,7 +100,7 @@ class _Denoiser:
             at += len(slot.run)
         return None
 
-    def _lay(self, path: Path, first: int, votes: Floats | None) -> None:
+    def _lay(self, path: DraftContext, first: int, votes: Floats | None) -> None:
         """Fill the holes from `first` on, walking the grammar. The path ends at that hole."""
         slots, rule = self._slots[:first], path.rule
         laid: list[int] = []
@@ -115,7 +121,7 @@ class _Denoiser:
         if self._brief.topic.role == "code" and not rule:
             self._prune(path, first)
 
-    def _fill(self, index: int, cue: list[int], path: Path, votes: Floats | None) -> _Slot:
+    def _fill(self, index: int, cue: list[int], path: DraftContext, votes: Floats | None) -> _Slot:
         rule = path.rule
         old = self._slots[index] if index < len(self._slots) else _Slot([])
         if old.settled and old.guess:
@@ -131,7 +137,7 @@ class _Denoiser:
         evidence = HOLES * (_CUED if old.cue == cue else _BLIND) + index
         return _Slot(cue, Guess(choices[0].token, chance, evidence), settled=chance >= SURE)
 
-    def _prune(self, path: Path, first: int) -> None:
+    def _prune(self, path: DraftContext, first: int) -> None:
         """End the block before the line break of a line that Python's compiler refuses."""
         decode, answer = self._tokenizer.decode, path.tokens[len(self._brief.prompt) :]
         for index, slot in enumerate(self._slots[first:], first):

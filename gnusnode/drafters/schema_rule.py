@@ -11,20 +11,20 @@ from numpy.typing import NDArray
 from gnusnode.errors import BadRequest
 
 
-class SchemaRule:
+class GrammarState:
     """A position in a grammar."""
 
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
 
     @classmethod
-    def compile(cls, grammar: str, tokenizer: LLTokenizer) -> "SchemaRule":
+    def compile(cls, grammar: str, tokenizer: LLTokenizer) -> "GrammarState":
         rule = cls(LLMatcher(tokenizer, grammar, log_level=0))
         rule._check()
         return rule
 
-    def copy(self) -> "SchemaRule":
-        return SchemaRule(self._matcher.deep_copy())
+    def copy(self) -> "GrammarState":
+        return GrammarState(self._matcher.deep_copy())
 
     @property
     def complete(self) -> bool:

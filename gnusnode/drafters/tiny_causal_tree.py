@@ -7,24 +7,24 @@ likeliest first, and the scheduler buys a branch only where the cost curve pays 
 from collections.abc import Sequence
 
 from gnusnode.constants import DrafterName
-from gnusnode.drafters.drafter import Brief, Guess, Guesser, Path
-from gnusnode.drafters.heads.reading import Reading
-from gnusnode.drafters.heads.store import Heads
+from gnusnode.drafters.drafter import DraftContext, DraftRequest, Guess, Guesser
+from gnusnode.drafters.heads.inference import HeadSession
+from gnusnode.drafters.heads.store import HeadStore
 from gnusnode.policy.decisions import MAX_BRANCHES, MAX_NEURAL_DEPTH
 
 
 class TinyCausalTree:
     name: DrafterName = "tiny_causal_tree"
 
-    def __init__(self, heads: Heads) -> None:
+    def __init__(self, heads: HeadStore) -> None:
         self._heads = heads
 
-    def open(self, brief: Brief) -> Guesser | None:
+    def open(self, brief: DraftRequest) -> Guesser | None:
         if not (head := self._heads.choose("tiny_causal_tree", brief)):
             return None
-        reading = Reading(head, len(brief.prompt))
+        reading = HeadSession(head, len(brief.prompt))
 
-        def guess(path: Path) -> Sequence[Guess]:
+        def guess(path: DraftContext) -> Sequence[Guess]:
             if path.hidden is None or path.guesses >= MAX_NEURAL_DEPTH:
                 return ()
             return [

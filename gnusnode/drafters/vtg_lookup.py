@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from operator import itemgetter
 
 from gnusnode.constants import DrafterName
-from gnusnode.drafters.context_lookup import Spellings
-from gnusnode.drafters.drafter import Brief, Guess, Guesser, Path
+from gnusnode.drafters.context_lookup import TokenNormalizer
+from gnusnode.drafters.drafter import DraftContext, DraftRequest, Guess, Guesser
 from gnusnode.model.tokenizer import Tokenizer
 from gnusnode.vtg.graph import Graph
 
@@ -26,14 +26,14 @@ class VtgLookup:
     def __init__(self, graph: Graph, tokenizer: Tokenizer) -> None:
         self._graph = graph
         self._tokenizer = tokenizer
-        self._spellings = Spellings(tokenizer.piece)
+        self._spellings = TokenNormalizer(tokenizer.piece)
 
-    def open(self, brief: Brief) -> Guesser:
+    def open(self, brief: DraftRequest) -> Guesser:
         reader = self._graph.reader(brief.topic, len(brief.prompt))
         words, spellings = self._words_asked(brief.prompt), self._spellings
         proposed, size = self._graph.proposed, self._tokenizer.size
 
-        def guess(path: Path) -> Sequence[Guess]:
+        def guess(path: DraftContext) -> Sequence[Guess]:
             weighed, known, favoured = [], 0.0, 0.0
             for token, chance, view, heard in reader.follow(path.tokens, WEIGHED):
                 if token < size:  # a peer may name any number

@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from gnusnode.drafters.drafter import Path
-from gnusnode.drafters.schema_rule import SchemaRule
+from gnusnode.drafters.drafter import DraftContext
+from gnusnode.drafters.schema_rule import GrammarState
 from gnusnode.engine.panel import Claim, Panel
 from gnusnode.errors import BadRequest
 from gnusnode.model.forward import Floats
@@ -56,7 +56,7 @@ class Drafting:
         self,
         prompt: tuple[int, ...],
         panel: Panel,
-        rule: SchemaRule | None,
+        rule: GrammarState | None,
         decisions: Decisions,
         stop_tokens: frozenset[int],
         end: int,
@@ -68,7 +68,7 @@ class Drafting:
         self._end = end  # the most tokens that prompt and answer may have
         self._network_floor = network_floor  # the least survival after which a network is asked
         self._start = len(prompt)
-        self._path = Path(list(prompt), len(prompt), 0, rule, None, 0)
+        self._path = DraftContext(list(prompt), len(prompt), 0, rule, None, 0)
         self._trail: list[Node] = []
         self._broken = False
 

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 import llama_cpp
 from llguidance import LLTokenizer
 
-from gnusnode.drafters.schema_rule import SchemaRule
+from gnusnode.drafters.schema_rule import GrammarState
 from gnusnode.model.loading import Model
 
 KEPT = 16
@@ -22,7 +22,7 @@ class Grammars:
         self._lock = threading.Lock()
         self._compiled = lru_cache(KEPT)(self._compile)
 
-    def start(self, grammar: str, tenant: str) -> SchemaRule:
+    def start(self, grammar: str, tenant: str) -> GrammarState:
         """A rule at the grammar's start. Tenants cannot tell by timing what others have sent."""
         return self._compiled(grammar, tenant).copy()
 
@@ -47,5 +47,5 @@ class Grammars:
         )
         return built
 
-    def _compile(self, grammar: str, tenant: str) -> SchemaRule:
-        return SchemaRule.compile(grammar, self.tokenizer())
+    def _compile(self, grammar: str, tenant: str) -> GrammarState:
+        return GrammarState.compile(grammar, self.tokenizer())

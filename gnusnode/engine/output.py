@@ -8,7 +8,7 @@ from collections import deque
 from typing import Literal
 
 from gnusnode.constants import DrafterName
-from gnusnode.drafters.schema_rule import SchemaRule
+from gnusnode.drafters.schema_rule import GrammarState
 from gnusnode.engine.request import Piece, Request, Token
 from gnusnode.engine.sampling import Choice, Sampler
 from gnusnode.engine.transcript import Transcript
@@ -18,7 +18,9 @@ from gnusnode.model.loading import Model
 
 
 class Output:
-    def __init__(self, request: Request, rule: SchemaRule | None, model: Model, limit: int) -> None:
+    def __init__(
+        self, request: Request, rule: GrammarState | None, model: Model, limit: int
+    ) -> None:
         self.limit = limit
         self.ids: list[int] = []
         self.tokens: list[Token] = []

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gnusnode.constants import DrafterName
-from gnusnode.drafters.drafter import NEURAL, Guess, Guesser, Path
+from gnusnode.drafters.drafter import NEURAL, DraftContext, Guess, Guesser
 from gnusnode.policy.calibration import Estimate, Estimator, sigmoid
 from gnusnode.policy.decisions import MAX_NEURAL_DEPTH, Decisions
 
@@ -28,7 +28,7 @@ class Panel:
         self._trust = decisions.trust
         self.neural = not NEURAL.isdisjoint(guessers)
 
-    def ask(self, path: Path, *, networks: bool) -> list[Claim]:
+    def ask(self, path: DraftContext, *, networks: bool) -> list[Claim]:
         """Each drafter's best guess that the grammar allows, and the tree's second; best first."""
         opinions: dict[DrafterName, list[Guess]] = {}
         for name, guesser in self._guessers:
@@ -46,7 +46,7 @@ class Panel:
 
     @staticmethod
     def _worth_a_network(
-        name: DrafterName, path: Path, opinions: dict[DrafterName, list[Guess]]
+        name: DrafterName, path: DraftContext, opinions: dict[DrafterName, list[Guess]]
     ) -> bool:
         if path.guesses >= MAX_NEURAL_DEPTH and name != "micro_diffusion":
             return False

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gnusnode.drafters.schema_rule import SchemaRule
+from gnusnode.drafters.schema_rule import GrammarState
 from gnusnode.engine.request import Sampling
 from gnusnode.model.forward import Floats
 
@@ -36,7 +36,7 @@ class Sampler:
             return Choice(token)
         return Choice(token, 0.0, ((token, 0.0),)[: self._top_logprobs])
 
-    def choose(self, logits: Floats, answer: list[int], rule: SchemaRule | None) -> Choice:
+    def choose(self, logits: Floats, answer: list[int], rule: GrammarState | None) -> Choice:
         """The token that follows `answer`."""
         logits = self._adjust(logits, answer)
         greedy = self._sampling.temperature == 0

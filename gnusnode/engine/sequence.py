@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from gnusnode.constants import DrafterName
-from gnusnode.drafters.schema_rule import SchemaRule
+from gnusnode.drafters.schema_rule import GrammarState
 from gnusnode.engine.cache import Slot
 from gnusnode.engine.draft import Drafting, Node, Stem
 from gnusnode.engine.ledger import Clock, Ledger
@@ -23,7 +23,7 @@ class Sequence:
     def __init__(
         self,
         request: Request,
-        rule: SchemaRule | None,
+        rule: GrammarState | None,
         limit: int,
         model: Model,
         speculator: Speculator,

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from gnusnode.constants import DRAFTERS, DrafterName
-from gnusnode.drafters.drafter import NEURAL, Brief, Drafter, Guesser
-from gnusnode.drafters.schema_rule import SchemaRule
+from gnusnode.drafters.drafter import NEURAL, Drafter, DraftRequest, Guesser
+from gnusnode.drafters.schema_rule import GrammarState
 from gnusnode.engine.draft import Drafting
 from gnusnode.engine.panel import Panel
 from gnusnode.engine.request import Request
@@ -40,7 +40,7 @@ class Speculator:
         self,
         request: Request,
         decisions: Decisions,
-        rule: SchemaRule | None,
+        rule: GrammarState | None,
         limit: int,
         *,
         learn: bool,
@@ -65,7 +65,7 @@ class Speculator:
         self,
         request: Request,
         decisions: Decisions,
-        rule: SchemaRule | None,
+        rule: GrammarState | None,
         limit: int,
         stopwatch: Stopwatch,
         *,
@@ -86,7 +86,7 @@ class Speculator:
         )
 
     def _guessers(self, request: Request, decisions: Decisions) -> dict[DrafterName, Guesser]:
-        brief = Brief(request.topic, request.prompt, request.prediction, decisions)
+        brief = DraftRequest(request.topic, request.prompt, request.prediction, decisions)
         guessers = {
             drafter.name: guesser
             for drafter in self.drafters

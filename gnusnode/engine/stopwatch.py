@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gnusnode.constants import DrafterName
-from gnusnode.drafters.drafter import NEURAL, Guess, Guesser, Path
+from gnusnode.drafters.drafter import NEURAL, DraftContext, Guess, Guesser
 from gnusnode.policy.replay.single import HEAD, TREE
 
 MEMORY = 2048  # askings, after which the older ones count half
@@ -36,7 +36,7 @@ class Stopwatch:
         total = self._totals.setdefault(name, _Total())
         lookup = name not in NEURAL
 
-        def guess(path: Path) -> Sequence[Guess]:
+        def guess(path: DraftContext) -> Sequence[Guess]:
             began = time.thread_time()
             guesses = guesser(path)
             total.seconds += time.thread_time() - began

@@ -9,8 +9,8 @@ from gnusnode.config import Config
 from gnusnode.constants import DRAFTERS, MB, DrafterName
 from gnusnode.drafters.context_lookup import ContextLookup
 from gnusnode.drafters.frozen_micro_mtp import FrozenMicroMtp
-from gnusnode.drafters.heads.journal import Journal
-from gnusnode.drafters.heads.store import Heads
+from gnusnode.drafters.heads.recent_answers import RecentAnswers
+from gnusnode.drafters.heads.store import HeadStore
 from gnusnode.drafters.micro_diffusion import MicroDiffusion
 from gnusnode.drafters.tiny_causal_tree import TinyCausalTree
 from gnusnode.drafters.vtg_lookup import VtgLookup
@@ -32,8 +32,8 @@ CALIBRATION_SAVE_S = 1800
 class Local:
     engine: Engine
     desk: Desk
-    heads: Heads
-    journal: Journal
+    heads: HeadStore
+    journal: RecentAnswers
     calibration_file: VersionedJsonFile
     judge: SecondJudge | None
 
@@ -49,7 +49,10 @@ class Local:
             vtg_mb=config.vtg.budget_mb,
             signer=node,
         )
-        heads, journal = Heads(home, model, config.heads), Journal(config.heads.journal_tokens)
+        heads, journal = (
+            HeadStore(home, model, config.heads),
+            RecentAnswers(config.heads.journal_tokens),
+        )
         mtp, diffusion = FrozenMicroMtp(heads, graph), MicroDiffusion(heads, graph, model.tokenizer)
         calibration_file = VersionedJsonFile(home.path / "calibration.json", CALIBRATION_FORMAT)
         engine = Engine(

@@ -6,7 +6,7 @@ import trio
 
 from gnusnode.api.metrics import Reading
 from gnusnode.config import Config
-from gnusnode.drafters.heads.adoption import Adoption
+from gnusnode.drafters.heads.adoption import PeerHeadEvaluator
 from gnusnode.engine.review import Reviewer
 from gnusnode.home import Home
 from gnusnode.parts.local import Local
@@ -59,7 +59,7 @@ class Peers:
             profile=profile,
             policy_hash=lambda: engine.governor.hash,
         )
-        adoption = Adoption(local.heads, local.journal, engine.states)
+        adoption = PeerHeadEvaluator(local.heads, local.journal, engine.states)
         self.heads = HeadExchange(
             network, local.heads, adoption, lambda tenant: tenant in graph.commons.holdings
         )

@@ -6,8 +6,8 @@ from typing import Any
 import trio
 
 from gnusnode.constants import DEFAULT_TENANT
-from gnusnode.drafters.heads.journal import Journal
-from gnusnode.drafters.heads.store import Heads
+from gnusnode.drafters.heads.recent_answers import RecentAnswers
+from gnusnode.drafters.heads.store import HeadStore
 from gnusnode.errors import GnusError
 from gnusnode.swarm.heads import HeadExchange
 
@@ -15,7 +15,7 @@ Json = dict[str, Any]
 
 
 def head_controls(
-    heads: Heads, journal: Journal, exchange: HeadExchange | None
+    heads: HeadStore, journal: RecentAnswers, exchange: HeadExchange | None
 ) -> dict[str, Callable[[Json], Awaitable[Json]]]:
     """A node that is alone has no exchange."""
 

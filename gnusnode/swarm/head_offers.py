@@ -8,8 +8,8 @@ import msgspec
 from msgspec import Meta
 
 from gnusnode.constants import ROLES
-from gnusnode.drafters.heads.file import KINDS, MAX_BYTES, Digest
-from gnusnode.drafters.heads.store import Heads, Post
+from gnusnode.drafters.heads.file_format import KINDS, MAX_BYTES, Digest
+from gnusnode.drafters.heads.store import HeadKey, HeadStore
 from gnusnode.home import Home, VersionedJsonFile, set_aside
 from gnusnode.swarm import wire
 from gnusnode.swarm.keys import SEAL_OVERHEAD
@@ -35,9 +35,9 @@ class Offer:
     drafter: Name
     role: Name | None
 
-    def post(self, tenant: str) -> Post | None:
+    def post(self, tenant: str) -> HeadKey | None:
         """None for a drafter or a role that only a later release knows."""
-        posts = (Post(tenant, drafter, role) for drafter in KINDS for role in (None, *ROLES))
+        posts = (HeadKey(tenant, drafter, role) for drafter in KINDS for role in (None, *ROLES))
         return next((post for post in posts if post[1:] == (self.drafter, self.role)), None)
 
 
@@ -88,7 +88,7 @@ class _Memory:
 class Catalogue:
     """What this node offers, and what it has judged. A restart must not fetch it all again."""
 
-    def __init__(self, home: Home, heads: Heads) -> None:
+    def __init__(self, home: Home, heads: HeadStore) -> None:
         self._heads = heads
         self._record = VersionedJsonFile(home.path / "head-offers.json", 1)
         self._memory = _Memory({}, [])
@@ -106,7 +106,7 @@ class Catalogue:
         offers = self._memory.offers.get(tenant, {})
         return {hash: envelope for hash, envelope in offers.items() if hash in held}
 
-    def offered(self, tenant: str, hash: str) -> Post | None:
+    def offered(self, tenant: str, hash: str) -> HeadKey | None:
         return self._held(tenant)[hash] if hash in self.offers(tenant) else None
 
     def knows(self, tenant: str, hash: str) -> bool:
@@ -121,7 +121,7 @@ class Catalogue:
         self._memory.judged = [*self._memory.judged, (tenant, hash)][-MAX_JUDGED:]
         self._record.write(msgspec.to_builtins(self._memory))
 
-    def _held(self, tenant: str) -> dict[str, Post]:
+    def _held(self, tenant: str) -> dict[str, HeadKey]:
         return {head.hash: post for post, head in self._heads.held.items() if post.tenant == tenant}
 
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 import structlog
 import trio
 
-from gnusnode.drafters.heads.adoption import Adoption
-from gnusnode.drafters.heads.file import KINDS
-from gnusnode.drafters.heads.store import Heads, Post, read_file
+from gnusnode.drafters.heads.adoption import PeerHeadEvaluator
+from gnusnode.drafters.heads.file_format import KINDS
+from gnusnode.drafters.heads.store import HeadKey, HeadStore, read_file
 from gnusnode.errors import GnusError, ModelError, StorageError, Unavailable
 from gnusnode.swarm import wire
 from gnusnode.swarm.head_offers import (
@@ -47,7 +47,7 @@ ECHOES = 8  # about how many adopters announce a head again, however large the s
 class Lead:
     """An offer that this node has yet to judge."""
 
-    post: Post
+    post: HeadKey
     offer: Offer
     envelope: Envelope
     sources: set[str] = field(default_factory=set)
@@ -55,7 +55,11 @@ class Lead:
 
 class HeadExchange:
     def __init__(
-        self, network: Network, heads: Heads, adoption: Adoption, shares: Callable[[str], bool]
+        self,
+        network: Network,
+        heads: HeadStore,
+        adoption: PeerHeadEvaluator,
+        shares: Callable[[str], bool],
     ) -> None:
         """`shares` is false for a tenant that was forgotten, which peers must not fill again."""
         self._shares = shares
@@ -83,7 +87,7 @@ class HeadExchange:
             for lead in sorted(self._leads.values(), key=self._standing, reverse=True):
                 await self._pursue(lead)
 
-    async def publish(self, post: Post) -> None:
+    async def publish(self, post: HeadKey) -> None:
         keys, head = self._network.keys, self._heads.held[post]
         if post.tenant not in keys.tenants:
             raise GnusError(
@@ -197,7 +201,7 @@ class HeadExchange:
         post, offer, author = lead.post, lead.offer, lead.envelope.signer
         try:
             head = await trio.to_thread.run_sync(self._heads.parse, data)
-            if (Post.of(post.tenant, head), len(data)) != (post, offer.size):
+            if (HeadKey.of(post.tenant, head), len(data)) != (post, offer.size):
                 raise ModelError("it is not what was offered")
         except ModelError as error:
             log.warning("head refused", hash=offer.hash[:12], author=author, cause=str(error))

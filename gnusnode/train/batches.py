@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gnusnode.drafters.heads.journal import Ints
-from gnusnode.drafters.heads.network import AGES, CUE, HOLES, WINDOW, Array
+from gnusnode.drafters.heads.architecture import AGES, CUE, HOLES, WINDOW, Array
+from gnusnode.drafters.heads.recent_answers import Ints
 from gnusnode.train.corpus import Corpus
 from gnusnode.train.recipes import Recipe
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from gnusnode.drafters.heads.head import log_odds
-from gnusnode.drafters.heads.scoring import Attempt
+from gnusnode.drafters.heads.scoring import GuessResult
 
 UNCORRECTED = np.array([1.0, 0.0])
 _DOUBT = 2.0  # a pull towards no correction, which matters only when there are few attempts
 
 
-def calibrate(attempts: Sequence[Attempt]) -> np.ndarray:
+def calibrate(attempts: Sequence[GuessResult]) -> np.ndarray:
     """The slope and offset, in log-odds, that best turn a share of the vote into a chance."""
     inputs = np.array([[log_odds(attempt.share), 1] for attempt in attempts])
     right = np.array([attempt.first for attempt in attempts])

@@ -8,7 +8,7 @@ import numpy as np
 import safetensors.numpy
 import structlog
 
-from gnusnode.drafters.heads.file import Tensors
+from gnusnode.drafters.heads.file_format import Tensors
 from gnusnode.drafters.heads.store import write_file
 from gnusnode.errors import StorageError
 

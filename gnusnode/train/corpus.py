@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from gnusnode.drafters.heads.file import Tensors
-from gnusnode.drafters.heads.journal import Ints, Sample
-from gnusnode.drafters.heads.network import CUE, WINDOW
+from gnusnode.drafters.heads.architecture import CUE, WINDOW
+from gnusnode.drafters.heads.file_format import Tensors
+from gnusnode.drafters.heads.recent_answers import Ints, TrainingSample
 from gnusnode.model.forward import Floats
 
 RUNNERS_UP = 7  # tokens that a choice teaches, beside the one that was chosen
@@ -51,7 +51,7 @@ class Corpus:
         return np.stack([self.states[text][own] for text, own in zip(texts, lines, strict=True)])
 
 
-def lay_out(samples: Sequence[Sample], embed: Embed, rank: int, shortlist: int) -> Corpus:
+def lay_out(samples: Sequence[TrainingSample], embed: Embed, rank: int, shortlist: int) -> Corpus:
     transcripts = [sample.transcript for sample in samples]
     tokens = np.concatenate([each.tokens for each in transcripts])
     starts = np.cumsum([0, *(len(each.tokens) for each in transcripts[:-1])])

@@ -16,9 +16,9 @@ import trio
 
 from gnusnode.config import Config
 from gnusnode.constants import DEFAULT_TENANT, Role
-from gnusnode.drafters.heads.file import HeadKind
-from gnusnode.drafters.heads.journal import Sample, Transcript
-from gnusnode.drafters.heads.store import Heads, make_folder, tenant_folder
+from gnusnode.drafters.heads.file_format import HeadKind
+from gnusnode.drafters.heads.recent_answers import RecordedAnswer, TrainingSample
+from gnusnode.drafters.heads.store import HeadStore, make_folder, tenant_folder
 from gnusnode.engine.engine import Engine
 from gnusnode.engine.job import Job
 from gnusnode.engine.role import role_of
@@ -48,7 +48,7 @@ class Course:
     began: float  # by `time.monotonic`
     seconds: float  # for everything but fetching the model
     files: Sequence[Path] = ()  # of requests; with none and no traffic, the starter requests
-    traffic: Sequence[Transcript] | None = None
+    traffic: Sequence[RecordedAnswer] | None = None
     served: str | None = None  # the fingerprint of the running node's model
 
     @property
@@ -74,7 +74,7 @@ def train(home: Home, config: Config, course: Course, progress: Progress) -> Ite
         run = hashlib.sha256(b"\n".join([fingerprint, str(course.role).encode(), *requests]))
         kept = Checkpoints(folder, run.hexdigest()[:16])
 
-        async def gather() -> tuple[Model, list[Sample]]:
+        async def gather() -> tuple[Model, list[TrainingSample]]:
             progress("Loading the model", 0, 1)
             async with _scratch_engine(home, config, folder) as engine:
                 seconds = _gathering_time(course)
@@ -83,7 +83,7 @@ def train(home: Home, config: Config, course: Course, progress: Progress) -> Ite
                 return engine.model, await replay_all(engine, course.traffic, seconds, progress)
 
         model, samples = trio.run(gather)
-        heads = Heads(home, model, config.heads)
+        heads = HeadStore(home, model, config.heads)
         distillery = Distillery(heads, course.tenant, course.role, kept, progress)
         trained = False
         try:

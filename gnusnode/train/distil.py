@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from gnusnode.constants import Role
-from gnusnode.drafters.heads import file
-from gnusnode.drafters.heads.file import HeadKind, Label, Tensors
-from gnusnode.drafters.heads.journal import Sample
-from gnusnode.drafters.heads.network import Shape
-from gnusnode.drafters.heads.scoring import Score, attempts, score, score_of
-from gnusnode.drafters.heads.store import Heads, Post
+from gnusnode.drafters.heads import file_format
+from gnusnode.drafters.heads.architecture import HeadShape
+from gnusnode.drafters.heads.file_format import HeadKind, HeadMetadata, Tensors
+from gnusnode.drafters.heads.recent_answers import TrainingSample
+from gnusnode.drafters.heads.scoring import HeadScore, attempts, score, score_of
+from gnusnode.drafters.heads.store import HeadKey, HeadStore
 from gnusnode.errors import GnusError
 from gnusnode.model.progress import Progress
 from gnusnode.train.calibrate import UNCORRECTED, calibrate
@@ -35,19 +35,19 @@ class TooLittle(GnusError):
 
 @dataclass(frozen=True)
 class Result:
-    post: Post
+    post: HeadKey
     hash: str
     trained_on: int  # choices
     steps: int
     hurried: bool  # the time ran out before a quarter of the steps that it had use for
-    score: Score
-    rival: Score | None
+    score: HeadScore
+    rival: HeadScore | None
     installed: bool
 
 
 @dataclass(frozen=True)
 class Distillery:
-    heads: Heads
+    heads: HeadStore
     tenant: str
     role: Role | None
     kept: Checkpoints
@@ -55,7 +55,7 @@ class Distillery:
     clock: Callable[[], float] = time.monotonic
 
     def run(
-        self, samples: Sequence[Sample], drafters: Sequence[HeadKind], seconds: float
+        self, samples: Sequence[TrainingSample], drafters: Sequence[HeadKind], seconds: float
     ) -> Iterator[Result]:
         """Time that one network leaves unused goes to those after it. Where time is short, the
         first takes it all, and the others get no result.
@@ -82,11 +82,13 @@ class Distillery:
             del fit  # with its moments and its hold on the corpus
             yield self._judge(label, corpus, learned, planned, held_out)
 
-    def _label(self, drafter: HeadKind, corpus: Corpus) -> Label:
-        shape = Shape(self.heads.embeddings.width, RANK, RECIPES[drafter].width, corpus.shortlist)
-        return Label(drafter, self.role, self.heads.model.fingerprint.hex(), shape)
+    def _label(self, drafter: HeadKind, corpus: Corpus) -> HeadMetadata:
+        shape = HeadShape(
+            self.heads.embeddings.width, RANK, RECIPES[drafter].width, corpus.shortlist
+        )
+        return HeadMetadata(drafter, self.role, self.heads.model.fingerprint.hex(), shape)
 
-    def _start(self, label: Label, corpus: Corpus, sibling: Tensors) -> tuple[Fit, float]:
+    def _start(self, label: HeadMetadata, corpus: Corpus, sibling: Tensors) -> tuple[Fit, float]:
         """A network that has been compiled, and the share of its training that is done."""
         saved = self.kept.load(_checkpoint(label, corpus))
         recipe = recipe_for(label.drafter, from_scratch=not sibling)
@@ -114,17 +116,17 @@ class Distillery:
 
     def _judge(
         self,
-        label: Label,
+        label: HeadMetadata,
         corpus: Corpus,
         learned: Tensors,
         planned_steps: float,
-        held_out: Sequence[Sample],
+        held_out: Sequence[TrainingSample],
     ) -> Result:
         tensors = {**corpus.fixed, **learned, "calibration": UNCORRECTED}
-        head = self.heads.parse(file.encode(label, tensors))
+        head = self.heads.parse(file_format.encode(label, tensors))
         tried = [attempt for sample in held_out for attempt in attempts(head, sample)]
-        data = file.encode(label, tensors | {"calibration": calibrate(tried)})
-        head, post = self.heads.parse(data), Post(self.tenant, label.drafter, self.role)
+        data = file_format.encode(label, tensors | {"calibration": calibrate(tried)})
+        head, post = self.heads.parse(data), HeadKey(self.tenant, label.drafter, self.role)
         own, rival = score_of(head, tried), self.heads.rival(post)
         # A resumed run meets the very head that it installed before.
         rivals = score(rival, held_out) if rival and rival is not head else None
@@ -135,9 +137,9 @@ class Distillery:
         return Result(post, head.hash, len(corpus.at), steps, hurried, own, rivals, installed)
 
 
-def split(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
+def split(samples: Sequence[TrainingSample]) -> tuple[list[TrainingSample], list[TrainingSample]]:
     """Hold back whole prompts, chosen by their hash, so that a later run holds back the same."""
-    by_prompt: dict[bytes, list[Sample]] = {}
+    by_prompt: dict[bytes, list[TrainingSample]] = {}
     for sample in samples:
         if sample.transcript.guessable:
             prompt = sample.transcript.tokens[: sample.transcript.start]
@@ -149,21 +151,21 @@ def split(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
             f"It takes {MIN_CHOICES} and two prompts at the very least; a good head takes 50,000."
         )
     groups = [by_prompt[digest] for digest in sorted(by_prompt)]
-    held_out: list[Sample] = []
+    held_out: list[TrainingSample] = []
     while len(groups) > 1 and _choices(held_out) < min(HELD_OUT * total, MAX_HELD_OUT):
         held_out += groups.pop()
     return [sample for group in groups for sample in group], held_out
 
 
-def _structured(samples: Sequence[Sample]) -> list[Sample]:
+def _structured(samples: Sequence[TrainingSample]) -> list[TrainingSample]:
     """Those that a denoiser is for (§24.8); or all, if there are none."""
     roles = "formatter", "tool_support", "code"
     return [sample for sample in samples if sample.transcript.topic.role in roles] or list(samples)
 
 
-def _checkpoint(label: Label, corpus: Corpus) -> str:
+def _checkpoint(label: HeadMetadata, corpus: Corpus) -> str:
     return f"{WEIGHTS}-{label.drafter}-{hashlib.sha256(corpus.words.tobytes()).hexdigest()[:16]}"
 
 
-def _choices(samples: Sequence[Sample]) -> int:
+def _choices(samples: Sequence[TrainingSample]) -> int:
     return sum(sample.transcript.guessable for sample in samples)

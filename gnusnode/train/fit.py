@@ -8,8 +8,8 @@ import jax
 import numpy as np
 import optax
 
-from gnusnode.drafters.heads.file import Label, Tensors
-from gnusnode.drafters.heads.network import Array
+from gnusnode.drafters.heads.architecture import Array
+from gnusnode.drafters.heads.file_format import HeadMetadata, Tensors
 from gnusnode.train.batches import GROUPS, GUESSES, Batch, batches
 from gnusnode.train.corpus import Corpus
 from gnusnode.train.loss import Learner, Parameters, first_weights, loss, noise_width
@@ -21,7 +21,7 @@ _ADAM = optax.scale_by_adam(b2=0.99)
 
 
 class Fit:
-    def __init__(self, label: Label, corpus: Corpus, recipe: Recipe, start: Tensors) -> None:
+    def __init__(self, label: HeadMetadata, corpus: Corpus, recipe: Recipe, start: Tensors) -> None:
         """`start` holds any weights to begin with: a checkpoint's, or a sibling network's."""
         self.steps = int(start.get("steps", 0))
         self.planned_steps = max(recipe.epochs * len(corpus.at) / (GROUPS * GUESSES), MIN_STEPS)

@@ -10,7 +10,7 @@ import trio
 
 from gnusnode.constants import MB
 from gnusnode.drafters.heads.adoption import replay
-from gnusnode.drafters.heads.journal import Sample, Transcript
+from gnusnode.drafters.heads.recent_answers import RecordedAnswer, TrainingSample
 from gnusnode.engine.engine import Engine
 from gnusnode.engine.job import Job
 from gnusnode.engine.prepare import prepare
@@ -30,7 +30,7 @@ class Harvest:
     """Samples so far. It is full when either its time or its room runs out."""
 
     def __init__(self, stage: str, total: int, seconds: float, progress: Progress) -> None:
-        self.samples: dict[int, Sample] = {}
+        self.samples: dict[int, TrainingSample] = {}
         self._stage, self._total, self._progress = stage, total, progress
         self._began, self._seconds = time.monotonic(), max(seconds, 0.001)
         self._bytes = 0
@@ -41,25 +41,27 @@ class Harvest:
         spent = (time.monotonic() - self._began) / self._seconds
         return max(spent, self._bytes / MAX_BYTES, len(self.samples) / max(self._total, 1))
 
-    def add(self, number: int, sample: Sample) -> None:
+    def add(self, number: int, sample: TrainingSample) -> None:
         self.samples[number] = sample
         self._bytes += sample.hidden.nbytes
         self._progress(self._stage, int(1000 * min(self.fullness, 0.999)), 1000)
 
-    def in_order(self) -> list[Sample]:
+    def in_order(self) -> list[TrainingSample]:
         return [self.samples[number] for number in sorted(self.samples)]
 
 
 async def answer_all(
     engine: Engine, jobs: Sequence[Job], seconds: float, kept: Checkpoints, progress: Progress
-) -> list[Sample]:
+) -> list[TrainingSample]:
     """Answer as many as there is time for. A request that the model cannot take is left out."""
     harvest = Harvest("Answering requests", len(jobs), seconds, progress)
     for number, job in enumerate(jobs):
         if stored := kept.load(f"answer-{number}"):
             topic = GraphScope(job.tenant, "", role_of(job))
-            transcript = Transcript(topic, stored["tokens"], int(stored["start"]), stored["free"])
-            harvest.add(number, Sample(transcript, stored["hidden"]))
+            transcript = RecordedAnswer(
+                topic, stored["tokens"], int(stored["start"]), stored["free"]
+            )
+            harvest.add(number, TrainingSample(transcript, stored["hidden"]))
     if kept.has_weights and harvest.samples:  # More answers would spoil half-trained weights.
         return harvest.in_order()
     waiting = (number for number in range(len(jobs)) if number not in harvest.samples)
@@ -85,8 +87,8 @@ async def answer_all(
 
 
 async def replay_all(
-    engine: Engine, transcripts: Sequence[Transcript], seconds: float, progress: Progress
-) -> list[Sample]:
+    engine: Engine, transcripts: Sequence[RecordedAnswer], seconds: float, progress: Progress
+) -> list[TrainingSample]:
     """The node's traffic is never written down, so this work is not kept."""
     harvest = Harvest("Reading the node's answers", len(transcripts), seconds, progress)
     with trio.move_on_after(max(seconds, 0)):
@@ -96,7 +98,7 @@ async def replay_all(
     return harvest.in_order()
 
 
-async def answer(engine: Engine, job: Job) -> Sample:
+async def answer(engine: Engine, job: Job) -> TrainingSample:
     tenant = Tenant(job.tenant, "private", bytes(KEY_BYTES))
     request = prepare(job, engine.model, tenant, role=role_of(job)).request
     async with engine.generate(replace(request, keep_hidden=True)) as generation:
@@ -106,11 +108,11 @@ async def answer(engine: Engine, job: Job) -> Sample:
     completion, start = generation.completion, len(request.prompt)
     tokens = np.array([*request.prompt, *(token.id for token in completion.tokens)], np.int32)
     free = sorted(completion.hidden)
-    transcript = Transcript(request.topic, tokens, start, start + np.array(free, np.int32))
-    return Sample(transcript, np.array([completion.hidden[at] for at in free], np.float16))
+    transcript = RecordedAnswer(request.topic, tokens, start, start + np.array(free, np.int32))
+    return TrainingSample(transcript, np.array([completion.hidden[at] for at in free], np.float16))
 
 
-def _tensors(sample: Sample) -> dict[str, np.ndarray]:
+def _tensors(sample: TrainingSample) -> dict[str, np.ndarray]:
     transcript = sample.transcript
     return {
         "tokens": transcript.tokens,

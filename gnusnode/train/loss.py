@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gnusnode.drafters.heads import network
-from gnusnode.drafters.heads.file import Label
-from gnusnode.drafters.heads.network import CUE, WINDOW, Array, Text
+from gnusnode.drafters.heads import architecture
+from gnusnode.drafters.heads.architecture import CUE, WINDOW, Array, CopyWindow
+from gnusnode.drafters.heads.file_format import HeadMetadata
 from gnusnode.train.batches import Batch
 from gnusnode.train.corpus import Corpus
 
@@ -46,19 +46,19 @@ class Learner:
         return x * self.noise[..., self.used - x.shape[-1] : self.used]
 
 
-def noise_width(label: Label) -> int:
+def noise_width(label: HeadMetadata) -> int:
     """What a guess asks of `Learner.thin`: the inputs, and the middle of each feed-forward."""
-    sizes = network.matrices(label.shape, label.denoiser)
+    sizes = architecture.matrices(label.shape, label.denoiser)
     return sum(sizes[name][1] for name in ("state", "cue", "first.down", "second.down"))
 
 
-def first_weights(label: Label, corpus: Corpus, random: np.random.Generator) -> Parameters:
+def first_weights(label: HeadMetadata, corpus: Corpus, random: np.random.Generator) -> Parameters:
     """It starts out knowing each word's frequency, and that a long match is worth copying."""
-    sizes = network.matrices(label.shape, label.denoiser)
+    sizes = architecture.matrices(label.shape, label.denoiser)
     sizes["foresight"] = corpus.gist.shape[1], label.shape.width
     weights = {name: random.normal(0, 0.5 * size[1] ** -0.5, size) for name, size in sizes.items()}
     weights |= {
-        n: np.zeros(size) for n, size in network.tables(label.shape, label.denoiser).items()
+        n: np.zeros(size) for n, size in architecture.tables(label.shape, label.denoiser).items()
     }
     weights["answer"] *= 0.2
     weights["age.gain"] += 1
@@ -75,13 +75,13 @@ def loss(learner: Learner, batch: Batch, denoiser: bool) -> Array:
     distance = jnp.maximum(batch.seen[..., None] - position, 1).astype(jnp.float32)
     answered = position >= batch.answer[..., None]
     cues = jnp.where(batch.cues == len(vectors) - 1, -1, batch.cues)
-    clues = network.find_clues(jnp, batch.text, cues, distance, answered)
-    text = Text(vectors[batch.text], clues, jnp.where(visible, 0.0, -1e4))
-    given = network.absorb(learner, batch.hidden), batch.age, vectors[batch.cues]
+    clues = architecture.find_clues(jnp, batch.text, cues, distance, answered)
+    text = CopyWindow(vectors[batch.text], clues, jnp.where(visible, 0.0, -1e4))
+    given = architecture.absorb(learner, batch.hidden), batch.age, vectors[batch.cues]
     if denoiser:
-        logits = network.denoise(learner, *given, vectors[batch.fills], text)
+        logits = architecture.denoise(learner, *given, vectors[batch.fills], text)
     else:
-        logits = network.predict(learner, *given, text)
+        logits = architecture.predict(learner, *given, text)
     miss = (learner.apply("foresight", learner.inputs["answer"]) - batch.gist) ** 2
     faults = _surprise(logits, batch, visible) + FORESIGHT * miss.mean(axis=-1, keepdims=True)
     return (batch.weights * faults).sum() / (batch.weights.sum() + 1e-6)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from gnusnode.drafters.heads.file import HeadKind
+from gnusnode.drafters.heads.file_format import HeadKind
 
 RANK = 320
 SHORTLIST = 3072

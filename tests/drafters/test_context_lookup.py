@@ -1,5 +1,5 @@
 from gnusnode.drafters.context_lookup import ContextLookup
-from gnusnode.drafters.drafter import Brief, Path
+from gnusnode.drafters.drafter import DraftContext, DraftRequest
 from gnusnode.vtg.types import GraphScope
 from tests.engine.engines import DECISIONS
 
@@ -7,10 +7,10 @@ from tests.engine.engines import DECISIONS
 def guess(model, prompt, answer, prediction=""):
     encode = model.tokenizer.encode
     topic = GraphScope("default", "f", "code")
-    brief = Brief(topic, tuple(encode(prompt)), tuple(encode(prediction)), DECISIONS)
+    brief = DraftRequest(topic, tuple(encode(prompt)), tuple(encode(prediction)), DECISIONS)
     tokens = encode(prompt) + encode(answer)
     guesser = ContextLookup(model.tokenizer.piece).open(brief)
-    guesses = guesser(Path(tokens, len(tokens), 0, None, None, 0))
+    guesses = guesser(DraftContext(tokens, len(tokens), 0, None, None, 0))
     return guesses and (model.tokenizer.decode([guesses[0].token]), guesses[0])
 
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from gnusnode.drafters.drafter import Brief, Path
+from gnusnode.drafters.drafter import DraftContext, DraftRequest
 from gnusnode.drafters.frozen_micro_mtp import FrozenMicroMtp
-from gnusnode.drafters.heads.file import KINDS
-from gnusnode.drafters.heads.reading import Reading
+from gnusnode.drafters.heads.file_format import KINDS
+from gnusnode.drafters.heads.inference import HeadSession
 from gnusnode.drafters.micro_diffusion import STEPS, MicroDiffusion
 from gnusnode.drafters.tiny_causal_tree import TinyCausalTree
 from gnusnode.engine.request import Sampling
@@ -26,9 +26,9 @@ def opening(sample, index):
     """A brief, and the path at which a draft would begin after this many choices."""
     transcript = sample.transcript
     tokens, at = transcript.tokens.tolist(), int(transcript.free[index + 1])
-    brief = Brief(transcript.topic, tuple(tokens[: transcript.start]), (), DECISIONS)
+    brief = DraftRequest(transcript.topic, tuple(tokens[: transcript.start]), (), DECISIONS)
     hidden = sample.hidden[index].astype("float32")
-    return brief, Path(tokens[:at], at, 0, None, hidden, int(transcript.free[index]))
+    return brief, DraftContext(tokens[:at], at, 0, None, hidden, int(transcript.free[index]))
 
 
 def after(path, *guesses):
@@ -108,8 +108,8 @@ def test_a_branch_depends_on_its_own_path_and_not_on_the_order_of_asking(model, 
 
 
 async def test_a_block_takes_fewer_steps_than_it_has_holes(model, school, tmp_path, monkeypatch):
-    steps, denoise = [], Reading.denoise
-    monkeypatch.setattr(Reading, "denoise", lambda *given: steps.append(1) or denoise(*given))
+    steps, denoise = [], HeadSession.denoise
+    monkeypatch.setattr(HeadSession, "denoise", lambda *given: steps.append(1) or denoise(*given))
     async with neural_engine(model, tmp_path, []) as (_, graph):
         heads = heads_in(tmp_path, model, school.files["micro_diffusion"])
         brief, path = opening(school.samples[0], 2)
@@ -123,8 +123,8 @@ def test_a_long_text_reads_the_same_whether_it_was_followed_or_met_at_once(model
     (head,) = heads_in(tmp_path, model, school.files["frozen_micro_mtp"]).held.values()
     _, start = opening(school.samples[0], 0)
     text = [token for each in school.samples for token in each.transcript.tokens.tolist()]
-    follower = Reading(head, 10)
+    follower = HeadSession(head, 10)
     for end in range(10, 1000, 31):
-        path = Path(text[:end], end, 0, None, start.hidden, end - 1)
+        path = DraftContext(text[:end], end, 0, None, start.hidden, end - 1)
         follower.guess(after(path, *range(100, 130)))
-        assert follower.guess(path) == Reading(head, 10).guess(path)
+        assert follower.guess(path) == HeadSession(head, 10).guess(path)

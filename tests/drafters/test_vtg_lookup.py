@@ -1,12 +1,12 @@
-from gnusnode.drafters.drafter import Brief, Path
+from gnusnode.drafters.drafter import DraftContext, DraftRequest
 from gnusnode.drafters.vtg_lookup import VtgLookup
 from gnusnode.model.messages import Message
 from tests.support.graphs import PROMPT, TOPIC, graph_in, hear, issued_by, teach
 
 
 def guesses(graph, model, prompt=PROMPT):
-    guess = VtgLookup(graph, model.tokenizer).open(Brief(TOPIC, tuple(prompt), (), None))
-    return list(guess(Path(list(prompt), len(prompt), 0, None, None, 0)))
+    guess = VtgLookup(graph, model.tokenizer).open(DraftRequest(TOPIC, tuple(prompt), (), None))
+    return list(guess(DraftContext(list(prompt), len(prompt), 0, None, None, 0)))
 
 
 def test_it_offers_several_tokens_likeliest_first_and_counts_the_proposal(tmp_path, model):

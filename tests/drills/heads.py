@@ -23,7 +23,7 @@ from rich.table import Table
 from gnusnode.config import load_config
 from gnusnode.constants import DEFAULT_TENANT
 from gnusnode.drafters.heads.scoring import score
-from gnusnode.drafters.heads.store import Heads
+from gnusnode.drafters.heads.store import HeadStore
 from gnusnode.engine.prepare import prepare
 from gnusnode.engine.role import role_of
 from gnusnode.home import Home
@@ -166,7 +166,7 @@ async def drill(options, home):
 
         if options.figure == "accuracy":
             families = {path.name: jobs(path, options.count) for path in options.requests}
-            return await accuracy(engine, Heads(home, engine.model, config.heads), families)
+            return await accuracy(engine, HeadStore(home, engine.model, config.heads), families)
         for path in options.warm:
             for request in requests(path, options.warm_count):
                 await complete(engine, request)

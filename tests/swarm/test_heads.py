@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import trio
 
-from gnusnode.drafters.heads.adoption import Adoption
-from gnusnode.drafters.heads.journal import Journal
-from gnusnode.drafters.heads.store import Heads, Post
+from gnusnode.drafters.heads.adoption import PeerHeadEvaluator
+from gnusnode.drafters.heads.recent_answers import RecentAnswers
+from gnusnode.drafters.heads.store import HeadKey, HeadStore
 from gnusnode.errors import GnusError, Unavailable
 from gnusnode.swarm import wire
 from gnusnode.swarm.head_offers import (
@@ -36,15 +36,15 @@ from gnusnode.tenants import Tenant
 from tests.swarm.hosts import gossips, hosts_in, peer_id, until
 from tests.train.school import heads_in, schooling
 
-MTP = Post("default", "frozen_micro_mtp", None)
+MTP = HeadKey("default", "frozen_micro_mtp", None)
 VECTORS = Path(__file__).parents[2] / "protocols" / "vectors" / "heads.json"
 
 
 @dataclass
 class Peer:
     swarm: Swarm
-    heads: Heads
-    journal: Journal
+    heads: HeadStore
+    journal: RecentAnswers
     exchange: HeadExchange
 
     def has_judged(self, data):
@@ -60,7 +60,10 @@ class Fleet:
         self.forgot = set()  # the names of peers that have forgotten the tenant
 
     async def start(self, name, *bootstrap, files=(), traffic=True, **options):
-        heads, journal = heads_in(self.hosts.folder / name, self.model, *files), Journal(10**6)
+        heads, journal = (
+            heads_in(self.hosts.folder / name, self.model, *files),
+            RecentAnswers(10**6),
+        )
 
         def profile():
             return Profile(
@@ -68,7 +71,7 @@ class Fleet:
             )
 
         swarm = self.hosts.build(name, *(p.swarm for p in bootstrap), profile=profile, **options)
-        adoption = Adoption(heads, journal, self.states)
+        adoption = PeerHeadEvaluator(heads, journal, self.states)
         exchange = HeadExchange(swarm.network, heads, adoption, lambda _: name not in self.forgot)
         peer = Peer(await self.hosts.run(swarm), heads, journal, exchange)
         await self.hosts.nursery.start(exchange.run)
@@ -202,11 +205,11 @@ async def test_a_private_tenant_cannot_publish(model, good, tmp_path):
 
 def test_a_head_must_beat_the_one_in_use(model, good, tmp_path):
     fleet = Fleet(None, model)
-    heads, journal = heads_in(tmp_path, model, good), Journal(10**6)
+    heads, journal = heads_in(tmp_path, model, good), RecentAnswers(10**6)
     for lesson in fleet.school.lessons():
         journal.keep(lesson)
     twin = fleet.school.altered(relabel=lambda label: replace(label, role="code"))
-    consider = Adoption(heads, journal, fleet.states).consider
+    consider = PeerHeadEvaluator(heads, journal, fleet.states).consider
     ruling = trio.run(consider, MTP._replace(role="code"), heads.parse(twin), twin)
     assert ruling.score == ruling.rival
     assert not ruling.adopted

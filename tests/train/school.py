@@ -11,9 +11,9 @@ import trio
 
 from gnusnode.config import Config
 from gnusnode.drafters.frozen_micro_mtp import FrozenMicroMtp
-from gnusnode.drafters.heads import file
+from gnusnode.drafters.heads import file_format
 from gnusnode.drafters.heads.settings import HeadSettings
-from gnusnode.drafters.heads.store import Heads
+from gnusnode.drafters.heads.store import HeadStore
 from gnusnode.drafters.micro_diffusion import MicroDiffusion
 from gnusnode.drafters.tiny_causal_tree import TinyCausalTree
 from gnusnode.engine.prepare import prepare
@@ -88,9 +88,9 @@ class Schooling:
 
     def altered(self, drafter="frozen_micro_mtp", relabel=lambda label: label, **changes):
         """A well-formed file with another label, or with some tensors changed by a function."""
-        label, tensors = file.decode(self.files[drafter])
+        label, tensors = file_format.decode(self.files[drafter])
         changed = {name: change(tensors[name]) for name, change in changes.items()}
-        return file.encode(relabel(label), {**tensors, **changed})
+        return file_format.encode(relabel(label), {**tensors, **changed})
 
     def useless(self, drafter="frozen_micro_mtp"):
         return self.altered(drafter, answer=np.negative)
@@ -117,14 +117,14 @@ def _school(model, folder):
     heads = heads_in(folder, model)
     # The time is ample, so the number of steps is fixed.
     results = list(
-        Distillery(heads, "default", None, kept, unreported).run(samples, file.KINDS, 1e6)
+        Distillery(heads, "default", None, kept, unreported).run(samples, file_format.KINDS, 1e6)
     )
     files = {post.drafter: heads.path(post).read_bytes() for post in heads.held}
     return Schooling(samples, {result.post.drafter: result for result in results}, files)
 
 
 def heads_in(folder, model, *files, tenant="default", **settings):
-    heads = Heads(Home(folder), model, HeadSettings(**settings))
+    heads = HeadStore(Home(folder), model, HeadSettings(**settings))
     for data in files:
         heads.install(tenant, data)
     return heads

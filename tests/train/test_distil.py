@@ -9,11 +9,11 @@ import pytest
 import trio
 
 from gnusnode.config import Config
-from gnusnode.drafters.heads import file
+from gnusnode.drafters.heads import file_format
+from gnusnode.drafters.heads.architecture import CUE, HOLES
 from gnusnode.drafters.heads.embeddings import Embeddings
-from gnusnode.drafters.heads.journal import Sample, Transcript
-from gnusnode.drafters.heads.network import CUE, HOLES
-from gnusnode.drafters.heads.scoring import Attempt, attempts, score_of
+from gnusnode.drafters.heads.recent_answers import RecordedAnswer, TrainingSample
+from gnusnode.drafters.heads.scoring import GuessResult, attempts, score_of
 from gnusnode.engine.role import role_of
 from gnusnode.errors import GnusError
 from gnusnode.model.progress import unreported
@@ -37,7 +37,7 @@ def school(model):
 
 
 def test_every_network_learns_to_guess_answers_that_were_held_back(school):
-    assert school.results.keys() == set(file.KINDS)
+    assert school.results.keys() == set(file_format.KINDS)
     assert all(each.installed and each.score.first > 0.3 for each in school.results.values())
 
 
@@ -126,7 +126,7 @@ async def test_answering_stops_on_time_and_a_longer_run_adds_to_its_answers(mode
 def test_a_short_budget_goes_to_the_first_network_and_is_kept(model, school, tmp_path):
     ticks, kept = itertools.count(), Checkpoints(tmp_path / "training", "run")
     still = Distillery(heads_in(tmp_path, model), "default", None, kept, unreported, ticks.__next__)
-    (result,) = still.run(school.samples, file.KINDS, 12)
+    (result,) = still.run(school.samples, file_format.KINDS, 12)
     assert next(ticks) <= 14
     assert result.post.drafter == "frozen_micro_mtp"
     assert result.steps > 0.6 * 12
@@ -136,7 +136,7 @@ def test_a_short_budget_goes_to_the_first_network_and_is_kept(model, school, tmp
 def test_a_run_that_is_resumed_knows_the_head_that_it_installed(model, school, tmp_path):
     heads, kept = heads_in(tmp_path, model), Checkpoints(tmp_path / "training", "run")
     corpus = lay_out(split(school.samples)[0], heads.embeddings, RANK, SHORTLIST)
-    label, tensors = file.decode(school.files["frozen_micro_mtp"])
+    label, tensors = file_format.decode(school.files["frozen_micro_mtp"])
     weights = first_weights(label, corpus, np.random.default_rng(0))
     weights |= {name: tensors[name].astype(np.float32) for name in weights.keys() & tensors}
     kept.save(_checkpoint(label, corpus), weights | {"steps": 80, "done": 1.0})
@@ -151,9 +151,10 @@ def test_a_head_earns_nothing_for_what_a_lookup_would_guess(model, school, tmp_p
     sample = school.samples[0]
     once = sample.transcript
     size = len(once.tokens)
-    twice = Transcript(once.topic, np.tile(once.tokens, 2), once.start + size, once.free + size)
+    twice = RecordedAnswer(once.topic, np.tile(once.tokens, 2), once.start + size, once.free + size)
     fresh, repeated = (
-        score_of(head, list(attempts(head, Sample(each, sample.hidden)))) for each in (once, twice)
+        score_of(head, list(attempts(head, TrainingSample(each, sample.hidden))))
+        for each in (once, twice)
     )
     assert repeated.first > 0.5
     assert fresh.beats(None)
@@ -163,7 +164,7 @@ def test_a_head_earns_nothing_for_what_a_lookup_would_guess(model, school, tmp_p
 def test_the_denoiser_learns_from_structured_answers_only(school):
     sample = school.samples[0]
     topic = replace(sample.transcript.topic, role="primary_draft")
-    prose = Sample(replace(sample.transcript, topic=topic), sample.hidden)
+    prose = TrainingSample(replace(sample.transcript, topic=topic), sample.hidden)
     assert _structured([prose, *school.samples]) == school.samples
 
 
@@ -206,6 +207,7 @@ def test_calibration_recovers_how_overconfident_a_network_is():
     odds = draw.normal(0, 3, 4000)
     right = draw.random(4000) < 1 / (1 + np.exp(1 - odds / 2))
     attempts = [
-        Attempt(1 / (1 + math.exp(-x)), hit, hit, True) for x, hit in zip(odds, right, strict=True)
+        GuessResult(1 / (1 + math.exp(-x)), hit, hit, True)
+        for x, hit in zip(odds, right, strict=True)
     ]
     assert calibrate(attempts) == pytest.approx([0.5, -1], abs=0.1)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import trio
 
 from gnusnode.drafters.heads.head import Head
-from gnusnode.drafters.heads.journal import Journal, Sample, Transcript
-from gnusnode.drafters.heads.scoring import Score, score
-from gnusnode.drafters.heads.store import Heads, Post
+from gnusnode.drafters.heads.recent_answers import RecentAnswers, RecordedAnswer, TrainingSample
+from gnusnode.drafters.heads.scoring import HeadScore, score
+from gnusnode.drafters.heads.store import HeadKey, HeadStore
 from gnusnode.model.forward import Floats
 from gnusnode.vtg.types import GraphScope
 
@@ -21,27 +21,27 @@ States = Callable[[GraphScope, Sequence[int], int], Awaitable[Floats]]
 
 
 @dataclass(frozen=True)
-class Ruling:
+class AdoptionResult:
     adopted: bool
-    score: Score
-    rival: Score | None
+    score: HeadScore
+    rival: HeadScore | None
 
 
-async def replay(transcript: Transcript, states: States) -> Sample:
+async def replay(transcript: RecordedAnswer, states: States) -> TrainingSample:
     found = await states(transcript.topic, transcript.tokens.tolist(), transcript.start)
-    return Sample.of(transcript, found)
+    return TrainingSample.of(transcript, found)
 
 
-class Adoption:
-    def __init__(self, heads: Heads, journal: Journal, states: States) -> None:
+class PeerHeadEvaluator:
+    def __init__(self, heads: HeadStore, journal: RecentAnswers, states: States) -> None:
         self._heads = heads
         self._journal = journal
         self._states = states
 
-    def can_judge(self, post: Post) -> bool:
+    def can_judge(self, post: HeadKey) -> bool:
         return sum(transcript.guessable for transcript in self._evidence(post)) >= MIN_POSITIONS
 
-    async def consider(self, post: Post, head: Head, data: bytes) -> Ruling:
+    async def consider(self, post: HeadKey, head: Head, data: bytes) -> AdoptionResult:
         """Install the head if it beats the one that does its work now, or beats having none."""
         samples = [await replay(transcript, self._states) for transcript in self._evidence(post)]
         rival = self._heads.rival(post)
@@ -51,10 +51,10 @@ class Adoption:
         adopted = own.beats(rivals) and self.can_judge(post)
         if adopted:
             await trio.to_thread.run_sync(self._heads.install, post.tenant, data)
-        return Ruling(adopted, own, rivals)
+        return AdoptionResult(adopted, own, rivals)
 
-    def _evidence(self, post: Post) -> list[Transcript]:
-        chosen: list[Transcript] = []
+    def _evidence(self, post: HeadKey) -> list[RecordedAnswer]:
+        chosen: list[RecordedAnswer] = []
         positions = tokens = 0
         for transcript in self._journal.recent(post.tenant, post.role):
             if positions < MAX_POSITIONS and tokens + len(transcript.tokens) <= MAX_TOKENS:

@@ -7,11 +7,11 @@ from contextlib import suppress
 
 import numpy as np
 
-from gnusnode.drafters.heads import file
+from gnusnode.drafters.heads import file_format
+from gnusnode.drafters.heads.architecture import matrices
 from gnusnode.drafters.heads.embeddings import Embeddings
-from gnusnode.drafters.heads.journal import Ints
 from gnusnode.drafters.heads.native import NativeHead
-from gnusnode.drafters.heads.network import matrices
+from gnusnode.drafters.heads.recent_answers import Ints
 from gnusnode.errors import ModelError
 from gnusnode.model.forward import Floats
 from gnusnode.model.kernels.library import NoKernels
@@ -28,7 +28,7 @@ class Head:
 
     def __init__(self, data: bytes, fingerprint: bytes, embeddings: Embeddings) -> None:
         """Raises `ModelError`, as `file.decode` does."""
-        self.label, tensors = file.decode(data)
+        self.label, tensors = file_format.decode(data)
         if self.label.model != fingerprint.hex():
             raise ModelError(
                 f"it was trained for model {self.label.model[:12]}, "

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gnusnode.drafters.heads.journal import Ints
-from gnusnode.drafters.heads.network import WINDOW, Shape
+from gnusnode.drafters.heads.architecture import WINDOW, HeadShape
+from gnusnode.drafters.heads.recent_answers import Ints
 from gnusnode.model.forward import Floats
 from gnusnode.model.kernels.library import load
 from gnusnode.model.kernels.matrix import Matrix
@@ -35,7 +35,7 @@ class NativeHead(ctypes.Structure):
     )
 
     def __init__(
-        self, shape: Shape, matrices: Mapping[str, Matrix], tables: Mapping[str, NDArray[Any]]
+        self, shape: HeadShape, matrices: Mapping[str, Matrix], tables: Mapping[str, NDArray[Any]]
     ) -> None:
         """Raises `NoKernels`."""
         load()
@@ -46,7 +46,7 @@ class NativeHead(ctypes.Structure):
         )
 
 
-class NativeReading(ctypes.Structure):
+class NativeHeadSession(ctypes.Structure):
     """It points into the text that it is given, and sees what is later written there."""
 
     _fields_ = (

@@ -14,9 +14,9 @@ from urllib.parse import quote, unquote
 import structlog
 
 from gnusnode.constants import MB, DrafterName, Role
-from gnusnode.drafters.drafter import Brief
+from gnusnode.drafters.drafter import DraftRequest
 from gnusnode.drafters.heads.embeddings import Embeddings
-from gnusnode.drafters.heads.file import MAX_BYTES, DamagedHead, HeadKind
+from gnusnode.drafters.heads.file_format import MAX_BYTES, DamagedHead, HeadKind
 from gnusnode.drafters.heads.head import Head
 from gnusnode.drafters.heads.settings import HeadSettings
 from gnusnode.errors import ModelError, StorageError
@@ -26,7 +26,7 @@ from gnusnode.model.loading import Model
 log = structlog.get_logger()
 
 
-class Post(NamedTuple):
+class HeadKey(NamedTuple):
     """The place of one head."""
 
     tenant: str
@@ -34,7 +34,7 @@ class Post(NamedTuple):
     role: Role | None
 
     @classmethod
-    def of(cls, tenant: str, head: Head) -> "Post":
+    def of(cls, tenant: str, head: Head) -> "HeadKey":
         return cls(tenant, head.label.drafter, head.label.role)
 
     @property
@@ -72,13 +72,13 @@ def write_file(path: Path, data: bytes) -> None:
         raise StorageError(f"Cannot write {path}: {error.strerror}.") from None
 
 
-class Heads:
+class HeadStore:
     """Any thread may use it. `held` is replaced whole, so the model's thread never waits."""
 
     def __init__(self, home: Home, model: Model, settings: HeadSettings) -> None:
         self.model = model
         self.settings = settings
-        self.held: Mapping[Post, Head] = {}
+        self.held: Mapping[HeadKey, Head] = {}
         self.refused: Mapping[Path, str] = {}  # each file's cause
         self.home = home
         self._changing = threading.Lock()
@@ -92,17 +92,17 @@ class Heads:
     def loaded(self) -> frozenset[DrafterName]:
         return frozenset(post.drafter for post in self.held)
 
-    def choose(self, drafter: HeadKind, brief: Brief) -> Head | None:
+    def choose(self, drafter: HeadKind, brief: DraftRequest) -> Head | None:
         """The role's own head or the general one, as the policy prefers; else the other."""
-        own = self.held.get(Post(brief.topic.tenant, drafter, brief.topic.role))
-        general = self.held.get(Post(brief.topic.tenant, drafter, None))
+        own = self.held.get(HeadKey(brief.topic.tenant, drafter, brief.topic.role))
+        general = self.held.get(HeadKey(brief.topic.tenant, drafter, None))
         return (own or general) if brief.decisions.head == "role" else (general or own)
 
-    def rival(self, post: Post) -> Head | None:
+    def rival(self, post: HeadKey) -> Head | None:
         """The head whose work a new one in this post would take over."""
         return self.held.get(post) or self.held.get(post._replace(role=None))
 
-    def path(self, post: Post) -> Path:
+    def path(self, post: HeadKey) -> Path:
         return tenant_folder(self.home, post.tenant) / f"{post.name}.safetensors"
 
     def parse(self, data: bytes) -> Head:
@@ -116,13 +116,13 @@ class Heads:
             ctypes.CDLL(None).malloc_trim(0)
         return head
 
-    def fits(self, post: Post, size_bytes: int) -> bool:
+    def fits(self, post: HeadKey, size_bytes: int) -> bool:
         return self._fits(self.held, post, size_bytes)
 
-    def install(self, tenant: str, data: bytes) -> Post:
+    def install(self, tenant: str, data: bytes) -> HeadKey:
         """Store and load a head, in place of any that held its post."""
         head = self.parse(data)
-        post = Post.of(tenant, head)
+        post = HeadKey.of(tenant, head)
         with self._changing:
             self._check_room(self.held, post, head)
             write_file(self.path(post), data)
@@ -131,7 +131,7 @@ class Heads:
 
     def reload(self) -> None:
         """Read the home's files again. One that is refused stays where it is, unless damaged."""
-        held: dict[Post, Head] = {}
+        held: dict[HeadKey, Head] = {}
         refused = {}
         with self._changing:
             for path in sorted((self.home.path / "heads").glob("*/*.safetensors")):
@@ -153,17 +153,17 @@ class Heads:
             self.held = {post: head for post, head in self.held.items() if post.tenant != tenant}
             shutil.rmtree(tenant_folder(self.home, tenant), ignore_errors=True)
 
-    def _load(self, path: Path) -> tuple[Post, Head]:
+    def _load(self, path: Path) -> tuple[HeadKey, Head]:
         head = self.parse(read_file(path))
-        post = Post.of(unquote(path.parent.name), head)
+        post = HeadKey.of(unquote(path.parent.name), head)
         if path != self.path(post):
             raise ModelError(f"its name must be {self.path(post)}")
         return post, head
 
-    def _fits(self, held: Mapping[Post, Head], post: Post, size_bytes: int) -> bool:
+    def _fits(self, held: Mapping[HeadKey, Head], post: HeadKey, size_bytes: int) -> bool:
         others = sum(head.size_bytes for other, head in held.items() if other != post)
         return others + size_bytes <= self.settings.budget_mb * MB
 
-    def _check_room(self, held: Mapping[Post, Head], post: Post, head: Head) -> None:
+    def _check_room(self, held: Mapping[HeadKey, Head], post: HeadKey, head: Head) -> None:
         if not self._fits(held, post, head.size_bytes):
             raise ModelError(f"it would exceed heads.budget_mb, which is {self.settings.budget_mb}")

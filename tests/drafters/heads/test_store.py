@@ -8,16 +8,16 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from gnusnode.drafters.drafter import Brief
-from gnusnode.drafters.heads import file
-from gnusnode.drafters.heads.store import Post, tenant_folder
+from gnusnode.drafters.drafter import DraftRequest
+from gnusnode.drafters.heads import file_format
+from gnusnode.drafters.heads.store import HeadKey, tenant_folder
 from gnusnode.errors import ModelError
 from gnusnode.home import Home
 from gnusnode.vtg.types import GraphScope
 from tests.engine.engines import DECISIONS
 from tests.train.school import heads_in, schooling
 
-MTP = Post("default", "frozen_micro_mtp", None)
+MTP = HeadKey("default", "frozen_micro_mtp", None)
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ SPOILED = {
     "checksum": lambda school, data: flipped(data, len(data) // 2),
     "not a gnusnode head": lambda school, data: safetensors.numpy.save({"w": np.zeros(3)}),
     "format 2": lambda school, data: data.replace(b'"gnusnode":"1 ', b'"gnusnode":"2 '),
-    "larger than": lambda school, data: data + bytes(file.MAX_BYTES),
+    "larger than": lambda school, data: data + bytes(file_format.MAX_BYTES),
     "trained for model 0000": lambda school, data: school.altered(
         relabel=lambda label: replace(label, model="0" * 64)
     ),
@@ -62,7 +62,7 @@ def test_no_damage_to_the_header_goes_unnoticed_or_raises_anything_else(school):
     data, draw = school.files["micro_diffusion"], random.Random(0)
     for _ in range(40):
         with pytest.raises(ModelError):
-            file.decode(flipped(data, draw.randrange(int.from_bytes(data[:8], "little"))))
+            file_format.decode(flipped(data, draw.randrange(int.from_bytes(data[:8], "little"))))
 
 
 def test_a_role_gets_its_own_head_unless_the_policy_prefers_the_general_one(
@@ -72,7 +72,9 @@ def test_a_role_gets_its_own_head_unless_the_policy_prefers_the_general_one(
     heads = heads_in(tmp_path, model, for_code)
 
     def chosen(role, preference="role"):
-        brief = Brief(GraphScope("default", "", role), (), (), replace(DECISIONS, head=preference))
+        brief = DraftRequest(
+            GraphScope("default", "", role), (), (), replace(DECISIONS, head=preference)
+        )
         head = heads.choose("frozen_micro_mtp", brief)
         return head and (head.label.role or "general")
 

@@ -4,13 +4,16 @@ from copy import copy
 
 import numpy as np
 
-from gnusnode.drafters.drafter import Path
-from gnusnode.drafters.heads import file
+from gnusnode.drafters.drafter import DraftContext
+from gnusnode.drafters.heads import file_format
+from gnusnode.drafters.heads.architecture import HeadShape
 from gnusnode.drafters.heads.head import Head
-from gnusnode.drafters.heads.network import Shape
-from gnusnode.drafters.heads.reading import Reading
+from gnusnode.drafters.heads.inference import HeadSession
 
-SHAPES = Shape(72, 64, 64, 13), Shape(96, 512, 768, 1)  # the least and the most, with ragged ends
+SHAPES = (
+    HeadShape(72, 64, 64, 13),
+    HeadShape(96, 512, 768, 1),
+)  # the least and the most, with ragged ends
 FINGERPRINT, VOCABULARY = bytes(32), 30
 LENGTHS = 1, 2, 9, 319, 320, 321, 700
 
@@ -26,13 +29,13 @@ class Words:
 
 
 def random_head(shape, random):
-    label = file.Label("frozen_micro_mtp", None, FINGERPRINT.hex(), shape)
+    label = file_format.HeadMetadata("frozen_micro_mtp", None, FINGERPRINT.hex(), shape)
     tensors = {
         name: random.standard_normal(size, np.float32) / np.sqrt(size[-1] if size[1:] else 1)
-        for name, size in file.layout(label).items()
+        for name, size in file_format.layout(label).items()
     }
     tensors["shortlist"] = random.permutation(VOCABULARY)[: shape.shortlist]
-    return Head(file.encode(label, tensors), FINGERPRINT, Words(shape.hidden, random))
+    return Head(file_format.encode(label, tensors), FINGERPRINT, Words(shape.hidden, random))
 
 
 def both_guesses(shape):
@@ -42,9 +45,9 @@ def both_guesses(shape):
     plain.native = None
     text = random.integers(VOCABULARY, size=LENGTHS[-1] + 7).tolist()
     text[305:319] = text[5:19]  # something to copy from
-    readings = Reading(head, 5), Reading(plain, 5)
+    readings = HeadSession(head, 5), HeadSession(plain, 5)
     for end in LENGTHS:
         hidden = random.standard_normal(shape.hidden, np.float32)
         for depth in 0, 1, 7:
-            path = Path(text[: end + depth], end, depth, None, hidden, end - 1)
+            path = DraftContext(text[: end + depth], end, depth, None, hidden, end - 1)
             yield [reading.guess(path) for reading in readings]

@@ -1,4 +1,4 @@
-// One guess of a drafter's causal network. `drafters/heads/network.py` defines it and names its
+// One guess of a drafter's causal network. `drafters/heads/architecture.py` defines it and names its
 // parts; this copy exists because a guess in numpy costs about as much time as it saves.
 #pragma once
 #include "matrix.h"

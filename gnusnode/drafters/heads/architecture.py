@@ -34,7 +34,7 @@ _NEIGHBOURS = np.add.outer(np.arange(HOLES), np.arange(2 * HOLES - 1))
 
 
 @dataclass(frozen=True)
-class Shape:
+class HeadShape:
     """The bounds also cap the time that a stranger's head can take for a guess."""
 
     hidden: Annotated[int, Meta(ge=_KEY, le=8192)]  # the model's
@@ -57,7 +57,7 @@ class Weights(Protocol):
         """Dropout, while training."""
 
 
-class Text(NamedTuple):
+class CopyWindow(NamedTuple):
     """What may be copied."""
 
     vectors: Array  # [CUE + W, rank]; the first few only stand before others
@@ -65,7 +65,7 @@ class Text(NamedTuple):
     veil: Array  # [N, W]: 0 where a guess may look, and far below elsewhere
 
 
-def matrices(shape: Shape, denoiser: bool) -> dict[str, tuple[int, ...]]:
+def matrices(shape: HeadShape, denoiser: bool) -> dict[str, tuple[int, ...]]:
     """The tensors that `Weights.apply` takes, as [out, in]."""
     width, query = shape.width, _KEY + CLUES
     return {
@@ -81,7 +81,7 @@ def matrices(shape: Shape, denoiser: bool) -> dict[str, tuple[int, ...]]:
     } | ({"fills": (width, (2 * HOLES - 1) * _FILL)} if denoiser else {})
 
 
-def tables(shape: Shape, denoiser: bool) -> dict[str, tuple[int, ...]]:
+def tables(shape: HeadShape, denoiser: bool) -> dict[str, tuple[int, ...]]:
     """The other trained tensors."""
     return {
         "age.gain": (AGES, shape.width),
@@ -110,12 +110,14 @@ def absorb(w: Weights, hidden: Array) -> Array:
     return w.apply("state", w.thin((hidden - w["hidden.mean"]) * w["hidden.scale"]))
 
 
-def predict(w: Weights, state: Array, age: Array, cues: Array, text: Text) -> Array:
+def predict(w: Weights, state: Array, age: Array, cues: Array, text: CopyWindow) -> Array:
     """The causal network's logits for the token after each cue, whose vectors run backwards."""
     return _answer(w, _think(w, _perceive(w, state, age, cues), text), text)
 
 
-def denoise(w: Weights, state: Array, age: Array, cues: Array, fills: Array, text: Text) -> Array:
+def denoise(
+    w: Weights, state: Array, age: Array, cues: Array, fills: Array, text: CopyWindow
+) -> Array:
     """Logits for every hole of some blocks at once. A masked fill or an unknown cue is zero.
 
     A hole sees the fills on both sides of it. It never sees another's cue, which would show it
@@ -135,7 +137,7 @@ def _perceive(w: Weights, state: Array, age: Array, cues: Array) -> Array:
     return state * w["age.gain"][age] + w["age.bias"][age] + cue
 
 
-def _think(w: Weights, x: Array, text: Text) -> Array:
+def _think(w: Weights, x: Array, text: CopyWindow) -> Array:
     x = x + _feed_forward(w, "first", x)
     x = x + _glance(w, x, text)
     return x + _feed_forward(w, "second", x)
@@ -147,7 +149,7 @@ def _feed_forward(w: Weights, name: str, x: Array) -> Array:
     return w.apply(f"{name}.down", w.thin(gate * (1 + w.xp.tanh(gate)) * value))
 
 
-def _glance(w: Weights, x: Array, text: Text) -> Array:
+def _glance(w: Weights, x: Array, text: CopyWindow) -> Array:
     """One head of attention over the text."""
     query = w.apply("glance.query", _normalise(w, x))
     scores = _look_up(query, w["glance.clues"], text)
@@ -156,7 +158,7 @@ def _glance(w: Weights, x: Array, text: Text) -> Array:
     return w.apply("glance.value", seen)
 
 
-def _answer(w: Weights, x: Array, text: Text) -> Array:
+def _answer(w: Weights, x: Array, text: CopyWindow) -> Array:
     """Logits for the shortlist, then each position, then "something else"."""
     out = w.apply("answer", _normalise(w, x))
     rank = text.vectors.shape[-1]
@@ -165,7 +167,7 @@ def _answer(w: Weights, x: Array, text: Text) -> Array:
     return w.xp.concatenate([listed, copied, out[..., -1:]], axis=-1)
 
 
-def _look_up(query: Array, leaning: Array, text: Text) -> Array:
+def _look_up(query: Array, leaning: Array, text: CopyWindow) -> Array:
     """Score each position by its token, the token before it, and its clues."""
     size = query.shape[-1] - _KEY - CLUES
     columns = text.vectors.swapaxes(-1, -2)

@@ -15,20 +15,20 @@ Ints = NDArray[np.int32]
 
 
 @dataclass(frozen=True, eq=False)
-class Transcript:
+class RecordedAnswer:
     topic: GraphScope
     tokens: Ints  # the prompt, then the answer
     start: int  # where the answer begins
     free: Ints  # the positions where the model had a choice
 
     @classmethod
-    def of(cls, lesson: VerifiedAnswer) -> "Transcript":
+    def of(cls, lesson: VerifiedAnswer) -> "RecordedAnswer":
         free = [at for at in range(lesson.start, len(lesson.tokens)) if at not in lesson.forced]
         tokens = np.array(lesson.tokens, np.int32)
         return cls(lesson.topic, tokens, lesson.start, np.array(free, np.int32))
 
     @classmethod
-    def from_json(cls, given: dict[str, Any]) -> "Transcript":
+    def from_json(cls, given: dict[str, Any]) -> "RecordedAnswer":
         tokens, free = (np.array(given[key], np.int32) for key in ("tokens", "free"))
         return cls(GraphScope(*given["topic"]), tokens, given["start"], free)
 
@@ -44,27 +44,27 @@ class Transcript:
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
-    transcript: Transcript
+class TrainingSample:
+    transcript: RecordedAnswer
     hidden: NDArray[np.float16]  # the state that made each free choice
 
     @classmethod
-    def of(cls, transcript: Transcript, states: Floats) -> "Sample":
+    def of(cls, transcript: RecordedAnswer, states: Floats) -> "TrainingSample":
         """`states` has a line for every token of the answer, forced or not."""
         return cls(transcript, states[transcript.free - transcript.start].astype(np.float16))
 
 
-class Journal:
+class RecentAnswers:
     """Hidden states are 500 times the size of tokens, so they are worked out again when needed."""
 
     def __init__(self, max_tokens: int) -> None:
         self._room = max_tokens
-        self._kept: OrderedDict[tuple[str, int], Transcript] = OrderedDict()
+        self._kept: OrderedDict[tuple[str, int], RecordedAnswer] = OrderedDict()
 
     def keep(self, lesson: VerifiedAnswer) -> None:
         """Only the latest answer to a prompt is kept, so that retries do not crowd others out."""
         key = lesson.topic.tenant, hash(lesson.tokens[: lesson.start])
-        transcript = Transcript.of(lesson)
+        transcript = RecordedAnswer.of(lesson)
         if not transcript.guessable or not lesson.shareable:
             return
         self._drop(key)
@@ -73,7 +73,7 @@ class Journal:
         while self._room < 0:
             self._drop(next(iter(self._kept)))
 
-    def recent(self, tenant: str, role: Role | None = None) -> list[Transcript]:
+    def recent(self, tenant: str, role: Role | None = None) -> list[RecordedAnswer]:
         """Newest first; of every role, unless one is named."""
         topics = ((each, each.topic) for each in reversed(self._kept.values()))
         return [each for each, at in topics if at.tenant == tenant and role in (None, at.role)]

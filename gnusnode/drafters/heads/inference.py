@@ -5,20 +5,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gnusnode.drafters.drafter import Path
-from gnusnode.drafters.heads import network
+from gnusnode.drafters.drafter import DraftContext
+from gnusnode.drafters.heads import architecture
+from gnusnode.drafters.heads.architecture import AGES, CUE, HOLES, WINDOW, CopyWindow
 from gnusnode.drafters.heads.head import Head
-from gnusnode.drafters.heads.journal import Ints
-from gnusnode.drafters.heads.native import NativeReading
-from gnusnode.drafters.heads.network import AGES, CUE, HOLES, WINDOW, Text
-from gnusnode.drafters.schema_rule import SchemaRule
+from gnusnode.drafters.heads.native import NativeHeadSession
+from gnusnode.drafters.heads.recent_answers import Ints
+from gnusnode.drafters.schema_rule import GrammarState
 from gnusnode.model.forward import Floats
 
 _CAPACITY = 2 * WINDOW
 _DISTANCES = np.arange(WINDOW, 0, -1, dtype=np.float32)
 
 
-class Choice(NamedTuple):
+class TokenProbability(NamedTuple):
     token: int
     share: float  # of the vote; `Head.calibrated` makes it a chance
 
@@ -30,7 +30,7 @@ class Hole(NamedTuple):
     fill: int | None = None
 
 
-class Reading:
+class HeadSession:
     def __init__(self, head: Head, start: int) -> None:
         """The answer begins at position `start` of every path."""
         self.head = head
@@ -42,16 +42,18 @@ class Reading:
         self._chosen = -1
         self._state = np.zeros(0, np.float32)
         self._window = self._tokens[:0]
-        self._native = head.native and NativeReading(head.native, self._tokens, self._vectors)
+        self._native = head.native and NativeHeadSession(head.native, self._tokens, self._vectors)
 
-    def guess(self, path: Path) -> list[Choice]:
+    def guess(self, path: DraftContext) -> list[TokenProbability]:
         """The two likeliest next tokens. The grammar allows the first."""
         span = self._follow(path)
         if not self._native:
             cues = self._tokens[span][None, : -CUE - 1 : -1]
             cue_vectors = self._vectors[span][None, : -CUE - 1 : -1]
             text = self._text(path, span, cues)
-            logits = network.predict(self.head, self._absorb(path), _age(path), cue_vectors, text)
+            logits = architecture.predict(
+                self.head, self._absorb(path), _age(path), cue_vectors, text
+            )
             return self.choose(_softmax(logits[0]), 2, path.rule)
         hidden = path.hidden if path.chosen != self._chosen else None
         self._chosen, window = path.chosen, len(self._window)
@@ -59,9 +61,9 @@ class Reading:
         best = self._native.guess(hidden, _age(path), span.start, window, answered)
         if best and path.rule and not path.rule.allows(best[0][0]):
             return self.choose(self._native.votes(window), 2, path.rule)
-        return [Choice(*each) for each in best]
+        return [TokenProbability(*each) for each in best]
 
-    def denoise(self, path: Path, holes: Sequence[Hole]) -> Floats:
+    def denoise(self, path: DraftContext, holes: Sequence[Hole]) -> Floats:
         """The votes on each hole of a block that begins where the path ends."""
         cues = np.full((HOLES, CUE), -2, np.int32)
         cue_vectors = np.zeros((HOLES, CUE, self.head.label.shape.rank), np.float32)
@@ -72,9 +74,13 @@ class Reading:
             if hole.fill is not None:
                 fills[index] = self.head.vector(hole.fill)
         state, text = self._absorb(path), self._text(path, self._follow(path), cues)
-        return _softmax(network.denoise(self.head, state, _age(path), cue_vectors, fills, text))
+        return _softmax(
+            architecture.denoise(self.head, state, _age(path), cue_vectors, fills, text)
+        )
 
-    def choose(self, votes: Floats, count: int, rule: SchemaRule | None) -> list[Choice]:
+    def choose(
+        self, votes: Floats, count: int, rule: GrammarState | None
+    ) -> list[TokenProbability]:
         """The likeliest tokens that the grammar allows, by the latest call's votes."""
         shortlist, tally = self.head.shortlist, np.zeros(self.head.vocab_size, np.float32)
         candidates = np.concatenate([shortlist, self._window])
@@ -91,12 +97,12 @@ class Reading:
         left = votes[:-1] @ allowed[candidates] + votes[-1] * allowed.mean()
         return _best(candidates, shares / max(left, 1e-30), count)
 
-    def _absorb(self, path: Path) -> Floats:
+    def _absorb(self, path: DraftContext) -> Floats:
         if path.chosen != self._chosen:
-            self._chosen, self._state = path.chosen, network.absorb(self.head, path.hidden)
+            self._chosen, self._state = path.chosen, architecture.absorb(self.head, path.hidden)
         return self._state
 
-    def _follow(self, path: Path) -> slice:
+    def _follow(self, path: DraftContext) -> slice:
         """Catch up with the path, and say where its window lies, with the CUE tokens before it."""
         end = len(path.tokens)
         begin = max(end - WINDOW, 0) - CUE
@@ -110,7 +116,7 @@ class Reading:
         self._window = self._tokens[span][CUE:]
         return span
 
-    def _restart(self, path: Path, begin: int) -> None:
+    def _restart(self, path: DraftContext, begin: int) -> None:
         self._first = begin - WINDOW // 4  # leaves room for the path to fall back after a draft
         self._final = len(path.tokens)
         blank = max(-self._first, 0)
@@ -119,14 +125,14 @@ class Reading:
         self._tokens[blank : blank + len(tokens)] = tokens
         self._vectors[blank : blank + len(tokens)] = self.head.vectors(tokens)
 
-    def _text(self, path: Path, span: slice, cues: Ints) -> Text:
+    def _text(self, path: DraftContext, span: slice, cues: Ints) -> CopyWindow:
         tokens, vectors = self._tokens[span], self._vectors[span]
         distance = np.tile(_DISTANCES[CUE - len(tokens) :], (len(cues), 1))
         answered = distance <= len(path.tokens) - self._start
-        return Text(vectors, network.find_clues(np, tokens, cues, distance, answered), 0)
+        return CopyWindow(vectors, architecture.find_clues(np, tokens, cues, distance, answered), 0)
 
 
-def _age(path: Path) -> int:
+def _age(path: DraftContext) -> int:
     return min(len(path.tokens) - 1 - path.chosen, AGES - 1)
 
 
@@ -136,10 +142,10 @@ def _softmax(logits: Floats) -> Floats:
     return votes
 
 
-def _best(candidates: Ints, shares: Floats, count: int) -> list[Choice]:
+def _best(candidates: Ints, shares: Floats, count: int) -> list[TokenProbability]:
     """A token may stand among the candidates many times. `shares` is used up."""
-    best: list[Choice] = []
+    best: list[TokenProbability] = []
     while len(best) < count and shares[top := shares.argmax()] > 0:
-        best.append(Choice(int(candidates[top]), float(shares[top])))
+        best.append(TokenProbability(int(candidates[top]), float(shares[top])))
         shares[candidates == candidates[top]] = 0
     return best

@@ -13,7 +13,7 @@ from msgspec import Meta
 from numpy.typing import NDArray
 
 from gnusnode.constants import MB, Role
-from gnusnode.drafters.heads.network import Shape, matrices, tables
+from gnusnode.drafters.heads.architecture import HeadShape, matrices, tables
 from gnusnode.errors import ModelError
 
 FORMAT = 1
@@ -31,18 +31,18 @@ class DamagedHead(ModelError):
 
 
 @dataclass(frozen=True)
-class Label:
+class HeadMetadata:
     drafter: HeadKind
     role: Role | None  # None for a general head
     model: Digest  # the fingerprint
-    shape: Shape
+    shape: HeadShape
 
     @property
     def denoiser(self) -> bool:
         return self.drafter == "micro_diffusion"
 
 
-def layout(label: Label) -> dict[str, tuple[int, ...]]:
+def layout(label: HeadMetadata) -> dict[str, tuple[int, ...]]:
     """Every tensor of a head. `shortlist` is int32, and the rest float16."""
     shape = label.shape
     fixed = {
@@ -56,7 +56,7 @@ def layout(label: Label) -> dict[str, tuple[int, ...]]:
     return fixed | matrices(shape, label.denoiser) | tables(shape, label.denoiser)
 
 
-def encode(label: Label, tensors: Tensors) -> bytes:
+def encode(label: HeadMetadata, tensors: Tensors) -> bytes:
     stored = {name: np.ascontiguousarray(tensors[name], _dtype(name)) for name in layout(label)}
     text = msgspec.json.encode(label).decode()
     # One entry, since the library writes several in any order, and the bytes name the head.
@@ -64,7 +64,7 @@ def encode(label: Label, tensors: Tensors) -> bytes:
     return safetensors.numpy.save(stored, {"gnusnode": entry})
 
 
-def decode(data: bytes) -> tuple[Label, Tensors]:
+def decode(data: bytes) -> tuple[HeadMetadata, Tensors]:
     """Raises `ModelError`, whose message completes "NAME is refused: "."""
     if len(data) > MAX_BYTES:
         raise ModelError(f"it is larger than {MAX_BYTES // MB} MB")
@@ -76,7 +76,7 @@ def decode(data: bytes) -> tuple[Label, Tensors]:
     if checksum != _checksum(text, tensors):
         raise DamagedHead("it is damaged, for its checksum is wrong")
     try:
-        label = msgspec.json.decode(text, type=Label)
+        label = msgspec.json.decode(text, type=HeadMetadata)
     except (msgspec.DecodeError, RecursionError) as error:
         raise ModelError(f"its label is wrong: {ascii(str(error))[1:-1][:200]}") from None
     _check(tensors, layout(label))

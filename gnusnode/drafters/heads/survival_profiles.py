@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from gnusnode.drafters.drafter import Brief, Path
+from gnusnode.drafters.drafter import DraftContext, DraftRequest
 from gnusnode.drafters.heads.head import Head
 from gnusnode.policy.decisions import MAX_NEURAL_DEPTH
 from gnusnode.vtg.graph import Graph
@@ -25,7 +25,7 @@ class _Record:
     guesses: list[tuple[int, int, list[int]]] = field(default_factory=list)  # depth, at, tokens
 
 
-class Survival:
+class SurvivalProfiles:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._open: dict[int, _Record] = {}
@@ -41,14 +41,14 @@ class Survival:
             rates.append((accepted + _DOUBT / 2) / (accepted + rejected + _DOUBT))
         return rates
 
-    def record(self, brief: Brief, head: Head) -> Callable[[Path, int], None]:
+    def record(self, brief: DraftRequest, head: Head) -> Callable[[DraftContext, int], None]:
         """Where to tell of a request's guesses. They count only if it becomes a lesson."""
         with self._lock:
             record = self._open.setdefault(hash((brief.topic, brief.prompt)), _Record(head.hash))
             if len(self._open) > MAX_OPEN:
                 del self._open[next(iter(self._open))]
 
-        def guessed(path: Path, token: int) -> None:
+        def guessed(path: DraftContext, token: int) -> None:
             if len(record.guesses) < MAX_GUESSES:
                 draft = [*path.tokens[path.committed :], token]
                 record.guesses.append((path.guesses, path.committed, draft))

@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from gnusnode.drafters.heads.journal import Journal, Transcript
+from gnusnode.drafters.heads.recent_answers import RecentAnswers, RecordedAnswer
 from gnusnode.vtg.types import GraphScope, VerifiedAnswer
 
 
@@ -15,21 +15,21 @@ def marks(journal, *where):
 
 
 def test_it_keeps_the_newest_answers_that_fit_and_one_for_each_prompt():
-    journal = Journal(max_tokens=15)
+    journal = RecentAnswers(max_tokens=15)
     for mark in (1, 2, 3, 4, 3, 3):
         journal.keep(lesson(mark))
     assert marks(journal, "default") == [3, 4, 2]
 
 
 def test_it_keeps_nothing_when_it_has_no_room_nor_an_answer_that_failed_a_verifier():
-    closed, journal = Journal(0), Journal(100)
+    closed, journal = RecentAnswers(0), RecentAnswers(100)
     closed.keep(lesson(1))
     journal.keep(replace(lesson(1), shareable=False))
     assert closed.recent("default") == journal.recent("default") == []
 
 
 def test_tenants_and_roles_stay_apart():
-    journal = Journal(100)
+    journal = RecentAnswers(100)
     for each in lesson(1), lesson(2, "other"), lesson(3, role="formatter"):
         journal.keep(each)
     assert (marks(journal, "default", "code"), marks(journal, "other")) == ([1], [2])
@@ -38,5 +38,5 @@ def test_tenants_and_roles_stay_apart():
 
 
 def test_forced_tokens_are_no_choices_before_or_after_json():
-    transcript = Transcript.from_json(Transcript.of(lesson(9)).to_json())
+    transcript = RecordedAnswer.from_json(RecordedAnswer.of(lesson(9)).to_json())
     assert (transcript.free.tolist(), transcript.topic) == ([1, 3, 4], lesson(9).topic)

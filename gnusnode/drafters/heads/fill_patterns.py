@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gnusnode.drafters.heads.reading import Choice
+from gnusnode.drafters.heads.inference import TokenProbability
 from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.types import Anchor, EdgeKind, GraphScope, VerifiedAnswer
 
@@ -15,10 +15,10 @@ class FillPatterns:
         self._graph = graph
         self._vocab_size = vocab_size  # a peer may name any number as a token
 
-    def usual(self, topic: GraphScope, cue: Sequence[int]) -> Choice | None:
+    def usual(self, topic: GraphScope, cue: Sequence[int]) -> TokenProbability | None:
         for token, accepts, rejects in self._graph.recall(topic, _anchor(topic, cue)):
             if token < self._vocab_size:
-                return Choice(token, accepts / (accepts + rejects + 1))
+                return TokenProbability(token, accepts / (accepts + rejects + 1))
         return None
 
     def learn(self, lesson: VerifiedAnswer) -> None:
