@@ -22,9 +22,9 @@ import trio
 
 from gnusnode.api.server import Server
 from gnusnode.api.service import Service
+from gnusnode.chat.job import Answerer
 from gnusnode.config import Config
 from gnusnode.engine.engine import Engine
-from gnusnode.engine.job import Answerer
 from gnusnode.errors import GnusError, SettingError, first_fault
 from gnusnode.home import Home
 from gnusnode.model.forward import Row

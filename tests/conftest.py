@@ -5,12 +5,12 @@ from dataclasses import asdict
 
 import pytest
 
-from gnusnode.engine.measure import FORMAT, cost_key
+from gnusnode.engine.cost_profiler import FORMAT, cost_key
 from gnusnode.home import VersionedJsonFile
 from gnusnode.model.loading import load_model
 from gnusnode.model.settings import ModelSettings
 from tests.daemons import Daemon
-from tests.engine.engines import COSTS
+from tests.support.engines import COSTS
 
 
 @pytest.fixture(scope="session")

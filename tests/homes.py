@@ -15,14 +15,14 @@ from gnusnode import __version__
 from gnusnode.drafters.heads import file_format
 from gnusnode.drafters.heads.architecture import HeadShape
 from gnusnode.drafters.heads.store import write_file
-from gnusnode.engine.measure import FORMAT
+from gnusnode.engine.cost_profiler import FORMAT
 from gnusnode.home import VersionedJsonFile
 from gnusnode.policy import store
 from gnusnode.policy.learning.generations import CandidatePolicy
 from gnusnode.policy.weights import SHAPE, Policy
 from gnusnode.swarm.identity import Identity
 from tests.daemons import LOOPBACK, Daemon, eventually, gnusnode
-from tests.engine.engines import COSTS
+from tests.support.engines import COSTS
 
 FIXTURES = Path(__file__).parent / "fixtures"
 CURRENT = FIXTURES / f"home-{__version__}.tar.gz"

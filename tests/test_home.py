@@ -9,7 +9,7 @@ import lmdb
 import pytest
 
 from gnusnode.config import load_config
-from gnusnode.engine.measure import FORMAT, cost_key
+from gnusnode.engine.cost_profiler import FORMAT, cost_key
 from gnusnode.errors import GnusError
 from gnusnode.home import Home, VersionedJsonFile
 from gnusnode.model.files.cache import cache_folder
@@ -17,8 +17,8 @@ from gnusnode.model.loading import load_model
 from gnusnode.parts.assembly import Assembly
 from gnusnode.parts.peers import Peers
 from tests.daemons import gnusnode
-from tests.engine.engines import COSTS
 from tests.homes import CURRENT, FIXTURES, HEAD, QUESTION, facts, unpack
+from tests.support.engines import COSTS
 
 RECORDS = [
     "calibration.json",

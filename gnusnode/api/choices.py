@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from gnusnode.api.control import Json
 from gnusnode.api.orders import Order
-from gnusnode.engine.job import Answer, CallDelta, Delta
+from gnusnode.chat.job import Answer, CallDelta, Delta
 from gnusnode.engine.request import Token
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity; this is OpenAI's stand-in

@@ -14,7 +14,7 @@ from gnusnode.api.choices import Choice
 from gnusnode.api.control import Json
 from gnusnode.api.faults import Fault
 from gnusnode.api.orders import Order
-from gnusnode.engine.job import Answer, Answerer
+from gnusnode.chat.job import Answer, Answerer
 from gnusnode.errors import DeadlineExceeded, Unavailable
 
 _STREAM_HEADERS = [

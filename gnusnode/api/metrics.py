@@ -19,7 +19,7 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from gnusnode import __version__
-from gnusnode.engine.job import Answer
+from gnusnode.chat.job import Answer
 
 log = structlog.get_logger()
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from gnusnode.api import bodies
 from gnusnode.api.settings import ApiSettings
-from gnusnode.engine.job import Job, Options
-from gnusnode.engine.request import Sampling
+from gnusnode.chat.job import Job, JobOptions
+from gnusnode.engine.request import SamplingParams
 from gnusnode.errors import BadRequest
 from gnusnode.model.messages import Message, Schema, Tool, ToolCall
 from gnusnode.model.settings import ModelSettings
@@ -87,7 +87,7 @@ def _job(body: bodies.Body, terms: Terms) -> Job:
         prediction=_text(body.prediction.content) if body.prediction else "",
         stream=body.stream,
         tenant=terms.tenant,
-        options=Options(
+        options=JobOptions(
             speculation=gnus.speculation,
             drafters=tuple(dict.fromkeys(gnus.drafters)),
             learn=gnus.learn,
@@ -99,9 +99,9 @@ def _job(body: bodies.Body, terms: Terms) -> Job:
     )
 
 
-def _sampling(body: bodies.Body, defaults: ModelSettings) -> Sampling:
+def _sampling(body: bodies.Body, defaults: ModelSettings) -> SamplingParams:
     unseeded = body.seed is None or body.seed == _RANDOM_SEED
-    return Sampling(
+    return SamplingParams(
         temperature=defaults.temperature if body.temperature is None else body.temperature,
         top_p=defaults.top_p if body.top_p is None else body.top_p,
         top_k=defaults.top_k if body.top_k is None else max(body.top_k, 0),

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 
 from gnusnode.api.control import Json
-from gnusnode.engine.job import Answer, Job
+from gnusnode.chat.job import Answer, Job
 from gnusnode.policy.outcome import DrafterStats, SpeculationStats
 
 

@@ -24,7 +24,7 @@ from gnusnode.api.orders import Order, Terms, chat_order, text_order
 from gnusnode.api.service import Service
 from gnusnode.api.settings import ApiSettings
 from gnusnode.api.traffic import Traffic
-from gnusnode.engine.job import Answer
+from gnusnode.chat.job import Answer
 from gnusnode.errors import Forbidden, Unavailable
 
 _PAGE_TYPES = {"index.html": "text/html", "page.css": "text/css", "page.js": "text/javascript"}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from gnusnode.api.control import Control, Json
 from gnusnode.api.metrics import Reading
-from gnusnode.engine.job import Answerer
+from gnusnode.chat.job import Answerer
 from gnusnode.model.settings import ModelSettings
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from gnusnode.api.control import Json
 from gnusnode.api.reports import Total
-from gnusnode.engine.job import Answer
+from gnusnode.chat.job import Answer
 
 MAX_FAMILIES = 32
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from gnusnode.bench.client import Refused
 from gnusnode.bench.process import Server, serving
 from gnusnode.bench.workload import BenchError, Case, Json, digest, mixed
-from gnusnode.engine.measure import FORMAT as COSTS_FORMAT
+from gnusnode.engine.cost_profiler import FORMAT as COSTS_FORMAT
 from gnusnode.home import Home, VersionedJsonFile, replace_file
 from gnusnode.model.files import cache
 from gnusnode.model.progress import Progress

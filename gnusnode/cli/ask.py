@@ -72,9 +72,9 @@ async def _ask_alone(
     from gnusnode.api import bodies, reports
     from gnusnode.api.choices import ChatChoice
     from gnusnode.api.orders import Terms, chat_order
+    from gnusnode.chat.job import Answer
     from gnusnode.cli.model import progress_bars
     from gnusnode.config import load_config
-    from gnusnode.engine.job import Answer
     from gnusnode.node import open_answerer
 
     config = load_config(home, flags)

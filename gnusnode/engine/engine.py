@@ -13,16 +13,16 @@ import trio
 
 from gnusnode.constants import DRAFTERS
 from gnusnode.drafters.drafter import Drafter
-from gnusnode.engine.generation import Generation, Verdicts
-from gnusnode.engine.grammars import Grammars
-from gnusnode.engine.queue import Queue
-from gnusnode.engine.request import Request
+from gnusnode.engine.decoding.grammar_cache import GrammarCache
+from gnusnode.engine.model_thread import ModelThread
+from gnusnode.engine.queue import WaitingQueue
+from gnusnode.engine.request import GenerationRequest
 from gnusnode.engine.sequence import Sequence
 from gnusnode.engine.settings import EngineSettings
-from gnusnode.engine.speculator import Speculator, situation_of
-from gnusnode.engine.step import Batch
-from gnusnode.engine.tracing import record_trace
-from gnusnode.engine.worker import Worker
+from gnusnode.engine.speculation.speculator import Speculator, situation_of
+from gnusnode.engine.step import RunningBatch
+from gnusnode.engine.stream import GenerationStream, Verdicts
+from gnusnode.engine.trace_recorder import record_trace
 from gnusnode.errors import BadRequest, Unavailable
 from gnusnode.model.forward import Floats, Row
 from gnusnode.model.loading import Model
@@ -58,13 +58,13 @@ class Engine:
         self.lessons: list[Callable[[VerifiedAnswer], None]] = []
         self._learn = learn
         self._audit = audit
-        self._grammars = Grammars(model)
+        self._grammars = GrammarCache(model)
         self._speculator = Speculator(
             tuple(drafters), governor, calibration, costs, model.stop_tokens
         )
-        self._queue = Queue(settings.queue)
-        self._batch = Batch(model.runtime, self._speculator, self._queue, settings)
-        self._worker = Worker(self._batch, self._queue)
+        self._queue = WaitingQueue(settings.queue)
+        self._batch = RunningBatch(model.runtime, self._speculator, self._queue, settings)
+        self._worker = ModelThread(self._batch, self._queue)
         self._open = 0
         self._idle = trio.Event()
 
@@ -105,9 +105,9 @@ class Engine:
             await self._idle.wait()
 
     @asynccontextmanager
-    async def generate(self, request: Request) -> AsyncIterator[Generation]:
+    async def generate(self, request: GenerationRequest) -> AsyncIterator[GenerationStream]:
         """Leaving the block drops whatever work is left."""
-        generation = Generation()
+        generation = GenerationStream()
         self._open += 1
         try:
             sequence = await self._submit(request, generation)
@@ -135,7 +135,7 @@ class Engine:
             if states is not None:
                 return states
 
-    async def _submit(self, request: Request, generation: Generation) -> Sequence:
+    async def _submit(self, request: GenerationRequest, generation: GenerationStream) -> Sequence:
         limit = self._limit(request)
         request = replace(
             request,
@@ -153,12 +153,14 @@ class Engine:
         self._worker.wake()
         return sequence
 
-    def _build(self, request: Request, limit: int, generation: Generation) -> Sequence:
+    def _build(
+        self, request: GenerationRequest, limit: int, generation: GenerationStream
+    ) -> Sequence:
         grammar, tenant = request.grammar, request.topic.tenant
         rule = self._grammars.start(grammar, tenant) if grammar else None
         return Sequence(request, rule, limit, self.model, self._speculator, generation.deliver)
 
-    def _limit(self, request: Request) -> int:
+    def _limit(self, request: GenerationRequest) -> int:
         """The most tokens that the answer may have."""
         runtime, size = self.model.runtime, len(request.prompt)
         if not size:
@@ -178,7 +180,9 @@ class Engine:
                 raise BadRequest(message, param=param)
         return min(request.max_tokens or runtime.context, runtime.context - size)
 
-    def _conclude(self, sequence: Sequence, generation: Generation, verdicts: Verdicts) -> None:
+    def _conclude(
+        self, sequence: Sequence, generation: GenerationStream, verdicts: Verdicts
+    ) -> None:
         request, completion = sequence.request, generation.completion
         topic, start = request.topic, len(request.prompt)
         learn = request.learn and not request.resume  # A resumed start was never verified here.

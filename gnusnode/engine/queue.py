@@ -7,7 +7,7 @@ from gnusnode.engine.sequence import Sequence
 from gnusnode.errors import Busy
 
 
-class Queue:
+class WaitingQueue:
     """Safe to use from any thread."""
 
     def __init__(self, limit: int) -> None:

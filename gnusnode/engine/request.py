@@ -11,7 +11,7 @@ from gnusnode.vtg.types import GraphScope
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
@@ -24,11 +24,11 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Request:
+class GenerationRequest:
     topic: GraphScope
     conversation: str
     prompt: tuple[int, ...]
-    sampling: Sampling = Sampling()
+    sampling: SamplingParams = SamplingParams()
     grammar: str | None = None  # in llguidance's format
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
@@ -53,7 +53,7 @@ class Token:
 
 
 @dataclass(frozen=True)
-class Piece:
+class TextChunk:
     """Whole characters that no stop string can take back, and the tokens since the last piece."""
 
     text: str
@@ -68,7 +68,7 @@ class Timings:
 
 
 @dataclass(frozen=True)
-class Completion:
+class GenerationResult:
     text: str
     tokens: tuple[Token, ...]
     reason: Literal["stop", "length"]

@@ -5,24 +5,24 @@ from contextlib import contextmanager
 
 from gnusnode.constants import DrafterName
 from gnusnode.drafters.schema_rule import GrammarState
-from gnusnode.engine.cache import Slot
-from gnusnode.engine.draft import Drafting, Node, Stem
-from gnusnode.engine.ledger import Clock, Ledger
-from gnusnode.engine.output import Output
-from gnusnode.engine.request import Completion, Piece, Request, Timings
-from gnusnode.engine.sampling import Choice
-from gnusnode.engine.speculator import Speculator
+from gnusnode.engine.decoding.output import OutputState
+from gnusnode.engine.decoding.sampler import SampledToken
+from gnusnode.engine.kv_cache import Slot
+from gnusnode.engine.request import GenerationRequest, GenerationResult, TextChunk, Timings
+from gnusnode.engine.speculation.draft_tree import DraftBuilder, DraftNode, DraftPosition
+from gnusnode.engine.speculation.speculator import Speculator
+from gnusnode.engine.stats import RequestTimer, SequenceStats
 from gnusnode.model.forward import Floats, PassOutput
 from gnusnode.model.loading import Model
 from gnusnode.policy.outcome import SpeculationStats
 
-Update = Piece | Completion | Exception
+Update = TextChunk | GenerationResult | Exception
 
 
 class Sequence:
     def __init__(
         self,
-        request: Request,
+        request: GenerationRequest,
         rule: GrammarState | None,
         limit: int,
         model: Model,
@@ -34,19 +34,19 @@ class Sequence:
         self.deliver = deliver
         self.dropped = False  # set from any thread once nobody wants the answer
         self.slot: Slot | None = None
-        self.output = Output(request, rule.copy() if rule else None, model, limit)
+        self.output = OutputState(request, rule.copy() if rule else None, model, limit)
         self.decisions = speculator.decide(request)
         self.hidden: dict[int, Floats] = {}
         self.keeps_hidden = False
-        self.clock = Clock()
+        self.clock = RequestTimer()
         self._model = model
         self._speculator = speculator
         self._policy_hash = speculator.governor.hash
         self._speculates = request.speculation == "on" and model.runtime.can_rewind
         self._runs_ahead = self._speculates and "schema_rule" in request.drafters
-        self.ledger = Ledger(speculator.costs)
+        self.ledger = SequenceStats(speculator.costs)
         self._cached_tokens = 0
-        self._drafting: Drafting | None = None
+        self._drafting: DraftBuilder | None = None
 
     def start(self, slot: Slot) -> None:
         """Take a slot: a first one, or another after the last was taken away."""
@@ -88,7 +88,7 @@ class Sequence:
         fed = len(self.slot.tokens) if self.slot else 0
         return len(self.request.prompt) + len(self.output.ids) - fed
 
-    def draft(self, root: Stem) -> Iterator[Node]:
+    def draft(self, root: DraftPosition) -> Iterator[DraftNode]:
         if not self._speculates or not self._drafting:
             return iter(())
         chosen = next(reversed(self.hidden), -1)
@@ -98,7 +98,7 @@ class Sequence:
         branches = self.decisions.branches if roomy else 1
         return self._drafting.grow(root, self._speculator.costs.break_even, branches)
 
-    def choose(self, scores: PassOutput, line: int | None) -> Choice:
+    def choose(self, scores: PassOutput, line: int | None) -> SampledToken:
         """The next token, from a line of the scores; a forced token needs none."""
         if line is None:
             return self.output.choose(None)
@@ -106,7 +106,7 @@ class Sequence:
             self.hidden[len(self.output.ids)] = scores.hidden[line].copy()
         return self.output.choose(scores.logits[line])
 
-    def commit(self, choice: Choice, drafter: DrafterName | None) -> tuple[int, ...]:
+    def commit(self, choice: SampledToken, drafter: DrafterName | None) -> tuple[int, ...]:
         """Make a token final, with those that it forces if the rule drafter may run ahead."""
         before = len(self.output.ids)
         self.output.commit(choice, drafter)
@@ -114,10 +114,10 @@ class Sequence:
             self.output.commit_forced()
         return tuple(self.output.ids[before:])
 
-    def complete(self, timings: Timings, shadow: SpeculationStats | None) -> Completion:
+    def complete(self, timings: Timings, shadow: SpeculationStats | None) -> GenerationResult:
         output = self.output
         assert output.reason is not None
-        return Completion(
+        return GenerationResult(
             text=output.text,
             tokens=tuple(output.tokens),
             reason=output.reason,

@@ -4,14 +4,14 @@ import heapq
 import time
 from collections.abc import Iterator
 
-from gnusnode.engine.cache import Cache, common_prefix
-from gnusnode.engine.draft import Node
-from gnusnode.engine.queue import Queue
+from gnusnode.engine.batch_entry import BatchEntry
+from gnusnode.engine.kv_cache import KvCache, common_prefix
+from gnusnode.engine.queue import WaitingQueue
 from gnusnode.engine.sequence import Sequence
 from gnusnode.engine.settings import EngineSettings
-from gnusnode.engine.speculator import Speculator
-from gnusnode.engine.tracing import shadow_of
-from gnusnode.engine.turn import Turn
+from gnusnode.engine.speculation.draft_tree import DraftNode
+from gnusnode.engine.speculation.speculator import Speculator
+from gnusnode.engine.trace_recorder import shadow_of
 from gnusnode.model.forward import CacheFull, PassOutput, Row
 from gnusnode.model.llama.runtime import Runtime
 from gnusnode.policy.scheduler import schedule
@@ -24,14 +24,18 @@ LONG_PROMPT = 512
 HEADROOM = 32
 
 
-class Batch:
+class RunningBatch:
     """The running requests, oldest first. It lives on the model's thread."""
 
     def __init__(
-        self, runtime: Runtime, speculator: Speculator, queue: Queue, settings: EngineSettings
+        self,
+        runtime: Runtime,
+        speculator: Speculator,
+        queue: WaitingQueue,
+        settings: EngineSettings,
     ) -> None:
         self.running: list[Sequence] = []
-        self.cache = Cache(runtime, settings.cached_prefixes)
+        self.cache = KvCache(runtime, settings.cached_prefixes)
         self._runtime = runtime
         self._speculator = speculator
         self._queue = queue
@@ -81,14 +85,14 @@ class Batch:
             kin.append(tokens)
         return cells <= self._runtime.context
 
-    def _deal(self) -> list[Turn]:
+    def _deal(self) -> list[BatchEntry]:
         """Share out the pass's rows: to those that decode, then to prompts in order of arrival."""
         decoding = [s for s in self.running if s.ledger.passes and s.unfed < SHARED_PROMPT_ROWS]
         prompting = [sequence for sequence in self.running if sequence not in decoding]
         self._short_first = not self._short_first
         if self._short_first:
             prompting.sort(key=lambda sequence: sequence.unfed > LONG_PROMPT)
-        turns: list[Turn] = []
+        turns: list[BatchEntry] = []
         room = self._runtime.max_rows
         for sequence in decoding:
             turns += self._turn(sequence, room - sum(turn.rows for turn in turns))
@@ -100,7 +104,7 @@ class Batch:
                 room -= turn.rows
         return turns
 
-    def _turn(self, sequence: Sequence, room: int) -> list[Turn]:
+    def _turn(self, sequence: Sequence, room: int) -> list[BatchEntry]:
         if room <= 0:
             return []
         # Opened only now, so that it can share what the prompt before it has just fed.
@@ -109,15 +113,15 @@ class Batch:
             if sequence.slot is None:
                 sequence.start(slot)
             if not sequence.output.reason:
-                return [Turn(sequence, slot, min(sequence.unfed, room))]
+                return [BatchEntry(sequence, slot, min(sequence.unfed, room))]
             self._report(sequence)
         return []
 
-    def _draft(self, turns: list[Turn]) -> Iterator[Node]:
+    def _draft(self, turns: list[BatchEntry]) -> Iterator[DraftNode]:
         """All requests' guesses, likeliest first. Each is made only when it is asked for."""
         return heapq.merge(*(turn.bids() for turn in turns), key=lambda node: -node.survival)
 
-    def _schedule(self, turns: list[Turn], bids: Iterator[Node]) -> None:
+    def _schedule(self, turns: list[BatchEntry], bids: Iterator[DraftNode]) -> None:
         runtime = self._runtime
         rows, answers = sum(turn.rows for turn in turns), sum(turn.chooses for turn in turns)
         if answers:
@@ -126,7 +130,7 @@ class Batch:
             for node in schedule(bids, costs, rows=rows, answers=answers, room=room):
                 node.scheduled = True
 
-    def _verify(self, turns: list[Turn]) -> float:
+    def _verify(self, turns: list[BatchEntry]) -> float:
         """Run the pass and let each request judge its draft. Returns the seconds for each row."""
         rows: list[Row] = []
         line = 0
@@ -151,7 +155,7 @@ class Batch:
                 if not self.cache.evict():
                     raise
 
-    def _commit(self, turns: list[Turn], row_s: float) -> None:
+    def _commit(self, turns: list[BatchEntry], row_s: float) -> None:
         for turn in turns:
             sequence, slot = turn.sequence, turn.slot
             if turn.branch is not None:
@@ -174,7 +178,7 @@ class Batch:
             self._retire(sequence)
             sequence.deliver(sequence.complete(timings, shadow))
 
-    def _preempt(self, turns: list[Turn]) -> None:
+    def _preempt(self, turns: list[BatchEntry]) -> None:
         """Send the youngest request back to the queue. It goes on once another has ended."""
         for turn in turns:
             if turn.branch is not None:

@@ -9,9 +9,9 @@ from gnusnode import __version__
 from gnusnode.admin.policy import policy_controls
 from gnusnode.api.control import Control, Json
 from gnusnode.api.metrics import Reading
+from gnusnode.chat.job import Answerer
 from gnusnode.config import Config
 from gnusnode.constants import MB, VERIFIERS
-from gnusnode.engine.job import Answerer
 from gnusnode.home import Home
 from gnusnode.model.loading import Model
 from gnusnode.parts.local import Local

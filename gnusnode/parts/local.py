@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 import trio
 
 from gnusnode.api.control import Json
+from gnusnode.chat.service import ChatService
 from gnusnode.config import Config
 from gnusnode.constants import DRAFTERS, MB, DrafterName
 from gnusnode.drafters.context_lookup import ContextLookup
@@ -14,9 +15,8 @@ from gnusnode.drafters.heads.store import HeadStore
 from gnusnode.drafters.micro_diffusion import MicroDiffusion
 from gnusnode.drafters.tiny_causal_tree import TinyCausalTree
 from gnusnode.drafters.vtg_lookup import VtgLookup
-from gnusnode.engine.desk import Desk
+from gnusnode.engine.cost_profiler import cost_key, load_costs
 from gnusnode.engine.engine import Engine
-from gnusnode.engine.measure import cost_key, load_costs
 from gnusnode.home import Home, VersionedJsonFile, set_aside
 from gnusnode.model.loading import Model
 from gnusnode.parts.second_judge import SecondJudge
@@ -31,7 +31,7 @@ CALIBRATION_SAVE_S = 1800
 @dataclass(frozen=True)
 class Local:
     engine: Engine
-    desk: Desk
+    desk: ChatService
     heads: HeadStore
     journal: RecentAnswers
     calibration_file: VersionedJsonFile
@@ -74,7 +74,7 @@ class Local:
         engine.safe_mode = config.safe_mode
         engine.outcomes.append(governor.observe)
         engine.lessons += [journal.keep, mtp.learn, diffusion.learn]
-        desk = Desk(engine, graph.tenants, config.verify, node)
+        desk = ChatService(engine, graph.tenants, config.verify, node)
         return cls(
             engine, desk, heads, journal, calibration_file, SecondJudge.appoint(desk, config)
         )

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import trio
 
 from gnusnode.api.metrics import Reading
+from gnusnode.chat.verification.runner import VerifierRunner
 from gnusnode.config import Config
 from gnusnode.drafters.heads.adoption import PeerHeadEvaluator
-from gnusnode.engine.review import Reviewer
 from gnusnode.home import Home
 from gnusnode.parts.local import Local
 from gnusnode.parts.restarts import keep_running
@@ -37,7 +37,7 @@ class Peers:
         self.heads: HeadExchange | None = None
         if local is None:
             self.swarm = Swarm(home, config.swarm, identity, graph.tenants, profile)
-            network, reviewer = self.swarm.network, Reviewer(config.verify)
+            network, reviewer = self.swarm.network, VerifierRunner(config.verify)
             self.router = Router(None, network, config.swarm, profile, reviewer)
             self.sync = Sync(network, graph, profile=profile)
             # It follows the candidate, so that members who meet only through it still agree.

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import trio
 
+from gnusnode.chat.service import ChatService
 from gnusnode.config import Config
-from gnusnode.engine.desk import Desk
 from gnusnode.engine.engine import Engine
 from gnusnode.errors import ModelError
 from gnusnode.model.loading import load_model
@@ -18,7 +18,7 @@ class SecondJudge:
     engine: Engine
 
     @classmethod
-    def appoint(cls, desk: Desk, config: Config) -> "SecondJudge | None":
+    def appoint(cls, desk: ChatService, config: Config) -> "SecondJudge | None":
         """None unless `verify.judge` names a model. It loads that, so call it in a thread."""
         if config.verify.judge in ("loaded", "peer"):
             return None
@@ -39,7 +39,7 @@ class SecondJudge:
             costs=desk.engine.costs,
             learn=lambda lesson: None,
         )
-        desk.judge.model = Desk(engine, desk.tenants, VerifySettings(), desk.node).answer
+        desk.judge.model = ChatService(engine, desk.tenants, VerifySettings(), desk.node).answer
         return cls(engine)
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from gnusnode.engine.job import Answer, Answerer, Delta, Job
+from gnusnode.chat.job import Answer, Answerer, Delta, Job
 from gnusnode.errors import Unavailable
 
 

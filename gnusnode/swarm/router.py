@@ -6,8 +6,8 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 import structlog
 import trio
 
-from gnusnode.engine.job import Answer, Answerer, Delta, Job
-from gnusnode.engine.review import Reviewer
+from gnusnode.chat.job import Answer, Answerer, Delta, Job
+from gnusnode.chat.verification.runner import VerifierRunner
 from gnusnode.errors import Busy, Unavailable
 from gnusnode.swarm.network import Network
 from gnusnode.swarm.profile import Profile
@@ -31,7 +31,7 @@ class Router:
         network: Network,
         settings: SwarmSettings,
         profile: Callable[[], Profile],
-        reviewer: Reviewer,
+        reviewer: VerifierRunner,
     ) -> None:
         """`profile` is this node's own. `reviewer` checks again what peers have answered."""
         self._default_route = settings.route

@@ -14,14 +14,14 @@ from pathlib import Path
 
 import trio
 
+from gnusnode.chat.job import Job
+from gnusnode.chat.roles import role_of
 from gnusnode.config import Config
 from gnusnode.constants import DEFAULT_TENANT, Role
 from gnusnode.drafters.heads.file_format import HeadKind
 from gnusnode.drafters.heads.recent_answers import RecordedAnswer, TrainingSample
 from gnusnode.drafters.heads.store import HeadStore, make_folder, tenant_folder
 from gnusnode.engine.engine import Engine
-from gnusnode.engine.job import Job
-from gnusnode.engine.role import role_of
 from gnusnode.errors import GnusError, SettingError
 from gnusnode.home import Home
 from gnusnode.model.files.cache import resolve_sound

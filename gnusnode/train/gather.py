@@ -8,13 +8,13 @@ import numpy as np
 import structlog
 import trio
 
+from gnusnode.chat.job import Job
+from gnusnode.chat.prompt.builder import prepare
+from gnusnode.chat.roles import role_of
 from gnusnode.constants import MB
 from gnusnode.drafters.heads.adoption import replay
 from gnusnode.drafters.heads.recent_answers import RecordedAnswer, TrainingSample
 from gnusnode.engine.engine import Engine
-from gnusnode.engine.job import Job
-from gnusnode.engine.prepare import prepare
-from gnusnode.engine.role import role_of
 from gnusnode.errors import BadRequest
 from gnusnode.model.progress import Progress
 from gnusnode.tenants import KEY_BYTES, Tenant

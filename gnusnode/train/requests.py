@@ -10,9 +10,9 @@ from pathlib import Path
 
 from gnusnode.api import bodies
 from gnusnode.api.orders import Terms, chat_order, text_order
+from gnusnode.chat.job import Job
 from gnusnode.config import Config
 from gnusnode.constants import MB
-from gnusnode.engine.job import Job
 from gnusnode.errors import BadRequest, GnusError
 
 MAX_REQUESTS = 20_000  # from one file

@@ -15,8 +15,8 @@ from gnusnode.api import gate, listeners
 from gnusnode.api.server import Server
 from gnusnode.api.service import Service
 from gnusnode.api.settings import ApiSettings
+from gnusnode.chat.job import Delta
 from gnusnode.cli import client
-from gnusnode.engine.job import Delta
 from gnusnode.errors import SettingError
 from gnusnode.home import Home
 from gnusnode.model.settings import ModelSettings

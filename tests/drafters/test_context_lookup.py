@@ -1,7 +1,7 @@
 from gnusnode.drafters.context_lookup import ContextLookup
 from gnusnode.drafters.drafter import DraftContext, DraftRequest
 from gnusnode.vtg.types import GraphScope
-from tests.engine.engines import DECISIONS
+from tests.support.engines import DECISIONS
 
 
 def guess(model, prompt, answer, prediction=""):

@@ -10,8 +10,8 @@ from gnusnode.drafters.heads.file_format import KINDS
 from gnusnode.drafters.heads.inference import HeadSession
 from gnusnode.drafters.micro_diffusion import STEPS, MicroDiffusion
 from gnusnode.drafters.tiny_causal_tree import TinyCausalTree
-from gnusnode.engine.request import Sampling
-from tests.engine.engines import DECISIONS, complete, ids
+from gnusnode.engine.request import SamplingParams
+from tests.support.engines import DECISIONS, complete, ids
 from tests.train.school import code, heads_in, neural_engine, record, request, schooling
 
 UNSEEN = {"code": code("joins", "strings"), "record": record("Karl", "Madrid")}
@@ -53,7 +53,7 @@ async def test_a_sampled_answer_is_the_same_with_heads_that_are_good_or_useless(
 ):
     files = [school.files["tiny_causal_tree"], school.useless("micro_diffusion")]
     async with neural_engine(model, tmp_path, files) as (engine, _):
-        asked = replace(request(model, UNSEEN["record"]), sampling=Sampling(1.0, seed=7))
+        asked = replace(request(model, UNSEEN["record"]), sampling=SamplingParams(1.0, seed=7))
         plain = await complete(engine, asked, speculation="off")
         assert ids(await complete(engine, asked)) == ids(plain)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gnusnode.bench import sample
 from gnusnode.bench.workload import first_of_each, mixed, read_cases
-from gnusnode.engine.measure import FORMAT
+from gnusnode.engine.cost_profiler import FORMAT
 from gnusnode.home import VersionedJsonFile
 from gnusnode.model.files import cache
 from gnusnode.tenants import Tenant

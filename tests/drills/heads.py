@@ -20,12 +20,12 @@ import trio
 from rich.console import Console
 from rich.table import Table
 
+from gnusnode.chat.prompt.builder import prepare
+from gnusnode.chat.roles import role_of
 from gnusnode.config import load_config
 from gnusnode.constants import DEFAULT_TENANT
 from gnusnode.drafters.heads.scoring import score
 from gnusnode.drafters.heads.store import HeadStore
-from gnusnode.engine.prepare import prepare
-from gnusnode.engine.role import role_of
 from gnusnode.home import Home
 from gnusnode.node import open_engine
 from gnusnode.policy.costs import CostCurve

@@ -19,7 +19,7 @@ from gnusnode.model.settings import ModelSettings
 from gnusnode.verifiers.settings import VerifySettings
 from gnusnode.verifiers.verifier import VerifierInput
 from gnusnode.verifiers.verifier_elm import chance_of_yes, question
-from tests.engine.desks import running_desk
+from tests.support.chat import running_desk
 
 NAMES = ["Amara", "Boris", "Chen", "Dalia", "Emil", "Farid", "Greta", "Hugo", "Ines", "Jonas"]
 TOWNS = ["Lyon", "Osaka", "Perth", "Quito", "Riga", "Split", "Tunis", "Utrecht", "Varna", "York"]

@@ -24,10 +24,10 @@ import trio
 
 from gnusnode.bench import sample
 from gnusnode.bench.workload import by_family, first_of_each, read_cases
+from gnusnode.chat.prompt.builder import prepare
+from gnusnode.chat.roles import role_of
 from gnusnode.config import load_config
 from gnusnode.constants import DEFAULT_TENANT, MB
-from gnusnode.engine.prepare import prepare
-from gnusnode.engine.role import role_of
 from gnusnode.home import Home
 from gnusnode.node import _alone
 from gnusnode.train.requests import jobs_of

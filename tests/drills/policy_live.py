@@ -27,7 +27,7 @@ import trio
 from gnusnode.policy.weights import Policy
 from tests.drills.policy_fleet import learn
 from tests.drills.policy_traces import add_serving_options, collect, drill_desk, jobs_of
-from tests.engine.desks import answer_of
+from tests.support.chat import answer_of
 
 COLUMNS = {
     "Learned over fixed": lambda ms: ms["fixed"] / ms["learned"],

@@ -18,7 +18,7 @@ import trio
 from gnusnode.config import load_config
 from gnusnode.home import Home
 from gnusnode.node import open_answerer
-from tests.engine.desks import answer_of, jobs_in
+from tests.support.chat import answer_of, jobs_in
 
 
 def add_serving_options(parser):

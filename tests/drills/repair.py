@@ -14,7 +14,7 @@ import trio
 
 from gnusnode.model.loading import load_model
 from gnusnode.model.settings import ModelSettings
-from tests.engine.desks import answer_of, jobs_in, running_desk
+from tests.support.chat import answer_of, jobs_in, running_desk
 
 AT_ONCE = 6
 

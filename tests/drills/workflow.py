@@ -16,10 +16,10 @@ from unittest.mock import patch
 
 import trio
 
+from gnusnode.chat.job import Job, JobOptions
 from gnusnode.config import load_config
-from gnusnode.engine.job import Job, Options
-from gnusnode.engine.measure import load_costs
-from gnusnode.engine.request import Sampling
+from gnusnode.engine.cost_profiler import load_costs
+from gnusnode.engine.request import SamplingParams
 from gnusnode.home import Home
 from gnusnode.model.messages import Message, Tool
 from gnusnode.node import open_answerer
@@ -57,13 +57,13 @@ async def converse(desk, seed, learn):
     for choice in "required", "required", "none":
         job = Job(
             f"{seed}-{len(answers)}",
-            Sampling(),
+            SamplingParams(),
             tuple(messages),
             tools=TOOLS,
             tool_choice=choice,
             parallel_tool_calls=False,
             max_tokens=40,
-            options=Options(learn=learn),
+            options=JobOptions(learn=learn),
         )
         async with desk.answer(job) as events:
             *_, answer = [event async for event in events]
@@ -84,7 +84,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     settings = parser.parse_args().set
-    blind = patch("gnusnode.engine.anchors._tools_that_answered", return_value=[])
+    blind = patch("gnusnode.chat.prompt.anchors._tools_that_answered", return_value=[])
     texts = []
     curves = []
 

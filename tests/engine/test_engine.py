@@ -6,15 +6,15 @@ from dataclasses import replace
 import pytest
 import trio
 
-from gnusnode.engine.request import Sampling
+from gnusnode.engine.request import SamplingParams
 from gnusnode.errors import BadRequest, Busy, Unavailable
-from tests.engine.engines import Scripted, complete, ids, request_for, running_engine
+from tests.support.engines import Scripted, complete, ids, request_for, running_engine
 
 QUESTIONS = ["Describe the sea.", "Count to 50.", "Write a poem.", "Explain how rain forms."]
 
 
 def endless(model, text, **fields):
-    sampling = Sampling(logit_bias=tuple((token, -100.0) for token in model.stop_tokens))
+    sampling = SamplingParams(logit_bias=tuple((token, -100.0) for token in model.stop_tokens))
     return request_for(model, text, sampling=sampling, **fields)
 
 
@@ -179,7 +179,7 @@ async def test_a_stopped_engine_refuses_chores_that_it_would_never_do(model):
         ({"prompt": (5,) * 2049}, "2049 tokens.*2048"),
         ({"prompt": ()}, "empty"),
         ({"prompt": (1 << 20,)}, "prompt has a token outside"),
-        ({"sampling": Sampling(logit_bias=((-1, 1.0),))}, "logit_bias has a token outside"),
+        ({"sampling": SamplingParams(logit_bias=((-1, 1.0),))}, "logit_bias has a token outside"),
         ({"grammar": "start: /(a/"}, "grammar"),
     ],
 )

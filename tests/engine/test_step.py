@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from gnusnode.engine.request import Sampling
+from gnusnode.engine.request import SamplingParams
 from gnusnode.errors import BadRequest
-from tests.engine.engines import (
+from tests.support.engines import (
     FixedGovernor,
     Scripted,
     complete,
@@ -36,7 +36,7 @@ async def plain(model, request):
 
 
 async def test_400_greedy_tokens_are_the_same_with_speculation_on_and_off(model):
-    endless = Sampling(logit_bias=tuple((token, -100.0) for token in model.stop_tokens))
+    endless = SamplingParams(logit_bias=tuple((token, -100.0) for token in model.stop_tokens))
     request = request_for(model, "Write a long story.", max_tokens=400, sampling=endless)
     async with running_engine(model) as engine:
         off = await complete(engine, request, speculation="off")
@@ -49,10 +49,10 @@ async def test_400_greedy_tokens_are_the_same_with_speculation_on_and_off(model)
 @pytest.mark.parametrize(
     "sampling",
     [
-        Sampling(),
-        Sampling(temperature=1, seed=7),
-        Sampling(temperature=1.3, top_p=0.9, top_k=50, min_p=0.01, seed=8, choice=1),
-        Sampling(temperature=0.7, frequency_penalty=0.8, presence_penalty=0.4, seed=9),
+        SamplingParams(),
+        SamplingParams(temperature=1, seed=7),
+        SamplingParams(temperature=1.3, top_p=0.9, top_k=50, min_p=0.01, seed=8, choice=1),
+        SamplingParams(temperature=0.7, frequency_penalty=0.8, presence_penalty=0.4, seed=9),
     ],
 )
 async def test_tokens_and_logprobs_ignore_a_drafter_that_is_sometimes_wrong(model, sampling):
@@ -150,7 +150,7 @@ async def test_either_branch_of_a_tree_can_win_and_stay_in_the_cache(model):
 
 
 async def test_an_answer_resumes_from_its_tokens_so_far(model):
-    sampling = Sampling(temperature=1, seed=3)
+    sampling = SamplingParams(temperature=1, seed=3)
     request = request_for(model, "Ada as JSON:", schema=PERSON, sampling=sampling, max_tokens=80)
     async with running_engine(model) as engine:
         whole = await complete(engine, request)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engine.engines import Scripted, complete, ids, request_for, running_engine
+from tests.support.engines import Scripted, complete, ids, request_for, running_engine
 from tests.support.traces import governor, leaning
 
 LENGTH = 10

@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 import trio
 
+from gnusnode.chat.prompt.builder import prepare
+from gnusnode.chat.roles import role_of
 from gnusnode.config import Config
 from gnusnode.drafters.frozen_micro_mtp import FrozenMicroMtp
 from gnusnode.drafters.heads import file_format
@@ -16,8 +18,6 @@ from gnusnode.drafters.heads.settings import HeadSettings
 from gnusnode.drafters.heads.store import HeadStore
 from gnusnode.drafters.micro_diffusion import MicroDiffusion
 from gnusnode.drafters.tiny_causal_tree import TinyCausalTree
-from gnusnode.engine.prepare import prepare
-from gnusnode.engine.role import role_of
 from gnusnode.home import Home
 from gnusnode.model.progress import unreported
 from gnusnode.tenants import Tenant
@@ -28,7 +28,7 @@ from gnusnode.train.requests import jobs_of
 from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.settings import VtgSettings
 from gnusnode.vtg.types import VerifiedAnswer
-from tests.engine.engines import FixedGovernor, running_engine
+from tests.support.engines import FixedGovernor, running_engine
 
 TENANT = Tenant("default", "private", bytes(32))
 OPERATIONS = ["adds", "multiplies", "subtracts", "divides", "compares", "averages"]

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import trio
 
+from gnusnode.chat.roles import role_of
 from gnusnode.config import Config
 from gnusnode.drafters.heads import file_format
 from gnusnode.drafters.heads.architecture import CUE, HOLES
 from gnusnode.drafters.heads.embeddings import Embeddings
 from gnusnode.drafters.heads.recent_answers import RecordedAnswer, TrainingSample
 from gnusnode.drafters.heads.scoring import GuessResult, attempts, score_of
-from gnusnode.engine.role import role_of
 from gnusnode.errors import GnusError
 from gnusnode.model.progress import unreported
 from gnusnode.train.batches import batches
@@ -27,7 +27,7 @@ from gnusnode.train.loss import first_weights
 from gnusnode.train.recipes import RANK, RECIPES, SHORTLIST
 from gnusnode.train.requests import jobs_of, read_requests
 from gnusnode.train.starter import starter_requests
-from tests.engine.engines import running_engine
+from tests.support.engines import running_engine
 from tests.train.school import CURRICULUM, body, heads_in, jobs, schooling
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from gnusnode.engine.job import Answer, CallDelta, Delta, Job
+from gnusnode.chat.job import Answer, CallDelta, Delta, Job
 from gnusnode.engine.request import Token
 from gnusnode.model.messages import ToolCall
 from gnusnode.swarm.routing.messages import MAX_TOKENS

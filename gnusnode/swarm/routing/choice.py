@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from gnusnode.engine.job import Job
-from gnusnode.engine.role import role_of, verifiers_of
+from gnusnode.chat.job import Job
+from gnusnode.chat.roles import role_of, verifiers_of
 from gnusnode.policy.roles import ROLE_ROWS
 from gnusnode.swarm.profile import Profile
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 import structlog
 import trio
 
-from gnusnode.engine.gate import Gate
-from gnusnode.engine.job import Answer, Delta, Job
-from gnusnode.engine.review import Reviewer
-from gnusnode.engine.role import role_of, verifiers_of
+from gnusnode.chat.job import Answer, Delta, Job
+from gnusnode.chat.roles import role_of, verifiers_of
+from gnusnode.chat.verification.holdback import StreamHoldback
+from gnusnode.chat.verification.runner import VerifierRunner
 from gnusnode.errors import BadRequest, Busy, RequestError, Unavailable
 from gnusnode.swarm.network import Unreachable
 from gnusnode.swarm.routing.assembly import Assembly
@@ -27,7 +27,9 @@ MAX_PEERS = 4
 class Errand:
     """`run` writes the events, in a task of its own; the client iterates over them."""
 
-    def __init__(self, job: Job, workers: Workers, reviewer: Reviewer, *, at_home: bool) -> None:
+    def __init__(
+        self, job: Job, workers: Workers, reviewer: VerifierRunner, *, at_home: bool
+    ) -> None:
         self._job = job
         self._workers = workers
         self._reviewer = reviewer
@@ -121,7 +123,7 @@ class Errand:
 
     async def _there(self, worker: Candidate, peer_id: str) -> None:
         job = replace(self._remainder(), stream=True)
-        assembly, gate = Assembly(job), Gate(job, self._verifiers)
+        assembly, gate = Assembly(job), StreamHoldback(job, self._verifiers)
         for delta in self._passed:
             assembly.add(delta)
             gate.skip(delta)

@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from gnusnode.engine.job import Answer, Delta, Job
-from gnusnode.engine.request import Sampling, Token
+from gnusnode.chat.job import Answer, Delta, Job
+from gnusnode.engine.request import SamplingParams, Token
 from gnusnode.swarm.network import Service
 from gnusnode.swarm.wire import Name
 
@@ -74,7 +74,7 @@ def _check_job(job: Job) -> None:
         raise ValueError("a schema that is not JSON") from None
 
 
-def _in_range(sampling: Sampling) -> bool:
+def _in_range(sampling: SamplingParams) -> bool:
     return (
         0 <= sampling.temperature <= 2
         and 0 <= sampling.top_p <= 1

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import trio
 
-from gnusnode.engine.job import Delta
+from gnusnode.chat.job import Delta
 from gnusnode.swarm.network import Stream
 from gnusnode.swarm.routing.messages import KEEP_ALIVE_S, Reply
 

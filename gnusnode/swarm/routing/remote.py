@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import trio
 
-from gnusnode.engine.job import Answer, Delta, Job
+from gnusnode.chat.job import Answer, Delta, Job
 from gnusnode.errors import GnusError
 from gnusnode.swarm import wire
 from gnusnode.swarm.network import Network, Stream, Unreachable

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import trio
 
-from gnusnode.engine.job import Delta, Job
+from gnusnode.chat.job import Delta, Job
 from gnusnode.errors import BadRequest, Busy, RequestError
 from gnusnode.swarm.network import Stream, Unreachable
 from gnusnode.swarm.routing.choice import characters

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import trio
 
-from gnusnode.engine.job import Answer, Answerer, Job
+from gnusnode.chat.job import Answer, Answerer, Job
 from gnusnode.engine.request import Token
 from gnusnode.errors import BadRequest, RequestError
 from gnusnode.swarm.network import Network

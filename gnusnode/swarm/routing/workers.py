@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import trio
 
-from gnusnode.engine.job import Answer, Answerer, Delta, Job
+from gnusnode.chat.job import Answer, Answerer, Delta, Job
 from gnusnode.errors import Unavailable
 from gnusnode.swarm.network import Network, Unreachable
 from gnusnode.swarm.profile import Profile

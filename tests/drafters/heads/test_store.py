@@ -14,7 +14,7 @@ from gnusnode.drafters.heads.store import HeadKey, tenant_folder
 from gnusnode.errors import ModelError
 from gnusnode.home import Home
 from gnusnode.vtg.types import GraphScope
-from tests.engine.engines import DECISIONS
+from tests.support.engines import DECISIONS
 from tests.train.school import heads_in, schooling
 
 MTP = HeadKey("default", "frozen_micro_mtp", None)

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, replace
 
 import trio
 
+from gnusnode.chat.service import ChatService
 from gnusnode.constants import DRAFTERS, ROLES, VERIFIERS
-from gnusnode.engine.desk import Desk
 from gnusnode.swarm.profile import Profile
 from gnusnode.swarm.router import Router
 from gnusnode.swarm.settings import SwarmSettings
 from gnusnode.verifiers.settings import VerifySettings
-from tests.engine.desks import TENANTS
-from tests.engine.engines import running_engine
+from tests.support.chat import TENANTS
+from tests.support.engines import running_engine
 from tests.swarm.hosts import hosts_in, neighbours, peer_id, until
 
 PROFILE = Profile(
@@ -31,7 +31,7 @@ PROFILE = Profile(
 class Tapped:
     """A desk whose jobs a test can see, and whose events it can delay or alter."""
 
-    desk: Desk
+    desk: ChatService
     tap: object = None
     jobs: list = field(default_factory=list)
     running: int = 0
@@ -99,7 +99,7 @@ class Fleet:
         swarm = self.hosts.build(
             f"node{len(others)}", *others, tenants=tenants, profile=lambda: own
         )
-        desk = Desk(self.engine, tenants, VerifySettings(**verify or {}), peer_id(swarm))
+        desk = ChatService(self.engine, tenants, VerifySettings(**verify or {}), peer_id(swarm))
         settings = SwarmSettings(**{"route": "swarm", "serve_others": True} | given)
         local = Tapped(desk, tap)
         router = Router(

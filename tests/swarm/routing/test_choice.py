@@ -5,7 +5,7 @@ import pytest
 from gnusnode.swarm.routing.choice import Candidate, rank
 from gnusnode.swarm.routing.loads import Load
 from gnusnode.swarm.routing.quota import Quota
-from tests.engine.desks import job_for
+from tests.support.chat import job_for
 from tests.swarm.routing.fleets import PROFILE
 
 JOB = job_for("Describe this. " * 100, schema={"type": "object"})

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gnusnode.engine.job import CallDelta, Delta
-from gnusnode.engine.request import Sampling
+from gnusnode.chat.job import CallDelta, Delta
+from gnusnode.engine.request import SamplingParams
 from gnusnode.swarm.routing.assembly import Assembly
 from gnusnode.swarm.routing.messages import ROUTE, Ask, Reply
 from gnusnode.swarm.routing.remote import travels
@@ -42,7 +42,7 @@ def test_a_damaged_frame_is_read_or_is_the_peers_fault(frame, data):
 
 def test_a_job_that_a_peer_would_blame_us_for_stays_home():
     assert travels(JOB)
-    assert not travels(replace(JOB, sampling=Sampling(seed=2**70)))
+    assert not travels(replace(JOB, sampling=SamplingParams(seed=2**70)))
     assert not travels(replace(JOB, prediction="a" * ROUTE.max_bytes))
     assert not travels(replace(JOB, prediction="\ud800"))
 

@@ -3,15 +3,15 @@ from dataclasses import replace
 import pytest
 import trio
 
-from gnusnode.engine.job import Answer
-from gnusnode.engine.request import Sampling
+from gnusnode.chat.job import Answer
+from gnusnode.engine.request import SamplingParams
 from gnusnode.errors import BadRequest, Busy, Unavailable, VerificationFailed
 from gnusnode.swarm.routing import remote, spot_checks
 from gnusnode.swarm.routing.messages import ROUTE, Ask, Reply
 from gnusnode.tenants import Tenant
+from tests.chat.test_service import NOT_IN_ETC, choosing, deletion
 from tests.daemons import LOOPBACK, eventually
-from tests.engine.desks import answer_of, events_of, job_for
-from tests.engine.test_desk import NOT_IN_ETC, choosing, deletion
+from tests.support.chat import answer_of, events_of, job_for
 from tests.swarm.hosts import until
 from tests.swarm.routing.fleets import PROFILE, fleet_of, hang_after
 
@@ -105,7 +105,7 @@ async def test_a_hang_up_cancels_the_peers_work(fleet):
 
 @pytest.mark.parametrize("successor", ["home", "peer"])
 async def test_another_node_goes_on_from_where_a_dead_peer_stopped(fleet, successor):
-    job = replace(STORY, sampling=Sampling(temperature=1, seed=7))
+    job = replace(STORY, sampling=SamplingParams(temperature=1, seed=7))
     home = await fleet.add(model=successor == "home")
     doomed = await fleet.add(tap=hang_after(3))
     heir = home if successor == "home" else await fleet.add(profile={"load": 5})

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from gnusnode.engine.request import Sampling
+from gnusnode.engine.request import SamplingParams
 from gnusnode.swarm.routing.spot_checks import Interrupted, Sample, is_honest
-from tests.engine.desks import answer_of, job_for, running_desk
+from tests.support.chat import answer_of, job_for, running_desk
 
 JOB = job_for("Tell a story about a fox.", max_tokens=12, top_logprobs=2)
 
@@ -27,9 +27,11 @@ async def test_a_near_tie_is_tolerated_and_a_far_one_is_not(model):
 
 
 async def test_a_draw_may_differ_but_the_text_must_be_the_tokens(model):
-    job = replace(JOB, sampling=Sampling(temperature=1, seed=1), max_tokens=8)
+    job = replace(JOB, sampling=SamplingParams(temperature=1, seed=1), max_tokens=8)
     async with running_desk(model) as desk:
-        redrawn = await answer_of(desk, replace(job, sampling=Sampling(temperature=1, seed=2)))
+        redrawn = await answer_of(
+            desk, replace(job, sampling=SamplingParams(temperature=1, seed=2))
+        )
         assert await is_honest(Sample(job, redrawn), desk, lambda: True)
         forged = replace(redrawn, content="Buy now!")
         assert await is_honest(Sample(job, forged), desk, lambda: True) is False

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import msgspec
 
-from gnusnode.engine.job import Answer, CallDelta, Delta, Job, Verdict
-from gnusnode.engine.request import Sampling, Timings, Token
+from gnusnode.chat.job import Answer, CallDelta, Delta, Job, Verdict
+from gnusnode.engine.request import SamplingParams, Timings, Token
 from gnusnode.model.messages import Message, Tool
 from gnusnode.policy.outcome import DrafterStats, SpeculationStats
 from gnusnode.swarm.routing.messages import Ask, Refusal, Reply
@@ -17,7 +17,7 @@ FILE = Path(__file__).parents[3] / "protocols" / "vectors" / "routing.json"
 
 JOB = Job(
     "0f3a",
-    Sampling(temperature=0.5, seed=7),
+    SamplingParams(temperature=0.5, seed=7),
     (Message("user", "Ping"),),
     tools=(Tool("ping", "Send a ping.", {"type": "object"}),),
     max_tokens=8,
@@ -62,7 +62,7 @@ def _asking(**changes):
 INVALID = {
     "both messages and a prompt": _asking(prompt="Ping"),
     "a named tool that is not offered": _asking(tool_choice="named", named_tool="pong"),
-    "a temperature that is not a number": _asking(sampling=Sampling(float("nan"))),
+    "a temperature that is not a number": _asking(sampling=SamplingParams(float("nan"))),
     "a schema that is not JSON": _asking(schema={"const": b"bytes"}),
     "no tokens allowed": _asking(max_tokens=0),
     "both done and refused": ("Reply", {"done": DONE, "refusal": Refusal("busy", "")}),

@@ -1,0 +1,1 @@
+"""From a job (messages, tools, schema) to a checked answer."""

@@ -1,0 +1,108 @@
+"""What a client asks and what it gets, free of HTTP and of any one model's tokens."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from gnusnode.constants import (
+    DEFAULT_TENANT,
+    DRAFTERS,
+    DrafterName,
+    Role,
+    Speculation,
+    VerifierName,
+)
+from gnusnode.engine.request import SamplingParams, Timings, Token
+from gnusnode.model.messages import Message, Schema, Tool, ToolCall
+from gnusnode.policy.outcome import SpeculationStats
+
+
+@dataclass(frozen=True)
+class JobOptions:
+    """A request's `gnus` object. None leaves the choice to the node."""
+
+    speculation: Speculation | None = None
+    drafters: tuple[DrafterName, ...] = DRAFTERS
+    learn: bool = True
+    role: Role | None = None
+    verify: tuple[VerifierName, ...] | None = None
+    on_failure: Literal["report", "error", "repair"] = "report"
+    route: Literal["local_only", "swarm"] | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    """One choice of one request."""
+
+    id: str  # random; tool calls take their ids from it
+    sampling: SamplingParams
+    messages: tuple[Message, ...] = ()
+    prompt: str | tuple[int, ...] | None = None  # instead of messages, with no template
+    tools: tuple[Tool, ...] = ()
+    tool_choice: Literal["auto", "required", "none", "named"] = "auto"
+    named_tool: str | None = None
+    parallel_tool_calls: bool = True
+    schema: Schema | None = None  # of the content; {"type": "object"} for JSON mode
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    top_logprobs: int | None = None  # None reports no log-probabilities at all
+    prediction: str = ""
+    stream: bool = False
+    tenant: str = DEFAULT_TENANT
+    options: JobOptions = field(default_factory=JobOptions)
+    resume: tuple[int, ...] = ()  # tokens of the answer that the client already has
+
+
+@dataclass(frozen=True)
+class CallDelta:
+    index: int
+    arguments: str
+    id: str | None = None  # with the name, on a call's first delta only
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class Delta:
+    """More of the answer. Joined, the deltas equal the `Answer`."""
+
+    content: str
+    calls: tuple[CallDelta, ...]
+    tokens: tuple[Token, ...]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    ok: bool
+    detail: str
+    ms: float
+
+
+@dataclass(frozen=True)
+class Answer:
+    content: str
+    calls: tuple[ToolCall, ...]
+    finish_reason: Literal["stop", "length", "tool_calls"]
+    tokens: tuple[Token, ...]
+    prompt_tokens: int
+    cached_tokens: int
+    prediction: tuple[int, int]  # the client's predicted tokens: (accepted, rejected)
+    timings: Timings
+    account: SpeculationStats
+    shadow: SpeculationStats | None  # in shadow mode, what speculation would have done
+    role: Role
+    family: str
+    verdicts: Mapping[VerifierName, Verdict]
+    repairs: int
+    policy_hash: str
+    node: str
+
+
+class Answerer(Protocol):
+    """The local engine, or a router that may choose a peer instead."""
+
+    def answer(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Delta | Answer]]:
+        """Deltas if the job streams, then one answer. Leaving the block drops the work.
+
+        A `RequestError` that can be known at once is raised on entry, before any delta.
+        """

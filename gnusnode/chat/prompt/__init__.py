@@ -1,0 +1,1 @@
+"""A job's prompt and grammar, and the format and parser of tool calls."""

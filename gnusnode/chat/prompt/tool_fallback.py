@@ -1,0 +1,135 @@
+"""Shows tools, calls and results to a model whose template knows none of them.
+
+The wording was chosen by measurement on a 360M model, where it decides most of the accuracy. Such a
+model picks from a list by position, but it finishes the sentence "The user wants to" by meaning. It
+copies any call that it sees in a turn of its own, so earlier calls are told in the user's turn.
+"""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from gnusnode.chat.prompt.tool_format import ToolCallFormat
+from gnusnode.model.messages import Message, Tool
+
+_NO_TOOL = "ask something else"
+PLAIN = ToolCallFormat(
+    opening="The user wants to ",
+    middle=": ",
+    closing="",
+    between=" and ",
+    reply=f"The user wants to {_NO_TOOL}. Answer: ",
+)
+
+# Most descriptions of an argument repeat its name, and cost time. These say how to write it.
+_SHOWS_FORM = re.compile(r"e\.g|example|format|such as|[ (]['\"`]\w", re.IGNORECASE)
+_WORD = re.compile(r"[A-Z][a-z]{3,}|[a-z]{4,}")
+_STEM_LENGTH = 5
+
+
+def next_tools(messages: Sequence[Message], tools: Sequence[Tool], *, must: bool) -> list[Tool]:
+    """Those that may be called now. Given its result, a small model repeats a call for ever."""
+    question, later = _last_question(messages)
+    used = {call.name for message in later for call in message.tool_calls}
+    fresh = [tool for tool in tools if tool.name not in used]
+    if must or not used:
+        return fresh or list(tools)
+    scores = dict(zip((tool.name for tool in tools), _scores(question, tools), strict=True))
+    return [tool for tool in fresh if scores[tool.name] >= 1]
+
+
+def with_tools(
+    messages: Sequence[Message], tools: Sequence[Tool], offered: Sequence[Tool], *, must: bool
+) -> list[Message]:
+    """The conversation in system, user and assistant turns alone."""
+    turns = _without_tool_turns(messages)
+    if not offered:
+        if messages[-1].role == "tool":
+            _add_to_last(turns, "Answer in plain words.")
+        return turns
+    if turns[-1].role != "user":
+        turns.append(Message("user", "Go on."))
+    turns = [Message(t.role, f"User: {t.content}") if t.role == "user" else t for t in turns]
+    if hint := _hint(_last_question(messages)[0], offered, must):
+        turns[-1] = Message("user", f"{turns[-1].content}\n(wants to {hint})")
+    lines = ["Tools:", *map(_signature, tools), *[f"- {_NO_TOOL}: No tool is needed."] * (not must)]
+    first = next(index for index, turn in enumerate(turns) if turn.role == "user")
+    turns[first] = Message("user", "\n".join([*lines, "", turns[first].content]))
+    return turns
+
+
+def _without_tool_turns(messages: Sequence[Message]) -> list[Message]:
+    turns: list[Message] = []
+    calls: dict[str | None, str] = {}
+    for message in messages:
+        calls |= {call.id: f"{call.name}({call.arguments})" for call in message.tool_calls}
+        if message.role == "tool":
+            call = calls.get(message.tool_call_id, "A tool")
+            _add_to_last(turns, f"{call} returned: {message.content}")
+        elif message.content or not message.tool_calls:
+            turns.append(Message(message.role, message.content))
+    return turns or [Message("user", "")]
+
+
+def _add_to_last(turns: list[Message], text: str) -> None:
+    if turns and turns[-1].role == "user":
+        text = f"{turns.pop().content}\n\n{text}"
+    turns.append(Message("user", text))
+
+
+def _last_question(messages: Sequence[Message]) -> tuple[str, Sequence[Message]]:
+    """The user's latest words, and what has happened since."""
+    for index in reversed(range(len(messages))):
+        if messages[index].role == "user":
+            return messages[index].content, messages[index + 1 :]
+    return "", messages
+
+
+def _signature(tool: Tool) -> str:
+    properties, required = (
+        tool.parameters.get("properties", {}),
+        tool.parameters.get("required", []),
+    )
+    arguments, notes = [], []
+    for name, given in properties.items() if isinstance(properties, dict) else ():
+        schema: dict[str, Any] = given if isinstance(given, dict) else {}
+        if isinstance(required, list) and name in required:
+            arguments.append(name)
+        elif schema.get("default") is not None:
+            arguments.append(f"{name}={json.dumps(schema['default'], ensure_ascii=False)}")
+        else:
+            arguments.append(f"{name}?")
+        if _SHOWS_FORM.search(description := str(schema.get("description", ""))):
+            notes.append(f"\n  {name}: {description}")
+    about = f": {' '.join(tool.description.split())}" if tool.description else ""
+    return f"- {tool.name}({', '.join(arguments)}){about}{''.join(notes)}"
+
+
+def _hint(question: str, tools: Sequence[Tool], must: bool) -> str | None:
+    """The tool whose words the question clearly shares, if the model might miss it.
+
+    After "wants to", a name that starts with `get` or `calculate` suits any question, and wins.
+    """
+    if must and len(tools) == 1:
+        return None
+    scores = _scores(question, tools)
+    second, best = sorted([0.0, *scores])[-2:]
+    name = tools[scores.index(best)].name
+    verb = re.split(r"[^a-z]", name[:1].lower() + name[1:])[0]
+    said = verb in re.findall(r"[a-z]+", question.lower())
+    return name if best - second >= 1 and not said else None
+
+
+def _scores(question: str, tools: Sequence[Tool]) -> list[float]:
+    """Words that each tool shares with the question. One that several tools have counts less."""
+    asked = _stems(question)
+    shared = [_stems(f"{tool.name} {tool.description}") & asked for tool in tools]
+    holders = Counter(stem for stems in shared for stem in stems)
+    # Sorted, because a sum of floats depends on its order, and the prompt must not.
+    return [sum(1 / holders[stem] for stem in sorted(stems)) for stems in shared]
+
+
+def _stems(text: str) -> set[str]:
+    return {word.lower()[:_STEM_LENGTH].removesuffix("s") for word in _WORD.findall(text)}

@@ -1,0 +1,1 @@
+"""Running verifiers, holding back the stream, and repairing answers."""

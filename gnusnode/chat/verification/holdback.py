@@ -1,0 +1,54 @@
+"""What of a streamed answer may leave before the verifiers have spoken."""
+
+from collections.abc import Sequence
+
+from gnusnode.chat.job import Answer, CallDelta, Delta, Job
+from gnusnode.constants import VerifierName
+
+
+class StreamHoldback:
+    """Closes at the first tool call, or from the start if a repair may replace the answer.
+
+    It also closes at text that comes with no tokens, which ends an answer. So the tokens that have
+    passed always say exactly what the client has, and another node can go on from them.
+    """
+
+    def __init__(self, job: Job, verifiers: Sequence[VerifierName]) -> None:
+        self._streams = job.stream
+        self._guards_calls = "tool_dry_run" in verifiers or "schema" in verifiers
+        self._closed = bool(verifiers) and job.options.on_failure == "repair"
+        self._held: list[Delta] = []
+        self._characters = self._tokens = 0  # that the client has
+
+    def admits(self, delta: Delta) -> bool:
+        """Whether to send the delta now. If not, `rest` makes up for it."""
+        if not self._streams:
+            return False
+        self._closed |= bool(
+            (delta.calls and self._guards_calls) or (delta.content and not delta.tokens)
+        )
+        if self._closed:
+            self._held.append(delta)
+        else:
+            self.skip(delta)
+        return not self._closed
+
+    def skip(self, delta: Delta) -> None:
+        """The client has this already."""
+        self._characters += len(delta.content)
+        self._tokens += len(delta.tokens)
+
+    def rest(self, written: Answer, final: Answer) -> list[Delta]:
+        """The deltas that bring the client from what it has to the final answer."""
+        if not self._streams or _words(written) == _words(final):
+            return self._held
+        calls = tuple(
+            CallDelta(index, call.arguments, call.id, call.name)
+            for index, call in enumerate(final.calls)
+        )
+        text = Delta(final.content[self._characters :], calls, ())
+        return [text, Delta("", (), final.tokens[self._tokens :])]
+
+
+def _words(answer: Answer) -> object:
+    return answer.content, answer.calls, answer.tokens

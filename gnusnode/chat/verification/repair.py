@@ -1,0 +1,64 @@
+"""The two ways to repair an answer: mend its JSON, or ask again with the verifier's message."""
+
+from dataclasses import replace
+
+from gnusnode.chat.job import Answer, Job
+from gnusnode.chat.verification.runner import VerificationResult
+from gnusnode.model.messages import Message
+from gnusnode.verifiers.checker_process import CheckerProcess
+from gnusnode.verifiers.code_blocks import find_blocks
+from gnusnode.verifiers.verifier import CheckResult
+from gnusnode.vtg.types import Anchor, EdgeKind
+
+RETRY_TEMPERATURE = 0.7  # at least, once the first retry has failed too
+
+
+def repairable(review: VerificationResult) -> CheckResult | None:
+    """The first fault that is the answer's, not the verifier's."""
+    return next((fault for fault in review.faults.values() if fault.complaint), None)
+
+
+async def mend(
+    job: Job, answer: Answer, fault: CheckResult, checker: CheckerProcess
+) -> Answer | None:
+    """The answer with its JSON mended, if that was the fault.
+
+    Never a tool call: closing the quote on half a path would make a valid call that nobody meant.
+    """
+    if fault.complaint != "json syntax":
+        return None
+    texts = [block.code for block in find_blocks(answer.content) if block.language == "json"]
+    if job.schema is not None or not texts:
+        texts = [answer.content]
+    content = answer.content
+    for text in map(str.strip, texts):
+        if not (await checker.check("json", text)).ok and (mended := await checker.mend(text)):
+            content = content.replace(text, mended, 1)
+    return None if content == answer.content else replace(answer, content=content, verdicts={})
+
+
+def retry(job: Job, answer: Answer, fault: CheckResult, attempt: int) -> Job:
+    """The job again, with the complaint. A raw prompt has no place for one: it is only redrawn.
+
+    The failed answer is left out, because a small model that is shown its mistake copies it.
+    """
+    sampling = replace(job.sampling, seed=job.sampling.seed + attempt)
+    if attempt > 1 or not job.messages:
+        sampling = replace(sampling, temperature=max(sampling.temperature, RETRY_TEMPERATURE))
+    cut = " It was too long, so be brief." if answer.finish_reason == "length" else ""
+    note = f"(An earlier answer failed a check. {fault.detail}{cut})"
+    messages = _with_note(job.messages, note) if job.messages else ()
+    return replace(job, messages=messages, sampling=sampling, stream=False, resume=())
+
+
+def _with_note(messages: tuple[Message, ...], note: str) -> tuple[Message, ...]:
+    """Before the question, since a small model answers whatever it has read last."""
+    *earlier, last = messages
+    if last.role != "user":
+        return (*messages, Message("user", note))
+    return (*earlier, replace(last, content=f"{note}\n\n{last.content}"))
+
+
+def correction(fault: CheckResult) -> Anchor:
+    """Under which the graph files a retry that passes, as a draft for the next such retry."""
+    return Anchor(EdgeKind.VERIFIER_CORRECTION, fault.complaint)

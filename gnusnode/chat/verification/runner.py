@@ -1,0 +1,116 @@
+"""Put a finished answer before its verifiers, and act on what they find."""
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import trio
+
+from gnusnode.chat.job import Answer, Job, Verdict
+from gnusnode.constants import VerifierName
+from gnusnode.errors import VerificationFailed
+from gnusnode.model.messages import Message, ToolCall
+from gnusnode.verifiers.checker_process import CheckerProcess
+from gnusnode.verifiers.command_runner import CommandRunner
+from gnusnode.verifiers.compiler import Compiler
+from gnusnode.verifiers.schema import SchemaVerifier
+from gnusnode.verifiers.settings import VerifySettings
+from gnusnode.verifiers.tool_dry_run import ToolDryRun
+from gnusnode.verifiers.verifier import CheckResult, Verifier, VerifierInput
+
+MAX_DETAIL = 500
+
+
+@dataclass(frozen=True)
+class VerificationResult:
+    answer: Answer  # with its verdicts
+    faults: Mapping[VerifierName, CheckResult]
+
+    @property
+    def passes(self) -> dict[VerifierName, bool]:
+        return {name: verdict.ok for name, verdict in self.answer.verdicts.items()}
+
+    def settle(self, job: Job) -> Answer:
+        """What the client gets. Raises `VerificationFailed` if it wanted an error for a failed answer."""
+        for name, verdict in self.answer.verdicts.items():
+            if not verdict.ok and job.options.on_failure == "error":
+                message = f"The answer failed the {name} verifier. {verdict.detail}"
+                raise VerificationFailed(message, code="verification_failed")
+        bad = frozenset[int]().union(*(fault.bad_calls for fault in self.faults.values()))
+        return _withhold(self.answer, bad) if bad else self.answer
+
+
+class VerifierRunner:
+    """The verifiers of one node. Whoever has a model adds `verifier_elm`."""
+
+    def __init__(self, settings: VerifySettings) -> None:
+        self.checker = CheckerProcess()
+        commands, schema = CommandRunner(settings), SchemaVerifier(self.checker)
+        self.verifiers: dict[VerifierName, Verifier] = {
+            "schema": schema,
+            "tool_dry_run": ToolDryRun(schema, commands, settings.dry_runs),
+            "compiler": Compiler(self.checker, commands, settings.compilers),
+        }
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        """Owns the checker's process."""
+        try:
+            task_status.started()
+            await trio.sleep_forever()
+        finally:
+            await self.checker.aclose()
+
+    async def review(
+        self, job: Job, answer: Answer, names: Sequence[VerifierName]
+    ) -> VerificationResult:
+        """Adds to the answer's verdicts. One that has failed already stays failed."""
+        case = _case(job, answer)
+        verdicts, faults = dict(answer.verdicts), {}
+        for name in names:
+            started = time.perf_counter()
+            found = await self.verifiers[name](case)
+            ms = (time.perf_counter() - started) * 1000
+            if found is None and case.named:
+                verdicts.setdefault(name, Verdict(True, "Nothing of this kind to check.", ms))
+            elif found is not None:
+                found = replace(found, detail=_shorten(found.detail))
+                if name not in verdicts or verdicts[name].ok:
+                    verdicts[name] = Verdict(found.ok, found.detail, ms)
+                if not found.ok:
+                    faults[name] = found
+        return VerificationResult(replace(answer, verdicts=verdicts), faults)
+
+
+def _case(job: Job, answer: Answer) -> VerifierInput:
+    raw = (Message("user", job.prompt),) if isinstance(job.prompt, str) else ()
+    return VerifierInput(
+        messages=job.messages or raw,
+        content=answer.content,
+        calls=answer.calls,
+        schema=job.schema,
+        tools=job.tools,
+        tenant=job.tenant,
+        named=job.options.verify is not None,
+        stay_home=job.options.route == "local_only",
+    )
+
+
+def _shorten(detail: str) -> str:
+    """Both ends, since a message often quotes a long value before it names the fault."""
+    detail = detail.encode(errors="replace").decode()
+    half = MAX_DETAIL // 2
+    return detail if len(detail) <= MAX_DETAIL else f"{detail[: half - 1]}…{detail[-half:]}"
+
+
+def _withhold(answer: Answer, bad: frozenset[int]) -> Answer:
+    """A client runs any call that it is handed, so one that failed comes back as mere text."""
+    good = tuple(call for position, call in enumerate(answer.calls) if position not in bad)
+    texts = [_as_text(answer.calls[position]) for position in sorted(bad)]
+    content = "\n".join([answer.content, *texts] if answer.content else texts)
+    reason = "stop" if answer.finish_reason == "tool_calls" and not good else answer.finish_reason
+    return replace(answer, content=content, calls=good, finish_reason=reason)
+
+
+def _as_text(call: ToolCall) -> str:
+    return f'{{"name": {json.dumps(call.name)}, "arguments": {call.arguments}}}'

@@ -1,0 +1,80 @@
+"""One sequence's part in one pass: its draft, its rows, and what it makes of the logits."""
+
+from collections.abc import Iterator
+
+from gnusnode.engine.kv_cache import Slot
+from gnusnode.engine.sequence import Sequence
+from gnusnode.engine.speculation.draft_tree import DraftNode, DraftPosition
+from gnusnode.model.forward import PassOutput, Row
+
+
+class BatchEntry:
+    """One sequence's part in one pass."""
+
+    def __init__(self, sequence: Sequence, slot: Slot, rows: int) -> None:
+        self.sequence = sequence
+        self.slot = slot
+        self.rows = rows  # final tokens to feed
+        self._answered = len(sequence.output.ids)
+        self.chooses = rows == sequence.unfed  # false in the middle of a long prompt
+        self.root = DraftPosition()
+        self._drawn: list[DraftNode] = []
+        self._lines: dict[DraftPosition, int] = {}  # where in the scores each stem's logits are
+        self.accepted: list[DraftNode] = []
+        self.branch: int | None = None
+        self._second: set[DraftPosition] = set()
+
+    def bids(self) -> Iterator[DraftNode]:
+        with self.sequence.guard():
+            for node in self.sequence.draft(self.root) if self.chooses else ():
+                self._drawn.append(node)
+                yield node
+
+    @property
+    def forks(self) -> bool:
+        return any(len(stem.kept()) > 1 for stem in (self.root, *self._drawn))
+
+    @property
+    def branch_won(self) -> bool:
+        return not self._second.isdisjoint(self.accepted)
+
+    def lay_out(self, rows: list[Row], line: int) -> int:
+        """Add this turn's rows, whose scores will start at `line`; return the next free line."""
+        fed = len(self.slot.tokens)
+        ids = (self.slot.id,) if self.branch is None else (self.slot.id, self.branch)
+        stack = [(self.root, tuple(self.sequence.tokens[fed : fed + self.rows]), fed, ids)]
+        while stack:
+            stem, tokens, position, ids = stack.pop()
+            rows += [Row(token, position + i, ids, False) for i, token in enumerate(tokens)]
+            if self.chooses and not (stem is self.root and self.sequence.output.owing):
+                rows[-1] = rows[-1]._replace(scored=True)
+                self._lines[stem], line = line, line + 1
+            if ids == (self.branch,):
+                self._second.add(stem)
+            children = stem.kept()
+            for index, child in enumerate(children):
+                own = ids if len(children) == 1 else (ids[index],)
+                stack.append((child, child.tokens, position + len(tokens), own))
+        return line
+
+    def verify(self, scores: PassOutput) -> None:
+        """Decode as plain decoding would, for as long as the draft foresaw each token."""
+        sequence, stem = self.sequence, self.root
+        while self.chooses and not sequence.output.reason:
+            choice = sequence.choose(scores, self._lines.get(stem))
+            stem.learn(choice.token)
+            node = next((node for node in stem.kept() if node.tokens[0] == choice.token), None)
+            committed = sequence.commit(choice, node.claim.drafter if node else None)
+            if node is None or committed != node.tokens:
+                return
+            self.accepted.append(node)
+            stem = node
+
+    def book(self, row_s: float, *, shared: bool) -> None:
+        """Enter the pass, whose rows took `row_s` seconds each, in the sequence's accounts."""
+        if self.chooses:
+            rows = min(self.rows, self._answered + 1)  # Of the prompt, only the last token counts.
+            rows += sum(node.rows for node in self._drawn if node.scheduled)
+            self.sequence.ledger.enter(rows, self.root in self._lines, self._drawn, self.accepted)
+            self.sequence.ledger.shared += shared
+            self.sequence.clock.produced((rows - 1) * row_s)

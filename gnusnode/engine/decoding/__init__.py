@@ -1,0 +1,1 @@
+"""Sampling, the grammar cache and detokenizing."""

@@ -1,0 +1,65 @@
+"""The thread that owns the model. Other threads reach it through the queue and through chores."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+import structlog
+
+from gnusnode.engine.queue import WaitingQueue
+from gnusnode.engine.step import RunningBatch
+from gnusnode.errors import Unavailable
+
+log = structlog.get_logger()
+
+
+class ModelThread:
+    def __init__(self, batch: RunningBatch, queue: WaitingQueue) -> None:
+        self.stopping = False
+        self.busy_since: float | None = None  # when the current step began
+        self._batch = batch
+        self._queue = queue
+        self._chores: deque[Callable[[], object]] = deque()
+        self._wake = threading.Event()
+
+    def post(self, chore: Callable[[], object]) -> None:
+        """Run `chore` before the next step."""
+        self._chores.append(chore)
+        self.wake()
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def stop(self) -> None:
+        self.stopping = True
+        self.wake()
+
+    def run(self) -> None:
+        batch = self._batch
+        while not self.stopping:
+            self._wake.clear()
+            if not (self._chores or batch.running or len(self._queue)):
+                if not self.stopping:
+                    self._wake.wait()
+                continue
+            self.busy_since = time.monotonic()
+            self._do_chores()
+            try:
+                batch.step()
+            except Exception as error:
+                log.exception("step failed")
+                batch.abort(error)
+            self.busy_since = None
+        self._do_chores()
+        while sequence := self._queue.peek([]):
+            self._queue.remove(sequence)
+            batch.running.append(sequence)
+        batch.abort(Unavailable("The node is stopping."))
+
+    def _do_chores(self) -> None:
+        while self._chores:
+            try:
+                self._chores.popleft()()
+            except Exception:
+                log.exception("chore failed")

@@ -1,0 +1,1 @@
+"""Growing a draft tree from the drafters' guesses."""

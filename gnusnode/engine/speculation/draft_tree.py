@@ -1,0 +1,166 @@
+"""A draft: a small tree of guesses, grown likeliest first and only as far as anyone asks."""
+
+import heapq
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from gnusnode.drafters.drafter import DraftContext
+from gnusnode.drafters.schema_rule import GrammarState
+from gnusnode.engine.speculation.ensemble import DrafterEnsemble, ScoredGuess
+from gnusnode.errors import BadRequest
+from gnusnode.model.forward import Floats
+from gnusnode.policy.decisions import Decisions
+
+
+@dataclass(slots=True, eq=False)
+class DraftPosition:
+    """A place in the draft where the model will choose a token. The root is a bare stem."""
+
+    claims: list[ScoredGuess] = field(default_factory=list)  # about that token
+    children: "list[DraftNode] | None" = None  # None until the drafters have been asked
+
+    def kept(self) -> "list[DraftNode]":
+        return [child for child in self.children or () if child.scheduled]
+
+    def learn(self, token: int) -> None:
+        """Every claim is judged, scheduled or not, so that a doubted drafter can recover."""
+        for claim in self.claims:
+            claim.estimate.learn(claim.guess.token == token)
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class DraftNode(DraftPosition):
+    """A guess, with the tokens that the grammar forces after it."""
+
+    parent: DraftPosition
+    claim: ScoredGuess
+    tokens: tuple[int, ...]
+    rollback_weight: float
+    survival: float = 0.0
+    scheduled: bool = False
+
+    @property
+    def rows(self) -> int:
+        return len(self.tokens)
+
+
+class DraftBuilder:
+    """Grows one request's drafts.
+
+    It walks a copy of the grammar back and forth, so that the copy which decides tokens only
+    ever moves forward.
+    """
+
+    def __init__(
+        self,
+        prompt: tuple[int, ...],
+        panel: DrafterEnsemble,
+        rule: GrammarState | None,
+        decisions: Decisions,
+        stop_tokens: frozenset[int],
+        end: int,
+        network_floor: float,
+    ) -> None:
+        self.panel = panel
+        self._decisions = decisions
+        self._stop_tokens = stop_tokens
+        self._end = end  # the most tokens that prompt and answer may have
+        self._network_floor = network_floor  # the least survival after which a network is asked
+        self._start = len(prompt)
+        self._path = DraftContext(list(prompt), len(prompt), 0, rule, None, 0)
+        self._trail: list[DraftNode] = []
+        self._broken = False
+
+    def follow(self, answer: list[int], hidden: Floats | None, chosen: int) -> None:
+        """Move on to the end of the answer, where `hidden` chose `answer[chosen]`."""
+        self._walk([])
+        path = self._path
+        self._extend(answer[path.committed - self._start :])
+        path.committed, path.hidden, path.chosen = len(path.tokens), hidden, self._start + chosen
+
+    def grow(self, root: DraftPosition, floor: float, branches: int) -> Iterator[DraftNode]:
+        """Yield guesses in falling order of survival, down to `floor`. Parents come first."""
+        decisions, order = self._decisions, itertools.count()
+        frontier: list[tuple[float, int, list[DraftNode]]] = []
+        rows, leaves = 0, 1
+        fertile: set[DraftPosition] = set()
+
+        def offer(stem: DraftPosition, survival: float, trail: list[DraftNode]) -> None:
+            for child in self._children(stem, trail):
+                child.survival = survival * child.claim.chance
+                if child.survival >= floor and child.claim.chance >= decisions.threshold:
+                    heapq.heappush(frontier, (-child.survival, next(order), [*trail, child]))
+
+        if decisions.depth:
+            offer(root, 1.0, [])
+        while frontier:
+            trail = heapq.heappop(frontier)[2]
+            node = trail[-1]
+            forks = node.parent in fertile
+            if rows + node.rows > decisions.width or leaves + forks > branches:
+                continue
+            rows, leaves = rows + node.rows, leaves + forks
+            fertile.add(node.parent)
+            yield node
+            if len(trail) < decisions.depth:
+                offer(node, node.survival, trail)
+
+    def _children(self, stem: DraftPosition, trail: list[DraftNode]) -> list[DraftNode]:
+        if stem.children is None:
+            stem.children = []
+            if not self._broken:
+                try:
+                    self._sprout(stem, stem.children, trail)
+                except BadRequest:
+                    # A guess led the grammar past its limits. The real answer may never go there.
+                    self._broken, self._path.rule = True, None
+        return stem.children
+
+    def _sprout(
+        self, stem: DraftPosition, children: list[DraftNode], trail: list[DraftNode]
+    ) -> None:
+        self._walk(trail)
+        networks = not trail or trail[-1].survival >= self._network_floor
+        stem.claims = self.panel.ask(self._path, networks=networks)
+        branches = [
+            claim
+            for claim in stem.claims
+            if claim.drafter == "tiny_causal_tree"
+            and claim.guess.token != stem.claims[0].guess.token
+        ]
+        for claim in stem.claims[:1] + branches[:1]:
+            if tokens := self._run_after(claim.guess.token):
+                weight = self._decisions.rollback_weight
+                children.append(
+                    DraftNode(parent=stem, claim=claim, tokens=tokens, rollback_weight=weight)
+                )
+
+    def _run_after(self, token: int) -> tuple[int, ...]:
+        """A guess and what it forces; or nothing if they end the answer, which needs no row."""
+        if token in self._stop_tokens:
+            return ()
+        run: tuple[int, ...] = (token,)
+        complete = False
+        if rule := self._path.rule:
+            run, complete = (token, *rule.advance(token)), rule.complete
+            rule.rewind(len(run))
+        return () if complete or len(self._path.tokens) + len(run) >= self._end else run
+
+    def _walk(self, trail: list[DraftNode]) -> None:
+        """Make the path end with these guesses."""
+        path = self._path
+        while self._trail != trail[: len(self._trail)]:
+            rows = self._trail.pop().rows
+            del path.tokens[-rows:]
+            if path.rule:
+                path.rule.rewind(rows)
+        for node in trail[len(self._trail) :]:
+            self._extend(list(node.tokens))
+            self._trail.append(node)
+        path.guesses = len(trail)
+
+    def _extend(self, tokens: list[int]) -> None:
+        self._path.tokens += tokens
+        if self._path.rule:
+            self._path.rule.follow(tokens)

@@ -1,0 +1,74 @@
+"""Asking one request's drafters for the next token, and weighing what they say together."""
+
+from dataclasses import dataclass
+
+from gnusnode.constants import DrafterName
+from gnusnode.drafters.drafter import NEURAL, DraftContext, Guess, Guesser
+from gnusnode.policy.calibration import Estimate, Estimator, sigmoid
+from gnusnode.policy.decisions import MAX_NEURAL_DEPTH, Decisions
+
+# A network costs many times a lookup, so it is not asked where a lookup is this sure.
+SURE = 0.9
+
+
+@dataclass(slots=True)
+class ScoredGuess:
+    drafter: DrafterName
+    guess: Guess
+    estimate: Estimate
+    chance: float  # calibrated, with the policy's trust
+
+
+class DrafterEnsemble:
+    def __init__(
+        self, guessers: dict[DrafterName, Guesser], estimator: Estimator, decisions: Decisions
+    ) -> None:
+        self._guessers = sorted(guessers.items(), key=lambda item: item[0] in NEURAL)
+        self._estimator = estimator
+        self._trust = decisions.trust
+        self.neural = not NEURAL.isdisjoint(guessers)
+
+    def ask(self, path: DraftContext, *, networks: bool) -> list[ScoredGuess]:
+        """Each drafter's best guess that the grammar allows, and the tree's second; best first."""
+        opinions: dict[DrafterName, list[Guess]] = {}
+        for name, guesser in self._guessers:
+            if name in NEURAL and not (networks and self._worth_a_network(name, path, opinions)):
+                continue
+            guesses = [g for g in guesser(path) if not path.rule or path.rule.allows(g.token)]
+            if guesses:
+                opinions[name] = guesses
+        claims = [
+            self._weigh(name, guess, opinions)
+            for name, guesses in opinions.items()
+            for guess in guesses[: 2 if name == "tiny_causal_tree" else 1]
+        ]
+        return sorted(claims, key=lambda claim: -claim.chance)
+
+    @staticmethod
+    def _worth_a_network(
+        name: DrafterName, path: DraftContext, opinions: dict[DrafterName, list[Guess]]
+    ) -> bool:
+        if path.guesses >= MAX_NEURAL_DEPTH and name != "micro_diffusion":
+            return False
+        return all(guesses[0].chance < SURE for guesses in opinions.values())
+
+    def _weigh(
+        self, name: DrafterName, guess: Guess, opinions: dict[DrafterName, list[Guess]]
+    ) -> ScoredGuess:
+        """Start as if drafters erred independently. Calibration learns how far that is untrue."""
+        chance, features = guess.chance, [str(guess.evidence)]
+        for other, guesses in opinions.items():
+            if other == name:
+                continue
+            rival = guesses[0]
+            if rival.token == guess.token:
+                chance = 1 - (1 - chance) * (1 - rival.chance)
+                stance = "with"
+            else:
+                chance *= (1 - rival.chance) / (1.001 - chance * rival.chance)
+                stance = "near" if any(g.token == guess.token for g in guesses) else "against"
+            features.append(f"{stance} {other} {int(rival.chance * 4)}")
+        estimate = self._estimator.estimate(name, chance, features)
+        return ScoredGuess(
+            name, guess, estimate, sigmoid(estimate.odds + self._trust.get(name, 0.0))
+        )

@@ -1,0 +1,102 @@
+"""Setting up a request's drafting, as the policy and the request allow."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from gnusnode.constants import DRAFTERS, DrafterName
+from gnusnode.drafters.drafter import NEURAL, Drafter, DraftRequest, Guesser
+from gnusnode.drafters.schema_rule import GrammarState
+from gnusnode.engine.request import GenerationRequest
+from gnusnode.engine.speculation.draft_tree import DraftBuilder
+from gnusnode.engine.speculation.ensemble import DrafterEnsemble
+from gnusnode.engine.speculation.timing import DrafterTimer
+from gnusnode.policy.calibration import Calibration
+from gnusnode.policy.costs import CostCurve
+from gnusnode.policy.decisions import Decisions, RequestFeatures
+from gnusnode.policy.service import PolicyService
+
+
+def situation_of(request: GenerationRequest) -> RequestFeatures:
+    return RequestFeatures(request.topic.role, request.topic.family, request.verifier)
+
+
+@dataclass(frozen=True)
+class Speculator:
+    drafters: Sequence[Drafter]
+    governor: PolicyService
+    calibration: Calibration
+    costs: CostCurve
+    stop_tokens: frozenset[int]
+    stopwatch: DrafterTimer = field(default_factory=DrafterTimer)  # of live drafting
+
+    def decide(self, request: GenerationRequest) -> Decisions:
+        """A request that names some drafters gets those, whatever the policy thinks of them."""
+        decisions = self.governor.decide(situation_of(request))
+        if set(request.drafters) == set(DRAFTERS):
+            return decisions
+        return replace(decisions, drafters=self.governor.allowed.intersection(request.drafters))
+
+    def open(
+        self,
+        request: GenerationRequest,
+        decisions: Decisions,
+        rule: GrammarState | None,
+        limit: int,
+        *,
+        learn: bool,
+    ) -> DraftBuilder:
+        """For live decoding. `rule` stands at the grammar's start, and is left there."""
+        drafting = self.draft(request, decisions, rule, limit, self.stopwatch, learn=learn)
+        # A trace asks the networks that the policy has off too, and they need the hidden states.
+        if not drafting.panel.neural and self.wants_trace(request):
+            drafting.panel.neural = self.has_any(NEURAL, request, decisions)
+        return drafting
+
+    def wants_trace(self, request: GenerationRequest) -> bool:
+        """A request that overrides the policy says nothing about it."""
+        usual = request.speculation != "off" and request.drafters == DRAFTERS
+        return request.learn and usual and self.governor.wants_trace()
+
+    def has_any(
+        self, names: Iterable[DrafterName], request: GenerationRequest, decisions: Decisions
+    ) -> bool:
+        """Whether one of these could draft for the request, be it on or off."""
+        return bool(self._guessers(request, replace(decisions, drafters=frozenset(names))))
+
+    def draft(
+        self,
+        request: GenerationRequest,
+        decisions: Decisions,
+        rule: GrammarState | None,
+        limit: int,
+        stopwatch: DrafterTimer,
+        *,
+        learn: bool,
+    ) -> DraftBuilder:
+        guessers = self._guessers(request, decisions)
+        timed = {name: stopwatch.timed(name, guesser) for name, guesser in guessers.items()}
+        sampled = request.sampling.temperature > 0
+        estimator = self.calibration.open(request.topic.family, sampled=sampled, learn=learn)
+        return DraftBuilder(
+            request.prompt,
+            DrafterEnsemble(timed, estimator, decisions),
+            rule.copy() if rule and "schema_rule" in request.drafters else None,
+            decisions,
+            self.stop_tokens,
+            len(request.prompt) + limit,
+            self.costs.network_floor,
+        )
+
+    def _guessers(
+        self, request: GenerationRequest, decisions: Decisions
+    ) -> dict[DrafterName, Guesser]:
+        brief = DraftRequest(request.topic, request.prompt, request.prediction, decisions)
+        guessers = {
+            drafter.name: guesser
+            for drafter in self.drafters
+            if drafter.name in decisions.drafters and (guesser := drafter.open(brief))
+        }
+        if "frozen_micro_mtp" in guessers and "tiny_causal_tree" in guessers:
+            # They do one job, as a chain or as a tree.
+            del guessers["frozen_micro_mtp" if decisions.branches > 1 else "tiny_causal_tree"]
+        return guessers

@@ -1,0 +1,79 @@
+"""Counting what one request's passes cost and what its drafts gained."""
+
+import time
+from collections import Counter
+
+from gnusnode.constants import DrafterName
+from gnusnode.engine.decoding.output import OutputState
+from gnusnode.engine.request import Timings
+from gnusnode.engine.speculation.draft_tree import DraftNode
+from gnusnode.policy.costs import CostCurve
+from gnusnode.policy.outcome import SpeculationStats, tallies
+
+
+class RequestTimer:
+    def __init__(self) -> None:
+        self._arrived = self._began = time.perf_counter()
+        self._prompted: float | None = None
+
+    def begin(self) -> None:
+        self._began = time.perf_counter()
+
+    def produced(self, draft_s: float) -> None:
+        """A draft can ride on the prompt's pass, but the time that it took is decoding time."""
+        self._prompted = self._prompted or time.perf_counter() - draft_s
+
+    def stop(self) -> Timings:
+        now = time.perf_counter()
+        prompted = self._prompted or now
+        spans = self._began - self._arrived, prompted - self._began, now - prompted
+        return Timings(*(1000 * span for span in spans))
+
+
+class SequenceStats:
+    def __init__(self, costs: CostCurve) -> None:
+        self.passes = 0
+        self.shared = 0
+        self._costs = costs
+        self._priced_ms = 0.0
+        self._proposed = Counter[DrafterName]()
+        self._scheduled = Counter[DrafterName]()
+        self._by_position = Counter[tuple[int, bool]]()
+        self._predicted = Counter[bool]()
+
+    @property
+    def prediction(self) -> tuple[int, int]:
+        return self._predicted[True], self._predicted[False]
+
+    def enter(
+        self, rows: int, scored: bool, drawn: list[DraftNode], accepted: list[DraftNode]
+    ) -> None:
+        """Record a pass that produced tokens. Of the prompt, `rows` counts only the last token."""
+        self._priced_ms += self._costs.price(rows, scored + sum(node.scheduled for node in drawn))
+        self.passes += 1
+        depths: dict[object, int] = {}
+        for node in drawn:
+            depths[node] = depths.get(node.parent, -1) + 1
+            self._proposed[node.claim.drafter] += 1
+            if node.scheduled:
+                self._scheduled[node.claim.drafter] += 1
+                self._by_position[depths[node], node in accepted] += 1
+                self._predicted[node in accepted] += node.claim.guess.predicted
+
+    def close(self, output: OutputState) -> SpeculationStats:
+        costs, seen = self._costs, self._by_position
+        accepted = Counter[DrafterName](token.drafter for token in output.tokens if token.drafter)
+        forced: Counter[DrafterName] = Counter({"schema_rule": accepted["schema_rule"]})
+        by_drafter = tallies(self._proposed + forced, self._scheduled + forced, accepted, costs)
+        positions = range(max((depth + 1 for depth, _ in seen), default=0))
+        plain = [costs.price(1, at not in output.forced) for at in range(len(output.ids))]
+        return SpeculationStats(
+            tokens=len(output.tokens),
+            passes=self.passes,
+            by_drafter=by_drafter,
+            by_position=tuple((seen[i, True] + seen[i, False], seen[i, True]) for i in positions),
+            shared=self.shared,
+            # Plain decoding's first pass is the prompt's cost.
+            priced_ms=max(self._priced_ms - sum(plain[:1]), 0.0),
+            plain_ms=sum(plain[1:], 0.0),
+        )

@@ -1,0 +1,164 @@
+"""Drafting again along a finished answer, to record what any policy would have had to work with."""
+
+import itertools
+import time
+from dataclasses import replace
+from functools import partial
+
+from gnusnode.constants import DRAFTERS, DrafterName
+from gnusnode.drafters.drafter import NEURAL
+from gnusnode.engine.sequence import Sequence
+from gnusnode.engine.speculation.draft_tree import DraftBuilder, DraftNode, DraftPosition
+from gnusnode.engine.speculation.speculator import Speculator, situation_of
+from gnusnode.engine.speculation.timing import DrafterTimer
+from gnusnode.policy.decisions import MAX_BLOCK, MAX_BRANCHES, Decisions
+from gnusnode.policy.outcome import SpeculationStats
+from gnusnode.policy.replay.single import DENOISER, replay
+from gnusnode.policy.replay.trace import Trace, TracedGuess, TracedPosition
+
+# Another policy may trust a guess that this one would never draw.
+FLOOR = 0.08
+# Of an answer in the replay log. Tracing holds up the next request, the longer for asking networks.
+MAX_STOPS, MAX_NETWORK_STOPS = 192, 64
+PROBE_STOPS = 4  # enough to tell whether two choices of networks differ
+STATE_LENGTHS = (1, 2, 4, 8)
+
+
+def shadow_of(sequence: Sequence, speculator: Speculator) -> SpeculationStats | None:
+    """In shadow mode (§24.15.1), what speculation would have done for this answer."""
+    if sequence.request.speculation != "shadow":
+        return None
+    # Only this policy is replayed, so no other drafter may hide or sway its guesses.
+    trace = _trace(sequence, speculator, sequence.decisions, learn=sequence.request.learn)
+    return replay(trace, sequence.decisions, speculator.costs)
+
+
+def record_trace(sequence: Sequence, speculator: Speculator) -> None:
+    """Call it before the graph learns the answer, or the graph would seem to know it."""
+    if not speculator.wants_trace(sequence.request):
+        return
+    began, unpruned = time.thread_time(), _unpruned(sequence.decisions)
+    if not speculator.has_any(NEURAL, sequence.request, unpruned):
+        trace = _trace(sequence, speculator, unpruned, MAX_STOPS)
+    elif sequence.keeps_hidden:
+        trace = _with_networks(sequence, speculator, unpruned)
+    else:
+        return  # None was wanted when this answer began. The next will keep its states.
+    speculator.governor.record(replace(trace, ms=1000 * (time.thread_time() - began)))
+
+
+def _with_networks(sequence: Sequence, speculator: Speculator, decisions: Decisions) -> Trace:
+    draft = partial(_trace, sequence, speculator, most=MAX_NETWORK_STOPS)
+    heads = replace(decisions, drafters=decisions.drafters - {DENOISER})
+    general = replace(heads, head="general")
+    trace = draft(heads)
+    if draft(general, most=PROBE_STOPS).stops != draft(heads, most=PROBE_STOPS).stops:
+        trace = replace(trace, general=draft(general).stops)
+    if speculator.has_any([DENOISER], sequence.request, decisions):
+        denoised = draft(decisions)
+        trace = replace(trace, denoised=denoised.stops, guess_ms=denoised.guess_ms)
+    return replace(trace, lookups=draft(replace(heads, drafters=heads.drafters - NEURAL)).stops)
+
+
+def _unpruned(decisions: Decisions) -> Decisions:
+    return replace(
+        decisions,
+        drafters=frozenset(DRAFTERS),
+        trust={},
+        depth=MAX_BLOCK,
+        threshold=0,
+        branches=MAX_BRANCHES,
+        head="role",
+        width=MAX_BLOCK,
+    )
+
+
+def _trace(
+    sequence: Sequence,
+    speculator: Speculator,
+    decisions: Decisions,
+    most: int | None = None,
+    *,
+    learn: bool = False,
+) -> Trace:
+    request, output, stopwatch = sequence.request, sequence.output, DrafterTimer()
+    skipped = output.forced if "schema_rule" in request.drafters else set()
+    every = [index for index in range(len(output.ids)) if index not in skipped]
+    free = every[:most]
+    drafting = speculator.draft(
+        request, decisions, sequence.rule, output.limit, stopwatch, learn=learn
+    )
+    floor = min(FLOOR, speculator.costs.break_even)
+    stops = _stops(drafting, sequence, free, decisions.branches, floor)
+    tokens, start = sequence.tokens, len(request.prompt)
+    # A trace never leaves this process, so the process's own hash salt will do.
+    salt = hash(request.topic.tenant)
+    return Trace(
+        tenant=request.topic.tenant,
+        situation=situation_of(request),
+        stops=stops,
+        guess_ms=stopwatch.guess_ms(speculator.stopwatch),
+        states=tuple(
+            tuple(hash((salt, *tokens[max(start + i - n, 0) : start + i])) for n in STATE_LENGTHS)
+            for i in free
+        ),
+        follows=tuple(hash((salt, output.ids[i])) for i in free),
+        tail=len(output.ids) - sum(stop.rows for stop in stops) if free == every else 0,
+    )
+
+
+def _stops(
+    drafting: DraftBuilder, sequence: Sequence, free: list[int], branches: int, floor: float
+) -> tuple[TracedPosition, ...]:
+    answer, stops, root = sequence.output.ids, [], DraftPosition()
+    for chosen, index in itertools.pairwise([-1, *free]):
+        drafting.follow(answer[:index], sequence.hidden.get(chosen), chosen)
+        nodes = list(drafting.grow(root, floor, branches))
+        right = _right(root, answer[index : free[-1]])
+        stops.append(TracedPosition(index - chosen, _links(nodes, right), _networks(root)))
+        root.learn(answer[index])
+        # Lookups would say the same again from one token on. A network has a new state there.
+        root = right[0] if right and not drafting.panel.neural else DraftPosition()
+    return tuple(stops)
+
+
+def _networks(stem: DraftPosition) -> tuple[DrafterName, ...]:
+    return tuple(sorted(NEURAL.intersection(claim.drafter for claim in stem.claims)))
+
+
+def _right(stem: DraftPosition, answer: list[int]) -> list[DraftNode]:
+    """The guesses under `stem` that the answer bears out."""
+    right: list[DraftNode] = []
+    at = 0
+    while node := next(
+        (node for node in stem.children or () if tuple(answer[at : at + node.rows]) == node.tokens),
+        None,
+    ):
+        right.append(node)
+        stem, at = node, at + node.rows
+    return right
+
+
+def _links(nodes: list[DraftNode], right: list[DraftNode]) -> tuple[TracedGuess, ...]:
+    places: dict[DraftPosition, int] = {node: place for place, node in enumerate(nodes)}
+    borne_out = set(right)
+    links = []
+    for node in nodes:
+        claim = node.claim
+        seconded = (
+            (other.drafter, other.estimate.odds)
+            for other in node.parent.claims
+            if other.drafter != claim.drafter and other.guess.token == claim.guess.token
+        )
+        links.append(
+            TracedGuess(
+                parent=places.get(node.parent, -1),
+                drafter=claim.drafter,
+                odds=claim.estimate.odds,
+                rows=node.rows,
+                right=node in borne_out,
+                seconded=next(seconded, None),
+                networks=_networks(node),
+            )
+        )
+    return tuple(links)

@@ -1,0 +1,92 @@
+"""Each kind of candidate, shown by a draft that is right with its anchor and wrong without."""
+
+from dataclasses import replace
+from random import Random
+
+import pytest
+
+from gnusnode.chat.job import Job
+from gnusnode.chat.prompt.anchors import anchors_for
+from gnusnode.engine.request import SamplingParams
+from gnusnode.model.messages import Message, Tool, ToolCall
+from gnusnode.vtg.types import Anchor, EdgeKind, GraphScope
+from tests.support.graphs import draft, graph_in, hear, issued_by, lesson, noise
+
+OPENING = (50, 51, 52, 53, 54, 55)
+
+
+def job(question, *later, **fields):
+    return Job("id", SamplingParams(), (Message("user", question), *later), **fields)
+
+
+def with_schema(key):
+    schema = {"type": "object", "required": [key]}
+    return lambda text: anchors_for(job(text, schema=schema), "formatter")
+
+
+def with_tool(name):
+    return lambda text: anchors_for(job(text, tools=(Tool(name, "", {}),)), "tool_support")
+
+
+def after_tool(name):
+    def anchors(result):
+        call = Message("assistant", "", (ToolCall(result[:9], name, "{}"),))
+        reply = Message("tool", result, tool_call_id=result[:9])
+        return anchors_for(job("Go.", call, reply, tools=(Tool("any", "", {}),)), "tool_support")
+
+    return anchors
+
+
+def editing(instruction):
+    return lambda code: anchors_for(job(f"{instruction}\n```python\n{code}\n```"), "code")
+
+
+def synthesizing(instruction):
+    return lambda sources: anchors_for(job(f"{instruction}:\n{sources}"), "synthesizer")
+
+
+def retrying(complaint):
+    return lambda _: (Anchor(EdgeKind.VERIFIER_CORRECTION, complaint),)
+
+
+CASES = {
+    "schema_segment": (with_schema("name"), with_schema("price")),
+    "tool_call_fragment": (with_tool("search"), with_tool("book")),
+    "workflow_transition": (after_tool("find_order"), after_tool("refund")),
+    "code_patch_block": (editing("Add type hints."), editing("Add logging.")),
+    "synthesis_move": (synthesizing("Reconcile these"), synthesizing("Summarise these")),
+    "verifier_correction": (retrying("no such column"), retrying("invalid syntax")),
+}
+
+
+def request(anchors, random):
+    """Each has its own system prompt, and so its own family, and a long text of its own."""
+    prompt = noise(random, 300)
+    return prompt, GraphScope("default", str(random.random()), "code", anchors(str(prompt)))
+
+
+@pytest.mark.parametrize("kind", CASES)
+def test_a_draft_needs_its_kind_here_and_on_a_peer(tmp_path, kind):
+    graph, peer, random = graph_in(tmp_path), graph_in(tmp_path / "peer"), Random(1)
+    rare, usual = CASES[kind]
+    for number, (anchors, ending) in enumerate([(rare, 1)] * 4 + [(usual, 2)] * 9):
+        prompt, topic = request(anchors, random)
+        graph.learn(lesson((*OPENING, ending), number, prompt, topic))
+    hear(peer, issued_by(1, graph))
+    prompt, topic = request(rare, random)
+    for node in (graph, peer):
+        assert draft(node, 7, prompt, topic) == (*OPENING, 1)
+        assert draft(node, 1, [*prompt, *OPENING], replace(topic, anchors=())) == (2,)
+        assert node.stats().by_kind[kind].edges > 0
+    assert graph.stats().by_kind[kind].confirmed > 0
+
+
+def test_a_retry_that_failed_again_is_no_correction(tmp_path):
+    graph = graph_in(tmp_path)
+    prompt, topic = request(retrying("invalid syntax"), Random(2))
+    graph.learn(lesson(OPENING, "one", prompt, topic, shareable=False))
+    assert graph.stats().by_kind["verifier_correction"].edges == 0
+
+
+def test_a_plain_question_has_no_anchor():
+    assert anchors_for(job("Why is the sky blue?"), "primary_draft") == ()

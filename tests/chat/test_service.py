@@ -1,0 +1,181 @@
+"""The verifiers and each choice on failure, against real wrong answers of the real model."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from gnusnode.drafters.vtg_lookup import VtgLookup
+from gnusnode.errors import BadRequest, VerificationFailed
+from gnusnode.model.messages import Tool
+from gnusnode.vtg.graph import Graph
+from gnusnode.vtg.settings import VtgSettings
+from gnusnode.vtg.types import EdgeKind
+from tests.support.chat import TENANTS, answer_of, events_of, job_for, running_desk
+
+# Three flips of a coin cannot all differ, and no grammar enforces `uniqueItems`.
+FLIPS = {"type": "array", "items": {"enum": ["heads", "tails"]}, "minItems": 3, "maxItems": 3}
+IMPOSSIBLE = job_for("List three coin flips as JSON.", schema=FLIPS | {"uniqueItems": True})
+
+PATH = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
+DELETE = Tool("delete_file", "Delete a file.", PATH | {"additionalProperties": False})
+NOT_IN_ETC = {"delete_file": ("grep", "-qv", "/etc/")}
+
+TABLE = "Reply with one SQLite query only.\nCREATE TABLE staff (pay INT);"
+WRONG_TABLE = job_for(
+    "Write a SQL query that selects the salary from the employees table.", TABLE, max_tokens=40
+)
+
+
+def choosing(job, on_failure, **fields):
+    return replace(job, options=replace(job.options, on_failure=on_failure), **fields)
+
+
+def deletion(path, **fields):
+    once = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 48}
+    return job_for(f"Delete {path}", tools=(DELETE,), **once | fields)
+
+
+def fails_at_first(folder):
+    """A dry run that refuses its odd-numbered runs, whatever the model writes."""
+    return (
+        "sh",
+        "-c",
+        'rm "$0" 2>/dev/null || { touch "$0"; echo locked; exit 1; }',
+        f"{folder}/x",
+    )
+
+
+async def test_schema_catches_what_the_grammar_cannot_enforce(model):
+    async with running_desk(model) as desk:
+        lessons, outcomes = [], []
+        desk.engine.lessons.append(lessons.append)
+        desk.engine.outcomes.append(outcomes.append)
+        wrong = await answer_of(desk, IMPOSSIBLE)
+        right = await answer_of(desk, replace(IMPOSSIBLE, schema=FLIPS))
+    assert (wrong.role, wrong.finish_reason) == ("formatter", "stop")
+    assert not wrong.verdicts["schema"].ok and "non-unique" in wrong.verdicts["schema"].detail
+    assert right.verdicts["schema"].ok
+    assert [lesson.shareable for lesson in lessons] == [False, True]
+    assert [outcome.verdicts for outcome in outcomes] == [{"schema": False}, {"schema": True}]
+
+
+async def test_compiler_catches_a_query_of_a_table_that_the_prompt_lacks(model):
+    async with running_desk(model) as desk:
+        answer = await answer_of(desk, WRONG_TABLE)
+    assert answer.role == "code"
+    assert not answer.verdicts["compiler"].ok and "no such" in answer.verdicts["compiler"].detail
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_call_that_fails_its_dry_run_never_reaches_the_client_as_a_call(model, stream):
+    async with running_desk(model, dry_runs=NOT_IN_ETC) as desk:
+        deltas, refused = await events_of(desk, deletion("/etc/passwd", stream=stream))
+        allowed = await answer_of(desk, deletion("scratch.txt", stream=stream))
+    assert not refused.verdicts["tool_dry_run"].ok
+    assert not refused.calls and not any(delta.calls for delta in deltas)
+    assert refused.finish_reason == "stop" and json.loads(refused.content)["name"] == "delete_file"
+    assert allowed.verdicts["tool_dry_run"].ok and allowed.finish_reason == "tool_calls"
+
+
+async def test_a_call_that_was_cut_short_is_not_mended_into_a_good_one(model):
+    async with running_desk(model, retries=0) as desk:
+        whole = await answer_of(desk, deletion("/home/ines/old/notes.txt"))
+        job = deletion("/home/ines/old/notes.txt", max_tokens=len(whole.tokens) - 4)
+        cut = await answer_of(desk, choosing(job, "repair"))
+    assert (cut.calls, cut.finish_reason, cut.repairs) == ((), "length", 0)
+
+
+async def test_verifier_elm_catches_a_wrong_answer_and_passes_a_right_one(model):
+    """On chosen questions: this small a judge is little better than a coin over all."""
+    truths = {
+        "What is the capital of Burkina Faso's northern neighbour?": "Bamako",
+        "What day comes before Monday?": "Sunday",
+    }
+    async with running_desk(model) as desk:
+        answers = {
+            truth: await answer_of(desk, job_for(question, role="grounding", max_tokens=20))
+            for question, truth in truths.items()
+        }
+        right = await answer_of(desk, job_for("What is 2 plus 2?", role="grounding"))
+    wrong = [answer for truth, answer in answers.items() if truth not in answer.content]
+    assert any(not answer.verdicts["verifier_elm"].ok for answer in wrong)
+    assert "4" in right.content and right.verdicts["verifier_elm"].ok
+
+
+async def test_error_streams_the_text_and_then_raises(model):
+    deltas = []
+    async with running_desk(model) as desk:
+        with pytest.raises(VerificationFailed, match=r"schema.*non-unique"):
+            async with desk.answer(choosing(IMPOSSIBLE, "error", stream=True)) as events:
+                async for delta in events:
+                    deltas.append(delta)
+    assert len(json.loads("".join(delta.content for delta in deltas))) == 3
+
+
+async def test_repair_mends_json_that_was_cut_short(model):
+    job = job_for("Describe a cat as JSON.", schema={"type": "object"}, max_tokens=10, stream=True)
+    async with running_desk(model) as desk:
+        cut, mended = await answer_of(desk, job), await answer_of(desk, choosing(job, "repair"))
+    assert not cut.verdicts["schema"].ok
+    assert mended.verdicts["schema"].ok and mended.repairs == 1
+    assert json.loads(mended.content) and mended.finish_reason == "length"
+
+
+async def test_repair_gives_up_after_its_retries_and_files_no_correction(model, tmp_path):
+    graph = Graph(tmp_path, VtgSettings(), model.fingerprint, TENANTS)
+    async with running_desk(model, learn=graph.learn, retries=2) as desk:
+        lessons = []
+        desk.engine.lessons.append(lessons.append)
+        answer = await answer_of(desk, choosing(IMPOSSIBLE, "repair", stream=True))
+        await desk.engine.forget("default")  # waits for the lessons
+    assert answer.repairs == 2 and not answer.verdicts["schema"].ok
+    assert len(lessons) == 3 and len({lesson.conversation for lesson in lessons}) == 1
+    assert "non-unique" in model.tokenizer.decode(lessons[1].tokens)
+    assert graph.stats().by_kind[EdgeKind.VERIFIER_CORRECTION.name.lower()].edges == 0
+    graph.close()
+
+
+async def test_a_retry_that_passes_is_filed_as_a_correction(model, tmp_path):
+    graph = Graph(tmp_path / "vtg", VtgSettings(), model.fingerprint, TENANTS)
+    drafters = [VtgLookup(graph, model.tokenizer)]
+    dry_runs = {"delete_file": fails_at_first(tmp_path)}
+    async with running_desk(model, drafters=drafters, learn=graph.learn, dry_runs=dry_runs) as desk:
+        answer = await answer_of(desk, choosing(deletion("notes.txt"), "repair", stream=True))
+        await desk.engine.forget("default")
+    assert answer.repairs == 1 and answer.verdicts["tool_dry_run"].ok and answer.calls
+    assert graph.stats().by_kind[EdgeKind.VERIFIER_CORRECTION.name.lower()].edges > 0
+    graph.close()
+
+
+async def test_a_resumed_job_streams_only_what_the_client_lacks(model):
+    job = job_for("Count from one to twenty.", stream=True, max_tokens=10, stop=(" zebra",))
+    async with running_desk(model) as desk:
+        deltas, whole = await events_of(desk, job)
+        for had in 1, len(deltas):
+            resume = tuple(token.id for delta in deltas[:had] for token in delta.tokens)
+            rest, answer = await events_of(desk, replace(job, resume=resume))
+            assert "".join(delta.content for delta in deltas[:had] + rest) == whole.content
+            assert answer.content == whole.content
+
+
+async def test_a_node_refuses_roles_that_it_does_not_serve_yet_judges_its_own_answers(model):
+    async with running_desk(model, roles=("grounding",)) as desk:
+        with pytest.raises(BadRequest, match="role code, and this node serves only: grounding"):
+            await answer_of(desk, WRONG_TABLE)
+        answer = await answer_of(desk, job_for("What is 2 plus 2?", role="grounding", max_tokens=4))
+    assert "Not checked" not in answer.verdicts["verifier_elm"].detail
+
+
+def test_a_daemon_takes_commands_and_a_second_judge_from_its_configuration(
+    start_daemon, new_home, model_file
+):
+    home = new_home()
+    (home / "config.toml").write_text('[verify.compilers.sql]\ncommand = ["false"]\n')
+    node = start_daemon({"verify.judge": model_file}, home=home)
+    options = {"verify": ["compiler", "verifier_elm"]}
+    body = node.chat("Write a SQL query that selects all users.", gnus=options, max_tokens=40)
+    verdicts = body["gnus"]["verdicts"]
+    assert not verdicts["compiler"]["ok"] and "status 1" in verdicts["compiler"]["detail"]
+    assert "fit" in verdicts["verifier_elm"]["detail"]
+    assert node.stop() == 0

@@ -1,0 +1,64 @@
+"""A real desk on a real engine, and short ways to put jobs to it."""
+
+import json
+from contextlib import asynccontextmanager
+from dataclasses import fields, replace
+
+import trio
+
+from gnusnode.api.bodies import ChatBody, read_body
+from gnusnode.api.orders import Terms, chat_order
+from gnusnode.api.settings import ApiSettings
+from gnusnode.chat.job import Job, JobOptions
+from gnusnode.chat.service import ChatService
+from gnusnode.engine.request import SamplingParams
+from gnusnode.model.messages import Message
+from gnusnode.model.settings import ModelSettings
+from gnusnode.tenants import Tenant
+from gnusnode.verifiers.settings import VerifySettings
+from tests.support.engines import running_engine
+
+TENANTS = {"default": Tenant("default", "keyed", bytes(range(32)))}
+
+
+@asynccontextmanager
+async def running_desk(model, *, node="here", drafters=None, learn=None, **settings):
+    """The desk's engine is `desk.engine`."""
+    async with running_engine(model, drafters, learn=learn) as engine:
+        desk = ChatService(engine, TENANTS, VerifySettings(**settings), node)
+        async with trio.open_nursery() as nursery:
+            await nursery.start(desk.run)
+            yield desk
+            nursery.cancel_scope.cancel()
+
+
+def job_for(question, system=None, **given):
+    """A greedy job. Keywords are fields of `Job` or of its `JobOptions`."""
+    options = {each.name: given.pop(each.name) for each in fields(JobOptions) if each.name in given}
+    messages = (*([Message("system", system)] if system else []), Message("user", question))
+    job = Job("id", SamplingParams(), messages, max_tokens=24, options=JobOptions(**options))
+    return replace(job, **given)
+
+
+def jobs_in(path, count):
+    """The first requests of a workload file, as greedy jobs."""
+    terms = Terms("default", ApiSettings(), ModelSettings(temperature=0))
+    requests = [json.loads(line)["request"] for line in path.read_text().splitlines()[:count]]
+    bodies = [read_body(ChatBody, json.dumps(each | {"seed": 0}).encode()) for each in requests]
+    return [chat_order(body, terms).jobs[0] for body in bodies]
+
+
+async def events_of(answerer, job):
+    """The deltas and the answer, which must agree."""
+    async with answerer.answer(job) as events:
+        *deltas, answer = [event async for event in events]
+    if job.stream and not job.resume:
+        assert "".join(delta.content for delta in deltas) == answer.content
+        assert tuple(token for delta in deltas for token in delta.tokens) == answer.tokens
+        arguments = "".join(call.arguments for delta in deltas for call in delta.calls)
+        assert arguments == "".join(call.arguments for call in answer.calls)
+    return deltas, answer
+
+
+async def answer_of(answerer, job):
+    return (await events_of(answerer, job))[1]

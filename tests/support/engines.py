@@ -1,0 +1,92 @@
+"""A real engine on the real model, with whatever drafters a test wants to try."""
+
+import json
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+import trio
+from llguidance import LLMatcher
+
+from gnusnode.constants import DRAFTERS
+from gnusnode.drafters.context_lookup import ContextLookup
+from gnusnode.drafters.drafter import Guess
+from gnusnode.engine.engine import Engine
+from gnusnode.engine.request import GenerationRequest
+from gnusnode.engine.settings import EngineSettings
+from gnusnode.model.messages import Message
+from gnusnode.policy.calibration import Calibration
+from gnusnode.policy.costs import CostCurve
+from gnusnode.policy.decisions import Decisions
+from gnusnode.vtg.types import GraphScope
+
+COSTS = CostCurve((1, 2, 4, 8, 16, 32), (10.0, 11.5, 15.0, 23.0, 39.0, 71.0), 1.0)
+DECISIONS = Decisions(frozenset(DRAFTERS), {}, 32, 0.0, 2, 1.0, "role", 1.0, 32)
+
+
+class FixedGovernor:
+    hash = "fixed"
+    allowed = frozenset(DRAFTERS)
+
+    def __init__(self, **decisions):
+        self.decisions = replace(DECISIONS, **decisions)
+        self.traces = []
+        self.record = self.traces.append
+
+    def decide(self, situation):
+        return self.decisions
+
+    def wants_trace(self):
+        return True
+
+
+class Scripted:
+    """A drafter that asks `script(answer so far)` for its guesses."""
+
+    def __init__(self, script, name="vtg_lookup", chance=0.99):
+        self.script, self.name, self.chance = script, name, chance
+
+    def open(self, brief):
+        start = len(brief.prompt)
+        return lambda path: [Guess(t, self.chance, 0) for t in self.script(path.tokens[start:])]
+
+
+def oracle(tokens):
+    """A drafter that foresees these tokens."""
+    return Scripted(lambda answer: tokens[len(answer) : len(answer) + 1])
+
+
+@asynccontextmanager
+async def running_engine(model, drafters=None, governor=None, learn=None, **settings):
+    engine = Engine(
+        model,
+        EngineSettings(**settings),
+        drafters=[ContextLookup(model.tokenizer.piece)] if drafters is None else drafters,
+        governor=governor or FixedGovernor(),
+        calibration=Calibration(),
+        costs=COSTS,
+        learn=learn or (lambda lesson: None),
+    )
+    async with trio.open_nursery() as nursery:
+        await nursery.start(engine.run)
+        yield engine
+        nursery.cancel_scope.cancel()
+
+
+def request_for(model, text, *, tenant="default", schema=None, max_tokens=24, **fields):
+    prompt = tuple(model.template.render([Message("user", text)]))
+    spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+    grammar = schema and LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=spacing)
+    topic = GraphScope(tenant, "0123456789abcdef", "primary_draft")
+    return GenerationRequest(topic, text, prompt, grammar=grammar, max_tokens=max_tokens, **fields)
+
+
+async def complete(engine, request, **changes):
+    async with engine.generate(replace(request, **changes)) as generation:
+        pieces = [piece async for piece in generation]
+        generation.conclude({})
+    assert "".join(piece.text for piece in pieces) == generation.completion.text
+    return generation.completion
+
+
+def ids(completion):
+    return [token.id for token in completion.tokens]
