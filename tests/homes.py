@@ -20,7 +20,7 @@ from gnusnode.home import VersionedJsonFile
 from gnusnode.policy import store
 from gnusnode.policy.learning.generations import CandidatePolicy
 from gnusnode.policy.weights import SHAPE, Policy
-from gnusnode.swarm.identity import Identity
+from gnusnode.swarm.protocol.identity import Identity
 from tests.daemons import LOOPBACK, Daemon, eventually, gnusnode
 from tests.support.engines import COSTS
 

@@ -17,7 +17,7 @@ from gnusnode.errors import GnusError
 from gnusnode.home import Home
 from gnusnode.model.files import cache
 from gnusnode.model.kernels import library
-from gnusnode.swarm.address import from_setting
+from gnusnode.swarm.protocol.address import from_setting
 from gnusnode.tenants import read_key
 
 RUNTIME_MB = 350  # what a node needs beside its model, with the default context

@@ -29,8 +29,8 @@ def init(
     ] = None,
 ) -> None:
     """Make a swarm key, and the operator's key that can replace it."""
-    from gnusnode.swarm.decree import new_swarm_key
-    from gnusnode.swarm.identity import Identity
+    from gnusnode.swarm.membership.revocation import new_swarm_key
+    from gnusnode.swarm.protocol.identity import Identity
 
     key_file = (key_file or Home.find(home).path / "swarm.key").absolute()
     operator_key = (operator_key or key_file.with_suffix(".operator.key")).absolute()
@@ -85,9 +85,9 @@ def revoke(
     home: HomeOption = None,
 ) -> None:
     """Replace the swarm and tenant keys on every device but these."""
-    from gnusnode.swarm.decree import issue, lasting_half
-    from gnusnode.swarm.identity import Identity
-    from gnusnode.swarm.wire import encode
+    from gnusnode.swarm.membership.revocation import issue, lasting_half
+    from gnusnode.swarm.protocol.identity import Identity
+    from gnusnode.swarm.protocol.wire import encode
 
     listed = _read_peer_ids(only) if only else []
     _check_peer_ids(peers + listed)
@@ -134,7 +134,7 @@ def _read_peer_ids(path: Path) -> list[str]:
 
 
 def _check_peer_ids(peer_ids: list[str]) -> None:
-    from gnusnode.swarm.identity import encrypt_for, public_key_of
+    from gnusnode.swarm.protocol.identity import encrypt_for, public_key_of
 
     for peer_id in peer_ids:
         try:

@@ -119,9 +119,9 @@ def _node(home: Home, overrides: list[str] | None) -> Iterator[Caller]:
 
 @contextmanager
 def _files(home: Home, overrides: list[str]) -> Iterator[Caller]:
+    from gnusnode.admin.vtg import GraphCommands
     from gnusnode.config import load_config
     from gnusnode.drafters.heads.store import tenant_folder
-    from gnusnode.swarm.graph_controls import GraphCommands
     from gnusnode.tenants import load_tenants
     from gnusnode.vtg.graph import Graph
 

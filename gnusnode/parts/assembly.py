@@ -6,7 +6,10 @@ from typing import NamedTuple
 import trio
 
 from gnusnode import __version__
+from gnusnode.admin.heads import head_controls
 from gnusnode.admin.policy import policy_controls
+from gnusnode.admin.swarm import swarm_controls
+from gnusnode.admin.vtg import graph_controls
 from gnusnode.api.control import Control, Json
 from gnusnode.api.metrics import Reading
 from gnusnode.chat.job import Answerer
@@ -16,11 +19,8 @@ from gnusnode.home import Home
 from gnusnode.model.loading import Model
 from gnusnode.parts.local import Local
 from gnusnode.parts.peers import Peers
-from gnusnode.swarm.controls import swarm_controls
-from gnusnode.swarm.graph_controls import graph_controls
-from gnusnode.swarm.head_controls import head_controls
-from gnusnode.swarm.identity import load_identity
-from gnusnode.swarm.profile import Profile
+from gnusnode.swarm.protocol.identity import load_identity
+from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.tenants import Tenant, load_tenants, read_key
 from gnusnode.vtg.graph import Graph
 

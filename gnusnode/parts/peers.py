@@ -13,14 +13,14 @@ from gnusnode.parts.local import Local
 from gnusnode.parts.restarts import keep_running
 from gnusnode.policy.learning.generations import CandidatePolicy, GenerationTracker
 from gnusnode.policy.weights import Policy
-from gnusnode.swarm.head_offers import NOTICES
-from gnusnode.swarm.heads import HeadExchange
-from gnusnode.swarm.identity import Identity
-from gnusnode.swarm.policy import PolicyGossip
-from gnusnode.swarm.profile import Profile
-from gnusnode.swarm.router import Router
+from gnusnode.swarm.learning.head_exchange import HeadExchange
+from gnusnode.swarm.learning.head_offers import NOTICES
+from gnusnode.swarm.learning.policy_gossip import PolicyGossip
+from gnusnode.swarm.protocol.identity import Identity
+from gnusnode.swarm.protocol.profile import Profile
+from gnusnode.swarm.routing.router import Router
 from gnusnode.swarm.swarm import Swarm
-from gnusnode.swarm.sync import Sync
+from gnusnode.swarm.sync.service import SyncService
 from gnusnode.vtg.graph import Graph
 
 
@@ -39,7 +39,7 @@ class Peers:
             self.swarm = Swarm(home, config.swarm, identity, graph.tenants, profile)
             network, reviewer = self.swarm.network, VerifierRunner(config.verify)
             self.router = Router(None, network, config.swarm, profile, reviewer)
-            self.sync = Sync(network, graph, profile=profile)
+            self.sync = SyncService(network, graph, profile=profile)
             # It follows the candidate, so that members who meet only through it still agree.
             start = CandidatePolicy(Policy.of(config.policy.start))
             lineage = GenerationTracker(start, identity.peer_id, config.policy.generation_s)
@@ -52,7 +52,7 @@ class Peers:
         self.swarm = Swarm(home, config.swarm, identity, graph.tenants, profile, seed)
         network = self.swarm.network
         self.router = Router(desk, network, config.swarm, profile, desk.reviewer)
-        self.sync = Sync(
+        self.sync = SyncService(
             network,
             graph,
             wait_idle=engine.wait_idle,

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import trio
 
-from gnusnode.swarm.address import MAX_ADDRESSES, Address, from_peer
-from gnusnode.swarm.book import Book
-from gnusnode.swarm.members import PROFILES, REPEAT_S, Announcement, Neighbour
-from gnusnode.swarm.mesh import Mesh
-from gnusnode.swarm.network import Heard
-from gnusnode.swarm.profile import Profile
-from gnusnode.swarm.wire import BadPeer, Envelope, printable, verify
+from gnusnode.swarm.membership.address_book import AddressBook
+from gnusnode.swarm.membership.directory import PROFILES, REPEAT_S, Announcement, Neighbour
+from gnusnode.swarm.peer_network import PeerNetwork
+from gnusnode.swarm.protocol.address import MAX_ADDRESSES, Address, from_peer
+from gnusnode.swarm.protocol.network import GossipMessage
+from gnusnode.swarm.protocol.profile import Profile
+from gnusnode.swarm.protocol.wire import BadPeer, Envelope, printable, verify
 
 LOOK_S = 1.0
 # A change of load waits this long for each member, so that the swarm as a whole sends few.
@@ -21,7 +21,9 @@ LOAD_GAP_S = 0.5
 
 
 class Presence:
-    def __init__(self, mesh: Mesh, book: Book, profile: Callable[[], Profile]) -> None:
+    def __init__(
+        self, mesh: PeerNetwork, book: AddressBook, profile: Callable[[], Profile]
+    ) -> None:
         self.direct: tuple[Address, ...] = ()
         self.circuits: dict[str, Address] = {}  # by relay
         self.on_news: Callable[[], None] = lambda: None
@@ -81,7 +83,7 @@ class Presence:
         may_send_load = quiet_s > LOAD_GAP_S * self._mesh.size and not self._mesh.thrifty
         return announcement != told and may_send_load
 
-    def _hear(self, heard: Heard[Announcement]) -> None:
+    def _hear(self, heard: GossipMessage[Announcement]) -> None:
         if self._mesh.directory.hear(heard.message.profile, heard.envelope, time.monotonic()):
             self._book.remember(heard.signer, from_peer(heard.message.addresses))
             self.on_news()

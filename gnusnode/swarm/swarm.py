@@ -13,26 +13,26 @@ import trio
 from gnusnode.errors import SettingError
 from gnusnode.home import Home
 from gnusnode.policy.outcome import Outcome
-from gnusnode.swarm.address import Address, from_setting
-from gnusnode.swarm.backlog import Backlog
-from gnusnode.swarm.book import Book
-from gnusnode.swarm.decree import Decrees
-from gnusnode.swarm.events import EVENTS, Events, Seed
-from gnusnode.swarm.hello import MAX_TENANTS, Hello
-from gnusnode.swarm.identity import Identity
-from gnusnode.swarm.keys import Keys
-from gnusnode.swarm.members import PROFILES
-from gnusnode.swarm.mesh import Mesh
-from gnusnode.swarm.meter import Meter
+from gnusnode.swarm.gossip_catchup import GossipCatchup
+from gnusnode.swarm.learning.outcome_events import EVENTS, OutcomeGossip, Seed
+from gnusnode.swarm.membership.address_book import AddressBook
+from gnusnode.swarm.membership.directory import PROFILES
+from gnusnode.swarm.membership.handshake import MAX_TENANTS, Handshake
+from gnusnode.swarm.membership.revocation import RevocationStore
+from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.presence import Presence
-from gnusnode.swarm.profile import Profile
-from gnusnode.swarm.sequence import Sequencer
+from gnusnode.swarm.protocol.address import Address, from_setting
+from gnusnode.swarm.protocol.identity import Identity
+from gnusnode.swarm.protocol.keys import Keys
+from gnusnode.swarm.protocol.profile import Profile
+from gnusnode.swarm.protocol.sequence_numbers import Sequencer
+from gnusnode.swarm.protocol.wire import Envelope
 from gnusnode.swarm.settings import SwarmSettings
-from gnusnode.swarm.wire import Envelope
+from gnusnode.swarm.traffic_meter import TrafficMeter
 from gnusnode.tenants import Tenant, read_key
 
 if TYPE_CHECKING:
-    from gnusnode.swarm.p2p.session import Session
+    from gnusnode.swarm.p2p.transport import Libp2pTransport
 
 log = structlog.get_logger()
 
@@ -56,21 +56,21 @@ class Swarm:
         keys = Keys(tenants, read_key(settings.key_file) if settings.key_file else None)
         _check(settings, keys)
         self.settings = settings
-        self.meter = Meter(home, settings.monthly_cap_mb)
-        self.decrees = Decrees(home, identity, keys)
-        self.network = Mesh(settings.name, identity, keys, Sequencer(home), self.meter)
+        self.meter = TrafficMeter(home, settings.monthly_cap_mb)
+        self.decrees = RevocationStore(home, identity, keys)
+        self.network = PeerNetwork(settings.name, identity, keys, Sequencer(home), self.meter)
         self.network.banned = self.decrees.revoked
         bootstrap = [from_setting("bootstrap", each) for each in settings.bootstrap]
-        self.book = Book(home, bootstrap, metered=settings.monthly_cap_mb is not None)
-        self.events = Events(self.network, profile, seed)
-        self.session: Session | None = None
+        self.book = AddressBook(home, bootstrap, metered=settings.monthly_cap_mb is not None)
+        self.events = OutcomeGossip(self.network, profile, seed)
+        self.session: Libp2pTransport | None = None
         self._listen = [from_setting("listen", each) for each in settings.listen]
         self._announce = [from_setting("announce", each) for each in settings.announce]
         self._presence = Presence(self.network, self.book, profile)
-        self._backlog = Backlog(self.network)
+        self._backlog = GossipCatchup(self.network)
         self._backlog.keep(PROFILES, self._presence.others)
         self._backlog.keep(EVENTS, self.events.kept)
-        self._hello = Hello(settings.name, identity.peer_id, keys, self.decrees, self.adopt)
+        self._hello = Handshake(settings.name, identity.peer_id, keys, self.decrees, self.adopt)
 
     @property
     def addresses(self) -> list[str]:
@@ -162,12 +162,14 @@ class Swarm:
 
     async def _go_online(self, ready: trio.Event) -> None:
         """Returns when the monthly cap is reached."""
-        from gnusnode.swarm.p2p.session import Session  # a second of imports, spared a lone node
+        from gnusnode.swarm.p2p.transport import (
+            Libp2pTransport,  # a second of imports, spared a lone node
+        )
 
         async with AsyncExitStack() as ports:
             listeners, local = await self._bind(ports)
             self._presence.direct = tuple(replace(at, peer=None) for at in self._announce or local)
-            self.session = Session(
+            self.session = Libp2pTransport(
                 self.settings, self.network, self.meter, self.book, self._presence, self._hello
             )
             self._presence.on_news = self.session.dialer.wake

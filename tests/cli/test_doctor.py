@@ -4,7 +4,7 @@ import pytest
 
 from gnusnode.cli.checkup import examine
 from gnusnode.home import Home
-from gnusnode.swarm.identity import load_identity
+from gnusnode.swarm.protocol.identity import load_identity
 from tests.daemons import gnusnode
 
 

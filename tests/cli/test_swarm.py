@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from gnusnode.cli.commands import app
 from gnusnode.errors import GnusError
 from tests.daemons import LOOPBACK, eventually
-from tests.swarm.messages import ALICE
+from tests.support.peer_messages import ALICE
 
 NO_MODEL = {"model.name": "none"}
 

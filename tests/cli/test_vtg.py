@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from gnusnode.cli.vtg import app
 from gnusnode.errors import GnusError
-from gnusnode.swarm.keys import rotate
+from gnusnode.swarm.protocol.keys import rotate
 from tests.support.graphs import ANSWER, TENANTS, draft, graph_in, hear, issued_by, teach
 
 KEY = TENANTS["default"].key

@@ -14,10 +14,10 @@ from pathlib import Path
 import structlog
 import trio
 
-from gnusnode.swarm.profile import Profile
-from gnusnode.swarm.sync import Sync
+from gnusnode.swarm.protocol.profile import Profile
+from gnusnode.swarm.sync.service import SyncService
 from tests.support.graphs import TENANTS, draft, graph_in, teach
-from tests.swarm.hosts import hosts_in, neighbours
+from tests.support.hosts import hosts_in, neighbours
 
 SUBNET = "10.77.0"
 
@@ -39,7 +39,7 @@ class Crew:
             options = {"tenants": TENANTS, "settings": settings, "profile": self.profile_of(name)}
             swarm = self.hosts.build(name, **options)
             self.graphs.append(graph_in(self.hosts.folder / name / "vtg"))
-            await self.hosts.nursery.start(Sync(swarm.network, self.graphs[-1]).run)
+            await self.hosts.nursery.start(SyncService(swarm.network, self.graphs[-1]).run)
             self.swarms.append(await self.hosts.run(swarm))
         return [address for swarm in self.swarms for address in swarm.addresses]
 

@@ -15,8 +15,8 @@ from random import Random
 import atheris
 
 with atheris.instrument_imports(include=["gnusnode"]):
-    from gnusnode.swarm.fragments import open_fragment, sign_label
-    from gnusnode.swarm.wire import BadPeer
+    from gnusnode.swarm.protocol.wire import BadPeer
+    from gnusnode.swarm.sync.signing import open_fragment, sign_label
     from gnusnode.vtg.peers.fragment import (
         LABEL,
         SHARED_EDGES,

@@ -12,17 +12,18 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["gnusnode"]):
-    from gnusnode.swarm import head_offers, policy, sync_messages
-    from gnusnode.swarm.address import from_peer
-    from gnusnode.swarm.members import Announcement
+    from gnusnode.swarm.learning import head_offers, policy_gossip
+    from gnusnode.swarm.membership.directory import Announcement
+    from gnusnode.swarm.protocol.address import from_peer
+    from gnusnode.swarm.protocol.wire import BadPeer, decode, encode
     from gnusnode.swarm.routing import messages as routing
-    from gnusnode.swarm.wire import BadPeer, decode, encode
+    from gnusnode.swarm.sync import messages
 
 from dataclasses import is_dataclass
 
 import msgspec
 
-from tests.swarm.messages import MESSAGES
+from tests.support.peer_messages import MESSAGES
 
 LIMIT = 1_000_000
 
@@ -39,7 +40,7 @@ KINDS = [
     *map(type, MESSAGES),
     *(
         kind
-        for module in (head_offers, policy, routing, sync_messages)
+        for module in (head_offers, policy_gossip, routing, messages)
         for kind in kinds_in(module)
     ),
 ]

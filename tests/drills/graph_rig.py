@@ -16,7 +16,7 @@ from gnusnode.tenants import Tenant
 from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.settings import VtgSettings
 from tests.daemons import LOOPBACK, Daemon
-from tests.swarm.hosts import KEY
+from tests.support.hosts import KEY
 
 TENANTS = {"default": Tenant("default", "keyed", KEY)}
 

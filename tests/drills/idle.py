@@ -12,12 +12,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from gnusnode.swarm.members import REPEAT_S
-from gnusnode.swarm.meter import BURST, MONTH_S
-from gnusnode.swarm.p2p.cures import KEEPALIVE_S
+from gnusnode.swarm.membership.directory import REPEAT_S
+from gnusnode.swarm.p2p.libp2p_patches import KEEPALIVE_S
+from gnusnode.swarm.traffic_meter import BURST, MONTH_S
 from tests.daemons import Daemon, eventually
 from tests.drills.fleet import SUBNET, Worker, enter_namespace, verdict
-from tests.swarm.hosts import KEY
+from tests.support.hosts import KEY
 
 CAP_MB = 50
 SETTLE_S = 30

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from tests.daemons import LOOPBACK, Daemon, eventually
-from tests.swarm.hosts import KEY
+from tests.support.hosts import KEY
 
 PROGRAM = Path(__file__).parents[2] / "protocols" / "js"
 

@@ -14,11 +14,11 @@ from random import Random
 import trio
 
 from gnusnode.cli.logs import configure_logs
-from gnusnode.swarm.sync import Sync
+from gnusnode.swarm.sync.service import SyncService
 from gnusnode.vtg.edges import ALL_WITNESSES
 from gnusnode.vtg.table import BLOCKS
 from tests.drills.graph_rig import TENANTS, rig_for, serve, settle, show
-from tests.swarm.hosts import hosts_in
+from tests.support.hosts import hosts_in
 
 
 def corrupt(graph):
@@ -45,7 +45,7 @@ async def visit(rig, node, sources):
             graph.commons.holdings["default"].clear()
             if source == "knowing":
                 corrupt(graph)
-            await hosts.nursery.start(Sync(swarm.network, graph).run)
+            await hosts.nursery.start(SyncService(swarm.network, graph).run)
             await hosts.run(swarm)
         await trio.to_thread.run_sync(settle, [node], 6)
 

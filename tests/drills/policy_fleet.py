@@ -18,9 +18,9 @@ from gnusnode.policy.learning.rollout import PolicyRollout
 from gnusnode.policy.replay.shard_simulator import ShardSimulator
 from gnusnode.policy.settings import PolicySettings
 from gnusnode.policy.weights import Policy
-from gnusnode.swarm import wire
-from gnusnode.swarm.identity import Identity
-from gnusnode.swarm.policy import SCORES_DOMAIN, Scores, seal, unseal
+from gnusnode.swarm.learning.policy_gossip import SCORES_DOMAIN, Scores, seal, unseal
+from gnusnode.swarm.protocol import wire
+from gnusnode.swarm.protocol.identity import Identity
 
 structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
 

@@ -12,12 +12,12 @@ from gnusnode.constants import DRAFTERS, ROLES
 from gnusnode.limits import HOUR_S
 from gnusnode.policy.learning.generations import MAX_BALLOTS
 from gnusnode.policy.settings import PolicySettings
-from gnusnode.swarm.events import WINDOW_S, Batch, Event
-from gnusnode.swarm.members import REPEAT_S, Announcement
-from gnusnode.swarm.profile import Profile
-from gnusnode.swarm.wire import encode, sign
+from gnusnode.swarm.learning.outcome_events import WINDOW_S, Batch, Event
+from gnusnode.swarm.membership.directory import REPEAT_S, Announcement
+from gnusnode.swarm.protocol.profile import Profile
+from gnusnode.swarm.protocol.wire import encode, sign
 from tests.support.graphs import identity
-from tests.swarm.simulation import GOSSIP_COPIES, busy_swarm, converge
+from tests.support.simulation import GOSSIP_COPIES, busy_swarm, converge
 
 CHURN = 0.2
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from gnusnode.swarm.fragments import sign_label
-from gnusnode.swarm.identity import Identity
-from gnusnode.swarm.keys import Keys
+from gnusnode.swarm.protocol.identity import Identity
+from gnusnode.swarm.protocol.keys import Keys
+from gnusnode.swarm.sync.signing import sign_label
 from gnusnode.tenants import Tenant
 from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.peers.fragment import SHARED_EDGES, Fragment, FragmentLabel, digest_of

@@ -7,12 +7,12 @@ import pytest
 import trio
 
 from gnusnode.errors import SettingError
-from gnusnode.swarm import hello
-from gnusnode.swarm.backlog import BACKLOG, Missed, Wanted
-from gnusnode.swarm.network import Service, Unreachable
-from gnusnode.swarm.profile import Profile
-from tests.swarm.hosts import KEY, LOOPBACK, hosts_in, neighbours, peer_id, until
-from tests.swarm.messages import ALICE
+from gnusnode.swarm.gossip_catchup import BACKLOG, Missed, Wanted
+from gnusnode.swarm.membership import handshake
+from gnusnode.swarm.protocol.network import StreamProtocol, Unreachable
+from gnusnode.swarm.protocol.profile import Profile
+from tests.support.hosts import KEY, LOOPBACK, hosts_in, neighbours, peer_id, until
+from tests.support.peer_messages import ALICE
 
 DIAL_ONLY = {"listen": ()}
 
@@ -94,7 +94,7 @@ async def test_a_node_that_does_not_belong_is_told_why_and_learns_nothing(tmp_pa
 
 
 async def test_another_protocol_version_is_named(tmp_path, monkeypatch):
-    greeting = hello.Greeting
+    greeting = handshake.Greeting
     async with hosts_in(tmp_path) as hosts:
         hub = await hosts.start("hub")
 
@@ -135,7 +135,7 @@ async def test_a_node_whose_clock_went_back_to_1970_rejoins_and_is_heard(tmp_pat
 
 
 async def test_nodes_that_only_dial_out_talk_through_a_relay(tmp_path):
-    echo = Service("echo/1", 1_000_000)
+    echo = StreamProtocol("echo/1", 1_000_000)
 
     async def answer(stream):
         await stream.send(await stream.receive(bytes))
@@ -156,7 +156,7 @@ async def test_nodes_that_only_dial_out_talk_through_a_relay(tmp_path):
 
 
 async def test_a_full_bootstrap_node_still_shows_newcomers_the_way(tmp_path, monkeypatch):
-    monkeypatch.setattr("gnusnode.swarm.p2p.session.CROWDED_STAY_S", 2)
+    monkeypatch.setattr("gnusnode.swarm.p2p.transport.CROWDED_STAY_S", 2)
     async with hosts_in(tmp_path) as hosts:
         hub = await hosts.start("hub", settings={"max_connections": 1, "neighbours": 1})
         first = await hosts.start("first", hub)
@@ -166,7 +166,7 @@ async def test_a_full_bootstrap_node_still_shows_newcomers_the_way(tmp_path, mon
 
 
 async def test_a_node_goes_offline_at_its_cap_and_a_restart_does_not_reset_it(tmp_path):
-    flood = Service("flood/1", 50_000)
+    flood = StreamProtocol("flood/1", 50_000)
 
     async def answer(stream):
         while True:

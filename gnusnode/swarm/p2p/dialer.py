@@ -9,13 +9,13 @@ import structlog
 import trio
 
 from gnusnode.limits import LruDict
-from gnusnode.swarm.address import Address
-from gnusnode.swarm.book import FIRST_RETRY_S, Book
-from gnusnode.swarm.mesh import Mesh
-from gnusnode.swarm.network import Unreachable
+from gnusnode.swarm.membership.address_book import FIRST_RETRY_S, AddressBook
 from gnusnode.swarm.p2p import kademlia, relay
+from gnusnode.swarm.p2p.connection import PeerConnection
 from gnusnode.swarm.p2p.host import Host
-from gnusnode.swarm.p2p.link import Link
+from gnusnode.swarm.peer_network import PeerNetwork
+from gnusnode.swarm.protocol.address import Address
+from gnusnode.swarm.protocol.network import Unreachable
 
 log = structlog.get_logger()
 
@@ -26,7 +26,7 @@ REVIEW_S = 60.0
 
 
 class Dialer:
-    def __init__(self, host: Host, mesh: Mesh, book: Book, wanted: int) -> None:
+    def __init__(self, host: Host, mesh: PeerNetwork, book: AddressBook, wanted: int) -> None:
         self._host = host
         self._mesh = mesh
         self._book = book
@@ -44,7 +44,7 @@ class Dialer:
             self._book.suggest(address.peer, (address,))
             self.wake()
 
-    def parted(self, link: Link) -> None:
+    def parted(self, link: PeerConnection) -> None:
         if self._mesh.shuns(link.peer_id):
             self.wake()
             return
@@ -74,7 +74,7 @@ class Dialer:
                     await self._changed.wait()
                 await trio.sleep(0.05)  # so that a burst of news is reviewed once
 
-    async def explore(self, link: Link) -> None:
+    async def explore(self, link: PeerConnection) -> None:
         """Ask a new neighbour for others. A random key keeps the graph from clustering."""
         if len(self._host.neighbours) <= self._wanted:
             with suppress(Unreachable):
@@ -83,7 +83,7 @@ class Dialer:
                     self._book.suggest(peer_id, addresses)
                 self.wake()
 
-    async def reach(self, peer_id: str, relayed: bool = True) -> Link:
+    async def reach(self, peer_id: str, relayed: bool = True) -> PeerConnection:
         """The link to this member, dialled now if need be."""
         if peer_id == self._mesh.identity.peer_id:  # a peer may name this node as its relay
             raise Unreachable("it is not connected to its relay, which is this node")
@@ -153,7 +153,7 @@ class Dialer:
             return
         raise failures[0] if failures else Unreachable("it accepts no connections")
 
-    async def _relay(self, address: Address) -> Link:
+    async def _relay(self, address: Address) -> PeerConnection:
         assert address.relay
         if address.relay not in self._host.neighbours:
             self._book.suggest(address.relay, (Address(address.kind, address.host, address.port),))

@@ -19,14 +19,14 @@ from libp2p.peer.peerstore import PeerStore
 from libp2p.tools.anyio_service import background_trio_service
 from multiaddr import Multiaddr
 
-from gnusnode.swarm.address import Address
-from gnusnode.swarm.frames import patience
-from gnusnode.swarm.identity import Identity
-from gnusnode.swarm.meter import Meter
-from gnusnode.swarm.network import Unreachable
 from gnusnode.swarm.p2p import tcp
-from gnusnode.swarm.p2p.cures import GuardedHost, Muxer, Switch, Upgrader
-from gnusnode.swarm.p2p.link import Link
+from gnusnode.swarm.p2p.connection import PeerConnection
+from gnusnode.swarm.p2p.libp2p_patches import GuardedHost, PatchedSwarm, PatchedYamux, Upgrader
+from gnusnode.swarm.protocol.address import Address
+from gnusnode.swarm.protocol.frames import patience
+from gnusnode.swarm.protocol.identity import Identity
+from gnusnode.swarm.protocol.network import Unreachable
+from gnusnode.swarm.traffic_meter import TrafficMeter
 
 CONNECT_S = 5
 UPGRADE_S = 15
@@ -36,7 +36,7 @@ SPARE_CONNECTIONS = 32  # for strangers, and for newcomers to a node that is ful
 StreamHandler = Callable[[INetStream], Awaitable[None]]
 
 
-def make_switch(identity: Identity, max_connections: int) -> Switch:
+def make_switch(identity: Identity, max_connections: int) -> PatchedSwarm:
     pair = ed25519.create_new_key_pair(identity.seed)
     peer_id = ID.from_base58(identity.peer_id)
     peerstore = PeerStore()
@@ -44,7 +44,7 @@ def make_switch(identity: Identity, max_connections: int) -> Switch:
     config = ConnectionConfig(
         max_connections=max_connections, min_connections=0, low_watermark=0, high_watermark=0
     )
-    return Switch(peer_id, peerstore, Upgrader(pair), transports=[], connection_config=config)
+    return PatchedSwarm(peer_id, peerstore, Upgrader(pair), transports=[], connection_config=config)
 
 
 class Host(GuardedHost):
@@ -53,16 +53,16 @@ class Host(GuardedHost):
     def __init__(
         self,
         identity: Identity,
-        meter: Meter,
+        meter: TrafficMeter,
         max_connections: int,
-        attend: Callable[[Link], Awaitable[None]],
+        attend: Callable[[PeerConnection], Awaitable[None]],
     ) -> None:
         self.switch = make_switch(identity, max_connections + SPARE_CONNECTIONS)
         super().__init__(self.switch)
-        self.neighbours: dict[str, Link] = {}
+        self.neighbours: dict[str, PeerConnection] = {}
         self._meter = meter
         self._attend = attend
-        self._links: dict[SwarmConn, Link] = {}
+        self._links: dict[SwarmConn, PeerConnection] = {}
         self._sockets: WeakSet[tcp.Socket] = WeakSet()
         self._upgrades = trio.CapacityLimiter(MAX_UPGRADES)
 
@@ -93,7 +93,7 @@ class Host(GuardedHost):
         except (KeyError, Unreachable) as error:
             raise SwarmException(f"no stream to {peer_id}") from error
 
-    def link_of(self, stream: INetStream) -> Link:
+    def link_of(self, stream: INetStream) -> PeerConnection:
         return self._link_for(cast(SwarmConn, cast(NetStream, stream).swarm_conn))
 
     def hang_up_on_all(self, cause: str) -> None:
@@ -103,14 +103,14 @@ class Host(GuardedHost):
     async def accept(self, listener: trio.SocketListener) -> None:
         await trio.serve_listeners(self._serve_socket, [listener])
 
-    async def dial(self, address: Address) -> Link:
+    async def dial(self, address: Address) -> PeerConnection:
         assert address.peer
         with patience(CONNECT_S):
             socket = await tcp.connect(address, self._meter)
         self._sockets.add(socket)
         return await self.upgrade(RawConnection(socket, initiator=True), address.peer)
 
-    async def upgrade(self, raw: IRawConnection, peer_id: str) -> Link:
+    async def upgrade(self, raw: IRawConnection, peer_id: str) -> PeerConnection:
         try:
             with patience(UPGRADE_S):
                 connection = await self.switch.upgrade_outbound_raw_conn(
@@ -124,12 +124,14 @@ class Host(GuardedHost):
                 raise
             raise Unreachable(_why_no_upgrade(error)) from error
 
-    async def upgrade_inbound_connection(self, raw_conn: IRawConnection, maddr: Multiaddr) -> Muxer:
+    async def upgrade_inbound_connection(
+        self, raw_conn: IRawConnection, maddr: Multiaddr
+    ) -> PatchedYamux:
         muxer = await self.switch.upgrade_inbound_raw_conn(raw_conn, maddr)
         for connection in self.switch.get_connections(muxer.peer_id):
             if connection.muxed_conn is muxer:
                 self._link_for(cast(SwarmConn, connection))
-        return cast(Muxer, muxer)
+        return cast(PatchedYamux, muxer)
 
     async def _serve_socket(self, stream: trio.SocketStream) -> None:
         self._meter.count(received=tcp.OPEN_AND_CLOSE_BYTES)
@@ -144,15 +146,15 @@ class Host(GuardedHost):
                 self._upgrades.release()
             await muxer.event_closed.wait()
 
-    def _link_for(self, connection: SwarmConn) -> Link:
+    def _link_for(self, connection: SwarmConn) -> PeerConnection:
         if connection.is_closed:
             raise Unreachable("it hung up")
         if connection not in self._links:
-            self._links[connection] = Link(connection)
+            self._links[connection] = PeerConnection(connection)
             self._nursery.start_soon(self._own, self._links[connection])
         return self._links[connection]
 
-    async def _own(self, link: Link) -> None:
+    async def _own(self, link: PeerConnection) -> None:
         try:
             with link.life:
                 async with trio.open_nursery() as nursery:
@@ -167,7 +169,7 @@ class Host(GuardedHost):
             link.settled.set()
             link.gone.set()
 
-    async def _attend_then_end(self, link: Link) -> None:
+    async def _attend_then_end(self, link: PeerConnection) -> None:
         try:
             await self._attend(link)
         except (Unreachable, SwarmException) as error:

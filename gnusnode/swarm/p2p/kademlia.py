@@ -15,18 +15,18 @@ from libp2p.peer.id import ID
 from libp2p.utils.varint import encode_varint_prefixed, read_varint_prefixed_bytes_limited
 from multiaddr import Multiaddr
 
-from gnusnode.swarm.address import MAX_ADDRESSES, Address, from_peer
-from gnusnode.swarm.book import Book
-from gnusnode.swarm.frames import patience
-from gnusnode.swarm.identity import public_key_of
-from gnusnode.swarm.p2p.link import Link, StreamPipe, over_the_wire
+from gnusnode.swarm.membership.address_book import AddressBook
+from gnusnode.swarm.p2p.connection import PeerConnection, StreamPipe, over_the_wire
+from gnusnode.swarm.protocol.address import MAX_ADDRESSES, Address, from_peer
+from gnusnode.swarm.protocol.frames import patience
+from gnusnode.swarm.protocol.identity import public_key_of
 
 PROTOCOL = TProtocol("/gnus/kad/1.0.0")
 MAX_BYTES = 65_536
 TIMEOUT_S = 10
 
 
-async def find_nodes(link: Link, key: bytes) -> dict[str, tuple[Address, ...]]:
+async def find_nodes(link: PeerConnection, key: bytes) -> dict[str, tuple[Address, ...]]:
     """The members nearest to the key that this neighbour knows."""
     async with link.open(PROTOCOL) as pipe:
         await _write(pipe, Message(type=Message.MessageType.FIND_NODE, key=key))
@@ -40,7 +40,7 @@ async def find_nodes(link: Link, key: bytes) -> dict[str, tuple[Address, ...]]:
     return found
 
 
-async def answer(book: Book, stream: INetStream) -> None:
+async def answer(book: AddressBook, stream: INetStream) -> None:
     async with StreamPipe(stream) as pipe:
         request = await _read(pipe)
         if request.type != Message.MessageType.FIND_NODE:

@@ -11,7 +11,7 @@ import structlog
 import trio
 from zeroconf import Error, ServiceBrowser, ServiceInfo, ServiceStateChange, Zeroconf
 
-from gnusnode.swarm.address import Address, from_peer
+from gnusnode.swarm.protocol.address import Address, from_peer
 
 log = structlog.get_logger()
 

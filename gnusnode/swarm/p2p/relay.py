@@ -11,11 +11,11 @@ from libp2p.relay.circuit_v2.protocol_buffer import StatusCode
 from libp2p.relay.circuit_v2.resources import RelayLimits
 from libp2p.utils.varint import encode_varint_prefixed, read_varint_prefixed_bytes_limited
 
-from gnusnode.swarm.frames import patience
-from gnusnode.swarm.network import Unreachable
-from gnusnode.swarm.p2p.cures import Circuits
+from gnusnode.swarm.p2p.connection import PeerConnection, StreamPipe, over_the_wire
 from gnusnode.swarm.p2p.host import Host
-from gnusnode.swarm.p2p.link import Link, StreamPipe, over_the_wire
+from gnusnode.swarm.p2p.libp2p_patches import PatchedRelay
+from gnusnode.swarm.protocol.frames import patience
+from gnusnode.swarm.protocol.network import Unreachable
 
 MAX_CIRCUITS = 32  # to one peer
 MAX_BYTES = 4096
@@ -24,21 +24,21 @@ TIMEOUT_S = 15
 FOR_EVER_S = 2**40
 
 
-def install(host: Host, relays: bool, max_reservations: int) -> Circuits:
+def install(host: Host, relays: bool, max_reservations: int) -> PatchedRelay:
     limits = RelayLimits(0, 0, MAX_CIRCUITS, max_reservations, reservation_ttl=FOR_EVER_S)
-    circuits = Circuits(host, limits, allow_hop=relays)
+    circuits = PatchedRelay(host, limits, allow_hop=relays)
     host.set_stream_handler(STOP, circuits.stop)
     if relays:
         host.set_stream_handler(HOP, circuits.hop)
     return circuits
 
 
-async def reserve(relay: Link) -> None:
+async def reserve(relay: PeerConnection) -> None:
     async with relay.open(HOP) as pipe:
         await _ask(pipe.stream, HopMessage(type=HopMessage.RESERVE))
 
 
-async def dial_through(host: Host, relay: Link, peer_id: str) -> Link:
+async def dial_through(host: Host, relay: PeerConnection, peer_id: str) -> PeerConnection:
     stream = await relay.new_stream(HOP)
     try:
         peer = PeerId(id=ID.from_base58(peer_id).to_bytes())

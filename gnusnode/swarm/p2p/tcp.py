@@ -15,16 +15,16 @@ from libp2p.io.abc import ReadWriteCloser
 from libp2p.io.exceptions import ConnectionClosedError
 
 from gnusnode.errors import SettingError
-from gnusnode.swarm.address import Address
-from gnusnode.swarm.meter import HEADER_BYTES, Meter, on_the_wire
-from gnusnode.swarm.network import Unreachable
+from gnusnode.swarm.protocol.address import Address
+from gnusnode.swarm.protocol.network import Unreachable
+from gnusnode.swarm.traffic_meter import HEADER_BYTES, TrafficMeter, on_the_wire
 
 UNACKNOWLEDGED_MS = 20_000
 OPEN_AND_CLOSE_BYTES = 8 * HEADER_BYTES
 
 
 class Socket(ReadWriteCloser):
-    def __init__(self, stream: trio.SocketStream, meter: Meter) -> None:
+    def __init__(self, stream: trio.SocketStream, meter: TrafficMeter) -> None:
         self._stream = stream
         self._meter = meter
         self._unread = bytearray()
@@ -73,7 +73,7 @@ class Socket(ReadWriteCloser):
             raise ConnectionClosedError("the monthly cap is reached")
 
 
-async def connect(address: Address, meter: Meter) -> Socket:
+async def connect(address: Address, meter: TrafficMeter) -> Socket:
     meter.count(sent=OPEN_AND_CLOSE_BYTES)
     try:
         return Socket(await trio.open_tcp_stream(address.host, address.port), meter)

@@ -10,10 +10,12 @@ from msgspec import Meta
 
 from gnusnode.chat.job import Answer, Delta, Job
 from gnusnode.engine.request import SamplingParams, Token
-from gnusnode.swarm.network import Service
-from gnusnode.swarm.wire import Name
+from gnusnode.swarm.protocol.network import StreamProtocol
+from gnusnode.swarm.protocol.wire import Name
 
-ROUTE = Service("route/1", max_bytes=2_000_000, timeout_s=10, max_streams=32, per_minute=3000)
+ROUTE = StreamProtocol(
+    "route/1", max_bytes=2_000_000, timeout_s=10, max_streams=32, per_minute=3000
+)
 KEEP_ALIVE_S = 2.0
 
 MAX_TOKENS = 32_768

@@ -11,7 +11,7 @@ import trio
 from gnusnode.chat.job import Answer, Answerer, Job
 from gnusnode.engine.request import Token
 from gnusnode.errors import BadRequest, RequestError
-from gnusnode.swarm.network import Network
+from gnusnode.swarm.protocol.network import Network
 from gnusnode.swarm.routing.messages import MAX_TOP
 
 MAX_WAITING = 16
@@ -28,7 +28,7 @@ MAX_SURPRISES = 4
 
 
 @dataclass(frozen=True)
-class Sample:
+class SpotCheckSample:
     job: Job
     answer: Answer
 
@@ -43,10 +43,10 @@ class SpotChecks:
         self._network = network
         self._idle = idle
         self._random = random.SystemRandom()  # a peer must not foresee which answers count
-        self._waiting: deque[Sample] = deque(maxlen=MAX_WAITING)
+        self._waiting: deque[SpotCheckSample] = deque(maxlen=MAX_WAITING)
         self._offered = trio.Event()
 
-    def offer(self, sample: Sample, *, first: bool) -> None:
+    def offer(self, sample: SpotCheckSample, *, first: bool) -> None:
         """A peer's first answer is always checked, and after that fewer as its standing grows."""
         answer, job = sample.answer, sample.job
         if job.resume or (job.options.on_failure == "repair" and answer.repairs):
@@ -66,7 +66,7 @@ class SpotChecks:
                 if self._idle():
                     await self._check(self._waiting.popleft())
 
-    async def _check(self, sample: Sample) -> None:
+    async def _check(self, sample: SpotCheckSample) -> None:
         try:
             honest = await is_honest(sample, self._local, self._idle)
         except Interrupted:
@@ -80,7 +80,9 @@ class SpotChecks:
                 self._network.blame(sample.answer.node, "an answer that is not the model's", BLAME)
 
 
-async def is_honest(sample: Sample, local: Answerer, idle: Callable[[], bool]) -> bool | None:
+async def is_honest(
+    sample: SpotCheckSample, local: Answerer, idle: Callable[[], bool]
+) -> bool | None:
     """Follows the peer's tokens, and goes on from its choice wherever that is within tolerance.
 
     None if the two drift apart too often to tell, or this node's context ends first.
@@ -108,7 +110,7 @@ async def is_honest(sample: Sample, local: Answerer, idle: Callable[[], bool]) -
 
 
 async def _follow(
-    sample: Sample, start: int, local: Answerer, idle: Callable[[], bool]
+    sample: SpotCheckSample, start: int, local: Answerer, idle: Callable[[], bool]
 ) -> Answer | tuple[int, Token]:
     """Our own answer if it has the peer's tokens from `start` on, else the first that differs."""
     theirs = [token.id for token in sample.answer.tokens]
@@ -139,7 +141,7 @@ def _gap(ours: Token, theirs: Token) -> float:
     return (ours.logprob or 0) - max(rivals, default=-math.inf)
 
 
-def _same_text(sample: Sample, ours: Answer) -> bool:
+def _same_text(sample: SpotCheckSample, ours: Answer) -> bool:
     theirs = sample.answer
     withheld = bool(ours.calls) and not all(verdict.ok for verdict in theirs.verdicts.values())
     if withheld:  # the calls that failed came back as text

@@ -2,11 +2,11 @@ from dataclasses import replace
 
 import pytest
 
-from gnusnode.swarm.address import Address
-from gnusnode.swarm.network import Unreachable
 from gnusnode.swarm.p2p import kademlia
-from tests.swarm.hosts import neighbours, peer_id, swarm_of
-from tests.swarm.messages import ALICE
+from gnusnode.swarm.protocol.address import Address
+from gnusnode.swarm.protocol.network import Unreachable
+from tests.support.hosts import neighbours, peer_id, swarm_of
+from tests.support.peer_messages import ALICE
 
 
 async def test_one_members_odd_host_name_does_not_spoil_a_lookup(tmp_path):

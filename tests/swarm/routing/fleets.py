@@ -7,13 +7,13 @@ import trio
 
 from gnusnode.chat.service import ChatService
 from gnusnode.constants import DRAFTERS, ROLES, VERIFIERS
-from gnusnode.swarm.profile import Profile
-from gnusnode.swarm.router import Router
+from gnusnode.swarm.protocol.profile import Profile
+from gnusnode.swarm.routing.router import Router
 from gnusnode.swarm.settings import SwarmSettings
 from gnusnode.verifiers.settings import VerifySettings
 from tests.support.chat import TENANTS
 from tests.support.engines import running_engine
-from tests.swarm.hosts import hosts_in, neighbours, peer_id, until
+from tests.support.hosts import hosts_in, neighbours, peer_id, until
 
 PROFILE = Profile(
     drafter_backends=DRAFTERS,

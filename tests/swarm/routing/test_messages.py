@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from gnusnode.chat.job import CallDelta, Delta
 from gnusnode.engine.request import SamplingParams
-from gnusnode.swarm.routing.assembly import Assembly
+from gnusnode.swarm.protocol.wire import BadPeer, decode, encode
+from gnusnode.swarm.routing.accumulator import AnswerAccumulator
+from gnusnode.swarm.routing.client import travels
 from gnusnode.swarm.routing.messages import ROUTE, Ask, Reply
-from gnusnode.swarm.routing.remote import travels
-from gnusnode.swarm.wire import BadPeer, decode, encode
 from tests.swarm.routing.vectors import DONE, FILE, JOB, TOKEN, VALID, vectors
 
 KINDS = {"Ask": Ask, "Reply": Reply}
@@ -48,7 +48,7 @@ def test_a_job_that_a_peer_would_blame_us_for_stays_home():
 
 
 def test_calls_are_joined_from_their_deltas():
-    assembly = Assembly(JOB)
+    assembly = AnswerAccumulator(JOB)
     assembly.add(Delta("On it.", (CallDelta(0, "{", "call_1", "ping"),), (TOKEN,)))
     assembly.add(Delta("", (CallDelta(0, "}"), CallDelta(1, "{}", "call_2", "ping")), (TOKEN,)))
     answer = assembly.complete(DONE)
@@ -68,4 +68,4 @@ def test_calls_are_joined_from_their_deltas():
 )
 def test_a_peer_cannot_call_other_tools_or_write_without_end(delta):
     with pytest.raises(BadPeer):
-        Assembly(JOB).add(delta)
+        AnswerAccumulator(JOB).add(delta)

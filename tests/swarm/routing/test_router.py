@@ -6,13 +6,13 @@ import trio
 from gnusnode.chat.job import Answer
 from gnusnode.engine.request import SamplingParams
 from gnusnode.errors import BadRequest, Busy, Unavailable, VerificationFailed
-from gnusnode.swarm.routing import remote, spot_checks
+from gnusnode.swarm.routing import client, spot_checks
 from gnusnode.swarm.routing.messages import ROUTE, Ask, Reply
 from gnusnode.tenants import Tenant
 from tests.chat.test_service import NOT_IN_ETC, choosing, deletion
 from tests.daemons import LOOPBACK, eventually
 from tests.support.chat import answer_of, events_of, job_for
-from tests.swarm.hosts import until
+from tests.support.hosts import until
 from tests.swarm.routing.fleets import PROFILE, fleet_of, hang_after
 
 STORY = job_for("Tell a story about a fox.", max_tokens=12, stream=True)
@@ -118,7 +118,7 @@ async def test_another_node_goes_on_from_where_a_dead_peer_stopped(fleet, succes
 
 
 async def test_a_peer_that_keeps_the_line_open_but_writes_nothing_is_replaced(fleet, monkeypatch):
-    monkeypatch.setattr(remote, "STALL_S", 0.5)
+    monkeypatch.setattr(client, "STALL_S", 0.5)
     home, stuck = await fleet.add(), await fleet.add(tap=hang_after(0))
     await occupy(fleet, home)
     assert (await answer_of(home, replace(STORY, max_tokens=2))).node == home.id

@@ -10,8 +10,8 @@ from gnusnode.chat.job import Answer, CallDelta, Delta, Job, Verdict
 from gnusnode.engine.request import SamplingParams, Timings, Token
 from gnusnode.model.messages import Message, Tool
 from gnusnode.policy.outcome import DrafterStats, SpeculationStats
+from gnusnode.swarm.protocol.wire import encode
 from gnusnode.swarm.routing.messages import Ask, Refusal, Reply
-from gnusnode.swarm.wire import encode
 
 FILE = Path(__file__).parents[3] / "protocols" / "vectors" / "routing.json"
 

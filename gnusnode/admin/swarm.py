@@ -1,0 +1,47 @@
+"""The operator's commands on a running swarm, for `api.control`."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from gnusnode.errors import BadRequest
+from gnusnode.swarm.membership.revocation import MAX_DECREE_BYTES, rank
+from gnusnode.swarm.protocol.wire import BadPeer, Envelope, decode
+from gnusnode.swarm.swarm import Swarm
+from gnusnode.tenants import LASTING_BYTES
+
+Json = dict[str, Any]
+
+
+def swarm_controls(swarm: Swarm) -> dict[str, Callable[[Json], Awaitable[Json]]]:
+    me, keys = swarm.network.identity.peer_id, swarm.network.keys
+
+    async def invite(_: Json) -> Json:
+        bootstrap = [str(each) for addresses in swarm.book.bootstrap.values() for each in addresses]
+        return {
+            "name": swarm.settings.name,
+            "key": keys.swarm_key and keys.swarm_key.hex(),
+            "bootstrap": list(dict.fromkeys(swarm.addresses + bootstrap)),
+        }
+
+    async def roster(_: Json) -> Json:
+        known = {me, *swarm.book.members, *swarm.decrees.kept}
+        return {
+            "peer_id": me,
+            "operator": keys.swarm_key and keys.swarm_key[:LASTING_BYTES].hex(),
+            "epoch": rank(swarm.decrees.latest)[0],
+            "members": sorted(known - swarm.decrees.revoked),
+            "revoked": sorted(swarm.decrees.revoked),
+            "neighbours": len(swarm.network.directory.neighbours),
+        }
+
+    async def revoke(arguments: Json) -> Json:
+        try:
+            decree = decode(bytes.fromhex(arguments["decree"]), Envelope, MAX_DECREE_BYTES)
+            swarm.adopt(decree)
+        except (BadPeer, KeyError, TypeError, ValueError) as error:
+            raise BadRequest(f"Not a revocation for this swarm: {error}.") from None
+        if swarm.decrees.latest != decree:
+            raise BadRequest("Another revocation came first. Run the command again.")
+        return {"epoch": decree.sequence}
+
+    return {"swarm/invite": invite, "swarm/roster": roster, "swarm/revoke": revoke}

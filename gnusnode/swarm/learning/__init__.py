@@ -1,0 +1,1 @@
+"""Sharing outcomes, policies and heads."""

@@ -1,0 +1,141 @@
+"""The messages by which heads are shared (protocols/heads.md), and what a node keeps of them."""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from gnusnode.constants import ROLES
+from gnusnode.drafters.heads.file_format import KINDS, MAX_BYTES, Digest
+from gnusnode.drafters.heads.store import HeadKey, HeadStore
+from gnusnode.home import Home, VersionedJsonFile, set_aside
+from gnusnode.swarm.protocol import wire
+from gnusnode.swarm.protocol.keys import SEAL_OVERHEAD
+from gnusnode.swarm.protocol.network import GossipTopic, StreamProtocol
+from gnusnode.swarm.protocol.wire import Envelope, Name
+
+PART_BYTES = 1 << 18
+MAX_OFFER_BYTES = 512
+MAX_OFFERS = 32  # in a listing
+MAX_JUDGED = 256
+DAY_S = 86_400
+
+Tag = Annotated[bytes, Meta(min_length=8, max_length=8)]
+
+
+@dataclass(frozen=True)
+class Offer:
+    """Signed by the head's author, and passed on by whoever adopts the head."""
+
+    hash: Digest
+    size: Annotated[int, Meta(ge=1, le=MAX_BYTES)]
+    model: Digest
+    drafter: Name
+    role: Name | None
+
+    def post(self, tenant: str) -> HeadKey | None:
+        """None for a drafter or a role that only a later release knows."""
+        posts = (HeadKey(tenant, drafter, role) for drafter in KINDS for role in (None, *ROLES))
+        return next((post for post in posts if post[1:] == (self.drafter, self.role)), None)
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Its signer has a head to give."""
+
+    tenant: Tag
+    hash: Digest
+
+
+@dataclass(frozen=True)
+class Ask:
+    tenant: Tag
+    hash: Digest | None = None  # None asks for the listing
+
+
+@dataclass(frozen=True)
+class Sealed:
+    data: bytes  # a listing, or one part of a head
+
+
+@dataclass(frozen=True)
+class Listing:
+    offers: Annotated[tuple[Envelope, ...], Meta(max_length=MAX_OFFERS)]
+
+
+NOTICES = GossipTopic("heads/1", Notice, max_bytes=256, per_minute=12)
+HEADS = StreamProtocol("heads/1", PART_BYTES + SEAL_OVERHEAD + 64, timeout_s=30, per_minute=30)
+
+
+def offer_domain(tag: bytes) -> str:
+    """An offer is good for one tenant only."""
+    return f"heads/1 offer {tag.hex()}"
+
+
+def sealing(hash: str | None, offset: int = 0) -> bytes:
+    """What a sealed frame is bound to."""
+    return f"heads/1 {hash} {offset}".encode() if hash else b"heads/1 listing"
+
+
+@dataclass
+class _Memory:
+    offers: dict[str, dict[str, Envelope]]  # by tenant, then by the head's hash
+    judged: list[tuple[str, str]]  # tenant and hash, oldest first
+
+
+class OfferStore:
+    """What this node offers, and what it has judged. A restart must not fetch it all again."""
+
+    def __init__(self, home: Home, heads: HeadStore) -> None:
+        self._heads = heads
+        self._record = VersionedJsonFile(home.path / "head-offers.json", 1)
+        self._memory = _Memory({}, [])
+        if stored := self._record.read():
+            try:
+                self._memory = msgspec.convert(stored, _Memory)
+            except msgspec.ValidationError as error:
+                set_aside(self._record.path, str(error))
+        if any(not path.exists() for path in heads.refused):
+            self._memory.judged = []  # One was damaged and set aside, and peers may have it whole.
+
+    def offers(self, tenant: str) -> dict[str, Envelope]:
+        """An offer lapses when its head is replaced or deleted."""
+        held = self._held(tenant)
+        offers = self._memory.offers.get(tenant, {})
+        return {hash: envelope for hash, envelope in offers.items() if hash in held}
+
+    def offered(self, tenant: str, hash: str) -> HeadKey | None:
+        return self._held(tenant)[hash] if hash in self.offers(tenant) else None
+
+    def knows(self, tenant: str, hash: str) -> bool:
+        return (tenant, hash) in self._memory.judged or hash in self._held(tenant)
+
+    def add(self, tenant: str, envelope: Envelope) -> None:
+        hash = wire.decode(envelope.body, Offer, MAX_OFFER_BYTES).hash
+        self._memory.offers[tenant] = self.offers(tenant) | {hash: envelope}
+        self._record.write(msgspec.to_builtins(self._memory))
+
+    def close_case(self, tenant: str, hash: str) -> None:
+        self._memory.judged = [*self._memory.judged, (tenant, hash)][-MAX_JUDGED:]
+        self._record.write(msgspec.to_builtins(self._memory))
+
+    def _held(self, tenant: str) -> dict[str, HeadKey]:
+        return {head.hash: post for post, head in self._heads.held.items() if post.tenant == tenant}
+
+
+class DailyQuota:
+    """So many transfers in any day, and fewer for any one peer."""
+
+    def __init__(self, in_all: int, each: int) -> None:
+        self._in_all, self._each = in_all, each
+        self._taken: deque[tuple[float, str]] = deque()
+
+    def take(self, peer: str, now: float) -> bool:
+        while self._taken and self._taken[0][0] < now - DAY_S:
+            self._taken.popleft()
+        own = sum(taker == peer for _, taker in self._taken)
+        if allowed := len(self._taken) < self._in_all and own < self._each:
+            self._taken.append((now, peer))
+        return allowed

@@ -1,0 +1,171 @@
+"""Outcome events (§24.13): summed over a window, gossiped, and used to start a new family well."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Literal
+
+import trio
+from msgspec import Meta
+
+from gnusnode.constants import DRAFTERS, DrafterName
+from gnusnode.limits import LruDict
+from gnusnode.policy.outcome import Outcome
+from gnusnode.swarm.protocol.network import GossipMessage, GossipTopic, Network
+from gnusnode.swarm.protocol.profile import Profile
+from gnusnode.swarm.protocol.wire import Count, Envelope, Name
+
+GATHER_S = 1.0
+WINDOW_S = 5.0  # for each member, so a busy swarm of any size sends one batch in this long
+THRIFTY_WINDOW_S = 3600.0
+MAX_BATCH = 24
+MAX_PENDING = 256
+MAX_KEPT = 64  # batches, for newcomers
+MAX_FAMILIES = 1024
+MAX_SIGNERS = 15  # whose offsets are kept for one family and drafter
+MAX_OFFSET = 8.0
+MAX_SAVED_MS = 1e12
+MAX_VERIFIERS = 8
+
+Seed = Callable[[str, DrafterName, float], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """The lengths and the time are sums over `count` answers."""
+
+    event_type: Literal["micro_speculation_outcome"] = "micro_speculation_outcome"
+    state_family: Name
+    drafter_backend: Name
+    model_budget_mb: Count
+    hot_vtg_budget_mb: Count
+    proposed_length: Count
+    scheduled_prefix_length: Count
+    accepted_length: Count
+    latency_saved_ms: Annotated[float, Meta(ge=-MAX_SAVED_MS, le=MAX_SAVED_MS)]
+    verification_mode: Name
+    hardware_profile: Name
+    policy_hash: Name
+    count: Count
+    offset: Annotated[float, Meta(ge=-MAX_OFFSET, le=MAX_OFFSET)]  # the signer's calibration
+    # For each verifier, how many of the answers it passed and how many it failed.
+    verdicts: Annotated[dict[Name, tuple[Count, Count]], Meta(max_length=MAX_VERIFIERS)] = field(
+        default_factory=dict
+    )
+
+    def after(self, earlier: "Event") -> "Event":
+        verdicts = dict(earlier.verdicts)
+        for name, (passed, failed) in self.verdicts.items():
+            passed_before, failed_before = verdicts.get(name, (0, 0))
+            verdicts[name] = (passed_before + passed, failed_before + failed)
+        return replace(
+            self,
+            proposed_length=earlier.proposed_length + self.proposed_length,
+            scheduled_prefix_length=earlier.scheduled_prefix_length + self.scheduled_prefix_length,
+            accepted_length=earlier.accepted_length + self.accepted_length,
+            latency_saved_ms=earlier.latency_saved_ms + self.latency_saved_ms,
+            count=earlier.count + self.count,
+            verdicts=verdicts,
+        )
+
+
+@dataclass(frozen=True)
+class Batch:
+    time: Count  # Unix seconds by the signer's clock, which nothing relies on
+    fingerprint: Name
+    events: Annotated[tuple[Event, ...], Meta(max_length=MAX_BATCH)]
+
+
+EVENTS = GossipTopic("events/1", Batch, max_bytes=24_576, per_minute=MAX_KEPT)
+
+
+def events_of(outcome: Outcome, profile: Profile) -> Iterable[Event]:
+    for drafter, tally in outcome.account.by_drafter.items():
+        yield Event(
+            state_family=outcome.situation.family,
+            drafter_backend=drafter,
+            model_budget_mb=profile.active_model_budget_mb,
+            hot_vtg_budget_mb=profile.hot_vtg_budget_mb,
+            proposed_length=int(tally.proposed),
+            scheduled_prefix_length=int(tally.scheduled),
+            accepted_length=int(tally.accepted),
+            latency_saved_ms=float(tally.saved_ms),
+            verification_mode=outcome.situation.verifier or "target_model",
+            hardware_profile=profile.device_class,
+            policy_hash=outcome.policy_hash,
+            count=1,
+            offset=max(-MAX_OFFSET, min(MAX_OFFSET, float(outcome.offsets.get(drafter, 0)))),
+            verdicts={name: (int(ok), int(not ok)) for name, ok in outcome.verdicts.items()},
+        )
+
+
+class OutcomeGossip:
+    def __init__(self, network: Network, profile: Callable[[], Profile], seed: Seed) -> None:
+        self.sent = 0
+        self.received = 0
+        self._network = network
+        self._profile = profile
+        self._seed = seed
+        self._pending: LruDict[tuple[str, ...], Event] = LruDict(MAX_PENDING)
+        self._kept: LruDict[tuple[str, str], Envelope] = LruDict(MAX_KEPT)  # by signer and family
+        self._offsets: LruDict[tuple[str, DrafterName], LruDict[str, float]] = LruDict(MAX_FAMILIES)
+        self._news = trio.Event()
+        network.subscribe(EVENTS, self._hear)
+        network.on_join(lambda _: self._news.set())
+        network.on_quarantine(self._forget)
+
+    def observe(self, outcome: Outcome) -> None:
+        if not outcome.learn:
+            return
+        for event in events_of(outcome, self._profile()):
+            key = (event.state_family, event.drafter_backend, event.verification_mode)
+            self._pending[key] = event.after(self._pending[key]) if key in self._pending else event
+        self._news.set()
+
+    def kept(self) -> Iterable[Envelope]:
+        """Oldest first, so that a signer's latest offset is the one that stands."""
+        return dict.fromkeys(self._kept.values())
+
+    async def run(self) -> None:
+        while True:
+            if not (self._pending and self._network.members()):
+                await self._news.wait()
+                self._news = trio.Event()
+                continue
+            await trio.sleep(GATHER_S)
+            await self._send()
+            window_s = WINDOW_S * self._network.size
+            await trio.sleep(max(window_s, THRIFTY_WINDOW_S) if self._network.thrifty else window_s)
+
+    async def _send(self) -> None:
+        busiest = sorted(self._pending, key=lambda key: -self._pending[key].count)[:MAX_BATCH]
+        events = tuple(self._pending.pop(key) for key in busiest)
+        batch = Batch(max(0, int(time.time())), self._profile().fingerprint, events)
+        self._keep(batch, await self._network.publish(EVENTS, batch))
+        self.sent += len(events)
+
+    def _hear(self, heard: GossipMessage[Batch]) -> None:
+        self.received += len(heard.message.events)
+        self._keep(heard.message, heard.envelope)
+        profile = self._profile()
+        if heard.message.fingerprint != profile.fingerprint:
+            return
+        for event in heard.message.events:
+            if event.hardware_profile == profile.device_class and event.drafter_backend in DRAFTERS:
+                key = (event.state_family, event.drafter_backend)
+                offsets = self._offsets.get(key, LruDict(MAX_SIGNERS))
+                offsets[heard.signer] = event.offset
+                self._offsets[key] = offsets
+                self._seed(*key, statistics.median(offsets.values()))
+
+    def _keep(self, batch: Batch, envelope: Envelope) -> None:
+        for event in batch.events:
+            self._kept[envelope.signer, event.state_family] = envelope
+
+    def _forget(self, peer_id: str) -> None:
+        for kept in [key for key in self._kept if key[0] == peer_id]:
+            del self._kept[kept]
+        for key, offsets in self._offsets.items():
+            if offsets.pop(peer_id, None) is not None:
+                self._seed(*key, statistics.median(offsets.values() or [0.0]))

@@ -1,0 +1,1 @@
+"""Handshake, member directory, address book, reputation and revocation."""

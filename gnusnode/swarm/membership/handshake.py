@@ -1,0 +1,126 @@
+"""The handshake by which two connected peers find out whether they are in the same swarm.
+
+Both sides send, then read, three times: a Greeting, a Proof and an Introduction. Between the
+first two, the side that knows of a later revocation passes it on.
+"""
+
+import hmac
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated
+
+from msgspec import Meta
+
+from gnusnode import __version__
+from gnusnode.errors import GnusError
+from gnusnode.swarm.membership.revocation import MAX_DECREE_BYTES, RevocationStore, rank
+from gnusnode.swarm.protocol.frames import Frames
+from gnusnode.swarm.protocol.keys import PROOF_BYTES, Keys, prove
+from gnusnode.swarm.protocol.network import StreamProtocol
+from gnusnode.swarm.protocol.wire import Count, Envelope, Name
+from gnusnode.tenants import LASTING_BYTES
+
+VERSION = 1
+MAX_TENANTS = 256
+# Its id and the Greeting's first two fields never change, so any two releases can say how they
+# differ.
+HELLO = StreamProtocol("hello/1", max_bytes=MAX_DECREE_BYTES + 1000, max_streams=1)
+
+Digest = Annotated[bytes, Meta(max_length=PROOF_BYTES)]
+
+
+class HandshakeRefused(GnusError):
+    """The peer is not of this swarm, or this node is not."""
+
+
+@dataclass(frozen=True)
+class Greeting:
+    version: Count
+    release: Name
+    swarm: Name = ""
+    kinship: Digest = b""  # proves the swarm key's lasting half; empty with no key
+    epoch: Count = 0
+    decree: Digest = b""
+
+
+@dataclass(frozen=True)
+class Proof:
+    membership: Digest  # proves the whole key, as it is now
+
+
+@dataclass(frozen=True)
+class Introduction:
+    announcement: Envelope
+    tenants: Annotated[tuple[Digest, ...], Meta(max_length=MAX_TENANTS)] = ()
+    members_known: Count = 1
+    relays: bool = False
+    crowded: bool = False  # it will hang up soon: find others through it, and go to them
+
+
+@dataclass(frozen=True)
+class Handshake:
+    swarm: str
+    me: str
+    keys: Keys
+    decrees: RevocationStore
+    adopt: Callable[[Envelope], None]
+
+    async def exchange(
+        self, frames: Frames, peer: str, introduce: Callable[[], Introduction]
+    ) -> Introduction:
+        decree = self.decrees.latest
+        await frames.send(
+            Greeting(VERSION, __version__, self.swarm, self._kinship(self.me, peer), *rank(decree))
+        )
+        greeting = await frames.receive(Greeting)
+        self._check_greeting(greeting, peer)
+
+        if rank(decree) > (greeting.epoch, greeting.decree):
+            await frames.send(decree)
+        elif rank(decree) < (greeting.epoch, greeting.decree):
+            self.adopt(await frames.receive(Envelope))
+
+        await frames.send(Proof(self._membership(self.me, peer)))
+        proof = await frames.receive(Proof)
+        self._check_proof(proof, peer)
+
+        await frames.send(introduce())
+        introduction = await frames.receive(Introduction)
+        self._check_proof(proof, peer)  # a revocation may have come meanwhile
+        return introduction
+
+    def _check_proof(self, proof: Proof, peer: str) -> None:
+        if self.me in self.decrees.revoked:
+            raise HandshakeRefused("the operator has revoked this node")
+        if peer in self.decrees.revoked:
+            raise HandshakeRefused("the operator has revoked it")
+        if not hmac.compare_digest(proof.membership, self._membership(peer, self.me)):
+            raise HandshakeRefused(
+                "its swarm key is not this node's. If keys were replaced, whichever of the two "
+                "was left out needs a new `gnusnode swarm invite`"
+            )
+
+    def _check_greeting(self, greeting: Greeting, peer: str) -> None:
+        if greeting.version != VERSION:
+            raise HandshakeRefused(
+                f"it speaks protocol version {greeting.version} (gnusnode {greeting.release}) "
+                f"and this node speaks {VERSION}. Upgrade the older"
+            )
+        if greeting.swarm != self.swarm:
+            raise HandshakeRefused(
+                f"its swarm.name is {greeting.swarm!r} and this node's is {self.swarm!r}"
+            )
+        if greeting.kinship and not self.keys.swarm_key:
+            raise HandshakeRefused("it has a swarm key and this node has none. Set swarm.key_file")
+        if self.keys.swarm_key and not greeting.kinship:
+            raise HandshakeRefused("it has no swarm key and this node has one")
+        if not hmac.compare_digest(greeting.kinship, self._kinship(peer, self.me)):
+            raise HandshakeRefused("its swarm key is not this node's. Compare their swarm.key_file")
+
+    def _kinship(self, prover: str, verifier: str) -> bytes:
+        key = self.keys.swarm_key
+        return prove(key[:LASTING_BYTES], f"kin {self.swarm}", prover, verifier) if key else b""
+
+    def _membership(self, prover: str, verifier: str) -> bytes:
+        key = self.keys.swarm_key
+        return prove(key, f"member {self.swarm}", prover, verifier) if key else b""

@@ -1,0 +1,52 @@
+"""What this node has itself seen of each peer's conduct. Nobody else's word counts. No I/O."""
+
+from dataclasses import dataclass
+
+from gnusnode.limits import LruDict
+
+NEWCOMER = 0.2  # identities cost nothing, so a new one weighs little
+BEST_SCORE = 20.0  # a long good record buys only this much credit
+WORST_SCORE = -5.0
+QUARANTINE_S = 3600.0
+
+
+@dataclass(frozen=True)
+class Quarantine:
+    until: float
+    cause: str
+
+
+class PeerReputation:
+    def __init__(self) -> None:
+        self._scores: LruDict[str, float] = LruDict()
+        self._quarantines: LruDict[str, Quarantine] = LruDict()
+
+    def of(self, peer_id: str, now: float) -> float:
+        if self.quarantined(peer_id, now):
+            return 0.0
+        score = self._scores.get(peer_id, 0.0)
+        if score < 0:
+            return NEWCOMER * (1 - score / WORST_SCORE)
+        return NEWCOMER + (1 - NEWCOMER) * score / BEST_SCORE
+
+    def commend(self, peer_id: str, weight: float, now: float) -> None:
+        if not self.quarantined(peer_id, now):
+            self._scores[peer_id] = min(BEST_SCORE, self._scores.get(peer_id, 0.0) + weight)
+
+    def blame(self, peer_id: str, cause: str, weight: float, now: float) -> bool:
+        """Whether this puts the peer in quarantine. It leaves as a newcomer."""
+        if self.quarantined(peer_id, now):
+            return False
+        score = self._scores.pop(peer_id, 0.0) - weight
+        if score > WORST_SCORE:
+            self._scores[peer_id] = score
+            return False
+        self._quarantines[peer_id] = Quarantine(now + QUARANTINE_S, cause)
+        return True
+
+    def quarantined(self, peer_id: str, now: float) -> bool:
+        held = self._quarantines.get(peer_id)
+        return held is not None and now < held.until
+
+    def causes(self, now: float) -> dict[str, str]:
+        return {peer: held.cause for peer, held in self._quarantines.items() if now < held.until}

@@ -1,0 +1,250 @@
+"""One spell online: a host, its gossip, and the life of each connection from hello to goodbye."""
+
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+from functools import partial
+
+import structlog
+import trio
+from libp2p.abc import INetStream
+from libp2p.custom_types import TProtocol
+from libp2p.peer.id import ID
+from libp2p.tools.anyio_service import background_trio_service
+
+from gnusnode.limits import RateLimiter
+from gnusnode.swarm.membership.address_book import AddressBook
+from gnusnode.swarm.membership.directory import Neighbour
+from gnusnode.swarm.membership.handshake import HELLO, Handshake, HandshakeRefused, Introduction
+from gnusnode.swarm.p2p import kademlia, mdns, relay
+from gnusnode.swarm.p2p.connection import PeerConnection, StreamPipe, over_the_wire
+from gnusnode.swarm.p2p.dialer import Dialer
+from gnusnode.swarm.p2p.host import Host
+from gnusnode.swarm.p2p.libp2p_patches import PatchedGossipSub, PatchedPubsub
+from gnusnode.swarm.peer_network import PeerNetwork
+from gnusnode.swarm.presence import Presence
+from gnusnode.swarm.protocol.address import Address
+from gnusnode.swarm.protocol.frames import Frames, Pipe
+from gnusnode.swarm.protocol.network import StreamProtocol, Unreachable
+from gnusnode.swarm.protocol.wire import BadPeer
+from gnusnode.swarm.settings import SwarmSettings
+from gnusnode.swarm.traffic_meter import TrafficMeter
+
+log = structlog.get_logger()
+
+HELLO_S = 20
+CROSSED_S = 10  # two peers that dial each other within this long did so at once
+LINGER_S = 1  # a closing connection drops unread bytes, and those tell a refused peer why
+REFUSED_RETRY_S = 60
+CROWDED_STAY_S = 10
+CROWDED_RETRY_S = 600
+MAX_RELAYS = 2
+LOOKUPS_PER_MINUTE = 20
+REFUSALS_LOGGED_PER_MINUTE = 10
+
+
+def protocol_of(service: StreamProtocol) -> TProtocol:
+    return TProtocol(f"/gnus/{service.name}")
+
+
+class Libp2pTransport:
+    """The mesh's `Carrier`."""
+
+    def __init__(
+        self,
+        settings: SwarmSettings,
+        mesh: PeerNetwork,
+        meter: TrafficMeter,
+        book: AddressBook,
+        presence: Presence,
+        hello: Handshake,
+    ) -> None:
+        self._settings = settings
+        self._mesh = mesh
+        self._book = book
+        self._presence = presence
+        self._hello = hello
+        self._lookups = RateLimiter(LOOKUPS_PER_MINUTE)
+        self._refusals = RateLimiter(REFUSALS_LOGGED_PER_MINUTE)
+        self._greeted: dict[PeerConnection, Introduction | None] = {}
+        self.host = Host(mesh.identity, meter, settings.max_connections, self._attend)
+        self.dialer = Dialer(self.host, mesh, book, settings.neighbours)
+        self.router = PatchedGossipSub(settings.max_connections)
+        self.gossip = PatchedPubsub(
+            self.host, self.router, mesh.hear, self.host.neighbours.__contains__
+        )
+        self._circuits = relay.install(self.host, settings.relay, settings.max_connections)
+        self.host.set_open_handler(protocol_of(HELLO), self._answer_hello)
+        self.host.set_stream_handler(kademlia.PROTOCOL, self._answer_lookup)
+
+    async def run(
+        self,
+        listeners: Sequence[trio.SocketListener],
+        local: Sequence[Address],
+        ready: Callable[[], None],
+    ) -> None:
+        try:
+            async with (
+                background_trio_service(self.gossip),
+                background_trio_service(self.router),
+                self.host.running() as self._nursery,
+            ):
+                with self._mesh.carried_by(self):
+                    for listener in listeners:
+                        self._nursery.start_soon(self.host.accept, listener)
+                    if self._settings.mdns and local:
+                        name = self._settings.name
+                        self._nursery.start_soon(mdns.discover, name, local, self.dialer.suggest)
+                    ready()
+                    await self.dialer.run()
+        finally:
+            self.gossip.seen_messages.stop()
+
+    # What the mesh asks for
+
+    def listen_for(self, domain: str) -> None:
+        self._nursery.start_soon(self.gossip.subscribe, domain)
+
+    def offer(self, service: StreamProtocol) -> None:
+        self.host.set_stream_handler(protocol_of(service), partial(self._answer, service))
+
+    async def publish(self, domain: str, data: bytes) -> None:
+        await self.gossip.publish(domain, data)
+
+    @asynccontextmanager
+    async def open(self, peer_id: str, service: StreamProtocol) -> AsyncIterator[Pipe]:
+        try:
+            link = await self.dialer.reach(peer_id)
+        except Unreachable:
+            if self._book.addresses(peer_id):
+                self._mesh.directory.drop(peer_id)  # until it is heard from again
+            raise
+        async with link.open(protocol_of(service)) as pipe:
+            yield pipe
+
+    def latency_ms(self, peer_id: str) -> float | None:
+        link = self.host.neighbours.get(peer_id)
+        return link.latency_ms if link else None
+
+    def hang_up(self, peer_id: str) -> None:
+        if link := self.host.neighbours.get(peer_id):
+            link.hang_up("this node shuns it")
+
+    async def _answer(self, service: StreamProtocol, stream: INetStream) -> None:
+        async with StreamPipe(stream) as pipe:
+            await self._mesh.answer(service, str(stream.muxed_conn.peer_id), pipe)
+
+    async def _answer_lookup(self, stream: INetStream) -> None:
+        allowed = self._lookups.allows(stream.muxed_conn.peer_id, time.monotonic())
+        await (kademlia.answer(self._book, stream) if allowed else stream.reset())
+
+    # The life of a connection
+
+    async def _attend(self, link: PeerConnection) -> None:
+        try:
+            with trio.move_on_after(HELLO_S):
+                if link.outbound:
+                    async with link.open(protocol_of(HELLO)) as pipe:
+                        await self._greet(link, pipe)
+                await link.settled.wait()
+            if not link.admitted:
+                raise Unreachable("it did not finish the handshake")
+            await self._stay(link)
+        finally:
+            self._greeted.pop(link, None)
+            if link.admitted:
+                self._part(link)
+
+    async def _answer_hello(self, stream: INetStream) -> None:
+        link = self.host.link_of(stream)
+        async with StreamPipe(stream) as pipe:
+            if not (link.outbound or link in self._greeted or link.life.cancel_called):
+                await self._greet(link, pipe)
+
+    async def _greet(self, link: PeerConnection, pipe: Pipe) -> None:
+        self._greeted[link] = None
+        try:
+            if self._mesh.standings.quarantined(link.peer_id, time.monotonic()):
+                raise HandshakeRefused("it is in quarantine")
+            introduce = partial(self._introduce, link.peer_id)
+            theirs = await self._hello.exchange(Frames(pipe, HELLO), link.peer_id, introduce)
+            await self._admit(link, theirs)
+        except (HandshakeRefused, BadPeer) as error:
+            link.hang_up(str(error), after_s=LINGER_S)
+            if self._book.addresses(link.peer_id):
+                self._book.missed(link.peer_id, str(error), time.monotonic(), REFUSED_RETRY_S)
+            if self._refusals.allows(None, time.monotonic()):
+                log.warning("peer refused", peer=link.peer_id, cause=str(error))
+        except Unreachable as error:
+            link.hang_up(str(error))
+
+    @property
+    def _full(self) -> bool:
+        return len(self.host.neighbours) >= self._settings.max_connections
+
+    def _introduce(self, peer_id: str) -> Introduction:
+        return Introduction(
+            self._presence.sign(),
+            self._mesh.keys.proofs(self._mesh.identity.peer_id, peer_id),
+            self._mesh.directory.known,
+            relays=self._settings.relay,
+            crowded=self._full,
+        )
+
+    async def _admit(self, link: PeerConnection, theirs: Introduction) -> None:
+        """A peer has one link. A new one means that the old is dead, unless the two crossed."""
+        me, peer_id, key = self._mesh.identity.peer_id, link.peer_id, self._mesh.keys.swarm_key
+        announcement = self._presence.check(theirs.announcement, peer_id)
+        while rival := self.host.neighbours.get(peer_id):
+            crossed = (
+                link.outbound != rival.outbound and link.opened_at < rival.opened_at + CROSSED_S
+            )
+            if crossed and rival.alive and rival.outbound == (me < peer_id):
+                raise Unreachable("it is connected already")
+            rival.hang_up("it connected again")
+            await rival.gone.wait()
+        if link.life.cancel_called or key != self._mesh.keys.swarm_key:
+            raise Unreachable("it hung up")
+        if self._full:
+            link.hang_up("this node is full", after_s=CROWDED_STAY_S)
+        tenants = self._mesh.keys.proved(theirs.tenants, peer_id, me)
+        neighbour = Neighbour(tenants, theirs.members_known, theirs.relays)
+        self._presence.meet(neighbour, announcement, theirs.announcement)
+        self._greeted[link] = theirs
+        self.host.neighbours[peer_id] = link
+        link.admit()
+
+    async def _stay(self, link: PeerConnection) -> None:
+        theirs = self._greeted[link]
+        assert theirs
+        log.info("peer joined", peer=link.peer_id)
+        with over_the_wire():
+            await self.gossip.greet(ID.from_base58(link.peer_id))
+        self._mesh.welcome(link.peer_id, theirs.announcement.sequence)
+        await self.dialer.explore(link)
+        if theirs.crowded and link.outbound and len(self._book.reachable()) > 1:
+            await trio.sleep(CROWDED_STAY_S / 2)
+            if len(self.host.neighbours) > 1:
+                self.dialer.missed(link.peer_id, "it is full", CROWDED_RETRY_S)
+                link.hang_up("it is full")
+        if theirs.relays and not self._presence.direct:
+            await self._reserve(link)
+        await trio.sleep_forever()
+
+    async def _reserve(self, link: PeerConnection) -> None:
+        direct = [each for each in self._book.addresses(link.peer_id) if not each.relay]
+        if direct and len(self._presence.circuits) < MAX_RELAYS:
+            with suppress(Unreachable):
+                await relay.reserve(link)
+                circuit = replace(direct[0], relay=link.peer_id, peer=None)
+                self._presence.circuits[link.peer_id] = circuit
+
+    def _part(self, link: PeerConnection) -> None:
+        log.info("peer left", peer=link.peer_id, cause=link.cause)
+        del self.host.neighbours[link.peer_id]
+        self._mesh.directory.drop(link.peer_id)
+        self._presence.circuits.pop(link.peer_id, None)
+        self.gossip.part(ID.from_base58(link.peer_id))
+        self._circuits.release(ID.from_base58(link.peer_id))
+        self.dialer.parted(link)

@@ -1,0 +1,256 @@
+"""The real `Network`. It outlives the libp2p host, which comes and goes, or never starts."""
+
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+import structlog
+
+from gnusnode.limits import RateLimiter
+from gnusnode.swarm.membership.directory import MemberDirectory
+from gnusnode.swarm.membership.reputation import PeerReputation
+from gnusnode.swarm.protocol.frames import MemberFrames, Pipe
+from gnusnode.swarm.protocol.gossip_validator import GossipValidator
+from gnusnode.swarm.protocol.identity import Identity
+from gnusnode.swarm.protocol.keys import Keys
+from gnusnode.swarm.protocol.network import (
+    MAX_GOSSIP_BYTES,
+    GossipMessage,
+    GossipTopic,
+    Member,
+    Stream,
+    StreamProtocol,
+    Unreachable,
+)
+from gnusnode.swarm.protocol.sequence_numbers import Sequencer
+from gnusnode.swarm.protocol.wire import BadPeer, Envelope, encode, sign
+from gnusnode.swarm.traffic_meter import TrafficMeter
+
+T = TypeVar("T")
+
+log = structlog.get_logger()
+
+
+class Transport(Protocol):
+    """What a running host does for the mesh."""
+
+    def listen_for(self, domain: str) -> None: ...
+
+    def offer(self, service: StreamProtocol) -> None: ...
+
+    async def publish(self, domain: str, data: bytes) -> None: ...
+
+    def open(self, peer_id: str, service: StreamProtocol) -> AbstractAsyncContextManager[Pipe]: ...
+
+    def latency_ms(self, peer_id: str) -> float | None: ...
+
+    def hang_up(self, peer_id: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class Subscription(Generic[T]):
+    gate: GossipValidator[T]
+    handlers: list[Callable[[GossipMessage[T]], None]]
+
+
+@dataclass(frozen=True)
+class StreamRegistration:
+    service: StreamProtocol
+    handler: Callable[[Stream], Awaitable[None]]
+    rate: RateLimiter
+    streams: Counter[str]
+
+
+class PeerNetwork:
+    def __init__(
+        self, name: str, identity: Identity, keys: Keys, sequencer: Sequencer, meter: TrafficMeter
+    ) -> None:
+        self.name = name
+        self.identity = identity
+        self.keys = keys
+        self.directory = MemberDirectory()
+        self.standings = PeerReputation()
+        self.banned: frozenset[str] = frozenset()
+        self._sequencer = sequencer
+        self._meter = meter
+        self._carrier: Transport | None = None
+        self._subscriptions: dict[str, Subscription[Any]] = {}
+        self._offers: dict[str, StreamRegistration] = {}
+        self._join_listeners: list[Callable[[Member], None]] = []
+        self._quarantine_listeners: list[Callable[[str], None]] = []
+
+    @property
+    def size(self) -> int:
+        return self.directory.size
+
+    @property
+    def thrifty(self) -> bool:
+        return self._meter.thrifty
+
+    @contextmanager
+    def carried_by(self, carrier: Transport) -> Iterator[None]:
+        for domain in self._subscriptions:
+            carrier.listen_for(domain)
+        for offer in self._offers.values():
+            carrier.offer(offer.service)
+        self._carrier = carrier
+        try:
+            yield
+        finally:
+            self._carrier = None
+
+    # Gossip
+
+    def domain(self, topic: GossipTopic[T]) -> str:
+        return f"/gnus/{self.name}/{topic.name}"
+
+    def subscribe(self, topic: GossipTopic[T], handler: Callable[[GossipMessage[T]], None]) -> None:
+        domain = self.domain(topic)
+        if domain not in self._subscriptions:
+            self._subscriptions[domain] = Subscription(GossipValidator(topic, domain), [])
+            if self._carrier:
+                self._carrier.listen_for(domain)
+        self._subscriptions[domain].handlers.append(handler)
+
+    def sign(self, topic: GossipTopic[T], message: T) -> Envelope:
+        envelope = sign(self.identity, self.domain(topic), message, self._sequencer.next())
+        if len(envelope.body) > min(topic.max_bytes, MAX_GOSSIP_BYTES):
+            raise ValueError(f"{len(envelope.body)} bytes do not fit in a message of {topic.name}")
+        return envelope
+
+    async def publish(self, topic: GossipTopic[T], message: T) -> Envelope:
+        envelope = self.sign(topic, message)
+        if self._carrier:
+            await self._carrier.publish(self.domain(topic), encode(envelope))
+        return envelope
+
+    def hear(self, domain: str, data: bytes, author: str, via: str) -> bool:
+        """Whether to forward it."""
+        with self._guard(via):
+            return self.consider(domain, self._subscriptions[domain].gate.unwrap(data, author), via)
+        return False
+
+    def consider(self, domain: str, envelope: Envelope, via: str) -> bool:
+        """Whether it was used. Raises BadPeer if `via` should not have passed it on."""
+        subscription = self._subscriptions[domain]
+        if envelope.signer == self.identity.peer_id or self.shuns(envelope.signer):
+            return False
+        message = subscription.gate.admit(envelope, time.monotonic())
+        if message is None:
+            return False
+        # A handler may know what the forwarder could not, so its verdict falls on the signer.
+        with self._guard(envelope.signer):
+            for handler in subscription.handlers:
+                handler(GossipMessage(message, envelope, via))
+            return True
+        return False
+
+    # Streams
+
+    def serve(self, service: StreamProtocol, handler: Callable[[Stream], Awaitable[None]]) -> None:
+        self._offers[service.name] = StreamRegistration(
+            service, handler, RateLimiter(service.per_minute), Counter()
+        )
+        if self._carrier:
+            self._carrier.offer(service)
+
+    async def answer(self, service: StreamProtocol, peer_id: str, pipe: Pipe) -> None:
+        offer = self._offers[service.name]
+        busy = offer.streams[peer_id] >= service.max_streams
+        if busy or not offer.rate.allows(peer_id, time.monotonic()):
+            raise Unreachable(f"too many streams of {service.name}")
+        offer.streams[peer_id] += 1
+        try:
+            with self._guard(peer_id):
+                await offer.handler(MemberFrames(pipe, service, self.member(peer_id)))
+        finally:
+            offer.streams.subtract([peer_id])
+            if not offer.streams[peer_id]:
+                del offer.streams[peer_id]
+
+    @asynccontextmanager
+    async def open(self, peer_id: str, service: StreamProtocol) -> AsyncIterator[Stream]:
+        if self._carrier is None:
+            raise Unreachable("this node is offline")
+        try:
+            async with self._carrier.open(peer_id, service) as pipe:
+                yield MemberFrames(pipe, service, self.member(peer_id))
+        except BadPeer as error:
+            self.blame(peer_id, str(error))
+            raise
+
+    # Members
+
+    def members(self) -> Sequence[Member]:
+        current = self.directory.current(time.monotonic())
+        return [self.member(peer_id) for peer_id in current if not self.shuns(peer_id)]
+
+    def member(self, peer_id: str) -> Member:
+        entry = self.directory.entry(peer_id)
+        if entry is None:
+            raise Unreachable("it has left")
+        neighbour = self.directory.neighbours.get(peer_id)
+        return Member(
+            peer_id,
+            entry.profile,
+            connected=neighbour is not None,
+            tenants=neighbour.tenants if neighbour else frozenset(),
+            latency_ms=self._carrier.latency_ms(peer_id) if self._carrier else None,
+            standing=self.standing(peer_id),
+        )
+
+    def on_join(self, listener: Callable[[Member], None]) -> None:
+        self._join_listeners.append(listener)
+
+    def welcome(self, peer_id: str, sequence: int) -> None:
+        for subscription in self._subscriptions.values():
+            subscription.gate.rewind(peer_id, sequence)
+        for listener in self._join_listeners:
+            with self._guard(peer_id):
+                listener(self.member(peer_id))
+
+    # Standing
+
+    def on_quarantine(self, listener: Callable[[str], None]) -> None:
+        self._quarantine_listeners.append(listener)
+
+    def shuns(self, peer_id: str) -> bool:
+        return peer_id in self.banned or self.standings.quarantined(peer_id, time.monotonic())
+
+    def standing(self, peer_id: str) -> float:
+        return 0.0 if peer_id in self.banned else self.standings.of(peer_id, time.monotonic())
+
+    def commend(self, peer_id: str, weight: float = 1) -> None:
+        self.standings.commend(peer_id, weight, time.monotonic())
+
+    def blame(self, peer_id: str, cause: str, weight: float = 1) -> None:
+        log.debug("peer at fault", peer=peer_id, cause=cause)
+        if self.standings.blame(peer_id, cause, weight, time.monotonic()):
+            log.warning("peer quarantined", peer=peer_id, cause=cause)
+            self.expel(peer_id)
+
+    def expel(self, peer_id: str) -> None:
+        self.directory.drop(peer_id)
+        if self._carrier:
+            self._carrier.hang_up(peer_id)
+        for listener in self._quarantine_listeners:
+            with self._guard(peer_id):
+                listener(peer_id)
+
+    @contextmanager
+    def _guard(self, peer_id: str) -> Iterator[None]:
+        """Whatever a peer provokes in a handler ends here."""
+        try:
+            yield
+        except* BadPeer as faults:
+            fault: BaseException = faults
+            while isinstance(fault, BaseExceptionGroup):
+                fault = fault.exceptions[0]
+            self.blame(peer_id, str(fault))
+        except* Unreachable:
+            pass
+        except* Exception:
+            log.exception("a swarm handler failed", peer=peer_id)

@@ -1,0 +1,1 @@
+"""Identity, keys, encoding, framing and the `Network` interface."""

@@ -1,0 +1,168 @@
+"""One job's way through the swarm: from worker to worker, until one of them finishes it."""
+
+import math
+from dataclasses import replace
+
+import structlog
+import trio
+
+from gnusnode.chat.job import Answer, Delta, Job
+from gnusnode.chat.roles import role_of, verifiers_of
+from gnusnode.chat.verification.holdback import StreamHoldback
+from gnusnode.chat.verification.runner import VerifierRunner
+from gnusnode.errors import BadRequest, Busy, RequestError, Unavailable
+from gnusnode.swarm.protocol.network import Unreachable
+from gnusnode.swarm.protocol.wire import BadPeer
+from gnusnode.swarm.routing.accumulator import AnswerAccumulator
+from gnusnode.swarm.routing.client import PeerRefused, travels
+from gnusnode.swarm.routing.messages import Ask
+from gnusnode.swarm.routing.ranking import RouteCandidate, rank
+from gnusnode.swarm.routing.targets import RouteTargets
+
+log = structlog.get_logger()
+
+MAX_PEERS = 4
+
+
+class RoutedJob:
+    """`run` writes the events, in a task of its own; the client iterates over them."""
+
+    def __init__(
+        self, job: Job, workers: RouteTargets, reviewer: VerifierRunner, *, at_home: bool
+    ) -> None:
+        self._job = job
+        self._workers = workers
+        self._reviewer = reviewer
+        self._role = role_of(job)
+        self._verifiers = verifiers_of(job, self._role)
+        own = workers.profile()
+        self._at_home = at_home and workers.has_model and self._role in own.roles
+        # A node that could answer by itself takes no other model's answer.
+        self._fingerprint = own.fingerprint if self._at_home else None
+        self._context = own.context if self._at_home else 0
+        self._tried: set[str | None] = set()
+        self._passed: list[Delta] = []  # by the gate: a successor must go on from these
+        self._taken = trio.Event()
+        self._failure: RequestError | None = None
+        # A slow client holds up no worker. The answer's own limit bounds what waits here.
+        self._send, self._receive = trio.open_memory_channel[Delta | Answer](math.inf)
+
+    async def accepted(self) -> None:
+        """Waits until a worker has taken the job, and raises if none will."""
+        await self._taken.wait()
+        if self._failure is not None and not self._receive.statistics().current_buffer_used:
+            raise self._failure
+
+    def __aiter__(self) -> "RoutedJob":
+        return self
+
+    async def __anext__(self) -> Delta | Answer:
+        try:
+            return await self._receive.receive()
+        except trio.EndOfChannel:
+            raise self._failure or StopAsyncIteration from None
+
+    async def run(self) -> None:
+        failure: RequestError | None = Unavailable("The node gave up on this request.")
+        try:
+            await self._find_a_worker()
+            failure = None
+        except RequestError as error:
+            failure = error
+        finally:
+            self._failure = failure
+            self._send.close()
+            self._taken.set()
+
+    async def _find_a_worker(self) -> None:
+        failure: RequestError | None = None
+        while (worker := self._next_worker()) is not None:
+            self._tried.add(worker.peer_id)
+            try:
+                if worker.peer_id is None:
+                    return await self._here(worker)
+                return await self._there(worker, worker.peer_id)
+            except Busy as error:
+                failure = error
+            except (PeerRefused, Unreachable, BadPeer) as error:
+                log.info("peer did not answer", peer=worker.peer_id, cause=type(error).__name__)
+                failure = failure if isinstance(failure, Busy) else _explain(worker, error)
+                if self._passed:
+                    self._fingerprint = worker.profile.fingerprint
+        raise failure or Unavailable(
+            f"No peer can take this request. It needs one that serves others, holds the key of "
+            f"the tenant {self._job.tenant}, has the role {self._role}, and has room for it.",
+            code="no_peer",
+        )
+
+    def _next_worker(self) -> RouteCandidate | None:
+        workers = [self._workers.this_node()] if self._at_home else []
+        saves_traffic = self._at_home and self._workers.thrifty
+        if len(self._tried - {None}) < MAX_PEERS and not saves_traffic:
+            workers += self._workers.peers(self._job.tenant)
+        untried = [worker for worker in workers if worker.peer_id not in self._tried]
+        ranked = rank(self._job, untried, self._fingerprint, self._context)
+        if ranked and ranked[0].peer_id is not None and not travels(self._job):
+            ranked = [worker for worker in ranked if worker.peer_id is None]
+        return next(iter(ranked), None)
+
+    async def _here(self, worker: RouteCandidate) -> None:
+        job = self._remainder()
+        try:
+            async with self._workers.here(job) as events:
+                self._taken.set()
+                async for event in events:
+                    if isinstance(event, Answer):
+                        self._workers.note(worker, job, event)
+                    self._send.send_nowait(event)
+        except BadRequest as error:
+            if not job.resume:
+                raise
+            message = f"A peer stopped mid-answer, and what it wrote cannot be continued. {error}"
+            raise Unavailable(message, code="peer_lost") from None
+
+    async def _there(self, worker: RouteCandidate, peer_id: str) -> None:
+        job = replace(self._remainder(), stream=True)
+        assembly, gate = AnswerAccumulator(job), StreamHoldback(job, self._verifiers)
+        for delta in self._passed:
+            assembly.add(delta)
+            gate.skip(delta)
+
+        def take(delta: Delta) -> None:
+            assembly.add(delta)
+            if gate.admits(delta):
+                self._passed.append(delta)
+                self._stream(delta)
+
+        request = Ask(self._remainder(), worker.profile.fingerprint)
+        done = await self._workers.there(peer_id, request, self._taken.set, take)
+        written = replace(assembly.complete(done), role=self._role)
+        self._workers.note(worker, job, written)
+        # The peer is not trusted, and has not got this operator's dry runs and compilers.
+        own = [name for name in self._verifiers if name != "verifier_elm"]
+        final = (await self._reviewer.review(job, written, own)).settle(job)
+        for delta in gate.rest(written, final):
+            self._stream(delta)
+        self._send.send_nowait(final)
+
+    def _stream(self, delta: Delta) -> None:
+        if self._job.stream:
+            self._send.send_nowait(delta)
+
+    def _remainder(self) -> Job:
+        return replace(
+            self._job, resume=tuple(token.id for delta in self._passed for token in delta.tokens)
+        )
+
+
+def _explain(worker: RouteCandidate, error: PeerRefused | Unreachable | BadPeer) -> RequestError:
+    if not isinstance(error, PeerRefused):
+        return Unavailable(
+            f"The peer {worker.peer_id} stopped answering, and no other node with its model "
+            "could go on.",
+            code="peer_lost",
+        )
+    if error.cause == "bad_request":
+        return BadRequest(str(error), code=error.code)
+    kind = Unavailable if error.cause == "unable" else Busy
+    return kind(f"The peer {worker.peer_id} refused, and no other could answer. {error}")

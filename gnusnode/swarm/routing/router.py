@@ -1,0 +1,85 @@
+"""The Router (§24.12): answer here or on a peer, and carry on elsewhere if that peer dies."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+
+import structlog
+import trio
+
+from gnusnode.chat.job import Answer, Answerer, Delta, Job
+from gnusnode.chat.verification.runner import VerifierRunner
+from gnusnode.errors import Busy, Unavailable
+from gnusnode.swarm.protocol.network import Network
+from gnusnode.swarm.protocol.profile import Profile
+from gnusnode.swarm.routing.messages import ROUTE
+from gnusnode.swarm.routing.routed_job import RoutedJob
+from gnusnode.swarm.routing.server import RouteServer
+from gnusnode.swarm.routing.targets import RouteTargets
+from gnusnode.swarm.settings import SwarmSettings
+
+log = structlog.get_logger()
+
+MAX_ERRANDS = 256
+
+Events = AsyncIterator[Delta | Answer]
+
+
+class Router:
+    def __init__(
+        self,
+        local: Answerer | None,
+        network: Network,
+        settings: SwarmSettings,
+        profile: Callable[[], Profile],
+        reviewer: VerifierRunner,
+    ) -> None:
+        """`profile` is this node's own. `reviewer` checks again what peers have answered."""
+        self._default_route = settings.route
+        self._workers = RouteTargets(local, network, profile)
+        self._reviewer = reviewer
+        self._nursery: trio.Nursery | None = None
+        if local is not None:
+            network.serve(ROUTE, RouteServer(self._workers, settings))
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        async with trio.open_nursery() as nursery:
+            self._nursery = nursery
+            task_status.started()
+            try:
+                if self._workers.spot_checks is not None:
+                    await self._workers.spot_checks.run()
+                await trio.sleep_forever()
+            finally:
+                self._nursery = None
+
+    def answer(self, job: Job) -> AbstractAsyncContextManager[Events]:
+        if (job.options.route or self._default_route) == "local_only":
+            return self._workers.here(job)
+        return self._send(RoutedJob(job, self._workers, self._reviewer, at_home=True))
+
+    def answer_elsewhere(self, job: Job) -> AbstractAsyncContextManager[Events]:
+        """On a peer, with whatever model it has: a second opinion."""
+        return self._send(RoutedJob(job, self._workers, self._reviewer, at_home=False))
+
+    @asynccontextmanager
+    async def _send(self, errand: RoutedJob) -> AsyncIterator[Events]:
+        """The errand has a task of its own, since it moves between streams as the client reads."""
+        if self._nursery is None:
+            raise Unavailable("The node is not routing now: it is starting or stopping.")
+        if len(self._nursery.child_tasks) >= MAX_ERRANDS:
+            raise Busy(f"{MAX_ERRANDS} requests are being routed already.")
+        scope = trio.CancelScope()
+        self._nursery.start_soon(_run, errand, scope)
+        try:
+            await errand.accepted()
+            yield errand
+        finally:
+            scope.cancel()
+
+
+async def _run(errand: RoutedJob, scope: trio.CancelScope) -> None:
+    with scope:
+        try:
+            await errand.run()
+        except Exception:
+            log.exception("routing failed")  # one request's bug must not end the others

@@ -1,0 +1,155 @@
+"""Answering for other nodes: only if the operator opted in, and only within the quota."""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+
+import trio
+
+from gnusnode.chat.job import Delta, Job
+from gnusnode.errors import BadRequest, Busy, RequestError
+from gnusnode.swarm.protocol.network import Stream, Unreachable
+from gnusnode.swarm.protocol.wire import BadPeer
+from gnusnode.swarm.routing.messages import KEEP_ALIVE_S, MAX_TEXT, Ask, Refusal, Reply
+from gnusnode.swarm.routing.ranking import characters
+from gnusnode.swarm.routing.targets import RouteTargets
+from gnusnode.swarm.settings import SwarmSettings
+
+MINUTES = 60
+
+
+class HourlyQuota:
+    def __init__(self, tokens_an_hour: int) -> None:
+        self._limit = tokens_an_hour
+        self._by_minute: dict[int, int] = {}
+
+    def left(self, now: float) -> int:
+        first = int(now // 60) - MINUTES
+        self._by_minute = {at: spent for at, spent in self._by_minute.items() if at > first}
+        return self._limit - sum(self._by_minute.values())
+
+    def spend(self, tokens: int, now: float) -> None:
+        minute = int(now // 60)
+        self._by_minute[minute] = self._by_minute.get(minute, 0) + tokens
+
+
+class ReplyBatcher:
+    def __init__(self, stream: Stream, interval_s: float) -> None:
+        self._stream = stream
+        self._interval_s = interval_s
+        self._deltas: list[Delta] = []
+        self._last: Reply | None = None
+        self._news, self._ended = trio.Event(), trio.Event()
+
+    def put(self, *deltas: Delta) -> None:
+        """With none, it tells the requester that its job was accepted."""
+        self._deltas += deltas
+        self._news.set()
+
+    def end(self, last: Reply) -> None:
+        self._last = last
+        self._news.set()
+        self._ended.set()
+
+    async def deliver(self) -> None:
+        """Sends until the last reply has gone. Raises `Unreachable`."""
+        while True:
+            with trio.move_on_after(KEEP_ALIVE_S):
+                await self._news.wait()
+            deltas, last = tuple(self._deltas), self._last
+            self._deltas, self._news = [], trio.Event()
+            await self._stream.send(replace(last or Reply(), deltas=deltas))
+            if last is not None:
+                return
+            with trio.move_on_after(self._interval_s if deltas else 0):
+                await self._ended.wait()
+
+
+CHARACTERS_A_TOKEN = 4
+STREAMED_S, UNSTREAMED_S = 0.1, 0.5  # between frames; the second only bounds what a crash loses
+
+
+class RouteServer:
+    def __init__(self, workers: RouteTargets, settings: SwarmSettings) -> None:
+        self._workers = workers
+        self._opted_in = settings.serve_others
+        self._quota = HourlyQuota(settings.quota_tokens)
+        self._running = 0
+
+    async def __call__(self, stream: Stream) -> None:
+        if not self._opted_in or not stream.member.tenants:
+            await stream.send(Reply(refusal=Refusal("unable", "It does not serve this node.")))
+            return
+        request = await stream.receive(Ask)
+        if refusal := self._refusal(request, stream.member.tenants):
+            await stream.send(Reply(refusal=refusal))
+            return
+        outbox = ReplyBatcher(stream, STREAMED_S if request.job.stream else UNSTREAMED_S)
+        self._running += 1
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(_watch_for_hang_up, stream, nursery.cancel_scope)
+                nursery.start_soon(self._serve, _as_guest(request.job), outbox)
+                with suppress(Unreachable):
+                    await outbox.deliver()
+                nursery.cancel_scope.cancel()
+        finally:
+            self._running -= 1
+
+    def _refusal(self, request: Ask, proved: frozenset[str]) -> Refusal | None:
+        profile = self._workers.profile()
+        if request.job.tenant not in proved:
+            return Refusal("unable", "It has no proof that this node holds the tenant's key.")
+        if request.fingerprint != profile.fingerprint:
+            return Refusal("unable", "It runs another model now.")
+        if self._quota.left(trio.current_time()) <= _guess_tokens(request.job):
+            return Refusal("quota", "It has spent its quota for this hour.")
+        if self._workers.thrifty:
+            return Refusal("quota", "Its traffic is running ahead of its monthly cap.")
+        if self._running >= 2 * max(profile.slots, 1):  # its own clients need room in the queue
+            return Refusal("busy", "It is busy.")
+        return None
+
+    async def _serve(self, job: Job, outbox: ReplyBatcher) -> None:
+        """Tokens are charged as they go, so that hanging up does not make them free."""
+        charged = self._charge(_guess_tokens(job))
+        try:
+            async with self._workers.here(job) as events:
+                outbox.put()
+                while isinstance(event := await anext(events), Delta):
+                    charged += self._charge(len(event.tokens))
+                    outbox.put(event)
+        except RequestError as error:
+            outbox.end(Reply(refusal=_refusal_for(error)))
+            return
+        self._charge((event.prompt_tokens + len(event.tokens)) * (1 + event.repairs) - charged)
+        outbox.end(Reply(done=replace(event, content="", calls=(), tokens=())))
+
+    def _charge(self, tokens: int) -> int:
+        self._quota.spend(tokens, trio.current_time())
+        return tokens
+
+
+async def _watch_for_hang_up(stream: Stream, work: trio.CancelScope) -> None:
+    with suppress(Unreachable, BadPeer):
+        await stream.receive(Reply, timeout_s=math.inf)
+    work.cancel()
+
+
+def _as_guest(job: Job) -> Job:
+    """It goes no further than this node, and its requester decides what a failure means."""
+    options = replace(job.options, route="local_only")
+    if options.on_failure == "error":
+        options = replace(options, on_failure="report")
+    return replace(job, stream=True, options=options)
+
+
+def _guess_tokens(job: Job) -> int:
+    return characters(job) // CHARACTERS_A_TOKEN + len(job.resume)
+
+
+def _refusal_for(error: RequestError) -> Refusal:
+    message = str(error)[:MAX_TEXT]
+    if isinstance(error, BadRequest):
+        return Refusal("bad_request", message, error.code)
+    return Refusal("busy" if isinstance(error, Busy) else "unable", message)

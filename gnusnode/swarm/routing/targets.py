@@ -1,0 +1,104 @@
+"""This node and its peers, as places where a job can run."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+import trio
+
+from gnusnode.chat.job import Answer, Answerer, Delta, Job
+from gnusnode.errors import Unavailable
+from gnusnode.swarm.protocol.network import Network, Unreachable
+from gnusnode.swarm.protocol.profile import Profile
+from gnusnode.swarm.protocol.wire import BadPeer
+from gnusnode.swarm.routing import client
+from gnusnode.swarm.routing.loads import Loads
+from gnusnode.swarm.routing.messages import Ask
+from gnusnode.swarm.routing.ranking import RouteCandidate
+from gnusnode.swarm.routing.spot_checks import SpotChecks, SpotCheckSample
+
+USUAL_TOKEN_MS = 20.0
+REST_S = {"busy": 1.0, "quota": 60.0, "unable": 10.0, "bad_request": 0.0}
+
+
+class RouteTargets:
+    def __init__(
+        self, local: Answerer | None, network: Network, profile: Callable[[], Profile]
+    ) -> None:
+        self.has_model = local is not None
+        self.profile = profile
+        self._local = local
+        self._network = network
+        self._loads = Loads()
+        self.spot_checks = SpotChecks(local, network, self._idle) if local else None
+
+    @property
+    def thrifty(self) -> bool:
+        return self._network.thrifty
+
+    def this_node(self) -> RouteCandidate:
+        load = self._loads.local
+        return RouteCandidate(None, self.profile(), load.running, load.token_ms or USUAL_TOKEN_MS)
+
+    def peers(self, tenant: str) -> list[RouteCandidate]:
+        """Those that offer to serve, and have proved that they hold the tenant's key."""
+        now, usual_ms = trio.current_time(), self._loads.local.token_ms or USUAL_TOKEN_MS
+        offers = [
+            (member, self._loads.of(member.peer_id))
+            for member in self._network.members()
+            if member.profile.serves_others and tenant in member.tenants
+        ]
+        return [
+            RouteCandidate(
+                member.peer_id,
+                member.profile,
+                load.estimate(member.profile.load, now),
+                load.token_ms or usual_ms,
+                member.latency_ms or 0.0,
+            )
+            for member, load in offers
+            if load.resting_until <= now
+        ]
+
+    @asynccontextmanager
+    async def here(self, job: Job) -> AsyncIterator[AsyncIterator[Delta | Answer]]:
+        if self._local is None:
+            raise Unavailable(
+                "This node has no model. Set `gnus.route` or `swarm.route` to `swarm`, "
+                "so that a peer may answer."
+            )
+        self._loads.local.running += 1
+        try:
+            async with self._local.answer(job) as events:
+                yield events
+        finally:
+            self._loads.local.running -= 1
+
+    async def there(
+        self, peer_id: str, request: Ask, accepted: Callable[[], None], sink: client.Sink
+    ) -> Answer:
+        """As `remote.ask`. A peer that fails or refuses is left alone for a while."""
+        load = self._loads.of(peer_id)
+        load.running += 1
+        try:
+            return await client.ask(self._network, peer_id, request, accepted, sink)
+        except (client.PeerRefused, Unreachable, BadPeer) as error:
+            cause = error.cause if isinstance(error, client.PeerRefused) else "unable"
+            load.resting_until = trio.current_time() + REST_S[cause]
+            raise
+        finally:
+            load.running -= 1
+            load.ended.append(trio.current_time())
+
+    def note(self, worker: RouteCandidate, job: Job, answer: Answer) -> None:
+        """Learn the worker's speed from an answer, and perhaps check that answer later."""
+        load, own, theirs = self._loads.of(worker.peer_id), self.profile(), worker.profile
+        if self.spot_checks and worker.peer_id and theirs.fingerprint == own.fingerprint:
+            cut = answer.finish_reason == "length" and theirs.context < own.context
+            asked = replace(job, max_tokens=len(answer.tokens) or 1) if cut else job
+            self.spot_checks.offer(SpotCheckSample(asked, answer), first=not load.answered)
+        load.answered = True
+        load.learn_speed(answer.account)
+
+    def _idle(self) -> bool:
+        return self._loads.local.running == 0

@@ -1,0 +1,1 @@
+"""Exchanging graph fragments with peers."""

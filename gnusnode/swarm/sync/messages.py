@@ -1,0 +1,100 @@
+"""What nodes say to each other about fragments. `protocols/sync.md` is the full account."""
+
+from dataclasses import dataclass
+from typing import Annotated, TypeVar
+
+from msgspec import Meta
+
+from gnusnode.swarm.protocol.keys import Keys
+from gnusnode.swarm.protocol.network import GossipTopic, StreamProtocol, Unreachable
+from gnusnode.swarm.protocol.wire import BadPeer, Count, decode, encode
+from gnusnode.vtg.peers.fragment import LABEL, MAX_FRAGMENT_BYTES
+from gnusnode.vtg.peers.fragment_store import MAX_FRAGMENTS
+
+T = TypeVar("T")
+
+MAX_BATCH = 24  # fragments in one delivery
+MAX_FRAME = 262_144
+MAX_NOTICE = 256
+
+Eight = Annotated[bytes, Meta(min_length=8, max_length=8)]
+EightOrNone = Annotated[bytes, Meta(max_length=8)]
+
+
+@dataclass(frozen=True)
+class Sealed:
+    """Every message below travels inside one of these."""
+
+    tenant: Eight  # its tag
+    box: bytes
+
+
+@dataclass(frozen=True)
+class Notice:
+    """I hold something new. Sent to a neighbour, or to all as gossip."""
+
+    model: EightOrNone
+    summary: Eight
+
+
+@dataclass(frozen=True)
+class Ask:
+    """What do you hold that you did not at this position?"""
+
+    model: EightOrNone  # empty for every model
+    summary: Eight
+    epoch: EightOrNone
+    position: Count
+
+
+@dataclass(frozen=True)
+class Listing:
+    epoch: Eight
+    position: Count
+    labels: Annotated[bytes, Meta(max_length=MAX_FRAGMENTS * LABEL.size)]
+
+
+@dataclass(frozen=True)
+class Want:
+    """Places in the listing. None ends the conversation."""
+
+    places: Annotated[tuple[Count, ...], Meta(max_length=MAX_BATCH)]
+
+
+@dataclass(frozen=True)
+class Delivery:
+    fragments: Annotated[
+        tuple[Annotated[bytes, Meta(max_length=MAX_FRAGMENT_BYTES)], ...],
+        Meta(max_length=MAX_BATCH),
+    ]
+
+
+ANNOUNCEMENTS = GossipTopic("fragments/1", Sealed, MAX_NOTICE, per_minute=30)
+NOTICE = StreamProtocol("notice/1", MAX_NOTICE, max_streams=16, per_minute=600)
+SYNC = StreamProtocol("sync/1", MAX_FRAME, max_streams=16, per_minute=600)
+
+
+@dataclass(frozen=True)
+class SealedChannel:
+    """One tenant's messages between two peers. They open for no other pair, or direction."""
+
+    keys: Keys
+    tenant: str
+    here: str
+    there: str  # empty for gossip
+
+    def seal(self, message: object) -> Sealed:
+        box = self.keys.seal(self.tenant, encode(message), _context(self.here, self.there))
+        return Sealed(self.keys.tag(self.tenant), box)
+
+    def open(self, sealed: Sealed, kind: type[T]) -> T:
+        try:
+            plain = self.keys.unseal(self.tenant, sealed.box, _context(self.there, self.here))
+        except BadPeer:
+            # For a moment after a revocation, honest peers hold different keys.
+            raise Unreachable("the peer does not hold this tenant's current key") from None
+        return decode(plain, kind, MAX_FRAME)
+
+
+def _context(sender: str, receiver: str) -> bytes:
+    return f"sync/1 {sender} {receiver}".encode()

@@ -1,0 +1,239 @@
+"""Real hosts share really trained heads."""
+
+import hashlib
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import trio
+
+from gnusnode.drafters.heads.adoption import PeerHeadEvaluator
+from gnusnode.drafters.heads.recent_answers import RecentAnswers
+from gnusnode.drafters.heads.store import HeadKey, HeadStore
+from gnusnode.errors import GnusError, Unavailable
+from gnusnode.swarm.learning.head_exchange import HeadExchange
+from gnusnode.swarm.learning.head_offers import (
+    DAY_S,
+    HEADS,
+    NOTICES,
+    Ask,
+    DailyQuota,
+    Notice,
+    Offer,
+    OfferStore,
+    Sealed,
+    offer_domain,
+    sealing,
+)
+from gnusnode.swarm.protocol import wire
+from gnusnode.swarm.protocol.keys import Keys
+from gnusnode.swarm.protocol.network import Unreachable
+from gnusnode.swarm.protocol.profile import Profile
+from gnusnode.swarm.swarm import Swarm
+from gnusnode.tenants import Tenant
+from tests.support.hosts import gossips, hosts_in, peer_id, until
+from tests.train.school import heads_in, schooling
+
+MTP = HeadKey("default", "frozen_micro_mtp", None)
+VECTORS = Path(__file__).parents[3] / "protocols" / "vectors" / "heads.json"
+
+
+@dataclass
+class Peer:
+    swarm: Swarm
+    heads: HeadStore
+    journal: RecentAnswers
+    exchange: HeadExchange
+
+    def has_judged(self, data):
+        return self.exchange.catalogue.knows("default", hashlib.sha256(data).hexdigest())
+
+    def holds(self, data):
+        return MTP in self.heads.held and self.heads.path(MTP).read_bytes() == data
+
+
+class Fleet:
+    def __init__(self, hosts, model):
+        self.hosts, self.model, self.school = hosts, model, schooling(model)
+        self.forgot = set()  # the names of peers that have forgotten the tenant
+
+    async def start(self, name, *bootstrap, files=(), traffic=True, **options):
+        heads, journal = (
+            heads_in(self.hosts.folder / name, self.model, *files),
+            RecentAnswers(10**6),
+        )
+
+        def profile():
+            return Profile(
+                fingerprint=self.model.fingerprint.hex(), drafter_backends=tuple(heads.loaded)
+            )
+
+        swarm = self.hosts.build(name, *(p.swarm for p in bootstrap), profile=profile, **options)
+        adoption = PeerHeadEvaluator(heads, journal, self.states)
+        exchange = HeadExchange(swarm.network, heads, adoption, lambda _: name not in self.forgot)
+        peer = Peer(await self.hosts.run(swarm), heads, journal, exchange)
+        await self.hosts.nursery.start(exchange.run)
+        if traffic:
+            self.serve_traffic(peer)
+        if bootstrap:
+            await until(lambda: gossips(swarm) and gossips(bootstrap[0].swarm))
+        return peer
+
+    def serve_traffic(self, peer):
+        for lesson in self.school.lessons():
+            peer.journal.keep(lesson)
+
+    async def states(self, topic, tokens, start):
+        """What the model gave for these answers before."""
+        sample = next(s for s in self.school.samples if s.transcript.tokens.tolist() == tokens)
+        states = np.zeros((len(tokens) - start, sample.hidden.shape[1]), np.float32)
+        states[sample.transcript.free - start] = sample.hidden
+        return states
+
+
+@pytest.fixture
+def good(model):
+    return schooling(model).files["frozen_micro_mtp"]
+
+
+async def test_a_published_head_spreads_and_outlives_its_author(model, good, tmp_path):
+    async with hosts_in(tmp_path) as hosts:
+        fleet = Fleet(hosts, model)
+        unpublished = fleet.school.files["micro_diffusion"]
+        author = await fleet.start("author", files=[good, unpublished])
+        first = await fleet.start("first", author)
+        await author.exchange.publish(MTP)
+        await until(lambda: first.exchange.catalogue.offers("default"))
+        assert first.holds(good)
+        await hosts.stop(author.swarm)
+
+        late = await fleet.start("late", first, traffic=False)
+        await until(lambda: late.exchange._leads)
+        assert not late.heads.loaded  # it has nothing to judge by
+        fleet.serve_traffic(late)
+        await until(lambda: late.holds(good))
+        assert first.heads.loaded == late.heads.loaded == {"frozen_micro_mtp"}
+    restarted = OfferStore(first.heads.home, heads_in(tmp_path / "first", model))
+    assert [each.signer for each in restarted.offers("default").values()] == [peer_id(author.swarm)]
+
+
+async def test_a_head_that_loses_here_is_declined_and_a_broken_one_costs_its_author(
+    model, good, tmp_path
+):
+    async with hosts_in(tmp_path) as hosts:
+        fleet = Fleet(hosts, model)
+        useless = fleet.school.useless()
+        author = await fleet.start("author", files=[useless])
+        judge = await fleet.start("judge", author)
+        network, verdicts = judge.swarm.network, []
+        consider = judge.exchange._adoption.consider
+
+        async def watched(*case):
+            verdicts.append(await consider(*case))
+            return verdicts[-1]
+
+        judge.exchange._adoption.consider = watched
+        await author.exchange.publish(MTP)
+        await until(lambda: verdicts)
+        assert judge.has_judged(useless)
+        assert not verdicts[0].adopted
+        assert not judge.heads.loaded
+
+        standing = network.standing(peer_id(author.swarm))
+        junk, head = b"junk" * 1000, author.heads.held[MTP]
+        author.heads.path(MTP).write_bytes(junk)
+        head.hash, head.size_bytes = hashlib.sha256(junk).hexdigest(), len(junk)
+        await author.exchange.publish(MTP)
+        await until(lambda: network.standing(peer_id(author.swarm)) < standing)
+        assert not judge.heads.loaded
+
+
+async def test_a_trial_that_is_cut_short_decides_nothing(model, good, tmp_path):
+    async with hosts_in(tmp_path) as hosts:
+        fleet, cut_short = Fleet(hosts, model), []
+
+        async def reloading(*text):
+            cut_short.append(text)
+            raise Unavailable("The node is stopping or reloading.")
+
+        fleet.states = reloading
+        author = await fleet.start("author", files=[good])
+        judge = await fleet.start("judge", author)
+        await author.exchange.publish(MTP)
+        await until(lambda: cut_short)
+        assert not judge.has_judged(good)
+
+
+async def test_a_member_without_the_tenants_key_gets_nothing(model, good, tmp_path):
+    def tenants(key):
+        return {"default": Tenant("default", "keyed", key)}
+
+    async with hosts_in(tmp_path) as hosts:
+        fleet = Fleet(hosts, model)
+        author = await fleet.start("author", files=[good], tenants=tenants(b"a" * 32))
+        outsider = await fleet.start("outsider", author, tenants=tenants(b"b" * 32))
+        await author.exchange.publish(MTP)
+        tag = author.swarm.network.keys.tag("default")  # any member can read it from the notice
+        for hash in None, author.heads.held[MTP].hash:
+            with pytest.raises(Unreachable):
+                async with outsider.swarm.network.open(peer_id(author.swarm), HEADS) as stream:
+                    await stream.send(Ask(tag, hash))
+                    await stream.receive(Sealed)
+
+
+async def test_peers_do_not_refill_a_tenant_that_was_forgotten(model, good, tmp_path):
+    async with hosts_in(tmp_path) as hosts:
+        fleet = Fleet(hosts, model)
+        author = await fleet.start("author", files=[good])
+        peer = await fleet.start("peer", author, traffic=False)
+        await author.exchange.publish(MTP)
+        await until(lambda: peer.exchange._leads)
+        fleet.forgot.add("peer")
+        fleet.serve_traffic(peer)
+        await until(lambda: not peer.exchange._leads)
+        assert not peer.has_judged(good)
+
+
+async def test_a_private_tenant_cannot_publish(model, good, tmp_path):
+    async with hosts_in(tmp_path) as hosts:
+        alone = await Fleet(hosts, model).start("alone", files=[good], key=None)
+        with pytest.raises(GnusError, match="shares nothing"):
+            await alone.exchange.publish(MTP)
+
+
+def test_a_head_must_beat_the_one_in_use(model, good, tmp_path):
+    fleet = Fleet(None, model)
+    heads, journal = heads_in(tmp_path, model, good), RecentAnswers(10**6)
+    for lesson in fleet.school.lessons():
+        journal.keep(lesson)
+    twin = fleet.school.altered(relabel=lambda label: replace(label, role="code"))
+    consider = PeerHeadEvaluator(heads, journal, fleet.states).consider
+    ruling = trio.run(consider, MTP._replace(role="code"), heads.parse(twin), twin)
+    assert ruling.score == ruling.rival
+    assert not ruling.adopted
+
+
+def test_transfers_are_rationed_by_the_day():
+    ration = DailyQuota(in_all=3, each=2)
+    assert [ration.take(peer, 0) for peer in "aaabb"] == [True, True, False, True, False]
+    assert ration.take("a", DAY_S + 1)
+
+
+def test_the_published_vectors_hold():
+    vectors = json.loads(VECTORS.read_text())
+    keys = Keys({"default": Tenant("default", "keyed", bytes.fromhex(vectors["tenant_key"]))})
+    tag, offer = keys.tag("default"), Offer(**vectors["offer"])
+    assert (tag.hex(), offer_domain(tag)) == (vectors["tag"], vectors["domain"])
+    envelope = wire.decode(bytes.fromhex(vectors["envelope"]), wire.Envelope, 1024)
+    assert wire.verify(envelope, vectors["domain"], Offer, 512) == offer
+    assert wire.encode(Notice(tag, offer.hash)).hex() == vectors["notice"]
+    assert len(vectors["notice"]) // 2 <= NOTICES.max_bytes
+    assert wire.encode(Ask(tag)).hex() == vectors["ask_for_listing"]
+    assert wire.encode(Ask(tag, offer.hash)).hex() == vectors["ask_for_head"]
+    part = keys.unseal("default", bytes.fromhex(vectors["sealed_part"]), sealing(offer.hash, 0))
+    assert part.hex() == vectors["part"]
+    for rejected in vectors["rejected_offers"].values():
+        with pytest.raises(wire.BadPeer):
+            wire.decode(bytes.fromhex(rejected), Offer, 512)

@@ -1,0 +1,94 @@
+import pytest
+from nacl.bindings import crypto_core_ed25519_add
+
+from gnusnode.home import Home
+from gnusnode.swarm.membership.revocation import RevocationStore, issue, new_swarm_key
+from gnusnode.swarm.protocol.identity import Identity, peer_id_of
+from gnusnode.swarm.protocol.keys import Keys
+from gnusnode.swarm.protocol.wire import BadPeer
+from gnusnode.tenants import Tenant
+from tests.support.hosts import hosts_in, neighbours, peer_id, until
+from tests.support.peer_messages import ALICE, BOB
+
+OPERATOR = Identity(bytes([9]) * 32)
+KEY = new_swarm_key(OPERATOR)
+TENANTS = {"acme": Tenant("acme", "keyed", bytes(range(32)))}
+
+
+def device(folder, identity, *decrees, key=KEY):
+    (folder / identity.peer_id).mkdir(exist_ok=True)
+    keys = Keys(TENANTS, key)
+    held = RevocationStore(Home(folder / identity.peer_id), identity, keys)
+    for decree in decrees:
+        held.adopt(decree)
+    return keys.swarm_key, keys.tenant_key("acme")
+
+
+def test_only_kept_devices_get_the_new_keys_and_they_keep_them(tmp_path):
+    decree = issue(OPERATOR, 1, [ALICE.peer_id, BOB.peer_id], [BOB.peer_id])
+    old = (KEY, TENANTS["acme"].key)
+    new = device(tmp_path, ALICE, decree)
+    assert new[0] != old[0] and new[1] != old[1]
+    assert device(tmp_path, ALICE) == new
+    assert device(tmp_path, BOB, decree) == device(tmp_path, Identity(), decree) == old
+
+
+def test_the_latest_decree_is_enough_and_an_older_one_changes_nothing(tmp_path):
+    first, second = (issue(OPERATOR, epoch, [ALICE.peer_id, BOB.peer_id], []) for epoch in (1, 2))
+    assert device(tmp_path, ALICE, first, second) == device(tmp_path, BOB, second, first)
+
+
+def test_two_decrees_of_one_epoch_settle_the_same_way_everywhere(tmp_path):
+    one, other = (issue(OPERATOR, 1, [ALICE.peer_id, BOB.peer_id], []) for _ in range(2))
+    assert device(tmp_path, ALICE, one, other) == device(tmp_path, BOB, other, one)
+
+
+def test_a_device_invited_after_a_revocation_gets_the_tenant_keys_right(tmp_path):
+    decree = issue(OPERATOR, 1, [ALICE.peer_id], [])
+    current = device(tmp_path, ALICE, decree)
+    assert device(tmp_path, BOB, decree, key=current[0]) == current
+
+
+def test_a_device_that_is_left_out_does_not_fall_back_to_its_first_keys(tmp_path):
+    before = device(tmp_path, ALICE, issue(OPERATOR, 1, [ALICE.peer_id], []))
+    assert device(tmp_path, ALICE, issue(OPERATOR, 2, [], [])) == device(tmp_path, ALICE) == before
+
+
+def test_a_member_whose_key_takes_no_box_cannot_hold_up_a_revocation(tmp_path):
+    of_order_two = (2**255 - 20).to_bytes(32, "little")
+    odd = peer_id_of(crypto_core_ed25519_add(BOB.public_key, of_order_two))
+    decree = issue(OPERATOR, 1, [ALICE.peer_id, odd], [BOB.peer_id])
+    assert device(tmp_path, ALICE, decree)[0] != KEY
+
+
+@pytest.mark.parametrize("key", [KEY, None])
+def test_nobody_but_the_operator_can_revoke(tmp_path, key):
+    with pytest.raises(BadPeer, match="did not sign"):
+        device(tmp_path, ALICE, issue(BOB, 1, [ALICE.peer_id], []), key=key)
+
+
+async def test_a_stolen_device_is_shut_out_and_an_offline_one_rejoins(tmp_path):
+    async with hosts_in(tmp_path) as hosts:
+
+        async def start(name, *bootstrap):
+            return await hosts.start(name, *bootstrap, key=KEY, tenants=TENANTS)
+
+        hub = await start("hub")
+        online, offline, stolen = [await start(name, hub) for name in ("on", "off", "stolen")]
+        await until(lambda: len(neighbours(hub)) == len(neighbours(online)) == 3)
+        await hosts.stop(offline)
+
+        hub.adopt(issue(OPERATOR, 1, [peer_id(hub), *hub.book.members], [peer_id(stolen)]))
+        offline, disguised = await start("off", hub), await start("disguised", hub)
+        kept = {peer_id(each) for each in (hub, online, offline)}
+        await until(
+            lambda: all(neighbours(s) == kept - {peer_id(s)} for s in (hub, online, offline))
+        )
+        assert all(member.tenants == {"acme"} for member in offline.network.members())
+
+        for thief, cause in (stolen, "revoked this node"), (disguised, "keys were replaced"):
+            causes = lambda thief=thief: str(thief.status()["swarm"]["unreachable"])  # noqa: E731
+            await until(lambda cause=cause, causes=causes: cause in causes())
+            assert not neighbours(thief) & kept
+            with pytest.raises(BadPeer):
+                thief.network.keys.unseal("acme", hub.network.keys.seal("acme", b"new"))

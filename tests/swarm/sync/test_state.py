@@ -1,0 +1,183 @@
+"""Sync's logic and decoders, with no network."""
+
+from contextlib import suppress
+from random import Random
+
+import pytest
+
+from gnusnode.limits import HOUR_S, TokenBucket
+from gnusnode.swarm.protocol.keys import Keys
+from gnusnode.swarm.protocol.network import Unreachable
+from gnusnode.swarm.protocol.wire import BadPeer, decode, encode
+from gnusnode.swarm.sync.messages import (
+    MAX_FRAME,
+    Ask,
+    Delivery,
+    Listing,
+    Notice,
+    Sealed,
+    SealedChannel,
+    Want,
+)
+from gnusnode.swarm.sync.signing import open_fragment
+from gnusnode.swarm.sync.state import Pull, SyncState
+from gnusnode.vtg.peers.fragment import LABEL, FragmentLabel
+from gnusnode.vtg.peers.fragment_store import FetchPreferences, FragmentStore
+from gnusnode.vtg.peers.peer_edges import PeerEdges
+from tests.support.graphs import MODEL, TAG, TENANTS, identity, random_fragment
+from tests.support.simulation import busy_swarm, converge
+
+FRAGMENTS = [random_fragment(Random(n), identity(1), family=n, length=200) for n in range(30)]
+
+
+def exchange(fragments=(), intake=10**9, clock=lambda: 0.0):
+    holdings = FragmentStore(FetchPreferences(MODEL), 10**7)
+    holdings.merge(fragments)
+    return SyncState(holdings, TAG, TokenBucket(intake, HOUR_S, clock), clock, Random(0))
+
+
+def pull(asker, server):
+    """Returns how many labels were listed, and how many fragments were sent."""
+    listing = server.listing("asker", asker.ask("server"))
+    unsent, conversation = (
+        dict(enumerate(FragmentLabel.unpack_all(listing.labels))),
+        Pull(asker, listing),
+    )
+    listed = len(unsent)
+    while (want := conversation.want()).places:
+        conversation.take(server.delivery(unsent, want))
+    asker.finish("server", conversation)
+    return listed, listed - len(unsent)
+
+
+def mutations(data, random, count=300):
+    for _ in range(count):
+        at, changed = random.randrange(len(data)), bytearray(data)
+        changed[at : at + random.choice([0, 1, 1, 1, 4, 99])] = random.randbytes(
+            random.randrange(3)
+        )
+        if changed != data:
+            yield bytes(changed)
+
+
+def test_only_what_is_new_is_listed_and_only_what_is_lacking_is_sent():
+    server, asker = exchange(FRAGMENTS[:28]), exchange(FRAGMENTS[:2] + FRAGMENTS[29:])
+    assert pull(asker, server) == (28, 26)
+    assert pull(asker, server) == (0, 0)
+    server.holdings.merge(FRAGMENTS[28:29])
+    assert pull(asker, server) == (1, 1)
+
+
+def test_nodes_that_already_agree_list_nothing():
+    assert pull(exchange(FRAGMENTS), exchange(FRAGMENTS[::-1])) == (0, 0)
+
+
+def test_a_server_that_restarted_is_asked_for_everything():
+    asker = exchange()
+    pull(asker, exchange(FRAGMENTS[:20]))
+    assert pull(asker, exchange(FRAGMENTS[15:])) == (15, 10)
+
+
+def test_a_follower_is_told_once_and_only_when_there_is_news():
+    server, asker = exchange(FRAGMENTS[:1]), exchange()
+    pull(asker, server)
+    told = []
+    for news in ([], FRAGMENTS[1:2], []):
+        server.holdings.merge(news)
+        server.tell({"asker", "someone who never asked"})
+        told.append(list(iter(server.notices.take, None)))
+    assert told == [[], ["asker"], []]
+
+
+def test_what_the_intake_limit_puts_off_is_fetched_later():
+    now = [0.0]
+    server, asker = exchange(FRAGMENTS), exchange(intake=100_000, clock=lambda: now[0])
+    assert 0 < pull(asker, server)[1] < 10
+    while len(asker.holdings) < len(FRAGMENTS):
+        assert asker.pulls.take() is None
+        now[0] = asker.pulls.next_at
+        assert asker.pulls.take() == "server"
+        pull(asker, server)
+    assert now[0] > HOUR_S
+
+
+def test_a_peer_may_not_ask_twice_or_send_what_was_not_asked():
+    server, asker = exchange(FRAGMENTS[:1]), exchange()
+    with pytest.raises(BadPeer, match="already sent"):
+        server.delivery({0: FRAGMENTS[0].label}, Want((0, 0)))
+    conversation = Pull(asker, server.listing("asker", asker.ask("server")))
+    conversation.want()
+    with pytest.raises(BadPeer, match="not asked for"):
+        conversation.take(Delivery((FRAGMENTS[1].data,)))
+
+
+def test_a_fragment_does_not_open_for_another_tenant():
+    with pytest.raises(BadPeer, match="signature"):
+        open_fragment(FRAGMENTS[0].data, Keys(TENANTS).tag("acme"))
+
+
+def test_a_sealed_message_shows_nothing_and_opens_only_for_its_receiver():
+    keys, delivery = Keys(TENANTS), Delivery((FRAGMENTS[0].data,))
+    sealed = SealedChannel(keys, "default", "a", "b").seal(delivery)
+    assert FRAGMENTS[0].label.origin not in encode(sealed)
+    assert SealedChannel(keys, "default", "b", "a").open(sealed, Delivery) == delivery
+    for tenant, here, there in (("acme", "b", "a"), ("default", "c", "a"), ("default", "a", "b")):
+        with pytest.raises(Unreachable):
+            SealedChannel(keys, tenant, here, there).open(sealed, Delivery)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_altered_fragment_opens(seed):
+    random = Random(seed)
+    for data in mutations(random_fragment(random, identity(seed), length=3).data, random):
+        with pytest.raises(BadPeer):
+            open_fragment(data, TAG)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_edges_that_an_origin_signs_can_be_merged_and_read(seed):
+    random = Random(seed)
+    fragments = [random_fragment(random, identity(n), length=50, wild=True) for n in range(5)]
+    hearsay = PeerEdges(open_fragment(each.data, TAG) for each in fragments)
+    states = [[state.tobytes()] for each in fragments for state in each.edges["state"]]
+    assert all(0 < hearsay.get(state)[0] <= 24.01 for (state,) in states)
+    assert len(hearsay.audit(states, [0] * len(states))) == len(fragments)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        Sealed(TAG, bytes(60)),
+        Notice(MODEL, bytes(8)),
+        Ask(MODEL, bytes(8), bytes(8), 7),
+        Listing(bytes(8), 2, FRAGMENTS[0].label.pack() + FRAGMENTS[1].label.pack()),
+        Want((0, 1)),
+        Delivery((random_fragment(Random(1), identity(1), length=1).data,)),
+    ],
+    ids=lambda message: type(message).__name__,
+)
+def test_an_altered_message_is_handled_or_blamed_on_the_peer(message):
+    node = exchange(FRAGMENTS[:1])
+    handle = {
+        Sealed: lambda sealed: SealedChannel(Keys(TENANTS), "default", "a", "b").open(sealed, Ask),
+        Notice: lambda notice: node.overheard("peer", notice, (), 2),
+        Ask: lambda ask: node.listing("peer", ask),
+        Listing: lambda listing: Pull(node, listing).want(),
+        Want: lambda want: node.delivery({0: FRAGMENTS[0].label, 1: FRAGMENTS[1].label}, want),
+        Delivery: Pull(node, Listing(bytes(8), 0, bytes(LABEL.size))).take,
+    }[type(message)]
+    assert decode(encode(message), type(message), MAX_FRAME) == message
+    for data in mutations(encode(message), Random(1)):
+        with suppress(BadPeer, Unreachable):
+            handle(decode(data, type(message), MAX_FRAME))
+    assert list(node.holdings) == FRAGMENTS[:1]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_swarm_converges_despite_loss_replays_and_churn_and_then_falls_silent(seed):
+    simulation = busy_swarm(25, seed, families=1, dials=3)
+    assert converge(simulation) is not None, f"seed {seed}"
+    simulation.run(10 * HOUR_S)
+    traffic = simulation.traffic.total()
+    simulation.run(100 * HOUR_S)
+    assert simulation.traffic.total() == traffic
