@@ -20,8 +20,8 @@ from dataclasses import replace
 import structlog
 import trio
 
+from gnusnode.api.backend import Backend
 from gnusnode.api.server import Server
-from gnusnode.api.service import Service
 from gnusnode.chat.job import Answerer
 from gnusnode.config import Config
 from gnusnode.engine.engine import Engine
@@ -102,7 +102,7 @@ class Node:
     def _publish(self, assembly: Assembly) -> None:
         self._assembly, model = assembly, assembly.model
         self._switch.open(assembly.answerer)
-        service = Service(
+        service = Backend(
             self._switch if assembly.answerer else None,
             model=model.name if model else "none",
             defaults=assembly.config.model,

@@ -29,7 +29,7 @@ _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 
 @dataclass(frozen=True)
-class Reading:
+class MetricSource:
     """A figure that another part keeps, read at each scrape and shown as `gnusnode_NAME`."""
 
     name: str
@@ -41,7 +41,7 @@ class Reading:
 class Metrics:
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._readings: Sequence[Reading] = ()
+        self._readings: Sequence[MetricSource] = ()
         self._registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(namespace=_PREFIX, registry=registry)
@@ -62,7 +62,7 @@ class Metrics:
         )
         self.describe_node("none", "none", ())
 
-    def describe_node(self, model: str, kernels: str, readings: Sequence[Reading]) -> None:
+    def describe_node(self, model: str, kernels: str, readings: Sequence[MetricSource]) -> None:
         self._info.info({"version": __version__, "model": model, "kernels": kernels})
         self._readings = readings
 

@@ -12,18 +12,17 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from gnusnode.api import bodies
-from gnusnode.api.access import Access
-from gnusnode.api.choices import ChatChoice, Choice, TextChoice
-from gnusnode.api.completions import Completion, Deadlines
-from gnusnode.api.control import Json
-from gnusnode.api.faults import NotFound, WrongMethod
-from gnusnode.api.gate import Gate
+from gnusnode.api.backend import Backend, Json
+from gnusnode.api.family_stats import FamilyStats
+from gnusnode.api.http.auth import Authenticator
+from gnusnode.api.http.errors import NotFound, WrongMethod
+from gnusnode.api.http.middleware import RequestMiddleware
 from gnusnode.api.metrics import CONTENT_TYPE, Metrics
-from gnusnode.api.orders import Order, Terms, chat_order, text_order
-from gnusnode.api.service import Service
+from gnusnode.api.openai import schemas
+from gnusnode.api.openai.choices import ChatFormatter, ChoiceFormatter, TextFormatter
+from gnusnode.api.openai.response import CompletionResponse, Deadlines
+from gnusnode.api.openai.to_jobs import ParsedRequest, RequestDefaults, chat_order, text_order
 from gnusnode.api.settings import ApiSettings
-from gnusnode.api.traffic import Traffic
 from gnusnode.chat.job import Answer
 from gnusnode.errors import Forbidden, Unavailable
 
@@ -40,13 +39,13 @@ _PAGE_HEADERS = {
 
 
 class Routes:
-    def __init__(self, settings: ApiSettings, access: Access) -> None:
+    def __init__(self, settings: ApiSettings, access: Authenticator) -> None:
         self.settings = settings
         self.access = access
-        self.service: Service | None = None
+        self.service: Backend | None = None
         self.metrics = Metrics()
         self.deadlines = Deadlines()
-        self._traffic = Traffic()
+        self._traffic = FamilyStats()
         self._started = int(time.time())
 
     def app(self) -> Starlette:
@@ -62,19 +61,19 @@ class Routes:
                 Route("/gnus/v1/{name:path}", self.control, methods=["POST"]),
                 *(Route(path, self.page) for path in ("/", "/page.css", "/page.js")),
             ],
-            middleware=[Middleware(Gate, lambda: self.access, self.metrics)],
+            middleware=[Middleware(RequestMiddleware, lambda: self.access, self.metrics)],
             exception_handlers={HTTPException: _no_route},
         )
         app.router.redirect_slashes = False
         return app
 
     async def chat(self, request: Request) -> Response:
-        body = bodies.read_body(bodies.ChatBody, request.state.body)
-        return self._complete(chat_order(body, self._terms(request, body)), ChatChoice)
+        body = schemas.read_body(schemas.ChatRequest, request.state.body)
+        return self._complete(chat_order(body, self._terms(request, body)), ChatFormatter)
 
     async def completions(self, request: Request) -> Response:
-        body = bodies.read_body(bodies.TextBody, request.state.body)
-        return self._complete(text_order(body, self._terms(request, body)), TextChoice)
+        body = schemas.read_body(schemas.CompletionRequest, request.state.body)
+        return self._complete(text_order(body, self._terms(request, body)), TextFormatter)
 
     async def models(self, request: Request) -> Response:
         service = self._ready()
@@ -115,29 +114,31 @@ class Routes:
         command = self._ready().control.get(name)
         if command is None:
             raise NotFound(f"This node has no command {name!r}.")
-        return JSONResponse(await command(bodies.read_json(request.state.body or b"{}")))
+        return JSONResponse(await command(schemas.read_json(request.state.body or b"{}")))
 
     async def page(self, request: Request) -> Response:
         name = request.scope["path"].removeprefix("/") or "index.html"
         content = (files("gnusnode.api") / "page" / name).read_bytes()
         return Response(content, headers=_PAGE_HEADERS, media_type=_PAGE_TYPES[name])
 
-    def _ready(self) -> Service:
+    def _ready(self) -> Backend:
         if self.service is None:
             raise Unavailable("The node is starting: its model is not loaded yet.", code="starting")
         return self.service
 
-    def _terms(self, request: Request, body: bodies.Body) -> Terms:
+    def _terms(self, request: Request, body: schemas.BaseRequest) -> RequestDefaults:
         tenant = request.state.caller.tenant(body.gnus.tenant)
         if body.model:
             self._check_model(body.model)
-        return Terms(tenant, self.settings, self._ready().defaults)
+        return RequestDefaults(tenant, self.settings, self._ready().defaults)
 
-    def _complete(self, order: Order, form: type[Choice]) -> Response:
+    def _complete(self, order: ParsedRequest, form: type[ChoiceFormatter]) -> Response:
         service = self._ready()
         if service.answerer is None:
             raise Unavailable("This node has no model. Set model.name.", code="no_model")
-        return Completion(order, form, service.model, service.answerer, self.deadlines, self._count)
+        return CompletionResponse(
+            order, form, service.model, service.answerer, self.deadlines, self._count
+        )
 
     def _count(self, answer: Answer) -> None:
         self.metrics.count_answer(answer)

@@ -5,10 +5,10 @@ from contextlib import ExitStack
 
 import trio
 
-from gnusnode.api.access import Access
-from gnusnode.api.listeners import Http, open_port, open_socket
+from gnusnode.api.backend import Backend
+from gnusnode.api.http.auth import Authenticator
+from gnusnode.api.http.listeners import ConnectionServer, open_port, open_socket
 from gnusnode.api.routes import Routes
-from gnusnode.api.service import Service
 from gnusnode.api.settings import ApiSettings
 from gnusnode.home import Home
 from gnusnode.tenants import TenantSettings
@@ -22,8 +22,8 @@ class Server:
     ) -> None:
         self.addresses: list[str] = []  # the socket's path, then the port's URL if there is one
         self._home = home
-        self._routes = Routes(settings, Access(settings, tenants))
-        self._http = Http(self._routes.app())
+        self._routes = Routes(settings, Authenticator(settings, tenants))
+        self._http = ConnectionServer(self._routes.app())
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         settings = self._routes.settings
@@ -40,14 +40,14 @@ class Server:
                 task_status.started()
                 await self._write_metrics()
 
-    def serve(self, service: Service) -> None:
+    def serve(self, service: Backend) -> None:
         """Answer with this from now on. Requests under way keep the service that they had."""
         self._routes.service = service
         self._routes.metrics.describe_node(service.model, service.kernels, service.readings)
 
     def reload(self, settings: ApiSettings, tenants: Mapping[str, TenantSettings]) -> None:
         """Take new keys, aliases and defaults, or raise and keep the old. Addresses stay."""
-        self._routes.access = Access(settings, tenants)
+        self._routes.access = Authenticator(settings, tenants)
         self._routes.settings = settings
 
     async def drain(self, seconds: float) -> None:

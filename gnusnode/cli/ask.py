@@ -69,25 +69,25 @@ async def _ask_alone(
     home: Home, flags: Sequence[str], body: dict[str, Any], printer: "_Printer"
 ) -> None:
     """Makes the same chunks that the daemon would send."""
-    from gnusnode.api import bodies, reports
-    from gnusnode.api.choices import ChatChoice
-    from gnusnode.api.orders import Terms, chat_order
+    from gnusnode.api.openai import schemas, usage
+    from gnusnode.api.openai.choices import ChatFormatter
+    from gnusnode.api.openai.to_jobs import RequestDefaults, chat_order
     from gnusnode.chat.job import Answer
     from gnusnode.cli.model import progress_bars
     from gnusnode.config import load_config
     from gnusnode.node import open_answerer
 
     config = load_config(home, flags)
-    asked = bodies.read_body(bodies.ChatBody, json.dumps(body).encode())
-    order = chat_order(asked, Terms(config.api.tenant, config.api, config.model))
-    choice = ChatChoice(order, 0)
+    asked = schemas.read_body(schemas.ChatRequest, json.dumps(body).encode())
+    order = chat_order(asked, RequestDefaults(config.api.tenant, config.api, config.model))
+    choice = ChatFormatter(order, 0)
     async with (
         open_answerer(home, config, progress_bars) as answerer,
         answerer.answer(order.jobs[0]) as events,
     ):
         async for event in events:
             if isinstance(event, Answer):
-                printer.show({"choices": [choice.closing(event)]} | reports.of([event]))
+                printer.show({"choices": [choice.closing(event)]} | usage.of([event]))
             else:
                 printer.show({"choices": [choice.chunk(event)]})
 

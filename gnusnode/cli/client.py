@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from gnusnode.api.sockets import address_of
+from gnusnode.api.http.unix_socket import address_of
 from gnusnode.errors import GnusError
 from gnusnode.home import Home
 

@@ -10,8 +10,8 @@ from gnusnode.admin.heads import head_controls
 from gnusnode.admin.policy import policy_controls
 from gnusnode.admin.swarm import swarm_controls
 from gnusnode.admin.vtg import graph_controls
-from gnusnode.api.control import Control, Json
-from gnusnode.api.metrics import Reading
+from gnusnode.api.backend import Control, Json
+from gnusnode.api.metrics import MetricSource
 from gnusnode.chat.job import Answerer
 from gnusnode.config import Config
 from gnusnode.constants import MB, VERIFIERS
@@ -141,18 +141,24 @@ class Assembly:
             "vtg/forget": forget,
         }
 
-    def readings(self) -> list[Reading]:
+    def readings(self) -> list[MetricSource]:
         stats = self.graph.stats
         readings = [
-            Reading("vtg_edges", "Edges in use.", lambda: stats().edges),
-            Reading("vtg_bytes", "The shard's size on disk.", lambda: stats().bytes),
-            Reading("vtg_budget_bytes", "The shard's budget.", lambda: stats().budget_bytes),
-            Reading("disk_written_bytes", "By the shard.", lambda: stats().written_bytes, True),
+            MetricSource("vtg_edges", "Edges in use.", lambda: stats().edges),
+            MetricSource("vtg_bytes", "The shard's size on disk.", lambda: stats().bytes),
+            MetricSource("vtg_budget_bytes", "The shard's budget.", lambda: stats().budget_bytes),
+            MetricSource(
+                "disk_written_bytes", "By the shard.", lambda: stats().written_bytes, True
+            ),
         ]
         if self.local:
             engine = self.local.engine
             readings += [
-                Reading("running_requests", "Requests that have a slot.", lambda: engine.running),
-                Reading("queued_requests", "Requests that wait for one.", lambda: engine.queued),
+                MetricSource(
+                    "running_requests", "Requests that have a slot.", lambda: engine.running
+                ),
+                MetricSource(
+                    "queued_requests", "Requests that wait for one.", lambda: engine.queued
+                ),
             ]
         return readings + self.peers.readings() if self.peers else readings

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 
 import trio
 
-from gnusnode.api.control import Json
+from gnusnode.api.backend import Json
 from gnusnode.chat.service import ChatService
 from gnusnode.config import Config
 from gnusnode.constants import DRAFTERS, MB, DrafterName

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import trio
 
-from gnusnode.api.metrics import Reading
+from gnusnode.api.metrics import MetricSource
 from gnusnode.chat.verification.runner import VerifierRunner
 from gnusnode.config import Config
 from gnusnode.drafters.heads.adoption import PeerHeadEvaluator
@@ -74,11 +74,15 @@ class Peers:
                 await nursery.start(keep_running, run)
             task_status.started()
 
-    def readings(self) -> list[Reading]:
+    def readings(self) -> list[MetricSource]:
         meter, network = self.swarm.meter, self.swarm.network
         return [
-            Reading("peers", "Members that this node knows.", lambda: len(network.members())),
-            Reading("last_sync_timestamp_seconds", "0 if never.", lambda: self.sync.last_pull or 0),
-            Reading("network_sent_bytes", "To peers.", lambda: meter.sent, counter=True),
-            Reading("network_received_bytes", "From peers.", lambda: meter.received, counter=True),
+            MetricSource("peers", "Members that this node knows.", lambda: len(network.members())),
+            MetricSource(
+                "last_sync_timestamp_seconds", "0 if never.", lambda: self.sync.last_pull or 0
+            ),
+            MetricSource("network_sent_bytes", "To peers.", lambda: meter.sent, counter=True),
+            MetricSource(
+                "network_received_bytes", "From peers.", lambda: meter.received, counter=True
+            ),
         ]

@@ -8,8 +8,8 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from gnusnode.api import bodies
-from gnusnode.api.orders import Terms, chat_order, text_order
+from gnusnode.api.openai import schemas
+from gnusnode.api.openai.to_jobs import RequestDefaults, chat_order, text_order
 from gnusnode.chat.job import Job
 from gnusnode.config import Config
 from gnusnode.constants import MB
@@ -40,7 +40,7 @@ def _named(lines: Iterable[bytes], path: Path) -> Iterator[tuple[str, bytes]]:
 
 def jobs_of(lines: Iterable[tuple[str, bytes]], config: Config, tenant: str) -> list[Job]:
     """A line is a request's body, or holds one under `request`. It is greedy unless it says not."""
-    terms = Terms(tenant, config.api, replace(config.model, temperature=0))
+    terms = RequestDefaults(tenant, config.api, replace(config.model, temperature=0))
     jobs = []
     for name, line in lines:
         try:
@@ -50,12 +50,12 @@ def jobs_of(lines: Iterable[tuple[str, bytes]], config: Config, tenant: str) -> 
     return jobs
 
 
-def _job(line: bytes, terms: Terms) -> Job:
-    given = bodies.read_json(line)
+def _job(line: bytes, terms: RequestDefaults) -> Job:
+    given = schemas.read_json(line)
     body = given.get("request", given)
     text = json.dumps(body).encode()
     if isinstance(body, dict) and "prompt" in body:
-        job = text_order(bodies.read_body(bodies.TextBody, text), terms).jobs[0]
+        job = text_order(schemas.read_body(schemas.CompletionRequest, text), terms).jobs[0]
     else:
-        job = chat_order(bodies.read_body(bodies.ChatBody, text), terms).jobs[0]
+        job = chat_order(schemas.read_body(schemas.ChatRequest, text), terms).jobs[0]
     return replace(job, stream=False, max_tokens=min(job.max_tokens or MAX_ANSWER, MAX_ANSWER))

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.api.wire import TOOL_TEMPLATE, openai_client
 from tests.daemons import Daemon, eventually
+from tests.support.http_clients import TOOL_TEMPLATE, openai_client
 
 
 @pytest.fixture

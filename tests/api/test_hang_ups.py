@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.api.wire import CHAT, ENDLESS, HELLO, metric, send_only, user
 from tests.daemons import eventually
+from tests.support.http_clients import CHAT, ENDLESS, HELLO, metric, send_only, user
 
 
 def load(daemon):

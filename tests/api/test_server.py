@@ -11,16 +11,16 @@ import pytest
 import trio
 from structlog.testing import capture_logs
 
-from gnusnode.api import gate, listeners
+from gnusnode.api.backend import Backend
+from gnusnode.api.http import listeners, middleware
 from gnusnode.api.server import Server
-from gnusnode.api.service import Service
 from gnusnode.api.settings import ApiSettings
 from gnusnode.chat.job import Delta
 from gnusnode.cli import client
 from gnusnode.errors import SettingError
 from gnusnode.home import Home
 from gnusnode.model.settings import ModelSettings
-from tests.api.wire import CHAT, HELLO, send_only
+from tests.support.http_clients import CHAT, HELLO, send_only
 
 
 class Scripted:
@@ -52,7 +52,7 @@ async def a_flood():
 
 
 def service(answerer=None, trouble=None):
-    return Service(answerer, "tiny", ModelSettings(), dict, lambda: trouble)
+    return Backend(answerer, "tiny", ModelSettings(), dict, lambda: trouble)
 
 
 @asynccontextmanager
@@ -135,8 +135,8 @@ async def test_a_client_that_stops_reading_does_not_hold_up_a_stop(tmp_path, mon
 
 
 async def test_a_body_that_never_arrives_times_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(gate, "UPLOAD_S", 0.05)
-    monkeypatch.setattr(gate, "LINGER_S", 0)
+    monkeypatch.setattr(middleware, "UPLOAD_S", 0.05)
+    monkeypatch.setattr(middleware, "LINGER_S", 0)
     async with serving(tmp_path), await trio.open_unix_socket(Home(tmp_path).socket) as stream:
         await stream.send_all(
             f"POST {CHAT} HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n".encode()

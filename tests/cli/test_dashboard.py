@@ -7,7 +7,7 @@ import pytest
 
 from gnusnode.cli.bridge import Bridge
 from gnusnode.home import Home
-from tests.api.wire import HELLO, chunks_of, content_of
+from tests.support.http_clients import HELLO, chunks_of, content_of
 
 
 @pytest.fixture

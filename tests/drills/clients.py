@@ -16,8 +16,8 @@ from pathlib import Path
 import httpx
 import psutil
 
-from tests.api.wire import CHAT, MUSIC, WEATHER, chunks_of, json_schema, send_only, user
 from tests.daemons import Daemon, eventually
+from tests.support.http_clients import CHAT, MUSIC, WEATHER, chunks_of, json_schema, send_only, user
 
 CLIENTS = 16
 SPARE_MB = 20  # the shard and the caches may still be filling

@@ -16,8 +16,8 @@ from pathlib import Path
 
 from playwright.sync_api import expect, sync_playwright
 
-from tests.api.wire import MUSIC, WEATHER, json_schema
 from tests.daemons import LOOPBACK, Daemon, eventually
+from tests.support.http_clients import MUSIC, WEATHER, json_schema
 
 MARKUP = '<img src="x" onerror="document.title = 1">'
 CODE = "Write a Python function that {} two numbers."

@@ -16,8 +16,8 @@ from pathlib import Path
 from jsonschema import validators
 from referencing import Registry
 
-from tests.api.wire import CHAT, json_schema, user
 from tests.daemons import Daemon
+from tests.support.http_clients import CHAT, json_schema, user
 
 FAILURES = ("invalid, and not said", "server error")
 

@@ -21,10 +21,10 @@ from pathlib import Path
 
 import httpx
 
-from tests.api.wire import CHAT, json_schema, user
 from tests.daemons import eventually
 from tests.drills.container import container
 from tests.drills.traffic import new_key
+from tests.support.http_clients import CHAT, json_schema, user
 
 ROOT = Path(__file__).parents[2]
 INSTALL = "/srv/shared/good/deploy/install.sh"

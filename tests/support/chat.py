@@ -6,8 +6,8 @@ from dataclasses import fields, replace
 
 import trio
 
-from gnusnode.api.bodies import ChatBody, read_body
-from gnusnode.api.orders import Terms, chat_order
+from gnusnode.api.openai.schemas import ChatRequest, read_body
+from gnusnode.api.openai.to_jobs import RequestDefaults, chat_order
 from gnusnode.api.settings import ApiSettings
 from gnusnode.chat.job import Job, JobOptions
 from gnusnode.chat.service import ChatService
@@ -42,9 +42,9 @@ def job_for(question, system=None, **given):
 
 def jobs_in(path, count):
     """The first requests of a workload file, as greedy jobs."""
-    terms = Terms("default", ApiSettings(), ModelSettings(temperature=0))
+    terms = RequestDefaults("default", ApiSettings(), ModelSettings(temperature=0))
     requests = [json.loads(line)["request"] for line in path.read_text().splitlines()[:count]]
-    bodies = [read_body(ChatBody, json.dumps(each | {"seed": 0}).encode()) for each in requests]
+    bodies = [read_body(ChatRequest, json.dumps(each | {"seed": 0}).encode()) for each in requests]
     return [chat_order(body, terms).jobs[0] for body in bodies]
 
 

@@ -15,7 +15,7 @@ from gnusnode.errors import BadRequest
 from gnusnode.model.messages import Message, Tool, ToolCall
 from gnusnode.model.template import Template
 from gnusnode.tenants import Tenant
-from tests.api.wire import TOOL_TEMPLATE
+from tests.support.http_clients import TOOL_TEMPLATE
 
 ACME, BOLT = Tenant("acme", "private", bytes(32)), Tenant("bolt", "private", bytes(32))
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from gnusnode.api.control import Json
-from gnusnode.api.reports import Total
+from gnusnode.api.backend import Json
+from gnusnode.api.openai.usage import StatsTotal
 from gnusnode.chat.job import Answer
 
 MAX_FAMILIES = 32
@@ -13,8 +13,8 @@ MAX_FAMILIES = 32
 class _Sums:
     answers: int = 0
     verifier_ms: float = 0.0
-    served: Total = field(default_factory=Total)
-    shadow: Total = field(default_factory=Total)
+    served: StatsTotal = field(default_factory=StatsTotal)
+    shadow: StatsTotal = field(default_factory=StatsTotal)
 
     def add(self, answer: Answer) -> None:
         self.answers += 1
@@ -33,7 +33,7 @@ class _Sums:
         }
 
 
-class Traffic:
+class FamilyStats:
     def __init__(self) -> None:
         self._all = _Sums()
         self._families: dict[tuple[str, str], _Sums] = {}  # the latest used comes last

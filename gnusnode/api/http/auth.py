@@ -9,7 +9,7 @@ from typing import Literal
 
 from starlette.datastructures import Headers
 
-from gnusnode.api.faults import Unauthorized
+from gnusnode.api.http.errors import Unauthorized
 from gnusnode.api.settings import ApiSettings
 from gnusnode.constants import DEFAULT_TENANT
 from gnusnode.errors import Forbidden, SettingError
@@ -19,7 +19,7 @@ NO_KEY = "none"  # OpenAI's clients insist on sending some key
 
 
 @dataclass(frozen=True)
-class Door:
+class ConnectionOrigin:
     """How a connection came in."""
 
     kind: Literal["socket", "loopback", "network"]
@@ -28,7 +28,7 @@ class Door:
 
 @dataclass(frozen=True)
 class Caller:
-    door: Door
+    door: ConnectionOrigin
     tenants: tuple[str, ...]  # those that it may act for, its usual one first
 
     def tenant(self, named: str | None) -> str:
@@ -42,7 +42,7 @@ class Caller:
         return named or self.tenants[0]
 
 
-class Access:
+class Authenticator:
     def __init__(self, settings: ApiSettings, tenants: Mapping[str, TenantSettings]) -> None:
         tenants = {DEFAULT_TENANT: TenantSettings()} | dict(tenants)
         if settings.tenant not in tenants:
@@ -58,7 +58,7 @@ class Access:
             cause = f"api.host = {settings.host}" if exposed else "api.require_key"
             raise SettingError(f"{cause} needs API keys. Set tenants.default.api_key_file.")
 
-    def admit(self, door: Door, headers: Headers, *, public: bool) -> Caller:
+    def admit(self, door: ConnectionOrigin, headers: Headers, *, public: bool) -> Caller:
         """A `public` route holds nothing of any tenant's, and needs no key."""
         if door.kind != "socket":
             _refuse_foreign_pages(door, headers)
@@ -83,7 +83,7 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def _refuse_foreign_pages(door: Door, headers: Headers) -> None:
+def _refuse_foreign_pages(door: ConnectionOrigin, headers: Headers) -> None:
     """A browser lets any page send to this port, and a page's own name can be made to lead here."""
     host = headers.get("host", "")
     name = host if host.endswith("]") else host.rsplit(":", 1)[0]

@@ -5,13 +5,13 @@ import httpx
 import pytest
 from starlette.datastructures import Headers
 
-from gnusnode.api.access import Access, Door
-from gnusnode.api.faults import Unauthorized
+from gnusnode.api.http.auth import Authenticator, ConnectionOrigin
+from gnusnode.api.http.errors import Unauthorized
 from gnusnode.api.settings import ApiSettings
 from gnusnode.errors import SettingError
 from gnusnode.tenants import TenantSettings
-from tests.api.wire import CHAT, HELLO, metric, user
 from tests.daemons import eventually
+from tests.support.http_clients import CHAT, HELLO, metric, user
 
 
 @pytest.fixture(scope="module")
@@ -119,8 +119,8 @@ def test_metrics_are_also_written_to_a_file(guarded):
 def test_an_address_beyond_loopback_needs_a_key(keyed):
     settings = ApiSettings(host="192.0.2.1", port=8080)
     with pytest.raises(SettingError, match="api_key_file"):
-        Access(settings, {})
-    access, door = Access(settings, keyed), Door("network")
+        Authenticator(settings, {})
+    access, door = Authenticator(settings, keyed), ConnectionOrigin("network")
     with pytest.raises(Unauthorized):
         access.admit(door, Headers({"host": "node"}), public=False)
     caller = access.admit(door, Headers({"authorization": "bearer acme-key"}), public=False)
@@ -129,7 +129,9 @@ def test_an_address_beyond_loopback_needs_a_key(keyed):
 
 def test_a_node_can_choose_or_refuse_the_tenant_of_keyless_requests(keyed):
     def keyless(**settings):
-        return Access(ApiSettings(**settings), keyed).admit(Door("socket"), Headers(), public=False)
+        return Authenticator(ApiSettings(**settings), keyed).admit(
+            ConnectionOrigin("socket"), Headers(), public=False
+        )
 
     assert keyless(tenant="acme").tenant(None) == "acme"
     with pytest.raises(Unauthorized):
@@ -141,4 +143,4 @@ def test_a_node_can_choose_or_refuse_the_tenant_of_keyless_requests(keyed):
 def test_an_empty_key_file_is_refused(keyed):
     keyed["acme"].api_key_file.write_text("# none yet\n")
     with pytest.raises(SettingError, match="must hold API keys"):
-        Access(ApiSettings(), keyed)
+        Authenticator(ApiSettings(), keyed)

@@ -10,7 +10,7 @@ import pytest
 from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from tests.api.wire import (
+from tests.support.http_clients import (
     CHAT,
     ENDLESS,
     HELLO,

@@ -5,20 +5,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-from gnusnode.api.control import Json
-from gnusnode.api.orders import Order
+from gnusnode.api.backend import Json
+from gnusnode.api.openai.to_jobs import ParsedRequest
 from gnusnode.chat.job import Answer, CallDelta, Delta
 from gnusnode.engine.request import Token
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity; this is OpenAI's stand-in
 
 
-class Choice(ABC):
+class ChoiceFormatter(ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, order: Order, index: int) -> None:
+    def __init__(self, order: ParsedRequest, index: int) -> None:
         self._order = order
         self._index = index
         self._job = order.jobs[index]
@@ -57,7 +57,7 @@ class Choice(ABC):
         return choice
 
 
-class ChatChoice(Choice):
+class ChatFormatter(ChoiceFormatter):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -87,11 +87,11 @@ class ChatChoice(Choice):
         return {"content": entries, "refusal": None}
 
 
-class TextChoice(Choice):
+class TextFormatter(ChoiceFormatter):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, order: Order, index: int) -> None:
+    def __init__(self, order: ParsedRequest, index: int) -> None:
         super().__init__(order, index)
         prompt = self._job.prompt if isinstance(self._job.prompt, str) else ""
         self._echo = prompt if order.echo else ""

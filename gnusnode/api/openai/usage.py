@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 
-from gnusnode.api.control import Json
+from gnusnode.api.backend import Json
 from gnusnode.chat.job import Answer, Job
 from gnusnode.policy.outcome import DrafterStats, SpeculationStats
 
 
 @dataclass
-class Total:
+class StatsTotal:
     """Accounts, summed."""
 
     tokens: int = 0
@@ -20,7 +20,7 @@ class Total:
     by_drafter: dict[str, DrafterStats] = field(default_factory=lambda: defaultdict(DrafterStats))
 
     @classmethod
-    def of(cls, accounts: Iterable[SpeculationStats]) -> "Total":
+    def of(cls, accounts: Iterable[SpeculationStats]) -> "StatsTotal":
         total = cls()
         for account in accounts:
             total.add(account)
@@ -93,7 +93,7 @@ def _gnus(answers: Sequence[Answer]) -> Json:
         (item for answer in answers for item in answer.verdicts.items()), key=lambda i: not i[1].ok
     )
     repairs = sum(answer.repairs for answer in answers)
-    report = Total.of(answer.account for answer in answers).describe() | {
+    report = StatsTotal.of(answer.account for answer in answers).describe() | {
         "queue_ms": _ms(first.timings.queue_ms),
         "role": first.role,
         "family": first.family,
@@ -104,7 +104,7 @@ def _gnus(answers: Sequence[Answer]) -> Json:
         "policy_hash": first.policy_hash,
     }
     if shadows := [answer.shadow for answer in answers if answer.shadow]:
-        report["shadow"] = Total.of(shadows).describe("predicted_ms") | {
+        report["shadow"] = StatsTotal.of(shadows).describe("predicted_ms") | {
             "verifier_ms": _ms(sum(verdict.ms for _, verdict in verdicts))
         }
     return report

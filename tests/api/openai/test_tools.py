@@ -11,7 +11,7 @@ from pydantic_ai import Agent
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from tests.api.wire import (
+from tests.support.http_clients import (
     MUSIC,
     WEATHER,
     async_openai_client,

@@ -7,7 +7,7 @@ import structlog
 from starlette.responses import JSONResponse
 
 from gnusnode import errors
-from gnusnode.api.control import Json
+from gnusnode.api.backend import Json
 
 log = structlog.get_logger()
 
@@ -56,12 +56,12 @@ _HEADERS = {
 
 
 @dataclass(frozen=True)
-class Fault:
+class ErrorResponse:
     status: int
     body: Json
 
     @classmethod
-    def of(cls, error: BaseException) -> "Fault":
+    def of(cls, error: BaseException) -> "ErrorResponse":
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         if not isinstance(error, errors.GnusError):

@@ -18,10 +18,10 @@ from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ConnectionState
 from starlette.types import ASGIApp
 
-from gnusnode.api.access import Door, is_loopback
-from gnusnode.api.faults import log_bug
+from gnusnode.api.http.auth import ConnectionOrigin, is_loopback
+from gnusnode.api.http.errors import log_bug
+from gnusnode.api.http.unix_socket import address_of, too_long
 from gnusnode.api.settings import ApiSettings
-from gnusnode.api.sockets import address_of, too_long
 from gnusnode.errors import SettingError
 from gnusnode.home import Home
 
@@ -86,7 +86,7 @@ def _group_id(name: str) -> int:
         raise SettingError(f"api.group is {name!r}, and there is no such group.") from None
 
 
-class Http:
+class ConnectionServer:
     """Hypercorn's protocol under an accept loop of our own, which bounds what its own does not:
     the number of connections, and the wait for a client that has stopped reading.
     """
@@ -172,11 +172,13 @@ async def _close_when_cancelled(stream: trio.SocketStream) -> None:
         stream.socket.close()
 
 
-def _door(stream: trio.SocketStream) -> Door:
+def _door(stream: trio.SocketStream) -> ConnectionOrigin:
     if stream.socket.family != socket.AF_UNIX:
-        return Door("loopback" if is_loopback(stream.socket.getsockname()[0]) else "network")
+        return ConnectionOrigin(
+            "loopback" if is_loopback(stream.socket.getsockname()[0]) else "network"
+        )
     layout = struct.Struct("iII")
     _, user, _ = layout.unpack(
         stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size)
     )
-    return Door("socket", operator=user in (0, os.geteuid()))
+    return ConnectionOrigin("socket", operator=user in (0, os.geteuid()))

@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from gnusnode.api.control import Json
+from gnusnode.api.backend import Json
 from gnusnode.constants import DRAFTERS, DrafterName, Role, Speculation, VerifierName
 from gnusnode.errors import BadRequest
 
@@ -95,7 +95,7 @@ def _as_choice(value: Any) -> Any:
     return {"type": value} if isinstance(value, str) else value
 
 
-class Shape(BaseModel):
+class StrictModel(BaseModel):
     """A JSON object in which null means the same as leaving a field out."""
 
     model_config: ClassVar[ConfigDict] = ConfigDict(strict=True, allow_inf_nan=False)
@@ -108,78 +108,78 @@ class Shape(BaseModel):
         return data
 
 
-class Part(Shape):
+class ContentPart(StrictModel):
     type: Literal["text", "refusal"]
     text: str = ""
     refusal: str = ""
 
 
-Content = Annotated[list[Part], BeforeValidator(_as_parts)]
+Content = Annotated[list[ContentPart], BeforeValidator(_as_parts)]
 Schema = Annotated[Json, AfterValidator(_bounded)]
 
 
-class Called(Shape):
+class FunctionCall(StrictModel):
     name: str
     arguments: str = "{}"
 
 
-class Call(Shape):
+class ToolCallParam(StrictModel):
     id: str = ""
     type: Literal["function"] = "function"
-    function: Called
+    function: FunctionCall
 
 
-class Message(Shape):
+class MessageParam(StrictModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content | None = None
-    tool_calls: list[Call] = []
+    tool_calls: list[ToolCallParam] = []
     tool_call_id: str | None = None
     function_call: None = None
     audio: None = None
 
 
-class Function(Shape):
+class Function(StrictModel):
     name: str = Field(pattern=r"^[\w.:/-]{1,128}$")
     description: str = ""
     parameters: Schema = {}
 
 
-class Tool(Shape):
+class ToolParam(StrictModel):
     type: Literal["function"] = "function"
     function: Function
 
 
-class AllowedTools(Shape):
+class AllowedTools(StrictModel):
     mode: Literal["auto", "required"]
-    tools: list[Tool]
+    tools: list[ToolParam]
 
 
-class ToolChoice(Shape):
+class ToolChoice(StrictModel):
     type: Literal["auto", "required", "none", "function", "allowed_tools"]
     function: Function | None = None
     allowed_tools: AllowedTools | None = None
 
 
-class NamedSchema(Shape):
+class NamedSchema(StrictModel):
     given: Schema | None = Field(None, alias="schema")
 
 
-class ResponseFormat(Shape):
+class ResponseFormat(StrictModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
     given: Schema | None = Field(None, alias="schema")  # where llama-server also takes it
 
 
-class Prediction(Shape):
+class Prediction(StrictModel):
     type: Literal["content"] = "content"
     content: Content
 
 
-class StreamOptions(Shape):
+class StreamOptions(StrictModel):
     include_usage: bool = False
 
 
-class Gnus(Shape, extra="forbid"):
+class GnusOptions(StrictModel, extra="forbid"):
     speculation: Speculation | None = None
     drafters: list[DrafterName] = list(DRAFTERS)
     learn: bool = True
@@ -192,7 +192,7 @@ class Gnus(Shape, extra="forbid"):
     deadline_s: float | None = Field(default=None, gt=0)
 
 
-class Body(Shape, extra="forbid"):
+class BaseRequest(StrictModel, extra="forbid"):
     model: str | None = None
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     max_tokens: int | None = Field(None, ge=1, lt=2**31)
@@ -213,26 +213,26 @@ class Body(Shape, extra="forbid"):
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
     prediction: Prediction | None = None
-    gnus: Gnus = Gnus()
+    gnus: GnusOptions = GnusOptions()
 
 
-class ChatBody(Body):
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+class ChatRequest(BaseRequest):
+    messages: list[MessageParam] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_completion_tokens: int | None = Field(None, ge=1, lt=2**31)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tools: list[ToolParam] = Field([], max_length=MAX_TOOLS)
     tool_choice: Annotated[ToolChoice, BeforeValidator(_as_choice)] = ToolChoice(type="auto")
     parallel_tool_calls: bool | None = None
 
 
-class TextBody(Body):
+class CompletionRequest(BaseRequest):
     prompt: Annotated[list[str] | list[list[int]], BeforeValidator(_as_prompts)]
     logprobs: int | None = Field(None, ge=0, le=20)
     echo: bool = False
 
 
-B = TypeVar("B", bound=Body)
+B = TypeVar("B", bound=BaseRequest)
 
 
 def read_body(shape: type[B], body: bytes) -> B:

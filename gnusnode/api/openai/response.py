@@ -9,11 +9,11 @@ from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from gnusnode.api import reports
-from gnusnode.api.choices import Choice
-from gnusnode.api.control import Json
-from gnusnode.api.faults import Fault
-from gnusnode.api.orders import Order
+from gnusnode.api.backend import Json
+from gnusnode.api.http.errors import ErrorResponse
+from gnusnode.api.openai import usage
+from gnusnode.api.openai.choices import ChoiceFormatter
+from gnusnode.api.openai.to_jobs import ParsedRequest
 from gnusnode.chat.job import Answer, Answerer
 from gnusnode.errors import DeadlineExceeded, Unavailable
 
@@ -52,13 +52,13 @@ class Deadlines:
             scope.deadline = min(scope.deadline, trio.current_time() + seconds)
 
 
-class Completion(Response):
+class CompletionResponse(Response):
     """The status waits for the first event, so that most errors still get their own."""
 
     def __init__(
         self,
-        order: Order,
-        form: type[Choice],
+        order: ParsedRequest,
+        form: type[ChoiceFormatter],
         model: str,
         answerer: Answerer,
         deadlines: Deadlines,
@@ -88,7 +88,7 @@ class Completion(Response):
         except Exception as error:
             if not self._streaming:
                 raise
-            fault = Fault.of(error)
+            fault = ErrorResponse.of(error)
             scope["state"]["status"] = fault.status
             await send({"type": "http.response.body", "body": _event(fault.body)})
             return
@@ -122,8 +122,8 @@ class Completion(Response):
 
     def _reports(self, *, usage: bool) -> Json:
         answers = [self._answers[index] for index in range(len(self._choices))]
-        counts = {"usage": reports.usage(self._order.jobs, answers)} if usage else {}
-        return counts | reports.of(answers)
+        counts = {"usage": usage.usage(self._order.jobs, answers)} if usage else {}
+        return counts | usage.of(answers)
 
     def _chunk(self, choice: Json) -> Json:
         usage = {"usage": None} if self._order.include_usage else {}

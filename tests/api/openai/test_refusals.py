@@ -6,8 +6,8 @@ from functools import reduce
 import pytest
 from openai.types import ErrorObject
 
-from gnusnode.api.gate import MAX_BODY_BYTES
-from tests.api.wire import CHAT, HELLO, WEATHER, function, json_schema, user
+from gnusnode.api.http.middleware import MAX_BODY_BYTES
+from tests.support.http_clients import CHAT, HELLO, WEATHER, function, json_schema, user
 
 DEEP = reduce(lambda inner, _: {"type": "array", "items": inner}, range(70), {})
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]

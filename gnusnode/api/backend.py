@@ -1,16 +1,21 @@
 """What the node hands to the server once it has something to serve."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from gnusnode.api.control import Control, Json
-from gnusnode.api.metrics import Reading
+from gnusnode.api.metrics import MetricSource
 from gnusnode.chat.job import Answerer
 from gnusnode.model.settings import ModelSettings
 
+Json = dict[str, Any]
+
+# A `GnusError` reaches the operator as its message.
+Control = Mapping[str, Callable[[Json], Awaitable[Json]]]
+
 
 @dataclass(frozen=True)
-class Service:
+class Backend:
     answerer: Answerer | None  # None on a node that has no model and routes nothing
     model: str
     defaults: ModelSettings
@@ -18,4 +23,4 @@ class Service:
     trouble: Callable[[], str | None]  # why /health should fail, if it should
     control: Control = field(default_factory=dict)
     kernels: str = "none"
-    readings: Sequence[Reading] = ()
+    readings: Sequence[MetricSource] = ()

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from gnusnode.api import bodies
+from gnusnode.api.openai import schemas
 from gnusnode.api.settings import ApiSettings
 from gnusnode.chat.job import Job, JobOptions
 from gnusnode.engine.request import SamplingParams
@@ -17,7 +17,7 @@ _RANDOM_SEED = -1  # as in llama-server
 
 
 @dataclass(frozen=True)
-class Order:
+class ParsedRequest:
     """A request's jobs, and how it wants their answers."""
 
     jobs: tuple[Job, ...]
@@ -29,7 +29,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Terms:
+class RequestDefaults:
     """What the node adds to a request."""
 
     tenant: str
@@ -37,7 +37,7 @@ class Terms:
     defaults: ModelSettings
 
 
-def chat_order(body: bodies.ChatBody, terms: Terms) -> Order:
+def chat_order(body: schemas.ChatRequest, terms: RequestDefaults) -> ParsedRequest:
     if body.top_logprobs and not body.logprobs:
         raise BadRequest("`top_logprobs` needs `logprobs` to be true.", param="top_logprobs")
     parallel = body.parallel_tool_calls
@@ -51,10 +51,10 @@ def chat_order(body: bodies.ChatBody, terms: Terms) -> Order:
     return _order(body, [_with_tools(job, body)], terms, echo=False)
 
 
-def text_order(body: bodies.TextBody, terms: Terms) -> Order:
-    if not 1 <= len(body.prompt) * body.n <= bodies.MAX_CHOICES:
+def text_order(body: schemas.CompletionRequest, terms: RequestDefaults) -> ParsedRequest:
+    if not 1 <= len(body.prompt) * body.n <= schemas.MAX_CHOICES:
         raise BadRequest(
-            f"The number of prompts times `n` must be from 1 to {bodies.MAX_CHOICES}.",
+            f"The number of prompts times `n` must be from 1 to {schemas.MAX_CHOICES}.",
             param="prompt",
         )
     if body.echo and (body.logprobs is not None or not isinstance(body.prompt[0], str)):
@@ -66,7 +66,9 @@ def text_order(body: bodies.TextBody, terms: Terms) -> Order:
     return _order(body, jobs, terms, echo=body.echo)
 
 
-def _order(body: bodies.Body, jobs: Sequence[Job], terms: Terms, *, echo: bool) -> Order:
+def _order(
+    body: schemas.BaseRequest, jobs: Sequence[Job], terms: RequestDefaults, *, echo: bool
+) -> ParsedRequest:
     choices = tuple(
         replace(job, id=secrets.token_hex(12), sampling=replace(job.sampling, choice=choice))
         for job in jobs
@@ -74,10 +76,10 @@ def _order(body: bodies.Body, jobs: Sequence[Job], terms: Terms, *, echo: bool) 
     )
     deadline_s = min(terms.api.deadline_s, body.gnus.deadline_s or terms.api.deadline_s)
     include_usage = body.stream_options.include_usage
-    return Order(choices, body.stream, include_usage, body.gnus.explain, echo, deadline_s)
+    return ParsedRequest(choices, body.stream, include_usage, body.gnus.explain, echo, deadline_s)
 
 
-def _job(body: bodies.Body, terms: Terms) -> Job:
+def _job(body: schemas.BaseRequest, terms: RequestDefaults) -> Job:
     gnus = body.gnus
     return Job(
         id="",
@@ -99,7 +101,7 @@ def _job(body: bodies.Body, terms: Terms) -> Job:
     )
 
 
-def _sampling(body: bodies.Body, defaults: ModelSettings) -> SamplingParams:
+def _sampling(body: schemas.BaseRequest, defaults: ModelSettings) -> SamplingParams:
     unseeded = body.seed is None or body.seed == _RANDOM_SEED
     return SamplingParams(
         temperature=defaults.temperature if body.temperature is None else body.temperature,
@@ -113,7 +115,7 @@ def _sampling(body: bodies.Body, defaults: ModelSettings) -> SamplingParams:
     )
 
 
-def _schema(form: bodies.ResponseFormat | None) -> Schema | None:
+def _schema(form: schemas.ResponseFormat | None) -> Schema | None:
     if form is None or form.type == "text":
         return None
     given = form.json_schema.given if form.json_schema else form.given
@@ -125,7 +127,7 @@ def _schema(form: bodies.ResponseFormat | None) -> Schema | None:
     return {"type": "object"}
 
 
-def _message(message: bodies.Message, index: int) -> Message:
+def _message(message: schemas.MessageParam, index: int) -> Message:
     if message.content is None and message.role != "assistant":
         param = f"messages[{index}].content"
         raise BadRequest(f"`{param}` is required.", param=param)
@@ -137,11 +139,11 @@ def _message(message: bodies.Message, index: int) -> Message:
     )
 
 
-def _text(parts: Sequence[bodies.Part]) -> str:
+def _text(parts: Sequence[schemas.ContentPart]) -> str:
     return "\n".join(part.text or part.refusal for part in parts)
 
 
-def _with_tools(job: Job, body: bodies.ChatBody) -> Job:
+def _with_tools(job: Job, body: schemas.ChatRequest) -> Job:
     functions = [tool.function for tool in body.tools]
     tools = {f.name: Tool(f.name, f.description, f.parameters) for f in functions}
     if len(tools) < len(functions):

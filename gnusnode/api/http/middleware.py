@@ -6,8 +6,8 @@ import trio
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gnusnode.api.access import Access
-from gnusnode.api.faults import Fault, TooLarge, TooSlow
+from gnusnode.api.http.auth import Authenticator
+from gnusnode.api.http.errors import ErrorResponse, TooLarge, TooSlow
 from gnusnode.api.metrics import Metrics
 
 MAX_BODY_BYTES = 2_000_000
@@ -16,10 +16,10 @@ LINGER_S = 2
 HUNG_UP = 499
 
 
-class Gate:
+class RequestMiddleware:
     """Routes find the `caller` and the `body` in the request's state."""
 
-    def __init__(self, app: ASGIApp, access: Callable[[], Access], metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, access: Callable[[], Authenticator], metrics: Metrics) -> None:
         self._app = app
         self._access = access
         self._metrics = metrics
@@ -58,7 +58,7 @@ class Gate:
             state["body"] = await upload.read()
             await self._app(scope, receive, send)
         except Exception as error:
-            fault = Fault.of(error)
+            fault = ErrorResponse.of(error)
             await upload.discard()
             if "status" not in state:
                 await fault.response()(scope, receive, send)

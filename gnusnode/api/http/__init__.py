@@ -1,0 +1,1 @@
+"""Listeners, authentication, body limits and error responses."""

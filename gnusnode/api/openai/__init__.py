@@ -1,0 +1,1 @@
+"""OpenAI's requests to jobs, and answers to its responses."""
