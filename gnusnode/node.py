@@ -24,6 +24,10 @@ from gnusnode.api.backend import Backend
 from gnusnode.api.server import Server
 from gnusnode.chat.job import Answerer
 from gnusnode.config import Config
+from gnusnode.daemon.inference import InferenceServices
+from gnusnode.daemon.reload_barrier import ReloadBarrier
+from gnusnode.daemon.services import Services, read_keys
+from gnusnode.daemon.systemd import feed_watchdog, notify
 from gnusnode.engine.engine import Engine
 from gnusnode.errors import GnusError, SettingError, first_fault
 from gnusnode.home import Home
@@ -31,10 +35,6 @@ from gnusnode.model.forward import Row
 from gnusnode.model.loading import Model, load_model
 from gnusnode.model.progress import Progress
 from gnusnode.model.settings import ModelSettings
-from gnusnode.parts.assembly import Assembly, read_keys
-from gnusnode.parts.local import Local
-from gnusnode.parts.switch import Switch
-from gnusnode.parts.systemd import feed_watchdog, notify
 from gnusnode.swarm.settings import SwarmSettings
 
 log = structlog.get_logger()
@@ -59,8 +59,8 @@ class Node:
         self._home, self._read_config, self._bars = home, read_config, bars
         self._config = read_config()
         self._server = Server(home, self._config.api, self._config.tenants)
-        self._switch = Switch()
-        self._assembly: Assembly | None = None
+        self._switch = ReloadBarrier()
+        self._assembly: Services | None = None
         self._reload = trio.Event()
 
     async def run(self) -> None:
@@ -99,7 +99,7 @@ class Node:
                 _close_unless(wanted[1], good[1])
                 good = wanted = self._config, good[1]
 
-    def _publish(self, assembly: Assembly) -> None:
+    def _publish(self, assembly: Services) -> None:
         self._assembly, model = assembly, assembly.model
         self._switch.open(assembly.answerer)
         service = Backend(
@@ -119,7 +119,7 @@ class Node:
         log.info("ready", model=service.model, kernels=service.kernels, **where)
         notify("READY=1", f"STATUS=Serving {service.model}")
 
-    async def _next(self, assembly: Assembly) -> tuple[Config, Model | None]:
+    async def _next(self, assembly: Services) -> tuple[Config, Model | None]:
         """Wait for a reload that changes more than the server can take in its stride."""
         while True:
             await self._reload.wait()
@@ -175,8 +175,8 @@ def _close_unless(model: Model | None, kept: Model | None) -> None:
 
 
 @asynccontextmanager
-async def _assembled(home: Home, config: Config, model: Model | None) -> AsyncIterator[Assembly]:
-    assembly = await trio.to_thread.run_sync(Assembly, home, config, model)
+async def _assembled(home: Home, config: Config, model: Model | None) -> AsyncIterator[Services]:
+    assembly = await trio.to_thread.run_sync(Services, home, config, model)
     async with trio.open_nursery() as nursery:
         await nursery.start(assembly.run)
         yield assembly
@@ -184,7 +184,7 @@ async def _assembled(home: Home, config: Config, model: Model | None) -> AsyncIt
 
 
 @asynccontextmanager
-async def _alone(home: Home, config: Config, bars: Bars) -> AsyncIterator[Local]:
+async def _alone(home: Home, config: Config, bars: Bars) -> AsyncIterator[InferenceServices]:
     """The local parts, for a command that works without a daemon."""
     if config.model.name == "none":
         raise SettingError("This needs a model, and model.name is `none`.")

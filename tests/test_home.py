@@ -9,13 +9,13 @@ import lmdb
 import pytest
 
 from gnusnode.config import load_config
+from gnusnode.daemon.networking import SwarmServices
+from gnusnode.daemon.services import Services
 from gnusnode.engine.cost_profiler import FORMAT, cost_key
 from gnusnode.errors import GnusError
 from gnusnode.home import Home, VersionedJsonFile
 from gnusnode.model.files.cache import cache_folder
 from gnusnode.model.loading import load_model
-from gnusnode.parts.assembly import Assembly
-from gnusnode.parts.peers import Peers
 from tests.daemons import gnusnode
 from tests.homes import CURRENT, FIXTURES, HEAD, QUESTION, facts, unpack
 from tests.support.engines import COSTS
@@ -73,9 +73,9 @@ def home(tmp_path, model):
 def read_all(home, model):
     """As a start does, short of running anything."""
     config = load_config(home)
-    parts = Assembly(home, config, model)
+    parts = Services(home, config, model)
     try:
-        Peers(home, config, parts.identity, parts.graph, parts.local, parts.profile)
+        SwarmServices(home, config, parts.identity, parts.graph, parts.local, parts.profile)
     finally:
         parts.graph.close()
 

@@ -92,7 +92,7 @@ def main():
         curves.append(curves[0] if curves else load_costs(model, path))
         return curves[0]
 
-    with patch("gnusnode.parts.local.load_costs", one_curve):
+    with patch("gnusnode.daemon.inference.load_costs", one_curve):
         for name, arm in ("without", blind), ("with", nullcontext()):
             with arm, tempfile.TemporaryDirectory() as folder:
                 answers = trio.run(serve, Home(Path(folder)), settings)

@@ -7,10 +7,10 @@ import trio
 from gnusnode.api.metrics import MetricSource
 from gnusnode.chat.verification.runner import VerifierRunner
 from gnusnode.config import Config
+from gnusnode.daemon.inference import InferenceServices
+from gnusnode.daemon.supervisor import keep_running
 from gnusnode.drafters.heads.adoption import PeerHeadEvaluator
 from gnusnode.home import Home
-from gnusnode.parts.local import Local
-from gnusnode.parts.restarts import keep_running
 from gnusnode.policy.learning.generations import CandidatePolicy, GenerationTracker
 from gnusnode.policy.weights import Policy
 from gnusnode.swarm.learning.head_exchange import HeadExchange
@@ -24,14 +24,14 @@ from gnusnode.swarm.sync.service import SyncService
 from gnusnode.vtg.graph import Graph
 
 
-class Peers:
+class SwarmServices:
     def __init__(
         self,
         home: Home,
         config: Config,
         identity: Identity,
         graph: Graph,
-        local: Local | None,
+        local: InferenceServices | None,
         profile: Callable[[], Profile],
     ) -> None:
         self.heads: HeadExchange | None = None

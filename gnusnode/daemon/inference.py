@@ -8,6 +8,7 @@ from gnusnode.api.backend import Json
 from gnusnode.chat.service import ChatService
 from gnusnode.config import Config
 from gnusnode.constants import DRAFTERS, MB, DrafterName
+from gnusnode.daemon.judge_model import JudgeModel
 from gnusnode.drafters.context_lookup import ContextLookup
 from gnusnode.drafters.frozen_micro_mtp import FrozenMicroMtp
 from gnusnode.drafters.heads.recent_answers import RecentAnswers
@@ -19,7 +20,6 @@ from gnusnode.engine.cost_profiler import cost_key, load_costs
 from gnusnode.engine.engine import Engine
 from gnusnode.home import Home, VersionedJsonFile, set_aside
 from gnusnode.model.loading import Model
-from gnusnode.parts.second_judge import SecondJudge
 from gnusnode.policy.calibration import Calibration
 from gnusnode.policy.service import PolicyService
 from gnusnode.vtg.graph import Graph
@@ -29,16 +29,18 @@ CALIBRATION_SAVE_S = 1800
 
 
 @dataclass(frozen=True)
-class Local:
+class InferenceServices:
     engine: Engine
     desk: ChatService
     heads: HeadStore
     journal: RecentAnswers
     calibration_file: VersionedJsonFile
-    judge: SecondJudge | None
+    judge: JudgeModel | None
 
     @classmethod
-    def build(cls, home: Home, config: Config, model: Model, graph: Graph, node: str) -> "Local":
+    def build(
+        cls, home: Home, config: Config, model: Model, graph: Graph, node: str
+    ) -> "InferenceServices":
         """It may measure the model, so call it in a thread."""
         costs = load_costs(model, home.path / "costs.json")
         governor = PolicyService(
@@ -75,9 +77,7 @@ class Local:
         engine.outcomes.append(governor.observe)
         engine.lessons += [journal.keep, mtp.learn, diffusion.learn]
         desk = ChatService(engine, graph.tenants, config.verify, node)
-        return cls(
-            engine, desk, heads, journal, calibration_file, SecondJudge.appoint(desk, config)
-        )
+        return cls(engine, desk, heads, journal, calibration_file, JudgeModel.appoint(desk, config))
 
     @property
     def drafters(self) -> tuple[DrafterName, ...]:

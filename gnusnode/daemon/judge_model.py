@@ -14,11 +14,11 @@ from gnusnode.verifiers.settings import VerifySettings
 
 
 @dataclass(frozen=True)
-class SecondJudge:
+class JudgeModel:
     engine: Engine
 
     @classmethod
-    def appoint(cls, desk: ChatService, config: Config) -> "SecondJudge | None":
+    def appoint(cls, desk: ChatService, config: Config) -> "JudgeModel | None":
         """None unless `verify.judge` names a model. It loads that, so call it in a thread."""
         if config.verify.judge in ("loaded", "peer"):
             return None

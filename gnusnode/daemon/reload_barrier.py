@@ -9,7 +9,7 @@ from gnusnode.chat.job import Answer, Answerer, Delta, Job
 from gnusnode.errors import Unavailable
 
 
-class Switch:
+class ReloadBarrier:
     def __init__(self) -> None:
         self._answerer: Answerer | None = None
         self._open = False

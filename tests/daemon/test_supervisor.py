@@ -1,8 +1,8 @@
 import pytest
 import trio
 
+from gnusnode.daemon.supervisor import RESTART_S, keep_running
 from gnusnode.errors import SettingError, first_fault
-from gnusnode.parts.restarts import RESTART_S, keep_running
 
 
 async def test_a_task_that_fails_is_started_again_and_the_node_goes_on(autojump_clock):

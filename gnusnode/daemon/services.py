@@ -15,10 +15,10 @@ from gnusnode.api.metrics import MetricSource
 from gnusnode.chat.job import Answerer
 from gnusnode.config import Config
 from gnusnode.constants import MB, VERIFIERS
+from gnusnode.daemon.inference import InferenceServices
+from gnusnode.daemon.networking import SwarmServices
 from gnusnode.home import Home
 from gnusnode.model.loading import Model
-from gnusnode.parts.local import Local
-from gnusnode.parts.peers import Peers
 from gnusnode.swarm.protocol.identity import load_identity
 from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.tenants import Tenant, load_tenants, read_key
@@ -37,7 +37,7 @@ def read_keys(home: Home, config: Config) -> KeyFiles:
     return KeyFiles(load_tenants(home, config.tenants, path), read_key(path) if path else None)
 
 
-class Assembly:
+class Services:
     def __init__(self, home: Home, config: Config, model: Model | None) -> None:
         """It reads the home and may measure the model, so call it in a thread."""
         self.home, self.config, self.model = home, config, model
@@ -47,11 +47,13 @@ class Assembly:
         self.graph = Graph(home.path / "vtg", config.vtg, fingerprint, self.keys.tenants)
         try:
             node = self.identity.peer_id
-            self.local = Local.build(home, config, model, self.graph, node) if model else None
+            self.local = (
+                InferenceServices.build(home, config, model, self.graph, node) if model else None
+            )
         except BaseException:
             self.graph.close()
             raise
-        self.peers: Peers | None = None
+        self.peers: SwarmServices | None = None
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         try:
@@ -60,7 +62,7 @@ class Assembly:
                 if self.local:
                     await nursery.start(self.local.run)
                 if not (self.config.swarm.alone or self.config.safe_mode):
-                    self.peers = Peers(
+                    self.peers = SwarmServices(
                         self.home, self.config, self.identity, self.graph, self.local, self.profile
                     )
                     await nursery.start(self.peers.run)

@@ -1,0 +1,1 @@
+"""Builds and connects the services of one configuration."""

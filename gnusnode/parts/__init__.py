@@ -1,1 +1,0 @@
-"""The groups of parts that `node.py` starts, each wired together in one file."""
