@@ -19,8 +19,8 @@ from gnusnode.home import Home
 
 if TYPE_CHECKING:
     from gnusnode.config import Config
-    from gnusnode.train.course import Course
-    from gnusnode.train.distil import Result
+    from gnusnode.train.distil import TrainingResult
+    from gnusnode.train.run import TrainingRun
 
 T = TypeVar("T", bound=str)
 
@@ -77,10 +77,10 @@ def train(
     else:
         with suppress(GnusError):
             served = get(place, "/gnus/v1/status")["profile"]["fingerprint"]
-    from gnusnode.train.course import Course
+    from gnusnode.train.run import TrainingRun
 
     sources = requests or (), answers, served
-    _take(place, config, Course(tenant, for_role, drafters, began, 60 * minutes, *sources))
+    _take(place, config, TrainingRun(tenant, for_role, drafters, began, 60 * minutes, *sources))
 
 
 @app.command("list")
@@ -107,9 +107,9 @@ def publish(
         typer.echo(f"Published {name} ({reply['hash'][:12]}) to {reply['audience']}.")
 
 
-def _take(home: Home, config: "Config", course: "Course") -> None:
+def _take(home: Home, config: "Config", course: "TrainingRun") -> None:
     from gnusnode.cli.model import progress_bars
-    from gnusnode.train.course import train
+    from gnusnode.train.run import train
 
     untrained = dict.fromkeys(course.drafters)
     try:
@@ -125,7 +125,7 @@ def _take(home: Home, config: "Config", course: "Course") -> None:
         raise GnusError(f"No time was left for {', '.join(untrained)}. Give it more --minutes.")
 
 
-def _hand_over(home: Home, result: "Result") -> None:
+def _hand_over(home: Home, result: "TrainingResult") -> None:
     """No trouble with the node may end the training."""
     try:
         state = call(home, "heads/reload")
@@ -149,7 +149,7 @@ def _one_of(given: str, known: tuple[T, ...], option: str) -> T:
     raise GnusError(f"{option} must be one of {', '.join(known)}; not {given}.")
 
 
-def _describe(result: "Result") -> str:
+def _describe(result: "TrainingResult") -> str:
     score = result.score
     if result.installed:
         fate = "Installed."

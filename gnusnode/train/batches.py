@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 from gnusnode.drafters.heads.architecture import AGES, CUE, HOLES, WINDOW, Array
 from gnusnode.drafters.heads.recent_answers import Ints
 from gnusnode.train.corpus import Corpus
-from gnusnode.train.recipes import Recipe
+from gnusnode.train.hyperparameters import Hyperparameters
 
 GROUPS = 12
 GUESSES = 3 * HOLES  # in a group
 _STRETCH = 96  # tokens that a group's guesses lie within, so that each sees most of the window
 
 
-class Batch(NamedTuple):
+class TrainingBatch(NamedTuple):
     """All but `text` begin with [GROUPS, GUESSES]."""
 
     text: Array  # [GROUPS, CUE + WINDOW]
@@ -33,8 +33,8 @@ class Batch(NamedTuple):
 
 
 def batches(
-    corpus: Corpus, recipe: Recipe, denoiser: bool, random: np.random.Generator
-) -> Iterator[Batch]:
+    corpus: Corpus, recipe: Hyperparameters, denoiser: bool, random: np.random.Generator
+) -> Iterator[TrainingBatch]:
     """Endless. Each choice comes about once in an epoch; for a denoiser, as a block's start."""
     stretches = _stretches(corpus)
     size = GUESSES // HOLES if denoiser else GUESSES
@@ -62,12 +62,12 @@ def _stretches(corpus: Corpus) -> list[NDArray[np.intp]]:
     return np.split(choices, np.flatnonzero(np.diff(run)) + 1)
 
 
-def _guesses(corpus: Corpus, choices: Ints, starts: Ints, source: Ints) -> Batch:
+def _guesses(corpus: Corpus, choices: Ints, starts: Ints, source: Ints) -> TrainingBatch:
     """Guess `choices` from the state that made `source`, and the text before `starts`."""
     end = corpus.at[starts]
     left = end.max(axis=1, keepdims=True) - WINDOW
     behind = corpus.at[choices][..., None] - np.arange(1, CUE + 1)
-    return Batch(
+    return TrainingBatch(
         text=corpus.words[left + np.arange(-CUE, WINDOW)],
         seen=end - left,
         opening=corpus.text_start[starts] - left,
@@ -82,7 +82,9 @@ def _guesses(corpus: Corpus, choices: Ints, starts: Ints, source: Ints) -> Batch
     )
 
 
-def _blocks(corpus: Corpus, starts: Ints, source: Ints, random: np.random.Generator) -> Batch:
+def _blocks(
+    corpus: Corpus, starts: Ints, source: Ints, random: np.random.Generator
+) -> TrainingBatch:
     """Blocks at a random stage of refinement: some holes filled, and some cues known."""
     stage = random.uniform(-0.3, 0.6, starts.shape).repeat(HOLES, axis=1)
     hole = np.tile(np.arange(HOLES), starts.shape)

@@ -19,8 +19,8 @@ from gnusnode.model.progress import Progress
 from gnusnode.train.calibrate import UNCORRECTED, calibrate
 from gnusnode.train.checkpoints import WEIGHTS, Checkpoints
 from gnusnode.train.corpus import Corpus, lay_out
-from gnusnode.train.fit import MIN_STEPS, Fit
-from gnusnode.train.recipes import RANK, RECIPES, SHORTLIST, recipe_for
+from gnusnode.train.fit import MIN_STEPS, Optimizer
+from gnusnode.train.hyperparameters import RANK, RECIPES, SHORTLIST, recipe_for
 
 MIN_CHOICES = 200
 HELD_OUT = 0.05  # of the choices
@@ -34,7 +34,7 @@ class TooLittle(GnusError):
 
 
 @dataclass(frozen=True)
-class Result:
+class TrainingResult:
     post: HeadKey
     hash: str
     trained_on: int  # choices
@@ -46,7 +46,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Distillery:
+class Distiller:
     heads: HeadStore
     tenant: str
     role: Role | None
@@ -56,7 +56,7 @@ class Distillery:
 
     def run(
         self, samples: Sequence[TrainingSample], drafters: Sequence[HeadKind], seconds: float
-    ) -> Iterator[Result]:
+    ) -> Iterator[TrainingResult]:
         """Time that one network leaves unused goes to those after it. Where time is short, the
         first takes it all, and the others get no result.
         """
@@ -88,16 +88,18 @@ class Distillery:
         )
         return HeadMetadata(drafter, self.role, self.heads.model.fingerprint.hex(), shape)
 
-    def _start(self, label: HeadMetadata, corpus: Corpus, sibling: Tensors) -> tuple[Fit, float]:
+    def _start(
+        self, label: HeadMetadata, corpus: Corpus, sibling: Tensors
+    ) -> tuple[Optimizer, float]:
         """A network that has been compiled, and the share of its training that is done."""
         saved = self.kept.load(_checkpoint(label, corpus))
         recipe = recipe_for(label.drafter, from_scratch=not sibling)
-        fit = Fit(label, corpus, recipe, saved or {**sibling, "steps": np.array(0)})
+        fit = Optimizer(label, corpus, recipe, saved or {**sibling, "steps": np.array(0)})
         if (done := float(saved.get("done", 0))) < 1:
             fit.step(done)
         return fit, done
 
-    def _fit(self, fit: Fit, done: float, name: str, share: float, deadline: float) -> None:
+    def _fit(self, fit: Optimizer, done: float, name: str, share: float, deadline: float) -> None:
         """Until it has had its share of the time left, or all the steps that it has use for."""
         began = checkpoint = self.clock()
         earlier, left = done, max(deadline - began, 0.001)
@@ -121,7 +123,7 @@ class Distillery:
         learned: Tensors,
         planned_steps: float,
         held_out: Sequence[TrainingSample],
-    ) -> Result:
+    ) -> TrainingResult:
         tensors = {**corpus.fixed, **learned, "calibration": UNCORRECTED}
         head = self.heads.parse(file_format.encode(label, tensors))
         tried = [attempt for sample in held_out for attempt in attempts(head, sample)]
@@ -134,7 +136,9 @@ class Distillery:
             self.heads.install(self.tenant, data)
         steps = int(learned["steps"])
         hurried = steps < max(planned_steps / 4, MIN_STEPS)
-        return Result(post, head.hash, len(corpus.at), steps, hurried, own, rivals, installed)
+        return TrainingResult(
+            post, head.hash, len(corpus.at), steps, hurried, own, rivals, installed
+        )
 
 
 def split(samples: Sequence[TrainingSample]) -> tuple[list[TrainingSample], list[TrainingSample]]:

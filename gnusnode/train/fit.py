@@ -10,18 +10,20 @@ import optax
 
 from gnusnode.drafters.heads.architecture import Array
 from gnusnode.drafters.heads.file_format import HeadMetadata, Tensors
-from gnusnode.train.batches import GROUPS, GUESSES, Batch, batches
+from gnusnode.train.batches import GROUPS, GUESSES, TrainingBatch, batches
 from gnusnode.train.corpus import Corpus
-from gnusnode.train.loss import Learner, Parameters, first_weights, loss, noise_width
-from gnusnode.train.recipes import Recipe
+from gnusnode.train.hyperparameters import Hyperparameters
+from gnusnode.train.loss import JaxWeights, Parameters, first_weights, loss, noise_width
 
 _WARM_UP = 40  # steps
 MIN_STEPS = 2 * _WARM_UP
 _ADAM = optax.scale_by_adam(b2=0.99)
 
 
-class Fit:
-    def __init__(self, label: HeadMetadata, corpus: Corpus, recipe: Recipe, start: Tensors) -> None:
+class Optimizer:
+    def __init__(
+        self, label: HeadMetadata, corpus: Corpus, recipe: Hyperparameters, start: Tensors
+    ) -> None:
         """`start` holds any weights to begin with: a checkpoint's, or a sibling network's."""
         self.steps = int(start.get("steps", 0))
         self.planned_steps = max(recipe.epochs * len(corpus.at) / (GROUPS * GUESSES), MIN_STEPS)
@@ -66,13 +68,13 @@ def _step(
     weights: Parameters,
     moments: Any,
     fixed: Mapping[str, Array],
-    batch: Batch,
+    batch: TrainingBatch,
     noise: Array,
     rate: float,
     decay: float,
 ) -> tuple[Parameters, Any, Array]:
     def objective(trial: Parameters) -> Array:
-        return loss(Learner({**fixed, **trial}, noise), batch, denoiser)
+        return loss(JaxWeights({**fixed, **trial}, noise), batch, denoiser)
 
     value, gradient = jax.value_and_grad(objective)(weights)
     direction, moments = _ADAM.update(gradient, moments)

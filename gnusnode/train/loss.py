@@ -11,7 +11,7 @@ import numpy as np
 from gnusnode.drafters.heads import architecture
 from gnusnode.drafters.heads.architecture import CUE, WINDOW, Array, CopyWindow
 from gnusnode.drafters.heads.file_format import HeadMetadata
-from gnusnode.train.batches import Batch
+from gnusnode.train.batches import TrainingBatch
 from gnusnode.train.corpus import Corpus
 
 Parameters = dict[str, Array]
@@ -22,7 +22,7 @@ FORESIGHT = 2.0
 
 
 @dataclass
-class Learner:
+class JaxWeights:
     """The training side of `network.Weights`."""
 
     tensors: Mapping[str, Array]
@@ -47,7 +47,7 @@ class Learner:
 
 
 def noise_width(label: HeadMetadata) -> int:
-    """What a guess asks of `Learner.thin`: the inputs, and the middle of each feed-forward."""
+    """What a guess asks of `JaxWeights.thin`: the inputs, and the middle of each feed-forward."""
     sizes = architecture.matrices(label.shape, label.denoiser)
     return sum(sizes[name][1] for name in ("state", "cue", "first.down", "second.down"))
 
@@ -69,7 +69,7 @@ def first_weights(label: HeadMetadata, corpus: Corpus, random: np.random.Generat
     return {name: weight.astype(np.float32) for name, weight in weights.items()}
 
 
-def loss(learner: Learner, batch: Batch, denoiser: bool) -> Array:
+def loss(learner: JaxWeights, batch: TrainingBatch, denoiser: bool) -> Array:
     vectors, position = learner["vectors"], jnp.arange(WINDOW)
     visible = (position >= batch.opening[..., None]) & (position < batch.seen[..., None])
     distance = jnp.maximum(batch.seen[..., None] - position, 1).astype(jnp.float32)
@@ -87,7 +87,7 @@ def loss(learner: Learner, batch: Batch, denoiser: bool) -> Array:
     return (batch.weights * faults).sum() / (batch.weights.sum() + 1e-6)
 
 
-def _surprise(logits: Array, batch: Batch, visible: Array) -> Array:
+def _surprise(logits: Array, batch: TrainingBatch, visible: Array) -> Array:
     """At each target. A word gets all the votes for it, in the shortlist and in the text. Where it
     can get none, "something else" is the right answer.
     """

@@ -1,7 +1,7 @@
 import json
 
 from tests.daemons import TEST_SETTINGS, gnusnode
-from tests.train.school import CURRICULUM, code
+from tests.support.trained_heads import CURRICULUM, code
 
 SETS = [f"--set={key}={value}" for key, value in TEST_SETTINGS.items()]
 

@@ -12,7 +12,7 @@ from gnusnode.drafters.micro_diffusion import STEPS, MicroDiffusion
 from gnusnode.drafters.tiny_causal_tree import TinyCausalTree
 from gnusnode.engine.request import SamplingParams
 from tests.support.engines import DECISIONS, complete, ids
-from tests.train.school import code, heads_in, neural_engine, record, request, schooling
+from tests.support.trained_heads import code, heads_in, neural_engine, record, request, schooling
 
 UNSEEN = {"code": code("joins", "strings"), "record": record("Karl", "Madrid")}
 

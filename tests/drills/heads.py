@@ -30,7 +30,7 @@ from gnusnode.home import Home
 from gnusnode.node import open_engine
 from gnusnode.policy.costs import CostCurve
 from gnusnode.tenants import load_tenants
-from gnusnode.train.gather import answer
+from gnusnode.train.collect import answer
 from gnusnode.train.requests import jobs_of, read_requests
 
 RULE = ("schema_rule",)

@@ -18,17 +18,17 @@ from gnusnode.drafters.heads.scoring import GuessResult, attempts, score_of
 from gnusnode.errors import GnusError
 from gnusnode.model.progress import unreported
 from gnusnode.train.batches import batches
+from gnusnode.train.builtin_requests import starter_requests
 from gnusnode.train.calibrate import calibrate
 from gnusnode.train.checkpoints import Checkpoints
+from gnusnode.train.collect import answer_all
 from gnusnode.train.corpus import lay_out
-from gnusnode.train.distil import CHECKPOINT_S, Distillery, _checkpoint, _structured, split
-from gnusnode.train.gather import answer_all
+from gnusnode.train.distil import CHECKPOINT_S, Distiller, _checkpoint, _structured, split
+from gnusnode.train.hyperparameters import RANK, RECIPES, SHORTLIST
 from gnusnode.train.loss import first_weights
-from gnusnode.train.recipes import RANK, RECIPES, SHORTLIST
 from gnusnode.train.requests import jobs_of, read_requests
-from gnusnode.train.starter import starter_requests
 from tests.support.engines import running_engine
-from tests.train.school import CURRICULUM, body, heads_in, jobs, schooling
+from tests.support.trained_heads import CURRICULUM, body, heads_in, jobs, schooling
 
 
 @pytest.fixture
@@ -77,7 +77,7 @@ def test_an_interrupted_run_goes_on_and_a_worse_head_is_dropped(model, school, t
     def run(progress):
         """Each step takes about a tenth of the budget, and long enough to be saved."""
         tick = CHECKPOINT_S + 1
-        still = Distillery(heads, "default", None, kept, progress, lambda: tick * next(ticks))
+        still = Distiller(heads, "default", None, kept, progress, lambda: tick * next(ticks))
         return list(still.run(school.samples, ["frozen_micro_mtp"], 14 * tick))
 
     def interrupt(stage, done, total):
@@ -125,7 +125,7 @@ async def test_answering_stops_on_time_and_a_longer_run_adds_to_its_answers(mode
 
 def test_a_short_budget_goes_to_the_first_network_and_is_kept(model, school, tmp_path):
     ticks, kept = itertools.count(), Checkpoints(tmp_path / "training", "run")
-    still = Distillery(heads_in(tmp_path, model), "default", None, kept, unreported, ticks.__next__)
+    still = Distiller(heads_in(tmp_path, model), "default", None, kept, unreported, ticks.__next__)
     (result,) = still.run(school.samples, file_format.KINDS, 12)
     assert next(ticks) <= 14
     assert result.post.drafter == "frozen_micro_mtp"
@@ -140,7 +140,7 @@ def test_a_run_that_is_resumed_knows_the_head_that_it_installed(model, school, t
     weights = first_weights(label, corpus, np.random.default_rng(0))
     weights |= {name: tensors[name].astype(np.float32) for name in weights.keys() & tensors}
     kept.save(_checkpoint(label, corpus), weights | {"steps": 80, "done": 1.0})
-    still = Distillery(heads, "default", None, kept, unreported)
+    still = Distiller(heads, "default", None, kept, unreported)
     first, again = (next(still.run(school.samples, [label.drafter], 1e6)) for _ in range(2))
     assert first.installed
     assert again == first

@@ -15,7 +15,7 @@ from gnusnode.errors import ModelError
 from gnusnode.home import Home
 from gnusnode.vtg.types import GraphScope
 from tests.support.engines import DECISIONS
-from tests.train.school import heads_in, schooling
+from tests.support.trained_heads import heads_in, schooling
 
 MTP = HeadKey("default", "frozen_micro_mtp", None)
 

@@ -34,7 +34,7 @@ from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.swarm.swarm import Swarm
 from gnusnode.tenants import Tenant
 from tests.support.hosts import gossips, hosts_in, peer_id, until
-from tests.train.school import heads_in, schooling
+from tests.support.trained_heads import heads_in, schooling
 
 MTP = HeadKey("default", "frozen_micro_mtp", None)
 VECTORS = Path(__file__).parents[3] / "protocols" / "vectors" / "heads.json"

@@ -29,11 +29,11 @@ from gnusnode.model.loading import Model
 from gnusnode.model.progress import Progress
 from gnusnode.node import open_engine
 from gnusnode.policy.settings import PolicySettings
+from gnusnode.train.builtin_requests import starter_requests
 from gnusnode.train.checkpoints import Checkpoints
-from gnusnode.train.distil import Distillery, Result, TooLittle
-from gnusnode.train.gather import answer_all, replay_all
+from gnusnode.train.collect import answer_all, replay_all
+from gnusnode.train.distil import Distiller, TooLittle, TrainingResult
 from gnusnode.train.requests import jobs_of, read_requests
-from gnusnode.train.starter import starter_requests
 
 GATHERING = 0.7  # of the time, at most. Heads are short of data sooner than of training
 COMPILING = 2  # a network takes about this many times as long to compile as the command to start
@@ -41,7 +41,7 @@ MIN_BUDGET_MB = 5  # one head
 
 
 @dataclass(frozen=True)
-class Course:
+class TrainingRun:
     tenant: str
     role: Role | None
     drafters: Sequence[HeadKind]
@@ -56,7 +56,9 @@ class Course:
         return self.began + self.seconds - time.monotonic()
 
 
-def train(home: Home, config: Config, course: Course, progress: Progress) -> Iterator[Result]:
+def train(
+    home: Home, config: Config, course: TrainingRun, progress: Progress
+) -> Iterator[TrainingResult]:
     """Whatever can be refused is refused before the long work begins."""
     _check(config, course)
     jobs, requests = _jobs(config, course)
@@ -84,7 +86,7 @@ def train(home: Home, config: Config, course: Course, progress: Progress) -> Ite
 
         model, samples = trio.run(gather)
         heads = HeadStore(home, model, config.heads)
-        distillery = Distillery(heads, course.tenant, course.role, kept, progress)
+        distillery = Distiller(heads, course.tenant, course.role, kept, progress)
         trained = False
         try:
             for result in distillery.run(samples, course.drafters, course.seconds_left):
@@ -98,7 +100,7 @@ def train(home: Home, config: Config, course: Course, progress: Progress) -> Ite
             kept.clear()
 
 
-def _check(config: Config, course: Course) -> None:
+def _check(config: Config, course: TrainingRun) -> None:
     if config.model.name == "none":
         raise SettingError("Training needs a model, and model.name is `none`.")
     if course.tenant not in {DEFAULT_TENANT, *config.tenants}:
@@ -113,7 +115,7 @@ def _check(config: Config, course: Course) -> None:
         )
 
 
-def _gathering_time(course: Course) -> float:
+def _gathering_time(course: TrainingRun) -> float:
     """Compiling cannot be cut short, so its time is set aside, at the pace of the start."""
     start_s = course.seconds - course.seconds_left
     if (free_s := course.seconds_left - COMPILING * start_s) < start_s:
@@ -124,7 +126,7 @@ def _gathering_time(course: Course) -> float:
     return GATHERING * free_s
 
 
-def _jobs(config: Config, course: Course) -> tuple[list[Job], list[bytes]]:
+def _jobs(config: Config, course: TrainingRun) -> tuple[list[Job], list[bytes]]:
     """The distinct requests of the course's role, and all the lines that were read."""
     if course.traffic is not None:
         return [], []

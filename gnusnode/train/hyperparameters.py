@@ -10,7 +10,7 @@ SHORTLIST = 3072
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Hyperparameters:
     width: int
     depths: tuple[float, ...]  # how often it practises a draft's 1st, 2nd... guess
     share: float  # of the time for training
@@ -20,15 +20,17 @@ class Recipe:
     dropout: float = 0.25
 
 
-RECIPES: Mapping[HeadKind, Recipe] = {
-    "frozen_micro_mtp": Recipe(384, (0.6, 0.2, 0.12, 0.08), share=0.6, epochs=16),
+RECIPES: Mapping[HeadKind, Hyperparameters] = {
+    "frozen_micro_mtp": Hyperparameters(384, (0.6, 0.2, 0.12, 0.08), share=0.6, epochs=16),
     # It starts from the MTP head where it can. A tree is only as good as its deeper levels.
-    "tiny_causal_tree": Recipe(384, (0.35, 0.3, 0.2, 0.15), share=0.2, epochs=4, rate=1e-3),
-    "micro_diffusion": Recipe(256, (0.7, 0.15, 0.1, 0.05), share=0.2, epochs=30),
+    "tiny_causal_tree": Hyperparameters(
+        384, (0.35, 0.3, 0.2, 0.15), share=0.2, epochs=4, rate=1e-3
+    ),
+    "micro_diffusion": Hyperparameters(256, (0.7, 0.15, 0.1, 0.05), share=0.2, epochs=30),
 }
 
 
-def recipe_for(drafter: HeadKind, *, from_scratch: bool) -> Recipe:
+def recipe_for(drafter: HeadKind, *, from_scratch: bool) -> Hyperparameters:
     """A tree with no MTP head to start from has as much to learn as that head had."""
     recipe, chain = RECIPES[drafter], RECIPES["frozen_micro_mtp"]
     if drafter == "tiny_causal_tree" and from_scratch:

@@ -26,7 +26,7 @@ log = structlog.get_logger()
 MAX_BYTES = 480 * MB  # of hidden states: 250,000 tokens of the default model
 
 
-class Harvest:
+class SampleCollector:
     """Samples so far. It is full when either its time or its room runs out."""
 
     def __init__(self, stage: str, total: int, seconds: float, progress: Progress) -> None:
@@ -54,7 +54,7 @@ async def answer_all(
     engine: Engine, jobs: Sequence[Job], seconds: float, kept: Checkpoints, progress: Progress
 ) -> list[TrainingSample]:
     """Answer as many as there is time for. A request that the model cannot take is left out."""
-    harvest = Harvest("Answering requests", len(jobs), seconds, progress)
+    harvest = SampleCollector("Answering requests", len(jobs), seconds, progress)
     for number, job in enumerate(jobs):
         if stored := kept.load(f"answer-{number}"):
             topic = GraphScope(job.tenant, "", role_of(job))
@@ -90,7 +90,7 @@ async def replay_all(
     engine: Engine, transcripts: Sequence[RecordedAnswer], seconds: float, progress: Progress
 ) -> list[TrainingSample]:
     """The node's traffic is never written down, so this work is not kept."""
-    harvest = Harvest("Reading the node's answers", len(transcripts), seconds, progress)
+    harvest = SampleCollector("Reading the node's answers", len(transcripts), seconds, progress)
     with trio.move_on_after(max(seconds, 0)):
         for number, transcript in enumerate(transcripts):
             if harvest.fullness < 1 and len(transcript.tokens) <= engine.model.runtime.context:

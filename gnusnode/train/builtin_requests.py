@@ -18,7 +18,9 @@ Body = dict[str, Any]
 
 def starter_requests() -> Iterator[tuple[str, bytes]]:
     """The same ones every time, so that an interrupted run can go on."""
-    source = resources.files(__package__).joinpath("starter.toml").read_text(encoding="utf-8")
+    source = (
+        resources.files(__package__).joinpath("builtin_requests.toml").read_text(encoding="utf-8")
+    )
     writer = _Writer(tomllib.loads(source))
     kinds = [writer.code, writer.math, writer.prose] * 2 + [writer.code, writer.record, writer.call]
     for number in range(COUNT):

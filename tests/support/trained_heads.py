@@ -22,8 +22,8 @@ from gnusnode.home import Home
 from gnusnode.model.progress import unreported
 from gnusnode.tenants import Tenant
 from gnusnode.train.checkpoints import Checkpoints
-from gnusnode.train.distil import Distillery
-from gnusnode.train.gather import answer_all
+from gnusnode.train.collect import answer_all
+from gnusnode.train.distil import Distiller
 from gnusnode.train.requests import jobs_of
 from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.settings import VtgSettings
@@ -117,7 +117,7 @@ def _school(model, folder):
     heads = heads_in(folder, model)
     # The time is ample, so the number of steps is fixed.
     results = list(
-        Distillery(heads, "default", None, kept, unreported).run(samples, file_format.KINDS, 1e6)
+        Distiller(heads, "default", None, kept, unreported).run(samples, file_format.KINDS, 1e6)
     )
     files = {post.drafter: heads.path(post).read_bytes() for post in heads.held}
     return Schooling(samples, {result.post.drafter: result for result in results}, files)

@@ -11,9 +11,9 @@ from gnusnode.config import load_config
 from gnusnode.errors import GnusError
 from gnusnode.home import Home
 from gnusnode.model.progress import unreported
-from gnusnode.train.course import Course, train
+from gnusnode.train.run import TrainingRun, train
 from tests.daemons import TEST_SETTINGS
-from tests.train.school import code
+from tests.support.trained_heads import code
 
 GOOD = json.dumps(code("adds")).encode()
 
@@ -23,7 +23,7 @@ def run(folder, text=GOOD, settings=None, **changes):
     path.write_bytes(text)
     given = TEST_SETTINGS | (settings or {})
     config = load_config(home, [f"{key}={value}" for key, value in given.items()])
-    course = Course("default", None, ["frozen_micro_mtp"], time.monotonic(), 3600, [path])
+    course = TrainingRun("default", None, ["frozen_micro_mtp"], time.monotonic(), 3600, [path])
     return list(train(home, config, replace(course, **changes), unreported))
 
 
