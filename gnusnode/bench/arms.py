@@ -5,15 +5,15 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
-from gnusnode.bench.client import Reply
-from gnusnode.bench.lab import Lab
+from gnusnode.bench.client import TimedReply
+from gnusnode.bench.temp_nodes import TempNodes
 from gnusnode.bench.workload import BenchError, Json
 
-Ask = Callable[[Json], Reply]
+Ask = Callable[[Json], TimedReply]
 
 
 @dataclass(frozen=True)
-class Session:
+class ArmServer:
     """A server in the state from which every run of its arm starts."""
 
     ask: Ask
@@ -24,7 +24,7 @@ class Session:
 @dataclass(frozen=True)
 class Arm:
     name: str
-    open: Callable[[], AbstractContextManager[Session]]
+    open: Callable[[], AbstractContextManager[ArmServer]]
     clients: int = 1
     rival: bool = False
     families: frozenset[str] | None = None  # the only ones that it is asked
@@ -82,18 +82,18 @@ def needs_warming(names: Sequence[str]) -> bool:
     return any(_SETUPS[name].warm for name in names)
 
 
-def own_arm(lab: Lab, name: str, clients: int = 4) -> Arm:
+def own_arm(lab: TempNodes, name: str, clients: int = 4) -> Arm:
     return Arm(name, partial(_session, lab, name), clients if name == "clients" else 1)
 
 
 @contextmanager
-def _session(lab: Lab, name: str) -> Iterator[Session]:
+def _session(lab: TempNodes, name: str) -> Iterator[ArmServer]:
     setup = _SETUPS[name]
 
-    def ask(body: Json) -> Reply:
+    def ask(body: Json) -> TimedReply:
         gnus = (body.get("gnus") or {}) | {"speculation": "on", "learn": False} | setup.gnus
         return node.client.ask(body | {"gnus": gnus})
 
     fresh = partial(lab.node, warm=setup.warm, tuned=setup.tuned, settings=setup.settings)
     with lab.newcomer() if name == "newcomer" else fresh() as node:
-        yield Session(ask, node.pid, node.start_s)
+        yield ArmServer(ask, node.pid, node.start_s)

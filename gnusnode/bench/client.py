@@ -15,12 +15,12 @@ from gnusnode.bench.workload import BenchError, Json
 _TIMEOUT = httpx.Timeout(1800, connect=10)
 
 
-class Refused(BenchError):
+class RequestFailed(BenchError):
     """The server is up, and gave this request no answer."""
 
 
 @dataclass(frozen=True)
-class Reply:
+class TimedReply:
     tool: str | None  # of the first call
     text: str  # the calls' arguments, or else the content
     wall_ms: float
@@ -65,7 +65,7 @@ class Client:
         with self._reaching():
             return "timings" in _accepted(self._http.post("/v1/chat/completions", json=body)).json()
 
-    def ask(self, body: Json) -> Reply:
+    def ask(self, body: Json) -> TimedReply:
         """Unstreamed, by the server's `timings`: reading a stream would take the model's CPU."""
         body = {key: value for key, value in body.items() if not key.startswith("stream")}
         with self._reaching():
@@ -76,9 +76,9 @@ class Client:
             tool, text = _said([whole["choices"][0]["message"]])
             usage, decode_ms = whole["usage"], whole["timings"]["predicted_ms"]
             tokens = usage["completion_tokens"]
-        return Reply(tool, text, wall_ms, decode_ms, tokens, usage, whole.get("gnus", {}))
+        return TimedReply(tool, text, wall_ms, decode_ms, tokens, usage, whole.get("gnus", {}))
 
-    def ask_streamed(self, body: Json) -> Reply:
+    def ask_streamed(self, body: Json) -> TimedReply:
         """For a server that reports no timings."""
         body = body | {"stream": True, "stream_options": {"include_usage": True}}
         with self._reaching():
@@ -100,14 +100,14 @@ class Client:
             raise BenchError(f"{self.address} does not answer as OpenAI does: {error!r}.") from None
 
 
-def timed_stream(chunks: Iterable[Json]) -> Reply:
+def timed_stream(chunks: Iterable[Json]) -> TimedReply:
     """Read a streamed answer. The clock starts here, so `chunks` must be lazy."""
     start = time.perf_counter()
     deltas, arrivals = [], []
     usage: Json = {}
     for chunk in chunks:
         if "error" in chunk:
-            raise Refused(str(chunk["error"]))
+            raise RequestFailed(str(chunk["error"]))
         usage = chunk.get("usage") or usage
         for choice in chunk["choices"][:1]:
             if choice["delta"].get("content") or choice["delta"].get("tool_calls"):
@@ -116,7 +116,7 @@ def timed_stream(chunks: Iterable[Json]) -> Reply:
     end = time.perf_counter()
     first = arrivals[0] if arrivals else end
     tokens = usage.get("completion_tokens", len(deltas))
-    return Reply(*_said(deltas), 1000 * (end - start), 1000 * (end - first), tokens, usage)
+    return TimedReply(*_said(deltas), 1000 * (end - start), 1000 * (end - first), tokens, usage)
 
 
 def _said(messages: list[Json]) -> tuple[str | None, str]:
@@ -134,4 +134,4 @@ def _accepted(response: httpx.Response) -> httpx.Response:
         cause = response.json()["error"]["message"]
     except (ValueError, LookupError, TypeError):
         cause = response.text[:200]
-    raise Refused(f"{response.status_code} {cause}")
+    raise RequestFailed(f"{response.status_code} {cause}")

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import median
 
-from gnusnode.bench import sample
+from gnusnode.bench import builtin_workload
+from gnusnode.bench.aggregate import Series, gain, quotients, tabulate
 from gnusnode.bench.arms import own_arm
-from gnusnode.bench.figures import Series, gain, quotients, tabulate
-from gnusnode.bench.lab import SYNC_S, Lab
-from gnusnode.bench.measure import Trial
-from gnusnode.bench.workload import Case, first_of_each
+from gnusnode.bench.runner import BenchRunner
+from gnusnode.bench.temp_nodes import SYNC_S, TempNodes
+from gnusnode.bench.workload import BenchRequest, first_of_each
 from gnusnode.errors import GnusError
 from gnusnode.model.files import cache
 from gnusnode.model.settings import ModelSettings
@@ -25,23 +25,26 @@ _NODES = {
 
 
 def demonstrate(model: str, settings: Sequence[str], limit: int | None) -> None:
-    work, questions = _structured(sample.warming(), limit), _structured(sample.measured(), limit)
+    work, questions = (
+        _structured(builtin_workload.warming(), limit),
+        _structured(builtin_workload.measured(), limit),
+    )
     print(f"The model is {model}. Its first use fetches it.", flush=True)
     cache.resolve(model)
     with tempfile.TemporaryDirectory(prefix="gnus-") as folder:
-        lab = Lab(model, settings, Path(folder))
+        lab = TempNodes(model, settings, Path(folder))
         print(f"One node answers {len(work)} fault reports and spoken commands.", flush=True)
         lab.warm(work, _dots)
         runs = []
         for arm, description in _NODES.items():
             print(f"Asking {len(questions)} new ones of {description}.", flush=True)
-            runs.append(Trial(questions, progress=_dots).run(own_arm(lab, arm), arm))
+            runs.append(BenchRunner(questions, progress=_dots).run(own_arm(lab, arm), arm))
     for family, arms in tabulate(runs).items():
         print(f"\n{family:38} tokens a pass   decode ms   time saved: priced   wall")
         print(*_lines(arms), sep="\n")
 
 
-def _structured(cases: Sequence[Case], limit: int | None) -> list[Case]:
+def _structured(cases: Sequence[BenchRequest], limit: int | None) -> list[BenchRequest]:
     return [case for case in first_of_each(cases, limit) if case.family in ("extract", "toolcall")]
 
 

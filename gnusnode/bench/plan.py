@@ -7,20 +7,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gnusnode import __version__
-from gnusnode.bench import sample
+from gnusnode.bench import builtin_workload
 from gnusnode.bench.arms import Arm, needs_warming, own_arm
-from gnusnode.bench.lab import Lab, kept_snapshot
-from gnusnode.bench.measure import Trial
 from gnusnode.bench.results import Run, journal
-from gnusnode.bench.workload import BenchError, Case, Json, first_of_each, read_cases
+from gnusnode.bench.runner import BenchRunner
+from gnusnode.bench.temp_nodes import TempNodes, kept_snapshot
+from gnusnode.bench.workload import BenchError, BenchRequest, Json, first_of_each, read_cases
 from gnusnode.model.files import cache
 from gnusnode.model.progress import Progress
 
 
 @dataclass(frozen=True)
 class Plan:
-    measured: Sequence[Case]
-    warm: Sequence[Case]
+    measured: Sequence[BenchRequest]
+    warm: Sequence[BenchRequest]
     arms: Sequence[str]
     model: str
     settings: Sequence[str] = ()
@@ -33,13 +33,15 @@ class Plan:
     def carry_out(self, rivals: Sequence[Arm], progress: Progress) -> Iterator[Run]:
         model = cache.resolve(self.model, progress)
         snapshot = self.snapshot or kept_snapshot(model, self.settings, self.warm)
-        lab = Lab(self.model, self.settings, snapshot)
+        lab = TempNodes(self.model, self.settings, snapshot)
         keep = journal(self.json_file, self._setup(model)) if self.json_file else None
         if needs_warming(self.arms):
             self._check_warm_set(lab.served)
             lab.warm(self.warm, progress)
         arms = [*(own_arm(lab, name, self.clients) for name in self.arms), *rivals]
-        yield from Trial(self.measured, self.temperature, keep, progress).in_turns(arms, self.runs)
+        yield from BenchRunner(self.measured, self.temperature, keep, progress).in_turns(
+            arms, self.runs
+        )
 
     def _check_warm_set(self, served: set[str]) -> None:
         known = served | {case.prompt_digest for case in self.warm}
@@ -67,8 +69,8 @@ class Plan:
 
 def choose_cases(
     files: Sequence[Path], warm_files: Sequence[Path], limit: int | None, warm_limit: int | None
-) -> tuple[list[Case], list[Case]]:
+) -> tuple[list[BenchRequest], list[BenchRequest]]:
     """What to measure and what to warm up on: the files' requests, or else the sample's."""
-    measured = read_cases(files) if files else sample.measured()
-    warm = read_cases(warm_files) if files or warm_files else sample.warming()
+    measured = read_cases(files) if files else builtin_workload.measured()
+    warm = read_cases(warm_files) if files or warm_files else builtin_workload.warming()
     return first_of_each(measured, limit), first_of_each(warm, warm_limit)

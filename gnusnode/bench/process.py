@@ -22,14 +22,14 @@ _LOG_TAIL_BYTES = 1500
 
 
 @dataclass(frozen=True)
-class Server:
+class ServerProcess:
     client: Client
     pid: int
     start_s: float  # until /health said yes
 
 
 @contextmanager
-def serving(command: Sequence[str], socket: Path) -> Iterator[Server]:
+def serving(command: Sequence[str], socket: Path) -> Iterator[ServerProcess]:
     # The operator's variables could join a measured node to a real swarm, or change one arm.
     ours = {key for key in os.environ if key.startswith("GNUSNODE_")} - {"GNUSNODE_CACHE"}
     environment = {key: value for key, value in os.environ.items() if key not in ours}
@@ -47,7 +47,7 @@ def serving(command: Sequence[str], socket: Path) -> Iterator[Server]:
                     raise BenchError(f"The server did not start. Its log ends:\n{_tail(log)}")
                 time.sleep(_POLL_S)
             try:
-                yield Server(client, process.pid, time.monotonic() - started)
+                yield ServerProcess(client, process.pid, time.monotonic() - started)
             except BenchError as error:
                 if process.poll() is None:
                     raise

@@ -11,7 +11,7 @@ FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Sample:
+class Measurement:
     """One request in one run."""
 
     id: str
@@ -37,10 +37,10 @@ class Run:
     busy_s: float  # with a measured request in flight
     start_s: float | None
     peak_mb: float | None
-    samples: tuple[Sample, ...]
+    samples: tuple[Measurement, ...]
 
 
-Keep = Callable[[Sample | Run], None]
+Keep = Callable[[Measurement | Run], None]
 
 
 def journal(path: Path, setup: Json) -> Keep:
@@ -53,7 +53,7 @@ def journal(path: Path, setup: Json) -> Keep:
         except OSError as error:
             raise BenchError(f"Cannot write {path}: {error.strerror}.") from None
 
-    def keep(item: Sample | Run) -> None:
+    def keep(item: Measurement | Run) -> None:
         fields = {key: value for key, value in vars(item).items() if key != "samples"}
         write({"run" if isinstance(item, Run) else "sample": fields}, "a")
 
@@ -65,11 +65,11 @@ def read_runs(paths: Iterable[Path]) -> list[Run]:
     """The finished runs in these journals."""
     runs = []
     for path in paths:
-        samples: list[Sample] = []
+        samples: list[Measurement] = []
         for number, line in read_lines(path):
             try:
                 if "sample" in line:
-                    samples.append(Sample(**line["sample"]))
+                    samples.append(Measurement(**line["sample"]))
                 elif "run" in line:
                     runs.append(Run(**line["run"], samples=tuple(samples)))
                     samples = []

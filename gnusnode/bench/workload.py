@@ -20,7 +20,7 @@ class BenchError(GnusError):
 
 
 @dataclass(frozen=True)
-class Case:
+class BenchRequest:
     id: str
     family: str
     request: Json  # a chat-completions body
@@ -56,7 +56,7 @@ def read_lines(path: Path) -> list[tuple[int, Any]]:
     return values
 
 
-def read_cases(paths: Iterable[Path]) -> list[Case]:
+def read_cases(paths: Iterable[Path]) -> list[BenchRequest]:
     cases = []
     for path in paths:
         lines = read_lines(path)
@@ -66,14 +66,14 @@ def read_cases(paths: Iterable[Path]) -> list[Case]:
     return cases
 
 
-def _case(path: Path, number: int, line: Any) -> Case:
+def _case(path: Path, number: int, line: Any) -> BenchRequest:
     request = line.get("request", line) if isinstance(line, dict) else None
     if fault := _fault(request):
         raise BenchError(f"{path}, line {number}: {fault}.")
     labels = line if "request" in line else {}
     if not isinstance(labels.get("expect"), dict | None):
         raise BenchError(f"{path}, line {number}: `expect` must be an object.")
-    return Case(
+    return BenchRequest(
         id=str(labels.get("id", f"{path.name}:{number}")),
         family=str(labels.get("family", path.name.split(".")[0])),
         request=line.get("request", line),
@@ -100,40 +100,40 @@ def _is_tool(tool: Any) -> bool:
     return False
 
 
-def by_family(cases: Iterable[Case]) -> dict[str, list[Case]]:
-    families: dict[str, list[Case]] = {}
+def by_family(cases: Iterable[BenchRequest]) -> dict[str, list[BenchRequest]]:
+    families: dict[str, list[BenchRequest]] = {}
     for case in cases:
         families.setdefault(case.family, []).append(case)
     return families
 
 
-def first_of_each(cases: Iterable[Case], limit: int | None) -> list[Case]:
+def first_of_each(cases: Iterable[BenchRequest], limit: int | None) -> list[BenchRequest]:
     return [case for family in by_family(cases).values() for case in family[:limit]]
 
 
-def mixed(cases: Iterable[Case]) -> list[Case]:
+def mixed(cases: Iterable[BenchRequest]) -> list[BenchRequest]:
     """The families in rotation."""
     return [case for case in chain(*zip_longest(*by_family(cases).values())) if case]
 
 
-def primers(cases: Sequence[Case]) -> list[Case]:
+def primers(cases: Sequence[BenchRequest]) -> list[BenchRequest]:
     """For each system prompt that several cases share, a request that puts only it in the cache."""
 
-    def primer(case: Case) -> Case:
+    def primer(case: BenchRequest) -> BenchRequest:
         system = [
             m for m in case.request["messages"][:1] if m.get("role") in ("system", "developer")
         ]
         messages = [*system, {"role": "user", "content": "."}]
         caps = {cap: 1 for cap in ("max_tokens", "max_completion_tokens") if cap in case.request}
         request = case.request | {"messages": messages} | (caps or {"max_tokens": 1})
-        return Case(f"primer for {case.id}", case.family, request)
+        return BenchRequest(f"primer for {case.id}", case.family, request)
 
     every = [primer(case) for case in cases]
     uses = Counter(case.prompt_digest for case in every)
     return list({c.prompt_digest: c for c in every if uses[c.prompt_digest] > 1}.values())
 
 
-def is_right(case: Case, tool: str | None, text: str) -> bool | None:
+def is_right(case: BenchRequest, tool: str | None, text: str) -> bool | None:
     """Judge a call's arguments, or else the content. None where nothing says what is right."""
     fields = _object(text)
     if expected := case.expect or _tool_named_by_id(case):
@@ -147,7 +147,7 @@ def is_right(case: Case, tool: str | None, text: str) -> bool | None:
     return None
 
 
-def _tool_named_by_id(case: Case) -> Json:
+def _tool_named_by_id(case: BenchRequest) -> Json:
     def letters(text: str) -> str:
         return re.sub(r"[\W_]", "", text).casefold()
 

@@ -53,10 +53,10 @@ def bench(
     """Measure speed, gain and accuracy on throwaway nodes. Your own node is not touched."""
     from gnusnode.bench.arms import arm_names
     from gnusnode.bench.client import Client
+    from gnusnode.bench.external_server import running_rival
     from gnusnode.bench.plan import Plan, choose_cases
     from gnusnode.bench.report import print_report
     from gnusnode.bench.results import read_runs
-    from gnusnode.bench.rival import running_rival
 
     if report:
         if not files:

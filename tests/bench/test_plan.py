@@ -4,15 +4,15 @@ import sys
 
 import pytest
 
-from gnusnode.bench import sample
+from gnusnode.bench import builtin_workload
 from gnusnode.bench.arms import arm_names
-from gnusnode.bench.lab import KEPT_SNAPSHOTS, Lab, kept_snapshot
 from gnusnode.bench.plan import Plan
 from gnusnode.bench.results import read_runs
+from gnusnode.bench.temp_nodes import KEPT_SNAPSHOTS, TempNodes, kept_snapshot
 from gnusnode.bench.workload import BenchError, by_family
 from gnusnode.model.progress import unreported
 
-COMMANDS = by_family(sample.warming())["toolcall"]
+COMMANDS = by_family(builtin_workload.warming())["toolcall"]
 
 
 def test_real_nodes_are_warmed_measured_and_compared(tmp_path, model_file):
@@ -31,12 +31,12 @@ def test_real_nodes_are_warmed_measured_and_compared(tmp_path, model_file):
     assert [s.gnus["plain_ms"] for s in plain.samples] == [s.gnus["plain_ms"] for s in warm.samples]
     assert "2/2" in printed
     # The snapshot is reused: were a node started, this setting would stop it.
-    Lab(str(model_file), ["no.such=1"], tmp_path / "snapshot").warm(COMMANDS[:8], unreported)
+    TempNodes(str(model_file), ["no.such=1"], tmp_path / "snapshot").warm(COMMANDS[:8], unreported)
 
 
 def test_a_node_that_does_not_start_is_explained(tmp_path, model_file):
     with pytest.raises(BenchError, match=r"(?s)did not start.*model\.colour"):
-        Lab(str(model_file), ["model.colour=red"], tmp_path).warm(COMMANDS[:1], unreported)
+        TempNodes(str(model_file), ["model.colour=red"], tmp_path).warm(COMMANDS[:1], unreported)
 
 
 @pytest.mark.parametrize(("warm", "cause"), [(COMMANDS, "merely copy"), ([], "--warm")])

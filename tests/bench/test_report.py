@@ -3,15 +3,15 @@ from dataclasses import replace
 import pytest
 
 from gnusnode.bench.report import print_report, tables
-from gnusnode.bench.results import Run, Sample, journal, read_runs
+from gnusnode.bench.results import Measurement, Run, journal, read_runs
 from gnusnode.bench.workload import BenchError
 
 
 def run(arm, decode_ms, answer="same", tokens=20, **more):
     gnus = {"passes": 5, "priced_ms": decode_ms, "plain_ms": 400}
     samples = (
-        Sample("a", "f", "a", "same", True, 100 + decode_ms, decode_ms, tokens, gnus=gnus),
-        Sample("b", "f", "b", answer, False, 100 + decode_ms, decode_ms, tokens, gnus=gnus),
+        Measurement("a", "f", "a", "same", True, 100 + decode_ms, decode_ms, tokens, gnus=gnus),
+        Measurement("b", "f", "b", answer, False, 100 + decode_ms, decode_ms, tokens, gnus=gnus),
     )
     return replace(Run(arm, False, 1, (100 + decode_ms) / 500, 1.0, 300.0, samples), **more)
 
@@ -75,7 +75,7 @@ def test_turns_at_different_families_make_one_whole_run():
 
 def test_a_refused_request_is_named_and_counts_for_no_arm(capsys):
     rival = run("rival", 100, rival=True)
-    rival = replace(rival, samples=(rival.samples[0], Sample("b", "f", "b", refusal="400 No")))
+    rival = replace(rival, samples=(rival.samples[0], Measurement("b", "f", "b", refusal="400 No")))
     assert [row[-1] for row in rows([run("plain", 100), rival], "Speed")] == ["1/1", "1/1"]
     print_report([run("plain", 100), rival])
     assert "rival refused b: 400 No" in capsys.readouterr().out

@@ -15,11 +15,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from gnusnode.bench.arms import Arm, Session, own_arm
-from gnusnode.bench.client import Reply
-from gnusnode.bench.figures import tabulate
-from gnusnode.bench.lab import Lab
-from gnusnode.bench.measure import Trial
+from gnusnode.bench.aggregate import tabulate
+from gnusnode.bench.arms import Arm, ArmServer, own_arm
+from gnusnode.bench.client import TimedReply
+from gnusnode.bench.runner import BenchRunner
+from gnusnode.bench.temp_nodes import TempNodes
 from gnusnode.bench.workload import Json, read_cases
 from gnusnode.model.settings import ModelSettings
 
@@ -28,8 +28,8 @@ TOOL_NAME_TOKENS = 12
 
 
 @contextmanager
-def names_only(lab: Lab) -> Iterator[Session]:
-    def ask(body: Json) -> Reply:
+def names_only(lab: TempNodes) -> Iterator[ArmServer]:
+    def ask(body: Json) -> TimedReply:
         if body.get("tools"):
             cap = min(body.get("max_tokens", TOOL_NAME_TOKENS), TOOL_NAME_TOKENS)
             reply = session.ask(body | {"max_tokens": cap})
@@ -39,7 +39,7 @@ def names_only(lab: Lab) -> Iterator[Session]:
         return replace(reply, text=reply.text + '"}')
 
     with own_arm(lab, "rules").open() as session:
-        yield Session(ask)
+        yield ArmServer(ask)
 
 
 def main() -> None:
@@ -50,9 +50,9 @@ def main() -> None:
     parser.add_argument("--snapshot", type=Path, help="keeps the cost curve between calls")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        lab = Lab(options.model, options.set, options.snapshot or Path(folder))
+        lab = TempNodes(options.model, options.set, options.snapshot or Path(folder))
         arm = Arm("names", partial(names_only, lab), CLIENTS)
-        run = Trial(read_cases(options.files)).run(arm, arm.name)
+        run = BenchRunner(read_cases(options.files)).run(arm, arm.name)
     for family, arms in tabulate([run]).items():
         print(family, "{} right of {}".format(*arms[arm.name].right))
     print("Wrong or refused:", *(sample.id for sample in run.samples if not sample.right))

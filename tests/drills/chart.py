@@ -11,7 +11,7 @@ from statistics import median
 
 from matplotlib import pyplot
 
-from gnusnode.bench.figures import tabulate
+from gnusnode.bench.aggregate import tabulate
 from gnusnode.bench.results import read_runs
 
 CHART = Path(__file__).parents[2] / "docs/speed.svg"

@@ -7,7 +7,7 @@ from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
-from gnusnode.bench import sample
+from gnusnode.bench import builtin_workload
 from gnusnode.bench.workload import first_of_each, mixed, read_cases
 from gnusnode.engine.cost_profiler import FORMAT
 from gnusnode.home import VersionedJsonFile
@@ -24,8 +24,8 @@ TENANTS = {"default": Tenant("default", "keyed", KEY)}
 class Rig:
     def __init__(self, folder, options):
         self.folder, self.options = folder, options
-        self.warm = self._cases(options.warm, sample.warming, options.warm_count)
-        self.asked = self._cases(options.ask, sample.measured, options.ask_count)
+        self.warm = self._cases(options.warm, builtin_workload.warming, options.warm_count)
+        self.asked = self._cases(options.ask, builtin_workload.measured, options.ask_count)
         self._costs = None
         (folder / "swarm.key").write_text(KEY.hex())
 

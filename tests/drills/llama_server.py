@@ -28,14 +28,14 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from gnusnode.bench.arms import Arm, Session, arm_names
-from gnusnode.bench.client import Reply, timed_stream
-from gnusnode.bench.measure import Trial
+from gnusnode.bench.arms import Arm, ArmServer, arm_names
+from gnusnode.bench.client import TimedReply, timed_stream
+from gnusnode.bench.external_server import adapted, tools_as_schema, warm_up
 from gnusnode.bench.plan import Plan, choose_cases
 from gnusnode.bench.process import serving
 from gnusnode.bench.report import print_report
-from gnusnode.bench.rival import adapted, tools_as_schema, warm_up
-from gnusnode.bench.workload import Case, Json, by_family, first_of_each
+from gnusnode.bench.runner import BenchRunner
+from gnusnode.bench.workload import BenchRequest, Json, by_family, first_of_each
 from gnusnode.cli.model import progress_bars
 from gnusnode.errors import GnusError
 from gnusnode.model.files import cache
@@ -80,7 +80,7 @@ class Peer:
     server: Path
     model: Path
     threads: int
-    warm: Sequence[Case]
+    warm: Sequence[BenchRequest]
     progress: Progress
 
     def arm(self, name: str, flags: str, families: Sequence[str], clients: int = 1) -> Arm:
@@ -88,7 +88,7 @@ class Peer:
         return Arm(name, session, clients, rival=True, families=frozenset(families))
 
     @contextmanager
-    def session(self, flags: str, families: Sequence[str]) -> Iterator[Session]:
+    def session(self, flags: str, families: Sequence[str]) -> Iterator[ArmServer]:
         with tempfile.TemporaryDirectory() as folder:
             socket = Path(folder) / "llama.sock"
             command = [self.server, "-m", self.model, "--host", socket, "-t", self.threads]
@@ -97,10 +97,10 @@ class Peer:
                 ask = adapted(server.client)
                 if "ngram-mod" in flags:  # nothing else in it learns
                     warm_up(ask, [c for c in self.warm if c.family in families], self.progress)
-                yield Session(ask, server.pid, server.start_s)
+                yield ArmServer(ask, server.pid, server.start_s)
 
     @contextmanager
-    def python_lookup(self) -> Iterator[Session]:
+    def python_lookup(self) -> Iterator[ArmServer]:
         from llama_cpp import Llama
         from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
@@ -110,7 +110,7 @@ class Peer:
                 known["response_format"] = {"type": "json_object", "schema": schema}
             yield from llama.create_chat_completion(body["messages"], stream=True, **known)
 
-        def ask(body: Json) -> Reply:
+        def ask(body: Json) -> TimedReply:
             return timed_stream(chunks(body))
 
         threads = {"n_threads": self.threads, "n_threads_batch": self.threads}
@@ -124,10 +124,10 @@ class Peer:
             **threads,
         )
         with closing(llama):
-            yield Session(tools_as_schema(ask), os.getpid())
+            yield ArmServer(tools_as_schema(ask), os.getpid())
 
 
-def search(peer: Peer, measured: dict[str, list[Case]], tries: int) -> dict[str, str]:
+def search(peer: Peer, measured: dict[str, list[BenchRequest]], tries: int) -> dict[str, str]:
     """Each family's fastest flags, on its last warming requests. It is warmed on those before.
 
     A family that has none is searched on the measured requests, which favours llama-server.
@@ -139,7 +139,9 @@ def search(peer: Peer, measured: dict[str, list[Case]], tries: int) -> dict[str,
     times: dict[str, dict[str, float]] = {family: {} for family in families}
     for flags in CANDIDATES:
         arm = replace(peer, warm=earlier).arm(flags, f"-np 1 {flags}", families)
-        for sample in Trial(held_back, progress=peer.progress).run(arm, f"Trying {flags}").samples:
+        for sample in (
+            BenchRunner(held_back, progress=peer.progress).run(arm, f"Trying {flags}").samples
+        ):
             ms = math.inf if sample.refusal else sample.wall_ms
             times[sample.family][flags] = times[sample.family].get(flags, 0) + ms
     print(json.dumps(times, indent=2))

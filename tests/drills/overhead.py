@@ -22,7 +22,7 @@ from statistics import median
 import numpy as np
 import trio
 
-from gnusnode.bench import sample
+from gnusnode.bench import builtin_workload
 from gnusnode.bench.workload import by_family, first_of_each, read_cases
 from gnusnode.chat.prompt.builder import prepare
 from gnusnode.chat.roles import role_of
@@ -113,7 +113,7 @@ def fill(graph, budget_mb):
 
 
 async def drill(options):
-    cases = read_cases(options.files) if options.files else sample.measured()
+    cases = read_cases(options.files) if options.files else builtin_workload.measured()
     cases = first_of_each(cases, options.limit)
     if "outside" in options.rows:
         async with node(options) as (watch, _, requests):
@@ -127,7 +127,9 @@ async def drill(options):
             print(f"{held}: drafting {ms:.2f} ms a step; {watch.remembered} tokens from the graph")
     if "prompt" in options.rows:
         async with node(options, "model.context=8192") as (watch, _, requests):
-            every = requests(read_cases(options.files) if options.files else sample.warming())
+            every = requests(
+                read_cases(options.files) if options.files else builtin_workload.warming()
+            )
             earlier = [token for request in every[:-1] for token in request.prompt]
             for length in PROMPTS:
                 prompt = (*earlier * (length // len(earlier) + 1), *every[-1].prompt)[-length:]

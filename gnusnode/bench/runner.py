@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from functools import partial
 
 from gnusnode.bench.arms import Arm, Ask
-from gnusnode.bench.client import Refused
-from gnusnode.bench.lab import clients
+from gnusnode.bench.client import RequestFailed
 from gnusnode.bench.process import peak_memory_mb
-from gnusnode.bench.results import Keep, Run, Sample
-from gnusnode.bench.workload import Case, by_family, digest, is_right, mixed, primers
+from gnusnode.bench.results import Keep, Measurement, Run
+from gnusnode.bench.temp_nodes import clients
+from gnusnode.bench.workload import BenchRequest, by_family, digest, is_right, mixed, primers
 from gnusnode.model.progress import Progress, unreported
 
 
 @dataclass(frozen=True)
-class Trial:
-    cases: Sequence[Case]
+class BenchRunner:
+    cases: Sequence[BenchRequest]
     temperature: float = 0.0
     keep: Keep | None = None
     progress: Progress = unreported
@@ -30,7 +30,7 @@ class Trial:
     def run(self, arm: Arm, stage: str) -> Run:
         cases = [case for case in self.cases if not arm.families or case.family in arm.families]
         batches = [mixed(cases)] if arm.clients > 1 else list(by_family(cases).values())
-        samples: list[Sample] = []
+        samples: list[Measurement] = []
         busy_s = 0.0
         self.progress(stage, 0, len(cases))
         with arm.open() as session, clients(arm.clients) as pool:
@@ -47,13 +47,13 @@ class Trial:
         self._keep(run)
         return run
 
-    def _sample(self, ask: Ask, case: Case) -> Sample:
+    def _sample(self, ask: Ask, case: BenchRequest) -> Measurement:
         seed = int(case.prompt_digest[:7], 16)
         try:
             reply = ask({"seed": seed} | case.request | {"temperature": self.temperature})
-        except Refused as refusal:
-            return Sample(case.id, case.family, case.prompt_digest, refusal=str(refusal))
-        return Sample(
+        except RequestFailed as refusal:
+            return Measurement(case.id, case.family, case.prompt_digest, refusal=str(refusal))
+        return Measurement(
             case.id,
             case.family,
             case.prompt_digest,
@@ -66,13 +66,13 @@ class Trial:
             gnus=reply.gnus,
         )
 
-    def _keep(self, item: Sample | Run) -> None:
+    def _keep(self, item: Measurement | Run) -> None:
         if self.keep:
             self.keep(item)
 
 
-def _prime(ask: Ask, cases: Sequence[Case]) -> None:
+def _prime(ask: Ask, cases: Sequence[BenchRequest]) -> None:
     """A server in service has its usual system prompts cached, whether it is cold or warm."""
     for primer in primers(cases):
-        with suppress(Refused):
+        with suppress(RequestFailed):
             ask(primer.request)

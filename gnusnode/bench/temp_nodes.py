@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from gnusnode.bench.client import Refused
-from gnusnode.bench.process import Server, serving
-from gnusnode.bench.workload import BenchError, Case, Json, digest, mixed
+from gnusnode.bench.client import RequestFailed
+from gnusnode.bench.process import ServerProcess, serving
+from gnusnode.bench.workload import BenchError, BenchRequest, Json, digest, mixed
 from gnusnode.engine.cost_profiler import FORMAT as COSTS_FORMAT
 from gnusnode.home import Home, VersionedJsonFile, replace_file
 from gnusnode.model.files import cache
@@ -30,7 +30,7 @@ _COSTS = "costs.json"
 _NOT_COPIED = shutil.ignore_patterns("config.toml", "*.sock")
 
 
-class Lab:
+class TempNodes:
     """Starts each node on a fresh home, with the same model and settings."""
 
     def __init__(self, model: str, settings: Sequence[str], snapshot: Path) -> None:
@@ -46,17 +46,17 @@ class Lab:
         """The digests of the prompts that the snapshot has learned from."""
         return set((self._served.read() or {}).get("prompts", ()))
 
-    def warm(self, cases: Sequence[Case], progress: Progress) -> None:
+    def warm(self, cases: Sequence[BenchRequest], progress: Progress) -> None:
         """Have the snapshot answer those that it has not answered yet."""
         served = self.served
         new = [case for case in mixed(cases) if case.prompt_digest not in served]
         if not new:
             return
 
-        def learn(case: Case) -> None:
+        def learn(case: BenchRequest) -> None:
             try:
                 node.client.ask(case.request | {"temperature": 0})
-            except Refused as error:
+            except RequestFailed as error:
                 raise BenchError(f"The node refused {case.id}: {error}") from None
             served.add(case.prompt_digest)
 
@@ -76,7 +76,7 @@ class Lab:
         tuned: bool = True,
         settings: tuple[str, ...] = (),
         flags: Sequence[str] = (),
-    ) -> Iterator[Server]:
+    ) -> Iterator[ServerProcess]:
         with tempfile.TemporaryDirectory(prefix="gnus-") as folder:
             home = Path(folder)
             if warm:
@@ -90,7 +90,7 @@ class Lab:
                 yield server
 
     @contextmanager
-    def newcomer(self) -> Iterator[Server]:
+    def newcomer(self) -> Iterator[ServerProcess]:
         """A fresh node that has had `SYNC_S` with a warm one, which has left again."""
         with ExitStack() as staying:
             with self.node(warm=True, flags=["--listen", LOOPBACK]) as elder:
@@ -103,7 +103,7 @@ class Lab:
     @contextmanager
     def _on_one_curve(
         self, home: Path, settings: Sequence[str], flags: Sequence[str]
-    ) -> Iterator[Server]:
+    ) -> Iterator[ServerProcess]:
         """Nodes on the same kernels get the first one's cost curve, so a pass has one price."""
         device = tuple(setting for setting in settings if setting.startswith("model."))
         own, kept = (
@@ -122,7 +122,7 @@ class Lab:
     @contextmanager
     def _running(
         self, home: Path, settings: Sequence[str], flags: Sequence[str] = ()
-    ) -> Iterator[Server]:
+    ) -> Iterator[ServerProcess]:
         command = [sys.executable, "-m", "gnusnode", "run", "--home", str(home), *flags]
         for setting in f"swarm.key_file={self._key_file()}", *self._settings, *settings:
             command += ["--set", setting]
@@ -138,7 +138,7 @@ class Lab:
         return key
 
 
-def kept_snapshot(model: Path, settings: Sequence[str], warm: Sequence[Case]) -> Path:
+def kept_snapshot(model: Path, settings: Sequence[str], warm: Sequence[BenchRequest]) -> Path:
     """Where the cache keeps the warm home for this model, these settings and these requests."""
     learning = sorted(setting for setting in settings if not setting.startswith("model.threads="))
     name = digest([cache.fingerprint(model).hex(), learning, [case.request for case in warm]])
@@ -167,7 +167,7 @@ def clients(count: int) -> Iterator[ThreadPoolExecutor]:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _wait_for_a_peer(node: Server) -> None:
+def _wait_for_a_peer(node: ServerProcess) -> None:
     deadline = time.monotonic() + _JOIN_S
     while not node.client.get("/gnus/v1/status")["peers"]:
         if time.monotonic() > deadline:

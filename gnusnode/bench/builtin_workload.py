@@ -6,8 +6,104 @@ Templated requests repeat each other more than real ones do, so measure your own
 import random
 from collections.abc import Callable
 
-from gnusnode.bench.sample_file import INVENTORY
-from gnusnode.bench.workload import Case, Json
+from gnusnode.bench.workload import BenchRequest, Json
+
+INVENTORY = '''\
+"""Keeps count of the parts in a workshop's store room."""
+
+import csv
+from dataclasses import dataclass, field
+from datetime import date
+
+
+class OutOfStock(Exception):
+    """More of a part was asked for than the shelf holds."""
+
+
+@dataclass
+class Part:
+    code: str
+    description: str
+    unit_price: float
+    quantity: int = 0
+    reorder_level: int = 5
+
+    @property
+    def value(self):
+        return round(self.unit_price * self.quantity, 2)
+
+    def is_low(self):
+        return self.quantity <= self.reorder_level
+
+
+@dataclass
+class Movement:
+    day: date
+    code: str
+    change: int
+    reason: str
+
+
+@dataclass
+class StoreRoom:
+    parts: dict = field(default_factory=dict)
+    history: list = field(default_factory=list)
+
+    def register(self, part):
+        if part.code in self.parts:
+            raise ValueError(f"{part.code} is already registered")
+        self.parts[part.code] = part
+
+    def receive(self, code, amount, supplier):
+        """Put a delivery on the shelf."""
+        if amount <= 0:
+            raise ValueError("a delivery cannot be empty")
+        self.parts[code].quantity += amount
+        self.history.append(Movement(date.today(), code, amount, f"from {supplier}"))
+
+    def take(self, code, amount, job):
+        """Hand parts to a job, or raise OutOfStock and change nothing."""
+        part = self.parts[code]
+        if amount > part.quantity:
+            raise OutOfStock(f"{job} needs {amount} of {code}, but {part.quantity} are left")
+        part.quantity -= amount
+        self.history.append(Movement(date.today(), code, -amount, f"for {job}"))
+
+    def take_kit(self, kit, job):
+        """Take every part of a kit, and return the codes that were missing."""
+        missing = []
+        for code, amount in sorted(kit.items()):
+            try:
+                self.take(code, amount, job)
+            except OutOfStock:
+                missing.append(code)
+        return missing
+
+    def shopping_list(self):
+        # Order enough to reach twice the level at which we reorder.
+        low = [part for part in self.parts.values() if part.is_low()]
+        return {part.code: 2 * part.reorder_level - part.quantity for part in low}
+
+    def used_since(self, first_day):
+        totals = {}
+        for movement in self.history:
+            if movement.day >= first_day and movement.change < 0:
+                totals[movement.code] = totals.get(movement.code, 0) - movement.change
+        return totals
+
+    def total_value(self):
+        return sum(part.value for part in self.parts.values())
+
+
+def load(path):
+    room = StoreRoom()
+    with open(path, newline="") as file:
+        for row in csv.DictReader(file):
+            price = float(row["unit_price"])
+            room.register(Part(row["code"], row["description"], price, int(row["quantity"])))
+    return room
+'''
+
 
 _MEASURED = 6
 _WARMING = 40
@@ -49,27 +145,27 @@ _QUESTIONS = (
 )
 
 
-def measured() -> list[Case]:
+def measured() -> list[BenchRequest]:
     cases = _drawn(_fault_report)[:_MEASURED] + _drawn(_command)[:_MEASURED]
     return [*cases, _long_edit(), *_prose(_QUESTIONS[:2])]
 
 
-def warming() -> list[Case]:
+def warming() -> list[BenchRequest]:
     """No edit is among these, since it would teach the node the measured file."""
     cases = _drawn(_fault_report)[_MEASURED:] + _drawn(_command)[_MEASURED:]
     return [*cases, *_prose(_QUESTIONS[2:])]
 
 
-def _drawn(make: Callable[[random.Random, int], Case]) -> list[Case]:
+def _drawn(make: Callable[[random.Random, int], BenchRequest]) -> list[BenchRequest]:
     chance = random.Random(24)
-    cases: dict[str, Case] = {}
+    cases: dict[str, BenchRequest] = {}
     while len(cases) < _MEASURED + _WARMING:
         case = make(chance, len(cases))
         cases.setdefault(case.prompt_digest, case)
     return list(cases.values())
 
 
-def _fault_report(chance: random.Random, number: int) -> Case:
+def _fault_report(chance: random.Random, number: int) -> BenchRequest:
     machine = chance.choice(_MACHINES)
     text = chance.choice(_REPORTS).format(
         person=chance.choice(_PEOPLE),
@@ -96,10 +192,10 @@ def _fault_report(chance: random.Random, number: int) -> Case:
             "json_schema": {"name": "ticket", "schema": schema},
         }
     }
-    return Case(f"extract-{number}", "extract", request, {"machine": machine})
+    return BenchRequest(f"extract-{number}", "extract", request, {"machine": machine})
 
 
-def _command(chance: random.Random, number: int) -> Case:
+def _command(chance: random.Random, number: int) -> BenchRequest:
     tool = chance.choice(list(_COMMANDS))
     text = chance.choice(_COMMANDS[tool]).format(
         room=chance.choice(_ROOMS),
@@ -116,18 +212,21 @@ def _command(chance: random.Random, number: int) -> Case:
     ]
     request = _chat("You run a house. Call the tool that does what the user asks.", text, 64)
     request |= {"tools": tools, "tool_choice": "required"}
-    return Case(f"toolcall-{number}", "toolcall", request, {"tool": tool})
+    return BenchRequest(f"toolcall-{number}", "toolcall", request, {"tool": tool})
 
 
-def _long_edit() -> Case:
+def _long_edit() -> BenchRequest:
     system = "Make the change, and reply with the whole file in one code block and nothing else."
     request = _chat(system, f"```python\n{INVENTORY}```\n\n{_CHANGE}", 1200)
-    return Case("long-edit", "long-edit", request)
+    return BenchRequest("long-edit", "long-edit", request)
 
 
-def _prose(questions: tuple[str, ...]) -> list[Case]:
+def _prose(questions: tuple[str, ...]) -> list[BenchRequest]:
     system = "Answer in one paragraph."
-    return [Case(f"prose-{_QUESTIONS.index(q)}", "prose", _chat(system, q, 96)) for q in questions]
+    return [
+        BenchRequest(f"prose-{_QUESTIONS.index(q)}", "prose", _chat(system, q, 96))
+        for q in questions
+    ]
 
 
 def _chat(system: str, user: str, max_tokens: int) -> Json:

@@ -5,15 +5,15 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from gnusnode.bench import sample
+from gnusnode.bench import builtin_workload
 from gnusnode.bench.client import Client
-from gnusnode.bench.measure import Trial
-from gnusnode.bench.rival import adapted, running_rival
+from gnusnode.bench.external_server import adapted, running_rival
+from gnusnode.bench.runner import BenchRunner
 from gnusnode.bench.workload import BenchError, by_family
 from gnusnode.model.progress import unreported
 
 CALL = ['{"name": "start_timer", ', '"arguments": {"minutes": 3}}']
-COMMANDS = by_family(sample.warming())["toolcall"]
+COMMANDS = by_family(builtin_workload.warming())["toolcall"]
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def test_a_running_rival_is_warmed_once(simple_server):
     client, bodies = simple_server
     arm = running_rival(client, None, COMMANDS[:2], unreported)
     bodies.clear()
-    runs = list(Trial(COMMANDS[2:3], temperature=1).in_turns([arm], 2))
+    runs = list(BenchRunner(COMMANDS[2:3], temperature=1).in_turns([arm], 2))
     assert [len(run.samples) for run in runs] == [1, 1]
     assert [body["temperature"] for body in bodies] == [0, 0, 1, 1]
     assert bodies[2]["seed"] == bodies[3]["seed"]

@@ -6,9 +6,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
 
-from gnusnode.bench.arms import Arm, Ask, Session
-from gnusnode.bench.client import Client, Refused, Reply
-from gnusnode.bench.workload import Case, Json
+from gnusnode.bench.arms import Arm, ArmServer, Ask
+from gnusnode.bench.client import Client, RequestFailed, TimedReply
+from gnusnode.bench.workload import BenchRequest, Json
 from gnusnode.model.messages import Tool
 from gnusnode.model.progress import Progress
 
@@ -22,16 +22,16 @@ _MUST_CALL = _HELLO | {
 
 
 def running_rival(
-    client: Client, model: str | None, warm: Sequence[Case], progress: Progress
+    client: Client, model: str | None, warm: Sequence[BenchRequest], progress: Progress
 ) -> Arm:
     """A server that somebody else started. It is warmed once, and keeps what each run teaches."""
     ask = adapted(client, model)
     warm_once = cache(lambda: warm_up(ask, warm, progress))
 
     @contextmanager
-    def session() -> Iterator[Session]:
+    def session() -> Iterator[ArmServer]:
         warm_once()
-        yield Session(ask)
+        yield ArmServer(ask)
 
     return Arm("rival", session, rival=True)
 
@@ -42,18 +42,18 @@ def adapted(client: Client, model: str | None = None) -> Ask:
     named = {"model": model or listed[0]["id"]} if model or listed else {}
     send = client.ask if client.reports_timings(_HELLO | named) else client.ask_streamed
 
-    def ask(body: Json) -> Reply:
+    def ask(body: Json) -> TimedReply:
         return send({key: value for key, value in body.items() if key != "gnus"} | named)
 
-    with suppress(Refused):
+    with suppress(RequestFailed):
         if ask(_MUST_CALL).tool:
             return ask
     return tools_as_schema(ask)
 
 
-def warm_up(ask: Ask, cases: Sequence[Case], progress: Progress) -> None:
+def warm_up(ask: Ask, cases: Sequence[BenchRequest], progress: Progress) -> None:
     for done, case in enumerate(cases, 1):
-        with suppress(Refused):  # the table names what it refuses when measured
+        with suppress(RequestFailed):  # the table names what it refuses when measured
             ask(case.request | {"temperature": 0})
         progress("Warming the rival", done, len(cases))
 
@@ -61,7 +61,7 @@ def warm_up(ask: Ask, cases: Sequence[Case], progress: Progress) -> None:
 def tools_as_schema(ask: Ask) -> Ask:
     """For a server that ignores `tool_choice`: a short list of tools, and a schema of calls."""
 
-    def ask_by_schema(body: Json) -> Reply:
+    def ask_by_schema(body: Json) -> TimedReply:
         tools = _tools_to_choose_from(body)
         if not tools:
             return ask(body)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
-from gnusnode.bench.results import Run, Sample
+from gnusnode.bench.results import Measurement, Run
 
 _ENOUGH_RUNS = 3
 
@@ -30,9 +30,9 @@ class Ratio:
 class Series:
     """One arm on one family. Each list of figures has one for each run."""
 
-    runs: tuple[tuple[Sample, ...], ...]
+    runs: tuple[tuple[Measurement, ...], ...]
 
-    def mean(self, measure: Callable[[Sample], float]) -> list[float]:
+    def mean(self, measure: Callable[[Measurement], float]) -> list[float]:
         return [sum(map(measure, run)) / len(run) for run in self.runs]
 
     def counted(self, key: str) -> list[float]:
@@ -67,7 +67,7 @@ class Series:
     def priced_ms(self) -> list[float]:
         """The decode passes on the cost curve; in shadow mode, those that were predicted."""
 
-        def price(sample: Sample) -> float:
+        def price(sample: Measurement) -> float:
             gnus = sample.gnus or {}
             shadow = gnus.get("shadow")
             return float(shadow["predicted_ms"] if shadow else gnus.get("priced_ms", 0))
