@@ -10,7 +10,7 @@ from gnusnode.errors import first_fault
 def main() -> None:
     try:
         if not _answer_status(sys.argv[1:]):
-            from gnusnode.cli.commands import app
+            from gnusnode.cli.app import app
 
             app(prog_name="gnusnode")
     except KeyboardInterrupt:
@@ -35,7 +35,7 @@ def _answer_status(arguments: list[str]) -> bool:
     except argparse.ArgumentError:
         return False
     if not unknown:
-        from gnusnode.cli.summary import print_status
+        from gnusnode.cli.status_text import print_status
 
         print_status(options.home, as_json=options.json)
     return not unknown

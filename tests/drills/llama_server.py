@@ -36,7 +36,7 @@ from gnusnode.bench.process import serving
 from gnusnode.bench.report import print_report
 from gnusnode.bench.runner import BenchRunner
 from gnusnode.bench.workload import BenchRequest, Json, by_family, first_of_each
-from gnusnode.cli.model import progress_bars
+from gnusnode.cli.commands.model import progress_bars
 from gnusnode.errors import GnusError
 from gnusnode.model.files import cache
 from gnusnode.model.progress import Progress

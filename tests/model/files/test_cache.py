@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import constants
 from typer.testing import CliRunner
 
-from gnusnode.cli.model import app
+from gnusnode.cli.commands.model import app
 from gnusnode.errors import ModelError
 from gnusnode.model.files import cache
 from tests.model.checkpoints import write_checkpoint

@@ -5,7 +5,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from gnusnode.cli.vtg import app
+from gnusnode.cli.commands.vtg import app
 from gnusnode.errors import GnusError
 from gnusnode.swarm.protocol.keys import rotate
 from tests.support.graphs import ANSWER, TENANTS, draft, graph_in, hear, issued_by, teach

@@ -5,14 +5,14 @@ import threading
 import httpx
 import pytest
 
-from gnusnode.cli.bridge import Bridge
+from gnusnode.cli.dashboard_proxy import DashboardProxy
 from gnusnode.home import Home
 from tests.support.http_clients import HELLO, chunks_of, content_of
 
 
 @pytest.fixture
 def link(daemon):
-    with Bridge(Home(daemon.home), 0) as bridge:
+    with DashboardProxy(Home(daemon.home), 0) as bridge:
         threading.Thread(target=bridge.serve_forever, args=(0.01,)).start()
         yield bridge.link
         bridge.shutdown()

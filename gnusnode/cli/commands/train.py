@@ -108,7 +108,7 @@ def publish(
 
 
 def _take(home: Home, config: "Config", course: "TrainingRun") -> None:
-    from gnusnode.cli.model import progress_bars
+    from gnusnode.cli.commands.model import progress_bars
     from gnusnode.train.run import train
 
     untrained = dict.fromkeys(course.drafters)

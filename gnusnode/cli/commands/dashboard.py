@@ -19,11 +19,11 @@ def dashboard(
     import threading
     import webbrowser
 
-    from gnusnode.cli.bridge import Bridge
+    from gnusnode.cli.dashboard_proxy import DashboardProxy
 
     place = Home.find(home)
     get(place, "/gnus/v1/status")
-    with Bridge(place, port) as bridge, suppress(KeyboardInterrupt):
+    with DashboardProxy(place, port) as bridge, suppress(KeyboardInterrupt):
         typer.echo(bridge.link)
         typer.echo("The link works once. Ctrl-C closes the page's way to the node.", err=True)
         if browser:  # a text-mode browser does not return until it quits

@@ -6,7 +6,7 @@ import re
 import pytest
 from typer.testing import CliRunner
 
-from gnusnode.cli.commands import app
+from gnusnode.cli.app import app
 from gnusnode.errors import GnusError
 from tests.daemons import LOOPBACK, eventually
 from tests.support.peer_messages import ALICE

@@ -1,5 +1,5 @@
 from gnusnode.admin.policy import policy_controls
-from gnusnode.cli.policy import chronicle, describe
+from gnusnode.cli.commands.policy import chronicle, describe
 from gnusnode.constants import ROLES
 from tests.daemons import gnusnode
 from tests.support.traces import governor

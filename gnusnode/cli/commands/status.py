@@ -1,7 +1,7 @@
 """`gnusnode status`."""
 
 from gnusnode.cli.options import HomeOption, JsonOption
-from gnusnode.cli.summary import print_status
+from gnusnode.cli.status_text import print_status
 
 
 def status(home: HomeOption = None, as_json: JsonOption = False) -> None:

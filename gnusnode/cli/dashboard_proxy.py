@@ -24,7 +24,7 @@ _ROUTES = {
 _HEADERS = ("Content-Type", "Content-Security-Policy", "Referrer-Policy", "X-Content-Type-Options")
 
 
-class Bridge(ThreadingHTTPServer):
+class DashboardProxy(ThreadingHTTPServer):
     def __init__(self, home: Home, port: int) -> None:
         try:
             super().__init__(("127.0.0.1", port), _Visit)
@@ -41,7 +41,7 @@ class Bridge(ThreadingHTTPServer):
 
 
 class _Visit(BaseHTTPRequestHandler):
-    server: Bridge
+    server: DashboardProxy
     timeout = 30
 
     def do_GET(self) -> None:

@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from gnusnode.cli.checkup import examine
+from gnusnode.cli.doctor_checks import examine
 from gnusnode.home import Home
 from gnusnode.swarm.protocol.identity import load_identity
 from tests.daemons import gnusnode

@@ -25,53 +25,55 @@ DIAL_S = 5
 NO_EARLIER = datetime(2026, 1, 1, tzinfo=UTC)
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     level: Literal["ok", "warn", "fail"]
     text: str
 
 
 @dataclass(frozen=True)
-class Patient:
+class DoctorContext:
     home: Home
     config: Config
     status: dict[str, Any] | None  # if a daemon is running
 
 
-def examine(home: Home, overrides: Sequence[str]) -> Iterator[tuple[str, Finding]]:
+def examine(home: Home, overrides: Sequence[str]) -> Iterator[tuple[str, Diagnosis]]:
     try:
         config = load_config(home, overrides)
     except GnusError as error:
         config = Config()
-        yield "Settings", Finding("fail", f"{error} The checks below assume the defaults.")
+        yield "Settings", Diagnosis("fail", f"{error} The checks below assume the defaults.")
     status, finding = _ask_daemon(home)
     yield "Daemon", finding
     for subject, check in CHECKS.items():
         try:
-            yield from ((subject, finding) for finding in check(Patient(home, config, status)))
+            yield from (
+                (subject, finding) for finding in check(DoctorContext(home, config, status))
+            )
         except (GnusError, OSError) as error:
-            yield subject, Finding("fail", str(error))
+            yield subject, Diagnosis("fail", str(error))
 
 
-def _ask_daemon(home: Home) -> tuple[dict[str, Any] | None, Finding]:
+def _ask_daemon(home: Home) -> tuple[dict[str, Any] | None, Diagnosis]:
     try:
         status = get(home, "/gnus/v1/status")
     except GnusError as error:
-        return None, Finding("warn" if isinstance(error, NoNode) else "fail", str(error))
+        return None, Diagnosis("warn" if isinstance(error, NoNode) else "fail", str(error))
     if trouble := status["trouble"] or status["vtg"]["fault"]:
-        return status, Finding("fail", f"{trouble} The daemon's log says more.")
-    return status, Finding("ok", f"gnusnode {status['version']} is running.")
+        return status, Diagnosis("fail", f"{trouble} The daemon's log says more.")
+    return status, Diagnosis("ok", f"gnusnode {status['version']} is running.")
 
 
-def _cpu(patient: Patient) -> Iterator[Finding]:
+def _cpu(patient: DoctorContext) -> Iterator[Diagnosis]:
     cores, threads = len(os.sched_getaffinity(0)), patient.config.model.threads
     if threads and threads > cores:
         fix = f"Set model.threads to {cores} or less: threads that wait for a core are very slow."
-        yield Finding("warn", f"{threads} threads on {cores} cores. {fix}")
+        yield Diagnosis("warn", f"{threads} threads on {cores} cores. {fix}")
     else:
-        yield Finding("ok", f"{platform.machine()}, {cores} cores.")
+        yield Diagnosis("ok", f"{platform.machine()}, {cores} cores.")
 
 
-def _kernels(patient: Patient) -> Iterator[Finding]:
+def _kernels(patient: DoctorContext) -> Iterator[Diagnosis]:
     if model := patient.status and patient.status["model"]:
         name, cause = model["kernels"], model["fallback"]
     else:
@@ -80,48 +82,50 @@ def _kernels(patient: Patient) -> Iterator[Finding]:
         except library.NoKernels as error:
             name, cause = "stock", str(error)
     if cause:
-        yield Finding("warn", f"Ours are not in use, so drafts gain less: {cause}.")
+        yield Diagnosis("warn", f"Ours are not in use, so drafts gain less: {cause}.")
     else:
-        yield Finding("ok", f"{name}.")
+        yield Diagnosis("ok", f"{name}.")
 
 
-def _model(patient: Patient) -> Iterator[Finding]:
+def _model(patient: DoctorContext) -> Iterator[Diagnosis]:
     settings = patient.config.model
     if patient.status and patient.status["model"]:
-        yield Finding("ok", f"{patient.status['model']['name']} is loaded.")
+        yield Diagnosis("ok", f"{patient.status['model']['name']} is loaded.")
     elif settings.name == "none":
-        yield Finding("ok", "None: this node only helps others to meet.")
+        yield Diagnosis("ok", "None: this node only helps others to meet.")
     elif path := cache.find(settings.name):
         cache.fingerprint(path)  # It refuses a cached file that has changed.
         size_mb = -(-path.stat().st_size // MB)
         if size_mb > (settings.budget_mb or size_mb):
-            yield Finding("fail", f"{size_mb} MB is over model.budget_mb. Raise it, or go smaller.")
+            yield Diagnosis(
+                "fail", f"{size_mb} MB is over model.budget_mb. Raise it, or go smaller."
+            )
         else:
-            yield Finding("ok", f"{settings.name}, {size_mb} MB.")
+            yield Diagnosis("ok", f"{settings.name}, {size_mb} MB.")
     else:
-        yield Finding("warn", f"Not here yet. Run `gnusnode model pull {settings.name}`.")
+        yield Diagnosis("warn", f"Not here yet. Run `gnusnode model pull {settings.name}`.")
 
 
-def _budgets(patient: Patient) -> Iterator[Finding]:
+def _budgets(patient: DoctorContext) -> Iterator[Diagnosis]:
     config = patient.config
     folder = next(path for path in (patient.home.path, *patient.home.path.parents) if path.exists())
     free_mb, wanted_mb = shutil.disk_usage(folder).free // MB, config.vtg.budget_mb
     if free_mb < wanted_mb:
         fix = "Free some, or lower vtg.budget_mb."
-        yield Finding("warn", f"The shard may take {wanted_mb} MB; the disk has {free_mb}. {fix}")
+        yield Diagnosis("warn", f"The shard may take {wanted_mb} MB; the disk has {free_mb}. {fix}")
     else:
-        yield Finding("ok", f"{free_mb:,} MB of disk are free, for a shard of {wanted_mb} MB.")
+        yield Diagnosis("ok", f"{free_mb:,} MB of disk are free, for a shard of {wanted_mb} MB.")
     path = cache.find(config.model.name) if config.model.name != "none" else None
     needed_mb = RUNTIME_MB + (path.stat().st_size // MB if path else 0)
     memory_mb = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // MB
     if memory_mb < needed_mb:
         fix = "Use smollm2-135m, or lower model.context."
-        yield Finding("warn", f"It needs about {needed_mb} MB of memory, of {memory_mb}. {fix}")
+        yield Diagnosis("warn", f"It needs about {needed_mb} MB of memory, of {memory_mb}. {fix}")
     else:
-        yield Finding("ok", f"{memory_mb:,} MB of memory, for a need of about {needed_mb} MB.")
+        yield Diagnosis("ok", f"{memory_mb:,} MB of memory, for a need of about {needed_mb} MB.")
 
 
-def _permissions(patient: Patient) -> Iterator[Finding]:
+def _permissions(patient: DoctorContext) -> Iterator[Diagnosis]:
     config, home = patient.config, patient.home.path
     keys = [config.swarm.key_file, *(tenant.key_file for tenant in config.tenants.values())]
     api_keys = [tenant.api_key_file for tenant in config.tenants.values()]
@@ -129,25 +133,25 @@ def _permissions(patient: Patient) -> Iterator[Finding]:
         read_key(key)
     private: list[Path] = [home] * home.exists() + [path for path in keys + api_keys if path]
     findings = [
-        Finding("warn", f"Other users can read {path}. Run `chmod o= {path}`.")
+        Diagnosis("warn", f"Other users can read {path}. Run `chmod o= {path}`.")
         for path in private
         if path.stat().st_mode & 0o004
     ]
     if home.exists() and not os.access(home, os.W_OK):
-        findings.append(Finding("fail", f"Cannot write to {home}. Check its owner and its disk."))
-    yield from findings or [Finding("ok", "The home and the keys are private.")]
+        findings.append(Diagnosis("fail", f"Cannot write to {home}. Check its owner and its disk."))
+    yield from findings or [Diagnosis("ok", "The home and the keys are private.")]
 
 
-def _clock(patient: Patient) -> Iterator[Finding]:
+def _clock(patient: DoctorContext) -> Iterator[Diagnosis]:
     now = datetime.now(UTC)
     if now < NO_EARLIER:
         fix = "The swarm does not mind, but a pull does. Run `timedatectl set-ntp true`."
-        yield Finding("warn", f"It says {now:%Y-%m-%d}, which is past. {fix}")
+        yield Diagnosis("warn", f"It says {now:%Y-%m-%d}, which is past. {fix}")
     else:
-        yield Finding("ok", f"{now:%Y-%m-%d %H:%M} UTC.")
+        yield Diagnosis("ok", f"{now:%Y-%m-%d %H:%M} UTC.")
 
 
-def _bootstrap(patient: Patient) -> Iterator[Finding]:
+def _bootstrap(patient: DoctorContext) -> Iterator[Diagnosis]:
     """The daemon knows why a peer refused it. Without one, only the port can be tried."""
     status = patient.status or {}
     members = {peer["peer_id"] for peer in status.get("peers", ())}
@@ -155,21 +159,21 @@ def _bootstrap(patient: Patient) -> Iterator[Finding]:
     for text in patient.config.swarm.bootstrap:
         address = from_setting("bootstrap", text)
         if address.peer in causes:
-            yield Finding("fail", f"{text}: {causes.pop(address.peer)}.")
+            yield Diagnosis("fail", f"{text}: {causes.pop(address.peer)}.")
         elif address.peer in members:
-            yield Finding("ok", f"{text} is a member.")
+            yield Diagnosis("ok", f"{text} is a member.")
         else:
             try:
                 socket.create_connection((address.host, address.port), DIAL_S).close()
-                yield Finding("ok", f"{text} accepts connections.")
+                yield Diagnosis("ok", f"{text} accepts connections.")
             except OSError as error:
                 fix = "Check that it runs with --listen, and that no firewall is between."
-                yield Finding("fail", f"{text}: {error.strerror or error}. {fix}")
+                yield Diagnosis("fail", f"{text}: {error.strerror or error}. {fix}")
     for peer_id, cause in causes.items():
-        yield Finding("warn", f"{peer_id}: {cause}.")
+        yield Diagnosis("warn", f"{peer_id}: {cause}.")
 
 
-CHECKS: dict[str, Callable[[Patient], Iterator[Finding]]] = {
+CHECKS: dict[str, Callable[[DoctorContext], Iterator[Diagnosis]]] = {
     "CPU": _cpu,
     "Kernels": _kernels,
     "Model": _model,

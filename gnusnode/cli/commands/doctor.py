@@ -11,7 +11,7 @@ COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
 
 def doctor(home: HomeOption = None, overrides: SetOption = None) -> None:
     """Check this device, the settings and the bootstrap peers, and say how to fix what is wrong."""
-    from gnusnode.cli.checkup import examine
+    from gnusnode.cli.doctor_checks import examine
 
     failed = False
     for subject, finding in examine(Home.find(home), overrides or ()):

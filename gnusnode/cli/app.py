@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from gnusnode import __version__
-from gnusnode.cli import (
+from gnusnode.cli.commands import (
     ask,
     bench,
     dashboard,
