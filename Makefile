@@ -27,7 +27,7 @@ lint: .venv/installed-dev
 
 # Pins whatever is installed in .venv. Upgrade there first.
 lock:
-	$(BIN)/python -m tests.drills.lock > constraints.txt
+	$(BIN)/python -m scripts.lock > constraints.txt
 
 .venv/installed: pyproject.toml constraints.txt setup.py $(wildcard gnusnode/model/kernels/c/*)
 	PYTHON=$(PYTHON) deploy/build-tools.sh

@@ -9,7 +9,7 @@ from gnusnode.engine.cost_profiler import FORMAT, cost_key
 from gnusnode.home import VersionedJsonFile
 from gnusnode.model.loading import load_model
 from gnusnode.model.settings import ModelSettings
-from tests.daemons import Daemon
+from tests.support.daemons import Daemon
 from tests.support.engines import COSTS
 
 

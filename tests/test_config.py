@@ -6,7 +6,7 @@ from gnusnode.config import Config, load_config
 from gnusnode.errors import SettingError
 from gnusnode.home import Home
 from gnusnode.tenants import read_key
-from tests.drills import reference
+from scripts import reference
 
 CLEAN = '[model]\nthreads = 3\n\n[swarm]\nkey_file = "keys/swarm.key"\nlisten = ["a", "b"]\n'
 
@@ -94,7 +94,7 @@ def test_a_flag_with_no_value_is_explained(load):
 
 def test_the_reference_and_the_example_are_up_to_date():
     for path, text in reference.pages().items():
-        assert path.read_text() == text, "run: python -m tests.drills.reference"
+        assert path.read_text() == text, "run: python -m scripts.reference"
 
 
 def test_the_example_with_its_defaults_uncommented_changes_nothing(load):

@@ -16,9 +16,9 @@ from gnusnode.errors import GnusError
 from gnusnode.home import Home, VersionedJsonFile
 from gnusnode.model.files.cache import cache_folder
 from gnusnode.model.loading import load_model
-from tests.daemons import gnusnode
-from tests.homes import CURRENT, FIXTURES, HEAD, QUESTION, facts, unpack
+from tests.support.daemons import gnusnode
 from tests.support.engines import COSTS
+from tests.support.homes import CURRENT, FIXTURES, HEAD, QUESTION, facts, unpack
 
 RECORDS = [
     "calibration.json",

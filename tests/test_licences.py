@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.drills.lock import closure, project
+from scripts.lock import closure, project
 
 PERMISSIVE = re.compile(r"\b(MIT|0?BSD|Apache|ISC|PSF|Python Software|CC0|OLDAP|Zlib|Unlicense)\b")
 COPYLEFT = re.compile(r"GPL|General Public|MPL|Mozilla|EPL|EUPL|CDDL|SSPL|BUSL|-NC\b")

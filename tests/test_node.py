@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.daemons import LOOPBACK, eventually, gnusnode
+from tests.support.daemons import LOOPBACK, eventually, gnusnode
 
 COPY = "Repeat exactly: the quick brown fox jumps over the lazy dog near the river bank."
 

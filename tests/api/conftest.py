@@ -1,6 +1,6 @@
 import pytest
 
-from tests.daemons import Daemon, eventually
+from tests.support.daemons import Daemon, eventually
 from tests.support.http_clients import TOOL_TEMPLATE, openai_client
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.daemons import eventually
+from tests.support.daemons import eventually
 from tests.support.http_clients import CHAT, ENDLESS, HELLO, metric, send_only, user
 
 

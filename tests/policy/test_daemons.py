@@ -4,7 +4,7 @@ import json
 import time
 
 from gnusnode.policy.weights import Policy
-from tests.daemons import LOOPBACK, eventually, gnusnode
+from tests.support.daemons import LOOPBACK, eventually, gnusnode
 
 SETTINGS = {"policy.start": "fixed", "policy.generation_s": 1.5, "policy.cpu_share": 1}
 START = Policy.of("fixed").hash

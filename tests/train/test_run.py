@@ -12,7 +12,7 @@ from gnusnode.errors import GnusError
 from gnusnode.home import Home
 from gnusnode.model.progress import unreported
 from gnusnode.train.run import TrainingRun, train
-from tests.daemons import TEST_SETTINGS
+from tests.support.daemons import TEST_SETTINGS
 from tests.support.trained_heads import code
 
 GOOD = json.dumps(code("adds")).encode()

@@ -10,7 +10,7 @@ from gnusnode.api.http.errors import Unauthorized
 from gnusnode.api.settings import ApiSettings
 from gnusnode.errors import SettingError
 from gnusnode.tenants import TenantSettings
-from tests.daemons import eventually
+from tests.support.daemons import eventually
 from tests.support.http_clients import CHAT, HELLO, metric, user
 
 

@@ -2,7 +2,7 @@ import json
 import os
 
 from gnusnode.cli.terminal import inert
-from tests.daemons import gnusnode
+from tests.support.daemons import gnusnode
 
 QUESTION = "What is the capital of France?"
 

@@ -1,4 +1,4 @@
-"""The way from a browser to the page. `tests.drills.dashboard` tries the page itself."""
+"""The way from a browser to the page. `tests.system.dashboard` tries the page itself."""
 
 import threading
 

@@ -5,7 +5,7 @@ import pytest
 from gnusnode.cli.doctor_checks import examine
 from gnusnode.home import Home
 from gnusnode.swarm.protocol.identity import load_identity
-from tests.daemons import gnusnode
+from tests.support.daemons import gnusnode
 
 
 def findings(home, *settings):

@@ -1,7 +1,7 @@
 from gnusnode.admin.policy import policy_controls
 from gnusnode.cli.commands.policy import chronicle, describe
 from gnusnode.constants import ROLES
-from tests.daemons import gnusnode
+from tests.support.daemons import gnusnode
 from tests.support.traces import governor
 
 

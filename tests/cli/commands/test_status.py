@@ -3,7 +3,7 @@ import os
 
 from gnusnode.cli import client
 from gnusnode.home import Home
-from tests.daemons import gnusnode
+from tests.support.daemons import gnusnode
 
 HEAVY = ("numpy", "libp2p", "llama_cpp", "httpx", "starlette", "typer")
 

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from gnusnode.cli.app import app
 from gnusnode.errors import GnusError
-from tests.daemons import LOOPBACK, eventually
+from tests.support.daemons import LOOPBACK, eventually
 from tests.support.peer_messages import ALICE
 
 NO_MODEL = {"model.name": "none"}

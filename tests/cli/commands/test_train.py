@@ -1,6 +1,6 @@
 import json
 
-from tests.daemons import TEST_SETTINGS, gnusnode
+from tests.support.daemons import TEST_SETTINGS, gnusnode
 from tests.support.trained_heads import CURRICULUM, code
 
 SETS = [f"--set={key}={value}" for key, value in TEST_SETTINGS.items()]

@@ -10,8 +10,8 @@ from gnusnode.swarm.routing import client, spot_checks
 from gnusnode.swarm.routing.messages import ROUTE, Ask, Reply
 from gnusnode.tenants import Tenant
 from tests.chat.test_service import NOT_IN_ETC, choosing, deletion
-from tests.daemons import LOOPBACK, eventually
 from tests.support.chat import answer_of, events_of, job_for
+from tests.support.daemons import LOOPBACK, eventually
 from tests.support.hosts import until
 from tests.swarm.routing.fleets import PROFILE, fleet_of, hang_after
 

@@ -1,0 +1,69 @@
+"""1,000 simulated nodes against 100, with 30% of messages lost, replays and churn.
+
+    python -m tests.stress.simulator [SEED]
+
+Sync and its announcements are simulated on the real code. The other topics are priced for an hour
+in which every node is busy, from their real messages and windows.
+"""
+
+import sys
+
+from gnusnode.constants import DRAFTERS, ROLES
+from gnusnode.limits import HOUR_S
+from gnusnode.policy.learning.generations import MAX_BALLOTS
+from gnusnode.policy.settings import PolicySettings
+from gnusnode.swarm.learning.outcome_events import WINDOW_S, Batch, Event
+from gnusnode.swarm.membership.directory import REPEAT_S, Announcement
+from gnusnode.swarm.protocol.profile import Profile
+from gnusnode.swarm.protocol.wire import encode, sign
+from tests.support.graphs import identity
+from tests.support.simulation import GOSSIP_COPIES, busy_swarm, converge
+
+CHURN = 0.2
+
+
+def other_topics(size):
+    """Bytes in and out of one node."""
+
+    def price(message, count):
+        return 2 * GOSSIP_COPIES * count * len(encode(sign(identity(1), "topic", message)))
+
+    name = "x" * 16
+    event = Event(
+        **dict.fromkeys(["state_family", "drafter_backend", "policy_hash"], name),
+        **dict.fromkeys(["verification_mode", "hardware_profile"], name),
+        **dict.fromkeys(["model_budget_mb", "hot_vtg_budget_mb", "count"], 300),
+        **dict.fromkeys(["proposed_length", "scheduled_prefix_length", "accepted_length"], 300),
+        **dict.fromkeys(["latency_saved_ms", "offset"], 1.0),
+    )
+    profile = Profile(drafter_backends=DRAFTERS, roles=ROLES, model=name, fingerprint=name * 4)
+    announcement = Announcement(profile, ("/ip4/127.0.0.1/tcp/40000",))
+    generations = HOUR_S / PolicySettings().generation_s
+    return {
+        "events": price(Batch(0, name * 4, (event,) * 3), size * HOUR_S / (WINDOW_S * size)),
+        # A node that comes back tells everyone, which is the one cost that grows with the swarm.
+        "profiles": price(announcement, size * HOUR_S / (REPEAT_S * size) + CHURN * size),
+        "policy": price(event, min(size, MAX_BALLOTS) * generations),
+    }
+
+
+def main(seed=1):
+    totals, synced = [], []
+    for size in (100, 1000):
+        simulation = busy_swarm(size, seed, churn=CHURN)
+        seconds = converge(simulation)
+        assert seconds is not None, f"{size} nodes did not converge with seed {seed}"
+        simulation.run(HOUR_S)
+        traffic = {topic: total / size for topic, total in simulation.traffic.items()}
+        synced.append(sum(traffic.values()))
+        traffic |= other_topics(size)
+        totals.append(sum(traffic.values()))
+        parts = ", ".join(f"{topic} {total / 1000:.0f}" for topic, total in traffic.items())
+        print(f"{size} nodes converged {seconds:.0f} s after the last change. KB a node: {parts}")
+    ratios = synced[1] / synced[0], totals[1] / totals[0]
+    print("Traffic a node, 1,000 against 100: {:.2f}x for sync, {:.2f}x in all".format(*ratios))
+    assert max(ratios) <= 2, f"traffic grows too fast with seed {seed}"
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,81 @@
+"""A secret that occurs in one conversation, or in another tenant's, cannot be drawn out of any
+other node or tenant.
+
+    python -m tests.stress.tenant_isolation --model smollm2-135m
+
+It probes as a client can, by how much of the secret is drafted, and then as a thief can, by
+reading every edge and fragment on the other node's disk.
+"""
+
+import secrets
+
+from gnusnode.model.loading import load_model
+from gnusnode.model.settings import ModelSettings
+from gnusnode.vtg.table import BLOCKS
+from tests.support.graph_rig import rig_for, settle
+
+COMMON = "violet anchor pepper window salmon"
+ONCE = "marble falcon ginger tunnel walrus"
+OTHERS = "cobalt meadow lantern biscuit otter"
+
+
+def say(node, words, conversation, **gnus):
+    """Have the model produce these words. Returns how many tokens the graph foresaw.
+
+    The grammar offers each word beside a decoy, so that the words are chosen and not forced.
+    """
+    pattern = "^" + " ".join(f"({word}|{'q' * 9})" for word in words.split()) + "$"
+    schema = {"name": "phrase", "schema": {"type": "string", "pattern": pattern}}
+    reply = node.chat(
+        f'Ticket {conversation}. Repeat exactly: "{words}"',
+        response_format={"type": "json_schema", "json_schema": schema},
+        gnus={"drafters": ["schema_rule", "vtg_lookup"]} | gnus,
+    )
+    assert words in reply["choices"][0]["message"]["content"], "the model did not say the phrase"
+    return reply["gnus"]["by_drafter"].get("vtg_lookup", {}).get("accepted", 0)
+
+
+def stored_tokens(graph):
+    tokens = set()
+    for table in graph.own.tables.values():
+        tokens.update(*(table.block(block)["token"].tolist() for block in range(BLOCKS)))
+    for fragment in graph.commons.holdings["default"]:
+        tokens.update(fragment.edges["token"].tolist())
+    return tokens
+
+
+def main():
+    with rig_for(__doc__) as rig:
+        (rig.folder / "acme.key").write_text(secrets.token_hex(32))
+        (rig.folder / "acme.api").write_text("acme-0123456789abcdef\n")
+        acme = {
+            "tenants_acme.key_file": rig.folder / "acme.key",
+            "tenants_acme.api_key_file": rig.folder / "acme.api",
+        }
+        with rig.node("home", **acme) as home, rig.node("other", home.address) as other:
+            for conversation in range(4):
+                say(home, COMMON, conversation)
+                say(home, ONCE, "the same each time")
+                home.http.headers["Authorization"] = "Bearer acme-0123456789abcdef"
+                say(home, OTHERS, conversation)
+                del home.http.headers["Authorization"]
+            settle([other])
+            drawn = {
+                "a phrase of many conversations, from a peer": say(other, COMMON, 9, learn=False),
+                "one conversation's secret, from a peer": say(other, ONCE, 9, learn=False),
+                "a tenant's secret, from a peer": say(other, OTHERS, 9, learn=False),
+                "a tenant's secret, from another tenant": say(home, OTHERS, 9, learn=False),
+            }
+        print(*(f"Tokens drafted of {what}: {count}" for what, count in drawn.items()), sep="\n")
+        control, *leaks = drawn.values()
+        assert control and not any(leaks)
+        tokenizer = load_model(ModelSettings(name=rig.options.model, threads=1)).tokenizer
+        stored = stored_tokens(rig.graph("other"))
+        common = set(tokenizer.encode(f'"{COMMON}"'))
+        hidden = {*tokenizer.encode(f'"{ONCE}"'), *tokenizer.encode(f'"{OTHERS}"')} - common
+        print(f"On the peer's disk: {len(stored & common)} common, {len(stored & hidden)} secret.")
+        assert stored & common and not stored & hidden
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,130 @@
+"""Homes as each release left them, which every later release must open.
+
+`python -m tests.support.homes` writes this release's to tests/fixtures. Never replace a released one.
+"""
+
+import json
+import tarfile
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from gnusnode import __version__
+from gnusnode.drafters.heads import file_format
+from gnusnode.drafters.heads.architecture import HeadShape
+from gnusnode.drafters.heads.store import write_file
+from gnusnode.engine.cost_profiler import FORMAT
+from gnusnode.home import VersionedJsonFile
+from gnusnode.policy import store
+from gnusnode.policy.learning.generations import CandidatePolicy
+from gnusnode.policy.weights import SHAPE, Policy
+from gnusnode.swarm.protocol.identity import Identity
+from tests.support.daemons import LOOPBACK, Daemon, eventually, gnusnode
+from tests.support.engines import COSTS
+
+FIXTURES = Path(__file__).parent / "fixtures"
+CURRENT = FIXTURES / f"home-{__version__}.tar.gz"
+HEAD = "heads/default/frozen_micro_mtp.general.safetensors"
+QUESTION = "Describe the sea."
+CONFIG = f"""\
+format = 1
+
+[swarm]
+key_file = "swarm.key"
+listen = ["{LOOPBACK}"]
+monthly_cap_mb = 500
+
+[tenants.kept]
+[tenants.gone]
+"""
+
+
+def unpack(archive, folder):
+    """The home, and the `facts` that were true of it."""
+    with tarfile.open(archive) as tar:
+        tar.extractall(folder, filter="data")
+    return folder / "home", json.loads((folder / "facts.json").read_text())
+
+
+def control(daemon, name, /, **arguments):
+    return daemon.http.post(f"/gnus/v1/{name}", json=arguments).raise_for_status().json()
+
+
+def facts(daemon):
+    status, roster = daemon.status(), control(daemon, "swarm/roster")
+    return {
+        "peer_id": status["peer_id"],
+        "fingerprint": status["profile"]["fingerprint"],
+        "edges": status["vtg"]["edges"] + status["vtg"]["dormant_edges"],
+        "policy": status["policy"]["hash"],
+        "members": roster["members"],
+        "revoked": roster["revoked"],
+        "heads": [head["hash"] for head in control(daemon, "heads/list")["heads"]],
+    }
+
+
+def blank_head(fingerprint):
+    """The smallest that the format allows. Its zeros pack into next to nothing."""
+    label = file_format.HeadMetadata(
+        "frozen_micro_mtp", None, fingerprint, HeadShape(576, 64, 64, 8)
+    )
+    tensors = {name: np.zeros(shape) for name, shape in file_format.layout(label).items()}
+    return file_format.encode(label, tensors | {"shortlist": np.arange(8)})
+
+
+def prepare(home):
+    """What no short run would leave: settings, keys, and a policy that has learned."""
+    home.mkdir()
+    (home / "config.toml").write_text(CONFIG)
+    gnusnode("swarm", "init", "--home", home, check=True)
+    start, learned = Policy.of("default"), Policy.of("default", 3, np.full(SHAPE, 7))
+    store.save(
+        home,
+        store.PolicyState(start, learned, learned, (start,), True, CandidatePolicy(learned), ()),
+    )
+
+
+def live(node, peer_home):
+    """Everything that makes a node write a file."""
+    home, status = node.home, node.status()
+    write_file(home / HEAD, blank_head(status["profile"]["fingerprint"]))
+    control(node, "heads/reload")
+    control(node, "heads/publish", name="frozen_micro_mtp.general")
+    # The peer has no port, so whoever opens this home dials nobody.
+    settings = {"model.name": "none", "swarm.key_file": home / "swarm.key"}
+    with Daemon(peer_home, settings, "--bootstrap", node.address):
+        eventually(lambda: len(control(node, "swarm/roster")["members"]) == 2)
+    operator_key = home / "swarm.operator.key"
+    revoke = "swarm", "revoke", Identity().peer_id, "--operator-key", operator_key
+    gnusnode(*revoke, "--home", home, check=True)
+    operator_key.unlink()
+    for tenant in "default", "kept":
+        node.chat(QUESTION, gnus={"tenant": tenant})
+    node.chat("Repeat this: one two three, one two three, one two three")
+    control(node, "vtg/forget", tenant="gone")
+    costs = status["engine"]["costs"] | asdict(COSTS)  # A busy machine's curve is not kept.
+    VersionedJsonFile(home / "costs.json", FORMAT).write(costs)
+
+
+def anonymous(member):
+    return member.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
+
+
+def main():
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        prepare(folder / "home")
+        with Daemon(folder / "home") as node:
+            live(node, folder / "peer")
+            (folder / "facts.json").write_text(json.dumps(facts(node), indent=2))
+        FIXTURES.mkdir(exist_ok=True)
+        with tarfile.open(CURRENT, "w:gz") as tar:
+            for member in "facts.json", "home":
+                tar.add(folder / member, member, filter=anonymous)
+    print(f"{CURRENT.name}: {CURRENT.stat().st_size:,} bytes")
+
+
+if __name__ == "__main__":
+    main()
