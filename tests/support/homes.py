@@ -1,6 +1,6 @@
 """Homes as each release left them, which every later release must open.
 
-`python -m tests.support.homes` writes this release's to tests/fixtures. Never replace a released one.
+`python -m tests.support.homes` adds this release's to tests/fixtures. Never replace one.
 """
 
 import json

@@ -108,7 +108,7 @@ class CompletionResponse(Response):
 
     def _whole(self) -> bytes:
         choices = [choice.whole(self._answers[i]) for i, choice in enumerate(self._choices)]
-        return to_json(self._head | {"choices": choices} | self._reports(usage=True))
+        return to_json(self._head | {"choices": choices} | self._reports(with_usage=True))
 
     def _closing(self) -> list[Json]:
         chunks = [
@@ -117,17 +117,17 @@ class CompletionResponse(Response):
         ]
         if self._order.include_usage:
             chunks.append(self._head | {"choices": []})
-        chunks[-1] |= self._reports(usage=self._order.include_usage)
+        chunks[-1] |= self._reports(with_usage=self._order.include_usage)
         return chunks
 
-    def _reports(self, *, usage: bool) -> Json:
+    def _reports(self, *, with_usage: bool) -> Json:
         answers = [self._answers[index] for index in range(len(self._choices))]
-        counts = {"usage": usage.usage(self._order.jobs, answers)} if usage else {}
+        counts = {"usage": usage.usage(self._order.jobs, answers)} if with_usage else {}
         return counts | usage.of(answers)
 
     def _chunk(self, choice: Json) -> Json:
-        usage = {"usage": None} if self._order.include_usage else {}
-        return self._head | {"choices": [choice]} | usage
+        counts = {"usage": None} if self._order.include_usage else {}
+        return self._head | {"choices": [choice]} | counts
 
     async def _write(self, chunks: list[Json], send: Send, *, last: bool = False) -> None:
         async with self._turn:

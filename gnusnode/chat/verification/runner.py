@@ -32,7 +32,7 @@ class VerificationResult:
         return {name: verdict.ok for name, verdict in self.answer.verdicts.items()}
 
     def settle(self, job: Job) -> Answer:
-        """What the client gets. Raises `VerificationFailed` if it wanted an error for a failed answer."""
+        """What the client gets. Raises `VerificationFailed` if it asked for that."""
         for name, verdict in self.answer.verdicts.items():
             if not verdict.ok and job.options.on_failure == "error":
                 message = f"The answer failed the {name} verifier. {verdict.detail}"

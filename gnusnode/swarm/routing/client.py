@@ -40,7 +40,7 @@ async def ask(
     accepted: Callable[[], None],
     sink: Sink,
 ) -> Answer:
-    """The answer's figures, once its deltas are in. Raises `Unreachable`, `BadPeer`, `PeerRefused`."""
+    """The answer's figures, after its deltas. Raises `Unreachable`, `BadPeer`, `PeerRefused`."""
     async with network.open(peer_id, ROUTE) as stream:
         if request.job.tenant not in stream.member.tenants:
             raise Unreachable(f"{peer_id} has not proved that it holds the tenant's key.")
