@@ -20,7 +20,8 @@ from gnusnode.bench.arms import Arm, ArmServer, own_arm
 from gnusnode.bench.client import TimedReply
 from gnusnode.bench.runner import BenchRunner
 from gnusnode.bench.temp_nodes import TempNodes
-from gnusnode.bench.workload import Json, read_cases
+from gnusnode.bench.workload import read_cases
+from gnusnode.constants import Json
 from gnusnode.model.settings import ModelSettings
 
 CLIENTS = 8

@@ -35,8 +35,9 @@ from gnusnode.bench.plan import Plan, choose_cases
 from gnusnode.bench.process import serving
 from gnusnode.bench.report import print_report
 from gnusnode.bench.runner import BenchRunner
-from gnusnode.bench.workload import BenchRequest, Json, by_family, first_of_each
+from gnusnode.bench.workload import BenchRequest, by_family, first_of_each
 from gnusnode.cli.commands.model import progress_bars
+from gnusnode.constants import Json
 from gnusnode.errors import GnusError
 from gnusnode.model.files import cache
 from gnusnode.model.progress import Progress

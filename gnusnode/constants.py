@@ -1,6 +1,6 @@
-"""The specification's closed vocabularies, which every package shares."""
+"""The specification's names, and the constants and aliases that every package shares."""
 
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 Role = Literal[
     "formatter", "tool_support", "code", "primary_draft", "verifier", "grounding", "synthesizer"
@@ -22,3 +22,5 @@ VERIFIERS: tuple[VerifierName, ...] = get_args(VerifierName)
 
 DEFAULT_TENANT = "default"
 MB = 1_000_000
+
+Json = dict[str, Any]  # a JSON object

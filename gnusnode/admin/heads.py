@@ -1,17 +1,14 @@
 """The operator's commands for heads, which `gnusnode train` sends."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 import trio
 
-from gnusnode.constants import DEFAULT_TENANT
+from gnusnode.constants import DEFAULT_TENANT, Json
 from gnusnode.drafters.heads.recent_answers import RecentAnswers
 from gnusnode.drafters.heads.store import HeadStore
 from gnusnode.errors import GnusError
 from gnusnode.swarm.learning.head_exchange import HeadExchange
-
-Json = dict[str, Any]
 
 
 def head_controls(

@@ -2,15 +2,13 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
-from typing import Any
 
+from gnusnode.constants import Json
 from gnusnode.errors import BadRequest
 from gnusnode.policy.decisions import RequestFeatures
 from gnusnode.policy.roles import ROLE_ROWS
 from gnusnode.policy.service import PolicyService
 from gnusnode.policy.weights import Policy
-
-Json = dict[str, Any]
 
 MAX_FAMILIES = 16
 

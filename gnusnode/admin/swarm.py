@@ -1,15 +1,13 @@
 """The operator's commands on a running swarm, for `api.control`."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any
 
+from gnusnode.constants import Json
 from gnusnode.errors import BadRequest
 from gnusnode.swarm.membership.revocation import MAX_DECREE_BYTES, rank
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope, decode
 from gnusnode.swarm.swarm import Swarm
 from gnusnode.tenants import LASTING_BYTES
-
-Json = dict[str, Any]
 
 
 def swarm_controls(swarm: Swarm) -> dict[str, Callable[[Json], Awaitable[Json]]]:

@@ -7,18 +7,16 @@ import base64
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from functools import partial
-from typing import Any
 
 import trio
 
+from gnusnode.constants import Json
 from gnusnode.errors import BadRequest
 from gnusnode.swarm.protocol.keys import Keys
 from gnusnode.swarm.sync.signing import is_authentic
 from gnusnode.tenants import Tenant
 from gnusnode.vtg.export import MAX_ARCHIVE_BYTES, export_graph, import_edges, open_archive
 from gnusnode.vtg.graph import Graph
-
-Json = dict[str, Any]
 
 
 class GraphCommands:

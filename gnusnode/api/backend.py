@@ -2,13 +2,11 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from gnusnode.api.metrics import MetricSource
 from gnusnode.chat.job import Answerer
+from gnusnode.constants import Json
 from gnusnode.model.settings import ModelSettings
-
-Json = dict[str, Any]
 
 # A `GnusError` reaches the operator as its message.
 Control = Mapping[str, Callable[[Json], Awaitable[Json]]]

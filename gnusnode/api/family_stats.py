@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from gnusnode.api.backend import Json
 from gnusnode.api.openai.usage import StatsTotal
 from gnusnode.chat.job import Answer
+from gnusnode.constants import Json
 
 MAX_FAMILIES = 32
 

@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from gnusnode.api.backend import Backend, Json
+from gnusnode.api.backend import Backend
 from gnusnode.api.family_stats import FamilyStats
 from gnusnode.api.http.auth import Authenticator
 from gnusnode.api.http.errors import NotFound, WrongMethod
@@ -24,6 +24,7 @@ from gnusnode.api.openai.response import CompletionResponse, Deadlines
 from gnusnode.api.openai.to_jobs import ParsedRequest, RequestDefaults, chat_order, text_order
 from gnusnode.api.settings import ApiSettings
 from gnusnode.chat.job import Answer
+from gnusnode.constants import Json
 from gnusnode.errors import Forbidden, Unavailable
 
 _PAGE_TYPES = {"index.html": "text/html", "page.css": "text/css", "page.js": "text/javascript"}

@@ -7,7 +7,8 @@ from functools import partial
 
 from gnusnode.bench.client import TimedReply
 from gnusnode.bench.temp_nodes import TempNodes
-from gnusnode.bench.workload import BenchError, Json
+from gnusnode.bench.workload import BenchError
+from gnusnode.constants import Json
 
 Ask = Callable[[Json], TimedReply]
 

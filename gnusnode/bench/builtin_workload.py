@@ -6,7 +6,8 @@ Templated requests repeat each other more than real ones do, so measure your own
 import random
 from collections.abc import Callable
 
-from gnusnode.bench.workload import BenchRequest, Json
+from gnusnode.bench.workload import BenchRequest
+from gnusnode.constants import Json
 
 INVENTORY = '''\
 """Keeps count of the parts in a workshop's store room."""

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import httpx
 
-from gnusnode.bench.workload import BenchError, Json
+from gnusnode.bench.workload import BenchError
+from gnusnode.constants import Json
 
 _TIMEOUT = httpx.Timeout(1800, connect=10)
 

@@ -8,7 +8,8 @@ from functools import cache
 
 from gnusnode.bench.arms import Arm, ArmServer, Ask
 from gnusnode.bench.client import Client, RequestFailed, TimedReply
-from gnusnode.bench.workload import BenchRequest, Json
+from gnusnode.bench.workload import BenchRequest
+from gnusnode.constants import Json
 from gnusnode.model.messages import Tool
 from gnusnode.model.progress import Progress
 

@@ -12,7 +12,8 @@ from gnusnode.bench.arms import Arm, needs_warming, own_arm
 from gnusnode.bench.results import Run, journal
 from gnusnode.bench.runner import BenchRunner
 from gnusnode.bench.temp_nodes import TempNodes, kept_snapshot
-from gnusnode.bench.workload import BenchError, BenchRequest, Json, first_of_each, read_cases
+from gnusnode.bench.workload import BenchError, BenchRequest, first_of_each, read_cases
+from gnusnode.constants import Json
 from gnusnode.model.files import cache
 from gnusnode.model.progress import Progress
 

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from gnusnode.bench.workload import BenchError, Json, read_lines
+from gnusnode.bench.workload import BenchError, read_lines
+from gnusnode.constants import Json
 
 FORMAT = 1
 

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from gnusnode.bench.client import RequestFailed
 from gnusnode.bench.process import ServerProcess, serving
-from gnusnode.bench.workload import BenchError, BenchRequest, Json, digest, mixed
+from gnusnode.bench.workload import BenchError, BenchRequest, digest, mixed
+from gnusnode.constants import Json
 from gnusnode.engine.cost_profiler import FORMAT as COSTS_FORMAT
 from gnusnode.home import Home, VersionedJsonFile, replace_file
 from gnusnode.model.files import cache

@@ -10,9 +10,8 @@ from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
+from gnusnode.constants import Json
 from gnusnode.errors import GnusError
-
-Json = dict[str, Any]
 
 
 class BenchError(GnusError):

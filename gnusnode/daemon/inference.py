@@ -4,10 +4,9 @@ from dataclasses import asdict, dataclass
 
 import trio
 
-from gnusnode.api.backend import Json
 from gnusnode.chat.service import ChatService
 from gnusnode.config import Config
-from gnusnode.constants import DRAFTERS, MB, DrafterName
+from gnusnode.constants import DRAFTERS, MB, DrafterName, Json
 from gnusnode.daemon.judge_model import JudgeModel
 from gnusnode.drafters.context_lookup import ContextLookup
 from gnusnode.drafters.frozen_micro_mtp import FrozenMicroMtp

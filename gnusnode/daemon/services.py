@@ -10,11 +10,11 @@ from gnusnode.admin.heads import head_controls
 from gnusnode.admin.policy import policy_controls
 from gnusnode.admin.swarm import swarm_controls
 from gnusnode.admin.vtg import graph_controls
-from gnusnode.api.backend import Control, Json
+from gnusnode.api.backend import Control
 from gnusnode.api.metrics import MetricSource
 from gnusnode.chat.job import Answerer
 from gnusnode.config import Config
-from gnusnode.constants import MB, VERIFIERS
+from gnusnode.constants import MB, VERIFIERS, Json
 from gnusnode.daemon.inference import InferenceServices
 from gnusnode.daemon.networking import SwarmServices
 from gnusnode.home import Home

@@ -7,7 +7,7 @@ import structlog
 from starlette.responses import JSONResponse
 
 from gnusnode import errors
-from gnusnode.api.backend import Json
+from gnusnode.constants import Json
 
 log = structlog.get_logger()
 

@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-from gnusnode.api.backend import Json
 from gnusnode.api.openai.to_jobs import ParsedRequest
 from gnusnode.chat.job import Answer, CallDelta, Delta
+from gnusnode.constants import Json
 from gnusnode.engine.request import Token
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity; this is OpenAI's stand-in

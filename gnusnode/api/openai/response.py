@@ -9,12 +9,12 @@ from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from gnusnode.api.backend import Json
 from gnusnode.api.http.errors import ErrorResponse
 from gnusnode.api.openai import usage
 from gnusnode.api.openai.choices import ChoiceFormatter
 from gnusnode.api.openai.to_jobs import ParsedRequest
 from gnusnode.chat.job import Answer, Answerer
+from gnusnode.constants import Json
 from gnusnode.errors import DeadlineExceeded, Unavailable
 
 _STREAM_HEADERS = [

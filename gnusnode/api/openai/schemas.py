@@ -15,8 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from gnusnode.api.backend import Json
-from gnusnode.constants import DRAFTERS, DrafterName, Role, Speculation, VerifierName
+from gnusnode.constants import DRAFTERS, DrafterName, Json, Role, Speculation, VerifierName
 from gnusnode.errors import BadRequest
 
 MAX_CHOICES = 16

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 
-from gnusnode.api.backend import Json
 from gnusnode.chat.job import Answer, Job
+from gnusnode.constants import Json
 from gnusnode.policy.outcome import DrafterStats, SpeculationStats
 
 

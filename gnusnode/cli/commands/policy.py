@@ -1,17 +1,17 @@
 """`gnusnode policy`: what the policy does, what it has gained, and overruling it."""
 
 import json
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from gnusnode.cli.client import call
 from gnusnode.cli.options import HomeOption, JsonOption
+from gnusnode.constants import Json
 from gnusnode.home import Home
 
 app = typer.Typer(help="See and steer the learned speculation policy.", no_args_is_help=True)
 
-Json = dict[str, Any]
 
 PLOT_COLUMNS, PLOT_LINES = 60, 8
 LISTED = 10  # generations

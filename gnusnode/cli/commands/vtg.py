@@ -7,19 +7,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from gnusnode.cli.client import NoNode, call
 from gnusnode.cli.options import HomeOption, JsonOption, SetOption
-from gnusnode.constants import DEFAULT_TENANT, MB
+from gnusnode.constants import DEFAULT_TENANT, MB, Json
 from gnusnode.errors import StorageError
 from gnusnode.home import Home, replace_file
 
 app = typer.Typer(help="See, carry and erase what the graph has learned.", no_args_is_help=True)
 
-Json = dict[str, Any]
 Caller = Callable[[str, Json], Json]
 TenantOption = Annotated[str, typer.Option("--tenant", help="Whose graph.")]
 

@@ -13,12 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from gnusnode.constants import Json
 from gnusnode.errors import ModelError
 from gnusnode.model.files.precisions import Recipe, TensorType
 from gnusnode.model.files.quantise import BLOCK, quantise
 from gnusnode.model.progress import Progress, unreported
-
-Json = dict[str, Any]
 
 _ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen2": gguf.MODEL_ARCH.QWEN2}
 _QWEN2_WORDS = (
