@@ -18,7 +18,7 @@ from gnusnode.limits import DAY_S
 from gnusnode.vtg.edges import EDGE, EDGES
 from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.settings import VtgSettings
-from tests.support.graphs import FINGERPRINT, TENANTS, lesson, noise
+from tests.support.graphs import FINGERPRINT, TENANTS, noise, verified
 
 GAP_S = 10
 
@@ -44,7 +44,7 @@ def main(tokens=60, daily_write_mb=VtgSettings().daily_write_mb):  # noqa: B008
         fill(graph)
         before, counted, put_off = written(), graph.stats().written_bytes, 0
         for now in range(0, DAY_S, GAP_S):
-            graph.learn(lesson(noise(random, tokens), now))
+            graph.learn(verified(noise(random, tokens), now))
             if now % settings.flush_s == 0:
                 graph.flush()
                 put_off += graph.stats().fault is not None

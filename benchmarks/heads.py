@@ -73,12 +73,12 @@ ARMS = {
 class Overruled:
     """The node's policy, but for what an arm fixes."""
 
-    def __init__(self, governor, arm):
-        self._governor, self._arm, self.hash = governor, arm, governor.hash
-        self.allowed = governor.allowed
+    def __init__(self, policy_service, arm):
+        self._policy_service, self._arm, self.hash = policy_service, arm, policy_service.hash
+        self.allowed = policy_service.allowed
 
     def decide(self, situation):
-        return replace(self._governor.decide(situation), **self._arm.decisions)
+        return replace(self._policy_service.decide(situation), **self._arm.decisions)
 
 
 async def complete(engine, request):
@@ -91,9 +91,9 @@ async def complete(engine, request):
 
 async def run_arm(engine, arm, request):
     speculator = usual = engine._batch._speculator
-    ruled = Overruled(speculator.governor, arm)
+    ruled = Overruled(speculator.policy_service, arm)
     engine._speculator = engine._batch._speculator = replace(
-        speculator, governor=ruled, costs=arm.costs or speculator.costs
+        speculator, policy_service=ruled, costs=arm.costs or speculator.costs
     )
     try:
         return await complete(engine, replace(request, drafters=arm.drafters, learn=False))

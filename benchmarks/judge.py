@@ -19,7 +19,7 @@ from gnusnode.model.settings import ModelSettings
 from gnusnode.verifiers.settings import VerifySettings
 from gnusnode.verifiers.verifier import VerifierInput
 from gnusnode.verifiers.verifier_elm import chance_of_yes, question
-from tests.support.chat import running_desk
+from tests.support.chat import running_chat
 
 NAMES = ["Amara", "Boris", "Chen", "Dalia", "Emil", "Farid", "Greta", "Hugo", "Ines", "Jonas"]
 TOWNS = ["Lyon", "Osaka", "Perth", "Quito", "Riga", "Split", "Tunis", "Utrecht", "Varna", "York"]
@@ -67,17 +67,17 @@ def auc(scores):
     return wins / len(scores) ** 2
 
 
-async def score(desk, prompt, answer):
+async def score(chat, prompt, answer):
     case = VerifierInput((Message("user", prompt),), answer, tenant="default")
-    return chance_of_yes(await desk.judge(case, question(case))) or 0.0
+    return chance_of_yes(await chat.judge(case, question(case))) or 0.0
 
 
 async def measure(model, pairs, seed):
     rng, by_kind = random.Random(seed), defaultdict(list)
-    async with running_desk(model) as desk:
+    async with running_chat(model) as chat:
         for kind in islice(cycle(KINDS), pairs):
             prompt, good, bad = pair(kind, rng)
-            by_kind[kind].append((await score(desk, prompt, good), await score(desk, prompt, bad)))
+            by_kind[kind].append((await score(chat, prompt, good), await score(chat, prompt, bad)))
     return {**by_kind, "all": [each for scores in by_kind.values() for each in scores]}
 
 

@@ -49,7 +49,7 @@ class Stopwatch:
         step = self._timed("step", batch.step)
 
         def judged_step():
-            self._decoding = any(sequence.ledger.passes for sequence in batch.running)
+            self._decoding = any(sequence.stats.passes for sequence in batch.running)
             step()
 
         batch.step, batch._schedule = judged_step, self._timed("draft", batch._schedule)

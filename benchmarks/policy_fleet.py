@@ -60,7 +60,7 @@ class Honest:
         self.chance = random.Random(name)
         self.identity = Identity(self.chance.randbytes(32))
         self.log, self.device = log, device
-        self.tenure = PolicyRollout(start, start, start)
+        self.rollout = PolicyRollout(start, start, start)
 
     def ballot(self, parent):
         return score(parent, self.identity.peer_id, self.log.batch(self.chance), self.device)
@@ -69,8 +69,8 @@ class Honest:
         return seal(self.ballot(parent), self.identity)
 
     def review(self, candidate):
-        policies = candidate, self.tenure.active, self.tenure.start
-        self.tenure.review(*(_trial(one, self.log, self.device) for one in policies))
+        policies = candidate, self.rollout.active, self.rollout.start
+        self.rollout.review(*(_trial(one, self.log, self.device) for one in policies))
 
 
 class Contrary(Honest):
@@ -105,19 +105,19 @@ class NotANumber(Honest):
 
 def evolve(nodes, generations):
     """Yields the candidate of each generation."""
-    lineage, overheard = (
-        GenerationTracker(CandidatePolicy(nodes[0].tenure.start), "observer", 1),
+    tracker, overheard = (
+        GenerationTracker(CandidatePolicy(nodes[0].rollout.start), "observer", 1),
         [],
     )
     for now in range(generations):
         for node in nodes:
-            overheard.append(node.speak(lineage.candidate.policy, overheard))
+            overheard.append(node.speak(tracker.candidate.policy, overheard))
             try:
-                lineage.take(unseal(overheard[-1]), now)
+                tracker.take(unseal(overheard[-1]), now)
             except wire.BadPeer:
                 overheard.pop()
-        lineage.advance(now + 1)
-        yield lineage.candidate.policy
+        tracker.advance(now + 1)
+        yield tracker.candidate.policy
 
 
 def learn(traces, costs, start, nodes, generations):
@@ -127,7 +127,7 @@ def learn(traces, costs, start, nodes, generations):
     fleet = [Honest(f"node {n}", log, device, Policy.of(start)) for n in range(nodes)]
     for candidate in evolve(fleet, generations):
         fleet[0].review(candidate)
-    return fleet[0].tenure.active
+    return fleet[0].rollout.active
 
 
 _TRIALS = {}

@@ -25,7 +25,7 @@ from statistics import geometric_mean
 import trio
 
 from benchmarks.policy_fleet import learn
-from benchmarks.policy_traces import add_serving_options, collect, drill_desk, jobs_of
+from benchmarks.policy_traces import add_serving_options, collect, drill_chat, jobs_of
 from gnusnode.policy.weights import Policy
 from tests.support.chat import answer_of
 
@@ -42,16 +42,16 @@ COLUMNS = {
 }
 
 
-async def measure(desk, jobs, policies, runs):
+async def measure(chat, jobs, policies, runs):
     """Total milliseconds of each kind, for each run."""
     totals = [Counter() for _ in range(runs)]
     # A plain answer in shadow mode gives the base time, and what replay predicts.
     arms = deque([("plain", "learned", "shadow"), *((name, name, "on") for name in policies)])
 
     async def ask(job, policy, speculation):
-        desk.engine.governor.tenure.active = policies[policy]
+        chat.engine.policy_service.rollout.active = policies[policy]
         options = replace(job.options, learn=False, speculation=speculation, verify=())
-        return await answer_of(desk, replace(job, options=options))
+        return await answer_of(chat, replace(job, options=options))
 
     for job in jobs:
         # Plainly, since a first token that the grammar forces would leave the prompt unread.
@@ -60,7 +60,7 @@ async def measure(desk, jobs, policies, runs):
             arms.rotate()
             answers = {name: await ask(job, *how) for name, *how in arms}
             assert len({tuple(t.id for t in one.tokens) for one in answers.values()}) == 1, job.id
-            total.update(amounts(answers, desk.engine.costs))
+            total.update(amounts(answers, chat.engine.costs))
     return totals
 
 
@@ -95,25 +95,25 @@ def show(name, families):
 
 
 async def run(given):
-    async with drill_desk(given) as desk:
+    async with drill_chat(given) as chat:
         if given.traces:
             traces = pickle.loads(given.traces.read_bytes())["train"]
         else:
             traces = await collect(
-                desk, given.train, given.train_count, given.max_tokens, given.skip
+                chat, given.train, given.train_count, given.max_tokens, given.skip
             )
         policies = {start: Policy.of(start) for start in ("fixed", "default")}
         for name, start in ("learned", "fixed"), ("tuned", "default"):
-            policies[name] = learn(traces, desk.engine.costs, start, 4, given.generations)
+            policies[name] = learn(traces, chat.engine.costs, start, 4, given.generations)
             print(f"{name}: generation {policies[name].generation} from {start}")
         if policies["tuned"] == policies["default"]:
             del policies["tuned"], policies["default"]
-        print(desk.engine.costs)
+        print(chat.engine.costs)
         print(f"| Requests | {' | '.join(COLUMNS)} |\n{'|---' * (len(COLUMNS) + 1)}|")
         families = []
         for file in given.test:
             jobs = jobs_of(file, given.test_count, given.max_tokens)
-            families.append(await measure(desk, jobs, policies, given.runs))
+            families.append(await measure(chat, jobs, policies, given.runs))
             show(file.name, families[-1:])
     show("geometric mean", families)
 

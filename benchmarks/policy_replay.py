@@ -116,11 +116,11 @@ def liars(corpus, given):
         changes = []
         for candidate in evolve(nodes, given.generations):
             for node in nodes[:6]:
-                before = node.tenure.active
+                before = node.rollout.active
                 node.review(candidate)
-                if node.tenure.active != before:
-                    changes.append(exam.fitness(node.tenure.active) / exam.fitness(before) - 1)
-        active = geometric_mean(exam.fitness(node.tenure.active) for node in nodes[:6])
+                if node.rollout.active != before:
+                    changes.append(exam.fitness(node.rollout.active) / exam.fitness(before) - 1)
+        active = geometric_mean(exam.fitness(node.rollout.active) for node in nodes[:6])
         baseline = baseline or (exam.fitness(candidate), active)
         print(
             f"{bad.__name__}: candidate {exam.fitness(candidate) / baseline[0] - 1:+.2%}, in use "

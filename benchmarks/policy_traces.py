@@ -35,7 +35,7 @@ def add_serving_options(parser):
 
 
 @asynccontextmanager
-async def drill_desk(given):
+async def drill_chat(given):
     """A lone node whose policy stays as the drill sets it."""
     with tempfile.TemporaryDirectory() as folder:
         home = Home(Path(folder))
@@ -43,8 +43,8 @@ async def drill_desk(given):
             ignore = shutil.ignore_patterns("*.sock", "policy.json")
             shutil.copytree(given.home, folder, ignore=ignore, dirs_exist_ok=True)
         config = load_config(home, [*given.set, "policy.learn=false", "policy.promote=false"])
-        async with open_answerer(home, config) as desk:
-            yield desk
+        async with open_answerer(home, config) as chat:
+            yield chat
 
 
 def jobs_of(file, count, max_tokens, skip=0):
@@ -52,21 +52,21 @@ def jobs_of(file, count, max_tokens, skip=0):
     return [replace(job, max_tokens=min(job.max_tokens or max_tokens, max_tokens)) for job in jobs]
 
 
-async def collect(desk, files, count, max_tokens, skip=0):
-    governor, traces = desk.engine.governor, []
-    governor.wants_trace, governor.record = lambda: True, traces.append
+async def collect(chat, files, count, max_tokens, skip=0):
+    policy_service, traces = chat.engine.policy_service, []
+    policy_service.wants_trace, policy_service.record = lambda: True, traces.append
     for turn in zip(*(jobs_of(file, count, max_tokens, skip) for file in files), strict=False):
         for job in turn:
-            await answer_of(desk, job)
-    await desk.engine.forget("nobody")  # returns once the last answer has been studied
+            await answer_of(chat, job)
+    await chat.engine.forget("nobody")  # returns once the last answer has been studied
     return traces
 
 
 async def run(given):
-    async with drill_desk(given) as desk:
-        train = await collect(desk, given.train, given.train_count, given.max_tokens, given.skip)
-        test = await collect(desk, given.test, given.test_count, given.max_tokens)
-        corpus = {"train": train, "test": test, "costs": desk.engine.costs}
+    async with drill_chat(given) as chat:
+        train = await collect(chat, given.train, given.train_count, given.max_tokens, given.skip)
+        test = await collect(chat, given.test, given.test_count, given.max_tokens)
+        corpus = {"train": train, "test": test, "costs": chat.engine.costs}
     given.output.write_bytes(pickle.dumps(corpus))
     print(f"{len(train)} traces to train on and {len(test)} to test on, in {given.output}")
 

@@ -14,18 +14,18 @@ import trio
 
 from gnusnode.model.loading import load_model
 from gnusnode.model.settings import ModelSettings
-from tests.support.chat import answer_of, jobs_in, running_desk
+from tests.support.chat import answer_of, jobs_in, running_chat
 
 AT_ONCE = 6
 
 
-async def repaired(desk, jobs):
+async def repaired(chat, jobs):
     answers, waiting = [], iter(jobs)
 
     async def client():
         for job in waiting:
             options = replace(job.options, verify=("compiler",), on_failure="repair", learn=False)
-            answers.append(await answer_of(desk, replace(job, options=options)))
+            answers.append(await answer_of(chat, replace(job, options=options)))
 
     async with trio.open_nursery() as nursery:
         for _ in range(AT_ONCE):
@@ -36,9 +36,9 @@ async def repaired(desk, jobs):
 async def measure(model, files, count):
     print("| Requests | Answers | Pass without repair | Pass with repair | Repairs tried |")
     print("|---|---|---|---|---|")
-    async with running_desk(model) as desk:
+    async with running_chat(model) as chat:
         for file in files:
-            answers = await repaired(desk, jobs_in(file, count))
+            answers = await repaired(chat, jobs_in(file, count))
             passing = [answer for answer in answers if answer.verdicts["compiler"].ok]
             at_once = sum(not answer.repairs for answer in passing)
             tried = sum(answer.repairs for answer in answers)

@@ -12,7 +12,7 @@ from random import Random
 from gnusnode.constants import MB
 from gnusnode.vtg.edges import EDGE
 from tests.support.graph_rig import ask, rig_for, share_of_gain, show
-from tests.support.graphs import lesson, noise
+from tests.support.graphs import noise, verified
 
 
 def flood(graph, budget_bytes):
@@ -24,7 +24,7 @@ def flood(graph, budget_bytes):
             answer = [
                 token for _ in range(5) for token in random.choice(phrases) + noise(random, 20)
             ]
-            graph.learn(lesson(answer, graph.own.now))
+            graph.learn(verified(answer, graph.own.now))
         fed += sum(map(len, graph.own.unsaved.values())) * EDGE.size
         graph.flush()
         assert graph.stats().fault is None, graph.stats().fault

@@ -44,7 +44,7 @@ TOOLS = (
 )
 
 
-async def converse(desk, seed, learn):
+async def converse(chat, seed, learn):
     """The answers of the turns that follow a tool's result."""
     dice = Random(seed)
     name, city, item, order = *map(dice.choice, (NAMES, CITIES, ITEMS)), dice.randrange(1000, 9999)
@@ -65,7 +65,7 @@ async def converse(desk, seed, learn):
             max_tokens=40,
             options=JobOptions(learn=learn),
         )
-        async with desk.answer(job) as events:
+        async with chat.answer(job) as events:
             *_, answer = [event async for event in events]
         answers.append(answer)
         messages.append(Message("assistant", answer.content, answer.calls))
@@ -74,10 +74,10 @@ async def converse(desk, seed, learn):
 
 
 async def serve(home, settings):
-    async with open_answerer(home, load_config(home, ["policy.learn=false", *settings])) as desk:
+    async with open_answerer(home, load_config(home, ["policy.learn=false", *settings])) as chat:
         for seed in range(WARM):
-            await converse(desk, seed, learn=True)
-        return [a for seed in range(ASKED) for a in await converse(desk, WARM + seed, learn=False)]
+            await converse(chat, seed, learn=True)
+        return [a for seed in range(ASKED) for a in await converse(chat, WARM + seed, learn=False)]
 
 
 def main():

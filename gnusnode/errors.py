@@ -50,9 +50,9 @@ class VerificationFailed(RequestError):
     """The answer failed a verifier, and the client asked for an error in that case."""
 
 
-def first_fault(error: BaseException) -> GnusError | None:
+def first_error(error: BaseException) -> GnusError | None:
     """The fault in an exception, which trio may have wrapped in groups. None if there is a bug."""
     if isinstance(error, BaseExceptionGroup):
-        faults = [first_fault(inner) for inner in error.exceptions]
+        faults = [first_error(inner) for inner in error.exceptions]
         return None if None in faults else faults[0]
     return error if isinstance(error, GnusError) else None

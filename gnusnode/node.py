@@ -29,7 +29,7 @@ from gnusnode.daemon.reload_barrier import ReloadBarrier
 from gnusnode.daemon.services import Services, read_keys
 from gnusnode.daemon.systemd import feed_watchdog, notify
 from gnusnode.engine.engine import Engine
-from gnusnode.errors import GnusError, SettingError, first_fault
+from gnusnode.errors import GnusError, SettingError, first_error
 from gnusnode.home import Home
 from gnusnode.model.forward import Row
 from gnusnode.model.loading import Model, load_model
@@ -110,7 +110,7 @@ class Node:
             trouble=assembly.trouble,
             control=assembly.controls(),
             kernels=model.runtime.kernels if model else "none",
-            readings=assembly.readings(),
+            metric_sources=assembly.metric_sources(),
         )
         self._server.serve(service)
         _spare_the_collector()
@@ -142,7 +142,7 @@ class Node:
         """Give the server its old settings back. Keys that their files have lost stay revoked."""
         with suppress(GnusError):
             self._server.reload(self._config.api, self._config.tenants)
-        fault = first_fault(error)
+        fault = first_error(error)
         log.error("reload refused", cause=str(fault or error), exc_info=None if fault else error)
 
     async def _load(self, settings: ModelSettings) -> Model | None:
@@ -204,7 +204,7 @@ async def open_answerer(
     home: Home, config: Config, bars: Bars = nullcontext
 ) -> AsyncIterator[Answerer]:
     async with _alone(home, config, bars) as local:
-        yield local.desk
+        yield local.chat
 
 
 @asynccontextmanager

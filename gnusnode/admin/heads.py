@@ -12,7 +12,7 @@ from gnusnode.swarm.learning.head_exchange import HeadExchange
 
 
 def head_controls(
-    heads: HeadStore, journal: RecentAnswers, exchange: HeadExchange | None
+    heads: HeadStore, recent_answers: RecentAnswers, exchange: HeadExchange | None
 ) -> dict[str, Callable[[Json], Awaitable[Json]]]:
     """A node that is alone has no exchange."""
 
@@ -34,7 +34,9 @@ def head_controls(
         return await listing(arguments)
 
     async def answers(arguments: Json) -> Json:
-        recent = journal.recent(arguments.get("tenant", DEFAULT_TENANT), arguments.get("role"))
+        recent = recent_answers.recent(
+            arguments.get("tenant", DEFAULT_TENANT), arguments.get("role")
+        )
         model = heads.model.fingerprint.hex()
         return {"model": model, "answers": [transcript.to_json() for transcript in recent]}
 

@@ -13,34 +13,34 @@ from gnusnode.policy.weights import Policy
 MAX_FAMILIES = 16
 
 
-def policy_controls(governor: PolicyService) -> dict[str, Callable[[Json], Awaitable[Json]]]:
-    tenure = governor.tenure
+def policy_controls(policy_service: PolicyService) -> dict[str, Callable[[Json], Awaitable[Json]]]:
+    rollout = policy_service.rollout
 
     async def show(_: Json) -> Json:
-        settings = governor.device.settings
-        return governor.status() | {
-            "active_generation": tenure.active.generation,
+        settings = policy_service.device.settings
+        return policy_service.status() | {
+            "active_generation": rollout.active.generation,
             "start": settings.start,
             "learn": settings.learn,
             "promote": settings.promote,
-            "kept": {policy.hash: policy.generation for policy in _kept(governor)},
-            "decisions": [_described(governor, one) for one in _situations(governor)],
+            "kept": {policy.hash: policy.generation for policy in _kept(policy_service)},
+            "decisions": [_described(policy_service, one) for one in _situations(policy_service)],
         }
 
     async def history(_: Json) -> Json:
-        return {"history": governor.status()["history"]}
+        return {"history": policy_service.status()["history"]}
 
     async def pin(arguments: Json) -> Json:
         if (name := arguments.get("policy")) is not None:
-            tenure.use(_find(governor, str(name)))
-        tenure.pinned = not arguments.get("off")
-        await governor.save()
+            rollout.use(_find(policy_service, str(name)))
+        rollout.pinned = not arguments.get("off")
+        await policy_service.save()
         return await show({})
 
     async def rollback(_: Json) -> Json:
-        if tenure.active == tenure.start and not tenure.earlier:
+        if rollout.active == rollout.start and not rollout.earlier:
             raise BadRequest("The starting policy is in use, and there is none before it.")
-        tenure.step_back()
+        rollout.step_back()
         # Unpinned, the node would soon promote a near twin of what the operator turned down.
         return await pin({})
 
@@ -48,17 +48,20 @@ def policy_controls(governor: PolicyService) -> dict[str, Callable[[Json], Await
     return {f"policy/{command.__name__}": command for command in commands}
 
 
-def _kept(governor: PolicyService) -> list[Policy]:
-    tenure = governor.tenure
-    candidate = governor.lineage.candidate.policy
-    return [tenure.start, *tenure.earlier, tenure.good, tenure.active, candidate]
+def _kept(policy_service: PolicyService) -> list[Policy]:
+    rollout = policy_service.rollout
+    candidate = policy_service.generations.candidate.policy
+    return [rollout.start, *rollout.earlier, rollout.good, rollout.active, candidate]
 
 
-def _find(governor: PolicyService, name: str) -> Policy:
-    named = {"start": governor.tenure.start, "candidate": governor.lineage.candidate.policy}
+def _find(policy_service: PolicyService, name: str) -> Policy:
+    named = {
+        "start": policy_service.rollout.start,
+        "candidate": policy_service.generations.candidate.policy,
+    }
     if name in named:
         return named[name]
-    kept = {policy.hash: policy for policy in _kept(governor)}
+    kept = {policy.hash: policy for policy in _kept(policy_service)}
     matches = [policy for known, policy in kept.items() if known.startswith(name)]
     if len(matches) != 1:
         choices = ", ".join([*named, *(known[:12] for known in kept)])
@@ -66,15 +69,17 @@ def _find(governor: PolicyService, name: str) -> Policy:
     return matches[0]
 
 
-def _situations(governor: PolicyService) -> list[RequestFeatures]:
+def _situations(policy_service: PolicyService) -> list[RequestFeatures]:
     """The families that the node has served, or else each role as a new family would find it."""
-    seen = dict.fromkeys(one.situation for one in (*governor.log.training, *governor.log.held_back))
+    seen = dict.fromkeys(
+        one.situation for one in (*policy_service.log.training, *policy_service.log.held_back)
+    )
     return list(seen)[-MAX_FAMILIES:] or [
         RequestFeatures(role, "", row.verifiers[0] if row.verifiers else None)
         for role, row in ROLE_ROWS.items()
     ]
 
 
-def _described(governor: PolicyService, situation: RequestFeatures) -> Json:
-    decisions = governor.decide(situation)
+def _described(policy_service: PolicyService, situation: RequestFeatures) -> Json:
+    decisions = policy_service.decide(situation)
     return asdict(situation) | asdict(decisions) | {"drafters": sorted(decisions.drafters)}

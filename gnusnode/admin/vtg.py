@@ -72,7 +72,7 @@ class GraphCommands:
         graph = self._graph
         by_model, fragments = open_archive(data, tenant)
         import_edges(graph, tenant, by_model)
-        if (holdings := graph.commons.holdings.get(tenant.name)) is not None:
+        if (holdings := graph.peer_graph.holdings.get(tenant.name)) is not None:
             tag = Keys(graph.tenants).tag(tenant.name)
             authentic = [each for each in fragments if is_authentic(each, tag)]
             with graph.lock:

@@ -21,4 +21,4 @@ class Backend:
     trouble: Callable[[], str | None]  # why /health should fail, if it should
     control: Control = field(default_factory=dict)
     kernels: str = "none"
-    readings: Sequence[MetricSource] = ()
+    metric_sources: Sequence[MetricSource] = ()

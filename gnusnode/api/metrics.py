@@ -41,7 +41,7 @@ class MetricSource:
 class Metrics:
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._readings: Sequence[MetricSource] = ()
+        self._metric_sources: Sequence[MetricSource] = ()
         self._registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(namespace=_PREFIX, registry=registry)
@@ -62,9 +62,11 @@ class Metrics:
         )
         self.describe_node("none", "none", ())
 
-    def describe_node(self, model: str, kernels: str, readings: Sequence[MetricSource]) -> None:
+    def describe_node(
+        self, model: str, kernels: str, metric_sources: Sequence[MetricSource]
+    ) -> None:
         self._info.info({"version": __version__, "model": model, "kernels": kernels})
-        self._readings = readings
+        self._metric_sources = metric_sources
 
     def count_request(self, route: str, status: int) -> None:
         self._requests.labels(route, status).inc()
@@ -92,7 +94,7 @@ class Metrics:
             log.warning("cannot write metrics", file=str(path), cause=error.strerror)
 
     def collect(self) -> Iterator[Metric]:
-        for reading in self._readings:
+        for reading in self._metric_sources:
             family = CounterMetricFamily if reading.counter else GaugeMetricFamily
             yield family(f"{_PREFIX}_{reading.name}", reading.doc, reading.read())
 

@@ -21,7 +21,7 @@ from gnusnode.api.metrics import CONTENT_TYPE, Metrics
 from gnusnode.api.openai import schemas
 from gnusnode.api.openai.choices import ChatFormatter, ChoiceFormatter, TextFormatter
 from gnusnode.api.openai.response import CompletionResponse, Deadlines
-from gnusnode.api.openai.to_jobs import ParsedRequest, RequestDefaults, chat_order, text_order
+from gnusnode.api.openai.to_jobs import ParsedRequest, RequestDefaults, parse_chat, parse_completion
 from gnusnode.api.settings import ApiSettings
 from gnusnode.chat.job import Answer
 from gnusnode.constants import Json
@@ -70,11 +70,11 @@ class Routes:
 
     async def chat(self, request: Request) -> Response:
         body = schemas.read_body(schemas.ChatRequest, request.state.body)
-        return self._complete(chat_order(body, self._terms(request, body)), ChatFormatter)
+        return self._complete(parse_chat(body, self._terms(request, body)), ChatFormatter)
 
     async def completions(self, request: Request) -> Response:
         body = schemas.read_body(schemas.CompletionRequest, request.state.body)
-        return self._complete(text_order(body, self._terms(request, body)), TextFormatter)
+        return self._complete(parse_completion(body, self._terms(request, body)), TextFormatter)
 
     async def models(self, request: Request) -> Response:
         service = self._ready()

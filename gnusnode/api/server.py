@@ -43,7 +43,7 @@ class Server:
     def serve(self, service: Backend) -> None:
         """Answer with this from now on. Requests under way keep the service that they had."""
         self._routes.service = service
-        self._routes.metrics.describe_node(service.model, service.kernels, service.readings)
+        self._routes.metrics.describe_node(service.model, service.kernels, service.metric_sources)
 
     def reload(self, settings: ApiSettings, tenants: Mapping[str, TenantSettings]) -> None:
         """Take new keys, aliases and defaults, or raise and keep the old. Addresses stay."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from gnusnode import __version__
 from gnusnode.bench import builtin_workload
 from gnusnode.bench.arms import Arm, needs_warming, own_arm
-from gnusnode.bench.results import Run, journal
+from gnusnode.bench.results import Run, recent_answers
 from gnusnode.bench.runner import BenchRunner
 from gnusnode.bench.temp_nodes import TempNodes, kept_snapshot
 from gnusnode.bench.workload import BenchError, BenchRequest, first_of_each, read_cases
@@ -35,7 +35,7 @@ class Plan:
         model = cache.resolve(self.model, progress)
         snapshot = self.snapshot or kept_snapshot(model, self.settings, self.warm)
         lab = TempNodes(self.model, self.settings, snapshot)
-        keep = journal(self.json_file, self._setup(model)) if self.json_file else None
+        keep = recent_answers(self.json_file, self._setup(model)) if self.json_file else None
         if needs_warming(self.arms):
             self._check_warm_set(lab.served)
             lab.warm(self.warm, progress)

@@ -44,7 +44,7 @@ class Run:
 Keep = Callable[[Measurement | Run], None]
 
 
-def journal(path: Path, setup: Json) -> Keep:
+def recent_answers(path: Path, setup: Json) -> Keep:
     """Start a file with a line for the setup. Each sample adds one, and one closes each run."""
 
     def write(line: Json, mode: str) -> None:

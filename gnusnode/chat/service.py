@@ -29,15 +29,17 @@ class ChatService:
     ) -> None:
         self.roles = settings.roles
         self.judge = Judge(lambda job: self._answer(job, "verifier"))  # whichever roles it serves
-        self.reviewer = VerifierRunner(settings)
-        self.reviewer.verifiers["verifier_elm"] = VerifierElm(self.judge, settings.judge_threshold)
+        self.verifier_runner = VerifierRunner(settings)
+        self.verifier_runner.verifiers["verifier_elm"] = VerifierElm(
+            self.judge, settings.judge_threshold
+        )
         self.engine = engine
         self.tenants = tenants
         self._retries = settings.retries
         self.node = node
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        await self.reviewer.run(task_status)
+        await self.verifier_runner.run(task_status)
 
     @asynccontextmanager
     async def answer(self, job: Job) -> AsyncIterator[AsyncIterator[Delta | Answer]]:
@@ -68,7 +70,7 @@ class ChatService:
         self, job: Job, assignment: JobContext, first: Attempt
     ) -> AsyncGenerator[Delta | Answer, None]:
         if set(assignment.verifiers) - {"verifier_elm"}:
-            await self.reviewer.checker.warm()
+            await self.verifier_runner.checker.warm()
         gate = StreamHoldback(job, assignment.verifiers)
         async with aclosing(first.deltas()) as deltas:
             if job.resume:
@@ -77,7 +79,7 @@ class ChatService:
                 if gate.admits(delta):
                     yield delta
         written = first.answer()
-        review = await self.reviewer.review(job, written, assignment.verifiers)
+        review = await self.verifier_runner.review(job, written, assignment.verifiers)
         first.conclude(review.passes)
         if job.options.on_failure == "repair":
             review = await self._repair(job, assignment, review)
@@ -93,8 +95,11 @@ class ChatService:
         review, repairs = original, 0
         if (fault := repair.repairable(review)) is None:
             return original
-        if mended := await repair.mend(job, review.answer, fault, self.reviewer.checker):
-            review, repairs = await self.reviewer.review(job, mended, assignment.verifiers), 1
+        if mended := await repair.mend(job, review.answer, fault, self.verifier_runner.checker):
+            review, repairs = (
+                await self.verifier_runner.review(job, mended, assignment.verifiers),
+                1,
+            )
         for number in range(1, self._retries + 1):
             if (fault := repair.repairable(review)) is None:
                 break
@@ -113,6 +118,6 @@ class ChatService:
         async with attempt(self.engine, asked, assignment, (repair.correction(fault),)) as again:
             async for _ in again.deltas():
                 pass
-            review = await self.reviewer.review(job, again.answer(), assignment.verifiers)
+            review = await self.verifier_runner.review(job, again.answer(), assignment.verifiers)
             again.conclude(review.passes)  # the graph files no correction unless all have passed
         return review

@@ -64,8 +64,8 @@ def _ask_daemon(home: Home) -> tuple[dict[str, Any] | None, Diagnosis]:
     return status, Diagnosis("ok", f"gnusnode {status['version']} is running.")
 
 
-def _cpu(patient: DoctorContext) -> Iterator[Diagnosis]:
-    cores, threads = len(os.sched_getaffinity(0)), patient.config.model.threads
+def _cpu(context: DoctorContext) -> Iterator[Diagnosis]:
+    cores, threads = len(os.sched_getaffinity(0)), context.config.model.threads
     if threads and threads > cores:
         fix = f"Set model.threads to {cores} or less: threads that wait for a core are very slow."
         yield Diagnosis("warn", f"{threads} threads on {cores} cores. {fix}")
@@ -73,8 +73,8 @@ def _cpu(patient: DoctorContext) -> Iterator[Diagnosis]:
         yield Diagnosis("ok", f"{platform.machine()}, {cores} cores.")
 
 
-def _kernels(patient: DoctorContext) -> Iterator[Diagnosis]:
-    if model := patient.status and patient.status["model"]:
+def _kernels(context: DoctorContext) -> Iterator[Diagnosis]:
+    if model := context.status and context.status["model"]:
         name, cause = model["kernels"], model["fallback"]
     else:
         try:
@@ -87,10 +87,10 @@ def _kernels(patient: DoctorContext) -> Iterator[Diagnosis]:
         yield Diagnosis("ok", f"{name}.")
 
 
-def _model(patient: DoctorContext) -> Iterator[Diagnosis]:
-    settings = patient.config.model
-    if patient.status and patient.status["model"]:
-        yield Diagnosis("ok", f"{patient.status['model']['name']} is loaded.")
+def _model(context: DoctorContext) -> Iterator[Diagnosis]:
+    settings = context.config.model
+    if context.status and context.status["model"]:
+        yield Diagnosis("ok", f"{context.status['model']['name']} is loaded.")
     elif settings.name == "none":
         yield Diagnosis("ok", "None: this node only helps others to meet.")
     elif path := cache.find(settings.name):
@@ -106,9 +106,9 @@ def _model(patient: DoctorContext) -> Iterator[Diagnosis]:
         yield Diagnosis("warn", f"Not here yet. Run `gnusnode model pull {settings.name}`.")
 
 
-def _budgets(patient: DoctorContext) -> Iterator[Diagnosis]:
-    config = patient.config
-    folder = next(path for path in (patient.home.path, *patient.home.path.parents) if path.exists())
+def _budgets(context: DoctorContext) -> Iterator[Diagnosis]:
+    config = context.config
+    folder = next(path for path in (context.home.path, *context.home.path.parents) if path.exists())
     free_mb, wanted_mb = shutil.disk_usage(folder).free // MB, config.vtg.budget_mb
     if free_mb < wanted_mb:
         fix = "Free some, or lower vtg.budget_mb."
@@ -125,8 +125,8 @@ def _budgets(patient: DoctorContext) -> Iterator[Diagnosis]:
         yield Diagnosis("ok", f"{memory_mb:,} MB of memory, for a need of about {needed_mb} MB.")
 
 
-def _permissions(patient: DoctorContext) -> Iterator[Diagnosis]:
-    config, home = patient.config, patient.home.path
+def _permissions(context: DoctorContext) -> Iterator[Diagnosis]:
+    config, home = context.config, context.home.path
     keys = [config.swarm.key_file, *(tenant.key_file for tenant in config.tenants.values())]
     api_keys = [tenant.api_key_file for tenant in config.tenants.values()]
     for key in filter(None, keys):
@@ -142,7 +142,7 @@ def _permissions(patient: DoctorContext) -> Iterator[Diagnosis]:
     yield from findings or [Diagnosis("ok", "The home and the keys are private.")]
 
 
-def _clock(patient: DoctorContext) -> Iterator[Diagnosis]:
+def _clock(context: DoctorContext) -> Iterator[Diagnosis]:
     now = datetime.now(UTC)
     if now < NO_EARLIER:
         fix = "The swarm does not mind, but a pull does. Run `timedatectl set-ntp true`."
@@ -151,12 +151,12 @@ def _clock(patient: DoctorContext) -> Iterator[Diagnosis]:
         yield Diagnosis("ok", f"{now:%Y-%m-%d %H:%M} UTC.")
 
 
-def _bootstrap(patient: DoctorContext) -> Iterator[Diagnosis]:
+def _bootstrap(context: DoctorContext) -> Iterator[Diagnosis]:
     """The daemon knows why a peer refused it. Without one, only the port can be tried."""
-    status = patient.status or {}
+    status = context.status or {}
     members = {peer["peer_id"] for peer in status.get("peers", ())}
     causes = dict(status.get("swarm", {}).get("unreachable", {}))
-    for text in patient.config.swarm.bootstrap:
+    for text in context.config.swarm.bootstrap:
         address = from_setting("bootstrap", text)
         if address.peer in causes:
             yield Diagnosis("fail", f"{text}: {causes.pop(address.peer)}.")

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from gnusnode.errors import first_fault
+from gnusnode.errors import first_error
 
 
 def main() -> None:
@@ -16,7 +16,7 @@ def main() -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:
-        if not (fault := first_fault(error)):
+        if not (fault := first_error(error)):
             raise
         sys.exit(f"gnusnode: {fault}")
 

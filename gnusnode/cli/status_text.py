@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gnusnode.cli.client import get
-from gnusnode.cli.terminal import inert
+from gnusnode.cli.terminal import escape_controls
 from gnusnode.constants import MB
 from gnusnode.home import Home
 
@@ -23,7 +23,7 @@ def print_status(home: Path | None, *, as_json: bool) -> None:
     previous, bold = None, "\x1b[1m{}\x1b[0m" if sys.stdout.isatty() else "{}"
     for label, text in (*_node(report), *_traffic(report["traffic"]), *_learning(report)):
         heading = "" if label == previous else label
-        print(bold.format(heading.ljust(10)) + inert(text))
+        print(bold.format(heading.ljust(10)) + escape_controls(text))
         previous = label
 
 

@@ -6,6 +6,6 @@ import re
 _ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
-def inert(text: str) -> str:
+def escape_controls(text: str) -> str:
     """The text with whatever a terminal would obey spelt out instead."""
     return _ACTIVE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

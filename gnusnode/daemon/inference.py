@@ -30,9 +30,9 @@ CALIBRATION_SAVE_S = 1800
 @dataclass(frozen=True)
 class InferenceServices:
     engine: Engine
-    desk: ChatService
+    chat: ChatService
     heads: HeadStore
-    journal: RecentAnswers
+    recent_answers: RecentAnswers
     calibration_file: VersionedJsonFile
     judge: JudgeModel | None
 
@@ -42,7 +42,7 @@ class InferenceServices:
     ) -> "InferenceServices":
         """It may measure the model, so call it in a thread."""
         costs = load_costs(model, home.path / "costs.json")
-        governor = PolicyService(
+        policy_service = PolicyService(
             home.path,
             config.policy,
             costs,
@@ -50,7 +50,7 @@ class InferenceServices:
             vtg_mb=config.vtg.budget_mb,
             signer=node,
         )
-        heads, journal = (
+        heads, recent_answers = (
             HeadStore(home, model, config.heads),
             RecentAnswers(config.heads.journal_tokens),
         )
@@ -66,17 +66,19 @@ class InferenceServices:
                 TinyCausalTree(heads),
                 diffusion,
             ],
-            governor=governor,
+            policy_service=policy_service,
             calibration=_restore(calibration_file),
             costs=costs,
             learn=graph.learn,
             audit=graph.audit,
         )
         engine.safe_mode = config.safe_mode
-        engine.outcomes.append(governor.observe)
-        engine.lessons += [journal.keep, mtp.learn, diffusion.learn]
-        desk = ChatService(engine, graph.tenants, config.verify, node)
-        return cls(engine, desk, heads, journal, calibration_file, JudgeModel.appoint(desk, config))
+        engine.outcomes.append(policy_service.observe)
+        engine.lessons += [recent_answers.keep, mtp.learn, diffusion.learn]
+        chat = ChatService(engine, graph.tenants, config.verify, node)
+        return cls(
+            engine, chat, heads, recent_answers, calibration_file, JudgeModel.load(chat, config)
+        )
 
     @property
     def drafters(self) -> tuple[DrafterName, ...]:
@@ -88,11 +90,13 @@ class InferenceServices:
         engine = self.engine
         async with trio.open_nursery() as nursery:
             await nursery.start(engine.run)
-            await nursery.start(self.desk.run)
+            await nursery.start(self.chat.run)
             if self.judge:
                 await nursery.start(self.judge.run)
             if not engine.safe_mode:
-                await nursery.start(engine.governor.run, lambda: engine.idle, engine.wait_idle)
+                await nursery.start(
+                    engine.policy_service.run, lambda: engine.idle, engine.wait_idle
+                )
             nursery.start_soon(self._keep_calibration)
             task_status.started()
 
@@ -115,15 +119,15 @@ class InferenceServices:
                 "speculation": engine.settings.speculation,
                 "costs": {"for": cost_key(model)} | asdict(engine.costs),
             },
-            "policy": engine.governor.status(),
+            "policy": engine.policy_service.status(),
         }
 
     async def forget(self, tenant: str) -> None:
         await self.engine.forget(tenant)
         if self.judge:
             await self.judge.engine.forget(tenant)
-        self.engine.governor.forget(tenant)
-        self.journal.forget(tenant)
+        self.engine.policy_service.forget(tenant)
+        self.recent_answers.forget(tenant)
         await trio.to_thread.run_sync(self.heads.forget, tenant)
 
     async def _keep_calibration(self) -> None:

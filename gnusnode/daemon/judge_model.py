@@ -18,7 +18,7 @@ class JudgeModel:
     engine: Engine
 
     @classmethod
-    def appoint(cls, desk: ChatService, config: Config) -> "JudgeModel | None":
+    def load(cls, chat: ChatService, config: Config) -> "JudgeModel | None":
         """None unless `verify.judge` names a model. It loads that, so call it in a thread."""
         if config.verify.judge in ("loaded", "peer"):
             return None
@@ -34,12 +34,12 @@ class JudgeModel:
             model,
             config.engine,
             drafters=(),
-            governor=desk.engine.governor,
+            policy_service=chat.engine.policy_service,
             calibration=Calibration(),
-            costs=desk.engine.costs,
-            learn=lambda lesson: None,
+            costs=chat.engine.costs,
+            learn=lambda verified: None,
         )
-        desk.judge.model = ChatService(engine, desk.tenants, VerifySettings(), desk.node).answer
+        chat.judge.model = ChatService(engine, chat.tenants, VerifySettings(), chat.node).answer
         return cls(engine)
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:

@@ -37,36 +37,36 @@ class SwarmServices:
         self.heads: HeadExchange | None = None
         if local is None:
             self.swarm = Swarm(home, config.swarm, identity, graph.tenants, profile)
-            network, reviewer = self.swarm.network, VerifierRunner(config.verify)
-            self.router = Router(None, network, config.swarm, profile, reviewer)
+            network, verifier_runner = self.swarm.network, VerifierRunner(config.verify)
+            self.router = Router(None, network, config.swarm, profile, verifier_runner)
             self.sync = SyncService(network, graph, profile=profile)
             # It follows the candidate, so that members who meet only through it still agree.
             start = CandidatePolicy(Policy.of(config.policy.start))
-            lineage = GenerationTracker(start, identity.peer_id, config.policy.generation_s)
-            self._tasks = [reviewer.run, PolicyGossip(network, lineage).run]
+            generations = GenerationTracker(start, identity.peer_id, config.policy.generation_s)
+            self._tasks = [verifier_runner.run, PolicyGossip(network, generations).run]
             # It has no use for heads, but gossip passes only through nodes that subscribe.
             network.subscribe(NOTICES, lambda heard: None)
             return
-        engine, desk = local.engine, local.desk
+        engine, chat = local.engine, local.chat
         seed = engine.calibration.seed
         self.swarm = Swarm(home, config.swarm, identity, graph.tenants, profile, seed)
         network = self.swarm.network
-        self.router = Router(desk, network, config.swarm, profile, desk.reviewer)
+        self.router = Router(chat, network, config.swarm, profile, chat.verifier_runner)
         self.sync = SyncService(
             network,
             graph,
             wait_idle=engine.wait_idle,
             profile=profile,
-            policy_hash=lambda: engine.governor.hash,
+            policy_hash=lambda: engine.policy_service.hash,
         )
-        adoption = PeerHeadEvaluator(local.heads, local.journal, engine.states)
+        adoption = PeerHeadEvaluator(local.heads, local.recent_answers, engine.states)
         self.heads = HeadExchange(
-            network, local.heads, adoption, lambda tenant: tenant in graph.commons.holdings
+            network, local.heads, adoption, lambda tenant: tenant in graph.peer_graph.holdings
         )
-        self._tasks = [self.heads.run, PolicyGossip(network, engine.governor.lineage).run]
+        self._tasks = [self.heads.run, PolicyGossip(network, engine.policy_service.generations).run]
         engine.outcomes.append(self.swarm.observe)
         if config.verify.judge == "peer":
-            desk.judge.peers = self.router.answer_elsewhere
+            chat.judge.peers = self.router.answer_elsewhere
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as nursery:
@@ -74,7 +74,7 @@ class SwarmServices:
                 await nursery.start(keep_running, run)
             task_status.started()
 
-    def readings(self) -> list[MetricSource]:
+    def metric_sources(self) -> list[MetricSource]:
         meter, network = self.swarm.meter, self.swarm.network
         return [
             MetricSource("peers", "Members that this node knows.", lambda: len(network.members())),

@@ -72,7 +72,7 @@ class Services:
 
     @property
     def answerer(self) -> Answerer | None:
-        return self.peers.router if self.peers else self.local.desk if self.local else None
+        return self.peers.router if self.peers else self.local.chat if self.local else None
 
     @property
     def stalled(self) -> bool:
@@ -98,8 +98,8 @@ class Services:
             fingerprint=model.fingerprint.hex(),
             kernels=model.runtime.kernels,
             context=model.runtime.context,
-            roles=self.local.desk.roles,
-            device_class=engine.governor.device_class,
+            roles=self.local.chat.roles,
+            device_class=engine.policy_service.device_class,
             serves_others=config.swarm.serve_others,
             slots=config.engine.slots,
             load=engine.running + engine.queued,
@@ -138,14 +138,16 @@ class Services:
 
         return {
             **controls,
-            **policy_controls(local.engine.governor),
-            **head_controls(local.heads, local.journal, self.peers.heads if self.peers else None),
+            **policy_controls(local.engine.policy_service),
+            **head_controls(
+                local.heads, local.recent_answers, self.peers.heads if self.peers else None
+            ),
             "vtg/forget": forget,
         }
 
-    def readings(self) -> list[MetricSource]:
+    def metric_sources(self) -> list[MetricSource]:
         stats = self.graph.stats
-        readings = [
+        metric_sources = [
             MetricSource("vtg_edges", "Edges in use.", lambda: stats().edges),
             MetricSource("vtg_bytes", "The shard's size on disk.", lambda: stats().bytes),
             MetricSource("vtg_budget_bytes", "The shard's budget.", lambda: stats().budget_bytes),
@@ -155,7 +157,7 @@ class Services:
         ]
         if self.local:
             engine = self.local.engine
-            readings += [
+            metric_sources += [
                 MetricSource(
                     "running_requests", "Requests that have a slot.", lambda: engine.running
                 ),
@@ -163,4 +165,4 @@ class Services:
                     "queued_requests", "Requests that wait for one.", lambda: engine.queued
                 ),
             ]
-        return readings + self.peers.readings() if self.peers else readings
+        return metric_sources + self.peers.metric_sources() if self.peers else metric_sources

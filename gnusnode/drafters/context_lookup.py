@@ -33,21 +33,21 @@ class ContextLookup:
     def __init__(self, piece: Callable[[int], bytes]) -> None:
         self._spellings = TokenNormalizer(piece)
 
-    def open(self, brief: DraftRequest) -> Guesser:
-        return NgramIndex(brief, self._spellings)
+    def open(self, draft_request: DraftRequest) -> Guesser:
+        return NgramIndex(draft_request, self._spellings)
 
 
 class NgramIndex:
     """What followed each run of tokens in one request, oldest first, with its source."""
 
-    def __init__(self, brief: DraftRequest, spellings: TokenNormalizer) -> None:
+    def __init__(self, draft_request: DraftRequest, spellings: TokenNormalizer) -> None:
         self._spelling = spellings.__getitem__
         self._followers: dict[tuple[int, ...], list[tuple[int, int]]] = {}
-        self._indexed = len(brief.prompt)
-        self._add(brief.prompt, 1, len(brief.prompt), PROMPT)
-        if brief.prediction:
-            foreseen = brief.prompt + brief.prediction
-            self._add(foreseen, len(brief.prompt), len(foreseen), PREDICTION)
+        self._indexed = len(draft_request.prompt)
+        self._add(draft_request.prompt, 1, len(draft_request.prompt), PROMPT)
+        if draft_request.prediction:
+            foreseen = draft_request.prompt + draft_request.prediction
+            self._add(foreseen, len(draft_request.prompt), len(foreseen), PREDICTION)
 
     def __call__(self, path: DraftContext) -> list[Guess]:
         if self._indexed < path.committed:

@@ -52,7 +52,7 @@ class Drafter(Protocol):
     @property
     def name(self) -> DrafterName: ...
 
-    def open(self, brief: DraftRequest) -> Guesser | None:
+    def open(self, draft_request: DraftRequest) -> Guesser | None:
         """A guesser for one request, or None if this drafter has nothing to offer it."""
 
 

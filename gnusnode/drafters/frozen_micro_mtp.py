@@ -22,12 +22,12 @@ class FrozenMicroMtp:
         self._heads = heads
         self._survival = SurvivalProfiles(graph)
 
-    def open(self, brief: DraftRequest) -> Guesser | None:
-        if not (head := self._heads.choose("frozen_micro_mtp", brief)):
+    def open(self, draft_request: DraftRequest) -> Guesser | None:
+        if not (head := self._heads.choose("frozen_micro_mtp", draft_request)):
             return None
-        reading = HeadSession(head, len(brief.prompt))
-        profile = self._survival.profile(brief.topic, head)
-        record = self._survival.record(brief, head)
+        reading = HeadSession(head, len(draft_request.prompt))
+        profile = self._survival.profile(draft_request.topic, head)
+        record = self._survival.record(draft_request, head)
 
         def guess(path: DraftContext) -> Sequence[Guess]:
             depth = path.guesses
@@ -42,5 +42,5 @@ class FrozenMicroMtp:
 
         return guess
 
-    def learn(self, lesson: VerifiedAnswer) -> None:
-        self._survival.learn(lesson)
+    def learn(self, verified: VerifiedAnswer) -> None:
+        self._survival.learn(verified)

@@ -34,16 +34,19 @@ class MicroDiffusion:
         self._heads, self._tokenizer = heads, tokenizer
         self._patterns = FillPatterns(graph, tokenizer.size)
 
-    def open(self, brief: DraftRequest) -> Guesser | None:
-        if not (head := self._heads.choose("micro_diffusion", brief)):
+    def open(self, draft_request: DraftRequest) -> Guesser | None:
+        if not (head := self._heads.choose("micro_diffusion", draft_request)):
             return None
         return _Denoiser(
-            brief, HeadSession(head, len(brief.prompt)), self._patterns, self._tokenizer
+            draft_request,
+            HeadSession(head, len(draft_request.prompt)),
+            self._patterns,
+            self._tokenizer,
         )
 
-    def learn(self, lesson: VerifiedAnswer) -> None:
+    def learn(self, verified: VerifiedAnswer) -> None:
         if "micro_diffusion" in self._heads.loaded:
-            self._patterns.learn(lesson)
+            self._patterns.learn(verified)
 
 
 @dataclass(slots=True)
@@ -61,12 +64,12 @@ class _Slot:
 class _Denoiser:
     def __init__(
         self,
-        brief: DraftRequest,
+        draft_request: DraftRequest,
         reading: HeadSession,
         patterns: FillPatterns,
         tokenizer: Tokenizer,
     ) -> None:
-        self._brief, self._reading = brief, reading
+        self._draft_request, self._reading = draft_request, reading
         self._patterns, self._tokenizer = patterns, tokenizer
         self._origin = DraftContext([], 0, 0, None, None, -1)  # where the block begins
         self._slots: list[_Slot] = []
@@ -118,7 +121,7 @@ class _Denoiser:
         if rule and laid:
             rule.rewind(len(laid))
         self._slots = slots
-        if self._brief.topic.role == "code" and not rule:
+        if self._draft_request.topic.role == "code" and not rule:
             self._prune(path, first)
 
     def _fill(self, index: int, cue: list[int], path: DraftContext, votes: Floats | None) -> _Slot:
@@ -128,7 +131,7 @@ class _Denoiser:
             # If the skeleton has moved, its fill is void, and so are votes that saw that fill.
             holds = old.cue == cue and (not rule or rule.allows(old.guess.token))
             return old if holds else _Slot(cue)
-        usual = self._patterns.usual(self._brief.topic, cue) if rule else None
+        usual = self._patterns.usual(self._draft_request.topic, cue) if rule else None
         if rule and usual and usual.share >= SURE and rule.allows(usual.token):
             return _Slot(cue, Guess(*usual, HOLES * _REMEMBERED + index), settled=True)
         if votes is None or not (choices := self._reading.choose(votes[index], 1, rule)):
@@ -139,7 +142,7 @@ class _Denoiser:
 
     def _prune(self, path: DraftContext, first: int) -> None:
         """End the block before the line break of a line that Python's compiler refuses."""
-        decode, answer = self._tokenizer.decode, path.tokens[len(self._brief.prompt) :]
+        decode, answer = self._tokenizer.decode, path.tokens[len(self._draft_request.prompt) :]
         for index, slot in enumerate(self._slots[first:], first):
             ends_line = bool(slot.run) and b"\n" in self._tokenizer.piece(slot.run[0])
             if ends_line and breaks_python(decode(answer), decode(slot.run)):

@@ -19,10 +19,10 @@ class TinyCausalTree:
     def __init__(self, heads: HeadStore) -> None:
         self._heads = heads
 
-    def open(self, brief: DraftRequest) -> Guesser | None:
-        if not (head := self._heads.choose("tiny_causal_tree", brief)):
+    def open(self, draft_request: DraftRequest) -> Guesser | None:
+        if not (head := self._heads.choose("tiny_causal_tree", draft_request)):
             return None
-        reading = HeadSession(head, len(brief.prompt))
+        reading = HeadSession(head, len(draft_request.prompt))
 
         def guess(path: DraftContext) -> Sequence[Guess]:
             if path.hidden is None or path.guesses >= MAX_NEURAL_DEPTH:

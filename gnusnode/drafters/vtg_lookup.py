@@ -28,9 +28,9 @@ class VtgLookup:
         self._tokenizer = tokenizer
         self._spellings = TokenNormalizer(tokenizer.piece)
 
-    def open(self, brief: DraftRequest) -> Guesser:
-        reader = self._graph.reader(brief.topic, len(brief.prompt))
-        words, spellings = self._words_asked(brief.prompt), self._spellings
+    def open(self, draft_request: DraftRequest) -> Guesser:
+        reader = self._graph.reader(draft_request.topic, len(draft_request.prompt))
+        words, spellings = self._words_asked(draft_request.prompt), self._spellings
         proposed, size = self._graph.proposed, self._tokenizer.size
 
         def guess(path: DraftContext) -> Sequence[Guess]:

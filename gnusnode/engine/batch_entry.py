@@ -75,6 +75,6 @@ class BatchEntry:
         if self.chooses:
             rows = min(self.rows, self._answered + 1)  # Of the prompt, only the last token counts.
             rows += sum(node.rows for node in self._drawn if node.scheduled)
-            self.sequence.ledger.enter(rows, self.root in self._lines, self._drawn, self.accepted)
-            self.sequence.ledger.shared += shared
+            self.sequence.stats.enter(rows, self.root in self._lines, self._drawn, self.accepted)
+            self.sequence.stats.shared += shared
             self.sequence.clock.produced((rows - 1) * row_s)

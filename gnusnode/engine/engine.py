@@ -42,15 +42,15 @@ class Engine:
         settings: EngineSettings,
         *,
         drafters: Iterable[Drafter],
-        governor: PolicyService,
+        policy_service: PolicyService,
         calibration: Calibration,
         costs: CostCurve,
         learn: Callable[[VerifiedAnswer], None],
-        audit: Callable[[VerifiedAnswer], None] = lambda lesson: None,
+        audit: Callable[[VerifiedAnswer], None] = lambda verified: None,
     ) -> None:
         self.model = model
         self.settings = settings
-        self.governor = governor
+        self.policy_service = policy_service
         self.calibration = calibration
         self.costs = costs
         self.safe_mode = False  # no speculation and no learning, whatever a request asks
@@ -60,7 +60,7 @@ class Engine:
         self._audit = audit
         self._grammars = GrammarCache(model)
         self._speculator = Speculator(
-            tuple(drafters), governor, calibration, costs, model.stop_tokens
+            tuple(drafters), policy_service, calibration, costs, model.stop_tokens
         )
         self._queue = WaitingQueue(settings.queue)
         self._batch = RunningBatch(model.runtime, self._speculator, self._queue, settings)
@@ -200,7 +200,7 @@ class Engine:
             on_outcome(outcome)
         if request.resume:
             return
-        lesson = VerifiedAnswer(
+        verified = VerifiedAnswer(
             topic=topic,
             conversation=request.conversation,
             tokens=tuple(sequence.tokens),
@@ -211,15 +211,15 @@ class Engine:
         )
         if not learn:
             # Nothing of the answer is kept, but a peer whose edges misled it must still be caught.
-            self._worker.post(partial(self._audit, lesson))
+            self._worker.post(partial(self._audit, verified))
             return
-        self._worker.post(partial(self._study, sequence, lesson))
+        self._worker.post(partial(self._study, sequence, verified))
         for on_lesson in self.lessons:
-            on_lesson(lesson)
+            on_lesson(verified)
 
-    def _study(self, sequence: Sequence, lesson: VerifiedAnswer) -> None:
+    def _study(self, sequence: Sequence, verified: VerifiedAnswer) -> None:
         record_trace(sequence, self._speculator)
-        self._learn(lesson)
+        self._learn(verified)
 
     def _read(self, topic: GraphScope, tokens: list[int], start: int) -> Floats | None:
         batch, chunk = self._batch, self.model.runtime.max_scored
@@ -239,7 +239,7 @@ class Engine:
             batch.cache.close(slot)
         return np.concatenate(parts)
 
-    async def _between_passes(self, chore: Callable[[], T]) -> T:
+    async def _between_passes(self, task: Callable[[], T]) -> T:
         await trio.lowlevel.checkpoint_if_cancelled()
         if self._worker.stopping:
             raise Unavailable("The node is stopping or reloading.")
@@ -248,7 +248,7 @@ class Engine:
 
         def run() -> None:
             try:
-                result.set_result(chore())
+                result.set_result(task())
             except Exception as error:
                 result.set_exception(error)
             token.run_sync_soon(done.set)

@@ -20,12 +20,12 @@ class ModelThread:
         self.busy_since: float | None = None  # when the current step began
         self._batch = batch
         self._queue = queue
-        self._chores: deque[Callable[[], object]] = deque()
+        self._tasks: deque[Callable[[], object]] = deque()
         self._wake = threading.Event()
 
-    def post(self, chore: Callable[[], object]) -> None:
-        """Run `chore` before the next step."""
-        self._chores.append(chore)
+    def post(self, task: Callable[[], object]) -> None:
+        """Run `task` before the next step."""
+        self._tasks.append(task)
         self.wake()
 
     def wake(self) -> None:
@@ -39,27 +39,27 @@ class ModelThread:
         batch = self._batch
         while not self.stopping:
             self._wake.clear()
-            if not (self._chores or batch.running or len(self._queue)):
+            if not (self._tasks or batch.running or len(self._queue)):
                 if not self.stopping:
                     self._wake.wait()
                 continue
             self.busy_since = time.monotonic()
-            self._do_chores()
+            self._run_tasks()
             try:
                 batch.step()
             except Exception as error:
                 log.exception("step failed")
                 batch.abort(error)
             self.busy_since = None
-        self._do_chores()
+        self._run_tasks()
         while sequence := self._queue.peek([]):
             self._queue.remove(sequence)
             batch.running.append(sequence)
         batch.abort(Unavailable("The node is stopping."))
 
-    def _do_chores(self) -> None:
-        while self._chores:
+    def _run_tasks(self) -> None:
+        while self._tasks:
             try:
-                self._chores.popleft()()
+                self._tasks.popleft()()
             except Exception:
                 log.exception("chore failed")

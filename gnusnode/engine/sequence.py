@@ -41,10 +41,10 @@ class Sequence:
         self.clock = RequestTimer()
         self._model = model
         self._speculator = speculator
-        self._policy_hash = speculator.governor.hash
+        self._policy_hash = speculator.policy_service.hash
         self._speculates = request.speculation == "on" and model.runtime.can_rewind
         self._runs_ahead = self._speculates and "schema_rule" in request.drafters
-        self.ledger = SequenceStats(speculator.costs)
+        self.stats = SequenceStats(speculator.costs)
         self._cached_tokens = 0
         self._drafting: DraftBuilder | None = None
 
@@ -61,7 +61,7 @@ class Sequence:
             request, self.decisions, self.rule, output.limit, learn=learn
         )
         self.keeps_hidden = request.keep_hidden or (
-            request.speculation != "off" and self._drafting.panel.neural
+            request.speculation != "off" and self._drafting.ensemble.neural
         )
         if request.resume:
             output.resume(request.resume)
@@ -122,9 +122,9 @@ class Sequence:
             tokens=tuple(output.tokens),
             reason=output.reason,
             cached_tokens=self._cached_tokens,
-            prediction=self.ledger.prediction,
+            prediction=self.stats.prediction,
             timings=timings,
-            account=self.ledger.close(output),
+            account=self.stats.close(output),
             shadow=shadow,
             policy_hash=self._policy_hash,
             hidden=self.hidden if self.request.keep_hidden else {},

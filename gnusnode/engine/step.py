@@ -45,7 +45,7 @@ class RunningBatch:
 
     def step(self) -> None:
         self._admit()
-        if not (turns := self._deal()):
+        if not (turns := self._allocate_rows()):
             return
         self._schedule(turns, self._draft(turns))
         try:
@@ -85,9 +85,9 @@ class RunningBatch:
             kin.append(tokens)
         return cells <= self._runtime.context
 
-    def _deal(self) -> list[BatchEntry]:
+    def _allocate_rows(self) -> list[BatchEntry]:
         """Share out the pass's rows: to those that decode, then to prompts in order of arrival."""
-        decoding = [s for s in self.running if s.ledger.passes and s.unfed < SHARED_PROMPT_ROWS]
+        decoding = [s for s in self.running if s.stats.passes and s.unfed < SHARED_PROMPT_ROWS]
         prompting = [sequence for sequence in self.running if sequence not in decoding]
         self._short_first = not self._short_first
         if self._short_first:

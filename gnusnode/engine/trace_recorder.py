@@ -44,7 +44,7 @@ def record_trace(sequence: Sequence, speculator: Speculator) -> None:
         trace = _with_networks(sequence, speculator, unpruned)
     else:
         return  # None was wanted when this answer began. The next will keep its states.
-    speculator.governor.record(replace(trace, ms=1000 * (time.thread_time() - began)))
+    speculator.policy_service.record(replace(trace, ms=1000 * (time.thread_time() - began)))
 
 
 def _with_networks(sequence: Sequence, speculator: Speculator, decisions: Decisions) -> Trace:
@@ -81,13 +81,11 @@ def _trace(
     *,
     learn: bool = False,
 ) -> Trace:
-    request, output, stopwatch = sequence.request, sequence.output, DrafterTimer()
+    request, output, timer = sequence.request, sequence.output, DrafterTimer()
     skipped = output.forced if "schema_rule" in request.drafters else set()
     every = [index for index in range(len(output.ids)) if index not in skipped]
     free = every[:most]
-    drafting = speculator.draft(
-        request, decisions, sequence.rule, output.limit, stopwatch, learn=learn
-    )
+    drafting = speculator.draft(request, decisions, sequence.rule, output.limit, timer, learn=learn)
     floor = min(FLOOR, speculator.costs.break_even)
     stops = _stops(drafting, sequence, free, decisions.branches, floor)
     tokens, start = sequence.tokens, len(request.prompt)
@@ -97,7 +95,7 @@ def _trace(
         tenant=request.topic.tenant,
         situation=situation_of(request),
         stops=stops,
-        guess_ms=stopwatch.guess_ms(speculator.stopwatch),
+        guess_ms=timer.guess_ms(speculator.timer),
         states=tuple(
             tuple(hash((salt, *tokens[max(start + i - n, 0) : start + i])) for n in STATE_LENGTHS)
             for i in free
@@ -118,7 +116,7 @@ def _stops(
         stops.append(TracedPosition(index - chosen, _links(nodes, right), _networks(root)))
         root.learn(answer[index])
         # Lookups would say the same again from one token on. A network has a new state there.
-        root = right[0] if right and not drafting.panel.neural else DraftPosition()
+        root = right[0] if right and not drafting.ensemble.neural else DraftPosition()
     return tuple(stops)
 
 

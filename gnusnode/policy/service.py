@@ -51,15 +51,15 @@ class PolicyService:
         self._saving = trio.Lock()
         self._decide = lru_cache(MAX_DECISIONS)(partial(decide, device=device))
         self.log = ReplayBuffer(device)
-        self.lineage = GenerationTracker(saved.candidate, signer, settings.generation_s)
-        self.tenure = PolicyRollout(
+        self.generations = GenerationTracker(saved.candidate, signer, settings.generation_s)
+        self.rollout = PolicyRollout(
             saved.start, saved.active, saved.good, saved.pinned, [*saved.earlier]
         )
-        self._learner = Learner(device, self.log, self.lineage, self.tenure, saved.history)
+        self._learner = Learner(device, self.log, self.generations, self.rollout, saved.history)
 
     @property
     def hash(self) -> str:
-        return self.tenure.active.hash
+        return self.rollout.active.hash
 
     @property
     def allowed(self) -> frozenset[DrafterName]:
@@ -67,7 +67,7 @@ class PolicyService:
         return frozenset(self.device.settings.drafters) | {"schema_rule"}
 
     def decide(self, situation: RequestFeatures) -> Decisions:
-        return self._decide(self.tenure.active, situation)
+        return self._decide(self.rollout.active, situation)
 
     def wants_trace(self) -> bool:
         settings = self.device.settings
@@ -82,19 +82,19 @@ class PolicyService:
         # Replay promises the speed of a request alone. In company it rightly drafts less.
         if outcome.learn and not account.shared:
             live = speed(account.plain_ms, np.array(account.priced_ms), self.device.costs)
-            self.tenure.observe(outcome.policy_hash, outcome.situation.family, float(live))
+            self.rollout.observe(outcome.policy_hash, outcome.situation.family, float(live))
 
     def forget(self, tenant: str) -> None:
         self.log.forget(tenant)
 
     def status(self) -> dict[str, Any]:
-        candidate = self.lineage.candidate
+        candidate = self.generations.candidate
         return {
             "hash": self.hash,
             "candidate": candidate.hash,
             "generation": candidate.policy.generation,
             "signers": len(candidate.ballots),
-            "pinned": self.tenure.pinned,
+            "pinned": self.rollout.pinned,
             "device_class": self.device_class,
             "traces": len(self.log.training) + len(self.log.held_back),
             "history": [asdict(mark) for mark in self._learner.history],
@@ -115,7 +115,7 @@ class PolicyService:
                 task_status.started()
                 while True:
                     await trio.sleep(settings.generation_s / TICKS)
-                    self.lineage.advance(trio.current_time())
+                    self.generations.advance(trio.current_time())
         finally:
             with trio.CancelScope(shield=True):
                 await self.save()
@@ -123,10 +123,10 @@ class PolicyService:
     async def save(self) -> bool:
         """Whether there was anything new to write. What the disk refuses is tried again."""
         async with self._saving:
-            tenure = self.tenure
-            policies = tenure.start, tenure.active, tenure.good, tuple(tenure.earlier)
+            rollout = self.rollout
+            policies = rollout.start, rollout.active, rollout.good, tuple(rollout.earlier)
             now = store.PolicyState(
-                *policies, tenure.pinned, self.lineage.candidate, self._learner.history
+                *policies, rollout.pinned, self.generations.candidate, self._learner.history
             )
             if now == self._saved:
                 return False
@@ -135,11 +135,11 @@ class PolicyService:
             return True
 
     async def _keep_saving(self) -> None:
-        saves, active = 0, self.tenure.active
+        saves, active = 0, self.rollout.active
         saved_at = trio.current_time()
         while True:
             await trio.sleep(self.device.settings.generation_s / TICKS)
-            urgent = saves < PROMPT_SAVES and active != self.tenure.active
+            urgent = saves < PROMPT_SAVES and active != self.rollout.active
             if urgent or trio.current_time() > saved_at + SAVE_S:
-                active, saved_at = self.tenure.active, trio.current_time()
+                active, saved_at = self.rollout.active, trio.current_time()
                 saves += await self.save()

@@ -49,7 +49,7 @@ class GossipCatchup:
                 await self._ask(peer_id)
 
     def _on_join(self, member: Member) -> None:
-        if len(self._mesh.directory.neighbours) <= NEIGHBOURS_ASKED and not self._mesh.thrifty:
+        if len(self._mesh.directory.neighbours) <= NEIGHBOURS_ASKED and not self._mesh.near_cap:
             with suppress(trio.WouldBlock):
                 self._joined.send_nowait(member.peer_id)
 

@@ -72,7 +72,7 @@ class PeerNetwork:
         self.identity = identity
         self.keys = keys
         self.directory = MemberDirectory()
-        self.standings = PeerReputation()
+        self.reputation = PeerReputation()
         self.banned: frozenset[str] = frozenset()
         self._sequencer = sequencer
         self._meter = meter
@@ -87,8 +87,8 @@ class PeerNetwork:
         return self.directory.size
 
     @property
-    def thrifty(self) -> bool:
-        return self._meter.thrifty
+    def near_cap(self) -> bool:
+        return self._meter.near_cap
 
     @contextmanager
     def carried_by(self, carrier: Transport) -> Iterator[None]:
@@ -136,7 +136,7 @@ class PeerNetwork:
     def consider(self, domain: str, envelope: Envelope, via: str) -> bool:
         """Whether it was used. Raises BadPeer if `via` should not have passed it on."""
         subscription = self._subscriptions[domain]
-        if envelope.signer == self.identity.peer_id or self.shuns(envelope.signer):
+        if envelope.signer == self.identity.peer_id or self.blocks(envelope.signer):
             return False
         message = subscription.gate.admit(envelope, time.monotonic())
         if message is None:
@@ -179,14 +179,14 @@ class PeerNetwork:
             async with self._carrier.open(peer_id, service) as pipe:
                 yield MemberFrames(pipe, service, self.member(peer_id))
         except BadPeer as error:
-            self.blame(peer_id, str(error))
+            self.penalize(peer_id, str(error))
             raise
 
     # Members
 
     def members(self) -> Sequence[Member]:
         current = self.directory.current(time.monotonic())
-        return [self.member(peer_id) for peer_id in current if not self.shuns(peer_id)]
+        return [self.member(peer_id) for peer_id in current if not self.blocks(peer_id)]
 
     def member(self, peer_id: str) -> Member:
         entry = self.directory.entry(peer_id)
@@ -217,18 +217,18 @@ class PeerNetwork:
     def on_quarantine(self, listener: Callable[[str], None]) -> None:
         self._quarantine_listeners.append(listener)
 
-    def shuns(self, peer_id: str) -> bool:
-        return peer_id in self.banned or self.standings.quarantined(peer_id, time.monotonic())
+    def blocks(self, peer_id: str) -> bool:
+        return peer_id in self.banned or self.reputation.quarantined(peer_id, time.monotonic())
 
     def standing(self, peer_id: str) -> float:
-        return 0.0 if peer_id in self.banned else self.standings.of(peer_id, time.monotonic())
+        return 0.0 if peer_id in self.banned else self.reputation.of(peer_id, time.monotonic())
 
-    def commend(self, peer_id: str, weight: float = 1) -> None:
-        self.standings.commend(peer_id, weight, time.monotonic())
+    def reward(self, peer_id: str, weight: float = 1) -> None:
+        self.reputation.reward(peer_id, weight, time.monotonic())
 
-    def blame(self, peer_id: str, cause: str, weight: float = 1) -> None:
+    def penalize(self, peer_id: str, cause: str, weight: float = 1) -> None:
         log.debug("peer at fault", peer=peer_id, cause=cause)
-        if self.standings.blame(peer_id, cause, weight, time.monotonic()):
+        if self.reputation.penalize(peer_id, cause, weight, time.monotonic()):
             log.warning("peer quarantined", peer=peer_id, cause=cause)
             self.expel(peer_id)
 
@@ -249,7 +249,7 @@ class PeerNetwork:
             fault: BaseException = faults
             while isinstance(fault, BaseExceptionGroup):
                 fault = fault.exceptions[0]
-            self.blame(peer_id, str(fault))
+            self.penalize(peer_id, str(fault))
         except* Unreachable:
             pass
         except* Exception:

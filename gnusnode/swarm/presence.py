@@ -80,7 +80,7 @@ class Presence:
         same_load = replace(announcement.profile, load=told.profile.load)
         if replace(announcement, profile=same_load) != told:
             return True
-        may_send_load = quiet_s > LOAD_GAP_S * self._mesh.size and not self._mesh.thrifty
+        may_send_load = quiet_s > LOAD_GAP_S * self._mesh.size and not self._mesh.near_cap
         return announcement != told and may_send_load
 
     def _hear(self, heard: GossipMessage[Announcement]) -> None:

@@ -112,7 +112,7 @@ class Swarm:
                 "bytes_sent": self.meter.sent,
                 "bytes_received": self.meter.received,
                 "unreachable": {peer_id: absence.cause for peer_id, absence in absent},
-                "quarantined": self.network.standings.causes(time.monotonic()),
+                "quarantined": self.network.reputation.causes(time.monotonic()),
             },
         }
 

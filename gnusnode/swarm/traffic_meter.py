@@ -55,7 +55,7 @@ class TrafficMeter:
         return self.balance <= 0
 
     @property
-    def thrifty(self) -> bool:
+    def near_cap(self) -> bool:
         return self.balance < self._burst / 2
 
     @property

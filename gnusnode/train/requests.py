@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from gnusnode.api.openai import schemas
-from gnusnode.api.openai.to_jobs import RequestDefaults, chat_order, text_order
+from gnusnode.api.openai.to_jobs import RequestDefaults, parse_chat, parse_completion
 from gnusnode.chat.job import Job
 from gnusnode.config import Config
 from gnusnode.constants import MB
@@ -55,7 +55,7 @@ def _job(line: bytes, terms: RequestDefaults) -> Job:
     body = given.get("request", given)
     text = json.dumps(body).encode()
     if isinstance(body, dict) and "prompt" in body:
-        job = text_order(schemas.read_body(schemas.CompletionRequest, text), terms).jobs[0]
+        job = parse_completion(schemas.read_body(schemas.CompletionRequest, text), terms).jobs[0]
     else:
-        job = chat_order(schemas.read_body(schemas.ChatRequest, text), terms).jobs[0]
+        job = parse_chat(schemas.read_body(schemas.ChatRequest, text), terms).jobs[0]
     return replace(job, stream=False, max_tokens=min(job.max_tokens or MAX_ANSWER, MAX_ANSWER))

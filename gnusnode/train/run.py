@@ -86,10 +86,10 @@ def train(
 
         model, samples = trio.run(gather)
         heads = HeadStore(home, model, config.heads)
-        distillery = Distiller(heads, course.tenant, course.role, kept, progress)
+        distiller = Distiller(heads, course.tenant, course.role, kept, progress)
         trained = False
         try:
-            for result in distillery.run(samples, course.drafters, course.seconds_left):
+            for result in distiller.run(samples, course.drafters, course.seconds_left):
                 trained = True
                 yield result
         except TooLittle as error:

@@ -27,8 +27,8 @@ class SchemaVerifier:
             return CheckResult(False, f"There is no tool named {call.name}.", "unknown tool")
         schema = json.dumps({"type": "object"} | tool.parameters)
         found = await self.checker.check("json", call.arguments, schema)
-        complaint = found.complaint and f"{call.name} {found.complaint}"
-        return replace(found, detail=f"{call.name}: {found.detail}", complaint=complaint)
+        failure_kind = found.failure_kind and f"{call.name} {found.failure_kind}"
+        return replace(found, detail=f"{call.name}: {found.detail}", failure_kind=failure_kind)
 
 
 def judge_calls(findings: list[CheckResult]) -> CheckResult:

@@ -24,7 +24,9 @@ class VerifierInput:
 class CheckResult:
     ok: bool
     detail: str  # for the client, and for the model in a retry
-    complaint: str = ""  # the kind of fault, in stable words; empty if the check could not be made
+    failure_kind: str = (
+        ""  # the kind of fault, in stable words; empty if the check could not be made
+    )
     bad_calls: frozenset[int] = frozenset()  # positions in `VerifierInput.calls`
 
     @classmethod

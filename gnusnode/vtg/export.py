@@ -36,8 +36,8 @@ def export_graph(graph: Graph, tenant: Tenant) -> tuple[bytes, int]:
                 edges["verified"] = graph.own.now - edges["verified"]  # an age suits any clock
                 sections += _SECTION.pack(_OWN, space.model, edges.nbytes), edges.tobytes()
                 count += len(edges)
-        for each in graph.commons.holdings.get(tenant.name, ()):
-            if each.label.origin != graph.commons.interest.origin:
+        for each in graph.peer_graph.holdings.get(tenant.name, ()):
+            if each.label.origin != graph.peer_graph.interest.origin:
                 sections += _SECTION.pack(_FRAGMENT, each.label.model, len(each.data)), each.data
                 count += each.label.length
     return _HEADER + bytes(_cipher(tenant).encrypt(b"".join(sections), _HEADER)), count

@@ -21,11 +21,11 @@ from gnusnode.vtg.peers.peer_graph import PeerGraph
 from gnusnode.vtg.persistence import CONTENT_SHARE, ShardStore
 from gnusnode.vtg.settings import VtgSettings
 from gnusnode.vtg.states import BoundLevel, StateHasher, anchor_state, family_tag, short_hash
-from gnusnode.vtg.stats import GraphStats, take_stock
+from gnusnode.vtg.stats import GraphStats, collect_stats
 from gnusnode.vtg.types import Anchor, GraphScope, VerifiedAnswer
 
 FRAGMENT_SHARE = 0.25  # of the budget; what fragments leave of it goes to this node's own edges
-MAX_LESSON = 2048  # tokens learned from one answer
+MAX_LEARNED_TOKENS = 2048  # tokens learned from one answer
 
 
 class Graph:
@@ -45,7 +45,7 @@ class Graph:
         self.lock = threading.RLock()  # guards `own` and `commons`; lookups need none
         self.own = LocalEdges(settings.half_life)
         fragment_bytes = int(FRAGMENT_SHARE * settings.budget_mb * MB)
-        self.commons = PeerGraph(tenants.values(), self.model, fragment_bytes)
+        self.peer_graph = PeerGraph(tenants.values(), self.model, fragment_bytes)
         self.proposed = Counter[int]()
         self.changed: list[Callable[[], None]] = []  # called when there may be more to share
         self.findings: list[Callable[[bytes, AccuracyChange], None]] = []  # about an origin
@@ -53,8 +53,8 @@ class Graph:
         self._digesting = threading.Lock()
         self._forgotten = VersionedJsonFile(folder / "forgotten.json", version=1)
         for tenant in self.forgotten:
-            self.commons.close(tenant)
-        self._keeper = ShardStore(folder, settings, (self.own, self.commons), self.lock, clock)
+            self.peer_graph.close(tenant)
+        self._keeper = ShardStore(folder, settings, (self.own, self.peer_graph), self.lock, clock)
         self._keeper.load()
         self.evict()
         self.digest()
@@ -65,30 +65,30 @@ class Graph:
 
     def reader(self, topic: GraphScope, start: int) -> GraphLookup:
         """For one answer, which begins after `start` tokens."""
-        space, hearsay = self.space(topic.tenant), self.commons.hearsay(topic.tenant)
-        return GraphLookup(self._states(topic, start), self.own, space, hearsay)
+        space, peer_edges = self.space(topic.tenant), self.peer_graph.peer_edges(topic.tenant)
+        return GraphLookup(self._states(topic, start), self.own, space, peer_edges)
 
-    def learn(self, lesson: VerifiedAnswer) -> None:
-        views, sightings = self._sightings(lesson)
-        self._audit(lesson.topic.tenant, views, sightings)
+    def learn(self, verified: VerifiedAnswer) -> None:
+        views, sightings = self._sightings(verified)
+        self._audit(verified.topic.tenant, views, sightings)
         with self.lock:
-            self.commons.meet(family_tag(lesson.topic.family))
-            self.own.learn(self.space(lesson.topic.tenant), lesson, views, sightings)
+            self.peer_graph.meet(family_tag(verified.topic.family))
+            self.own.learn(self.space(verified.topic.tenant), verified, views, sightings)
             self.evict()
         for listener in self.changed:
             listener()
 
-    def audit(self, lesson: VerifiedAnswer) -> None:
+    def audit(self, verified: VerifiedAnswer) -> None:
         """Judge peers' edges by an answer, and keep nothing of it. `learn` does this too."""
-        if self.commons.hearsay(lesson.topic.tenant).origins:
-            self._audit(lesson.topic.tenant, *self._sightings(lesson))
+        if self.peer_graph.peer_edges(verified.topic.tenant).origins:
+            self._audit(verified.topic.tenant, *self._sightings(verified))
 
-    def note(self, lesson: VerifiedAnswer, anchor: Anchor, token: int) -> None:
+    def note(self, verified: VerifiedAnswer, anchor: Anchor, token: int) -> None:
         """Count one thing that followed an anchor in a lesson. Each rejects the others."""
-        space = self.space(lesson.topic.tenant)
+        space = self.space(verified.topic.tenant)
         state = anchor_state(self.tenants[space.tenant].salt, space.model, anchor)
         with self.lock:
-            self.own.note(space, lesson, state, token, anchor.kind)
+            self.own.note(space, verified, state, token, anchor.kind)
 
     def recall(self, topic: GraphScope, anchor: Anchor) -> list[tuple[int, float, float]]:
         """What was noted under an anchor, here or else by peers: (token, accepts, rejects), best
@@ -99,7 +99,7 @@ class Graph:
         if rows := self.own.table(space).get(state):
             visits, followers = rows[0][2] + rows[0][3], [(row[1], row[2]) for row in rows]
         else:
-            visits, followers = self.commons.hearsay(topic.tenant).get(state)
+            visits, followers = self.peer_graph.peer_edges(topic.tenant).get(state)
         self.proposed[anchor.kind] += bool(followers)
         counts = [(token, accepts, max(visits - accepts, 0)) for token, accepts in followers]
         return sorted(counts, key=lambda count: -count[1])
@@ -113,17 +113,17 @@ class Graph:
 
     def evict(self) -> None:
         with self.lock:
-            self.own.evict(CONTENT_SHARE * self._keeper.budget_bytes - self.commons.size)
+            self.own.evict(CONTENT_SHARE * self._keeper.budget_bytes - self.peer_graph.size)
 
     def digest(self) -> None:
         """Bring hearsay up to date with the fragments held. It may take a while."""
         with self._digesting:
             with self.lock:
-                due = self.commons.undigested()
+                due = self.peer_graph.stale()
             for tenant, fragments in due.items():
-                hearsay = PeerEdges(fragments, self.commons.interest.credit.weight)
+                peer_edges = PeerEdges(fragments, self.peer_graph.interest.credit.weight)
                 with self.lock:
-                    self.commons.believe(tenant, hearsay)
+                    self.peer_graph.believe(tenant, peer_edges)
 
     @property
     def forgotten(self) -> list[str]:
@@ -138,8 +138,8 @@ class Graph:
         closed = set(self.forgotten) - {tenant} if refill else {*self.forgotten, tenant}
         with self._disk:
             with self.lock:
-                erased = self.own.forget(tenant) + len(self.commons.hearsay(tenant))
-                self.commons.close(tenant)
+                erased = self.own.forget(tenant) + len(self.peer_graph.peer_edges(tenant))
+                self.peer_graph.close(tenant)
             self._keeper.erase()
             if not self._forgotten.write({"tenants": sorted(closed)}) or self._keeper.fault:
                 cause = self._keeper.fault or f"cannot write {self._forgotten.path}"
@@ -148,7 +148,7 @@ class Graph:
 
     def stats(self) -> GraphStats:
         spaces = [(name, short_hash(each.salt)) for name, each in self.tenants.items()]
-        return take_stock(self.own, self.commons, self._keeper, spaces, self.proposed)
+        return collect_stats(self.own, self.peer_graph, self._keeper, spaces, self.proposed)
 
     def flush(self) -> None:
         with self._disk:
@@ -182,17 +182,17 @@ class Graph:
             self.tenants[topic.tenant].salt, self.space(topic.tenant).model, topic, start
         )
 
-    def _sightings(self, lesson: VerifiedAnswer) -> tuple[list[BoundLevel], list[Observation]]:
-        states, tokens = self._states(lesson.topic, lesson.start), lesson.tokens
+    def _sightings(self, verified: VerifiedAnswer) -> tuple[list[BoundLevel], list[Observation]]:
+        states, tokens = self._states(verified.topic, verified.start), verified.tokens
         return states.views, [
             Observation(states.before(tokens, position), tokens[position])
-            for position in range(lesson.start, len(tokens))[:MAX_LESSON]
-            if position not in lesson.forced
+            for position in range(verified.start, len(tokens))[:MAX_LEARNED_TOKENS]
+            if position not in verified.forced
         ]
 
     def _audit(self, tenant: str, views: list[BoundLevel], sightings: list[Observation]) -> None:
         with self.lock:
-            findings = self.commons.audit(tenant, views, sightings, self.own.now)
+            findings = self.peer_graph.audit(tenant, views, sightings, self.own.now)
         for finding in findings:
             for listener in self.findings:
                 listener(*finding)

@@ -56,19 +56,19 @@ class LocalEdges:
     def learn(
         self,
         space: TableKey,
-        lesson: VerifiedAnswer,
+        verified: VerifiedAnswer,
         views: list[BoundLevel],
         sightings: list[Observation],
     ) -> None:
         self.now += 1
-        table, visit = self.table(space), self._visit(lesson)
+        table, visit = self.table(space), self._visit(verified)
         unsaved = self.unsaved.setdefault(space, {})
         # A retry that failed again is no correction.
-        skipped = None if lesson.shareable else EdgeKind.VERIFIER_CORRECTION
+        skipped = None if verified.shareable else EdgeKind.VERIFIER_CORRECTION
         levels = [(int(view.kind), view.depth) for view in views]
         counted: set[tuple[bytes, int]] = set()  # an answer that loops says nothing more for it
         for states, token in sightings:
-            grow = lesson.promotion >= 1 or _promoted(table, states, token, lesson.promotion)
+            grow = verified.promotion >= 1 or _promoted(table, states, token, verified.promotion)
             for state, (kind, depth) in zip(states, levels, strict=True):
                 if kind != skipped and (state, token) not in counted and (grow or table.get(state)):
                     counted.add((state, token))
@@ -76,9 +76,9 @@ class LocalEdges:
                     unsaved[edge[:_STATE_AND_TOKEN]] = edge
 
     def note(
-        self, space: TableKey, lesson: VerifiedAnswer, state: bytes, token: int, kind: EdgeKind
+        self, space: TableKey, verified: VerifiedAnswer, state: bytes, token: int, kind: EdgeKind
     ) -> None:
-        edge = self.table(space).count(state, token, kind, 0, self._visit(lesson))
+        edge = self.table(space).count(state, token, kind, 0, self._visit(verified))
         self.unsaved.setdefault(space, {})[edge[:_STATE_AND_TOKEN]] = edge
 
     def forget(self, tenant: str) -> int:
@@ -95,9 +95,9 @@ class LocalEdges:
             self._trim(self._next_block, int(LOW_WATER * budget_bytes / EDGE.size / BLOCKS))
             self._next_block = (self._next_block + 1) % BLOCKS
 
-    def _visit(self, lesson: VerifiedAnswer) -> Visit:
-        witnesses = witness(lesson.conversation) if lesson.shareable else 0
-        return Visit(self.now, self.half_life, witnesses, family_tag(lesson.topic.family))
+    def _visit(self, verified: VerifiedAnswer) -> Visit:
+        witnesses = witness(verified.conversation) if verified.shareable else 0
+        return Visit(self.now, self.half_life, witnesses, family_tag(verified.topic.family))
 
     def _trim(self, block: int, room: int) -> None:
         tables = list(self.tables.values())

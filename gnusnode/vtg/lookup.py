@@ -29,22 +29,22 @@ class GraphLookup:
     """Looks up the positions of one answer. It takes no lock, and sees learning at once."""
 
     def __init__(
-        self, states: StateHasher, own: LocalEdges, space: TableKey, hearsay: PeerEdges
+        self, states: StateHasher, own: LocalEdges, space: TableKey, peer_edges: PeerEdges
     ) -> None:
         self._states = states
         self._own = own
         self._table = own.table(space)
-        self._hearsay = hearsay if len(hearsay) else None
+        self._peer_edges = peer_edges if len(peer_edges) else None
 
     def follow(self, tokens: Sequence[int], most: int) -> list[TokenCandidate]:
         """What may come after `tokens`, likeliest first."""
         chances: dict[int, float] = {}
         sources: dict[int, tuple[BoundLevel, bool]] = {}
-        now, half_life, hearsay = self._own.now, self._own.half_life, self._hearsay
+        now, half_life, peer_edges = self._own.now, self._own.half_life, self._peer_edges
         states, left = self._states.before(tokens, len(tokens)), 1.0
         for state, view in zip(states, self._states.views, strict=True):
             rows = self._table.get(state)
-            told, rumours = hearsay.get(state) if hearsay is not None else (0.0, ())
+            told, rumours = peer_edges.get(state) if peer_edges is not None else (0.0, ())
             if not rows and not told:
                 continue
             seen = (rows[0][2] + rows[0][3]) * 2 ** ((rows[0][4] - now) / half_life) if rows else 0

@@ -57,7 +57,7 @@ class ShardStore:
         self.budget_bytes = int(settings.budget_mb * MB)
         self.written = 0
         self.fault: str | None = None
-        self._own, self._commons = contents
+        self._own, self._peer_graph = contents
         self._lock = lock
         self._allowance = TokenBucket(settings.daily_write_mb * MB, DAY_S, clock)
         self._strikes = folder / "unclean-stops"
@@ -91,7 +91,7 @@ class ShardStore:
         self._own.now, self._entries = meta["now"], meta["entries"]
         self._allowance.resume(meta["allowance"])
         self._dumped = {name: blobs.pop(name) for name in list(blobs) if name[:1] == _COMMONS}
-        self._commons.restore({name[1:]: blob for name, blob in self._dumped.items()})
+        self._peer_graph.restore({name[1:]: blob for name, blob in self._dumped.items()})
         self._tables = {name: footprint(len(blob)) for name, blob in blobs.items()}
         parts: dict[TableKey, list[bytes]] = {}
         while blobs:
@@ -107,7 +107,7 @@ class ShardStore:
         """Never raises for the disk's faults: `fault` names them until a flush works again."""
         with self._lock:
             changed, self._own.unsaved = self._own.unsaved, {}
-            dumped = {_COMMONS + name: blob for name, blob in self._commons.dump().items()}
+            dumped = {_COMMONS + name: blob for name, blob in self._peer_graph.dump().items()}
         self._sound = self._sound and self.path.exists()
         if self._sound and not (changed or self._behind) and dumped == self._dumped:
             return
@@ -145,9 +145,9 @@ class ShardStore:
     def _has_room(self, entries: Blobs) -> bool:
         """Whether the journal can take these."""
         stored = self._tables | {name: footprint(len(entry)) for name, entry in entries.items()}
-        journal = sum(size for name, size in stored.items() if name.startswith(_JOURNAL))
-        spare = FILLED_SHARE * self.budget_bytes - self._commons.size
-        return journal <= JOURNAL_SHARE * self.budget_bytes and sum(stored.values()) <= spare
+        recent_answers = sum(size for name, size in stored.items() if name.startswith(_JOURNAL))
+        spare = FILLED_SHARE * self.budget_bytes - self._peer_graph.size
+        return recent_answers <= JOURNAL_SHARE * self.budget_bytes and sum(stored.values()) <= spare
 
     def _attempt(self, entries: Blobs, dumped: Blobs) -> None:
         try:
@@ -169,7 +169,7 @@ class ShardStore:
                 self._checkpoint(shard)
             elif entries:
                 self._write_tables(shard, entries)
-            self._write_commons(shard, dumped)
+            self._write_peer_graph(shard, dumped)
         except Full:
             self.path.unlink()
             return False
@@ -183,7 +183,7 @@ class ShardStore:
         try:
             with closing(Shard(self._draft, self.budget_bytes)) as shard:
                 self._checkpoint(shard)
-                self._write_commons(shard, dumped)
+                self._write_peer_graph(shard, dumped)
             self._draft.replace(self.path)
         finally:
             self._draft.unlink(missing_ok=True)
@@ -217,7 +217,7 @@ class ShardStore:
         for name in delete or ():
             del self._tables[name]
 
-    def _write_commons(self, shard: Shard, dumped: Blobs) -> None:
+    def _write_peer_graph(self, shard: Shard, dumped: Blobs) -> None:
         news = {name: blob for name, blob in dumped.items() if self._dumped.get(name) != blob}
         gone = self._dumped.keys() - dumped.keys()
         if news or gone:

@@ -106,7 +106,7 @@ def issue(
     graph: Graph, tenant: str, sign: Callable[[FragmentLabel], bytes], floor: int
 ) -> list[Fragment]:
     """Put what is newly shareable into fragments, numbered `floor` or more. It may take a while."""
-    holdings = graph.commons.holdings.get(tenant)
+    holdings = graph.peer_graph.holdings.get(tenant)
     if holdings is None or graph.model is None:
         return []
     interest, space = holdings.interest, graph.space(tenant)
@@ -132,9 +132,9 @@ def issue(
         return holdings.merge(fragments)
 
 
-def reclaim(graph: Graph, tenant: str, fragments: Iterable[Fragment]) -> None:
+def restore(graph: Graph, tenant: str, fragments: Iterable[Fragment]) -> None:
     """A node that lost its shard gets back from peers what it once gave them."""
-    origin = graph.commons.interest.origin
+    origin = graph.peer_graph.interest.origin
     mine = [each for each in fragments if each.label[:2] == (origin, graph.model)]
     if mine:
         edges = np.concatenate([_as_own(each, graph.own.now) for each in mine])

@@ -33,9 +33,9 @@ class GraphStats:
     fault: str | None
 
 
-def take_stock(
+def collect_stats(
     own: LocalEdges,
-    commons: PeerGraph,
+    peer_graph: PeerGraph,
     keeper: ShardStore,
     tenants: Collection[tuple[str, bytes]],
     proposed: Mapping[int, int],
@@ -43,7 +43,7 @@ def take_stock(
     """`tenants` gives each name with its key, as a `Space` has them."""
     by_kind, confirmed, by_tenant, dormant = Counter[int](), Counter[int](), Counter[str](), 0
     for space, table in list(own.tables.items()):
-        if space[:2] in tenants and commons.interest.model in (None, space.model):
+        if space[:2] in tenants and peer_graph.interest.model in (None, space.model):
             by_kind.update(dict(enumerate(table.by_kind)))
             confirmed.update(dict(enumerate(table.confirmed)))
             by_tenant[space.tenant] += len(table)
@@ -51,16 +51,16 @@ def take_stock(
             dormant += len(table)
     verified = by_tenant.total()
     for tenant, _ in tenants:
-        by_kind.update(dict(enumerate(commons.hearsay(tenant).by_kind)))
-        by_tenant[tenant] += commons.heard(tenant)
+        by_kind.update(dict(enumerate(peer_graph.peer_edges(tenant).by_kind)))
+        by_tenant[tenant] += peer_graph.heard(tenant)
     return GraphStats(
         edges=by_tenant.total(),
         bytes=keeper.size,
         budget_bytes=keeper.budget_bytes,
         heard_edges=by_tenant.total() - verified,
         dormant_edges=dormant,
-        fragments=sum(map(len, list(commons.holdings.values()))),
-        quarantined=len(commons.interest.credit.quarantined),
+        fragments=sum(map(len, list(peer_graph.holdings.values()))),
+        quarantined=len(peer_graph.interest.credit.quarantined),
         answers=own.now,
         written_bytes=keeper.written,
         by_tenant=dict(by_tenant),

@@ -11,7 +11,7 @@ from gnusnode.model.messages import Tool
 from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.settings import VtgSettings
 from gnusnode.vtg.types import EdgeKind
-from tests.support.chat import TENANTS, answer_of, events_of, job_for, running_desk
+from tests.support.chat import TENANTS, answer_of, events_of, job_for, running_chat
 
 # Three flips of a coin cannot all differ, and no grammar enforces `uniqueItems`.
 FLIPS = {"type": "array", "items": {"enum": ["heads", "tails"]}, "minItems": 3, "maxItems": 3}
@@ -47,31 +47,31 @@ def fails_at_first(folder):
 
 
 async def test_schema_catches_what_the_grammar_cannot_enforce(model):
-    async with running_desk(model) as desk:
+    async with running_chat(model) as chat:
         lessons, outcomes = [], []
-        desk.engine.lessons.append(lessons.append)
-        desk.engine.outcomes.append(outcomes.append)
-        wrong = await answer_of(desk, IMPOSSIBLE)
-        right = await answer_of(desk, replace(IMPOSSIBLE, schema=FLIPS))
+        chat.engine.lessons.append(lessons.append)
+        chat.engine.outcomes.append(outcomes.append)
+        wrong = await answer_of(chat, IMPOSSIBLE)
+        right = await answer_of(chat, replace(IMPOSSIBLE, schema=FLIPS))
     assert (wrong.role, wrong.finish_reason) == ("formatter", "stop")
     assert not wrong.verdicts["schema"].ok and "non-unique" in wrong.verdicts["schema"].detail
     assert right.verdicts["schema"].ok
-    assert [lesson.shareable for lesson in lessons] == [False, True]
+    assert [verified.shareable for verified in lessons] == [False, True]
     assert [outcome.verdicts for outcome in outcomes] == [{"schema": False}, {"schema": True}]
 
 
 async def test_compiler_catches_a_query_of_a_table_that_the_prompt_lacks(model):
-    async with running_desk(model) as desk:
-        answer = await answer_of(desk, WRONG_TABLE)
+    async with running_chat(model) as chat:
+        answer = await answer_of(chat, WRONG_TABLE)
     assert answer.role == "code"
     assert not answer.verdicts["compiler"].ok and "no such" in answer.verdicts["compiler"].detail
 
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_call_that_fails_its_dry_run_never_reaches_the_client_as_a_call(model, stream):
-    async with running_desk(model, dry_runs=NOT_IN_ETC) as desk:
-        deltas, refused = await events_of(desk, deletion("/etc/passwd", stream=stream))
-        allowed = await answer_of(desk, deletion("scratch.txt", stream=stream))
+    async with running_chat(model, dry_runs=NOT_IN_ETC) as chat:
+        deltas, refused = await events_of(chat, deletion("/etc/passwd", stream=stream))
+        allowed = await answer_of(chat, deletion("scratch.txt", stream=stream))
     assert not refused.verdicts["tool_dry_run"].ok
     assert not refused.calls and not any(delta.calls for delta in deltas)
     assert refused.finish_reason == "stop" and json.loads(refused.content)["name"] == "delete_file"
@@ -79,10 +79,10 @@ async def test_a_call_that_fails_its_dry_run_never_reaches_the_client_as_a_call(
 
 
 async def test_a_call_that_was_cut_short_is_not_mended_into_a_good_one(model):
-    async with running_desk(model, retries=0) as desk:
-        whole = await answer_of(desk, deletion("/home/ines/old/notes.txt"))
+    async with running_chat(model, retries=0) as chat:
+        whole = await answer_of(chat, deletion("/home/ines/old/notes.txt"))
         job = deletion("/home/ines/old/notes.txt", max_tokens=len(whole.tokens) - 4)
-        cut = await answer_of(desk, choosing(job, "repair"))
+        cut = await answer_of(chat, choosing(job, "repair"))
     assert (cut.calls, cut.finish_reason, cut.repairs) == ((), "length", 0)
 
 
@@ -92,12 +92,12 @@ async def test_verifier_elm_catches_a_wrong_answer_and_passes_a_right_one(model)
         "What is the capital of Burkina Faso's northern neighbour?": "Bamako",
         "What day comes before Monday?": "Sunday",
     }
-    async with running_desk(model) as desk:
+    async with running_chat(model) as chat:
         answers = {
-            truth: await answer_of(desk, job_for(question, role="grounding", max_tokens=20))
+            truth: await answer_of(chat, job_for(question, role="grounding", max_tokens=20))
             for question, truth in truths.items()
         }
-        right = await answer_of(desk, job_for("What is 2 plus 2?", role="grounding"))
+        right = await answer_of(chat, job_for("What is 2 plus 2?", role="grounding"))
     wrong = [answer for truth, answer in answers.items() if truth not in answer.content]
     assert any(not answer.verdicts["verifier_elm"].ok for answer in wrong)
     assert "4" in right.content and right.verdicts["verifier_elm"].ok
@@ -105,9 +105,9 @@ async def test_verifier_elm_catches_a_wrong_answer_and_passes_a_right_one(model)
 
 async def test_error_streams_the_text_and_then_raises(model):
     deltas = []
-    async with running_desk(model) as desk:
+    async with running_chat(model) as chat:
         with pytest.raises(VerificationFailed, match=r"schema.*non-unique"):
-            async with desk.answer(choosing(IMPOSSIBLE, "error", stream=True)) as events:
+            async with chat.answer(choosing(IMPOSSIBLE, "error", stream=True)) as events:
                 async for delta in events:
                     deltas.append(delta)
     assert len(json.loads("".join(delta.content for delta in deltas))) == 3
@@ -115,8 +115,8 @@ async def test_error_streams_the_text_and_then_raises(model):
 
 async def test_repair_mends_json_that_was_cut_short(model):
     job = job_for("Describe a cat as JSON.", schema={"type": "object"}, max_tokens=10, stream=True)
-    async with running_desk(model) as desk:
-        cut, mended = await answer_of(desk, job), await answer_of(desk, choosing(job, "repair"))
+    async with running_chat(model) as chat:
+        cut, mended = await answer_of(chat, job), await answer_of(chat, choosing(job, "repair"))
     assert not cut.verdicts["schema"].ok
     assert mended.verdicts["schema"].ok and mended.repairs == 1
     assert json.loads(mended.content) and mended.finish_reason == "length"
@@ -124,13 +124,13 @@ async def test_repair_mends_json_that_was_cut_short(model):
 
 async def test_repair_gives_up_after_its_retries_and_files_no_correction(model, tmp_path):
     graph = Graph(tmp_path, VtgSettings(), model.fingerprint, TENANTS)
-    async with running_desk(model, learn=graph.learn, retries=2) as desk:
+    async with running_chat(model, learn=graph.learn, retries=2) as chat:
         lessons = []
-        desk.engine.lessons.append(lessons.append)
-        answer = await answer_of(desk, choosing(IMPOSSIBLE, "repair", stream=True))
-        await desk.engine.forget("default")  # waits for the lessons
+        chat.engine.lessons.append(lessons.append)
+        answer = await answer_of(chat, choosing(IMPOSSIBLE, "repair", stream=True))
+        await chat.engine.forget("default")  # waits for the lessons
     assert answer.repairs == 2 and not answer.verdicts["schema"].ok
-    assert len(lessons) == 3 and len({lesson.conversation for lesson in lessons}) == 1
+    assert len(lessons) == 3 and len({verified.conversation for verified in lessons}) == 1
     assert "non-unique" in model.tokenizer.decode(lessons[1].tokens)
     assert graph.stats().by_kind[EdgeKind.VERIFIER_CORRECTION.name.lower()].edges == 0
     graph.close()
@@ -140,9 +140,9 @@ async def test_a_retry_that_passes_is_filed_as_a_correction(model, tmp_path):
     graph = Graph(tmp_path / "vtg", VtgSettings(), model.fingerprint, TENANTS)
     drafters = [VtgLookup(graph, model.tokenizer)]
     dry_runs = {"delete_file": fails_at_first(tmp_path)}
-    async with running_desk(model, drafters=drafters, learn=graph.learn, dry_runs=dry_runs) as desk:
-        answer = await answer_of(desk, choosing(deletion("notes.txt"), "repair", stream=True))
-        await desk.engine.forget("default")
+    async with running_chat(model, drafters=drafters, learn=graph.learn, dry_runs=dry_runs) as chat:
+        answer = await answer_of(chat, choosing(deletion("notes.txt"), "repair", stream=True))
+        await chat.engine.forget("default")
     assert answer.repairs == 1 and answer.verdicts["tool_dry_run"].ok and answer.calls
     assert graph.stats().by_kind[EdgeKind.VERIFIER_CORRECTION.name.lower()].edges > 0
     graph.close()
@@ -150,20 +150,20 @@ async def test_a_retry_that_passes_is_filed_as_a_correction(model, tmp_path):
 
 async def test_a_resumed_job_streams_only_what_the_client_lacks(model):
     job = job_for("Count from one to twenty.", stream=True, max_tokens=10, stop=(" zebra",))
-    async with running_desk(model) as desk:
-        deltas, whole = await events_of(desk, job)
+    async with running_chat(model) as chat:
+        deltas, whole = await events_of(chat, job)
         for had in 1, len(deltas):
             resume = tuple(token.id for delta in deltas[:had] for token in delta.tokens)
-            rest, answer = await events_of(desk, replace(job, resume=resume))
+            rest, answer = await events_of(chat, replace(job, resume=resume))
             assert "".join(delta.content for delta in deltas[:had] + rest) == whole.content
             assert answer.content == whole.content
 
 
 async def test_a_node_refuses_roles_that_it_does_not_serve_yet_judges_its_own_answers(model):
-    async with running_desk(model, roles=("grounding",)) as desk:
+    async with running_chat(model, roles=("grounding",)) as chat:
         with pytest.raises(BadRequest, match="role code, and this node serves only: grounding"):
-            await answer_of(desk, WRONG_TABLE)
-        answer = await answer_of(desk, job_for("What is 2 plus 2?", role="grounding", max_tokens=4))
+            await answer_of(chat, WRONG_TABLE)
+        answer = await answer_of(chat, job_for("What is 2 plus 2?", role="grounding", max_tokens=4))
     assert "Not checked" not in answer.verdicts["verifier_elm"].detail
 
 

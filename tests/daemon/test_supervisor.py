@@ -2,7 +2,7 @@ import pytest
 import trio
 
 from gnusnode.daemon.supervisor import RESTART_S, keep_running
-from gnusnode.errors import SettingError, first_fault
+from gnusnode.errors import SettingError, first_error
 
 
 async def test_a_task_that_fails_is_started_again_and_the_node_goes_on(autojump_clock):
@@ -26,4 +26,4 @@ async def test_a_task_that_cannot_start_stops_the_node():
 
     with pytest.raises(ExceptionGroup) as raised:
         await keep_running(misconfigured)
-    assert isinstance(first_fault(raised.value), SettingError)
+    assert isinstance(first_error(raised.value), SettingError)

@@ -7,9 +7,9 @@ from tests.support.engines import DECISIONS
 def guess(model, prompt, answer, prediction=""):
     encode = model.tokenizer.encode
     topic = GraphScope("default", "f", "code")
-    brief = DraftRequest(topic, tuple(encode(prompt)), tuple(encode(prediction)), DECISIONS)
+    draft_request = DraftRequest(topic, tuple(encode(prompt)), tuple(encode(prediction)), DECISIONS)
     tokens = encode(prompt) + encode(answer)
-    guesser = ContextLookup(model.tokenizer.piece).open(brief)
+    guesser = ContextLookup(model.tokenizer.piece).open(draft_request)
     guesses = guesser(DraftContext(tokens, len(tokens), 0, None, None, 0))
     return guesses and (model.tokenizer.decode([guesses[0].token]), guesses[0])
 

@@ -26,9 +26,11 @@ def opening(sample, index):
     """A brief, and the path at which a draft would begin after this many choices."""
     transcript = sample.transcript
     tokens, at = transcript.tokens.tolist(), int(transcript.free[index + 1])
-    brief = DraftRequest(transcript.topic, tuple(tokens[: transcript.start]), (), DECISIONS)
+    draft_request = DraftRequest(transcript.topic, tuple(tokens[: transcript.start]), (), DECISIONS)
     hidden = sample.hidden[index].astype("float32")
-    return brief, DraftContext(tokens[:at], at, 0, None, hidden, int(transcript.free[index]))
+    return draft_request, DraftContext(
+        tokens[:at], at, 0, None, hidden, int(transcript.free[index])
+    )
 
 
 def after(path, *guesses):
@@ -86,12 +88,12 @@ async def test_the_graph_learns_survival_profiles_and_fill_patterns_unless_told_
 async def test_the_head_is_seldom_asked_where_its_profile_is_hopeless(model, school, tmp_path):
     async with neural_engine(model, tmp_path, []) as (_, graph):
         drafter = FrozenMicroMtp(heads_in(tmp_path, model, school.useless()), graph)
-        sample, lesson = school.samples[0], next(school.lessons())
+        sample, verified = school.samples[0], next(school.lessons())
 
         def answered():
             guesser = drafter.open(opening(sample, 0)[0])
             count = sum(bool(guesser(opening(sample, index)[1])) for index in range(24))
-            drafter.learn(lesson)
+            drafter.learn(verified)
             return count
 
         assert [answered() for _ in range(5)][::4] == [24, 3]
@@ -99,12 +101,12 @@ async def test_the_head_is_seldom_asked_where_its_profile_is_hopeless(model, sch
 
 def test_a_branch_depends_on_its_own_path_and_not_on_the_order_of_asking(model, school, tmp_path):
     tree = TinyCausalTree(heads_in(tmp_path, model, school.files["tiny_causal_tree"]))
-    brief, root = opening(school.samples[0], 5)
-    guesser = tree.open(brief)
+    draft_request, root = opening(school.samples[0], 5)
+    guesser = tree.open(draft_request)
     left, right = (after(root, guess.token) for guess in guesser(root))
     first = guesser(left), guesser(right)
     assert first[0] != first[1]
-    assert (tree.open(brief)(right), guesser(left)) == first[::-1]
+    assert (tree.open(draft_request)(right), guesser(left)) == first[::-1]
 
 
 async def test_a_block_takes_fewer_steps_than_it_has_holes(model, school, tmp_path, monkeypatch):
@@ -112,8 +114,8 @@ async def test_a_block_takes_fewer_steps_than_it_has_holes(model, school, tmp_pa
     monkeypatch.setattr(HeadSession, "denoise", lambda *given: steps.append(1) or denoise(*given))
     async with neural_engine(model, tmp_path, []) as (_, graph):
         heads = heads_in(tmp_path, model, school.files["micro_diffusion"])
-        brief, path = opening(school.samples[0], 2)
-        guesser = MicroDiffusion(heads, graph, model.tokenizer).open(brief)
+        draft_request, path = opening(school.samples[0], 2)
+        guesser = MicroDiffusion(heads, graph, model.tokenizer).open(draft_request)
         while guesses := guesser(path):
             path = after(path, guesses[0].token)
     assert len(steps) <= STEPS < path.guesses

@@ -160,7 +160,7 @@ async def test_a_bug_that_one_request_meets_spares_those_that_share_its_pass(mod
 
 async def test_drafters_see_no_more_of_a_prediction_than_the_context_holds(model):
     drafter, seen = Scripted(None), []
-    drafter.open = lambda brief: seen.append(len(brief.prediction))
+    drafter.open = lambda draft_request: seen.append(len(draft_request.prediction))
     async with running_engine(model, [drafter]) as engine:
         await complete(engine, request_for(model, "Hi", max_tokens=1), prediction=(5,) * 500_000)
     assert set(seen) == {model.runtime.context}

@@ -141,8 +141,8 @@ async def test_either_branch_of_a_tree_can_win_and_stay_in_the_cache(model):
     passes = {}
     for branches in (1, 2):
         tree = Scripted(both, "tiny_causal_tree", chance=0.5)
-        governor = FixedGovernor(branches=branches, rollback_weight=0.2)
-        async with running_engine(model, [tree], governor) as engine:
+        policy_service = FixedGovernor(branches=branches, rollback_weight=0.2)
+        async with running_engine(model, [tree], policy_service) as engine:
             on = await complete(engine, request, learn=False)
         assert ids(on) == ids(off)
         passes[branches] = on.account.passes
@@ -173,16 +173,16 @@ async def test_shadow_mode_decodes_plainly_and_predicts_the_passes_of_speculatio
 
 
 async def test_a_request_that_may_not_learn_leaves_no_lesson_and_no_trace(model):
-    governor, lessons = FixedGovernor(), []
+    policy_service, lessons = FixedGovernor(), []
     request = request_for(model, COUNT, max_tokens=8)
-    async with running_engine(model, None, governor, lessons.append) as engine:
+    async with running_engine(model, None, policy_service, lessons.append) as engine:
         await complete(engine, request, learn=False)
         await engine.forget("nobody")
-        assert (lessons, governor.traces) == ([], [])
+        assert (lessons, policy_service.traces) == ([], [])
         assert engine.calibration.dump() == {"node": {}, "families": {}}
         answer = await complete(engine, request)
-    assert [lesson.tokens for lesson in lessons] == [(*request.prompt, *ids(answer))]
-    assert len(governor.traces[0].stops) == len(answer.tokens)
+    assert [verified.tokens for verified in lessons] == [(*request.prompt, *ids(answer))]
+    assert len(policy_service.traces[0].stops) == len(answer.tokens)
 
 
 async def test_hidden_states_can_be_read_again_from_the_tokens_alone(model):

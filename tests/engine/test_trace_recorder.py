@@ -23,9 +23,9 @@ class Seer:
     def __init__(self, name, blind=(5,)):
         self.name, self.blind = name, blind
 
-    def open(self, brief):
+    def open(self, draft_request):
         def guess(path):
-            at = len(path.tokens) - len(brief.prompt)
+            at = len(path.tokens) - len(draft_request.prompt)
             if at in self.blind or (self.name not in LOOKUPS and path.hidden is None):
                 return []
             return [Guess(token, 0.998, 0) for token in _PLAIN[at : at + 1]]
@@ -39,12 +39,12 @@ async def serve(model, monkeypatch):
     monkeypatch.setattr(engines, "COSTS", COSTS)
     counting = request_for(model, "Count from one to twenty.", max_tokens=10)
 
-    async def serve(guessers, governor=None, request=counting, **changes):
-        governor = governor or FixedGovernor()
-        async with running_engine(model, guessers, governor) as engine:
+    async def serve(guessers, policy_service=None, request=counting, **changes):
+        policy_service = policy_service or FixedGovernor()
+        async with running_engine(model, guessers, policy_service) as engine:
             completion = await complete(engine, request, **changes)
             await engine.forget("default")
-        return completion, governor.traces
+        return completion, policy_service.traces
 
     if not _PLAIN:
         _PLAIN.extend(ids((await serve([]))[0]))
@@ -61,16 +61,16 @@ def assert_foretold(live, trace, decisions):
 
 @pytest.mark.parametrize("decisions", [{}, {"depth": 2}, {"width": 3}])
 async def test_replay_foretells_the_live_passes(serve, decisions):
-    governor = FixedGovernor(**decisions)
-    completion, [trace] = await serve([Seer("vtg_lookup")], governor)
-    assert_foretold(completion.account, trace, governor.decisions)
+    policy_service = FixedGovernor(**decisions)
+    completion, [trace] = await serve([Seer("vtg_lookup")], policy_service)
+    assert_foretold(completion.account, trace, policy_service.decisions)
 
 
 async def test_replay_stops_asking_a_network_where_the_engine_does(serve):
-    governor = FixedGovernor(trust={HEAD: -5.5})  # a sure guess now has two chances in three
-    completion, [trace] = await serve([Seer(HEAD)], governor)
+    policy_service = FixedGovernor(trust={HEAD: -5.5})  # a sure guess now has two chances in three
+    completion, [trace] = await serve([Seer(HEAD)], policy_service)
     assert len(completion.account.by_position) < len(trace.stops[1].draft)
-    assert_foretold(completion.account, trace, governor.decisions)
+    assert_foretold(completion.account, trace, policy_service.decisions)
 
 
 async def test_replay_prices_forced_tokens_as_the_engine_does(serve, model):
@@ -84,9 +84,9 @@ async def test_replay_prices_forced_tokens_as_the_engine_does(serve, model):
 
 @pytest.mark.parametrize(("on", "off"), [("vtg_lookup", HEAD), (HEAD, DENOISER)])
 async def test_a_network_that_is_off_is_traced_apart_so_that_it_may_come_back(serve, on, off):
-    governor = FixedGovernor(drafters=frozenset([on]))
-    completion, [trace] = await serve([Seer(on, blind=(2, 3, 5, 7)), Seer(off)], governor)
-    assert_foretold(completion.account, trace, governor.decisions)
+    policy_service = FixedGovernor(drafters=frozenset([on]))
+    completion, [trace] = await serve([Seer(on, blind=(2, 3, 5, 7)), Seer(off)], policy_service)
+    assert_foretold(completion.account, trace, policy_service.decisions)
     assert replay(trace, engines.DECISIONS, COSTS).passes < completion.account.passes
 
 
@@ -94,8 +94,10 @@ async def test_the_general_head_is_traced_only_if_it_is_another(serve):
     class Heads:
         name = HEAD
 
-        def open(self, brief):
-            return Seer(HEAD, blind=(1,) * (brief.decisions.head == "general")).open(brief)
+        def open(self, draft_request):
+            return Seer(HEAD, blind=(1,) * (draft_request.decisions.head == "general")).open(
+                draft_request
+            )
 
     assert (await serve([Heads()], max_tokens=4))[1][0].general
     assert not (await serve([Seer(HEAD)], max_tokens=4))[1][0].general

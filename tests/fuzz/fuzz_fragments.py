@@ -26,7 +26,7 @@ with atheris.instrument_imports(include=["gnusnode"]):
         digest_of,
     )
     from gnusnode.vtg.peers.fragment_store import FetchPreferences, FragmentStore
-    from gnusnode.vtg.peers.peer_edges import HEARSAY_CAP, PeerEdges
+    from gnusnode.vtg.peers.peer_edges import PEER_VISITS_CAP, PeerEdges
 
 import numpy as np
 
@@ -52,13 +52,13 @@ def use(fragment):
     holdings.merge(HELD)
     holdings.merge([fragment])
     assert holdings.size <= BUDGET
-    hearsay = PeerEdges(holdings)
+    peer_edges = PeerEdges(holdings)
     edges = fragment.edges[:8]
     states = [int(state).to_bytes(8, "little") for state in edges["state"]]
     for state in states:
-        visits, followers = hearsay.get(state)
-        assert 0 <= sum(accepts for _, accepts in followers) <= 1.001 * min(visits, HEARSAY_CAP)
-    hearsay.audit([[state] for state in states], edges["token"].tolist())
+        visits, followers = peer_edges.get(state)
+        assert 0 <= sum(accepts for _, accepts in followers) <= 1.001 * min(visits, PEER_VISITS_CAP)
+    peer_edges.audit([[state] for state in states], edges["token"].tolist())
 
 
 def feed(data):

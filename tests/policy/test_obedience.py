@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.engines import Scripted, complete, ids, request_for, running_engine
-from tests.support.traces import governor, leaning
+from tests.support.traces import leaning, policy_service
 
 LENGTH = 10
 _PLAIN = []
@@ -18,8 +18,8 @@ async def ask(model, tmp_path):
             _PLAIN.extend(ids(await complete(engine, request)))
 
     async def ask(drafter, levers=None, feature="always", start="default", learn=None):
-        node = governor(tmp_path, start=start)
-        node.tenure.use(leaning(levers or {}, feature, start))
+        node = policy_service(tmp_path, start=start)
+        node.rollout.use(leaning(levers or {}, feature, start))
         async with running_engine(model, [drafter], node, learn) as engine:
             completion = await complete(engine, request)
             await engine.forget("default")
@@ -49,7 +49,7 @@ async def test_a_request_may_name_a_drafter_that_only_the_operator_can_deny(
     limits = {} if allowed else {"drafters": ("vtg_lookup",)}
     guesser = Scripted(lambda answer: [1000], "micro_diffusion")
     request = request_for(model, "Hello", max_tokens=3)
-    async with running_engine(model, [guesser], governor(tmp_path, **limits)) as engine:
+    async with running_engine(model, [guesser], policy_service(tmp_path, **limits)) as engine:
         assert not scheduled((await complete(engine, request)).account)
         named = await complete(engine, request, drafters=("micro_diffusion",))
     assert bool(scheduled(named.account)) == allowed
@@ -80,8 +80,8 @@ async def test_head_selection(ask):
     class Heads:
         name = "frozen_micro_mtp"
 
-        def open(self, brief):
-            return seer().open(brief) if brief.decisions.head == "general" else None
+        def open(self, draft_request):
+            return seer().open(draft_request) if draft_request.decisions.head == "general" else None
 
     assert not scheduled(await ask(Heads()))
     assert scheduled(await ask(Heads(), {"head": 2}))
@@ -107,4 +107,4 @@ async def test_shard_promotion(ask):
     lessons = []
     await ask(seer(), learn=lessons.append)
     await ask(seer(), {"promotion": -3}, learn=lessons.append)
-    assert [lesson.promotion for lesson in lessons] == [1, 0]
+    assert [verified.promotion for verified in lessons] == [1, 0]

@@ -12,7 +12,7 @@ from gnusnode.policy.learning.learner import MAX_FUEL
 from gnusnode.policy.outcome import Outcome, SpeculationStats
 from gnusnode.policy.store import FILE
 from gnusnode.policy.weights import Policy
-from tests.support.traces import SITUATION, answer, governor, leaning
+from tests.support.traces import SITUATION, answer, leaning, policy_service
 
 START = Policy.of("fixed").hash
 
@@ -36,18 +36,18 @@ async def serve_until(node, condition):
 
 
 async def test_a_lone_node_learns_promotes_and_keeps_it_across_a_restart(tmp_path):
-    async with running(governor(tmp_path)) as node:
+    async with running(policy_service(tmp_path)) as node:
         before = node.decide(SITUATION)
         await serve_until(node, lambda: node.decide(SITUATION).threshold < 0.8)
     assert before.threshold == pytest.approx(0.9)
     assert node.status()["history"][-1]["active"] > node.status()["history"][-1]["start"]
-    restarted = governor(tmp_path)
+    restarted = policy_service(tmp_path)
     assert restarted.status() == node.status() | {"traces": 0}
     assert restarted.decide(SITUATION) == node.decide(SITUATION)
 
 
 async def test_without_new_traffic_learning_stops(tmp_path):
-    async with running(governor(tmp_path)) as node:
+    async with running(policy_service(tmp_path)) as node:
         for seed in range(4):
             node.record(answer(seed))
         while node.status()["generation"] < MAX_FUEL:  # noqa: ASYNC110
@@ -57,14 +57,14 @@ async def test_without_new_traffic_learning_stops(tmp_path):
 
 
 async def test_with_learning_off_no_generation_opens(tmp_path):
-    async with running(governor(tmp_path, learn=False)) as node:
+    async with running(policy_service(tmp_path, learn=False)) as node:
         await serve_until(node, lambda: node.status()["traces"] > 20)
-        assert not node.lineage.ballots
+        assert not node.generations.ballots
         assert node.status()["candidate"] == START
 
 
 async def test_with_promotion_off_the_candidate_waits_for_the_operator(tmp_path):
-    async with running(governor(tmp_path, promote=False)) as node:
+    async with running(policy_service(tmp_path, promote=False)) as node:
         history = lambda: node.status()["history"]  # noqa: E731
         await serve_until(node, lambda: any(m["candidate"] > 1.03 * m["start"] for m in history()))
     assert node.hash == START
@@ -73,7 +73,7 @@ async def test_with_promotion_off_the_candidate_waits_for_the_operator(tmp_path)
 
 
 async def test_slow_live_answers_roll_a_promotion_back_if_they_are_a_fair_test(tmp_path):
-    async with running(governor(tmp_path)) as node:
+    async with running(policy_service(tmp_path)) as node:
         await serve_until(node, lambda: node.hash != START)
 
     def serve_slowly(learn=True, shared=0):
@@ -89,13 +89,13 @@ async def test_slow_live_answers_roll_a_promotion_back_if_they_are_a_fair_test(t
 
 
 async def test_rollback_steps_back_one_policy_at_a_time_and_pins(tmp_path):
-    node = governor(tmp_path)
+    node = policy_service(tmp_path)
     first, second = leaning({"depth": 1}), leaning({"depth": 2})
-    node.tenure.use(first)
-    node.tenure.use(second)
+    node.rollout.use(first)
+    node.rollout.use(second)
     rollback = policy_controls(node)["policy/rollback"]
     assert (await rollback({}))["hash"] == first.hash
-    assert governor(tmp_path).status()["pinned"]
+    assert policy_service(tmp_path).status()["pinned"]
     assert (await rollback({}))["hash"] == START
     with pytest.raises(BadRequest, match="none before it"):
         await rollback({})
@@ -103,24 +103,24 @@ async def test_rollback_steps_back_one_policy_at_a_time_and_pins(tmp_path):
 
 async def test_pinning_an_unknown_policy_lists_the_known_ones(tmp_path):
     with pytest.raises(BadRequest, match=START[:12]):
-        await policy_controls(governor(tmp_path))["policy/pin"]({"policy": "nonsense"})
+        await policy_controls(policy_service(tmp_path))["policy/pin"]({"policy": "nonsense"})
 
 
 async def test_choosing_another_start_begins_again(tmp_path):
-    node = governor(tmp_path)
-    node.tenure.use(leaning({"depth": 1}, start="fixed"))
+    node = policy_service(tmp_path)
+    node.rollout.use(leaning({"depth": 1}, start="fixed"))
     await node.save()
-    assert governor(tmp_path, start="default").hash == Policy.of("default").hash
+    assert policy_service(tmp_path, start="default").hash == Policy.of("default").hash
 
 
 @pytest.mark.parametrize("damage", ["{", '{"format": 1, "parent": "AAAA", "ballots": []}'])
 def test_a_damaged_file_is_set_aside(tmp_path, damage):
     (tmp_path / FILE).write_text(damage)
-    assert governor(tmp_path).hash == START
+    assert policy_service(tmp_path).hash == START
     assert (tmp_path / f"{FILE}.damaged").read_text() == damage
 
 
 def test_a_file_from_a_newer_release_is_left_alone(tmp_path):
     (tmp_path / FILE).write_text(json.dumps({"format": 99}))
     with pytest.raises(StorageError, match="newer"):
-        governor(tmp_path)
+        policy_service(tmp_path)

@@ -42,7 +42,7 @@ async def visit(rig, node, sources):
             swarm = hosts.build(name, tenants=TENANTS, settings={"bootstrap": (node.address,)})
             shutil.copytree(rig.folder / source / "vtg", rig.folder / name / "vtg")
             graph = rig.graph(name)
-            graph.commons.holdings["default"].clear()
+            graph.peer_graph.holdings["default"].clear()
             if source == "knowing":
                 corrupt(graph)
             await hosts.nursery.start(SyncService(swarm.network, graph).run)

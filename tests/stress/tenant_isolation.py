@@ -39,7 +39,7 @@ def stored_tokens(graph):
     tokens = set()
     for table in graph.own.tables.values():
         tokens.update(*(table.block(block)["token"].tolist() for block in range(BLOCKS)))
-    for fragment in graph.commons.holdings["default"]:
+    for fragment in graph.peer_graph.holdings["default"]:
         tokens.update(fragment.edges["token"].tolist())
     return tokens
 

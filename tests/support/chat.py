@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 import trio
 
 from gnusnode.api.openai.schemas import ChatRequest, read_body
-from gnusnode.api.openai.to_jobs import RequestDefaults, chat_order
+from gnusnode.api.openai.to_jobs import RequestDefaults, parse_chat
 from gnusnode.api.settings import ApiSettings
 from gnusnode.chat.job import Job, JobOptions
 from gnusnode.chat.service import ChatService
@@ -22,13 +22,13 @@ TENANTS = {"default": Tenant("default", "keyed", bytes(range(32)))}
 
 
 @asynccontextmanager
-async def running_desk(model, *, node="here", drafters=None, learn=None, **settings):
+async def running_chat(model, *, node="here", drafters=None, learn=None, **settings):
     """The desk's engine is `desk.engine`."""
     async with running_engine(model, drafters, learn=learn) as engine:
-        desk = ChatService(engine, TENANTS, VerifySettings(**settings), node)
+        chat = ChatService(engine, TENANTS, VerifySettings(**settings), node)
         async with trio.open_nursery() as nursery:
-            await nursery.start(desk.run)
-            yield desk
+            await nursery.start(chat.run)
+            yield chat
             nursery.cancel_scope.cancel()
 
 
@@ -45,7 +45,7 @@ def jobs_in(path, count):
     terms = RequestDefaults("default", ApiSettings(), ModelSettings(temperature=0))
     requests = [json.loads(line)["request"] for line in path.read_text().splitlines()[:count]]
     bodies = [read_body(ChatRequest, json.dumps(each | {"seed": 0}).encode()) for each in requests]
-    return [chat_order(body, terms).jobs[0] for body in bodies]
+    return [parse_chat(body, terms).jobs[0] for body in bodies]
 
 
 async def events_of(answerer, job):

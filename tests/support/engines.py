@@ -45,8 +45,8 @@ class Scripted:
     def __init__(self, script, name="vtg_lookup", chance=0.99):
         self.script, self.name, self.chance = script, name, chance
 
-    def open(self, brief):
-        start = len(brief.prompt)
+    def open(self, draft_request):
+        start = len(draft_request.prompt)
         return lambda path: [Guess(t, self.chance, 0) for t in self.script(path.tokens[start:])]
 
 
@@ -56,15 +56,15 @@ def oracle(tokens):
 
 
 @asynccontextmanager
-async def running_engine(model, drafters=None, governor=None, learn=None, **settings):
+async def running_engine(model, drafters=None, policy_service=None, learn=None, **settings):
     engine = Engine(
         model,
         EngineSettings(**settings),
         drafters=[ContextLookup(model.tokenizer.piece)] if drafters is None else drafters,
-        governor=governor or FixedGovernor(),
+        policy_service=policy_service or FixedGovernor(),
         calibration=Calibration(),
         costs=COSTS,
-        learn=learn or (lambda lesson: None),
+        learn=learn or (lambda verified: None),
     )
     async with trio.open_nursery() as nursery:
         await nursery.start(engine.run)

@@ -40,7 +40,7 @@ def graph_in(
     return Graph(folder, VtgSettings(**settings), fingerprint, tenants)
 
 
-def lesson(
+def verified(
     answer: Sequence[int] = ANSWER,
     conversation: object = "one",
     prompt: Sequence[int] = PROMPT,
@@ -57,7 +57,7 @@ def lesson(
 def teach(graph: Graph, answer: Sequence[int] = ANSWER, times: int = 2, **options: Any) -> None:
     """The same answer in different conversations."""
     for conversation in range(times):
-        graph.learn(lesson(answer, conversation, **options))
+        graph.learn(verified(answer, conversation, **options))
 
 
 def noise(random: Random, length: int = 100) -> list[int]:
@@ -84,13 +84,13 @@ def identity(number: int) -> Identity:
 def issued_by(number: int, graph: Graph, tenant: str = "default") -> list[Fragment]:
     """What a graph has newly to give, signed by the identity of this number."""
     author = identity(number)
-    graph.commons.interest.origin = author.public_key
+    graph.peer_graph.interest.origin = author.public_key
     sign = partial(sign_label, author, Keys(graph.tenants).tag(tenant))
     return issue(graph, tenant, sign, floor=1)
 
 
 def hear(graph: Graph, fragments: Sequence[Fragment], tenant: str = "default") -> None:
-    graph.commons.holdings[tenant].merge(fragments)
+    graph.peer_graph.holdings[tenant].merge(fragments)
     graph.evict()
     graph.digest()
 

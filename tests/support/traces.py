@@ -32,7 +32,7 @@ def device(costs=COSTS, model_mb=200, vtg_mb=64, **settings):
     return Device(costs, model_mb, vtg_mb, PolicySettings(**settings))
 
 
-def governor(folder, signer="me", **settings):
+def policy_service(folder, signer="me", **settings):
     """One that learns fast, from the fixed profile, so that there is much to gain."""
     hurried = {"start": "fixed", "generation_s": 0.1, "cpu_share": 1.0} | settings
     return PolicyService(

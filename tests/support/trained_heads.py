@@ -137,11 +137,11 @@ async def neural_engine(model, folder, files, **decisions):
     tenants = {"default": TENANT, "other": Tenant("other", "private", bytes(32))}
     graph = Graph(folder / "vtg", VtgSettings(), model.fingerprint, tenants)
     mtp, diffusion = FrozenMicroMtp(heads, graph), MicroDiffusion(heads, graph, model.tokenizer)
-    governor = FixedGovernor(**decisions)
-    governor.wants_trace = lambda: False
+    policy_service = FixedGovernor(**decisions)
+    policy_service.wants_trace = lambda: False
     try:
         async with running_engine(
-            model, [mtp, TinyCausalTree(heads), diffusion], governor
+            model, [mtp, TinyCausalTree(heads), diffusion], policy_service
         ) as engine:
             engine.lessons += [mtp.learn, diffusion.learn]
             yield engine, graph

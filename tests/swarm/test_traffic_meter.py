@@ -27,14 +27,14 @@ def test_a_spent_cap_survives_a_restart_and_comes_back_with_time(tmp_path):
     now = 0
     TrafficMeter(Home(tmp_path), 50, lambda: now).count(sent=CAP // 10)
     meter = TrafficMeter(Home(tmp_path), 50, lambda: now)
-    assert meter.exhausted and meter.thrifty
+    assert meter.exhausted and meter.near_cap
     now = meter.wait_s + 1
-    assert now < MONTH_S / 50 and meter.wait_s == 0 and meter.thrifty
+    assert now < MONTH_S / 50 and meter.wait_s == 0 and meter.near_cap
 
 
 def test_with_no_cap_nothing_is_limited_or_written(tmp_path):
     meter = TrafficMeter(Home(tmp_path), None)
     meter.count(sent=10**12, received=5)
     meter.save()
-    assert (meter.exhausted, meter.thrifty, meter.wait_s, meter.received) == (False, False, 0, 5)
+    assert (meter.exhausted, meter.near_cap, meter.wait_s, meter.received) == (False, False, 0, 5)
     assert not list(tmp_path.iterdir())

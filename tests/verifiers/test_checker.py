@@ -43,4 +43,4 @@ async def test_checks_at_once_each_get_their_own_reply(checker):
 
 async def test_half_a_character_is_a_finding_and_not_a_fault(checker):
     for language in "json", "python", "sql":
-        assert (await checker.check(language, "\ud800", "{}")).complaint
+        assert (await checker.check(language, "\ud800", "{}")).failure_kind

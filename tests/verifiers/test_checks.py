@@ -43,19 +43,19 @@ create table if not exists "concert hall" (
 def test_the_whole_schema_is_enforced(schema, good, bad):
     assert check_json(json.dumps(good), json.dumps(schema)).ok
     found = check_json(json.dumps(bad), json.dumps(schema))
-    assert not found.ok and found.complaint
+    assert not found.ok and found.failure_kind
 
 
 @pytest.mark.parametrize("text", ["", '{"a": 1', "NaN", "{} {}", "[" * 100_000])
 def test_what_is_not_json_fails(text):
-    assert check_json(text, "").complaint == "json syntax"
+    assert check_json(text, "").failure_kind == "json syntax"
 
 
 def test_a_complaint_names_the_rule_and_not_the_value():
     schema = json.dumps({"properties": {"age": {"maximum": 150}}})
     first, second = (check_json(json.dumps({"age": age}), schema) for age in (200, 300))
     assert "/age" in first.detail and "200" in first.detail
-    assert first.complaint == second.complaint
+    assert first.failure_kind == second.failure_kind
 
 
 def test_a_reference_outside_the_schema_is_never_followed(tmp_path):
@@ -79,7 +79,7 @@ def test_mending_closes_what_was_cut():
 
 @pytest.mark.parametrize("code", ["def f(:", "return 1", "if x:\npass", "a\0", "(" * 5000])
 def test_python_that_does_not_compile_fails(code):
-    assert check_python(code, "").complaint.startswith("python")
+    assert check_python(code, "").failure_kind.startswith("python")
 
 
 def test_python_is_never_run(tmp_path):
@@ -104,7 +104,7 @@ def test_sql_that_fits_the_prompts_tables_passes(code):
 
 
 @pytest.mark.parametrize(
-    ("code", "complaint"),
+    ("code", "failure_kind"),
     [
         ("SELECT height FROM singer", "sql no such column"),
         ("SELECT height FROM singer WHERE age > ?", "sql no such column"),
@@ -115,8 +115,8 @@ def test_sql_that_fits_the_prompts_tables_passes(code):
         ("-- nothing", "sql empty"),
     ],
 )
-def test_sql_that_does_not_fit_them_fails(code, complaint):
-    assert check_sql(code, TABLES).complaint == complaint
+def test_sql_that_does_not_fit_them_fails(code, failure_kind):
+    assert check_sql(code, TABLES).failure_kind == failure_kind
 
 
 def test_with_no_tables_in_the_prompt_only_syntax_counts():

@@ -31,8 +31,10 @@ def test_code_is_found_with_its_language(answer, blocks):
 async def test_prose_about_code_is_judged_only_if_the_request_named_the_verifier(checker):
     compiler = Compiler(checker, CommandRunner(VerifySettings()), {})
     assert await compiler(case("What is SQL?", "A language.")) is None
-    assert (await compiler(case("Write SQL.", "I cannot.", named=True))).complaint == "no sql code"
-    assert (await compiler(case("Write it.", "I cannot.", named=True))).complaint == "no code"
+    assert (
+        await compiler(case("Write SQL.", "I cannot.", named=True))
+    ).failure_kind == "no sql code"
+    assert (await compiler(case("Write it.", "I cannot.", named=True))).failure_kind == "no code"
     assert (await compiler(case("Write Python.", "print(1)", named=True))).ok
 
 
@@ -50,11 +52,11 @@ async def test_the_operators_commands_check_any_language_after_the_built_in_pars
     }
     compiler = Compiler(checker, CommandRunner(VerifySettings()), compilers)
 
-    async def complaint(language, code):
-        return (await compiler(case("", f"```{language}\n{code}\n```"))).complaint
+    async def failure_kind(language, code):
+        return (await compiler(case("", f"```{language}\n{code}\n```"))).failure_kind
 
-    assert await complaint("sh", "if true; then :; fi") == ""
-    assert await complaint("sh", "if true; then") == "bash"
-    assert await complaint("python", '"""Nothing."""') == ""
-    assert await complaint("python", "pass") == "documented"
-    assert (await complaint("python", "def")).startswith("python")
+    assert await failure_kind("sh", "if true; then :; fi") == ""
+    assert await failure_kind("sh", "if true; then") == "bash"
+    assert await failure_kind("python", '"""Nothing."""') == ""
+    assert await failure_kind("python", "pass") == "documented"
+    assert (await failure_kind("python", "def")).startswith("python")

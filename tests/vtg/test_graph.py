@@ -6,7 +6,7 @@ import pytest
 from gnusnode.constants import MB
 from gnusnode.vtg.edges import MAX_FANOUT
 from gnusnode.vtg.types import Anchor, EdgeKind
-from tests.support.graphs import ANSWER, PROMPT, TOPIC, draft, graph_in, lesson, noise, teach
+from tests.support.graphs import ANSWER, PROMPT, TOPIC, draft, graph_in, noise, teach, verified
 
 
 def chance(graph, tokens, start=len(PROMPT)):  # noqa: B008
@@ -16,7 +16,7 @@ def chance(graph, tokens, start=len(PROMPT)):  # noqa: B008
 def test_what_is_learned_is_drafted_at_once_and_nothing_is_written(tmp_path):
     graph = graph_in(tmp_path)
     assert draft(graph) == ()
-    graph.learn(lesson())
+    graph.learn(verified())
     assert draft(graph) == ANSWER
     assert not list(tmp_path.iterdir())
 
@@ -60,7 +60,7 @@ def test_a_state_keeps_its_strongest_edges(tmp_path):
     graph = graph_in(tmp_path)
     teach(graph, [7], times=3)
     for token in range(1000, 1040):
-        graph.learn(lesson([token]))
+        graph.learn(verified([token]))
     followers = graph.reader(TOPIC, len(PROMPT)).follow(PROMPT, 100)
     assert len(followers) == MAX_FANOUT
     assert followers[0].token == 7
@@ -68,7 +68,7 @@ def test_a_state_keeps_its_strongest_edges(tmp_path):
 
 def test_forced_tokens_are_not_stored(tmp_path):
     graph = graph_in(tmp_path)
-    graph.learn(replace(lesson([7, 8]), forced=frozenset({len(PROMPT)})))
+    graph.learn(replace(verified([7, 8]), forced=frozenset({len(PROMPT)})))
     assert draft(graph) == ()
     assert draft(graph, 1, prompt=[*PROMPT, 7]) == (8,)
 
@@ -76,7 +76,7 @@ def test_forced_tokens_are_not_stored(tmp_path):
 def test_promotion_sets_the_share_of_new_states_that_are_stored(tmp_path):
     def stored(promotion):
         graph = graph_in(tmp_path)
-        graph.learn(lesson(noise(Random(1), 400), promotion=promotion))
+        graph.learn(verified(noise(Random(1), 400), promotion=promotion))
         return graph.stats().edges
 
     assert stored(0) == 0
@@ -106,23 +106,23 @@ def test_a_full_shard_keeps_what_recurs_and_serves_a_reader_that_stays_open(tmp_
     teach(graph, times=20)
     reader = graph.reader(TOPIC, len(PROMPT))
     for round_ in range(120):  # about three budgets
-        graph.learn(lesson(noise(random), round_))
+        graph.learn(verified(noise(random), round_))
         if round_ % 10 == 0:
-            graph.learn(lesson())
+            graph.learn(verified())
             graph.flush()
             assert graph.stats().bytes <= MB
     assert graph.stats().fault is None
     assert reader.follow(PROMPT, 1)[0].token == ANSWER[0]
     assert draft(graph) == ANSWER
     latest = noise(random)
-    graph.learn(lesson(latest, prompt=[6]))
+    graph.learn(verified(latest, prompt=[6]))
     assert draft(graph, 100, prompt=[6]) == tuple(latest)
 
 
 def test_notes_under_an_anchor_reject_each_other(tmp_path):
     graph, hole = graph_in(tmp_path), Anchor(EdgeKind.FILL_PATTERN, "a hole")
     for token in (5, 6, 5):
-        graph.note(lesson(), hole, token)
+        graph.note(verified(), hole, token)
     assert graph.recall(TOPIC, hole) == [(5, 2, 1), (6, 1, 2)]
     assert graph.recall(TOPIC, replace(hole, label="another")) == []
     assert graph.stats().by_kind["fill_pattern"].edges == 2

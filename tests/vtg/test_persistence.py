@@ -30,9 +30,9 @@ from tests.support.graphs import (
     graph_in,
     hear,
     issued_by,
-    lesson,
     noise,
     teach,
+    verified,
 )
 
 
@@ -45,7 +45,7 @@ def filled(folder, answers=10, **settings):
     graph, random = graph_in(folder, **settings), Random(1)
     teach(graph)
     for number in range(answers):
-        graph.learn(lesson(noise(random), number, prompt=[6]))
+        graph.learn(verified(noise(random), number, prompt=[6]))
         graph.flush()
     graph.close()
     return graph
@@ -68,7 +68,7 @@ def full_disk(room):
 def test_a_restart_restores_every_edge_exactly(tmp_path, budget_mb):
     graph, random = graph_in(tmp_path, budget_mb=budget_mb), Random(2)
     for number in range(40):
-        graph.learn(lesson([random.randrange(5) for _ in range(150)], number))
+        graph.learn(verified([random.randrange(5) for _ in range(150)], number))
         graph.flush()
     graph.close()
     assert contents(graph_in(tmp_path, budget_mb=budget_mb)) == contents(graph)
@@ -78,7 +78,7 @@ def test_fragments_and_quarantine_outlast_a_restart(tmp_path):
     author, graph = graph_in(tmp_path / "author"), graph_in(tmp_path)
     teach(author)
     hear(graph, issued_by(1, author))
-    graph.commons.interest.credit.quarantine(bytes(32), now=0)
+    graph.peer_graph.interest.credit.quarantine(bytes(32), now=0)
     graph.close()
     again = graph_in(tmp_path)
     assert draft(again) == ANSWER
@@ -187,7 +187,7 @@ def test_a_disk_that_takes_no_more_is_reported_and_outlasted(tmp_path, room):
     graph = graph_in(tmp_path)
     with full_disk(room), capture_logs() as logs:
         for number in range(5):
-            graph.learn(lesson(noise(Random(number)), prompt=[number]))
+            graph.learn(verified(noise(Random(number)), prompt=[number]))
             graph.flush()
     assert "cannot write" in graph.stats().fault
     assert logs[0]["event"] == "shard not saved"
@@ -216,7 +216,7 @@ def test_writes_stop_at_the_daily_cap_across_restarts_and_catch_up_later(tmp_pat
     for _ in range(5):
         graph = start()
         for number in range(12):
-            graph.learn(lesson(noise(random), number))
+            graph.learn(verified(noise(random), number))
             graph.flush()
         written += graph.stats().written_bytes
         assert "daily write cap" in graph.stats().fault
@@ -246,7 +246,7 @@ def test_forgetting_leaves_no_byte_of_the_tenant_and_all_of_the_others(tmp_path)
     graph.close()
     again = graph_in(tmp_path)
     assert draft(again) == ANSWER
-    assert set(again.commons.holdings) == {"default"}
+    assert set(again.peer_graph.holdings) == {"default"}
     again.forget("acme", refill=True)
     again.close()
-    assert "acme" in graph_in(tmp_path).commons.holdings
+    assert "acme" in graph_in(tmp_path).peer_graph.holdings

@@ -7,7 +7,7 @@ import pytest
 
 from gnusnode.tenants import Tenant
 from gnusnode.vtg.peers.fragment import MAX_EDGES
-from gnusnode.vtg.peers.peer_edges import HEARSAY_CAP, PeerEdges
+from gnusnode.vtg.peers.peer_edges import PEER_VISITS_CAP, PeerEdges
 from tests.support.graphs import (
     ANSWER,
     PROMPT,
@@ -17,9 +17,9 @@ from tests.support.graphs import (
     hear,
     identity,
     issued_by,
-    lesson,
     noise,
     teach,
+    verified,
 )
 
 
@@ -39,14 +39,14 @@ def test_an_edge_leaves_only_after_enough_different_conversations(tmp_path, need
     for _ in range(10):
         teach(graph, times=needed - 1)
     assert issued_by(1, graph) == []
-    graph.learn(lesson(conversation="one more"))
+    graph.learn(verified(conversation="one more"))
     assert edges_in(issued_by(1, graph)) == graph.stats().edges
 
 
 def test_a_failed_answer_is_drafted_here_but_never_leaves(tmp_path):
     graph = graph_in(tmp_path)
     teach(graph, times=5, shareable=False)
-    graph.learn(lesson())
+    graph.learn(verified())
     assert draft(graph) == ANSWER
     assert issued_by(1, graph) == []
 
@@ -56,7 +56,7 @@ def test_a_secret_inside_a_common_answer_stays_home(tmp_path):
     secrets = [noise(Random(seed), 6) for seed in range(4)]
     for conversation, secret in enumerate(secrets):
         for _retry in range(3):
-            author.learn(lesson([*ANSWER[:10], *secret, *ANSWER[10:]], conversation))
+            author.learn(verified([*ANSWER[:10], *secret, *ANSWER[10:]], conversation))
     fragments = issued_by(1, author)
     sent = {token for fragment in fragments for token in fragment.edges["token"].tolist()}
     assert sent and sent <= set(ANSWER)
@@ -67,7 +67,7 @@ def test_a_secret_inside_a_common_answer_stays_home(tmp_path):
 def test_a_private_tenant_has_no_fragments(tmp_path):
     graph = graph_in(tmp_path, tenants={"default": Tenant("default", "private", bytes(32))})
     teach(graph)
-    assert graph.commons.holdings == {}
+    assert graph.peer_graph.holdings == {}
 
 
 def test_hearsay_is_not_passed_off_as_the_nodes_own(tmp_path):
@@ -85,7 +85,7 @@ def test_news_is_issued_without_what_was_already_sent(tmp_path):
     teach(graph, prompt=[6])
     later = issued_by(1, graph)
     assert 0 < edges_in(later) <= 2 * MAX_EDGES
-    assert edges_in(graph.commons.holdings["default"]) == graph.stats().edges
+    assert edges_in(graph.peer_graph.holdings["default"]) == graph.stats().edges
 
 
 def test_counts_that_have_doubled_are_issued_again_under_a_higher_number(tmp_path):
@@ -106,21 +106,21 @@ def test_one_sighting_here_outweighs_all_hearsay(tmp_path):
     for number in range(16):
         hear(graph, fragments_of(tmp_path, number, [7], times=50))
     assert draft(graph, 1) == (7,)
-    graph.learn(lesson([8]))
+    graph.learn(verified([8]))
     assert draft(graph, 1) == (8,)
 
 
 def test_all_hearsay_shares_one_cap(tmp_path):
     fragments = [each for n in range(12) for each in fragments_of(tmp_path, n, [7], times=30)]
     state = fragments[0].edges["state"][0].tobytes()
-    assert PeerEdges(fragments).get(state) == (HEARSAY_CAP, [(7, HEARSAY_CAP)])
+    assert PeerEdges(fragments).get(state) == (PEER_VISITS_CAP, [(7, PEER_VISITS_CAP)])
 
 
 def test_a_peers_rejects_lower_its_chance(tmp_path):
     author, graph = graph_in(tmp_path / "author"), graph_in(tmp_path)
     teach(author, [7])
     for token in range(1000, 1004):
-        author.learn(lesson([token]))
+        author.learn(verified([token]))
     hear(graph, issued_by(1, author))
     (only,) = graph.reader(TOPIC, len(PROMPT)).follow(PROMPT, 9)
     assert only.heard
@@ -135,7 +135,7 @@ def test_a_liar_is_ignored_at_once_and_soon_quarantined_and_an_honest_origin_pro
     hear(graph, lies + fragments_of(tmp_path, 2))
     findings = []
     graph.findings.append(lambda *finding: findings.append(finding))
-    graph.audit(lesson())
+    graph.audit(verified())
     assert findings == [(identity(1).public_key, "suspected")]
     assert draft(graph) == ()
     graph.digest()
@@ -144,17 +144,17 @@ def test_a_liar_is_ignored_at_once_and_soon_quarantined_and_an_honest_origin_pro
     honest = identity(2).public_key
     assert dict(findings) == {identity(1).public_key: "quarantined", honest: "proven"}
     hear(graph, lies)
-    assert {each.label.origin for each in graph.commons.holdings["default"]} == {honest}
+    assert {each.label.origin for each in graph.peer_graph.holdings["default"]} == {honest}
 
 
 def test_an_origin_that_one_odd_answer_put_in_doubt_is_believed_again(tmp_path):
     graph = graph_in(tmp_path)
     hear(graph, fragments_of(tmp_path, 1, times=9))
     for _ in range(3):
-        graph.audit(lesson([7]))
+        graph.audit(verified([7]))
     graph.digest()
     assert draft(graph) == ()
-    graph.audit(lesson())
+    graph.audit(verified())
     graph.digest()
     assert draft(graph) == ANSWER
     assert graph.stats().edges == graph.stats().heard_edges

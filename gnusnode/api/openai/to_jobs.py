@@ -37,7 +37,7 @@ class RequestDefaults:
     defaults: ModelSettings
 
 
-def chat_order(body: schemas.ChatRequest, terms: RequestDefaults) -> ParsedRequest:
+def parse_chat(body: schemas.ChatRequest, terms: RequestDefaults) -> ParsedRequest:
     if body.top_logprobs and not body.logprobs:
         raise BadRequest("`top_logprobs` needs `logprobs` to be true.", param="top_logprobs")
     parallel = body.parallel_tool_calls
@@ -51,7 +51,7 @@ def chat_order(body: schemas.ChatRequest, terms: RequestDefaults) -> ParsedReque
     return _order(body, [_with_tools(job, body)], terms, echo=False)
 
 
-def text_order(body: schemas.CompletionRequest, terms: RequestDefaults) -> ParsedRequest:
+def parse_completion(body: schemas.CompletionRequest, terms: RequestDefaults) -> ParsedRequest:
     if not 1 <= len(body.prompt) * body.n <= schemas.MAX_CHOICES:
         raise BadRequest(
             f"The number of prompts times `n` must be from 1 to {schemas.MAX_CHOICES}.",

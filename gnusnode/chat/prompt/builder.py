@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from gnusnode.chat.job import Job
 from gnusnode.chat.prompt.grammar import OutputConstraints
 from gnusnode.chat.prompt.tool_fallback import PLAIN, next_tools, with_tools
-from gnusnode.chat.prompt.tool_format import native_dialect
+from gnusnode.chat.prompt.tool_format import native_format
 from gnusnode.chat.prompt.tool_parser import ToolCallParser
 from gnusnode.constants import Role, VerifierName
 from gnusnode.engine.request import GenerationRequest
@@ -95,7 +95,7 @@ def _check_length(job: Job, context: int) -> None:
 
 
 def _constraints(job: Job, model: Model) -> OutputConstraints:
-    native = native_dialect(model.template, model.tokenizer, model.stop_tokens)
+    native = native_format(model.template, model.tokenizer, model.stop_tokens)
     must = job.tool_choice in ("required", "named")
     tools = _shown_tools(job)
     if must and not tools:
@@ -127,7 +127,7 @@ def _stops(job: Job, constraints: OutputConstraints) -> tuple[str, ...]:
 def _prompt(job: Job, model: Model, constraints: OutputConstraints) -> list[int]:
     if job.prompt is not None:
         return _raw_prompt(job.prompt, model)
-    if constraints.dialect is not PLAIN:
+    if constraints.call_format is not PLAIN:
         return model.template.render(job.messages, _shown_tools(job))
     turns = with_tools(
         job.messages, _shown_tools(job), constraints.tools, must=constraints.must_call

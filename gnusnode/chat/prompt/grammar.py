@@ -13,7 +13,7 @@ MAX_CALLS = 8
 
 @dataclass(frozen=True)
 class OutputConstraints:
-    dialect: ToolCallFormat
+    call_format: ToolCallFormat
     tools: tuple[Tool, ...] = ()  # those that may be called
     must_call: bool = False
     several_calls: bool = False
@@ -22,7 +22,7 @@ class OutputConstraints:
     @property
     def lead(self) -> str:
         """What content starts with in the model's text, to tell it from a call."""
-        return self.dialect.reply if self.tools else ""
+        return self.call_format.reply if self.tools else ""
 
     @property
     def mixed(self) -> bool:
@@ -33,7 +33,7 @@ class OutputConstraints:
         """None if the answer is free text."""
         if not self.tools and self.schema is None:
             return None
-        opening, lead = _literal(self.dialect.opening), _literal(self.lead)
+        opening, lead = _literal(self.call_format.opening), _literal(self.lead)
         starts = [f"{opening} calls"] if self.tools else []
         rules = self._call_rules(whitespace) if self.tools else []
         if self.mixed:
@@ -50,16 +50,16 @@ class OutputConstraints:
         return "%json " + enforceable(self.schema, whitespace, "response_format")
 
     def _call_rules(self, whitespace: str) -> list[str]:
-        dialect, more = self.dialect, ""
-        if self.several_calls and dialect.between is not None:
-            more = f"({_literal(dialect.between)} call){{0,{MAX_CALLS - 1}}}"
+        call_format, more = self.call_format, ""
+        if self.several_calls and call_format.between is not None:
+            more = f"({_literal(call_format.between)} call){{0,{MAX_CALLS - 1}}}"
         calls = (
-            f"{_literal(tool.name + dialect.middle)} %json "
+            f"{_literal(tool.name + call_format.middle)} %json "
             + enforceable(_arguments(tool), whitespace, f"tools.{tool.name}.parameters")
             for tool in self.tools
         )
         return [
-            f"calls: call {more} {_literal(dialect.closing)}",
+            f"calls: call {more} {_literal(call_format.closing)}",
             "call: " + " | ".join(calls),
         ]
 

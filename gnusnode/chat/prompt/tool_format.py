@@ -31,7 +31,7 @@ class ToolCallFormat:
 
 
 @lru_cache(maxsize=1)
-def native_dialect(
+def native_format(
     template: Template, tokenizer: Tokenizer, ends: frozenset[int]
 ) -> ToolCallFormat | None:
     """Learnt by having the template write calls. None if it cannot, or not as a name and JSON."""

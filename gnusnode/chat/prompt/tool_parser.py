@@ -20,8 +20,8 @@ class ToolCallParser:
         self.content = ""
         self._job_id = job_id
         self._constraints = constraints
-        self._dialect = constraints.dialect
-        self._heads = self._heads_after(self._dialect.opening)
+        self._call_format = constraints.call_format
+        self._heads = self._heads_after(self._call_format.opening)
         self._lead = constraints.lead  # until it has been read
         self._held = ""
         self._calls: list[ToolCall] = []
@@ -78,7 +78,7 @@ class ToolCallParser:
         index, name = len(self._calls), self._heads[head]
         call_id = "call_" + hashlib.sha256(f"{self._job_id}/{index}".encode()).hexdigest()[:24]
         self._calls.append(ToolCall(call_id, name, ""))
-        self._heads = self._heads_after(self._dialect.between)
+        self._heads = self._heads_after(self._call_format.between)
         self._arguments = _Object()
         return CallDelta(index, self._read_arguments(self._arguments), call_id, name)
 
@@ -93,7 +93,7 @@ class ToolCallParser:
     def _heads_after(self, lead: str | None) -> dict[str, str]:
         if lead is None:
             return {}
-        return {lead + t.name + self._dialect.middle: t.name for t in self._constraints.tools}
+        return {lead + t.name + self._call_format.middle: t.name for t in self._constraints.tools}
 
     def _take(self, length: int) -> str:
         taken, self._held = self._held[:length], self._held[length:]

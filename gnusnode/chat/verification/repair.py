@@ -15,7 +15,7 @@ RETRY_TEMPERATURE = 0.7  # at least, once the first retry has failed too
 
 def repairable(review: VerificationResult) -> CheckResult | None:
     """The first fault that is the answer's, not the verifier's."""
-    return next((fault for fault in review.faults.values() if fault.complaint), None)
+    return next((fault for fault in review.faults.values() if fault.failure_kind), None)
 
 
 async def mend(
@@ -25,7 +25,7 @@ async def mend(
 
     Never a tool call: closing the quote on half a path would make a valid call that nobody meant.
     """
-    if fault.complaint != "json syntax":
+    if fault.failure_kind != "json syntax":
         return None
     texts = [block.code for block in find_blocks(answer.content) if block.language == "json"]
     if job.schema is not None or not texts:
@@ -61,4 +61,4 @@ def _with_note(messages: tuple[Message, ...], note: str) -> tuple[Message, ...]:
 
 def correction(fault: CheckResult) -> Anchor:
     """Under which the graph files a retry that passes, as a draft for the next such retry."""
-    return Anchor(EdgeKind.VERIFIER_CORRECTION, fault.complaint)
+    return Anchor(EdgeKind.VERIFIER_CORRECTION, fault.failure_kind)

@@ -12,7 +12,7 @@ import typer
 
 from gnusnode.cli import client
 from gnusnode.cli.options import HomeOption, SetOption
-from gnusnode.cli.terminal import inert
+from gnusnode.cli.terminal import escape_controls
 from gnusnode.constants import DRAFTERS
 from gnusnode.errors import GnusError
 from gnusnode.home import Home
@@ -71,7 +71,7 @@ async def _ask_alone(
     """Makes the same chunks that the daemon would send."""
     from gnusnode.api.openai import schemas, usage
     from gnusnode.api.openai.choices import ChatFormatter
-    from gnusnode.api.openai.to_jobs import RequestDefaults, chat_order
+    from gnusnode.api.openai.to_jobs import RequestDefaults, parse_chat
     from gnusnode.chat.job import Answer
     from gnusnode.cli.commands.model import progress_bars
     from gnusnode.config import load_config
@@ -79,7 +79,7 @@ async def _ask_alone(
 
     config = load_config(home, flags)
     asked = schemas.read_body(schemas.ChatRequest, json.dumps(body).encode())
-    order = chat_order(asked, RequestDefaults(config.api.tenant, config.api, config.model))
+    order = parse_chat(asked, RequestDefaults(config.api.tenant, config.api, config.model))
     choice = ChatFormatter(order, 0)
     async with (
         open_answerer(home, config, progress_bars) as answerer,
@@ -124,9 +124,11 @@ class _Printer:
         choice = chunk["choices"][0]
         if self._explain:
             for drafter, tokens in groupby(choice["tokens"], lambda token: token["drafter"]):
-                self._write(self._mark(inert("".join(t["text"] for t in tokens)), drafter))
+                self._write(
+                    self._mark(escape_controls("".join(t["text"] for t in tokens)), drafter)
+                )
         else:
-            self._write(inert(choice["delta"].get("content") or ""))
+            self._write(escape_controls(choice["delta"].get("content") or ""))
         if choice["finish_reason"]:
             self._write("\n")
             for note in self._notes(choice["finish_reason"], chunk["gnus"], chunk["timings"]):
@@ -143,7 +145,7 @@ class _Printer:
     def _notes(self, reason: str, gnus: dict[str, Any], timings: dict[str, Any]) -> list[str]:
         notes = ["Cut off. --max-tokens allows a longer answer."] if reason == "length" else []
         notes += [
-            f"The {name} check failed: {inert(verdict['detail'])}"
+            f"The {name} check failed: {escape_controls(verdict['detail'])}"
             for name, verdict in gnus["verdicts"].items()
             if not verdict["ok"]
         ]

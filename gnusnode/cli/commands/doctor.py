@@ -3,7 +3,7 @@
 import typer
 
 from gnusnode.cli.options import HomeOption, SetOption
-from gnusnode.cli.terminal import inert
+from gnusnode.cli.terminal import escape_controls
 from gnusnode.home import Home
 
 COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
@@ -16,6 +16,6 @@ def doctor(home: HomeOption = None, overrides: SetOption = None) -> None:
     failed = False
     for subject, finding in examine(Home.find(home), overrides or ()):
         mark = typer.style(finding.level.ljust(6), fg=COLOURS[finding.level], bold=True)
-        typer.echo(f"{mark}{subject:<13}{inert(finding.text)}")
+        typer.echo(f"{mark}{subject:<13}{escape_controls(finding.text)}")
         failed |= finding.level == "fail"
     raise typer.Exit(failed)

@@ -30,7 +30,7 @@ def show(home: HomeOption = None, as_json: JsonOption = False) -> None:
 def history(home: HomeOption = None, as_json: JsonOption = False) -> None:
     """Plot fitness by generation."""
     marks = call(Home.find(home), "policy/history")["history"]
-    typer.echo(json.dumps(marks, indent=2) if as_json else "\n".join(chronicle(marks)))
+    typer.echo(json.dumps(marks, indent=2) if as_json else "\n".join(format_history(marks)))
 
 
 @app.command()
@@ -59,7 +59,7 @@ def describe(state: Json) -> list[str]:
     return lines
 
 
-def chronicle(marks: list[Json]) -> list[str]:
+def format_history(marks: list[Json]) -> list[str]:
     if not marks:
         return ["No generation has been tried here yet. That takes about ten answered requests."]
     gains = [mark["candidate"] / mark["start"] - 1 for mark in marks]

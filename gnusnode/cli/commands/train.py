@@ -72,8 +72,11 @@ def train(
     drafters = [_one_of(name, KINDS, "--drafter") for name in drafter or KINDS]
     answers = served = None
     if traffic:
-        journal = call(place, "heads/journal", {"tenant": tenant, "role": role})
-        answers, served = [*map(RecordedAnswer.from_json, journal["answers"])], journal["model"]
+        recent_answers = call(place, "heads/journal", {"tenant": tenant, "role": role})
+        answers, served = (
+            [*map(RecordedAnswer.from_json, recent_answers["answers"])],
+            recent_answers["model"],
+        )
     else:
         with suppress(GnusError):
             served = get(place, "/gnus/v1/status")["profile"]["fingerprint"]

@@ -33,9 +33,9 @@ async def replay(transcript: RecordedAnswer, states: States) -> TrainingSample:
 
 
 class PeerHeadEvaluator:
-    def __init__(self, heads: HeadStore, journal: RecentAnswers, states: States) -> None:
+    def __init__(self, heads: HeadStore, recent_answers: RecentAnswers, states: States) -> None:
         self._heads = heads
-        self._journal = journal
+        self._recent_answers = recent_answers
         self._states = states
 
     def can_judge(self, post: HeadKey) -> bool:
@@ -56,7 +56,7 @@ class PeerHeadEvaluator:
     def _evidence(self, post: HeadKey) -> list[RecordedAnswer]:
         chosen: list[RecordedAnswer] = []
         positions = tokens = 0
-        for transcript in self._journal.recent(post.tenant, post.role):
+        for transcript in self._recent_answers.recent(post.tenant, post.role):
             if positions < MAX_POSITIONS and tokens + len(transcript.tokens) <= MAX_TOKENS:
                 chosen.append(transcript)
                 positions += transcript.guessable

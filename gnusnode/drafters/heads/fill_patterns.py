@@ -21,11 +21,11 @@ class FillPatterns:
                 return TokenProbability(token, accepts / (accepts + rejects + 1))
         return None
 
-    def learn(self, lesson: VerifiedAnswer) -> None:
-        tokens, forced = lesson.tokens, lesson.forced
+    def learn(self, verified: VerifiedAnswer) -> None:
+        tokens, forced = verified.tokens, verified.forced
         holes = sorted(at + 1 for at in forced if at + 1 not in forced and at + 1 < len(tokens))
         for at in holes[:MAX_HOLES]:
-            self._graph.note(lesson, _anchor(lesson.topic, tokens[:at]), tokens[at])
+            self._graph.note(verified, _anchor(verified.topic, tokens[:at]), tokens[at])
 
 
 def _anchor(topic: GraphScope, before: Sequence[int]) -> Anchor:

@@ -22,10 +22,12 @@ class RecordedAnswer:
     free: Ints  # the positions where the model had a choice
 
     @classmethod
-    def of(cls, lesson: VerifiedAnswer) -> "RecordedAnswer":
-        free = [at for at in range(lesson.start, len(lesson.tokens)) if at not in lesson.forced]
-        tokens = np.array(lesson.tokens, np.int32)
-        return cls(lesson.topic, tokens, lesson.start, np.array(free, np.int32))
+    def of(cls, verified: VerifiedAnswer) -> "RecordedAnswer":
+        free = [
+            at for at in range(verified.start, len(verified.tokens)) if at not in verified.forced
+        ]
+        tokens = np.array(verified.tokens, np.int32)
+        return cls(verified.topic, tokens, verified.start, np.array(free, np.int32))
 
     @classmethod
     def from_json(cls, given: dict[str, Any]) -> "RecordedAnswer":
@@ -61,11 +63,11 @@ class RecentAnswers:
         self._room = max_tokens
         self._kept: OrderedDict[tuple[str, int], RecordedAnswer] = OrderedDict()
 
-    def keep(self, lesson: VerifiedAnswer) -> None:
+    def keep(self, verified: VerifiedAnswer) -> None:
         """Only the latest answer to a prompt is kept, so that retries do not crowd others out."""
-        key = lesson.topic.tenant, hash(lesson.tokens[: lesson.start])
-        transcript = RecordedAnswer.of(lesson)
-        if not transcript.guessable or not lesson.shareable:
+        key = verified.topic.tenant, hash(verified.tokens[: verified.start])
+        transcript = RecordedAnswer.of(verified)
+        if not transcript.guessable or not verified.shareable:
             return
         self._drop(key)
         self._kept[key] = transcript

@@ -92,11 +92,11 @@ class HeadStore:
     def loaded(self) -> frozenset[DrafterName]:
         return frozenset(post.drafter for post in self.held)
 
-    def choose(self, drafter: HeadKind, brief: DraftRequest) -> Head | None:
+    def choose(self, drafter: HeadKind, draft_request: DraftRequest) -> Head | None:
         """The role's own head or the general one, as the policy prefers; else the other."""
-        own = self.held.get(HeadKey(brief.topic.tenant, drafter, brief.topic.role))
-        general = self.held.get(HeadKey(brief.topic.tenant, drafter, None))
-        return (own or general) if brief.decisions.head == "role" else (general or own)
+        own = self.held.get(HeadKey(draft_request.topic.tenant, drafter, draft_request.topic.role))
+        general = self.held.get(HeadKey(draft_request.topic.tenant, drafter, None))
+        return (own or general) if draft_request.decisions.head == "role" else (general or own)
 
     def rival(self, post: HeadKey) -> Head | None:
         """The head whose work a new one in this post would take over."""

@@ -41,10 +41,14 @@ class SurvivalProfiles:
             rates.append((accepted + _DOUBT / 2) / (accepted + rejected + _DOUBT))
         return rates
 
-    def record(self, brief: DraftRequest, head: Head) -> Callable[[DraftContext, int], None]:
+    def record(
+        self, draft_request: DraftRequest, head: Head
+    ) -> Callable[[DraftContext, int], None]:
         """Where to tell of a request's guesses. They count only if it becomes a lesson."""
         with self._lock:
-            record = self._open.setdefault(hash((brief.topic, brief.prompt)), _Record(head.hash))
+            record = self._open.setdefault(
+                hash((draft_request.topic, draft_request.prompt)), _Record(head.hash)
+            )
             if len(self._open) > MAX_OPEN:
                 del self._open[next(iter(self._open))]
 
@@ -55,16 +59,16 @@ class SurvivalProfiles:
 
         return guessed
 
-    def learn(self, lesson: VerifiedAnswer) -> None:
+    def learn(self, verified: VerifiedAnswer) -> None:
         with self._lock:
-            record = self._open.pop(hash((lesson.topic, lesson.tokens[: lesson.start])), None)
+            record = self._open.pop(hash((verified.topic, verified.tokens[: verified.start])), None)
         if record is None:
             return
         for depth, at, draft in list(record.guesses):
-            truth = list(lesson.tokens[at : at + len(draft)])
+            truth = list(verified.tokens[at : at + len(draft)])
             if truth[:-1] == draft[:-1]:
                 fate = _ACCEPTED if truth == draft else _REJECTED
-                self._graph.note(lesson, _anchor(lesson.topic, record.head, depth), fate)
+                self._graph.note(verified, _anchor(verified.topic, record.head, depth), fate)
 
 
 def _anchor(topic: GraphScope, head: str, depth: int) -> Anchor:

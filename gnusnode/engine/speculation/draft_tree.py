@@ -55,14 +55,14 @@ class DraftBuilder:
     def __init__(
         self,
         prompt: tuple[int, ...],
-        panel: DrafterEnsemble,
+        ensemble: DrafterEnsemble,
         rule: GrammarState | None,
         decisions: Decisions,
         stop_tokens: frozenset[int],
         end: int,
         network_floor: float,
     ) -> None:
-        self.panel = panel
+        self.ensemble = ensemble
         self._decisions = decisions
         self._stop_tokens = stop_tokens
         self._end = end  # the most tokens that prompt and answer may have
@@ -122,7 +122,7 @@ class DraftBuilder:
     ) -> None:
         self._walk(trail)
         networks = not trail or trail[-1].survival >= self._network_floor
-        stem.claims = self.panel.ask(self._path, networks=networks)
+        stem.claims = self.ensemble.ask(self._path, networks=networks)
         branches = [
             claim
             for claim in stem.claims

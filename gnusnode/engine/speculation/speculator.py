@@ -23,18 +23,20 @@ def situation_of(request: GenerationRequest) -> RequestFeatures:
 @dataclass(frozen=True)
 class Speculator:
     drafters: Sequence[Drafter]
-    governor: PolicyService
+    policy_service: PolicyService
     calibration: Calibration
     costs: CostCurve
     stop_tokens: frozenset[int]
-    stopwatch: DrafterTimer = field(default_factory=DrafterTimer)  # of live drafting
+    timer: DrafterTimer = field(default_factory=DrafterTimer)  # of live drafting
 
     def decide(self, request: GenerationRequest) -> Decisions:
         """A request that names some drafters gets those, whatever the policy thinks of them."""
-        decisions = self.governor.decide(situation_of(request))
+        decisions = self.policy_service.decide(situation_of(request))
         if set(request.drafters) == set(DRAFTERS):
             return decisions
-        return replace(decisions, drafters=self.governor.allowed.intersection(request.drafters))
+        return replace(
+            decisions, drafters=self.policy_service.allowed.intersection(request.drafters)
+        )
 
     def open(
         self,
@@ -46,16 +48,16 @@ class Speculator:
         learn: bool,
     ) -> DraftBuilder:
         """For live decoding. `rule` stands at the grammar's start, and is left there."""
-        drafting = self.draft(request, decisions, rule, limit, self.stopwatch, learn=learn)
+        drafting = self.draft(request, decisions, rule, limit, self.timer, learn=learn)
         # A trace asks the networks that the policy has off too, and they need the hidden states.
-        if not drafting.panel.neural and self.wants_trace(request):
-            drafting.panel.neural = self.has_any(NEURAL, request, decisions)
+        if not drafting.ensemble.neural and self.wants_trace(request):
+            drafting.ensemble.neural = self.has_any(NEURAL, request, decisions)
         return drafting
 
     def wants_trace(self, request: GenerationRequest) -> bool:
         """A request that overrides the policy says nothing about it."""
         usual = request.speculation != "off" and request.drafters == DRAFTERS
-        return request.learn and usual and self.governor.wants_trace()
+        return request.learn and usual and self.policy_service.wants_trace()
 
     def has_any(
         self, names: Iterable[DrafterName], request: GenerationRequest, decisions: Decisions
@@ -69,12 +71,12 @@ class Speculator:
         decisions: Decisions,
         rule: GrammarState | None,
         limit: int,
-        stopwatch: DrafterTimer,
+        timer: DrafterTimer,
         *,
         learn: bool,
     ) -> DraftBuilder:
         guessers = self._guessers(request, decisions)
-        timed = {name: stopwatch.timed(name, guesser) for name, guesser in guessers.items()}
+        timed = {name: timer.timed(name, guesser) for name, guesser in guessers.items()}
         sampled = request.sampling.temperature > 0
         estimator = self.calibration.open(request.topic.family, sampled=sampled, learn=learn)
         return DraftBuilder(
@@ -90,11 +92,11 @@ class Speculator:
     def _guessers(
         self, request: GenerationRequest, decisions: Decisions
     ) -> dict[DrafterName, Guesser]:
-        brief = DraftRequest(request.topic, request.prompt, request.prediction, decisions)
+        draft_request = DraftRequest(request.topic, request.prompt, request.prediction, decisions)
         guessers = {
             drafter.name: guesser
             for drafter in self.drafters
-            if drafter.name in decisions.drafters and (guesser := drafter.open(brief))
+            if drafter.name in decisions.drafters and (guesser := drafter.open(draft_request))
         }
         if "frozen_micro_mtp" in guessers and "tiny_causal_tree" in guessers:
             # They do one job, as a chain or as a tree.

@@ -31,13 +31,18 @@ class Learner:
         self,
         device: Device,
         log: ReplayBuffer,
-        lineage: GenerationTracker,
-        tenure: PolicyRollout,
+        generations: GenerationTracker,
+        rollout: PolicyRollout,
         history: tuple[GenerationRecord, ...],
     ) -> None:
         self.history = history
-        self._device, self._log, self._lineage, self._tenure = device, log, lineage, tenure
-        self._chance = random.Random(lineage.signer)
+        self._device, self._log, self._generations, self._rollout = (
+            device,
+            log,
+            generations,
+            rollout,
+        )
+        self._chance = random.Random(generations.signer)
         self._fuel, self._fuelled_at = 0, 0.0
         self._stale, self._progress = 0, 0.0
         self._tried: tuple[str, tuple[ReplaySample, ...]] = ("", ())
@@ -52,7 +57,7 @@ class Learner:
             elif self._must_try():
                 await self._try(work)
             else:
-                await trio.sleep(self._lineage.generation_s / TICKS)
+                await trio.sleep(self._generations.generation_s / TICKS)
 
     async def _digest(self, work: IdleRunner) -> None:
         await work.do(self._digest_some)
@@ -65,20 +70,20 @@ class Learner:
             self._log.digest(pause)
 
     def _may_vote(self) -> bool:
-        lineage = self._lineage
+        generations = self._generations
         if not self._device.settings.learn or len(self._log.training) < MIN_TRAINING:
             return False
-        rest = lineage.generation_s * min(max(self._stale - PATIENCE, 0), MAX_REST)
-        since = max(self._fuelled_at, lineage.changed_at + rest) if self._fuel else None
-        return lineage.may_vote(trio.current_time(), fresh_since=since)
+        rest = generations.generation_s * min(max(self._stale - PATIENCE, 0), MAX_REST)
+        since = max(self._fuelled_at, generations.changed_at + rest) if self._fuel else None
+        return generations.may_vote(trio.current_time(), fresh_since=since)
 
     async def _vote(self, work: IdleRunner) -> None:
-        lineage, batch = self._lineage, self._log.batch(self._chance)
-        parent = lineage.candidate.policy
-        ballot = await work.do(partial(score, parent, lineage.signer, batch, self._device))
+        generations, batch = self._generations, self._log.batch(self._chance)
+        parent = generations.candidate.policy
+        ballot = await work.do(partial(score, parent, generations.signer, batch, self._device))
         # A request may have held the work up for any time.
-        if parent == lineage.candidate.policy and not lineage.late(trio.current_time()):
-            lineage.take(ballot, trio.current_time())
+        if parent == generations.candidate.policy and not generations.late(trio.current_time()):
+            generations.take(ballot, trio.current_time())
             self._fuel = max(self._fuel - 1, 0)
 
     def _must_try(self) -> bool:
@@ -86,12 +91,18 @@ class Learner:
         tried, held_back = self._tried
         if len(self._log.held_back) < MIN_HELD_BACK:
             return False
-        due = trio.current_time() > self._tried_at + self._lineage.generation_s
-        return tried != self._lineage.candidate.hash or (due and held_back != self._log.held_back)
+        due = trio.current_time() > self._tried_at + self._generations.generation_s
+        return tried != self._generations.candidate.hash or (
+            due and held_back != self._log.held_back
+        )
 
     async def _try(self, work: IdleRunner) -> None:
-        candidate, tenure, held_back = self._lineage.candidate, self._tenure, self._log.held_back
-        policies = candidate.policy, tenure.active, tenure.start
+        candidate, rollout, held_back = (
+            self._generations.candidate,
+            self._rollout,
+            self._log.held_back,
+        )
+        policies = candidate.policy, rollout.active, rollout.start
         trials = await work.do(
             lambda pause: {
                 policy: HeldOutEvaluation.of(policy, held_back, self._device, pause)
@@ -100,8 +111,8 @@ class Learner:
         )
         new, active, start = (trials[policy] for policy in policies)
         if self._device.settings.promote:
-            tenure.review(new, active, start)
-        now_active = trials.get(tenure.active, active)
+            rollout.review(new, active, start)
+        now_active = trials.get(rollout.active, active)
         self._stale += self._tried[0] != candidate.hash
         self._progress += now_active.fitness - active.fitness
         if self._progress >= PROGRESS:

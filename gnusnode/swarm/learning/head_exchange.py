@@ -35,7 +35,7 @@ from gnusnode.swarm.protocol.wire import BadPeer, Envelope
 
 log = structlog.get_logger()
 
-MAX_ERRANDS = 64  # listings waiting to be asked for
+MAX_ROUTED_JOBS = 64  # listings waiting to be asked for
 MAX_LEADS = 64  # offers waiting for traffic to judge them by
 MAX_SOURCES = 8
 RECHECK_S = 2
@@ -65,7 +65,7 @@ class HeadExchange:
         self._shares = shares
         self.catalogue = OfferStore(heads.home, heads)
         self._network, self._heads, self._adoption = network, heads, adoption
-        self._errands: set[tuple[str, str]] = set()  # peer and tenant
+        self._routed_jobs: set[tuple[str, str]] = set()  # peer and tenant
         self._leads: dict[tuple[str, str], PendingOffer] = {}  # by tenant and hash
         self._news = trio.Event()
         self._downloads, self._uploads = (
@@ -84,9 +84,9 @@ class HeadExchange:
             with trio.move_on_after(RECHECK_S if self._leads else math.inf):
                 await self._news.wait()
             self._news = trio.Event()
-            while self._errands:
+            while self._routed_jobs:
                 with suppress(Unreachable, BadPeer):
-                    await self._ask_for_listing(*self._errands.pop())
+                    await self._ask_for_listing(*self._routed_jobs.pop())
             for lead in sorted(self._leads.values(), key=self._standing, reverse=True):
                 await self._pursue(lead)
 
@@ -118,8 +118,12 @@ class HeadExchange:
             self._plan_errand(heard.signer, tenant)
 
     def _plan_errand(self, peer: str, tenant: str) -> None:
-        if self._heads.settings.adopt and self._shares(tenant) and len(self._errands) < MAX_ERRANDS:
-            self._errands.add((peer, tenant))
+        if (
+            self._heads.settings.adopt
+            and self._shares(tenant)
+            and len(self._routed_jobs) < MAX_ROUTED_JOBS
+        ):
+            self._routed_jobs.add((peer, tenant))
             self._news.set()
 
     async def _serve(self, stream: Stream) -> None:
@@ -132,7 +136,7 @@ class HeadExchange:
             await stream.send(Sealed(keys.seal(tenant, listing, sealing(None))))
             return
         post, peer = self.catalogue.offered(tenant, ask.hash), stream.member.peer_id
-        if not post or self._network.thrifty or not self._uploads.take(peer, trio.current_time()):
+        if not post or self._network.near_cap or not self._uploads.take(peer, trio.current_time()):
             return
         with suppress(ModelError):
             data = await trio.to_thread.run_sync(read_file, self._heads.path(post))
@@ -178,7 +182,7 @@ class HeadExchange:
         ready = self._heads.fits(post, offer.size) and self._adoption.can_judge(post)
         if (
             ready
-            and not self._network.thrifty
+            and not self._network.near_cap
             and self._downloads.take(author, trio.current_time())
         ):
             with suppress(Unreachable, BadPeer, Unavailable, trio.TooSlowError):
@@ -208,7 +212,7 @@ class HeadExchange:
                 raise ModelError("it is not what was offered")
         except ModelError as error:
             log.warning("head refused", hash=offer.hash[:12], author=author, cause=str(error))
-            self._network.blame(author, "an unusable head", 2)
+            self._network.penalize(author, "an unusable head", 2)
             return
         try:
             ruling = await self._adoption.consider(post, head, data)
@@ -224,7 +228,7 @@ class HeadExchange:
             rival=ruling.rival and round(ruling.rival.merit, 3),
         )
         if ruling.adopted:
-            self._network.commend(author)
+            self._network.reward(author)
             self.catalogue.add(post.tenant, lead.envelope)
             if random.random() * self._network.size < ECHOES:
                 tag = self._network.keys.tag(post.tenant)

@@ -18,7 +18,7 @@ from gnusnode.swarm.protocol.wire import Count, Envelope, Name
 
 GATHER_S = 1.0
 WINDOW_S = 5.0  # for each member, so a busy swarm of any size sends one batch in this long
-THRIFTY_WINDOW_S = 3600.0
+NEAR_CAP_WINDOW_S = 3600.0
 MAX_BATCH = 24
 MAX_PENDING = 256
 MAX_KEPT = 64  # batches, for newcomers
@@ -136,7 +136,9 @@ class OutcomeGossip:
             await trio.sleep(GATHER_S)
             await self._send()
             window_s = WINDOW_S * self._network.size
-            await trio.sleep(max(window_s, THRIFTY_WINDOW_S) if self._network.thrifty else window_s)
+            await trio.sleep(
+                max(window_s, NEAR_CAP_WINDOW_S) if self._network.near_cap else window_s
+            )
 
     async def _send(self) -> None:
         busiest = sorted(self._pending, key=lambda key: -self._pending[key].count)[:MAX_BATCH]

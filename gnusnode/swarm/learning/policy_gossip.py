@@ -98,9 +98,9 @@ def recompute(recipe: Recipe, wanted: str) -> CandidatePolicy:
 
 
 class PolicyGossip:
-    def __init__(self, network: Network, lineage: GenerationTracker) -> None:
-        self._network, self._lineage = network, lineage
-        self._length_s = POLL_LENGTH * lineage.generation_s
+    def __init__(self, network: Network, generations: GenerationTracker) -> None:
+        self._network, self._generations = network, generations
+        self._length_s = POLL_LENGTH * generations.generation_s
         self._poll = CandidateElection(self._length_s, random.Random(), trio.current_time())
         self._sent: PairScores | None = None
         self._joined, self._to_greet = trio.open_memory_channel[str](MAX_GREETINGS)
@@ -126,10 +126,10 @@ class PolicyGossip:
                 await trio.sleep(self._length_s / TICKS)
 
     async def _speak(self) -> None:
-        network, lineage = self._network, self._lineage
-        lineage.advance(trio.current_time())  # a node with no model has nothing else that would
-        lineage.swarm_size, lineage.muted = network.size, network.thrifty
-        if (ballot := lineage.ballots.get(lineage.signer)) and ballot != self._sent:
+        network, generations = self._network, self._generations
+        generations.advance(trio.current_time())  # a node with no model has nothing else that would
+        generations.swarm_size, generations.muted = network.size, network.near_cap
+        if (ballot := generations.ballots.get(generations.signer)) and ballot != self._sent:
             self._sent = ballot
             await network.publish(SCORES, seal(ballot, network.identity))
         held = self._held()
@@ -138,7 +138,7 @@ class PolicyGossip:
 
     def _held(self) -> str:
         """The candidate that this node stands for. The poll is told of it too."""
-        candidate = self._lineage.candidate
+        candidate = self._generations.candidate
         self._poll.hold(candidate.hash if candidate.ballots else NOTHING, trio.current_time())
         return self._poll.held
 
@@ -149,7 +149,7 @@ class PolicyGossip:
     def _on_scores(self, heard: GossipMessage[Envelope]) -> None:
         if heard.message.signer != heard.signer:
             raise BadPeer("scores under another member's name")
-        self._lineage.take(unseal(heard.message), trio.current_time())
+        self._generations.take(unseal(heard.message), trio.current_time())
 
     def _on_claim(self, heard: GossipMessage[Claim]) -> None:
         self._hear(heard.signer, heard.message.candidate)
@@ -170,7 +170,7 @@ class PolicyGossip:
             for wanted, signers in winners.items():
                 if candidate := await self._fetch(wanted, signers):
                     log.info("candidate adopted", candidate=wanted, signers=len(signers))
-                    self._lineage.adopt(candidate, trio.current_time())
+                    self._generations.adopt(candidate, trio.current_time())
                     break
 
     async def _fetch(self, wanted: str, signers: list[str]) -> CandidatePolicy | None:
@@ -204,7 +204,7 @@ class PolicyGossip:
     def _recipe(self, wanted: str) -> Recipe | None:
         """The previous candidate is served too, since a generation may close during a poll."""
         identity = self._network.identity
-        for candidate in self._lineage.candidate, self._lineage.previous:
+        for candidate in self._generations.candidate, self._generations.previous:
             ballots = candidate.ballots
             # A ballot cast under an identity since deleted cannot be signed any more.
             provable = all(one.proof or one.signer == identity.peer_id for one in ballots)

@@ -29,11 +29,11 @@ class PeerReputation:
             return NEWCOMER * (1 - score / WORST_SCORE)
         return NEWCOMER + (1 - NEWCOMER) * score / BEST_SCORE
 
-    def commend(self, peer_id: str, weight: float, now: float) -> None:
+    def reward(self, peer_id: str, weight: float, now: float) -> None:
         if not self.quarantined(peer_id, now):
             self._scores[peer_id] = min(BEST_SCORE, self._scores.get(peer_id, 0.0) + weight)
 
-    def blame(self, peer_id: str, cause: str, weight: float, now: float) -> bool:
+    def penalize(self, peer_id: str, cause: str, weight: float, now: float) -> bool:
         """Whether this puts the peer in quarantine. It leaves as a newcomer."""
         if self.quarantined(peer_id, now):
             return False

@@ -21,7 +21,7 @@ log = structlog.get_logger()
 
 MAX_DIALS = 4  # at once, bootstrap nodes aside
 RELAYED_NEIGHBOURS = 3  # circuits cost the relay, so they are dialled only up to this many
-THRIFTY_RETRY_S = 300.0
+NEAR_CAP_RETRY_S = 300.0
 REVIEW_S = 60.0
 
 
@@ -45,7 +45,7 @@ class Dialer:
             self.wake()
 
     def parted(self, link: PeerConnection) -> None:
-        if self._mesh.shuns(link.peer_id):
+        if self._mesh.blocks(link.peer_id):
             self.wake()
             return
         if link.outbound:
@@ -53,8 +53,8 @@ class Dialer:
         self.missed(link.peer_id, link.cause)
 
     def missed(self, peer_id: str, cause: str, wait_s: float = FIRST_RETRY_S) -> None:
-        if self._mesh.thrifty:
-            wait_s = max(wait_s, THRIFTY_RETRY_S)
+        if self._mesh.near_cap:
+            wait_s = max(wait_s, NEAR_CAP_RETRY_S)
         # Jitter, so that two peers that lost each other seldom dial each other at once.
         wait_s *= random.uniform(0.5, 1.5)
         news = self._book.missed(peer_id, cause, time.monotonic(), wait_s)
@@ -90,7 +90,7 @@ class Dialer:
         if peer_id not in self._host.neighbours:
             if peer_id in self._dialling:
                 await self._dialling[peer_id].wait()
-            elif not self._mesh.shuns(peer_id):
+            elif not self._mesh.blocks(peer_id):
                 self._dialling[peer_id] = trio.Event()
                 await self._try(peer_id, relayed)
         if link := self._host.neighbours.get(peer_id):
@@ -115,7 +115,7 @@ class Dialer:
         wait_s = REVIEW_S
         room = min(self._wanted - count, MAX_DIALS - len(self._dialling))
         for peer_id in dict.fromkeys(sought + others):
-            if peer_id in busy or self._mesh.shuns(peer_id):
+            if peer_id in busy or self._mesh.blocks(peer_id):
                 continue
             if (early_s := self._book.retry_at(peer_id) - now) > 0:
                 wait_s = min(wait_s, early_s)

@@ -165,7 +165,7 @@ class Libp2pTransport:
     async def _greet(self, link: PeerConnection, pipe: Pipe) -> None:
         self._greeted[link] = None
         try:
-            if self._mesh.standings.quarantined(link.peer_id, time.monotonic()):
+            if self._mesh.reputation.quarantined(link.peer_id, time.monotonic()):
                 raise HandshakeRefused("it is in quarantine")
             introduce = partial(self._introduce, link.peer_id)
             theirs = await self._hello.exchange(Frames(pipe, HELLO), link.peer_id, introduce)

@@ -92,7 +92,7 @@ class Network(Protocol):
         """About how many members there are, this one included. Stretch intervals by it."""
 
     @property
-    def thrifty(self) -> bool:
+    def near_cap(self) -> bool:
         """Whether traffic is running ahead of the monthly cap. Put off what can wait."""
 
     def domain(self, topic: GossipTopic[T]) -> str:
@@ -122,8 +122,8 @@ class Network(Protocol):
     def standing(self, peer_id: str) -> float:
         """The weight that a peer has earned here: 0 in quarantine, 0.2 if new, at most 1."""
 
-    def commend(self, peer_id: str, weight: float = 1) -> None:
+    def reward(self, peer_id: str, weight: float = 1) -> None:
         """This node checked something from the peer, and it was right."""
 
-    def blame(self, peer_id: str, cause: str, weight: float = 1) -> None:
+    def penalize(self, peer_id: str, cause: str, weight: float = 1) -> None:
         """It was wrong. A net weight of 5 puts a newcomer in quarantine."""

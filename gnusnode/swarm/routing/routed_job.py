@@ -28,11 +28,11 @@ class RoutedJob:
     """`run` writes the events, in a task of its own; the client iterates over them."""
 
     def __init__(
-        self, job: Job, workers: RouteTargets, reviewer: VerifierRunner, *, at_home: bool
+        self, job: Job, workers: RouteTargets, verifier_runner: VerifierRunner, *, at_home: bool
     ) -> None:
         self._job = job
         self._workers = workers
-        self._reviewer = reviewer
+        self._verifier_runner = verifier_runner
         self._role = role_of(job)
         self._verifiers = verifiers_of(job, self._role)
         own = workers.profile()
@@ -97,7 +97,7 @@ class RoutedJob:
 
     def _next_worker(self) -> RouteCandidate | None:
         workers = [self._workers.this_node()] if self._at_home else []
-        saves_traffic = self._at_home and self._workers.thrifty
+        saves_traffic = self._at_home and self._workers.near_cap
         if len(self._tried - {None}) < MAX_PEERS and not saves_traffic:
             workers += self._workers.peers(self._job.tenant)
         untried = [worker for worker in workers if worker.peer_id not in self._tried]
@@ -140,7 +140,7 @@ class RoutedJob:
         self._workers.note(worker, job, written)
         # The peer is not trusted, and has not got this operator's dry runs and compilers.
         own = [name for name in self._verifiers if name != "verifier_elm"]
-        final = (await self._reviewer.review(job, written, own)).settle(job)
+        final = (await self._verifier_runner.review(job, written, own)).settle(job)
         for delta in gate.rest(written, final):
             self._stream(delta)
         self._send.send_nowait(final)

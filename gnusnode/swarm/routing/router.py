@@ -19,7 +19,7 @@ from gnusnode.swarm.settings import SwarmSettings
 
 log = structlog.get_logger()
 
-MAX_ERRANDS = 256
+MAX_ROUTED_JOBS = 256
 
 Events = AsyncIterator[Delta | Answer]
 
@@ -31,12 +31,12 @@ class Router:
         network: Network,
         settings: SwarmSettings,
         profile: Callable[[], Profile],
-        reviewer: VerifierRunner,
+        verifier_runner: VerifierRunner,
     ) -> None:
-        """`profile` is this node's own. `reviewer` checks again what peers have answered."""
+        """`profile` is this node's own. `verifier_runner` checks peers' answers again."""
         self._default_route = settings.route
         self._workers = RouteTargets(local, network, profile)
-        self._reviewer = reviewer
+        self._verifier_runner = verifier_runner
         self._nursery: trio.Nursery | None = None
         if local is not None:
             network.serve(ROUTE, RouteServer(self._workers, settings))
@@ -55,31 +55,31 @@ class Router:
     def answer(self, job: Job) -> AbstractAsyncContextManager[Events]:
         if (job.options.route or self._default_route) == "local_only":
             return self._workers.here(job)
-        return self._send(RoutedJob(job, self._workers, self._reviewer, at_home=True))
+        return self._send(RoutedJob(job, self._workers, self._verifier_runner, at_home=True))
 
     def answer_elsewhere(self, job: Job) -> AbstractAsyncContextManager[Events]:
         """On a peer, with whatever model it has: a second opinion."""
-        return self._send(RoutedJob(job, self._workers, self._reviewer, at_home=False))
+        return self._send(RoutedJob(job, self._workers, self._verifier_runner, at_home=False))
 
     @asynccontextmanager
-    async def _send(self, errand: RoutedJob) -> AsyncIterator[Events]:
+    async def _send(self, routed_job: RoutedJob) -> AsyncIterator[Events]:
         """The errand has a task of its own, since it moves between streams as the client reads."""
         if self._nursery is None:
             raise Unavailable("The node is not routing now: it is starting or stopping.")
-        if len(self._nursery.child_tasks) >= MAX_ERRANDS:
-            raise Busy(f"{MAX_ERRANDS} requests are being routed already.")
+        if len(self._nursery.child_tasks) >= MAX_ROUTED_JOBS:
+            raise Busy(f"{MAX_ROUTED_JOBS} requests are being routed already.")
         scope = trio.CancelScope()
-        self._nursery.start_soon(_run, errand, scope)
+        self._nursery.start_soon(_run, routed_job, scope)
         try:
-            await errand.accepted()
-            yield errand
+            await routed_job.accepted()
+            yield routed_job
         finally:
             scope.cancel()
 
 
-async def _run(errand: RoutedJob, scope: trio.CancelScope) -> None:
+async def _run(routed_job: RoutedJob, scope: trio.CancelScope) -> None:
     with scope:
         try:
-            await errand.run()
+            await routed_job.run()
         except Exception:
             log.exception("routing failed")  # one request's bug must not end the others

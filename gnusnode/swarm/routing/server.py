@@ -104,7 +104,7 @@ class RouteServer:
             return Refusal("unable", "It runs another model now.")
         if self._quota.left(trio.current_time()) <= _guess_tokens(request.job):
             return Refusal("quota", "It has spent its quota for this hour.")
-        if self._workers.thrifty:
+        if self._workers.near_cap:
             return Refusal("quota", "Its traffic is running ahead of its monthly cap.")
         if self._running >= 2 * max(profile.slots, 1):  # its own clients need room in the queue
             return Refusal("busy", "It is busy.")

@@ -75,9 +75,11 @@ class SpotChecks:
             return
         else:
             if honest:
-                self._network.commend(sample.answer.node)
+                self._network.reward(sample.answer.node)
             elif honest is not None:
-                self._network.blame(sample.answer.node, "an answer that is not the model's", BLAME)
+                self._network.penalize(
+                    sample.answer.node, "an answer that is not the model's", BLAME
+                )
 
 
 async def is_honest(

@@ -33,8 +33,8 @@ class RouteTargets:
         self.spot_checks = SpotChecks(local, network, self._idle) if local else None
 
     @property
-    def thrifty(self) -> bool:
-        return self._network.thrifty
+    def near_cap(self) -> bool:
+        return self._network.near_cap
 
     def this_node(self) -> RouteCandidate:
         load = self._loads.local

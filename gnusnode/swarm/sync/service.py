@@ -24,14 +24,14 @@ from gnusnode.swarm.sync.streams import SyncStreams
 from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.peers.accuracy import AccuracyChange
 from gnusnode.vtg.peers.fragment import Fragment
-from gnusnode.vtg.publish import issue, reclaim
+from gnusnode.vtg.publish import issue, restore
 from gnusnode.vtg.states import short_hash
 
 log = structlog.get_logger()
 
 ROUND_S = 0.5  # between two looks at what was learned
 CPU_S, CPU_PERIOD_S = 12, 600  # for issuing and digesting
-PATIENCE_S = 3.0  # for the engine to be idle
+TIMEOUT_S = 3.0  # for the engine to be idle
 TURN_S, CONVERSATION_S = 2.0, 60.0  # a pull has the node to itself for the first, to avoid repeats
 THRIFT_S = 60.0
 FIRST_SEARCH_S = 4.0
@@ -73,16 +73,16 @@ class SyncService:
         intake = TokenBucket(graph.settings.hourly_intake_mb * MB, HOUR_S, clock)
         self._exchanges = {
             tenant: SyncState(holdings, keys.tag(tenant), intake, clock, self._random)
-            for tenant, holdings in graph.commons.holdings.items()
+            for tenant, holdings in graph.peer_graph.holdings.items()
         }
         self._streams = SyncStreams(network, graph, self._exchanges)
-        graph.commons.interest.origin = network.identity.public_key
-        graph.commons.interest.shunned = lambda origin: not network.standing(peer_id_of(origin))
+        graph.peer_graph.interest.origin = network.identity.public_key
+        graph.peer_graph.interest.blocked = lambda origin: not network.standing(peer_id_of(origin))
         network.serve(SYNC, self._serve)
         network.serve(NOTICE, self._take_notice)
         network.subscribe(ANNOUNCEMENTS, self._overhear)
         network.on_join(self._meet)
-        network.on_quarantine(self._shun)
+        network.on_quarantine(self._block)
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         soon = trio.lowlevel.current_trio_token().run_sync_soon
@@ -112,7 +112,7 @@ class SyncService:
             )
             await self._yield_to_requests()
             for tenant, exchange in self._open().items():
-                if (wait_s := THRIFT_S * self._network.thrifty or exchange.intake.wait_s(1)) > 0:
+                if (wait_s := THRIFT_S * self._network.near_cap or exchange.intake.wait_s(1)) > 0:
                     await trio.sleep(wait_s)
                 elif peer := exchange.pulls.take():
                     done = trio.Event()
@@ -129,7 +129,7 @@ class SyncService:
         self._to_pull.ring()
         if kept:
             log.debug("fragments pulled", peer=peer, fragments=len(kept))
-            await trio.to_thread.run_sync(reclaim, self._graph, tenant, kept)
+            await trio.to_thread.run_sync(restore, self._graph, tenant, kept)
             self._to_tell.ring()
 
     async def _keep_telling(self, nursery: trio.Nursery) -> None:
@@ -142,23 +142,23 @@ class SyncService:
             cpu.spend(cpu_s)
             for exchange in issuers:
                 exchange.issued()
-            if self._reviews != self._graph.commons.reviews:
-                self._reviews = self._graph.commons.reviews
+            if self._reviews != self._graph.peer_graph.reviews:
+                self._reviews = self._graph.peer_graph.reviews
                 for exchange in self._open().values():
                     exchange.reconsider()
                 self._to_pull.ring()
-            if thrifty := self._network.thrifty:
+            if near_cap := self._network.near_cap:
                 self._to_tell.ring()
             else:
                 await self._tell(nursery)
-            await trio.sleep(max(ROUND_S, cpu.wait_s(0), THRIFT_S * thrifty))
+            await trio.sleep(max(ROUND_S, cpu.wait_s(0), THRIFT_S * near_cap))
             times = (min(each.notices.next_at, each.announce_at) for each in self._open().values())
             await self._to_tell.wait(_earliest(times))
 
     def _prepare(self, learned: bool, traits: bytes) -> tuple[list[SyncState], float]:
         """Bring hearsay and this node's fragments up to date. It runs in a worker thread."""
         began, graph = time.thread_time(), self._graph
-        graph.commons.interest.traits = traits
+        graph.peer_graph.interest.traits = traits
         graph.digest()
         issuers = []
         for tenant, exchange in self._open().items() if learned else ():
@@ -217,11 +217,11 @@ class SyncService:
                 agenda.drop(peer)  # if it comes back, it joins again
 
     async def _yield_to_requests(self) -> None:
-        with trio.move_on_after(PATIENCE_S):
+        with trio.move_on_after(TIMEOUT_S):
             await self._wait_idle()
 
     async def _serve(self, stream: Stream) -> None:
-        if not self._network.thrifty:
+        if not self._network.near_cap:
             with suppress(Unreachable), trio.move_on_after(CONVERSATION_S):
                 await self._streams.serve(stream)
 
@@ -247,9 +247,9 @@ class SyncService:
         self._to_tell.ring()
         self._to_pull.ring()
 
-    def _shun(self, peer: str) -> None:
+    def _block(self, peer: str) -> None:
         with self._graph.lock:
-            self._graph.commons.review()
+            self._graph.peer_graph.review()
         self._to_tell.ring()
 
     def _note_learning(self) -> None:
@@ -259,13 +259,13 @@ class SyncService:
     def _report(self, origin: bytes, finding: AccuracyChange) -> None:
         self._to_tell.ring()
         if finding == "proven":
-            self._network.commend(peer_id_of(origin), SOUND_EDGES)
+            self._network.reward(peer_id_of(origin), SOUND_EDGES)
         elif finding == "quarantined":
-            self._network.blame(peer_id_of(origin), "its fragments keep failing", FAILING_EDGES)
+            self._network.penalize(peer_id_of(origin), "its fragments keep failing", FAILING_EDGES)
 
     def _open(self) -> dict[str, SyncState]:
         """The tenants that have not been forgotten."""
-        held = self._graph.commons.holdings
+        held = self._graph.peer_graph.holdings
         return {tenant: each for tenant, each in self._exchanges.items() if tenant in held}
 
     def _neighbours(self, tenant: str) -> set[str]:

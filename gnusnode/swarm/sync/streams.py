@@ -76,6 +76,6 @@ class SyncStreams:
         return SealedChannel(self._network.keys, tenant, here, stream.member.peer_id)
 
     def _exchange(self, tenant: str) -> SyncState:
-        if tenant not in self._graph.commons.holdings:
+        if tenant not in self._graph.peer_graph.holdings:
             raise Unreachable("the tenant was forgotten")
         return self._exchanges[tenant]

@@ -29,7 +29,7 @@ def check_sql(code: str, prompt: str) -> CheckResult:
             fault = _prepare(database, statement)
             if fault and (tables_known or not fault.startswith("no such ")):
                 return CheckResult(
-                    False, f"SQL: {fault}.{_hint(database, fault)}", _complaint(fault)
+                    False, f"SQL: {fault}.{_hint(database, fault)}", _failure_kind(fault)
                 )
             if _DECLARATION.match(_bare(statement)):
                 tables_known &= _declare(database, statement)
@@ -122,5 +122,5 @@ def _hint(database: sqlite3.Connection, fault: str) -> str:
     return f" The nearest is {' or '.join(names[nearest[0]][:3])}." if nearest else ""
 
 
-def _complaint(fault: str) -> str:
+def _failure_kind(fault: str) -> str:
     return "sql " + ("syntax" if fault.endswith("syntax error") else fault.partition(":")[0])

@@ -29,10 +29,10 @@ class FetchPreferences:
     families: Collection[int] = ()  # those that it served lately
     traits: bytes = bytes(4)
     credit: OriginAccuracy = field(default_factory=OriginAccuracy)
-    shunned: Callable[[bytes], bool] = lambda origin: False  # for causes beyond its fragments
+    blocked: Callable[[bytes], bool] = lambda origin: False  # for causes beyond its fragments
 
     def refuses(self, origin: bytes) -> bool:
-        return origin != self.origin and (self.credit.refuses(origin) or self.shunned(origin))
+        return origin != self.origin and (self.credit.refuses(origin) or self.blocked(origin))
 
 
 class FragmentStore:

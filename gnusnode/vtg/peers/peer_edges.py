@@ -12,7 +12,7 @@ from gnusnode.vtg.peers.fragment import SHARED_EDGES, Fragment
 from gnusnode.vtg.types import EdgeKind
 
 # The most visits to one state that one origin, and all origins together, are believed.
-ORIGIN_CAP, HEARSAY_CAP = 12.0, 24.0
+ORIGIN_CAP, PEER_VISITS_CAP = 12.0, 24.0
 
 _CLAIMS = np.dtype(
     [("state", "u8"), ("token", "u4"), ("origin", "u2"), ("kind", "u1"), ("weight", "f4")]
@@ -116,7 +116,7 @@ def _pool(claims: Edges, visits: NDArray[np.float64]) -> tuple[Edges, NDArray[np
         state << 32 | claims["token"], return_index=True, return_inverse=True
     )
     edges, state = claims[first], keys >> 32
-    scale = np.minimum(HEARSAY_CAP / totals, 1)[state]
+    scale = np.minimum(PEER_VISITS_CAP / totals, 1)[state]
     edges["weight"] = np.bincount(edge, claims["weight"]) * scale
     kept = _best_first(state, edges)[places(starts(state)) < MAX_FANOUT]
     return edges[kept], (totals[state] * scale)[kept].astype(np.float32)
@@ -129,4 +129,4 @@ def _strongest(claims: Edges) -> NDArray[np.intp]:
 
 def _best_first(group: NDArray[np.intp], edges: Edges) -> NDArray[np.intp]:
     """The order that sorts each group by falling weight. One key sorts faster than two."""
-    return np.argsort(group * 2 * HEARSAY_CAP - edges["weight"].astype(float), kind="stable")
+    return np.argsort(group * 2 * PEER_VISITS_CAP - edges["weight"].astype(float), kind="stable")

@@ -28,24 +28,24 @@ class PeerGraph:
         share = budget_bytes // max(len(self._keys), 1)
         self.holdings = {name: FragmentStore(self.interest, share) for name in self._keys}
         self.reviews = 0  # that made room
-        self._hearsay: dict[str, PeerEdges] = {}
+        self._peer_edges: dict[str, PeerEdges] = {}
         self._digested: dict[str, object] = {}
 
     @property
     def size(self) -> int:
         return sum(holdings.size for holdings in self.holdings.values())
 
-    def hearsay(self, tenant: str) -> PeerEdges:
-        return self._hearsay.get(tenant, _SILENCE)
+    def peer_edges(self, tenant: str) -> PeerEdges:
+        return self._peer_edges.get(tenant, _SILENCE)
 
     def heard(self, tenant: str) -> int:
         """Edges from peers. With no model there is no hearsay, so it counts the fragments'."""
         if self.interest.model is not None:
-            return len(self.hearsay(tenant))
+            return len(self.peer_edges(tenant))
         labels = [each.label for each in self.holdings.get(tenant, ())]
         return sum(label.length for label in labels if label.origin != self.interest.origin)
 
-    def undigested(self) -> dict[str, list[Fragment]]:
+    def stale(self) -> dict[str, list[Fragment]]:
         """For each tenant whose hearsay is out of date, what to make it from. Asked only once."""
         due = {}
         for tenant, holdings in self.holdings.items():
@@ -56,9 +56,9 @@ class PeerGraph:
                 self._digested[tenant], due[tenant] = basis, others
         return due
 
-    def believe(self, tenant: str, hearsay: PeerEdges) -> None:
+    def believe(self, tenant: str, peer_edges: PeerEdges) -> None:
         if tenant in self.holdings:
-            self._hearsay[tenant] = hearsay
+            self._peer_edges[tenant] = peer_edges
 
     def meet(self, family: int) -> None:
         self._families.pop(family, None)
@@ -70,14 +70,14 @@ class PeerGraph:
         self, tenant: str, views: list[BoundLevel], sightings: list[Observation], now: int
     ) -> list[tuple[bytes, AccuracyChange]]:
         """Hold each origin to its edges, and return the changes of standing."""
-        credit, hearsay = self.interest.credit, self.hearsay(tenant)
+        credit, peer_edges = self.interest.credit, self.peer_edges(tenant)
         credit.release(now)
-        if not hearsay.origins:
+        if not peer_edges.origins:
             return []
         # An honest peer with another workload is often wrong about the broad states.
         narrow = [index for index, view in enumerate(views) if not view.broad]
         states = [[sighting.states[index] for index in narrow] for sighting in sightings]
-        accounts = hearsay.audit(states, [sighting.token for sighting in sightings])
+        accounts = peer_edges.audit(states, [sighting.token for sighting in sightings])
         findings = [
             (origin, finding)
             for origin, account in accounts.items()
@@ -85,7 +85,7 @@ class PeerGraph:
         ]
         if any(finding in ("suspected", "quarantined") for _, finding in findings):
             # Digesting takes a while, and the next request must not be misled meanwhile.
-            self._hearsay[tenant], self._digested[tenant] = hearsay.muted(), None
+            self._peer_edges[tenant], self._digested[tenant] = peer_edges.muted(), None
             self.review()
         return findings
 
@@ -100,7 +100,7 @@ class PeerGraph:
         """Drop a tenant's fragments, and neither take nor give any more."""
         if (holdings := self.holdings.pop(tenant, None)) is not None:
             holdings.clear()
-        self._hearsay.pop(tenant, None)
+        self._peer_edges.pop(tenant, None)
 
     def dump(self) -> dict[bytes, bytes]:
         credit = self.interest.credit

@@ -10,7 +10,7 @@ from gnusnode.chat.prompt.anchors import anchors_for
 from gnusnode.engine.request import SamplingParams
 from gnusnode.model.messages import Message, Tool, ToolCall
 from gnusnode.vtg.types import Anchor, EdgeKind, GraphScope
-from tests.support.graphs import draft, graph_in, hear, issued_by, lesson, noise
+from tests.support.graphs import draft, graph_in, hear, issued_by, noise, verified
 
 OPENING = (50, 51, 52, 53, 54, 55)
 
@@ -45,8 +45,8 @@ def synthesizing(instruction):
     return lambda sources: anchors_for(job(f"{instruction}:\n{sources}"), "synthesizer")
 
 
-def retrying(complaint):
-    return lambda _: (Anchor(EdgeKind.VERIFIER_CORRECTION, complaint),)
+def retrying(failure_kind):
+    return lambda _: (Anchor(EdgeKind.VERIFIER_CORRECTION, failure_kind),)
 
 
 CASES = {
@@ -71,7 +71,7 @@ def test_a_draft_needs_its_kind_here_and_on_a_peer(tmp_path, kind):
     rare, usual = CASES[kind]
     for number, (anchors, ending) in enumerate([(rare, 1)] * 4 + [(usual, 2)] * 9):
         prompt, topic = request(anchors, random)
-        graph.learn(lesson((*OPENING, ending), number, prompt, topic))
+        graph.learn(verified((*OPENING, ending), number, prompt, topic))
     hear(peer, issued_by(1, graph))
     prompt, topic = request(rare, random)
     for node in (graph, peer):
@@ -84,7 +84,7 @@ def test_a_draft_needs_its_kind_here_and_on_a_peer(tmp_path, kind):
 def test_a_retry_that_failed_again_is_no_correction(tmp_path):
     graph = graph_in(tmp_path)
     prompt, topic = request(retrying("invalid syntax"), Random(2))
-    graph.learn(lesson(OPENING, "one", prompt, topic, shareable=False))
+    graph.learn(verified(OPENING, "one", prompt, topic, shareable=False))
     assert graph.stats().by_kind["verifier_correction"].edges == 0
 
 

@@ -8,7 +8,7 @@ from llguidance import LLMatcher
 
 from gnusnode.chat.job import Job
 from gnusnode.chat.prompt.builder import prepare
-from gnusnode.chat.prompt.tool_format import native_dialect
+from gnusnode.chat.prompt.tool_format import native_format
 from gnusnode.engine.decoding.grammar_cache import GrammarCache
 from gnusnode.engine.request import SamplingParams
 from gnusnode.errors import BadRequest
@@ -126,7 +126,7 @@ def test_a_template_whose_calls_are_not_json_gets_our_format(model):
     source = TOOL_TEMPLATE.replace("arguments | tojson", "arguments | list | join(' ')")
     template = Template(source, model.tokenizer)
     assert template.knows_tools
-    assert native_dialect(template, model.tokenizer, model.stop_tokens) is None
+    assert native_format(template, model.tokenizer, model.stop_tokens) is None
 
 
 def test_a_tool_that_has_answered_is_not_offered_again_until_the_user_speaks(model):

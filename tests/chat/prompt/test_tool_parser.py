@@ -37,10 +37,10 @@ def read(constraints, text, size=1):
 
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.sampled_from([PLAIN, TAGGED]), calls, st.integers(1, 80), st.booleans())
-def test_calls_are_read_however_the_text_is_cut(dialect, made, size, must):
-    spelt = dialect.between.join(name + dialect.middle + given for name, given in made)
-    text = dialect.opening + spelt + dialect.closing
-    assert read(OutputConstraints(dialect, TOOLS, must), text, size) == ("", made)
+def test_calls_are_read_however_the_text_is_cut(call_format, made, size, must):
+    spelt = call_format.between.join(name + call_format.middle + given for name, given in made)
+    text = call_format.opening + spelt + call_format.closing
+    assert read(OutputConstraints(call_format, TOOLS, must), text, size) == ("", made)
 
 
 @pytest.mark.parametrize("size", [1, 100])

@@ -1,7 +1,7 @@
 import json
 import os
 
-from gnusnode.cli.terminal import inert
+from gnusnode.cli.terminal import escape_controls
 from tests.support.daemons import gnusnode
 
 QUESTION = "What is the capital of France?"
@@ -29,7 +29,7 @@ def test_model_text_cannot_command_the_terminal(daemon, tmp_path):
     (tmp_path / "schema.json").write_text(json.dumps({"const": "\x9b2J\u202e"}))
     result = gnusnode("ask", "Hi", "--home", daemon.home, "--schema", tmp_path / "schema.json")
     assert result.stdout == '"\\x9b2J\\u202e"\n'
-    assert inert("a\x1b]0;title\x07\r\n\té") == "a\\x1b]0;title\\x07\\r\n\té"
+    assert escape_controls("a\x1b]0;title\x07\r\n\té") == "a\\x1b]0;title\\x07\\r\n\té"
 
 
 def test_mistakes_are_named_without_a_traceback(daemon):

@@ -1,8 +1,8 @@
 from gnusnode.admin.policy import policy_controls
-from gnusnode.cli.commands.policy import chronicle, describe
+from gnusnode.cli.commands.policy import describe, format_history
 from gnusnode.constants import ROLES
 from tests.support.daemons import gnusnode
-from tests.support.traces import governor
+from tests.support.traces import policy_service
 
 
 def mark(generation, speed, promoted):
@@ -11,19 +11,19 @@ def mark(generation, speed, promoted):
 
 
 async def test_a_new_node_says_what_it_would_do_for_each_role(tmp_path):
-    text = "\n".join(describe(await policy_controls(governor(tmp_path))["policy/show"]({})))
+    text = "\n".join(describe(await policy_controls(policy_service(tmp_path))["policy/show"]({})))
     assert "the `fixed` start" in text
     assert text.count("up to 4 guesses deep") == text.count("a 90% chance") == len(ROLES)
 
 
 def test_the_plot_puts_each_generation_at_its_gain():
-    lines = chronicle([mark(1, 2.0, False), mark(2, 2.4, True)])
+    lines = format_history([mark(1, 2.0, False), mark(2, 2.4, True)])
     assert " +20.0% | *" in lines
     assert "  +0.0% |." in lines
 
 
 def test_with_no_history_it_says_why():
-    assert "requests" in chronicle([])[0]
+    assert "requests" in format_history([])[0]
 
 
 def test_with_no_node_it_says_how_to_start_one(tmp_path):

@@ -72,10 +72,10 @@ def test_a_role_gets_its_own_head_unless_the_policy_prefers_the_general_one(
     heads = heads_in(tmp_path, model, for_code)
 
     def chosen(role, preference="role"):
-        brief = DraftRequest(
+        draft_request = DraftRequest(
             GraphScope("default", "", role), (), (), replace(DECISIONS, head=preference)
         )
-        head = heads.choose("frozen_micro_mtp", brief)
+        head = heads.choose("frozen_micro_mtp", draft_request)
         return head and (head.label.role or "general")
 
     assert [chosen("code", "general"), chosen("formatter")] == ["code", None]

@@ -45,9 +45,9 @@ def both_guesses(shape):
     plain.native = None
     text = random.integers(VOCABULARY, size=LENGTHS[-1] + 7).tolist()
     text[305:319] = text[5:19]  # something to copy from
-    readings = HeadSession(head, 5), HeadSession(plain, 5)
+    metric_sources = HeadSession(head, 5), HeadSession(plain, 5)
     for end in LENGTHS:
         hidden = random.standard_normal(shape.hidden, np.float32)
         for depth in 0, 1, 7:
             path = DraftContext(text[: end + depth], end, depth, None, hidden, end - 1)
-            yield [reading.guess(path) for reading in readings]
+            yield [reading.guess(path) for reading in metric_sources]

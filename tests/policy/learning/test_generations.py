@@ -14,22 +14,22 @@ def ballot(signer, vote=1, parent=START.hash):
 
 
 def closed(ballots):
-    lineage = GenerationTracker(START, "me", 10)
+    generations = GenerationTracker(START, "me", 10)
     for one in ballots:
-        lineage.take(one, 0)
-    lineage.advance(10)
-    return lineage.candidate
+        generations.take(one, 0)
+    generations.advance(10)
+    return generations.candidate
 
 
 def test_a_generation_closes_a_fixed_time_after_its_first_ballot():
-    lineage = GenerationTracker(START, "me", 10)
-    lineage.advance(100)
-    lineage.take(ballot("a"), 100)
-    lineage.take(ballot("b"), 105)
-    lineage.advance(109)
-    assert lineage.candidate is START
-    lineage.advance(110)
-    assert (lineage.candidate.policy.generation, len(lineage.candidate.ballots)) == (1, 2)
+    generations = GenerationTracker(START, "me", 10)
+    generations.advance(100)
+    generations.take(ballot("a"), 100)
+    generations.take(ballot("b"), 105)
+    generations.advance(109)
+    assert generations.candidate is START
+    generations.advance(110)
+    assert (generations.candidate.policy.generation, len(generations.candidate.ballots)) == (1, 2)
 
 
 def test_order_repeats_and_second_thoughts_give_every_node_the_same_candidate():
@@ -45,28 +45,28 @@ def test_a_ballot_of_another_generation_counts_for_nothing():
 
 def test_a_ballot_from_a_node_that_closed_first_is_kept_for_the_next_generation():
     early = ballot("b", parent=closed([ballot("a")]).hash)
-    lineage = GenerationTracker(START, "me", 10)
-    lineage.take(ballot("a"), 0)
-    lineage.take(early, 9)
-    lineage.advance(10)
-    assert lineage.ballots == {"b": early}
+    generations = GenerationTracker(START, "me", 10)
+    generations.take(ballot("a"), 0)
+    generations.take(early, 9)
+    generations.advance(10)
+    assert generations.ballots == {"b": early}
 
 
 def test_only_new_traffic_opens_a_generation_but_any_node_joins_one_in_time():
-    lineage = GenerationTracker(START, "me", 10)
-    assert not lineage.may_vote(50, fresh_since=None)
-    assert lineage.may_vote(50, fresh_since=40)
-    lineage.take(ballot("a"), 50)
-    assert lineage.may_vote(51, fresh_since=None)
-    assert not lineage.may_vote(59, fresh_since=40)
+    generations = GenerationTracker(START, "me", 10)
+    assert not generations.may_vote(50, fresh_since=None)
+    assert generations.may_vote(50, fresh_since=40)
+    generations.take(ballot("a"), 50)
+    assert generations.may_vote(51, fresh_since=None)
+    assert not generations.may_vote(59, fresh_since=40)
 
 
 def test_only_a_sample_of_a_large_swarm_votes():
     def votes(signer):
-        lineage = GenerationTracker(START, signer, 10)
-        lineage.swarm_size = 1000
-        lineage.take(ballot("opener"), 0)
-        return lineage.may_vote(1, fresh_since=0)
+        generations = GenerationTracker(START, signer, 10)
+        generations.swarm_size = 1000
+        generations.take(ballot("opener"), 0)
+        return generations.may_vote(1, fresh_since=0)
 
     assert MAX_BALLOTS / 2 < sum(votes(f"node {n}") for n in range(1000)) < 2 * MAX_BALLOTS
 

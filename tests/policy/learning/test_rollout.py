@@ -14,18 +14,18 @@ def trial(policy, fitness):
     )
 
 
-def offer(tenure, policy, fitness, active=0.5, start=0.5):
-    tenure.review(trial(policy, fitness), trial(tenure.active, active), trial(START, start))
-    return tenure
+def offer(rollout, policy, fitness, active=0.5, start=0.5):
+    rollout.review(trial(policy, fitness), trial(rollout.active, active), trial(START, start))
+    return rollout
 
 
 def fresh():
     return PolicyRollout(START, START, START)
 
 
-def live(tenure, speed, answers=MIN_OUTCOMES):
+def live(rollout, speed, answers=MIN_OUTCOMES):
     for _ in range(answers):
-        tenure.observe(tenure.active.hash, "a", speed)
+        rollout.observe(rollout.active.hash, "a", speed)
 
 
 def test_a_candidate_is_promoted_only_for_a_gain_worth_the_risk():
@@ -56,42 +56,42 @@ def test_no_family_pays_for_the_gain_of_the_others():
 
 
 def test_live_answers_that_fall_short_bring_back_the_last_good_policy():
-    tenure = offer(fresh(), FIRST, 0.7)
-    live(tenure, 0.7)
-    offer(tenure, SECOND, 0.9, active=0.7)
-    live(tenure, 0.3)
-    assert tenure.active == FIRST
+    rollout = offer(fresh(), FIRST, 0.7)
+    live(rollout, 0.7)
+    offer(rollout, SECOND, 0.9, active=0.7)
+    live(rollout, 0.3)
+    assert rollout.active == FIRST
 
 
 def test_after_a_rollback_promotion_waits_for_new_traffic():
-    tenure = offer(fresh(), FIRST, 0.7)
-    live(tenure, 0.3)
-    assert offer(tenure, SECOND, 0.9).active == START
-    live(tenure, 0.5, COOL_OFF)
-    assert offer(tenure, SECOND, 0.9).active == SECOND
+    rollout = offer(fresh(), FIRST, 0.7)
+    live(rollout, 0.3)
+    assert offer(rollout, SECOND, 0.9).active == START
+    live(rollout, 0.5, COOL_OFF)
+    assert offer(rollout, SECOND, 0.9).active == SECOND
 
 
 def test_noisy_answers_that_keep_the_promise_cause_no_rollback():
-    tenure = offer(fresh(), FIRST, 0.7)
+    rollout = offer(fresh(), FIRST, 0.7)
     for speed in np.random.default_rng(0).normal(0.7, 0.3, 200):
-        live(tenure, speed, 1)
-    assert tenure.active == tenure.good == FIRST
+        live(rollout, speed, 1)
+    assert rollout.active == rollout.good == FIRST
 
 
 def test_a_promise_from_a_few_scattered_traces_is_not_held_against_a_policy():
-    tenure = offer(fresh(), FIRST, 0.9)
+    rollout = offer(fresh(), FIRST, 0.9)
     for speed in [0.3, 1.0] * 24:
-        live(tenure, speed, 1)
-    assert tenure.active == FIRST
+        live(rollout, speed, 1)
+    assert rollout.active == FIRST
 
 
 def test_the_start_returns_when_the_workload_turns_against_what_was_learned():
-    tenure = offer(fresh(), FIRST, 0.7)
-    assert offer(tenure, FIRST, 0.4, active=0.4).active == START
+    rollout = offer(fresh(), FIRST, 0.7)
+    assert offer(rollout, FIRST, 0.4, active=0.4).active == START
 
 
 def test_a_pinned_policy_stays():
-    tenure = offer(fresh(), FIRST, 0.7)
-    tenure.pinned = True
-    live(tenure, 0.0)
-    assert offer(tenure, SECOND, 0.9).active == FIRST
+    rollout = offer(fresh(), FIRST, 0.7)
+    rollout.pinned = True
+    live(rollout, 0.0)
+    assert offer(rollout, SECOND, 0.9).active == FIRST

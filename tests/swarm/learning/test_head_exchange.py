@@ -44,7 +44,7 @@ VECTORS = Path(__file__).parents[3] / "protocols" / "vectors" / "heads.json"
 class Peer:
     swarm: Swarm
     heads: HeadStore
-    journal: RecentAnswers
+    recent_answers: RecentAnswers
     exchange: HeadExchange
 
     def has_judged(self, data):
@@ -60,7 +60,7 @@ class Fleet:
         self.forgot = set()  # the names of peers that have forgotten the tenant
 
     async def start(self, name, *bootstrap, files=(), traffic=True, **options):
-        heads, journal = (
+        heads, recent_answers = (
             heads_in(self.hosts.folder / name, self.model, *files),
             RecentAnswers(10**6),
         )
@@ -71,9 +71,9 @@ class Fleet:
             )
 
         swarm = self.hosts.build(name, *(p.swarm for p in bootstrap), profile=profile, **options)
-        adoption = PeerHeadEvaluator(heads, journal, self.states)
+        adoption = PeerHeadEvaluator(heads, recent_answers, self.states)
         exchange = HeadExchange(swarm.network, heads, adoption, lambda _: name not in self.forgot)
-        peer = Peer(await self.hosts.run(swarm), heads, journal, exchange)
+        peer = Peer(await self.hosts.run(swarm), heads, recent_answers, exchange)
         await self.hosts.nursery.start(exchange.run)
         if traffic:
             self.serve_traffic(peer)
@@ -82,8 +82,8 @@ class Fleet:
         return peer
 
     def serve_traffic(self, peer):
-        for lesson in self.school.lessons():
-            peer.journal.keep(lesson)
+        for verified in self.school.lessons():
+            peer.recent_answers.keep(verified)
 
     async def states(self, topic, tokens, start):
         """What the model gave for these answers before."""
@@ -205,11 +205,11 @@ async def test_a_private_tenant_cannot_publish(model, good, tmp_path):
 
 def test_a_head_must_beat_the_one_in_use(model, good, tmp_path):
     fleet = Fleet(None, model)
-    heads, journal = heads_in(tmp_path, model, good), RecentAnswers(10**6)
-    for lesson in fleet.school.lessons():
-        journal.keep(lesson)
+    heads, recent_answers = heads_in(tmp_path, model, good), RecentAnswers(10**6)
+    for verified in fleet.school.lessons():
+        recent_answers.keep(verified)
     twin = fleet.school.altered(relabel=lambda label: replace(label, role="code"))
-    consider = PeerHeadEvaluator(heads, journal, fleet.states).consider
+    consider = PeerHeadEvaluator(heads, recent_answers, fleet.states).consider
     ruling = trio.run(consider, MTP._replace(role="code"), heads.parse(twin), twin)
     assert ruling.score == ruling.rival
     assert not ruling.adopted

@@ -76,7 +76,7 @@ async def test_a_seed_is_the_median_over_signers_of_the_same_model_and_device(tm
             batch = replace(BATCH, fingerprint=fingerprint, events=(replace(EVENT, **change),) * 9)
             deliver(node, EVENTS, signer, batch)
         assert seeds == {("formatter", "vtg_lookup"): 2.0}
-        node.network.blame(liar.peer_id, "lies", 5)
+        node.network.penalize(liar.peer_id, "lies", 5)
         assert seeds == {("formatter", "vtg_lookup"): 1.5}
 
 

@@ -44,26 +44,28 @@ def candidate_by(identity, parent=START):
 
 
 def member(swarm, candidate=None):
-    lineage = GenerationTracker(candidate or CandidatePolicy(START), peer_id(swarm), GENERATION_S)
-    return lineage, PolicyGossip(swarm.network, lineage)
+    generations = GenerationTracker(
+        candidate or CandidatePolicy(START), peer_id(swarm), GENERATION_S
+    )
+    return generations, PolicyGossip(swarm.network, generations)
 
 
 async def test_members_recompute_the_same_bytes_from_each_others_scores(tmp_path):
     members = []
     async with swarm_of(tmp_path, 3, prepare=lambda _, swarm: members.append(member(swarm))):
-        lineages = [lineage for lineage, _ in members]
+        trackers = [generations for generations, _ in members]
         async with trio.open_nursery() as nursery:
             for _, gossip in members:
                 await nursery.start(gossip.run)
-            for lineage in lineages[:2]:
-                lineage.take(
-                    PairScores(START.hash, lineage.signer, (1,) * PAIRS), trio.current_time()
+            for generations in trackers[:2]:
+                generations.take(
+                    PairScores(START.hash, generations.signer, (1,) * PAIRS), trio.current_time()
                 )
-            await until(lambda: all(len(lineage.ballots) == 2 for lineage in lineages))
+            await until(lambda: all(len(generations.ballots) == 2 for generations in trackers))
             nursery.cancel_scope.cancel()
-    for lineage in lineages:
-        lineage.advance(trio.current_time() + GENERATION_S)
-    assert len({lineage.candidate.policy.data for lineage in lineages} - {START.data}) == 1
+    for generations in trackers:
+        generations.advance(trio.current_time() + GENERATION_S)
+    assert len({generations.candidate.policy.data for generations in trackers} - {START.data}) == 1
 
 
 async def test_a_late_joiner_fetches_the_candidate_and_can_pass_it_on(tmp_path):
@@ -72,14 +74,14 @@ async def test_a_late_joiner_fetches_the_candidate_and_can_pass_it_on(tmp_path):
         last = []
         for name, held in ("old", learned), ("new", None), ("newer", None):
             swarm = hosts.build(name, *last)
-            lineage, gossip = member(swarm, held)
+            generations, gossip = member(swarm, held)
             await hosts.run(swarm)
             await hosts.nursery.start(gossip.run)
-            await until(lambda lineage=lineage: lineage.candidate.hash == learned.hash)
+            await until(lambda generations=generations: generations.candidate.hash == learned.hash)
             for earlier in last:
                 await hosts.stop(earlier)
             last = [swarm]
-    assert lineage.candidate.policy.generation == 42
+    assert generations.candidate.policy.generation == 42
 
 
 async def test_more_signers_beat_a_lower_hash_and_a_higher_generation(tmp_path):
@@ -94,7 +96,7 @@ async def test_more_signers_beat_a_lower_hash_and_a_higher_generation(tmp_path):
     async with swarm_of(tmp_path, 3, prepare=prepare), trio.open_nursery() as nursery:
         for _, gossip in members:
             await nursery.start(gossip.run)
-        await until(lambda: len({lineage.candidate.hash for lineage, _ in members}) == 1)
+        await until(lambda: len({generations.candidate.hash for generations, _ in members}) == 1)
         nursery.cancel_scope.cancel()
     assert members[2][0].candidate.hash == ours.hash
 

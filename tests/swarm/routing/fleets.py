@@ -31,7 +31,7 @@ PROFILE = Profile(
 class Tapped:
     """A desk whose jobs a test can see, and whose events it can delay or alter."""
 
-    desk: ChatService
+    chat: ChatService
     tap: object = None
     jobs: list = field(default_factory=list)
     running: int = 0
@@ -41,7 +41,7 @@ class Tapped:
         self.jobs.append(job)
         self.running += 1
         try:
-            async with self.desk.answer(job) as events:
+            async with self.chat.answer(job) as events:
                 yield Tap(events, self.tap) if self.tap else events
         finally:
             self.running -= 1
@@ -99,14 +99,14 @@ class Fleet:
         swarm = self.hosts.build(
             f"node{len(others)}", *others, tenants=tenants, profile=lambda: own
         )
-        desk = ChatService(self.engine, tenants, VerifySettings(**verify or {}), peer_id(swarm))
+        chat = ChatService(self.engine, tenants, VerifySettings(**verify or {}), peer_id(swarm))
         settings = SwarmSettings(**{"route": "swarm", "serve_others": True} | given)
-        local = Tapped(desk, tap)
+        local = Tapped(chat, tap)
         router = Router(
-            local if model else None, swarm.network, settings, lambda: own, desk.reviewer
+            local if model else None, swarm.network, settings, lambda: own, chat.verifier_runner
         )
         await self.hosts.run(swarm)
-        for run in desk.run, router.run:
+        for run in chat.run, router.run:
             await self.hosts.nursery.start(run)
         self.nodes.append(Node(swarm, router, local))
         await until(lambda: all(len(neighbours(node.swarm)) == len(others) for node in self.nodes))

@@ -109,7 +109,7 @@ async def test_another_node_goes_on_from_where_a_dead_peer_stopped(fleet, succes
     home = await fleet.add(model=successor == "home")
     doomed = await fleet.add(tap=hang_after(3))
     heir = home if successor == "home" else await fleet.add(profile={"load": 5})
-    expected = await answer_of(heir.local.desk, job)
+    expected = await answer_of(heir.local.chat, job)
     if successor == "home":
         await occupy(fleet, home)
     *deltas, answer = await read_and_kill(fleet, home, job, doomed)
@@ -154,7 +154,7 @@ async def test_a_role_that_this_node_lacks_goes_to_a_peer_that_has_it(fleet):
 async def test_a_peer_judges_unless_the_request_must_stay_home(fleet):
     home = await fleet.add(route="local_only")
     judge = await fleet.add(profile={"roles": ("verifier",), "fingerprint": "a larger one"})
-    home.local.desk.judge.peers = home.router.answer_elsewhere
+    home.local.chat.judge.peers = home.router.answer_elsewhere
     job = job_for("What is 2 plus 2?", role="grounding", max_tokens=8)
     at_home = await answer_of(home, replace(job, options=replace(job.options, route="local_only")))
     assert not judge.local.jobs

@@ -20,9 +20,9 @@ from tests.support.graphs import (
     draft,
     graph_in,
     identity,
-    lesson,
     random_fragment,
     teach,
+    verified,
 )
 from tests.support.hosts import Hosts, hosts_in, neighbours, peer_id, until
 
@@ -77,8 +77,8 @@ async def test_a_member_without_a_tenants_key_gets_nothing_of_that_tenant(tmp_pa
         teach(holder.graph)
         outsider = await start(hosts, "outsider", holder, tenants=impostor)
         await until(lambda: draft(outsider.graph) == ANSWER)
-        assert len(holder.graph.commons.holdings["acme"]) > 0
-        assert len(outsider.graph.commons.holdings["acme"]) == 0
+        assert len(holder.graph.peer_graph.holdings["acme"]) > 0
+        assert len(outsider.graph.peer_graph.holdings["acme"]) == 0
         # Even an ask that the right key sealed is refused from a peer that has not proved it.
         here, there = peer_id(outsider.swarm), peer_id(holder.swarm)
         stolen = SealedChannel(holder.swarm.network.keys, "acme", here, there)
@@ -142,7 +142,7 @@ async def test_a_forgotten_tenant_is_not_refilled(tmp_path):
         await until(lambda: neighbours(node.swarm))
         await trio.to_thread.run_sync(node.graph.forget, "acme")
         for conversation in "ab":
-            member.graph.learn(lesson(conversation=conversation, topic=ACME))
-            member.graph.learn(lesson(conversation=conversation))
+            member.graph.learn(verified(conversation=conversation, topic=ACME))
+            member.graph.learn(verified(conversation=conversation))
         await until(lambda: draft(node.graph) == ANSWER)
         assert node.graph.stats().by_tenant["acme"] == 0

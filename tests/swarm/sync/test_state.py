@@ -138,10 +138,10 @@ def test_no_altered_fragment_opens(seed):
 def test_any_edges_that_an_origin_signs_can_be_merged_and_read(seed):
     random = Random(seed)
     fragments = [random_fragment(random, identity(n), length=50, wild=True) for n in range(5)]
-    hearsay = PeerEdges(open_fragment(each.data, TAG) for each in fragments)
+    peer_edges = PeerEdges(open_fragment(each.data, TAG) for each in fragments)
     states = [[state.tobytes()] for each in fragments for state in each.edges["state"]]
-    assert all(0 < hearsay.get(state)[0] <= 24.01 for (state,) in states)
-    assert len(hearsay.audit(states, [0] * len(states))) == len(fragments)
+    assert all(0 < peer_edges.get(state)[0] <= 24.01 for (state,) in states)
+    assert len(peer_edges.audit(states, [0] * len(states))) == len(fragments)
 
 
 @pytest.mark.parametrize(

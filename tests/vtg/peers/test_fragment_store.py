@@ -6,7 +6,7 @@ import pytest
 
 from gnusnode.vtg.peers.fragment import Fragment
 from gnusnode.vtg.peers.fragment_store import MAX_ORIGINS, FetchPreferences, FragmentStore, room_for
-from gnusnode.vtg.peers.peer_edges import HEARSAY_CAP, PeerEdges
+from gnusnode.vtg.peers.peer_edges import PEER_VISITS_CAP, PeerEdges
 from tests.support.graphs import MODEL, identity, random_fragment
 
 SEEDS = range(15)
@@ -36,8 +36,8 @@ def merged(fragments, random, budget=10**7, **interest):
 
 
 def beliefs(fragments):
-    hearsay = PeerEdges(fragments)
-    return [hearsay.get(state.to_bytes(8, "little")) for state in range(40)]
+    peer_edges = PeerEdges(fragments)
+    return [peer_edges.get(state.to_bytes(8, "little")) for state in range(40)]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -72,7 +72,7 @@ def test_no_flood_exceeds_the_bytes_the_origins_or_the_cap(seed):
         origins = {each.label.origin for each in holdings if each.label.family == family}
         assert len(origins) <= MAX_ORIGINS
     for visits, followers in beliefs(holdings):
-        assert sum(accepts for _, accepts in followers) <= visits * 1.001 <= HEARSAY_CAP * 1.001
+        assert sum(accepts for _, accepts in followers) <= visits * 1.001 <= PEER_VISITS_CAP * 1.001
 
 
 def test_when_room_is_short_the_families_that_the_node_serves_come_first():
