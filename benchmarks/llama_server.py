@@ -36,7 +36,7 @@ from gnusnode.bench.process import serving
 from gnusnode.bench.report import print_report
 from gnusnode.bench.runner import BenchRunner
 from gnusnode.bench.workload import BenchRequest, by_family, first_of_each
-from gnusnode.cli.commands.model import progress_bars
+from gnusnode.cli.progress import progress_bars
 from gnusnode.constants import Json
 from gnusnode.errors import GnusError
 from gnusnode.model.files import cache

@@ -73,7 +73,7 @@ async def _ask_alone(
     from gnusnode.api.openai.choices import ChatFormatter
     from gnusnode.api.openai.to_jobs import RequestDefaults, parse_chat
     from gnusnode.chat.job import Answer
-    from gnusnode.cli.commands.model import progress_bars
+    from gnusnode.cli.progress import progress_bars
     from gnusnode.config import load_config
     from gnusnode.node import open_answerer
 

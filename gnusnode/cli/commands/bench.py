@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from gnusnode.cli.commands.model import progress_bars
+from gnusnode.cli.progress import progress_bars
 from gnusnode.model.settings import ModelSettings
 
 _ARMS = (

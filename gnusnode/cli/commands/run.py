@@ -24,8 +24,8 @@ def run(
     """Serve the model on the home's socket, in the foreground."""
     import trio
 
-    from gnusnode.cli.commands.model import progress_bars
     from gnusnode.cli.logs import configure_logs
+    from gnusnode.cli.progress import progress_bars
     from gnusnode.config import Config, load_config
     from gnusnode.home import Home
     from gnusnode.node import serve
