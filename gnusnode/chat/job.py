@@ -17,6 +17,18 @@ from gnusnode.engine.request import SamplingParams, Timings, Token
 from gnusnode.model.messages import Message, Schema, Tool, ToolCall
 from gnusnode.policy.outcome import SpeculationStats
 
+# Limits on a job, whether it comes from a client or from a peer.
+MAX_MESSAGES = 2048
+MAX_TOOLS = 128
+MAX_STOPS = 16
+MAX_STOP_LENGTH = 256
+MAX_BIASES = 1024
+MAX_BIAS = 100
+MAX_PENALTY = 2
+MAX_TEMPERATURE = 2
+MAX_TOP_LOGPROBS = 20
+TOOL_NAME = r"^[\w.:/-]{1,128}$"
+
 
 @dataclass(frozen=True)
 class JobOptions:

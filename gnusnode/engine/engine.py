@@ -11,7 +11,6 @@ from typing import TypeVar
 import numpy as np
 import trio
 
-from gnusnode.constants import DRAFTERS
 from gnusnode.drafters.drafter import Drafter
 from gnusnode.engine.decoding.grammar_cache import GrammarCache
 from gnusnode.engine.model_thread import ModelThread
@@ -194,7 +193,7 @@ class Engine:
             account=completion.account,
             verdicts=verdicts,
             offsets={name: self.calibration.offset(topic.family, name) for name in drafters},
-            learn=learn and request.speculation == "on" and request.drafters == DRAFTERS,
+            learn=learn and request.speculation == "on" and not request.picks_drafters,
         )
         for on_outcome in self.outcomes:
             on_outcome(outcome)

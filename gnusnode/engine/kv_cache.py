@@ -6,7 +6,7 @@ gives way as soon as a running request needs the room.
 
 from dataclasses import dataclass
 
-from gnusnode.model.llama.runtime import Runtime
+from gnusnode.model.llama.context import LlamaContext
 
 
 @dataclass(eq=False)
@@ -31,7 +31,7 @@ def common_prefix(first: list[int], second: list[int]) -> int:
 
 
 class KvCache:
-    def __init__(self, runtime: Runtime, prefixes: int) -> None:
+    def __init__(self, runtime: LlamaContext, prefixes: int) -> None:
         self._runtime = runtime
         self._prefixes = prefixes if runtime.can_rewind else 0
         self._free = list(range(runtime.sequences))

@@ -42,6 +42,13 @@ class GenerationRequest:
     resume: tuple[int, ...] = ()  # the answer's start, taken as given; the first piece is just this
     keep_hidden: bool = False
 
+    @property
+    def picks_drafters(self) -> bool:
+        return self.drafters is not DRAFTERS
+
+    def allows(self, drafter: DrafterName) -> bool:
+        return drafter in self.drafters
+
 
 @dataclass(frozen=True)
 class Token:

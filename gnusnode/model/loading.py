@@ -8,7 +8,8 @@ import structlog
 from gnusnode.constants import MB
 from gnusnode.errors import ModelError, SettingError
 from gnusnode.model.files import cache
-from gnusnode.model.llama.runtime import Runtime
+from gnusnode.model.llama.context import LlamaContext
+from gnusnode.model.llama.kernel_selection import open_context
 from gnusnode.model.progress import Progress
 from gnusnode.model.settings import ModelSettings
 from gnusnode.model.template import Template
@@ -26,7 +27,7 @@ class Model:
     size_bytes: int
     fingerprint: bytes  # the file's SHA-256: nodes share a graph only where it is equal
     settings: ModelSettings
-    runtime: Runtime
+    runtime: LlamaContext
     tokenizer: Tokenizer
     template: Template
     stop_tokens: frozenset[int]
@@ -40,7 +41,7 @@ def load_model(
     path, fingerprint = cache.resolve_sound(settings.name, progress)
     size_bytes = path.stat().st_size
     _check_budget(settings, size_bytes)
-    runtime = Runtime(path, settings, record=record)
+    runtime = open_context(path, settings, record=record)
     try:
         tokenizer = Tokenizer(runtime.vocab)
         source = own_template or runtime.metadata("tokenizer.chat_template") or ""

@@ -15,15 +15,22 @@ from pydantic import (
     model_validator,
 )
 
-from gnusnode.constants import DRAFTERS, DrafterName, Json, Role, Speculation, VerifierName
+from gnusnode.chat.job import (
+    MAX_BIAS,
+    MAX_BIASES,
+    MAX_MESSAGES,
+    MAX_PENALTY,
+    MAX_STOP_LENGTH,
+    MAX_STOPS,
+    MAX_TEMPERATURE,
+    MAX_TOOLS,
+    MAX_TOP_LOGPROBS,
+    TOOL_NAME,
+)
+from gnusnode.constants import DrafterName, Json, Role, Speculation, VerifierName
 from gnusnode.errors import BadRequest
 
 MAX_CHOICES = 16
-MAX_MESSAGES = 2048
-MAX_TOOLS = 128
-MAX_STOPS = 16
-MAX_STOP_LENGTH = 256
-MAX_BIASES = 1024
 MAX_SCHEMA_BYTES = 128_000
 MAX_SCHEMA_DEPTH = 64
 
@@ -138,7 +145,7 @@ class MessageParam(StrictModel):
 
 
 class Function(StrictModel):
-    name: str = Field(pattern=r"^[\w.:/-]{1,128}$")
+    name: str = Field(pattern=TOOL_NAME)
     description: str = ""
     parameters: Schema = {}
 
@@ -180,7 +187,7 @@ class StreamOptions(StrictModel):
 
 class GnusOptions(StrictModel, extra="forbid"):
     speculation: Speculation | None = None
-    drafters: list[DrafterName] = list(DRAFTERS)
+    drafters: list[DrafterName] | None = None
     learn: bool = True
     role: Role | None = None
     verify: list[VerifierName] | None = None
@@ -199,14 +206,15 @@ class BaseRequest(StrictModel, extra="forbid"):
         list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], BeforeValidator(_as_list)
     ] = Field([], max_length=MAX_STOPS)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    temperature: float | None = Field(None, ge=0, le=2)
+    temperature: float | None = Field(None, ge=0, le=MAX_TEMPERATURE)
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1, lt=2**31)
     min_p: float | None = Field(None, ge=0, le=1)
-    frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-MAX_PENALTY, le=MAX_PENALTY)
+    presence_penalty: float = Field(0.0, ge=-MAX_PENALTY, le=MAX_PENALTY)
     logit_bias: dict[
-        Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
+        Annotated[str, Field(pattern=r"^[0-9]{1,9}$")],
+        Annotated[float, Field(ge=-MAX_BIAS, le=MAX_BIAS)],
     ] = Field({}, max_length=MAX_BIASES)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -219,7 +227,7 @@ class ChatRequest(BaseRequest):
     messages: list[MessageParam] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_completion_tokens: int | None = Field(None, ge=1, lt=2**31)
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=20)
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     tools: list[ToolParam] = Field([], max_length=MAX_TOOLS)
     tool_choice: Annotated[ToolChoice, BeforeValidator(_as_choice)] = ToolChoice(type="auto")
     parallel_tool_calls: bool | None = None
@@ -227,7 +235,7 @@ class ChatRequest(BaseRequest):
 
 class CompletionRequest(BaseRequest):
     prompt: Annotated[list[str] | list[list[int]], BeforeValidator(_as_prompts)]
-    logprobs: int | None = Field(None, ge=0, le=20)
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
 
 

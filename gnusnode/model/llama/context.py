@@ -1,4 +1,4 @@
-"""A model and its KV cache in llama.cpp, on one back end. One thread uses it at a time."""
+"""llama.cpp's model and context. One thread uses it at a time."""
 
 import ctypes
 import os
@@ -27,8 +27,12 @@ _NO_DEVICES = (ctypes.c_void_p * 1)()
 
 
 class LlamaContext:
-    max_rows = 128
+    """A loaded model and its KV cache. `open_context` makes one, and runs its self-test."""
+
+    max_rows = 128  # in a pass
     max_scored = 64
+    exact = False  # whether the self-test found that logits ignore the size of the pass
+    fallback: str | None = None  # why our kernels do not run
 
     def __init__(self, path: Path, settings: ModelSettings, sequences: int, *, ours: bool) -> None:
         if not 1 <= sequences <= self.max_rows:
@@ -100,6 +104,10 @@ class LlamaContext:
             logits = llama_cpp.llama_get_logits(context)
             self.plan.shared.logits = ctypes.cast(logits, ctypes.c_void_p)
 
+    @property
+    def kernels(self) -> str:
+        return self.plan.name if self.plan else "gpu" if self.on_gpu else "stock"
+
     def metadata(self, key: str) -> str | None:
         size = llama_cpp.llama_model_meta_val_str(self._model, key.encode(), b"", 0)
         if size < 0:
@@ -109,6 +117,7 @@ class LlamaContext:
         return text[:size].decode(errors="replace")
 
     def run(self, rows: Sequence[Row], hidden: bool = False) -> PassOutput:
+        """One pass. Raises `CacheFull`, and then leaves the cache as it was."""
         scored = [index for index, row in enumerate(rows) if row.scored]
         if not self._open:
             raise ModelError("The model is closed.")

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import llama_cpp
+import structlog
 
 import gnusnode
 from gnusnode.home import VersionedJsonFile
@@ -14,6 +15,8 @@ from gnusnode.model.kernels.library import NoKernels
 from gnusnode.model.llama.context import LlamaContext, offloads
 from gnusnode.model.llama.self_test import SelfTestResult, probe
 from gnusnode.model.settings import ModelSettings
+
+log = structlog.get_logger()
 
 MAX_DISTANCE = 0.3  # rounding gives about a quarter of this, and a wrong kernel about 1
 CLEARLY_FASTER = 1.2
@@ -28,8 +31,9 @@ class KernelChoice:
 
 
 def open_context(
-    path: Path, settings: ModelSettings, sequences: int, record: Path | None
-) -> tuple[LlamaContext, KernelChoice]:
+    path: Path, settings: ModelSettings, *, sequences: int = 64, record: Path | None = None
+) -> LlamaContext:
+    """Load a model on the best kernels for it. `record` keeps the choice across restarts."""
     obstacle = _obstacle(settings)
     circumstances = _circumstances(path, settings, obstacle)
     file = VersionedJsonFile(record, version=1) if record else None
@@ -37,7 +41,10 @@ def open_context(
     context, choice = _Chooser(path, settings, sequences, timed=bool(file)).open(obstacle, kept)
     if file and choice != kept:
         file.write({"circumstances": circumstances} | asdict(choice))
-    return context, choice
+    if settings.gpu_layers and not context.on_gpu:
+        log.warning("model.gpu_layers is ignored: llama.cpp finds no GPU, or was built for none")
+    context.fallback, context.exact = choice.fallback, choice.exact
+    return context
 
 
 def _obstacle(settings: ModelSettings) -> str | None:

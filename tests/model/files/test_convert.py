@@ -10,7 +10,7 @@ from gnusnode.errors import ModelError
 from gnusnode.model.files.convert import convert
 from gnusnode.model.files.precisions import PRECISIONS
 from gnusnode.model.forward import Row
-from gnusnode.model.llama.runtime import Runtime
+from gnusnode.model.llama.kernel_selection import open_context
 from gnusnode.model.settings import ModelSettings
 from tests.model.checkpoints import reference_logits, write_checkpoint
 
@@ -28,7 +28,7 @@ def test_llama_cpp_computes_what_the_checkpoint_defines(tmp_path, model_type, pr
     folder = write_checkpoint(tmp_path / "tiny", model_type=model_type)
     tokens = [1, 40, 77, 259, 13, 200, 77, 5]
     settings = ModelSettings(threads=1, context=256, kernels="stock")
-    with closing(Runtime(converted(folder, precision), settings)) as runtime:
+    with closing(open_context(converted(folder, precision), settings)) as runtime:
         logits = runtime.run([Row(t, i, (0,), True) for i, t in enumerate(tokens)]).logits.copy()
     expected = reference_logits(folder, tokens)
     assert np.linalg.norm(logits - expected) < error * np.linalg.norm(expected)

@@ -7,7 +7,7 @@ import llama_cpp
 import numpy as np
 import pytest
 
-from gnusnode.model.llama.runtime import Runtime
+from gnusnode.model.llama.kernel_selection import open_context
 from gnusnode.model.settings import ModelSettings
 from tests.model.kernels import tiny
 from tests.model.kernels.tiny import Shape, backwards, empty, logits_of, rows_of, tokens
@@ -17,7 +17,7 @@ TEXT = tokens(90)
 
 
 def opened(path, **settings):
-    return closing(Runtime(path, ModelSettings(**{"threads": 1} | settings), sequences=8))
+    return closing(open_context(path, ModelSettings(**{"threads": 1} | settings), sequences=8))
 
 
 @pytest.fixture(scope="module", params=tiny.COVERED, ids=str)

@@ -12,7 +12,7 @@ from gnusnode.model.forward import CacheFull, Row
 from gnusnode.model.kernels import plan
 from gnusnode.model.kernels.library import NoKernels
 from gnusnode.model.llama import kernel_selection
-from gnusnode.model.llama.runtime import Runtime
+from gnusnode.model.llama.kernel_selection import open_context
 from gnusnode.model.settings import ModelSettings
 from tests.model.kernels import tiny
 from tests.model.kernels.tiny import backwards, empty, logits_of, rows_of, tokens
@@ -22,7 +22,7 @@ TEXT = [504, 3575, 282, 4649, 314, *tokens(67)]  # "The capital of France is"
 
 
 def opened(path, record=None, **changes):
-    return closing(Runtime(path, replace(SETTINGS, **changes), sequences=8, record=record))
+    return closing(open_context(path, replace(SETTINGS, **changes), sequences=8, record=record))
 
 
 @pytest.fixture
@@ -188,12 +188,12 @@ def test_a_bad_file_gives_llama_cpps_cause_and_prints_nothing(
     if contents:
         path.write_bytes(contents(small.read_bytes()))
     with pytest.raises(ModelError, match=cause):
-        Runtime(path, SETTINGS)
+        open_context(path, SETTINGS)
     assert capfd.readouterr() == ("", "")
 
 
 def test_a_closed_model_refuses_to_run(small):
-    runtime = Runtime(small, SETTINGS)
+    runtime = open_context(small, SETTINGS)
     runtime.close()
     runtime.close()
     with pytest.raises(ModelError, match="closed"):
