@@ -4,33 +4,60 @@ Files travel inside the messages, since a daemon in a sandbox cannot reach the o
 """
 
 import base64
-from collections.abc import Awaitable, Callable
+import shutil
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict
 from functools import partial
+from typing import TypeVar
 
 import trio
 
 from gnusnode.constants import Json
+from gnusnode.drafters.heads.store import tenant_folder
 from gnusnode.errors import BadRequest
+from gnusnode.home import Home
 from gnusnode.swarm.protocol.keys import Keys
 from gnusnode.swarm.sync.signing import is_authentic
 from gnusnode.tenants import Tenant
 from gnusnode.vtg.export import MAX_ARCHIVE_BYTES, export_graph, import_edges, open_archive
 from gnusnode.vtg.graph import Graph
 
+TenantStore = Callable[[str], Awaitable[None]]  # erases what one service keeps about a tenant
+
+T = TypeVar("T")
+
+
+def graph_controls(
+    graph: Graph, tenant_stores: Sequence[TenantStore] = ()
+) -> dict[str, Callable[[Json], Awaitable[Json]]]:
+    commands = GraphCommands(graph, tenant_stores)
+    return {
+        "vtg/stats": partial(commands.in_thread, commands.stats),
+        "vtg/export": partial(commands.in_thread, commands.export),
+        "vtg/import": partial(commands.in_thread, commands.take_piece),
+        "vtg/forget": commands.forget,
+    }
+
+
+def head_files(home: Home) -> TenantStore:
+    """With no model loaded, heads are all that a home keeps about a tenant beside the graph."""
+
+    async def erase(tenant: str) -> None:
+        await trio.to_thread.run_sync(shutil.rmtree, tenant_folder(home, tenant), True)
+
+    return erase
+
 
 class GraphCommands:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    """The `vtg/*` commands on one graph."""
+
+    def __init__(self, graph: Graph, tenant_stores: Sequence[TenantStore]) -> None:
+        self._graph, self._tenant_stores = graph, tenant_stores
+        self._one_at_a_time = trio.CapacityLimiter(1)
         self._upload = bytearray()
 
-    def by_name(self) -> dict[str, Callable[[Json], Json]]:
-        return {
-            "vtg/stats": self.stats,
-            "vtg/export": self.export,
-            "vtg/import": self.take_piece,
-            "vtg/forget": self.forget,
-        }
+    async def in_thread(self, work: Callable[..., T], *arguments: object) -> T:
+        return await trio.to_thread.run_sync(work, *arguments, limiter=self._one_at_a_time)
 
     def stats(self, _: Json) -> Json:
         return asdict(self._graph.stats()) | {"forgotten": self._graph.forgotten}
@@ -60,13 +87,15 @@ class GraphCommands:
         data, self._upload = bytes(self._upload), bytearray()
         return self._import(tenant, data)
 
-    def forget(self, arguments: Json) -> Json:
-        """The tenant may have left the configuration already."""
+    async def forget(self, arguments: Json) -> Json:
+        """Erase all that the node keeps about a tenant, which may have left the configuration."""
         name = arguments.get("tenant")
-        stored = {space.tenant for space in list(self._graph.own.tables)}
-        if not isinstance(name, str) or name not in {*stored, *self._graph.forgotten}:
+        if not isinstance(name, str) or name not in self._graph.stored_tenants:
             name = self._tenant(arguments).name
-        return {"edges": self._graph.forget(name, refill=bool(arguments.get("refill")))}
+        for erase in self._tenant_stores:
+            await erase(name)
+        forget = partial(self._graph.forget, name, refill=bool(arguments.get("refill")))
+        return {"edges": await self.in_thread(forget)}
 
     def _import(self, tenant: Tenant, data: bytes) -> Json:
         graph = self._graph
@@ -93,12 +122,3 @@ class GraphCommands:
         if not isinstance(name, str) or name not in tenants:
             raise BadRequest(f"No tenant {name!r}. This node has: {', '.join(tenants)}.")
         return tenants[name]
-
-
-def graph_controls(graph: Graph) -> dict[str, Callable[[Json], Awaitable[Json]]]:
-    one_at_a_time = trio.CapacityLimiter(1)
-
-    async def run(command: Callable[[Json], Json], arguments: Json) -> Json:
-        return await trio.to_thread.run_sync(command, arguments, limiter=one_at_a_time)
-
-    return {name: partial(run, each) for name, each in GraphCommands(graph).by_name().items()}

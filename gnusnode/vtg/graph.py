@@ -111,6 +111,17 @@ class Graph:
             self.evict()
             self._keeper.catch_up()
 
+    def add_edges(self, tenant: str, edges: Edges) -> None:
+        self.absorb(self.space(tenant), edges)
+
+    def shares(self, tenant: str) -> bool:
+        """Whether the node exchanges this tenant's data: it is neither private nor forgotten."""
+        return tenant in self.peer_graph.holdings
+
+    @property
+    def stored_tenants(self) -> set[str]:
+        return {key.tenant for key in list(self.own.tables)} | set(self.forgotten)
+
     def evict(self) -> None:
         with self.lock:
             self.own.evict(CONTENT_SHARE * self._keeper.budget_bytes - self.peer_graph.size)

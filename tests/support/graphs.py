@@ -95,6 +95,9 @@ def hear(graph: Graph, fragments: Sequence[Fragment], tenant: str = "default") -
     graph.digest()
 
 
+published_by, receive = issued_by, hear
+
+
 def random_fragment(
     random: Random,
     author: Identity,

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -118,25 +117,19 @@ def _node(home: Home, overrides: list[str] | None) -> Iterator[Caller]:
 
 @contextmanager
 def _files(home: Home, overrides: list[str]) -> Iterator[Caller]:
-    from gnusnode.admin.vtg import GraphCommands
+    import trio
+
+    from gnusnode.admin.vtg import graph_controls, head_files
     from gnusnode.config import load_config
-    from gnusnode.drafters.heads.store import tenant_folder
     from gnusnode.tenants import load_tenants
     from gnusnode.vtg.graph import Graph
 
     config = load_config(home, overrides)
     tenants = load_tenants(home, config.tenants, config.swarm.key_file)
     graph = Graph(home.path / "vtg", config.vtg, None, tenants)
-    commands = GraphCommands(graph).by_name()
-
-    def ask(name: str, arguments: Json) -> Json:
-        reply = commands[name](arguments)
-        if name == "vtg/forget":  # traces and prefixes never outlive a daemon
-            shutil.rmtree(tenant_folder(home, arguments["tenant"]), ignore_errors=True)
-        return reply
-
+    controls = graph_controls(graph, [head_files(home)])
     try:
-        yield ask
+        yield lambda name, arguments: trio.run(controls[name], arguments)
     finally:
         graph.release()
 
