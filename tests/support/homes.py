@@ -24,7 +24,7 @@ from gnusnode.swarm.protocol.identity import Identity
 from tests.support.daemons import LOOPBACK, Daemon, eventually, gnusnode
 from tests.support.engines import COSTS
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 CURRENT = FIXTURES / f"home-{__version__}.tar.gz"
 HEAD = "heads/default/frozen_micro_mtp.general.safetensors"
 QUESTION = "Describe the sea."
