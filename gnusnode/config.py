@@ -18,6 +18,7 @@ from gnusnode.drafters.heads.settings import HeadSettings
 from gnusnode.engine.settings import EngineSettings
 from gnusnode.errors import SettingError
 from gnusnode.home import Home
+from gnusnode.model.files import names
 from gnusnode.model.settings import ModelSettings
 from gnusnode.policy.settings import PolicySettings
 from gnusnode.swarm.settings import SwarmSettings
@@ -31,10 +32,13 @@ FORMAT = 1
 PREFIX = "GNUSNODE_"
 NOT_SETTINGS = ("GNUSNODE_HOME", "GNUSNODE_CACHE")
 NAME = "NAME"  # stands in a key for any name that the operator chooses
+_MODEL_NAMES = ("model.name", "verify.judge")  # settings that may be a name or a path
 
 
 @dataclass(frozen=True)
 class LogSettings:
+    """The `[log]` table."""
+
     level: Literal["debug", "info", "warning", "error"] = setting(
         "info", "The least that is logged."
     )
@@ -43,6 +47,8 @@ class LogSettings:
 
 @dataclass(frozen=True)
 class Config:
+    """All settings."""
+
     safe_mode: bool = setting(False, "Turn off speculation, learning and the swarm.")
     model: ModelSettings = setting(ModelSettings(), "The model and how it runs.")
     engine: EngineSettings = setting(EngineSettings(), "The queue and the prompt cache.")
@@ -97,6 +103,8 @@ def load_config(home: Home, overrides: Sequence[str] = ()) -> Config:
             value = _convert(given.value, entry.kind, entry.rule, given.folder)
         except ValueError as error:
             raise SettingError(f"{given.source}: {name} is {given.value!r}, but {error}.") from None
+        if name in _MODEL_NAMES:
+            value = names.locate(value, given.folder)
         table = values
         for part in given.key[:-1]:
             table = table.setdefault(part, {})

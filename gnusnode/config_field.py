@@ -8,6 +8,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class FieldRule:
+    """A setting's description and range."""
+
     doc: str
     low: float | None
     high: float | None

@@ -1,4 +1,4 @@
-"""Faults that are not bugs. Each message names the cause and, where there is one, the fix."""
+"""Errors that are not bugs. Each message names the cause and, where there is one, the fix."""
 
 
 class GnusError(Exception):
@@ -51,8 +51,8 @@ class VerificationFailed(RequestError):
 
 
 def first_error(error: BaseException) -> GnusError | None:
-    """The fault in an exception, which trio may have wrapped in groups. None if there is a bug."""
+    """The `GnusError` in an exception, which trio may have wrapped. None if there is a bug."""
     if isinstance(error, BaseExceptionGroup):
-        faults = [first_error(inner) for inner in error.exceptions]
-        return None if None in faults else faults[0]
+        errors = [first_error(inner) for inner in error.exceptions]
+        return None if None in errors else errors[0]
     return error if isinstance(error, GnusError) else None

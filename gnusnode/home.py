@@ -21,6 +21,8 @@ def _warn(event: str, **facts: object) -> None:
 
 @dataclass(frozen=True)
 class Home:
+    """The folder that holds a node's state."""
+
     path: Path
 
     @classmethod

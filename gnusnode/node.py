@@ -1,10 +1,10 @@
-"""The daemon: it reads the settings, builds the parts and owns their tasks.
+"""The daemon: it reads the settings, builds the services and owns their tasks.
 
 serve
-├── server                     HTTP; up first, so that /health can say "not yet"
+├── server                     HTTP; started first, so that /health can say "not yet"
 ├── signals                    SIGHUP reloads; SIGTERM and SIGINT drain and stop
 ├── watchdog
-└── assembly                   replaced whole on a reload, while the switch holds requests
+└── services                   replaced whole on a reload, while the barrier holds requests
     ├── graph                  batched writes to the shard
     ├── local                  engine (and the model's thread), verifiers, policy learning
     └── peers                  libp2p host, sync, routing, policy and head gossip
@@ -31,6 +31,7 @@ from gnusnode.daemon.systemd import feed_watchdog, notify
 from gnusnode.engine.engine import Engine
 from gnusnode.errors import GnusError, SettingError, first_error
 from gnusnode.home import Home
+from gnusnode.logs import configure_logs
 from gnusnode.model.forward import Row
 from gnusnode.model.loading import Model, load_model
 from gnusnode.model.progress import Progress
@@ -55,12 +56,14 @@ async def serve(home: Home, read_config: Callable[[], Config], bars: Bars = null
 
 
 class Node:
+    """The HTTP server, which lasts, and the services, which a reload replaces."""
+
     def __init__(self, home: Home, read_config: Callable[[], Config], bars: Bars) -> None:
         self._home, self._read_config, self._bars = home, read_config, bars
-        self._config = read_config()
+        self._adopt(read_config())
         self._server = Server(home, self._config.api, self._config.tenants)
-        self._switch = ReloadBarrier()
-        self._assembly: Services | None = None
+        self._barrier = ReloadBarrier()
+        self._services: Services | None = None
         self._reload = trio.Event()
 
     async def run(self) -> None:
@@ -68,7 +71,7 @@ class Node:
             async with trio.open_nursery() as nursery:
                 await nursery.start(self._server.run)
                 nursery.start_soon(feed_watchdog, self._stalled)
-                nursery.start_soon(self._keep_assembled)
+                nursery.start_soon(self._serve_configurations)
                 async for number in signals:
                     if number != signal.SIGHUP:
                         break
@@ -77,21 +80,27 @@ class Node:
                 await self._server.drain(DRAIN_S)
                 nursery.cancel_scope.cancel()
 
-    def _stalled(self) -> bool:
-        return self._assembly is not None and self._assembly.stalled
+    def _adopt(self, config: Config) -> None:
+        """Make it the configuration in effect. Nothing can refuse it any more."""
+        self._config = config
+        configure_logs(config.log.level, config.log.format)
 
-    async def _keep_assembled(self) -> None:
+    def _stalled(self) -> bool:
+        return self._services is not None and self._services.stalled
+
+    async def _serve_configurations(self) -> None:
         """Serve one configuration after another, going back to the last if a new one fails."""
         good = wanted = self._config, await self._load(self._config.model)
         while True:
             started = False
             try:
-                async with _assembled(self._home, *wanted) as assembly:
+                async with _running(self._home, *wanted) as services:
                     _close_unless(good[1], wanted[1])
-                    good, started, self._config = wanted, True, wanted[0]
-                    self._publish(assembly)
-                    wanted = await self._next(assembly)
-                    await self._switch.close()
+                    good, started = wanted, True
+                    self._adopt(wanted[0])
+                    self._publish(services)
+                    wanted = await self._await_reload(services)
+                    await self._barrier.close()
             except Exception as error:
                 if started or wanted is good:
                     raise
@@ -99,28 +108,28 @@ class Node:
                 _close_unless(wanted[1], good[1])
                 good = wanted = self._config, good[1]
 
-    def _publish(self, assembly: Services) -> None:
-        self._assembly, model = assembly, assembly.model
-        self._switch.open(assembly.answerer)
-        service = Backend(
-            self._switch if assembly.answerer else None,
+    def _publish(self, services: Services) -> None:
+        self._services, model = services, services.model
+        self._barrier.open(services.answerer)
+        backend = Backend(
+            self._barrier if services.answerer else None,
             model=model.name if model else "none",
-            defaults=assembly.config.model,
-            status=assembly.status,
-            trouble=assembly.trouble,
-            control=assembly.controls(),
+            defaults=services.config.model,
+            status=services.status,
+            trouble=services.trouble,
+            control=services.controls(),
             kernels=model.runtime.kernels if model else "none",
-            metric_sources=assembly.metric_sources(),
+            metric_sources=services.metric_sources(),
         )
-        self._server.serve(service)
-        _spare_the_collector()
-        status = assembly.status()
+        self._server.serve(backend)
+        _freeze_heap()
+        status = services.status()
         where = {"api": self._server.addresses, "addresses": status["addresses"]}
-        log.info("ready", model=service.model, kernels=service.kernels, **where)
-        notify("READY=1", f"STATUS=Serving {service.model}")
+        log.info("ready", model=backend.model, kernels=backend.kernels, **where)
+        notify("READY=1", f"STATUS=Serving {backend.model}")
 
-    async def _next(self, assembly: Services) -> tuple[Config, Model | None]:
-        """Wait for a reload that changes more than the server can take in its stride."""
+    async def _await_reload(self, services: Services) -> tuple[Config, Model | None]:
+        """Wait for a reload that changes more than the HTTP server's and the log's settings."""
         while True:
             await self._reload.wait()
             self._reload = trio.Event()
@@ -131,9 +140,9 @@ class Node:
                 keys = read_keys(self._home, new)
                 if new.model != config.model:
                     return new, await self._load(new.model)
-                if replace(new, api=config.api, log=config.log) != config or keys != assembly.keys:
-                    return new, assembly.model
-                self._config = new
+                if replace(new, api=config.api, log=config.log) != config or keys != services.keys:
+                    return new, services.model
+                self._adopt(new)
                 log.info("reloaded")
             except Exception as error:
                 self._refuse(error)
@@ -142,8 +151,8 @@ class Node:
         """Give the server its old settings back. Keys that their files have lost stay revoked."""
         with suppress(GnusError):
             self._server.reload(self._config.api, self._config.tenants)
-        fault = first_error(error)
-        log.error("reload refused", cause=str(fault or error), exc_info=None if fault else error)
+        known = first_error(error)
+        log.error("reload refused", cause=str(known or error), exc_info=None if known else error)
 
     async def _load(self, settings: ModelSettings) -> Model | None:
         if settings.name == "none":
@@ -162,8 +171,8 @@ def _load_checked(home: Home, settings: ModelSettings, bars: Bars) -> Model:
     return model
 
 
-def _spare_the_collector() -> None:
-    """Keep all that is built by now out of later collections, which would pause decoding."""
+def _freeze_heap() -> None:
+    """Exempt all objects so far from garbage collection, which would pause decoding."""
     gc.unfreeze()
     gc.collect()
     gc.freeze()
@@ -175,26 +184,28 @@ def _close_unless(model: Model | None, kept: Model | None) -> None:
 
 
 @asynccontextmanager
-async def _assembled(home: Home, config: Config, model: Model | None) -> AsyncIterator[Services]:
-    assembly = await trio.to_thread.run_sync(Services, home, config, model)
+async def _running(home: Home, config: Config, model: Model | None) -> AsyncIterator[Services]:
+    services = await trio.to_thread.run_sync(Services, home, config, model)
     async with trio.open_nursery() as nursery:
-        await nursery.start(assembly.run)
-        yield assembly
+        await nursery.start(services.run)
+        yield services
         nursery.cancel_scope.cancel()
 
 
 @asynccontextmanager
-async def _alone(home: Home, config: Config, bars: Bars) -> AsyncIterator[InferenceServices]:
-    """The local parts, for a command that works without a daemon."""
+async def _without_daemon(
+    home: Home, config: Config, bars: Bars
+) -> AsyncIterator[InferenceServices]:
+    """The inference services, for a command that works without a daemon."""
     if config.model.name == "none":
         raise SettingError("This needs a model, and model.name is `none`.")
     config = replace(config, swarm=SwarmSettings(key_file=config.swarm.key_file))
     with home.lock():
         model = await trio.to_thread.run_sync(_load_checked, home, config.model, bars)
         try:
-            async with _assembled(home, config, model) as assembly:
-                assert assembly.local
-                yield assembly.local
+            async with _running(home, config, model) as services:
+                assert services.local
+                yield services.local
         finally:
             model.runtime.close()
 
@@ -203,7 +214,7 @@ async def _alone(home: Home, config: Config, bars: Bars) -> AsyncIterator[Infere
 async def open_answerer(
     home: Home, config: Config, bars: Bars = nullcontext
 ) -> AsyncIterator[Answerer]:
-    async with _alone(home, config, bars) as local:
+    async with _without_daemon(home, config, bars) as local:
         yield local.chat
 
 
@@ -211,5 +222,5 @@ async def open_answerer(
 async def open_engine(
     home: Home, config: Config, bars: Bars = nullcontext
 ) -> AsyncIterator[Engine]:
-    async with _alone(home, config, bars) as local:
+    async with _without_daemon(home, config, bars) as local:
         yield local.engine

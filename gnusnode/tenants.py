@@ -22,6 +22,8 @@ Scope = Literal["private", "keyed", "public"]
 
 @dataclass(frozen=True)
 class TenantSettings:
+    """A `[tenants.NAME]` table."""
+
     key_file: Path | None = setting(None, "64 hex digits. Peers that hold them share the graph.")
     public: bool = setting(False, "Share this tenant's graph with every peer, with no key.")
     api_key_file: Path | None = setting(None, "API keys that act for this tenant, one a line.")
@@ -29,6 +31,8 @@ class TenantSettings:
 
 @dataclass(frozen=True)
 class Tenant:
+    """An owner of requests, whose text no other tenant may learn."""
+
     name: str
     scope: Scope
     key: bytes = field(repr=False)

@@ -1,3 +1,4 @@
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -103,3 +104,18 @@ def test_the_example_with_its_defaults_uncommented_changes_nothing(load):
     )
     assert "\ncontext = 4096" in lines
     assert load(lines) == Config()
+
+
+@pytest.mark.parametrize("key", ["model.name", "verify.judge"])
+def test_a_relative_model_in_the_file_starts_at_the_home_unless_it_is_not_there(tmp_path, key):
+    def resolved(name):
+        (tmp_path / "config.toml").write_text(f"{key} = '{name}'")
+        return attrgetter(key)(load_config(Home(tmp_path)))
+
+    (tmp_path / "mine.gguf").touch()
+    (tmp_path / "tuned").mkdir()
+    (tmp_path / "smollm2-135m").mkdir()
+    assert resolved("mine.gguf") == str(tmp_path / "mine.gguf")
+    assert resolved("tuned:q8_0") == str(tmp_path / "tuned:q8_0")
+    for unchanged in "elsewhere.gguf", "smollm2-135m", "owner/repository", "none":
+        assert resolved(unchanged) == unchanged

@@ -115,6 +115,13 @@ def test_a_refused_reload_changes_nothing_and_a_lost_key_file_does_not_end_the_n
     assert daemon.stop() == 0
 
 
+def test_a_refused_reload_leaves_the_log_as_it_was(start_daemon):
+    daemon = start_daemon({"model.name": "none"})
+    reload(daemon, "log.format = 'json'\nswarm.key_file = 'missing.key'", "reload refused")
+    assert daemon.stop() == 0
+    assert not [line for line in daemon.log.splitlines() if line.startswith("{")]
+
+
 def test_a_reload_takes_up_a_key_file_that_was_replaced(start_daemon, tmp_path):
     (key := tmp_path / "swarm.key").write_text("ab" * 32)
     daemon = start_daemon({"model.name": "none", "swarm.key_file": key}, "--listen", LOOPBACK)

@@ -14,6 +14,8 @@ Control = Mapping[str, Callable[[Json], Awaitable[Json]]]
 
 @dataclass(frozen=True)
 class Backend:
+    """What the routes need of the services that run now."""
+
     answerer: Answerer | None  # None on a node that has no model and routes nothing
     model: str
     defaults: ModelSettings

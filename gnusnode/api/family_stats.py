@@ -1,10 +1,12 @@
 """What speculation has done for this node's clients since it started, by workload family."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from gnusnode.api.openai.usage import StatsTotal
 from gnusnode.chat.job import Answer
 from gnusnode.constants import Json
+from gnusnode.limits import LruDict
 
 MAX_FAMILIES = 32
 
@@ -16,12 +18,19 @@ class _Sums:
     served: StatsTotal = field(default_factory=StatsTotal)
     shadow: StatsTotal = field(default_factory=StatsTotal)
 
-    def add(self, answer: Answer) -> None:
-        self.answers += 1
-        self.verifier_ms += sum(verdict.ms for verdict in answer.verdicts.values())
-        self.served.add(answer.account)
-        if answer.shadow:
-            self.shadow.add(answer.shadow)
+    @classmethod
+    def of(cls, answer: Answer) -> "_Sums":
+        verifier_ms = sum(verdict.ms for verdict in answer.verdicts.values())
+        shadow = StatsTotal.of(filter(None, [answer.shadow]))
+        return cls(1, verifier_ms, StatsTotal.of([answer.account]), shadow)
+
+    def __add__(self, other: "_Sums") -> "_Sums":
+        return _Sums(
+            self.answers + other.answers,
+            self.verifier_ms + other.verifier_ms,
+            StatsTotal.of([self.served, other.served]),
+            StatsTotal.of([self.shadow, other.shadow]),
+        )
 
     def describe(self) -> Json:
         return {
@@ -34,21 +43,23 @@ class _Sums:
 
 
 class FamilyStats:
+    """Sums over the answers of each tenant, and of its recent families."""
+
     def __init__(self) -> None:
-        self._all = _Sums()
-        self._families: dict[tuple[str, str], _Sums] = {}  # the latest used comes last
+        self._tenants: dict[str, _Sums] = {}
+        self._families = LruDict[tuple[str, str, str], _Sums](MAX_FAMILIES)
 
-    def add(self, answer: Answer) -> None:
-        key = answer.family, answer.role
-        self._families[key] = family = self._families.pop(key, None) or _Sums()
-        if len(self._families) > MAX_FAMILIES:
-            del self._families[next(iter(self._families))]
-        family.add(answer)
-        self._all.add(answer)
+    def add(self, tenant: str, answer: Answer) -> None:
+        key, sums = (tenant, answer.family, answer.role), _Sums.of(answer)
+        self._families[key] = self._families.get(key, _Sums()) + sums
+        self._tenants[tenant] = self._tenants.get(tenant, _Sums()) + sums
 
-    def describe(self) -> Json:
+    def describe(self, visible: Callable[[str], bool]) -> Json:
+        busiest_first = sorted(self._families.items(), key=lambda item: -item[1].answers)
         families = [
             {"family": family, "role": role} | sums.describe()
-            for (family, role), sums in sorted(self._families.items(), key=lambda i: -i[1].answers)
+            for (tenant, family, role), sums in busiest_first
+            if visible(tenant)
         ]
-        return self._all.describe() | {"families": families}
+        total = sum((sums for tenant, sums in self._tenants.items() if visible(tenant)), _Sums())
+        return total.describe() | {"families": families}

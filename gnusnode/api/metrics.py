@@ -39,6 +39,8 @@ class MetricSource:
 
 
 class Metrics:
+    """The Prometheus registry, and the counters that requests raise."""
+
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._metric_sources: Sequence[MetricSource] = ()
@@ -94,9 +96,9 @@ class Metrics:
             log.warning("cannot write metrics", file=str(path), cause=error.strerror)
 
     def collect(self) -> Iterator[Metric]:
-        for reading in self._metric_sources:
-            family = CounterMetricFamily if reading.counter else GaugeMetricFamily
-            yield family(f"{_PREFIX}_{reading.name}", reading.doc, reading.read())
+        for source in self._metric_sources:
+            family = CounterMetricFamily if source.counter else GaugeMetricFamily
+            yield family(f"{_PREFIX}_{source.name}", source.doc, source.read())
 
     def _count_drafts(self, answer: Answer) -> None:
         account = answer.account

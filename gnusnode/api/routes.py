@@ -14,16 +14,17 @@ from starlette.routing import Route
 
 from gnusnode.api.backend import Backend
 from gnusnode.api.family_stats import FamilyStats
-from gnusnode.api.http.auth import Authenticator
+from gnusnode.api.http.auth import Authenticator, Caller
+from gnusnode.api.http.deadlines import Deadlines
 from gnusnode.api.http.errors import NotFound, WrongMethod
 from gnusnode.api.http.middleware import RequestMiddleware
 from gnusnode.api.metrics import CONTENT_TYPE, Metrics
 from gnusnode.api.openai import schemas
 from gnusnode.api.openai.choices import ChatFormatter, ChoiceFormatter, TextFormatter
-from gnusnode.api.openai.response import CompletionResponse, Deadlines
+from gnusnode.api.openai.response import CompletionResponse
 from gnusnode.api.openai.to_jobs import ParsedRequest, RequestDefaults, parse_chat, parse_completion
 from gnusnode.api.settings import ApiSettings
-from gnusnode.chat.job import Answer
+from gnusnode.chat.job import Answer, Job
 from gnusnode.constants import Json
 from gnusnode.errors import Forbidden, Unavailable
 
@@ -31,7 +32,7 @@ _PAGE_TYPES = {"index.html": "text/html", "page.css": "text/css", "page.js": "te
 _PAGE_HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
-        "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "img-src data:; base-uri 'none'; formatter-action 'none'; frame-ancestors 'none'; "
         "require-trusted-types-for 'script'"
     ),
     "Referrer-Policy": "no-referrer",
@@ -40,10 +41,12 @@ _PAGE_HEADERS = {
 
 
 class Routes:
-    def __init__(self, settings: ApiSettings, access: Authenticator) -> None:
+    """The handlers. Their names are the `route` label of the metrics."""
+
+    def __init__(self, settings: ApiSettings, authenticator: Authenticator) -> None:
         self.settings = settings
-        self.access = access
-        self.service: Backend | None = None
+        self.authenticator = authenticator
+        self.backend: Backend | None = None
         self.metrics = Metrics()
         self.deadlines = Deadlines()
         self._traffic = FamilyStats()
@@ -62,7 +65,7 @@ class Routes:
                 Route("/gnus/v1/{name:path}", self.control, methods=["POST"]),
                 *(Route(path, self.page) for path in ("/", "/page.css", "/page.js")),
             ],
-            middleware=[Middleware(RequestMiddleware, lambda: self.access, self.metrics)],
+            middleware=[Middleware(RequestMiddleware, lambda: self.authenticator, self.metrics)],
             exception_handlers={HTTPException: _no_route},
         )
         app.router.redirect_slashes = False
@@ -70,16 +73,16 @@ class Routes:
 
     async def chat(self, request: Request) -> Response:
         body = schemas.read_body(schemas.ChatRequest, request.state.body)
-        return self._complete(parse_chat(body, self._terms(request, body)), ChatFormatter)
+        return self._complete(parse_chat(body, self._defaults(request, body)), ChatFormatter)
 
     async def completions(self, request: Request) -> Response:
         body = schemas.read_body(schemas.CompletionRequest, request.state.body)
-        return self._complete(parse_completion(body, self._terms(request, body)), TextFormatter)
+        return self._complete(parse_completion(body, self._defaults(request, body)), TextFormatter)
 
     async def models(self, request: Request) -> Response:
-        service = self._ready()
+        backend = self._ready()
         aliases = [alias for alias in self.settings.aliases if "*" not in alias]
-        names = dict.fromkeys([service.model, *aliases]) if service.answerer else {}
+        names = dict.fromkeys([backend.model, *aliases]) if backend.answerer else {}
         return JSONResponse({"object": "list", "data": [self._describe(name) for name in names]})
 
     async def model(self, request: Request) -> Response:
@@ -100,16 +103,17 @@ class Routes:
         return Response(self.metrics.render(), media_type=CONTENT_TYPE)
 
     async def status(self, request: Request) -> Response:
-        service = self._ready()
-        known_here = {
+        backend = self._ready()
+        caller = request.state.caller
+        status = {
             "uptime_s": max(0, int(time.time()) - self._started),
-            "trouble": service.trouble(),
-            "traffic": self._traffic.describe(),
+            "trouble": backend.trouble(),
+            "traffic": self._traffic.describe(caller.sees),
         }
-        return JSONResponse(known_here | service.status())
+        return JSONResponse(status | _without_other_tenants(backend.status(), caller))
 
     async def control(self, request: Request) -> Response:
-        if not request.state.caller.door.operator:
+        if not request.state.caller.origin.operator:
             raise Forbidden("Only the node's own user and root may do this, on its socket.")
         name = request.path_params["name"]
         command = self._ready().control.get(name)
@@ -123,27 +127,27 @@ class Routes:
         return Response(content, headers=_PAGE_HEADERS, media_type=_PAGE_TYPES[name])
 
     def _ready(self) -> Backend:
-        if self.service is None:
+        if self.backend is None:
             raise Unavailable("The node is starting: its model is not loaded yet.", code="starting")
-        return self.service
+        return self.backend
 
-    def _terms(self, request: Request, body: schemas.BaseRequest) -> RequestDefaults:
+    def _defaults(self, request: Request, body: schemas.BaseRequest) -> RequestDefaults:
         tenant = request.state.caller.tenant(body.gnus.tenant)
         if body.model:
             self._check_model(body.model)
         return RequestDefaults(tenant, self.settings, self._ready().defaults)
 
-    def _complete(self, order: ParsedRequest, form: type[ChoiceFormatter]) -> Response:
-        service = self._ready()
-        if service.answerer is None:
+    def _complete(self, parsed: ParsedRequest, formatter: type[ChoiceFormatter]) -> Response:
+        backend = self._ready()
+        if backend.answerer is None:
             raise Unavailable("This node has no model. Set model.name.", code="no_model")
         return CompletionResponse(
-            order, form, service.model, service.answerer, self.deadlines, self._count
+            parsed, formatter, backend.model, backend.answerer, self.deadlines, self._count
         )
 
-    def _count(self, answer: Answer) -> None:
+    def _count(self, job: Job, answer: Answer) -> None:
         self.metrics.count_answer(answer)
-        self._traffic.add(answer)
+        self._traffic.add(job.tenant, answer)
 
     def _check_model(self, name: str) -> None:
         model = self._ready().model
@@ -156,6 +160,14 @@ class Routes:
 
     def _describe(self, name: str) -> Json:
         return {"id": name, "object": "model", "created": self._started, "owned_by": "gnusnode"}
+
+
+def _without_other_tenants(status: Json, caller: Caller) -> Json:
+    if vtg := status.get("vtg"):
+        vtg["by_tenant"] = {name: n for name, n in vtg["by_tenant"].items() if caller.sees(name)}
+    for peer in status.get("peers", ()):
+        peer["tenants"] = list(filter(caller.sees, peer["tenants"]))
+    return status
 
 
 async def _no_route(request: Request, error: Exception) -> NoReturn:

@@ -17,6 +17,8 @@ _LAST_WRITE_S = 1
 
 
 class Server:
+    """The listeners and the routes behind them."""
+
     def __init__(
         self, home: Home, settings: ApiSettings, tenants: Mapping[str, TenantSettings]
     ) -> None:
@@ -40,14 +42,14 @@ class Server:
                 task_status.started()
                 await self._write_metrics()
 
-    def serve(self, service: Backend) -> None:
-        """Answer with this from now on. Requests under way keep the service that they had."""
-        self._routes.service = service
-        self._routes.metrics.describe_node(service.model, service.kernels, service.metric_sources)
+    def serve(self, backend: Backend) -> None:
+        """Answer with this from now on. Requests under way keep the backend that they had."""
+        self._routes.backend = backend
+        self._routes.metrics.describe_node(backend.model, backend.kernels, backend.metric_sources)
 
     def reload(self, settings: ApiSettings, tenants: Mapping[str, TenantSettings]) -> None:
         """Take new keys, aliases and defaults, or raise and keep the old. Addresses stay."""
-        self._routes.access = Authenticator(settings, tenants)
+        self._routes.authenticator = Authenticator(settings, tenants)
         self._routes.settings = settings
 
     async def drain(self, seconds: float) -> None:

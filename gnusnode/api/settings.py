@@ -9,6 +9,8 @@ from gnusnode.constants import DEFAULT_TENANT
 
 @dataclass(frozen=True)
 class ApiSettings:
+    """The `[api]` table."""
+
     socket: Path | None = setting(None, "Where the socket is, if not in the home, which links it.")
     group: str | None = setting(None, "A group whose members may use the socket too.")
     port: int | None = setting(None, "Also listen on this TCP port; 0 picks a free one.", 0, 65535)

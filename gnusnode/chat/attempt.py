@@ -24,31 +24,33 @@ class JobContext:
     tenant: Tenant
     role: Role
     verifiers: tuple[VerifierName, ...]
-    conversation: str  # a retry's prompt differs, but must not count as a second witness
+    conversation: str  # a retry's prompt differs, but must not count as a second conversation
     node: str
 
 
 class Attempt:
+    """A running generation, read as deltas and then as an answer."""
+
     def __init__(
-        self, assignment: JobContext, prepared: PreparedRequest, generation: GenerationStream
+        self, context: JobContext, prepared: PreparedRequest, generation: GenerationStream
     ) -> None:
         self.conclude = generation.conclude
-        self._assignment = assignment
+        self._context = context
         self._request = prepared.request
         self._generation = generation
-        self._reader = prepared.reader()
+        self._parser = prepared.reader()
 
     async def deltas(self) -> AsyncGenerator[Delta, None]:
-        async for piece in self._generation:
-            yield Delta(*self._reader.feed(piece.text), piece.tokens)
-        if held := self._reader.finish():
+        async for chunk in self._generation:
+            yield Delta(*self._parser.feed(chunk.text), chunk.tokens)
+        if held := self._parser.finish():
             yield Delta(held, (), ())
 
     def answer(self) -> Answer:
         """Once the deltas have ended. It has no verdicts yet."""
-        completion, calls = self._generation.completion, tuple(self._reader.calls)
+        completion, calls = self._generation.completion, tuple(self._parser.calls)
         return Answer(
-            content=self._reader.content,
+            content=self._parser.content,
             calls=calls,
             finish_reason="tool_calls"
             if calls and completion.reason == "stop"
@@ -60,32 +62,32 @@ class Attempt:
             timings=completion.timings,
             account=completion.account,
             shadow=completion.shadow,
-            role=self._assignment.role,
+            role=self._context.role,
             family=self._request.topic.family,
             verdicts={},
             repairs=0,
             policy_hash=completion.policy_hash,
-            node=self._assignment.node,
+            node=self._context.node,
         )
 
 
 @asynccontextmanager
 async def attempt(
-    engine: Engine, job: Job, assignment: JobContext, anchors: tuple[Anchor, ...] = ()
+    engine: Engine, job: Job, context: JobContext, anchors: tuple[Anchor, ...] = ()
 ) -> AsyncIterator[Attempt]:
-    role, verifier = assignment.role, next(iter(assignment.verifiers), None)
+    role, verifier = context.role, next(iter(context.verifiers), None)
     anchors += tuple(anchors_for(job, role))
     prepared = await trio.to_thread.run_sync(
         partial(
             prepare,
             job,
             engine.model,
-            assignment.tenant,
+            context.tenant,
             role=role,
             verifier=verifier,
             anchors=anchors,
         )
     )
-    request = replace(prepared.request, conversation=assignment.conversation)
+    request = replace(prepared.request, conversation=context.conversation)
     async with engine.generate(request) as generation:
-        yield Attempt(assignment, prepared, generation)
+        yield Attempt(context, prepared, generation)

@@ -68,6 +68,8 @@ class Job:
 
 @dataclass(frozen=True)
 class CallDelta:
+    """More of one tool call."""
+
     index: int
     arguments: str
     id: str | None = None  # with the name, on a call's first delta only
@@ -85,6 +87,8 @@ class Delta:
 
 @dataclass(frozen=True)
 class Verdict:
+    """What one verifier found."""
+
     ok: bool
     detail: str
     ms: float
@@ -92,6 +96,8 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Answer:
+    """The whole result of a job."""
+
     content: str
     calls: tuple[ToolCall, ...]
     finish_reason: Literal["stop", "length", "tool_calls"]

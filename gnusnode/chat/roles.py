@@ -6,7 +6,7 @@ from gnusnode.chat.job import Job
 from gnusnode.constants import VERIFIERS, Role, VerifierName
 from gnusnode.policy.roles import ROLE_ROWS
 
-GLANCE = 600  # characters read at each end of a message: instructions stand first or last
+SCANNED_LENGTH = 600  # characters read at each end of a message: instructions stand first or last
 
 # The first that matches wins. Verifier and grounding draft little, so their cues are narrow.
 _CUES: dict[Role, re.Pattern[str]] = {
@@ -64,5 +64,8 @@ def _instructions(job: Job) -> str:
     user = next((each.content for each in reversed(job.messages) if each.role == "user"), "")
     texts = (system, user, job.prompt if isinstance(job.prompt, str) else "")
     return "\n".join(
-        text if len(text) <= 2 * GLANCE else f"{text[:GLANCE]}\n{text[-GLANCE:]}" for text in texts
+        text
+        if len(text) <= 2 * SCANNED_LENGTH
+        else f"{text[:SCANNED_LENGTH]}\n{text[-SCANNED_LENGTH:]}"
+        for text in texts
     )

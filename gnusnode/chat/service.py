@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
+from functools import partial
 
 import trio
 
@@ -12,7 +13,7 @@ from gnusnode.chat.prompt.builder import conversation_of
 from gnusnode.chat.roles import role_of, verifiers_of
 from gnusnode.chat.verification import repair
 from gnusnode.chat.verification.holdback import StreamHoldback
-from gnusnode.chat.verification.judge import Judge
+from gnusnode.chat.verification.judge import Answering, Judge
 from gnusnode.chat.verification.runner import VerificationResult, VerifierRunner
 from gnusnode.constants import Role
 from gnusnode.engine.engine import Engine
@@ -20,23 +21,29 @@ from gnusnode.errors import BadRequest, Busy, Forbidden
 from gnusnode.tenants import Tenant
 from gnusnode.verifiers.settings import VerifySettings
 from gnusnode.verifiers.verifier import CheckResult
-from gnusnode.verifiers.verifier_elm import VerifierElm
 
 
 class ChatService:
+    """Answers jobs with this node's engine."""
+
     def __init__(
-        self, engine: Engine, tenants: Mapping[str, Tenant], settings: VerifySettings, node: str
+        self,
+        engine: Engine,
+        tenants: Mapping[str, Tenant],
+        settings: VerifySettings,
+        node: str,
+        *,
+        judge_model: Answering | None = None,
+        judge_peer: Answering | None = None,
     ) -> None:
-        self.roles = settings.roles
-        self.judge = Judge(lambda job: self._answer(job, "verifier"))  # whichever roles it serves
-        self.verifier_runner = VerifierRunner(settings)
-        self.verifier_runner.verifiers["verifier_elm"] = VerifierElm(
-            self.judge, settings.judge_threshold
-        )
+        """`verifier_elm` asks `judge_peer`, else `judge_model`, else this service itself."""
         self.engine = engine
-        self.tenants = tenants
+        self.roles = settings.roles
+        self.judge = Judge(judge_model or partial(self._answer, role="verifier"), judge_peer)
+        self.verifier_runner = VerifierRunner(settings, self.judge)
+        self._tenants = tenants
         self._retries = settings.retries
-        self.node = node
+        self._node = node
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         await self.verifier_runner.run(task_status)
@@ -55,69 +62,69 @@ class ChatService:
 
     @asynccontextmanager
     async def _answer(self, job: Job, role: Role) -> AsyncIterator[AsyncIterator[Delta | Answer]]:
-        if job.tenant not in self.tenants:
+        if job.tenant not in self._tenants:
             raise Forbidden(f"This node has no tenant {job.tenant!r}.", param="gnus.tenant")
-        tenant = self.tenants[job.tenant]
+        tenant = self._tenants[job.tenant]
         conversation = conversation_of(job, tenant)
-        assignment = JobContext(tenant, role, verifiers_of(job, role), conversation, self.node)
+        context = JobContext(tenant, role, verifiers_of(job, role), conversation, self._node)
         async with (
-            attempt(self.engine, job, assignment) as first,
-            aclosing(self._events(job, assignment, first)) as events,
+            attempt(self.engine, job, context) as first,
+            aclosing(self._events(job, context, first)) as events,
         ):
             yield events
 
     async def _events(
-        self, job: Job, assignment: JobContext, first: Attempt
+        self, job: Job, context: JobContext, first: Attempt
     ) -> AsyncGenerator[Delta | Answer, None]:
-        if set(assignment.verifiers) - {"verifier_elm"}:
+        if set(context.verifiers) - {"verifier_elm"}:
             await self.verifier_runner.checker.warm()
-        gate = StreamHoldback(job, assignment.verifiers)
+        holdback = StreamHoldback(job, context.verifiers)
         async with aclosing(first.deltas()) as deltas:
             if job.resume:
-                gate.skip(await anext(deltas))
+                holdback.skip(await anext(deltas))
             async for delta in deltas:
-                if gate.admits(delta):
+                if holdback.admits(delta):
                     yield delta
         written = first.answer()
-        review = await self.verifier_runner.review(job, written, assignment.verifiers)
-        first.conclude(review.passes)
+        checked = await self.verifier_runner.review(job, written, context.verifiers)
+        first.conclude(checked.passes)
         if job.options.on_failure == "repair":
-            review = await self._repair(job, assignment, review)
-        final = review.settle(job)
-        for delta in gate.rest(written, final):
+            checked = await self._repair(job, context, checked)
+        final = checked.settle(job)
+        for delta in holdback.rest(written, final):
             yield delta
         yield final
 
     async def _repair(
-        self, job: Job, assignment: JobContext, original: VerificationResult
+        self, job: Job, context: JobContext, original: VerificationResult
     ) -> VerificationResult:
         """The first repair that passes, else the original. Either says how many were tried."""
-        review, repairs = original, 0
-        if (fault := repair.repairable(review)) is None:
+        checked, repairs = original, 0
+        if (failure := repair.repairable(checked)) is None:
             return original
-        if mended := await repair.mend(job, review.answer, fault, self.verifier_runner.checker):
-            review, repairs = (
-                await self.verifier_runner.review(job, mended, assignment.verifiers),
+        if mended := await repair.mend(job, checked.answer, failure, self.verifier_runner.checker):
+            checked, repairs = (
+                await self.verifier_runner.review(job, mended, context.verifiers),
                 1,
             )
         for number in range(1, self._retries + 1):
-            if (fault := repair.repairable(review)) is None:
+            if (failure := repair.repairable(checked)) is None:
                 break
             try:
-                review = await self._retry(job, assignment, review.answer, fault, number)
+                checked = await self._retry(job, context, checked.answer, failure, number)
             except (BadRequest, Busy):  # no room left in the context, or in the queue
                 break
             repairs += 1
-        best = original if review.faults else review
+        best = original if checked.failures else checked
         return replace(best, answer=replace(best.answer, repairs=repairs))
 
     async def _retry(
-        self, job: Job, assignment: JobContext, failed: Answer, fault: CheckResult, number: int
+        self, job: Job, context: JobContext, failed: Answer, failure: CheckResult, number: int
     ) -> VerificationResult:
-        asked = repair.retry(job, failed, fault, number)
-        async with attempt(self.engine, asked, assignment, (repair.correction(fault),)) as again:
+        asked = repair.retry(job, failed, failure, number)
+        async with attempt(self.engine, asked, context, (repair.correction(failure),)) as again:
             async for _ in again.deltas():
                 pass
-            review = await self.verifier_runner.review(job, again.answer(), assignment.verifiers)
-            again.conclude(review.passes)  # the graph files no correction unless all have passed
-        return review
+            checked = await self.verifier_runner.review(job, again.answer(), context.verifiers)
+            again.conclude(checked.passes)  # the graph files no correction unless all have passed
+        return checked

@@ -1,10 +1,13 @@
 """Everything that answers a request on this device: the model, its drafters and its verifiers."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
 
 import trio
 
 from gnusnode.chat.service import ChatService
+from gnusnode.chat.verification.judge import Answering
 from gnusnode.config import Config
 from gnusnode.constants import DRAFTERS, MB, DrafterName, Json
 from gnusnode.daemon.judge_model import JudgeModel
@@ -17,9 +20,11 @@ from gnusnode.drafters.tiny_causal_tree import TinyCausalTree
 from gnusnode.drafters.vtg_lookup import VtgLookup
 from gnusnode.engine.cost_profiler import cost_key, load_costs
 from gnusnode.engine.engine import Engine
+from gnusnode.engine.request import FinishedAnswer
 from gnusnode.home import Home, VersionedJsonFile, set_aside
 from gnusnode.model.loading import Model
 from gnusnode.policy.calibration import Calibration
+from gnusnode.policy.outcome import Outcome
 from gnusnode.policy.service import PolicyService
 from gnusnode.vtg.graph import Graph
 
@@ -27,22 +32,23 @@ CALIBRATION_FORMAT = 1
 CALIBRATION_SAVE_S = 1800
 
 
-@dataclass(frozen=True)
 class InferenceServices:
-    engine: Engine
-    chat: ChatService
-    heads: HeadStore
-    recent_answers: RecentAnswers
-    calibration_file: VersionedJsonFile
-    judge: JudgeModel | None
+    """The engine and the chat service, with all that they draft from and learn into."""
 
-    @classmethod
-    def build(
-        cls, home: Home, config: Config, model: Model, graph: Graph, node: str
-    ) -> "InferenceServices":
+    def __init__(
+        self,
+        home: Home,
+        config: Config,
+        model: Model,
+        graph: Graph,
+        node: str,
+        *,
+        share_outcome: Callable[[Outcome], None],
+        ask_peer: Answering,
+    ) -> None:
         """It may measure the model, so call it in a thread."""
         costs = load_costs(model, home.path / "costs.json")
-        policy_service = PolicyService(
+        self.policy = PolicyService(
             home.path,
             config.policy,
             costs,
@@ -50,35 +56,52 @@ class InferenceServices:
             vtg_mb=config.vtg.budget_mb,
             signer=node,
         )
-        heads, recent_answers = (
-            HeadStore(home, model, config.heads),
-            RecentAnswers(config.heads.journal_tokens),
-        )
-        mtp, diffusion = FrozenMicroMtp(heads, graph), MicroDiffusion(heads, graph, model.tokenizer)
-        calibration_file = VersionedJsonFile(home.path / "calibration.json", CALIBRATION_FORMAT)
-        engine = Engine(
+        self.heads = HeadStore(home, model, config.heads)
+        self.recent_answers = RecentAnswers(config.heads.journal_tokens)
+        self._graph, self._share_outcome, self._safe_mode = graph, share_outcome, config.safe_mode
+        self._mtp = FrozenMicroMtp(self.heads, graph)
+        self._diffusion = MicroDiffusion(self.heads, graph, model.tokenizer)
+        self._calibration = VersionedJsonFile(home.path / "calibration.json", CALIBRATION_FORMAT)
+        self.engine = Engine(
             model,
             config.engine,
             drafters=[
                 ContextLookup(model.tokenizer.piece),
                 VtgLookup(graph, model.tokenizer),
-                mtp,
-                TinyCausalTree(heads),
-                diffusion,
+                self._mtp,
+                TinyCausalTree(self.heads),
+                self._diffusion,
             ],
-            policy_service=policy_service,
-            calibration=_restore(calibration_file),
+            policy_service=self.policy,
+            calibration=_restore(self._calibration),
             costs=costs,
-            learn=graph.learn,
-            audit=graph.audit,
+            safe_mode=config.safe_mode,
+            on_finished=self._learn,
         )
-        engine.safe_mode = config.safe_mode
-        engine.outcomes.append(policy_service.observe)
-        engine.lessons += [recent_answers.keep, mtp.learn, diffusion.learn]
-        chat = ChatService(engine, graph.tenants, config.verify, node)
-        return cls(
-            engine, chat, heads, recent_answers, calibration_file, JudgeModel.load(chat, config)
+        self._judge = JudgeModel.load(self.engine, graph.tenants, config, node)
+        self.chat = ChatService(
+            self.engine,
+            graph.tenants,
+            config.verify,
+            node,
+            judge_model=self._judge.chat.answer if self._judge else None,
+            judge_peer=ask_peer if config.verify.judge == "peer" else None,
         )
+
+    def _learn(self, finished: FinishedAnswer) -> None:
+        """Everything that learns from an answer. Only the model's thread may write the graph."""
+        self.policy.observe(finished.outcome)
+        self._share_outcome(finished.outcome)
+        if (verified := finished.verified) is None:
+            return
+        if not finished.learn:
+            # Nothing of the answer is kept, but a peer whose edges misled it must still be caught.
+            self.engine.defer(partial(self._graph.audit, verified))
+            return
+        self.engine.defer(partial(self._graph.learn, verified))
+        self.recent_answers.keep(verified)
+        self._mtp.learn(verified)
+        self._diffusion.learn(verified)
 
     @property
     def drafters(self) -> tuple[DrafterName, ...]:
@@ -91,13 +114,11 @@ class InferenceServices:
         async with trio.open_nursery() as nursery:
             await nursery.start(engine.run)
             await nursery.start(self.chat.run)
-            if self.judge:
-                await nursery.start(self.judge.run)
-            if not engine.safe_mode:
-                await nursery.start(
-                    engine.policy_service.run, lambda: engine.idle, engine.wait_idle
-                )
-            nursery.start_soon(self._keep_calibration)
+            if self._judge:
+                await nursery.start(self._judge.run)
+            if not self._safe_mode:
+                await nursery.start(self.policy.run, lambda: engine.idle, engine.wait_idle)
+            nursery.start_soon(self._save_calibration)
             task_status.started()
 
     def status(self) -> Json:
@@ -119,25 +140,26 @@ class InferenceServices:
                 "speculation": engine.settings.speculation,
                 "costs": {"for": cost_key(model)} | asdict(engine.costs),
             },
-            "policy": engine.policy_service.status(),
+            "policy": self.policy.status(),
         }
 
     async def forget(self, tenant: str) -> None:
+        """Erase what these services hold of a tenant. The graph is erased after them."""
         await self.engine.forget(tenant)
-        if self.judge:
-            await self.judge.engine.forget(tenant)
-        self.engine.policy_service.forget(tenant)
+        if self._judge:
+            await self._judge.chat.engine.forget(tenant)
+        self.policy.forget(tenant)
         self.recent_answers.forget(tenant)
         await trio.to_thread.run_sync(self.heads.forget, tenant)
 
-    async def _keep_calibration(self) -> None:
+    async def _save_calibration(self) -> None:
         saved = self.engine.calibration.dump()
         while True:
             try:
                 await trio.sleep(CALIBRATION_SAVE_S)
             finally:
                 if (now := self.engine.calibration.dump()) != saved:
-                    saved = now if self.calibration_file.write(now) else saved
+                    saved = now if self._calibration.write(now) else saved
 
 
 def _restore(record: VersionedJsonFile) -> Calibration:

@@ -1,5 +1,6 @@
 """A second local model, which does nothing but answer `verifier_elm`'s question."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import trio
@@ -10,15 +11,20 @@ from gnusnode.engine.engine import Engine
 from gnusnode.errors import ModelError
 from gnusnode.model.loading import load_model
 from gnusnode.policy.calibration import Calibration
+from gnusnode.tenants import Tenant
 from gnusnode.verifiers.settings import VerifySettings
 
 
 @dataclass(frozen=True)
 class JudgeModel:
-    engine: Engine
+    """The model that `verify.judge` names, with an engine of its own."""
+
+    chat: ChatService
 
     @classmethod
-    def load(cls, chat: ChatService, config: Config) -> "JudgeModel | None":
+    def load(
+        cls, main: Engine, tenants: Mapping[str, Tenant], config: Config, node: str
+    ) -> "JudgeModel | None":
         """None unless `verify.judge` names a model. It loads that, so call it in a thread."""
         if config.verify.judge in ("loaded", "peer"):
             return None
@@ -34,16 +40,14 @@ class JudgeModel:
             model,
             config.engine,
             drafters=(),
-            policy_service=chat.engine.policy_service,
+            policy_service=main.policy_service,
             calibration=Calibration(),
-            costs=chat.engine.costs,
-            learn=lambda verified: None,
+            costs=main.costs,
         )
-        chat.judge.model = ChatService(engine, chat.tenants, VerifySettings(), chat.node).answer
-        return cls(engine)
+        return cls(ChatService(engine, tenants, VerifySettings(), node))
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         try:
-            await self.engine.run(task_status)
+            await self.chat.engine.run(task_status)
         finally:
-            self.engine.model.runtime.close()
+            self.chat.engine.model.runtime.close()

@@ -1,4 +1,4 @@
-"""Everything that talks to other nodes, joined to the local parts."""
+"""Everything that talks to other nodes, connected to the local services."""
 
 from collections.abc import Callable
 
@@ -25,6 +25,8 @@ from gnusnode.vtg.graph import Graph
 
 
 class SwarmServices:
+    """The libp2p host and the protocols on it. A node with no model runs fewer of them."""
+
     def __init__(
         self,
         home: Home,
@@ -45,7 +47,7 @@ class SwarmServices:
             generations = GenerationTracker(start, identity.peer_id, config.policy.generation_s)
             self._tasks = [verifier_runner.run, PolicyGossip(network, generations).run]
             # It has no use for heads, but gossip passes only through nodes that subscribe.
-            network.subscribe(NOTICES, lambda heard: None)
+            network.subscribe(NOTICES, lambda message: None)
             return
         engine, chat = local.engine, local.chat
         seed = engine.calibration.seed
@@ -57,16 +59,11 @@ class SwarmServices:
             graph,
             wait_idle=engine.wait_idle,
             profile=profile,
-            policy_hash=lambda: engine.policy_service.hash,
+            policy_hash=lambda: local.policy.hash,
         )
         adoption = PeerHeadEvaluator(local.heads, local.recent_answers, engine.states)
-        self.heads = HeadExchange(
-            network, local.heads, adoption, lambda tenant: tenant in graph.peer_graph.holdings
-        )
-        self._tasks = [self.heads.run, PolicyGossip(network, engine.policy_service.generations).run]
-        engine.outcomes.append(self.swarm.observe)
-        if config.verify.judge == "peer":
-            chat.judge.peers = self.router.answer_elsewhere
+        self.heads = HeadExchange(network, local.heads, adoption, graph.shares)
+        self._tasks = [self.heads.run, PolicyGossip(network, local.policy.generations).run]
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as nursery:

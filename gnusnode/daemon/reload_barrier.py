@@ -1,4 +1,4 @@
-"""Holding requests for a moment, so that the parts behind can be replaced and none is lost."""
+"""Holds requests during a reload, so that the services can be replaced and none is lost."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -10,6 +10,8 @@ from gnusnode.errors import Unavailable
 
 
 class ReloadBarrier:
+    """An `Answerer` that passes jobs to the current one, or makes them wait for the next."""
+
     def __init__(self) -> None:
         self._answerer: Answerer | None = None
         self._open = False

@@ -1,5 +1,7 @@
-"""All that one configuration makes, and what it tells the outside about itself."""
+"""The services of one configuration, with their status, profile, commands and metrics."""
 
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
 from dataclasses import asdict
 from typing import NamedTuple
 
@@ -9,16 +11,18 @@ from gnusnode import __version__
 from gnusnode.admin.heads import head_controls
 from gnusnode.admin.policy import policy_controls
 from gnusnode.admin.swarm import swarm_controls
-from gnusnode.admin.vtg import graph_controls
+from gnusnode.admin.vtg import graph_controls, head_files
 from gnusnode.api.backend import Control
 from gnusnode.api.metrics import MetricSource
-from gnusnode.chat.job import Answerer
+from gnusnode.chat.job import Answer, Answerer, Delta, Job
 from gnusnode.config import Config
 from gnusnode.constants import MB, VERIFIERS, Json
 from gnusnode.daemon.inference import InferenceServices
 from gnusnode.daemon.networking import SwarmServices
+from gnusnode.errors import Unavailable
 from gnusnode.home import Home
 from gnusnode.model.loading import Model
+from gnusnode.policy.outcome import Outcome
 from gnusnode.swarm.protocol.identity import load_identity
 from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.tenants import Tenant, load_tenants, read_key
@@ -26,7 +30,7 @@ from gnusnode.vtg.graph import Graph
 
 
 class KeyFiles(NamedTuple):
-    """What they held when they were read, so that a reload can tell if one was replaced."""
+    """The key files' contents, so that a reload can tell if one was replaced."""
 
     tenants: dict[str, Tenant]
     swarm: bytes | None
@@ -38,6 +42,8 @@ def read_keys(home: Home, config: Config) -> KeyFiles:
 
 
 class Services:
+    """The graph, the inference services if there is a model, and the swarm's if there is one."""
+
     def __init__(self, home: Home, config: Config, model: Model | None) -> None:
         """It reads the home and may measure the model, so call it in a thread."""
         self.home, self.config, self.model = home, config, model
@@ -45,11 +51,18 @@ class Services:
         self.keys = read_keys(home, config)
         fingerprint = model.fingerprint if model else None
         self.graph = Graph(home.path / "vtg", config.vtg, fingerprint, self.keys.tenants)
+        self.local: InferenceServices | None = None
         try:
-            node = self.identity.peer_id
-            self.local = (
-                InferenceServices.build(home, config, model, self.graph, node) if model else None
-            )
+            if model:
+                self.local = InferenceServices(
+                    home,
+                    config,
+                    model,
+                    self.graph,
+                    self.identity.peer_id,
+                    share_outcome=self._share_outcome,
+                    ask_peer=self._ask_peer,
+                )
         except BaseException:
             self.graph.close()
             raise
@@ -69,6 +82,15 @@ class Services:
                 task_status.started()
         finally:
             self.graph.close()
+
+    def _share_outcome(self, outcome: Outcome) -> None:
+        if self.peers:
+            self.peers.swarm.observe(outcome)
+
+    def _ask_peer(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Delta | Answer]]:
+        if self.peers is None:
+            raise Unavailable("This node has no peers to ask.")
+        return self.peers.router.answer_elsewhere(job)
 
     @property
     def answerer(self) -> Answerer | None:
@@ -99,7 +121,7 @@ class Services:
             kernels=model.runtime.kernels,
             context=model.runtime.context,
             roles=self.local.chat.roles,
-            device_class=engine.policy_service.device_class,
+            device_class=self.local.policy.device_class,
             serves_others=config.swarm.serve_others,
             slots=config.engine.slots,
             load=engine.running + engine.queued,
@@ -125,29 +147,21 @@ class Services:
         return status | self.peers.swarm.status() if self.peers else status
 
     def controls(self) -> Control:
-        controls, local = graph_controls(self.graph), self.local
-        if self.peers:
-            controls = {**controls, **swarm_controls(self.peers.swarm)}
-        if local is None:
-            return controls
-
-        async def forget(arguments: Json) -> Json:
-            if (tenant := arguments.get("tenant")) and isinstance(tenant, str):
-                await local.forget(tenant)  # else the graph's command refuses, and nothing is lost
-            return await controls["vtg/forget"](arguments)
-
-        return {
-            **controls,
-            **policy_controls(local.engine.policy_service),
-            **head_controls(
-                local.heads, local.recent_answers, self.peers.heads if self.peers else None
-            ),
-            "vtg/forget": forget,
-        }
+        local, peers = self.local, self.peers
+        stores = [local.forget] if local else [head_files(self.home)]
+        controls = dict(graph_controls(self.graph, stores))
+        if peers:
+            controls |= swarm_controls(peers.swarm)
+        if local:
+            controls |= policy_controls(local.policy)
+            controls |= head_controls(
+                local.heads, local.recent_answers, peers.heads if peers else None
+            )
+        return controls
 
     def metric_sources(self) -> list[MetricSource]:
         stats = self.graph.stats
-        metric_sources = [
+        sources = [
             MetricSource("vtg_edges", "Edges in use.", lambda: stats().edges),
             MetricSource("vtg_bytes", "The shard's size on disk.", lambda: stats().bytes),
             MetricSource("vtg_budget_bytes", "The shard's budget.", lambda: stats().budget_bytes),
@@ -157,7 +171,7 @@ class Services:
         ]
         if self.local:
             engine = self.local.engine
-            metric_sources += [
+            sources += [
                 MetricSource(
                     "running_requests", "Requests that have a slot.", lambda: engine.running
                 ),
@@ -165,4 +179,4 @@ class Services:
                     "queued_requests", "Requests that wait for one.", lambda: engine.queued
                 ),
             ]
-        return metric_sources + self.peers.metric_sources() if self.peers else metric_sources
+        return sources + self.peers.metric_sources() if self.peers else sources

@@ -16,7 +16,7 @@ def notify(*states: str) -> None:
 
 
 async def feed_watchdog(stuck: Callable[[], bool]) -> None:
-    """Fall silent while the model's thread is stuck, so that systemd restarts the node."""
+    """Send nothing while the model's thread is stuck, so that systemd restarts the node."""
     period_s = int(os.environ.get("WATCHDOG_USEC", 0)) / 1e6
     while period_s:
         if not stuck():

@@ -1,1 +1,1 @@
-"""The queue, and the step: draft, schedule, verify, commit."""
+"""Tokens in, tokens out. The queue, the KV cache and the step: draft, schedule, verify, commit."""

@@ -31,6 +31,8 @@ def common_prefix(first: list[int], second: list[int]) -> int:
 
 
 class KvCache:
+    """The KV cache's sequences, and which tokens each holds."""
+
     def __init__(self, runtime: LlamaContext, prefixes: int) -> None:
         self._runtime = runtime
         self._prefixes = prefixes if runtime.can_rewind else 0

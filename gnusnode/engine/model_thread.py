@@ -1,4 +1,4 @@
-"""The thread that owns the model. Other threads reach it through the queue and through chores."""
+"""The thread that owns the model. Other threads reach it through the queue and `post`."""
 
 import threading
 import time
@@ -15,6 +15,8 @@ log = structlog.get_logger()
 
 
 class ModelThread:
+    """The loop that runs steps, and posted tasks between them."""
+
     def __init__(self, batch: RunningBatch, queue: WaitingQueue) -> None:
         self.stopping = False
         self.busy_since: float | None = None  # when the current step began
@@ -62,4 +64,4 @@ class ModelThread:
             try:
                 self._tasks.popleft()()
             except Exception:
-                log.exception("chore failed")
+                log.exception("task failed")

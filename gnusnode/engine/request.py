@@ -6,12 +6,14 @@ from typing import Literal
 
 from gnusnode.constants import DRAFTERS, DrafterName, Speculation, VerifierName
 from gnusnode.model.forward import Floats
-from gnusnode.policy.outcome import SpeculationStats
-from gnusnode.vtg.types import GraphScope
+from gnusnode.policy.outcome import Outcome, SpeculationStats
+from gnusnode.vtg.types import GraphScope, VerifiedAnswer
 
 
 @dataclass(frozen=True)
 class SamplingParams:
+    """How a token is chosen from the logits."""
+
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
@@ -25,6 +27,8 @@ class SamplingParams:
 
 @dataclass(frozen=True)
 class GenerationRequest:
+    """A prompt in tokens, and how to continue it."""
+
     topic: GraphScope
     conversation: str
     prompt: tuple[int, ...]
@@ -38,8 +42,8 @@ class GenerationRequest:
     speculation: Speculation | None = None
     drafters: tuple[DrafterName, ...] = DRAFTERS
     learn: bool = True
-    stream: bool = False  # if false, the whole answer comes as one piece
-    resume: tuple[int, ...] = ()  # the answer's start, taken as given; the first piece is just this
+    stream: bool = False  # if false, the whole answer comes as one chunk
+    resume: tuple[int, ...] = ()  # the answer's start, taken as given; the first chunk is just this
     keep_hidden: bool = False
 
     @property
@@ -52,6 +56,8 @@ class GenerationRequest:
 
 @dataclass(frozen=True)
 class Token:
+    """One token of an answer."""
+
     id: int
     piece: bytes  # empty for the end token
     drafter: DrafterName | None  # None if no draft foresaw it
@@ -61,7 +67,7 @@ class Token:
 
 @dataclass(frozen=True)
 class TextChunk:
-    """Whole characters that no stop string can take back, and the tokens since the last piece."""
+    """Whole characters that no stop string can take back, and the tokens since the last chunk."""
 
     text: str
     tokens: tuple[Token, ...]
@@ -69,6 +75,8 @@ class TextChunk:
 
 @dataclass(frozen=True)
 class Timings:
+    """Where a request's time went, by the clock."""
+
     queue_ms: float
     prompt_ms: float
     decode_ms: float
@@ -76,6 +84,8 @@ class Timings:
 
 @dataclass(frozen=True)
 class GenerationResult:
+    """A finished generation."""
+
     text: str
     tokens: tuple[Token, ...]
     reason: Literal["stop", "length"]
@@ -86,3 +96,12 @@ class GenerationResult:
     shadow: SpeculationStats | None
     policy_hash: str
     hidden: Mapping[int, Floats]  # if kept: the state that chose `tokens[i]`, for each free `i`
+
+
+@dataclass(frozen=True)
+class FinishedAnswer:
+    """What the node may learn from an answer, once the verifiers have judged it."""
+
+    outcome: Outcome
+    verified: VerifiedAnswer | None  # None if its start was written on another node
+    learn: bool  # if false, nothing of its text may be kept

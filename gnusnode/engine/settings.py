@@ -8,6 +8,8 @@ from gnusnode.constants import Speculation
 
 @dataclass(frozen=True)
 class EngineSettings:
+    """The `[engine]` table."""
+
     speculation: Speculation = setting("on", "Used where a request gives none.")
     slots: int = setting(8, "Requests that share a pass.", 1, 16)
     queue: int = setting(64, "Requests of one tenant that may wait for a slot.", 0, 4096)

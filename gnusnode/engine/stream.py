@@ -12,42 +12,56 @@ from gnusnode.engine.sequence import Update
 Verdicts = Mapping[VerifierName, bool]
 
 
-class GenerationStream:
-    """Iterate over it for the answer's pieces; then it has a `completion`.
+class UpdateQueue:
+    """A queue from the model's thread to trio.
 
-    The model's thread never waits for a reader. Unread pieces pile up here, at most one a token.
+    The model's thread never waits for a reader. Unread updates pile up, at most one a token.
     """
-
-    completion: GenerationResult
-    conclude: Callable[[Verdicts], None]
-    """Let the node learn from the finished answer. Without this call it leaves no trace."""
 
     def __init__(self) -> None:
         self._updates: deque[Update] = deque()
         self._arrived = trio.Event()
         self._trio = trio.lowlevel.current_trio_token()
 
-    def deliver(self, update: Update) -> None:
-        """Called on the model's thread."""
+    def put(self, update: Update) -> None:
         self._updates.append(update)
         self._trio.run_sync_soon(self._notify, idempotent=True)
+
+    async def get(self) -> Update:
+        await trio.lowlevel.checkpoint()
+        while not self._updates:
+            await self._arrived.wait()
+            self._arrived = trio.Event()
+        return self._updates.popleft()
+
+    def _notify(self) -> None:
+        self._arrived.set()
+
+
+class GenerationStream:
+    """The chunks of one answer. After the last of them, it has a `completion`."""
+
+    completion: GenerationResult
+
+    def __init__(
+        self, updates: UpdateQueue, finish: Callable[[GenerationResult, Verdicts], None]
+    ) -> None:
+        self._updates = updates
+        self._finish = finish
 
     def __aiter__(self) -> AsyncIterator[TextChunk]:
         return self
 
     async def __anext__(self) -> TextChunk:
-        await trio.lowlevel.checkpoint()
-        while not self._updates:
-            await self._arrived.wait()
-            self._arrived = trio.Event()
-        match self._updates.popleft():
-            case TextChunk() as piece:
-                return piece
+        match await self._updates.get():
+            case TextChunk() as chunk:
+                return chunk
             case GenerationResult() as completion:
                 self.completion = completion
                 raise StopAsyncIteration
             case error:
                 raise error
 
-    def _notify(self) -> None:
-        self._arrived.set()
+    def conclude(self, verdicts: Verdicts) -> None:
+        """Let the node learn from the finished answer. Without this call it leaves no trace."""
+        self._finish(self.completion, verdicts)

@@ -22,6 +22,8 @@ ENVELOPE_MB = 350  # §24.2
 
 @dataclass(frozen=True)
 class Model:
+    """A loaded model, with its tokenizer and template."""
+
     name: str
     path: Path
     size_bytes: int

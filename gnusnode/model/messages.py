@@ -8,6 +8,8 @@ Schema = dict[str, Any]
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
     description: str
     parameters: Schema
@@ -15,6 +17,8 @@ class Tool:
 
 @dataclass(frozen=True)
 class ToolCall:
+    """One call of a tool by the model."""
+
     id: str
     name: str
     arguments: str  # JSON text
@@ -22,6 +26,8 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Message:
+    """One turn of a conversation."""
+
     role: Literal["system", "user", "assistant", "tool"]
     content: str
     tool_calls: tuple[ToolCall, ...] = ()

@@ -9,6 +9,8 @@ from gnusnode.config_field import setting
 
 @dataclass(frozen=True)
 class ModelSettings:
+    """The `[model]` table."""
+
     name: str = setting("smollm2-360m", "A known name, hub id, folder or GGUF file; or `none`.")
     budget_mb: int | None = setting(None, "Refuse a larger model. Unset, over 350 warns.", 1)
     threads: int | None = setting(None, "Threads for a pass. Unset, one a core, up to 8.", 1, 256)

@@ -24,7 +24,7 @@ from gnusnode.model.tokenizer import Tokenizer
 
 
 class Template:
-    """Safe to use from any thread. `source` is empty for a model that has no template."""
+    """A Jinja chat template, safe to use from any thread. `source` may be empty."""
 
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self.source = source

@@ -13,7 +13,7 @@ _SPARE_TOKENS = 8
 
 
 class Tokenizer:
-    """Safe to use from any thread, for as long as the model that owns `vocab` is open."""
+    """A model's vocabulary. Any thread may use it, for as long as the model is open."""
 
     def __init__(self, vocab: llama_cpp.llama_vocab_p) -> None:
         self.vocab = vocab

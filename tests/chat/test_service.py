@@ -47,17 +47,15 @@ def fails_at_first(folder):
 
 
 async def test_schema_catches_what_the_grammar_cannot_enforce(model):
-    async with running_chat(model) as chat:
-        lessons, outcomes = [], []
-        chat.engine.lessons.append(lessons.append)
-        chat.engine.outcomes.append(outcomes.append)
+    finished = []
+    async with running_chat(model, finished=finished) as chat:
         wrong = await answer_of(chat, IMPOSSIBLE)
         right = await answer_of(chat, replace(IMPOSSIBLE, schema=FLIPS))
     assert (wrong.role, wrong.finish_reason) == ("formatter", "stop")
     assert not wrong.verdicts["schema"].ok and "non-unique" in wrong.verdicts["schema"].detail
     assert right.verdicts["schema"].ok
-    assert [verified.shareable for verified in lessons] == [False, True]
-    assert [outcome.verdicts for outcome in outcomes] == [{"schema": False}, {"schema": True}]
+    assert [each.verified.shareable for each in finished] == [False, True]
+    assert [each.outcome.verdicts for each in finished] == [{"schema": False}, {"schema": True}]
 
 
 async def test_compiler_catches_a_query_of_a_table_that_the_prompt_lacks(model):
@@ -86,21 +84,16 @@ async def test_a_call_that_was_cut_short_is_not_mended_into_a_good_one(model):
     assert (cut.calls, cut.finish_reason, cut.repairs) == ((), "length", 0)
 
 
-async def test_verifier_elm_catches_a_wrong_answer_and_passes_a_right_one(model):
-    """On chosen questions: this small a judge is little better than a coin over all."""
-    truths = {
-        "What is the capital of Burkina Faso's northern neighbour?": "Bamako",
-        "What day comes before Monday?": "Sunday",
-    }
-    async with running_chat(model) as chat:
-        answers = {
-            truth: await answer_of(chat, job_for(question, role="grounding", max_tokens=20))
-            for question, truth in truths.items()
-        }
-        right = await answer_of(chat, job_for("What is 2 plus 2?", role="grounding"))
-    wrong = [answer for truth, answer in answers.items() if truth not in answer.content]
-    assert any(not answer.verdicts["verifier_elm"].ok for answer in wrong)
-    assert "4" in right.content and right.verdicts["verifier_elm"].ok
+@pytest.mark.parametrize(("threshold", "ok"), [(0.0, True), (1.0, False)])
+async def test_verifier_elm_holds_the_models_own_probability_to_the_threshold(model, threshold, ok):
+    """How well a model judges is a measurement: see benchmarks/judge.py."""
+    finished = []
+    async with running_chat(model, finished=finished, judge_threshold=threshold) as chat:
+        answer = await answer_of(chat, job_for("What is 2 plus 2?", role="grounding", max_tokens=9))
+    question, _ = (model.tokenizer.decode(each.verified.tokens) for each in finished)
+    assert "What is 2 plus 2?" in question and answer.content in question
+    verdict = answer.verdicts["verifier_elm"]
+    assert verdict.ok == ok and "Not checked" not in verdict.detail
 
 
 async def test_error_streams_the_text_and_then_raises(model):
@@ -124,14 +117,13 @@ async def test_repair_mends_json_that_was_cut_short(model):
 
 async def test_repair_gives_up_after_its_retries_and_files_no_correction(model, tmp_path):
     graph = Graph(tmp_path, VtgSettings(), model.fingerprint, TENANTS)
-    async with running_chat(model, learn=graph.learn, retries=2) as chat:
-        lessons = []
-        chat.engine.lessons.append(lessons.append)
+    finished = []
+    async with running_chat(model, learn=graph.learn, finished=finished, retries=2) as chat:
         answer = await answer_of(chat, choosing(IMPOSSIBLE, "repair", stream=True))
-        await chat.engine.forget("default")  # waits for the lessons
+        await chat.engine.forget("default")  # waits until the graph has learned
     assert answer.repairs == 2 and not answer.verdicts["schema"].ok
-    assert len(lessons) == 3 and len({verified.conversation for verified in lessons}) == 1
-    assert "non-unique" in model.tokenizer.decode(lessons[1].tokens)
+    assert len(finished) == 3 and len({each.verified.conversation for each in finished}) == 1
+    assert "non-unique" in model.tokenizer.decode(finished[1].verified.tokens)
     assert graph.stats().by_kind[EdgeKind.VERIFIER_CORRECTION.name.lower()].edges == 0
     graph.close()
 

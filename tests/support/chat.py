@@ -1,4 +1,4 @@
-"""A real desk on a real engine, and short ways to put jobs to it."""
+"""A real chat service on a real engine, and short ways to put jobs to it."""
 
 import json
 from contextlib import asynccontextmanager
@@ -22,9 +22,8 @@ TENANTS = {"default": Tenant("default", "keyed", bytes(range(32)))}
 
 
 @asynccontextmanager
-async def running_chat(model, *, node="here", drafters=None, learn=None, **settings):
-    """The desk's engine is `desk.engine`."""
-    async with running_engine(model, drafters, learn=learn) as engine:
+async def running_chat(model, *, node="here", drafters=None, learn=None, finished=None, **settings):
+    async with running_engine(model, drafters, learn=learn, finished=finished) as engine:
         chat = ChatService(engine, TENANTS, VerifySettings(**settings), node)
         async with trio.open_nursery() as nursery:
             await nursery.start(chat.run)

@@ -3,6 +3,7 @@
 import json
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import partial
 
 import trio
 from llguidance import LLMatcher
@@ -56,7 +57,17 @@ def oracle(tokens):
 
 
 @asynccontextmanager
-async def running_engine(model, drafters=None, policy_service=None, learn=None, **settings):
+async def running_engine(
+    model, drafters=None, policy_service=None, learn=None, finished=None, **settings
+):
+    """`learn` gets each verified answer, and the list `finished` all that the engine reports."""
+
+    def on_finished(answer):
+        if finished is not None:
+            finished.append(answer)
+        if learn and answer.learn:
+            engine.defer(partial(learn, answer.verified))
+
     engine = Engine(
         model,
         EngineSettings(**settings),
@@ -64,7 +75,7 @@ async def running_engine(model, drafters=None, policy_service=None, learn=None, 
         policy_service=policy_service or FixedGovernor(),
         calibration=Calibration(),
         costs=COSTS,
-        learn=learn or (lambda verified: None),
+        on_finished=on_finished,
     )
     async with trio.open_nursery() as nursery:
         await nursery.start(engine.run)

@@ -1,4 +1,4 @@
-"""Who may come in, and for which tenant."""
+"""Authentication: who may send requests, and for which tenants."""
 
 import hashlib
 import ipaddress
@@ -28,8 +28,15 @@ class ConnectionOrigin:
 
 @dataclass(frozen=True)
 class Caller:
-    door: ConnectionOrigin
+    """Whoever sent a request, once authenticated."""
+
+    origin: ConnectionOrigin
     tenants: tuple[str, ...]  # those that it may act for, its usual one first
+    has_key: bool = False
+
+    def sees(self, tenant: str) -> bool:
+        """Whether the status may show that tenant. A key limits even the operator to its own."""
+        return tenant in self.tenants or (self.origin.operator and not self.has_key)
 
     def tenant(self, named: str | None) -> str:
         if not self.tenants:
@@ -43,6 +50,8 @@ class Caller:
 
 
 class Authenticator:
+    """The API keys, and the rules for requests that have none."""
+
     def __init__(self, settings: ApiSettings, tenants: Mapping[str, TenantSettings]) -> None:
         tenants = {DEFAULT_TENANT: TenantSettings()} | dict(tenants)
         if settings.tenant not in tenants:
@@ -58,22 +67,22 @@ class Authenticator:
             cause = f"api.host = {settings.host}" if exposed else "api.require_key"
             raise SettingError(f"{cause} needs API keys. Set tenants.default.api_key_file.")
 
-    def admit(self, door: ConnectionOrigin, headers: Headers, *, public: bool) -> Caller:
+    def admit(self, origin: ConnectionOrigin, headers: Headers, *, public: bool) -> Caller:
         """A `public` route holds nothing of any tenant's, and needs no key."""
-        if door.kind != "socket":
-            _refuse_foreign_pages(door, headers)
+        if origin.kind != "socket":
+            _refuse_foreign_pages(origin, headers)
         if public:
-            return Caller(door, ())
+            return Caller(origin, ())
         scheme, _, key = headers.get("authorization", "").partition(" ")
         key = key.strip() if scheme.lower() == "bearer" else ""
         if tenants := self._keys.get(_digest(key)):
-            return Caller(door, tenants)
+            return Caller(origin, tenants, has_key=True)
         # A mistyped key must not land its text in the node's own tenant.
         if self._keys and key not in ("", NO_KEY):
             raise Unauthorized(f"This node does not know that API key. To send none, use {NO_KEY}.")
-        if door.kind == "network" or (door.kind == "loopback" and not self._keyless):
+        if origin.kind == "network" or (origin.kind == "loopback" and not self._keyless):
             raise Unauthorized("This address needs an API key: `Authorization: Bearer KEY`.")
-        return Caller(door, self._keyless)
+        return Caller(origin, self._keyless)
 
 
 def is_loopback(host: str) -> bool:
@@ -83,11 +92,11 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def _refuse_foreign_pages(door: ConnectionOrigin, headers: Headers) -> None:
+def _refuse_foreign_pages(origin: ConnectionOrigin, headers: Headers) -> None:
     """A browser lets any page send to this port, and a page's own name can be made to lead here."""
     host = headers.get("host", "")
     name = host if host.endswith("]") else host.rsplit(":", 1)[0]
-    if door.kind == "loopback" and not is_loopback(name):
+    if origin.kind == "loopback" and not is_loopback(name):
         raise Forbidden("On a loopback port, Host must be localhost or a loopback address.")
     foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
     if foreign or headers.get("origin") not in (None, f"http://{host}"):

@@ -57,6 +57,8 @@ _HEADERS = {
 
 @dataclass(frozen=True)
 class ErrorResponse:
+    """An error's HTTP status and body."""
+
     status: int
     body: Json
 

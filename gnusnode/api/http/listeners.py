@@ -131,7 +131,7 @@ class ConnectionServer:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(_close_when_cancelled, stream)
             try:
-                state = ConnectionState({"door": _door(stream)})
+                state = ConnectionState({"origin": _origin_of(stream)})
                 connection = cast(Any, _Connection(stream, nursery.cancel_scope))
                 await TCPServer(self._app, self._config, self._context, state, connection).run()
             except Exception as error:  # one connection must never end the node
@@ -172,7 +172,7 @@ async def _close_when_cancelled(stream: trio.SocketStream) -> None:
         stream.socket.close()
 
 
-def _door(stream: trio.SocketStream) -> ConnectionOrigin:
+def _origin_of(stream: trio.SocketStream) -> ConnectionOrigin:
     if stream.socket.family != socket.AF_UNIX:
         return ConnectionOrigin(
             "loopback" if is_loopback(stream.socket.getsockname()[0]) else "network"

@@ -19,9 +19,11 @@ HUNG_UP = 499
 class RequestMiddleware:
     """Routes find the `caller` and the `body` in the request's state."""
 
-    def __init__(self, app: ASGIApp, access: Callable[[], Authenticator], metrics: Metrics) -> None:
+    def __init__(
+        self, app: ASGIApp, authenticator: Callable[[], Authenticator], metrics: Metrics
+    ) -> None:
         self._app = app
-        self._access = access
+        self._authenticator = authenticator
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -52,16 +54,16 @@ class RequestMiddleware:
         state = scope["state"]
         try:
             public = scope["path"] == "/health"
-            state["caller"] = self._access().admit(
-                state["door"], Headers(scope=scope), public=public
+            state["caller"] = self._authenticator().admit(
+                state["origin"], Headers(scope=scope), public=public
             )
             state["body"] = await upload.read()
             await self._app(scope, receive, send)
         except Exception as error:
-            fault = ErrorResponse.of(error)
+            failure = ErrorResponse.of(error)
             await upload.discard()
             if "status" not in state:
-                await fault.response()(scope, receive, send)
+                await failure.response()(scope, receive, send)
 
 
 class _Upload:

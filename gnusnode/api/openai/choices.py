@@ -14,14 +14,16 @@ _IMPOSSIBLE = -9999.0  # JSON has no infinity; this is OpenAI's stand-in
 
 
 class ChoiceFormatter(ABC):
+    """Writes one choice of a response."""
+
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, order: ParsedRequest, index: int) -> None:
-        self._order = order
+    def __init__(self, parsed: ParsedRequest, index: int) -> None:
+        self._parsed = parsed
         self._index = index
-        self._job = order.jobs[index]
+        self._job = parsed.jobs[index]
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
 
     @abstractmethod
@@ -42,14 +44,14 @@ class ChoiceFormatter(ABC):
 
     def _choice(self, fields: Json, tokens: Sequence[Token], finish_reason: str | None) -> Json:
         visible = [token for token in tokens if token.piece]
-        scored = self._job.top_logprobs is not None and (visible or not self._order.stream)
+        scored = self._job.top_logprobs is not None and (visible or not self._parsed.stream)
         choice = {
             "index": self._index,
             **fields,
             "logprobs": self._logprobs(visible) if scored else None,
             "finish_reason": finish_reason,
         }
-        if self._order.explain:
+        if self._parsed.explain:
             choice["tokens"] = [
                 {"id": t.id, "text": self._characters.decode(t.piece), "drafter": t.drafter}
                 for t in tokens
@@ -58,6 +60,8 @@ class ChoiceFormatter(ABC):
 
 
 class ChatFormatter(ChoiceFormatter):
+    """A choice of `/v1/chat/completions`."""
+
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -81,20 +85,22 @@ class ChatFormatter(ChoiceFormatter):
 
     def _logprobs(self, tokens: Sequence[Token]) -> Json:
         entries = [
-            _entry(t.piece, t.logprob) | {"top_logprobs": [_entry(*rival) for rival in t.top]}
+            _entry(t.piece, t.logprob) | {"top_logprobs": [_entry(*top) for top in t.top]}
             for t in tokens
         ]
         return {"content": entries, "refusal": None}
 
 
 class TextFormatter(ChoiceFormatter):
+    """A choice of `/v1/completions`."""
+
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, order: ParsedRequest, index: int) -> None:
-        super().__init__(order, index)
+    def __init__(self, parsed: ParsedRequest, index: int) -> None:
+        super().__init__(parsed, index)
         prompt = self._job.prompt if isinstance(self._job.prompt, str) else ""
-        self._echo = prompt if order.echo else ""
+        self._echo = prompt if parsed.echo else ""
         self._offset = len(prompt)
 
     def whole(self, answer: Answer) -> Json:

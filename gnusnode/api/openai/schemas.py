@@ -43,7 +43,7 @@ _IGNORED = frozenset(
     }
 )
 # Features that this node lacks, each with the value at which it does nothing.
-_IDLE_AT: Json = {
+_NEUTRAL_VALUES: Json = {
     "best_of": 1,
     "chat_template_kwargs": {},
     "functions": [],
@@ -115,6 +115,8 @@ class StrictModel(BaseModel):
 
 
 class ContentPart(StrictModel):
+    """One part of a message's `content`."""
+
     type: Literal["text", "refusal"]
     text: str = ""
     refusal: str = ""
@@ -125,17 +127,23 @@ Schema = Annotated[Json, AfterValidator(_bounded)]
 
 
 class FunctionCall(StrictModel):
+    """The `function` of an earlier tool call."""
+
     name: str
     arguments: str = "{}"
 
 
 class ToolCallParam(StrictModel):
+    """An entry of a message's `tool_calls`."""
+
     id: str = ""
     type: Literal["function"] = "function"
     function: FunctionCall
 
 
 class MessageParam(StrictModel):
+    """An entry of `messages`."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content | None = None
     tool_calls: list[ToolCallParam] = []
@@ -145,47 +153,65 @@ class MessageParam(StrictModel):
 
 
 class Function(StrictModel):
+    """The `function` of a tool."""
+
     name: str = Field(pattern=TOOL_NAME)
     description: str = ""
     parameters: Schema = {}
 
 
 class ToolParam(StrictModel):
+    """An entry of `tools`."""
+
     type: Literal["function"] = "function"
     function: Function
 
 
 class AllowedTools(StrictModel):
+    """`tool_choice.allowed_tools`."""
+
     mode: Literal["auto", "required"]
     tools: list[ToolParam]
 
 
 class ToolChoice(StrictModel):
+    """`tool_choice`, whose string forms become a `type`."""
+
     type: Literal["auto", "required", "none", "function", "allowed_tools"]
     function: Function | None = None
     allowed_tools: AllowedTools | None = None
 
 
 class NamedSchema(StrictModel):
+    """`response_format.json_schema`."""
+
     given: Schema | None = Field(None, alias="schema")
 
 
 class ResponseFormat(StrictModel):
+    """`response_format`."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
     given: Schema | None = Field(None, alias="schema")  # where llama-server also takes it
 
 
 class Prediction(StrictModel):
+    """`prediction`: text that the answer is likely to repeat."""
+
     type: Literal["content"] = "content"
     content: Content
 
 
 class StreamOptions(StrictModel):
+    """`stream_options`."""
+
     include_usage: bool = False
 
 
 class GnusOptions(StrictModel, extra="forbid"):
+    """A request's `gnus` object."""
+
     speculation: Speculation | None = None
     drafters: list[DrafterName] | None = None
     learn: bool = True
@@ -199,6 +225,8 @@ class GnusOptions(StrictModel, extra="forbid"):
 
 
 class BaseRequest(StrictModel, extra="forbid"):
+    """The fields that chat and text completions share."""
+
     model: str | None = None
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     max_tokens: int | None = Field(None, ge=1, lt=2**31)
@@ -224,6 +252,8 @@ class BaseRequest(StrictModel, extra="forbid"):
 
 
 class ChatRequest(BaseRequest):
+    """The body of `/v1/chat/completions`."""
+
     messages: list[MessageParam] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_completion_tokens: int | None = Field(None, ge=1, lt=2**31)
     logprobs: bool = False
@@ -234,6 +264,8 @@ class ChatRequest(BaseRequest):
 
 
 class CompletionRequest(BaseRequest):
+    """The body of `/v1/completions`."""
+
     prompt: Annotated[list[str] | list[list[int]], BeforeValidator(_as_prompts)]
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
@@ -246,7 +278,7 @@ def read_body(shape: type[B], body: bytes) -> B:
     data = {
         key: value
         for key, value in read_json(body).items()
-        if key not in _IGNORED and value != _IDLE_AT.get(key)
+        if key not in _IGNORED and value != _NEUTRAL_VALUES.get(key)
     }
     try:
         return shape.model_validate(data)

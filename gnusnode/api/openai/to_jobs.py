@@ -35,24 +35,24 @@ class RequestDefaults:
 
     tenant: str
     api: ApiSettings
-    defaults: ModelSettings
+    model: ModelSettings
 
 
-def parse_chat(body: schemas.ChatRequest, terms: RequestDefaults) -> ParsedRequest:
+def parse_chat(body: schemas.ChatRequest, defaults: RequestDefaults) -> ParsedRequest:
     if body.top_logprobs and not body.logprobs:
         raise BadRequest("`top_logprobs` needs `logprobs` to be true.", param="top_logprobs")
     parallel = body.parallel_tool_calls
     job = replace(
-        _job(body, terms),
+        _job(body, defaults),
         messages=tuple(_message(message, index) for index, message in enumerate(body.messages)),
-        max_tokens=body.max_completion_tokens or body.max_tokens or terms.api.max_tokens,
+        max_tokens=body.max_completion_tokens or body.max_tokens or defaults.api.max_tokens,
         top_logprobs=body.top_logprobs if body.logprobs else None,
-        parallel_tool_calls=terms.api.parallel_tool_calls if parallel is None else parallel,
+        parallel_tool_calls=defaults.api.parallel_tool_calls if parallel is None else parallel,
     )
-    return _order(body, [_with_tools(job, body)], terms, echo=False)
+    return _parsed_request(body, [_with_tools(job, body)], defaults, echo=False)
 
 
-def parse_completion(body: schemas.CompletionRequest, terms: RequestDefaults) -> ParsedRequest:
+def parse_completion(body: schemas.CompletionRequest, defaults: RequestDefaults) -> ParsedRequest:
     if not 1 <= len(body.prompt) * body.n <= schemas.MAX_CHOICES:
         raise BadRequest(
             f"The number of prompts times `n` must be from 1 to {schemas.MAX_CHOICES}.",
@@ -61,35 +61,37 @@ def parse_completion(body: schemas.CompletionRequest, terms: RequestDefaults) ->
     if body.echo and (body.logprobs is not None or not isinstance(body.prompt[0], str)):
         raise BadRequest("`echo` works only on text, and without `logprobs`.", param="echo")
     job = replace(
-        _job(body, terms), max_tokens=body.max_tokens or TEXT_MAX_TOKENS, top_logprobs=body.logprobs
+        _job(body, defaults),
+        max_tokens=body.max_tokens or TEXT_MAX_TOKENS,
+        top_logprobs=body.logprobs,
     )
     jobs = [replace(job, prompt=p if isinstance(p, str) else tuple(p)) for p in body.prompt]
-    return _order(body, jobs, terms, echo=body.echo)
+    return _parsed_request(body, jobs, defaults, echo=body.echo)
 
 
-def _order(
-    body: schemas.BaseRequest, jobs: Sequence[Job], terms: RequestDefaults, *, echo: bool
+def _parsed_request(
+    body: schemas.BaseRequest, jobs: Sequence[Job], defaults: RequestDefaults, *, echo: bool
 ) -> ParsedRequest:
     choices = tuple(
         replace(job, id=secrets.token_hex(12), sampling=replace(job.sampling, choice=choice))
         for job in jobs
         for choice in range(body.n)
     )
-    deadline_s = min(terms.api.deadline_s, body.gnus.deadline_s or terms.api.deadline_s)
+    deadline_s = min(defaults.api.deadline_s, body.gnus.deadline_s or defaults.api.deadline_s)
     include_usage = body.stream_options.include_usage
     return ParsedRequest(choices, body.stream, include_usage, body.gnus.explain, echo, deadline_s)
 
 
-def _job(body: schemas.BaseRequest, terms: RequestDefaults) -> Job:
+def _job(body: schemas.BaseRequest, defaults: RequestDefaults) -> Job:
     gnus = body.gnus
     return Job(
         id="",
-        sampling=_sampling(body, terms.defaults),
+        sampling=_sampling(body, defaults.model),
         schema=_schema(body.response_format),
         stop=tuple(filter(None, body.stop)),
         prediction=_text(body.prediction.content) if body.prediction else "",
         stream=body.stream,
-        tenant=terms.tenant,
+        tenant=defaults.tenant,
         options=JobOptions(
             speculation=gnus.speculation,
             drafters=DRAFTERS if gnus.drafters is None else tuple(dict.fromkeys(gnus.drafters)),

@@ -11,7 +11,7 @@ from gnusnode.policy.outcome import DrafterStats, SpeculationStats
 
 @dataclass
 class StatsTotal:
-    """Accounts, summed."""
+    """The sum of several answers' `SpeculationStats`."""
 
     tokens: int = 0
     passes: int = 0
@@ -20,19 +20,16 @@ class StatsTotal:
     by_drafter: dict[str, DrafterStats] = field(default_factory=lambda: defaultdict(DrafterStats))
 
     @classmethod
-    def of(cls, accounts: Iterable[SpeculationStats]) -> "StatsTotal":
+    def of(cls, parts: Iterable["SpeculationStats | StatsTotal"]) -> "StatsTotal":
         total = cls()
-        for account in accounts:
-            total.add(account)
+        for part in parts:
+            total.tokens += part.tokens
+            total.passes += part.passes
+            total.priced_ms += part.priced_ms
+            total.plain_ms += part.plain_ms
+            for drafter, stats in part.by_drafter.items():
+                total.by_drafter[drafter] += stats
         return total
-
-    def add(self, account: SpeculationStats) -> None:
-        self.tokens += account.tokens
-        self.passes += account.passes
-        self.priced_ms += account.priced_ms
-        self.plain_ms += account.plain_ms
-        for drafter, tally in account.by_drafter.items():
-            self.by_drafter[drafter] += tally
 
     def describe(self, cost: str = "priced_ms") -> Json:
         every = sum(self.by_drafter.values(), DrafterStats())
@@ -79,8 +76,8 @@ def _timings(answers: Sequence[Answer]) -> Json:
     drafts = sum((t for a in answers for t in a.account.by_drafter.values()), DrafterStats())
     return {
         "cache_n": cached,
-        **_pace("prompt", read, max(answer.timings.prompt_ms for answer in answers)),
-        **_pace("predicted", written, max(answer.timings.decode_ms for answer in answers)),
+        **_rates("prompt", read, max(answer.timings.prompt_ms for answer in answers)),
+        **_rates("predicted", written, max(answer.timings.decode_ms for answer in answers)),
         "draft_n": drafts.scheduled,
         "draft_n_accepted": drafts.accepted,
     }
@@ -110,7 +107,7 @@ def _gnus(answers: Sequence[Answer]) -> Json:
     return report
 
 
-def _pace(stage: str, tokens: int, ms: float) -> Json:
+def _rates(stage: str, tokens: int, ms: float) -> Json:
     return {
         f"{stage}_n": tokens,
         f"{stage}_ms": _ms(ms),

@@ -23,6 +23,8 @@ MAX_TOKEN_CHARACTERS = 32  # on average over a prompt; real text has about 4
 
 @dataclass(frozen=True)
 class PreparedRequest:
+    """A job as the engine takes it, with what is needed to parse its answer."""
+
     job_id: str
     request: GenerationRequest
     constraints: OutputConstraints

@@ -13,6 +13,8 @@ MAX_CALLS = 8
 
 @dataclass(frozen=True)
 class OutputConstraints:
+    """The tools and the schema that an answer must keep to."""
+
     call_format: ToolCallFormat
     tools: tuple[Tool, ...] = ()  # those that may be called
     must_call: bool = False

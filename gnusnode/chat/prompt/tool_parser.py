@@ -11,7 +11,7 @@ _STRUCTURE = re.compile(r'\\.|["{}]|\\\Z', re.DOTALL)
 
 
 class ToolCallParser:
-    """The grammar has shaped the text, so this only has to find where its parts begin and end.
+    """An incremental parser. The grammar has checked the text, so this only finds its parts.
 
     However the text is cut into pieces, the deltas join to `content` and `calls`.
     """

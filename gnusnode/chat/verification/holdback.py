@@ -1,4 +1,4 @@
-"""What of a streamed answer may leave before the verifiers have spoken."""
+"""Which deltas of a streamed answer may be sent before it has been verified."""
 
 from collections.abc import Sequence
 
@@ -7,9 +7,9 @@ from gnusnode.constants import VerifierName
 
 
 class StreamHoldback:
-    """Closes at the first tool call, or from the start if a repair may replace the answer.
+    """A filter that holds deltas from the first tool call on, or all if a repair may follow.
 
-    It also closes at text that comes with no tokens, which ends an answer. So the tokens that have
+    It also holds text that comes with no tokens, which ends an answer. So the tokens that have
     passed always say exactly what the client has, and another node can go on from them.
     """
 

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 
-from gnusnode.chat.job import Answer, Delta, Job, JobOptions
+from gnusnode.chat.job import MAX_TOP_LOGPROBS, Answer, Delta, Job, JobOptions
 from gnusnode.engine.request import SamplingParams
 from gnusnode.errors import Busy, Unavailable
 from gnusnode.model.messages import Message
@@ -17,8 +17,10 @@ Answering = Callable[[Job], AbstractAsyncContextManager[AsyncIterator[Delta | An
 _OPTIONS = JobOptions(speculation="off", learn=False, role="verifier", verify=(), route="swarm")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Judge:
+    """Asks a model a question, and returns the likeliest first tokens of its answer."""
+
     model: Answering  # on this node
     peers: Answering | None = None  # asked first, if the operator chose so
 
@@ -28,7 +30,7 @@ class Judge:
             SamplingParams(),
             question,
             max_tokens=1,
-            top_logprobs=20,
+            top_logprobs=MAX_TOP_LOGPROBS,
             tenant=case.tenant,
             options=_OPTIONS,
         )

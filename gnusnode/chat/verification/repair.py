@@ -13,19 +13,19 @@ from gnusnode.vtg.types import Anchor, EdgeKind
 RETRY_TEMPERATURE = 0.7  # at least, once the first retry has failed too
 
 
-def repairable(review: VerificationResult) -> CheckResult | None:
-    """The first fault that is the answer's, not the verifier's."""
-    return next((fault for fault in review.faults.values() if fault.failure_kind), None)
+def repairable(checked: VerificationResult) -> CheckResult | None:
+    """The first failure that is the answer's, not the verifier's."""
+    return next((failure for failure in checked.failures.values() if failure.failure_kind), None)
 
 
 async def mend(
-    job: Job, answer: Answer, fault: CheckResult, checker: CheckerProcess
+    job: Job, answer: Answer, failure: CheckResult, checker: CheckerProcess
 ) -> Answer | None:
-    """The answer with its JSON mended, if that was the fault.
+    """The answer with its JSON mended, if that was the failure.
 
     Never a tool call: closing the quote on half a path would make a valid call that nobody meant.
     """
-    if fault.failure_kind != "json syntax":
+    if failure.failure_kind != "json syntax":
         return None
     texts = [block.code for block in find_blocks(answer.content) if block.language == "json"]
     if job.schema is not None or not texts:
@@ -37,8 +37,8 @@ async def mend(
     return None if content == answer.content else replace(answer, content=content, verdicts={})
 
 
-def retry(job: Job, answer: Answer, fault: CheckResult, attempt: int) -> Job:
-    """The job again, with the complaint. A raw prompt has no place for one: it is only redrawn.
+def retry(job: Job, answer: Answer, failure: CheckResult, attempt: int) -> Job:
+    """The job again, with the verifier's message. A raw prompt is only sampled again.
 
     The failed answer is left out, because a small model that is shown its mistake copies it.
     """
@@ -46,7 +46,7 @@ def retry(job: Job, answer: Answer, fault: CheckResult, attempt: int) -> Job:
     if attempt > 1 or not job.messages:
         sampling = replace(sampling, temperature=max(sampling.temperature, RETRY_TEMPERATURE))
     cut = " It was too long, so be brief." if answer.finish_reason == "length" else ""
-    note = f"(An earlier answer failed a check. {fault.detail}{cut})"
+    note = f"(An earlier answer failed a check. {failure.detail}{cut})"
     messages = _with_note(job.messages, note) if job.messages else ()
     return replace(job, messages=messages, sampling=sampling, stream=False, resume=())
 
@@ -59,6 +59,6 @@ def _with_note(messages: tuple[Message, ...], note: str) -> tuple[Message, ...]:
     return (*earlier, replace(last, content=f"{note}\n\n{last.content}"))
 
 
-def correction(fault: CheckResult) -> Anchor:
-    """Under which the graph files a retry that passes, as a draft for the next such retry."""
-    return Anchor(EdgeKind.VERIFIER_CORRECTION, fault.failure_kind)
+def correction(failure: CheckResult) -> Anchor:
+    """The anchor under which a retry that passes is stored, as a draft for the next one."""
+    return Anchor(EdgeKind.VERIFIER_CORRECTION, failure.failure_kind)

@@ -1,4 +1,4 @@
-"""Put a finished answer before its verifiers, and act on what they find."""
+"""Run the verifiers on a finished answer, and act on what they find."""
 
 import json
 import time
@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import trio
 
 from gnusnode.chat.job import Answer, Job, Verdict
+from gnusnode.chat.verification.judge import Judge
 from gnusnode.constants import VerifierName
 from gnusnode.errors import VerificationFailed
 from gnusnode.model.messages import Message, ToolCall
@@ -18,14 +19,17 @@ from gnusnode.verifiers.schema import SchemaVerifier
 from gnusnode.verifiers.settings import VerifySettings
 from gnusnode.verifiers.tool_dry_run import ToolDryRun
 from gnusnode.verifiers.verifier import CheckResult, Verifier, VerifierInput
+from gnusnode.verifiers.verifier_elm import VerifierElm
 
 MAX_DETAIL = 500
 
 
 @dataclass(frozen=True)
 class VerificationResult:
+    """An answer, and the checks that it failed."""
+
     answer: Answer  # with its verdicts
-    faults: Mapping[VerifierName, CheckResult]
+    failures: Mapping[VerifierName, CheckResult]
 
     @property
     def passes(self) -> dict[VerifierName, bool]:
@@ -37,14 +41,14 @@ class VerificationResult:
             if not verdict.ok and job.options.on_failure == "error":
                 message = f"The answer failed the {name} verifier. {verdict.detail}"
                 raise VerificationFailed(message, code="verification_failed")
-        bad = frozenset[int]().union(*(fault.bad_calls for fault in self.faults.values()))
+        bad = frozenset[int]().union(*(failure.bad_calls for failure in self.failures.values()))
         return _withhold(self.answer, bad) if bad else self.answer
 
 
 class VerifierRunner:
-    """The verifiers of one node. Whoever has a model adds `verifier_elm`."""
+    """The verifiers of one node. `verifier_elm` is among them if there is a judge."""
 
-    def __init__(self, settings: VerifySettings) -> None:
+    def __init__(self, settings: VerifySettings, judge: Judge | None = None) -> None:
         self.checker = CheckerProcess()
         commands, schema = CommandRunner(settings), SchemaVerifier(self.checker)
         self.verifiers: dict[VerifierName, Verifier] = {
@@ -52,6 +56,8 @@ class VerifierRunner:
             "tool_dry_run": ToolDryRun(schema, commands, settings.dry_runs),
             "compiler": Compiler(self.checker, commands, settings.compilers),
         }
+        if judge:
+            self.verifiers["verifier_elm"] = VerifierElm(judge, settings.judge_threshold)
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Owns the checker's process."""
@@ -65,8 +71,8 @@ class VerifierRunner:
         self, job: Job, answer: Answer, names: Sequence[VerifierName]
     ) -> VerificationResult:
         """Adds to the answer's verdicts. One that has failed already stays failed."""
-        case = _case(job, answer)
-        verdicts, faults = dict(answer.verdicts), {}
+        case = _verifier_input(job, answer)
+        verdicts, failures = dict(answer.verdicts), {}
         for name in names:
             started = time.perf_counter()
             found = await self.verifiers[name](case)
@@ -78,11 +84,11 @@ class VerifierRunner:
                 if name not in verdicts or verdicts[name].ok:
                     verdicts[name] = Verdict(found.ok, found.detail, ms)
                 if not found.ok:
-                    faults[name] = found
-        return VerificationResult(replace(answer, verdicts=verdicts), faults)
+                    failures[name] = found
+        return VerificationResult(replace(answer, verdicts=verdicts), failures)
 
 
-def _case(job: Job, answer: Answer) -> VerifierInput:
+def _verifier_input(job: Job, answer: Answer) -> VerifierInput:
     raw = (Message("user", job.prompt),) if isinstance(job.prompt, str) else ()
     return VerifierInput(
         messages=job.messages or raw,
@@ -97,14 +103,14 @@ def _case(job: Job, answer: Answer) -> VerifierInput:
 
 
 def _shorten(detail: str) -> str:
-    """Both ends, since a message often quotes a long value before it names the fault."""
+    """Both ends, since a message often quotes a long value before it names the error."""
     detail = detail.encode(errors="replace").decode()
     half = MAX_DETAIL // 2
     return detail if len(detail) <= MAX_DETAIL else f"{detail[: half - 1]}…{detail[-half:]}"
 
 
 def _withhold(answer: Answer, bad: frozenset[int]) -> Answer:
-    """A client runs any call that it is handed, so one that failed comes back as mere text."""
+    """A client runs any call that it is handed, so one that failed comes back as text."""
     good = tuple(call for position, call in enumerate(answer.calls) if position not in bad)
     texts = [_as_text(answer.calls[position]) for position in sorted(bad)]
     content = "\n".join([answer.content, *texts] if answer.content else texts)

@@ -4,7 +4,7 @@ import codecs
 
 
 class Detokenizer:
-    """Holds back half a character, and whatever may yet turn out to begin a stop string."""
+    """An answer's text. It holds back half a character, and the possible start of a stop string."""
 
     def __init__(self, stops: tuple[str, ...]) -> None:
         self.text = ""

@@ -15,7 +15,7 @@ CONTROL_MARK = b"\xff"  # how llguidance is told that no text can spell a token
 
 
 class GrammarCache:
-    """Safe to use from any thread."""
+    """The most recently used grammars, compiled. Safe to use from any thread."""
 
     def __init__(self, model: Model) -> None:
         self._model = model

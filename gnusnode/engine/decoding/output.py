@@ -18,6 +18,8 @@ from gnusnode.model.loading import Model
 
 
 class OutputState:
+    """The tokens and the text of an answer so far."""
+
     def __init__(
         self, request: GenerationRequest, rule: GrammarState | None, model: Model, limit: int
     ) -> None:

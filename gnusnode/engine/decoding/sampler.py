@@ -19,19 +19,23 @@ BLOCK = 256
 
 
 class SampledToken(NamedTuple):
+    """A token, with log-probabilities if the request wants them."""
+
     token: int
     logprob: float | None = None
     top: tuple[tuple[int, float], ...] = ()
 
 
 class Sampler:
+    """One request's sampling, with its penalties and biases."""
+
     def __init__(self, sampling: SamplingParams, top_logprobs: int | None) -> None:
         self._sampling = sampling
         self._top_logprobs = top_logprobs
         self._penalised = bool(sampling.frequency_penalty or sampling.presence_penalty)
 
     def forced(self, token: int) -> SampledToken:
-        """A token with no rival has probability 1."""
+        """A forced token has probability 1."""
         if self._top_logprobs is None:
             return SampledToken(token)
         return SampledToken(token, 0.0, ((token, 0.0),)[: self._top_logprobs])
@@ -84,7 +88,7 @@ class Sampler:
             kept = _best(weights, sampling.top_k)
             total = weights[kept].sum()
         else:
-            # Tokens this light cannot fill the tail that top_p cuts, so they need no sorting.
+            # Tokens this unlikely cannot fill the tail that top_p cuts, so they need no sorting.
             light = max((1 - sampling.top_p) / len(weights), sampling.min_p)
             kept = np.flatnonzero(weights >= light)
             kept = kept[np.argsort(-weights[kept], kind="stable")]

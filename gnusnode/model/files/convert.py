@@ -61,7 +61,7 @@ def convert(folder: Path, target: Path, recipe: Recipe, progress: Progress = unr
 
 
 def read_config(folder: Path) -> Json:
-    """The checkpoint's `config.json`, if it describes a network that can be converted."""
+    """The checkpoint's `config.json`, if it describes an architecture that can be converted."""
     config = _read_json(folder / "config.json")
     if str(config.get("model_type")) not in _ARCHITECTURES:
         raise _unsupported(f"a model of type {config.get('model_type')!r}")

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -61,6 +62,15 @@ def parse(name: str) -> Path | Folder | Repository:
         f"{name!r} is not a file, a folder, a hub id (OWNER/REPOSITORY) or one of "
         f"{', '.join(KNOWN)}."
     )
+
+
+def locate(name: str, folder: Path) -> str:
+    """The name as an absolute path, if it is a relative one that exists in `folder`."""
+    base, _ = _split_variant(name)
+    with suppress(OSError):  # a name may be too long for a path
+        if base and base not in KNOWN and any((folder / each).exists() for each in (name, base)):
+            return str(folder / name)
+    return name
 
 
 def _split_variant(name: str) -> tuple[str, str | None]:

@@ -11,6 +11,8 @@ CONVERSION_VERSION = 1
 
 @dataclass(frozen=True)
 class Recipe:
+    """The tensor types of one precision. Its `repr` is part of every cache key."""
+
     layers: TensorType
     embeddings: TensorType  # the output layer too
     spared: tuple[str, ...] = ()  # kinds of matrix in the layers that are kept at Q8_0

@@ -12,6 +12,8 @@ LLAMA_VERSION = "0.3.38"  # the one whose ABI c/ggml_abi.h describes
 
 
 class PlanState(ctypes.Structure):
+    """`Shared` in c/plan.h: the part of a plan that Python reads and writes."""
+
     _fields_ = (
         ("logits", ctypes.c_void_p),
         ("rows", ctypes.c_int),
@@ -38,6 +40,8 @@ def check() -> None:
 
 
 class KernelPlan:
+    """Our kernels, hooked into one llama.cpp context."""
+
     def __init__(self, params: llama_cpp.llama_context_params, weight_bytes: int) -> None:
         """Hook into the context that `params` will make. Its model must be memory-mapped."""
         self._library = load()

@@ -25,6 +25,8 @@ _TIMINGS = 5
 
 @dataclass(frozen=True)
 class KernelChoice:
+    """The outcome of the self-test, as `kernels.json` stores it."""
+
     fallback: str | None  # why our kernels do not run
     exact: bool
     digest: str = ""  # of the probe's logits on our kernels, which passed the self-test

@@ -16,6 +16,8 @@ _SCORED = _CUTS[-1]
 
 @dataclass(frozen=True)
 class SelfTestResult:
+    """The logits and the time of a few fixed passes."""
+
     logits: Floats
     exact: bool  # whether one long pass and several short ones gave the same bytes
     seconds: float  # for the short ones, of this thread's time, which other programs hardly change

@@ -62,6 +62,22 @@ def test_a_caller_acts_only_for_its_own_tenants(guarded, key, tenant, status):
     assert ask(guarded.http, key, tenant, max_tokens=1).status_code == status
 
 
+def test_the_status_shows_a_caller_only_its_own_tenants(guarded, port):
+    def seen(client, key=None):
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        status = client.get("/gnus/v1/status", headers=headers).json()
+        families = {each["family"] for each in status["traffic"]["families"]}
+        return set(status["vtg"]["by_tenant"]), families, status["traffic"]["answers"]
+
+    before = seen(port, "acme-key")
+    family = ask(port, "bolt-key", max_tokens=1).json()["gnus"]["family"]
+    assert seen(port, "acme-key") == seen(guarded.http, "acme-key") == before
+    assert before[0] == {"acme"} and family not in before[1]
+    assert seen(port)[0] == {"default", "lab"}
+    assert family in seen(port, "bolt-key")[1] & seen(guarded.http)[1]
+    assert seen(guarded.http)[0] == {"default", "lab", "acme", "bolt"}
+
+
 def test_a_node_with_no_keys_takes_whatever_key_a_client_insists_on(daemon):
     assert ask(daemon.http, "sk-anything").status_code == 200
 
@@ -120,10 +136,10 @@ def test_an_address_beyond_loopback_needs_a_key(keyed):
     settings = ApiSettings(host="192.0.2.1", port=8080)
     with pytest.raises(SettingError, match="api_key_file"):
         Authenticator(settings, {})
-    access, door = Authenticator(settings, keyed), ConnectionOrigin("network")
+    access, origin = Authenticator(settings, keyed), ConnectionOrigin("network")
     with pytest.raises(Unauthorized):
-        access.admit(door, Headers({"host": "node"}), public=False)
-    caller = access.admit(door, Headers({"authorization": "bearer acme-key"}), public=False)
+        access.admit(origin, Headers({"host": "node"}), public=False)
+    caller = access.admit(origin, Headers({"authorization": "bearer acme-key"}), public=False)
     assert caller.tenant(None) == "acme"
 
 

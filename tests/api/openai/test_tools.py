@@ -58,8 +58,11 @@ def test_none_answers_as_if_there_were_no_tools(either):
     assert body["choices"] == either.chat(QUESTION, max_tokens=4)["choices"]
 
 
-def test_auto_calls_a_tool_or_answers_in_words(daemon, model):
+def test_auto_calls_the_tool_that_fits(daemon):
     assert calls_of(daemon.chat(QUESTION, tools=[WEATHER])) == [("get_weather", {"city": "Oslo"})]
+
+
+def test_a_reply_forced_by_logit_bias_comes_without_its_lead(daemon, model):
     (ask,) = model.tokenizer.encode(" ask")
     body = daemon.chat("Who wrote Hamlet?", tools=[WEATHER], logit_bias={ask: 8}, max_tokens=20)
     content = body["choices"][0]["message"]["content"]
@@ -67,7 +70,7 @@ def test_auto_calls_a_tool_or_answers_in_words(daemon, model):
     assert content and "wants to ask something else" not in content
 
 
-def test_auto_with_a_schema_answers_in_that_schema(daemon, model):
+def test_a_reply_forced_by_logit_bias_keeps_to_the_schema(daemon, model):
     (ask,) = model.tokenizer.encode(" ask")
     form = json_schema({"enum": ["yes", "no"]})
     body = daemon.chat("Is ice cold?", tools=[WEATHER], response_format=form, logit_bias={ask: 50})
@@ -110,10 +113,14 @@ def test_tools_with_no_parameters_long_strings_and_patterns_work(daemon):
     ]
 
 
-def test_a_call_that_is_cut_off_is_not_handed_over_as_good(daemon):
-    body = daemon.chat(QUESTION, tools=[WEATHER], tool_choice="required", max_tokens=2)
-    assert body["choices"][0]["finish_reason"] == "length"
-    assert not body["choices"][0]["message"]["content"]
+def test_a_call_that_is_cut_off_in_its_arguments_is_withheld(daemon):
+    options = {"tools": [WEATHER], "tool_choice": "required"}
+    whole = daemon.chat(QUESTION, **options)
+    assert calls_of(whole) == [("get_weather", {"city": "Oslo"})]
+    cut = daemon.chat(QUESTION, **options, max_tokens=whole["usage"]["completion_tokens"] - 3)
+    (choice,) = cut["choices"]
+    assert choice["finish_reason"] == "length" and "tool_calls" not in choice["message"]
+    assert '"city"' in choice["message"]["content"]
 
 
 def test_the_model_answers_from_a_result(daemon):

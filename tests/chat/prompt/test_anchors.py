@@ -10,7 +10,7 @@ from gnusnode.chat.prompt.anchors import anchors_for
 from gnusnode.engine.request import SamplingParams
 from gnusnode.model.messages import Message, Tool, ToolCall
 from gnusnode.vtg.types import Anchor, EdgeKind, GraphScope
-from tests.support.graphs import draft, graph_in, hear, issued_by, noise, verified
+from tests.support.graphs import draft, graph_in, noise, published_by, receive, verified
 
 OPENING = (50, 51, 52, 53, 54, 55)
 
@@ -72,7 +72,7 @@ def test_a_draft_needs_its_kind_here_and_on_a_peer(tmp_path, kind):
     for number, (anchors, ending) in enumerate([(rare, 1)] * 4 + [(usual, 2)] * 9):
         prompt, topic = request(anchors, random)
         graph.learn(verified((*OPENING, ending), number, prompt, topic))
-    hear(peer, issued_by(1, graph))
+    receive(peer, published_by(1, graph))
     prompt, topic = request(rare, random)
     for node in (graph, peer):
         assert draft(node, 7, prompt, topic) == (*OPENING, 1)
