@@ -17,8 +17,8 @@ def main():
         with rig.node("all") as alone:
             serve(alone, rig.warm)
             full, full_wall, _ = rig.measure(alone)
-        show("One node's gain, priced", {name: 1 - full[name] / cold[name] for name in cold})
-        show("On the wall", {name: 1 - full_wall[name] / cold_wall[name] for name in cold})
+        show("One node's gain, modelled", {name: 1 - full[name] / cold[name] for name in cold})
+        show("By the clock", {name: 1 - full_wall[name] / cold_wall[name] for name in cold})
         count, nodes = rig.options.nodes, []
         for index in range(count):
             first = [node.address for node in nodes[:1]]

@@ -4,7 +4,7 @@ on disk, and must recover 90% of a fresh shard's gain.
     python -m benchmarks.small_shard --warm extract.warm.jsonl --ask extract.test.jsonl
 
 The old workload is made up, since the model would take hours to write it. Half of it recurs, so
-that the shard is full of edges that have earned their place.
+that the shard is full of edges that eviction values.
 """
 
 from random import Random
@@ -24,8 +24,8 @@ def flood(graph, budget_bytes):
             answer = [
                 token for _ in range(5) for token in random.choice(phrases) + noise(random, 20)
             ]
-            graph.learn(verified(answer, graph.own.now))
-        fed += sum(map(len, graph.own.unsaved.values())) * EDGE.size
+            graph.learn(verified(answer, graph.stats().answers))
+        fed += sum(map(len, graph._local.unsaved.values())) * EDGE.size
         graph.flush()
         assert graph.stats().fault is None, graph.stats().fault
         largest = max(largest, graph.stats().bytes)

@@ -5,6 +5,7 @@ Files travel inside the messages, since a daemon in a sandbox cannot reach the o
 
 import base64
 import shutil
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict
 from functools import partial
@@ -19,8 +20,10 @@ from gnusnode.home import Home
 from gnusnode.swarm.protocol.keys import Keys
 from gnusnode.swarm.sync.signing import is_authentic
 from gnusnode.tenants import Tenant
-from gnusnode.vtg.export import MAX_ARCHIVE_BYTES, export_graph, import_edges, open_archive
+from gnusnode.vtg.edges import Edges
+from gnusnode.vtg.export import MAX_ARCHIVE_BYTES, open_archive, pack_archive
 from gnusnode.vtg.graph import Graph
+from gnusnode.vtg.peers.fragment import Fragment
 
 TenantStore = Callable[[str], Awaitable[None]]  # erases what one service keeps about a tenant
 
@@ -34,7 +37,7 @@ def graph_controls(
     return {
         "vtg/stats": partial(commands.in_thread, commands.stats),
         "vtg/export": partial(commands.in_thread, commands.export),
-        "vtg/import": partial(commands.in_thread, commands.take_piece),
+        "vtg/import": partial(commands.in_thread, commands.import_chunk),
         "vtg/forget": commands.forget,
     }
 
@@ -64,16 +67,17 @@ class GraphCommands:
 
     def export(self, arguments: Json) -> Json:
         tenant = self._tenant(arguments)
-        data, edges = export_graph(self._graph, tenant)
-        return {"data": base64.b64encode(data).decode(), "edges": edges, "scope": tenant.scope}
+        by_model, fragments = self._graph.export(tenant.name)
+        return {
+            "data": base64.b64encode(pack_archive(tenant, by_model, fragments)).decode(),
+            "edges": _edges_by_model(by_model, fragments).total(),
+            "scope": tenant.scope,
+        }
 
-    def take_piece(self, arguments: Json) -> Json:
-        """Pieces come in order, each with its `offset` and the file's `size`."""
-        tenant, offset, size = (
-            self._tenant(arguments),
-            arguments.get("offset"),
-            arguments.get("size"),
-        )
+    def import_chunk(self, arguments: Json) -> Json:
+        """Chunks come in order, each with its `offset` and the file's `size`."""
+        tenant = self._tenant(arguments)
+        offset, size = arguments.get("offset"), arguments.get("size")
         if offset == 0:
             self._upload.clear()
         if offset != len(self._upload) or not isinstance(size, int) or size > MAX_ARCHIVE_BYTES:
@@ -100,20 +104,15 @@ class GraphCommands:
     def _import(self, tenant: Tenant, data: bytes) -> Json:
         graph = self._graph
         by_model, fragments = open_archive(data, tenant)
-        import_edges(graph, tenant, by_model)
-        if (holdings := graph.peer_graph.holdings.get(tenant.name)) is not None:
-            tag = Keys(graph.tenants).tag(tenant.name)
-            authentic = [each for each in fragments if is_authentic(each, tag)]
-            with graph.lock:
-                holdings.merge(authentic)
-            graph.evict()
-            graph.digest()
+        tag = Keys(graph.tenants).tag(tenant.name)
+        graph.import_(
+            tenant.name, by_model, [each for each in fragments if is_authentic(each, tag)]
+        )
         graph.flush()
-        counts = [(model, len(edges)) for model, edges in by_model.items()]
-        counts += [(each.label.model, each.label.length) for each in fragments]
+        counts = _edges_by_model(by_model, fragments)
         return {
-            "edges": sum(count for _, count in counts),
-            "other_models": sum(n for model, n in counts if graph.model not in (None, model)),
+            "edges": counts.total(),
+            "other_models": counts.total() - counts[graph.model] if graph.model else 0,
             "fault": graph.stats().fault,
         }
 
@@ -122,3 +121,10 @@ class GraphCommands:
         if not isinstance(name, str) or name not in tenants:
             raise BadRequest(f"No tenant {name!r}. This node has: {', '.join(tenants)}.")
         return tenants[name]
+
+
+def _edges_by_model(by_model: dict[bytes, Edges], fragments: list[Fragment]) -> Counter[bytes]:
+    counts = Counter({model: len(edges) for model, edges in by_model.items()})
+    for each in fragments:
+        counts[each.label.model] += each.label.length
+    return counts

@@ -10,11 +10,7 @@ from nacl.secret import Aead
 from gnusnode.errors import SettingError, StorageError
 from gnusnode.tenants import Tenant
 from gnusnode.vtg.edges import EDGE, EDGES, Edges
-from gnusnode.vtg.graph import Graph
-from gnusnode.vtg.local_edges import TableKey
 from gnusnode.vtg.peers.fragment import Fragment
-from gnusnode.vtg.states import short_hash
-from gnusnode.vtg.table import BLOCKS
 from gnusnode.vtg.types import EdgeKind
 
 FORMAT = 1
@@ -25,22 +21,11 @@ _SECTION = struct.Struct("<c8sI")  # what follows, its model, its length
 _OWN, _FRAGMENT = b"e", b"f"
 
 
-def export_graph(graph: Graph, tenant: Tenant) -> tuple[bytes, int]:
-    """The file, and how many edges it holds: the node's own, shared or not, and its peers'."""
-    sections: list[bytes] = []
-    count = 0
-    with graph.lock:
-        for space, table in list(graph.own.tables.items()):
-            if space[:2] == (tenant.name, short_hash(tenant.salt)) and len(table):
-                edges = np.concatenate([table.block(block) for block in range(BLOCKS)])
-                edges["verified"] = graph.own.now - edges["verified"]  # an age suits any clock
-                sections += _SECTION.pack(_OWN, space.model, edges.nbytes), edges.tobytes()
-                count += len(edges)
-        for each in graph.peer_graph.holdings.get(tenant.name, ()):
-            if each.label.origin != graph.peer_graph.interest.origin:
-                sections += _SECTION.pack(_FRAGMENT, each.label.model, len(each.data)), each.data
-                count += each.label.length
-    return _HEADER + bytes(_cipher(tenant).encrypt(b"".join(sections), _HEADER)), count
+def pack_archive(tenant: Tenant, by_model: dict[bytes, Edges], fragments: list[Fragment]) -> bytes:
+    sections = [(_OWN, model, edges.tobytes()) for model, edges in by_model.items()]
+    sections += [(_FRAGMENT, each.label.model, each.data) for each in fragments]
+    plain = b"".join(_SECTION.pack(what, model, len(data)) + data for what, model, data in sections)
+    return _HEADER + bytes(_cipher(tenant).encrypt(plain, _HEADER))
 
 
 def open_archive(data: bytes, tenant: Tenant) -> tuple[dict[bytes, Edges], list[Fragment]]:
@@ -61,18 +46,6 @@ def open_archive(data: bytes, tenant: Tenant) -> tuple[dict[bytes, Edges], list[
         ) from None
     except (ValueError, struct.error) as error:
         raise StorageError(f"That export is malformed: {error}.") from None
-
-
-def import_edges(graph: Graph, tenant: Tenant, by_model: dict[bytes, Edges]) -> None:
-    """The operator vouches for them, so they weigh as the node's own. But the node signs only
-    what it verified itself, so they come without witnesses.
-    """
-    for model, edges in by_model.items():
-        when = graph.own.now - edges["verified"].astype(np.int64)
-        for count in ("accepts", "rejects"):  # an age beyond this node's clock fades at once
-            edges[count] *= np.exp2(np.minimum(when, 0) / graph.own.half_life)
-        edges["verified"], edges["witnesses"] = np.maximum(when, 0), 0
-        graph.absorb(TableKey(tenant.name, short_hash(tenant.salt), model), edges)
 
 
 def _cipher(tenant: Tenant) -> Aead:

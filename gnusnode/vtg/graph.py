@@ -1,27 +1,32 @@
-"""The verified transition graph, as the rest of the node sees it. Any thread may call it."""
+"""The graph's interface to the rest of the node."""
 
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
+import numpy as np
 import trio
 
 from gnusnode.constants import MB
 from gnusnode.errors import StorageError
 from gnusnode.home import VersionedJsonFile
 from gnusnode.tenants import Tenant
-from gnusnode.vtg.edges import Edges
+from gnusnode.vtg.edges import Edges, decayed, seen_in
 from gnusnode.vtg.local_edges import LocalEdges, Observation, TableKey
 from gnusnode.vtg.lookup import GraphLookup
 from gnusnode.vtg.peers.accuracy import AccuracyChange
+from gnusnode.vtg.peers.fragment import Fragment, FragmentLabel
+from gnusnode.vtg.peers.fragment_store import FragmentStore
 from gnusnode.vtg.peers.peer_edges import PeerEdges
 from gnusnode.vtg.peers.peer_graph import PeerGraph
 from gnusnode.vtg.persistence import CONTENT_SHARE, ShardStore
+from gnusnode.vtg.publish import as_local_edges, new_fragments
 from gnusnode.vtg.settings import VtgSettings
 from gnusnode.vtg.states import BoundLevel, StateHasher, anchor_state, family_tag, short_hash
 from gnusnode.vtg.stats import GraphStats, collect_stats
+from gnusnode.vtg.table import BLOCKS
 from gnusnode.vtg.types import Anchor, GraphScope, VerifiedAnswer
 
 FRAGMENT_SHARE = 0.25  # of the budget; what fragments leave of it goes to this node's own edges
@@ -29,7 +34,10 @@ MAX_LEARNED_TOKENS = 2048  # tokens learned from one answer
 
 
 class Graph:
-    """A node with no model gives no fingerprint: its graph only holds fragments for others."""
+    """The verified transition graph: local edges, peers' fragments, and the shard that saves both.
+
+    Any thread may call it. With no fingerprint there is no model, and it only relays fragments.
+    """
 
     def __init__(
         self,
@@ -42,99 +50,150 @@ class Graph:
         """Raises `StorageError` for a shard that is unreadable or from a newer version."""
         self.settings, self.tenants = settings, tenants
         self.model = None if fingerprint is None else short_hash(fingerprint)
-        self.lock = threading.RLock()  # guards `own` and `commons`; lookups need none
-        self.own = LocalEdges(settings.half_life)
+        self._lock = threading.RLock()  # guards `_local` and `_peers`; lookups need none
+        self._local = LocalEdges(settings.half_life)
         fragment_bytes = int(FRAGMENT_SHARE * settings.budget_mb * MB)
-        self.peer_graph = PeerGraph(tenants.values(), self.model, fragment_bytes)
-        self.proposed = Counter[int]()
-        self.changed: list[Callable[[], None]] = []  # called when there may be more to share
-        self.findings: list[Callable[[bytes, AccuracyChange], None]] = []  # about an origin
+        self._peers = PeerGraph(tenants.values(), self.model, fragment_bytes, self._lock)
+        self.preferences = self._peers.preferences
+        self.proposed = Counter[int]()  # by kind of edge
+        self.on_learned: list[Callable[[], None]] = []
+        self.on_accuracy_change: list[Callable[[bytes, AccuracyChange], None]] = []  # of an origin
         self._disk = threading.Lock()
-        self._digesting = threading.Lock()
+        self._rebuilding = threading.Lock()
         self._forgotten = VersionedJsonFile(folder / "forgotten.json", version=1)
         for tenant in self.forgotten:
-            self.peer_graph.close(tenant)
-        self._keeper = ShardStore(folder, settings, (self.own, self.peer_graph), self.lock, clock)
-        self._keeper.load()
-        self.evict()
-        self.digest()
+            self._peers.close(tenant)
+        self._shard = ShardStore(folder, settings, (self._local, self._peers), self._lock, clock)
+        self._shard.load()
+        self.rebuild_peer_edges()
 
-    def space(self, tenant: str) -> TableKey:
-        assert self.model is not None, "a graph with no model has no edges of its own"
-        return TableKey(tenant, short_hash(self.tenants[tenant].salt), self.model)
+    # Drafting and learning.
 
     def reader(self, topic: GraphScope, start: int) -> GraphLookup:
         """For one answer, which begins after `start` tokens."""
-        space, peer_edges = self.space(topic.tenant), self.peer_graph.peer_edges(topic.tenant)
-        return GraphLookup(self._states(topic, start), self.own, space, peer_edges)
+        key, peer_edges = self._key(topic.tenant), self._peers.peer_edges(topic.tenant)
+        return GraphLookup(self._states(topic, start), self._local, key, peer_edges)
 
     def learn(self, verified: VerifiedAnswer) -> None:
-        views, sightings = self._sightings(verified)
-        self._audit(verified.topic.tenant, views, sightings)
-        with self.lock:
-            self.peer_graph.meet(family_tag(verified.topic.family))
-            self.own.learn(self.space(verified.topic.tenant), verified, views, sightings)
-            self.evict()
-        for listener in self.changed:
+        levels, observations = self._observations(verified)
+        self._audit(verified.topic.tenant, levels, observations)
+        with self._lock:
+            self._peers.recent_families[family_tag(verified.topic.family)] = None
+            self._local.learn(self._key(verified.topic.tenant), verified, levels, observations)
+            self._evict()
+        for listener in self.on_learned:
             listener()
 
     def audit(self, verified: VerifiedAnswer) -> None:
-        """Judge peers' edges by an answer, and keep nothing of it. `learn` does this too."""
-        if self.peer_graph.peer_edges(verified.topic.tenant).origins:
-            self._audit(verified.topic.tenant, *self._sightings(verified))
+        """Score peer edges against an answer, and keep nothing of it. `learn` does this too."""
+        if self._peers.peer_edges(verified.topic.tenant).origins:
+            self._audit(verified.topic.tenant, *self._observations(verified))
 
     def note(self, verified: VerifiedAnswer, anchor: Anchor, token: int) -> None:
-        """Count one thing that followed an anchor in a lesson. Each rejects the others."""
-        space = self.space(verified.topic.tenant)
-        state = anchor_state(self.tenants[space.tenant].salt, space.model, anchor)
-        with self.lock:
-            self.own.note(space, verified, state, token, anchor.kind)
+        """Count a token under an anchor: an accept for it, and a reject for the others there."""
+        key = self._key(verified.topic.tenant)
+        state = anchor_state(self.tenants[key.tenant].salt, key.model, anchor)
+        with self._lock:
+            self._local.note(key, verified, state, token, anchor.kind)
 
     def recall(self, topic: GraphScope, anchor: Anchor) -> list[tuple[int, float, float]]:
         """What was noted under an anchor, here or else by peers: (token, accepts, rejects), best
         first. A peer's token may be any 32-bit number.
         """
-        space = self.space(topic.tenant)
-        state = anchor_state(self.tenants[topic.tenant].salt, space.model, anchor)
-        if rows := self.own.table(space).get(state):
+        key = self._key(topic.tenant)
+        state = anchor_state(self.tenants[topic.tenant].salt, key.model, anchor)
+        if rows := self._local.table(key).get(state):
             visits, followers = rows[0][2] + rows[0][3], [(row[1], row[2]) for row in rows]
         else:
-            visits, followers = self.peer_graph.peer_edges(topic.tenant).get(state)
+            visits, followers = self._peers.peer_edges(topic.tenant).get(state)
         self.proposed[anchor.kind] += bool(followers)
         counts = [(token, accepts, max(visits - accepts, 0)) for token, accepts in followers]
         return sorted(counts, key=lambda count: -count[1])
 
-    def absorb(self, space: TableKey, edges: Edges) -> None:
-        """Take edges as this node's own: an import, or its fragments coming back from peers."""
-        with self.lock:
-            self.own.table(space).absorb(edges)
-            self.evict()
-            self._keeper.catch_up()
-
-    def add_edges(self, tenant: str, edges: Edges) -> None:
-        self.absorb(self.space(tenant), edges)
+    # Sync.
 
     def shares(self, tenant: str) -> bool:
         """Whether the node exchanges this tenant's data: it is neither private nor forgotten."""
-        return tenant in self.peer_graph.holdings
+        return tenant in self._peers.stores
+
+    def fragments(self, tenant: str) -> FragmentStore:
+        """Of a tenant that it `shares`. `list_since`, `wanted` and `merge` take the lock."""
+        return self._peers.stores[tenant]
+
+    def publish(
+        self, tenant: str, sign: Callable[[FragmentLabel], bytes], floor: int
+    ) -> list[Fragment]:
+        """Put newly shareable edges into fragments, numbered `floor` or more. It is slow."""
+        if (store := self._peers.stores.get(tenant)) is None or self.model is None:
+            return []
+        table, settings = self._local.table(self._key(tenant)), self.settings
+        blocks = (decayed(table.block(block), settings.half_life) for block in range(BLOCKS))
+        edges = np.concatenate([part[seen_in(part, settings.share_after)] for part in blocks])
+        return store.merge(new_fragments(edges, store, sign, floor))
+
+    def restore(self, tenant: str, fragments: Iterable[Fragment]) -> None:
+        """Take back the edges of this node's own fragments, as after the loss of its shard."""
+        own = [
+            each for each in fragments if each.label[:2] == (self.preferences.origin, self.model)
+        ]
+        if own:
+            edges = np.concatenate([as_local_edges(each, self._local.now) for each in own])
+            with self._lock:
+                if self.shares(tenant):
+                    self.add_edges(tenant, edges)
+
+    def rebuild_peer_edges(self) -> None:
+        """After fragments change: make room for them, and rebuild stale peer edges. It is slow."""
+        with self._rebuilding:
+            with self._lock:
+                self._evict()
+                stale = self._peers.take_stale()
+            for tenant, fragments in stale.items():
+                peer_edges = PeerEdges(fragments, self.preferences.accuracy.weight)
+                with self._lock:
+                    self._peers.set_peer_edges(tenant, peer_edges)
+
+    def prune(self) -> None:
+        """Drop the fragments of origins that are now blocked."""
+        with self._lock:
+            self._peers.prune()
+
+    @property
+    def prunings(self) -> int:
+        """How often dropping an origin has made room for other fragments."""
+        return self._peers.prunings
+
+    # Operator commands.
+
+    def add_edges(self, tenant: str, edges: Edges) -> None:
+        with self._lock:
+            self._local.table(self._key(tenant)).merge(edges)
+            self._evict()
+            self._shard.require_checkpoint()
+
+    def export(self, tenant: str) -> tuple[dict[bytes, Edges], list[Fragment]]:
+        """A tenant's local edges by model, shared or not, and its peers' fragments."""
+        owner = (tenant, short_hash(self.tenants[tenant].salt))
+        with self._lock:
+            tables = list(self._local.tables.items())
+            keys = [key for key, table in tables if key[:2] == owner and len(table)]
+            by_model = {key.model: self._local.export(key) for key in keys}
+            return by_model, self._peers.peer_fragments(tenant)
+
+    def import_(self, tenant: str, by_model: dict[bytes, Edges], fragments: list[Fragment]) -> None:
+        """Add an `export`. The caller has checked the fragments' signatures."""
+        with self._lock:
+            for model, edges in by_model.items():
+                self._local.import_(self._key(tenant, model), edges)
+                self._shard.require_checkpoint()
+            if self.shares(tenant):
+                self.fragments(tenant).merge(fragments)
+            self._evict()
+        self.rebuild_peer_edges()
 
     @property
     def stored_tenants(self) -> set[str]:
-        return {key.tenant for key in list(self.own.tables)} | set(self.forgotten)
-
-    def evict(self) -> None:
-        with self.lock:
-            self.own.evict(CONTENT_SHARE * self._keeper.budget_bytes - self.peer_graph.size)
-
-    def digest(self) -> None:
-        """Bring hearsay up to date with the fragments held. It may take a while."""
-        with self._digesting:
-            with self.lock:
-                due = self.peer_graph.stale()
-            for tenant, fragments in due.items():
-                peer_edges = PeerEdges(fragments, self.peer_graph.interest.credit.weight)
-                with self.lock:
-                    self.peer_graph.believe(tenant, peer_edges)
+        return {key.tenant for key in list(self._local.tables)} | set(self.forgotten)
 
     @property
     def forgotten(self) -> list[str]:
@@ -144,26 +203,28 @@ class Graph:
     def forget(self, tenant: str, *, refill: bool = False) -> int:
         """Erase a tenant from memory and disk, and return how many edges it had.
 
-        With `refill`, peers may teach it again after the next start. Raises `StorageError`.
+        With `refill`, peers may refill it after the next start. Raises `StorageError`.
         """
         closed = set(self.forgotten) - {tenant} if refill else {*self.forgotten, tenant}
         with self._disk:
-            with self.lock:
-                erased = self.own.forget(tenant) + len(self.peer_graph.peer_edges(tenant))
-                self.peer_graph.close(tenant)
-            self._keeper.erase()
-            if not self._forgotten.write({"tenants": sorted(closed)}) or self._keeper.fault:
-                cause = self._keeper.fault or f"cannot write {self._forgotten.path}"
+            with self._lock:
+                erased = self._local.forget(tenant) + len(self._peers.peer_edges(tenant))
+                self._peers.close(tenant)
+            self._shard.erase()
+            if not self._forgotten.write({"tenants": sorted(closed)}) or self._shard.fault:
+                cause = self._shard.fault or f"cannot write {self._forgotten.path}"
                 raise StorageError(f"{tenant} is forgotten in memory only: {cause}.")
         return erased
 
     def stats(self) -> GraphStats:
-        spaces = [(name, short_hash(each.salt)) for name, each in self.tenants.items()]
-        return collect_stats(self.own, self.peer_graph, self._keeper, spaces, self.proposed)
+        tenants = [(name, short_hash(each.salt)) for name, each in self.tenants.items()]
+        return collect_stats(self._local, self._peers, self._shard, tenants, self.proposed)
+
+    # The shard.
 
     def flush(self) -> None:
         with self._disk:
-            self._keeper.flush()
+            self._shard.flush()
 
     def close(self) -> None:
         """Calling it again does no harm."""
@@ -171,9 +232,9 @@ class Graph:
         self.release()
 
     def release(self) -> None:
-        """Let go of the file, and write nothing."""
+        """Close the file without flushing."""
         with self._disk:
-            self._keeper.close()
+            self._shard.close()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Flush every `flush_s`, and close when cancelled."""
@@ -182,28 +243,38 @@ class Graph:
             while True:
                 due = trio.current_time() + self.settings.flush_s
                 await trio.to_thread.run_sync(self.flush)
-                await trio.to_thread.run_sync(self.digest)
+                await trio.to_thread.run_sync(self.rebuild_peer_edges)
                 await trio.sleep_until(due)
         finally:
             with trio.CancelScope(shield=True):
                 await trio.to_thread.run_sync(self.close)
 
+    def _key(self, tenant: str, model: bytes | None = None) -> TableKey:
+        model = model or self.model
+        assert model is not None, "a graph with no model has no edges of its own"
+        return TableKey(tenant, short_hash(self.tenants[tenant].salt), model)
+
+    def _evict(self) -> None:
+        self._local.evict(CONTENT_SHARE * self._shard.budget_bytes - self._peers.size)
+
     def _states(self, topic: GraphScope, start: int) -> StateHasher:
         return StateHasher(
-            self.tenants[topic.tenant].salt, self.space(topic.tenant).model, topic, start
+            self.tenants[topic.tenant].salt, self._key(topic.tenant).model, topic, start
         )
 
-    def _sightings(self, verified: VerifiedAnswer) -> tuple[list[BoundLevel], list[Observation]]:
+    def _observations(self, verified: VerifiedAnswer) -> tuple[list[BoundLevel], list[Observation]]:
         states, tokens = self._states(verified.topic, verified.start), verified.tokens
-        return states.views, [
+        return states.levels, [
             Observation(states.before(tokens, position), tokens[position])
             for position in range(verified.start, len(tokens))[:MAX_LEARNED_TOKENS]
             if position not in verified.forced
         ]
 
-    def _audit(self, tenant: str, views: list[BoundLevel], sightings: list[Observation]) -> None:
-        with self.lock:
-            findings = self.peer_graph.audit(tenant, views, sightings, self.own.now)
-        for finding in findings:
-            for listener in self.findings:
-                listener(*finding)
+    def _audit(
+        self, tenant: str, levels: list[BoundLevel], observations: list[Observation]
+    ) -> None:
+        with self._lock:
+            changes = self._peers.audit(tenant, levels, observations, self._local.now)
+        for change in changes:
+            for listener in self.on_accuracy_change:
+                listener(*change)

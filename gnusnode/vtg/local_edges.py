@@ -1,7 +1,7 @@
 """What this node verified itself: learning, decay and eviction. No I/O, and no locks.
 
 Time is counted in answers learned. So a wrong clock can neither age the graph nor freeze it, and
-a device that was switched off for a month wakes with what it knew.
+a device that was switched off for a month has lost nothing.
 """
 
 from operator import itemgetter
@@ -10,7 +10,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gnusnode.vtg.edges import EDGE, Edges, fading, settled, witness, worth
+from gnusnode.vtg.edges import (
+    EDGE,
+    Edges,
+    conversation_bits,
+    decay,
+    decayed,
+    expected_savings,
+    find,
+)
 from gnusnode.vtg.states import BoundLevel, family_tag
 from gnusnode.vtg.table import BLOCKS, EdgeTable, Visit
 from gnusnode.vtg.types import EdgeKind, VerifiedAnswer
@@ -21,7 +29,7 @@ _STATE_AND_TOKEN = 12
 
 
 class TableKey(NamedTuple):
-    """Edges of different spaces never meet. Those of an old model or key age out like any."""
+    """What separates one edge table from another. An old model's or key's edges age out."""
 
     tenant: str
     key: bytes  # a short hash of the tenant's salt
@@ -36,6 +44,8 @@ class Observation(NamedTuple):
 
 
 class LocalEdges:
+    """The edge tables of every tenant and model, under one budget."""
+
     def __init__(self, half_life: int) -> None:
         self.half_life = half_life
         self.now = 0
@@ -46,46 +56,65 @@ class LocalEdges:
     def __len__(self) -> int:
         return sum(map(len, list(self.tables.values())))
 
-    def table(self, space: TableKey) -> EdgeTable:
-        return (
-            self.tables[space]
-            if space in self.tables
-            else self.tables.setdefault(space, EdgeTable())
-        )
+    def table(self, key: TableKey) -> EdgeTable:
+        if key in self.tables:
+            return self.tables[key]
+        return self.tables.setdefault(key, EdgeTable())  # lookups call this with no lock
 
     def learn(
         self,
-        space: TableKey,
+        key: TableKey,
         verified: VerifiedAnswer,
-        views: list[BoundLevel],
-        sightings: list[Observation],
+        levels: list[BoundLevel],
+        observations: list[Observation],
     ) -> None:
         self.now += 1
-        table, visit = self.table(space), self._visit(verified)
-        unsaved = self.unsaved.setdefault(space, {})
+        table, visit = self.table(key), self._visit(verified)
+        unsaved = self.unsaved.setdefault(key, {})
         # A retry that failed again is no correction.
         skipped = None if verified.shareable else EdgeKind.VERIFIER_CORRECTION
-        levels = [(int(view.kind), view.depth) for view in views]
-        counted: set[tuple[bytes, int]] = set()  # an answer that loops says nothing more for it
-        for states, token in sightings:
+        shapes = [(int(level.kind), level.depth) for level in levels]
+        counted: set[tuple[bytes, int]] = set()  # once an answer, even if it loops
+        for states, token in observations:
             grow = verified.promotion >= 1 or _promoted(table, states, token, verified.promotion)
-            for state, (kind, depth) in zip(states, levels, strict=True):
+            for state, (kind, depth) in zip(states, shapes, strict=True):
                 if kind != skipped and (state, token) not in counted and (grow or table.get(state)):
                     counted.add((state, token))
                     edge = table.count(state, token, kind, depth, visit)
                     unsaved[edge[:_STATE_AND_TOKEN]] = edge
 
     def note(
-        self, space: TableKey, verified: VerifiedAnswer, state: bytes, token: int, kind: EdgeKind
+        self, key: TableKey, verified: VerifiedAnswer, state: bytes, token: int, kind: EdgeKind
     ) -> None:
-        edge = self.table(space).count(state, token, kind, 0, self._visit(verified))
-        self.unsaved.setdefault(space, {})[edge[:_STATE_AND_TOKEN]] = edge
+        edge = self.table(key).count(state, token, kind, 0, self._visit(verified))
+        self.unsaved.setdefault(key, {})[edge[:_STATE_AND_TOKEN]] = edge
+
+    def export(self, key: TableKey) -> Edges:
+        """A table's edges, with an age in place of `verified`, since each node has its own time."""
+        edges = self.table(key).edges()
+        edges["verified"] = self.now - edges["verified"]
+        return edges
+
+    def import_(self, key: TableKey, edges: Edges) -> None:
+        """Add what `export` gave on any node. An edge keeps only the conversations that verified
+        it here, so an import neither starts nor stops its being shared.
+        """
+        table, when = self.table(key), self.now - edges["verified"].astype(np.int64)
+        for count in ("accepts", "rejects"):  # an age beyond this node's clock decays at once
+            edges[count] *= np.exp2(np.minimum(when, 0) / self.half_life)
+        edges["verified"], edges["conversations"] = np.maximum(when, 0), 0
+        local = table.edges()
+        local = local[local["conversations"] != 0]
+        rows = find(edges, local)
+        for name in ("conversations", "family"):
+            edges[name][rows >= 0] = local[name][rows[rows >= 0]]
+        table.merge(edges)
 
     def forget(self, tenant: str) -> int:
-        spaces = [space for space in list(self.tables) if space.tenant == tenant]
-        for space in spaces:
-            self.unsaved.pop(space, None)
-        return sum(len(self.tables.pop(space)) for space in spaces)
+        keys = [key for key in list(self.tables) if key.tenant == tenant]
+        for key in keys:
+            self.unsaved.pop(key, None)
+        return sum(len(self.tables.pop(key)) for key in keys)
 
     def evict(self, budget_bytes: float) -> None:
         """Hashes spread edges evenly, so trimming one block at a time keeps each pause short."""
@@ -96,8 +125,8 @@ class LocalEdges:
             self._next_block = (self._next_block + 1) % BLOCKS
 
     def _visit(self, verified: VerifiedAnswer) -> Visit:
-        witnesses = witness(verified.conversation) if verified.shareable else 0
-        return Visit(self.now, self.half_life, witnesses, family_tag(verified.topic.family))
+        conversations = conversation_bits(verified.conversation) if verified.shareable else 0
+        return Visit(self.now, self.half_life, conversations, family_tag(verified.topic.family))
 
     def _trim(self, block: int, room: int) -> None:
         tables = list(self.tables.values())
@@ -106,20 +135,20 @@ class LocalEdges:
         if len(edges) <= room:
             return
         keep = np.zeros(len(edges), bool)
-        keep[np.argsort(-self._prospects(settled(edges, self.half_life)))[:room]] = True
+        keep[np.argsort(-self._priority(decayed(edges, self.half_life)))[:room]] = True
         masks = np.split(keep, np.cumsum([len(part) for part in parts])[:-1])
         for table, part, mask in zip(tables, parts, masks, strict=True):
             table.replace(block, part[mask])
 
-    def _prospects(self, edges: Edges) -> NDArray[np.float64]:
-        """Worth, faded as fast as the shard turns over, so that an old workload makes way."""
+    def _priority(self, edges: Edges) -> NDArray[np.float64]:
+        """Expected savings, decayed with the median age as half-life, so old workloads go first."""
         turnover = self.now - float(np.median(edges["verified"]))
         half_life = min(max(turnover, 1), self.half_life)
-        return np.asarray(worth(edges) * fading(edges, self.now, half_life))
+        return np.asarray(expected_savings(edges) * decay(edges, self.now, half_life))
 
 
 def _promoted(table: EdgeTable, states: list[bytes], token: int, share: float) -> bool:
-    """Whether a position earns new states: the graph foresaw it, or it is among a fixed share."""
+    """Whether a position gets new states: the graph predicted it, or it is in a fixed sample."""
     if states[0][-1] < 256 * share:
         return True
     known = next(filter(None, map(table.get, states)), None)

@@ -1,8 +1,8 @@
-"""Blending what the levels of the graph say into chances for the next token.
+"""Next-token probabilities, interpolated over the graph's levels.
 
-Each level, most specific first, shares out part of the belief that is left, the more the oftener
-its state was visited. Hearsay may make a level surer, but where this node has seen the state
-itself, all hearsay together weighs less than that.
+Each level, most specific first, takes visits / (visits + prior) of the probability that is left,
+and divides it among its state's edges by their accepts. Peers' visits add to a level's share. But
+in dividing it they count for at most 0.9 of this node's local visits, if it has any.
 """
 
 from collections.abc import Sequence
@@ -13,58 +13,62 @@ from gnusnode.vtg.local_edges import LocalEdges, TableKey
 from gnusnode.vtg.peers.peer_edges import PeerEdges
 from gnusnode.vtg.states import BoundLevel, StateHasher
 
-BELOW_OWN = 0.9
+PEER_SHARE = 0.9
 # Levels that could move a chance by less than this are not read.
 NEGLIGIBLE = 0.06
 
 
 class TokenCandidate(NamedTuple):
+    """A possible next token, and where the graph found it."""
+
     token: int
     chance: float
-    view: BoundLevel  # the most specific that has an edge to the token
-    heard: bool  # that edge is hearsay
+    level: BoundLevel  # the most specific that has an edge to the token
+    from_peer: bool
 
 
 class GraphLookup:
-    """Looks up the positions of one answer. It takes no lock, and sees learning at once."""
+    """The lookups for one answer. It takes no lock, and sees learning at once."""
 
     def __init__(
-        self, states: StateHasher, own: LocalEdges, space: TableKey, peer_edges: PeerEdges
+        self, states: StateHasher, local: LocalEdges, key: TableKey, peer_edges: PeerEdges
     ) -> None:
         self._states = states
-        self._own = own
-        self._table = own.table(space)
+        self._local = local
+        self._table = local.table(key)
         self._peer_edges = peer_edges if len(peer_edges) else None
 
     def follow(self, tokens: Sequence[int], most: int) -> list[TokenCandidate]:
         """What may come after `tokens`, likeliest first."""
         chances: dict[int, float] = {}
         sources: dict[int, tuple[BoundLevel, bool]] = {}
-        now, half_life, peer_edges = self._own.now, self._own.half_life, self._peer_edges
+        now, half_life, peer_edges = self._local.now, self._local.half_life, self._peer_edges
         states, left = self._states.before(tokens, len(tokens)), 1.0
-        for state, view in zip(states, self._states.views, strict=True):
+        for state, level in zip(states, self._states.levels, strict=True):
             rows = self._table.get(state)
-            told, rumours = peer_edges.get(state) if peer_edges is not None else (0.0, ())
-            if not rows and not told:
+            peer_visits, peer_rows = peer_edges.get(state) if peer_edges is not None else (0.0, ())
+            if not rows and not peer_visits:
                 continue
-            seen = (rows[0][2] + rows[0][3]) * 2 ** ((rows[0][4] - now) / half_life) if rows else 0
-            trusted = min(told, BELOW_OWN * seen) if seen else told
-            if not seen + trusted:
-                continue  # faded to nothing
-            given = left * (seen + told) / (seen + told + view.doubt)
-            unit, left = given / (seen + trusted), left - given
+            visits = 0
+            if rows:
+                visits = (rows[0][2] + rows[0][3]) * 2 ** ((rows[0][4] - now) / half_life)
+            capped = min(peer_visits, PEER_SHARE * visits) if visits else peer_visits
+            if not visits + capped:
+                continue  # decayed to nothing
+            mass = left * (visits + peer_visits) / (visits + peer_visits + level.prior)
+            unit, left = mass / (visits + capped), left - mass
             for row in rows:
                 token, share = row[1], unit * row[2] * 2 ** ((row[4] - now) / half_life)
                 if token in chances:
                     chances[token] += share
                 else:
-                    chances[token], sources[token] = share, (view, False)
-            for token, accepts in rumours:
-                share = unit * accepts * trusted / told
+                    chances[token], sources[token] = share, (level, False)
+            for token, accepts in peer_rows:
+                share = unit * accepts * capped / peer_visits
                 if token in chances:
                     chances[token] += share
                 else:
-                    chances[token], sources[token] = share, (view, True)
+                    chances[token], sources[token] = share, (level, True)
             if left < NEGLIGIBLE:
                 break
         best = sorted(chances.items(), key=itemgetter(1), reverse=True)[:most]

@@ -1,11 +1,11 @@
-"""Keeps the graph on disk while sparing the flash.
+"""Keeps the graph on disk with few writes, to spare flash storage.
 
 Edges are spread by their hashes, so writing them in place would rewrite a page for each. A flush
 instead appends the changed edges to a journal. Once that is long, a checkpoint writes the tables
 out, one block at a time, and deletes it. Reading applies the journal to the blocks; the later
 version of an edge wins, so a crash may come at any point.
 
-Memory holds everything, so whatever else goes wrong has one cure: write a new file.
+Memory holds everything, so any other failure is repaired by writing a new file.
 """
 
 import json
@@ -37,13 +37,13 @@ CONTENT_SHARE, JOURNAL_SHARE, FILLED_SHARE = 0.6, 0.3, 0.86
 MAX_STRIKES = 3
 WRITE_CAP = "the daily write cap is reached; what is learned stays in memory for now"
 
-_BLOCK, _COMMONS, _JOURNAL, _META = b"b", b"c", b"j", b"meta"
+_BLOCK, _PEERS, _JOURNAL, _META = b"b", b"c", b"j", b"meta"
 
 Blobs = dict[bytes, bytes]
 
 
 class ShardStore:
-    """One thread at a time may call it. `lock` guards the experience and the commons."""
+    """Loads and saves the graph. One thread at a time may call it; `lock` guards `contents`."""
 
     def __init__(
         self,
@@ -57,15 +57,15 @@ class ShardStore:
         self.budget_bytes = int(settings.budget_mb * MB)
         self.written = 0
         self.fault: str | None = None
-        self._own, self._peer_graph = contents
+        self._local, self._peer_graph = contents
         self._lock = lock
-        self._allowance = TokenBucket(settings.daily_write_mb * MB, DAY_S, clock)
-        self._strikes = folder / "unclean-stops"
-        self._draft = folder / "shard.mdb.new"
+        self._write_budget = TokenBucket(settings.daily_write_mb * MB, DAY_S, clock)
+        self._unclean_stops = folder / "unclean-stops"
+        self._temporary = folder / "shard.mdb.new"
         self._shard: Shard | None = None
-        self._sound = False  # whether the file can be brought up to date in place
+        self._updatable = False  # whether the file can be brought up to date in place
         self._tables: dict[bytes, int] = {}  # the blocks and journal entries there, by footprint
-        self._dumped: Blobs = {}  # the commons there
+        self._dumped: Blobs = {}  # the peer graph's blobs there
         self._entries = 0
         self._behind = False  # the journal has missed changes
 
@@ -88,74 +88,74 @@ class ShardStore:
         except Damaged as damage:
             set_aside(self.path, str(damage))
             return
-        self._own.now, self._entries = meta["now"], meta["entries"]
-        self._allowance.resume(meta["allowance"])
-        self._dumped = {name: blobs.pop(name) for name in list(blobs) if name[:1] == _COMMONS}
+        self._local.now, self._entries = meta["now"], meta["entries"]
+        self._write_budget.resume(meta["allowance"])
+        self._dumped = {name: blobs.pop(name) for name in list(blobs) if name[:1] == _PEERS}
         self._peer_graph.restore({name[1:]: blob for name, blob in self._dumped.items()})
         self._tables = {name: footprint(len(blob)) for name, blob in blobs.items()}
         parts: dict[TableKey, list[bytes]] = {}
         while blobs:
             name, blob = blobs.popitem()
-            parts.setdefault(_space_of(name), []).append(blob)
+            parts.setdefault(_key_of(name), []).append(blob)
         while parts:
-            space, edges = parts.popitem()
-            self._own.table(space).absorb(np.frombuffer(b"".join(edges), EDGES))
-        strikes = self._strikes.stat().st_size if self._strikes.exists() else 0
-        self._sound = strikes < MAX_STRIKES and self.size <= self.budget_bytes
+            key, edges = parts.popitem()
+            self._local.table(key).merge(np.frombuffer(b"".join(edges), EDGES))
+        stops = self._unclean_stops.stat().st_size if self._unclean_stops.exists() else 0
+        self._updatable = stops < MAX_STRIKES and self.size <= self.budget_bytes
 
     def flush(self) -> None:
-        """Never raises for the disk's faults: `fault` names them until a flush works again."""
+        """Never raises for a disk error: `fault` names it until a flush works again."""
         with self._lock:
-            changed, self._own.unsaved = self._own.unsaved, {}
-            dumped = {_COMMONS + name: blob for name, blob in self._peer_graph.dump().items()}
-        self._sound = self._sound and self.path.exists()
-        if self._sound and not (changed or self._behind) and dumped == self._dumped:
+            changed, self._local.unsaved = self._local.unsaved, {}
+            dumped = {_PEERS + name: blob for name, blob in self._peer_graph.dump().items()}
+        self._updatable = self._updatable and self.path.exists()
+        if self._updatable and not (changed or self._behind) and dumped == self._dumped:
             return
         self._entries += 1
         entries = {
-            _name(_JOURNAL, self._entries, space): b"".join(edges.values())
-            for space, edges in changed.items()
+            _name(_JOURNAL, self._entries, key): b"".join(edges.values())
+            for key, edges in changed.items()
             if edges
         }
         self._behind = self._behind or not self._has_room(entries)
-        cost = len(self._own) * EDGE.size if self._behind else 0
-        if (self._sound or self.fault) and self._allowance.wait_s(cost):
+        cost = len(self._local) * EDGE.size if self._behind else 0
+        if (self._updatable or self.fault) and self._write_budget.wait_s(cost):
             self._behind = True
             self._report(WRITE_CAP)
         else:
-            self._attempt(entries, dumped)
+            self._write(entries, dumped)
 
     def erase(self) -> None:
         """Write a new file, whatever the write cap, since LMDB keeps the bytes that it deletes."""
-        self._sound, self.fault = False, None
+        self._updatable, self.fault = False, None
         with suppress(OSError):
             self.path.with_name(self.path.name + ".damaged").unlink()
         self.flush()
 
-    def catch_up(self) -> None:
-        """Note changes to the tables that bypassed the journal."""
+    def require_checkpoint(self) -> None:
+        """Call it after a change to the tables that bypassed the journal."""
         self._behind = True
 
     def close(self) -> None:
         if self._shard is not None:
             self._release()
             with suppress(OSError):
-                self._strikes.unlink()
+                self._unclean_stops.unlink()
 
     def _has_room(self, entries: Blobs) -> bool:
         """Whether the journal can take these."""
         stored = self._tables | {name: footprint(len(entry)) for name, entry in entries.items()}
-        recent_answers = sum(size for name, size in stored.items() if name.startswith(_JOURNAL))
+        journal = sum(size for name, size in stored.items() if name.startswith(_JOURNAL))
         spare = FILLED_SHARE * self.budget_bytes - self._peer_graph.size
-        return recent_answers <= JOURNAL_SHARE * self.budget_bytes and sum(stored.values()) <= spare
+        return journal <= JOURNAL_SHARE * self.budget_bytes and sum(stored.values()) <= spare
 
-    def _attempt(self, entries: Blobs, dumped: Blobs) -> None:
+    def _write(self, entries: Blobs, dumped: Blobs) -> None:
         try:
-            if not (self._sound and self._update(entries, dumped)):
-                self._write_anew(dumped)
+            if not (self._updatable and self._update(entries, dumped)):
+                self._rewrite(dumped)
         except (OSError, Full) as error:
             # A full disk leaves the file as it was. LMDB's own errors may mean damage.
-            self._behind, self._sound = True, self._sound and "MDB_" not in str(error)
+            self._behind, self._updatable = True, self._updatable and "MDB_" not in str(error)
             self._release()
             self._report(f"cannot write {self.path}: {error}")
         else:
@@ -175,20 +175,20 @@ class ShardStore:
             return False
         return True
 
-    def _write_anew(self, dumped: Blobs) -> None:
+    def _rewrite(self, dumped: Blobs) -> None:
         self._release()
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._draft.unlink(missing_ok=True)
-        self._tables, self._dumped, self._sound = {}, {}, False
+        self._temporary.unlink(missing_ok=True)
+        self._tables, self._dumped, self._updatable = {}, {}, False
         try:
-            with closing(Shard(self._draft, self.budget_bytes)) as shard:
+            with closing(Shard(self._temporary, self.budget_bytes)) as shard:
                 self._checkpoint(shard)
                 self._write_peer_graph(shard, dumped)
-            self._draft.replace(self.path)
+            self._temporary.replace(self.path)
         finally:
-            self._draft.unlink(missing_ok=True)
-        self._strikes.unlink(missing_ok=True)
-        self._sound = True
+            self._temporary.unlink(missing_ok=True)
+        self._unclean_stops.unlink(missing_ok=True)
+        self._updatable = True
 
     def _checkpoint(self, shard: Shard) -> None:
         outdated = set(self._tables)
@@ -203,37 +203,41 @@ class ShardStore:
         batch: Blobs = {}
         for block in range(BLOCKS):
             with self._lock:
-                for space, table in list(self._own.tables.items()):
+                for key, table in list(self._local.tables.items()):
                     if len(edges := table.block(block)):
-                        batch[_name(_BLOCK, block, space)] = edges.tobytes()
+                        batch[_name(_BLOCK, block, key)] = edges.tobytes()
             if sum(map(len, batch.values())) > self.budget_bytes / 100 or block == BLOCKS - 1:
                 yield batch
                 batch = {}
 
     def _write_tables(self, shard: Shard, blobs: Blobs, delete: set[bytes] | None = None) -> None:
-        meta = {"now": self._own.now, "entries": self._entries, "allowance": self._allowance.left}
+        meta = {
+            "now": self._local.now,
+            "entries": self._entries,
+            "allowance": self._write_budget.left,
+        }
         self._count(shard.write(blobs | {_META: json.dumps(meta).encode()}, delete or ()))
         self._tables |= {name: footprint(len(blob)) for name, blob in blobs.items()}
         for name in delete or ():
             del self._tables[name]
 
     def _write_peer_graph(self, shard: Shard, dumped: Blobs) -> None:
-        news = {name: blob for name, blob in dumped.items() if self._dumped.get(name) != blob}
+        changed = {name: blob for name, blob in dumped.items() if self._dumped.get(name) != blob}
         gone = self._dumped.keys() - dumped.keys()
-        if news or gone:
-            self._count(shard.write(news, gone))
+        if changed or gone:
+            self._count(shard.write(changed, gone))
         self._dumped = dumped
 
     def _count(self, written: int) -> None:
         self.written += written
-        self._allowance.spend(written)
+        self._write_budget.spend(written)
 
     def _open(self) -> Shard:
         if self._shard is None:
-            self._draft.unlink(missing_ok=True)
+            self._temporary.unlink(missing_ok=True)
             if not self.fault:
-                with self._strikes.open("ab") as strikes:
-                    strikes.write(b"x")
+                with self._unclean_stops.open("ab") as stops:
+                    stops.write(b"x")
             self._shard = Shard(self.path, self.budget_bytes)
         return self._shard
 
@@ -250,9 +254,9 @@ class ShardStore:
         self.fault = fault
 
 
-def _name(prefix: bytes, number: int, space: TableKey) -> bytes:
-    return prefix + number.to_bytes(8) + space.key + space.model + space.tenant.encode() + b"\0"
+def _name(prefix: bytes, number: int, key: TableKey) -> bytes:
+    return prefix + number.to_bytes(8) + key.key + key.model + key.tenant.encode() + b"\0"
 
 
-def _space_of(name: bytes) -> TableKey:
+def _key_of(name: bytes) -> TableKey:
     return TableKey(name[25:-1].decode(), name[9:17], name[17:25])

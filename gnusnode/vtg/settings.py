@@ -7,6 +7,8 @@ from gnusnode.config_field import setting
 
 @dataclass(frozen=True)
 class VtgSettings:
+    """The graph's budgets, decay and sharing threshold."""
+
     budget_mb: float = setting(64.0, "The largest that the shard's file may grow.", 1, 1000)
     flush_s: float = setting(
         30.0, "Seconds between writes of the shard. A crash loses at most this much.", 0.05, 86_400

@@ -110,7 +110,7 @@ def _probe(path: Path) -> None:
     try:
         child = subprocess.run([sys.executable, "-P", "-c", _PROBE, path], capture_output=True)
     except OSError:
-        return  # no room for a child says nothing about the file
+        return  # failing to start a child says nothing about the file
     if -child.returncode in _CRASHES:
         raise Damaged(f"reading it ends in {signal.Signals(-child.returncode).name}")
 

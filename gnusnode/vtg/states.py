@@ -14,14 +14,14 @@ MAX_ANCHORS = 2
 
 
 class Level(NamedTuple):
-    """One way to look back. An anchored level never looks past the start of the answer."""
+    """A scope and a context length. An anchored context stops at the start of the answer."""
 
     scope: Literal["anchor", "family", "tenant"]
     depth: int  # tokens
-    doubt: float  # how many sightings' worth of belief go to the levels after this one
+    prior: float  # a state with n visits takes n / (n + prior) of the probability that is left
 
 
-# Most specific first. The doubts were fitted to held-out answers of the default model.
+# Most specific first. The priors were fitted to held-out answers of the default model.
 LEVELS = (
     Level("anchor", 12, 3.0),
     Level("family", 16, 1.4),
@@ -37,12 +37,12 @@ _PACKERS = [struct.Struct(f"<{count}I").pack for count in range(_LONGEST + 1)]
 
 
 class BoundLevel(NamedTuple):
-    """A level, as one topic sees it."""
+    """A level, bound to one request's family or to one of its anchors."""
 
-    level: int  # its place in LEVELS
+    level: int  # its index in LEVELS
     kind: EdgeKind
     depth: int
-    doubt: float
+    prior: float
     anchored: bool
     broad: bool  # so short and general that it says little about one workload
 
@@ -57,8 +57,8 @@ def family_tag(family: str) -> int:
 
 
 def _hasher(salt: bytes, model: bytes, kind: EdgeKind, depth: int, label: str) -> hashlib.blake2b:
-    opening = model + bytes([kind, depth]) + short_hash(label.encode())
-    return hashlib.blake2b(opening, key=salt, person=b"gnus.state.1", digest_size=STATE_BYTES)
+    prefix = model + bytes([kind, depth]) + short_hash(label.encode())
+    return hashlib.blake2b(prefix, key=salt, person=b"gnus.state.1", digest_size=STATE_BYTES)
 
 
 def anchor_state(salt: bytes, model: bytes, anchor: Anchor) -> bytes:
@@ -75,18 +75,18 @@ class StateHasher:
             "family": [Anchor(EdgeKind.TOKEN_BLOCK, topic.family)],
             "tenant": [Anchor(EdgeKind.TOKEN_BLOCK, "")],
         }
-        self.views: list[BoundLevel] = []
+        self.levels: list[BoundLevel] = []
         self._hashers = []
         self._start = start
-        for index, (scope, depth, doubt) in enumerate(LEVELS):
+        for index, (scope, depth, prior) in enumerate(LEVELS):
             for anchor in labels[scope]:
                 anchored, broad = scope == "anchor", scope == "tenant" and depth < 4
-                self.views.append(BoundLevel(index, anchor.kind, depth, doubt, anchored, broad))
+                self.levels.append(BoundLevel(index, anchor.kind, depth, prior, anchored, broad))
                 hasher = _hasher(salt, model, anchor.kind, depth, anchor.label)
                 self._hashers.append((hasher.copy, -4 * depth, anchored))
 
     def before(self, tokens: Sequence[int], position: int) -> list[bytes]:
-        """One state for each of `views`."""
+        """One state for each of `levels`."""
         recent = tokens[max(position - _LONGEST, 0) : position]
         packed = _PACKERS[len(recent)](*recent)
         answer = packed[max(len(packed) - 4 * (position - self._start), 0) :]
@@ -99,5 +99,5 @@ class StateHasher:
 
 
 def _precedence(anchor: Anchor) -> bool:
-    """A retry is about its correction before anything else."""
+    """In a retry, the verifier's error is the anchor that matters most."""
     return anchor.kind != EdgeKind.VERIFIER_CORRECTION

@@ -1,4 +1,4 @@
-"""The edges that this node verified for one tenant and model, packed in memory.
+"""Edges packed in memory.
 
 A page is an immutable string of edges, replaced whole, so readers need no lock. The edges of a
 state lie together, and the latest verified comes first: its counts add up to the state's visits.
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gnusnode.vtg.edges import COMMON, EDGE, EDGES, MAX_FANOUT, Edges, places, starts
+from gnusnode.vtg.edges import COMMON, EDGE, EDGES, MAX_FANOUT, Edges, group_ranks, group_starts
 from gnusnode.vtg.types import EdgeKind
 
 PAGES = 1 << 14
@@ -24,15 +24,17 @@ class Visit(NamedTuple):
 
     now: int
     half_life: float
-    witnesses: int
+    conversations: int
     family: int
 
 
 class EdgeTable:
+    """The local edges of one tenant and model, as a hash table by state."""
+
     def __init__(self) -> None:
         self._pages: dict[int, bytes] = {}
         self.by_kind = [0] * len(EdgeKind)
-        self.confirmed = [0] * len(EdgeKind)  # tokens that an edge had foreseen
+        self.confirmed = [0] * len(EdgeKind)  # tokens that an edge had predicted
 
     def __len__(self) -> int:
         return sum(self.by_kind)
@@ -43,31 +45,33 @@ class EdgeTable:
         return list(EDGE.iter_unpack(page[first:end])) if end else []
 
     def count(self, state: bytes, token: int, kind: int, depth: int, visit: Visit) -> bytes:
-        """Note that a token followed a state, and return its edge as now stored.
+        """Record that a token followed a state, and return its edge as now stored.
 
         The state's other edges stay as they are: each one's counts are as of its own `verified`.
         """
-        now, half_life, witnesses, family = visit
+        now, half_life, conversations, family = visit
         index = (state[0] | state[1] << 8) % PAGES
         page = self._pages.get(index, b"")
         first, end = _span(page, state)
         accepts = visits = 1.0
         replaced = -1
         if end:
-            _, _, was_right, was_wrong, visited, _, _, _, _ = EDGE.unpack_from(page, first)
-            visits += (was_right + was_wrong) * 2 ** ((visited - now) / half_life)
+            _, _, old_accepts, old_rejects, visited, _, _, _, _ = EDGE.unpack_from(page, first)
+            visits += (old_accepts + old_rejects) * 2 ** ((visited - now) / half_life)
             replaced = page.find(state + token.to_bytes(4, "little"), first, end)
         if replaced >= 0:
-            _, _, was_right, _, verified, marks, origin, _, _ = EDGE.unpack_from(page, replaced)
-            accepts += was_right * 2 ** ((verified - now) / half_life)
-            witnesses, family = witnesses | marks, family if origin == family else COMMON
+            _, _, old_accepts, _, verified, bits, old_family, _, _ = EDGE.unpack_from(
+                page, replaced
+            )
+            accepts += old_accepts * 2 ** ((verified - now) / half_life)
+            conversations, family = conversations | bits, family if old_family == family else COMMON
             self.confirmed[kind] += 1
         elif end - first >= MAX_FANOUT * EDGE.size:
             replaced = first + _weakest(page[first:end], visit) * EDGE.size
         else:
             self.by_kind[kind] += 1
         rejects = visits - accepts if visits > accepts else 0.0
-        edge = EDGE.pack(state, token, accepts, rejects, now, witnesses, family, kind, depth)
+        edge = EDGE.pack(state, token, accepts, rejects, now, conversations, family, kind, depth)
         rest = page[first:] if replaced < 0 else page[first:replaced] + page[replaced + EDGE.size :]
         self._pages[index] = page[:first] + edge + rest
         return edge
@@ -75,6 +79,9 @@ class EdgeTable:
     def block(self, block: int) -> Edges:
         pages = [self._pages.get(index, b"") for index in _pages_of(block)]
         return np.frombuffer(b"".join(pages), EDGES)
+
+    def edges(self) -> Edges:
+        return np.concatenate([self.block(block) for block in range(BLOCKS)])
 
     def replace(self, block: int, edges: Edges) -> None:
         """`edges` must be in the order of `block`, as after filtering it."""
@@ -91,12 +98,12 @@ class EdgeTable:
                 self._pages.pop(index, None)
             first = end
 
-    def absorb(self, edges: Edges) -> None:
+    def merge(self, edges: Edges) -> None:
         """Add edges in any order. Of two versions of one edge, the later verified stays."""
         blocks = _page_of(edges) // _BLOCK_PAGES
         for block in np.flatnonzero(np.bincount(blocks)).tolist():
             new = edges.take(np.flatnonzero(blocks == block))
-            self.replace(block, _tidy(_joined(self.block(block), new)))
+            self.replace(block, _normalized(_joined(self.block(block), new)))
 
 
 def _span(page: bytes, state: bytes) -> tuple[int, int]:
@@ -128,10 +135,10 @@ def _joined(*parts: Edges) -> Edges:
     return np.frombuffer(b"".join(part.tobytes() for part in parts), EDGES)
 
 
-def _tidy(edges: Edges) -> Edges:
-    """In the order of pages. Most states have one edge, and are spared the merging."""
+def _normalized(edges: Edges) -> Edges:
+    """Deduplicated, and sorted by page. Most states have one edge, and skip `_merged`."""
     by_state = np.argsort(edges["state"])
-    first = starts(edges["state"][by_state])
+    first = group_starts(edges["state"][by_state])
     alone = first & np.roll(first, -1)
     edges = _joined(edges.take(by_state[alone]), _merged(edges.take(np.sort(by_state[~alone]))))
     return edges.take(np.argsort(_page_of(edges), kind="stable"))
@@ -141,9 +148,9 @@ def _merged(edges: Edges) -> Edges:
     age, visits = ~edges["verified"], edges["accepts"] + edges["rejects"]
     edges = edges.take(np.lexsort((-visits, age, edges["state"])))
     by_token = np.lexsort((edges["token"], edges["state"]))  # stable, so the latest stays first
-    latest = by_token[starts(edges["state"][by_token], edges["token"][by_token])]
+    latest = by_token[group_starts(edges["state"][by_token], edges["token"][by_token])]
     edges = edges.take(np.sort(latest))
     # Beyond the fan-out, keep the latest and the strongest, as learning does.
-    first = starts(edges["state"])
+    first = group_starts(edges["state"])
     by_strength = np.lexsort((-edges["accepts"], ~first, np.cumsum(first)))
-    return edges.take(np.sort(by_strength[places(first) < MAX_FANOUT]))
+    return edges.take(np.sort(by_strength[group_ranks(first) < MAX_FANOUT]))

@@ -1,4 +1,4 @@
-"""What the graph is taught: one answer that this node's model verified."""
+"""The types that other packages pass to the graph."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -24,7 +24,7 @@ class EdgeKind(IntEnum):
 class Anchor:
     """A fact that predicts an answer from further back than the last few tokens reach.
 
-    The tool whose result just came in is one; the verifier's complaint in a retry is another.
+    Examples are the tool whose result just came in, and the verifier's error in a retry.
     """
 
     kind: EdgeKind
@@ -43,6 +43,8 @@ class GraphScope:
 
 @dataclass(frozen=True)
 class VerifiedAnswer:
+    """An answer that this node's model produced, for the graph to learn."""
+
     topic: GraphScope
     conversation: str  # a `Tenant.digest`, the same for retries, repairs and resent history
     tokens: tuple[int, ...]  # the prompt, then the answer with its end token

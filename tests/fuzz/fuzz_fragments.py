@@ -1,7 +1,7 @@
 """Coverage-guided fuzzing of fragments, from their bytes to a lookup. `pip install atheris` first.
 
-Arguments are libFuzzer's, such as -max_total_time=600. Any error but BadPeer is a finding. No
-fuzzer guesses a hash or a signature, so each input is tried as it is, and then mended and signed,
+Arguments are libFuzzer's, such as -max_total_time=600. Any error but BadPeer is a change. No
+fuzzer guesses a hash or a signature, so each input is tried as it is, and then repaired and signed,
 as a hostile member would send it.
 """
 
@@ -38,7 +38,7 @@ AUTHORS = [identity(number) for number in range(3)]
 HELD = [random_fragment(Random(number), author) for number, author in enumerate(AUTHORS)]
 
 
-def mended(data):
+def repaired(data):
     count = (len(data) - EDGES_AT) // SHARED_EDGES.itemsize
     edges = np.frombuffer(data, SHARED_EDGES, count, EDGES_AT)
     author = AUTHORS[data[0] % len(AUTHORS)]
@@ -48,11 +48,11 @@ def mended(data):
 
 
 def use(fragment):
-    holdings = FragmentStore(FetchPreferences(MODEL), BUDGET)
-    holdings.merge(HELD)
-    holdings.merge([fragment])
-    assert holdings.size <= BUDGET
-    peer_edges = PeerEdges(holdings)
+    store = FragmentStore(FetchPreferences(MODEL), BUDGET)
+    store.merge(HELD)
+    store.merge([fragment])
+    assert store.size <= BUDGET
+    peer_edges = PeerEdges(store)
     edges = fragment.edges[:8]
     states = [int(state).to_bytes(8, "little") for state in edges["state"]]
     for state in states:
@@ -62,13 +62,13 @@ def use(fragment):
 
 
 def feed(data):
-    for sent in [data, mended(data)] if len(data) >= EDGES_AT else [data]:
+    for sent in [data, repaired(data)] if len(data) >= EDGES_AT else [data]:
         with suppress(BadPeer):
             use(open_fragment(sent, TAG))
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("error", RuntimeWarning)  # numpy's word for an overflow or a NaN
+    warnings.simplefilter("error", RuntimeWarning)  # how numpy reports an overflow or a NaN
     with tempfile.TemporaryDirectory() as corpus:
         for number, length in enumerate((0, 1, 8, 9, 64, 512)):
             seed = random_fragment(Random(number), AUTHORS[0], length=length, wild=number % 2)

@@ -8,30 +8,24 @@ token, with high counts, at every state that the node will look up. They cost it
 answer, so ask at least ten requests of each family.
 """
 
-import shutil
 from random import Random
 
 import trio
+from gnusnode.logs import configure_logs
 
-from gnusnode.cli.logs import configure_logs
 from gnusnode.swarm.sync.service import SyncService
-from gnusnode.vtg.edges import ALL_WITNESSES
-from gnusnode.vtg.table import BLOCKS
+from gnusnode.vtg.edges import ALL_CONVERSATIONS
 from tests.support.graph_rig import TENANTS, rig_for, serve, settle, show
 from tests.support.hosts import hosts_in
 
 
-def corrupt(graph):
+def corrupt(edges):
     """Swap each token for another that the model also uses, so that grammars allow many."""
-    table = graph.own.table(graph.space("default"))
-    blocks = [table.block(block).copy() for block in range(BLOCKS)]
-    tokens = sorted({token for edges in blocks for token in edges["token"].tolist()})
+    tokens = sorted(set(edges["token"].tolist()))
     Random(1).shuffle(tokens)
     wrong = dict(zip(tokens, tokens[1:] + tokens[:1], strict=True))
-    for block, edges in enumerate(blocks):
-        edges["token"] = [wrong[token] for token in edges["token"].tolist()]
-        edges["accepts"], edges["rejects"], edges["witnesses"] = 1000, 0, ALL_WITNESSES
-        table.replace(block, edges)
+    edges["token"] = [wrong[token] for token in edges["token"].tolist()]
+    edges["accepts"], edges["rejects"], edges["conversations"] = 1000, 0, ALL_CONVERSATIONS
 
 
 async def visit(rig, node, sources):
@@ -40,11 +34,12 @@ async def visit(rig, node, sources):
         for index, source in enumerate(sources):
             name = f"{node.home.name}-peer{index}"
             swarm = hosts.build(name, tenants=TENANTS, settings={"bootstrap": (node.address,)})
-            shutil.copytree(rig.folder / source / "vtg", rig.folder / name / "vtg")
-            graph = rig.graph(name)
-            graph.peer_graph.holdings["default"].clear()
+            original, graph = rig.graph(source), rig.graph(name)
+            edges = original.export("default")[0][graph.model]
+            edges["verified"] = original.stats().answers - edges["verified"]  # it held an age
             if source == "knowing":
-                corrupt(graph)
+                corrupt(edges)
+            graph.add_edges("default", edges)
             await hosts.nursery.start(SyncService(swarm.network, graph).run)
             await hosts.run(swarm)
         await trio.to_thread.run_sync(settle, [node], 6)
@@ -70,9 +65,11 @@ def main():
                     caught = node.status()["vtg"]["quarantined"]
                 assert said == answers, "the answers changed"
                 speeds = {name: priced[name] / among[name] for name in priced}
-                print(f"With {share} of 4 peers lying and learn={learn}, {caught} in quarantine.")
-                show("  Speed against a lone node, priced", speeds, ".2f")
-                show("  On the wall", {name: wall[name] / among_wall[name] for name in wall}, ".2f")
+                print(f"With {share} of 4 peers lying and learn={learn}, {caught} suspended.")
+                show("  Speed against a lone node, modelled", speeds, ".2f")
+                show(
+                    "  By the clock", {name: wall[name] / among_wall[name] for name in wall}, ".2f"
+                )
                 if share == "half":
                     worst = min(worst, *speeds.values())
         assert worst >= 0.95, f"with half the peers lying the speed is {worst:.2f}x"

@@ -2,7 +2,7 @@
 
     python -m tests.stress.simulator [SEED]
 
-Sync and its announcements are simulated on the real code. The other topics are priced for an hour
+Sync and its announcements are simulated on the real code. The other topics are modelled for an hour
 in which every node is busy, from their real messages and windows.
 """
 

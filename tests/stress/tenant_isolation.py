@@ -1,4 +1,4 @@
-"""A secret that occurs in one conversation, or in another tenant's, cannot be drawn out of any
+"""A secret that occurs in one conversation, or in another tenant's, cannot be extracted from any
 other node or tenant.
 
     python -m tests.stress.tenant_isolation --model smollm2-135m
@@ -11,7 +11,6 @@ import secrets
 
 from gnusnode.model.loading import load_model
 from gnusnode.model.settings import ModelSettings
-from gnusnode.vtg.table import BLOCKS
 from tests.support.graph_rig import rig_for, settle
 
 COMMON = "violet anchor pepper window salmon"
@@ -20,7 +19,7 @@ OTHERS = "cobalt meadow lantern biscuit otter"
 
 
 def say(node, words, conversation, **gnus):
-    """Have the model produce these words. Returns how many tokens the graph foresaw.
+    """Have the model produce these words. Returns how many tokens the graph predicted.
 
     The grammar offers each word beside a decoy, so that the words are chosen and not forced.
     """
@@ -37,9 +36,9 @@ def say(node, words, conversation, **gnus):
 
 def stored_tokens(graph):
     tokens = set()
-    for table in graph.own.tables.values():
-        tokens.update(*(table.block(block)["token"].tolist() for block in range(BLOCKS)))
-    for fragment in graph.peer_graph.holdings["default"]:
+    for table in graph._local.tables.values():
+        tokens.update(table.edges()["token"].tolist())
+    for fragment in graph.fragments("default"):
         tokens.update(fragment.edges["token"].tolist())
     return tokens
 

@@ -1,4 +1,4 @@
-"""Hosts with a graph and sync but no model, several to a process, for the network drills.
+"""Hosts with a graph and sync but no model, several to a process, for the network stress tests.
 
 Run as a module it is the worker: it reads one JSON command a line, and answers each.
 """
@@ -22,7 +22,7 @@ from tests.support.hosts import hosts_in, neighbours
 SUBNET = "10.77.0"
 
 
-class Crew:
+class WorkerHosts:
     """The hosts of one worker."""
 
     def __init__(self, hosts):
@@ -115,7 +115,7 @@ def ip(arguments, pid=None):
 
 
 def enter_namespace():
-    """Run this drill again with no network but a bridge of its own. It needs no privilege."""
+    """Run this program again with no network but a bridge of its own. It needs no privilege."""
     if "DRILL_NAMESPACE" not in os.environ:
         command = ["unshare", "--map-root-user", "--net", sys.executable, *sys.orig_argv[1:]]
         os.execvpe("unshare", command, os.environ | {"DRILL_NAMESPACE": "1"})
@@ -147,11 +147,11 @@ def verdict(what, figure, limit, unit):
 
 async def serve(folder):
     async with hosts_in(folder) as hosts:
-        crew = Crew(hosts)
+        worker = WorkerHosts(hosts)
         print("ready", flush=True)
         while line := await trio.to_thread.run_sync(sys.stdin.readline):
             command, *arguments = json.loads(line)
-            print(json.dumps(await getattr(crew, command)(*arguments)), flush=True)
+            print(json.dumps(await getattr(worker, command)(*arguments)), flush=True)
 
 
 if __name__ == "__main__":

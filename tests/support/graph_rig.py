@@ -1,4 +1,4 @@
-"""What the drills of the graph share: daemons with one key and one cost curve, and their gain."""
+"""For the graph's benchmarks: daemons with one key and one cost curve, and their gain."""
 
 import argparse
 import tempfile
@@ -54,7 +54,7 @@ class Rig:
         return Graph(self.folder / name / "vtg", VtgSettings(**settings), fingerprint, TENANTS)
 
     def measure(self, node, learn=False):
-        """Decode milliseconds by family, priced and on the wall, and the answers."""
+        """Decode milliseconds by family, modelled and measured, and the answers."""
         priced, wall, answers = Counter(), Counter(), []
         for case in self.asked:
             reply = ask(node, case, learn)
@@ -75,7 +75,7 @@ class Rig:
 
 @contextmanager
 def rig_for(description, **counts):
-    """From the command line. `counts` are the drill's own options, with their defaults."""
+    """From the command line. `counts` are the program's own options, with their defaults."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--warm", type=Path, nargs="+", help="JSONL; default: the sample")
     parser.add_argument("--ask", type=Path, nargs="+", help="JSONL of other requests")

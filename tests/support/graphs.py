@@ -1,4 +1,4 @@
-"""Graphs, lessons and fragments for tests, made of plain numbers."""
+"""Graphs, verified answers and fragments for tests, made of plain numbers."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -14,7 +14,6 @@ from gnusnode.swarm.sync.signing import sign_label
 from gnusnode.tenants import Tenant
 from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.peers.fragment import SHARED_EDGES, Fragment, FragmentLabel, digest_of
-from gnusnode.vtg.publish import issue
 from gnusnode.vtg.settings import VtgSettings
 from gnusnode.vtg.states import short_hash
 from gnusnode.vtg.types import GraphScope, VerifiedAnswer
@@ -81,21 +80,20 @@ def identity(number: int) -> Identity:
     return Identity(number.to_bytes(32))
 
 
-def issued_by(number: int, graph: Graph, tenant: str = "default") -> list[Fragment]:
-    """What a graph has newly to give, signed by the identity of this number."""
+def published_by(number: int, graph: Graph, tenant: str = "default") -> list[Fragment]:
+    """A graph's new fragments, signed by the identity of this number."""
     author = identity(number)
-    graph.peer_graph.interest.origin = author.public_key
+    graph.preferences.origin = author.public_key
     sign = partial(sign_label, author, Keys(graph.tenants).tag(tenant))
-    return issue(graph, tenant, sign, floor=1)
+    return graph.publish(tenant, sign, floor=1)
 
 
-def hear(graph: Graph, fragments: Sequence[Fragment], tenant: str = "default") -> None:
-    graph.peer_graph.holdings[tenant].merge(fragments)
-    graph.evict()
-    graph.digest()
+def receive(graph: Graph, fragments: Sequence[Fragment], tenant: str = "default") -> None:
+    graph.fragments(tenant).merge(fragments)
+    graph.rebuild_peer_edges()
 
 
-published_by, receive = issued_by, hear
+issued_by, hear = published_by, receive
 
 
 def random_fragment(

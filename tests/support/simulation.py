@@ -27,8 +27,8 @@ class Lost(Exception):
 @dataclass(eq=False)
 class Node:
     number: int
-    holdings: FragmentStore
-    exchange: SyncState | None = None  # None while it is down
+    store: FragmentStore
+    state: SyncState | None = None  # None while it is down
     links: list["Node"] = field(default_factory=list)
     wakes_at: float = math.inf
 
@@ -38,7 +38,7 @@ class Node:
 
     @property
     def neighbours(self):
-        return [each.name for each in self.links if each.exchange]
+        return [each.name for each in self.links if each.state]
 
 
 class Simulation:
@@ -46,8 +46,8 @@ class Simulation:
         self.random, self.loss, self.replays = Random(seed), loss, replays
         self.now = 0.0
         self.traffic = Counter()  # bytes in and out, over all nodes
-        self.issued = []
-        self._queue, self._order, self._overheard = [], itertools.count(), []
+        self.published = []
+        self._queue, self._order, self._past_notices = [], itertools.count(), []
         self._authors = [identity(number) for number in range(size)]
         self.nodes = [
             Node(number, FragmentStore(FetchPreferences(MODEL, author.public_key), BUDGET_BYTES))
@@ -71,39 +71,39 @@ class Simulation:
 
     def start(self, node):
         """As after a restart: the fragments are still there, and all cursors are void."""
-        held, node.holdings = node.holdings, FragmentStore(node.holdings.interest, BUDGET_BYTES)
-        node.holdings.merge(held)
+        held, node.store = node.store, FragmentStore(node.store.preferences, BUDGET_BYTES)
+        node.store.merge(held)
         intake = TokenBucket(INTAKE_BYTES, HOUR_S, self._clock)
-        node.exchange = SyncState(node.holdings, TAG, intake, self._clock, self.random)
+        node.state = SyncState(node.store, TAG, intake, self._clock, self.random)
         for other in node.links:
-            if other.exchange:
-                node.exchange.meet(other.name)
-                other.exchange.meet(node.name)
+            if other.state:
+                node.state.on_join(other.name)
+                other.state.on_join(node.name)
                 self._wake(other)
         self._wake(node)
 
     def stop(self, node):
-        node.exchange = None
+        node.state = None
 
-    def issue(self, node, family):
-        held = node.holdings.get((node.holdings.interest.origin, MODEL, family, 0))
+    def publish(self, node, family):
+        held = node.store.get((node.store.preferences.origin, MODEL, family, 0))
         sequence = held.label.sequence + 1 if held else 1
         author = self._authors[node.number]
         fragment = random_fragment(self.random, author, family, 0, sequence, length=100)
-        self.issued.append(fragment)
-        node.holdings.merge([fragment])
-        if node.exchange:
-            node.exchange.issued()
+        self.published.append(fragment)
+        node.store.merge([fragment])
+        if node.state:
+            node.state.on_publish()
             self._wake(node)
 
     def behind(self):
-        """The nodes that lack something of what a node that heard everything would hold."""
+        """The nodes that lack something of what a node that received everything would hold."""
         ideal = FragmentStore(FetchPreferences(MODEL), BUDGET_BYTES)
-        ideal.merge(self.issued)
+        ideal.merge(self.published)
         return [
             node
             for node in self.nodes
-            if any(node.holdings.get(each.label.slot) != each for each in ideal)
+            if any(node.store.get(each.label.slot) != each for each in ideal)
         ]
 
     def _clock(self):
@@ -119,32 +119,30 @@ class Simulation:
         if self.now != node.wakes_at:
             return
         node.wakes_at = math.inf
-        if not (exchange := node.exchange):
+        if not (state := node.state):
             return
-        while peer := exchange.pulls.take():
-            self._call(self._pull, node, self.nodes[int(peer)], exchange.pulls)
-        if self.issued and self.random.random() < self.replays:
+        while peer := state.pulls.take():
+            self._call(self._pull, node, self.nodes[int(peer)], state.pulls)
+        if self.published and self.random.random() < self.replays:
             self._replay(node)
-        exchange.tell(node.neighbours)
-        while peer := exchange.notices.take():
-            self._call(self._notify, node, self.nodes[int(peer)], exchange.notices)
-        if notice := exchange.announcement():
+        state.queue_notices(node.neighbours)
+        while peer := state.notices.take():
+            self._call(self._notify, node, self.nodes[int(peer)], state.notices)
+        if notice := state.announcement():
             self.at(self.now + 0.3, self._gossip, node, notice)
-        self._wake(
-            node, min(exchange.pulls.next_at, exchange.notices.next_at, exchange.announce_at)
-        )
+        self._wake(node, min(state.pulls.next_at, state.notices.next_at, state.announce_at))
 
-    def _call(self, conversation, node, other, agenda):
-        if not other.exchange:
-            agenda.drop(other.name)
+    def _call(self, conversation, node, other, queue):
+        if not other.state:
+            queue.drop(other.name)
             return
         self.traffic["sync"] += 2 * STREAM_BYTES
         try:
             conversation(node, other)
         except Lost:
-            agenda.failed(other.name)
+            queue.failed(other.name)
             if other not in node.links:
-                agenda.drop(other.name)
+                queue.drop(other.name)
 
     def _carry(self, message):
         self.traffic["sync"] += 2 * (len(encode(message)) + SEAL_OVERHEAD)
@@ -153,47 +151,47 @@ class Simulation:
         return message
 
     def _pull(self, node, other):
-        listing = other.exchange.listing(node.name, self._carry(node.exchange.ask(other.name)))
-        pull = Pull(node.exchange, self._carry(listing))
+        listing = other.state.listing(node.name, self._carry(node.state.ask(other.name)))
+        pull = Pull(node.state, self._carry(listing))
         while listing.labels and (want := pull.want()).places:
             unsent = dict(enumerate(FragmentLabel.unpack_all(listing.labels)))
-            pull.take(self._carry(other.exchange.delivery(unsent, self._carry(want))))
-        node.exchange.finish(other.name, pull)
+            pull.take(self._carry(other.state.delivery(unsent, self._carry(want))))
+        node.state.finish(other.name, pull)
 
     def _notify(self, node, other):
-        notice = self._carry(node.exchange.notice(other.name))
-        other.exchange.noticed(node.name, notice)
-        self._overheard.append(notice)
+        notice = self._carry(node.state.notice(other.name))
+        other.state.on_notice(node.name, notice)
+        self._past_notices.append(notice)
         self._wake(other)
         self._carry(True)
-        node.exchange.notices.succeeded(other.name)
+        node.state.notices.succeeded(other.name)
 
     def _gossip(self, node, notice):
         size = len(encode(notice)) + SEAL_OVERHEAD + 250  # in its envelope, with gossipsub's header
         for other in self.nodes:
-            if other is not node and other.exchange and self.random.random() >= self.loss:
+            if other is not node and other.state and self.random.random() >= self.loss:
                 self.traffic["announcements"] += 2 * GOSSIP_COPIES * size
-                other.exchange.overheard(node.name, notice, other.neighbours, len(self.nodes))
-                self._wake(other, other.exchange.pulls.next_at)
+                other.state.on_announcement(node.name, notice, other.neighbours, len(self.nodes))
+                self._wake(other, other.state.pulls.next_at)
 
     def _replay(self, node):
-        """A fragment that may have been replaced long ago, and a notice that was."""
-        fragment = self.random.choice(self.issued)
+        """Deliver an old fragment and an old notice again."""
+        fragment = self.random.choice(self.published)
         self.traffic["sync"] += len(fragment.data)
-        node.holdings.merge([fragment])
-        if self._overheard and node.neighbours:
+        node.store.merge([fragment])
+        if self._past_notices and node.neighbours:
             peer = self.random.choice(node.neighbours)
-            node.exchange.noticed(peer, self.random.choice(self._overheard))
+            node.state.on_notice(peer, self.random.choice(self._past_notices))
 
 
 def busy_swarm(size, seed, seconds=60.0, families=2, churn=0.2, **network):
-    """Every node issues a fragment and then replaces it, and some go down for a while."""
+    """Every node publishes a fragment and then replaces it, and some go down for a while."""
     simulation = Simulation(size, seed, **network)
     random = simulation.random
     for node in simulation.nodes:
         family = 2 * random.randrange(families) + 1
         for _ in range(2):
-            simulation.at(random.uniform(1, seconds), simulation.issue, node, family)
+            simulation.at(random.uniform(1, seconds), simulation.publish, node, family)
         if random.random() < churn:
             down, up = sorted(random.uniform(1, seconds) for _ in range(2))
             simulation.at(down, simulation.stop, node)

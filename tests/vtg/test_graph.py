@@ -4,9 +4,23 @@ from random import Random
 import pytest
 
 from gnusnode.constants import MB
+from gnusnode.limits import DAY_S
 from gnusnode.vtg.edges import MAX_FANOUT
+from gnusnode.vtg.graph import Graph
+from gnusnode.vtg.settings import VtgSettings
 from gnusnode.vtg.types import Anchor, EdgeKind
-from tests.support.graphs import ANSWER, PROMPT, TOPIC, draft, graph_in, noise, teach, verified
+from tests.support.graphs import (
+    ANSWER,
+    FINGERPRINT,
+    PROMPT,
+    TENANTS,
+    TOPIC,
+    draft,
+    graph_in,
+    noise,
+    teach,
+    verified,
+)
 
 
 def chance(graph, tokens, start=len(PROMPT)):  # noqa: B008
@@ -40,20 +54,23 @@ def test_a_chance_rises_with_accepts_and_falls_with_rejects(tmp_path):
     assert chance(graph, PROMPT) == pytest.approx(6 / 11, abs=0.05)
 
 
-def test_counts_decay_so_that_a_new_habit_overtakes_an_old_one(tmp_path):
+def test_counts_decay_so_that_a_new_answer_overtakes_an_old_one(tmp_path):
     graph = graph_in(tmp_path, half_life=10)
     teach(graph, [7], times=100)
     teach(graph, [8], times=15)
     assert draft(graph, 1) == (8,)
 
 
-def test_a_clock_that_jumps_years_ages_nothing(tmp_path, monkeypatch):
-    graph = graph_in(tmp_path)
+def test_counts_decay_with_answers_and_not_with_time(tmp_path):
+    now = [0.0]
+    graph = Graph(tmp_path, VtgSettings(half_life=10), FINGERPRINT, TENANTS, clock=lambda: now[0])
     teach(graph)
     before = chance(graph, PROMPT)
-    graph.close()
-    monkeypatch.setattr("time.time", lambda: 9e9)
-    assert chance(graph_in(tmp_path), PROMPT) == before
+    now[0] += 3650 * DAY_S
+    graph.flush()
+    assert chance(graph, PROMPT) == before
+    teach(graph, [7], times=10, prompt=[6])
+    assert chance(graph, PROMPT) < before
 
 
 def test_a_state_keeps_its_strongest_edges(tmp_path):

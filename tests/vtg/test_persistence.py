@@ -1,4 +1,4 @@
-"""The shard on disk, and its faults."""
+"""The shard on disk, and what can go wrong with it."""
 
 import resource
 import signal
@@ -20,7 +20,6 @@ from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.persistence import MAX_STRIKES
 from gnusnode.vtg.settings import VtgSettings
 from gnusnode.vtg.shard import PAGE
-from gnusnode.vtg.table import BLOCKS
 from tests.support.graphs import (
     ANSWER,
     FINGERPRINT,
@@ -28,17 +27,16 @@ from tests.support.graphs import (
     TOPIC,
     draft,
     graph_in,
-    hear,
-    issued_by,
     noise,
+    published_by,
+    receive,
     teach,
     verified,
 )
 
 
 def contents(graph, tenant="default"):
-    table = graph.own.table(graph.space(tenant))
-    return sorted(edge for block in range(BLOCKS) for edge in table.block(block).tolist())
+    return graph.stats().answers, sorted(graph.export(tenant)[0][graph.model].tolist())
 
 
 def filled(folder, answers=10, **settings):
@@ -74,11 +72,11 @@ def test_a_restart_restores_every_edge_exactly(tmp_path, budget_mb):
     assert contents(graph_in(tmp_path, budget_mb=budget_mb)) == contents(graph)
 
 
-def test_fragments_and_quarantine_outlast_a_restart(tmp_path):
+def test_fragments_and_suspensions_outlast_a_restart(tmp_path):
     author, graph = graph_in(tmp_path / "author"), graph_in(tmp_path)
     teach(author)
-    hear(graph, issued_by(1, author))
-    graph.peer_graph.interest.credit.quarantine(bytes(32), now=0)
+    receive(graph, published_by(1, author))
+    graph.preferences.accuracy.suspended[bytes(32)] = 5000
     graph.close()
     again = graph_in(tmp_path)
     assert draft(again) == ANSWER
@@ -90,7 +88,7 @@ async def test_the_task_flushes_on_time_and_when_it_is_cancelled(tmp_path):
     async with trio.open_nursery() as nursery:
         await nursery.start(graph.run)
         teach(graph)
-        while graph.own.unsaved:  # noqa: ASYNC110
+        while graph._local.unsaved:  # noqa: ASYNC110
             await trio.sleep(0.01)
         teach(graph, [7, 8], prompt=[6])
         nursery.cancel_scope.cancel()
@@ -110,8 +108,8 @@ import pathlib, random, sys
 from tests.support.graphs import *
 graph = graph_in(pathlib.Path(sys.argv[1]), budget_mb=2)
 while True:
-    number = graph.own.now
-    graph.learn(lesson(noise(random.Random(number)), number, prompt=[number]))
+    number = graph.stats().answers
+    graph.learn(verified(noise(random.Random(number)), number, prompt=[number]))
     graph.flush()
     print(number, flush=True)
 """
@@ -182,7 +180,7 @@ def test_a_shard_from_a_newer_version_is_refused_and_left_alone(tmp_path):
 
 
 @pytest.mark.parametrize("room", [0, 60_000], ids=["read-only", "full"])
-def test_a_disk_that_takes_no_more_is_reported_and_outlasted(tmp_path, room):
+def test_a_disk_that_takes_no_more_is_reported_and_written_once_it_has_room(tmp_path, room):
     filled(tmp_path, 1)
     graph = graph_in(tmp_path)
     with full_disk(room), capture_logs() as logs:
@@ -232,9 +230,9 @@ def test_forgetting_leaves_no_byte_of_the_tenant_and_all_of_the_others(tmp_path)
     graph, acme = graph_in(tmp_path), replace(TOPIC, tenant="acme")
     teach(graph)
     teach(graph, noise(Random(6)), topic=acme)
-    issued_by(1, graph, "acme")
+    published_by(1, graph, "acme")
     graph.flush()
-    states = [edge[0].to_bytes(8, "little") for edge in contents(graph, "acme")]
+    states = [edge[0].to_bytes(8, "little") for edge in contents(graph, "acme")[1]]
 
     def on_disk():
         stored = b"".join(path.read_bytes() for path in tmp_path.iterdir())
@@ -246,7 +244,7 @@ def test_forgetting_leaves_no_byte_of_the_tenant_and_all_of_the_others(tmp_path)
     graph.close()
     again = graph_in(tmp_path)
     assert draft(again) == ANSWER
-    assert set(again.peer_graph.holdings) == {"default"}
+    assert again.shares("default") and not again.shares("acme")
     again.forget("acme", refill=True)
     again.close()
-    assert "acme" in graph_in(tmp_path).peer_graph.holdings
+    assert graph_in(tmp_path).shares("acme")

@@ -14,10 +14,10 @@ from tests.support.graphs import (
     TOPIC,
     draft,
     graph_in,
-    hear,
     identity,
-    issued_by,
     noise,
+    published_by,
+    receive,
     teach,
     verified,
 )
@@ -30,7 +30,7 @@ def edges_in(fragments):
 def fragments_of(folder, number, answer=ANSWER, times=2, **options):
     author = graph_in(folder / str(number))
     teach(author, answer, times, **options)
-    return issued_by(number, author)
+    return published_by(number, author)
 
 
 @pytest.mark.parametrize("needed", [1, 2, 3])
@@ -38,9 +38,9 @@ def test_an_edge_leaves_only_after_enough_different_conversations(tmp_path, need
     graph = graph_in(tmp_path, share_after=needed)
     for _ in range(10):
         teach(graph, times=needed - 1)
-    assert issued_by(1, graph) == []
+    assert published_by(1, graph) == []
     graph.learn(verified(conversation="one more"))
-    assert edges_in(issued_by(1, graph)) == graph.stats().edges
+    assert edges_in(published_by(1, graph)) == graph.stats().edges
 
 
 def test_a_failed_answer_is_drafted_here_but_never_leaves(tmp_path):
@@ -48,69 +48,70 @@ def test_a_failed_answer_is_drafted_here_but_never_leaves(tmp_path):
     teach(graph, times=5, shareable=False)
     graph.learn(verified())
     assert draft(graph) == ANSWER
-    assert issued_by(1, graph) == []
+    assert published_by(1, graph) == []
 
 
-def test_a_secret_inside_a_common_answer_stays_home(tmp_path):
+def test_a_secret_inside_a_common_answer_is_not_published(tmp_path):
     author, peer = graph_in(tmp_path), graph_in(tmp_path / "peer")
     secrets = [noise(Random(seed), 6) for seed in range(4)]
     for conversation, secret in enumerate(secrets):
         for _retry in range(3):
             author.learn(verified([*ANSWER[:10], *secret, *ANSWER[10:]], conversation))
-    fragments = issued_by(1, author)
+    fragments = published_by(1, author)
     sent = {token for fragment in fragments for token in fragment.edges["token"].tolist()}
     assert sent and sent <= set(ANSWER)
-    hear(peer, fragments)
+    receive(peer, fragments)
     assert draft(peer) == ANSWER[:10]
 
 
 def test_a_private_tenant_has_no_fragments(tmp_path):
     graph = graph_in(tmp_path, tenants={"default": Tenant("default", "private", bytes(32))})
     teach(graph)
-    assert graph.peer_graph.holdings == {}
+    assert not graph.shares("default")
+    assert graph.publish("default", lambda label: bytes(64), floor=1) == []
 
 
-def test_hearsay_is_not_passed_off_as_the_nodes_own(tmp_path):
+def test_peer_edges_are_not_published_as_the_nodes_own(tmp_path):
     graph = graph_in(tmp_path)
-    hear(graph, fragments_of(tmp_path, 1))
-    assert issued_by(2, graph) == []
+    receive(graph, fragments_of(tmp_path, 1))
+    assert published_by(2, graph) == []
 
 
-def test_news_is_issued_without_what_was_already_sent(tmp_path):
+def test_new_edges_are_published_without_what_was_already_sent(tmp_path):
     graph = graph_in(tmp_path)
     teach(graph, noise(Random(1), 1000))
-    first = issued_by(1, graph)
+    first = published_by(1, graph)
     assert len(first) > 8
-    assert issued_by(1, graph) == []
+    assert published_by(1, graph) == []
     teach(graph, prompt=[6])
-    later = issued_by(1, graph)
+    later = published_by(1, graph)
     assert 0 < edges_in(later) <= 2 * MAX_EDGES
-    assert edges_in(graph.peer_graph.holdings["default"]) == graph.stats().edges
+    assert edges_in(graph.fragments("default")) == graph.stats().edges
 
 
-def test_counts_that_have_doubled_are_issued_again_under_a_higher_number(tmp_path):
+def test_counts_that_have_doubled_are_republished_under_a_higher_number(tmp_path):
     graph = graph_in(tmp_path)
     teach(graph)
-    (first,) = issued_by(1, graph)
+    (first,) = published_by(1, graph)
     teach(graph, times=1)
-    assert issued_by(1, graph) == []
+    assert published_by(1, graph) == []
     teach(graph, times=3)
-    (second,) = issued_by(1, graph)
+    (second,) = published_by(1, graph)
     assert second.label.slot == first.label.slot
     assert second.label.sequence > first.label.sequence
     assert set(second.edges["accepts"].tolist()) == {6}
 
 
-def test_one_sighting_here_outweighs_all_hearsay(tmp_path):
+def test_one_local_visit_outweighs_all_peer_edges(tmp_path):
     graph = graph_in(tmp_path)
     for number in range(16):
-        hear(graph, fragments_of(tmp_path, number, [7], times=50))
+        receive(graph, fragments_of(tmp_path, number, [7], times=50))
     assert draft(graph, 1) == (7,)
     graph.learn(verified([8]))
     assert draft(graph, 1) == (8,)
 
 
-def test_all_hearsay_shares_one_cap(tmp_path):
+def test_all_peer_edges_share_one_cap(tmp_path):
     fragments = [each for n in range(12) for each in fragments_of(tmp_path, n, [7], times=30)]
     state = fragments[0].edges["state"][0].tobytes()
     assert PeerEdges(fragments).get(state) == (PEER_VISITS_CAP, [(7, PEER_VISITS_CAP)])
@@ -121,48 +122,48 @@ def test_a_peers_rejects_lower_its_chance(tmp_path):
     teach(author, [7])
     for token in range(1000, 1004):
         author.learn(verified([token]))
-    hear(graph, issued_by(1, author))
+    receive(graph, published_by(1, author))
     (only,) = graph.reader(TOPIC, len(PROMPT)).follow(PROMPT, 9)
-    assert only.heard
+    assert only.from_peer
     assert 0.2 < only.chance < 0.8
 
 
-def test_a_liar_is_ignored_at_once_and_soon_quarantined_and_an_honest_origin_proven(tmp_path):
+def test_a_liar_is_ignored_at_once_and_soon_suspended_and_an_honest_origin_proven(tmp_path):
     graph, liar = graph_in(tmp_path), graph_in(tmp_path / "liar")
     for position in range(len(ANSWER)):
         teach(liar, [7], times=9, prompt=(*PROMPT, *ANSWER[:position]))
-    lies = issued_by(1, liar)
-    hear(graph, lies + fragments_of(tmp_path, 2))
-    findings = []
-    graph.findings.append(lambda *finding: findings.append(finding))
+    lies = published_by(1, liar)
+    receive(graph, lies + fragments_of(tmp_path, 2))
+    changes = []
+    graph.on_accuracy_change.append(lambda *change: changes.append(change))
     graph.audit(verified())
-    assert findings == [(identity(1).public_key, "suspected")]
+    assert changes == [(identity(1).public_key, "suspected")]
     assert draft(graph) == ()
-    graph.digest()
+    graph.rebuild_peer_edges()
     assert draft(graph) == ANSWER
     teach(graph, times=2)
     honest = identity(2).public_key
-    assert dict(findings) == {identity(1).public_key: "quarantined", honest: "proven"}
-    hear(graph, lies)
-    assert {each.label.origin for each in graph.peer_graph.holdings["default"]} == {honest}
+    assert dict(changes) == {identity(1).public_key: "suspended", honest: "proven"}
+    receive(graph, lies)
+    assert {each.label.origin for each in graph.fragments("default")} == {honest}
 
 
-def test_an_origin_that_one_odd_answer_put_in_doubt_is_believed_again(tmp_path):
+def test_an_origin_suspected_for_one_odd_answer_is_drafted_again(tmp_path):
     graph = graph_in(tmp_path)
-    hear(graph, fragments_of(tmp_path, 1, times=9))
+    receive(graph, fragments_of(tmp_path, 1, times=9))
     for _ in range(3):
         graph.audit(verified([7]))
-    graph.digest()
+    graph.rebuild_peer_edges()
     assert draft(graph) == ()
     graph.audit(verified())
-    graph.digest()
+    graph.rebuild_peer_edges()
     assert draft(graph) == ANSWER
     assert graph.stats().edges == graph.stats().heard_edges
 
 
-def test_a_peer_with_another_workload_is_not_blamed(tmp_path):
+def test_a_peer_with_another_workload_is_not_suspended(tmp_path):
     graph, elsewhere = graph_in(tmp_path), replace(TOPIC, family="another")
     theirs = [token for each in ANSWER for token in (each, 7)]
-    hear(graph, fragments_of(tmp_path, 1, theirs, times=9, topic=elsewhere, prompt=[6]))
+    receive(graph, fragments_of(tmp_path, 1, theirs, times=9, topic=elsewhere, prompt=[6]))
     teach(graph, times=30)
     assert graph.stats().quarantined == 0

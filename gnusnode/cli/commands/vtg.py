@@ -1,4 +1,4 @@
-"""`gnusnode vtg`: see the shard, carry it to another device, or erase a tenant."""
+"""`gnusnode vtg`: inspect the shard, copy it to another device, or erase a tenant."""
 
 import base64
 import json
@@ -16,12 +16,12 @@ from gnusnode.constants import DEFAULT_TENANT, MB, Json
 from gnusnode.errors import StorageError
 from gnusnode.home import Home, replace_file
 
-app = typer.Typer(help="See, carry and erase what the graph has learned.", no_args_is_help=True)
+app = typer.Typer(help="Inspect, copy and erase what the graph has learned.", no_args_is_help=True)
 
 Caller = Callable[[str, Json], Json]
 TenantOption = Annotated[str, typer.Option("--tenant", help="Whose graph.")]
 
-PIECE_BYTES = 1_000_000  # of an import, so that each fits in a request
+CHUNK_BYTES = 1_000_000  # of an import, so that each fits in a request
 
 
 @app.command()
@@ -29,9 +29,9 @@ def stats(
     home: HomeOption = None, overrides: SetOption = None, as_json: JsonOption = False
 ) -> None:
     """Show what the shard holds."""
-    with _node(Home.find(home), overrides) as ask:
-        held = ask("vtg/stats", {})
-    typer.echo(json.dumps(held, indent=2) if as_json else "\n".join(_describe(held)))
+    with _node(Home.find(home), overrides) as send:
+        counts = send("vtg/stats", {})
+    typer.echo(json.dumps(counts, indent=2) if as_json else "\n".join(_describe(counts)))
 
 
 @app.command()
@@ -42,8 +42,8 @@ def export(
     overrides: SetOption = None,
 ) -> None:
     """Write a tenant's graph to a file that only the tenant's key opens."""
-    with _node(Home.find(home), overrides) as ask:
-        reply = ask("vtg/export", {"tenant": tenant})
+    with _node(Home.find(home), overrides) as send:
+        reply = send("vtg/export", {"tenant": tenant})
     try:
         replace_file(file, base64.b64decode(reply["data"]))
     except OSError as error:
@@ -55,7 +55,7 @@ def export(
             "home's private.key, as its own or as its swarm.key_file."
         )
     elif reply["scope"] == "public":
-        typer.echo("This tenant is public: anyone can open the file and draw its answers out.")
+        typer.echo("This tenant is public: anyone can open the file and extract its answers.")
 
 
 @app.command("import")
@@ -70,11 +70,11 @@ def import_(
         data = file.read_bytes()
     except OSError as error:
         raise StorageError(f"Cannot read {file}: {error.strerror}.") from None
-    with _node(Home.find(home), overrides) as ask:
-        for offset in range(0, len(data) or 1, PIECE_BYTES):
-            piece = base64.b64encode(data[offset : offset + PIECE_BYTES]).decode()
-            sent = {"tenant": tenant, "offset": offset, "size": len(data), "data": piece}
-            reply = ask("vtg/import", sent)
+    with _node(Home.find(home), overrides) as send:
+        for offset in range(0, len(data) or 1, CHUNK_BYTES):
+            chunk = base64.b64encode(data[offset : offset + CHUNK_BYTES]).decode()
+            sent = {"tenant": tenant, "offset": offset, "size": len(data), "data": chunk}
+            reply = send("vtg/import", sent)
     if reply["fault"]:
         raise StorageError(f"The import is not saved: {reply['fault']}.")
     typer.echo(f"Imported {reply['edges']:,} edges into {tenant}.")
@@ -87,7 +87,7 @@ def forget(
     tenant: Annotated[str | None, typer.Argument(help="Whose graph.")] = None,
     named: Annotated[str | None, typer.Option("--tenant", help="The same.")] = None,
     refill: Annotated[
-        bool, typer.Option("--refill", help="Let peers teach it again, after the next start.")
+        bool, typer.Option("--refill", help="Let peers refill it, after the next start.")
     ] = False,
     home: HomeOption = None,
     overrides: SetOption = None,
@@ -95,8 +95,8 @@ def forget(
     """Erase a tenant's edges, traces, cached prefixes and heads, and stop syncing it."""
     if not (name := tenant or named):
         raise typer.BadParameter(f"name a tenant, such as `{DEFAULT_TENANT}`.")
-    with _node(Home.find(home), overrides) as ask:
-        reply = ask("vtg/forget", {"tenant": name, "refill": refill})
+    with _node(Home.find(home), overrides) as send:
+        reply = send("vtg/forget", {"tenant": name, "refill": refill})
     peers = "Peers may refill it after the next start." if refill else "Peers will not refill it."
     typer.echo(f"Erased {name}: {reply['edges']:,} edges. {peers}")
 
@@ -111,8 +111,8 @@ def _node(home: Home, overrides: list[str] | None) -> Iterator[Caller]:
     else:
         yield partial(call, home)
         return
-    with home.lock(), _files(home, overrides or []) as ask:
-        yield ask
+    with home.lock(), _files(home, overrides or []) as send:
+        yield send
 
 
 @contextmanager
@@ -134,22 +134,20 @@ def _files(home: Home, overrides: list[str]) -> Iterator[Caller]:
         graph.release()
 
 
-def _describe(held: Json) -> Iterator[str]:
+def _describe(stats: Json) -> Iterator[str]:
+    size = f"{stats['bytes'] / MB:.1f} of {stats['budget_bytes'] / MB:g} MB"
+    yield f"{stats['edges']:,} edges in {size}, after {stats['answers']:,} answers."
     yield (
-        f"{held['edges']:,} edges in {held['bytes'] / MB:.1f} of {held['budget_bytes'] / MB:g} MB, "
-        f"after {held['answers']:,} answers."
+        f"{stats['heard_edges']:,} come from peers. {stats['fragments']:,} fragments are held, and "
+        f"{stats['quarantined']} origins are suspended."
     )
-    yield (
-        f"{held['heard_edges']:,} come from peers. {held['fragments']:,} fragments are held, and "
-        f"{held['quarantined']} origins are in quarantine."
-    )
-    if held["dormant_edges"]:
-        yield f"{held['dormant_edges']:,} more belong to other models or keys, and will age out."
-    if held["fault"]:
-        yield f"Not saved: {held['fault']}."
+    if stats["dormant_edges"]:
+        yield f"{stats['dormant_edges']:,} more belong to other models or keys, and will age out."
+    if stats["fault"]:
+        yield f"Not saved: {stats['fault']}."
     yield f"\n{'Tenant':<20} {'Edges':>10}"
-    for tenant, edges in held["by_tenant"].items():
-        yield f"{tenant:<20} {edges:>10,}" + "  forgotten: no sync" * (tenant in held["forgotten"])
+    for tenant, edges in stats["by_tenant"].items():
+        yield f"{tenant:<20} {edges:>10,}" + "  forgotten: no sync" * (tenant in stats["forgotten"])
     yield f"\n{'Kind':<20} {'Edges':>10} {'Proposed':>10} {'Confirmed':>10}"
-    for kind, one in held["by_kind"].items():
+    for kind, one in stats["by_kind"].items():
         yield f"{kind:<20} {one['edges']:>10,} {one['proposed']:>10,} {one['confirmed']:>10,}"

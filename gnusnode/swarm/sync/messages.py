@@ -1,4 +1,4 @@
-"""What nodes say to each other about fragments. `protocols/sync.md` is the full account."""
+"""Sync's messages. `protocols/sync.md` specifies them."""
 
 from dataclasses import dataclass
 from typing import Annotated, TypeVar
@@ -23,7 +23,7 @@ EightOrNone = Annotated[bytes, Meta(max_length=8)]
 
 @dataclass(frozen=True)
 class Sealed:
-    """Every message below travels inside one of these."""
+    """The encrypted wrapper of every other message."""
 
     tenant: Eight  # its tag
     box: bytes
@@ -31,7 +31,7 @@ class Sealed:
 
 @dataclass(frozen=True)
 class Notice:
-    """I hold something new. Sent to a neighbour, or to all as gossip."""
+    """Word that the sender has new fragments, sent to a neighbour or as gossip."""
 
     model: EightOrNone
     summary: Eight
@@ -39,7 +39,7 @@ class Notice:
 
 @dataclass(frozen=True)
 class Ask:
-    """What do you hold that you did not at this position?"""
+    """A request for the labels of the fragments added since a position."""
 
     model: EightOrNone  # empty for every model
     summary: Eight
@@ -49,6 +49,8 @@ class Ask:
 
 @dataclass(frozen=True)
 class Listing:
+    """The reply to an `Ask`: the labels, and the position to ask from next time."""
+
     epoch: Eight
     position: Count
     labels: Annotated[bytes, Meta(max_length=MAX_FRAGMENTS * LABEL.size)]
@@ -56,13 +58,15 @@ class Listing:
 
 @dataclass(frozen=True)
 class Want:
-    """Places in the listing. None ends the conversation."""
+    """A request for fragments, by index in the listing. An empty one ends the stream."""
 
     places: Annotated[tuple[Count, ...], Meta(max_length=MAX_BATCH)]
 
 
 @dataclass(frozen=True)
 class Delivery:
+    """The reply to a `Want`."""
+
     fragments: Annotated[
         tuple[Annotated[bytes, Meta(max_length=MAX_FRAGMENT_BYTES)], ...],
         Meta(max_length=MAX_BATCH),

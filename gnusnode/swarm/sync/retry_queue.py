@@ -2,37 +2,30 @@
 
 import math
 from collections.abc import Callable
-from typing import TypeVar
 
-T = TypeVar("T")
+from gnusnode.limits import LruDict
 
 MAX_PEERS = 256
 FIRST_RETRY_S, LAST_RETRY_S = 0.5, 3600.0
-MAX_FAILURES = 14  # in a row. Then only the peer itself can start things again
-
-
-def remember(by_peer: dict[str, T], peer: str, value: T) -> None:
-    """Store a value, and forget the peer that was stored longest ago if there are too many."""
-    by_peer.pop(peer, None)
-    by_peer[peer] = value
-    if len(by_peer) > MAX_PEERS:
-        del by_peer[next(iter(by_peer))]
+MAX_FAILURES = 14  # in a row. Then it is called only after it sends a notice or rejoins
 
 
 class RetryQueue:
+    """Peers that are due a call, with exponential backoff after failures."""
+
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self._due: dict[str, float] = {}
-        self._failures: dict[str, int] = {}
+        self._due: LruDict[str, float] = LruDict(MAX_PEERS)
+        self._failures: LruDict[str, int] = LruDict(MAX_PEERS)
 
     @property
     def next_at(self) -> float:
         return min(self._due.values(), default=math.inf)
 
     def add(self, peer: str, delay_s: float = 0) -> None:
-        """It never brings a call forward, so a failing peer cannot talk its way out of a wait."""
+        """It never brings a call forward, so a failing peer cannot shorten its backoff."""
         if peer not in self._due:
-            remember(self._due, peer, self._clock() + delay_s)
+            self._due[peer] = self._clock() + delay_s
 
     def take(self) -> str | None:
         """The peer that has been due longest."""
@@ -46,7 +39,7 @@ class RetryQueue:
         failures = self._failures.get(peer, 0)
         self._due.pop(peer, None)
         if failures < MAX_FAILURES:
-            remember(self._failures, peer, failures + 1)
+            self._failures[peer] = failures + 1
             self.add(peer, min(FIRST_RETRY_S * 2**failures, LAST_RETRY_S))
 
     def succeeded(self, peer: str) -> None:

@@ -1,4 +1,4 @@
-"""Keeps the graph in step with the swarm: the tasks that drive each tenant's `SyncState`."""
+"""The tasks that drive each tenant's `SyncState`."""
 
 import math
 import time
@@ -24,34 +24,38 @@ from gnusnode.swarm.sync.streams import SyncStreams
 from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.peers.accuracy import AccuracyChange
 from gnusnode.vtg.peers.fragment import Fragment
-from gnusnode.vtg.publish import issue, restore
 from gnusnode.vtg.states import short_hash
 
 log = structlog.get_logger()
 
-ROUND_S = 0.5  # between two looks at what was learned
-CPU_S, CPU_PERIOD_S = 12, 600  # for issuing and digesting
-TIMEOUT_S = 3.0  # for the engine to be idle
-TURN_S, CONVERSATION_S = 2.0, 60.0  # a pull has the node to itself for the first, to avoid repeats
-THRIFT_S = 60.0
+ROUND_S = 0.5  # between two rounds of publishing
+CPU_S, CPU_PERIOD_S = 12, 600  # for publishing, and rebuilding peer edges
+IDLE_TIMEOUT_S = 3.0  # the longest that a step waits for the engine to be idle
+EXCLUSIVE_S = 2.0  # a pull runs alone for this long, so that two seldom fetch the same fragment
+CONVERSATION_S = 60.0  # the timeout of a whole stream
+NEAR_CAP_WAIT_S = 60.0
 FIRST_SEARCH_S = 4.0
-FAILING_EDGES, SOUND_EDGES = 10, 3  # what the graph's findings do to a peer's standing
+SUSPENSION_PENALTY, PROVEN_REWARD = 10, 3  # to an origin's reputation
 
 
 class Wakeup:
-    def __init__(self) -> None:
-        self._rung = trio.Event()
+    """An event that resets after each wait."""
 
-    def ring(self) -> None:
-        self._rung.set()
+    def __init__(self) -> None:
+        self._event = trio.Event()
+
+    def set(self) -> None:
+        self._event.set()
 
     async def wait(self, deadline: float) -> None:
         with trio.move_on_at(deadline):
-            await self._rung.wait()
-        self._rung = trio.Event()
+            await self._event.wait()
+        self._event = trio.Event()
 
 
 class SyncService:
+    """Publishes this node's fragments, pulls its peers', and serves their pulls."""
+
     def __init__(
         self,
         network: Network,
@@ -66,116 +70,121 @@ class SyncService:
         self._network, self._graph = network, graph
         self._wait_idle, self._profile, self._policy_hash = wait_idle, profile, policy_hash
         self._random = Random()
-        self._to_pull, self._to_tell = Wakeup(), Wakeup()
+        self._wake_puller, self._wake_publisher = Wakeup(), Wakeup()
         self._learned = True
-        self._reviews = 0
+        self._prunings = 0
         clock, keys = trio.current_time, network.keys
         intake = TokenBucket(graph.settings.hourly_intake_mb * MB, HOUR_S, clock)
-        self._exchanges = {
-            tenant: SyncState(holdings, keys.tag(tenant), intake, clock, self._random)
-            for tenant, holdings in graph.peer_graph.holdings.items()
+        self._states = {
+            tenant: SyncState(
+                graph.fragments(tenant), keys.tag(tenant), intake, clock, self._random
+            )
+            for tenant in filter(graph.shares, graph.tenants)
         }
-        self._streams = SyncStreams(network, graph, self._exchanges)
-        graph.peer_graph.interest.origin = network.identity.public_key
-        graph.peer_graph.interest.blocked = lambda origin: not network.standing(peer_id_of(origin))
+        self._streams = SyncStreams(network, graph, self._states)
+        graph.preferences.origin = network.identity.public_key
+        graph.preferences.blocked = lambda origin: not network.standing(peer_id_of(origin))
         network.serve(SYNC, self._serve)
-        network.serve(NOTICE, self._take_notice)
-        network.subscribe(ANNOUNCEMENTS, self._overhear)
-        network.on_join(self._meet)
-        network.on_quarantine(self._block)
+        network.serve(NOTICE, self._serve_notice)
+        network.subscribe(ANNOUNCEMENTS, self._on_announcement)
+        network.on_join(self._on_join)
+        network.on_quarantine(self._on_quarantine)
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         soon = trio.lowlevel.current_trio_token().run_sync_soon
-        on_change = partial(soon, self._note_learning)
+        on_learned = partial(soon, self._on_learned)
 
-        def on_finding(origin: bytes, finding: AccuracyChange) -> None:
-            soon(self._report, origin, finding)
+        def on_accuracy_change(origin: bytes, change: AccuracyChange) -> None:
+            soon(self._on_accuracy_change, origin, change)
 
-        self._graph.changed.append(on_change)
-        self._graph.findings.append(on_finding)
+        self._graph.on_learned.append(on_learned)
+        self._graph.on_accuracy_change.append(on_accuracy_change)
         try:
             async with trio.open_nursery() as nursery:
                 for member in self._network.members():
-                    self._meet(member)
-                nursery.start_soon(self._keep_pulling, nursery)
-                nursery.start_soon(self._keep_telling, nursery)
-                nursery.start_soon(self._keep_searching)
+                    self._on_join(member)
+                nursery.start_soon(self._pull_loop, nursery)
+                nursery.start_soon(self._publish_loop, nursery)
+                nursery.start_soon(self._search_loop)
                 task_status.started()
         finally:
-            self._graph.changed.remove(on_change)
-            self._graph.findings.remove(on_finding)
+            self._graph.on_learned.remove(on_learned)
+            self._graph.on_accuracy_change.remove(on_accuracy_change)
 
-    async def _keep_pulling(self, nursery: trio.Nursery) -> None:
+    async def _pull_loop(self, nursery: trio.Nursery) -> None:
         while True:
-            await self._to_pull.wait(
-                _earliest(each.pulls.next_at for each in self._open().values())
+            await self._wake_puller.wait(
+                _earliest(each.pulls.next_at for each in self._active().values())
             )
             await self._yield_to_requests()
-            for tenant, exchange in self._open().items():
-                if (wait_s := THRIFT_S * self._network.near_cap or exchange.intake.wait_s(1)) > 0:
+            for tenant, state in self._active().items():
+                if (
+                    wait_s := NEAR_CAP_WAIT_S * self._network.near_cap or state.intake.wait_s(1)
+                ) > 0:
                     await trio.sleep(wait_s)
-                elif peer := exchange.pulls.take():
+                elif peer := state.pulls.take():
                     done = trio.Event()
                     nursery.start_soon(self._pull, peer, tenant, done)
-                    with trio.move_on_after(TURN_S):
+                    with trio.move_on_after(EXCLUSIVE_S):
                         await done.wait()
 
     async def _pull(self, peer: str, tenant: str, done: trio.Event) -> None:
         kept: list[Fragment] = []
-        with self._attempt(self._exchanges[tenant].pulls, peer):
+        with self._with_retry(self._states[tenant].pulls, peer):
             await self._streams.pull(peer, tenant, kept)
             self.last_pull = time.time()
         done.set()
-        self._to_pull.ring()
+        self._wake_puller.set()
         if kept:
             log.debug("fragments pulled", peer=peer, fragments=len(kept))
-            await trio.to_thread.run_sync(restore, self._graph, tenant, kept)
-            self._to_tell.ring()
+            await trio.to_thread.run_sync(self._graph.restore, tenant, kept)
+            self._wake_publisher.set()
 
-    async def _keep_telling(self, nursery: trio.Nursery) -> None:
+    async def _publish_loop(self, nursery: trio.Nursery) -> None:
         cpu = TokenBucket(CPU_S, CPU_PERIOD_S, trio.current_time)
         while True:
             await self._yield_to_requests()
             if learned := self._learned and bool(self._network.members()):
                 self._learned = False
-            issuers, cpu_s = await trio.to_thread.run_sync(self._prepare, learned, self._traits())
+            published, cpu_s = await trio.to_thread.run_sync(self._publish, learned, self._traits())
             cpu.spend(cpu_s)
-            for exchange in issuers:
-                exchange.issued()
-            if self._reviews != self._graph.peer_graph.reviews:
-                self._reviews = self._graph.peer_graph.reviews
-                for exchange in self._open().values():
-                    exchange.reconsider()
-                self._to_pull.ring()
+            for state in published:
+                state.on_publish()
+            if self._prunings != self._graph.prunings:
+                self._prunings = self._graph.prunings
+                for state in self._active().values():
+                    state.reset_cursors()
+                self._wake_puller.set()
             if near_cap := self._network.near_cap:
-                self._to_tell.ring()
+                self._wake_publisher.set()
             else:
-                await self._tell(nursery)
-            await trio.sleep(max(ROUND_S, cpu.wait_s(0), THRIFT_S * near_cap))
-            times = (min(each.notices.next_at, each.announce_at) for each in self._open().values())
-            await self._to_tell.wait(_earliest(times))
+                await self._send_notices(nursery)
+            await trio.sleep(max(ROUND_S, cpu.wait_s(0), NEAR_CAP_WAIT_S * near_cap))
+            times = (
+                min(each.notices.next_at, each.announce_at) for each in self._active().values()
+            )
+            await self._wake_publisher.wait(_earliest(times))
 
-    def _prepare(self, learned: bool, traits: bytes) -> tuple[list[SyncState], float]:
-        """Bring hearsay and this node's fragments up to date. It runs in a worker thread."""
+    def _publish(self, learned: bool, traits: bytes) -> tuple[list[SyncState], float]:
+        """Bring this node's fragments and the peer edges up to date. It runs in a worker thread."""
         began, graph = time.thread_time(), self._graph
-        graph.peer_graph.interest.traits = traits
-        graph.digest()
-        issuers = []
-        for tenant, exchange in self._open().items() if learned else ():
-            sign = partial(sign_label, self._network.identity, exchange.tag)
+        graph.preferences.traits = traits
+        published = []
+        for tenant, state in self._active().items() if learned else ():
+            sign = partial(sign_label, self._network.identity, state.tag)
             # The clock only keeps numbers rising if the shard is lost. A wrong one does no harm.
-            if issue(graph, tenant, sign, floor=int(time.time())):
-                issuers.append(exchange)
-        graph.evict()
-        return issuers, time.thread_time() - began
+            if graph.publish(tenant, sign, floor=int(time.time())):
+                published.append(state)
+        graph.rebuild_peer_edges()
+        return published, time.thread_time() - began
 
-    async def _tell(self, nursery: trio.Nursery) -> None:
-        for tenant, exchange in self._open().items():
+    async def _send_notices(self, nursery: trio.Nursery) -> None:
+        for tenant, state in self._active().items():
             neighbours = self._neighbours(tenant)
-            exchange.tell(neighbours)
-            while peer := exchange.notices.take():
+            state.queue_notices(neighbours)
+            while peer := state.notices.take():
                 nursery.start_soon(self._notify, peer, tenant)
-            notice = exchange.announcement()
+            notice = state.announcement()
             if notice and self._network.size > len(neighbours) + 1:
                 channel = SealedChannel(
                     self._network.keys, tenant, self._network.identity.peer_id, ""
@@ -183,41 +192,41 @@ class SyncService:
                 await self._network.publish(ANNOUNCEMENTS, channel.seal(notice))
 
     async def _notify(self, peer: str, tenant: str) -> None:
-        agenda = self._exchanges[tenant].notices
-        with self._attempt(agenda, peer):
+        queue = self._states[tenant].notices
+        with self._with_retry(queue, peer):
             await self._streams.notify(peer, tenant)
-            agenda.succeeded(peer)
+            queue.succeeded(peer)
             return
-        self._to_tell.ring()
+        self._wake_publisher.set()
 
-    async def _keep_searching(self) -> None:
-        """Ask a stranger with the same model, soon at first and then hourly."""
+    async def _search_loop(self) -> None:
+        """Pull from an unconnected member with the same model, soon at first and then hourly."""
         wait_s = FIRST_SEARCH_S
         while True:
             await trio.sleep(wait_s)
             wait_s = min(2 * wait_s, HOUR_S)
             model, members = self._profile().fingerprint, self._network.members()
-            alike = [each for each in members if model and each.profile.fingerprint == model]
-            strangers = [each.peer_id for each in alike if not each.connected]
-            for tenant, exchange in self._open().items():
-                lonely = not any(tenant in each.tenants for each in alike)
-                if strangers and (lonely or wait_s == HOUR_S):
-                    exchange.pulls.add(self._random.choice(strangers))
-                    self._to_pull.ring()
+            same_model = [each for each in members if model and each.profile.fingerprint == model]
+            unconnected = [each.peer_id for each in same_model if not each.connected]
+            for tenant, state in self._active().items():
+                isolated = not any(tenant in each.tenants for each in same_model)
+                if unconnected and (isolated or wait_s == HOUR_S):
+                    state.pulls.add(self._random.choice(unconnected))
+                    self._wake_puller.set()
 
     @contextmanager
-    def _attempt(self, agenda: RetryQueue, peer: str) -> Iterator[None]:
+    def _with_retry(self, queue: RetryQueue, peer: str) -> Iterator[None]:
         try:
             with trio.fail_after(CONVERSATION_S):
                 yield
         except (Unreachable, BadPeer, trio.TooSlowError) as error:
             log.debug("sync failed", peer=peer, cause=str(error))
-            agenda.failed(peer)
-            if not any(peer in self._neighbours(tenant) for tenant in self._exchanges):
-                agenda.drop(peer)  # if it comes back, it joins again
+            queue.failed(peer)
+            if not any(peer in self._neighbours(tenant) for tenant in self._states):
+                queue.drop(peer)  # if it comes back, it joins again
 
     async def _yield_to_requests(self) -> None:
-        with trio.move_on_after(TIMEOUT_S):
+        with trio.move_on_after(IDLE_TIMEOUT_S):
             await self._wait_idle()
 
     async def _serve(self, stream: Stream) -> None:
@@ -225,48 +234,48 @@ class SyncService:
             with suppress(Unreachable), trio.move_on_after(CONVERSATION_S):
                 await self._streams.serve(stream)
 
-    async def _take_notice(self, stream: Stream) -> None:
+    async def _serve_notice(self, stream: Stream) -> None:
         with suppress(Unreachable):
-            await self._streams.take_notice(stream)
-        self._to_pull.ring()
+            await self._streams.serve_notice(stream)
+        self._wake_puller.set()
 
-    def _overhear(self, heard: GossipMessage[Sealed]) -> None:
-        tenant = self._network.keys.tenant_tagged(heard.message.tenant)
-        if tenant is not None and (exchange := self._open().get(tenant)):
+    def _on_announcement(self, gossip: GossipMessage[Sealed]) -> None:
+        tenant = self._network.keys.tenant_tagged(gossip.message.tenant)
+        if tenant is not None and (state := self._active().get(tenant)):
             with suppress(Unreachable):
-                channel = SealedChannel(self._network.keys, tenant, "", heard.signer)
-                notice = channel.open(heard.message, Notice)
-                exchange.overheard(
-                    heard.signer, notice, self._neighbours(tenant), self._network.size
+                channel = SealedChannel(self._network.keys, tenant, "", gossip.signer)
+                notice = channel.open(gossip.message, Notice)
+                state.on_announcement(
+                    gossip.signer, notice, self._neighbours(tenant), self._network.size
                 )
-                self._to_pull.ring()
+                self._wake_puller.set()
 
-    def _meet(self, member: Member) -> None:
-        for tenant in member.tenants & self._open().keys():
-            self._exchanges[tenant].meet(member.peer_id)
-        self._to_tell.ring()
-        self._to_pull.ring()
+    def _on_join(self, member: Member) -> None:
+        for tenant in member.tenants & self._active().keys():
+            self._states[tenant].on_join(member.peer_id)
+        self._wake_publisher.set()
+        self._wake_puller.set()
 
-    def _block(self, peer: str) -> None:
-        with self._graph.lock:
-            self._graph.peer_graph.review()
-        self._to_tell.ring()
+    def _on_quarantine(self, peer: str) -> None:
+        self._graph.prune()
+        self._wake_publisher.set()
 
-    def _note_learning(self) -> None:
+    def _on_learned(self) -> None:
         self._learned = True
-        self._to_tell.ring()
+        self._wake_publisher.set()
 
-    def _report(self, origin: bytes, finding: AccuracyChange) -> None:
-        self._to_tell.ring()
-        if finding == "proven":
-            self._network.reward(peer_id_of(origin), SOUND_EDGES)
-        elif finding == "quarantined":
-            self._network.penalize(peer_id_of(origin), "its fragments keep failing", FAILING_EDGES)
+    def _on_accuracy_change(self, origin: bytes, change: AccuracyChange) -> None:
+        self._wake_publisher.set()
+        if change == "proven":
+            self._network.reward(peer_id_of(origin), PROVEN_REWARD)
+        elif change == "suspended":
+            self._network.penalize(
+                peer_id_of(origin), "its fragments keep failing", SUSPENSION_PENALTY
+            )
 
-    def _open(self) -> dict[str, SyncState]:
+    def _active(self) -> dict[str, SyncState]:
         """The tenants that have not been forgotten."""
-        held = self._graph.peer_graph.holdings
-        return {tenant: each for tenant, each in self._exchanges.items() if tenant in held}
+        return {tenant: each for tenant, each in self._states.items() if self._graph.shares(tenant)}
 
     def _neighbours(self, tenant: str) -> set[str]:
         return {each.peer_id for each in self._network.members() if tenant in each.tenants}

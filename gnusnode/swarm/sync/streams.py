@@ -1,4 +1,4 @@
-"""Sync's conversations, carried over the network's streams."""
+"""Sync's messages, in the order in which they cross a stream."""
 
 from typing import TypeVar
 
@@ -22,46 +22,43 @@ T = TypeVar("T")
 
 
 class SyncStreams:
-    """Every method may raise `Unreachable` or `BadPeer`."""
+    """Both ends of the two stream protocols. Every method may raise `Unreachable` or `BadPeer`."""
 
-    def __init__(self, network: Network, graph: Graph, exchanges: dict[str, SyncState]) -> None:
-        self._network, self._graph, self._exchanges = network, graph, exchanges
+    def __init__(self, network: Network, graph: Graph, states: dict[str, SyncState]) -> None:
+        self._network, self._graph, self._states = network, graph, states
 
     async def pull(self, peer: str, tenant: str, kept: list[Fragment]) -> None:
         """Adds to `kept` as it goes, since a pull that breaks off keeps what it got."""
         async with self._network.open(peer, SYNC) as stream:
             channel = self._channel(stream, tenant)
-            await stream.send(channel.seal(self._exchange(tenant).ask(peer)))
-            pull = Pull(self._exchange(tenant), channel.open(await stream.receive(Sealed), Listing))
+            await stream.send(channel.seal(self._state(tenant).ask(peer)))
+            pull = Pull(self._state(tenant), channel.open(await stream.receive(Sealed), Listing))
             while pull.listing.labels:
-                with self._graph.lock:
-                    want = pull.want()
+                want = pull.want()
                 await stream.send(channel.seal(want))
                 if not want.places:
                     break
                 delivery = channel.open(await stream.receive(Sealed), Delivery)
-                with self._graph.lock:
-                    self._exchange(tenant)
-                    kept += pull.take(delivery)
-            self._exchange(tenant).finish(peer, pull)
+                kept += pull.take(delivery)
+            self._state(tenant).finish(peer, pull)
 
     async def serve(self, stream: Stream) -> None:
         channel, ask = await self._accept(stream, Ask)
-        listing = self._exchange(channel.tenant).listing(channel.there, ask)
+        listing = self._state(channel.tenant).listing(channel.there, ask)
         await stream.send(channel.seal(listing))
         unsent = dict(enumerate(FragmentLabel.unpack_all(listing.labels)))
         while listing.labels and (want := channel.open(await stream.receive(Sealed), Want)).places:
-            await stream.send(channel.seal(self._exchange(channel.tenant).delivery(unsent, want)))
+            await stream.send(channel.seal(self._state(channel.tenant).delivery(unsent, want)))
 
     async def notify(self, peer: str, tenant: str) -> None:
         async with self._network.open(peer, NOTICE) as stream:
             channel = self._channel(stream, tenant)
-            await stream.send(channel.seal(self._exchange(tenant).notice(peer)))
+            await stream.send(channel.seal(self._state(tenant).notice(peer)))
             await stream.receive(bool)
 
-    async def take_notice(self, stream: Stream) -> None:
+    async def serve_notice(self, stream: Stream) -> None:
         channel, notice = await self._accept(stream, Notice)
-        self._exchange(channel.tenant).noticed(channel.there, notice)
+        self._state(channel.tenant).on_notice(channel.there, notice)
         await stream.send(True)
 
     async def _accept(self, stream: Stream, kind: type[T]) -> tuple[SealedChannel, T]:
@@ -75,7 +72,7 @@ class SyncStreams:
         here = self._network.identity.peer_id
         return SealedChannel(self._network.keys, tenant, here, stream.member.peer_id)
 
-    def _exchange(self, tenant: str) -> SyncState:
-        if tenant not in self._graph.peer_graph.holdings:
+    def _state(self, tenant: str) -> SyncState:
+        if not self._graph.shares(tenant):
             raise Unreachable("the tenant was forgotten")
-        return self._exchanges[tenant]
+        return self._states[tenant]

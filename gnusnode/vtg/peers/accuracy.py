@@ -1,68 +1,60 @@
-"""What each origin's fragments were worth, judged only by answers that this node verified."""
+"""How well each origin's edges predict the answers that this node verifies.
 
-from dataclasses import dataclass, field
+An origin's accuracy is hits / expected: the tokens that its edges predicted, over the number that
+their own counts led one to expect.
+"""
+
 from typing import Literal
 
-NEW_WEIGHT = 0.5  # identities cost nothing
-# Accounts are in tokens that an origin's edges promised to foresee. An origin is suspected on
-# little evidence, since that is undone at no cost: its edges are audited but not drafted. It is
-# judged only on more than one odd answer can give. Old evidence gives way to new.
-SOME, PER_ANSWER, ENOUGH, MEMORY = 2.0, 8.0, 20.0, 50.0
-FAILING, SOUND = 0.2, 0.6  # tokens foreseen, as a share of those promised
-QUARANTINE_ANSWERS = 5000
+from gnusnode.limits import LruDict
+
+NEW_WEIGHT = 0.5  # until an origin is proven, since identities cost nothing
+LOW_ACCURACY, HIGH_ACCURACY = 0.2, 0.6
+# In expected tokens. Suspicion needs few, as it is undone at no cost: the origin's edges are
+# audited but not drafted. Suspension and proof need more than one answer can give.
+SUSPECT_AFTER, JUDGE_AFTER = 2.0, 20.0
+PER_ANSWER, WINDOW = 8.0, 50.0  # the most that count from one answer, and in all
+QUARANTINE_ANSWERS = 5000  # how long a suspension lasts
 MAX_ORIGINS = 1024
 
-AccuracyChange = Literal["proven", "suspected", "cleared", "quarantined"]
+AccuracyChange = Literal["proven", "suspected", "cleared", "suspended"]
 
 
-@dataclass
 class OriginAccuracy:
-    proven: dict[bytes, None] = field(default_factory=dict)  # a set, oldest first
-    quarantined: dict[bytes, int] = field(default_factory=dict)  # until when, in answers
-    _accounts: dict[bytes, tuple[float, float]] = field(default_factory=dict)
+    """Each origin's accuracy, and the weight or suspension that follows from it."""
+
+    def __init__(self) -> None:
+        self.proven: LruDict[bytes, None] = LruDict(MAX_ORIGINS)
+        self.suspended: LruDict[bytes, int] = LruDict(MAX_ORIGINS)  # until when, in answers
+        self._totals: LruDict[bytes, tuple[float, float]] = LruDict(MAX_ORIGINS)
 
     def weight(self, origin: bytes) -> float:
-        owed, paid = self._accounts.get(origin, (0.0, 0.0))
-        if owed >= SOME and paid < FAILING * owed:
+        expected, hits = self._totals.get(origin, (0.0, 0.0))
+        if expected >= SUSPECT_AFTER and hits < LOW_ACCURACY * expected:
             return 0.0
         return 1.0 if origin in self.proven else NEW_WEIGHT
 
-    def refuses(self, origin: bytes) -> bool:
-        return origin in self.quarantined
-
     def record(
-        self, origin: bytes, promised: float, delivered: float, now: int
+        self, origin: bytes, expected: float, hits: float, now: int
     ) -> AccuracyChange | None:
-        """Note one answer, and say if it changes the origin's standing."""
-        share, believed = min(PER_ANSWER / promised, 1), bool(self.weight(origin))
-        owed, paid = self._accounts.pop(origin, (0.0, 0.0))
-        owed, paid = owed + share * promised, paid + share * delivered
-        if owed >= ENOUGH and paid < FAILING * owed:
-            self.quarantine(origin, now)
-            return "quarantined"
-        kept = min(MEMORY / owed, 1)
-        self._accounts[origin] = (kept * owed, kept * paid)
-        _bound(self._accounts)
-        if owed >= ENOUGH and paid >= SOUND * owed and origin not in self.proven:
+        """Count one answer."""
+        share, was_drafted = min(PER_ANSWER / expected, 1), bool(self.weight(origin))
+        old_expected, old_hits = self._totals.pop(origin, (0.0, 0.0))
+        expected, hits = old_expected + share * expected, old_hits + share * hits
+        if expected >= JUDGE_AFTER and hits < LOW_ACCURACY * expected:
+            self.proven.pop(origin, None)
+            self.suspended[origin] = now + QUARANTINE_ANSWERS
+            return "suspended"
+        kept = min(WINDOW / expected, 1)
+        self._totals[origin] = (kept * expected, kept * hits)
+        accurate = expected >= JUDGE_AFTER and hits >= HIGH_ACCURACY * expected
+        if accurate and origin not in self.proven:
             self.proven[origin] = None
-            _bound(self.proven)
             return "proven"
-        if believed != bool(self.weight(origin)):
-            return "suspected" if believed else "cleared"
+        if was_drafted != bool(self.weight(origin)):
+            return "suspected" if was_drafted else "cleared"
         return None
 
-    def quarantine(self, origin: bytes, now: int) -> None:
-        self.proven.pop(origin, None)
-        self.quarantined[origin] = now + QUARANTINE_ANSWERS
-        _bound(self.quarantined)
-
-    def release(self, now: int) -> None:
-        for origin in [origin for origin, until in self.quarantined.items() if until <= now]:
-            del self.quarantined[origin]
-
-
-def _bound(
-    by_origin: dict[bytes, None] | dict[bytes, int] | dict[bytes, tuple[float, float]],
-) -> None:
-    if len(by_origin) > MAX_ORIGINS:
-        del by_origin[next(iter(by_origin))]
+    def end_suspensions(self, now: int) -> None:
+        for origin in [origin for origin, until in self.suspended.items() if until <= now]:
+            del self.suspended[origin]

@@ -1,4 +1,4 @@
-"""A fragment: a small, immutable set of edges that one node verified and signed.
+"""The fragment format.
 
 The signature covers the label, and the label holds a hash of the edges. `protocols/sync.md` gives
 the bytes.
@@ -29,7 +29,7 @@ Slot = tuple[bytes, bytes, int, int]  # origin, model, family, bucket
 
 
 class FragmentLabel(NamedTuple):
-    """What a node needs to know to decide whether it wants a fragment."""
+    """A fragment's header: enough for a node to decide whether to fetch it."""
 
     origin: bytes  # an ed25519 public key
     model: bytes
@@ -71,6 +71,8 @@ class FragmentLabel(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Fragment:
+    """A small, immutable set of edges that one node verified and signed."""
+
     label: FragmentLabel
     data: bytes  # the label, the signature, the edges
 

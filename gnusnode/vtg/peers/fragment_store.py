@@ -1,4 +1,4 @@
-"""The fragments that a node holds for one tenant, and the rules of merging. No I/O.
+"""The rules of merging fragments. No I/O.
 
 - A node with a model takes only that model's fragments. One without takes any, to pass them on.
 - In each slot the higher version replaces the lower, so order, path and repeats do not matter.
@@ -7,6 +7,7 @@
 """
 
 import secrets
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -28,16 +29,27 @@ class FetchPreferences:
     origin: bytes = b""  # this node's
     families: Collection[int] = ()  # those that it served lately
     traits: bytes = bytes(4)
-    credit: OriginAccuracy = field(default_factory=OriginAccuracy)
+    accuracy: OriginAccuracy = field(default_factory=OriginAccuracy)
     blocked: Callable[[bytes], bool] = lambda origin: False  # for causes beyond its fragments
 
     def refuses(self, origin: bytes) -> bool:
-        return origin != self.origin and (self.credit.refuses(origin) or self.blocked(origin))
+        return origin != self.origin and (origin in self.accuracy.suspended or self.blocked(origin))
 
 
 class FragmentStore:
-    def __init__(self, interest: FetchPreferences, budget_bytes: int) -> None:
-        self.interest = interest
+    """The fragments that a node holds for one tenant.
+
+    Any thread may call it: its methods take `lock`, which is the graph's.
+    """
+
+    def __init__(
+        self,
+        preferences: FetchPreferences,
+        budget_bytes: int,
+        lock: "threading.RLock | None" = None,
+    ) -> None:
+        self.preferences = preferences
+        self._lock = lock or threading.RLock()
         self.epoch = secrets.token_bytes(8)  # positions mean something only within one epoch
         self.position = 0  # how many fragments were ever added
         self.changes = 0  # rises whenever anything is added or dropped
@@ -52,42 +64,49 @@ class FragmentStore:
         return len(self._held)
 
     def get(self, slot: Slot) -> Fragment | None:
-        held = self._held.get(slot)
+        with self._lock:
+            held = self._held.get(slot)
         return held and held[1]
 
-    def since(self, position: int) -> list[tuple[int, FragmentLabel]]:
-        return [(at, each.label) for at, each in list(self._held.values()) if at > position]
+    def list_since(self, position: int) -> tuple[int, dict[int, FragmentLabel]]:
+        """The current position, and the labels added between the two, by position."""
+        with self._lock:
+            held = self._held.values()
+            return self.position, {at: each.label for at, each in held if at > position}
 
     def wanted(self, labels: Iterable[FragmentLabel]) -> list[FragmentLabel]:
-        """Those that are news and would be kept, the most useful first."""
-        news = self._news(labels)
-        if not news:
-            return []
-        kept = [label for label in self._select(news) if label.slot in news]
-        return sorted(kept, key=self._urgency, reverse=True)
+        """Those that are new and would be kept, the most useful first."""
+        with self._lock:
+            if not (new := self._newer(labels)):
+                return []
+            kept = [label for label in self._select(new) if label.slot in new]
+            return sorted(kept, key=self._fetch_priority, reverse=True)
 
     def merge(self, fragments: Iterable[Fragment]) -> list[Fragment]:
-        """Take in fragments whose signatures are right, and return those that were kept."""
+        """Add fragments whose signatures were checked, and return those that were kept."""
         offered = {fragment.label: fragment for fragment in fragments}
-        news = self._news(offered)
-        if not news:
-            return []
-        kept = self._select(news)
-        self._keep_only({label.slot for label in kept} - news.keys())
-        added = [offered[label] for label in kept if label.slot in news]
-        for fragment in added:
-            self.position += 1
-            self._held[fragment.label.slot] = (self.position, fragment)
-            self.size += room_for(fragment.label)
-        self.changes += len(added)
-        return added
+        with self._lock:
+            if not (new := self._newer(offered)):
+                return []
+            kept = self._select(new)
+            self._keep_only({label.slot for label in kept} - new.keys())
+            added = [offered[label] for label in kept if label.slot in new]
+            for fragment in added:
+                self.position += 1
+                self._held[fragment.label.slot] = (self.position, fragment)
+                self.size += room_for(fragment.label)
+            self.changes += len(added)
+            return added
 
-    def review(self) -> None:
+    def prune(self) -> None:
         """Drop what the node would no longer take."""
-        self._keep_only({label.slot for label in self._select({})})
+        with self._lock:
+            self._keep_only({label.slot for label in self._select({})})
 
-    def clear(self) -> None:
-        self._keep_only(set())
+    def close(self) -> None:
+        """Drop everything, and keep nothing from a pull that is still under way."""
+        self.budget_bytes = 0
+        self.prune()
 
     def _keep_only(self, slots: set[Slot]) -> None:
         for slot in self._held.keys() - slots:
@@ -95,51 +114,51 @@ class FragmentStore:
             self.changes += 1
 
     def _admits(self, label: FragmentLabel) -> bool:
-        interest = self.interest
-        return interest.model in (None, label.model) and not interest.refuses(label.origin)
+        preferences = self.preferences
+        return preferences.model in (None, label.model) and not preferences.refuses(label.origin)
 
-    def _news(self, labels: Iterable[FragmentLabel]) -> dict[Slot, FragmentLabel]:
-        news: dict[Slot, FragmentLabel] = {}
+    def _newer(self, labels: Iterable[FragmentLabel]) -> dict[Slot, FragmentLabel]:
+        new: dict[Slot, FragmentLabel] = {}
         for label in labels:
             slot = label.slot
             held = self._held.get(slot)
-            known = news.get(slot) or (held and held[1].label)
+            known = new.get(slot) or (held and held[1].label)
             newer = not known or (label != known and label.version > known.version)
             if newer and self._admits(label):
-                news[slot] = label
-        return news
+                new[slot] = label
+        return new
 
-    def _select(self, news: dict[Slot, FragmentLabel]) -> list[FragmentLabel]:
+    def _select(self, new: dict[Slot, FragmentLabel]) -> list[FragmentLabel]:
         """The best of what is held and what is new, within every limit."""
         held = {slot: each.label for slot, (_, each) in self._held.items()}
         families: dict[tuple[bytes, int], dict[bytes, list[FragmentLabel]]] = {}
-        for label in filter(self._admits, (held | news).values()):
+        for label in filter(self._admits, (held | new).values()):
             families.setdefault(label[1:3], {}).setdefault(label.origin, []).append(label)
         own: list[FragmentLabel] = []
         ranked = []
         for (_, family), origins in families.items():
-            familiar = family == COMMON or family in self.interest.families
-            own += origins.pop(self.interest.origin, ())
-            best = sorted(origins.values(), key=self._merit, reverse=True)[:MAX_ORIGINS]
+            served = family == COMMON or family in self.preferences.families
+            own += origins.pop(self.preferences.origin, ())
+            best = sorted(origins.values(), key=self._origin_rank, reverse=True)[:MAX_ORIGINS]
             # Where bytes are short, a few origins of each family beat all the origins of one.
-            for place, labels in enumerate(best):
-                ranked += [(not familiar, place + label.bucket // 4, label) for label in labels]
+            for rank, labels in enumerate(best):
+                ranked += [(not served, rank + label.bucket // 4, label) for label in labels]
         # The node's own come first, up to half. Those of families long gone are the oldest.
         own.sort(key=lambda label: label.version, reverse=True)
         own = _fitting(own, self.budget_bytes // 2, MAX_FRAGMENTS // 2)
         others = [label for _, _, label in sorted(ranked)]
         return _fitting(own + others, self.budget_bytes, MAX_FRAGMENTS)
 
-    def _merit(self, labels: list[FragmentLabel]) -> tuple[bool, int, int, bytes]:
-        """Proven origins, then those that know most, then by a lottery that all nodes share."""
+    def _origin_rank(self, labels: list[FragmentLabel]) -> tuple[bool, int, int, bytes]:
+        """Proven origins, then those with most edges, then by a hash that all nodes share."""
         origin, _, family = labels[0][:3]
         extent = max([label.extent for label in labels]).bit_length() // 2
-        lot = (int.from_bytes(origin[:4]) ^ family) * 0x9E3779B1 % 2**32
-        return origin in self.interest.credit.proven, extent, lot, origin
+        tiebreak = (int.from_bytes(origin[:4]) ^ family) * 0x9E3779B1 % 2**32
+        return origin in self.preferences.accuracy.proven, extent, tiebreak, origin
 
-    def _urgency(self, label: FragmentLabel) -> tuple[bool, int, int]:
-        likeness = sum(map(int.__eq__, label.traits, self.interest.traits))
-        return label.family in self.interest.families, likeness, -label.bucket
+    def _fetch_priority(self, label: FragmentLabel) -> tuple[bool, int, int]:
+        similarity = sum(map(int.__eq__, label.traits, self.preferences.traits))
+        return label.family in self.preferences.families, similarity, -label.bucket
 
 
 def _fitting(labels: list[FragmentLabel], room: int, most: int) -> list[FragmentLabel]:

@@ -7,11 +7,11 @@ from copy import copy
 import numpy as np
 from numpy.typing import NDArray
 
-from gnusnode.vtg.edges import MAX_FANOUT, Edges, places, starts
+from gnusnode.vtg.edges import MAX_FANOUT, Edges, group_ranks, group_starts
 from gnusnode.vtg.peers.fragment import SHARED_EDGES, Fragment
 from gnusnode.vtg.types import EdgeKind
 
-# The most visits to one state that one origin, and all origins together, are believed.
+# The most visits to one state that count from one origin, and from all origins together.
 ORIGIN_CAP, PEER_VISITS_CAP = 12.0, 24.0
 
 _CLAIMS = np.dtype(
@@ -20,7 +20,7 @@ _CLAIMS = np.dtype(
 
 
 class PeerEdges:
-    """Immutable, so that it is built on one thread and read on another."""
+    """One tenant's edges from peers. Immutable, so one thread builds it and others read it."""
 
     def __init__(
         self, fragments: Iterable[Fragment] = (), weight: Callable[[bytes], float] = lambda _: 1.0
@@ -29,28 +29,28 @@ class PeerEdges:
         self.origins = sorted({fragment.label.origin for fragment in ordered})
         claims, visits = _claims(ordered, self.origins)
         weights = np.array([weight(origin) for origin in self.origins])[claims["origin"]]
-        believed = claims[weights > 0]
-        believed["weight"] *= weights[weights > 0]
-        edges, totals = _pool(believed, (visits * weights)[weights > 0])
+        weighted = claims[weights > 0]
+        weighted["weight"] *= weights[weights > 0]
+        edges, totals = _pool(weighted, (visits * weights)[weights > 0])
         self.by_kind: list[int] = np.bincount(edges["kind"], minlength=len(EdgeKind)).tolist()
-        # Plain views, since numpy takes longer to fetch one item than a lookup may take in all.
+        # Memoryviews, since numpy takes longer to fetch one item than a lookup may take in all.
         self._states, self._tokens, self._accepts, self._visits = (
             np.ascontiguousarray(column).data
             for column in (edges["state"], edges["token"], edges["weight"], totals)
         )
         strongest = _strongest(claims)
-        self._promises = claims[strongest]
-        self._promises["weight"] /= visits[strongest] + 2
-        self._promised_at = np.ascontiguousarray(self._promises["state"])
+        self._predictions = claims[strongest]
+        self._predictions["weight"] /= visits[strongest] + 2
+        self._predicted_states = np.ascontiguousarray(self._predictions["state"])
 
     def __len__(self) -> int:
         return len(self._states)
 
-    def muted(self) -> "PeerEdges":
-        """The same to audit, with nothing to draft."""
-        muted = copy(self)
-        muted._states = self._states[:0]
-        return muted
+    def audit_only(self) -> "PeerEdges":
+        """A copy that can be audited, but has nothing to draft."""
+        emptied = copy(self)
+        emptied._states = self._states[:0]
+        return emptied
 
     def get(self, state: bytes) -> tuple[float, list[tuple[int, float]]]:
         """The visits to a state, and each token that followed it with its accepts."""
@@ -66,26 +66,26 @@ class PeerEdges:
     def audit(
         self, states: Sequence[Sequence[bytes]], tokens: Sequence[int]
     ) -> dict[bytes, tuple[float, float]]:
-        """How many of these tokens each origin promised to foresee, and how many it did.
+        """How many of these tokens each origin was expected to predict, and how many it did.
 
-        An origin answers for what would have been drafted: its best edge of the first state, among
+        An origin is scored on what would have been drafted: its best edge of the first state, among
         those before a token, that it knows.
         """
         keys = np.frombuffer(b"".join(map(b"".join, states)), "<u8")
-        low, high = (np.searchsorted(self._promised_at, keys, side) for side in ("left", "right"))
+        low, high = (
+            np.searchsorted(self._predicted_states, keys, side) for side in ("left", "right")
+        )
         asked = np.repeat(np.arange(len(keys)), high - low)
         if not len(asked):
             return {}
-        promises = self._promises[low[asked] + places(starts(asked))]
+        predictions = self._predictions[low[asked] + group_ranks(group_starts(asked))]
         position = asked // len(states[0])
-        _, first = np.unique(position << 16 | promises["origin"], return_index=True)
-        promises, right = (
-            promises[first],
-            promises["token"][first] == np.take(tokens, position[first]),
-        )
-        promised = np.bincount(promises["origin"], promises["weight"]).tolist()
-        delivered = np.bincount(promises["origin"], right).tolist()
-        return {self.origins[at]: (sum_, delivered[at]) for at, sum_ in enumerate(promised) if sum_}
+        _, first = np.unique(position << 16 | predictions["origin"], return_index=True)
+        predictions = predictions[first]
+        right = predictions["token"] == np.take(tokens, position[first])
+        expected = np.bincount(predictions["origin"], predictions["weight"]).tolist()
+        hits = np.bincount(predictions["origin"], right).tolist()
+        return {self.origins[at]: (sum_, hits[at]) for at, sum_ in enumerate(expected) if sum_}
 
 
 def _claims(fragments: list[Fragment], origins: list[bytes]) -> tuple[Edges, NDArray[np.float64]]:
@@ -96,7 +96,7 @@ def _claims(fragments: list[Fragment], origins: list[bytes]) -> tuple[Edges, NDA
     origin = np.repeat(numbers, [each.label.length for each in fragments])
     order = np.argsort(edges["state"], kind="stable")  # fragments come sorted by origin
     edges, origin = edges[order], origin[order]
-    first = starts(edges["state"], origin)
+    first = group_starts(edges["state"], origin)
     group, accepts = np.cumsum(first) - 1, edges["accepts"].astype(float)
     claimed = np.bincount(group, accepts).astype(float)
     np.maximum.at(claimed, group, accepts + edges["rejects"])
@@ -110,20 +110,20 @@ def _claims(fragments: list[Fragment], origins: list[bytes]) -> tuple[Edges, NDA
 
 def _pool(claims: Edges, visits: NDArray[np.float64]) -> tuple[Edges, NDArray[np.float32]]:
     """One edge for each state and token, and its state's visits, all under the one cap."""
-    state = np.cumsum(starts(claims["state"])) - 1
-    totals = np.bincount(state, visits * starts(claims["state"], claims["origin"]))
+    state = np.cumsum(group_starts(claims["state"])) - 1
+    totals = np.bincount(state, visits * group_starts(claims["state"], claims["origin"]))
     keys, first, edge = np.unique(
         state << 32 | claims["token"], return_index=True, return_inverse=True
     )
     edges, state = claims[first], keys >> 32
     scale = np.minimum(PEER_VISITS_CAP / totals, 1)[state]
     edges["weight"] = np.bincount(edge, claims["weight"]) * scale
-    kept = _best_first(state, edges)[places(starts(state)) < MAX_FANOUT]
+    kept = _best_first(state, edges)[group_ranks(group_starts(state)) < MAX_FANOUT]
     return edges[kept], (totals[state] * scale)[kept].astype(np.float32)
 
 
 def _strongest(claims: Edges) -> NDArray[np.intp]:
-    first = starts(claims["state"], claims["origin"])
+    first = group_starts(claims["state"], claims["origin"])
     return np.asarray(_best_first(np.cumsum(first), claims)[first])
 
 

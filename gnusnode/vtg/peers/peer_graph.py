@@ -1,128 +1,129 @@
-"""The graph's dealings with peers: fragments held, hearsay made of them, and their origins' credit.
-
-No I/O, and no locks: `Graph` holds its own around every call that changes anything.
-"""
+"""The part of the graph that comes from peers. No I/O."""
 
 import json
+import threading
 from collections.abc import Iterable, Mapping
 
+from gnusnode.limits import LruDict
 from gnusnode.tenants import Tenant
 from gnusnode.vtg.local_edges import Observation
-from gnusnode.vtg.peers.accuracy import AccuracyChange, OriginAccuracy
+from gnusnode.vtg.peers.accuracy import AccuracyChange
 from gnusnode.vtg.peers.fragment import SLOT_BYTES, Fragment
 from gnusnode.vtg.peers.fragment_store import FetchPreferences, FragmentStore
 from gnusnode.vtg.peers.peer_edges import PeerEdges
 from gnusnode.vtg.states import BoundLevel, short_hash
 
 RECENT_FAMILIES = 64
-_SILENCE = PeerEdges()
+_NO_EDGES = PeerEdges()
 
 
 class PeerGraph:
-    def __init__(self, tenants: Iterable[Tenant], model: bytes | None, budget_bytes: int) -> None:
-        self._families: dict[int, None] = {}  # a set, oldest first
-        self.interest = FetchPreferences(model, families=self._families)
+    """Each tenant's fragments, the peer edges built from them, and their origins' accuracy.
+
+    `Graph` holds `lock` around every call that changes anything.
+    """
+
+    def __init__(
+        self, tenants: Iterable[Tenant], model: bytes | None, budget: int, lock: threading.RLock
+    ) -> None:
+        self.recent_families: LruDict[int, None] = LruDict(RECENT_FAMILIES)
+        self.preferences = FetchPreferences(model, families=self.recent_families)
         self._keys = {
             each.name: short_hash(each.salt) for each in tenants if each.scope != "private"
         }
-        share = budget_bytes // max(len(self._keys), 1)
-        self.holdings = {name: FragmentStore(self.interest, share) for name in self._keys}
-        self.reviews = 0  # that made room
+        share = budget // max(len(self._keys), 1)
+        self.stores = {name: FragmentStore(self.preferences, share, lock) for name in self._keys}
+        self.prunings = 0  # that made room
         self._peer_edges: dict[str, PeerEdges] = {}
-        self._digested: dict[str, object] = {}
+        self._built_from: dict[str, int | None] = {}  # a hash of the labels and weights
 
     @property
     def size(self) -> int:
-        return sum(holdings.size for holdings in self.holdings.values())
+        return sum(store.size for store in self.stores.values())
 
     def peer_edges(self, tenant: str) -> PeerEdges:
-        return self._peer_edges.get(tenant, _SILENCE)
+        return self._peer_edges.get(tenant, _NO_EDGES)
 
-    def heard(self, tenant: str) -> int:
-        """Edges from peers. With no model there is no hearsay, so it counts the fragments'."""
-        if self.interest.model is not None:
+    def peer_fragments(self, tenant: str) -> list[Fragment]:
+        """Those that other nodes signed."""
+        origin = self.preferences.origin
+        return [each for each in self.stores.get(tenant, ()) if each.label.origin != origin]
+
+    def edge_count(self, tenant: str) -> int:
+        """A node with no model builds no peer edges, so it counts those in the fragments."""
+        if self.preferences.model is not None:
             return len(self.peer_edges(tenant))
-        labels = [each.label for each in self.holdings.get(tenant, ())]
-        return sum(label.length for label in labels if label.origin != self.interest.origin)
+        return sum(each.label.length for each in self.peer_fragments(tenant))
 
-    def stale(self) -> dict[str, list[Fragment]]:
-        """For each tenant whose hearsay is out of date, what to make it from. Asked only once."""
-        due = {}
-        for tenant, holdings in self.holdings.items():
-            others = [each for each in holdings if each.label.origin != self.interest.origin]
-            weight = self.interest.credit.weight
-            basis = hash(tuple((each.label, weight(each.label.origin)) for each in others))
-            if self.interest.model is not None and self._digested.get(tenant) != basis:
-                self._digested[tenant], due[tenant] = basis, others
-        return due
+    def take_stale(self) -> dict[str, list[Fragment]]:
+        """The tenants whose peer edges the caller must now rebuild, each with its fragments."""
+        stale, weight = {}, self.preferences.accuracy.weight
+        for tenant in self.stores:
+            fragments = self.peer_fragments(tenant)
+            inputs = hash(tuple((each.label, weight(each.label.origin)) for each in fragments))
+            if self.preferences.model is not None and self._built_from.get(tenant) != inputs:
+                self._built_from[tenant], stale[tenant] = inputs, fragments
+        return stale
 
-    def believe(self, tenant: str, peer_edges: PeerEdges) -> None:
-        if tenant in self.holdings:
+    def set_peer_edges(self, tenant: str, peer_edges: PeerEdges) -> None:
+        if tenant in self.stores:
             self._peer_edges[tenant] = peer_edges
 
-    def meet(self, family: int) -> None:
-        self._families.pop(family, None)
-        self._families[family] = None
-        if len(self._families) > RECENT_FAMILIES:
-            del self._families[next(iter(self._families))]
-
     def audit(
-        self, tenant: str, views: list[BoundLevel], sightings: list[Observation], now: int
+        self, tenant: str, levels: list[BoundLevel], observations: list[Observation], now: int
     ) -> list[tuple[bytes, AccuracyChange]]:
-        """Hold each origin to its edges, and return the changes of standing."""
-        credit, peer_edges = self.interest.credit, self.peer_edges(tenant)
-        credit.release(now)
+        """Score each origin's edges against an answer, and return what that changes."""
+        accuracy, peer_edges = self.preferences.accuracy, self.peer_edges(tenant)
+        accuracy.end_suspensions(now)
         if not peer_edges.origins:
             return []
         # An honest peer with another workload is often wrong about the broad states.
-        narrow = [index for index, view in enumerate(views) if not view.broad]
-        states = [[sighting.states[index] for index in narrow] for sighting in sightings]
-        accounts = peer_edges.audit(states, [sighting.token for sighting in sightings])
-        findings = [
-            (origin, finding)
-            for origin, account in accounts.items()
-            if not credit.refuses(origin) and (finding := credit.record(origin, *account, now))
+        narrow = [index for index, level in enumerate(levels) if not level.broad]
+        states = [[each.states[index] for index in narrow] for each in observations]
+        scores = peer_edges.audit(states, [each.token for each in observations])
+        changes = [
+            (origin, change)
+            for origin, score in scores.items()
+            if origin not in accuracy.suspended and (change := accuracy.record(origin, *score, now))
         ]
-        if any(finding in ("suspected", "quarantined") for _, finding in findings):
-            # Digesting takes a while, and the next request must not be misled meanwhile.
-            self._peer_edges[tenant], self._digested[tenant] = peer_edges.muted(), None
-            self.review()
-        return findings
+        if any(change in ("suspected", "suspended") for _, change in changes):
+            # Rebuilding takes a while, and the next request must not be misled meanwhile.
+            self._peer_edges[tenant], self._built_from[tenant] = peer_edges.audit_only(), None
+            self.prune()
+        return changes
 
-    def review(self) -> None:
-        """Drop the fragments of origins that the node no longer wants."""
+    def prune(self) -> None:
         before = self.size
-        for holdings in self.holdings.values():
-            holdings.review()
-        self.reviews += self.size < before
+        for store in self.stores.values():
+            store.prune()
+        self.prunings += self.size < before
 
     def close(self, tenant: str) -> None:
         """Drop a tenant's fragments, and neither take nor give any more."""
-        if (holdings := self.holdings.pop(tenant, None)) is not None:
-            holdings.clear()
+        if tenant in self.stores:
+            self.stores.pop(tenant).close()
         self._peer_edges.pop(tenant, None)
 
     def dump(self) -> dict[bytes, bytes]:
-        credit = self.interest.credit
-        standing = {
-            "origin": self.interest.origin.hex(),
-            "proven": [origin.hex() for origin in credit.proven],
-            "quarantined": {origin.hex(): until for origin, until in credit.quarantined.items()},
+        accuracy = self.preferences.accuracy
+        origins = {
+            "origin": self.preferences.origin.hex(),
+            "proven": [origin.hex() for origin in accuracy.proven],
+            "quarantined": {origin.hex(): until for origin, until in accuracy.suspended.items()},
         }
-        return {b"credit": json.dumps(standing).encode()} | {
+        return {b"credit": json.dumps(origins).encode()} | {
             self._keys[tenant] + each.data[:SLOT_BYTES]: each.data
-            for tenant, holdings in self.holdings.items()
-            for each in holdings
+            for tenant, store in self.stores.items()
+            for each in store
         }
 
     def restore(self, dumped: Mapping[bytes, bytes]) -> None:
         if b"credit" in dumped:
-            standing = json.loads(dumped[b"credit"])
-            self.interest.origin = bytes.fromhex(standing["origin"])
-            self.interest.credit = OriginAccuracy(
-                dict.fromkeys(map(bytes.fromhex, standing["proven"])),
-                {bytes.fromhex(origin): at for origin, at in standing["quarantined"].items()},
-            )
-        for tenant, holdings in self.holdings.items():
+            origins, accuracy = json.loads(dumped[b"credit"]), self.preferences.accuracy
+            self.preferences.origin = bytes.fromhex(origins["origin"])
+            accuracy.proven.update((bytes.fromhex(origin), None) for origin in origins["proven"])
+            for origin, until in origins["quarantined"].items():
+                accuracy.suspended[bytes.fromhex(origin)] = until
+        for tenant, store in self.stores.items():
             key = self._keys[tenant]
-            holdings.merge(Fragment.unpack(dumped[name]) for name in dumped if name.startswith(key))
+            store.merge(Fragment.unpack(dumped[name]) for name in dumped if name.startswith(key))

@@ -8,10 +8,10 @@ from typer.testing import CliRunner
 from gnusnode.cli.commands.vtg import app
 from gnusnode.errors import GnusError
 from gnusnode.swarm.protocol.keys import rotate
-from tests.support.graphs import ANSWER, TENANTS, draft, graph_in, hear, issued_by, teach
+from tests.support.graphs import ANSWER, TENANTS, draft, graph_in, published_by, receive, teach
 
 KEY = TENANTS["default"].key
-HEARD = tuple(range(200, 220))
+PEER_ANSWER = tuple(range(200, 220))
 
 
 def make_home(path, key=KEY):
@@ -35,8 +35,8 @@ def warm(tmp_path):
     home = make_home(tmp_path / "warm")
     graph, peer = graph_in(home / "vtg"), graph_in(tmp_path / "peer")
     teach(graph)
-    teach(peer, HEARD, prompt=[6])
-    hear(graph, issued_by(1, peer))
+    teach(peer, PEER_ANSWER, prompt=[6])
+    receive(graph, published_by(1, peer))
     graph.close()
     return home
 
@@ -56,8 +56,25 @@ def test_an_export_warms_another_device_with_the_same_key(tmp_path, warm):
     assert edges_in(cold) == edges_in(warm)
     graph = graph_in(cold / "vtg")
     assert draft(graph) == ANSWER
-    assert draft(graph, prompt=[6]) == HEARD
-    assert issued_by(2, graph) == []  # it signs only what it verified itself
+    assert draft(graph, prompt=[6]) == PEER_ANSWER
+    assert published_by(2, graph) == []  # it signs only what it verified itself
+
+
+def test_a_node_still_shares_the_edges_that_it_verified_after_importing_them(tmp_path, warm):
+    busier, file = make_home(tmp_path / "busier"), tmp_path / "graph"
+    graph = graph_in(busier / "vtg")
+    teach(graph, [7, 8, 9], prompt=[9])
+    teach(graph, times=9)
+    graph.close()
+    vtg(busier, "export", file)
+
+    def shared():
+        fragments = published_by(2, graph_in(warm / "vtg"))
+        return {edge[:2] for each in fragments for edge in each.edges.tolist()}
+
+    before = shared()
+    vtg(warm, "import", file)
+    assert before and shared() == before
 
 
 def test_a_device_invited_after_a_revocation_imports_an_older_ones_export(tmp_path, warm):
@@ -100,7 +117,7 @@ def test_the_commands_reach_a_running_daemon(tmp_path, start_daemon):
     (tmp_path / "swarm.key").write_text(KEY.hex())
     node, file = start_daemon({"swarm.key_file": tmp_path / "swarm.key"}), tmp_path / "graph"
 
-    def foreseen():
+    def accepted():
         gnus = {"learn": False, "drafters": ["vtg_lookup"]}
         reply = node.chat("Name a fruit.", max_tokens=8, gnus=gnus)
         return reply["gnus"]["accepted"]
@@ -109,7 +126,7 @@ def test_the_commands_reach_a_running_daemon(tmp_path, start_daemon):
     edges = edges_in(node.home)
     vtg(node.home, "export", file)
     assert f"{edges} edges" in vtg(node.home, "forget", "default")
-    assert (node.status()["vtg"]["edges"], foreseen()) == (0, 0)
+    assert (node.status()["vtg"]["edges"], accepted()) == (0, 0)
     vtg(node.home, "import", file)
     assert node.status()["vtg"]["edges"] == edges
-    assert foreseen() > 0
+    assert accepted() > 0

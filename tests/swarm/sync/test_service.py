@@ -77,8 +77,8 @@ async def test_a_member_without_a_tenants_key_gets_nothing_of_that_tenant(tmp_pa
         teach(holder.graph)
         outsider = await start(hosts, "outsider", holder, tenants=impostor)
         await until(lambda: draft(outsider.graph) == ANSWER)
-        assert len(holder.graph.peer_graph.holdings["acme"]) > 0
-        assert len(outsider.graph.peer_graph.holdings["acme"]) == 0
+        assert len(holder.graph.fragments("acme")) > 0
+        assert len(outsider.graph.fragments("acme")) == 0
         # Even an ask that the right key sealed is refused from a peer that has not proved it.
         here, there = peer_id(outsider.swarm), peer_id(holder.swarm)
         stolen = SealedChannel(holder.swarm.network.keys, "acme", here, there)
@@ -90,17 +90,17 @@ async def test_a_member_without_a_tenants_key_gets_nothing_of_that_tenant(tmp_pa
 
 async def test_a_node_that_lost_its_shard_gets_its_own_edges_back(tmp_path):
     async with hosts_in(tmp_path) as hosts:
-        keeper = await start(hosts, "keeper")
-        before = await start(hosts, "author", keeper)
+        peer = await start(hosts, "peer")
+        before = await start(hosts, "author", peer)
         teach(before.graph)
-        await until(lambda: keeper.graph.stats().edges)
+        await until(lambda: peer.graph.stats().edges)
         await hosts.stop(before.swarm)
-        after = await start(hosts, "author", keeper)
+        after = await start(hosts, "author", peer)
         await until(lambda: draft(after.graph) == ANSWER)
         assert after.graph.stats().heard_edges == 0
 
 
-async def test_an_origin_whose_edges_keep_failing_loses_its_standing_and_its_data(tmp_path):
+async def test_an_origin_whose_edges_keep_failing_loses_its_reputation_and_its_data(tmp_path):
     async with hosts_in(tmp_path) as hosts:
         liar = await start(hosts, "liar")
         for position in range(len(ANSWER)):
@@ -112,7 +112,7 @@ async def test_an_origin_whose_edges_keep_failing_loses_its_standing_and_its_dat
         await until(lambda: honest.swarm.network.standing(peer_id(liar.swarm)) == 0)
 
 
-async def test_a_forged_fragment_is_refused_and_its_sender_blamed(tmp_path):
+async def test_a_forged_fragment_is_refused_and_its_sender_penalized(tmp_path):
     real = random_fragment(Random(1), identity(1))
     forged = real.data[:80] + bytes(8) + real.data[88:]
     async with hosts_in(tmp_path) as hosts:

@@ -1,5 +1,8 @@
 """Sync's logic and decoders, with no network."""
 
+import itertools
+import sys
+import threading
 from contextlib import suppress
 from random import Random
 
@@ -30,19 +33,17 @@ from tests.support.simulation import busy_swarm, converge
 FRAGMENTS = [random_fragment(Random(n), identity(1), family=n, length=200) for n in range(30)]
 
 
-def exchange(fragments=(), intake=10**9, clock=lambda: 0.0):
-    holdings = FragmentStore(FetchPreferences(MODEL), 10**7)
-    holdings.merge(fragments)
-    return SyncState(holdings, TAG, TokenBucket(intake, HOUR_S, clock), clock, Random(0))
+def sync_state(fragments=(), intake=10**9, clock=lambda: 0.0):
+    store = FragmentStore(FetchPreferences(MODEL), 10**7)
+    store.merge(fragments)
+    return SyncState(store, TAG, TokenBucket(intake, HOUR_S, clock), clock, Random(0))
 
 
-def pull(asker, server):
+def pull(asker, server, listing=None):
     """Returns how many labels were listed, and how many fragments were sent."""
-    listing = server.listing("asker", asker.ask("server"))
-    unsent, conversation = (
-        dict(enumerate(FragmentLabel.unpack_all(listing.labels))),
-        Pull(asker, listing),
-    )
+    listing = listing or server.listing("asker", asker.ask("server"))
+    unsent = dict(enumerate(FragmentLabel.unpack_all(listing.labels)))
+    conversation = Pull(asker, listing)
     listed = len(unsent)
     while (want := conversation.want()).places:
         conversation.take(server.delivery(unsent, want))
@@ -61,39 +62,72 @@ def mutations(data, random, count=300):
 
 
 def test_only_what_is_new_is_listed_and_only_what_is_lacking_is_sent():
-    server, asker = exchange(FRAGMENTS[:28]), exchange(FRAGMENTS[:2] + FRAGMENTS[29:])
+    server, asker = sync_state(FRAGMENTS[:28]), sync_state(FRAGMENTS[:2] + FRAGMENTS[29:])
     assert pull(asker, server) == (28, 26)
     assert pull(asker, server) == (0, 0)
-    server.holdings.merge(FRAGMENTS[28:29])
+    server.store.merge(FRAGMENTS[28:29])
     assert pull(asker, server) == (1, 1)
 
 
+def pull_during_merge(asker, server, fragments, line):
+    """Another thread merges as the listing reaches its `line`-th line. False if it has fewer."""
+    merger, lines = threading.Thread(target=server.store.merge, args=[fragments]), itertools.count()
+
+    def trace(frame, event, _):
+        if event == "line" and next(lines) == line:
+            merger.start()
+            merger.join(0.02)  # it may be waiting for the lock
+        return trace
+
+    ask, previous = asker.ask("server"), sys.gettrace()
+    sys.settrace(trace)
+    try:
+        listing = server.listing("asker", ask)
+    finally:
+        sys.settrace(previous)
+    if merger.ident is None:
+        return False
+    merger.join()
+    pull(asker, server, listing)
+    return True
+
+
+def test_a_fragment_merged_at_any_point_of_a_listing_arrives_with_the_next_pull():
+    for line in itertools.count():
+        server, asker = sync_state(FRAGMENTS[:1]), sync_state()
+        if not pull_during_merge(asker, server, FRAGMENTS[1:2], line):
+            break
+        pull(asker, server)
+        assert set(asker.store) == set(FRAGMENTS[:2]), f"merged at line {line}"
+    assert line > 10
+
+
 def test_nodes_that_already_agree_list_nothing():
-    assert pull(exchange(FRAGMENTS), exchange(FRAGMENTS[::-1])) == (0, 0)
+    assert pull(sync_state(FRAGMENTS), sync_state(FRAGMENTS[::-1])) == (0, 0)
 
 
 def test_a_server_that_restarted_is_asked_for_everything():
-    asker = exchange()
-    pull(asker, exchange(FRAGMENTS[:20]))
-    assert pull(asker, exchange(FRAGMENTS[15:])) == (15, 10)
+    asker = sync_state()
+    pull(asker, sync_state(FRAGMENTS[:20]))
+    assert pull(asker, sync_state(FRAGMENTS[15:])) == (15, 10)
 
 
-def test_a_follower_is_told_once_and_only_when_there_is_news():
-    server, asker = exchange(FRAGMENTS[:1]), exchange()
+def test_a_follower_is_notified_once_and_only_of_new_fragments():
+    server, asker = sync_state(FRAGMENTS[:1]), sync_state()
     pull(asker, server)
-    told = []
-    for news in ([], FRAGMENTS[1:2], []):
-        server.holdings.merge(news)
-        server.tell({"asker", "someone who never asked"})
-        told.append(list(iter(server.notices.take, None)))
-    assert told == [[], ["asker"], []]
+    notified = []
+    for fragments in ([], FRAGMENTS[1:2], []):
+        server.store.merge(fragments)
+        server.queue_notices({"asker", "someone who never asked"})
+        notified.append(list(iter(server.notices.take, None)))
+    assert notified == [[], ["asker"], []]
 
 
 def test_what_the_intake_limit_puts_off_is_fetched_later():
     now = [0.0]
-    server, asker = exchange(FRAGMENTS), exchange(intake=100_000, clock=lambda: now[0])
+    server, asker = sync_state(FRAGMENTS), sync_state(intake=100_000, clock=lambda: now[0])
     assert 0 < pull(asker, server)[1] < 10
-    while len(asker.holdings) < len(FRAGMENTS):
+    while len(asker.store) < len(FRAGMENTS):
         assert asker.pulls.take() is None
         now[0] = asker.pulls.next_at
         assert asker.pulls.take() == "server"
@@ -102,7 +136,7 @@ def test_what_the_intake_limit_puts_off_is_fetched_later():
 
 
 def test_a_peer_may_not_ask_twice_or_send_what_was_not_asked():
-    server, asker = exchange(FRAGMENTS[:1]), exchange()
+    server, asker = sync_state(FRAGMENTS[:1]), sync_state()
     with pytest.raises(BadPeer, match="already sent"):
         server.delivery({0: FRAGMENTS[0].label}, Want((0, 0)))
     conversation = Pull(asker, server.listing("asker", asker.ask("server")))
@@ -156,11 +190,11 @@ def test_any_edges_that_an_origin_signs_can_be_merged_and_read(seed):
     ],
     ids=lambda message: type(message).__name__,
 )
-def test_an_altered_message_is_handled_or_blamed_on_the_peer(message):
-    node = exchange(FRAGMENTS[:1])
+def test_an_altered_message_is_handled_or_raises_bad_peer(message):
+    node = sync_state(FRAGMENTS[:1])
     handle = {
         Sealed: lambda sealed: SealedChannel(Keys(TENANTS), "default", "a", "b").open(sealed, Ask),
-        Notice: lambda notice: node.overheard("peer", notice, (), 2),
+        Notice: lambda notice: node.on_announcement("peer", notice, (), 2),
         Ask: lambda ask: node.listing("peer", ask),
         Listing: lambda listing: Pull(node, listing).want(),
         Want: lambda want: node.delivery({0: FRAGMENTS[0].label, 1: FRAGMENTS[1].label}, want),
@@ -170,7 +204,7 @@ def test_an_altered_message_is_handled_or_blamed_on_the_peer(message):
     for data in mutations(encode(message), Random(1)):
         with suppress(BadPeer, Unreachable):
             handle(decode(data, type(message), MAX_FRAME))
-    assert list(node.holdings) == FRAGMENTS[:1]
+    assert list(node.store) == FRAGMENTS[:1]
 
 
 @pytest.mark.parametrize("seed", range(2))

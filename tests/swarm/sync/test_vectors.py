@@ -28,14 +28,14 @@ def h(size, data, **options):
     return hashlib.blake2b(data, digest_size=size, **options).digest()
 
 
-def test_names():
+def test_salt_tag_model_and_family_match_the_vectors():
     assert SALT == TENANT.salt == h(32, TENANT.name.encode(), key=TENANT.key[:16])
     assert TAG == KEYS.tag(TENANT.name) == h(8, b"tag\0", key=SALT)
     assert h(8, bytes.fromhex(VECTORS["fingerprint"])) == MODEL
     assert family_tag(VECTORS["family_name"]) == VECTORS["family"]
 
 
-def test_states():
+def test_states_match_the_vectors():
     given = VECTORS["position"]
     anchor = Anchor(EdgeKind(given["anchor_kind"]), given["anchor_label"])
     topic = GraphScope(TENANT.name, VECTORS["family_name"], "code", (anchor,))
@@ -44,12 +44,12 @@ def test_states():
     assert {state.hex() for state in states} == {each["state"] for each in given["states"]}
     for each in given["states"]:
         recent = (given["answer"] if each["kind"] else tokens)[-each["depth"] :]
-        opening = MODEL + bytes([each["kind"], each["depth"]]) + h(8, each["label"].encode())
-        data = opening + struct.pack(f"<{len(recent)}I", *recent)
+        prefix = MODEL + bytes([each["kind"], each["depth"]]) + h(8, each["label"].encode())
+        data = prefix + struct.pack(f"<{len(recent)}I", *recent)
         assert h(8, data, key=SALT, person=b"gnus.state.1").hex() == each["state"]
 
 
-def test_a_fragment():
+def test_a_fragment_matches_the_vectors():
     given, key = VECTORS["fragment"], SigningKey(bytes.fromhex(VECTORS["origin_seed"]))
     edges = b"".join(
         bytes.fromhex(state) + struct.pack("<IHHB", *rest) for state, *rest in given["edges"]
@@ -63,21 +63,21 @@ def test_a_fragment():
     assert h(8, label).hex() == VECTORS["messages"]["Notice"]["fields"]["summary"]
 
 
-@pytest.mark.parametrize("fault", VECTORS["rejected_fragments"])
-def test_a_rejected_fragment(fault):
+@pytest.mark.parametrize("defect", VECTORS["rejected_fragments"])
+def test_a_malformed_fragment_is_rejected(defect):
     with pytest.raises(BadPeer):
-        open_fragment(bytes.fromhex(VECTORS["rejected_fragments"][fault]), TAG)
+        open_fragment(bytes.fromhex(VECTORS["rejected_fragments"][defect]), TAG)
 
 
 @pytest.mark.parametrize("name", VECTORS["messages"])
-def test_a_message(name):
+def test_a_message_round_trips(name):
     given = VECTORS["messages"][name]
     message = decode(bytes.fromhex(given["bytes"]), getattr(messages, name), MAX_FRAME)
     assert json.loads(json.dumps(asdict(message), default=bytes.hex)) == given["fields"]
     assert encode(message).hex() == given["bytes"]
 
 
-def test_a_sealed_notice():
+def test_a_sealed_notice_opens():
     given = VECTORS["sealed_notice"]
     sealed = decode(bytes.fromhex(given["bytes"]), Sealed, MAX_FRAME)
     notice = SealedChannel(KEYS, TENANT.name, given["receiver"], given["sender"]).open(
