@@ -5,7 +5,7 @@ BIN := .venv/bin
 export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
 export SKBUILD_CMAKE_DEFINE ?= CMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/deploy/lean.cmake
 
-.PHONY: install run demo test lint lock
+.PHONY: install run demo test lint compat lock
 
 install: .venv/installed
 
@@ -24,6 +24,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Today's code against each earlier release. It needs the git history.
+compat: .venv/installed-dev
+	$(BIN)/python -m tests.system.released
 
 # Pins whatever is installed in .venv. Upgrade there first.
 lock:
