@@ -48,6 +48,6 @@ def _root(
         print(f"gnusnode {__version__}")
         raise typer.Exit
     if context.invoked_subcommand != "peers":  # Scripts poll it.
-        from gnusnode.cli.logs import configure_logs
+        from gnusnode.logs import configure_logs
 
         configure_logs()

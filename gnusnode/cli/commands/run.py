@@ -1,6 +1,7 @@
 """`gnusnode run`."""
 
 import json
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -24,9 +25,8 @@ def run(
     """Serve the model on the home's socket, in the foreground."""
     import trio
 
-    from gnusnode.cli.logs import configure_logs
     from gnusnode.cli.progress import progress_bars
-    from gnusnode.config import Config, load_config
+    from gnusnode.config import load_config
     from gnusnode.home import Home
     from gnusnode.node import serve
 
@@ -36,10 +36,4 @@ def run(
     for key, addresses in ("swarm.listen", listen), ("swarm.bootstrap", bootstrap):
         if addresses:
             flags.append(f"{key}={json.dumps(addresses)}")
-
-    def read_config() -> Config:
-        config = load_config(place, flags)
-        configure_logs(config.log.level, config.log.format)
-        return config
-
-    trio.run(serve, place, read_config, progress_bars)
+    trio.run(serve, place, partial(load_config, place, flags), progress_bars)
