@@ -29,7 +29,7 @@ TOOL_NAME_TOKENS = 12
 
 
 @contextmanager
-def names_only(lab: TempNodes) -> Iterator[ArmServer]:
+def names_only(nodes: TempNodes) -> Iterator[ArmServer]:
     def ask(body: Json) -> TimedReply:
         if body.get("tools"):
             cap = min(body.get("max_tokens", TOOL_NAME_TOKENS), TOOL_NAME_TOKENS)
@@ -39,7 +39,7 @@ def names_only(lab: TempNodes) -> Iterator[ArmServer]:
         reply = session.ask(body | {"stop": ['",']})
         return replace(reply, text=reply.text + '"}')
 
-    with own_arm(lab, "rules").open() as session:
+    with own_arm(nodes, "rules").open() as session:
         yield ArmServer(ask)
 
 
@@ -51,8 +51,8 @@ def main() -> None:
     parser.add_argument("--snapshot", type=Path, help="keeps the cost curve between calls")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        lab = TempNodes(options.model, options.set, options.snapshot or Path(folder))
-        arm = Arm("names", partial(names_only, lab), CLIENTS)
+        nodes = TempNodes(options.model, options.set, options.snapshot or Path(folder))
+        arm = Arm("names", partial(names_only, nodes), CLIENTS)
         run = BenchRunner(read_cases(options.files)).run(arm, arm.name)
     for family, arms in tabulate([run]).items():
         print(family, "{} right of {}".format(*arms[arm.name].right))

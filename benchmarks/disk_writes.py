@@ -33,7 +33,7 @@ def fill(graph):
     edges = np.zeros(int(graph.stats().budget_bytes * 0.6) // EDGE.size, EDGES)
     edges["state"] = np.random.default_rng(1).integers(2**64, size=len(edges), dtype=np.uint64)
     edges["accepts"] = 1
-    graph.absorb(graph.space("default"), edges)
+    graph.add_edges("default", edges)
     graph.flush()
 
 

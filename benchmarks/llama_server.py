@@ -215,7 +215,7 @@ def main() -> None:
     server = options.server or build()
     with progress_bars() as progress:
         peer = Peer(server, cache.resolve(plan.model, progress), options.threads, warm, progress)
-        runs = list(plan.carry_out(rival_arms(peer, plan, options), progress))
+        runs = list(plan.execute(rival_arms(peer, plan, options), progress))
     if runs:
         print_report(runs)
 

@@ -11,6 +11,8 @@ _ENOUGH_RUNS = 3
 
 @dataclass(frozen=True)
 class Ratio:
+    """A ratio of two medians, and whether it stands out from the noise."""
+
     value: float
     clear: bool  # there were enough runs, and all of one side beat all of the other
 
@@ -28,7 +30,7 @@ class Ratio:
 
 @dataclass(frozen=True)
 class Series:
-    """One arm on one family. Each list of figures has one for each run."""
+    """The measurements of one arm on one family. Each list of figures has one for each run."""
 
     runs: tuple[tuple[Measurement, ...], ...]
 

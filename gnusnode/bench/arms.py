@@ -1,4 +1,4 @@
-"""The things that a benchmark compares."""
+"""The configurations that a benchmark compares."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -24,6 +24,8 @@ class ArmServer:
 
 @dataclass(frozen=True)
 class Arm:
+    """One configuration under test, and how to start its server."""
+
     name: str
     open: Callable[[], AbstractContextManager[ArmServer]]
     clients: int = 1
@@ -83,18 +85,18 @@ def needs_warming(names: Sequence[str]) -> bool:
     return any(_SETUPS[name].warm for name in names)
 
 
-def own_arm(lab: TempNodes, name: str, clients: int = 4) -> Arm:
-    return Arm(name, partial(_session, lab, name), clients if name == "clients" else 1)
+def own_arm(nodes: TempNodes, name: str, clients: int = 4) -> Arm:
+    return Arm(name, partial(_open_server, nodes, name), clients if name == "clients" else 1)
 
 
 @contextmanager
-def _session(lab: TempNodes, name: str) -> Iterator[ArmServer]:
+def _open_server(nodes: TempNodes, name: str) -> Iterator[ArmServer]:
     setup = _SETUPS[name]
 
     def ask(body: Json) -> TimedReply:
         gnus = (body.get("gnus") or {}) | {"speculation": "on", "learn": False} | setup.gnus
         return node.client.ask(body | {"gnus": gnus})
 
-    fresh = partial(lab.node, warm=setup.warm, tuned=setup.tuned, settings=setup.settings)
-    with lab.newcomer() if name == "newcomer" else fresh() as node:
+    fresh = partial(nodes.node, warm=setup.warm, tuned=setup.tuned, settings=setup.settings)
+    with nodes.newcomer() if name == "newcomer" else fresh() as node:
         yield ArmServer(ask, node.pid, node.start_s)

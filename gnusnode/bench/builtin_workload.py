@@ -147,17 +147,17 @@ _QUESTIONS = (
 
 
 def measured() -> list[BenchRequest]:
-    cases = _drawn(_fault_report)[:_MEASURED] + _drawn(_command)[:_MEASURED]
+    cases = _generate(_fault_report)[:_MEASURED] + _generate(_command)[:_MEASURED]
     return [*cases, _long_edit(), *_prose(_QUESTIONS[:2])]
 
 
 def warming() -> list[BenchRequest]:
     """No edit is among these, since it would teach the node the measured file."""
-    cases = _drawn(_fault_report)[_MEASURED:] + _drawn(_command)[_MEASURED:]
+    cases = _generate(_fault_report)[_MEASURED:] + _generate(_command)[_MEASURED:]
     return [*cases, *_prose(_QUESTIONS[2:])]
 
 
-def _drawn(make: Callable[[random.Random, int], BenchRequest]) -> list[BenchRequest]:
+def _generate(make: Callable[[random.Random, int], BenchRequest]) -> list[BenchRequest]:
     chance = random.Random(24)
     cases: dict[str, BenchRequest] = {}
     while len(cases) < _MEASURED + _WARMING:

@@ -22,6 +22,8 @@ class RequestFailed(BenchError):
 
 @dataclass(frozen=True)
 class TimedReply:
+    """An answer and its timings."""
+
     tool: str | None  # of the first call
     text: str  # the calls' arguments, or else the content
     wall_ms: float
@@ -32,7 +34,7 @@ class TimedReply:
 
 
 class Client:
-    """Safe to use from several threads."""
+    """An HTTP client that times chat completions. It is thread-safe."""
 
     def __init__(self, address: str, key: str | None = None) -> None:
         """`address` is a URL, with or without its `/v1`, or the path of a Unix socket."""
@@ -43,7 +45,7 @@ class Client:
         else:
             base, socket = "http://localhost", os.fspath(Path(address.removeprefix("unix:")))
         transport = httpx.HTTPTransport(uds=socket)
-        with self._reaching():
+        with self._connection_errors():
             self._http = httpx.Client(
                 base_url=base, headers=headers, transport=transport, timeout=_TIMEOUT
             )
@@ -58,23 +60,23 @@ class Client:
             return False
 
     def get(self, path: str) -> Json:
-        with self._reaching():
+        with self._connection_errors():
             reply: Json = _accepted(self._http.get(path)).json()
         return reply
 
     def reports_timings(self, body: Json) -> bool:
-        with self._reaching():
+        with self._connection_errors():
             return "timings" in _accepted(self._http.post("/v1/chat/completions", json=body)).json()
 
     def ask(self, body: Json) -> TimedReply:
         """Unstreamed, by the server's `timings`: reading a stream would take the model's CPU."""
         body = {key: value for key, value in body.items() if not key.startswith("stream")}
-        with self._reaching():
+        with self._connection_errors():
             start = time.perf_counter()
             response = self._http.post("/v1/chat/completions", json=body)
             wall_ms = 1000 * (time.perf_counter() - start)
             whole = _accepted(response).json()
-            tool, text = _said([whole["choices"][0]["message"]])
+            tool, text = _tool_and_text([whole["choices"][0]["message"]])
             usage, decode_ms = whole["usage"], whole["timings"]["predicted_ms"]
             tokens = usage["completion_tokens"]
         return TimedReply(tool, text, wall_ms, decode_ms, tokens, usage, whole.get("gnus", {}))
@@ -82,7 +84,7 @@ class Client:
     def ask_streamed(self, body: Json) -> TimedReply:
         """For a server that reports no timings."""
         body = body | {"stream": True, "stream_options": {"include_usage": True}}
-        with self._reaching():
+        with self._connection_errors():
             return timed_stream(self._chunks(body))
 
     def _chunks(self, body: Json) -> Iterator[Json]:
@@ -92,7 +94,7 @@ class Client:
                     yield json.loads(data)
 
     @contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _connection_errors(self) -> Iterator[None]:
         try:
             yield
         except (httpx.HTTPError, httpx.InvalidURL) as error:
@@ -117,10 +119,12 @@ def timed_stream(chunks: Iterable[Json]) -> TimedReply:
     end = time.perf_counter()
     first = arrivals[0] if arrivals else end
     tokens = usage.get("completion_tokens", len(deltas))
-    return TimedReply(*_said(deltas), 1000 * (end - start), 1000 * (end - first), tokens, usage)
+    return TimedReply(
+        *_tool_and_text(deltas), 1000 * (end - start), 1000 * (end - first), tokens, usage
+    )
 
 
-def _said(messages: list[Json]) -> tuple[str | None, str]:
+def _tool_and_text(messages: list[Json]) -> tuple[str | None, str]:
     calls = [call["function"] for message in messages for call in message.get("tool_calls") or ()]
     if calls:
         return calls[0].get("name"), "".join(call.get("arguments") or "" for call in calls)

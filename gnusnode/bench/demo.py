@@ -32,13 +32,13 @@ def demonstrate(model: str, settings: Sequence[str], limit: int | None) -> None:
     print(f"The model is {model}. Its first use fetches it.", flush=True)
     cache.resolve(model)
     with tempfile.TemporaryDirectory(prefix="gnus-") as folder:
-        lab = TempNodes(model, settings, Path(folder))
+        nodes = TempNodes(model, settings, Path(folder))
         print(f"One node answers {len(work)} fault reports and spoken commands.", flush=True)
-        lab.warm(work, _dots)
+        nodes.warm(work, _dots)
         runs = []
         for arm, description in _NODES.items():
             print(f"Asking {len(questions)} new ones of {description}.", flush=True)
-            runs.append(BenchRunner(questions, progress=_dots).run(own_arm(lab, arm), arm))
+            runs.append(BenchRunner(questions, progress=_dots).run(own_arm(nodes, arm), arm))
     for family, arms in tabulate(runs).items():
         print(f"\n{family:38} tokens a pass   decode ms   time saved: priced   wall")
         print(*_lines(arms), sep="\n")

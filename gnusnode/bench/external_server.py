@@ -22,7 +22,7 @@ _MUST_CALL = _HELLO | {
 }
 
 
-def running_rival(
+def external_arm(
     client: Client, model: str | None, warm: Sequence[BenchRequest], progress: Progress
 ) -> Arm:
     """A server that somebody else started. It is warmed once, and keeps what each run teaches."""
@@ -30,11 +30,11 @@ def running_rival(
     warm_once = cache(lambda: warm_up(ask, warm, progress))
 
     @contextmanager
-    def session() -> Iterator[ArmServer]:
+    def open_server() -> Iterator[ArmServer]:
         warm_once()
         yield ArmServer(ask)
 
-    return Arm("rival", session, rival=True)
+    return Arm("rival", open_server, rival=True)
 
 
 def adapted(client: Client, model: str | None = None) -> Ask:
@@ -54,7 +54,7 @@ def adapted(client: Client, model: str | None = None) -> Ask:
 
 def warm_up(ask: Ask, cases: Sequence[BenchRequest], progress: Progress) -> None:
     for done, case in enumerate(cases, 1):
-        with suppress(RequestFailed):  # the table names what it refuses when measured
+        with suppress(RequestFailed):  # refusals are reported from the measured runs
             ask(case.request | {"temperature": 0})
         progress("Warming the rival", done, len(cases))
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from gnusnode import __version__
 from gnusnode.bench import builtin_workload
 from gnusnode.bench.arms import Arm, needs_warming, own_arm
-from gnusnode.bench.results import Run, recent_answers
+from gnusnode.bench.results import Run, results_writer
 from gnusnode.bench.runner import BenchRunner
 from gnusnode.bench.temp_nodes import TempNodes, kept_snapshot
 from gnusnode.bench.workload import BenchError, BenchRequest, first_of_each, read_cases
@@ -20,6 +20,8 @@ from gnusnode.model.progress import Progress
 
 @dataclass(frozen=True)
 class Plan:
+    """The model, requests and arms of one benchmark."""
+
     measured: Sequence[BenchRequest]
     warm: Sequence[BenchRequest]
     arms: Sequence[str]
@@ -31,15 +33,15 @@ class Plan:
     snapshot: Path | None = None
     json_file: Path | None = None
 
-    def carry_out(self, rivals: Sequence[Arm], progress: Progress) -> Iterator[Run]:
+    def execute(self, external: Sequence[Arm], progress: Progress) -> Iterator[Run]:
         model = cache.resolve(self.model, progress)
         snapshot = self.snapshot or kept_snapshot(model, self.settings, self.warm)
-        lab = TempNodes(self.model, self.settings, snapshot)
-        keep = recent_answers(self.json_file, self._setup(model)) if self.json_file else None
+        nodes = TempNodes(self.model, self.settings, snapshot)
+        keep = results_writer(self.json_file, self._setup(model)) if self.json_file else None
         if needs_warming(self.arms):
-            self._check_warm_set(lab.served)
-            lab.warm(self.warm, progress)
-        arms = [*(own_arm(lab, name, self.clients) for name in self.arms), *rivals]
+            self._check_warm_set(nodes.served)
+            nodes.warm(self.warm, progress)
+        arms = [*(own_arm(nodes, name, self.clients) for name in self.arms), *external]
         yield from BenchRunner(self.measured, self.temperature, keep, progress).in_turns(
             arms, self.runs
         )
@@ -71,7 +73,7 @@ class Plan:
 def choose_cases(
     files: Sequence[Path], warm_files: Sequence[Path], limit: int | None, warm_limit: int | None
 ) -> tuple[list[BenchRequest], list[BenchRequest]]:
-    """What to measure and what to warm up on: the files' requests, or else the sample's."""
+    """What to measure and what to warm up on: the files' requests, or else the built-in ones."""
     measured = read_cases(files) if files else builtin_workload.measured()
     warm = read_cases(warm_files) if files or warm_files else builtin_workload.warming()
     return first_of_each(measured, limit), first_of_each(warm, warm_limit)

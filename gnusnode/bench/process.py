@@ -23,6 +23,8 @@ _LOG_TAIL_BYTES = 1500
 
 @dataclass(frozen=True)
 class ServerProcess:
+    """A running server, and how long it took to start."""
+
     client: Client
     pid: int
     start_s: float  # until /health said yes

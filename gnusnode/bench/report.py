@@ -40,7 +40,7 @@ def tables(runs: Sequence[Run]) -> list[Table]:
     families = tabulate(runs)
     arms = list(dict.fromkeys(run.arm for run in runs))
     baseline = "plain" if "plain" in arms or not arms else arms[0]
-    rivals = {run.arm for run in runs if run.rival and run.clients == 1}
+    external = {run.arm for run in runs if run.rival and run.clients == 1}
     steps = [arm for arm in SPLIT if arm in arms] if {"rules", "context"} & set(arms) else []
     every = [
         _table(
@@ -65,7 +65,7 @@ def tables(runs: Sequence[Run]) -> list[Table]:
             "Our speed over the rival's",
             ["Family", "Rival", "Arm"],
             ["Whole request", "Per token", "Decode", "First token"],
-            _against(families, rivals),
+            _against(families, external),
         ),
         _table(
             "Whole runs. Throughput is in requests a second",
@@ -149,14 +149,14 @@ def _step(arms: Mapping[str, Series], before: str, after: str) -> Ratio | str | 
     return Ratio.of(first.wall_ms_per_token, second.wall_ms_per_token)
 
 
-def _against(families: Families, rivals: set[str]) -> Rows:
+def _against(families: Families, external: set[str]) -> Rows:
     for family, arms in families.items():
-        for rival, theirs in arms.items():
+        for name, theirs in arms.items():
             for arm in ("cold", "warm"):
-                if rival in rivals and (ours := arms.get(arm)):
+                if name in external and (ours := arms.get(arm)):
                     yield (
                         family,
-                        rival,
+                        name,
                         arm,
                         Ratio.of(theirs.wall_ms, ours.wall_ms),
                         Ratio.of(theirs.wall_ms_per_token, ours.wall_ms_per_token),

@@ -13,7 +13,7 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Measurement:
-    """One request in one run."""
+    """The result of one request in one run."""
 
     id: str
     family: str
@@ -30,7 +30,7 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Run:
-    """One arm's turn at the requests."""
+    """The measurements of one arm's pass over the requests."""
 
     arm: str
     rival: bool
@@ -44,7 +44,7 @@ class Run:
 Keep = Callable[[Measurement | Run], None]
 
 
-def recent_answers(path: Path, setup: Json) -> Keep:
+def results_writer(path: Path, setup: Json) -> Keep:
     """Start a file with a line for the setup. Each sample adds one, and one closes each run."""
 
     def write(line: Json, mode: str) -> None:
@@ -63,7 +63,7 @@ def recent_answers(path: Path, setup: Json) -> Keep:
 
 
 def read_runs(paths: Iterable[Path]) -> list[Run]:
-    """The finished runs in these journals."""
+    """The finished runs in these files."""
     runs = []
     for path in paths:
         samples: list[Measurement] = []

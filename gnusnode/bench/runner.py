@@ -17,6 +17,8 @@ from gnusnode.model.progress import Progress, unreported
 
 @dataclass(frozen=True)
 class BenchRunner:
+    """Sends the requests to each arm, and records the measurements."""
+
     cases: Sequence[BenchRequest]
     temperature: float = 0.0
     keep: Keep | None = None
@@ -33,21 +35,21 @@ class BenchRunner:
         samples: list[Measurement] = []
         busy_s = 0.0
         self.progress(stage, 0, len(cases))
-        with arm.open() as session, clients(arm.clients) as pool:
+        with arm.open() as server, clients(arm.clients) as pool:
             for batch in batches:
-                _prime(session.ask, batch)
+                _prime(server.ask, batch)
                 start = time.perf_counter()
-                for sample in pool.map(partial(self._sample, session.ask), batch):
+                for sample in pool.map(partial(self._measure, server.ask), batch):
                     samples.append(sample)
                     self._keep(sample)
                     self.progress(stage, len(samples), len(cases))
                 busy_s += time.perf_counter() - start
-            peak_mb = peak_memory_mb(session.pid) if session.pid else None
-        run = Run(arm.name, arm.rival, arm.clients, busy_s, session.start_s, peak_mb, (*samples,))
+            peak_mb = peak_memory_mb(server.pid) if server.pid else None
+        run = Run(arm.name, arm.rival, arm.clients, busy_s, server.start_s, peak_mb, (*samples,))
         self._keep(run)
         return run
 
-    def _sample(self, ask: Ask, case: BenchRequest) -> Measurement:
+    def _measure(self, ask: Ask, case: BenchRequest) -> Measurement:
         seed = int(case.prompt_digest[:7], 16)
         try:
             reply = ask({"seed": seed} | case.request | {"temperature": self.temperature})

@@ -87,7 +87,7 @@ class TempNodes:
                     (home / POLICY_FILE).unlink(missing_ok=True)
             elif (choice := self._snapshot / "kernels.json").exists():
                 shutil.copy(choice, home)
-            with self._on_one_curve(home, settings, flags) as server:
+            with self._sharing_cost_curve(home, settings, flags) as server:
                 yield server
 
     @contextmanager
@@ -102,10 +102,10 @@ class TempNodes:
             yield node
 
     @contextmanager
-    def _on_one_curve(
+    def _sharing_cost_curve(
         self, home: Path, settings: Sequence[str], flags: Sequence[str]
     ) -> Iterator[ServerProcess]:
-        """Nodes on the same kernels get the first one's cost curve, so a pass has one price."""
+        """Nodes on the same kernels get the first one's cost curve, so prices compare."""
         device = tuple(setting for setting in settings if setting.startswith("model."))
         own, kept = (
             VersionedJsonFile(folder / _COSTS, COSTS_FORMAT) for folder in (home, self._snapshot)
@@ -116,7 +116,7 @@ class TempNodes:
         with self._running(home, settings, flags) as server:
             if first:
                 self._curves[device] = server.client.get("/gnus/v1/status")["engine"]["costs"]
-                if not device and (curve := own.read()):  # a node stores only a quiet machine's
+                if not device and (curve := own.read()):  # absent if the machine was busy
                     kept.write(curve)
             yield server
 

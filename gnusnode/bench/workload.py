@@ -20,6 +20,8 @@ class BenchError(GnusError):
 
 @dataclass(frozen=True)
 class BenchRequest:
+    """A chat request, with its family and its expected answer."""
+
     id: str
     family: str
     request: Json  # a chat-completions body
@@ -67,8 +69,8 @@ def read_cases(paths: Iterable[Path]) -> list[BenchRequest]:
 
 def _case(path: Path, number: int, line: Any) -> BenchRequest:
     request = line.get("request", line) if isinstance(line, dict) else None
-    if fault := _fault(request):
-        raise BenchError(f"{path}, line {number}: {fault}.")
+    if problem := _problem(request):
+        raise BenchError(f"{path}, line {number}: {problem}.")
     labels = line if "request" in line else {}
     if not isinstance(labels.get("expect"), dict | None):
         raise BenchError(f"{path}, line {number}: `expect` must be an object.")
@@ -80,7 +82,7 @@ def _case(path: Path, number: int, line: Any) -> BenchRequest:
     )
 
 
-def _fault(request: Any) -> str | None:
+def _problem(request: Any) -> str | None:
     """Checks only what the benchmark itself reads. The server judges the rest."""
     match request:
         case {"messages": [_, *_] as messages} if all(isinstance(m, dict) for m in messages):

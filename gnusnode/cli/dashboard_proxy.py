@@ -1,4 +1,4 @@
-"""A loopback port that leads one browser to the status page. Browsers know no Unix sockets.
+"""A loopback port through which one browser sees the status page. Browsers cannot use Unix sockets.
 
 Every user of the machine can reach the port, and can read the link in the browser's command line.
 So the link works once, and redirects to a secret path. A cookie would not do: browsers send it to
@@ -25,9 +25,11 @@ _HEADERS = ("Content-Type", "Content-Security-Policy", "Referrer-Policy", "X-Con
 
 
 class DashboardProxy(ThreadingHTTPServer):
+    """An HTTP proxy from a loopback port to the daemon's socket."""
+
     def __init__(self, home: Home, port: int) -> None:
         try:
-            super().__init__(("127.0.0.1", port), _Visit)
+            super().__init__(("127.0.0.1", port), _Handler)
         except OSError as error:
             raise GnusError(f"Cannot listen on port {port}: {error.strerror}.") from None
         self.home = home
@@ -40,7 +42,7 @@ class DashboardProxy(ThreadingHTTPServer):
         return _same(token, self._token) and self._spent.acquire(blocking=False)
 
 
-class _Visit(BaseHTTPRequestHandler):
+class _Handler(BaseHTTPRequestHandler):
     server: DashboardProxy
     timeout = 30
 

@@ -26,29 +26,33 @@ NO_EARLIER = datetime(2026, 1, 1, tzinfo=UTC)
 
 
 class Diagnosis(NamedTuple):
+    """The result of one check."""
+
     level: Literal["ok", "warn", "fail"]
     text: str
 
 
 @dataclass(frozen=True)
 class DoctorContext:
+    """What the checks inspect."""
+
     home: Home
     config: Config
     status: dict[str, Any] | None  # if a daemon is running
 
 
-def examine(home: Home, overrides: Sequence[str]) -> Iterator[tuple[str, Diagnosis]]:
+def run_checks(home: Home, overrides: Sequence[str]) -> Iterator[tuple[str, Diagnosis]]:
     try:
         config = load_config(home, overrides)
     except GnusError as error:
         config = Config()
         yield "Settings", Diagnosis("fail", f"{error} The checks below assume the defaults.")
-    status, finding = _ask_daemon(home)
-    yield "Daemon", finding
+    status, diagnosis = _ask_daemon(home)
+    yield "Daemon", diagnosis
     for subject, check in CHECKS.items():
         try:
             yield from (
-                (subject, finding) for finding in check(DoctorContext(home, config, status))
+                (subject, diagnosis) for diagnosis in check(DoctorContext(home, config, status))
             )
         except (GnusError, OSError) as error:
             yield subject, Diagnosis("fail", str(error))
@@ -132,14 +136,14 @@ def _permissions(context: DoctorContext) -> Iterator[Diagnosis]:
     for key in filter(None, keys):
         read_key(key)
     private: list[Path] = [home] * home.exists() + [path for path in keys + api_keys if path]
-    findings = [
+    problems = [
         Diagnosis("warn", f"Other users can read {path}. Run `chmod o= {path}`.")
         for path in private
         if path.stat().st_mode & 0o004
     ]
     if home.exists() and not os.access(home, os.W_OK):
-        findings.append(Diagnosis("fail", f"Cannot write to {home}. Check its owner and its disk."))
-    yield from findings or [Diagnosis("ok", "The home and the keys are private.")]
+        problems.append(Diagnosis("fail", f"Cannot write to {home}. Check its owner and its disk."))
+    yield from problems or [Diagnosis("ok", "The home and the keys are private.")]
 
 
 def _clock(context: DoctorContext) -> Iterator[Diagnosis]:

@@ -16,9 +16,9 @@ def main() -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:
-        if not (fault := first_error(error)):
+        if not (cause := first_error(error)):
             raise
-        sys.exit(f"gnusnode: {fault}")
+        sys.exit(f"gnusnode: {cause}")
 
 
 def _answer_status(arguments: list[str]) -> bool:

@@ -1,1 +1,1 @@
-"""Judges of a finished answer, one file for each mode."""
+"""Checks on a finished answer, one file for each verifier."""

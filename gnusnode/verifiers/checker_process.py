@@ -1,7 +1,7 @@
 """A child process that does all parsing and validating.
 
 A client's schema can hold a pattern that never ends, and a parser can overflow its stack. A thread
-could be neither stopped nor survived, and would hold the interpreter's lock. A process can.
+cannot be killed, holds the GIL and takes the node down if it crashes, so a process does this work.
 """
 
 import json
@@ -21,7 +21,7 @@ Language = Literal["json", "python", "sql"]
 
 
 class CheckerProcess:
-    """Starts its process when first needed, and again after one has died."""
+    """A client of the child process. It starts it on first use, and again if it dies."""
 
     def __init__(self) -> None:
         self._process: trio.Process | None = None

@@ -31,6 +31,8 @@ _ASKS_FOR = {
 
 
 class CodeBlock(NamedTuple):
+    """A piece of code from an answer, and its language."""
+
     language: str  # empty if nothing tells
     code: str
 

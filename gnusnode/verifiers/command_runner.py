@@ -23,6 +23,8 @@ FILE = "{file}"
 
 
 class CommandRunner:
+    """Runs the operator's commands, a few at a time."""
+
     def __init__(self, settings: VerifySettings) -> None:
         self._timeout_s = settings.command_timeout_s
         self._memory = settings.command_memory_mb * MB
@@ -83,14 +85,14 @@ class CommandRunner:
 async def _finish(process: trio.Process) -> tuple[int | None, str]:
     """The exit status and the output; no status if it wrote too much."""
 
-    async def end_stragglers() -> None:
+    async def kill_leftovers() -> None:
         await process.wait()
         _kill_group(process)  # what it left running would hold the pipe open
 
     output = bytearray()
     assert process.stdout is not None
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(end_stragglers)
+        nursery.start_soon(kill_leftovers)
         async for chunk in process.stdout:
             output += chunk
             if len(output) > OUTPUT_BYTES:

@@ -1,4 +1,4 @@
-"""`confine.py BYTES SECONDS COMMAND...`: set limits, then become the command.
+"""`rlimit_exec.py BYTES SECONDS COMMAND...`: set limits, then exec the command.
 
 This is a program of its own because a threaded process cannot safely run Python after a fork.
 """

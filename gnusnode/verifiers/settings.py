@@ -9,6 +9,8 @@ from gnusnode.constants import ROLES, Role
 
 @dataclass(frozen=True)
 class CompilerSettings:
+    """One external compiler."""
+
     command: tuple[str, ...] = setting(
         (), "Gets the code on standard input, and as a file where an argument is `{file}.EXT`."
     )
@@ -17,6 +19,8 @@ class CompilerSettings:
 
 @dataclass(frozen=True)
 class VerifySettings:
+    """Roles, verifiers and repair."""
+
     roles: tuple[Role, ...] = setting(ROLES, "The roles that this node serves.")
     retries: int = setting(2, "How often `repair` may ask again.", 0, 8)
     dry_runs: Mapping[str, tuple[str, ...]] = setting(

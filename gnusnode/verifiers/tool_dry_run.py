@@ -11,18 +11,20 @@ from gnusnode.verifiers.verifier import CheckResult, VerifierInput
 
 @dataclass(frozen=True)
 class ToolDryRun:
+    """Checks each tool call without running the tool."""
+
     schema: SchemaVerifier
     commands: CommandRunner
     dry_runs: Mapping[str, Sequence[str]]
 
-    async def __call__(self, case: VerifierInput) -> CheckResult | None:
-        if not case.calls:
+    async def __call__(self, answer: VerifierInput) -> CheckResult | None:
+        if not answer.calls:
             return None
-        return judge_calls([await self._try(call, case) for call in case.calls])
+        return judge_calls([await self._try(call, answer) for call in answer.calls])
 
-    async def _try(self, call: ToolCall, case: VerifierInput) -> CheckResult:
-        found = await self.schema.arguments(call, case)
+    async def _try(self, call: ToolCall, answer: VerifierInput) -> CheckResult:
+        result = await self.schema.arguments(call, answer)
         command = self.dry_runs.get(call.name)
-        if not found.ok or not command:
-            return found
+        if not result.ok or not command:
+            return result
         return await self.commands.run(f"The dry run of {call.name}", command, call.arguments)

@@ -8,7 +8,7 @@ from gnusnode.model.messages import Message, Schema, Tool, ToolCall
 
 @dataclass(frozen=True)
 class VerifierInput:
-    """An answer, and what it was meant to be."""
+    """A finished answer, with the parts of its request that verifiers need."""
 
     messages: tuple[Message, ...]
     content: str
@@ -22,11 +22,11 @@ class VerifierInput:
 
 @dataclass(frozen=True)
 class CheckResult:
+    """Whether an answer passed a check, and why."""
+
     ok: bool
     detail: str  # for the client, and for the model in a retry
-    failure_kind: str = (
-        ""  # the kind of fault, in stable words; empty if the check could not be made
-    )
+    failure_kind: str = ""  # a stable name for the failure; empty if the check could not run
     bad_calls: frozenset[int] = frozenset()  # positions in `VerifierInput.calls`
 
     @classmethod
@@ -36,5 +36,7 @@ class CheckResult:
 
 
 class Verifier(Protocol):
-    async def __call__(self, case: VerifierInput) -> CheckResult | None:
+    """A check on a finished answer."""
+
+    async def __call__(self, answer: VerifierInput) -> CheckResult | None:
         """None if the answer holds nothing of the kind that this verifier judges."""

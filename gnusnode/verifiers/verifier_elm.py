@@ -20,12 +20,14 @@ QUESTION = "Is the proposed answer correct? Answer Yes or No."
 
 @dataclass(frozen=True)
 class VerifierElm:
+    """Uses a model as the judge of an answer."""
+
     ask: Callable[[VerifierInput, tuple[Message, ...]], Awaitable[Odds]]
     threshold: float
 
-    async def __call__(self, case: VerifierInput) -> CheckResult:
+    async def __call__(self, answer: VerifierInput) -> CheckResult:
         try:
-            chance = chance_of_yes(await self.ask(case, question(case)))
+            chance = chance_of_yes(await self.ask(answer, question(answer)))
         except RequestError as error:
             return CheckResult.unchecked(f"the judge could not answer: {str(error).rstrip('.')}")
         if chance is None:
@@ -36,10 +38,12 @@ class VerifierElm:
         return CheckResult(False, detail, "unsupported")
 
 
-def question(case: VerifierInput) -> tuple[Message, ...]:
-    request = "\n\n".join(message.content for message in case.messages if message.content)
-    answer = "\n".join([case.content, *(f"{call.name} {call.arguments}" for call in case.calls)])
-    text = f"{request}\n\nProposed answer: {answer.strip()}\n\n{QUESTION}"
+def question(answer: VerifierInput) -> tuple[Message, ...]:
+    request = "\n\n".join(message.content for message in answer.messages if message.content)
+    answer_text = "\n".join(
+        [answer.content, *(f"{call.name} {call.arguments}" for call in answer.calls)]
+    )
+    text = f"{request}\n\nProposed answer: {answer_text.strip()}\n\n{QUESTION}"
     return Message("system", INSTRUCTION), Message("user", text)
 
 

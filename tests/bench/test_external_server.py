@@ -7,7 +7,7 @@ import pytest
 
 from gnusnode.bench import builtin_workload
 from gnusnode.bench.client import Client
-from gnusnode.bench.external_server import adapted, running_rival
+from gnusnode.bench.external_server import adapted, external_arm
 from gnusnode.bench.runner import BenchRunner
 from gnusnode.bench.workload import BenchError, by_family
 from gnusnode.model.progress import unreported
@@ -61,9 +61,9 @@ def test_a_server_that_ignores_tool_choice_gets_the_equivalent_schema(simple_ser
     assert not {"tools", "tool_choice", "gnus"} & set(sent)
 
 
-def test_a_running_rival_is_warmed_once(simple_server):
+def test_an_external_server_is_warmed_once(simple_server):
     client, bodies = simple_server
-    arm = running_rival(client, None, COMMANDS[:2], unreported)
+    arm = external_arm(client, None, COMMANDS[:2], unreported)
     bodies.clear()
     runs = list(BenchRunner(COMMANDS[2:3], temperature=1).in_turns([arm], 2))
     assert [len(run.samples) for run in runs] == [1, 1]

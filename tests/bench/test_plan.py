@@ -43,7 +43,7 @@ def test_a_node_that_does_not_start_is_explained(tmp_path, model_file):
 def test_a_warm_arm_needs_prompts_other_than_those_measured(tmp_path, model_file, warm, cause):
     plan = Plan(COMMANDS[:1], warm, ["warm"], str(model_file), snapshot=tmp_path)
     with pytest.raises(BenchError, match=cause):
-        list(plan.carry_out([], unreported))
+        list(plan.execute([], unreported))
 
 
 def test_the_cache_keeps_a_few_snapshots_whatever_the_threads(tmp_path, monkeypatch):

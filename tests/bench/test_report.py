@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from gnusnode.bench.report import print_report, tables
-from gnusnode.bench.results import Measurement, Run, read_runs, recent_answers
+from gnusnode.bench.results import Measurement, Run, read_runs, results_writer
 from gnusnode.bench.workload import BenchError
 
 
@@ -82,7 +82,7 @@ def test_a_refused_request_is_named_and_counts_for_no_arm(capsys):
 
 
 def test_a_journal_gives_back_its_finished_runs(tmp_path):
-    keep = recent_answers(path := tmp_path / "runs.jsonl", {})
+    keep = results_writer(path := tmp_path / "runs.jsonl", {})
     finished = run("plain", 100)
     for item in *finished.samples, finished, finished.samples[0]:
         keep(item)

@@ -1,4 +1,4 @@
-"""What the drills of faults share: a key, and prompts that keep a node learning."""
+"""What the stress tests share: a key, and prompts that keep a node learning."""
 
 import secrets
 

@@ -62,10 +62,10 @@ def ask(
     except client.NoNode:
         import trio
 
-        trio.run(_ask_alone, place, flags, body, printer)
+        trio.run(_ask_without_daemon, place, flags, body, printer)
 
 
-async def _ask_alone(
+async def _ask_without_daemon(
     home: Home, flags: Sequence[str], body: dict[str, Any], printer: "_Printer"
 ) -> None:
     """Makes the same chunks that the daemon would send."""

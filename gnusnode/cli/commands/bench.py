@@ -53,7 +53,7 @@ def bench(
     """Measure speed, gain and accuracy on throwaway nodes. Your own node is not touched."""
     from gnusnode.bench.arms import arm_names
     from gnusnode.bench.client import Client
-    from gnusnode.bench.external_server import running_rival
+    from gnusnode.bench.external_server import external_arm
     from gnusnode.bench.plan import Plan, choose_cases
     from gnusnode.bench.report import print_report
     from gnusnode.bench.results import read_runs
@@ -82,11 +82,11 @@ def bench(
     try:
         with ExitStack() as stack:
             progress = stack.enter_context(progress_bars())
-            rivals = []
+            external = []
             if against:
                 client = stack.enter_context(closing(Client(against, os.getenv("RIVAL_API_KEY"))))
-                rivals.append(running_rival(client, against_model, warming, progress))
-            for run in plan.carry_out(rivals, progress):
+                external.append(external_arm(client, against_model, warming, progress))
+            for run in plan.execute(external, progress):
                 finished.append(run)
     finally:
         if finished:  # after an interruption too: the runs took long

@@ -23,9 +23,9 @@ def dashboard(
 
     place = Home.find(home)
     get(place, "/gnus/v1/status")
-    with DashboardProxy(place, port) as bridge, suppress(KeyboardInterrupt):
-        typer.echo(bridge.link)
+    with DashboardProxy(place, port) as proxy, suppress(KeyboardInterrupt):
+        typer.echo(proxy.link)
         typer.echo("The link works once. Ctrl-C closes the page's way to the node.", err=True)
         if browser:  # a text-mode browser does not return until it quits
-            threading.Thread(target=webbrowser.open, args=(bridge.link,), daemon=True).start()
-        bridge.serve_forever()
+            threading.Thread(target=webbrowser.open, args=(proxy.link,), daemon=True).start()
+        proxy.serve_forever()

@@ -11,11 +11,11 @@ COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
 
 def doctor(home: HomeOption = None, overrides: SetOption = None) -> None:
     """Check this device, the settings and the bootstrap peers, and say how to fix what is wrong."""
-    from gnusnode.cli.doctor_checks import examine
+    from gnusnode.cli.doctor_checks import run_checks
 
     failed = False
-    for subject, finding in examine(Home.find(home), overrides or ()):
-        mark = typer.style(finding.level.ljust(6), fg=COLOURS[finding.level], bold=True)
-        typer.echo(f"{mark}{subject:<13}{escape_controls(finding.text)}")
-        failed |= finding.level == "fail"
+    for subject, diagnosis in run_checks(Home.find(home), overrides or ()):
+        mark = typer.style(diagnosis.level.ljust(6), fg=COLOURS[diagnosis.level], bold=True)
+        typer.echo(f"{mark}{subject:<13}{escape_controls(diagnosis.text)}")
+        failed |= diagnosis.level == "fail"
     raise typer.Exit(failed)

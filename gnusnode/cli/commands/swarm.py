@@ -109,8 +109,8 @@ def revoke(
         typer.echo(f"revoke  {peer_id}" + ("" if known else "  (never heard of: is it right?)"))
     if dry_run:
         return
-    decree = issue(operator, roster["epoch"] + 1, kept, revoked)
-    call(Home.find(home), "swarm/revoke", {"decree": encode(decree).hex()})
+    revocation = issue(operator, roster["epoch"] + 1, kept, revoked)
+    call(Home.find(home), "swarm/revoke", {"decree": encode(revocation).hex()})
     typer.echo("The keys are replaced. Each kept member gets them when it next connects.")
     if not roster["neighbours"]:
         typer.echo("This node has no neighbours now. Keep it running until it has.")

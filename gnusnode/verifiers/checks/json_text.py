@@ -1,4 +1,4 @@
-"""JSON: parse it, validate it against a whole JSON Schema, or mend it."""
+"""JSON: parse it, validate it against a whole JSON Schema, or repair it."""
 
 import json
 from functools import lru_cache

@@ -23,13 +23,13 @@ def check_sql(code: str, prompt: str) -> CheckResult:
     with closing(sqlite3.connect(":memory:", isolation_level=None)) as database:
         database.set_authorizer(_ignore_pragmas)
         declared = [_declare(database, table) for table in _tables(prompt)]
-        # Unless every table is known, a missing one may be our fault rather than the answer's.
+        # Unless every table is known, a missing one may only be one that we failed to declare.
         tables_known = bool(declared) and all(declared)
         for statement in statements:
-            fault = _prepare(database, statement)
-            if fault and (tables_known or not fault.startswith("no such ")):
+            message = _prepare(database, statement)
+            if message and (tables_known or not message.startswith("no such ")):
                 return CheckResult(
-                    False, f"SQL: {fault}.{_hint(database, fault)}", _failure_kind(fault)
+                    False, f"SQL: {message}.{_hint(database, message)}", _failure_kind(message)
                 )
             if _DECLARATION.match(_bare(statement)):
                 tables_known &= _declare(database, statement)
@@ -37,15 +37,15 @@ def check_sql(code: str, prompt: str) -> CheckResult:
 
 
 def _prepare(database: sqlite3.Connection, statement: str) -> str | None:
-    """SQLite's objection, if any. EXPLAIN compiles a statement and lists its program instead."""
+    """SQLite's error, if any. EXPLAIN compiles a statement and lists its program instead."""
     explained = _bare(statement).upper().startswith("EXPLAIN")
     try:
         database.execute(statement if explained else f"EXPLAIN {statement}")
     except (sqlite3.Error, ValueError) as error:
-        fault = str(error)
+        message = str(error)
         # Placeholders are counted only once it has compiled, and an answer may repeat a table.
-        if not fault.startswith("Incorrect number of bindings") and not _repeats(fault):
-            return fault
+        if not message.startswith("Incorrect number of bindings") and not _is_duplicate(message):
+            return message
     return None
 
 
@@ -56,14 +56,14 @@ def _declare(database: sqlite3.Connection, statement: str) -> bool:
     try:
         database.execute(statement)
     except (sqlite3.Error, ValueError) as error:
-        return _repeats(str(error))
+        return _is_duplicate(str(error))
     finally:
         database.set_authorizer(_ignore_pragmas)
     return True
 
 
-def _repeats(fault: str) -> bool:
-    return fault.endswith("already exists")
+def _is_duplicate(message: str) -> bool:
+    return message.endswith("already exists")
 
 
 def _bare(statement: str) -> str:
@@ -103,9 +103,9 @@ def _statements(code: str) -> Iterator[str]:
         yield pending
 
 
-def _hint(database: sqlite3.Connection, fault: str) -> str:
+def _hint(database: sqlite3.Connection, message: str) -> str:
     """The names nearest to one that does not exist."""
-    kind, _, missing = fault.partition(": ")
+    kind, _, missing = message.partition(": ")
     if kind not in ("no such table", "no such column"):
         return ""
     names = defaultdict[str, list[str]](list)
@@ -122,5 +122,5 @@ def _hint(database: sqlite3.Connection, fault: str) -> str:
     return f" The nearest is {' or '.join(names[nearest[0]][:3])}." if nearest else ""
 
 
-def _failure_kind(fault: str) -> str:
-    return "sql " + ("syntax" if fault.endswith("syntax error") else fault.partition(":")[0])
+def _failure_kind(message: str) -> str:
+    return "sql " + ("syntax" if message.endswith("syntax error") else message.partition(":")[0])

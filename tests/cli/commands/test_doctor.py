@@ -2,14 +2,14 @@ import socket
 
 import pytest
 
-from gnusnode.cli.doctor_checks import examine
+from gnusnode.cli.doctor_checks import run_checks
 from gnusnode.home import Home
 from gnusnode.swarm.protocol.identity import load_identity
 from tests.support.daemons import gnusnode
 
 
 def findings(home, *settings):
-    found = examine(Home(home), ["model.name=smollm2-135m", *settings])
+    found = run_checks(Home(home), ["model.name=smollm2-135m", *settings])
     return "\n".join(f"{finding.level} {subject}: {finding.text}" for subject, finding in found)
 
 
