@@ -15,10 +15,13 @@ from llguidance import LLMatcher
 from gnusnode.errors import BadRequest
 from gnusnode.model.messages import Schema
 
+MAX_WHITESPACE = 20
+MAX_CACHED_SCHEMAS = 128
+
 _LAYOUTS: dict[str, dict[str, Any]] = {
     "spaced": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
     "compact": {"whitespace_flexible": False},
-    "flexible": {"whitespace_pattern": r"[ \n\t]{1,20}"},
+    "flexible": {"whitespace_pattern": rf"[ \n\t]{{1,{MAX_WHITESPACE}}}"},
 }
 _NAMED_CHILDREN = ("properties", "patternProperties", "$defs", "definitions")
 _CHILDREN = ("items", "prefixItems", "additionalItems", "additionalProperties")
@@ -32,7 +35,7 @@ def enforceable(schema: Schema, whitespace: str, param: str) -> str:
     return _enforceable(json.dumps(schema), whitespace, param)
 
 
-@lru_cache(maxsize=128)
+@lru_cache(MAX_CACHED_SCHEMAS)
 def _enforceable(text: str, whitespace: str, param: str) -> str:
     schema = json.loads(text)
     nodes = list(_walk(schema))
