@@ -1,26 +1,33 @@
-"""A limit on bytes over time."""
+"""Rate limits, quotas and a bounded dict."""
 
-from collections import OrderedDict
+import math
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 HOUR_S, DAY_S = 3600, 86_400
-BURST = 0.25  # the share of a period's bytes that may be spent at once
+BURST = 0.25  # the share of a period's limit that may be spent at once
+WINDOW_SLOTS = 60
 
 
 class TokenBucket:
-    """A token bucket whose burst and refill together come to `limit` in any one period."""
+    """A token bucket whose burst and refill together come to `limit` in any one period.
 
-    def __init__(self, limit: float, period_s: float, clock: Callable[[], float]) -> None:
-        self._most = self._left = BURST * limit
-        self._rate = (1 - BURST) * limit / period_s
+    capacity = burst * limit, and rate = (1 - burst) * limit / period_s. It starts full.
+    """
+
+    def __init__(
+        self, limit: float, period_s: float, clock: Callable[[], float], burst: float = BURST
+    ) -> None:
+        self.capacity = self._left = burst * limit
+        self._rate = (1 - burst) * limit / period_s
         self._clock = clock
         self._asked = clock()
 
     @property
     def left(self) -> float:
         now = self._clock()
-        self._left = min(self._left + (now - self._asked) * self._rate, self._most)
+        self._left = min(self._left + (now - self._asked) * self._rate, self.capacity)
         self._asked = now
         return self._left
 
@@ -29,13 +36,13 @@ class TokenBucket:
         self._left = self.left - amount
 
     def resume(self, left: float) -> None:
-        """Go on from an earlier run. Time spent switched off earns nothing, as no clock is sure."""
-        self._left = min(max(left, -self._most), self._most)
+        """Restore a saved balance. Downtime earns nothing, since the wall clock may be wrong."""
+        self._left = min(max(left, -self.capacity), self.capacity)
 
     def wait_s(self, amount: float) -> float:
-        """How long until `amount` is there, or as much of it as ever will be."""
-        lacking = min(amount, self._most) - self.left
-        return max(lacking, 0) / self._rate if self._rate else float("inf")
+        """How long until `amount` is available, or the bucket is full."""
+        lacking = min(amount, self.capacity) - self.left
+        return max(lacking, 0) / self._rate if self._rate else math.inf
 
 
 K = TypeVar("K")
@@ -59,15 +66,43 @@ class LruDict(OrderedDict[K, V]):
 
 
 class RateLimiter:
-    """A token bucket for each key. It holds a minute's worth."""
+    """A token bucket for each key. Each holds a minute's worth, and refills in a minute."""
 
     def __init__(self, per_minute: float) -> None:
         self._per_minute = per_minute
-        self._buckets: LruDict[Hashable, tuple[float, float]] = LruDict()
+        self._buckets: LruDict[Hashable, TokenBucket] = LruDict()
+        self._now = 0.0
 
     def allows(self, key: Hashable, now: float, cost: float = 1) -> bool:
-        left, then = self._buckets.get(key, (self._per_minute, now))
-        left = min(self._per_minute, left + (now - then) * self._per_minute / 60)
-        allowed = left >= cost
-        self._buckets[key] = (left - cost if allowed else left, now)
+        self._now = now
+        bucket = self._buckets[key] = self._buckets.get(key) or TokenBucket(
+            2 * self._per_minute, 60, lambda: self._now, burst=0.5
+        )
+        if allowed := bucket.left >= cost:
+            bucket.spend(cost)
+        return allowed
+
+
+class SlidingWindow:
+    """A quota over the last `period_s`, in all and for each key. It moves in 1/60 of a period."""
+
+    def __init__(self, limit: int, period_s: float, per_key: float = math.inf) -> None:
+        self._limit, self._per_key = limit, per_key
+        self._slot_s = period_s / WINDOW_SLOTS
+        self._spent: dict[float, Counter[Hashable]] = {}  # by slot
+
+    def left(self, now: float, key: Hashable = None) -> float:
+        expired = now // self._slot_s - WINDOW_SLOTS
+        self._spent = {slot: spent for slot, spent in self._spent.items() if slot > expired}
+        in_all = sum(spent.total() for spent in self._spent.values())
+        by_key = sum(spent[key] for spent in self._spent.values())
+        return min(self._limit - in_all, self._per_key - by_key)
+
+    def spend(self, amount: int, now: float, key: Hashable = None) -> None:
+        self._spent.setdefault(now // self._slot_s, Counter())[key] += amount
+
+    def allows(self, key: Hashable, now: float) -> bool:
+        """Spends one, if one is left."""
+        if allowed := self.left(now, key) >= 1:
+            self.spend(1, now, key)
         return allowed

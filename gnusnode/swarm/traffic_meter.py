@@ -10,8 +10,9 @@ from collections.abc import Callable
 
 from gnusnode.constants import MB
 from gnusnode.home import Home, VersionedJsonFile
+from gnusnode.limits import DAY_S, TokenBucket
 
-MONTH_S = 30 * 86_400
+MONTH_S = 30 * DAY_S
 BURST = 0.1  # of the cap
 STEP = 0.02  # of the burst: how far the stored balance may lag, and so what a crash forfeits
 RESUME = 0.1  # of the burst: enough to be worth the handshakes
@@ -30,25 +31,16 @@ class TrafficMeter:
     ) -> None:
         self.sent = 0
         self.received = 0
-        self._capped = cap_mb is not None
-        self._burst = (cap_mb or 0) * MB * BURST
-        self._per_second = (cap_mb or 0) * MB * (1 - BURST) / MONTH_S
         self._record = VersionedJsonFile(home.path / "traffic.json", 1)
-        self._clock = clock
-        self._then = clock()
-        stored = (self._record.read() or {}).get("balance") if self._capped else None
-        self._balance = min(stored, self._burst) if isinstance(stored, int) else self._burst
         self._saved = math.inf
+        self._bucket = None if cap_mb is None else TokenBucket(cap_mb * MB, MONTH_S, clock, BURST)
+        if self._bucket and isinstance(stored := (self._record.read() or {}).get("balance"), int):
+            self._bucket.resume(stored)
 
     @property
     def balance(self) -> float:
-        """Bytes that may go now."""
-        if not self._capped:
-            return math.inf
-        now = self._clock()
-        self._balance = min(self._burst, self._balance + (now - self._then) * self._per_second)
-        self._then = now
-        return self._balance
+        """Bytes that may be sent or received now."""
+        return self._bucket.left if self._bucket else math.inf
 
     @property
     def exhausted(self) -> bool:
@@ -56,23 +48,23 @@ class TrafficMeter:
 
     @property
     def near_cap(self) -> bool:
-        return self.balance < self._burst / 2
+        return self._bucket is not None and self.balance < self._bucket.capacity / 2
 
     @property
     def wait_s(self) -> float:
         """How long to stay offline."""
-        short = self._burst * RESUME - self.balance
-        return short / self._per_second if short > 0 else 0
+        return self._bucket.wait_s(self._bucket.capacity * RESUME) if self._bucket else 0
 
     def count(self, sent: int = 0, received: int = 0) -> None:
         self.sent += sent
         self.received += received
-        if self._capped:
-            self._balance = self.balance - sent - received
-            if abs(self._balance - self._saved) > self._burst * STEP:
-                self.save(margin=self._burst * STEP)
+        if self._bucket:
+            self._bucket.spend(sent + received)
+            step = self._bucket.capacity * STEP
+            if abs(self.balance - self._saved) > step:
+                self.save(margin=step)
 
     def save(self, margin: float = 0) -> None:
-        if self._capped:
+        if self._bucket:
             self._saved = self.balance
             self._record.write({"balance": int(self._saved - margin)})

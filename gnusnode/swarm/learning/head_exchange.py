@@ -14,13 +14,13 @@ from gnusnode.drafters.heads.adoption import PeerHeadEvaluator
 from gnusnode.drafters.heads.file_format import KINDS
 from gnusnode.drafters.heads.store import HeadKey, HeadStore, read_file
 from gnusnode.errors import GnusError, ModelError, StorageError, Unavailable
+from gnusnode.limits import DAY_S, SlidingWindow
 from gnusnode.swarm.learning.head_offers import (
     HEADS,
     MAX_OFFER_BYTES,
     NOTICES,
     PART_BYTES,
     Ask,
-    DailyQuota,
     Listing,
     Notice,
     Offer,
@@ -68,10 +68,8 @@ class HeadExchange:
         self._routed_jobs: set[tuple[str, str]] = set()  # peer and tenant
         self._leads: dict[tuple[str, str], PendingOffer] = {}  # by tenant and hash
         self._news = trio.Event()
-        self._downloads, self._uploads = (
-            DailyQuota(in_all=16, each=8),
-            DailyQuota(in_all=64, each=8),
-        )
+        self._downloads = SlidingWindow(16, DAY_S, per_key=8)  # by author
+        self._uploads = SlidingWindow(64, DAY_S, per_key=8)  # by peer
         network.serve(HEADS, self._serve)
         network.subscribe(NOTICES, self._hear)
         network.on_join(self._greet)
@@ -136,7 +134,11 @@ class HeadExchange:
             await stream.send(Sealed(keys.seal(tenant, listing, sealing(None))))
             return
         post, peer = self.catalogue.offered(tenant, ask.hash), stream.member.peer_id
-        if not post or self._network.near_cap or not self._uploads.take(peer, trio.current_time()):
+        if (
+            not post
+            or self._network.near_cap
+            or not self._uploads.allows(peer, trio.current_time())
+        ):
             return
         with suppress(ModelError):
             data = await trio.to_thread.run_sync(read_file, self._heads.path(post))
@@ -183,7 +185,7 @@ class HeadExchange:
         if (
             ready
             and not self._network.near_cap
-            and self._downloads.take(author, trio.current_time())
+            and self._downloads.allows(author, trio.current_time())
         ):
             with suppress(Unreachable, BadPeer, Unavailable, trio.TooSlowError):
                 with trio.fail_after(TRANSFER_S):

@@ -1,6 +1,5 @@
 """The messages by which heads are shared (protocols/heads.md), and what a node keeps of them."""
 
-from collections import deque
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -20,7 +19,6 @@ PART_BYTES = 1 << 18
 MAX_OFFER_BYTES = 512
 MAX_OFFERS = 32  # in a listing
 MAX_JUDGED = 256
-DAY_S = 86_400
 
 Tag = Annotated[bytes, Meta(min_length=8, max_length=8)]
 
@@ -123,19 +121,3 @@ class OfferStore:
 
     def _held(self, tenant: str) -> dict[str, HeadKey]:
         return {head.hash: post for post, head in self._heads.held.items() if post.tenant == tenant}
-
-
-class DailyQuota:
-    """So many transfers in any day, and fewer for any one peer."""
-
-    def __init__(self, in_all: int, each: int) -> None:
-        self._in_all, self._each = in_all, each
-        self._taken: deque[tuple[float, str]] = deque()
-
-    def take(self, peer: str, now: float) -> bool:
-        while self._taken and self._taken[0][0] < now - DAY_S:
-            self._taken.popleft()
-        own = sum(taker == peer for _, taker in self._taken)
-        if allowed := len(self._taken) < self._in_all and own < self._each:
-            self._taken.append((now, peer))
-        return allowed

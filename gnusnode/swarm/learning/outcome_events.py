@@ -4,7 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Literal
+from typing import Annotated
 
 import trio
 from msgspec import Meta
@@ -27,6 +27,7 @@ MAX_SIGNERS = 15  # whose offsets are kept for one family and drafter
 MAX_OFFSET = 8.0
 MAX_SAVED_MS = 1e12
 MAX_VERIFIERS = 8
+EVENT_TYPE = "micro_speculation_outcome"
 
 Seed = Callable[[str, DrafterName, float], None]
 
@@ -35,7 +36,7 @@ Seed = Callable[[str, DrafterName, float], None]
 class Event:
     """The lengths and the time are sums over `count` answers."""
 
-    event_type: Literal["micro_speculation_outcome"] = "micro_speculation_outcome"
+    event_type: Name = EVENT_TYPE  # a receiver ignores any other
     state_family: Name
     drafter_backend: Name
     model_budget_mb: Count
@@ -154,7 +155,10 @@ class OutcomeGossip:
         if heard.message.fingerprint != profile.fingerprint:
             return
         for event in heard.message.events:
-            if event.hardware_profile == profile.device_class and event.drafter_backend in DRAFTERS:
+            alike = (
+                event.event_type == EVENT_TYPE and event.hardware_profile == profile.device_class
+            )
+            if alike and event.drafter_backend in DRAFTERS:
                 key = (event.state_family, event.drafter_backend)
                 offsets = self._offsets.get(key, LruDict(MAX_SIGNERS))
                 offsets[heard.signer] = event.offset

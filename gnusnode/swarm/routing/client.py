@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import trio
 
-from gnusnode.chat.job import Answer, Delta, Job
+from gnusnode.chat.job import Answer, Delta
 from gnusnode.errors import GnusError
-from gnusnode.swarm.protocol import wire
 from gnusnode.swarm.protocol.network import Network, Stream, Unreachable
-from gnusnode.swarm.protocol.wire import BadPeer
 from gnusnode.swarm.routing.messages import ROUTE, Ask, Refusal, Reply
+from gnusnode.swarm.routing.translation import Unsupported, from_delta, from_done
 
 STALL_S = 180.0  # a queue, a long prompt or a repair is silent, but not for ever
 MAX_KEEP_ALIVES = 1000  # between two deltas
+BACKOFF_S = {"busy": 1.0, "quota": 60.0, "unable": 10.0, "bad_request": 0.0}  # by refusal
 
 Sink = Callable[[Delta], None]
 
@@ -21,16 +21,8 @@ Sink = Callable[[Delta], None]
 class PeerRefused(GnusError):
     def __init__(self, refusal: Refusal) -> None:
         super().__init__(refusal.message)
-        self.cause, self.code = refusal.cause, refusal.code
-
-
-def travels(job: Job) -> bool:
-    """Whether a peer would find the job well formed. One that is not must not cost us standing."""
-    try:
-        wire.decode(wire.encode(Ask(job, "0" * 128)), Ask, ROUTE.max_bytes // 2)  # half for resume
-    except (BadPeer, ValueError, OverflowError, RecursionError):
-        return False
-    return True
+        self.cause = refusal.cause if refusal.cause in BACKOFF_S else "unable"
+        self.code = refusal.code
 
 
 async def ask(
@@ -46,17 +38,20 @@ async def ask(
             raise Unreachable(f"{peer_id} has not proved that it holds the tenant's key.")
         await stream.send(request)
         while True:
-            reply = await _next_news(stream, accepted)
+            reply = await _next_reply(stream, accepted)
             for delta in reply.deltas:
-                sink(delta)
+                sink(from_delta(delta))
             if reply.done is not None:
-                return replace(reply.done, node=peer_id)
+                try:
+                    return replace(from_done(reply.done), node=peer_id)
+                except Unsupported as error:
+                    raise PeerRefused(Refusal("unable", str(error))) from None
             if reply.refusal is not None:
                 break
     raise PeerRefused(reply.refusal)
 
 
-async def _next_news(stream: Stream, accepted: Callable[[], None]) -> Reply:
+async def _next_reply(stream: Stream, accepted: Callable[[], None]) -> Reply:
     with trio.move_on_after(STALL_S):
         for _ in range(MAX_KEEP_ALIVES):
             reply = await stream.receive(Reply)

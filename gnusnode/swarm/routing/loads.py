@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 
+from gnusnode.limits import LruDict
 from gnusnode.policy.outcome import SpeculationStats
 
 GOSSIP_LAG_S = 4.0
@@ -33,12 +34,10 @@ class Load:
 class Loads:
     def __init__(self) -> None:
         self.local = Load()
-        self._peers: dict[str, Load] = {}
+        self._peers: LruDict[str, Load] = LruDict(MAX_NODES)
 
     def of(self, peer_id: str | None) -> Load:
         if peer_id is None:
             return self.local
-        load = self._peers[peer_id] = self._peers.pop(peer_id, Load())
-        if len(self._peers) > MAX_NODES:
-            del self._peers[next(iter(self._peers))]  # the one longest unseen
+        load = self._peers[peer_id] = self._peers.get(peer_id, Load())
         return load

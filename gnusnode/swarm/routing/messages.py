@@ -1,15 +1,29 @@
-"""What travels on `/gnus/route/1`, and what makes it well formed. See protocols/routing.md."""
+"""The frames of `/gnus/route/1`, and what makes them well formed. See protocols/routing.md.
+
+These classes are the wire format, and do not follow changes to the node's own `Job` and `Answer`.
+Any name is well formed here. `translation.py` decides what to do with an unknown one.
+"""
 
 import json
 import math
 import re
 from dataclasses import astuple, dataclass
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta
 
-from gnusnode.chat.job import Answer, Delta, Job
-from gnusnode.engine.request import SamplingParams, Token
+from gnusnode.chat.job import (
+    MAX_BIAS,
+    MAX_BIASES,
+    MAX_PENALTY,
+    MAX_STOP_LENGTH,
+    MAX_STOPS,
+    MAX_TEMPERATURE,
+    MAX_TOOLS,
+    MAX_TOP_LOGPROBS,
+    TOOL_NAME,
+)
+from gnusnode.constants import Json
 from gnusnode.swarm.protocol.network import StreamProtocol
 from gnusnode.swarm.protocol.wire import Name
 
@@ -19,15 +33,107 @@ ROUTE = StreamProtocol(
 KEEP_ALIVE_S = 2.0
 
 MAX_TOKENS = 32_768
-MAX_TOP = 20
 MAX_TEXT = 500
+
+# The only names that may be sent. Release 0.1.0 penalizes any other, so these lists never grow.
+DRAFTERS = (
+    "schema_rule",
+    "context_lookup",
+    "vtg_lookup",
+    "frozen_micro_mtp",
+    "tiny_causal_tree",
+    "micro_diffusion",
+)
+VERIFIERS = ("schema", "tool_dry_run", "compiler", "verifier_elm")
+ROLES = (
+    "formatter",
+    "tool_support",
+    "code",
+    "primary_draft",
+    "verifier",
+    "grounding",
+    "synthesizer",
+)
+SPECULATION_MODES = ("on", "off", "shadow")
+FAILURE_MODES = ("report", "error", "repair")
+ROUTES = ("local_only", "swarm")
+MESSAGE_ROLES = ("system", "user", "assistant", "tool")
+TOOL_CHOICES = ("auto", "required", "none", "named")
+FINISH_REASONS = ("stop", "length", "tool_calls")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    seed: int = 0
+    choice: int = 0
+
+
+@dataclass(frozen=True)
+class Call:
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
+class ChatMessage:
+    role: Name
+    content: str
+    tool_calls: tuple[Call, ...] = ()
+    tool_call_id: str | None = None
+
+
+@dataclass(frozen=True)
+class ToolSpec:
+    name: str
+    description: str
+    parameters: Json
+
+
+@dataclass(frozen=True)
+class Options:
+    speculation: Name | None = None
+    drafters: tuple[Name, ...] = DRAFTERS
+    learn: bool = True
+    role: Name | None = None
+    verify: tuple[Name, ...] | None = None
+    on_failure: Name = "report"
+    route: Name | None = None
+
+
+@dataclass(frozen=True)
+class WireJob:
+    id: str
+    sampling: Sampling
+    messages: tuple[ChatMessage, ...] = ()
+    prompt: str | tuple[int, ...] | None = None
+    tools: tuple[ToolSpec, ...] = ()
+    tool_choice: Name = "auto"
+    named_tool: str | None = None
+    parallel_tool_calls: bool = True
+    schema: Json | None = None
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    top_logprobs: int | None = None
+    prediction: str = ""
+    stream: bool = False
+    tenant: str = "deerror"
+    options: Options = Options()
+    resume: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class Ask:
     """The requester's only frame. It hangs up by closing the stream."""
 
-    job: Job
+    job: WireJob
     fingerprint: Name  # of the model that the requester chose this peer for
 
     def __post_init__(self) -> None:
@@ -35,39 +141,121 @@ class Ask:
 
 
 @dataclass(frozen=True)
+class WireToken:
+    id: int
+    piece: bytes
+    drafter: Name | None
+    logprob: float | None = None
+    top: tuple[tuple[bytes, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class CallPart:
+    index: int
+    arguments: str
+    id: str | None = None
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class WireDelta:
+    content: str
+    calls: tuple[CallPart, ...]
+    tokens: tuple[WireToken, ...]
+
+
+@dataclass(frozen=True)
+class WireTimings:
+    queue_ms: float
+    prompt_ms: float
+    decode_ms: float
+
+
+@dataclass(frozen=True)
+class WireDrafterStats:
+    proposed: int = 0
+    scheduled: int = 0
+    accepted: int = 0
+    saved_ms: float = 0.0
+
+
+@dataclass(frozen=True)
+class WireStats:
+    tokens: int
+    passes: int
+    by_drafter: dict[Name, WireDrafterStats]
+    by_position: tuple[tuple[int, int], ...]
+    priced_ms: float
+    plain_ms: float
+    shared: int = 0
+
+
+@dataclass(frozen=True)
+class WireVerdict:
+    ok: bool
+    detail: str
+    ms: float
+
+
+@dataclass(frozen=True)
+class Done:
+    """An answer's figures. `content`, `calls` and `tokens` are empty: the deltas carried them."""
+
+    content: str
+    calls: tuple[Call, ...]
+    finish_reason: Name
+    tokens: tuple[WireToken, ...]
+    prompt_tokens: int
+    cached_tokens: int
+    prediction: tuple[int, int]
+    timings: WireTimings
+    account: WireStats
+    shadow: WireStats | None
+    role: Name
+    family: str
+    verdicts: dict[Name, WireVerdict]
+    repairs: int
+    policy_hash: str
+    node: str
+
+
+@dataclass(frozen=True)
 class Refusal:
-    cause: Literal["busy", "quota", "unable", "bad_request"]
+    cause: Name  # busy, quota, unable or bad_request. Any other is read as unable
     message: Annotated[str, Meta(max_length=MAX_TEXT)]
     code: Name | None = None  # of a bad request, for the client
 
 
 @dataclass(frozen=True)
 class Reply:
-    """More of the answer, and perhaps its end. Empty, it says that the peer is still at work."""
+    """More of the answer, and perhaps its end. An empty one is a keep-alive."""
 
-    deltas: tuple[Delta, ...] = ()
-    done: Answer | None = None  # without content, calls and tokens: those are the deltas'
+    deltas: tuple[WireDelta, ...] = ()
+    done: Done | None = None
     refusal: Refusal | None = None
 
     def __post_init__(self) -> None:
         _require(self.done is None or self.refusal is None, "both done and refused")
         tokens = (token for delta in self.deltas for token in delta.tokens)
-        _require(all(map(_sound, tokens)), "a token out of range")
+        _require(all(map(_valid_token, tokens)), "a token out of range")
         if self.done is not None:
             _check_answer(self.done)
 
 
-def _check_job(job: Job) -> None:
+def _check_job(job: WireJob) -> None:
     names = [tool.name for tool in job.tools]
     _require(bool(job.messages) != (job.prompt is not None), "both messages and prompt, or neither")
     _require(len(job.id) <= 128 and len(job.tenant) <= 128, "a long id or tenant")
-    _require(len(names) <= 128 and len(set(names)) == len(names), "too many tools, or twins")
-    _require(all(re.fullmatch(r"[\w.:/-]{1,128}", name) for name in names), "a bad tool name")
+    _require(
+        len(names) <= MAX_TOOLS and len(set(names)) == len(names), "too many or repeated tools"
+    )
+    _require(all(re.fullmatch(TOOL_NAME, name) for name in names), "a bad tool name")
     _require(job.tool_choice != "named" or job.named_tool in names, "an unknown named tool")
     _require(job.tool_choice != "required" or bool(names), "a call required, but no tools")
     _require(job.max_tokens is None or job.max_tokens >= 1, "max_tokens below 1")
-    _require(0 <= (job.top_logprobs or 0) <= MAX_TOP, "top_logprobs out of range")
-    _require(len(job.stop) <= 16 and all(len(stop) <= 256 for stop in job.stop), "stop too long")
+    _require(0 <= (job.top_logprobs or 0) <= MAX_TOP_LOGPROBS, "top_logprobs out of range")
+    _require(len(job.stop) <= MAX_STOPS, "too many stop strings")
+    _require(all(len(stop) <= MAX_STOP_LENGTH for stop in job.stop), "a long stop string")
     _require(len(job.resume) <= MAX_TOKENS, "resume too long")
     _require(_in_range(job.sampling), "sampling out of range")
     try:
@@ -76,25 +264,29 @@ def _check_job(job: Job) -> None:
         raise ValueError("a schema that is not JSON") from None
 
 
-def _in_range(sampling: SamplingParams) -> bool:
+def _in_range(sampling: Sampling) -> bool:
     return (
-        0 <= sampling.temperature <= 2
+        0 <= sampling.temperature <= MAX_TEMPERATURE
         and 0 <= sampling.top_p <= 1
         and 0 <= sampling.min_p <= 1
         and sampling.top_k >= 0
-        and abs(sampling.frequency_penalty) <= 2
-        and abs(sampling.presence_penalty) <= 2
-        and len(sampling.logit_bias) <= 1024
-        and all(abs(bias) <= 100 for _, bias in sampling.logit_bias)
+        and abs(sampling.frequency_penalty) <= MAX_PENALTY
+        and abs(sampling.presence_penalty) <= MAX_PENALTY
+        and len(sampling.logit_bias) <= MAX_BIASES
+        and all(abs(bias) <= MAX_BIAS for _, bias in sampling.logit_bias)
     )
 
 
-def _sound(token: Token) -> bool:
+def _valid_token(token: WireToken) -> bool:
     logprobs = [token.logprob or 0, *(logprob for _, logprob in token.top)]
-    return 0 <= token.id < 2**31 and len(token.top) <= MAX_TOP and all(map(math.isfinite, logprobs))
+    return (
+        0 <= token.id < 2**31
+        and len(token.top) <= MAX_TOP_LOGPROBS
+        and all(map(math.isfinite, logprobs))
+    )
 
 
-def _check_answer(answer: Answer) -> None:
+def _check_answer(answer: Done) -> None:
     """Its figures reach this node's responses and metrics."""
     _require(not (answer.content or answer.calls or answer.tokens), "text outside the deltas")
     labels = (answer.family, answer.policy_hash, answer.node)
@@ -107,11 +299,11 @@ def _check_answer(answer: Answer) -> None:
         _require(len(account.by_position) <= 64, "too many positions")
         amounts += [account.tokens, account.passes, abs(account.priced_ms), abs(account.plain_ms)]
         amounts += [account.shared, *(count for pair in account.by_position for count in pair)]
-        for tally in account.by_drafter.values():
-            amounts += [tally.proposed, tally.scheduled, tally.accepted, abs(tally.saved_ms)]
+        for stats in account.by_drafter.values():
+            amounts += [stats.proposed, stats.scheduled, stats.accepted, abs(stats.saved_ms)]
     _require(all(0 <= amount < 2**32 for amount in amounts), "a figure out of range")
 
 
-def _require(holds: bool, fault: str) -> None:
+def _require(holds: bool, error: str) -> None:
     if not holds:
-        raise ValueError(fault)
+        raise ValueError(error)

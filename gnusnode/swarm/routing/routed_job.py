@@ -14,10 +14,10 @@ from gnusnode.errors import BadRequest, Busy, RequestError, Unavailable
 from gnusnode.swarm.protocol.network import Unreachable
 from gnusnode.swarm.protocol.wire import BadPeer
 from gnusnode.swarm.routing.accumulator import AnswerAccumulator
-from gnusnode.swarm.routing.client import PeerRefused, travels
-from gnusnode.swarm.routing.messages import Ask
+from gnusnode.swarm.routing.client import PeerRefused
 from gnusnode.swarm.routing.ranking import RouteCandidate, rank
 from gnusnode.swarm.routing.targets import RouteTargets
+from gnusnode.swarm.routing.translation import Unsupported, to_ask
 
 log = structlog.get_logger()
 
@@ -40,6 +40,7 @@ class RoutedJob:
         # A node that could answer by itself takes no other model's answer.
         self._fingerprint = own.fingerprint if self._at_home else None
         self._context = own.context if self._at_home else 0
+        self._routable = True
         self._tried: set[str | None] = set()
         self._passed: list[Delta] = []  # by the gate: a successor must go on from these
         self._taken = trio.Event()
@@ -82,6 +83,9 @@ class RoutedJob:
                 if worker.peer_id is None:
                     return await self._here(worker)
                 return await self._there(worker, worker.peer_id)
+            except Unsupported as error:
+                self._routable = False
+                failure = failure or Unavailable(f"No peer can take this. {error}", code="no_peer")
             except Busy as error:
                 failure = error
             except (PeerRefused, Unreachable, BadPeer) as error:
@@ -98,12 +102,10 @@ class RoutedJob:
     def _next_worker(self) -> RouteCandidate | None:
         workers = [self._workers.this_node()] if self._at_home else []
         saves_traffic = self._at_home and self._workers.near_cap
-        if len(self._tried - {None}) < MAX_PEERS and not saves_traffic:
+        if self._routable and len(self._tried - {None}) < MAX_PEERS and not saves_traffic:
             workers += self._workers.peers(self._job.tenant)
         untried = [worker for worker in workers if worker.peer_id not in self._tried]
         ranked = rank(self._job, untried, self._fingerprint, self._context)
-        if ranked and ranked[0].peer_id is not None and not travels(self._job):
-            ranked = [worker for worker in ranked if worker.peer_id is None]
         return next(iter(ranked), None)
 
     async def _here(self, worker: RouteCandidate) -> None:
@@ -134,7 +136,7 @@ class RoutedJob:
                 self._passed.append(delta)
                 self._stream(delta)
 
-        request = Ask(self._remainder(), worker.profile.fingerprint)
+        request = to_ask(self._remainder(), worker.profile.fingerprint)
         done = await self._workers.there(peer_id, request, self._taken.set, take)
         written = replace(assembly.complete(done), role=self._role)
         self._workers.note(worker, job, written)

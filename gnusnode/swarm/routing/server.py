@@ -8,42 +8,30 @@ import trio
 
 from gnusnode.chat.job import Delta, Job
 from gnusnode.errors import BadRequest, Busy, RequestError
+from gnusnode.limits import HOUR_S, SlidingWindow
 from gnusnode.swarm.protocol.network import Stream, Unreachable
 from gnusnode.swarm.protocol.wire import BadPeer
-from gnusnode.swarm.routing.messages import KEEP_ALIVE_S, MAX_TEXT, Ask, Refusal, Reply
+from gnusnode.swarm.routing.messages import KEEP_ALIVE_S, MAX_TEXT, Ask, Refusal, Reply, WireDelta
 from gnusnode.swarm.routing.ranking import characters
 from gnusnode.swarm.routing.targets import RouteTargets
+from gnusnode.swarm.routing.translation import Unsupported, from_ask, to_delta, to_done
 from gnusnode.swarm.settings import SwarmSettings
 
-MINUTES = 60
-
-
-class HourlyQuota:
-    def __init__(self, tokens_an_hour: int) -> None:
-        self._limit = tokens_an_hour
-        self._by_minute: dict[int, int] = {}
-
-    def left(self, now: float) -> int:
-        first = int(now // 60) - MINUTES
-        self._by_minute = {at: spent for at, spent in self._by_minute.items() if at > first}
-        return self._limit - sum(self._by_minute.values())
-
-    def spend(self, tokens: int, now: float) -> None:
-        minute = int(now // 60)
-        self._by_minute[minute] = self._by_minute.get(minute, 0) + tokens
+CHARACTERS_A_TOKEN = 4
+STREAMED_S, UNSTREAMED_S = 0.1, 0.5  # between frames; the second only bounds what a crash loses
 
 
 class ReplyBatcher:
     def __init__(self, stream: Stream, interval_s: float) -> None:
         self._stream = stream
         self._interval_s = interval_s
-        self._deltas: list[Delta] = []
+        self._deltas: list[WireDelta] = []
         self._last: Reply | None = None
         self._news, self._ended = trio.Event(), trio.Event()
 
     def put(self, *deltas: Delta) -> None:
         """With none, it tells the requester that its job was accepted."""
-        self._deltas += deltas
+        self._deltas += map(to_delta, deltas)
         self._news.set()
 
     def end(self, last: Reply) -> None:
@@ -65,15 +53,11 @@ class ReplyBatcher:
                 await self._ended.wait()
 
 
-CHARACTERS_A_TOKEN = 4
-STREAMED_S, UNSTREAMED_S = 0.1, 0.5  # between frames; the second only bounds what a crash loses
-
-
 class RouteServer:
     def __init__(self, workers: RouteTargets, settings: SwarmSettings) -> None:
         self._workers = workers
         self._opted_in = settings.serve_others
-        self._quota = HourlyQuota(settings.quota_tokens)
+        self._quota = SlidingWindow(settings.quota_tokens, HOUR_S)
         self._running = 0
 
     async def __call__(self, stream: Stream) -> None:
@@ -81,28 +65,33 @@ class RouteServer:
             await stream.send(Reply(refusal=Refusal("unable", "It does not serve this node.")))
             return
         request = await stream.receive(Ask)
-        if refusal := self._refusal(request, stream.member.tenants):
+        try:
+            job = from_ask(request)
+            refusal = self._refusal(job, request.fingerprint, stream.member.tenants)
+        except Unsupported as error:
+            refusal = _refusal_for(error)
+        if refusal:
             await stream.send(Reply(refusal=refusal))
             return
-        outbox = ReplyBatcher(stream, STREAMED_S if request.job.stream else UNSTREAMED_S)
+        outbox = ReplyBatcher(stream, STREAMED_S if job.stream else UNSTREAMED_S)
         self._running += 1
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(_watch_for_hang_up, stream, nursery.cancel_scope)
-                nursery.start_soon(self._serve, _as_guest(request.job), outbox)
+                nursery.start_soon(self._serve, _as_guest(job), outbox)
                 with suppress(Unreachable):
                     await outbox.deliver()
                 nursery.cancel_scope.cancel()
         finally:
             self._running -= 1
 
-    def _refusal(self, request: Ask, proved: frozenset[str]) -> Refusal | None:
+    def _refusal(self, job: Job, fingerprint: str, proved: frozenset[str]) -> Refusal | None:
         profile = self._workers.profile()
-        if request.job.tenant not in proved:
+        if job.tenant not in proved:
             return Refusal("unable", "It has no proof that this node holds the tenant's key.")
-        if request.fingerprint != profile.fingerprint:
+        if fingerprint != profile.fingerprint:
             return Refusal("unable", "It runs another model now.")
-        if self._quota.left(trio.current_time()) <= _guess_tokens(request.job):
+        if self._quota.left(trio.current_time()) <= _guess_tokens(job):
             return Refusal("quota", "It has spent its quota for this hour.")
         if self._workers.near_cap:
             return Refusal("quota", "Its traffic is running ahead of its monthly cap.")
@@ -119,11 +108,10 @@ class RouteServer:
                 while isinstance(event := await anext(events), Delta):
                     charged += self._charge(len(event.tokens))
                     outbox.put(event)
+            self._charge((event.prompt_tokens + len(event.tokens)) * (1 + event.repairs) - charged)
+            outbox.end(Reply(done=to_done(event)))
         except RequestError as error:
             outbox.end(Reply(refusal=_refusal_for(error)))
-            return
-        self._charge((event.prompt_tokens + len(event.tokens)) * (1 + event.repairs) - charged)
-        outbox.end(Reply(done=replace(event, content="", calls=(), tokens=())))
 
     def _charge(self, tokens: int) -> int:
         self._quota.spend(tokens, trio.current_time())

@@ -8,11 +8,10 @@ from dataclasses import dataclass, replace
 
 import trio
 
-from gnusnode.chat.job import Answer, Answerer, Job
+from gnusnode.chat.job import MAX_TOP_LOGPROBS, Answer, Answerer, Job
 from gnusnode.engine.request import Token
 from gnusnode.errors import BadRequest, RequestError
 from gnusnode.swarm.protocol.network import Network
-from gnusnode.swarm.routing.messages import MAX_TOP
 
 MAX_WAITING = 16
 SHARE_IF_NEW, SHARE_IF_TRUSTED = 0.1, 0.02
@@ -120,7 +119,7 @@ async def _follow(
         sample.job,
         stream=True,
         resume=tuple(theirs[:start]),
-        top_logprobs=MAX_TOP,
+        top_logprobs=MAX_TOP_LOGPROBS,
         prediction=sample.answer.content,
         options=replace(sample.job.options, learn=False, verify=(), speculation=None),
     )

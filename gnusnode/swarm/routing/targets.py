@@ -18,7 +18,6 @@ from gnusnode.swarm.routing.ranking import RouteCandidate
 from gnusnode.swarm.routing.spot_checks import SpotChecks, SpotCheckSample
 
 USUAL_TOKEN_MS = 20.0
-REST_S = {"busy": 1.0, "quota": 60.0, "unable": 10.0, "bad_request": 0.0}
 
 
 class RouteTargets:
@@ -77,14 +76,14 @@ class RouteTargets:
     async def there(
         self, peer_id: str, request: Ask, accepted: Callable[[], None], sink: client.Sink
     ) -> Answer:
-        """As `remote.ask`. A peer that fails or refuses is left alone for a while."""
+        """As `client.ask`. A peer that fails or refuses is left alone for a while."""
         load = self._loads.of(peer_id)
         load.running += 1
         try:
             return await client.ask(self._network, peer_id, request, accepted, sink)
         except (client.PeerRefused, Unreachable, BadPeer) as error:
             cause = error.cause if isinstance(error, client.PeerRefused) else "unable"
-            load.resting_until = trio.current_time() + REST_S[cause]
+            load.resting_until = trio.current_time() + client.BACKOFF_S[cause]
             raise
         finally:
             load.running -= 1

@@ -15,11 +15,9 @@ from gnusnode.drafters.heads.store import HeadKey, HeadStore
 from gnusnode.errors import GnusError, Unavailable
 from gnusnode.swarm.learning.head_exchange import HeadExchange
 from gnusnode.swarm.learning.head_offers import (
-    DAY_S,
     HEADS,
     NOTICES,
     Ask,
-    DailyQuota,
     Notice,
     Offer,
     OfferStore,
@@ -213,12 +211,6 @@ def test_a_head_must_beat_the_one_in_use(model, good, tmp_path):
     ruling = trio.run(consider, MTP._replace(role="code"), heads.parse(twin), twin)
     assert ruling.score == ruling.rival
     assert not ruling.adopted
-
-
-def test_transfers_are_rationed_by_the_day():
-    ration = DailyQuota(in_all=3, each=2)
-    assert [ration.take(peer, 0) for peer in "aaabb"] == [True, True, False, True, False]
-    assert ration.take("a", DAY_S + 1)
 
 
 def test_the_published_vectors_hold():

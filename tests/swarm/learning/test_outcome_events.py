@@ -71,6 +71,7 @@ async def test_a_seed_is_the_median_over_signers_of_the_same_model_and_device(tm
             (liar, {"offset": 8.0}, BATCH.fingerprint),
             (Identity(), {"offset": 8.0}, "another model"),
             (Identity(), {"offset": 8.0, "hardware_profile": "gpu"}, BATCH.fingerprint),
+            (Identity(), {"offset": 8.0, "event_type": "later"}, BATCH.fingerprint),
             (Identity(), {"drafter_backend": "unknown"}, BATCH.fingerprint),
         ]:
             batch = replace(BATCH, fingerprint=fingerprint, events=(replace(EVENT, **change),) * 9)

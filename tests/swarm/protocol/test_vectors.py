@@ -24,6 +24,7 @@ from tests.support.peer_messages import ALICE, ANNOUNCEMENT, BOB, MESSAGES
 PROTOCOLS = Path(__file__).parents[3] / "protocols"
 VECTORS = json.loads((PROTOCOLS / "vectors" / "core.json").read_text())
 KINDS = {type(message).__name__: message for message in MESSAGES}
+KINDS["Decree"] = KINDS.pop("Revocation")  # its name in the vectors
 unhex = bytes.fromhex
 
 

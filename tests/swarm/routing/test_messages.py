@@ -1,16 +1,13 @@
 import json
 from contextlib import suppress
-from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gnusnode.chat.job import CallDelta, Delta
-from gnusnode.engine.request import SamplingParams
 from gnusnode.swarm.protocol.wire import BadPeer, decode, encode
 from gnusnode.swarm.routing.accumulator import AnswerAccumulator
-from gnusnode.swarm.routing.client import travels
 from gnusnode.swarm.routing.messages import ROUTE, Ask, Reply
 from tests.swarm.routing.vectors import DONE, FILE, JOB, TOKEN, VALID, vectors
 
@@ -38,13 +35,6 @@ def test_a_damaged_frame_is_read_or_is_the_peers_fault(frame, data):
         damaged[data.draw(st.integers(0, len(damaged) - 1))] = data.draw(st.integers(0, 255))
     with suppress(BadPeer):
         assert isinstance(decode(bytes(damaged), type(frame), ROUTE.max_bytes), type(frame))
-
-
-def test_a_job_that_a_peer_would_blame_us_for_stays_home():
-    assert travels(JOB)
-    assert not travels(replace(JOB, sampling=SamplingParams(seed=2**70)))
-    assert not travels(replace(JOB, prediction="a" * ROUTE.max_bytes))
-    assert not travels(replace(JOB, prediction="\ud800"))
 
 
 def test_calls_are_joined_from_their_deltas():

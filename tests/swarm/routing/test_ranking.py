@@ -4,7 +4,6 @@ import pytest
 
 from gnusnode.swarm.routing.loads import Load
 from gnusnode.swarm.routing.ranking import RouteCandidate, rank
-from gnusnode.swarm.routing.server import HourlyQuota
 from tests.support.chat import job_for
 from tests.swarm.routing.fleets import PROFILE
 
@@ -51,10 +50,3 @@ def test_a_stale_profile_is_corrected_by_what_this_node_sent_and_saw_end():
     load.ended.extend([99, 99])
     assert load.estimate(advertised=7, now=100) == 5
     assert load.estimate(advertised=7, now=200) == 7
-
-
-def test_the_quota_returns_an_hour_after_it_was_spent():
-    quota = HourlyQuota(100)
-    quota.spend(70, now=0)
-    quota.spend(40, now=1800)
-    assert [quota.left(now) for now in (1800, 3599, 3600, 5400)] == [-10, -10, 60, 100]

@@ -7,7 +7,8 @@ from gnusnode.chat.job import Answer
 from gnusnode.engine.request import SamplingParams
 from gnusnode.errors import BadRequest, Busy, Unavailable, VerificationFailed
 from gnusnode.swarm.routing import client, spot_checks
-from gnusnode.swarm.routing.messages import ROUTE, Ask, Reply
+from gnusnode.swarm.routing.messages import ROUTE, Refusal, Reply
+from gnusnode.swarm.routing.translation import to_ask
 from gnusnode.tenants import Tenant
 from tests.chat.test_service import NOT_IN_ETC, choosing, deletion
 from tests.support.chat import answer_of, events_of, job_for
@@ -72,8 +73,37 @@ async def test_the_key_of_one_tenant_buys_no_answer_for_another(fleet):
     tenants = STRANGERS | {"clinic": Tenant("clinic", "keyed", bytes(32))}
     home, peer = await fleet.add(tenants=STRANGERS), await fleet.add(tenants=tenants)
     async with home.swarm.network.open(peer.id, ROUTE) as stream:
-        await stream.send(Ask(replace(STORY, tenant="clinic"), PROFILE.fingerprint))
+        await stream.send(to_ask(replace(STORY, tenant="clinic"), PROFILE.fingerprint))
         assert "no proof" in (await stream.receive(Reply)).refusal.message
+    assert not peer.local.jobs
+
+
+async def test_a_later_releases_names_cost_it_no_reputation(fleet):
+    home, peer = await fleet.add(model=False), await fleet.add()
+    ask, at_first = to_ask(STORY, PROFILE.fingerprint), peer.swarm.network.standing(home.id)
+
+    async def last_reply(**options):
+        job = replace(ask.job, options=replace(ask.job.options, **options))
+        async with home.swarm.network.open(peer.id, ROUTE) as stream:
+            await stream.send(replace(ask, job=job))
+            while not ((reply := await stream.receive(Reply)).done or reply.refusal):
+                pass
+        return reply
+
+    assert (await last_reply(verify=("prover",))).refusal.cause == "unable"
+    assert (await last_reply(drafters=("oracle",))).done.finish_reason == "length"
+    assert peer.swarm.network.standing(home.id) == at_first
+    assert client.PeerRefused(Refusal("asleep", "")).cause == "unable"
+
+
+async def test_a_job_that_the_protocol_cannot_carry_is_answered_at_home_or_refused(fleet):
+    home, front = await fleet.add(), await fleet.add(model=False)
+    peer = await fleet.add()
+    job = replace(STORY, id="a" * 200, max_tokens=2)
+    await occupy(fleet, home)
+    assert (await answer_of(home, job)).node == home.id
+    with pytest.raises(Unavailable, match="peer protocol"):
+        await answer_of(front, job)
     assert not peer.local.jobs
 
 

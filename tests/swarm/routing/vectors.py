@@ -11,7 +11,8 @@ from gnusnode.engine.request import SamplingParams, Timings, Token
 from gnusnode.model.messages import Message, Tool
 from gnusnode.policy.outcome import DrafterStats, SpeculationStats
 from gnusnode.swarm.protocol.wire import encode
-from gnusnode.swarm.routing.messages import Ask, Refusal, Reply
+from gnusnode.swarm.routing.messages import Refusal, Reply, Sampling, WireTimings
+from gnusnode.swarm.routing.translation import to_ask, to_delta, to_done
 
 FILE = Path(__file__).parents[3] / "protocols" / "vectors" / "routing.json"
 
@@ -44,32 +45,36 @@ DONE = Answer(
     node="",
 )
 TOKEN = Token(17, b"{}", "schema_rule", -0.25, ((b"{}", -0.25),))
-ASK = Ask(JOB, "ab" * 32)
+DELTA = Delta("", (CallDelta(0, "{}", "call_1", "ping"),), (TOKEN,))
+ASK = to_ask(JOB, "ab" * 32)
 
 VALID = {
     "ask": ASK,
     "keep-alive": Reply(),
-    "delta": Reply((Delta("", (CallDelta(0, "{}", "call_1", "ping"),), (TOKEN,)),)),
-    "done": Reply(done=DONE),
+    "delta": Reply((to_delta(DELTA),)),
+    "done": Reply(done=to_done(DONE)),
     "refusal": Reply(refusal=Refusal("quota", "It has spent its quota for this hour.")),
 }
 
 
 def _asking(**changes):
-    return "Ask", {"job": replace(JOB, **changes), "fingerprint": ASK.fingerprint}
+    return "Ask", {"job": replace(ASK.job, **changes), "fingerprint": ASK.fingerprint}
 
 
 INVALID = {
     "both messages and a prompt": _asking(prompt="Ping"),
     "a named tool that is not offered": _asking(tool_choice="named", named_tool="pong"),
-    "a temperature that is not a number": _asking(sampling=SamplingParams(float("nan"))),
+    "a temperature that is not a number": _asking(sampling=Sampling(float("nan"))),
     "a schema that is not JSON": _asking(schema={"const": b"bytes"}),
     "no tokens allowed": _asking(max_tokens=0),
-    "both done and refused": ("Reply", {"done": DONE, "refusal": Refusal("busy", "")}),
-    "a negative token": ("Reply", {"deltas": [Delta("", (), (replace(TOKEN, id=-1),))]}),
-    "text outside the deltas": ("Reply", {"done": replace(DONE, content="Pong")}),
-    "a negative count": ("Reply", {"done": replace(DONE, prompt_tokens=-1)}),
-    "an endless time": ("Reply", {"done": replace(DONE, timings=Timings(0, 0, float("inf")))}),
+    "both done and refused": ("Reply", {"done": to_done(DONE), "refusal": Refusal("busy", "")}),
+    "a negative token": ("Reply", {"deltas": [to_delta(Delta("", (), (replace(TOKEN, id=-1),)))]}),
+    "text outside the deltas": ("Reply", {"done": replace(to_done(DONE), content="Pong")}),
+    "a negative count": ("Reply", {"done": replace(to_done(DONE), prompt_tokens=-1)}),
+    "an endless time": (
+        "Reply",
+        {"done": replace(to_done(DONE), timings=WireTimings(0, 0, float("inf")))},
+    ),
 }
 
 

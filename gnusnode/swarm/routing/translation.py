@@ -1,0 +1,120 @@
+"""Between the node's jobs and answers, and the frames of `/gnus/route/1`. No I/O.
+
+Fields are copied by name. A field that the wire lacks is left out on the way there and takes its
+default on the way back, so a job that sets one fails the round trip and is not routed.
+
+Names outside the protocol's lists get the same treatment in both directions. One that cannot
+change the answer is dropped, and any other raises `Unsupported`.
+"""
+
+from collections.abc import Collection, Iterable
+from dataclasses import fields, replace
+from typing import TypeVar
+
+import msgspec
+
+from gnusnode.chat.job import MAX_MESSAGES, Answer, Delta, Job, JobOptions
+from gnusnode.errors import Unavailable
+from gnusnode.swarm.protocol import wire
+from gnusnode.swarm.routing import messages
+from gnusnode.swarm.routing.messages import Ask, Done, Options, WireDelta, WireJob, WireStats
+
+T = TypeVar("T")
+AnyOptions = TypeVar("AnyOptions", Options, JobOptions)
+
+
+class Unsupported(Unavailable):
+    """A job or an answer that this protocol cannot carry. No peer is penalized for it."""
+
+
+def to_ask(job: Job, fingerprint: str) -> Ask:
+    """Raises `Unsupported` unless every release would read the frame as this same job."""
+    job = replace(job, options=_known_hints(job.options))
+    try:
+        ask = Ask(_copy(job, WireJob), fingerprint)
+        # Half a frame, to leave room for `resume`.
+        unresumed = replace(ask, job=replace(ask.job, resume=()))
+        wire.decode(wire.encode(unresumed), Ask, messages.ROUTE.max_bytes // 2)
+    except (wire.BadPeer, msgspec.ValidationError, ValueError, OverflowError, RecursionError):
+        raise Unsupported("The request is beyond the peer protocol's limits.") from None
+    read = from_ask(ask)
+    for name in (field.name for field in fields(job)):
+        if getattr(job, name) != getattr(read, name):
+            raise Unsupported(f"The peer protocol cannot carry this request's `{name}`.")
+    return ask
+
+
+def from_ask(ask: Ask) -> Job:
+    job, options = ask.job, ask.job.options
+    _require_known("role", [options.role] if options.role is not None else [], messages.ROLES)
+    _require_known("verifier", options.verify or (), messages.VERIFIERS)
+    _require_known("on_failure", [options.on_failure], messages.FAILURE_MODES)
+    _require_known("tool_choice", [job.tool_choice], messages.TOOL_CHOICES)
+    _require_known("message role", (each.role for each in job.messages), messages.MESSAGE_ROLES)
+    if len(job.messages) > MAX_MESSAGES:
+        raise Unsupported(f"A job may have at most {MAX_MESSAGES} messages.")
+    return _copy(replace(job, options=_known_hints(options)), Job)
+
+
+def to_delta(delta: Delta) -> WireDelta:
+    return _known_delta(_copy(delta, WireDelta))
+
+
+def from_delta(delta: WireDelta) -> Delta:
+    return _copy(_known_delta(delta), Delta)
+
+
+def to_done(answer: Answer) -> Done:
+    return _known_done(_copy(replace(answer, content="", calls=(), tokens=()), Done))
+
+
+def from_done(done: Done) -> Answer:
+    return _copy(_known_done(done), Answer)
+
+
+def _copy(source: object, kind: type[T]) -> T:
+    return msgspec.convert(source, kind, from_attributes=True)
+
+
+def _require_known(what: str, names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise Unsupported(f"The peer protocol has no {what} named {name!r}.")
+
+
+def _known_hints(options: AnyOptions) -> AnyOptions:
+    """Speculation changes only an answer's speed, and a server ignores `route`."""
+    speculation = options.speculation
+    return replace(
+        options,
+        speculation=speculation if speculation in messages.SPECULATION_MODES else None,
+        drafters=tuple(name for name in options.drafters if name in messages.DRAFTERS),
+        route=options.route if options.route in messages.ROUTES else None,
+    )
+
+
+def _known_delta(delta: WireDelta) -> WireDelta:
+    known = (None, *messages.DRAFTERS)
+    tokens = (
+        each if each.drafter in known else replace(each, drafter=None) for each in delta.tokens
+    )
+    return replace(delta, tokens=tuple(tokens))
+
+
+def _known_done(done: Done) -> Done:
+    _require_known("finish_reason", [done.finish_reason], messages.FINISH_REASONS)
+    return replace(
+        done,
+        account=_known_stats(done.account),
+        shadow=done.shadow and _known_stats(done.shadow),
+        role=done.role if done.role in messages.ROLES else "primary_draft",  # requesters ignore it
+        verdicts=_only(messages.VERIFIERS, done.verdicts),
+    )
+
+
+def _known_stats(stats: WireStats) -> WireStats:
+    return replace(stats, by_drafter=_only(messages.DRAFTERS, stats.by_drafter))
+
+
+def _only(names: Collection[str], by_name: dict[str, T]) -> dict[str, T]:
+    return {name: value for name, value in by_name.items() if name in names}
