@@ -1,4 +1,4 @@
-"""Draws docs/speed.svg from journals of the `llama_server` drill.
+"""Draws docs/speed.svg from the results of `benchmarks.llama_server`.
 
     python -m benchmarks.chart JOURNAL...
 

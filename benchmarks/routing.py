@@ -64,7 +64,7 @@ def killer(peer, clients):
     return on_text
 
 
-def drill(home, peer, requests, clients):
+def compare(home, peer, requests, clients):
     peer_id = peer.status()["peer_id"]
     for node in home, peer:
         node.chat("Hello", max_tokens=2, gnus={"learn": False})
@@ -104,7 +104,7 @@ def main():
             Daemon(folder / "home", settings, "--bootstrap", peer.address) as home,
         ):
             eventually(lambda: home.status()["peers"])
-            drill(home, peer, requests, given.clients)
+            compare(home, peer, requests, given.clients)
 
 
 if __name__ == "__main__":

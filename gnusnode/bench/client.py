@@ -1,12 +1,10 @@
 """One request to an OpenAI server, timed."""
 
 import json
-import os
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import httpx
 
@@ -43,9 +41,9 @@ class Client:
         if address.startswith(("http://", "https://")):
             base, socket = address.rstrip("/").removesuffix("/v1"), None
         else:
-            base, socket = "http://localhost", os.fspath(Path(address.removeprefix("unix:")))
+            base, socket = "http://localhost", address.removeprefix("unix:")
         transport = httpx.HTTPTransport(uds=socket)
-        with self._connection_errors():
+        with self._as_bench_errors():
             self._http = httpx.Client(
                 base_url=base, headers=headers, transport=transport, timeout=_TIMEOUT
             )
@@ -60,22 +58,22 @@ class Client:
             return False
 
     def get(self, path: str) -> Json:
-        with self._connection_errors():
-            reply: Json = _accepted(self._http.get(path)).json()
+        with self._as_bench_errors():
+            reply: Json = _checked(self._http.get(path)).json()
         return reply
 
     def reports_timings(self, body: Json) -> bool:
-        with self._connection_errors():
-            return "timings" in _accepted(self._http.post("/v1/chat/completions", json=body)).json()
+        with self._as_bench_errors():
+            return "timings" in _checked(self._http.post("/v1/chat/completions", json=body)).json()
 
     def ask(self, body: Json) -> TimedReply:
         """Unstreamed, by the server's `timings`: reading a stream would take the model's CPU."""
         body = {key: value for key, value in body.items() if not key.startswith("stream")}
-        with self._connection_errors():
+        with self._as_bench_errors():
             start = time.perf_counter()
             response = self._http.post("/v1/chat/completions", json=body)
             wall_ms = 1000 * (time.perf_counter() - start)
-            whole = _accepted(response).json()
+            whole = _checked(response).json()
             tool, text = _tool_and_text([whole["choices"][0]["message"]])
             usage, decode_ms = whole["usage"], whole["timings"]["predicted_ms"]
             tokens = usage["completion_tokens"]
@@ -84,17 +82,17 @@ class Client:
     def ask_streamed(self, body: Json) -> TimedReply:
         """For a server that reports no timings."""
         body = body | {"stream": True, "stream_options": {"include_usage": True}}
-        with self._connection_errors():
+        with self._as_bench_errors():
             return timed_stream(self._chunks(body))
 
     def _chunks(self, body: Json) -> Iterator[Json]:
         with self._http.stream("POST", "/v1/chat/completions", json=body) as response:
-            for line in _accepted(response).iter_lines():
+            for line in _checked(response).iter_lines():
                 if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
                     yield json.loads(data)
 
     @contextmanager
-    def _connection_errors(self) -> Iterator[None]:
+    def _as_bench_errors(self) -> Iterator[None]:
         try:
             yield
         except (httpx.HTTPError, httpx.InvalidURL) as error:
@@ -119,9 +117,8 @@ def timed_stream(chunks: Iterable[Json]) -> TimedReply:
     end = time.perf_counter()
     first = arrivals[0] if arrivals else end
     tokens = usage.get("completion_tokens", len(deltas))
-    return TimedReply(
-        *_tool_and_text(deltas), 1000 * (end - start), 1000 * (end - first), tokens, usage
-    )
+    tool, text = _tool_and_text(deltas)
+    return TimedReply(tool, text, 1000 * (end - start), 1000 * (end - first), tokens, usage)
 
 
 def _tool_and_text(messages: list[Json]) -> tuple[str | None, str]:
@@ -131,7 +128,7 @@ def _tool_and_text(messages: list[Json]) -> tuple[str | None, str]:
     return None, "".join(message.get("content") or "" for message in messages)
 
 
-def _accepted(response: httpx.Response) -> httpx.Response:
+def _checked(response: httpx.Response) -> httpx.Response:
     if response.is_success:
         return response
     response.read()

@@ -56,7 +56,7 @@ def warm_up(ask: Ask, cases: Sequence[BenchRequest], progress: Progress) -> None
     for done, case in enumerate(cases, 1):
         with suppress(RequestFailed):  # refusals are reported from the measured runs
             ask(case.request | {"temperature": 0})
-        progress("Warming the rival", done, len(cases))
+        progress("Warming the other server", done, len(cases))
 
 
 def tools_as_schema(ask: Ask) -> Ask:
@@ -103,12 +103,12 @@ def _as_schema(body: Json, tools: list[Tool]) -> Json:
     ]
     schema = {"name": "call", "schema": {"anyOf": calls}}
     return {key: value for key, value in body.items() if "tool" not in key} | {
-        "messages": _listing(tools, body["messages"]),
+        "messages": _with_tool_list(tools, body["messages"]),
         "response_format": {"type": "json_schema", "json_schema": schema},
     }
 
 
-def _listing(tools: list[Tool], messages: list[Json]) -> list[Json]:
+def _with_tool_list(tools: list[Tool], messages: list[Json]) -> list[Json]:
     lines = [
         f"- {tool.name}({', '.join(tool.parameters.get('properties', {}))}): {tool.description}"
         for tool in tools

@@ -93,10 +93,10 @@ class TempNodes:
     @contextmanager
     def newcomer(self) -> Iterator[ServerProcess]:
         """A fresh node that has had `SYNC_S` with a warm one, which has left again."""
-        with ExitStack() as staying:
-            with self.node(warm=True, flags=["--listen", LOOPBACK]) as elder:
-                address = elder.client.get("/gnus/v1/status")["addresses"][0]
-                node = staying.enter_context(self.node(warm=False, flags=["--bootstrap", address]))
+        with ExitStack() as stack:
+            with self.node(warm=True, flags=["--listen", LOOPBACK]) as warm_node:
+                address = warm_node.client.get("/gnus/v1/status")["addresses"][0]
+                node = stack.enter_context(self.node(warm=False, flags=["--bootstrap", address]))
                 _wait_for_a_peer(node)
                 time.sleep(SYNC_S)
             yield node

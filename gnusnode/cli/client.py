@@ -7,9 +7,9 @@ import socket
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
 
 from gnusnode.api.http.unix_socket import address_of
+from gnusnode.constants import Json
 from gnusnode.errors import GnusError
 from gnusnode.home import Home
 
@@ -21,18 +21,18 @@ class NoNode(GnusError):
     """No daemon listens on the home's socket."""
 
 
-def get(home: Home, path: str) -> dict[str, Any]:
+def get(home: Home, path: str) -> Json:
     with exchange(home, "GET", path) as response:
         return _read(response)
 
 
-def call(home: Home, name: str, arguments: dict[str, Any] | None = None) -> dict[str, Any]:
+def call(home: Home, name: str, arguments: Json | None = None) -> Json:
     """Run one of the daemon's operator commands, such as `vtg/stats`."""
     with exchange(home, "POST", f"/gnus/v1/{name}", json.dumps(arguments or {}).encode()) as reply:
         return _read(reply)
 
 
-def events(home: Home, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def events(home: Home, path: str, body: Json) -> Iterator[Json]:
     """The chunks of a streamed answer."""
     with exchange(home, "POST", path, json.dumps(body).encode()) as response:
         if response.status != http.client.OK:
@@ -85,14 +85,14 @@ def _connect(path: Path) -> socket.socket:
     return connection
 
 
-def _read(response: http.client.HTTPResponse) -> dict[str, Any]:
+def _read(response: http.client.HTTPResponse) -> Json:
     try:
         return _unless_error(json.loads(response.read()))
     except ValueError:
         raise GnusError(f"The node answered {response.status}, and not in JSON.") from None
 
 
-def _unless_error(reply: dict[str, Any]) -> dict[str, Any]:
+def _unless_error(reply: Json) -> Json:
     if isinstance(error := reply.get("error"), dict):
         raise GnusError(error["message"])
     return reply

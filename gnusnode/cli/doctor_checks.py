@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from gnusnode.cli.client import NoNode, get
 from gnusnode.config import Config, load_config
-from gnusnode.constants import MB
+from gnusnode.constants import MB, Json
 from gnusnode.errors import GnusError
 from gnusnode.home import Home
 from gnusnode.model.files import cache
@@ -38,7 +38,7 @@ class DoctorContext:
 
     home: Home
     config: Config
-    status: dict[str, Any] | None  # if a daemon is running
+    status: Json | None  # if a daemon is running
 
 
 def run_checks(home: Home, overrides: Sequence[str]) -> Iterator[tuple[str, Diagnosis]]:
@@ -58,7 +58,7 @@ def run_checks(home: Home, overrides: Sequence[str]) -> Iterator[tuple[str, Diag
             yield subject, Diagnosis("fail", str(error))
 
 
-def _ask_daemon(home: Home) -> tuple[dict[str, Any] | None, Diagnosis]:
+def _ask_daemon(home: Home) -> tuple[Json | None, Diagnosis]:
     try:
         status = get(home, "/gnus/v1/status")
     except GnusError as error:

@@ -4,11 +4,10 @@ import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from gnusnode.cli.client import get
 from gnusnode.cli.terminal import escape_controls
-from gnusnode.constants import MB
+from gnusnode.constants import MB, Json
 from gnusnode.home import Home
 
 Row = tuple[str, str]
@@ -27,7 +26,7 @@ def print_status(home: Path | None, *, as_json: bool) -> None:
         previous = label
 
 
-def _node(report: dict[str, Any]) -> Iterator[Row]:
+def _node(report: Json) -> Iterator[Row]:
     yield "Node", f"gnusnode {report['version']}, up {_duration(report['uptime_s'])}"
     yield "Node", report["peer_id"]
     for trouble in filter(None, (report["trouble"], report["vtg"]["fault"])):
@@ -46,7 +45,7 @@ def _node(report: dict[str, Any]) -> Iterator[Row]:
     yield "Requests", f"{engine['running']} running, {engine['queued']} queued"
 
 
-def _traffic(traffic: dict[str, Any]) -> Iterator[Row]:
+def _traffic(traffic: Json) -> Iterator[Row]:
     if not traffic["answers"]:
         yield "Answers", "none yet"
         return
@@ -63,13 +62,13 @@ def _traffic(traffic: dict[str, Any]) -> Iterator[Row]:
         yield "Families", f"{line} over {_count(family['answers'], 'answer')}"
 
 
-def _drafters(label: str, sums: dict[str, Any]) -> Iterator[Row]:
+def _drafters(label: str, sums: Json) -> Iterator[Row]:
     for name, tally in sums["by_drafter"].items():
         share = tally["accepted"] / tally["drafted"]
         yield label, f"{name:<18}{share:4.0%} of {tally['drafted']:,} accepted"
 
 
-def _learning(report: dict[str, Any]) -> Iterator[Row]:
+def _learning(report: Json) -> Iterator[Row]:
     vtg, policy, events = report["vtg"], report["policy"], report["events"]
     size = f"{vtg['bytes'] / MB:.1f} of {vtg['budget_bytes'] / MB:g} MB"
     yield "Shard", f"{_count(vtg['edges'], 'edge')}, {size}"
@@ -83,12 +82,12 @@ def _learning(report: dict[str, Any]) -> Iterator[Row]:
         yield "Swarm", address
 
 
-def _gain(sums: dict[str, Any], cost: str) -> str:
+def _gain(sums: Json, cost: str) -> str:
     saved = max(0, sums["plain_ms"] - sums[cost]) / 1000
     return f"{_speed(sums, cost)} the speed of plain decoding, {_duration(saved)} saved"
 
 
-def _speed(sums: dict[str, Any], cost: str) -> str:
+def _speed(sums: Json, cost: str) -> str:
     return f"{sums['plain_ms'] / sums[cost] if sums[cost] else 1:.2f}x"
 
 

@@ -1,7 +1,7 @@
 """The home's disk fills up, and turns read-only: `python -m tests.stress.disk [ROUNDS]`.
 
 The node must go on answering, say so in its status, and save what it learned meanwhile once the
-disk is well. The disk is a tmpfs in a mount namespace of the drill's own, which needs no privilege.
+disk is well. The disk is a tmpfs in a mount namespace of its own, which needs no privilege.
 Linux will not remount one read-only under an open file, so the node meets that state at a start.
 """
 
@@ -37,9 +37,9 @@ def restart(node):
 def endure(node, random, cause, cure):
     for _ in range(MOST_REQUESTS):
         node.chat(prompt(random), max_tokens=12)
-        if fault := node.status()["vtg"]["fault"]:
+        if error := node.status()["vtg"]["fault"]:
             break
-    assert fault and cause in fault, fault
+    assert error and cause in error, error
     node.chat(prompt(random), max_tokens=12)
     assert node.http.get("/health").status_code == 200
     cure()
@@ -50,7 +50,7 @@ def endure(node, random, cause, cure):
     assert after["peer_id"] == before["peer_id"]
     assert after["vtg"]["edges"] == before["vtg"]["edges"] > 0
     assert not list(node.home.rglob("*.damaged")), node.log
-    print(f"ok   {fault}: it answered, and then saved all {after['vtg']['edges']} edges")
+    print(f"ok   {error}: it answered, and then saved all {after['vtg']['edges']} edges")
 
 
 def one_round(node, random):

@@ -1,4 +1,4 @@
-"""Real daemons for tests and drills: the real command, on a real socket."""
+"""Real daemons for tests and benchmarks: the real command, on a real socket."""
 
 import os
 import subprocess

@@ -6,14 +6,14 @@ import sys
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from gnusnode.cli import client
 from gnusnode.cli.options import HomeOption, SetOption
 from gnusnode.cli.terminal import escape_controls
-from gnusnode.constants import DRAFTERS
+from gnusnode.constants import DRAFTERS, Json
 from gnusnode.errors import GnusError
 from gnusnode.home import Home
 
@@ -66,7 +66,7 @@ def ask(
 
 
 async def _ask_without_daemon(
-    home: Home, flags: Sequence[str], body: dict[str, Any], printer: "_Printer"
+    home: Home, flags: Sequence[str], body: Json, printer: "_Printer"
 ) -> None:
     """Makes the same chunks that the daemon would send."""
     from gnusnode.api.openai import schemas, usage
@@ -102,7 +102,7 @@ def _question(words: list[str] | None) -> str:
     return text.strip()
 
 
-def _response_format(path: Path) -> dict[str, Any]:
+def _response_format(path: Path) -> Json:
     try:
         schema = json.loads(path.read_bytes())
     except OSError as error:
@@ -120,7 +120,7 @@ class _Printer:
         wanted = sys.stdout.isatty() or bool(os.environ.get("FORCE_COLOR"))
         self._colour = wanted and not os.environ.get("NO_COLOR")
 
-    def show(self, chunk: dict[str, Any]) -> None:
+    def show(self, chunk: Json) -> None:
         choice = chunk["choices"][0]
         if self._explain:
             for drafter, tokens in groupby(choice["tokens"], lambda token: token["drafter"]):
@@ -142,7 +142,7 @@ class _Printer:
             return text
         return typer.style(text, _COLOURS[drafter]) if self._colour else f"[{drafter}:{text}]"
 
-    def _notes(self, reason: str, gnus: dict[str, Any], timings: dict[str, Any]) -> list[str]:
+    def _notes(self, reason: str, gnus: Json, timings: Json) -> list[str]:
         notes = ["Cut off. --max-tokens allows a longer answer."] if reason == "length" else []
         notes += [
             f"The {name} check failed: {escape_controls(verdict['detail'])}"

@@ -1,12 +1,12 @@
 """`gnusnode peers`: who is in the swarm, and why others are not."""
 
 import json
-from typing import Any
 
 import typer
 
 from gnusnode.cli.client import get
 from gnusnode.cli.options import HomeOption, JsonOption
+from gnusnode.constants import Json
 from gnusnode.home import Home
 
 STATES = {
@@ -34,7 +34,7 @@ def peers(home: HomeOption = None, as_json: JsonOption = False) -> None:
         typer.echo(f"Not connected: {peer_id}: {cause}.")
 
 
-def _table(members: list[dict[str, Any]]) -> str:
+def _table(members: list[Json]) -> str:
     """Plain columns that never wrap or cut, since peer ids are copied out of them."""
     heading = ("PEER", "MODEL", "DEVICE", "LOAD", "LATENCY", "STANDING", "TENANTS", "DRAFTERS")
     rows = [heading, *map(_row, members)]
@@ -42,7 +42,7 @@ def _table(members: list[dict[str, Any]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _row(member: dict[str, Any]) -> tuple[str, ...]:
+def _row(member: Json) -> tuple[str, ...]:
     profile, latency_ms = member["profile"], member["latency_ms"]
     return (
         member["peer_id"],

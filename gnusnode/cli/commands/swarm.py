@@ -5,12 +5,13 @@ import os
 import re
 import shlex
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from gnusnode.cli.client import call, get
 from gnusnode.cli.options import HomeOption, JsonOption
+from gnusnode.constants import Json
 from gnusnode.errors import GnusError, SettingError
 from gnusnode.home import Home
 from gnusnode.tenants import read_key
@@ -116,7 +117,7 @@ def revoke(
         typer.echo("This node has no neighbours now. Keep it running until it has.")
 
 
-def _ask(home: Path | None, name: str) -> dict[str, Any]:
+def _ask(home: Path | None, name: str) -> Json:
     if "swarm" not in get(Home.find(home), "/gnus/v1/status"):
         raise GnusError("This node is in no swarm. Start it with --listen or --bootstrap.")
     return call(Home.find(home), name)
