@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict
 from functools import partial
-from typing import TypeVar
 
 import trio
 
@@ -27,8 +26,6 @@ from gnusnode.vtg.peers.fragment import Fragment
 
 TenantStore = Callable[[str], Awaitable[None]]  # erases what one service keeps about a tenant
 
-T = TypeVar("T")
-
 
 def graph_controls(
     graph: Graph, tenant_stores: Sequence[TenantStore] = ()
@@ -44,11 +41,7 @@ def graph_controls(
 
 def head_files(home: Home) -> TenantStore:
     """With no model loaded, heads are all that a home keeps about a tenant beside the graph."""
-
-    async def erase(tenant: str) -> None:
-        await trio.to_thread.run_sync(shutil.rmtree, tenant_folder(home, tenant), True)
-
-    return erase
+    return lambda tenant: trio.to_thread.run_sync(shutil.rmtree, tenant_folder(home, tenant), True)
 
 
 class GraphCommands:
@@ -59,8 +52,8 @@ class GraphCommands:
         self._one_at_a_time = trio.CapacityLimiter(1)
         self._upload = bytearray()
 
-    async def in_thread(self, work: Callable[..., T], *arguments: object) -> T:
-        return await trio.to_thread.run_sync(work, *arguments, limiter=self._one_at_a_time)
+    async def in_thread(self, command: Callable[[Json], Json], arguments: Json) -> Json:
+        return await trio.to_thread.run_sync(command, arguments, limiter=self._one_at_a_time)
 
     def stats(self, _: Json) -> Json:
         return asdict(self._graph.stats()) | {"forgotten": self._graph.forgotten}
@@ -99,15 +92,16 @@ class GraphCommands:
         for erase in self._tenant_stores:
             await erase(name)
         forget = partial(self._graph.forget, name, refill=bool(arguments.get("refill")))
-        return {"edges": await self.in_thread(forget)}
+        return {"edges": await trio.to_thread.run_sync(forget, limiter=self._one_at_a_time)}
 
     def _import(self, tenant: Tenant, data: bytes) -> Json:
         graph = self._graph
         by_model, fragments = open_archive(data, tenant)
-        tag = Keys(graph.tenants).tag(tenant.name)
-        graph.import_(
-            tenant.name, by_model, [each for each in fragments if is_authentic(each, tag)]
-        )
+        authentic = []
+        if graph.shares(tenant.name):  # a private tenant has no tag
+            tag = Keys(graph.tenants).tag(tenant.name)
+            authentic = [each for each in fragments if is_authentic(each, tag)]
+        graph.import_(tenant.name, by_model, authentic)
         graph.flush()
         counts = _edges_by_model(by_model, fragments)
         return {

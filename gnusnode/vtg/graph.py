@@ -133,10 +133,8 @@ class Graph:
 
     def restore(self, tenant: str, fragments: Iterable[Fragment]) -> None:
         """Take back the edges of this node's own fragments, as after the loss of its shard."""
-        own = [
-            each for each in fragments if each.label[:2] == (self.preferences.origin, self.model)
-        ]
-        if own:
+        author = (self.preferences.origin, self.model)
+        if own := [each for each in fragments if each.label[:2] == author]:
             edges = np.concatenate([as_local_edges(each, self._local.now) for each in own])
             with self._lock:
                 if self.shares(tenant):
@@ -188,7 +186,6 @@ class Graph:
                 self._shard.require_checkpoint()
             if self.shares(tenant):
                 self.fragments(tenant).merge(fragments)
-            self._evict()
         self.rebuild_peer_edges()
 
     @property
@@ -258,9 +255,8 @@ class Graph:
         self._local.evict(CONTENT_SHARE * self._shard.budget_bytes - self._peers.size)
 
     def _states(self, topic: GraphScope, start: int) -> StateHasher:
-        return StateHasher(
-            self.tenants[topic.tenant].salt, self._key(topic.tenant).model, topic, start
-        )
+        salt, model = self.tenants[topic.tenant].salt, self._key(topic.tenant).model
+        return StateHasher(salt, model, topic, start)
 
     def _observations(self, verified: VerifiedAnswer) -> tuple[list[BoundLevel], list[Observation]]:
         states, tokens = self._states(verified.topic, verified.start), verified.tokens
@@ -270,11 +266,9 @@ class Graph:
             if position not in verified.forced
         ]
 
-    def _audit(
-        self, tenant: str, levels: list[BoundLevel], observations: list[Observation]
-    ) -> None:
+    def _audit(self, tenant: str, levels: list[BoundLevel], observed: list[Observation]) -> None:
         with self._lock:
-            changes = self._peers.audit(tenant, levels, observations, self._local.now)
+            changes = self._peers.audit(tenant, levels, observed, self._local.now)
         for change in changes:
             for listener in self.on_accuracy_change:
                 listener(*change)

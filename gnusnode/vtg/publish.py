@@ -1,7 +1,7 @@
 """Turning this node's own edges into fragments. No I/O.
 
 An edge stays in the bucket where it first went, and new edges fill the first buckets with room.
-So they change one small fragment, and the others are republished only once they are stale.
+So new edges change one small fragment, and the others are republished only when stale.
 """
 
 from collections import defaultdict

@@ -11,8 +11,8 @@ answer, so ask at least ten requests of each family.
 from random import Random
 
 import trio
-from gnusnode.logs import configure_logs
 
+from gnusnode.logs import configure_logs
 from gnusnode.swarm.sync.service import SyncService
 from gnusnode.vtg.edges import ALL_CONVERSATIONS
 from tests.support.graph_rig import TENANTS, rig_for, serve, settle, show

@@ -130,7 +130,7 @@ class Simulation:
             self._call(self._notify, node, self.nodes[int(peer)], state.notices)
         if notice := state.announcement():
             self.at(self.now + 0.3, self._gossip, node, notice)
-        self._wake(node, min(state.pulls.next_at, state.notices.next_at, state.announce_at))
+        self._wake(node, min(state.pulls.next_at, state.next_send_at))
 
     def _call(self, conversation, node, other, queue):
         if not other.state:

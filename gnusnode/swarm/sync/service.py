@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from random import Random
@@ -47,8 +47,8 @@ class Wakeup:
     def set(self) -> None:
         self._event.set()
 
-    async def wait(self, deadline: float) -> None:
-        with trio.move_on_at(deadline):
+    async def wait(self, deadlines: Iterable[float]) -> None:
+        with trio.move_on_at(min(deadlines, default=math.inf)):
             await self._event.wait()
         self._event = trio.Event()
 
@@ -73,14 +73,11 @@ class SyncService:
         self._wake_puller, self._wake_publisher = Wakeup(), Wakeup()
         self._learned = True
         self._prunings = 0
-        clock, keys = trio.current_time, network.keys
-        intake = TokenBucket(graph.settings.hourly_intake_mb * MB, HOUR_S, clock)
-        self._states = {
-            tenant: SyncState(
-                graph.fragments(tenant), keys.tag(tenant), intake, clock, self._random
-            )
-            for tenant in filter(graph.shares, graph.tenants)
-        }
+        intake = TokenBucket(graph.settings.hourly_intake_mb * MB, HOUR_S, trio.current_time)
+        self._states: dict[str, SyncState] = {}
+        for tenant in filter(graph.shares, graph.tenants):
+            store, tag = graph.fragments(tenant), network.keys.tag(tenant)
+            self._states[tenant] = SyncState(store, tag, intake, trio.current_time, self._random)
         self._streams = SyncStreams(network, graph, self._states)
         graph.preferences.origin = network.identity.public_key
         graph.preferences.blocked = lambda origin: not network.standing(peer_id_of(origin))
@@ -113,14 +110,11 @@ class SyncService:
 
     async def _pull_loop(self, nursery: trio.Nursery) -> None:
         while True:
-            await self._wake_puller.wait(
-                _earliest(each.pulls.next_at for each in self._active().values())
-            )
+            await self._wake_puller.wait(each.pulls.next_at for each in self._active().values())
             await self._yield_to_requests()
             for tenant, state in self._active().items():
-                if (
-                    wait_s := NEAR_CAP_WAIT_S * self._network.near_cap or state.intake.wait_s(1)
-                ) > 0:
+                wait_s = NEAR_CAP_WAIT_S if self._network.near_cap else state.intake.wait_s(1)
+                if wait_s > 0:
                     await trio.sleep(wait_s)
                 elif peer := state.pulls.take():
                     done = trio.Event()
@@ -160,10 +154,7 @@ class SyncService:
             else:
                 await self._send_notices(nursery)
             await trio.sleep(max(ROUND_S, cpu.wait_s(0), NEAR_CAP_WAIT_S * near_cap))
-            times = (
-                min(each.notices.next_at, each.announce_at) for each in self._active().values()
-            )
-            await self._wake_publisher.wait(_earliest(times))
+            await self._wake_publisher.wait(each.next_send_at for each in self._active().values())
 
     def _publish(self, learned: bool, traits: bytes) -> tuple[list[SyncState], float]:
         """Bring this node's fragments and the peer edges up to date. It runs in a worker thread."""
@@ -186,10 +177,7 @@ class SyncService:
                 nursery.start_soon(self._notify, peer, tenant)
             notice = state.announcement()
             if notice and self._network.size > len(neighbours) + 1:
-                channel = SealedChannel(
-                    self._network.keys, tenant, self._network.identity.peer_id, ""
-                )
-                await self._network.publish(ANNOUNCEMENTS, channel.seal(notice))
+                await self._streams.announce(tenant, notice)
 
     async def _notify(self, peer: str, tenant: str) -> None:
         queue = self._states[tenant].notices
@@ -245,9 +233,8 @@ class SyncService:
             with suppress(Unreachable):
                 channel = SealedChannel(self._network.keys, tenant, "", gossip.signer)
                 notice = channel.open(gossip.message, Notice)
-                state.on_announcement(
-                    gossip.signer, notice, self._neighbours(tenant), self._network.size
-                )
+                neighbours = self._neighbours(tenant)
+                state.on_announcement(gossip.signer, notice, neighbours, self._network.size)
                 self._wake_puller.set()
 
     def _on_join(self, member: Member) -> None:
@@ -266,12 +253,11 @@ class SyncService:
 
     def _on_accuracy_change(self, origin: bytes, change: AccuracyChange) -> None:
         self._wake_publisher.set()
+        peer = peer_id_of(origin)
         if change == "proven":
-            self._network.reward(peer_id_of(origin), PROVEN_REWARD)
+            self._network.reward(peer, PROVEN_REWARD)
         elif change == "suspended":
-            self._network.penalize(
-                peer_id_of(origin), "its fragments keep failing", SUSPENSION_PENALTY
-            )
+            self._network.penalize(peer, "its fragments keep failing", SUSPENSION_PENALTY)
 
     def _active(self) -> dict[str, SyncState]:
         """The tenants that have not been forgotten."""
@@ -285,7 +271,3 @@ class SyncService:
         traits = (mine.roles, self._policy_hash(), mine.device_class, mine.verification_modes)
         texts = (each if isinstance(each, str) else ",".join(sorted(each)) for each in traits)
         return bytes(short_hash(text.encode())[0] for text in texts)
-
-
-def _earliest(times: Iterator[float]) -> float:
-    return min(times, default=math.inf)

@@ -69,6 +69,10 @@ class SyncState:
     def model(self) -> bytes:
         return self.store.preferences.model or b""
 
+    @property
+    def next_send_at(self) -> float:
+        return min(self.notices.next_at, self.announce_at)
+
     def summary(self, model: bytes) -> bytes:
         """Equal on two nodes that hold the same fragments of a model."""
         key = model, self.store.changes  # read first, so that a concurrent merge outdates it

@@ -3,17 +3,8 @@
 from typing import TypeVar
 
 from gnusnode.swarm.protocol.network import Network, Stream, Unreachable
-from gnusnode.swarm.sync.messages import (
-    NOTICE,
-    SYNC,
-    Ask,
-    Delivery,
-    Listing,
-    Notice,
-    Sealed,
-    SealedChannel,
-    Want,
-)
+from gnusnode.swarm.sync import messages
+from gnusnode.swarm.sync.messages import Ask, Delivery, Listing, Notice, Sealed, SealedChannel, Want
 from gnusnode.swarm.sync.state import Pull, SyncState
 from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.peers.fragment import Fragment, FragmentLabel
@@ -29,7 +20,7 @@ class SyncStreams:
 
     async def pull(self, peer: str, tenant: str, kept: list[Fragment]) -> None:
         """Adds to `kept` as it goes, since a pull that breaks off keeps what it got."""
-        async with self._network.open(peer, SYNC) as stream:
+        async with self._network.open(peer, messages.SYNC) as stream:
             channel = self._channel(stream, tenant)
             await stream.send(channel.seal(self._state(tenant).ask(peer)))
             pull = Pull(self._state(tenant), channel.open(await stream.receive(Sealed), Listing))
@@ -38,8 +29,7 @@ class SyncStreams:
                 await stream.send(channel.seal(want))
                 if not want.places:
                     break
-                delivery = channel.open(await stream.receive(Sealed), Delivery)
-                kept += pull.take(delivery)
+                kept += pull.take(channel.open(await stream.receive(Sealed), Delivery))
             self._state(tenant).finish(peer, pull)
 
     async def serve(self, stream: Stream) -> None:
@@ -51,7 +41,7 @@ class SyncStreams:
             await stream.send(channel.seal(self._state(channel.tenant).delivery(unsent, want)))
 
     async def notify(self, peer: str, tenant: str) -> None:
-        async with self._network.open(peer, NOTICE) as stream:
+        async with self._network.open(peer, messages.NOTICE) as stream:
             channel = self._channel(stream, tenant)
             await stream.send(channel.seal(self._state(tenant).notice(peer)))
             await stream.receive(bool)
@@ -60,6 +50,10 @@ class SyncStreams:
         channel, notice = await self._accept(stream, Notice)
         self._state(channel.tenant).on_notice(channel.there, notice)
         await stream.send(True)
+
+    async def announce(self, tenant: str, notice: Notice) -> None:
+        channel = SealedChannel(self._network.keys, tenant, self._network.identity.peer_id, "")
+        await self._network.publish(messages.ANNOUNCEMENTS, channel.seal(notice))
 
     async def _accept(self, stream: Stream, kind: type[T]) -> tuple[SealedChannel, T]:
         sealed = await stream.receive(Sealed)

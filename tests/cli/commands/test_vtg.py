@@ -7,7 +7,9 @@ from typer.testing import CliRunner
 
 from gnusnode.cli.commands.vtg import app
 from gnusnode.errors import GnusError
+from gnusnode.home import Home
 from gnusnode.swarm.protocol.keys import rotate
+from gnusnode.tenants import load_tenants
 from tests.support.graphs import ANSWER, TENANTS, draft, graph_in, published_by, receive, teach
 
 KEY = TENANTS["default"].key
@@ -75,6 +77,18 @@ def test_a_node_still_shares_the_edges_that_it_verified_after_importing_them(tmp
     before = shared()
     vtg(warm, "import", file)
     assert before and shared() == before
+
+
+def test_a_tenant_with_no_shared_key_imports_its_own_export(tmp_path):
+    home, file = tmp_path / "home", tmp_path / "graph"
+    home.mkdir()
+    graph = graph_in(home / "vtg", tenants=load_tenants(Home(home), {}, None))
+    teach(graph)
+    graph.close()
+    vtg(home, "export", file)
+    vtg(home, "forget", "default")
+    vtg(home, "import", file)
+    assert edges_in(home) == graph.stats().edges > 0
 
 
 def test_a_device_invited_after_a_revocation_imports_an_older_ones_export(tmp_path, warm):
