@@ -19,13 +19,15 @@ def head_controls(
     async def listing(_: Json) -> Json:
         held = [
             {
-                "tenant": post.tenant,
-                "name": post.name,
+                "tenant": head_key.tenant,
+                "name": head_key.name,
                 "hash": head.hash,
                 "bytes": head.size_bytes,
-                "offered": bool(exchange and exchange.catalogue.offered(post.tenant, head.hash)),
+                "offered": bool(
+                    exchange and exchange.offer_store.offered(head_key.tenant, head.hash)
+                ),
             }
-            for post, head in heads.held.items()
+            for head_key, head in heads.held.items()
         ]
         return {"heads": held, "refused": {str(path): why for path, why in heads.refused.items()}}
 
@@ -44,9 +46,9 @@ def head_controls(
         tenant, name = arguments.get("tenant", DEFAULT_TENANT), arguments.get("name")
         if exchange is None:
             raise GnusError("This node is in no swarm. Start it with --listen or --bootstrap.")
-        for post, head in heads.held.items():
-            if (post.tenant, post.name) == (tenant, name):
-                await exchange.publish(post)
+        for head_key, head in heads.held.items():
+            if (head_key.tenant, head_key.name) == (tenant, name):
+                await exchange.publish(head_key)
                 return {"hash": head.hash, "audience": exchange.audience(tenant)}
         raise GnusError(f"Tenant {tenant} has no head named {name}. See `gnusnode train list`.")
 

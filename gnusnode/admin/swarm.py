@@ -14,7 +14,9 @@ def swarm_controls(swarm: Swarm) -> dict[str, Callable[[Json], Awaitable[Json]]]
     me, keys = swarm.network.identity.peer_id, swarm.network.keys
 
     async def invite(_: Json) -> Json:
-        bootstrap = [str(each) for addresses in swarm.book.bootstrap.values() for each in addresses]
+        bootstrap = [
+            str(each) for addresses in swarm.address_book.bootstrap.values() for each in addresses
+        ]
         return {
             "name": swarm.settings.name,
             "key": keys.swarm_key and keys.swarm_key.hex(),
@@ -22,24 +24,24 @@ def swarm_controls(swarm: Swarm) -> dict[str, Callable[[Json], Awaitable[Json]]]
         }
 
     async def roster(_: Json) -> Json:
-        known = {me, *swarm.book.members, *swarm.decrees.kept}
+        known = {me, *swarm.address_book.members, *swarm.revocations.kept}
         return {
             "peer_id": me,
             "operator": keys.swarm_key and keys.swarm_key[:LASTING_BYTES].hex(),
-            "epoch": rank(swarm.decrees.latest)[0],
-            "members": sorted(known - swarm.decrees.revoked),
-            "revoked": sorted(swarm.decrees.revoked),
+            "epoch": rank(swarm.revocations.latest)[0],
+            "members": sorted(known - swarm.revocations.revoked),
+            "revoked": sorted(swarm.revocations.revoked),
             "neighbours": len(swarm.network.directory.neighbours),
         }
 
     async def revoke(arguments: Json) -> Json:
         try:
-            decree = decode(bytes.fromhex(arguments["decree"]), Envelope, MAX_DECREE_BYTES)
-            swarm.adopt(decree)
+            revocation = decode(bytes.fromhex(arguments["decree"]), Envelope, MAX_DECREE_BYTES)
+            swarm.adopt(revocation)
         except (BadPeer, KeyError, TypeError, ValueError) as error:
             raise BadRequest(f"Not a revocation for this swarm: {error}.") from None
-        if swarm.decrees.latest != decree:
+        if swarm.revocations.latest != revocation:
             raise BadRequest("Another revocation came first. Run the command again.")
-        return {"epoch": decree.sequence}
+        return {"epoch": revocation.sequence}
 
     return {"swarm/invite": invite, "swarm/roster": roster, "swarm/revoke": revoke}

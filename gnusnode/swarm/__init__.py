@@ -1,1 +1,1 @@
-"""Identity, signed messages, gossip, sync, routing and standing."""
+"""Identity, signed messages, gossip, sync, routing and reputation."""

@@ -1,4 +1,4 @@
-"""Gossip is heard once, so a newcomer asks its first neighbours for what it missed."""
+"""Gossip is sent once, so a newcomer asks its first neighbours for what it missed."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -26,22 +26,24 @@ class Wanted:
 
 @dataclass(frozen=True)
 class Missed:
-    """One for each topic wanted, in the same order."""
+    """The reply: one frame for each topic wanted, in the same order."""
 
     envelopes: Annotated[tuple[Envelope, ...], Meta(max_length=MAX_ENVELOPES)]
 
 
 class GossipCatchup:
-    def __init__(self, mesh: PeerNetwork) -> None:
-        self._mesh = mesh
+    """Both ends of `/gnus/backlog/1`."""
+
+    def __init__(self, network: PeerNetwork) -> None:
+        self._network = network
         self._sources: dict[str, Callable[[], Iterable[Envelope]]] = {}
         self._joined, self._to_ask = trio.open_memory_channel[str](NEIGHBOURS_ASKED)
-        mesh.serve(BACKLOG, self._answer)
-        mesh.on_join(self._on_join)
+        network.serve(BACKLOG, self._answer)
+        network.on_join(self._on_join)
 
     def keep(self, topic: GossipTopic[Any], source: Callable[[], Iterable[Envelope]]) -> None:
-        """`source` gives what is still worth hearing, the most useful first."""
-        self._sources[self._mesh.domain(topic)] = source
+        """`source` gives the messages that are still current, the most useful first."""
+        self._sources[self._network.domain(topic)] = source
 
     async def run(self) -> None:
         async for peer_id in self._to_ask:
@@ -49,16 +51,19 @@ class GossipCatchup:
                 await self._ask(peer_id)
 
     def _on_join(self, member: Member) -> None:
-        if len(self._mesh.directory.neighbours) <= NEIGHBOURS_ASKED and not self._mesh.near_cap:
+        if (
+            len(self._network.directory.neighbours) <= NEIGHBOURS_ASKED
+            and not self._network.near_cap
+        ):
             with suppress(trio.WouldBlock):
                 self._joined.send_nowait(member.peer_id)
 
     async def _ask(self, peer_id: str) -> None:
-        async with self._mesh.open(peer_id, BACKLOG) as stream:
+        async with self._network.open(peer_id, BACKLOG) as stream:
             await stream.send(Wanted(tuple(self._sources)))
             for domain in self._sources:
                 for envelope in (await stream.receive(Missed)).envelopes:
-                    self._mesh.consider(domain, envelope, peer_id)
+                    self._network.consider(domain, envelope, peer_id)
 
     async def _answer(self, stream: Stream) -> None:
         for domain in (await stream.receive(Wanted)).topics:

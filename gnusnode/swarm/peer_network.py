@@ -1,4 +1,4 @@
-"""The real `Network`. It outlives the libp2p host, which comes and goes, or never starts."""
+"""The `Network` implementation. It outlives the libp2p host, which may restart or never start."""
 
 import time
 from collections import Counter
@@ -35,7 +35,7 @@ log = structlog.get_logger()
 
 
 class Transport(Protocol):
-    """What a running host does for the mesh."""
+    """What a running host does for `PeerNetwork`."""
 
     def listen_for(self, domain: str) -> None: ...
 
@@ -52,7 +52,7 @@ class Transport(Protocol):
 
 @dataclass(frozen=True)
 class Subscription(Generic[T]):
-    gate: GossipValidator[T]
+    validator: GossipValidator[T]
     handlers: list[Callable[[GossipMessage[T]], None]]
 
 
@@ -65,6 +65,8 @@ class StreamRegistration:
 
 
 class PeerNetwork:
+    """Gossip, streams, members and reputation, over whichever `Transport` is attached."""
+
     def __init__(
         self, name: str, identity: Identity, keys: Keys, sequencer: Sequencer, meter: TrafficMeter
     ) -> None:
@@ -76,9 +78,9 @@ class PeerNetwork:
         self.banned: frozenset[str] = frozenset()
         self._sequencer = sequencer
         self._meter = meter
-        self._carrier: Transport | None = None
+        self._transport: Transport | None = None
         self._subscriptions: dict[str, Subscription[Any]] = {}
-        self._offers: dict[str, StreamRegistration] = {}
+        self._registrations: dict[str, StreamRegistration] = {}
         self._join_listeners: list[Callable[[Member], None]] = []
         self._quarantine_listeners: list[Callable[[str], None]] = []
 
@@ -91,16 +93,16 @@ class PeerNetwork:
         return self._meter.near_cap
 
     @contextmanager
-    def carried_by(self, carrier: Transport) -> Iterator[None]:
+    def attached_to(self, transport: Transport) -> Iterator[None]:
         for domain in self._subscriptions:
-            carrier.listen_for(domain)
-        for offer in self._offers.values():
-            carrier.offer(offer.service)
-        self._carrier = carrier
+            transport.listen_for(domain)
+        for registration in self._registrations.values():
+            transport.offer(registration.service)
+        self._transport = transport
         try:
             yield
         finally:
-            self._carrier = None
+            self._transport = None
 
     # Gossip
 
@@ -111,8 +113,8 @@ class PeerNetwork:
         domain = self.domain(topic)
         if domain not in self._subscriptions:
             self._subscriptions[domain] = Subscription(GossipValidator(topic, domain), [])
-            if self._carrier:
-                self._carrier.listen_for(domain)
+            if self._transport:
+                self._transport.listen_for(domain)
         self._subscriptions[domain].handlers.append(handler)
 
     def sign(self, topic: GossipTopic[T], message: T) -> Envelope:
@@ -123,14 +125,16 @@ class PeerNetwork:
 
     async def publish(self, topic: GossipTopic[T], message: T) -> Envelope:
         envelope = self.sign(topic, message)
-        if self._carrier:
-            await self._carrier.publish(self.domain(topic), encode(envelope))
+        if self._transport:
+            await self._transport.publish(self.domain(topic), encode(envelope))
         return envelope
 
-    def hear(self, domain: str, data: bytes, author: str, via: str) -> bool:
-        """Whether to forward it."""
+    def on_gossip(self, domain: str, data: bytes, author: str, via: str) -> bool:
+        """Validates and handles a gossip message. Returns whether to forward it."""
         with self._guard(via):
-            return self.consider(domain, self._subscriptions[domain].gate.unwrap(data, author), via)
+            return self.consider(
+                domain, self._subscriptions[domain].validator.unwrap(data, author), via
+            )
         return False
 
     def consider(self, domain: str, envelope: Envelope, via: str) -> bool:
@@ -138,10 +142,10 @@ class PeerNetwork:
         subscription = self._subscriptions[domain]
         if envelope.signer == self.identity.peer_id or self.blocks(envelope.signer):
             return False
-        message = subscription.gate.admit(envelope, time.monotonic())
+        message = subscription.validator.admit(envelope, time.monotonic())
         if message is None:
             return False
-        # A handler may know what the forwarder could not, so its verdict falls on the signer.
+        # A handler may know what the forwarder could not, so it penalizes the signer.
         with self._guard(envelope.signer):
             for handler in subscription.handlers:
                 handler(GossipMessage(message, envelope, via))
@@ -151,32 +155,32 @@ class PeerNetwork:
     # Streams
 
     def serve(self, service: StreamProtocol, handler: Callable[[Stream], Awaitable[None]]) -> None:
-        self._offers[service.name] = StreamRegistration(
+        self._registrations[service.name] = StreamRegistration(
             service, handler, RateLimiter(service.per_minute), Counter()
         )
-        if self._carrier:
-            self._carrier.offer(service)
+        if self._transport:
+            self._transport.offer(service)
 
     async def answer(self, service: StreamProtocol, peer_id: str, pipe: Pipe) -> None:
-        offer = self._offers[service.name]
-        busy = offer.streams[peer_id] >= service.max_streams
-        if busy or not offer.rate.allows(peer_id, time.monotonic()):
+        registration = self._registrations[service.name]
+        busy = registration.streams[peer_id] >= service.max_streams
+        if busy or not registration.rate.allows(peer_id, time.monotonic()):
             raise Unreachable(f"too many streams of {service.name}")
-        offer.streams[peer_id] += 1
+        registration.streams[peer_id] += 1
         try:
             with self._guard(peer_id):
-                await offer.handler(MemberFrames(pipe, service, self.member(peer_id)))
+                await registration.handler(MemberFrames(pipe, service, self.member(peer_id)))
         finally:
-            offer.streams.subtract([peer_id])
-            if not offer.streams[peer_id]:
-                del offer.streams[peer_id]
+            registration.streams.subtract([peer_id])
+            if not registration.streams[peer_id]:
+                del registration.streams[peer_id]
 
     @asynccontextmanager
     async def open(self, peer_id: str, service: StreamProtocol) -> AsyncIterator[Stream]:
-        if self._carrier is None:
+        if self._transport is None:
             raise Unreachable("this node is offline")
         try:
-            async with self._carrier.open(peer_id, service) as pipe:
+            async with self._transport.open(peer_id, service) as pipe:
                 yield MemberFrames(pipe, service, self.member(peer_id))
         except BadPeer as error:
             self.penalize(peer_id, str(error))
@@ -198,7 +202,7 @@ class PeerNetwork:
             entry.profile,
             connected=neighbour is not None,
             tenants=neighbour.tenants if neighbour else frozenset(),
-            latency_ms=self._carrier.latency_ms(peer_id) if self._carrier else None,
+            latency_ms=self._transport.latency_ms(peer_id) if self._transport else None,
             standing=self.standing(peer_id),
         )
 
@@ -207,12 +211,12 @@ class PeerNetwork:
 
     def welcome(self, peer_id: str, sequence: int) -> None:
         for subscription in self._subscriptions.values():
-            subscription.gate.rewind(peer_id, sequence)
+            subscription.validator.rewind(peer_id, sequence)
         for listener in self._join_listeners:
             with self._guard(peer_id):
                 listener(self.member(peer_id))
 
-    # Standing
+    # Reputation
 
     def on_quarantine(self, listener: Callable[[str], None]) -> None:
         self._quarantine_listeners.append(listener)
@@ -227,29 +231,29 @@ class PeerNetwork:
         self.reputation.reward(peer_id, weight, time.monotonic())
 
     def penalize(self, peer_id: str, cause: str, weight: float = 1) -> None:
-        log.debug("peer at fault", peer=peer_id, cause=cause)
+        log.debug("peer penalized", peer=peer_id, cause=cause)
         if self.reputation.penalize(peer_id, cause, weight, time.monotonic()):
             log.warning("peer quarantined", peer=peer_id, cause=cause)
             self.expel(peer_id)
 
     def expel(self, peer_id: str) -> None:
         self.directory.drop(peer_id)
-        if self._carrier:
-            self._carrier.hang_up(peer_id)
+        if self._transport:
+            self._transport.hang_up(peer_id)
         for listener in self._quarantine_listeners:
             with self._guard(peer_id):
                 listener(peer_id)
 
     @contextmanager
     def _guard(self, peer_id: str) -> Iterator[None]:
-        """Whatever a peer provokes in a handler ends here."""
+        """Contains a handler's exceptions, and penalizes the peer for a `BadPeer`."""
         try:
             yield
-        except* BadPeer as faults:
-            fault: BaseException = faults
-            while isinstance(fault, BaseExceptionGroup):
-                fault = fault.exceptions[0]
-            self.penalize(peer_id, str(fault))
+        except* BadPeer as errors:
+            error: BaseException = errors
+            while isinstance(error, BaseExceptionGroup):
+                error = error.exceptions[0]
+            self.penalize(peer_id, str(error))
         except* Unreachable:
             pass
         except* Exception:

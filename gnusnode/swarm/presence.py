@@ -1,4 +1,4 @@
-"""Tells the swarm this node's profile and addresses (§24.12), and hears everyone else's."""
+"""Announces this node's profile and addresses (§24.12), and records other members'."""
 
 import math
 import time
@@ -15,24 +15,26 @@ from gnusnode.swarm.protocol.network import GossipMessage
 from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope, printable, verify
 
-LOOK_S = 1.0
-# A change of load waits this long for each member, so that the swarm as a whole sends few.
+POLL_S = 1.0
+# A change of load waits LOAD_GAP_S * swarm size, so total traffic does not grow with the swarm.
 LOAD_GAP_S = 0.5
 
 
 class Presence:
+    """The publisher and receiver of announcements on `profiles/1`."""
+
     def __init__(
-        self, mesh: PeerNetwork, book: AddressBook, profile: Callable[[], Profile]
+        self, network: PeerNetwork, address_book: AddressBook, profile: Callable[[], Profile]
     ) -> None:
         self.direct: tuple[Address, ...] = ()
         self.circuits: dict[str, Address] = {}  # by relay
-        self.on_news: Callable[[], None] = lambda: None
-        self._mesh = mesh
-        self._book = book
+        self.on_change: Callable[[], None] = lambda: None
+        self._network = network
+        self._address_book = address_book
         self._profile = profile
-        self._told: Announcement | None = None
-        self._told_at = -math.inf
-        mesh.subscribe(PROFILES, self._hear)
+        self._announced: Announcement | None = None
+        self._announced_at = -math.inf
+        network.subscribe(PROFILES, self._on_announcement)
 
     @property
     def addresses(self) -> tuple[Address, ...]:
@@ -42,48 +44,52 @@ class Presence:
         profile = self._profile()
         # Load shows when a device is in use, and only those who may send it work need to know.
         load = profile.load if profile.serves_others else 0
-        told = replace(profile, model=printable(profile.model), load=load)
-        return Announcement(told, tuple(map(str, self.addresses)))
+        announced = replace(profile, model=printable(profile.model), load=load)
+        return Announcement(announced, tuple(map(str, self.addresses)))
 
     def sign(self) -> Envelope:
         announcement = self.announcement()
-        if announcement != self._told:
-            self._told = None  # else a change that is undone in time would never be corrected
-        return self._mesh.sign(PROFILES, announcement)
+        if announcement != self._announced:
+            self._announced = None  # else a change that is undone in time would never be corrected
+        return self._network.sign(PROFILES, announcement)
 
     def check(self, envelope: Envelope, peer_id: str) -> Announcement:
         if envelope.signer != peer_id:
             raise BadPeer("an introduction under another's name")
-        return verify(envelope, self._mesh.domain(PROFILES), Announcement, PROFILES.max_bytes)
+        return verify(envelope, self._network.domain(PROFILES), Announcement, PROFILES.max_bytes)
 
     def meet(self, neighbour: Neighbour, announcement: Announcement, envelope: Envelope) -> None:
-        self._mesh.directory.join(neighbour, announcement.profile, envelope)
-        self._book.remember(envelope.signer, from_peer(announcement.addresses))
-        self._book.absences.pop(envelope.signer, None)
+        self._network.directory.join(neighbour, announcement.profile, envelope)
+        self._address_book.remember(envelope.signer, from_peer(announcement.addresses))
+        self._address_book.dial_failures.pop(envelope.signer, None)
 
     def others(self) -> Iterator[Envelope]:
-        return (each.envelope for each in self._mesh.directory.current(time.monotonic()).values())
+        return (
+            each.envelope for each in self._network.directory.current(time.monotonic()).values()
+        )
 
     async def run(self) -> None:
         while True:
-            await trio.sleep(LOOK_S)
-            if not self._mesh.directory.neighbours:
-                self._told = None
+            await trio.sleep(POLL_S)
+            if not self._network.directory.neighbours:
+                self._announced = None
             elif self._due(announcement := self.announcement()):
-                self._told, self._told_at = announcement, trio.current_time()
-                await self._mesh.publish(PROFILES, announcement)
+                self._announced, self._announced_at = announcement, trio.current_time()
+                await self._network.publish(PROFILES, announcement)
 
     def _due(self, announcement: Announcement) -> bool:
-        told, quiet_s = self._told, trio.current_time() - self._told_at
-        if told is None or quiet_s > REPEAT_S * self._mesh.size:
+        announced, quiet_s = self._announced, trio.current_time() - self._announced_at
+        if announced is None or quiet_s > REPEAT_S * self._network.size:
             return True
-        same_load = replace(announcement.profile, load=told.profile.load)
-        if replace(announcement, profile=same_load) != told:
+        same_load = replace(announcement.profile, load=announced.profile.load)
+        if replace(announcement, profile=same_load) != announced:
             return True
-        may_send_load = quiet_s > LOAD_GAP_S * self._mesh.size and not self._mesh.near_cap
-        return announcement != told and may_send_load
+        may_send_load = quiet_s > LOAD_GAP_S * self._network.size and not self._network.near_cap
+        return announcement != announced and may_send_load
 
-    def _hear(self, heard: GossipMessage[Announcement]) -> None:
-        if self._mesh.directory.hear(heard.message.profile, heard.envelope, time.monotonic()):
-            self._book.remember(heard.signer, from_peer(heard.message.addresses))
-            self.on_news()
+    def _on_announcement(self, received: GossipMessage[Announcement]) -> None:
+        if self._network.directory.update(
+            received.message.profile, received.envelope, time.monotonic()
+        ):
+            self._address_book.remember(received.signer, from_peer(received.message.addresses))
+            self.on_change()

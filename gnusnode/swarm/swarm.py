@@ -1,4 +1,4 @@
-"""A node's part in the swarm: the one thing that node.py builds."""
+"""A node's part in the swarm: builds and runs the network, presence and gossip."""
 
 import re
 import time
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 log = structlog.get_logger()
 
-CAP_LOOK_S = 1.0
+CAP_POLL_S = 1.0
 RESTART_S = 5.0
 FIRST_SAVE_S = 5.0
 SAVE_S = 600.0
@@ -44,6 +44,8 @@ MAX_PROBLEMS = 32
 
 
 class Swarm:
+    """The owner of a node's networking tasks, which keeps the transport online."""
+
     def __init__(
         self,
         home: Home,
@@ -57,20 +59,24 @@ class Swarm:
         _check(settings, keys)
         self.settings = settings
         self.meter = TrafficMeter(home, settings.monthly_cap_mb)
-        self.decrees = RevocationStore(home, identity, keys)
+        self.revocations = RevocationStore(home, identity, keys)
         self.network = PeerNetwork(settings.name, identity, keys, Sequencer(home), self.meter)
-        self.network.banned = self.decrees.revoked
+        self.network.banned = self.revocations.revoked
         bootstrap = [from_setting("bootstrap", each) for each in settings.bootstrap]
-        self.book = AddressBook(home, bootstrap, metered=settings.monthly_cap_mb is not None)
+        self.address_book = AddressBook(
+            home, bootstrap, metered=settings.monthly_cap_mb is not None
+        )
         self.events = OutcomeGossip(self.network, profile, seed)
-        self.session: Libp2pTransport | None = None
+        self.transport: Libp2pTransport | None = None
         self._listen = [from_setting("listen", each) for each in settings.listen]
         self._announce = [from_setting("announce", each) for each in settings.announce]
-        self._presence = Presence(self.network, self.book, profile)
-        self._backlog = GossipCatchup(self.network)
-        self._backlog.keep(PROFILES, self._presence.others)
-        self._backlog.keep(EVENTS, self.events.kept)
-        self._hello = Handshake(settings.name, identity.peer_id, keys, self.decrees, self.adopt)
+        self._presence = Presence(self.network, self.address_book, profile)
+        self._catchup = GossipCatchup(self.network)
+        self._catchup.keep(PROFILES, self._presence.others)
+        self._catchup.keep(EVENTS, self.events.kept)
+        self._handshake = Handshake(
+            settings.name, identity.peer_id, keys, self.revocations, self.adopt
+        )
 
     @property
     def addresses(self) -> list[str]:
@@ -82,21 +88,25 @@ class Swarm:
         if not self.settings.alone:
             self.events.observe(outcome)
 
-    def adopt(self, decree: Envelope) -> None:
-        """Each neighbour must then prove the new key, and is told of the decree as it tries."""
-        if self.decrees.adopt(decree):
-            newly_revoked = self.decrees.revoked - self.network.banned
-            self.network.banned = self.decrees.revoked
+    def adopt(self, revocation: Envelope) -> None:
+        """Each neighbour must then prove the new key, and gets the revocation in that handshake."""
+        if self.revocations.adopt(revocation):
+            newly_revoked = self.revocations.revoked - self.network.banned
+            self.network.banned = self.revocations.revoked
             for peer_id in newly_revoked:
-                self.book.forget(peer_id)
+                self.address_book.forget(peer_id)
                 self.network.expel(peer_id)
-            if self.session:
-                self.session.host.hang_up_on_all("the keys were replaced")
+            if self.transport:
+                self.transport.host.hang_up_on_all("the keys were replaced")
 
     def status(self) -> dict[str, Any]:
         """The swarm's part of `GET /gnus/v1/status`."""
-        absent = list(self.book.absences.items())[-MAX_PROBLEMS:]
-        absent += [each for each in self.book.absences.items() if each[0] in self.book.bootstrap]
+        failures = list(self.address_book.dial_failures.items())[-MAX_PROBLEMS:]
+        failures += [
+            each
+            for each in self.address_book.dial_failures.items()
+            if each[0] in self.address_book.bootstrap
+        ]
         return {
             "peer_id": self.network.identity.peer_id,
             "addresses": self.addresses,
@@ -111,7 +121,7 @@ class Swarm:
                 "size": self.network.size,
                 "bytes_sent": self.meter.sent,
                 "bytes_received": self.meter.received,
-                "unreachable": {peer_id: absence.cause for peer_id, absence in absent},
+                "unreachable": {peer_id: failure.cause for peer_id, failure in failures},
                 "quarantined": self.network.reputation.causes(time.monotonic()),
             },
         }
@@ -128,20 +138,20 @@ class Swarm:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._stay_online, ready)
                 nursery.start_soon(self._presence.run)
-                nursery.start_soon(self._backlog.run)
+                nursery.start_soon(self._catchup.run)
                 nursery.start_soon(self.events.run)
-                nursery.start_soon(self._save_now_and_then)
+                nursery.start_soon(self._save_periodically)
                 await ready.wait()
                 task_status.started()
         finally:
-            self.book.save()
+            self.address_book.save()
             self.meter.save()
 
     @property
     def _state(self) -> str:
         if self.settings.alone:
             return "alone"
-        if self.session is None:
+        if self.transport is None:
             return "capped" if self.meter.wait_s else "offline"
         return "joined" if self.network.directory.neighbours else "searching"
 
@@ -155,7 +165,7 @@ class Swarm:
             try:
                 await self._go_online(ready)
             except Exception:
-                # The last line of defence: nothing that libp2p does may stop the node serving.
+                # Nothing that libp2p does may stop the node serving.
                 log.exception("the swarm's host failed, and will restart")
                 ready.set()
                 await trio.sleep(RESTART_S)
@@ -163,23 +173,28 @@ class Swarm:
     async def _go_online(self, ready: trio.Event) -> None:
         """Returns when the monthly cap is reached."""
         from gnusnode.swarm.p2p.transport import (
-            Libp2pTransport,  # a second of imports, spared a lone node
+            Libp2pTransport,  # slow to import, and a lone node never needs it
         )
 
         async with AsyncExitStack() as ports:
             listeners, local = await self._bind(ports)
             self._presence.direct = tuple(replace(at, peer=None) for at in self._announce or local)
-            self.session = Libp2pTransport(
-                self.settings, self.network, self.meter, self.book, self._presence, self._hello
+            self.transport = Libp2pTransport(
+                self.settings,
+                self.network,
+                self.meter,
+                self.address_book,
+                self._presence,
+                self._handshake,
             )
-            self._presence.on_news = self.session.dialer.wake
+            self._presence.on_change = self.transport.dialer.wake
             try:
                 async with trio.open_nursery() as nursery:
-                    nursery.start_soon(self.session.run, listeners, local, ready.set)
+                    nursery.start_soon(self.transport.run, listeners, local, ready.set)
                     await self._reach_cap()
                     nursery.cancel_scope.cancel()
             finally:
-                self.session = None
+                self.transport = None
                 self._presence.direct = ()
 
     async def _bind(self, ports: AsyncExitStack) -> tuple[list[trio.SocketListener], list[Address]]:
@@ -197,14 +212,14 @@ class Swarm:
         if self.settings.monthly_cap_mb is None:
             await trio.sleep_forever()
         while not self.meter.exhausted:  # noqa: ASYNC110 - the sockets enforce it meanwhile
-            await trio.sleep(CAP_LOOK_S)
+            await trio.sleep(CAP_POLL_S)
 
-    async def _save_now_and_then(self) -> None:
-        """Often while the node is young and meeting members, then seldom, to spare the flash."""
+    async def _save_periodically(self) -> None:
+        """Often at first, while members are being found, then seldom, to limit flash wear."""
         wait_s = FIRST_SAVE_S
         while True:
             await trio.sleep(wait_s)
-            self.book.save()
+            self.address_book.save()
             wait_s = min(SAVE_S, wait_s * 1.5)
 
 
@@ -214,8 +229,8 @@ def _check(settings: SwarmSettings, keys: Keys) -> None:
             f"swarm.name cannot be {settings.name!r}: use up to 64 letters, digits, dots, dashes "
             "and underscores."
         )
-    for needy in ("mdns", "relay", "announce"):
-        if getattr(settings, needy) and not settings.listen:
-            raise SettingError(f"swarm.{needy} needs swarm.listen, such as /ip4/0.0.0.0/tcp/4001.")
+    for name in ("mdns", "relay", "announce"):
+        if getattr(settings, name) and not settings.listen:
+            raise SettingError(f"swarm.{name} needs swarm.listen, such as /ip4/0.0.0.0/tcp/4001.")
     if len(keys.tenants) > MAX_TENANTS:
         raise SettingError(f"At most {MAX_TENANTS} tenants can be keyed or public.")

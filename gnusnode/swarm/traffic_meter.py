@@ -15,8 +15,8 @@ from gnusnode.limits import DAY_S, TokenBucket
 MONTH_S = 30 * DAY_S
 BURST = 0.1  # of the cap
 STEP = 0.02  # of the burst: how far the stored balance may lag, and so what a crash forfeits
-RESUME = 0.1  # of the burst: enough to be worth the handshakes
-# Carriers bill for headers too: IPv4 and TCP, on each packet and on its acknowledgement.
+RESUME = 0.1  # of the burst: the balance at which reconnecting is worth the handshakes
+# Mobile operators bill for headers too: IPv4 and TCP, on each packet and on its acknowledgement.
 HEADER_BYTES = 52
 PACKET_BYTES = 1400
 
@@ -26,6 +26,8 @@ def on_the_wire(payload: int) -> int:
 
 
 class TrafficMeter:
+    """Byte counters, and a token bucket for the cap whose balance survives restarts."""
+
     def __init__(
         self, home: Home, cap_mb: float | None, clock: Callable[[], float] = time.monotonic
     ) -> None:

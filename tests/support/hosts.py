@@ -35,7 +35,7 @@ def neighbours(swarm: Swarm) -> set[str]:
 
 def gossips(swarm: Swarm) -> bool:
     """Whether every topic that a neighbour also wants has a mesh to send to."""
-    gossip, router = swarm.session.gossip, swarm.session.router
+    gossip, router = swarm.transport.gossip, swarm.transport.router
     wanted = [topic for topic in router.mesh if gossip.peer_topics.get(topic)]
     return bool(wanted) and all(router.mesh[topic] for topic in wanted)
 

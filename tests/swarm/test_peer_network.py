@@ -1,4 +1,4 @@
-"""Gossip, streams and standing, on real hosts."""
+"""Gossip, streams and reputation, on real hosts."""
 
 from dataclasses import replace
 
@@ -17,15 +17,15 @@ TALK = StreamProtocol("talk/1", max_bytes=100, max_streams=1)
 
 class Ear:
     def __init__(self, swarm):
-        self.heard = []
+        self.received = []
         swarm.network.subscribe(NOTES, self)
 
-    def __call__(self, heard):
-        if heard.message == "lie":
+    def __call__(self, received):
+        if received.message == "lie":
             raise BadPeer("a lie")
-        if heard.message == "bug":
+        if received.message == "bug":
             raise ZeroDivisionError
-        self.heard.append((heard.message, heard.signer, heard.via))
+        self.received.append((received.message, received.signer, received.via))
 
 
 async def line_of_three(hosts):
@@ -44,12 +44,12 @@ async def test_gossip_sent_with_no_pause_crosses_a_line_of_three(tmp_path):
     async with hosts_in(tmp_path) as hosts:
         near, middle, far, ear = await line_of_three(hosts)
         await near.network.publish(NOTES, "first")
-        await until(lambda: ear.heard)
-        assert ear.heard == [("first", peer_id(near), peer_id(middle))]
+        await until(lambda: ear.received)
+        assert ear.received == [("first", peer_id(near), peer_id(middle))]
 
         for number in range(100):  # the library's queues hold 32, and it allows 10 a second
             await near.network.publish(NOTES, str(number))
-        await until(lambda: len(ear.heard) == 101 and len(far.network.members()) == 2)
+        await until(lambda: len(ear.received) == 101 and len(far.network.members()) == 2)
         assert neighbours(far) == {peer_id(middle)}
 
 
@@ -59,15 +59,15 @@ async def test_bad_gossip_is_not_forwarded_and_ends_in_quarantine(tmp_path):
         dropped = []
         middle.network.on_quarantine(dropped.append)
         first = await near.network.publish(NOTES, "first")
-        await until(lambda: ear.heard)
+        await until(lambda: ear.received)
 
         async def send(data):
-            await near.session.publish(near.network.domain(NOTES), data)
+            await near.transport.publish(near.network.domain(NOTES), data)
 
         await send(encode(first))
         await near.network.publish(NOTES, "bug")
         await near.network.publish(NOTES, "second")
-        await until(lambda: len(ear.heard) == 2)
+        await until(lambda: len(ear.received) == 2)
         assert middle.network.standing(peer_id(near)) == NEWCOMER
 
         await near.network.publish(NOTES, "lie")
@@ -77,11 +77,11 @@ async def test_bad_gossip_is_not_forwarded_and_ends_in_quarantine(tmp_path):
         await until(lambda: dropped and not neighbours(near))
         assert dropped == list(middle.status()["swarm"]["quarantined"]) == [peer_id(near)]
         assert [each.peer_id for each in middle.network.members()] == [peer_id(far)]
-        assert [message for message, *_ in ear.heard] == ["first", "second"]
+        assert [message for message, *_ in ear.received] == ["first", "second"]
         assert far.network.standing(peer_id(middle)) == NEWCOMER
 
 
-async def test_load_is_told_only_by_a_node_that_serves_others(tmp_path):
+async def test_load_is_announced_only_by_a_node_that_serves_others(tmp_path):
     load = 0
 
     def profile(index):

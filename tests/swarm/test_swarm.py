@@ -63,11 +63,14 @@ async def test_two_nodes_that_dial_each_other_at_once_keep_one_connection(tmp_pa
         a, b = await hosts.start("a"), await hosts.start("b")
         async with trio.open_nursery() as nursery:
             for one, other in (a, b), (b, a):
-                one.book.suggest(peer_id(other), other._presence.direct)
-                nursery.start_soon(one.session.host.dial, one.book.addresses(peer_id(other))[0])
+                one.address_book.suggest(peer_id(other), other._presence.direct)
+                nursery.start_soon(
+                    one.transport.host.dial, one.address_book.addresses(peer_id(other))[0]
+                )
         await until(
             lambda: all(
-                neighbours(s) and len(s.session.host.switch.get_connections()) == 1 for s in (a, b)
+                neighbours(s) and len(s.transport.host.switch.get_connections()) == 1
+                for s in (a, b)
             )
         )
         async with a.network.open(peer_id(b), BACKLOG) as stream:
@@ -103,7 +106,7 @@ async def test_another_protocol_version_is_named(tmp_path, monkeypatch):
             await trio.sleep_forever()
 
         monkeypatch.setattr(
-            hub.session, "_hello", type("Later", (), {"exchange": from_the_future})()
+            hub.transport, "_hello", type("Later", (), {"exchange": from_the_future})()
         )
         leaf = await hosts.start("leaf", hub)
         await until(lambda: problems(leaf))
@@ -119,7 +122,7 @@ async def test_a_bootstrap_address_with_the_wrong_peer_id_is_named(tmp_path):
         assert "another peer id" in problems(leaf)
 
 
-async def test_a_node_whose_clock_went_back_to_1970_rejoins_and_is_heard(tmp_path, monkeypatch):
+async def test_a_node_whose_clock_went_back_to_1970_rejoins_and_is_accepted(tmp_path, monkeypatch):
     async with hosts_in(tmp_path) as hosts:
         hub = await hosts.start("hub", key=None)
         leaf = await hosts.start("leaf", hub, key=None)
@@ -155,7 +158,7 @@ async def test_nodes_that_only_dial_out_talk_through_a_relay(tmp_path):
             assert stream.member.tenants == {"default"}
 
 
-async def test_a_full_bootstrap_node_still_shows_newcomers_the_way(tmp_path, monkeypatch):
+async def test_a_full_bootstrap_node_still_gives_newcomers_other_addresses(tmp_path, monkeypatch):
     monkeypatch.setattr("gnusnode.swarm.p2p.transport.CROWDED_STAY_S", 2)
     async with hosts_in(tmp_path) as hosts:
         hub = await hosts.start("hub", settings={"max_connections": 1, "neighbours": 1})

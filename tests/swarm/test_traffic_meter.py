@@ -9,7 +9,7 @@ CAP = 50_000_000
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_no_month_exceeds_the_cap_despite_greed_and_crashes(tmp_path, seed):
+def test_no_month_exceeds_the_cap_under_full_use_and_crashes(tmp_path, seed):
     chance, now, spent = random.Random(seed), 0, []
     meter = TrafficMeter(Home(tmp_path), 50, lambda: now)
     for day in range(60):

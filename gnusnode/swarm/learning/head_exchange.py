@@ -1,4 +1,4 @@
-"""One node trains and the fleet gains: offering heads, and fetching those that peers offer."""
+"""Offers this node's trained heads to peers, and fetches and evaluates theirs."""
 
 import hashlib
 import math
@@ -35,9 +35,12 @@ from gnusnode.swarm.protocol.wire import BadPeer, Envelope
 
 log = structlog.get_logger()
 
-MAX_ROUTED_JOBS = 64  # listings waiting to be asked for
-MAX_LEADS = 64  # offers waiting for traffic to judge them by
+MAX_LISTINGS = 64  # listings waiting to be asked for
+MAX_LEADS = 64  # offers waiting for traffic to evaluate them on
 MAX_SOURCES = 8
+DAILY_FETCHES = 16
+DAILY_UPLOADS = 64
+DAILY_PER_PEER = 8
 RECHECK_S = 2
 TRANSFER_S = 600
 ECHOES = 8  # about how many adopters announce a head again, however large the swarm
@@ -45,15 +48,17 @@ ECHOES = 8  # about how many adopters announce a head again, however large the s
 
 @dataclass
 class PendingOffer:
-    """An offer that this node has yet to judge."""
+    """An offer that this node has yet to evaluate."""
 
-    post: HeadKey
+    head_key: HeadKey
     offer: Offer
     envelope: Envelope
     sources: set[str] = field(default_factory=set)
 
 
 class HeadExchange:
+    """Both ends of `/gnus/heads/1`, and the gossip that announces new heads."""
+
     def __init__(
         self,
         network: Network,
@@ -63,66 +68,64 @@ class HeadExchange:
     ) -> None:
         """`shares` is false for a tenant that was forgotten, which peers must not fill again."""
         self._shares = shares
-        self.catalogue = OfferStore(heads.home, heads)
-        self._network, self._heads, self._adoption = network, heads, adoption
-        self._routed_jobs: set[tuple[str, str]] = set()  # peer and tenant
-        self._leads: dict[tuple[str, str], PendingOffer] = {}  # by tenant and hash
-        self._news = trio.Event()
-        self._downloads = SlidingWindow(16, DAY_S, per_key=8)  # by author
-        self._uploads = SlidingWindow(64, DAY_S, per_key=8)  # by peer
+        self.offer_store = OfferStore(heads.home, heads)
+        self._network, self._heads, self._evaluator = network, heads, adoption
+        self._to_ask: set[tuple[str, str]] = set()  # peer and tenant
+        self._pending: dict[tuple[str, str], PendingOffer] = {}  # by tenant and hash
+        self._wakeup = trio.Event()
+        self._downloads = SlidingWindow(DAILY_FETCHES, DAY_S, DAILY_PER_PEER)  # by author
+        self._uploads = SlidingWindow(DAILY_UPLOADS, DAY_S, DAILY_PER_PEER)  # by peer
         network.serve(HEADS, self._serve)
-        network.subscribe(NOTICES, self._hear)
-        network.on_join(self._greet)
+        network.subscribe(NOTICES, self._on_notice)
+        network.on_join(self._on_join)
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         for member in self._network.members():
-            self._greet(member)
+            self._on_join(member)
         task_status.started()
         while True:
-            with trio.move_on_after(RECHECK_S if self._leads else math.inf):
-                await self._news.wait()
-            self._news = trio.Event()
-            while self._routed_jobs:
+            with trio.move_on_after(RECHECK_S if self._pending else math.inf):
+                await self._wakeup.wait()
+            self._wakeup = trio.Event()
+            while self._to_ask:
                 with suppress(Unreachable, BadPeer):
-                    await self._ask_for_listing(*self._routed_jobs.pop())
-            for lead in sorted(self._leads.values(), key=self._standing, reverse=True):
-                await self._pursue(lead)
+                    await self._ask_for_listing(*self._to_ask.pop())
+            for pending in sorted(self._pending.values(), key=self._reputation, reverse=True):
+                await self._try_offer(pending)
 
-    async def publish(self, post: HeadKey) -> None:
-        keys, head = self._network.keys, self._heads.held[post]
-        if post.tenant not in keys.tenants:
+    async def publish(self, head_key: HeadKey) -> None:
+        keys, head = self._network.keys, self._heads.held[head_key]
+        if head_key.tenant not in keys.tenants:
             raise GnusError(
-                f"Tenant {post.tenant} has no key and is not public: it shares nothing."
+                f"Tenant {head_key.tenant} has no key and is not public: it shares nothing."
             )
-        offer = Offer(head.hash, head.size_bytes, head.label.model, post.drafter, post.role)
-        tag = keys.tag(post.tenant)
-        self.catalogue.add(post.tenant, wire.sign(self._network.identity, offer_domain(tag), offer))
+        offer = Offer(head.hash, head.size_bytes, head.label.model, head_key.drafter, head_key.role)
+        tag = keys.tag(head_key.tenant)
+        self.offer_store.add(
+            head_key.tenant, wire.sign(self._network.identity, offer_domain(tag), offer)
+        )
         await self._network.publish(NOTICES, Notice(tag, head.hash))
 
     def audience(self, tenant: str) -> str:
         public = self._network.keys.tenants[tenant].scope == "public"
         return "every member of the swarm" if public else f"the holders of tenant {tenant}'s key"
 
-    def _greet(self, member: Member) -> None:
+    def _on_join(self, member: Member) -> None:
         profile = member.profile
         alike = profile.fingerprint == self._heads.model.fingerprint.hex()
         if alike and any(drafter in profile.drafter_backends for drafter in KINDS):
             for tenant in member.tenants:
-                self._plan_errand(member.peer_id, tenant)
+                self._queue_listing(member.peer_id, tenant)
 
-    def _hear(self, heard: GossipMessage[Notice]) -> None:
-        tenant = self._network.keys.tenant_tagged(heard.message.tenant)
-        if tenant and not self.catalogue.knows(tenant, heard.message.hash):
-            self._plan_errand(heard.signer, tenant)
+    def _on_notice(self, received: GossipMessage[Notice]) -> None:
+        tenant = self._network.keys.tenant_tagged(received.message.tenant)
+        if tenant and not self.offer_store.knows(tenant, received.message.hash):
+            self._queue_listing(received.signer, tenant)
 
-    def _plan_errand(self, peer: str, tenant: str) -> None:
-        if (
-            self._heads.settings.adopt
-            and self._shares(tenant)
-            and len(self._routed_jobs) < MAX_ROUTED_JOBS
-        ):
-            self._routed_jobs.add((peer, tenant))
-            self._news.set()
+    def _queue_listing(self, peer: str, tenant: str) -> None:
+        if self._heads.settings.adopt and self._shares(tenant) and len(self._to_ask) < MAX_LISTINGS:
+            self._to_ask.add((peer, tenant))
+            self._wakeup.set()
 
     async def _serve(self, stream: Stream) -> None:
         ask, keys = await stream.receive(Ask), self._network.keys
@@ -130,18 +133,18 @@ class HeadExchange:
         if tenant is None or tenant not in stream.member.tenants:
             return
         if ask.hash is None:
-            listing = wire.encode(Listing(tuple(self.catalogue.offers(tenant).values())))
+            listing = wire.encode(Listing(tuple(self.offer_store.offers(tenant).values())))
             await stream.send(Sealed(keys.seal(tenant, listing, sealing(None))))
             return
-        post, peer = self.catalogue.offered(tenant, ask.hash), stream.member.peer_id
+        head_key, peer = self.offer_store.offered(tenant, ask.hash), stream.member.peer_id
         if (
-            not post
+            not head_key
             or self._network.near_cap
             or not self._uploads.allows(peer, trio.current_time())
         ):
             return
         with suppress(ModelError):
-            data = await trio.to_thread.run_sync(read_file, self._heads.path(post))
+            data = await trio.to_thread.run_sync(read_file, self._heads.path(head_key))
             # The file may have been replaced by one that nobody published.
             if hashlib.sha256(data).hexdigest() == ask.hash:
                 for at in range(0, len(data), PART_BYTES):
@@ -159,29 +162,33 @@ class HeadExchange:
                 offer = wire.verify(
                     envelope, offer_domain(keys.tag(tenant)), Offer, MAX_OFFER_BYTES
                 )
-                self._note(tenant, offer, envelope, peer)
+                self._add_pending(tenant, offer, envelope, peer)
 
-    def _note(self, tenant: str, offer: Offer, envelope: Envelope, source: str) -> None:
-        post, key = offer.post(tenant), (tenant, offer.hash)
-        if not post or offer.model != self._heads.model.fingerprint.hex():
+    def _add_pending(self, tenant: str, offer: Offer, envelope: Envelope, source: str) -> None:
+        head_key, key = offer.head_key(tenant), (tenant, offer.hash)
+        if not head_key or offer.model != self._heads.model.fingerprint.hex():
             return
-        lead = self._leads.setdefault(key, PendingOffer(post, offer, envelope))
-        if len(lead.sources) < MAX_SOURCES:
-            lead.sources.add(source)
-        if len(self._leads) > MAX_LEADS:
-            del self._leads[min(self._leads, key=lambda each: self._standing(self._leads[each]))]
+        pending = self._pending.setdefault(key, PendingOffer(head_key, offer, envelope))
+        if len(pending.sources) < MAX_SOURCES:
+            pending.sources.add(source)
+        if len(self._pending) > MAX_LEADS:
+            del self._pending[
+                min(self._pending, key=lambda each: self._reputation(self._pending[each]))
+            ]
 
-    def _standing(self, lead: PendingOffer) -> float:
-        return self._network.standing(lead.envelope.signer)
+    def _reputation(self, pending: PendingOffer) -> float:
+        return self._network.standing(pending.envelope.signer)
 
-    async def _pursue(self, lead: PendingOffer) -> None:
-        """Fetch a head only once it could be judged and kept."""
-        post, offer, author = lead.post, lead.offer, lead.envelope.signer
-        known = self.catalogue.knows(post.tenant, offer.hash)
-        if known or not (lead.sources and self._standing(lead) and self._shares(post.tenant)):
-            del self._leads[post.tenant, offer.hash]
+    async def _try_offer(self, pending: PendingOffer) -> None:
+        """Fetch a head only once it could be evaluated and kept."""
+        head_key, offer, author = pending.head_key, pending.offer, pending.envelope.signer
+        known = self.offer_store.knows(head_key.tenant, offer.hash)
+        if known or not (
+            pending.sources and self._reputation(pending) and self._shares(head_key.tenant)
+        ):
+            del self._pending[head_key.tenant, offer.hash]
             return
-        ready = self._heads.fits(post, offer.size) and self._adoption.can_judge(post)
+        ready = self._heads.fits(head_key, offer.size) and self._evaluator.can_judge(head_key)
         if (
             ready
             and not self._network.near_cap
@@ -189,13 +196,13 @@ class HeadExchange:
         ):
             with suppress(Unreachable, BadPeer, Unavailable, trio.TooSlowError):
                 with trio.fail_after(TRANSFER_S):
-                    data = await self._fetch(lead, lead.sources.pop())
-                await self._judge(lead, data)
-                # Only now: a trial waits for idle time, and a restart must not decide it.
-                self.catalogue.close_case(post.tenant, offer.hash)
+                    data = await self._fetch(pending, pending.sources.pop())
+                await self._evaluate(pending, data)
+                # Recorded last: evaluation waits for idle time, and a restart must retry it.
+                self.offer_store.mark_evaluated(head_key.tenant, offer.hash)
 
-    async def _fetch(self, lead: PendingOffer, peer: str) -> bytes:
-        keys, tenant, offer = self._network.keys, lead.post.tenant, lead.offer
+    async def _fetch(self, pending: PendingOffer, peer: str) -> bytes:
+        keys, tenant, offer = self._network.keys, pending.head_key.tenant, pending.offer
         data = bytearray()
         async with self._network.open(peer, HEADS) as stream:
             await stream.send(Ask(keys.tag(tenant), offer.hash))
@@ -206,32 +213,32 @@ class HeadExchange:
                 raise BadPeer("a head that does not match its hash")
         return bytes(data)
 
-    async def _judge(self, lead: PendingOffer, data: bytes) -> None:
-        post, offer, author = lead.post, lead.offer, lead.envelope.signer
+    async def _evaluate(self, pending: PendingOffer, data: bytes) -> None:
+        head_key, offer, author = pending.head_key, pending.offer, pending.envelope.signer
         try:
             head = await trio.to_thread.run_sync(self._heads.parse, data)
-            if (HeadKey.of(post.tenant, head), len(data)) != (post, offer.size):
+            if (HeadKey.of(head_key.tenant, head), len(data)) != (head_key, offer.size):
                 raise ModelError("it is not what was offered")
         except ModelError as error:
             log.warning("head refused", hash=offer.hash[:12], author=author, cause=str(error))
             self._network.penalize(author, "an unusable head", 2)
             return
         try:
-            ruling = await self._adoption.consider(post, head, data)
+            result = await self._evaluator.consider(head_key, head, data)
         except (ModelError, StorageError) as error:
             log.warning("cannot adopt a head", hash=offer.hash[:12], cause=str(error))
             return
         log.info(
-            "head adopted" if ruling.adopted else "head declined",
-            head=post.name,
+            "head adopted" if result.adopted else "head declined",
+            head=head_key.name,
             hash=offer.hash[:12],
             author=author,
-            merit=round(ruling.score.merit, 3),
-            rival=ruling.rival and round(ruling.rival.merit, 3),
+            merit=round(result.score.merit, 3),
+            rival=result.rival and round(result.rival.merit, 3),
         )
-        if ruling.adopted:
+        if result.adopted:
             self._network.reward(author)
-            self.catalogue.add(post.tenant, lead.envelope)
+            self.offer_store.add(head_key.tenant, pending.envelope)
             if random.random() * self._network.size < ECHOES:
-                tag = self._network.keys.tag(post.tenant)
+                tag = self._network.keys.tag(head_key.tenant)
                 await self._network.publish(NOTICES, Notice(tag, offer.hash))

@@ -25,7 +25,7 @@ Tag = Annotated[bytes, Meta(min_length=8, max_length=8)]
 
 @dataclass(frozen=True)
 class Offer:
-    """Signed by the head's author, and passed on by whoever adopts the head."""
+    """A head's description, signed by its author and passed on by whoever adopts it."""
 
     hash: Digest
     size: Annotated[int, Meta(ge=1, le=MAX_BYTES)]
@@ -33,15 +33,17 @@ class Offer:
     drafter: Name
     role: Name | None
 
-    def post(self, tenant: str) -> HeadKey | None:
+    def head_key(self, tenant: str) -> HeadKey | None:
         """None for a drafter or a role that only a later release knows."""
-        posts = (HeadKey(tenant, drafter, role) for drafter in KINDS for role in (None, *ROLES))
-        return next((post for post in posts if post[1:] == (self.drafter, self.role)), None)
+        head_keys = (HeadKey(tenant, drafter, role) for drafter in KINDS for role in (None, *ROLES))
+        return next(
+            (head_key for head_key in head_keys if head_key[1:] == (self.drafter, self.role)), None
+        )
 
 
 @dataclass(frozen=True)
 class Notice:
-    """Its signer has a head to give."""
+    """Gossip that says that its signer offers a head."""
 
     tenant: Tag
     hash: Digest
@@ -73,51 +75,55 @@ def offer_domain(tag: bytes) -> str:
 
 
 def sealing(hash: str | None, offset: int = 0) -> bytes:
-    """What a sealed frame is bound to."""
+    """The associated data of a sealed frame."""
     return f"heads/1 {hash} {offset}".encode() if hash else b"heads/1 listing"
 
 
 @dataclass
-class _Memory:
+class _StoredOffers:
     offers: dict[str, dict[str, Envelope]]  # by tenant, then by the head's hash
     judged: list[tuple[str, str]]  # tenant and hash, oldest first
 
 
 class OfferStore:
-    """What this node offers, and what it has judged. A restart must not fetch it all again."""
+    """What this node offers, and what it has evaluated. A restart must not fetch it all again."""
 
     def __init__(self, home: Home, heads: HeadStore) -> None:
         self._heads = heads
         self._record = VersionedJsonFile(home.path / "head-offers.json", 1)
-        self._memory = _Memory({}, [])
+        self._state = _StoredOffers({}, [])
         if stored := self._record.read():
             try:
-                self._memory = msgspec.convert(stored, _Memory)
+                self._state = msgspec.convert(stored, _StoredOffers)
             except msgspec.ValidationError as error:
                 set_aside(self._record.path, str(error))
         if any(not path.exists() for path in heads.refused):
-            self._memory.judged = []  # One was damaged and set aside, and peers may have it whole.
+            self._state.judged = []  # One was damaged and set aside, and peers may have it whole.
 
     def offers(self, tenant: str) -> dict[str, Envelope]:
         """An offer lapses when its head is replaced or deleted."""
         held = self._held(tenant)
-        offers = self._memory.offers.get(tenant, {})
+        offers = self._state.offers.get(tenant, {})
         return {hash: envelope for hash, envelope in offers.items() if hash in held}
 
     def offered(self, tenant: str, hash: str) -> HeadKey | None:
         return self._held(tenant)[hash] if hash in self.offers(tenant) else None
 
     def knows(self, tenant: str, hash: str) -> bool:
-        return (tenant, hash) in self._memory.judged or hash in self._held(tenant)
+        return (tenant, hash) in self._state.judged or hash in self._held(tenant)
 
     def add(self, tenant: str, envelope: Envelope) -> None:
         hash = wire.decode(envelope.body, Offer, MAX_OFFER_BYTES).hash
-        self._memory.offers[tenant] = self.offers(tenant) | {hash: envelope}
-        self._record.write(msgspec.to_builtins(self._memory))
+        self._state.offers[tenant] = self.offers(tenant) | {hash: envelope}
+        self._record.write(msgspec.to_builtins(self._state))
 
-    def close_case(self, tenant: str, hash: str) -> None:
-        self._memory.judged = [*self._memory.judged, (tenant, hash)][-MAX_JUDGED:]
-        self._record.write(msgspec.to_builtins(self._memory))
+    def mark_evaluated(self, tenant: str, hash: str) -> None:
+        self._state.judged = [*self._state.judged, (tenant, hash)][-MAX_JUDGED:]
+        self._record.write(msgspec.to_builtins(self._state))
 
     def _held(self, tenant: str) -> dict[str, HeadKey]:
-        return {head.hash: post for post, head in self._heads.held.items() if post.tenant == tenant}
+        return {
+            head.hash: head_key
+            for head_key, head in self._heads.held.items()
+            if head_key.tenant == tenant
+        }

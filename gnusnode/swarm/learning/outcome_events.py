@@ -1,4 +1,4 @@
-"""Outcome events (§24.13): summed over a window, gossiped, and used to start a new family well."""
+"""Outcome events (§24.13): summed, gossiped, and used to seed a new family's calibration."""
 
 import statistics
 import time
@@ -17,7 +17,7 @@ from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.swarm.protocol.wire import Count, Envelope, Name
 
 GATHER_S = 1.0
-WINDOW_S = 5.0  # for each member, so a busy swarm of any size sends one batch in this long
+WINDOW_S = 5.0  # times the swarm's size, so the whole swarm sends about one batch in this long
 NEAR_CAP_WINDOW_S = 3600.0
 MAX_BATCH = 24
 MAX_PENDING = 256
@@ -34,7 +34,7 @@ Seed = Callable[[str, DrafterName, float], None]
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
-    """The lengths and the time are sums over `count` answers."""
+    """One drafter's outcomes in one family. Lengths and time are sums over `count` answers."""
 
     event_type: Name = EVENT_TYPE  # a receiver ignores any other
     state_family: Name
@@ -55,7 +55,7 @@ class Event:
         default_factory=dict
     )
 
-    def after(self, earlier: "Event") -> "Event":
+    def added_to(self, earlier: "Event") -> "Event":
         verdicts = dict(earlier.verdicts)
         for name, (passed, failed) in self.verdicts.items():
             passed_before, failed_before = verdicts.get(name, (0, 0))
@@ -82,16 +82,16 @@ EVENTS = GossipTopic("events/1", Batch, max_bytes=24_576, per_minute=MAX_KEPT)
 
 
 def events_of(outcome: Outcome, profile: Profile) -> Iterable[Event]:
-    for drafter, tally in outcome.account.by_drafter.items():
+    for drafter, stats in outcome.account.by_drafter.items():
         yield Event(
             state_family=outcome.situation.family,
             drafter_backend=drafter,
             model_budget_mb=profile.active_model_budget_mb,
             hot_vtg_budget_mb=profile.hot_vtg_budget_mb,
-            proposed_length=int(tally.proposed),
-            scheduled_prefix_length=int(tally.scheduled),
-            accepted_length=int(tally.accepted),
-            latency_saved_ms=float(tally.saved_ms),
+            proposed_length=int(stats.proposed),
+            scheduled_prefix_length=int(stats.scheduled),
+            accepted_length=int(stats.accepted),
+            latency_saved_ms=float(stats.saved_ms),
             verification_mode=outcome.situation.verifier or "target_model",
             hardware_profile=profile.device_class,
             policy_hash=outcome.policy_hash,
@@ -102,6 +102,8 @@ def events_of(outcome: Outcome, profile: Profile) -> Iterable[Event]:
 
 
 class OutcomeGossip:
+    """The publisher and receiver of outcome events on `events/1`."""
+
     def __init__(self, network: Network, profile: Callable[[], Profile], seed: Seed) -> None:
         self.sent = 0
         self.received = 0
@@ -111,9 +113,9 @@ class OutcomeGossip:
         self._pending: LruDict[tuple[str, ...], Event] = LruDict(MAX_PENDING)
         self._kept: LruDict[tuple[str, str], Envelope] = LruDict(MAX_KEPT)  # by signer and family
         self._offsets: LruDict[tuple[str, DrafterName], LruDict[str, float]] = LruDict(MAX_FAMILIES)
-        self._news = trio.Event()
-        network.subscribe(EVENTS, self._hear)
-        network.on_join(lambda _: self._news.set())
+        self._wakeup = trio.Event()
+        network.subscribe(EVENTS, self._on_batch)
+        network.on_join(lambda _: self._wakeup.set())
         network.on_quarantine(self._forget)
 
     def observe(self, outcome: Outcome) -> None:
@@ -121,18 +123,20 @@ class OutcomeGossip:
             return
         for event in events_of(outcome, self._profile()):
             key = (event.state_family, event.drafter_backend, event.verification_mode)
-            self._pending[key] = event.after(self._pending[key]) if key in self._pending else event
-        self._news.set()
+            self._pending[key] = (
+                event.added_to(self._pending[key]) if key in self._pending else event
+            )
+        self._wakeup.set()
 
     def kept(self) -> Iterable[Envelope]:
-        """Oldest first, so that a signer's latest offset is the one that stands."""
+        """Oldest first, so that a signer's latest offset is the one that counts."""
         return dict.fromkeys(self._kept.values())
 
     async def run(self) -> None:
         while True:
             if not (self._pending and self._network.members()):
-                await self._news.wait()
-                self._news = trio.Event()
+                await self._wakeup.wait()
+                self._wakeup = trio.Event()
                 continue
             await trio.sleep(GATHER_S)
             await self._send()
@@ -148,20 +152,20 @@ class OutcomeGossip:
         self._keep(batch, await self._network.publish(EVENTS, batch))
         self.sent += len(events)
 
-    def _hear(self, heard: GossipMessage[Batch]) -> None:
-        self.received += len(heard.message.events)
-        self._keep(heard.message, heard.envelope)
+    def _on_batch(self, received: GossipMessage[Batch]) -> None:
+        self.received += len(received.message.events)
+        self._keep(received.message, received.envelope)
         profile = self._profile()
-        if heard.message.fingerprint != profile.fingerprint:
+        if received.message.fingerprint != profile.fingerprint:
             return
-        for event in heard.message.events:
+        for event in received.message.events:
             alike = (
                 event.event_type == EVENT_TYPE and event.hardware_profile == profile.device_class
             )
             if alike and event.drafter_backend in DRAFTERS:
                 key = (event.state_family, event.drafter_backend)
                 offsets = self._offsets.get(key, LruDict(MAX_SIGNERS))
-                offsets[heard.signer] = event.offset
+                offsets[received.signer] = event.offset
                 self._offsets[key] = offsets
                 self._seed(*key, statistics.median(offsets.values()))
 

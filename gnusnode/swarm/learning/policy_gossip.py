@@ -76,10 +76,10 @@ MAX_SOURCES = 4  # peers asked for one candidate
 MAX_GREETINGS = 64
 
 
-def seal(ballot: PairScores, identity: Identity) -> Envelope:
-    if ballot.proof:
-        return wire.decode(ballot.proof, Envelope, MAX_SCORES_BYTES)
-    return wire.sign(identity, SCORES_DOMAIN, Scores(ballot.parent, ballot.votes))
+def seal(pair_scores: PairScores, identity: Identity) -> Envelope:
+    if pair_scores.proof:
+        return wire.decode(pair_scores.proof, Envelope, MAX_SCORES_BYTES)
+    return wire.sign(identity, SCORES_DOMAIN, Scores(pair_scores.parent, pair_scores.votes))
 
 
 def unseal(envelope: Envelope) -> PairScores:
@@ -98,6 +98,8 @@ def recompute(recipe: Recipe, wanted: str) -> CandidatePolicy:
 
 
 class PolicyGossip:
+    """The exchange of scores and claims with peers, which adopts the winning candidate."""
+
     def __init__(self, network: Network, generations: GenerationTracker) -> None:
         self._network, self._generations = network, generations
         self._length_s = POLL_LENGTH * generations.generation_s
@@ -118,41 +120,43 @@ class PolicyGossip:
             nursery.start_soon(self._follow, to_follow)
             task_status.started()
             while True:
-                await self._speak()
-                # If a fetch is still running, the next poll will say the same again.
+                await self._publish_due()
+                # If a fetch is still running, the next poll will name the same winners.
                 if winners := self._poll.winners(trio.current_time()):
                     with suppress(trio.WouldBlock):
                         won.send_nowait(winners)
                 await trio.sleep(self._length_s / TICKS)
 
-    async def _speak(self) -> None:
+    async def _publish_due(self) -> None:
         network, generations = self._network, self._generations
         generations.advance(trio.current_time())  # a node with no model has nothing else that would
         generations.swarm_size, generations.muted = network.size, network.near_cap
-        if (ballot := generations.ballots.get(generations.signer)) and ballot != self._sent:
-            self._sent = ballot
-            await network.publish(SCORES, seal(ballot, network.identity))
+        if (
+            pair_scores := generations.ballots.get(generations.signer)
+        ) and pair_scores != self._sent:
+            self._sent = pair_scores
+            await network.publish(SCORES, seal(pair_scores, network.identity))
         held = self._held()
         if self._poll.must_claim(trio.current_time(), network.size):
             await network.publish(CLAIMS, Claim(held))
 
     def _held(self) -> str:
-        """The candidate that this node stands for. The poll is told of it too."""
+        """This node's candidate, which it also records in the election."""
         candidate = self._generations.candidate
         self._poll.hold(candidate.hash if candidate.ballots else NOTHING, trio.current_time())
         return self._poll.held
 
-    def _hear(self, signer: str, candidate: str) -> None:
+    def _count_claim(self, signer: str, candidate: str) -> None:
         self._held()
         self._poll.hear(signer, candidate, trio.current_time())
 
-    def _on_scores(self, heard: GossipMessage[Envelope]) -> None:
-        if heard.message.signer != heard.signer:
+    def _on_scores(self, received: GossipMessage[Envelope]) -> None:
+        if received.message.signer != received.signer:
             raise BadPeer("scores under another member's name")
-        self._generations.take(unseal(heard.message), trio.current_time())
+        self._generations.take(unseal(received.message), trio.current_time())
 
-    def _on_claim(self, heard: GossipMessage[Claim]) -> None:
-        self._hear(heard.signer, heard.message.candidate)
+    def _on_claim(self, received: GossipMessage[Claim]) -> None:
+        self._count_claim(received.signer, received.message.candidate)
 
     def _on_join(self, member: Member) -> None:
         if member.connected:
@@ -190,7 +194,7 @@ class PolicyGossip:
                 await stream.send(Ask(self._held(), wanted))
                 reply = await stream.receive(Reply)
                 if wanted == NOTHING:
-                    self._hear(peer_id, reply.held)
+                    self._count_claim(peer_id, reply.held)
                 elif reply.recipe:
                     return recompute(reply.recipe, wanted)
         return None
@@ -198,7 +202,7 @@ class PolicyGossip:
     async def _serve(self, stream: Stream) -> None:
         ask = await stream.receive(Ask)
         if ask.wanted == NOTHING:
-            self._hear(stream.member.peer_id, ask.held)
+            self._count_claim(stream.member.peer_id, ask.held)
         await stream.send(Reply(self._held(), self._recipe(ask.wanted)))
 
     def _recipe(self, wanted: str) -> Recipe | None:
@@ -206,7 +210,7 @@ class PolicyGossip:
         identity = self._network.identity
         for candidate in self._generations.candidate, self._generations.previous:
             ballots = candidate.ballots
-            # A ballot cast under an identity since deleted cannot be signed any more.
+            # Scores made under an identity since deleted cannot be signed any more.
             provable = all(one.proof or one.signer == identity.peer_id for one in ballots)
             if candidate.hash == wanted and ballots and provable:
                 return Recipe(candidate.parent.data, tuple(seal(one, identity) for one in ballots))

@@ -26,12 +26,14 @@ class DialFailure:
 
 
 class AddressBook:
+    """Peers' addresses by source, and the backoff after failed dials."""
+
     def __init__(self, home: Home, bootstrap: Iterable[Address], metered: bool = False) -> None:
         self.bootstrap: dict[str, tuple[Address, ...]] = {}
         # Those that signed an announcement, with or without an address. Revocation needs all.
         self.members: LruDict[str, tuple[Address, ...]] = LruDict()
-        self.absences: LruDict[str, DialFailure] = LruDict()
-        self._leads: LruDict[str, tuple[Address, ...]] = LruDict(MAX_LEADS)
+        self.dial_failures: LruDict[str, DialFailure] = LruDict()
+        self._suggested: LruDict[str, tuple[Address, ...]] = LruDict(MAX_LEADS)
         self._record = VersionedJsonFile(home.path / "peers.json", 1)
         self._bootstrap_s = LAST_METERED_BOOTSTRAP_RETRY_S if metered else LAST_BOOTSTRAP_RETRY_S
         for address in bootstrap:
@@ -41,39 +43,39 @@ class AddressBook:
         self._unsaved = False
 
     def addresses(self, peer_id: str) -> tuple[Address, ...]:
-        """The operator's word first, then the peer's own, then hearsay; relays last."""
-        tables = (self.bootstrap, self.members, self._leads)
+        """Configured addresses first, then the peer's own, then third parties'; relays last."""
+        tables = (self.bootstrap, self.members, self._suggested)
         found = [replace(each, peer=peer_id) for table in tables for each in table.get(peer_id, ())]
         return tuple(sorted(dict.fromkeys(found), key=lambda each: each.relay is not None))
 
     def remember(self, peer_id: str, addresses: tuple[Address, ...]) -> None:
         if self.members.get(peer_id) != addresses:
             self._unsaved = True
-            self.absences.pop(peer_id, None)
+            self.dial_failures.pop(peer_id, None)
         self.members[peer_id] = addresses
 
     def suggest(self, peer_id: str, addresses: tuple[Address, ...]) -> None:
         if addresses:
-            self._leads[peer_id] = addresses
+            self._suggested[peer_id] = addresses
 
     def forget(self, peer_id: str) -> None:
         self._unsaved |= self.members.pop(peer_id, None) is not None
-        self._leads.pop(peer_id, None)
+        self._suggested.pop(peer_id, None)
 
     def reachable(self) -> list[str]:
-        tables = (self.bootstrap, self.members, self._leads)
+        tables = (self.bootstrap, self.members, self._suggested)
         return list(dict.fromkeys(peer for each in tables for peer, at in each.items() if at))
 
     def retry_at(self, peer_id: str) -> float:
-        absence = self.absences.get(peer_id)
-        return absence.retry_at if absence else float("-inf")
+        failure = self.dial_failures.get(peer_id)
+        return failure.retry_at if failure else float("-inf")
 
     def missed(self, peer_id: str, cause: str, now: float, wait_s: float = FIRST_RETRY_S) -> bool:
-        """Whether the cause is news."""
-        before = self.absences.get(peer_id, DialFailure(now, now, ""))
+        """Schedules the next dial. Returns whether the cause has changed."""
+        before = self.dial_failures.get(peer_id, DialFailure(now, now, ""))
         last = self._bootstrap_s if peer_id in self.bootstrap else LAST_RETRY_S
         wait_s = max(wait_s, min(last, (now - before.since) * RETRY_SHARE))
-        self.absences[peer_id] = DialFailure(
+        self.dial_failures[peer_id] = DialFailure(
             before.since, max(before.retry_at, now + wait_s), cause
         )
         return cause != before.cause

@@ -16,8 +16,8 @@ from gnusnode.swarm.protocol.network import GossipTopic
 from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.swarm.protocol.wire import Envelope
 
-# Each member repeats itself once in this long for each member there is, so that a node hears
-# one repeat an hour in a swarm of any size.
+# A member repeats its announcement every REPEAT_S * swarm size, so a node receives one repeat an
+# hour in a swarm of any size.
 REPEAT_S = 3600.0
 REPEATS_MISSED = 2.5
 
@@ -50,9 +50,11 @@ class Neighbour:
 
 
 class MemberDirectory:
+    """The current members and their latest profiles."""
+
     def __init__(self) -> None:
         self.neighbours: dict[str, Neighbour] = {}
-        self._near: dict[str, MemberEntry] = {}  # apart, so that no flood of names pushes them out
+        self._near: dict[str, MemberEntry] = {}  # neighbours, which no flood of ids can evict
         self._far: LruDict[str, MemberEntry] = LruDict()
 
     @property
@@ -61,7 +63,7 @@ class MemberDirectory:
 
     @property
     def size(self) -> int:
-        """A newcomer has heard of few members yet, so it also asks its neighbours."""
+        """A newcomer knows few members yet, so its neighbours' counts are used too."""
         claims = [each.members_known for each in self.neighbours.values()] or [1]
         return min(MAX_PEERS, max(self.known, statistics.median_low(claims)))
 
@@ -70,8 +72,8 @@ class MemberDirectory:
         self.neighbours[envelope.signer] = neighbour
         self._near[envelope.signer] = MemberEntry(profile, envelope, float("inf"))
 
-    def hear(self, profile: Profile, envelope: Envelope, now: float) -> bool:
-        """Whether it is the signer's latest word."""
+    def update(self, profile: Profile, envelope: Envelope, now: float) -> bool:
+        """Records an announcement, unless a later one is held. Returns whether it did."""
         held = self.entry(envelope.signer)
         if held and held.envelope.sequence >= envelope.sequence:
             return False

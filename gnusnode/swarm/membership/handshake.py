@@ -38,7 +38,7 @@ class Greeting:
     version: Count
     release: Name
     swarm: Name = ""
-    kinship: Digest = b""  # proves the swarm key's lasting half; empty with no key
+    kinship: Digest = b""  # proves the swarm key's stable half; empty with no key
     epoch: Count = 0
     decree: Digest = b""
 
@@ -59,25 +59,29 @@ class Introduction:
 
 @dataclass(frozen=True)
 class Handshake:
+    """One side of `/gnus/hello/1`."""
+
     swarm: str
     me: str
     keys: Keys
-    decrees: RevocationStore
+    revocations: RevocationStore
     adopt: Callable[[Envelope], None]
 
     async def exchange(
         self, frames: Frames, peer: str, introduce: Callable[[], Introduction]
     ) -> Introduction:
-        decree = self.decrees.latest
+        revocation = self.revocations.latest
         await frames.send(
-            Greeting(VERSION, __version__, self.swarm, self._kinship(self.me, peer), *rank(decree))
+            Greeting(
+                VERSION, __version__, self.swarm, self._kinship(self.me, peer), *rank(revocation)
+            )
         )
         greeting = await frames.receive(Greeting)
         self._check_greeting(greeting, peer)
 
-        if rank(decree) > (greeting.epoch, greeting.decree):
-            await frames.send(decree)
-        elif rank(decree) < (greeting.epoch, greeting.decree):
+        if rank(revocation) > (greeting.epoch, greeting.decree):
+            await frames.send(revocation)
+        elif rank(revocation) < (greeting.epoch, greeting.decree):
             self.adopt(await frames.receive(Envelope))
 
         await frames.send(Proof(self._membership(self.me, peer)))
@@ -90,9 +94,9 @@ class Handshake:
         return introduction
 
     def _check_proof(self, proof: Proof, peer: str) -> None:
-        if self.me in self.decrees.revoked:
+        if self.me in self.revocations.revoked:
             raise HandshakeRefused("the operator has revoked this node")
-        if peer in self.decrees.revoked:
+        if peer in self.revocations.revoked:
             raise HandshakeRefused("the operator has revoked it")
         if not hmac.compare_digest(proof.membership, self._membership(peer, self.me)):
             raise HandshakeRefused(

@@ -1,4 +1,4 @@
-"""What this node has itself seen of each peer's conduct. Nobody else's word counts. No I/O."""
+"""Each peer's reputation, from this node's own observations only. No I/O."""
 
 from dataclasses import dataclass
 
@@ -17,6 +17,8 @@ class Quarantine:
 
 
 class PeerReputation:
+    """A score for each peer, mapped to a weight: -5 gives 0, 0 gives 0.2, and 20 gives 1."""
+
     def __init__(self) -> None:
         self._scores: LruDict[str, float] = LruDict()
         self._quarantines: LruDict[str, Quarantine] = LruDict()

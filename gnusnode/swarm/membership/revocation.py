@@ -1,7 +1,7 @@
 """Revocation: an operator's signed order to replace every key, for everyone but some.
 
-The swarm key's lasting half is a hash of the operator's public key, so a key file is all that a
-device needs to recognise its operator. A decree holds one new secret, encrypted for each member
+The swarm key's stable half is a hash of the operator's public key, so a key file is all that a
+device needs to recognise its operator. A revocation holds one new secret, encrypted for each member
 that stays. Every key's second half is derived from that secret (`keys.rotate`).
 """
 
@@ -39,7 +39,7 @@ Box = Annotated[bytes, Meta(max_length=96)]
 
 @dataclass(frozen=True)
 class Revocation:
-    """Its envelope's sequence number is its epoch. The latest decree stands alone."""
+    """A signed order to replace the keys. Its envelope's sequence number is its epoch."""
 
     revoked: Annotated[tuple[PublicKey, ...], Meta(max_length=MAX_PEERS)]
     kept: Annotated[tuple[tuple[PublicKey, Box], ...], Meta(max_length=MAX_PEERS + 1)]
@@ -60,23 +60,23 @@ def issue(
     secret = secrets.token_bytes(KEY_BYTES)
     staying = [public_key_of(peer_id) for peer_id in sorted(set(kept) - set(revoked))]
     swarm_key = rotate(lasting_half(operator.public_key), secret)
-    decree = Revocation(
+    revocation = Revocation(
         revoked=tuple(public_key_of(peer_id) for peer_id in sorted(revoked)),
         kept=tuple((key, encrypt_for(key, secret)) for key in staying if can_encrypt_for(key)),
         for_invited=bytes(_cipher(swarm_key).encrypt(secret)),
     )
-    return sign(operator, DOMAIN, decree, epoch)
+    return sign(operator, DOMAIN, revocation, epoch)
 
 
 def rank(envelope: Envelope | None) -> tuple[int, bytes]:
-    """The higher stands. The hash settles it between two decrees of one epoch."""
+    """Orders revocations by epoch, then by hash. The highest is in force."""
     if envelope is None:
         return 0, b""
     return envelope.sequence, hashlib.sha256(envelope.body).digest()[:8]
 
 
 class RevocationStore:
-    """Holds the latest decree, and keeps `keys` in step with it."""
+    """Holds the latest revocation, and keeps `keys` in step with it."""
 
     def __init__(self, home: Home, identity: Identity, keys: Keys) -> None:
         self.latest: Envelope | None = None
@@ -94,11 +94,11 @@ class RevocationStore:
                 log.warning("stored revocation not used", cause=str(error))
 
     def adopt(self, envelope: Envelope) -> bool:
-        """Whether it was news."""
-        decree = self._check(envelope)
+        """Applies a revocation if it outranks the one held. Returns whether it did."""
+        revocation = self._check(envelope)
         if rank(envelope) <= rank(self.latest):
             return False
-        self._apply(envelope, decree, self._keys.secret)
+        self._apply(envelope, revocation, self._keys.secret)
         secret = self._keys.secret or b""
         self._record.write({"decree": encode(envelope).hex(), "secret": secret.hex()})
         log.info("keys replaced", epoch=envelope.sequence, revoked=len(self.revoked))
@@ -109,18 +109,20 @@ class RevocationStore:
             raise BadPeer("a revocation that this swarm's operator did not sign")
         return verify(envelope, DOMAIN, Revocation, MAX_DECREE_BYTES)
 
-    def _apply(self, envelope: Envelope, decree: Revocation, former_secret: bytes | None) -> None:
+    def _apply(
+        self, envelope: Envelope, revocation: Revocation, former_secret: bytes | None
+    ) -> None:
         self.latest = envelope
-        self.revoked = frozenset(map(peer_id_of, decree.revoked))
-        self.kept = frozenset(peer_id_of(key) for key, _ in decree.kept)
+        self.revoked = frozenset(map(peer_id_of, revocation.revoked))
+        self.kept = frozenset(peer_id_of(key) for key, _ in revocation.kept)
         # A device that was left out must not fall back to keys older than those it had.
-        self._keys.secret = self._secret_of(decree) or former_secret or None
+        self._keys.secret = self._secret_of(revocation) or former_secret or None
 
-    def _secret_of(self, decree: Revocation) -> bytes | None:
-        if box := dict(decree.kept).get(self._identity.public_key):
+    def _secret_of(self, revocation: Revocation) -> bytes | None:
+        if box := dict(revocation.kept).get(self._identity.public_key):
             return self._identity.decrypt(box)
         try:
-            return _cipher(self._key_in_file or b"").decrypt(decree.for_invited)
+            return _cipher(self._key_in_file or b"").decrypt(revocation.for_invited)
         except CryptoError:
             return None
 

@@ -11,14 +11,14 @@ from libp2p.network.connection.swarm_connection import SwarmConn
 from libp2p.utils.varint import encode_delim
 
 from gnusnode.swarm.p2p.libp2p_patches import MEMBER_UNREAD_BYTES, PatchedYamux
-from gnusnode.swarm.protocol.frames import patience
+from gnusnode.swarm.protocol.frames import peer_timeout
 from gnusnode.swarm.protocol.network import Unreachable
 
 NEGOTIATION_S = 10
 
 
 @contextmanager
-def over_the_wire() -> Iterator[None]:
+def as_unreachable() -> Iterator[None]:
     """libp2p raises a dozen unrelated types for a peer that went away."""
     try:
         yield
@@ -36,13 +36,13 @@ class StreamPipe:
 
     async def read(self, count: int) -> bytes:
         data = bytearray()
-        with over_the_wire():
+        with as_unreachable():
             while len(data) < count:
                 data += await self.stream.read(count - len(data))
         return bytes(data)
 
     async def write(self, data: bytes) -> None:
-        with over_the_wire():
+        with as_unreachable():
             await self.stream.write(data)
 
     async def __aenter__(self) -> "StreamPipe":
@@ -58,6 +58,8 @@ class StreamPipe:
 
 
 class PeerConnection:
+    """A connection to one peer, before and after the handshake admits it."""
+
     def __init__(self, connection: SwarmConn) -> None:
         self.connection = connection
         self.peer_id = str(connection.muxed_conn.peer_id)
@@ -95,7 +97,7 @@ class PeerConnection:
         await self._muxer.event_shutting_down.wait()
 
     async def new_stream(self, protocol: str) -> INetStream:
-        with over_the_wire(), patience(NEGOTIATION_S):
+        with as_unreachable(), peer_timeout(NEGOTIATION_S):
             pipe = StreamPipe(await self.connection.new_stream())
             try:
                 await _negotiate(pipe, protocol)
@@ -113,9 +115,9 @@ class PeerConnection:
 
 async def _negotiate(pipe: StreamPipe, protocol: str) -> None:
     """multistream-select in one round trip. The library's client takes two."""
-    header, wish = encode_delim(b"/multistream/1.0.0"), encode_delim(protocol.encode())
-    await pipe.write(header + wish)
+    header, proposal = encode_delim(b"/multistream/1.0.0"), encode_delim(protocol.encode())
+    await pipe.write(header + proposal)
     # A refusal differs from an echo in its first byte, the length.
-    agreed = await pipe.read(len(header) + 1) == header + wish[:1]
-    if not (agreed and await pipe.read(len(wish) - 1) == wish[1:]):
+    agreed = await pipe.read(len(header) + 1) == header + proposal[:1]
+    if not (agreed and await pipe.read(len(proposal) - 1) == proposal[1:]):
         raise Unreachable(f"it does not speak {protocol}")

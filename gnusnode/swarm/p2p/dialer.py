@@ -26,10 +26,14 @@ REVIEW_S = 60.0
 
 
 class Dialer:
-    def __init__(self, host: Host, mesh: PeerNetwork, book: AddressBook, wanted: int) -> None:
+    """The task that chooses which peers to dial, and dials them."""
+
+    def __init__(
+        self, host: Host, network: PeerNetwork, address_book: AddressBook, wanted: int
+    ) -> None:
         self._host = host
-        self._mesh = mesh
-        self._book = book
+        self._network = network
+        self._address_book = address_book
         self._wanted = wanted
         self._dialling: dict[str, trio.Event] = {}
         # Sought even when there are enough others: they may be the far side of a partition.
@@ -41,11 +45,11 @@ class Dialer:
 
     def suggest(self, address: Address) -> None:
         if address.peer:
-            self._book.suggest(address.peer, (address,))
+            self._address_book.suggest(address.peer, (address,))
             self.wake()
 
-    def parted(self, link: PeerConnection) -> None:
-        if self._mesh.blocks(link.peer_id):
+    def disconnected(self, link: PeerConnection) -> None:
+        if self._network.blocks(link.peer_id):
             self.wake()
             return
         if link.outbound:
@@ -53,12 +57,12 @@ class Dialer:
         self.missed(link.peer_id, link.cause)
 
     def missed(self, peer_id: str, cause: str, wait_s: float = FIRST_RETRY_S) -> None:
-        if self._mesh.near_cap:
+        if self._network.near_cap:
             wait_s = max(wait_s, NEAR_CAP_RETRY_S)
         # Jitter, so that two peers that lost each other seldom dial each other at once.
         wait_s *= random.uniform(0.5, 1.5)
-        news = self._book.missed(peer_id, cause, time.monotonic(), wait_s)
-        if news and peer_id in self._book.bootstrap:
+        changed = self._address_book.missed(peer_id, cause, time.monotonic(), wait_s)
+        if changed and peer_id in self._address_book.bootstrap:
             log.warning("bootstrap node not joined", peer=peer_id, cause=cause)
         self.wake()
 
@@ -72,7 +76,7 @@ class Dialer:
                     nursery.start_soon(self._try, peer_id)
                 with trio.move_on_after(wait_s):
                     await self._changed.wait()
-                await trio.sleep(0.05)  # so that a burst of news is reviewed once
+                await trio.sleep(0.05)  # so that a burst of changes is reviewed once
 
     async def explore(self, link: PeerConnection) -> None:
         """Ask a new neighbour for others. A random key keeps the graph from clustering."""
@@ -80,44 +84,44 @@ class Dialer:
             with suppress(Unreachable):
                 found = await kademlia.find_nodes(link, secrets.token_bytes(32))
                 for peer_id, addresses in found.items():
-                    self._book.suggest(peer_id, addresses)
+                    self._address_book.suggest(peer_id, addresses)
                 self.wake()
 
     async def reach(self, peer_id: str, relayed: bool = True) -> PeerConnection:
         """The link to this member, dialled now if need be."""
-        if peer_id == self._mesh.identity.peer_id:  # a peer may name this node as its relay
+        if peer_id == self._network.identity.peer_id:  # a peer may name this node as its relay
             raise Unreachable("it is not connected to its relay, which is this node")
         if peer_id not in self._host.neighbours:
             if peer_id in self._dialling:
                 await self._dialling[peer_id].wait()
-            elif not self._mesh.blocks(peer_id):
+            elif not self._network.blocks(peer_id):
                 self._dialling[peer_id] = trio.Event()
                 await self._try(peer_id, relayed)
         if link := self._host.neighbours.get(peer_id):
             return link
-        absence = self._book.absences.get(peer_id)
-        raise Unreachable(absence.cause if absence else "it is not a member")
+        failure = self._address_book.dial_failures.get(peer_id)
+        raise Unreachable(failure.cause if failure else "it is not a member")
 
     def _choose(self, now: float) -> tuple[list[str], float]:
         """Whom to dial now, and how long until somebody else is due."""
-        busy = {self._mesh.identity.peer_id, *self._host.neighbours, *self._dialling}
+        busy = {self._network.identity.peer_id, *self._host.neighbours, *self._dialling}
         count = len(busy) - 1
-        sought = list(self._book.bootstrap)
+        sought = list(self._address_book.bootstrap)
         if count < 2 * self._wanted:
             sought += self._lost
-        others = self._book.reachable() if count < self._wanted else []
+        others = self._address_book.reachable() if count < self._wanted else []
         if count >= RELAYED_NEIGHBOURS:
-            others = [peer for peer in others if not self._book.addresses(peer)[0].relay]
+            others = [peer for peer in others if not self._address_book.addresses(peer)[0].relay]
         random.shuffle(others)
-        others.sort(key=lambda peer: peer in self._book.absences)
+        others.sort(key=lambda peer: peer in self._address_book.dial_failures)
 
         due: list[str] = []
         wait_s = REVIEW_S
         room = min(self._wanted - count, MAX_DIALS - len(self._dialling))
         for peer_id in dict.fromkeys(sought + others):
-            if peer_id in busy or self._mesh.blocks(peer_id):
+            if peer_id in busy or self._network.blocks(peer_id):
                 continue
-            if (early_s := self._book.retry_at(peer_id) - now) > 0:
+            if (early_s := self._address_book.retry_at(peer_id) - now) > 0:
                 wait_s = min(wait_s, early_s)
             elif peer_id in sought or len(due) < room:
                 due.append(peer_id)
@@ -136,7 +140,7 @@ class Dialer:
 
     async def _dial(self, peer_id: str, relayed: bool) -> None:
         failures = []
-        for address in self._book.addresses(peer_id):
+        for address in self._address_book.addresses(peer_id):
             try:
                 if not address.relay:
                     link = await self._host.dial(address)
@@ -156,7 +160,9 @@ class Dialer:
     async def _relay(self, address: Address) -> PeerConnection:
         assert address.relay
         if address.relay not in self._host.neighbours:
-            self._book.suggest(address.relay, (Address(address.kind, address.host, address.port),))
+            self._address_book.suggest(
+                address.relay, (Address(address.kind, address.host, address.port),)
+            )
         # Peers that name each other as relays would wait on each other.
         with trio.move_on_after(relay.TIMEOUT_S):
             return await self.reach(address.relay, relayed=False)

@@ -23,7 +23,7 @@ from gnusnode.swarm.p2p import tcp
 from gnusnode.swarm.p2p.connection import PeerConnection
 from gnusnode.swarm.p2p.libp2p_patches import GuardedHost, PatchedSwarm, PatchedYamux, Upgrader
 from gnusnode.swarm.protocol.address import Address
-from gnusnode.swarm.protocol.frames import patience
+from gnusnode.swarm.protocol.frames import peer_timeout
 from gnusnode.swarm.protocol.identity import Identity
 from gnusnode.swarm.protocol.network import Unreachable
 from gnusnode.swarm.traffic_meter import TrafficMeter
@@ -48,20 +48,20 @@ def make_switch(identity: Identity, max_connections: int) -> PatchedSwarm:
 
 
 class Host(GuardedHost):
-    """`attend` runs for as long as each connection lasts. When it returns, that one is closed."""
+    """The libp2p host. Each connection is closed when its `run_connection` returns."""
 
     def __init__(
         self,
         identity: Identity,
         meter: TrafficMeter,
         max_connections: int,
-        attend: Callable[[PeerConnection], Awaitable[None]],
+        run_connection: Callable[[PeerConnection], Awaitable[None]],
     ) -> None:
         self.switch = make_switch(identity, max_connections + SPARE_CONNECTIONS)
         super().__init__(self.switch)
         self.neighbours: dict[str, PeerConnection] = {}
         self._meter = meter
-        self._attend = attend
+        self._run_connection = run_connection
         self._links: dict[SwarmConn, PeerConnection] = {}
         self._sockets: WeakSet[tcp.Socket] = WeakSet()
         self._upgrades = trio.CapacityLimiter(MAX_UPGRADES)
@@ -105,14 +105,14 @@ class Host(GuardedHost):
 
     async def dial(self, address: Address) -> PeerConnection:
         assert address.peer
-        with patience(CONNECT_S):
+        with peer_timeout(CONNECT_S):
             socket = await tcp.connect(address, self._meter)
         self._sockets.add(socket)
         return await self.upgrade(RawConnection(socket, initiator=True), address.peer)
 
     async def upgrade(self, raw: IRawConnection, peer_id: str) -> PeerConnection:
         try:
-            with patience(UPGRADE_S):
+            with peer_timeout(UPGRADE_S):
                 connection = await self.switch.upgrade_outbound_raw_conn(
                     raw, ID.from_base58(peer_id)
                 )
@@ -135,7 +135,7 @@ class Host(GuardedHost):
 
     async def _serve_socket(self, stream: trio.SocketStream) -> None:
         self._meter.count(received=tcp.OPEN_AND_CLOSE_BYTES)
-        with suppress(Exception):  # whatever a stranger's bytes provoke
+        with suppress(Exception):  # whatever a stranger's bytes cause
             socket = tcp.Socket(stream, self._meter)
             self._sockets.add(socket)
             self._upgrades.acquire_nowait()
@@ -151,14 +151,14 @@ class Host(GuardedHost):
             raise Unreachable("it hung up")
         if connection not in self._links:
             self._links[connection] = PeerConnection(connection)
-            self._nursery.start_soon(self._own, self._links[connection])
+            self._nursery.start_soon(self._supervise, self._links[connection])
         return self._links[connection]
 
-    async def _own(self, link: PeerConnection) -> None:
+    async def _supervise(self, link: PeerConnection) -> None:
         try:
             with link.life:
                 async with trio.open_nursery() as nursery:
-                    nursery.start_soon(self._attend_then_end, link)
+                    nursery.start_soon(self._run_then_close, link)
                     await link.broken()
                     link.life.cancel()
             link.settled.set()
@@ -169,9 +169,9 @@ class Host(GuardedHost):
             link.settled.set()
             link.gone.set()
 
-    async def _attend_then_end(self, link: PeerConnection) -> None:
+    async def _run_then_close(self, link: PeerConnection) -> None:
         try:
-            await self._attend(link)
+            await self._run_connection(link)
         except (Unreachable, SwarmException) as error:
             link.hang_up(str(error))
         link.life.cancel()

@@ -16,9 +16,9 @@ from libp2p.utils.varint import encode_varint_prefixed, read_varint_prefixed_byt
 from multiaddr import Multiaddr
 
 from gnusnode.swarm.membership.address_book import AddressBook
-from gnusnode.swarm.p2p.connection import PeerConnection, StreamPipe, over_the_wire
+from gnusnode.swarm.p2p.connection import PeerConnection, StreamPipe, as_unreachable
 from gnusnode.swarm.protocol.address import MAX_ADDRESSES, Address, from_peer
-from gnusnode.swarm.protocol.frames import patience
+from gnusnode.swarm.protocol.frames import peer_timeout
 from gnusnode.swarm.protocol.identity import public_key_of
 
 PROTOCOL = TProtocol("/gnus/kad/1.0.0")
@@ -40,7 +40,7 @@ async def find_nodes(link: PeerConnection, key: bytes) -> dict[str, tuple[Addres
     return found
 
 
-async def answer(book: AddressBook, stream: INetStream) -> None:
+async def answer(address_book: AddressBook, stream: INetStream) -> None:
     async with StreamPipe(stream) as pipe:
         request = await _read(pipe)
         if request.type != Message.MessageType.FIND_NODE:
@@ -48,12 +48,14 @@ async def answer(book: AddressBook, stream: INetStream) -> None:
         asker = str(stream.muxed_conn.peer_id)
         present = [
             ID.from_base58(peer_id)
-            for peer_id, addresses in book.members.items()
-            if addresses and peer_id != asker and peer_id not in book.absences
+            for peer_id, addresses in address_book.members.items()
+            if addresses and peer_id != asker and peer_id not in address_book.dial_failures
         ]
         reply = Message(type=Message.MessageType.FIND_NODE)
         for peer in sort_peer_ids_by_distance(request.key, present)[:BUCKET_SIZE]:
-            reply.closerPeers.add(id=peer.to_bytes(), addrs=_packed(book.members[str(peer)]))
+            reply.closerPeers.add(
+                id=peer.to_bytes(), addrs=_packed(address_book.members[str(peer)])
+            )
         await _write(pipe, reply)
 
 
@@ -66,11 +68,11 @@ def _packed(addresses: tuple[Address, ...]) -> list[bytes]:
 
 
 async def _read(pipe: StreamPipe) -> Message:
-    with over_the_wire(), patience(TIMEOUT_S):
+    with as_unreachable(), peer_timeout(TIMEOUT_S):
         data = await read_varint_prefixed_bytes_limited(pipe.stream, MAX_BYTES)
         return Message.FromString(data)
 
 
 async def _write(pipe: StreamPipe, message: Message) -> None:
-    with patience(TIMEOUT_S):
+    with peer_timeout(TIMEOUT_S):
         await pipe.write(encode_varint_prefixed(message.SerializeToString()))

@@ -1,4 +1,4 @@
-"""py-libp2p's parts, with the faults that a daemon cannot live with taken out.
+"""Subclasses and patches that fix the py-libp2p bugs that matter to a long-running daemon.
 
 What overrides the library's internals is here. Its version is pinned: recheck all on an upgrade.
 Sockets, redialling and discovery are replaced outright: see tcp.py, dialer.py and kademlia.py.
@@ -39,7 +39,7 @@ from gnusnode.limits import RateLimiter
 from gnusnode.swarm.protocol.network import MAX_GOSSIP_BYTES
 
 log = structlog.get_logger()
-# Stock, a peer can fill the log, and a plain goodbye is logged as an error.
+# Upstream, a peer can fill the log, and a plain goodbye is logged as an error.
 logging.getLogger("libp2p").addHandler(logging.NullHandler())
 
 MAX_PROTOCOL_ID_BYTES = 1024
@@ -47,7 +47,7 @@ MAX_STREAMS = 128  # on one connection
 STRANGER_UNREAD_BYTES = 1 << 20
 MEMBER_UNREAD_BYTES = 16 << 20
 STALL_S = 20.0
-KEEPALIVE_S = 240.0  # under the five minutes after which carriers' NATs forget a connection
+KEEPALIVE_S = 240.0  # under the five minutes after which mobile NATs forget a connection
 MAX_RPC_BYTES = 2 * MAX_GOSSIP_BYTES
 MAX_QUEUED_RPCS = 256
 MAX_TOPIC_LENGTH = 256
@@ -56,13 +56,13 @@ MESH_DEGREE = 4
 
 
 async def _read_protocol_id(reader: Reader) -> bytes:
-    """Stock, a stranger's length prefix is believed, and that much is buffered."""
+    """Upstream, a stranger's length prefix is believed, and that much is buffered."""
     line = await read_varint_prefixed_bytes_limited(reader, MAX_PROTOCOL_ID_BYTES)
     return line.removesuffix(b"\n")
 
 
 async def _release_window(stream: yamux.YamuxStream, *, bytes_read: int = 0) -> None:
-    """Stock, every read sends a packet, even of one byte, and the window grows to 16 MB."""
+    """Upstream, every read sends a packet, even of one byte, and the window grows to 16 MB."""
     stream._pending_recv_release += bytes_read
     if (released := stream._pending_recv_release) >= yamux.DEFAULT_WINDOW_SIZE // 4:
         stream._pending_recv_release = 0
@@ -78,12 +78,12 @@ yamux.YamuxStream._auto_tune_and_send_window_update = _release_window  # type: i
 class PatchedYamux(yamux.Yamux):
     max_unread = STRANGER_UNREAD_BYTES
     latency_ms: float | None = None
-    _heard_at = 0.0
+    _received_at = 0.0
 
     async def _write_frame(self, data: bytes) -> None:
-        """Stock, a cancelled write skips a Noise nonce, which breaks every other stream."""
+        """Upstream, a cancelled write skips a Noise nonce, which breaks every other stream."""
         if data[1] == yamux.TYPE_PING:  # an answer to the peer's, or one that it must answer
-            self._heard_at = trio.current_time()
+            self._received_at = trio.current_time()
         with trio.move_on_after(STALL_S, shield=True):
             await super()._write_frame(data)
             return
@@ -91,21 +91,21 @@ class PatchedYamux(yamux.Yamux):
             await self.secured_conn.close()
 
     async def _read_data_body(self, length: int) -> bytes:
-        """Stock, a peer that ignores the window is buffered without limit."""
-        self._heard_at = trio.current_time()
+        """Upstream, a peer that ignores the window is buffered without limit."""
+        self._received_at = trio.current_time()
         if length + sum(map(len, self.stream_buffers.values())) > self.max_unread:
             raise trio.TooSlowError  # the one error on which the caller closes the connection
         return await super()._read_data_body(length)
 
     async def accept_stream(self) -> IMuxedStream:
-        """Stock, a peer may open any number."""
+        """Upstream, a peer may open any number."""
         stream = await super().accept_stream()
         if len(self.streams) > MAX_STREAMS:
             raise MuxedConnUnavailable("too many streams")
         return stream
 
     async def _measure_rtt_loop(self) -> None:
-        """Stock, pings cost 40 MB a month for each peer, and no answer has no consequence."""
+        """Upstream, pings cost 40 MB a month for each peer, and no answer has no consequence."""
         with suppress(Exception):
             while await self._ping():
                 quiet_s = KEEPALIVE_S + (0 if self.is_initiator else STALL_S)
@@ -113,10 +113,10 @@ class PatchedYamux(yamux.Yamux):
         await self.secured_conn.close()
 
     async def _until_quiet_for(self, seconds: float) -> None:
-        heard_at = None
-        while heard_at != self._heard_at:
-            heard_at = self._heard_at
-            await trio.sleep_until(heard_at + seconds)
+        received_at = None
+        while received_at != self._received_at:
+            received_at = self._received_at
+            await trio.sleep_until(received_at + seconds)
 
     async def _ping(self) -> bool:
         self._ping_event = trio.Event()
@@ -129,12 +129,12 @@ class PatchedYamux(yamux.Yamux):
         return self._ping_event.is_set()
 
     def discard_unread(self, stream: Any) -> None:
-        """Stock, a closed stream with unread bytes is held for a minute or more."""
+        """Upstream, a closed stream with unread bytes is held for a minute or more."""
         self.stream_buffers.get(stream.muxed_stream.stream_id, bytearray()).clear()
 
 
 class Upgrader(TransportUpgrader):
-    """Noise and yamux alone. Stock, plaintext is accepted too."""
+    """Noise and yamux alone. Upstream, plaintext is accepted too."""
 
     def __init__(self, key_pair: KeyPair) -> None:
         security = noise.Transport(key_pair, noise_privkey=x25519.create_new_key_pair().private_key)
@@ -143,13 +143,13 @@ class Upgrader(TransportUpgrader):
         )
 
     async def upgrade_connection(self, conn: ISecureConn, peer_id: ID) -> PatchedYamux:
-        """Stock, the class that is given for yamux is ignored."""
+        """Upstream, the class that is given for yamux is ignored."""
         await self.muxer_multistream.select_transport(conn)
         return PatchedYamux(conn, peer_id)
 
 
 class PatchedSwarm(Swarm):
-    """Stock, it dials whatever address it has heard of, and hangs up on whom it likes."""
+    """Upstream, it dials any address that it learns, and closes connections of its own choice."""
 
     def _schedule_auto_connect(self) -> None:
         pass
@@ -158,7 +158,7 @@ class PatchedSwarm(Swarm):
         pass
 
     async def notify_disconnected(self, conn: INetConn) -> None:
-        pass  # stock, every peer id that ever connected is remembered
+        pass  # upstream, every peer id that ever connected is remembered
 
 
 class GuardedHost(BasicHost):
@@ -169,7 +169,7 @@ class GuardedHost(BasicHost):
             self.multiselect.handlers.pop(protocol)
 
     async def _swarm_stream_handler(self, net_stream: INetStream) -> None:
-        """Stock, a handler that raises ends the process, or wedges the connection."""
+        """Upstream, a handler that raises ends the process, or wedges the connection."""
         try:
             await super()._swarm_stream_handler(net_stream)
         except Exception as error:
@@ -185,16 +185,16 @@ class PatchedGossipSub(gossipsub.GossipSub):
             degree=MESH_DEGREE,
             degree_low=MESH_DEGREE,
             degree_high=max_connections,  # a leaf that a hub prunes has nobody else
-            heartbeat_interval=1,  # stock: 120 s, and adaptive gossip stretches it
+            heartbeat_interval=1,  # upstream: 120 s, and adaptive gossip stretches it
             adaptive_gossip_enabled=False,
             spam_protection_enabled=False,  # it drops all beyond 10 a second, whoever signed
             eclipse_protection_enabled=False,  # it grafts for ever where peers share an address
         )
-        # Scores also silence a penalised forwarder's valid messages. Standing does this job.
+        # Scores also silence a penalised forwarder's valid messages. Reputation does this job.
         self.scorer = None
 
     async def handle_rpc(self, rpc: rpc_pb2.RPC, sender_peer_id: ID) -> None:
-        """Stock, any made-up topic is remembered, and addresses in a PRUNE are dialled."""
+        """Upstream, any made-up topic is remembered, and addresses in a PRUNE are dialled."""
         control = rpc.control
         known = rpc_pb2.ControlMessage(
             ihave=[each for each in control.ihave if each.topicID in self.mesh],
@@ -214,34 +214,34 @@ class PatchedGossipSub(gossipsub.GossipSub):
             backed_off.pop(peer_id, None)
 
     def _periodic_security_cleanup(self) -> None:
-        """Stock, the time of every message is kept for ever, and the last 1,000 whole."""
+        """Upstream, the time of every message is kept for ever, and the last 1,000 whole."""
         super()._periodic_security_cleanup()
         self.recent_message_deliveries.clear()
         self.equivocation_detection.clear()
 
 
 class PatchedPubsub(Pubsub):
-    """Messages go straight to `hear`, so no subscription's queue can overflow and drop them."""
+    """Pubsub that calls `on_message` directly, so no queue can overflow and drop messages."""
 
     def __init__(
         self,
         host: BasicHost,
         router: PatchedGossipSub,
-        hear: Callable[[str, bytes, str, str], bool],
+        on_message: Callable[[str, bytes, str, str], bool],
         is_member: Callable[[str], bool],
     ) -> None:
         super().__init__(host, router, max_inbound_rpc_size=MAX_RPC_BYTES)
-        self._hear = hear
+        self._on_message = on_message
         self._is_member = is_member
         self._rate = RateLimiter(GOSSIP_KB_PER_MINUTE)
-        # Stock, it starts at the time in seconds, so peers drop what a restarted node sends.
+        # Upstream, it starts at the time in seconds, so peers drop a restarted node's gossip.
         self.counter = secrets.randbits(62)
 
     async def greet(self, peer_id: ID) -> None:
         await self._handle_new_peer(peer_id)
         if peer_id in self.peer_queues:
-            self.peer_queues[peer_id]._queue.max_size = MAX_QUEUED_RPCS  # stock: 32, then loss
-        # Stock, a peer that spoke first is grafted a heartbeat late, and misses what came between.
+            self.peer_queues[peer_id]._queue.max_size = MAX_QUEUED_RPCS  # upstream: 32, then loss
+        # Upstream, a peer that spoke first is grafted a heartbeat late, and misses messages.
         for topic in [topic for topic, peers in self.peer_topics.items() if peer_id in peers]:
             await self.router.on_peer_subscribed(peer_id, topic)
 
@@ -249,7 +249,7 @@ class PatchedPubsub(Pubsub):
         self._handle_dead_peer(peer_id)
 
     def handle_subscription(self, origin_id: ID, sub_message: rpc_pb2.RPC.SubOpts) -> None:
-        """Stock, each peer may have a hundred names remembered, each as long as an RPC."""
+        """Upstream, each peer may have a hundred names remembered, each as long as an RPC."""
         if len(sub_message.topicid) <= MAX_TOPIC_LENGTH:
             super().handle_subscription(origin_id, sub_message)
 
@@ -257,7 +257,7 @@ class PatchedPubsub(Pubsub):
         return self._is_member(str(peer_id))
 
     async def push_msg(self, msg_forwarder: ID, msg: rpc_pb2.Message) -> None:
-        """Stock, one message with a bad `key` ends the process."""
+        """Upstream, one message with a bad `key` ends the process."""
         if msg_forwarder != self.my_id and not self._is_msg_seen(msg):
             cost = 1 + msg.ByteSize() // 1000
             if not self._rate.allows(msg_forwarder, time.monotonic(), cost):
@@ -268,18 +268,18 @@ class PatchedPubsub(Pubsub):
             log.debug("gossip dropped", peer=str(msg_forwarder), cause=repr(error)[:200])
 
     async def validate_msg(self, msg_forwarder: ID, msg: rpc_pb2.Message) -> None:
-        """Stock, verdicts are cached by message id, which the author chooses."""
+        """Upstream, verdicts are cached by message id, which the author chooses."""
         if msg_forwarder == self.my_id:
             return
         (topic,) = msg.topicIDs
-        if not self._hear(topic, msg.data, str(ID(msg.from_id)), str(msg_forwarder)):
+        if not self._on_message(topic, msg.data, str(ID(msg.from_id)), str(msg_forwarder)):
             raise ValidationError
 
     def notify_subscriptions(self, publish_message: rpc_pb2.Message) -> None:
         pass
 
     async def write_msg(self, stream: INetStream, rpc_msg: rpc_pb2.RPC) -> bool:
-        """Stock, every RPC carries a signed peer record, which is bigger than most RPCs."""
+        """Upstream, every RPC carries a signed peer record, which is bigger than most RPCs."""
         rpc_msg.ClearField("senderRecord")
         return await super().write_msg(stream, rpc_msg)
 
@@ -296,7 +296,7 @@ class PatchedRelay(CircuitV2Protocol):
         self._active_relays.pop(peer_id, None)
 
     async def _relay_data(self, src_stream: INetStream, dst_stream: INetStream, *_: Any) -> None:
-        """Stock, the end of one circuit closes another of the same peer, and not itself."""
+        """Upstream, the end of one circuit closes another of the same peer, and not itself."""
         with suppress(Exception):
             while data := await src_stream.read(MAX_GOSSIP_BYTES):
                 await dst_stream.write(data)

@@ -11,10 +11,10 @@ from libp2p.relay.circuit_v2.protocol_buffer import StatusCode
 from libp2p.relay.circuit_v2.resources import RelayLimits
 from libp2p.utils.varint import encode_varint_prefixed, read_varint_prefixed_bytes_limited
 
-from gnusnode.swarm.p2p.connection import PeerConnection, StreamPipe, over_the_wire
+from gnusnode.swarm.p2p.connection import PeerConnection, StreamPipe, as_unreachable
 from gnusnode.swarm.p2p.host import Host
 from gnusnode.swarm.p2p.libp2p_patches import PatchedRelay
-from gnusnode.swarm.protocol.frames import patience
+from gnusnode.swarm.protocol.frames import peer_timeout
 from gnusnode.swarm.protocol.network import Unreachable
 
 MAX_CIRCUITS = 32  # to one peer
@@ -50,7 +50,7 @@ async def dial_through(host: Host, relay: PeerConnection, peer_id: str) -> PeerC
 
 
 async def _ask(stream: INetStream, request: HopMessage) -> None:
-    with over_the_wire(), patience(TIMEOUT_S):
+    with as_unreachable(), peer_timeout(TIMEOUT_S):
         await stream.write(encode_varint_prefixed(request.SerializeToString()))
         reply = HopMessage.FromString(await read_varint_prefixed_bytes_limited(stream, MAX_BYTES))
         if (status := StatusCode(reply.status)) != StatusCode.OK:

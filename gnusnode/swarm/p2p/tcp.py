@@ -40,13 +40,13 @@ class Socket(ReadWriteCloser):
             except (trio.BrokenResourceError, trio.ClosedResourceError) as error:
                 raise ConnectionClosedError(str(error)) from None
             self._meter.count(received=on_the_wire(len(self._unread)))
-            self._mind_the_cap()
+            self._enforce_cap()
         data = bytes(self._unread[:n])
         del self._unread[:n]
         return data
 
     async def write(self, data: bytes) -> None:
-        self._mind_the_cap(on_the_wire(len(data)))
+        self._enforce_cap(on_the_wire(len(data)))
         self._meter.count(sent=on_the_wire(len(data)))
         try:
             async with self._writing:
@@ -67,7 +67,7 @@ class Socket(ReadWriteCloser):
             return None
         return host, port
 
-    def _mind_the_cap(self, wanted: int = 0) -> None:
+    def _enforce_cap(self, wanted: int = 0) -> None:
         if self._meter.balance < wanted:
             self.abort()
             raise ConnectionClosedError("the monthly cap is reached")

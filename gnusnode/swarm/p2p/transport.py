@@ -1,4 +1,4 @@
-"""One spell online: a host, its gossip, and the life of each connection from hello to goodbye."""
+"""The libp2p host and its gossip, and each connection's life from handshake to close."""
 
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -18,7 +18,7 @@ from gnusnode.swarm.membership.address_book import AddressBook
 from gnusnode.swarm.membership.directory import Neighbour
 from gnusnode.swarm.membership.handshake import HELLO, Handshake, HandshakeRefused, Introduction
 from gnusnode.swarm.p2p import kademlia, mdns, relay
-from gnusnode.swarm.p2p.connection import PeerConnection, StreamPipe, over_the_wire
+from gnusnode.swarm.p2p.connection import PeerConnection, StreamPipe, as_unreachable
 from gnusnode.swarm.p2p.dialer import Dialer
 from gnusnode.swarm.p2p.host import Host
 from gnusnode.swarm.p2p.libp2p_patches import PatchedGossipSub, PatchedPubsub
@@ -49,33 +49,33 @@ def protocol_of(service: StreamProtocol) -> TProtocol:
 
 
 class Libp2pTransport:
-    """The mesh's `Carrier`."""
+    """The `Transport` over py-libp2p. A new one is made each time the node goes online."""
 
     def __init__(
         self,
         settings: SwarmSettings,
-        mesh: PeerNetwork,
+        network: PeerNetwork,
         meter: TrafficMeter,
-        book: AddressBook,
+        address_book: AddressBook,
         presence: Presence,
-        hello: Handshake,
+        handshake: Handshake,
     ) -> None:
         self._settings = settings
-        self._mesh = mesh
-        self._book = book
+        self._network = network
+        self._address_book = address_book
         self._presence = presence
-        self._hello = hello
+        self._handshake = handshake
         self._lookups = RateLimiter(LOOKUPS_PER_MINUTE)
         self._refusals = RateLimiter(REFUSALS_LOGGED_PER_MINUTE)
-        self._greeted: dict[PeerConnection, Introduction | None] = {}
-        self.host = Host(mesh.identity, meter, settings.max_connections, self._attend)
-        self.dialer = Dialer(self.host, mesh, book, settings.neighbours)
+        self._introductions: dict[PeerConnection, Introduction | None] = {}
+        self.host = Host(network.identity, meter, settings.max_connections, self._run_connection)
+        self.dialer = Dialer(self.host, network, address_book, settings.neighbours)
         self.router = PatchedGossipSub(settings.max_connections)
         self.gossip = PatchedPubsub(
-            self.host, self.router, mesh.hear, self.host.neighbours.__contains__
+            self.host, self.router, network.on_gossip, self.host.neighbours.__contains__
         )
         self._circuits = relay.install(self.host, settings.relay, settings.max_connections)
-        self.host.set_open_handler(protocol_of(HELLO), self._answer_hello)
+        self.host.set_open_handler(protocol_of(HELLO), self._accept_handshake)
         self.host.set_stream_handler(kademlia.PROTOCOL, self._answer_lookup)
 
     async def run(
@@ -90,7 +90,7 @@ class Libp2pTransport:
                 background_trio_service(self.router),
                 self.host.running() as self._nursery,
             ):
-                with self._mesh.carried_by(self):
+                with self._network.attached_to(self):
                     for listener in listeners:
                         self._nursery.start_soon(self.host.accept, listener)
                     if self._settings.mdns and local:
@@ -101,7 +101,7 @@ class Libp2pTransport:
         finally:
             self.gossip.seen_messages.stop()
 
-    # What the mesh asks for
+    # The Transport interface
 
     def listen_for(self, domain: str) -> None:
         self._nursery.start_soon(self.gossip.subscribe, domain)
@@ -117,8 +117,8 @@ class Libp2pTransport:
         try:
             link = await self.dialer.reach(peer_id)
         except Unreachable:
-            if self._book.addresses(peer_id):
-                self._mesh.directory.drop(peer_id)  # until it is heard from again
+            if self._address_book.addresses(peer_id):
+                self._network.directory.drop(peer_id)  # until it announces itself again
             raise
         async with link.open(protocol_of(service)) as pipe:
             yield pipe
@@ -129,51 +129,53 @@ class Libp2pTransport:
 
     def hang_up(self, peer_id: str) -> None:
         if link := self.host.neighbours.get(peer_id):
-            link.hang_up("this node shuns it")
+            link.hang_up("this node blocks it")
 
     async def _answer(self, service: StreamProtocol, stream: INetStream) -> None:
         async with StreamPipe(stream) as pipe:
-            await self._mesh.answer(service, str(stream.muxed_conn.peer_id), pipe)
+            await self._network.answer(service, str(stream.muxed_conn.peer_id), pipe)
 
     async def _answer_lookup(self, stream: INetStream) -> None:
         allowed = self._lookups.allows(stream.muxed_conn.peer_id, time.monotonic())
-        await (kademlia.answer(self._book, stream) if allowed else stream.reset())
+        await (kademlia.answer(self._address_book, stream) if allowed else stream.reset())
 
     # The life of a connection
 
-    async def _attend(self, link: PeerConnection) -> None:
+    async def _run_connection(self, link: PeerConnection) -> None:
         try:
             with trio.move_on_after(HELLO_S):
                 if link.outbound:
                     async with link.open(protocol_of(HELLO)) as pipe:
-                        await self._greet(link, pipe)
+                        await self._shake_hands(link, pipe)
                 await link.settled.wait()
             if not link.admitted:
                 raise Unreachable("it did not finish the handshake")
-            await self._stay(link)
+            await self._serve_member(link)
         finally:
-            self._greeted.pop(link, None)
+            self._introductions.pop(link, None)
             if link.admitted:
-                self._part(link)
+                self._on_disconnect(link)
 
-    async def _answer_hello(self, stream: INetStream) -> None:
+    async def _accept_handshake(self, stream: INetStream) -> None:
         link = self.host.link_of(stream)
         async with StreamPipe(stream) as pipe:
-            if not (link.outbound or link in self._greeted or link.life.cancel_called):
-                await self._greet(link, pipe)
+            if not (link.outbound or link in self._introductions or link.life.cancel_called):
+                await self._shake_hands(link, pipe)
 
-    async def _greet(self, link: PeerConnection, pipe: Pipe) -> None:
-        self._greeted[link] = None
+    async def _shake_hands(self, link: PeerConnection, pipe: Pipe) -> None:
+        self._introductions[link] = None
         try:
-            if self._mesh.reputation.quarantined(link.peer_id, time.monotonic()):
+            if self._network.reputation.quarantined(link.peer_id, time.monotonic()):
                 raise HandshakeRefused("it is in quarantine")
             introduce = partial(self._introduce, link.peer_id)
-            theirs = await self._hello.exchange(Frames(pipe, HELLO), link.peer_id, introduce)
+            theirs = await self._handshake.exchange(Frames(pipe, HELLO), link.peer_id, introduce)
             await self._admit(link, theirs)
         except (HandshakeRefused, BadPeer) as error:
             link.hang_up(str(error), after_s=LINGER_S)
-            if self._book.addresses(link.peer_id):
-                self._book.missed(link.peer_id, str(error), time.monotonic(), REFUSED_RETRY_S)
+            if self._address_book.addresses(link.peer_id):
+                self._address_book.missed(
+                    link.peer_id, str(error), time.monotonic(), REFUSED_RETRY_S
+                )
             if self._refusals.allows(None, time.monotonic()):
                 log.warning("peer refused", peer=link.peer_id, cause=str(error))
         except Unreachable as error:
@@ -186,44 +188,49 @@ class Libp2pTransport:
     def _introduce(self, peer_id: str) -> Introduction:
         return Introduction(
             self._presence.sign(),
-            self._mesh.keys.proofs(self._mesh.identity.peer_id, peer_id),
-            self._mesh.directory.known,
+            self._network.keys.proofs(self._network.identity.peer_id, peer_id),
+            self._network.directory.known,
             relays=self._settings.relay,
             crowded=self._full,
         )
 
     async def _admit(self, link: PeerConnection, theirs: Introduction) -> None:
         """A peer has one link. A new one means that the old is dead, unless the two crossed."""
-        me, peer_id, key = self._mesh.identity.peer_id, link.peer_id, self._mesh.keys.swarm_key
+        me, peer_id, key = (
+            self._network.identity.peer_id,
+            link.peer_id,
+            self._network.keys.swarm_key,
+        )
         announcement = self._presence.check(theirs.announcement, peer_id)
-        while rival := self.host.neighbours.get(peer_id):
+        while existing := self.host.neighbours.get(peer_id):
             crossed = (
-                link.outbound != rival.outbound and link.opened_at < rival.opened_at + CROSSED_S
+                link.outbound != existing.outbound
+                and link.opened_at < existing.opened_at + CROSSED_S
             )
-            if crossed and rival.alive and rival.outbound == (me < peer_id):
+            if crossed and existing.alive and existing.outbound == (me < peer_id):
                 raise Unreachable("it is connected already")
-            rival.hang_up("it connected again")
-            await rival.gone.wait()
-        if link.life.cancel_called or key != self._mesh.keys.swarm_key:
+            existing.hang_up("it connected again")
+            await existing.gone.wait()
+        if link.life.cancel_called or key != self._network.keys.swarm_key:
             raise Unreachable("it hung up")
         if self._full:
             link.hang_up("this node is full", after_s=CROWDED_STAY_S)
-        tenants = self._mesh.keys.proved(theirs.tenants, peer_id, me)
+        tenants = self._network.keys.proved(theirs.tenants, peer_id, me)
         neighbour = Neighbour(tenants, theirs.members_known, theirs.relays)
         self._presence.meet(neighbour, announcement, theirs.announcement)
-        self._greeted[link] = theirs
+        self._introductions[link] = theirs
         self.host.neighbours[peer_id] = link
         link.admit()
 
-    async def _stay(self, link: PeerConnection) -> None:
-        theirs = self._greeted[link]
+    async def _serve_member(self, link: PeerConnection) -> None:
+        theirs = self._introductions[link]
         assert theirs
         log.info("peer joined", peer=link.peer_id)
-        with over_the_wire():
+        with as_unreachable():
             await self.gossip.greet(ID.from_base58(link.peer_id))
-        self._mesh.welcome(link.peer_id, theirs.announcement.sequence)
+        self._network.welcome(link.peer_id, theirs.announcement.sequence)
         await self.dialer.explore(link)
-        if theirs.crowded and link.outbound and len(self._book.reachable()) > 1:
+        if theirs.crowded and link.outbound and len(self._address_book.reachable()) > 1:
             await trio.sleep(CROWDED_STAY_S / 2)
             if len(self.host.neighbours) > 1:
                 self.dialer.missed(link.peer_id, "it is full", CROWDED_RETRY_S)
@@ -233,18 +240,18 @@ class Libp2pTransport:
         await trio.sleep_forever()
 
     async def _reserve(self, link: PeerConnection) -> None:
-        direct = [each for each in self._book.addresses(link.peer_id) if not each.relay]
+        direct = [each for each in self._address_book.addresses(link.peer_id) if not each.relay]
         if direct and len(self._presence.circuits) < MAX_RELAYS:
             with suppress(Unreachable):
                 await relay.reserve(link)
                 circuit = replace(direct[0], relay=link.peer_id, peer=None)
                 self._presence.circuits[link.peer_id] = circuit
 
-    def _part(self, link: PeerConnection) -> None:
+    def _on_disconnect(self, link: PeerConnection) -> None:
         log.info("peer left", peer=link.peer_id, cause=link.cause)
         del self.host.neighbours[link.peer_id]
-        self._mesh.directory.drop(link.peer_id)
+        self._network.directory.drop(link.peer_id)
         self._presence.circuits.pop(link.peer_id, None)
         self.gossip.part(ID.from_base58(link.peer_id))
         self._circuits.release(ID.from_base58(link.peer_id))
-        self.dialer.parted(link)
+        self.dialer.disconnected(link)

@@ -24,8 +24,8 @@ class Pipe(Protocol):
 
 
 @contextmanager
-def patience(seconds: float) -> Iterator[None]:
-    """libp2p waits for ever on a silent peer."""
+def peer_timeout(seconds: float) -> Iterator[None]:
+    """Raises `Unreachable` after this long. libp2p would wait for ever on a silent peer."""
     with trio.move_on_after(seconds) as scope:
         yield
     if scope.cancelled_caught:
@@ -41,12 +41,12 @@ class Frames:
         data = encode(message)
         if len(data) > self._service.max_bytes:
             raise ValueError(f"{len(data)} bytes do not fit in a frame of {self._service.name}")
-        with patience(self._service.timeout_s):
+        with peer_timeout(self._service.timeout_s):
             await self._pipe.write(len(data).to_bytes(LENGTH_BYTES, "big") + data)
 
     async def receive(self, kind: type[T], timeout_s: float | None = None) -> T:
         limit = self._service.max_bytes
-        with patience(self._service.timeout_s if timeout_s is None else timeout_s):
+        with peer_timeout(self._service.timeout_s if timeout_s is None else timeout_s):
             length = int.from_bytes(await self._pipe.read(LENGTH_BYTES), "big")
             if length > limit:
                 raise BadPeer(f"a frame of {length} bytes, where {limit} is the limit")

@@ -18,6 +18,8 @@ WINDOW = 32  # a message may be overtaken by fewer than this many of its signer'
 
 
 class GossipValidator(Generic[T]):
+    """The signature, replay and rate checks of one topic."""
+
     def __init__(self, topic: GossipTopic[T], domain: str) -> None:
         self._topic = topic
         self._domain = domain
@@ -42,6 +44,6 @@ class GossipValidator(Generic[T]):
         return message
 
     def rewind(self, signer: str, sequence: int) -> None:
-        """The signer said in person where its count stands. It may have lost its old count."""
+        """Forgets numbers from `sequence` up, after a handshake: the signer may have lost count."""
         if signer in self._sequences:
             self._sequences[signer] = [each for each in self._sequences[signer] if each < sequence]

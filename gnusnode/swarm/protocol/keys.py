@@ -20,8 +20,8 @@ def derive(key: bytes, purpose: bytes, data: bytes = b"", size: int = 32) -> byt
 
 def rotate(key: bytes, secret: bytes) -> bytes:
     """A key after a revocation. It takes both the old key and the secret to work it out."""
-    lasting = key[:LASTING_BYTES]
-    return lasting + derive(secret, b"rotate", lasting, KEY_BYTES - LASTING_BYTES)
+    stable = key[:LASTING_BYTES]
+    return stable + derive(secret, b"rotate", stable, KEY_BYTES - LASTING_BYTES)
 
 
 def prove(key: bytes, subject: str, prover: str, verifier: str) -> bytes:

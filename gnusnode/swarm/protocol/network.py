@@ -1,7 +1,7 @@
-"""What sync, routing and learning need from the swarm, with no libp2p in sight.
+"""What sync, routing and learning need from the swarm, independent of libp2p.
 
 Everything here happens on trio's thread. Handlers may be registered before the network runs, or
-while it does. A handler that raises `BadPeer` costs the peer standing; no exception ends the node.
+while it does. A handler that raises `BadPeer` penalizes the peer; no exception ends the node.
 """
 
 from collections.abc import Awaitable, Callable, Sequence
@@ -21,7 +21,7 @@ MAX_GOSSIP_BYTES = 65_536
 
 
 class Unreachable(GnusError):
-    """A peer cannot be dialled, hung up or fell silent. That is nobody's fault."""
+    """A peer cannot be dialled, hung up or fell silent. Nobody is penalized for it."""
 
 
 @dataclass(frozen=True)
@@ -60,12 +60,14 @@ class StreamProtocol:
 
 @dataclass(frozen=True)
 class Member:
+    """Another node of the swarm, as this node knows it."""
+
     peer_id: str
     profile: Profile
     connected: bool  # a neighbour; the others are known by gossip, and `open` dials them
     tenants: frozenset[str]  # those whose key it proved to hold; empty unless connected
     latency_ms: float | None  # a round trip
-    standing: float  # as `Network.standing`
+    standing: float  # its reputation, as `Network.standing`
 
 
 class Stream(Protocol):
@@ -81,6 +83,8 @@ class Stream(Protocol):
 
 
 class Network(Protocol):
+    """The swarm, as its services use it."""
+
     @property
     def identity(self) -> Identity: ...
 
@@ -102,7 +106,7 @@ class Network(Protocol):
         """The handler must be quick. It runs before forwarding, which `BadPeer` prevents."""
 
     async def publish(self, topic: GossipTopic[T], message: T) -> Envelope:
-        """Best effort: it never fails for want of peers, and this node does not hear itself."""
+        """Best effort: it never fails for want of peers, and this node does not receive it."""
 
     def serve(self, service: StreamProtocol, handler: Callable[[Stream], Awaitable[None]]) -> None:
         """Only members get through. The stream closes when the handler returns."""
@@ -120,7 +124,7 @@ class Network(Protocol):
         """Called with a peer id, so that its data can be dropped."""
 
     def standing(self, peer_id: str) -> float:
-        """The weight that a peer has earned here: 0 in quarantine, 0.2 if new, at most 1."""
+        """A peer's reputation with this node: 0 in quarantine, 0.2 if new, at most 1."""
 
     def reward(self, peer_id: str, weight: float = 1) -> None:
         """This node checked something from the peer, and it was right."""

@@ -13,7 +13,7 @@ Names = Annotated[tuple[Name, ...], Meta(max_length=16)]
 
 @dataclass(frozen=True)
 class Profile:
-    """The defaults describe a node with no model. How long it holds is up to `Members`."""
+    """A node's model, capabilities and load. The defaults describe a node with no model."""
 
     supports_micro_speculation: bool = False
     active_model_budget_mb: Count = 0

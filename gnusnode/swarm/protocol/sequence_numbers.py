@@ -8,6 +8,8 @@ BLOCK = 2**16  # numbers reserved by one write
 
 
 class Sequencer:
+    """A rising counter that reserves its numbers on disk in blocks."""
+
     def __init__(self, home: Home) -> None:
         self._record = VersionedJsonFile(home.path / "sequence.json", 1)
         stored = (self._record.read() or {}).get("reserved")

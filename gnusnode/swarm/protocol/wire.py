@@ -31,7 +31,7 @@ Signature = Annotated[bytes, Meta(min_length=SIGNATURE_BYTES, max_length=SIGNATU
 
 
 class BadPeer(GnusError):
-    """A peer sent what no honest node sends. It is the peer's fault, and costs it standing."""
+    """A peer sent what no honest node sends. The peer is penalized for it."""
 
 
 def encode(message: object) -> bytes:

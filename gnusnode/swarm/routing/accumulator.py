@@ -13,7 +13,7 @@ _OVERHEAD = 32  # of each part, so that empty ones count too
 
 
 class AnswerAccumulator:
-    """What the client is streamed and what the verifiers see cannot differ: both come from here."""
+    """A peer's answer so far. The client's stream and the verifiers both read from it."""
 
     def __init__(self, job: Job) -> None:
         self.tokens: list[Token] = []

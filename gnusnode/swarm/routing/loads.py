@@ -16,7 +16,7 @@ class Load:
     running: int = 0  # jobs that this node gave it
     token_ms: float | None = None
     answered: bool = False
-    resting_until: float = 0.0
+    backoff_until: float = 0.0
     ended: deque[float] = field(default_factory=lambda: deque(maxlen=64))
 
     def estimate(self, advertised: int, now: float) -> int:

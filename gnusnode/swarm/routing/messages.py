@@ -124,7 +124,7 @@ class WireJob:
     top_logprobs: int | None = None
     prediction: str = ""
     stream: bool = False
-    tenant: str = "deerror"
+    tenant: str = "default"
     options: Options = Options()
     resume: tuple[int, ...] = ()
 

@@ -1,4 +1,4 @@
-"""One job's way through the swarm: from worker to worker, until one of them finishes it."""
+"""Tries a job on one node after another, until one of them finishes it."""
 
 import math
 from dataclasses import replace
@@ -25,31 +25,33 @@ MAX_PEERS = 4
 
 
 class RoutedJob:
-    """`run` writes the events, in a task of its own; the client iterates over them."""
+    """A job being routed. `run` writes its events, and the client iterates over them."""
 
     def __init__(
-        self, job: Job, workers: RouteTargets, verifier_runner: VerifierRunner, *, at_home: bool
+        self, job: Job, targets: RouteTargets, verifier_runner: VerifierRunner, *, allow_local: bool
     ) -> None:
         self._job = job
-        self._workers = workers
+        self._targets = targets
         self._verifier_runner = verifier_runner
         self._role = role_of(job)
         self._verifiers = verifiers_of(job, self._role)
-        own = workers.profile()
-        self._at_home = at_home and workers.has_model and self._role in own.roles
+        own = targets.profile()
+        self._allow_local = allow_local and targets.has_model and self._role in own.roles
         # A node that could answer by itself takes no other model's answer.
-        self._fingerprint = own.fingerprint if self._at_home else None
-        self._context = own.context if self._at_home else 0
+        self._fingerprint = own.fingerprint if self._allow_local else None
+        self._context = own.context if self._allow_local else 0
         self._routable = True
         self._tried: set[str | None] = set()
-        self._passed: list[Delta] = []  # by the gate: a successor must go on from these
+        self._released: list[
+            Delta
+        ] = []  # released to the client, so the next node resumes from them
         self._taken = trio.Event()
         self._failure: RequestError | None = None
-        # A slow client holds up no worker. The answer's own limit bounds what waits here.
+        # A slow client blocks no node. The answer's own limit bounds what waits here.
         self._send, self._receive = trio.open_memory_channel[Delta | Answer](math.inf)
 
     async def accepted(self) -> None:
-        """Waits until a worker has taken the job, and raises if none will."""
+        """Waits until a node has taken the job, and raises if none will."""
         await self._taken.wait()
         if self._failure is not None and not self._receive.statistics().current_buffer_used:
             raise self._failure
@@ -66,7 +68,7 @@ class RoutedJob:
     async def run(self) -> None:
         failure: RequestError | None = Unavailable("The node gave up on this request.")
         try:
-            await self._find_a_worker()
+            await self._try_targets()
             failure = None
         except RequestError as error:
             failure = error
@@ -75,47 +77,47 @@ class RoutedJob:
             self._send.close()
             self._taken.set()
 
-    async def _find_a_worker(self) -> None:
+    async def _try_targets(self) -> None:
         failure: RequestError | None = None
-        while (worker := self._next_worker()) is not None:
-            self._tried.add(worker.peer_id)
+        while (target := self._next_target()) is not None:
+            self._tried.add(target.peer_id)
             try:
-                if worker.peer_id is None:
-                    return await self._here(worker)
-                return await self._there(worker, worker.peer_id)
+                if target.peer_id is None:
+                    return await self._run_locally(target)
+                return await self._run_on_peer(target, target.peer_id)
             except Unsupported as error:
                 self._routable = False
                 failure = failure or Unavailable(f"No peer can take this. {error}", code="no_peer")
             except Busy as error:
                 failure = error
             except (PeerRefused, Unreachable, BadPeer) as error:
-                log.info("peer did not answer", peer=worker.peer_id, cause=type(error).__name__)
-                failure = failure if isinstance(failure, Busy) else _explain(worker, error)
-                if self._passed:
-                    self._fingerprint = worker.profile.fingerprint
+                log.info("peer did not answer", peer=target.peer_id, cause=type(error).__name__)
+                failure = failure if isinstance(failure, Busy) else _client_error(target, error)
+                if self._released:
+                    self._fingerprint = target.profile.fingerprint
         raise failure or Unavailable(
             f"No peer can take this request. It needs one that serves others, holds the key of "
             f"the tenant {self._job.tenant}, has the role {self._role}, and has room for it.",
             code="no_peer",
         )
 
-    def _next_worker(self) -> RouteCandidate | None:
-        workers = [self._workers.this_node()] if self._at_home else []
-        saves_traffic = self._at_home and self._workers.near_cap
+    def _next_target(self) -> RouteCandidate | None:
+        targets = [self._targets.this_node()] if self._allow_local else []
+        saves_traffic = self._allow_local and self._targets.near_cap
         if self._routable and len(self._tried - {None}) < MAX_PEERS and not saves_traffic:
-            workers += self._workers.peers(self._job.tenant)
-        untried = [worker for worker in workers if worker.peer_id not in self._tried]
+            targets += self._targets.peers(self._job.tenant)
+        untried = [target for target in targets if target.peer_id not in self._tried]
         ranked = rank(self._job, untried, self._fingerprint, self._context)
         return next(iter(ranked), None)
 
-    async def _here(self, worker: RouteCandidate) -> None:
+    async def _run_locally(self, target: RouteCandidate) -> None:
         job = self._remainder()
         try:
-            async with self._workers.here(job) as events:
+            async with self._targets.run_locally(job) as events:
                 self._taken.set()
                 async for event in events:
                     if isinstance(event, Answer):
-                        self._workers.note(worker, job, event)
+                        self._targets.record(target, job, event)
                     self._send.send_nowait(event)
         except BadRequest as error:
             if not job.resume:
@@ -123,27 +125,27 @@ class RoutedJob:
             message = f"A peer stopped mid-answer, and what it wrote cannot be continued. {error}"
             raise Unavailable(message, code="peer_lost") from None
 
-    async def _there(self, worker: RouteCandidate, peer_id: str) -> None:
+    async def _run_on_peer(self, target: RouteCandidate, peer_id: str) -> None:
         job = replace(self._remainder(), stream=True)
-        assembly, gate = AnswerAccumulator(job), StreamHoldback(job, self._verifiers)
-        for delta in self._passed:
-            assembly.add(delta)
-            gate.skip(delta)
+        accumulator, holdback = AnswerAccumulator(job), StreamHoldback(job, self._verifiers)
+        for delta in self._released:
+            accumulator.add(delta)
+            holdback.skip(delta)
 
         def take(delta: Delta) -> None:
-            assembly.add(delta)
-            if gate.admits(delta):
-                self._passed.append(delta)
+            accumulator.add(delta)
+            if holdback.admits(delta):
+                self._released.append(delta)
                 self._stream(delta)
 
-        request = to_ask(self._remainder(), worker.profile.fingerprint)
-        done = await self._workers.there(peer_id, request, self._taken.set, take)
-        written = replace(assembly.complete(done), role=self._role)
-        self._workers.note(worker, job, written)
+        request = to_ask(self._remainder(), target.profile.fingerprint)
+        done = await self._targets.run_on_peer(peer_id, request, self._taken.set, take)
+        written = replace(accumulator.complete(done), role=self._role)
+        self._targets.record(target, job, written)
         # The peer is not trusted, and has not got this operator's dry runs and compilers.
         own = [name for name in self._verifiers if name != "verifier_elm"]
         final = (await self._verifier_runner.review(job, written, own)).settle(job)
-        for delta in gate.rest(written, final):
+        for delta in holdback.rest(written, final):
             self._stream(delta)
         self._send.send_nowait(final)
 
@@ -153,18 +155,20 @@ class RoutedJob:
 
     def _remainder(self) -> Job:
         return replace(
-            self._job, resume=tuple(token.id for delta in self._passed for token in delta.tokens)
+            self._job, resume=tuple(token.id for delta in self._released for token in delta.tokens)
         )
 
 
-def _explain(worker: RouteCandidate, error: PeerRefused | Unreachable | BadPeer) -> RequestError:
+def _client_error(
+    target: RouteCandidate, error: PeerRefused | Unreachable | BadPeer
+) -> RequestError:
     if not isinstance(error, PeerRefused):
         return Unavailable(
-            f"The peer {worker.peer_id} stopped answering, and no other node with its model "
+            f"The peer {target.peer_id} stopped answering, and no other node with its model "
             "could go on.",
             code="peer_lost",
         )
     if error.cause == "bad_request":
         return BadRequest(str(error), code=error.code)
     kind = Unavailable if error.cause == "unable" else Busy
-    return kind(f"The peer {worker.peer_id} refused, and no other could answer. {error}")
+    return kind(f"The peer {target.peer_id} refused, and no other could answer. {error}")

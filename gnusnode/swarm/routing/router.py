@@ -25,6 +25,8 @@ Events = AsyncIterator[Delta | Answer]
 
 
 class Router:
+    """An `Answerer` that runs each job on this node or on a peer."""
+
     def __init__(
         self,
         local: Answerer | None,
@@ -35,35 +37,35 @@ class Router:
     ) -> None:
         """`profile` is this node's own. `verifier_runner` checks peers' answers again."""
         self._default_route = settings.route
-        self._workers = RouteTargets(local, network, profile)
+        self._targets = RouteTargets(local, network, profile)
         self._verifier_runner = verifier_runner
         self._nursery: trio.Nursery | None = None
         if local is not None:
-            network.serve(ROUTE, RouteServer(self._workers, settings))
+            network.serve(ROUTE, RouteServer(self._targets, settings))
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as nursery:
             self._nursery = nursery
             task_status.started()
             try:
-                if self._workers.spot_checks is not None:
-                    await self._workers.spot_checks.run()
+                if self._targets.spot_checks is not None:
+                    await self._targets.spot_checks.run()
                 await trio.sleep_forever()
             finally:
                 self._nursery = None
 
     def answer(self, job: Job) -> AbstractAsyncContextManager[Events]:
         if (job.options.route or self._default_route) == "local_only":
-            return self._workers.here(job)
-        return self._send(RoutedJob(job, self._workers, self._verifier_runner, at_home=True))
+            return self._targets.run_locally(job)
+        return self._send(RoutedJob(job, self._targets, self._verifier_runner, allow_local=True))
 
     def answer_elsewhere(self, job: Job) -> AbstractAsyncContextManager[Events]:
         """On a peer, with whatever model it has: a second opinion."""
-        return self._send(RoutedJob(job, self._workers, self._verifier_runner, at_home=False))
+        return self._send(RoutedJob(job, self._targets, self._verifier_runner, allow_local=False))
 
     @asynccontextmanager
     async def _send(self, routed_job: RoutedJob) -> AsyncIterator[Events]:
-        """The errand has a task of its own, since it moves between streams as the client reads."""
+        """The job has a task of its own, since it moves between streams as the client reads."""
         if self._nursery is None:
             raise Unavailable("The node is not routing now: it is starting or stopping.")
         if len(self._nursery.child_tasks) >= MAX_ROUTED_JOBS:

@@ -22,30 +22,32 @@ STREAMED_S, UNSTREAMED_S = 0.1, 0.5  # between frames; the second only bounds wh
 
 
 class ReplyBatcher:
+    """The sender of a job's replies, which batches deltas and sends keep-alives."""
+
     def __init__(self, stream: Stream, interval_s: float) -> None:
         self._stream = stream
         self._interval_s = interval_s
         self._deltas: list[WireDelta] = []
         self._last: Reply | None = None
-        self._news, self._ended = trio.Event(), trio.Event()
+        self._wakeup, self._ended = trio.Event(), trio.Event()
 
     def put(self, *deltas: Delta) -> None:
         """With none, it tells the requester that its job was accepted."""
         self._deltas += map(to_delta, deltas)
-        self._news.set()
+        self._wakeup.set()
 
     def end(self, last: Reply) -> None:
         self._last = last
-        self._news.set()
+        self._wakeup.set()
         self._ended.set()
 
     async def deliver(self) -> None:
         """Sends until the last reply has gone. Raises `Unreachable`."""
         while True:
             with trio.move_on_after(KEEP_ALIVE_S):
-                await self._news.wait()
+                await self._wakeup.wait()
             deltas, last = tuple(self._deltas), self._last
-            self._deltas, self._news = [], trio.Event()
+            self._deltas, self._wakeup = [], trio.Event()
             await self._stream.send(replace(last or Reply(), deltas=deltas))
             if last is not None:
                 return
@@ -54,8 +56,10 @@ class ReplyBatcher:
 
 
 class RouteServer:
-    def __init__(self, workers: RouteTargets, settings: SwarmSettings) -> None:
-        self._workers = workers
+    """The serving end of `/gnus/route/1`."""
+
+    def __init__(self, targets: RouteTargets, settings: SwarmSettings) -> None:
+        self._targets = targets
         self._opted_in = settings.serve_others
         self._quota = SlidingWindow(settings.quota_tokens, HOUR_S)
         self._running = 0
@@ -73,45 +77,45 @@ class RouteServer:
         if refusal:
             await stream.send(Reply(refusal=refusal))
             return
-        outbox = ReplyBatcher(stream, STREAMED_S if job.stream else UNSTREAMED_S)
+        replies = ReplyBatcher(stream, STREAMED_S if job.stream else UNSTREAMED_S)
         self._running += 1
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(_watch_for_hang_up, stream, nursery.cancel_scope)
-                nursery.start_soon(self._serve, _as_guest(job), outbox)
+                nursery.start_soon(self._serve, _for_serving(job), replies)
                 with suppress(Unreachable):
-                    await outbox.deliver()
+                    await replies.deliver()
                 nursery.cancel_scope.cancel()
         finally:
             self._running -= 1
 
     def _refusal(self, job: Job, fingerprint: str, proved: frozenset[str]) -> Refusal | None:
-        profile = self._workers.profile()
+        profile = self._targets.profile()
         if job.tenant not in proved:
             return Refusal("unable", "It has no proof that this node holds the tenant's key.")
         if fingerprint != profile.fingerprint:
             return Refusal("unable", "It runs another model now.")
         if self._quota.left(trio.current_time()) <= _guess_tokens(job):
             return Refusal("quota", "It has spent its quota for this hour.")
-        if self._workers.near_cap:
+        if self._targets.near_cap:
             return Refusal("quota", "Its traffic is running ahead of its monthly cap.")
         if self._running >= 2 * max(profile.slots, 1):  # its own clients need room in the queue
             return Refusal("busy", "It is busy.")
         return None
 
-    async def _serve(self, job: Job, outbox: ReplyBatcher) -> None:
+    async def _serve(self, job: Job, replies: ReplyBatcher) -> None:
         """Tokens are charged as they go, so that hanging up does not make them free."""
         charged = self._charge(_guess_tokens(job))
         try:
-            async with self._workers.here(job) as events:
-                outbox.put()
+            async with self._targets.run_locally(job) as events:
+                replies.put()
                 while isinstance(event := await anext(events), Delta):
                     charged += self._charge(len(event.tokens))
-                    outbox.put(event)
+                    replies.put(event)
             self._charge((event.prompt_tokens + len(event.tokens)) * (1 + event.repairs) - charged)
-            outbox.end(Reply(done=to_done(event)))
+            replies.end(Reply(done=to_done(event)))
         except RequestError as error:
-            outbox.end(Reply(refusal=_refusal_for(error)))
+            replies.end(Reply(refusal=_refusal_for(error)))
 
     def _charge(self, tokens: int) -> int:
         self._quota.spend(tokens, trio.current_time())
@@ -124,8 +128,8 @@ async def _watch_for_hang_up(stream: Stream, work: trio.CancelScope) -> None:
     work.cancel()
 
 
-def _as_guest(job: Job) -> Job:
-    """It goes no further than this node, and its requester decides what a failure means."""
+def _for_serving(job: Job) -> Job:
+    """The job is not routed again, and its requester decides what a failure means."""
     options = replace(job.options, route="local_only")
     if options.on_failure == "error":
         options = replace(options, on_failure="report")

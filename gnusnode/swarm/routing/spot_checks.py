@@ -1,4 +1,4 @@
-"""When this node is idle, it writes a sample of its peers' answers again, and compares."""
+"""When this node is idle, it regenerates a sample of its peers' answers, and compares."""
 
 import math
 import random
@@ -16,9 +16,9 @@ from gnusnode.swarm.protocol.network import Network
 MAX_WAITING = 16
 SHARE_IF_NEW, SHARE_IF_TRUSTED = 0.1, 0.02
 QUIET_S = 1.0
-BLAME = 2.0  # three wrong answers put a newcomer in quarantine
+PENALTY = 2.0  # three wrong answers put a newcomer in quarantine
 
-# Other kernels round otherwise, and so may prefer a token that is this much less likely here.
+# Other kernels round differently, and so may prefer a token that is this much less likely here.
 # Every peer gets this tolerance, since a liar would only have to claim other kernels.
 MARGIN = 1.5
 MAX_DIVERGENCES = 12
@@ -37,6 +37,8 @@ class Interrupted(Exception):
 
 
 class SpotChecks:
+    """The queue of peers' answers to regenerate, and the task that checks them."""
+
     def __init__(self, local: Answerer, network: Network, idle: Callable[[], bool]) -> None:
         self._local = local
         self._network = network
@@ -46,12 +48,12 @@ class SpotChecks:
         self._offered = trio.Event()
 
     def offer(self, sample: SpotCheckSample, *, first: bool) -> None:
-        """A peer's first answer is always checked, and after that fewer as its standing grows."""
+        """A peer's first answer is always checked, and after that fewer as its reputation grows."""
         answer, job = sample.answer, sample.job
         if job.resume or (job.options.on_failure == "repair" and answer.repairs):
             return  # partly another's work, or the answer to a prompt that only the peer has seen
-        standing = self._network.standing(answer.node)
-        share = SHARE_IF_NEW + (SHARE_IF_TRUSTED - SHARE_IF_NEW) * standing
+        reputation = self._network.standing(answer.node)
+        share = SHARE_IF_NEW + (SHARE_IF_TRUSTED - SHARE_IF_NEW) * reputation
         if first or self._random.random() < share:
             self._waiting.append(sample)
             self._offered.set()
@@ -77,7 +79,7 @@ class SpotChecks:
                 self._network.reward(sample.answer.node)
             elif honest is not None:
                 self._network.penalize(
-                    sample.answer.node, "an answer that is not the model's", BLAME
+                    sample.answer.node, "an answer that is not the model's", PENALTY
                 )
 
 
@@ -101,7 +103,7 @@ async def is_honest(
         position, ours = outcome
         if position >= len(theirs) or (temperature == 0 and _gap(ours, theirs[position]) > MARGIN):
             return False
-        # A draw may go anywhere on other kernels, but seldom away from a token that is this sure.
+        # Other kernels may sample differently, but seldom miss a token this likely.
         surprises += temperature <= 1 and (ours.logprob or 0) > SURE
         if surprises > MAX_SURPRISES:
             return False

@@ -21,6 +21,8 @@ USUAL_TOKEN_MS = 20.0
 
 
 class RouteTargets:
+    """The nodes that can run a job, with the load and speed seen of each."""
+
     def __init__(
         self, local: Answerer | None, network: Network, profile: Callable[[], Profile]
     ) -> None:
@@ -56,11 +58,11 @@ class RouteTargets:
                 member.latency_ms or 0.0,
             )
             for member, load in offers
-            if load.resting_until <= now
+            if load.backoff_until <= now
         ]
 
     @asynccontextmanager
-    async def here(self, job: Job) -> AsyncIterator[AsyncIterator[Delta | Answer]]:
+    async def run_locally(self, job: Job) -> AsyncIterator[AsyncIterator[Delta | Answer]]:
         if self._local is None:
             raise Unavailable(
                 "This node has no model. Set `gnus.route` or `swarm.route` to `swarm`, "
@@ -73,7 +75,7 @@ class RouteTargets:
         finally:
             self._loads.local.running -= 1
 
-    async def there(
+    async def run_on_peer(
         self, peer_id: str, request: Ask, accepted: Callable[[], None], sink: client.Sink
     ) -> Answer:
         """As `client.ask`. A peer that fails or refuses is left alone for a while."""
@@ -83,16 +85,16 @@ class RouteTargets:
             return await client.ask(self._network, peer_id, request, accepted, sink)
         except (client.PeerRefused, Unreachable, BadPeer) as error:
             cause = error.cause if isinstance(error, client.PeerRefused) else "unable"
-            load.resting_until = trio.current_time() + client.BACKOFF_S[cause]
+            load.backoff_until = trio.current_time() + client.BACKOFF_S[cause]
             raise
         finally:
             load.running -= 1
             load.ended.append(trio.current_time())
 
-    def note(self, worker: RouteCandidate, job: Job, answer: Answer) -> None:
-        """Learn the worker's speed from an answer, and perhaps check that answer later."""
-        load, own, theirs = self._loads.of(worker.peer_id), self.profile(), worker.profile
-        if self.spot_checks and worker.peer_id and theirs.fingerprint == own.fingerprint:
+    def record(self, target: RouteCandidate, job: Job, answer: Answer) -> None:
+        """Learn the target's speed from an answer, and perhaps check that answer later."""
+        load, own, theirs = self._loads.of(target.peer_id), self.profile(), target.profile
+        if self.spot_checks and target.peer_id and theirs.fingerprint == own.fingerprint:
             cut = answer.finish_reason == "length" and theirs.context < own.context
             asked = replace(job, max_tokens=len(answer.tokens) or 1) if cut else job
             self.spot_checks.offer(SpotCheckSample(asked, answer), first=not load.answered)

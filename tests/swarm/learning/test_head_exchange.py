@@ -46,7 +46,7 @@ class Peer:
     exchange: HeadExchange
 
     def has_judged(self, data):
-        return self.exchange.catalogue.knows("default", hashlib.sha256(data).hexdigest())
+        return self.exchange.offer_store.knows("default", hashlib.sha256(data).hexdigest())
 
     def holds(self, data):
         return MTP in self.heads.held and self.heads.path(MTP).read_bytes() == data
@@ -103,7 +103,7 @@ async def test_a_published_head_spreads_and_outlives_its_author(model, good, tmp
         author = await fleet.start("author", files=[good, unpublished])
         first = await fleet.start("first", author)
         await author.exchange.publish(MTP)
-        await until(lambda: first.exchange.catalogue.offers("default"))
+        await until(lambda: first.exchange.offer_store.offers("default"))
         assert first.holds(good)
         await hosts.stop(author.swarm)
 
@@ -148,7 +148,7 @@ async def test_a_head_that_loses_here_is_declined_and_a_broken_one_costs_its_aut
         assert not judge.heads.loaded
 
 
-async def test_a_trial_that_is_cut_short_decides_nothing(model, good, tmp_path):
+async def test_an_evaluation_that_is_cut_short_decides_nothing(model, good, tmp_path):
     async with hosts_in(tmp_path) as hosts:
         fleet, cut_short = Fleet(hosts, model), []
 

@@ -35,19 +35,19 @@ def deliver(swarm, topic, signer, message):
 
 
 async def test_outcomes_are_summed_and_reach_even_a_later_newcomer(tmp_path):
-    heard, seeds = [], []
+    received, seeds = [], []
     async with hosts_in(tmp_path) as hosts:
         hub = await hosts.start("hub")
-        hub.network.subscribe(EVENTS, heard.append)
+        hub.network.subscribe(EVENTS, received.append)
         worker = await hosts.start("worker", hub, profile=lambda: PROFILE)
         for each in outcome(), outcome(ok=False), outcome("secret", learn=False):
             worker.observe(each)
-        await until(lambda: heard)
-        (event,) = heard[0].message.events
+        await until(lambda: received)
+        (event,) = received[0].message.events
         assert (event.count, event.proposed_length, event.accepted_length) == (2, 16, 12)
         assert (event.latency_saved_ms, event.model_budget_mb) == (100, 300)
         assert event.verdicts == {"schema": (1, 1)}
-        assert b"acme" not in heard[0].envelope.body
+        assert b"acme" not in received[0].envelope.body
         assert worker.status()["events"]["sent"] == hub.status()["events"]["received"] == 1
 
         await hosts.stop(worker)

@@ -8,29 +8,29 @@ from tests.support.peer_messages import ALICE, BOB
 ADDRESS = Address("ip4", "127.0.0.1", 4001, peer=ALICE.peer_id)
 
 
-def test_members_are_remembered_and_hearsay_is_not(tmp_path):
-    book = AddressBook(Home(tmp_path), [])
-    book.remember(ALICE.peer_id, (ADDRESS,))
-    book.suggest(BOB.peer_id, (ADDRESS,))
-    book.save()
+def test_members_are_remembered_and_suggested_addresses_are_not(tmp_path):
+    address_book = AddressBook(Home(tmp_path), [])
+    address_book.remember(ALICE.peer_id, (ADDRESS,))
+    address_book.suggest(BOB.peer_id, (ADDRESS,))
+    address_book.save()
     assert AddressBook(Home(tmp_path), []).reachable() == [ALICE.peer_id]
 
 
 @pytest.mark.parametrize(
     "text", ["{", '{"format": 1, "members": 3}', '{"format": 1, "members": {"x": 1}}']
 )
-def test_a_damaged_book_starts_empty(tmp_path, text):
+def test_a_damaged_address_book_starts_empty(tmp_path, text):
     (tmp_path / "peers.json").write_text(text)
     assert AddressBook(Home(tmp_path), []).reachable() == []
 
 
 def test_retries_slow_down_but_never_stop(tmp_path):
-    book = AddressBook(Home(tmp_path), [ADDRESS])
+    address_book = AddressBook(Home(tmp_path), [ADDRESS])
     for peer_id, slowest in (ALICE.peer_id, LAST_BOOTSTRAP_RETRY_S), (BOB.peer_id, LAST_RETRY_S):
-        book.missed(peer_id, "refused", 0)
-        assert book.retry_at(peer_id) < 1
-        book.missed(peer_id, "refused", 1e7)
-        assert book.retry_at(peer_id) == 1e7 + slowest
+        address_book.missed(peer_id, "refused", 0)
+        assert address_book.retry_at(peer_id) < 1
+        address_book.missed(peer_id, "refused", 1e7)
+        assert address_book.retry_at(peer_id) == 1e7 + slowest
 
 
 def test_addresses_that_nobody_should_dial_are_dropped():

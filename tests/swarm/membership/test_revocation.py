@@ -15,11 +15,11 @@ KEY = new_swarm_key(OPERATOR)
 TENANTS = {"acme": Tenant("acme", "keyed", bytes(range(32)))}
 
 
-def device(folder, identity, *decrees, key=KEY):
+def device(folder, identity, *revocations, key=KEY):
     (folder / identity.peer_id).mkdir(exist_ok=True)
     keys = Keys(TENANTS, key)
     held = RevocationStore(Home(folder / identity.peer_id), identity, keys)
-    for decree in decrees:
+    for decree in revocations:
         held.adopt(decree)
     return keys.swarm_key, keys.tenant_key("acme")
 
@@ -33,12 +33,12 @@ def test_only_kept_devices_get_the_new_keys_and_they_keep_them(tmp_path):
     assert device(tmp_path, BOB, decree) == device(tmp_path, Identity(), decree) == old
 
 
-def test_the_latest_decree_is_enough_and_an_older_one_changes_nothing(tmp_path):
+def test_the_latest_revocation_is_enough_and_an_older_one_changes_nothing(tmp_path):
     first, second = (issue(OPERATOR, epoch, [ALICE.peer_id, BOB.peer_id], []) for epoch in (1, 2))
     assert device(tmp_path, ALICE, first, second) == device(tmp_path, BOB, second, first)
 
 
-def test_two_decrees_of_one_epoch_settle_the_same_way_everywhere(tmp_path):
+def test_two_revocations_of_one_epoch_settle_the_same_way_everywhere(tmp_path):
     one, other = (issue(OPERATOR, 1, [ALICE.peer_id, BOB.peer_id], []) for _ in range(2))
     assert device(tmp_path, ALICE, one, other) == device(tmp_path, BOB, other, one)
 
@@ -78,7 +78,7 @@ async def test_a_stolen_device_is_shut_out_and_an_offline_one_rejoins(tmp_path):
         await until(lambda: len(neighbours(hub)) == len(neighbours(online)) == 3)
         await hosts.stop(offline)
 
-        hub.adopt(issue(OPERATOR, 1, [peer_id(hub), *hub.book.members], [peer_id(stolen)]))
+        hub.adopt(issue(OPERATOR, 1, [peer_id(hub), *hub.address_book.members], [peer_id(stolen)]))
         offline, disguised = await start("off", hub), await start("disguised", hub)
         kept = {peer_id(each) for each in (hub, online, offline)}
         await until(

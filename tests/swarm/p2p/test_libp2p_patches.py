@@ -1,4 +1,4 @@
-"""Faults of py-libp2p as it ships. The misbehaving peer is always one of our own hosts."""
+"""Bugs of py-libp2p as it ships. The misbehaving peer is always one of our own hosts."""
 
 from contextlib import suppress
 from struct import pack
@@ -47,7 +47,7 @@ async def echoes(client, server, data=b"ping"):
 
 
 def link(client, server):
-    return client.session.host.neighbours[peer_id(server)]
+    return client.transport.host.neighbours[peer_id(server)]
 
 
 async def answer_to(swarm, data):
@@ -77,7 +77,7 @@ async def test_connections_that_have_closed_leave_room_for_more(tmp_path):
             for _ in range(SPARE_CONNECTIONS + 5):
                 visit = await stranger.dial(Address.parse(node.addresses[0]))
                 await visit.settled.wait()
-        await until(lambda: not node.session.host.switch.connections)
+        await until(lambda: not node.transport.host.switch.connections)
         member = await hosts.start("member", node)
         await until(lambda: neighbours(member))
 
@@ -100,19 +100,19 @@ async def test_a_stranger_gets_no_gossip_no_lookup_and_no_service(tmp_path, monk
                     )
             with pytest.raises(Unreachable):
                 await kademlia.find_nodes(visit, b"key")
-            assert ALICE.peer_id not in str(node.session.gossip.peer_topics)
+            assert ALICE.peer_id not in str(node.transport.gossip.peer_topics)
             await visit.gone.wait()
 
 
 async def test_broken_gossip_neither_ends_the_node_nor_stays_in_memory(tmp_path):
-    heard = []
+    received = []
 
     def prepare(index, swarm):
         serve_echo(index, swarm)
-        swarm.network.subscribe(NOTES, heard.append)
+        swarm.network.subscribe(NOTES, received.append)
 
     async with swarm_of(tmp_path, 2, prepare=prepare) as (peer, node):
-        session, topic = node.session, node.network.domain(NOTES)
+        session, topic = node.transport, node.network.domain(NOTES)
         bad_key = rpc_pb2.Message(
             from_id=b"x", seqno=b"1", topicIDs=[topic], key=b"\xff", signature=b"s"
         )
@@ -130,22 +130,22 @@ async def test_broken_gossip_neither_ends_the_node_nor_stays_in_memory(tmp_path)
                         await pipe.read(1)
         assert await echoes(peer, node)
         await peer.network.publish(NOTES, "still here")
-        await until(lambda: heard)
+        await until(lambda: received)
         await until(lambda: not session.router.recent_message_deliveries)
-        assert node.session is session and "made up" not in session.router.back_off
+        assert node.transport is session and "made up" not in session.router.back_off
         assert long.topicid not in session.gossip.peer_topics
 
 
 async def test_gossip_from_a_node_that_restarts_at_once_is_not_taken_for_a_repeat(tmp_path):
-    heard = []
+    received = []
     async with hosts_in(tmp_path) as hosts:
         hub = await hosts.start("hub")
-        hub.network.subscribe(NOTES, heard.append)
+        hub.network.subscribe(NOTES, received.append)
         for life in range(1, 4):
             leaf = await hosts.start("leaf", hub)
             for _ in range(10):
                 await leaf.network.publish(NOTES, "note")
-            await until(lambda life=life: len(heard) == 10 * life)
+            await until(lambda life=life: len(received) == 10 * life)
             await hosts.stop(leaf)
 
 
@@ -154,9 +154,9 @@ async def test_a_hub_gossips_to_every_leaf(tmp_path):
         hub = await hosts.start("hub")
         for index in range(14):
             await hosts.start(f"leaf{index}", hub, settings={"listen": ()})
-        mesh = hub.session.router.mesh
+        mesh = hub.transport.router.mesh
         await until(lambda: len(mesh.get(hub.network.domain(PROFILES), ())) == 14)
-        assert not hub.session.router.mesh_heartbeat()[1]
+        assert not hub.transport.router.mesh_heartbeat()[1]
 
 
 async def test_a_cancelled_write_does_not_break_the_connection(tmp_path):

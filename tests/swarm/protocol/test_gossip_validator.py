@@ -26,7 +26,7 @@ def test_a_message_that_was_overtaken_still_passes():
     assert all(checks.admit(note(sequence), 0) for sequence in (5, 3, 4))
 
 
-def test_a_signer_that_lost_its_count_is_heard_again_once_it_says_so():
+def test_a_signer_that_lost_its_count_is_accepted_again_once_it_says_so():
     checks = gate()
     for sequence in range(1000, 1000 + WINDOW):
         checks.admit(note(sequence), 0)

@@ -77,7 +77,7 @@ def test_keys_are_derived_as_the_text_says():
     assert keys.unseal(name, unhex(vector["sealed"]), b"context") == b"plain"
 
 
-def test_a_decree_gives_a_kept_device_these_keys(tmp_path):
+def test_a_revocation_gives_a_kept_device_these_keys(tmp_path):
     vector = VECTORS["decree"]
     key, operator = unhex(vector["key_before"]), Identity(unhex(vector["operator_seed"]))
     assert key[:16] == lasting_half(operator.public_key)

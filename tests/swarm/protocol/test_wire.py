@@ -44,7 +44,7 @@ def test_a_message_survives_the_wire_and_no_part_of_one_passes(message):
 
 @seeded
 @given(st.sampled_from(MESSAGES), st.integers(0), st.integers(0, 4), st.binary(max_size=6))
-def test_damaged_bytes_decode_or_blame_the_peer(message, place, cut, patch):
+def test_damaged_bytes_decode_or_penalize_the_peer(message, place, cut, patch):
     data = encode(message)
     place %= len(data)
     decodes_or_blames(data[:place] + patch + data[place + cut :], type(message))
@@ -52,7 +52,7 @@ def test_damaged_bytes_decode_or_blame_the_peer(message, place, cut, patch):
 
 @seeded
 @given(st.sampled_from(MESSAGES), st.integers(0), anything)
-def test_any_value_in_any_field_decodes_or_blames_the_peer(message, place, value):
+def test_any_value_in_any_field_decodes_or_penalizes_the_peer(message, place, value):
     fields = msgspec.msgpack.decode(encode(message))
     fields[sorted(fields)[place % len(fields)]] = value
     decodes_or_blames(encode(fields), type(message))
@@ -99,7 +99,7 @@ def test_any_address_from_a_peer_parses_or_is_skipped(parts):
     ],
     ids=range(9),
 )
-def test_a_hostile_profile_blames_the_peer_in_printable_words(data):
+def test_a_hostile_profile_penalizes_the_peer_in_printable_words(data):
     with pytest.raises(BadPeer) as raised:
         decode(data, Profile, LIMIT)
     assert str(raised.value).isprintable()

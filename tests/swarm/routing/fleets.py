@@ -1,4 +1,4 @@
-"""Routers on real libp2p hosts. Their desks share one engine, as the test model is loaded once."""
+"""Routers on real libp2p hosts. They share one engine, as the test model is loaded once."""
 
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
@@ -29,7 +29,7 @@ PROFILE = Profile(
 
 @dataclass
 class Tapped:
-    """A desk whose jobs a test can see, and whose events it can delay or alter."""
+    """A chat service whose jobs a test can see, and whose events it can delay or alter."""
 
     chat: ChatService
     tap: object = None
@@ -99,7 +99,13 @@ class Fleet:
         swarm = self.hosts.build(
             f"node{len(others)}", *others, tenants=tenants, profile=lambda: own
         )
-        chat = ChatService(self.engine, tenants, VerifySettings(**verify or {}), peer_id(swarm))
+        chat = ChatService(
+            self.engine,
+            tenants,
+            VerifySettings(**verify or {}),
+            peer_id(swarm),
+            judge_peer=lambda job: router.answer_elsewhere(job),
+        )
         settings = SwarmSettings(**{"route": "swarm", "serve_others": True} | given)
         local = Tapped(chat, tap)
         router = Router(

@@ -29,7 +29,7 @@ def test_the_frames_are_those_of_the_published_vectors():
 
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(st.sampled_from(list(VALID.values())), st.data())
-def test_a_damaged_frame_is_read_or_is_the_peers_fault(frame, data):
+def test_a_damaged_frame_is_read_or_penalizes_the_peer(frame, data):
     damaged = bytearray(encode(frame))
     for _ in range(data.draw(st.integers(1, 4))):
         damaged[data.draw(st.integers(0, len(damaged) - 1))] = data.draw(st.integers(0, 255))

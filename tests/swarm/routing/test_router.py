@@ -69,7 +69,7 @@ async def test_text_goes_only_where_the_tenants_key_is_proved_both_ways(fleet):
     assert not stranger.local.jobs
 
 
-async def test_the_key_of_one_tenant_buys_no_answer_for_another(fleet):
+async def test_the_key_of_one_tenant_gets_no_answer_for_another(fleet):
     tenants = STRANGERS | {"clinic": Tenant("clinic", "keyed", bytes(32))}
     home, peer = await fleet.add(tenants=STRANGERS), await fleet.add(tenants=tenants)
     async with home.swarm.network.open(peer.id, ROUTE) as stream:
@@ -147,7 +147,7 @@ async def test_another_node_goes_on_from_where_a_dead_peer_stopped(fleet, succes
     assert answer.node == heir.id and len(heir.local.jobs[-1].resume) >= 3
 
 
-async def test_a_peer_that_keeps_the_line_open_but_writes_nothing_is_replaced(fleet, monkeypatch):
+async def test_a_peer_that_keeps_the_stream_open_but_writes_nothing_is_replaced(fleet, monkeypatch):
     monkeypatch.setattr(client, "STALL_S", 0.5)
     home, stuck = await fleet.add(), await fleet.add(tap=hang_after(0))
     await occupy(fleet, home)
@@ -184,7 +184,6 @@ async def test_a_role_that_this_node_lacks_goes_to_a_peer_that_has_it(fleet):
 async def test_a_peer_judges_unless_the_request_must_stay_home(fleet):
     home = await fleet.add(route="local_only")
     judge = await fleet.add(profile={"roles": ("verifier",), "fingerprint": "a larger one"})
-    home.local.chat.judge.peers = home.router.answer_elsewhere
     job = job_for("What is 2 plus 2?", role="grounding", max_tokens=8)
     at_home = await answer_of(home, replace(job, options=replace(job.options, route="local_only")))
     assert not judge.local.jobs

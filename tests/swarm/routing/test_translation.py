@@ -7,6 +7,7 @@ from gnusnode.constants import DRAFTERS, ROLES, VERIFIERS
 from gnusnode.engine.request import SamplingParams, Timings, Token
 from gnusnode.model.messages import Message, Tool, ToolCall
 from gnusnode.policy.outcome import DrafterStats, SpeculationStats
+from gnusnode.swarm.protocol.wire import decode, encode
 from gnusnode.swarm.routing import messages, translation
 from gnusnode.swarm.routing.translation import (
     Unsupported,
@@ -46,6 +47,14 @@ NOT_SENT = {}
 def test_every_field_is_sent_or_is_listed_as_not_sent(own, sent):
     expected = {each.name for each in fields(sent)} | NOT_SENT.get(own, set())
     assert {each.name for each in fields(own)} == expected
+
+
+def test_fields_that_an_ask_leaves_out_take_the_documented_defaults():
+    frame = encode({"job": {"id": "a", "sampling": {}, "prompt": "Hi"}, "fingerprint": "model"})
+    job = from_ask(decode(frame, messages.Ask, len(frame)))
+    assert job == chat.Job("a", SamplingParams(), prompt="Hi", options=job.options)
+    assert (job.tenant, job.options.learn, job.options.on_failure) == ("default", True, "report")
+    assert set(job.options.drafters) == set(messages.DRAFTERS)
 
 
 def test_a_job_and_its_answer_survive_the_round_trip():
