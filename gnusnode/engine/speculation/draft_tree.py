@@ -1,9 +1,8 @@
-"""A draft: a small tree of guesses, grown likeliest first and only as far as anyone asks."""
+"""The draft tree. A node's children are drafted only when the scheduler asks for more."""
 
-import heapq
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 from gnusnode.drafters.drafter import DraftContext
 from gnusnode.drafters.schema_rule import GrammarState
@@ -11,11 +10,12 @@ from gnusnode.engine.speculation.ensemble import DrafterEnsemble, ScoredGuess
 from gnusnode.errors import BadRequest
 from gnusnode.model.forward import Floats
 from gnusnode.policy.decisions import Decisions
+from gnusnode.policy.scheduler import best_first
 
 
 @dataclass(slots=True, eq=False)
 class DraftPosition:
-    """A place in the draft where the model will choose a token. The root is a bare stem."""
+    """A place in the draft where the model will choose a token: the root, or after a node."""
 
     claims: list[ScoredGuess] = field(default_factory=list)  # about that token
     children: "list[DraftNode] | None" = None  # None until the drafters have been asked
@@ -24,7 +24,7 @@ class DraftPosition:
         return [child for child in self.children or () if child.scheduled]
 
     def learn(self, token: int) -> None:
-        """Every claim is judged, scheduled or not, so that a doubted drafter can recover."""
+        """Unscheduled proposals are calibrated too, so that an underrated drafter can recover."""
         for claim in self.claims:
             claim.estimate.learn(claim.guess.token == token)
 
@@ -46,7 +46,7 @@ class DraftNode(DraftPosition):
 
 
 class DraftBuilder:
-    """Grows one request's drafts.
+    """Builder of one request's draft trees.
 
     It walks a copy of the grammar back and forth, so that the copy which decides tokens only
     ever moves forward.
@@ -80,33 +80,10 @@ class DraftBuilder:
         path.committed, path.hidden, path.chosen = len(path.tokens), hidden, self._start + chosen
 
     def grow(self, root: DraftPosition, floor: float, branches: int) -> Iterator[DraftNode]:
-        """Yield guesses in falling order of survival, down to `floor`. Parents come first."""
-        decisions, order = self._decisions, itertools.count()
-        frontier: list[tuple[float, int, list[DraftNode]]] = []
-        rows, leaves = 0, 1
-        fertile: set[DraftPosition] = set()
+        return best_first(partial(self._children, root), self._decisions, floor, branches)
 
-        def offer(stem: DraftPosition, survival: float, trail: list[DraftNode]) -> None:
-            for child in self._children(stem, trail):
-                child.survival = survival * child.claim.chance
-                if child.survival >= floor and child.claim.chance >= decisions.threshold:
-                    heapq.heappush(frontier, (-child.survival, next(order), [*trail, child]))
-
-        if decisions.depth:
-            offer(root, 1.0, [])
-        while frontier:
-            trail = heapq.heappop(frontier)[2]
-            node = trail[-1]
-            forks = node.parent in fertile
-            if rows + node.rows > decisions.width or leaves + forks > branches:
-                continue
-            rows, leaves = rows + node.rows, leaves + forks
-            fertile.add(node.parent)
-            yield node
-            if len(trail) < decisions.depth:
-                offer(node, node.survival, trail)
-
-    def _children(self, stem: DraftPosition, trail: list[DraftNode]) -> list[DraftNode]:
+    def _children(self, root: DraftPosition, trail: list[DraftNode]) -> Iterator[DraftNode]:
+        stem, survival = (trail[-1], trail[-1].survival) if trail else (root, 1.0)
         if stem.children is None:
             stem.children = []
             if not self._broken:
@@ -115,7 +92,10 @@ class DraftBuilder:
                 except BadRequest:
                     # A guess led the grammar past its limits. The real answer may never go there.
                     self._broken, self._path.rule = True, None
-        return stem.children
+        for child in stem.children:
+            child.survival = survival * child.claim.chance
+            if child.claim.chance >= self._decisions.threshold:
+                yield child
 
     def _sprout(
         self, stem: DraftPosition, children: list[DraftNode], trail: list[DraftNode]
@@ -148,7 +128,7 @@ class DraftBuilder:
         return () if complete or len(self._path.tokens) + len(run) >= self._end else run
 
     def _walk(self, trail: list[DraftNode]) -> None:
-        """Make the path end with these guesses."""
+        """Rewind and extend the context until it ends with these nodes."""
         path = self._path
         while self._trail != trail[: len(self._trail)]:
             rows = self._trail.pop().rows

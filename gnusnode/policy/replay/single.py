@@ -1,11 +1,9 @@
 """What one answer would have cost under other decisions, worked out with no model pass.
 
-This follows the engine step for step, and uses its scheduler. `sweep.py` does the same for many
-policies at once, and is tested against this.
+This follows the engine step for step, with the same search and scheduler. `vectorized.py` does the
+same for many policies at once, and is tested against this.
 """
 
-import heapq
-import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -16,7 +14,7 @@ from gnusnode.policy.costs import CostCurve
 from gnusnode.policy.decisions import MAX_BLOCK, Decisions
 from gnusnode.policy.outcome import DrafterStats, SpeculationStats, tallies
 from gnusnode.policy.replay.trace import Trace, TracedGuess, TracedPosition
-from gnusnode.policy.scheduler import schedule
+from gnusnode.policy.scheduler import best_first, schedule
 
 LOOKUPS: tuple[DrafterName, ...] = ("context_lookup", "vtg_lookup")
 HEAD: DrafterName = "frozen_micro_mtp"
@@ -71,12 +69,12 @@ def _stops(trace: Trace, decisions: Decisions) -> tuple[TracedPosition, ...]:
 
 
 def _tree_stands_in(decisions: Decisions, guess_ms: Mapping[DrafterName, float]) -> bool:
-    """The engine asks the head or the tree, and a trace the tree. One branch of it is the head."""
+    """Whether one branch of the traced tree stands in for the MTP head, which was not traced."""
     as_chain = decisions.branches == 1 or TREE not in decisions.drafters
     return TREE in guess_ms and HEAD in decisions.drafters and as_chain
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Guess:
     link: TracedGuess
     index: int
@@ -109,30 +107,13 @@ class _Pass:
         self.ms += costs.price(stop.rows + sum(one.rows for one in self.kept), 1 + len(self.kept))
 
     def _grow(self, floor: float) -> Iterator[_Guess]:
-        decisions, order = self._decisions, itertools.count()
-        frontier: list[tuple[float, int, _Guess]] = []
-        rows, leaves = 0, 1
-        fertile: set[int] = set()
-
-        def offer(parent: int, depth: int, survival: float) -> None:
-            for guess in self._ask(parent, depth, survival) if depth < decisions.depth else ():
-                if guess.survival >= floor:
-                    heapq.heappush(frontier, (-guess.survival, next(order), guess))
-
-        offer(-1, 0, 1.0)
-        while frontier:
-            guess = heapq.heappop(frontier)[2]
-            forks = guess.link.parent in fertile
-            if rows + guess.rows > decisions.width or leaves + forks > decisions.branches:
-                continue
-            rows, leaves = rows + guess.rows, leaves + forks
-            fertile.add(guess.link.parent)
+        for guess in best_first(self._children, self._decisions, floor, self._decisions.branches):
             self.drawn.append(guess)
             yield guess
-            offer(guess.index, guess.depth, guess.survival)
 
-    def _ask(self, parent: int, depth: int, survival: float) -> Iterator[_Guess]:
+    def _children(self, path: list[_Guess]) -> Iterator[_Guess]:
         decisions, draft = self._decisions, self.stop.draft
+        parent, survival = (path[-1].index, path[-1].survival) if path else (-1, 1.0)
         networks = parent < 0 or survival >= self._network_floor
         heard = decisions.drafters if networks else decisions.drafters.intersection(LOOKUPS)
         asked = heard.intersection(LOOKUPS + (self.stop if parent < 0 else draft[parent]).networks)
@@ -147,7 +128,7 @@ class _Pass:
             ]
             if claims and (best := max(claims))[0] >= decisions.threshold:
                 weight = decisions.rollback_weight
-                yield _Guess(link, index, best[1], depth + 1, survival * best[0], weight)
+                yield _Guess(link, index, best[1], len(path) + 1, survival * best[0], weight)
 
 
 def _by_drafter(
