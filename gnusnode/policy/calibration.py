@@ -1,8 +1,8 @@
 """From a drafter's own estimate to a calibrated chance of acceptance, learned as the node runs.
 
-The model is an online logistic regression. A claim's log-odds are its drafter's estimate plus one
-learned offset for each of its features. Features live at three levels, so that a new family
-starts from what the node knows, and one odd request corrects itself without misleading others.
+The model is an online logistic regression: log-odds = logit(drafter's estimate) + Σ offsets, with
+one offset for each feature of the guess. Offsets are kept by node, by family and by request, so a
+new family starts from what the node knows, and one odd request does not mislead the others.
 """
 
 import math
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gnusnode.constants import DrafterName
+from gnusnode.limits import LruDict
 
 MAX_FAMILIES = 256
 # An offset moves by error / precision. Precision grows with evidence, up to a ceiling that keeps
@@ -43,15 +44,17 @@ class OffsetTable(dict[str, Offset]):
 
 
 class Calibration:
+    """The learned offsets of the node and of its most recent families."""
+
     def __init__(self) -> None:
         self._node = OffsetTable()
-        self._families: dict[str, OffsetTable] = {}
+        self._families = LruDict[str, OffsetTable](MAX_FAMILIES)
 
     def open(self, family: str, *, sampled: bool, learn: bool) -> "Estimator":
-        """The view of one request. Unless it may learn, what it finds out stays with it."""
+        """Without `learn`, the request updates only its own offsets."""
         table = self._families.get(family, OffsetTable())
         if learn:
-            self._keep(family, table)
+            self._families[family] = table
         return Estimator(self._node, table, sampled, learn)
 
     def offset(self, family: str, drafter: DrafterName) -> float:
@@ -83,20 +86,14 @@ class Calibration:
 
         calibration = cls()
         calibration._node = table(dumped["node"])
-        calibration._families = {name: table(one) for name, one in dumped["families"].items()}
+        calibration._families.update({name: table(one) for name, one in dumped["families"].items()})
         return calibration
-
-    def _keep(self, family: str, table: OffsetTable) -> None:
-        self._families.pop(family, None)
-        self._families[family] = table
-        if len(self._families) > MAX_FAMILIES:
-            del self._families[next(iter(self._families))]
 
 
 @dataclass(slots=True)
 class Estimate:
     odds: float
-    offsets: list[Offset]  # those that may learn from its fate
+    offsets: list[Offset]  # those that are updated when the guess is accepted or rejected
 
     def learn(self, accepted: bool) -> None:
         chance = sigmoid(self.odds)
@@ -105,6 +102,8 @@ class Estimate:
 
 
 class Estimator:
+    """One request's view of the calibration."""
+
     def __init__(self, node: OffsetTable, family: OffsetTable, sampled: bool, learn: bool) -> None:
         self._node, self._family, self._learn = node, family, learn
         self._request: dict[str, Offset] = {}

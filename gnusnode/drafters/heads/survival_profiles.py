@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from gnusnode.drafters.drafter import DraftContext, DraftRequest
 from gnusnode.drafters.heads.head import Head
+from gnusnode.limits import LruDict
 from gnusnode.policy.decisions import MAX_NEURAL_DEPTH
 from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.types import Anchor, EdgeKind, GraphScope, VerifiedAnswer
@@ -28,7 +29,7 @@ class _Record:
 class SurvivalProfiles:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._open: dict[int, _Record] = {}
+        self._open = LruDict[int, _Record](MAX_OPEN)
         self._lock = threading.Lock()
 
     def profile(self, topic: GraphScope, head: Head) -> list[float]:
@@ -46,11 +47,8 @@ class SurvivalProfiles:
     ) -> Callable[[DraftContext, int], None]:
         """Where to tell of a request's guesses. They count only if it becomes a lesson."""
         with self._lock:
-            record = self._open.setdefault(
-                hash((draft_request.topic, draft_request.prompt)), _Record(head.hash)
-            )
-            if len(self._open) > MAX_OPEN:
-                del self._open[next(iter(self._open))]
+            key = hash((draft_request.topic, draft_request.prompt))
+            record = self._open.setdefault(key, _Record(head.hash))
 
         def guessed(path: DraftContext, token: int) -> None:
             if len(record.guesses) < MAX_GUESSES:

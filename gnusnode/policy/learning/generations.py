@@ -11,6 +11,7 @@ import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 
+from gnusnode.limits import LruDict
 from gnusnode.policy.learning.eggroll import PairScores, update
 from gnusnode.policy.weights import Policy
 
@@ -53,7 +54,7 @@ class GenerationTracker:
         self._opened_at: float | None = None
         self._voted = False
         # Ballots on other parents, with when they came. The next candidate may be one of those.
-        self._strays: dict[tuple[str, str], tuple[PairScores, float]] = {}
+        self._strays = LruDict[tuple[str, str], tuple[PairScores, float]](MAX_STRAYS)
 
     def may_vote(self, now: float, *, fresh_since: float | None) -> bool:
         """`fresh_since` is from when this node has had cause to open a generation, if it has."""
@@ -75,8 +76,6 @@ class GenerationTracker:
         """The ballots that are kept do not depend on the order in which they came."""
         if ballot.parent != self.candidate.hash:
             self._strays.setdefault((ballot.parent, ballot.signer), (ballot, now))
-            if len(self._strays) > MAX_STRAYS:
-                del self._strays[next(iter(self._strays))]
             return
         if self._opened_at is None:
             self._opened_at = now
