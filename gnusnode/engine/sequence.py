@@ -43,7 +43,7 @@ class Sequence:
         self._speculator = speculator
         self._policy_hash = speculator.policy_service.hash
         self._speculates = request.speculation == "on" and model.runtime.can_rewind
-        self._runs_ahead = self._speculates and "schema_rule" in request.drafters
+        self._runs_ahead = self._speculates and request.allows("schema_rule")
         self.stats = SequenceStats(speculator.costs)
         self._cached_tokens = 0
         self._drafting: DraftBuilder | None = None

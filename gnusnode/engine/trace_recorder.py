@@ -82,7 +82,7 @@ def _trace(
     learn: bool = False,
 ) -> Trace:
     request, output, timer = sequence.request, sequence.output, DrafterTimer()
-    skipped = output.forced if "schema_rule" in request.drafters else set()
+    skipped = output.forced if request.allows("schema_rule") else set()
     every = [index for index in range(len(output.ids)) if index not in skipped]
     free = every[:most]
     drafting = speculator.draft(request, decisions, sequence.rule, output.limit, timer, learn=learn)

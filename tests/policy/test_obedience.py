@@ -2,6 +2,7 @@
 
 import pytest
 
+from gnusnode.constants import DRAFTERS
 from tests.support.engines import Scripted, complete, ids, request_for, running_engine
 from tests.support.traces import leaning, policy_service
 
@@ -53,6 +54,23 @@ async def test_a_request_may_name_a_drafter_that_only_the_operator_can_deny(
         assert not scheduled((await complete(engine, request)).account)
         named = await complete(engine, request, drafters=("micro_diffusion",))
     assert bool(scheduled(named.account)) == allowed
+
+
+@pytest.mark.parametrize("names", [[*DRAFTERS], [*reversed(DRAFTERS)]])
+async def test_a_request_that_names_every_drafter_gets_them_all_and_is_not_traced(
+    model, tmp_path, names
+):
+    node = policy_service(tmp_path)
+    off_by_default = Scripted(lambda answer: [1000], "micro_diffusion")
+    request = request_for(model, "Count from one to twenty.", max_tokens=4)
+    async with running_engine(model, [off_by_default], node) as engine:
+        named = await complete(engine, request, drafters=tuple(names))
+        await engine.forget("another")  # waits for the model's thread, which records traces
+        assert scheduled(named.account)
+        assert not node.log.waiting
+        assert not scheduled((await complete(engine, request)).account)
+        await engine.forget("another")
+        assert node.log.waiting == 1
 
 
 async def test_depth_by_role(ask):

@@ -1,9 +1,9 @@
 """Setting up a request's drafting, as the policy and the request allow."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 
-from gnusnode.constants import DRAFTERS, DrafterName
+from gnusnode.constants import DrafterName
 from gnusnode.drafters.drafter import NEURAL, Drafter, DraftRequest, Guesser
 from gnusnode.drafters.schema_rule import GrammarState
 from gnusnode.engine.request import GenerationRequest
@@ -30,13 +30,12 @@ class Speculator:
     timer: DrafterTimer = field(default_factory=DrafterTimer)  # of live drafting
 
     def decide(self, request: GenerationRequest) -> Decisions:
-        """A request that names some drafters gets those, whatever the policy thinks of them."""
+        """A request that names its drafters overrides the policy, but not the operator's limits."""
         decisions = self.policy_service.decide(situation_of(request))
-        if set(request.drafters) == set(DRAFTERS):
+        if not request.picks_drafters:
             return decisions
-        return replace(
-            decisions, drafters=self.policy_service.allowed.intersection(request.drafters)
-        )
+        named = filter(request.allows, self.policy_service.allowed)
+        return replace(decisions, drafters=frozenset(named))
 
     def open(
         self,
@@ -56,14 +55,15 @@ class Speculator:
 
     def wants_trace(self, request: GenerationRequest) -> bool:
         """A request that overrides the policy says nothing about it."""
-        usual = request.speculation != "off" and request.drafters == DRAFTERS
+        usual = request.speculation != "off" and not request.picks_drafters
         return request.learn and usual and self.policy_service.wants_trace()
 
     def has_any(
-        self, names: Iterable[DrafterName], request: GenerationRequest, decisions: Decisions
+        self, names: Container[DrafterName], request: GenerationRequest, decisions: Decisions
     ) -> bool:
         """Whether one of these could draft for the request, be it on or off."""
-        return bool(self._guessers(request, replace(decisions, drafters=frozenset(names))))
+        draft_request = DraftRequest(request.topic, request.prompt, request.prediction, decisions)
+        return any(one.open(draft_request) for one in self.drafters if one.name in names)
 
     def draft(
         self,
@@ -82,7 +82,7 @@ class Speculator:
         return DraftBuilder(
             request.prompt,
             DrafterEnsemble(timed, estimator, decisions),
-            rule.copy() if rule and "schema_rule" in request.drafters else None,
+            rule.copy() if rule and request.allows("schema_rule") else None,
             decisions,
             self.stop_tokens,
             len(request.prompt) + limit,
