@@ -3,7 +3,7 @@
     python -m benchmarks.overhead [FILE...] [--home HOME]
 
 HOME is a warm one, such as a snapshot of `gnusnode bench`; the drill works on copies. The full
-shards hold its edges among made-up ones. "The pass" is all of `Runtime.run`. Learning and tracing
+shards hold its edges among made-up ones. "The pass" is `LlamaContext.run`. Learning and tracing
 come after an answer, and are not counted.
 """
 
@@ -103,10 +103,10 @@ async def node(options, *settings):
 
 def fill(graph, budget_mb):
     random = np.random.default_rng(0)
-    edges = np.zeros(budget_mb * MB // EDGES.itemsize - len(graph.own), EDGES)
+    edges = np.zeros(budget_mb * MB // EDGES.itemsize - graph.stats().edges, EDGES)
     edges["state"] = random.integers(2**63, size=len(edges))
     edges["accepts"], edges["depth"] = 1, 8
-    graph.absorb(graph.space(DEFAULT_TENANT), edges)
+    graph.add_edges(DEFAULT_TENANT, edges)
     graph.flush()
     stats = graph.stats()
     return f"{stats.edges:,} edges, {stats.bytes / MB:.0f} of {budget_mb} MB"

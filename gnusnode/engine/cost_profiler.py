@@ -12,7 +12,7 @@ import structlog
 
 from gnusnode.home import VersionedJsonFile
 from gnusnode.model.forward import Row
-from gnusnode.model.llama.runtime import Runtime
+from gnusnode.model.llama.context import LlamaContext
 from gnusnode.model.loading import Model
 from gnusnode.policy.costs import CostCurve
 
@@ -45,7 +45,7 @@ def load_costs(model: Model, path: Path) -> CostCurve:
     return costs
 
 
-def measure(runtime: Runtime) -> CostCurve:
+def measure(runtime: LlamaContext) -> CostCurve:
     """The median of a few timings of each size, after a typical length of text."""
     start = min(CONTEXT, runtime.context - SIZES[-1]) if runtime.can_rewind else 0
     # The thread's own time leaves out what other programs take, but also the wait for a GPU.

@@ -13,7 +13,7 @@ from gnusnode.engine.speculation.draft_tree import DraftNode
 from gnusnode.engine.speculation.speculator import Speculator
 from gnusnode.engine.trace_recorder import shadow_of
 from gnusnode.model.forward import CacheFull, PassOutput, Row
-from gnusnode.model.llama.runtime import Runtime
+from gnusnode.model.llama.context import LlamaContext
 from gnusnode.policy.scheduler import schedule
 
 # While others decode, prompts get this many rows of a pass, which bounds how long they wait.
@@ -29,7 +29,7 @@ class RunningBatch:
 
     def __init__(
         self,
-        runtime: Runtime,
+        runtime: LlamaContext,
         speculator: Speculator,
         queue: WaitingQueue,
         settings: EngineSettings,

@@ -1,7 +1,7 @@
 from gnusnode.drafters.drafter import DraftContext, DraftRequest
 from gnusnode.drafters.vtg_lookup import VtgLookup
 from gnusnode.model.messages import Message
-from tests.support.graphs import PROMPT, TOPIC, graph_in, hear, issued_by, teach
+from tests.support.graphs import PROMPT, TOPIC, graph_in, published_by, receive, teach
 
 
 def guesses(graph, model, prompt=PROMPT):
@@ -37,7 +37,7 @@ def test_a_known_value_that_the_question_mentions_beats_a_commoner_one(tmp_path,
 def test_hearsay_is_evidence_of_another_kind_than_the_nodes_own(tmp_path, model):
     author, peer = graph_in(tmp_path), graph_in(tmp_path / "peer")
     teach(author, [7])
-    hear(peer, issued_by(1, author))
+    receive(peer, published_by(1, author))
     assert guesses(peer, model)[0].evidence != guesses(author, model)[0].evidence
 
 
@@ -45,5 +45,5 @@ def test_a_peers_token_beyond_the_vocabulary_is_never_guessed(tmp_path, model):
     author, peer = graph_in(tmp_path), graph_in(tmp_path / "peer")
     for token in (model.tokenizer.size - 1, model.tokenizer.size, 2**32 - 1):
         teach(author, [token])
-    hear(peer, issued_by(1, author))
+    receive(peer, published_by(1, author))
     assert [guess.token for guess in guesses(peer, model)] == [model.tokenizer.size - 1]

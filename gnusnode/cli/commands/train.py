@@ -111,7 +111,7 @@ def publish(
 
 
 def _take(home: Home, config: "Config", course: "TrainingRun") -> None:
-    from gnusnode.cli.commands.model import progress_bars
+    from gnusnode.cli.progress import progress_bars
     from gnusnode.train.run import train
 
     untrained = dict.fromkeys(course.drafters)

@@ -22,6 +22,10 @@ WINDOW = 320  # tokens of text to copy from
 AGES = 6  # a hidden state this many tokens old is treated as any older one
 HOLES = 6  # free choices in a denoiser's block
 
+MAX_RANK = 512
+MAX_WIDTH = 768
+MAX_SHORTLIST = 8192
+
 _KEY = 64  # components by which a position is looked up
 _FILL = 32  # components that a hole shows its neighbours
 
@@ -38,9 +42,9 @@ class HeadShape:
     """The bounds also cap the time that a stranger's head can take for a guess."""
 
     hidden: Annotated[int, Meta(ge=_KEY, le=8192)]  # the model's
-    rank: Annotated[int, Meta(ge=_KEY, le=512, multiple_of=64)]
-    width: Annotated[int, Meta(ge=64, le=768, multiple_of=64)]
-    shortlist: Annotated[int, Meta(ge=1, le=8192)]
+    rank: Annotated[int, Meta(ge=_KEY, le=MAX_RANK, multiple_of=64)]
+    width: Annotated[int, Meta(ge=64, le=MAX_WIDTH, multiple_of=64)]
+    shortlist: Annotated[int, Meta(ge=1, le=MAX_SHORTLIST)]
 
 
 class Weights(Protocol):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gnusnode.drafters.heads.architecture import WINDOW, HeadShape
+from gnusnode.drafters.heads.architecture import MAX_WIDTH, WINDOW, HeadShape
 from gnusnode.drafters.heads.recent_answers import Ints
 from gnusnode.model.forward import Floats
 from gnusnode.model.kernels.library import load
@@ -22,7 +22,6 @@ _TABLES = (
     *("hidden.mean", "hidden.scale", "age.gain", "age.bias"),
     *("glance.clues", "answer.clues", "answer.bias", "shortlist", "slots"),
 )
-_MAX_WIDTH = 768
 
 
 class NativeHead(ctypes.Structure):
@@ -53,7 +52,7 @@ class NativeHeadSession(ctypes.Structure):
         ("arrays", c_void_p * 4),
         ("best", c_int32 * 2),
         ("shares", c_float * 2),
-        ("state", c_float * _MAX_WIDTH),
+        ("state", c_float * MAX_WIDTH),
     )
 
     def __init__(self, head: NativeHead, tokens: Ints, vectors: Floats) -> None:
