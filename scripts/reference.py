@@ -1,4 +1,4 @@
-"""Write the settings' reference and the example configuration from their declarations."""
+"""Write the settings' reference, the example configuration and the limits from the code."""
 
 import itertools
 import json
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from gnusnode.config import FORMAT, NAME, entries
+from scripts import limits_page
 
 ROOT = Path(__file__).parents[1]
 MARK = "## Settings\n"
@@ -60,7 +61,11 @@ def example():
 def pages():
     manual = ROOT / "docs/configuration.md"
     prose = manual.read_text().partition(MARK)[0]
-    return {manual: f"{prose}{MARK}\n{table()}", ROOT / "deploy/config.example.toml": example()}
+    return {
+        manual: f"{prose}{MARK}\n{table()}",
+        ROOT / "deploy/config.example.toml": example(),
+        ROOT / "docs/limits.md": limits_page.page(),
+    }
 
 
 if __name__ == "__main__":
