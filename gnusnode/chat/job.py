@@ -7,7 +7,6 @@ from typing import Literal, Protocol
 
 from gnusnode.constants import (
     DEFAULT_TENANT,
-    DRAFTERS,
     DrafterName,
     Role,
     Speculation,
@@ -35,7 +34,7 @@ class JobOptions:
     """A request's `gnus` object. None leaves the choice to the node."""
 
     speculation: Speculation | None = None
-    drafters: tuple[DrafterName, ...] = DRAFTERS
+    drafters: frozenset[DrafterName] | None = None
     learn: bool = True
     role: Role | None = None
     verify: tuple[VerifierName, ...] | None = None

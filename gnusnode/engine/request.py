@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from gnusnode.constants import DRAFTERS, DrafterName, Speculation, VerifierName
+from gnusnode.constants import DrafterName, Speculation, VerifierName
 from gnusnode.model.forward import Floats
 from gnusnode.policy.outcome import Outcome, SpeculationStats
 from gnusnode.vtg.types import GraphScope, VerifiedAnswer
@@ -40,7 +40,7 @@ class GenerationRequest:
     prediction: tuple[int, ...] = ()
     verifier: VerifierName | None = None  # the first that will judge the answer
     speculation: Speculation | None = None
-    drafters: tuple[DrafterName, ...] = DRAFTERS
+    drafters: frozenset[DrafterName] | None = None  # None leaves the choice to the policy
     learn: bool = True
     stream: bool = False  # if false, the whole answer comes as one chunk
     resume: tuple[int, ...] = ()  # the answer's start, taken as given; the first chunk is just this
@@ -48,10 +48,10 @@ class GenerationRequest:
 
     @property
     def picks_drafters(self) -> bool:
-        return self.drafters is not DRAFTERS
+        return self.drafters is not None
 
     def allows(self, drafter: DrafterName) -> bool:
-        return drafter in self.drafters
+        return self.drafters is None or drafter in self.drafters
 
 
 @dataclass(frozen=True)

@@ -93,9 +93,6 @@ def receive(graph: Graph, fragments: Sequence[Fragment], tenant: str = "default"
     graph.rebuild_peer_edges()
 
 
-issued_by, hear = published_by, receive
-
-
 def random_fragment(
     random: Random,
     author: Identity,

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from gnusnode.api.openai import schemas
 from gnusnode.api.settings import ApiSettings
 from gnusnode.chat.job import Job, JobOptions
-from gnusnode.constants import DRAFTERS
 from gnusnode.engine.request import SamplingParams
 from gnusnode.errors import BadRequest
 from gnusnode.model.messages import Message, Schema, Tool, ToolCall
@@ -94,7 +93,7 @@ def _job(body: schemas.BaseRequest, defaults: RequestDefaults) -> Job:
         tenant=defaults.tenant,
         options=JobOptions(
             speculation=gnus.speculation,
-            drafters=DRAFTERS if gnus.drafters is None else tuple(dict.fromkeys(gnus.drafters)),
+            drafters=None if gnus.drafters is None else frozenset(gnus.drafters),
             learn=gnus.learn,
             role=gnus.role,
             verify=None if gnus.verify is None else tuple(dict.fromkeys(gnus.verify)),

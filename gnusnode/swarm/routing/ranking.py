@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from gnusnode.chat.job import Job
 from gnusnode.chat.roles import role_of, verifiers_of
+from gnusnode.constants import DRAFTERS
 from gnusnode.policy.roles import ROLE_ROWS
 from gnusnode.swarm.protocol.profile import Profile
 
@@ -28,7 +29,8 @@ def rank(
     """Those that can do the job, soonest done first. A fingerprint admits only that model."""
     role = role_of(job)
     verifiers = set(verifiers_of(job, role))
-    drafters = ROLE_ROWS[role].drafters.intersection(job.options.drafters)
+    named = job.options.drafters
+    drafters = ROLE_ROWS[role].drafters.intersection(DRAFTERS if named is None else named)
     least_context = _least_context(job, own_context)
 
     def able(candidate: RouteCandidate) -> bool:

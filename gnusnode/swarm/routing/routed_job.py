@@ -42,9 +42,7 @@ class RoutedJob:
         self._context = own.context if self._allow_local else 0
         self._routable = True
         self._tried: set[str | None] = set()
-        self._released: list[
-            Delta
-        ] = []  # released to the client, so the next node resumes from them
+        self._released: list[Delta] = []  # to the client, so the next node resumes from them
         self._taken = trio.Event()
         self._failure: RequestError | None = None
         # A slow client blocks no node. The answer's own limit bounds what waits here.

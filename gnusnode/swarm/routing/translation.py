@@ -20,7 +20,6 @@ from gnusnode.swarm.routing import messages
 from gnusnode.swarm.routing.messages import Ask, Done, Options, WireDelta, WireJob, WireStats
 
 T = TypeVar("T")
-AnyOptions = TypeVar("AnyOptions", Options, JobOptions)
 
 
 class Unsupported(Unavailable):
@@ -29,15 +28,19 @@ class Unsupported(Unavailable):
 
 def to_ask(job: Job, fingerprint: str) -> Ask:
     """Raises `Unsupported` unless every release would read the frame as this same job."""
-    job = replace(job, options=_known_hints(job.options))
+    picked = job.options.drafters
+    named = [name for name in messages.DRAFTERS if picked is None or name in picked]
     try:
-        ask = Ask(_copy(job, WireJob), fingerprint)
+        options = _known_hints(_copy(job.options, Options, drafters=named))
+        ask = Ask(_copy(job, WireJob, options=options), fingerprint)
         # Half a frame, to leave room for `resume`.
         unresumed = replace(ask, job=replace(ask.job, resume=()))
         wire.decode(wire.encode(unresumed), Ask, messages.ROUTE.max_bytes // 2)
     except (wire.BadPeer, msgspec.ValidationError, ValueError, OverflowError, RecursionError):
         raise Unsupported("The request is beyond the peer protocol's limits.") from None
     read = from_ask(ask)
+    hints = {name: getattr(read.options, name) for name in ("speculation", "drafters", "route")}
+    job = replace(job, options=replace(job.options, **hints))
     for name in (field.name for field in fields(job)):
         if getattr(job, name) != getattr(read, name):
             raise Unsupported(f"The peer protocol cannot carry this request's `{name}`.")
@@ -53,7 +56,10 @@ def from_ask(ask: Ask) -> Job:
     _require_known("message role", (each.role for each in job.messages), messages.MESSAGE_ROLES)
     if len(job.messages) > MAX_MESSAGES:
         raise Unsupported(f"A job may have at most {MAX_MESSAGES} messages.")
-    return _copy(replace(job, options=_known_hints(options)), Job)
+    options = _known_hints(options)
+    # The wire cannot tell "all six" from "the policy's choice", which is by far the commoner.
+    named = None if set(options.drafters) == set(messages.DRAFTERS) else options.drafters
+    return _copy(job, Job, options=_copy(options, JobOptions, drafters=named))
 
 
 def to_delta(delta: Delta) -> WireDelta:
@@ -72,8 +78,8 @@ def from_done(done: Done) -> Answer:
     return _copy(_known_done(done), Answer)
 
 
-def _copy(source: object, kind: type[T]) -> T:
-    return msgspec.convert(source, kind, from_attributes=True)
+def _copy(source: object, kind: type[T], **changes: object) -> T:
+    return msgspec.convert(vars(source) | changes, kind, from_attributes=True)
 
 
 def _require_known(what: str, names: Iterable[str], known: Collection[str]) -> None:
@@ -82,7 +88,7 @@ def _require_known(what: str, names: Iterable[str], known: Collection[str]) -> N
             raise Unsupported(f"The peer protocol has no {what} named {name!r}.")
 
 
-def _known_hints(options: AnyOptions) -> AnyOptions:
+def _known_hints(options: Options) -> Options:
     """Speculation changes only an answer's speed, and a server ignores `route`."""
     speculation = options.speculation
     return replace(

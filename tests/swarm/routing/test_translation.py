@@ -54,7 +54,7 @@ def test_fields_that_an_ask_leaves_out_take_the_documented_defaults():
     job = from_ask(decode(frame, messages.Ask, len(frame)))
     assert job == chat.Job("a", SamplingParams(), prompt="Hi", options=job.options)
     assert (job.tenant, job.options.learn, job.options.on_failure) == ("default", True, "report")
-    assert set(job.options.drafters) == set(messages.DRAFTERS)
+    assert job.options.drafters is None
 
 
 def test_a_job_and_its_answer_survive_the_round_trip():

@@ -1,3 +1,0 @@
-from gnusnode.model.llama.context import LlamaContext
-
-Runtime = LlamaContext
