@@ -30,7 +30,7 @@ from gnusnode.chat.roles import role_of
 from gnusnode.config import load_config
 from gnusnode.constants import DEFAULT_TENANT, MB
 from gnusnode.home import Home
-from gnusnode.node import _alone
+from gnusnode.node import _without_daemon
 from gnusnode.train.requests import jobs_of
 from gnusnode.vtg.edges import EDGES
 
@@ -87,7 +87,7 @@ async def node(options, *settings):
         home = Home(Path(folder))
         key = [f"swarm.key_file={file}" for file in home.path.glob("bench.key")]
         config = load_config(home, ["policy.learn=false", *key, *options.set, *settings])
-        async with _alone(home, config, nullcontext) as local:
+        async with _without_daemon(home, config, nullcontext) as local:
             graph = local.engine._learn.__self__
 
             def requests(cases):

@@ -139,11 +139,15 @@ async def neural_engine(model, folder, files, **decisions):
     mtp, diffusion = FrozenMicroMtp(heads, graph), MicroDiffusion(heads, graph, model.tokenizer)
     policy_service = FixedGovernor(**decisions)
     policy_service.wants_trace = lambda: False
+
+    def learn(verified):
+        mtp.learn(verified)
+        diffusion.learn(verified)
+
     try:
         async with running_engine(
-            model, [mtp, TinyCausalTree(heads), diffusion], policy_service
+            model, [mtp, TinyCausalTree(heads), diffusion], policy_service, learn
         ) as engine:
-            engine.lessons += [mtp.learn, diffusion.learn]
             yield engine, graph
     finally:
         graph.close()

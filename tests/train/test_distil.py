@@ -95,10 +95,10 @@ def test_an_interrupted_run_goes_on_and_a_worse_head_is_dropped(model, school, t
 
 async def test_answers_are_kept_for_the_same_run_and_one_too_long_is_left_out(model, tmp_path):
     wanted = jobs([CURRICULUM[-1], body("word " * 3000)])
-    async with running_engine(model) as engine:
+    async with running_engine(model, finished=(answered := [])) as engine:
         for _ in range(2):
             kept = Checkpoints(tmp_path, "run")
-            engine.outcomes.append((answered := []).append)
+            answered.clear()
             (sample,) = await answer_all(engine, wanted, 3600, kept, unreported)
     assert not answered
     assert len(sample.hidden) == len(sample.transcript.free) > 0
