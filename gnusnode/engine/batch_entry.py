@@ -19,12 +19,12 @@ class BatchEntry:
         self.chooses = rows == sequence.unfed  # false in the middle of a long prompt
         self.root = DraftPosition()
         self._drawn: list[DraftNode] = []
-        self._lines: dict[DraftPosition, int] = {}  # where in the scores each stem's logits are
+        self._lines: dict[DraftPosition, int] = {}  # where in the scores each position's logits are
         self.accepted: list[DraftNode] = []
         self.branch: int | None = None
         self._second: set[DraftPosition] = set()
 
-    def bids(self) -> Iterator[DraftNode]:
+    def draft(self) -> Iterator[DraftNode]:
         with self.sequence.guard():
             for node in self.sequence.draft(self.root) if self.chooses else ():
                 self._drawn.append(node)
@@ -32,45 +32,45 @@ class BatchEntry:
 
     @property
     def forks(self) -> bool:
-        return any(len(stem.kept()) > 1 for stem in (self.root, *self._drawn))
+        return any(len(position.kept()) > 1 for position in (self.root, *self._drawn))
 
     @property
     def branch_won(self) -> bool:
         return not self._second.isdisjoint(self.accepted)
 
     def lay_out(self, rows: list[Row], line: int) -> int:
-        """Add this turn's rows, whose scores will start at `line`; return the next free line."""
+        """Add this entry's rows, whose scores will start at `line`; return the next free line."""
         fed = len(self.slot.tokens)
         ids = (self.slot.id,) if self.branch is None else (self.slot.id, self.branch)
         stack = [(self.root, tuple(self.sequence.tokens[fed : fed + self.rows]), fed, ids)]
         while stack:
-            stem, tokens, position, ids = stack.pop()
-            rows += [Row(token, position + i, ids, False) for i, token in enumerate(tokens)]
-            if self.chooses and not (stem is self.root and self.sequence.output.owing):
+            position, tokens, offset, ids = stack.pop()
+            rows += [Row(token, offset + i, ids, False) for i, token in enumerate(tokens)]
+            if self.chooses and not (position is self.root and self.sequence.output.owing):
                 rows[-1] = rows[-1]._replace(scored=True)
-                self._lines[stem], line = line, line + 1
+                self._lines[position], line = line, line + 1
             if ids == (self.branch,):
-                self._second.add(stem)
-            children = stem.kept()
+                self._second.add(position)
+            children = position.kept()
             for index, child in enumerate(children):
                 own = ids if len(children) == 1 else (ids[index],)
-                stack.append((child, child.tokens, position + len(tokens), own))
+                stack.append((child, child.tokens, offset + len(tokens), own))
         return line
 
     def verify(self, scores: PassOutput) -> None:
         """Decode as plain decoding would, for as long as the draft foresaw each token."""
-        sequence, stem = self.sequence, self.root
+        sequence, position = self.sequence, self.root
         while self.chooses and not sequence.output.reason:
-            choice = sequence.choose(scores, self._lines.get(stem))
-            stem.learn(choice.token)
-            node = next((node for node in stem.kept() if node.tokens[0] == choice.token), None)
-            committed = sequence.commit(choice, node.claim.drafter if node else None)
+            choice = sequence.choose(scores, self._lines.get(position))
+            position.learn(choice.token)
+            node = next((node for node in position.kept() if node.tokens[0] == choice.token), None)
+            committed = sequence.commit(choice, node.proposal.drafter if node else None)
             if node is None or committed != node.tokens:
                 return
             self.accepted.append(node)
-            stem = node
+            position = node
 
-    def book(self, row_s: float, *, shared: bool) -> None:
+    def record(self, row_s: float, *, shared: bool) -> None:
         """Enter the pass, whose rows took `row_s` seconds each, in the sequence's accounts."""
         if self.chooses:
             rows = min(self.rows, self._answered + 1)  # Of the prompt, only the last token counts.

@@ -54,11 +54,11 @@ class SequenceStats:
         depths: dict[object, int] = {}
         for node in drawn:
             depths[node] = depths.get(node.parent, -1) + 1
-            self._proposed[node.claim.drafter] += 1
+            self._proposed[node.proposal.drafter] += 1
             if node.scheduled:
-                self._scheduled[node.claim.drafter] += 1
+                self._scheduled[node.proposal.drafter] += 1
                 self._by_position[depths[node], node in accepted] += 1
-                self._predicted[node in accepted] += node.claim.guess.predicted
+                self._predicted[node in accepted] += node.proposal.guess.predicted
 
     def close(self, output: OutputState) -> SpeculationStats:
         costs, seen = self._costs, self._by_position

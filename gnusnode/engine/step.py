@@ -45,17 +45,17 @@ class RunningBatch:
 
     def step(self) -> None:
         self._admit()
-        if not (turns := self._allocate_rows()):
+        if not (entries := self._allocate_rows()):
             return
-        self._schedule(turns, self._draft(turns))
+        self._schedule(entries, self._draft(entries))
         try:
-            row_s = self._verify(turns)
+            row_s = self._verify(entries)
         except CacheFull:
             if len(self.running) == 1:
                 raise  # A request alone always fits, so something else holds the cells.
-            self._preempt(turns)
+            self._preempt(entries)
         else:
-            self._commit(turns, row_s)
+            self._commit(entries, row_s)
 
     def abort(self, error: Exception) -> None:
         """End every running request, and start again from an empty cache."""
@@ -92,19 +92,19 @@ class RunningBatch:
         self._short_first = not self._short_first
         if self._short_first:
             prompting.sort(key=lambda sequence: sequence.unfed > LONG_PROMPT)
-        turns: list[BatchEntry] = []
+        entries: list[BatchEntry] = []
         room = self._runtime.max_rows
         for sequence in decoding:
-            turns += self._turn(sequence, room - sum(turn.rows for turn in turns))
-        room -= sum(turn.rows for turn in turns)
+            entries += self._entry(sequence, room - sum(entry.rows for entry in entries))
+        room -= sum(entry.rows for entry in entries)
         room = min(room, SHARED_PROMPT_ROWS) if decoding else room
         for sequence in prompting:
-            for turn in self._turn(sequence, room):
-                turns.append(turn)
-                room -= turn.rows
-        return turns
+            for entry in self._entry(sequence, room):
+                entries.append(entry)
+                room -= entry.rows
+        return entries
 
-    def _turn(self, sequence: Sequence, room: int) -> list[BatchEntry]:
+    def _entry(self, sequence: Sequence, room: int) -> list[BatchEntry]:
         if room <= 0:
             return []
         # Opened only now, so that it can share what the prompt before it has just fed.
@@ -117,33 +117,36 @@ class RunningBatch:
             self._report(sequence)
         return []
 
-    def _draft(self, turns: list[BatchEntry]) -> Iterator[DraftNode]:
+    def _draft(self, entries: list[BatchEntry]) -> Iterator[DraftNode]:
         """All requests' guesses, likeliest first. Each is made only when it is asked for."""
-        return heapq.merge(*(turn.bids() for turn in turns), key=lambda node: -node.survival)
+        return heapq.merge(*(entry.draft() for entry in entries), key=lambda node: -node.survival)
 
-    def _schedule(self, turns: list[BatchEntry], bids: Iterator[DraftNode]) -> None:
+    def _schedule(self, entries: list[BatchEntry], nodes: Iterator[DraftNode]) -> None:
         runtime = self._runtime
-        rows, answers = sum(turn.rows for turn in turns), sum(turn.chooses for turn in turns)
+        rows, answers = (
+            sum(entry.rows for entry in entries),
+            sum(entry.chooses for entry in entries),
+        )
         if answers:
             room = min(runtime.max_rows - rows, runtime.max_scored - answers)
             costs = self._speculator.costs
-            for node in schedule(bids, costs, rows=rows, answers=answers, room=room):
+            for node in schedule(nodes, costs, rows=rows, answers=answers, room=room):
                 node.scheduled = True
 
-    def _verify(self, turns: list[BatchEntry]) -> float:
+    def _verify(self, entries: list[BatchEntry]) -> float:
         """Run the pass and let each request judge its draft. Returns the seconds for each row."""
         rows: list[Row] = []
         line = 0
-        for turn in turns:
-            if turn.forks:
-                turn.branch = self.cache.fork(turn.slot)
-            line = turn.lay_out(rows, line)
+        for entry in entries:
+            if entry.forks:
+                entry.branch = self.cache.fork(entry.slot)
+            line = entry.lay_out(rows, line)
         began = time.perf_counter()
-        scores = self.run(rows, hidden=any(turn.sequence.keeps_hidden for turn in turns))
+        scores = self.run(rows, hidden=any(entry.sequence.keeps_hidden for entry in entries))
         row_s = (time.perf_counter() - began) / len(rows)
-        for turn in turns:
-            with turn.sequence.guard():
-                turn.verify(scores)
+        for entry in entries:
+            with entry.sequence.guard():
+                entry.verify(scores)
         return row_s
 
     def run(self, rows: list[Row], *, hidden: bool) -> PassOutput:
@@ -155,16 +158,16 @@ class RunningBatch:
                 if not self.cache.evict():
                     raise
 
-    def _commit(self, turns: list[BatchEntry], row_s: float) -> None:
-        for turn in turns:
-            sequence, slot = turn.sequence, turn.slot
-            if turn.branch is not None:
-                self.cache.join(slot, turn.branch, won=turn.branch_won)
-            fed = len(slot.tokens) + turn.rows + sum(node.rows for node in turn.accepted)
+    def _commit(self, entries: list[BatchEntry], row_s: float) -> None:
+        for entry in entries:
+            sequence, slot = entry.sequence, entry.slot
+            if entry.branch is not None:
+                self.cache.join(slot, entry.branch, won=entry.branch_won)
+            fed = len(slot.tokens) + entry.rows + sum(node.rows for node in entry.accepted)
             slot.tokens = sequence.tokens[:fed]
             self.cache.settle(slot)
-            turn.book(row_s, shared=len(turns) > 1)
-            if turn.chooses and not sequence.dropped:
+            entry.record(row_s, shared=len(entries) > 1)
+            if entry.chooses and not sequence.dropped:
                 with sequence.guard():
                     self._report(sequence)
 
@@ -178,11 +181,11 @@ class RunningBatch:
             self._retire(sequence)
             sequence.deliver(sequence.complete(timings, shadow))
 
-    def _preempt(self, turns: list[BatchEntry]) -> None:
+    def _preempt(self, entries: list[BatchEntry]) -> None:
         """Send the youngest request back to the queue. It goes on once another has ended."""
-        for turn in turns:
-            if turn.branch is not None:
-                self.cache.join(turn.slot, turn.branch, won=False)
+        for entry in entries:
+            if entry.branch is not None:
+                self.cache.join(entry.slot, entry.branch, won=False)
         youngest = self.running[-1]
         self._queue.put_back(youngest)
         self._retire(youngest)

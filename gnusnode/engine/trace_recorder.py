@@ -115,25 +115,29 @@ def _stops(
         right = _right(root, answer[index : free[-1]])
         stops.append(TracedPosition(index - chosen, _links(nodes, right), _networks(root)))
         root.learn(answer[index])
-        # Lookups would say the same again from one token on. A network has a new state there.
+        # Lookups would say the same again from one token on. A head has a new state there.
         root = right[0] if right and not drafting.ensemble.neural else DraftPosition()
     return tuple(stops)
 
 
-def _networks(stem: DraftPosition) -> tuple[DrafterName, ...]:
-    return tuple(sorted(NEURAL.intersection(claim.drafter for claim in stem.claims)))
+def _networks(position: DraftPosition) -> tuple[DrafterName, ...]:
+    return tuple(sorted(NEURAL.intersection(proposal.drafter for proposal in position.proposals)))
 
 
-def _right(stem: DraftPosition, answer: list[int]) -> list[DraftNode]:
-    """The guesses under `stem` that the answer bears out."""
+def _right(position: DraftPosition, answer: list[int]) -> list[DraftNode]:
+    """The guesses under `position` that the answer bears out."""
     right: list[DraftNode] = []
     at = 0
     while node := next(
-        (node for node in stem.children or () if tuple(answer[at : at + node.rows]) == node.tokens),
+        (
+            node
+            for node in position.children or ()
+            if tuple(answer[at : at + node.rows]) == node.tokens
+        ),
         None,
     ):
         right.append(node)
-        stem, at = node, at + node.rows
+        position, at = node, at + node.rows
     return right
 
 
@@ -142,17 +146,17 @@ def _links(nodes: list[DraftNode], right: list[DraftNode]) -> tuple[TracedGuess,
     borne_out = set(right)
     links = []
     for node in nodes:
-        claim = node.claim
+        proposal = node.proposal
         seconded = (
             (other.drafter, other.estimate.odds)
-            for other in node.parent.claims
-            if other.drafter != claim.drafter and other.guess.token == claim.guess.token
+            for other in node.parent.proposals
+            if other.drafter != proposal.drafter and other.guess.token == proposal.guess.token
         )
         links.append(
             TracedGuess(
                 parent=places.get(node.parent, -1),
-                drafter=claim.drafter,
-                odds=claim.estimate.odds,
+                drafter=proposal.drafter,
+                odds=proposal.estimate.odds,
                 rows=node.rows,
                 right=node in borne_out,
                 seconded=next(seconded, None),

@@ -74,19 +74,19 @@ def schedule(
     tokens, useful, penalty = float(answers), 0.0, 0.0
     sunk = costs.row_ms * (rows - answers)
     best, kept = tokens / (costs(rows) - sunk), 0
-    for bid in nodes:
-        room -= bid.rows
+    for node in nodes:
+        room -= node.rows
         if room < 0:
             break
-        drawn.append(bid)
-        rows += bid.rows
-        tokens += bid.survival
-        useful += bid.survival * (bid.rows - 1)
-        penalty += (1 - bid.survival) * bid.rows * (bid.rollback_weight - 1)
+        drawn.append(node)
+        rows += node.rows
+        tokens += node.survival
+        useful += node.survival * (node.rows - 1)
+        penalty += (1 - node.survival) * node.rows * (node.rollback_weight - 1)
         spent = costs(rows) - sunk + costs.row_ms * (penalty - useful)
         if tokens > best * spent:
             best, kept = tokens / spent, len(drawn)
-        discount = costs.row_ms * (1 - bid.survival) * max(1 - bid.rollback_weight, 0)
-        if bid.survival <= best * (costs.cheapest_row(rows) - discount):
+        discount = costs.row_ms * (1 - node.survival) * max(1 - node.rollback_weight, 0)
+        if node.survival <= best * (costs.cheapest_row(rows) - discount):
             break  # Later nodes are no likelier than this one, so none can raise it.
     return drawn[:kept]

@@ -17,7 +17,7 @@ from gnusnode.policy.scheduler import best_first
 class DraftPosition:
     """A place in the draft where the model will choose a token: the root, or after a node."""
 
-    claims: list[ScoredGuess] = field(default_factory=list)  # about that token
+    proposals: list[ScoredGuess] = field(default_factory=list)  # about that token
     children: "list[DraftNode] | None" = None  # None until the drafters have been asked
 
     def kept(self) -> "list[DraftNode]":
@@ -25,8 +25,8 @@ class DraftPosition:
 
     def learn(self, token: int) -> None:
         """Unscheduled proposals are calibrated too, so that an underrated drafter can recover."""
-        for claim in self.claims:
-            claim.estimate.learn(claim.guess.token == token)
+        for proposal in self.proposals:
+            proposal.estimate.learn(proposal.guess.token == token)
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -34,7 +34,7 @@ class DraftNode(DraftPosition):
     """A guess, with the tokens that the grammar forces after it."""
 
     parent: DraftPosition
-    claim: ScoredGuess
+    proposal: ScoredGuess
     tokens: tuple[int, ...]
     rollback_weight: float
     survival: float = 0.0
@@ -66,7 +66,7 @@ class DraftBuilder:
         self._decisions = decisions
         self._stop_tokens = stop_tokens
         self._end = end  # the most tokens that prompt and answer may have
-        self._network_floor = network_floor  # the least survival after which a network is asked
+        self._network_floor = network_floor  # the least survival after which a head is asked
         self._start = len(prompt)
         self._path = DraftContext(list(prompt), len(prompt), 0, rule, None, 0)
         self._trail: list[DraftNode] = []
@@ -83,37 +83,39 @@ class DraftBuilder:
         return best_first(partial(self._children, root), self._decisions, floor, branches)
 
     def _children(self, root: DraftPosition, trail: list[DraftNode]) -> Iterator[DraftNode]:
-        stem, survival = (trail[-1], trail[-1].survival) if trail else (root, 1.0)
-        if stem.children is None:
-            stem.children = []
+        position, survival = (trail[-1], trail[-1].survival) if trail else (root, 1.0)
+        if position.children is None:
+            position.children = []
             if not self._broken:
                 try:
-                    self._sprout(stem, stem.children, trail)
+                    self._expand(position, position.children, trail)
                 except BadRequest:
                     # A guess led the grammar past its limits. The real answer may never go there.
                     self._broken, self._path.rule = True, None
-        for child in stem.children:
-            child.survival = survival * child.claim.chance
-            if child.claim.chance >= self._decisions.threshold:
+        for child in position.children:
+            child.survival = survival * child.proposal.chance
+            if child.proposal.chance >= self._decisions.threshold:
                 yield child
 
-    def _sprout(
-        self, stem: DraftPosition, children: list[DraftNode], trail: list[DraftNode]
+    def _expand(
+        self, position: DraftPosition, children: list[DraftNode], trail: list[DraftNode]
     ) -> None:
         self._walk(trail)
         networks = not trail or trail[-1].survival >= self._network_floor
-        stem.claims = self.ensemble.ask(self._path, networks=networks)
+        position.proposals = self.ensemble.ask(self._path, networks=networks)
         branches = [
-            claim
-            for claim in stem.claims
-            if claim.drafter == "tiny_causal_tree"
-            and claim.guess.token != stem.claims[0].guess.token
+            proposal
+            for proposal in position.proposals
+            if proposal.drafter == "tiny_causal_tree"
+            and proposal.guess.token != position.proposals[0].guess.token
         ]
-        for claim in stem.claims[:1] + branches[:1]:
-            if tokens := self._run_after(claim.guess.token):
+        for proposal in position.proposals[:1] + branches[:1]:
+            if tokens := self._run_after(proposal.guess.token):
                 weight = self._decisions.rollback_weight
                 children.append(
-                    DraftNode(parent=stem, claim=claim, tokens=tokens, rollback_weight=weight)
+                    DraftNode(
+                        parent=position, proposal=proposal, tokens=tokens, rollback_weight=weight
+                    )
                 )
 
     def _run_after(self, token: int) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from gnusnode.drafters.drafter import NEURAL, DraftContext, Guess, Guesser
 from gnusnode.policy.calibration import Estimate, Estimator, sigmoid
 from gnusnode.policy.decisions import MAX_NEURAL_DEPTH, Decisions
 
-# A network costs many times a lookup, so it is not asked where a lookup is this sure.
+# A head costs many times a lookup, so it is not asked where a lookup is this sure.
 SURE = 0.9
 
 
@@ -32,20 +32,20 @@ class DrafterEnsemble:
         """Each drafter's best guess that the grammar allows, and the tree's second; best first."""
         opinions: dict[DrafterName, list[Guess]] = {}
         for name, guesser in self._guessers:
-            if name in NEURAL and not (networks and self._worth_a_network(name, path, opinions)):
+            if name in NEURAL and not (networks and self._worth_asking(name, path, opinions)):
                 continue
             guesses = [g for g in guesser(path) if not path.rule or path.rule.allows(g.token)]
             if guesses:
                 opinions[name] = guesses
-        claims = [
+        proposals = [
             self._weigh(name, guess, opinions)
             for name, guesses in opinions.items()
             for guess in guesses[: 2 if name == "tiny_causal_tree" else 1]
         ]
-        return sorted(claims, key=lambda claim: -claim.chance)
+        return sorted(proposals, key=lambda proposal: -proposal.chance)
 
     @staticmethod
-    def _worth_a_network(
+    def _worth_asking(
         name: DrafterName, path: DraftContext, opinions: dict[DrafterName, list[Guess]]
     ) -> bool:
         if path.guesses >= MAX_NEURAL_DEPTH and name != "micro_diffusion":
