@@ -108,7 +108,7 @@ async def test_a_published_head_spreads_and_outlives_its_author(model, good, tmp
         await hosts.stop(author.swarm)
 
         late = await fleet.start("late", first, traffic=False)
-        await until(lambda: late.exchange._leads)
+        await until(lambda: late.exchange._pending)
         assert not late.heads.loaded  # it has nothing to judge by
         fleet.serve_traffic(late)
         await until(lambda: late.holds(good))
@@ -126,13 +126,13 @@ async def test_a_head_that_loses_here_is_declined_and_a_broken_one_costs_its_aut
         author = await fleet.start("author", files=[useless])
         judge = await fleet.start("judge", author)
         network, verdicts = judge.swarm.network, []
-        consider = judge.exchange._adoption.consider
+        consider = judge.exchange._evaluator.consider
 
         async def watched(*case):
             verdicts.append(await consider(*case))
             return verdicts[-1]
 
-        judge.exchange._adoption.consider = watched
+        judge.exchange._evaluator.consider = watched
         await author.exchange.publish(MTP)
         await until(lambda: verdicts)
         assert judge.has_judged(useless)
@@ -187,10 +187,10 @@ async def test_peers_do_not_refill_a_tenant_that_was_forgotten(model, good, tmp_
         author = await fleet.start("author", files=[good])
         peer = await fleet.start("peer", author, traffic=False)
         await author.exchange.publish(MTP)
-        await until(lambda: peer.exchange._leads)
+        await until(lambda: peer.exchange._pending)
         fleet.forgot.add("peer")
         fleet.serve_traffic(peer)
-        await until(lambda: not peer.exchange._leads)
+        await until(lambda: not peer.exchange._pending)
         assert not peer.has_judged(good)
 
 
