@@ -106,7 +106,7 @@ async def test_another_protocol_version_is_named(tmp_path, monkeypatch):
             await trio.sleep_forever()
 
         monkeypatch.setattr(
-            hub.transport, "_hello", type("Later", (), {"exchange": from_the_future})()
+            hub.transport, "_handshake", type("Later", (), {"exchange": from_the_future})()
         )
         leaf = await hosts.start("leaf", hub)
         await until(lambda: problems(leaf))
