@@ -3,10 +3,11 @@
 import os
 import re
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -14,6 +15,7 @@ from typing import IO
 from gnusnode.bench.client import Client
 from gnusnode.bench.workload import BenchError
 from gnusnode.constants import MB
+from gnusnode.home import Home
 
 _START_S = 300
 _STOP_S = 60
@@ -56,6 +58,16 @@ def serving(command: Sequence[str], socket: Path) -> Iterator[ServerProcess]:
                 raise BenchError(f"{error} The server's log ends:\n{_tail(log)}") from None
         finally:
             _stop(process)
+
+
+def serving_node(
+    home: Path, model: str, settings: Sequence[str], flags: Sequence[str] = ()
+) -> AbstractContextManager[ServerProcess]:
+    """`settings` are KEY=VALUE."""
+    command = [sys.executable, "-m", "gnusnode", "run", "--home", str(home), *flags]
+    for setting in settings:
+        command += ["--set", setting]
+    return serving([*command, "--model", model], Home(home).socket)
 
 
 def peak_memory_mb(pid: int) -> float | None:

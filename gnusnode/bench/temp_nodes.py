@@ -2,7 +2,6 @@
 
 import secrets
 import shutil
-import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from gnusnode.bench.client import RequestFailed
-from gnusnode.bench.process import ServerProcess, serving
+from gnusnode.bench.process import ServerProcess, serving_node
 from gnusnode.bench.workload import BenchError, BenchRequest, digest, mixed
 from gnusnode.constants import Json
 from gnusnode.engine.cost_profiler import FORMAT as COSTS_FORMAT
@@ -124,10 +123,8 @@ class TempNodes:
     def _running(
         self, home: Path, settings: Sequence[str], flags: Sequence[str] = ()
     ) -> Iterator[ServerProcess]:
-        command = [sys.executable, "-m", "gnusnode", "run", "--home", str(home), *flags]
-        for setting in f"swarm.key_file={self._key_file()}", *self._settings, *settings:
-            command += ["--set", setting]
-        with serving([*command, "--model", self._model], Home(home).socket) as server:
+        every = f"swarm.key_file={self._key_file()}", *self._settings, *settings
+        with serving_node(home, self._model, every, flags) as server:
             yield server
 
     def _key_file(self) -> Path:

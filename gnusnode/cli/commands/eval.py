@@ -1,0 +1,121 @@
+"""`gnusnode eval`: how often the answers are right, and where they are wrong."""
+
+import json
+import os
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, BadParameter, Option
+
+from gnusnode.api.http.unix_socket import address_of
+from gnusnode.cli import client
+from gnusnode.cli.options import HomeOption, JsonOption, SetOption
+from gnusnode.cli.progress import progress_bars
+from gnusnode.cli.terminal import escape_controls
+from gnusnode.errors import GnusError
+from gnusnode.home import Home
+from gnusnode.model.progress import Progress
+
+
+def evaluate(
+    files: Annotated[list[Path], Argument(help="JSON Lines of requests with their answers.")],
+    model: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="Load this model, folder or GGUF file. With --against, that server's model.",
+        ),
+    ] = None,
+    against: Annotated[
+        str | None,
+        Option(metavar="URL|SOCKET", help="Ask this OpenAI server, with the key in RIVAL_API_KEY."),
+    ] = None,
+    specialist: Annotated[
+        str | None, Option(metavar="NAME", help="Have this specialist answer every request.")
+    ] = None,
+    bare: Annotated[bool, Option("--bare", help="Ask the model without specialists.")] = False,
+    limit: Annotated[int | None, Option(min=1, help="The first N of each family.")] = None,
+    clients: Annotated[int, Option(min=1, max=32, help="Requests in flight at once.")] = 1,
+    settings: SetOption = None,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure how often the running node, a model or another server gives the right answer."""
+    import trio
+
+    from gnusnode.examples import evaluation, report
+    from gnusnode.examples.asking import ServerAsker
+    from gnusnode.examples.client import ChatClient
+    from gnusnode.examples.example import first_of_each
+    from gnusnode.examples.reader import read_examples
+
+    loads_model = model is not None and against is None
+    if settings and not loads_model:
+        raise BadParameter("it applies only to a model that --model loads", param_hint="--set")
+    if specialist and (bare or loads_model):
+        raise BadParameter("it needs a running node, and no --bare", param_hint="--specialist")
+    every = read_examples(files)
+    labelled = [example for example in every if example.is_labelled]
+    if not labelled:
+        raise GnusError(
+            "No line has an answer. End `messages` with the assistant's, or add `answer`."
+        )
+    if skipped := len(every) - len(labelled):
+        print(f"Lines left out for having no answer: {skipped}.", file=sys.stderr)
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that our node is stopped too
+    with ExitStack() as stack:
+        progress = stack.enter_context(progress_bars())
+        if against:
+            address, key = against, os.getenv("RIVAL_API_KEY")
+        elif model:
+            address, key = stack.enter_context(_own_node(model, settings or (), progress)), None
+        else:
+            address, key = stack.enter_context(_running_node(home)), os.getenv("GNUS_API_KEY")
+        server = stack.enter_context(closing(ChatClient(address, key)))
+        ask = ServerAsker(server, model if against else None, False if bare else specialist)
+        examples = first_of_each(labelled, limit)
+        stage = escape_controls(f"Asking {ask.model or address}")
+        results = trio.run(
+            partial(evaluation.evaluate, ask, examples, progress, stage=stage, clients=clients)
+        )
+    if all(result.reply.refusal for result in results.results):
+        first = results.results[0]
+        refusal = escape_controls(f"{first.example.where}: {first.reply.refusal}")
+        raise GnusError(f"Every request was refused. {refusal}")
+    if as_json:
+        print(json.dumps({"model": ask.model, "skipped": skipped} | report.as_json(results)))
+    else:
+        print(escape_controls(report.as_text(results)))
+
+
+@contextmanager
+def _running_node(given: Path | None) -> Iterator[str]:
+    home = Home.find(given)
+    try:
+        client.get(home, "/v1/models")
+    except client.NoNode as error:
+        raise GnusError(f"{error} Or give --model NAME, or --against URL.") from None
+    with address_of(client.find_socket(home)) as address:
+        yield address
+
+
+@contextmanager
+def _own_node(model: str, settings: Sequence[str], progress: Progress) -> Iterator[str]:
+    from tempfile import TemporaryDirectory
+
+    from gnusnode.bench.process import serving_node
+    from gnusnode.model.files import cache
+
+    cache.resolve(model, progress)  # here, so that a download shows its progress
+    progress("Loading the model", 0, 1)
+    with (
+        TemporaryDirectory(prefix="gnus-") as folder,
+        serving_node(Path(folder), model, settings) as node,
+    ):
+        yield node.client.address

@@ -1,0 +1,1 @@
+"""Requests with their right answers: reading them, judging answers, and measuring accuracy."""
