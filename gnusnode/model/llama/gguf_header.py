@@ -1,0 +1,84 @@
+"""The header of a GGUF file, through ggml's own reader.
+
+The `gguf` package's reader takes seconds over a vocabulary, and never returns from a damaged count.
+"""
+
+import ctypes
+import os
+from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llama_cpp._ggml import libggml
+
+from gnusnode.errors import ModelError
+from gnusnode.model.llama import log
+
+_FLOAT32, _STRING = 6, 8  # `enum gguf_type`
+_MAX_DIMENSIONS = 4
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """Where a tensor lies in its file."""
+
+    shape: tuple[int, ...]  # as numpy has it, with at least two dimensions
+    ggml_type: int
+    offset: int
+    size: int  # in bytes
+
+
+@dataclass(frozen=True)
+class GgufHeader:
+    """A file's metadata and its list of tensors."""
+
+    metadata: dict[str, str | float | None]  # None for a value of any other type
+    tensors: dict[str, TensorInfo]
+
+
+class _Params(ctypes.Structure):
+    _fields_ = (("no_alloc", c_bool), ("ctx", c_void_p))
+
+
+def read_header(path: Path) -> GgufHeader:
+    log.listen()
+    file = c_void_p(_call("init_from_file", c_void_p, os.fsencode(path), _Params(no_alloc=True)))
+    if not file:
+        raise ModelError(f"{path} is damaged, or is not a GGUF file: {log.cause()}.")
+    try:
+        keys, tensors = (range(_call(f"get_n_{what}", c_int64, file)) for what in ("kv", "tensors"))
+        return GgufHeader(
+            dict(_entry(file, c_int64(index)) for index in keys),
+            dict(_tensor(file, c_int64(index)) for index in tensors),
+        )
+    except UnicodeDecodeError:
+        raise ModelError(f"{path} is damaged: its header has text that is not UTF-8.") from None
+    finally:
+        _call("free", None, file)
+
+
+def _entry(file: c_void_p, index: c_int64) -> tuple[str, str | float | None]:
+    key, kind = _call("get_key", c_char_p, file, index), _call("get_kv_type", c_int, file, index)
+    if kind == _STRING:
+        return key.decode(), _call("get_val_str", c_char_p, file, index).decode()
+    return key.decode(), _call("get_val_f32", c_float, file, index) if kind == _FLOAT32 else None
+
+
+def _tensor(file: c_void_p, index: c_int64) -> tuple[str, TensorInfo]:
+    sizes = _call("get_tensor_ne", POINTER(c_int64), file, index)[:_MAX_DIMENSIONS]
+    while len(sizes) > 2 and sizes[-1] == 1:
+        sizes.pop()
+    start = _call("get_data_offset", c_size_t, file)
+    return _call("get_tensor_name", c_char_p, file, index).decode(), TensorInfo(
+        tuple(reversed(sizes)),
+        _call("get_tensor_type", c_int, file, index),
+        start + _call("get_tensor_offset", c_size_t, file, index),
+        _call("get_tensor_size", c_size_t, file, index),
+    )
+
+
+def _call(name: str, result: Any, *arguments: object) -> Any:
+    function = getattr(libggml, f"gguf_{name}")
+    function.restype = result
+    return function(*arguments)
