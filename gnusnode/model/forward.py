@@ -9,6 +9,14 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float32]
 
 
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """A handle on a LoRA adapter that a model has loaded."""
+
+    name: str
+    shares_passes: bool  # whether rows of the bare model and of other adapters may be in its pass
+
+
 class Row(NamedTuple):
     """One token of a pass. It attends to the earlier positions of its first sequence."""
 
@@ -16,6 +24,7 @@ class Row(NamedTuple):
     position: int
     sequences: tuple[int, ...]  # several where branches of a tree share the token
     scored: bool  # whether the logits that follow it are wanted
+    adapter: Adapter | None = None  # the same for every row of a sequence
 
 
 @dataclass(frozen=True)

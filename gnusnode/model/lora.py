@@ -83,6 +83,20 @@ def read_lora_metadata(path: Path) -> dict[str, str]:
     return _own_metadata(_read_lora_header(path))
 
 
+def check_fit(weights: LoraWeights, model: GgufHeader, what: str) -> None:
+    """Raises `ModelError`, which calls the adapter `what`, unless it fits this model's shapes."""
+    if (architecture := model.metadata.get(_ARCHITECTURE)) != weights.architecture:
+        raise ModelError(f"{what} is for a {weights.architecture} model, not a {architecture} one.")
+    for name, (a, b) in weights.tensors.items():
+        if name not in model.tensors:
+            raise ModelError(f"{what} is for another model: this one has no {name}.")
+        if (shape := model.tensors[name].shape) != (len(b), a.shape[1]):
+            raise ModelError(
+                f"{what} is for another model: its {name} is {len(b)} by {a.shape[1]}, "
+                f"and this one's is {' by '.join(map(str, shape))}."
+            )
+
+
 def _own_metadata(header: GgufHeader) -> dict[str, str]:
     return {
         key: value

@@ -5,7 +5,7 @@ from ctypes import c_bool, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
 from importlib.util import find_spec
 
-VERSION = 2  # `kernels_version` in c/cpu.c
+VERSION = 3  # `kernels_version` in c/cpu.c
 _SIGNATURES = {
     "kernels_name": (c_char_p, []),
     "matrix_size": (c_size_t, [c_int, c_int, c_int]),
@@ -14,6 +14,7 @@ _SIGNATURES = {
     "matrix_apply": (c_bool, [c_void_p, c_void_p, c_int, c_void_p]),
     "head_guess": (None, [c_void_p, c_char_p, c_int, c_int, c_int, c_int]),
     "plan_new": (c_void_p, [c_int, c_int, c_int, c_size_t, c_bool]),
+    "plan_weight_index": (c_int, [c_void_p, c_char_p]),
     "plan_free": (None, [c_void_p]),
 }
 

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from gnusnode.model.forward import Floats
 from gnusnode.model.kernels.library import NoKernels, load
 
+CACHE_LINE = 64
 _BLOCK = 32
-_CACHE_LINE = 64
 _Q8_0 = 8
 _Q8_0_BLOCK = np.dtype([("scale", np.float16), ("weights", np.int8, _BLOCK)])
 
@@ -18,16 +18,15 @@ class Matrix:
     """Weights `[out, in]`, kept in 8 bits; in floats where the kernels cannot run."""
 
     def __init__(self, weights: Floats) -> None:
-        lines, columns = self.shape = weights.shape
-        self._padding = -columns % _BLOCK
+        self.shape = weights.shape
+        self._padding = -self.shape[1] % _BLOCK
         try:
             self._apply = load().matrix_apply
         except NoKernels:
             self._plain: Floats | None = np.array(weights.T, np.float32)
             return
         self._plain = None
-        blocks = _quantise(np.pad(weights, ((0, 0), (0, self._padding))))
-        self._packed = pack(_Q8_0, lines, columns + self._padding, blocks.tobytes())
+        self._packed = pack_floats(np.pad(weights, ((0, 0), (0, self._padding))))
         self.address = self._packed.ctypes.data
 
     def __matmul__(self, x: Floats) -> Floats:
@@ -55,10 +54,20 @@ def pack(ggml_type: int, lines: int, columns: int, data: bytes) -> NDArray[np.ui
     size = library.matrix_size(ggml_type, lines, columns)
     if not size:
         raise ValueError(f"Cannot pack {lines} by {columns} weights of ggml type {ggml_type}.")
-    room = np.empty(size + _CACHE_LINE, np.uint8)
-    packed = room[-room.ctypes.data % _CACHE_LINE :][:size]
+    packed = aligned_bytes(size)
     library.matrix_pack(packed.ctypes.data, ggml_type, lines, columns, data)
     return packed
+
+
+def pack_floats(weights: Floats) -> NDArray[np.uint8]:
+    """In 8 bits."""
+    lines, columns = weights.shape
+    return pack(_Q8_0, lines, columns, _quantise(weights).tobytes())
+
+
+def aligned_bytes(size: int) -> NDArray[np.uint8]:
+    room = np.empty(size + CACHE_LINE, np.uint8)
+    return room[-room.ctypes.data % CACHE_LINE :][:size]
 
 
 def _quantise(weights: Floats) -> NDArray[np.void]:

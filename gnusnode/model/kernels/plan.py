@@ -1,14 +1,20 @@
 """Python's end of `c/plan.h`: the kernels' share of one context's graph."""
 
 import ctypes
+from collections.abc import Iterable
 from typing import Any
 
 import llama_cpp
 from llama_cpp._ggml import libggml
 
+from gnusnode.model.kernels.adapter import Segment
 from gnusnode.model.kernels.library import NoKernels, load
 
 LLAMA_VERSION = "0.3.38"  # the one whose ABI c/ggml_abi.h describes
+
+
+class _Adapters(ctypes.Structure):
+    _fields_ = (("segments", ctypes.POINTER(Segment)), ("count", ctypes.c_int))
 
 
 class PlanState(ctypes.Structure):
@@ -20,6 +26,9 @@ class PlanState(ctypes.Structure):
         ("live_rows", ctypes.c_int),
         ("scored", ctypes.c_int),
         ("live_scored", ctypes.c_int),
+        ("by_row", _Adapters),
+        ("by_scored", _Adapters),
+        ("adapted_scored", ctypes.c_int),
         ("hidden", ctypes.c_void_p),
         ("packed", ctypes.c_size_t),
         ("declined", ctypes.c_int),
@@ -61,6 +70,21 @@ class KernelPlan:
     def covers_all(self) -> bool:
         """Whether a pass has run, and left llama.cpp no matrix product and no attention."""
         return bool(self.shared.packed and not self.shared.declined)
+
+    def weight_indices(self, names: Iterable[str]) -> dict[str, int] | None:
+        """None unless the kernels multiply all of these. A pass with a scored row must have run."""
+        find = self._library.plan_weight_index
+        indices = {name: find(self._plan, name.encode()) for name in names}
+        return indices if min(indices.values()) >= 0 else None
+
+    def adapt(self, by_row: list[Segment], by_scored: list[Segment], scored: int) -> None:
+        """Set the adapters of the next pass's rows, and of those among them that are scored."""
+        shared = self.shared  # ctypes keeps alive what it points to
+        shared.by_row, shared.by_scored = (
+            _Adapters((Segment * len(segments))(*segments), len(segments))
+            for segments in (by_row, by_scored)
+        )
+        shared.adapted_scored = scored
 
     def close(self) -> None:
         self._library.plan_free(self._plan)

@@ -11,10 +11,12 @@ import llama_cpp
 import numpy as np
 
 from gnusnode.errors import ModelError
-from gnusnode.model.forward import CacheFull, Floats, PassOutput, Row
+from gnusnode.model.forward import Adapter, CacheFull, Floats, PassOutput, Row
 from gnusnode.model.kernels.plan import KernelPlan
 from gnusnode.model.llama import log
+from gnusnode.model.llama.adapters import LoadedAdapters
 from gnusnode.model.llama.batch import LlamaBatch
+from gnusnode.model.llama.gguf_header import read_header
 from gnusnode.model.llama.threads import default_threads
 from gnusnode.model.settings import ModelSettings
 
@@ -48,6 +50,9 @@ class LlamaContext:
         with ExitStack() as owned:
             self._load(path, settings, ours, owned)
             self._start(path, ours, owned)
+            self._adapters = LoadedAdapters(
+                self._model, read_header(path), self.plan, rows_in_order=self.can_rewind
+            )
             self._owned = owned.pop_all()
         self._open = True
 
@@ -116,16 +121,29 @@ class LlamaContext:
         llama_cpp.llama_model_meta_val_str(self._model, key.encode(), text, len(text))
         return text[:size].decode(errors="replace")
 
+    def load_adapter(self, path: Path) -> Adapter:
+        """Load a GGUF LoRA for rows to name. Raises `ModelError` if it does not fit the model."""
+        self._check_open()
+        return self._adapters.load(path)
+
+    def unload_adapter(self, adapter: Adapter) -> None:
+        if self._open:
+            self._adapters.unload(adapter, self._context)
+
+    def _check_open(self) -> None:
+        if not self._open:
+            raise ModelError("The model is closed.")
+
     def run(self, rows: Sequence[Row], hidden: bool = False) -> PassOutput:
         """One pass. Raises `CacheFull`, and then leaves the cache as it was."""
         scored = [index for index, row in enumerate(rows) if row.scored]
-        if not self._open:
-            raise ModelError("The model is closed.")
+        self._check_open()
         if not 1 <= len(rows) <= self.max_rows or len(scored) > self.max_scored:
             raise ValueError(
                 f"A pass takes 1 to {self.max_rows} rows and scores up to {self.max_scored}, "
                 f"not {len(rows)} and {len(scored)}."
             )
+        self._adapters.apply(rows, self._context)
         hidden = hidden and self.can_rewind  # only drafters want them
         if hidden and scored and not self.plan:
             return self._run_for_embeddings(rows, scored)

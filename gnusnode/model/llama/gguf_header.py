@@ -52,17 +52,15 @@ def read_header(path: Path) -> GgufHeader:
             dict(_entry(file, c_int64(index)) for index in keys),
             dict(_tensor(file, c_int64(index)) for index in tensors),
         )
-    except UnicodeDecodeError:
-        raise ModelError(f"{path} is damaged: its header has text that is not UTF-8.") from None
     finally:
         _call("free", None, file)
 
 
 def _entry(file: c_void_p, index: c_int64) -> tuple[str, str | float | None]:
-    key, kind = _call("get_key", c_char_p, file, index), _call("get_kv_type", c_int, file, index)
+    key, kind = _text("get_key", file, index), _call("get_kv_type", c_int, file, index)
     if kind == _STRING:
-        return key.decode(), _call("get_val_str", c_char_p, file, index).decode()
-    return key.decode(), _call("get_val_f32", c_float, file, index) if kind == _FLOAT32 else None
+        return key, _text("get_val_str", file, index)
+    return key, _call("get_val_f32", c_float, file, index) if kind == _FLOAT32 else None
 
 
 def _tensor(file: c_void_p, index: c_int64) -> tuple[str, TensorInfo]:
@@ -70,12 +68,16 @@ def _tensor(file: c_void_p, index: c_int64) -> tuple[str, TensorInfo]:
     while len(sizes) > 2 and sizes[-1] == 1:
         sizes.pop()
     start = _call("get_data_offset", c_size_t, file)
-    return _call("get_tensor_name", c_char_p, file, index).decode(), TensorInfo(
+    return _text("get_tensor_name", file, index), TensorInfo(
         tuple(reversed(sizes)),
         _call("get_tensor_type", c_int, file, index),
         start + _call("get_tensor_offset", c_size_t, file, index),
         _call("get_tensor_size", c_size_t, file, index),
     )
+
+
+def _text(name: str, file: c_void_p, index: c_int64) -> str:
+    return str(_call(name, c_char_p, file, index), errors="replace")
 
 
 def _call(name: str, result: Any, *arguments: object) -> Any:

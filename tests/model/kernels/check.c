@@ -171,8 +171,9 @@ static void *work(void *data) {
 }
 
 // Stands in for llama.cpp: shows the nodes to the hook, then runs the first on every thread.
-static void run_graph(Tensor *nodes, int count, int threads) {
+static void run_graph(Tensor *nodes, int count, int threads, Adapters adapters) {
     Plan *plan = plan_new(64, 64, threads, 0, false);
+    plan->shared.by_row = adapters;
     for (int i = 0; i < count; i++) plan_hook(&nodes[i], true, plan);
     pthread_t ids[threads];
     Worker workers[threads];
@@ -199,7 +200,7 @@ static void check_small_steps(int rows, int threads) {
     nodes[2] = node(OP_MUL, x + width, &nodes[1], &inputs[2]);
     nodes[3] = node(OP_GLU, out, &nodes[2], &inputs[1]);
     nodes[3].op_params[0] = GLU_OP_SWIGLU;
-    run_graph(nodes, 4, threads);
+    run_graph(nodes, 4, threads, (Adapters){0});
     for (int start = 0; start < size; start += width) {
         double squares = 0;
         for (int i = start; i < start + width; i++) squares += pow(first[i] + y[i], 2);
@@ -211,6 +212,61 @@ static void check_small_steps(int rows, int threads) {
     free(x), free(y), free(gains), free(sum), free(out);
 }
 
+static LowRank random_change(int lines, int columns) {
+    const int rank = 1 + below(40), size = divide_up(lines, STRIP) * STRIP * rank;
+    uint8_t *weights = random_weights(LAYOUTS[4], rank, columns, false);
+    Matrix *a = aligned_alloc(CACHE_LINE, matrix_size(TYPE_Q8_0, rank, columns));
+    matrix_pack(a, TYPE_Q8_0, rank, columns, weights);
+    free(weights);
+    return (LowRank){a, (Half *)random_cache(1, 1, size).data, 0.25f};
+}
+
+static void check_adapted_row(const LowRank *change, const float *x, const float *bare, int lines,
+                              const float *out) {
+    const int rank = change->a->lines;
+    float reduced[REDUCED_STRIDE], alone[lines];
+    matrix_apply(change->a, x, 1, reduced);
+    memcpy(alone, bare, sizeof alone);
+    for (int strip = 0; strip * STRIP < lines; strip++)
+        add_strip(change, strip, reduced, (Sweep){0, 1}, alone, lines);
+    for (int line = 0; line < lines; line++) {
+        double sum = bare[line], size = fabs(sum);
+        for (int i = 0; i < rank; i++) {
+            const Half b = change->b[(line / STRIP * rank + i) * STRIP + line % STRIP];
+            const double term = (double)change->scale * from_half(b) * reduced[i];
+            sum += term, size += fabs(term);
+        }
+        expect("adapter", out[line], sum, 1e-5 * size);
+        expect("one adapted row of many", out[line], alone[line], 0);
+    }
+}
+
+// One product, whose rows have an adapter, then none, then another.
+static void check_adapters(int rows, int threads) {
+    const int lines = 1 + below(50), columns = 2 * BLOCK, first = rows / 3 + 1, last = rows / 2;
+    uint8_t *weights = random_weights(LAYOUTS[2], lines, columns, false);
+    float *x = random_floats(rows * columns), *out = random_floats(rows * lines), bare[rows][lines];
+    const LowRank changes[] = {random_change(lines, columns), random_change(lines, columns)};
+    const Segment segments[] = {{&changes[0], 1, 0, first}, {&changes[1], 1, rows - last, last}};
+    for (int count = 0; count <= 2; count += 2) {
+        Tensor weight = {.type = TYPE_Q5_0, .ne = {columns, lines, 1, 1}, .data = weights};
+        Tensor input = floats(x, columns, rows), shape = floats(out, lines, rows);
+        Tensor product = node(OP_MUL_MAT, out, &shape, &input);
+        product.src[0] = &weight;
+        run_graph(&product, 1, threads, (Adapters){segments, count});
+        if (!count) memcpy(bare, out, sizeof bare);
+    }
+    for (int row = 0; row < rows; row++) {
+        const float *got = out + row * lines;
+        if (row < first || row >= rows - last)
+            check_adapted_row(&changes[row >= first], x + row * columns, bare[row], lines, got);
+        else
+            for (int i = 0; i < lines; i++) expect("bare row", got[i], bare[row][i], 0);
+    }
+    for (int i = 0; i < 2; i++) free((void *)changes[i].a), free((void *)changes[i].b);
+    free(weights), free(x), free(out);
+}
+
 int main(void) {
     static const int ROWS[] = {1, 2, 3, 4, 7, 17, 33};
     if (!kernels_name()) return puts("this CPU cannot run the kernels"), 2;
@@ -219,5 +275,6 @@ int main(void) {
         check_attention(ROWS[i], 7 - i);
         check_small_steps(ROWS[i], 1 + i % 4);
     }
+    for (int i = 0; i < 7; i++) check_adapters(ROWS[i], 1 + i % 4);
     printf("%s %016llx\n", kernels_name(), (unsigned long long)digest);
 }

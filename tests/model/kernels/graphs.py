@@ -17,5 +17,8 @@ if __name__ == "__main__":
         with closing(LlamaContext(path, ModelSettings(threads=2), 4, ours=True)) as context:
             tiny.backwards(context, tiny.tokens(7), 3)
             assert context.plan.covers_all
+            adapter = context.load_adapter(tiny.write_adapter(path.with_suffix(".lora"), path, 5))
+            tiny.empty(context)
+            context.run(tiny.rows_of(tiny.tokens(2), adapter=adapter))
     for shape in random_heads.SHAPES:
         assert all(ours for ours, _ in random_heads.both_guesses(shape))

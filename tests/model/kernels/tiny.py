@@ -6,6 +6,8 @@ import gguf
 import numpy as np
 
 from gnusnode.model.forward import Row
+from gnusnode.model.llama.gguf_header import read_header
+from gnusnode.model.lora import LoraWeights, write_lora
 
 VOCAB = 203  # fills no whole band of 8 lines
 WIDTH = 256
@@ -31,17 +33,19 @@ COVERED = (
     Shape("qwen2", 8, 1, 32, "Q5_1"),
     Shape("qwen3", 4, 2, 128, "Q8_0"),
     Shape("gemma3", 4, 1, 256, "Q5_0"),
+    Shape("granite", 4, 2, 64, "Q5_0"),
     Shape("lfm2", 4, 2, 64, "Q4_1"),
 )
 
 
-def write_model(path, shape):
+def write_model(path, shape, in_halves=None):
     writer = gguf.GGUFWriter(path, shape.architecture)
     _describe(writer, shape)
-    random, kind = np.random.default_rng(0), gguf.GGMLQuantizationType[shape.type]
+    random = np.random.default_rng(0)
     for name, size in _tensors(shape).items():
         values = random.standard_normal(size, np.float32)
         if len(size) == 2 and not name.endswith("conv.weight"):
+            kind = gguf.GGMLQuantizationType["F16" if name == in_halves else shape.type]
             gain = 2 if "attn_q" in name else 1  # so that attention picks among the positions
             quantised = gguf.quants.quantize(values * gain / np.float32(size[1] ** 0.5), kind)
             writer.add_tensor(name, quantised, raw_dtype=kind)
@@ -51,6 +55,20 @@ def write_model(path, shape):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+    return path
+
+
+def write_adapter(path, model, rank=16, seed=0, gain=0.5, only=""):
+    """A random LoRA on the linear layers with `only` in their names, for any model's file."""
+    header, random = read_header(model), np.random.default_rng(seed)
+    tensors = {}
+    for name, info in header.tensors.items():
+        if only in name and min(info.shape) > 8 and name != "token_embd.weight":
+            lines, columns = info.shape
+            a = random.standard_normal((rank, columns), np.float32) / columns**0.5
+            b = random.standard_normal((lines, rank), np.float32) / rank**0.5
+            tensors[name] = a, b
+    write_lora(path, LoraWeights(header.metadata["general.architecture"], gain * rank, tensors), {})
     return path
 
 
@@ -70,6 +88,11 @@ def _describe(writer, shape):
     if shape.architecture == "gemma3":
         writer.add_sliding_window(WINDOW)
         writer.add_sliding_window_pattern(2)
+    if shape.architecture == "granite":
+        writer.add_embedding_scale(12)
+        writer.add_residual_scale(0.7)
+        writer.add_attention_scale(0.1)
+        writer.add_logit_scale(4)
     if shape.architecture == "lfm2":
         writer.add_shortconv_l_cache(3)
 
@@ -81,6 +104,8 @@ def _attends(shape, layer):
 def _tensors(shape):
     last_norm = "token_embd_norm" if shape.architecture == "lfm2" else "output_norm"
     sizes = {"token_embd.weight": (VOCAB, WIDTH), f"{last_norm}.weight": (WIDTH,)}
+    if shape.architecture == "llama":
+        sizes["output.weight"] = (VOCAB, WIDTH)
     for layer in range(LAYERS):
         for name, size in _layer(shape, _attends(shape, layer)).items():
             sizes[f"blk.{layer}.{name}" + ("" if name.endswith("bias") else ".weight")] = size
@@ -109,8 +134,8 @@ def tokens(count, seed=0):
     return np.random.default_rng(seed).integers(20, VOCAB, count).tolist()
 
 
-def rows_of(text, sequence=0, start=0, scored=True):
-    return [Row(text[at], at, (sequence,), scored) for at in range(start, len(text))]
+def rows_of(text, sequence=0, start=0, scored=True, adapter=None):
+    return [Row(text[at], at, (sequence,), scored, adapter) for at in range(start, len(text))]
 
 
 def logits_of(runtime, rows, size=64):

@@ -1,7 +1,7 @@
 // All that may be used before the CPU is known to be good enough.
 #include "plan.h"
 
-const int kernels_version = 2;
+const int kernels_version = 3;
 
 #if defined(__x86_64__)
 

@@ -64,6 +64,12 @@ static bool describe_norm(const Tensor *node, Step *step) {
     return fits;
 }
 
+static bool describe_scale(const Tensor *node, Step *step) {
+    const bool fits = rowwise(node, STEP_SCALE, outer_rows(node), step);
+    step->factor = float_param(node, 0);
+    return fits && float_param(node, 1) == 0;  // the bias
+}
+
 static bool same_angles(const Angles *a, const Angles *b) {
     return a->positions == b->positions && a->divisors == b->divisors && a->size == b->size &&
            a->split == b->split && a->base == b->base && a->stretch == b->stretch &&
@@ -118,7 +124,8 @@ static bool describe_store(Plan *plan, const Tensor *node, Step *step) {
 
 static const Matrix *matrix_of(Plan *plan, Tensor *t) {
     const bool weight = t->op == OP_NONE && !t->src[0] && !t->view_src && t->ne[2] * t->ne[3] == 1;
-    return weight ? packed_weight(plan, t) : NULL;
+    // An adapter that llama.cpp applies is not in the model's file, and may be freed.
+    return weight && !strstr(t->name, ".lora_") ? packed_weight(plan, t) : NULL;
 }
 
 static bool describe_matrix(Plan *plan, const Tensor *node, Kind kind, Step *step) {
@@ -204,6 +211,7 @@ bool describe(Plan *plan, const Tensor *node, Step *step) {
         case OP_MUL: return describe_binary(node, STEP_MULTIPLY, step);
         case OP_GLU:
             return node->op_params[0] == GLU_OP_SWIGLU && describe_binary(node, STEP_GATE, step);
+        case OP_SCALE: return describe_scale(node, step);
         case OP_RMS_NORM: return describe_norm(node, step);
         case OP_ROPE: return describe_rotation(plan, node, step);
         case OP_SET_ROWS: return describe_store(plan, node, step);

@@ -26,6 +26,7 @@ enum {
     OP_RMS_NORM = 24,
     OP_MUL_MAT = 28,
     OP_MUL_MAT_ID = 29,
+    OP_SCALE = 31,
     OP_RESHAPE = 35,
     OP_VIEW = 36,
     OP_PERMUTE = 37,

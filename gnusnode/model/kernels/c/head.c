@@ -15,7 +15,7 @@ static void apply(const Matrix *m, const float *x, float *out) {
     Activation quantised[MAX_HIDDEN / BLOCK];
     quantise(x, m->blocks, 0, 1, quantised);
     for (int band = 0; band < band_count(m); band++)
-        multiply_band(m, band, quantised, (Sweep){0, 1}, out, 0);
+        multiply_band(m, band, quantised, (Sweep){0, 1}, (Sweep){0, 1}, out, 0);
 }
 
 static float dot(const float *a, const float *b, int size) {

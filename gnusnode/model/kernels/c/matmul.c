@@ -83,9 +83,10 @@ INLINE void accumulate(const Tile *tile, Format format, const Activation *a, int
 }
 
 // Each tile is unpacked into registers once, and meets every row there: first `fours` groups of
-// MAX_DOTS rows, then the `rest`, which is a constant wherever this is inlined.
+// MAX_DOTS rows, then the `rest`, which is a constant wherever this is inlined. The sweep's
+// `others` are passed over.
 INLINE void sum_band(Format format, const uint8_t *tile, int blocks, const Activation *a, int fours,
-                     int rest, Floats *restrict sums) {
+                     int rest, int others, Floats *restrict sums) {
     Floats rest_sums[MAX_DOTS];
     FOR_UNROLLED (int row = 0; row < rest; row++) rest_sums[row] = splat(0);
     for (int row = 0; row < fours * MAX_DOTS; row++) sums[row] = splat(0);
@@ -96,37 +97,38 @@ INLINE void sum_band(Format format, const uint8_t *tile, int blocks, const Activ
         for (int i = 0; i < fours; i++, a += MAX_DOTS)
             accumulate(&unpacked, format, a, MAX_DOTS, sums + i * MAX_DOTS);
         accumulate(&unpacked, format, a, rest, rest_sums);
-        a += rest;
+        a += rest + others;
     }
     FOR_UNROLLED (int row = 0; row < rest; row++) sums[fours * MAX_DOTS + row] = rest_sums[row];
 }
 
 INLINE void sum_band_as(Format format, const Matrix *m, int band, const Activation *a, int rows,
-                        Floats *restrict sums) {
+                        int others, Floats *restrict sums) {
     const uint8_t *tiles = band_at(m, band);
     const int fours = (rows - 1) / MAX_DOTS;
     switch (rows - fours * MAX_DOTS) {
-        case 1: sum_band(format, tiles, m->blocks, a, fours, 1, sums); break;
-        case 2: sum_band(format, tiles, m->blocks, a, fours, 2, sums); break;
-        case 3: sum_band(format, tiles, m->blocks, a, fours, 3, sums); break;
-        default: sum_band(format, tiles, m->blocks, a, fours, 4, sums);
+        case 1: sum_band(format, tiles, m->blocks, a, fours, 1, others, sums); break;
+        case 2: sum_band(format, tiles, m->blocks, a, fours, 2, others, sums); break;
+        case 3: sum_band(format, tiles, m->blocks, a, fours, 3, others, sums); break;
+        default: sum_band(format, tiles, m->blocks, a, fours, 4, others, sums);
     }
 }
 
-void multiply_band(const Matrix *m, int band, const Activation *all, Sweep sweep, float *out,
-                   size_t stride) {
+void multiply_band(const Matrix *m, int band, const Activation *all, Sweep sweep, Sweep part,
+                   float *out, size_t stride) {
     Floats sums[MAX_SWEEP];
-    const Activation *a = all + (size_t)sweep.first * m->blocks;
-    const int bits = m->format.bits, rows = sweep.rows;
+    const Activation *a = all + (size_t)sweep.first * m->blocks + (part.first - sweep.first);
+    const int bits = m->format.bits, rows = part.rows, others = sweep.rows - rows;
     const bool shifted = m->format.shape == SHIFTED;
-    out += sweep.first * stride + band * LANES;
+    out += part.first * stride + band * LANES;
     for (int row = 0; row < rows; row++) __builtin_prefetch(out + row * stride, 1);
-    if (bits == 8) sum_band_as((Format){8, CENTRED}, m, band, a, rows, sums);
-    else if (bits == 6) sum_band_as((Format){6, HALVED}, m, band, a, rows, sums);
-    else if (bits == 5 && shifted) sum_band_as((Format){5, SHIFTED}, m, band, a, rows, sums);
-    else if (bits == 5) sum_band_as((Format){5, CENTRED}, m, band, a, rows, sums);
-    else if (shifted) sum_band_as((Format){4, SHIFTED}, m, band, a, rows, sums);
-    else sum_band_as((Format){4, CENTRED}, m, band, a, rows, sums);
+    if (bits == 8) sum_band_as((Format){8, CENTRED}, m, band, a, rows, others, sums);
+    else if (bits == 6) sum_band_as((Format){6, HALVED}, m, band, a, rows, others, sums);
+    else if (bits == 5 && shifted)
+        sum_band_as((Format){5, SHIFTED}, m, band, a, rows, others, sums);
+    else if (bits == 5) sum_band_as((Format){5, CENTRED}, m, band, a, rows, others, sums);
+    else if (shifted) sum_band_as((Format){4, SHIFTED}, m, band, a, rows, others, sums);
+    else sum_band_as((Format){4, CENTRED}, m, band, a, rows, others, sums);
 
     const int lines = m->lines - band * LANES;
     for (int row = 0; row < rows; row++, out += stride)
@@ -157,9 +159,11 @@ bool matrix_apply(const Matrix *m, const float *x, int rows, float *out) {
     if (!all) return false;
     for (int row = 0; row < rows; row++)
         quantise(x + (size_t)row * m->blocks * BLOCK, m->blocks, row, rows, all);
-    for (int sweep = 0; sweep < sweep_count(rows); sweep++)
+    for (int index = 0; index < sweep_count(rows); index++) {
+        const Sweep sweep = sweep_at(rows, index);
         for (int band = 0; band < band_count(m); band++)
-            multiply_band(m, band, all, sweep_at(rows, sweep), out, m->lines);
+            multiply_band(m, band, all, sweep, sweep, out, m->lines);
+    }
     free(all);
     return true;
 }

@@ -74,6 +74,6 @@ INLINE Sweep sweep_at(int rows, int index) {
 // Quantise `row` of `rows` into its places among `all`.
 void quantise(const float *x, int blocks, int row, int rows, Activation *all);
 
-// One band times one sweep. `out` is the whole result, with `stride` floats between its rows.
-void multiply_band(const Matrix *m, int band, const Activation *all, Sweep sweep, float *out,
-                   size_t stride);
+// One band times `part` of a sweep. `out` is the whole result, with `stride` floats between rows.
+void multiply_band(const Matrix *m, int band, const Activation *all, Sweep sweep, Sweep part,
+                   float *out, size_t stride);

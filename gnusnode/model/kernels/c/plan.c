@@ -32,7 +32,10 @@ Plan *plan_new(int max_rows, int cells, int threads, size_t weight_bytes, bool m
     plan->stages = calloc(MAX_STAGES, sizeof(Stage));
     plan->activations =
         aligned_alloc(CACHE_LINE, sizeof(Activation) * max_rows * (MAX_COLUMNS / BLOCK));
-    bool whole = plan->stages && plan->activations && reserve_arena(plan, weight_bytes);
+    plan->reduced =
+        aligned_alloc(CACHE_LINE, sizeof(float) * MAX_STEPS * max_rows * REDUCED_STRIDE);
+    bool whole =
+        plan->stages && plan->activations && plan->reduced && reserve_arena(plan, weight_bytes);
     for (int i = 0; i < MAX_KINDS; i++) {
         plan->angles[i].table = calloc((size_t)max_rows * 2 * MAX_ROTARY, sizeof(float));
         whole = whole && plan->angles[i].table && visible_init(&plan->visible[i], max_rows, cells);
@@ -49,6 +52,7 @@ void plan_free(Plan *plan) {
     if (plan->arena) munmap(plan->arena, plan->arena_size);
     free(plan->stages);
     free(plan->activations);
+    free(plan->reduced);
     free(plan);
 }
 
@@ -71,6 +75,20 @@ const Matrix *packed_weight(Plan *plan, Tensor *weight) {
     return weight->extra;
 }
 
+int plan_weight_index(const Plan *plan, const char *name) {
+    for (int i = 0; i < plan->weight_count; i++)
+        if (!strcmp(plan->weights[i]->name, name)) return i;
+    return -1;
+}
+
+static int list_weight(Plan *plan, const Tensor *weight) {
+    for (int i = 0; i < plan->weight_count; i++)
+        if (plan->weights[i] == weight) return i;
+    if (plan->weight_count == MAX_WEIGHTS) return -1;
+    plan->weights[plan->weight_count] = weight;
+    return plan->weight_count++;
+}
+
 static void begin_pass(Plan *plan, bool same_graph) {
     plan->ran = false;
     atomic_store(&plan->finished.value, 0);
@@ -90,7 +108,7 @@ static bool does_nothing(const Tensor *node) {
            !node->ne[1] || !node->ne[2] || !node->ne[3];
 }
 
-static void adopt(Plan *plan, Tensor *node, const Step *step) {
+static void adopt(Plan *plan, Tensor *node, Step *step) {
     node->op = OP_NONE;
     if (plan->series_start < 0) {
         plan->series_start = plan->stage_count;
@@ -99,6 +117,7 @@ static void adopt(Plan *plan, Tensor *node, const Step *step) {
         memcpy(node->op_params, &op, sizeof op);
     }
     if (!plan->stage_count) schedule(plan, &(Step){.kind = STEP_SURVEY});
+    if (step->kind == STEP_MATMUL) step->weight = list_weight(plan, node->src[0]);
     if (step->kind == STEP_MATMUL && plan->quantised != node->src[1]) {
         plan->quantised = node->src[1];
         schedule(plan, &(Step){.kind = STEP_QUANTISE,
@@ -128,7 +147,7 @@ bool plan_hook(Tensor *node, bool ask, void *data) {
         node->data = plan->shared.logits;
 
     Step step;
-    if (plan->stage_count + 3 <= MAX_STAGES && describe(plan, node, &step))
+    if (plan->stage_count + 4 <= MAX_STAGES && describe(plan, node, &step))
         adopt(plan, node, &step);
     else decline(plan, node);
     return false;  // true would stop the graph at this node

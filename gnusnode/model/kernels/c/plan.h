@@ -7,6 +7,7 @@
 #pragma once
 #include <stdatomic.h>
 
+#include "adapter.h"
 #include "step.h"
 
 enum {
@@ -14,6 +15,7 @@ enum {
     MAX_STAGES = 4096,
     MAX_STEPS = 8,  // in a stage
     MAX_LAYERS = 256,
+    MAX_WEIGHTS = 4096,  // that adapters can change
     MAX_COLUMNS = 32768,
     MAX_ROTARY = 512,
     MAX_KINDS = 2,  // of mask, and of angles: a model's layers are global or have a sliding window
@@ -34,11 +36,22 @@ typedef struct {
     _Alignas(CACHE_LINE) atomic_int value;
 } Counter;
 
+_Static_assert(BANDS_PER_TASK * LANES == STRIP, "a task adds one strip of each adapter");
+
+// Which rows have which adapter. The others are the bare model's.
+typedef struct {
+    const Segment *segments;
+    int count;
+} Adapters;
+
 // The part that Python reads and writes.
 typedef struct {
     float *logits;  // if set, the graph's result goes here: llama.cpp's own buffer, to save a copy
     // A pass may be padded, so that llama.cpp can keep its graph. Only the live rows are computed.
     int rows, live_rows, scored, live_scored;
+    // From its last layer on, the graph has only the scored rows.
+    Adapters by_row, by_scored;
+    int adapted_scored;  // how many rows `by_scored` describes
 
     const float *hidden;  // the output layer's input in the latest pass
     size_t packed;        // bytes of packed weights
@@ -53,6 +66,9 @@ struct Plan {
     size_t arena_size;
     bool mapped;  // whether llama.cpp's weights are a file's pages, which can be let go
     Activation *activations;
+    float *reduced;  // the adapters' A x: [step of the stage][row][REDUCED_STRIDE]
+    int weight_count;
+    const Tensor *weights[MAX_WEIGHTS];  // those that the kernels multiply
 
     // The current graph.
     int stage_count, angles_count, visible_count, attention_count;
@@ -82,6 +98,9 @@ EXPORT void plan_free(Plan *plan);
 // llama.cpp's `cb_eval`.
 EXPORT bool plan_hook(Tensor *node, bool ask, void *plan);
 
+// A weight's place in an adapter's `changes`; -1 unless the kernels have multiplied it.
+EXPORT int plan_weight_index(const Plan *plan, const char *name);
+
 // The packed copy of a weight, made on first use; NULL if it cannot be had.
 const Matrix *packed_weight(Plan *plan, Tensor *weight);
 
@@ -92,6 +111,17 @@ void schedule(Plan *plan, const Step *step);
 
 INLINE int sweep_tasks(const Step *matmul) {
     return divide_up(matmul->width, LANES * BANDS_PER_TASK);
+}
+
+INLINE const Adapters *adapters_of(const Plan *plan, const Step *matmul) {
+    const Shared *pass = &plan->shared;
+    return matmul->live == pass->adapted_scored ? &pass->by_scored : &pass->by_row;
+}
+
+// One for each band of A and each sweep.
+INLINE int reduce_tasks(const Step *matmul, const Segment *segment) {
+    const LowRank *change = change_of(segment, matmul->weight);
+    return change ? band_count(change->a) * sweep_count(matmul->live) : 0;
 }
 
 // How many of a tensor's rows this pass needs.

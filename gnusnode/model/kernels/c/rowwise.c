@@ -5,11 +5,14 @@
 
 INLINE void *row_at(Span span, int row) { return span.data + row * span.stride; }
 
+static void scale(const float *x, int size, float factor, float *out) {
+    for (int i = 0; i < size; i += LANES) store(out + i, multiply(load(x + i), splat(factor)));
+}
+
 static void normalise(const float *x, int size, float epsilon, float *out) {
     Floats squares = splat(0);
     for (int i = 0; i < size; i += LANES) squares = multiply_add(load(x + i), load(x + i), squares);
-    const Floats scale = splat(1 / sqrtf(sum_lanes(squares) / size + epsilon));
-    for (int i = 0; i < size; i += LANES) store(out + i, multiply(load(x + i), scale));
+    scale(x, size, 1 / sqrtf(sum_lanes(squares) / size + epsilon), out);
 }
 
 INLINE Floats turned(Floats x, Floats partner, const float *cosines, int size) {
@@ -48,6 +51,7 @@ static void run_vector(const Step *step, int row, int start) {
     const float *x = (float *)row_at(step->in[0], row) + start;
     float *out = (float *)row_at(step->out, row) + start;
     if (step->kind == STEP_NORMALISE) return normalise(x, size, step->epsilon, out);
+    if (step->kind == STEP_SCALE) return scale(x, size, step->factor, out);
     if (step->kind == STEP_ROTATE) return rotate(x, step->angles, row, out);
 
     const float *y = (float *)row_at(step->in[1], row) + (step->in[1].stride ? start : 0);

@@ -27,12 +27,49 @@ static Product product_at(const Stage *stage, int task) {
                      task % per_sweep * BANDS_PER_TASK};
 }
 
-static void run_product(Product product, const Activation *activations) {
+static float *reduced_for(const Stage *products, const Step *step) {
+    const Plan *plan = products->plan;
+    return plan->reduced + (step - products->steps) * plan->max_rows * REDUCED_STRIDE;
+}
+
+static void reduce(const Stage *products, int task) {
+    for (const Step *step = products->steps;; step++) {
+        const Adapters *adapters = adapters_of(products->plan, step);
+        for (int i = 0; i < adapters->count; i++) {
+            const Segment *segment = &adapters->segments[i];
+            const int tasks = reduce_tasks(step, segment);
+            if (task >= tasks) {
+                task -= tasks;
+                continue;
+            }
+            const Matrix *a = change_of(segment, step->weight)->a;
+            const Sweep sweep = sweep_at(step->live, task / band_count(a));
+            const Sweep part = overlap(segment, sweep);
+            if (part.rows > 0)
+                multiply_band(a, task % band_count(a), products->plan->activations, sweep, part,
+                              reduced_for(products, step), REDUCED_STRIDE);
+            return;
+        }
+    }
+}
+
+static void run_product(const Stage *stage, Product product) {
     const Step *step = product.step;
+    const Adapters *adapters = adapters_of(stage->plan, step);
+    const Segment *segments = adapters->segments;
+    const LowRank *change;
+    const int strip = product.band / BANDS_PER_TASK;
     const int end = least(product.band + BANDS_PER_TASK, band_count(step->matrix));
+    float *out = (float *)step->out.data;
+    for (int i = 0; i < adapters->count; i++)
+        if ((change = change_of(&segments[i], step->weight))) prefetch_strip(change, strip);
     for (int band = product.band; band < end; band++)
-        multiply_band(step->matrix, band, activations, product.sweep, (float *)step->out.data,
-                      step->out.stride / sizeof(float));
+        multiply_band(step->matrix, band, stage->plan->activations, product.sweep, product.sweep,
+                      out, step->width);
+    for (int i = 0; i < adapters->count; i++)
+        if ((change = change_of(&segments[i], step->weight)))
+            add_strip(change, strip, reduced_for(stage, step), overlap(&segments[i], product.sweep),
+                      out, step->width);
 }
 
 static void survey(Plan *plan) {
@@ -48,7 +85,8 @@ static void run_task(const Stage *stage, int task) {
     switch (stage->steps->kind) {
         case STEP_SURVEY: survey(plan); break;
         case STEP_ATTEND: attend(stage->steps->attention, task); break;
-        case STEP_MATMUL: run_product(product_at(stage, task), plan->activations); break;
+        case STEP_REDUCE: reduce(stage + 1, task); break;
+        case STEP_MATMUL: run_product(stage, product_at(stage, task)); break;
         default:
             for (int i = 0; i < stage->count; i++)
                 run_row(&stage->steps[i], task, plan->activations);
@@ -107,6 +145,7 @@ void run_stages(Tensor *node, int thread, int threads, void *first_stage) {
     (void)node;
     Prefetch prefetch = {0, 0};
     for (const Stage *stage = first_stage;; stage++) {
+        if (!stage->tasks && !stage->last) continue;
         int done = 0;
         for (int i = 0; i < threads; i++) done += run_share(stage, (thread + i) % threads, threads);
         if (done)

@@ -35,6 +35,15 @@ static bool can_join(const Stage *stage, const Step *step) {
            independent(stage, step);
 }
 
+static Stage *open_stage(Plan *plan) {
+    Stage *stage = plan->stages + plan->stage_count;
+    if (plan->stage_count++ > plan->series_start) stage[-1].last = false;
+    stage->plan = plan;
+    stage->count = 0;
+    stage->last = true;
+    return stage;
+}
+
 static Stage *stage_for(Plan *plan, const Step *step) {
     Stage *end = plan->stages + plan->stage_count;
     const int open = plan->stage_count - plan->series_start;
@@ -43,12 +52,9 @@ static Stage *stage_for(Plan *plan, const Step *step) {
     if (open >= 2 && step->kind == STEP_MATMUL && by_row(end[-1].steps) &&
         independent(end - 1, step) && can_join(end - 2, step))
         return end - 2;
-    if (open >= 1) end[-1].last = false;
-    end->plan = plan;
-    end->count = 0;
-    end->last = true;
-    plan->stage_count++;
-    return end;
+    // It is there in every graph, and empty without adapters, so that one graph serves them all.
+    if (step->kind == STEP_MATMUL) open_stage(plan)->steps[0] = (Step){.kind = STEP_REDUCE};
+    return open_stage(plan);
 }
 
 int live_rows(const Plan *plan, int rows) {
@@ -66,10 +72,21 @@ static void size_step(const Plan *plan, Step *step) {
     }
 }
 
+static int count_reductions(const Plan *plan, Stage *products) {
+    int tasks = 0;
+    for (Step *step = products->steps; step < products->steps + products->count; step++) {
+        size_step(plan, step);
+        const Adapters *adapters = adapters_of(plan, step);
+        for (int i = 0; i < adapters->count; i++)
+            tasks += reduce_tasks(step, &adapters->segments[i]);
+    }
+    return tasks;
+}
+
 void count_tasks(Plan *plan, Stage *stage) {
     for (; stage < plan->stages + plan->stage_count; stage++) {
         stage->first_task = stage == plan->stages ? 0 : stage[-1].first_task + stage[-1].tasks;
-        stage->tasks = 0;
+        stage->tasks = stage->steps->kind == STEP_REDUCE ? count_reductions(plan, stage + 1) : 0;
         for (Step *step = stage->steps; step < stage->steps + stage->count; step++) {
             size_step(plan, step);
             stage->tasks = step->tasks + (by_row(step) ? 0 : stage->tasks);
@@ -80,5 +97,5 @@ void count_tasks(Plan *plan, Stage *stage) {
 void schedule(Plan *plan, const Step *step) {
     Stage *stage = stage_for(plan, step);
     stage->steps[stage->count++] = *step;
-    count_tasks(plan, stage);
+    count_tasks(plan, step->kind == STEP_MATMUL ? stage - 1 : stage);
 }

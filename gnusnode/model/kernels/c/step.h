@@ -8,12 +8,14 @@ typedef enum {
     STEP_LOOK_UP,
     STEP_ADD,
     STEP_MULTIPLY,
+    STEP_SCALE,
     STEP_NORMALISE,
     STEP_GATE,
     STEP_ROTATE,
     STEP_CACHE,
     STEP_QUANTISE,
     // These need all rows.
+    STEP_REDUCE,  // the adapters' A x, for every product of the next stage
     STEP_MATMUL,
     STEP_ATTEND,
     STEP_SURVEY,
@@ -39,12 +41,13 @@ typedef struct {
     int rows, width;
     int live, tasks;  // in this pass: the rows that are not padding, and the tasks that they make
     int unit;         // a row is a series of vectors of this many floats: one, or one for each head
+    int weight;       // of a product: the index by which adapters know its matrix, or -1
     Span out, in[2];
     union {
         const Matrix *matrix;
         const Angles *angles;
         Attention *attention;
-        float epsilon;
+        float epsilon, factor;
         size_t cell_size;
     };
 } Step;
