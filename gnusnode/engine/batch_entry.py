@@ -40,12 +40,12 @@ class BatchEntry:
 
     def lay_out(self, rows: list[Row], line: int) -> int:
         """Add this entry's rows, whose scores will start at `line`; return the next free line."""
-        fed = len(self.slot.tokens)
+        fed, adapter = len(self.slot.tokens), self.slot.key.adapter
         ids = (self.slot.id,) if self.branch is None else (self.slot.id, self.branch)
         stack = [(self.root, tuple(self.sequence.tokens[fed : fed + self.rows]), fed, ids)]
         while stack:
             position, tokens, offset, ids = stack.pop()
-            rows += [Row(token, offset + i, ids, False) for i, token in enumerate(tokens)]
+            rows += [Row(token, offset + i, ids, False, adapter) for i, token in enumerate(tokens)]
             if self.chooses and not (position is self.root and self.sequence.output.owing):
                 rows[-1] = rows[-1]._replace(scored=True)
                 self._lines[position], line = line, line + 1

@@ -3,16 +3,19 @@
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import Future
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 import trio
 
 from gnusnode.drafters.drafter import Drafter
+from gnusnode.engine.adapters import AdapterUsers
 from gnusnode.engine.decoding.grammar_cache import GrammarCache
+from gnusnode.engine.kv_cache import CacheKey
 from gnusnode.engine.model_thread import ModelThread
 from gnusnode.engine.queue import WaitingQueue
 from gnusnode.engine.request import FinishedAnswer, GenerationRequest, GenerationResult
@@ -23,7 +26,7 @@ from gnusnode.engine.step import RunningBatch
 from gnusnode.engine.stream import GenerationStream, UpdateQueue, Verdicts
 from gnusnode.engine.trace_recorder import record_trace
 from gnusnode.errors import BadRequest, Unavailable
-from gnusnode.model.forward import Floats, Row
+from gnusnode.model.forward import Adapter, Floats, Row
 from gnusnode.model.loading import Model
 from gnusnode.policy.calibration import Calibration
 from gnusnode.policy.costs import CostCurve
@@ -65,6 +68,7 @@ class Engine:
         self._queue = WaitingQueue(settings.queue)
         self._batch = RunningBatch(model.runtime, self._speculator, self._queue, settings)
         self._thread = ModelThread(self._batch, self._queue)
+        self._adapters = AdapterUsers(lambda one: self.defer(partial(self._batch.unload, one)))
         self._open = 0
         self._idle = trio.Event()
 
@@ -110,17 +114,31 @@ class Engine:
         updates = UpdateQueue()
         self._open += 1
         try:
-            sequence = await self._submit(request, updates.put)
-            try:
-                yield GenerationStream(updates, partial(self._finish, sequence))
-            finally:
-                sequence.dropped = True
-                self._queue.remove(sequence)
+            with self.using(request.adapter):
+                sequence = await self._submit(request, updates.put)
+                try:
+                    yield GenerationStream(updates, partial(self._finish, sequence))
+                finally:
+                    sequence.dropped = True
+                    self._queue.remove(sequence)
         finally:
             self._open -= 1
             if not self._open:
                 self._idle.set()
                 self._idle = trio.Event()
+
+    async def load_adapter(self, path: Path) -> Adapter:
+        """Load a GGUF LoRA between two passes. Raises `ModelError` if it does not fit the model."""
+        return await self._between_passes(partial(self.model.runtime.load_adapter, path))
+
+    async def unload_adapter(self, adapter: Adapter) -> None:
+        """Returns at once. The adapter is freed when its last user is done."""
+        self._adapters.unload(adapter)
+        await trio.lowlevel.checkpoint()
+
+    def using(self, adapter: Adapter | None) -> AbstractContextManager[None]:
+        """Keep an adapter loaded, for a caller that has chosen it and will `generate` later."""
+        return self._adapters.using(adapter)
 
     def defer(self, task: Callable[[], object]) -> None:
         """Run `task` on the model's thread, before the next pass."""
@@ -212,7 +230,7 @@ class Engine:
 
     def _hidden_states(self, topic: GraphScope, tokens: list[int], start: int) -> Floats | None:
         batch, chunk = self._batch, self.model.runtime.max_scored
-        slot = batch.cache.open(topic.tenant, tokens[: start - 1])
+        slot = batch.cache.open(CacheKey(topic.tenant, None), tokens[: start - 1])
         parts = [np.empty((0, self.model.runtime.hidden_size), np.float32)]
         try:
             for first in range(len(slot.tokens), len(tokens) - 1, chunk):

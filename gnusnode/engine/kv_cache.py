@@ -5,8 +5,17 @@ gives way as soon as a running request needs the room.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from gnusnode.model.forward import Adapter
 from gnusnode.model.llama.context import LlamaContext
+
+
+class CacheKey(NamedTuple):
+    """Only sequences with equal keys share cells."""
+
+    tenant: str
+    adapter: Adapter | None
 
 
 @dataclass(eq=False)
@@ -14,7 +23,7 @@ class Slot:
     """One of the runtime's sequences, and the tokens that it holds."""
 
     id: int
-    tenant: str
+    key: CacheKey
     tokens: list[int]
     outlived: bool = False  # a later slot has most of its tokens
 
@@ -40,10 +49,10 @@ class KvCache:
         self._open: list[Slot] = []
         self._kept: list[Slot] = []  # least recently used first
 
-    def open(self, tenant: str, tokens: list[int]) -> Slot:
-        """A slot that already holds as long a start of `tokens` as this tenant has computed."""
-        slot = Slot(self._free.pop(), tenant, [])
-        sources = [other for other in self._kept + self._open if other.tenant == tenant]
+    def open(self, key: CacheKey, tokens: list[int]) -> Slot:
+        """A slot that already holds as long a start of `tokens` as was computed under `key`."""
+        slot = Slot(self._free.pop(), key, [])
+        sources = [other for other in self._kept + self._open if other.key == key]
         if sources and self._prefixes:
             reusable = self._runtime.reusable
             lengths = [reusable(other.id, common_prefix(other.tokens, tokens)) for other in sources]
@@ -82,8 +91,9 @@ class KvCache:
         self._drop(next((slot for slot in self._kept if slot.outlived), self._kept[0]))
         return True
 
-    def forget(self, tenant: str) -> None:
-        for slot in [slot for slot in self._kept if slot.tenant == tenant]:
+    def forget(self, owner: str | Adapter) -> None:
+        """Drop the kept prompts of a tenant, or of an adapter."""
+        for slot in [slot for slot in self._kept if owner in slot.key]:
             self._drop(slot)
 
     def clear(self) -> None:

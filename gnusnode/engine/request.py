@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gnusnode.constants import DrafterName, Speculation, VerifierName
-from gnusnode.model.forward import Floats
+from gnusnode.model.forward import Adapter, Floats
 from gnusnode.policy.outcome import Outcome, SpeculationStats
 from gnusnode.vtg.types import GraphScope, VerifiedAnswer
 
@@ -23,6 +23,8 @@ class SamplingParams:
     logit_bias: tuple[tuple[int, float], ...] = ()
     seed: int = 0  # drawn by whoever takes the request, if the client gave none
     choice: int = 0  # which of the request's `n`
+    repeat_penalty: float = 1.0  # as llama.cpp's; above 0
+    repeat_last_n: int = 64  # tokens of prompt and answer that it looks back over; -1 for all
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class GenerationRequest:
     stream: bool = False  # if false, the whole answer comes as one chunk
     resume: tuple[int, ...] = ()  # the answer's start, taken as given; the first chunk is just this
     keep_hidden: bool = False
+    adapter: Adapter | None = None
+    score: bool = False  # whether the result has a `logprob`
 
     @property
     def picks_drafters(self) -> bool:
@@ -96,6 +100,9 @@ class GenerationResult:
     shadow: SpeculationStats | None
     policy_hash: str
     hidden: Mapping[int, Floats]  # if kept: the state that chose `tokens[i]`, for each free `i`
+    # The sum over the free tokens, of the model's own log-probabilities among those that the
+    # grammar allows. No sampling parameter bears on it. None unless asked for, or if resumed.
+    logprob: float | None = None
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from gnusnode.constants import DrafterName
 from gnusnode.drafters.schema_rule import GrammarState
 from gnusnode.engine.decoding.output import OutputState
 from gnusnode.engine.decoding.sampler import SampledToken
-from gnusnode.engine.kv_cache import Slot
+from gnusnode.engine.kv_cache import CacheKey, Slot
 from gnusnode.engine.request import GenerationRequest, GenerationResult, TextChunk, Timings
 from gnusnode.engine.speculation.draft_tree import DraftBuilder, DraftNode, DraftPosition
 from gnusnode.engine.speculation.speculator import Speculator
@@ -33,6 +33,7 @@ class Sequence:
         self.rule = rule  # stays at the grammar's start
         self.deliver = deliver
         self.dropped = False  # set from any thread once nobody wants the answer
+        self.cache_key = CacheKey(request.topic.tenant, request.adapter)
         self.slot: Slot | None = None
         self.output = OutputState(request, rule.copy() if rule else None, model, limit)
         self.decisions = speculator.decide(request)
@@ -128,4 +129,5 @@ class Sequence:
             shadow=shadow,
             policy_hash=self._policy_hash,
             hidden=self.hidden if self.request.keep_hidden else {},
+            logprob=output.logprob,
         )

@@ -4,15 +4,16 @@ import heapq
 import time
 from collections.abc import Iterator
 
+from gnusnode.engine.adapters import Rotation
 from gnusnode.engine.batch_entry import BatchEntry
-from gnusnode.engine.kv_cache import KvCache, common_prefix
+from gnusnode.engine.kv_cache import CacheKey, KvCache, common_prefix
 from gnusnode.engine.queue import WaitingQueue
 from gnusnode.engine.sequence import Sequence
 from gnusnode.engine.settings import EngineSettings
 from gnusnode.engine.speculation.draft_tree import DraftNode
 from gnusnode.engine.speculation.speculator import Speculator
 from gnusnode.engine.trace_recorder import shadow_of
-from gnusnode.model.forward import CacheFull, PassOutput, Row
+from gnusnode.model.forward import Adapter, CacheFull, PassOutput, Row
 from gnusnode.model.llama.context import LlamaContext
 from gnusnode.policy.scheduler import schedule
 
@@ -42,10 +43,11 @@ class RunningBatch:
         self._slots = settings.slots
         self._full = False  # the cache overflowed, and no request has ended since
         self._short_first = False
+        self._rotation = Rotation()
 
     def step(self) -> None:
         self._admit()
-        if not (entries := self._allocate_rows()):
+        if not (entries := self._allocate_rows(self._rotation.due(self.running))):
             return
         self._schedule(entries, self._draft(entries))
         try:
@@ -65,30 +67,40 @@ class RunningBatch:
         self._full = False
         self.cache.clear()
 
-    def _admit(self) -> None:
+    def unload(self, adapter: Adapter) -> None:
+        """Free an adapter that no request wants any longer, and its kept prompts."""
+        self._retire_dropped()
+        self.cache.forget(adapter)
+        self._runtime.unload_adapter(adapter)
+
+    def _retire_dropped(self) -> None:
         for sequence in [sequence for sequence in self.running if sequence.dropped]:
             self._retire(sequence)
+
+    def _admit(self) -> None:
+        self._retire_dropped()
         while len(self.running) < self._slots and (next_up := self._queue.peek(self.running)):
             if self._full or (self.running and not self._fits([*self.running, next_up])):
                 break
-            self.running.append(next_up)
+            if not next_up.dropped:  # It may have been dropped while it was being preempted.
+                self.running.append(next_up)
             self._queue.remove(next_up)
 
     def _fits(self, sequences: list[Sequence]) -> bool:
         """At best: equal tokens that were computed side by side do not share their cells."""
         cells = 0
-        earlier: dict[str, list[list[int]]] = {}
+        earlier: dict[CacheKey, list[list[int]]] = {}
         for sequence in sequences:
-            tokens, kin = sequence.tokens, earlier.setdefault(sequence.request.topic.tenant, [])
+            tokens, kin = sequence.tokens, earlier.setdefault(sequence.cache_key, [])
             shared = max((common_prefix(tokens, other) for other in kin), default=0)
             cells += len(tokens) - shared + HEADROOM
             kin.append(tokens)
         return cells <= self._runtime.context
 
-    def _allocate_rows(self) -> list[BatchEntry]:
+    def _allocate_rows(self, due: list[Sequence]) -> list[BatchEntry]:
         """Share out the pass's rows: to those that decode, then to prompts in order of arrival."""
-        decoding = [s for s in self.running if s.stats.passes and s.unfed < SHARED_PROMPT_ROWS]
-        prompting = [sequence for sequence in self.running if sequence not in decoding]
+        decoding = [s for s in due if s.stats.passes and s.unfed < SHARED_PROMPT_ROWS]
+        prompting = [sequence for sequence in due if sequence not in decoding]
         self._short_first = not self._short_first
         if self._short_first:
             prompting.sort(key=lambda sequence: sequence.unfed > LONG_PROMPT)
@@ -108,7 +120,7 @@ class RunningBatch:
         if room <= 0:
             return []
         # Opened only now, so that it can share what the prompt before it has just fed.
-        slot = sequence.slot or self.cache.open(sequence.request.topic.tenant, sequence.tokens[:-1])
+        slot = sequence.slot or self.cache.open(sequence.cache_key, sequence.tokens[:-1])
         with sequence.guard():
             if sequence.slot is None:
                 sequence.start(slot)
@@ -141,6 +153,7 @@ class RunningBatch:
             if entry.forks:
                 entry.branch = self.cache.fork(entry.slot)
             line = entry.lay_out(rows, line)
+        self._rotation.spend(len(rows))
         began = time.perf_counter()
         scores = self.run(rows, hidden=any(entry.sequence.keeps_hidden for entry in entries))
         row_s = (time.perf_counter() - began) / len(rows)

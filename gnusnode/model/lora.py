@@ -13,7 +13,7 @@ from gnusnode.errors import ModelError
 from gnusnode.model.forward import Floats
 from gnusnode.model.llama.gguf_header import GgufHeader, TensorInfo, read_header
 
-MAX_RANK = 256
+MAX_RANK = 256  # `MAX_LORA_RANK` in kernels/c/adapter.h
 _ARCHITECTURE, _TYPE = gguf.Keys.General.ARCHITECTURE, gguf.Keys.General.TYPE
 _KIND, _ALPHA = gguf.Keys.Adapter.TYPE, gguf.Keys.Adapter.LORA_ALPHA
 _INVOCATION = "adapter.alora.invocation_tokens"

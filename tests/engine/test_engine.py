@@ -8,28 +8,17 @@ import trio
 
 from gnusnode.engine.request import SamplingParams
 from gnusnode.errors import BadRequest, Busy, Unavailable
-from tests.support.engines import Scripted, complete, ids, request_for, running_engine
+from tests.support.engines import (
+    Scripted,
+    complete,
+    endless,
+    ids,
+    request_for,
+    running_engine,
+    together,
+)
 
 QUESTIONS = ["Describe the sea.", "Count to 50.", "Write a poem.", "Explain how rain forms."]
-
-
-def endless(model, text, **fields):
-    sampling = SamplingParams(logit_bias=tuple((token, -100.0) for token in model.stop_tokens))
-    return request_for(model, text, sampling=sampling, **fields)
-
-
-async def together(engine, requests):
-    """The completions, in the order in which they ended, by their request's index."""
-    done = {}
-
-    async def one(index):
-        done[index] = await complete(engine, requests[index])
-
-    async with trio.open_nursery() as nursery:
-        for index in range(len(requests)):
-            nursery.start_soon(one, index)
-            await trio.lowlevel.checkpoint()
-    return done
 
 
 async def test_requests_share_passes_and_get_the_answers_they_would_get_alone(model, monkeypatch):

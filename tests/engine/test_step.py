@@ -53,6 +53,7 @@ async def test_400_greedy_tokens_are_the_same_with_speculation_on_and_off(model)
         SamplingParams(temperature=1, seed=7),
         SamplingParams(temperature=1.3, top_p=0.9, top_k=50, min_p=0.01, seed=8, choice=1),
         SamplingParams(temperature=0.7, frequency_penalty=0.8, presence_penalty=0.4, seed=9),
+        SamplingParams(repeat_penalty=1.6, repeat_last_n=12),
     ],
 )
 async def test_tokens_and_logprobs_ignore_a_drafter_that_is_sometimes_wrong(model, sampling):
@@ -87,6 +88,19 @@ async def test_a_draft_chains_guesses_through_forced_tokens(model, drafters):
     assert ids(on) == ids(off)
     assert on.account.passes <= 3
     assert set(on.account.by_drafter) == set(drafters)
+
+
+async def test_the_score_is_the_sum_of_the_logprobs_whatever_the_drafts(model):
+    request = request_for(model, "Ada as JSON:", schema=PERSON, max_tokens=80, score=True)
+    off = await plain(model, replace(request, top_logprobs=0))
+    flawed = [token + (i % 7 == 6) for i, token in enumerate(ids(off))]
+    async with running_engine(model, [oracle(flawed)]) as engine:
+        on = await complete(engine, request)
+        cold = await complete(engine, request, sampling=SamplingParams(temperature=1e-4))
+        unasked = await complete(engine, request, score=False, max_tokens=1)
+    assert on.logprob == off.logprob == cold.logprob < -0.1
+    assert on.logprob == pytest.approx(sum(token.logprob for token in off.tokens), abs=1e-3)
+    assert unasked.logprob is None
 
 
 async def test_the_node_stops_drafting_with_a_drafter_that_is_always_wrong(model):

@@ -12,7 +12,7 @@ from gnusnode.constants import DRAFTERS
 from gnusnode.drafters.context_lookup import ContextLookup
 from gnusnode.drafters.drafter import Guess
 from gnusnode.engine.engine import Engine
-from gnusnode.engine.request import GenerationRequest
+from gnusnode.engine.request import GenerationRequest, SamplingParams
 from gnusnode.engine.settings import EngineSettings
 from gnusnode.model.messages import Message
 from gnusnode.policy.calibration import Calibration
@@ -101,3 +101,22 @@ async def complete(engine, request, **changes):
 
 def ids(completion):
     return [token.id for token in completion.tokens]
+
+
+def endless(model, text, **fields):
+    sampling = SamplingParams(logit_bias=tuple((token, -100.0) for token in model.stop_tokens))
+    return request_for(model, text, sampling=sampling, **fields)
+
+
+async def together(engine, requests):
+    """The completions, in the order in which they ended, by their request's index."""
+    done = {}
+
+    async def one(index):
+        done[index] = await complete(engine, requests[index])
+
+    async with trio.open_nursery() as nursery:
+        for index in range(len(requests)):
+            nursery.start_soon(one, index)
+            await trio.lowlevel.checkpoint()
+    return done

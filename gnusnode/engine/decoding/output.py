@@ -10,7 +10,7 @@ from typing import Literal
 from gnusnode.constants import DrafterName
 from gnusnode.drafters.schema_rule import GrammarState
 from gnusnode.engine.decoding.detokenizer import Detokenizer
-from gnusnode.engine.decoding.sampler import SampledToken, Sampler
+from gnusnode.engine.decoding.sampler import SampledToken, Sampler, logprob_of
 from gnusnode.engine.request import GenerationRequest, TextChunk, Token
 from gnusnode.errors import BadRequest
 from gnusnode.model.forward import Floats
@@ -28,10 +28,11 @@ class OutputState:
         self.tokens: list[Token] = []
         self.forced: set[int] = set()  # indices into `ids`
         self.reason: Literal["stop", "length"] | None = None
+        self.logprob = 0.0 if request.score and not request.resume else None
         self._rule = rule
         self._piece = model.tokenizer.piece
         self._stop_tokens = model.stop_tokens
-        self._sampler = Sampler(request.sampling, request.top_logprobs)
+        self._sampler = Sampler(request.sampling, request.top_logprobs, request.prompt)
         self._transcript = Detokenizer(request.stop)
         self._owed = deque(rule.force() if rule else ())
         self._released = 0
@@ -46,10 +47,14 @@ class OutputState:
         return bool(self._owed) and self.reason is None
 
     def choose(self, logits: Floats | None) -> SampledToken:
+        """The next token, which the caller must then commit."""
         if self._owed:
             return self._sampler.forced(self._owed[0])
         assert logits is not None
-        return self._sampler.choose(logits, self.ids, self._rule)
+        choice = self._sampler.choose(logits, self.ids, self._rule)
+        if self.logprob is not None:
+            self.logprob += logprob_of(choice.token, logits, self._rule)
+        return choice
 
     def commit(self, choice: SampledToken, drafter: DrafterName | None) -> None:
         token = choice.token

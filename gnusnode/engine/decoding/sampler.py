@@ -16,6 +16,8 @@ from gnusnode.engine.request import SamplingParams
 from gnusnode.model.forward import Floats
 
 BLOCK = 256
+# Tokens this far below the chosen one add under 0.0003 to its log-probability, be they 100,000.
+NEGLIGIBLE = 20
 
 
 class SampledToken(NamedTuple):
@@ -29,9 +31,13 @@ class SampledToken(NamedTuple):
 class Sampler:
     """One request's sampling, with its penalties and biases."""
 
-    def __init__(self, sampling: SamplingParams, top_logprobs: int | None) -> None:
+    def __init__(
+        self, sampling: SamplingParams, top_logprobs: int | None, prompt: tuple[int, ...] = ()
+    ) -> None:
         self._sampling = sampling
         self._top_logprobs = top_logprobs
+        self._prompt = prompt
+        self._repeats = sampling.repeat_penalty != 1 and sampling.repeat_last_n != 0
         self._penalised = bool(sampling.frequency_penalty or sampling.presence_penalty)
 
     def forced(self, token: int) -> SampledToken:
@@ -61,16 +67,25 @@ class Sampler:
 
     def _adjust(self, logits: Floats, answer: list[int]) -> Floats:
         sampling = self._sampling
-        if not sampling.logit_bias and not self._penalised:
+        if not (sampling.logit_bias or self._repeats or self._penalised):
             return logits
         logits = logits.copy()
         for token, bias in sampling.logit_bias:
             logits[token] += bias
+        if self._repeats:
+            recent, penalty = self._recent(answer), np.float32(sampling.repeat_penalty)
+            seen = logits[recent]
+            logits[recent] = np.where(seen > 0, seen / penalty, seen * penalty)
         if self._penalised and answer:
             counts = Counter(answer)
             times = np.fromiter(counts.values(), np.float32)
             logits[list(counts)] -= times * sampling.frequency_penalty + sampling.presence_penalty
         return logits
+
+    def _recent(self, answer: list[int]) -> NDArray[np.intp]:
+        last = self._sampling.repeat_last_n
+        window = slice(-last if last > 0 else 0, None)
+        return np.array([*self._prompt[window], *answer[window]][window], np.intp)
 
     def _draw(self, logits: Floats, position: int) -> int:
         sampling = self._sampling
@@ -95,6 +110,14 @@ class Sampler:
             total = weights.sum()
         kept = kept[: np.searchsorted(weights[kept].cumsum(), sampling.top_p * total) + 1]
         return kept[weights[kept] >= sampling.min_p]
+
+
+def logprob_of(token: int, logits: Floats, rule: GrammarState | None) -> float:
+    """At temperature 1, among the tokens that the grammar allows."""
+    rivals = logits if rule is None else logits[rule.allowed(len(logits))]
+    rivals = rivals[rivals > logits[token] - NEGLIGIBLE]
+    best = rivals.max()
+    return float(logits[token] - best - np.log(np.exp(rivals - best).sum()))
 
 
 def uniform(seed: int, choice: int, position: int) -> float:

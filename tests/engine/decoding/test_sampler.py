@@ -65,3 +65,15 @@ def test_logprobs_are_the_distributions_own():
     choice = Sampler(SamplingParams(), 2).choose(logits(), [], None)
     assert [token for token, _ in choice.top] == [3, 255]
     assert np.exp([choice.logprob, choice.top[1][1]]) == pytest.approx([0.4, 0.25])
+
+
+@pytest.mark.parametrize(("last_n", "penalised"), [(0, ""), (1, "c"), (3, "bc"), (-1, "abc")])
+@pytest.mark.parametrize("level", [4.0, -4.0])
+def test_the_repeat_penalty_lowers_recent_tokens_of_prompt_and_answer_once(
+    last_n, penalised, level
+):
+    sampler = Sampler(SamplingParams(repeat_penalty=2, repeat_last_n=last_n), 4, prompt=(0, 1))
+    logprobs = dict(sampler.choose(np.full(4, level, np.float32), [2, 2], None).top)
+    fall = 2 if level > 0 else 4  # a positive logit is divided, and a negative one multiplied
+    wanted = [fall * (name in penalised) for name in "abc"]
+    assert [logprobs[3] - logprobs[token] for token in range(3)] == pytest.approx(wanted)

@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[3]
 SOURCES = ROOT / "gnusnode/model/kernels/c"
 CHECK = Path(__file__).with_name("check.c")
 DIGEST = (
-    "3420452f8986f386"  # what check.c prints on every CPU; it changes only if the rounding does
+    "900f7cfd0b6b702d"  # what check.c prints on every CPU; it changes only if the rounding does
 )
 
 

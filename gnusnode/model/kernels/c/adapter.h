@@ -6,9 +6,10 @@
 #include "matrix.h"
 
 enum {
-    MAX_RANK = 256,
-    REDUCED_STRIDE = MAX_RANK + CACHE_LINE / sizeof(float),  // rows fall into different cache sets
-    STRIP = 2 * LANES,                                       // lines of B that lie together
+    MAX_LORA_RANK = 256,
+    // The extra line puts neighbouring rows into different sets of the cache.
+    REDUCED_STRIDE = MAX_LORA_RANK + CACHE_LINE / sizeof(float),
+    STRIP = 2 * LANES,  // lines of B that lie together
 };
 
 // What an adapter adds to one weight.
