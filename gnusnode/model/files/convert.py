@@ -1,181 +1,150 @@
 """Turn a transformers checkpoint into a GGUF file, one tensor at a time and without torch."""
 
-import json
-from collections.abc import Callable
+import hashlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import gguf
-import ml_dtypes  # noqa: F401 (teaches numpy bfloat16)
 import numpy as np
-from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
 from gnusnode.constants import Json
 from gnusnode.errors import ModelError
+from gnusnode.model.files.architectures import (
+    Architecture,
+    architecture_of,
+    computed_tensors,
+    head_counts,
+)
+from gnusnode.model.files.checkpoint import (
+    damage_explained,
+    open_shard,
+    read_json,
+    read_optional,
+    unsupported,
+)
+from gnusnode.model.files.layout import Array, Layout, Placement
 from gnusnode.model.files.precisions import Recipe, TensorType
 from gnusnode.model.files.quantise import BLOCK, quantise
+from gnusnode.model.files.vocabulary import describe_tokenizer
 from gnusnode.model.progress import Progress, unreported
 
-_ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen2": gguf.MODEL_ARCH.QWEN2}
-_QWEN2_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-# llama.cpp's name for each way of splitting text into words.
-_PRE_TOKENIZERS = {
-    ("ByteLevel",): "gpt-2",
-    ("Digits", "ByteLevel"): "smollm",
-    (_QWEN2_WORDS, "ByteLevel"): "qwen2",
-}
 _WEIGHTS_AT_ONCE = 50_000
-_open_shard: Callable[[Path, str], Any] = safe_open
+_ADDED_MATRICES = ("position_embd.weight", "token_types.weight")  # llama.cpp adds only float32
 
 
 @dataclass(frozen=True)
 class _Tensor:
-    shard: Path
-    key: str
     name: str  # in the GGUF file
     shape: tuple[int, ...]
-    kind: TensorType | None  # vectors stay float32
-    rotary_heads: int  # heads whose rows must be interleaved; else 0
+    read: Callable[[], Array]
+
+    def kind(self, recipe: Recipe) -> TensorType | None:
+        """None stands for float32."""
+        if len(self.shape) == 1 or self.name in _ADDED_MATRICES:
+            return None
+        return recipe.type_of(self.name) if self.shape[-1] % BLOCK == 0 else "F16"
 
 
 def convert(folder: Path, target: Path, recipe: Recipe, progress: Progress = unreported) -> None:
     """Write `target`. Equal checkpoints and recipes give equal bytes, wherever the folder is."""
-    config = read_config(folder)
-    writer = gguf.GGUFWriter(target, config["model_type"])
+    config, architecture = read_config(folder)
+    generation = read_optional(folder / "generation_config.json")
+    writer = gguf.GGUFWriter(target, architecture.name)
     try:
-        _describe_network(writer, config)
-        _describe_tokenizer(writer, folder, config)
-        _write_tensors(writer, _plan(folder, config, recipe), progress)
-    except KeyError as error:
-        raise ModelError(f"The checkpoint in {folder} does not define {error}.") from None
-    except (SafetensorError, ArithmeticError, AttributeError, TypeError, ValueError) as error:
-        raise ModelError(f"The checkpoint in {folder} is damaged: {error}") from None
+        with damage_explained(f"The checkpoint in {folder}"):
+            _describe_network(writer, config)
+            for describe in architecture.describe:
+                describe(writer, config, folder)
+            describe_tokenizer(writer, folder, config, (config | generation).get("eos_token_id"))
+            _describe_sampling(writer, generation)
+            _write_tensors(writer, _plan(folder, config, architecture), recipe, progress)
     finally:
         writer.close()
 
 
-def read_config(folder: Path) -> Json:
-    """The checkpoint's `config.json`, if it describes an architecture that can be converted."""
-    config = _read_json(folder / "config.json")
-    if str(config.get("model_type")) not in _ARCHITECTURES:
-        raise _unsupported(f"a model of type {config.get('model_type')!r}")
-    for feature in ("rope_scaling", "quantization_config", "use_sliding_window"):
-        if config.get(feature):
-            raise _unsupported(f"a model with {feature}")
-    if (config.get("rope_parameters") or {}).get("rope_type", "default") != "default":
-        raise _unsupported("a model with rope_scaling")
-    return config
-
-
-def _unsupported(what: str) -> ModelError:
-    return ModelError(
-        f"Cannot convert {what}. Name a GGUF file or a GGUF repository of it instead."
-    )
-
-
-def _read_json(path: Path) -> Json:
-    try:
-        contents = json.loads(path.read_bytes())
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}.") from None
-    except ValueError as error:
-        raise ModelError(f"{path} is not JSON: {error}.") from None
-    if not isinstance(contents, dict):
-        raise ModelError(f"{path} does not hold a JSON object.")
-    return contents
+def read_config(folder: Path) -> tuple[Json, Architecture]:
+    """The checkpoint's `config.json`, if it describes a network that can be converted."""
+    config = read_json(folder / "config.json")
+    with damage_explained(f"The checkpoint in {folder}"):
+        return config, architecture_of(config)
 
 
 def _describe_network(writer: gguf.GGUFWriter, config: Json) -> None:
-    heads = config["num_attention_heads"]
-    head_size = config.get("head_dim") or config["hidden_size"] // heads
+    heads, _ = head_counts(config)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
+    # Granite 4 keeps `intermediate_size` for its experts.
+    writer.add_feed_forward_length(
+        config.get("shared_intermediate_size") or config["intermediate_size"]
+    )
     writer.add_head_count(heads)
-    writer.add_head_count_kv(config.get("num_key_value_heads") or heads)
-    writer.add_key_length(head_size)
-    writer.add_value_length(head_size)
-    writer.add_rope_dimension_count(head_size)
-    writer.add_rope_freq_base((config.get("rope_parameters") or config).get("rope_theta", 10_000))
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_vocab_size(config["vocab_size"])
 
 
-def _describe_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: Json) -> None:
-    tokenizer = _read_json(folder / "tokenizer.json")
-    options = _read_json(folder / "tokenizer_config.json")
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(_pre_tokenizer(tokenizer))
-    texts, types = _vocabulary(tokenizer, config["vocab_size"])
-    writer.add_token_list(texts)
-    writer.add_token_types(types)
-    merges = tokenizer["model"]["merges"]
-    writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])
-    for role, add in ("bos", writer.add_bos_token_id), ("eos", writer.add_eos_token_id):
-        if token := options.get(f"{role}_token"):
-            add(texts.index(token if isinstance(token, str) else token["content"]))
-        elif isinstance(config.get(f"{role}_token_id"), int):
-            add(config[f"{role}_token_id"])
-    writer.add_add_bos_token(bool(options.get("add_bos_token")))
-    if (template := folder / "chat_template.jinja").exists():
-        writer.add_chat_template(template.read_text(encoding="utf-8"))
-    elif options.get("chat_template"):
-        writer.add_chat_template(options["chat_template"])
+def _describe_sampling(writer: gguf.GGUFWriter, generation: Json) -> None:
+    adders: dict[str, Callable[..., None]] = {
+        "temperature": writer.add_sampling_temp,
+        "top_p": writer.add_sampling_top_p,
+        "top_k": writer.add_sampling_top_k,
+        "min_p": writer.add_sampling_min_p,
+    }
+    for key, add in adders.items():
+        if generation.get(key) is not None:
+            add(generation[key])
 
 
-def _pre_tokenizer(tokenizer: Json) -> str:
-    whole = tokenizer.get("pre_tokenizer") or {}
-    steps = whole.get("pretokenizers", [whole])
-    shape = tuple(step.get("pattern", {}).get("Regex", step.get("type")) for step in steps)
-    if tokenizer["model"].get("type") != "BPE" or shape not in _PRE_TOKENIZERS:
-        raise _unsupported("this kind of tokenizer")
-    return _PRE_TOKENIZERS[shape]
-
-
-def _vocabulary(tokenizer: Json, size: int) -> tuple[list[str], list[gguf.TokenType]]:
-    kinds = gguf.TokenType
-    known = {token: (text, kinds.NORMAL) for text, token in tokenizer["model"]["vocab"].items()}
-    for added in tokenizer.get("added_tokens", ()):
-        kind = kinds.CONTROL if added["special"] else kinds.USER_DEFINED
-        known[added["id"]] = added["content"], kind
-    tokens = [known.get(token, (f"[PAD{token}]", kinds.UNUSED)) for token in range(size)]
-    return [text for text, _ in tokens], [kind for _, kind in tokens]
-
-
-def _plan(folder: Path, config: Json, recipe: Recipe) -> list[_Tensor]:
-    architecture = _ARCHITECTURES[config["model_type"]]
-    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
-    heads = config["num_attention_heads"]
-    rotary = {"q_proj": heads, "k_proj": config.get("num_key_value_heads") or heads}
-    tensors = []
-    for shard in folder.glob("model*.safetensors"):
-        with _open_shard(shard, "np") as file:
-            shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
-        for key, shape in shapes.items():
-            if key.endswith(".inv_freq"):  # llama.cpp computes these itself
-                continue
-            name = names.get_name(key, try_suffixes=(".weight", ".bias"))
-            if name is None:
-                raise _unsupported(f"the tensor {key}")
-            kind = recipe.type_of(name) if shape[-1] % BLOCK == 0 else "F16"
-            turned = rotary.get(key.split(".")[-2], 0) if config["model_type"] == "llama" else 0
-            tensors.append(_Tensor(shard, key, name, shape, kind if shape[1:] else None, turned))
-    if not tensors:
+def _plan(folder: Path, config: Json, architecture: Architecture) -> list[_Tensor]:
+    layout = Layout(architecture, config["num_hidden_layers"], *head_counts(config))
+    stored = [each for shard in folder.glob("model*.safetensors") for each in _list(shard, layout)]
+    if not stored:
         raise ModelError(f"{folder} holds no model*.safetensors file with weights.")
-    return sorted(tensors, key=lambda tensor: tensor.name)
+    tensors = {tensor.name: tensor for tensor in stored}
+    if config.get("tie_word_embeddings") and _repeats_embeddings(tensors):
+        del tensors["output.weight"]  # llama.cpp then uses the embeddings
+    for name, values in computed_tensors(config).items():
+        tensors[name] = _Tensor(name, values.shape, values.copy)
+    return [tensors[name] for name in sorted(tensors)]
 
 
-def _write_tensors(writer: gguf.GGUFWriter, tensors: list[_Tensor], progress: Progress) -> None:
+def _list(shard: Path, layout: Layout) -> Iterator[_Tensor]:
+    with open_shard(shard, "np") as file:
+        shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+    for key, shape in shapes.items():
+        if any(part in key for part in layout.architecture.unused):
+            continue
+        if not (placements := layout.placements(key)):
+            raise unsupported(f"the tensor {key}")
+        for place in placements:
+            read = partial(_read, shard, key, place, layout.architecture)
+            yield _Tensor(place.name, (shape[0] // place.parts, *shape[1:]), read)
+
+
+def _read(shard: Path, key: str, place: Placement, architecture: Architecture) -> Array:
+    # Opened for each tensor, so that the pages of those before it do not stay in memory.
+    with open_shard(shard, "np") as file:
+        weights = place.take(file.get_tensor(key))
+    if architecture.norm_offset and place.name.endswith("norm.weight"):
+        return weights.astype(np.float32) + np.float32(architecture.norm_offset)
+    return weights
+
+
+def _repeats_embeddings(tensors: dict[str, _Tensor]) -> bool:
+    if "output.weight" not in tensors:
+        return False
+    # By checksum, so that only one of the two largest tensors is in memory at a time.
+    pair = tensors["output.weight"], tensors["token_embd.weight"]
+    return len({hashlib.sha256(tensor.read().view(np.uint8).data).digest() for tensor in pair}) == 1
+
+
+def _write_tensors(
+    writer: gguf.GGUFWriter, tensors: list[_Tensor], recipe: Recipe, progress: Progress
+) -> None:
     sizes = []
     for tensor in tensors:
-        kind = gguf.GGMLQuantizationType[tensor.kind or "F32"]
+        kind = gguf.GGMLQuantizationType[tensor.kind(recipe) or "F32"]
         weights_a_block, bytes_a_block = gguf.GGML_QUANT_SIZES[kind]
         sizes.append(prod(tensor.shape) // weights_a_block * bytes_a_block)
         writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), sizes[-1], kind)
@@ -183,20 +152,13 @@ def _write_tensors(writer: gguf.GGUFWriter, tensors: list[_Tensor], progress: Pr
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     for index, tensor in enumerate(tensors):
-        writer.write_tensor_data(_stored_form(tensor))
+        writer.write_tensor_data(_stored_form(tensor.read(), tensor.kind(recipe)))
         progress("Converting", sum(sizes[: index + 1]), sum(sizes))
 
 
-def _stored_form(tensor: _Tensor) -> NDArray[Any]:
-    # Opened for each tensor, so that the pages of those before it do not stay in memory.
-    with _open_shard(tensor.shard, "np") as file:
-        weights: NDArray[Any] = file.get_tensor(tensor.key)
-    if tensor.rotary_heads:
-        # transformers rotates a head's first half with its second; llama.cpp rotates neighbours.
-        halves = weights.reshape(tensor.rotary_heads, 2, -1, *tensor.shape[1:])
-        weights = halves.swapaxes(1, 2).reshape(tensor.shape)
-    if tensor.kind is None:
+def _stored_form(weights: Array, kind: TensorType | None) -> Array:
+    if kind is None:
         return weights.astype(np.float32)
-    step = max(1, _WEIGHTS_AT_ONCE // tensor.shape[1])
+    step = max(1, _WEIGHTS_AT_ONCE // weights.shape[1])
     pieces = (weights[row : row + step] for row in range(0, len(weights), step))
-    return np.concatenate([quantise(piece.astype(np.float32), tensor.kind) for piece in pieces])
+    return np.concatenate([quantise(piece.astype(np.float32), kind) for piece in pieces])

@@ -21,7 +21,9 @@ from gnusnode.model.files.names import Repository
 from gnusnode.model.progress import Progress
 
 _CHECKPOINT_FILE = re.compile(
-    r"tokenizer(_config)?\.json|chat_template\.jinja|model[\w-]*\.safetensors"
+    r"tokenizer(_config)?\.json|generation_config\.json|chat_template\.jinja"
+    r"|modules\.json|sentence_bert_config\.json|\d+_Pooling/config\.json"
+    r"|model[\w-]*\.safetensors"
 )
 _PREFERRED_GGUF = ("q5_0", "q4_0", "q8_0", "q4_k_m")
 _SPLIT_GGUF = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
@@ -60,9 +62,11 @@ class Snapshot:
 
     def fetch(self, file: str, folder: Path, progress: Progress) -> Path:
         """Download into `folder`, going on from whatever an earlier call left there."""
-        target = folder / PurePosixPath(file).name
+        # Any other path that the hub gives is cut to its name, so that it stays in the folder.
+        target = folder / (file if _CHECKPOINT_FILE.fullmatch(file) else PurePosixPath(file).name)
         if target.exists():
             return target
+        target.parent.mkdir(exist_ok=True)
         partial = target.with_name(target.name + ".part")
         url = huggingface_hub.hf_hub_url(self.repository, file, revision=self.commit)
         with _explained(self.repository):

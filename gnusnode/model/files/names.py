@@ -3,16 +3,14 @@
 import hashlib
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gnusnode.errors import ModelError
-from gnusnode.model.files.precisions import CONVERSION_VERSION, DEFAULT_PRECISION, PRECISIONS
+from gnusnode.model.files.precisions import DEFAULT_PRECISION, PRECISIONS
 
-KNOWN = {
-    "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct@a10cc1512eabd3dde888204e902eca88bddb4951",
-    "smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac",
-}
+# Not raised when the converter changes: a cached model keeps its fingerprint until it is removed.
+_KEY_VERSION = 1
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
 
 
@@ -41,12 +39,28 @@ class Repository:
         return f"{self.id}@{self.revision}"
 
 
+# A known name always gives the same bytes, which fleets, heads and specialists are bound to.
+KNOWN = {
+    "granite-4.0-350m": Repository(
+        "ibm-granite/granite-4.0-350m", "bd8a1497065c0d6ba1ef19af6b0d2b14bacf71c2", "q5_0_m"
+    ),
+    "smollm2-360m": Repository(
+        "HuggingFaceTB/SmolLM2-360M-Instruct", "a10cc1512eabd3dde888204e902eca88bddb4951", "q5_0_m"
+    ),
+    "smollm2-135m": Repository(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac", "q5_0_m"
+    ),
+    "all-minilm": Repository(
+        "sentence-transformers/all-MiniLM-L6-v2", "1110a243fdf4706b3f48f1d95db1a4f5529b4d41", "f16"
+    ),
+}
+
+
 def parse(name: str) -> Path | Folder | Repository:
     """A known name comes first, then what is on disk, then the hub."""
     base, variant = _split_variant(name)
     if base in KNOWN:
-        repository, revision = KNOWN[base].split("@")
-        return Repository(repository, revision, precision(variant))
+        return replace(KNOWN[base], variant=precision(variant or KNOWN[base].variant))
     path = Path(base).expanduser().absolute()
     if base and path.is_dir():
         return Folder(path, precision(variant))
@@ -86,9 +100,9 @@ def precision(variant: str | None) -> str:
 
 
 def cache_key(source: Folder | Repository) -> str:
-    """A file name that changes whenever a pull of this source would give other bytes."""
+    """The name of a source's file in the cache, which no upgrade may change."""
     recipe = PRECISIONS.get(source.variant or DEFAULT_PRECISION)
-    identity = f"{source.identity()} {source.variant} {recipe} {CONVERSION_VERSION}"
+    identity = f"{source.identity()} {source.variant} {recipe} {_KEY_VERSION}"
     label = source.path.name if isinstance(source, Folder) else source.id.partition("/")[2]
     digest = hashlib.sha256(identity.encode(errors="surrogateescape")).hexdigest()
     return f"{label[:60].replace('.', '_')}-{digest[:12]}"

@@ -5,9 +5,6 @@ from typing import Literal
 
 TensorType = Literal["F16", "Q8_0", "Q5_0", "Q4_0"]
 
-# Raise this whenever conversion would write other bytes, so that caches convert again.
-CONVERSION_VERSION = 1
-
 
 @dataclass(frozen=True)
 class Recipe:
