@@ -6,19 +6,27 @@ was interrupted, so the transfer itself is done here.
 
 import hashlib
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
 import httpx2
 import huggingface_hub
+import structlog
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    parse_ratelimit_headers,
+)
 
 from gnusnode.errors import ModelError
 from gnusnode.model.files.names import Repository
 from gnusnode.model.progress import Progress
+
+log = structlog.get_logger()
 
 _CHECKPOINT_FILE = re.compile(
     r"tokenizer(_config)?\.json|generation_config\.json|chat_template\.jinja"
@@ -28,7 +36,13 @@ _CHECKPOINT_FILE = re.compile(
 _PREFERRED_GGUF = ("q5_0", "q4_0", "q8_0", "q4_k_m")
 _SPLIT_GGUF = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
 _LOOKUP_TIMEOUT_S = 30
-_ATTEMPTS = 3
+_PROBE_TIMEOUT_S = 10
+_PAUSES_S = (0, 1, 2, 4, 8)  # before each further attempt, while none gets any further
+_MAX_PAUSE_S = 310  # the hub counts requests in windows of five minutes
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_FAULTS = (httpx2.HTTPError, errors.HfHubHTTPError, errors.OfflineModeIsEnabled)
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -70,7 +84,9 @@ class Snapshot:
         partial = target.with_name(target.name + ".part")
         url = huggingface_hub.hf_hub_url(self.repository, file, revision=self.commit)
         with _explained(self.repository):
-            remote = huggingface_hub.get_hf_file_metadata(url, timeout=_LOOKUP_TIMEOUT_S)
+            remote = _retried(
+                lambda: huggingface_hub.get_hf_file_metadata(url, timeout=_LOOKUP_TIMEOUT_S)
+            )
             if remote.size is None or remote.etag is None:
                 raise ModelError(f"The hub gives no size or checksum for {file}.")
             _download(url, partial, remote.size, f"Fetching {target.name}", progress)
@@ -82,12 +98,24 @@ class Snapshot:
 
 def look_up(source: Repository) -> Snapshot:
     with _explained(source.id):
-        info = huggingface_hub.HfApi().model_info(
-            source.id, revision=source.revision, timeout=_LOOKUP_TIMEOUT_S
-        )
+        info = _retried(lambda: _model_info(source, _LOOKUP_TIMEOUT_S))
     if not re.fullmatch("[0-9a-f]{40}", info.sha or ""):
         raise ModelError(f"The hub names no commit for {source.id}.")
     return Snapshot(source.id, str(info.sha), tuple(file.rfilename for file in info.siblings or ()))
+
+
+def is_reachable(source: Repository) -> bool:
+    """Whether the hub answers for it now. One that asks for patience does."""
+    try:
+        _model_info(source, _PROBE_TIMEOUT_S)
+    except _FAULTS as error:
+        return _status(error) == 429
+    return True
+
+
+def _model_info(source: Repository, timeout_s: float) -> huggingface_hub.ModelInfo:
+    api = huggingface_hub.HfApi()
+    return api.model_info(source.id, revision=source.revision, timeout=timeout_s)
 
 
 def _containing(files: list[str], tag: str) -> list[str]:
@@ -97,14 +125,52 @@ def _containing(files: list[str], tag: str) -> list[str]:
 
 def _download(url: str, partial: Path, size: int, stage: str, progress: Progress) -> None:
     partial.touch()
-    for attempts_left in reversed(range(_ATTEMPTS)):
+
+    def fetched() -> int:
+        return partial.stat().st_size
+
+    def attempt() -> None:
+        if fetched() < size:
+            _append_rest(url, partial, size, stage, progress)
+        if fetched() < size:  # a reply that states no length ends without an error when it is cut
+            raise httpx2.ReadError("the connection closed early")
+
+    _retried(attempt, fetched)
+
+
+def _retried(attempt: Callable[[], T], reached: Callable[[], int] = lambda: 0) -> T:
+    """Try again after a fault that may pass. An attempt that has `reached` further is free."""
+    furthest, pauses = reached(), iter(_PAUSES_S)
+    while True:
         try:
-            if partial.stat().st_size < size:
-                _append_rest(url, partial, size, stage, progress)
-            return
-        except httpx2.TransportError:
-            if not attempts_left:
+            return attempt()
+        except _FAULTS as error:
+            if not (
+                isinstance(error, httpx2.TransportError) or _status(error) in _PASSING_STATUSES
+            ):
                 raise
+            if reached() > furthest:
+                furthest, pauses = reached(), iter(_PAUSES_S)
+            pause_s, asked_s = next(pauses, None), _asked_pause_s(error)
+            if pause_s is None or asked_s > _MAX_PAUSE_S:
+                raise
+            if pause_s := max(pause_s, asked_s):
+                log.info("waiting to ask the hub again", seconds=pause_s, status=_status(error))
+            time.sleep(pause_s)
+
+
+def _status(error: Exception) -> int | None:
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+
+
+def _asked_pause_s(error: Exception) -> int:
+    if not isinstance(error, errors.HfHubHTTPError):
+        return 0
+    headers = error.response.headers
+    if _status(error) == 429 and (limit := parse_ratelimit_headers(headers)):
+        return int(limit.reset_in_seconds) + 1
+    asked = headers.get("Retry-After", "")
+    return int(asked) if asked.isdecimal() else 0
 
 
 def _append_rest(url: str, partial: Path, size: int, stage: str, progress: Progress) -> None:
