@@ -6,6 +6,8 @@ from typing import Literal
 
 from gnusnode.config_field import setting
 
+AUTO = "auto"  # the name that `choose_model` replaces
+
 
 @dataclass(frozen=True)
 class ModelSettings:

@@ -5,11 +5,10 @@ from typing import Annotated
 
 import typer
 
+from gnusnode.cli.options import HomeOption
 from gnusnode.cli.progress import progress_bars
 from gnusnode.constants import MB
-from gnusnode.model.settings import ModelSettings
-
-_DEFAULT = ModelSettings().name
+from gnusnode.model.settings import AUTO
 
 app = typer.Typer(help="Manage the cache of models, which all homes share.", no_args_is_help=True)
 
@@ -19,10 +18,16 @@ Name = Annotated[
 
 
 @app.command()
-def pull(name: Name = _DEFAULT) -> None:
-    """Fetch and convert a model, or check the one in the cache. Prints its file."""
+def pull(name: Name = AUTO, home: HomeOption = None) -> None:
+    """Fetch and convert a model, or check the one in the cache. Prints its file.
+
+    With no name, it is the model that the home last ran, or else the default.
+    """
+    from gnusnode.home import Home
+    from gnusnode.model.default import choose_model
     from gnusnode.model.files import cache
 
+    name = choose_model(name, Home.find(home))
     with progress_bars() as progress:
         path = cache.repair(name, progress)
     typer.echo(path)

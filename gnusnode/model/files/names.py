@@ -39,6 +39,7 @@ class Repository:
         return f"{self.id}@{self.revision}"
 
 
+EMBEDDING_MODEL = "all-minilm"
 # A known name always gives the same bytes, which fleets, heads and specialists are bound to.
 KNOWN = {
     "granite-4.0-350m": Repository(
@@ -50,7 +51,7 @@ KNOWN = {
     "smollm2-135m": Repository(
         "HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac", "q5_0_m"
     ),
-    "all-minilm": Repository(
+    EMBEDDING_MODEL: Repository(
         "sentence-transformers/all-MiniLM-L6-v2", "1110a243fdf4706b3f48f1d95db1a4f5529b4d41", "f16"
     ),
 }
@@ -76,6 +77,16 @@ def parse(name: str) -> Path | Folder | Repository:
         f"{name!r} is not a file, a folder, a hub id (OWNER/REPOSITORY) or one of "
         f"{', '.join(KNOWN)}."
     )
+
+
+def known() -> dict[str, Repository]:
+    """Every known name, with each precision and then with none."""
+    exact = {
+        f"{name}:{variant}": replace(source, variant=variant)
+        for name, source in KNOWN.items()
+        for variant in PRECISIONS
+    }
+    return exact | KNOWN
 
 
 def locate(name: str, folder: Path) -> str:
