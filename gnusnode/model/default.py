@@ -11,11 +11,10 @@ import structlog
 from gnusnode.errors import ModelError
 from gnusnode.home import Home, VersionedJsonFile
 from gnusnode.model.files import cache, names
-from gnusnode.model.settings import AUTO
+from gnusnode.model.settings import AUTO, DEFAULT_MODEL
 
 log = structlog.get_logger()
 
-DEFAULT_MODEL = "granite-4.0-350m"
 FORMER_DEFAULT = "smollm2-360m"  # of release 0.1.0
 _FORMAT = 1
 

@@ -1,17 +1,22 @@
 """From settings to a model that is ready to run."""
 
-from dataclasses import dataclass
+import weakref
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import structlog
 
 from gnusnode.constants import MB
 from gnusnode.errors import ModelError, SettingError
+from gnusnode.home import Home
+from gnusnode.model.default import choose_model, kept_model, record_model
 from gnusnode.model.files import cache
+from gnusnode.model.files.copies import unchanging
 from gnusnode.model.llama.context import LlamaContext
 from gnusnode.model.llama.kernel_selection import open_context
 from gnusnode.model.progress import Progress
-from gnusnode.model.settings import ModelSettings
+from gnusnode.model.settings import AUTO, ModelSettings
 from gnusnode.model.template import Template
 from gnusnode.model.tokenizer import Tokenizer
 
@@ -25,7 +30,7 @@ class Model:
     """A loaded model, with its tokenizer and template."""
 
     name: str
-    path: Path
+    path: Path  # of the file in use, which is a copy if the operator named a file
     size_bytes: int
     fingerprint: bytes  # the file's SHA-256: nodes share a graph only where it is equal
     settings: ModelSettings
@@ -40,10 +45,17 @@ def load_model(
 ) -> Model:
     """Pull the model if need be, and open it. `record` is where the choice of kernels is kept."""
     own_template = _read_template(settings.template_file) if settings.template_file else None
-    path, fingerprint = cache.resolve_sound(settings.name, progress)
-    size_bytes = path.stat().st_size
+    named, fingerprint = cache.resolve_sound(settings.name, progress)
+    size_bytes = named.stat().st_size
     _check_budget(settings, size_bytes)
-    runtime = open_context(path, settings, record=record)
+    held = ExitStack()
+    path = held.enter_context(unchanging(named, fingerprint))
+    try:
+        runtime = open_context(path, settings, record=record)
+    except ModelError as error:
+        held.close()
+        raise ModelError(str(error).replace(str(path), str(named))) from None
+    weakref.finalize(runtime, held.close)
     try:
         tokenizer = Tokenizer(runtime.vocab)
         source = own_template or runtime.metadata("tokenizer.chat_template") or ""
@@ -52,11 +64,26 @@ def load_model(
     except BaseException:
         runtime.close()
         raise
-    name = _public_name(settings.name)
+    name = public_name(settings.name)
     return Model(name, path, size_bytes, fingerprint, settings, runtime, tokenizer, template, stops)
 
 
-def _public_name(name: str) -> str:
+def load_in_home(
+    home: Home,
+    settings: ModelSettings,
+    *,
+    fleet: str | None = None,
+    progress: Progress | None = None,
+) -> Model:
+    """As `load_model`, for a name that may be `auto`. A named model does not become the home's."""
+    kept = kept_model(home)  # before loading rewrites what a released home's is inferred from
+    chosen = replace(settings, name=choose_model(settings.name, home, fleet))
+    model = load_model(chosen, record=home.path / "kernels.json", progress=progress)
+    record_model(home, chosen.name if settings.name == AUTO else kept)
+    return model
+
+
+def public_name(name: str) -> str:
     """Clients and peers see the name, so it leaves out where a file lies."""
     path = Path(name).expanduser()
     if path.is_absolute() or path.exists():

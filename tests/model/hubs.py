@@ -14,12 +14,16 @@ REPOSITORY = "owner/tiny"
 @dataclass
 class Hub:
     files: dict[str, bytes] = field(default_factory=dict)
+    repository: str = REPOSITORY
     commit: str = "a" * 40
     cut_at: int | None = None  # hang up at this offset of any file
+    cut_every: int | None = None  # hang up after this many bytes of any transfer
+    refusals: dict[int, tuple[int, dict]] = field(default_factory=dict)  # by a request's number
     honours_ranges: bool = True
     corrupts: bool = False
     paths: list[str] = field(default_factory=list)
     transfers: list[tuple[str, int]] = field(default_factory=list)  # each file and first offset
+    pauses: list[float] = field(default_factory=list)  # that the client would have slept for
     url: str = ""
 
 
@@ -31,11 +35,14 @@ def serving_hub() -> Iterator[Hub]:
         def do_GET(self):
             hub.paths.append(self.path)
             name = self.path.split("/", 5)[-1]
-            if self.path.startswith(f"/api/models/{REPOSITORY}"):
+            files = f"/{hub.repository}/resolve/{hub.commit}/"
+            if refusal := hub.refusals.get(len(hub.paths) - 1):
+                self.reply(refusal[0], b"", refusal[1])
+            elif self.path.startswith(f"/api/models/{hub.repository}"):
                 siblings = [{"rfilename": file} for file in hub.files]
-                listing = {"id": REPOSITORY, "sha": hub.commit, "siblings": siblings}
+                listing = {"id": hub.repository, "sha": hub.commit, "siblings": siblings}
                 self.reply(200, json.dumps(listing).encode())
-            elif self.path.startswith(f"/{REPOSITORY}/resolve/{hub.commit}/") and name in hub.files:
+            elif self.path.startswith(files) and name in hub.files:
                 self.send_file(name, hub.files[name])
             else:
                 self.reply(404, b"")
@@ -49,7 +56,7 @@ def serving_hub() -> Iterator[Hub]:
                 hub.transfers.append((name, start))
             tags = {"ETag": hashlib.sha256(data).hexdigest(), "X-Repo-Commit": hub.commit}
             data = data[::-1] if hub.corrupts else data
-            sent = None if hub.cut_at is None else max(0, hub.cut_at - start)
+            sent = hub.cut_every if hub.cut_at is None else max(0, hub.cut_at - start)
             self.reply(206 if asked else 200, data[start:], tags, sent)
 
         def reply(self, status, body, headers=None, sent=None):

@@ -1,9 +1,14 @@
+import shutil
+
+import numpy as np
 import pytest
 from structlog.testing import capture_logs
 
 from gnusnode.errors import ModelError, SettingError
 from gnusnode.model import loading
 from gnusnode.model.files import cache
+from gnusnode.model.files.copies import unchanging
+from gnusnode.model.forward import Row
 from gnusnode.model.messages import Message
 from gnusnode.model.settings import ModelSettings
 from tests.model.checkpoints import TOKENS, write_checkpoint
@@ -67,5 +72,59 @@ def test_without_a_budget_a_large_model_runs_with_a_warning(load, monkeypatch):
 def test_a_file_that_was_cut_short_is_refused(load, tmp_path, length):
     whole = cache.resolve(str(tmp_path / "tiny")).read_bytes()
     (tmp_path / "cut.gguf").write_bytes(whole[:length])
-    with pytest.raises(ModelError, match=r"cut\.gguf"):
+    with pytest.raises(ModelError, match=f"{tmp_path}/cut.gguf"):
         load(name=str(tmp_path / "cut.gguf"))
+
+
+def logits(model):
+    model.runtime.truncate(0, 0)
+    return model.runtime.run([Row(40, 0, (0,), True), Row(77, 1, (0,), True)]).logits.copy()
+
+
+@pytest.fixture
+def mine(load, tmp_path):
+    """A file of the operator's, and another model to put in its place."""
+    shutil.copy(cache.resolve(str(tmp_path / "tiny")), tmp_path / "mine.gguf")
+    return tmp_path / "mine.gguf", cache.resolve(f"{tmp_path}/tiny:q8_0")
+
+
+@pytest.mark.parametrize("kernels", ["auto", "stock"])
+def test_overwriting_a_named_file_leaves_the_loaded_model_as_it_was(load, mine, kernels):
+    file, other = mine
+    old = load(name=str(file), kernels=kernels)
+    before = logits(old)
+    file.write_bytes(b"")  # as in the middle of `cp`
+    assert np.array_equal(logits(old), before)
+    shutil.copyfile(other, file)
+    new = load(name=str(file), kernels=kernels)
+    assert not np.array_equal(logits(new), before)
+    assert np.array_equal(logits(old), before)
+    assert cache.fingerprint(old.path) == old.fingerprint != new.fingerprint
+
+
+def test_a_copy_is_made_once_and_goes_when_nobody_holds_it(mine):
+    file, other = mine
+    with unchanging(file, cache.fingerprint(file)) as first:
+        inode = first.stat().st_ino
+    with unchanging(file, cache.fingerprint(file)) as again:
+        assert again.stat().st_ino == inode != file.stat().st_ino
+    shutil.copyfile(other, file)
+    with unchanging(file, cache.fingerprint(file)) as second:
+        assert second.exists()
+    assert not first.exists()
+
+
+def test_a_file_that_changes_while_it_is_copied_is_refused(mine):
+    file, other = mine
+    with (
+        pytest.raises(ModelError, match="changed while"),
+        unchanging(file, cache.fingerprint(other)),
+    ):
+        pass
+
+
+def test_with_no_place_for_a_copy_the_file_runs_where_it_lies(load, mine):
+    (cache.cache_folder() / "copies").write_text("not a folder")
+    with capture_logs() as logs:
+        assert load(name=str(mine[0])).path == mine[0]
+    assert any("cannot copy" in entry["event"] for entry in logs)

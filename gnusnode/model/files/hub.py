@@ -6,11 +6,11 @@ was interrupted, so the transfer itself is done here.
 
 import hashlib
 import re
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from time import sleep
 from typing import TypeVar
 
 import httpx2
@@ -156,7 +156,7 @@ def _retried(attempt: Callable[[], T], reached: Callable[[], int] = lambda: 0) -
                 raise
             if pause_s := max(pause_s, asked_s):
                 log.info("waiting to ask the hub again", seconds=pause_s, status=_status(error))
-            time.sleep(pause_s)
+                sleep(pause_s)
 
 
 def _status(error: Exception) -> int | None:

@@ -5,29 +5,14 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from huggingface_hub import constants
 from typer.testing import CliRunner
 
 from gnusnode.cli.commands.model import app
 from gnusnode.errors import ModelError
 from gnusnode.model.files import cache
-from tests.model.checkpoints import write_checkpoint
-from tests.model.hubs import REPOSITORY, serving_hub
+from tests.model.hubs import REPOSITORY
 
 GGUF = b"GGUF" + bytes(range(256)) * 1000
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """An empty cache, and a hub whose repository holds the checkpoint in `tmp_path/tiny`."""
-    monkeypatch.setenv("GNUSNODE_CACHE", str(tmp_path / "cache"))
-    with serving_hub() as hub:
-        hub.files = {f.name: f.read_bytes() for f in write_checkpoint(tmp_path / "tiny").iterdir()}
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        yield hub
 
 
 def cached_files():
@@ -84,6 +69,37 @@ def test_an_interrupted_pull_goes_on_where_it_stopped(hub, honours_ranges, offse
     hub.cut_at, hub.transfers = None, []
     assert cache.resolve(REPOSITORY).read_bytes() == GGUF
     assert hub.transfers == [("tiny.gguf", offset)]
+
+
+def test_a_download_that_is_cut_again_and_again_ends_without_a_pause(hub):
+    hub.files, hub.cut_every = {"tiny.gguf": GGUF}, 10_000
+    assert cache.resolve(REPOSITORY).read_bytes() == GGUF
+    assert [offset for _, offset in hub.transfers] == list(range(0, len(GGUF), 10_000))
+    assert not hub.pauses
+
+
+@pytest.mark.parametrize("request_number", range(3), ids=["listing", "size", "transfer"])
+@pytest.mark.parametrize(
+    ("status", "headers", "pauses"),
+    [
+        (429, {"Retry-After": "7"}, [7]),
+        (429, {"RateLimit": '"resolvers";r=0;t=20'}, [21]),
+        (429, {}, []),
+        (503, {"Retry-After": "soon"}, []),
+    ],
+)
+def test_a_passing_refusal_is_waited_out(hub, request_number, status, headers, pauses):
+    hub.files, hub.refusals = {"tiny.gguf": GGUF}, {request_number: (status, headers)}
+    assert cache.resolve(REPOSITORY).read_bytes() == GGUF
+    assert hub.pauses == pauses
+
+
+@pytest.mark.parametrize(("headers", "pauses"), [({}, [1, 2, 4, 8]), ({"Retry-After": "9999"}, [])])
+def test_a_hub_that_goes_on_refusing_is_given_up(hub, headers, pauses):
+    hub.refusals = dict.fromkeys(range(99), (429, headers))
+    with pytest.raises(ModelError, match=r"answers 429.*Try later"):
+        cache.resolve(REPOSITORY)
+    assert hub.pauses == pauses
 
 
 def test_a_pull_does_not_resume_across_commits(hub):

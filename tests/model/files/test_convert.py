@@ -53,7 +53,7 @@ def test_the_bytes_ignore_the_folders_name_and_its_shards(tmp_path):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"model_type": "bert"}, "type 'bert'.*GGUF"),
+        ({"model_type": "t5"}, "type 't5'.*GGUF"),
         ({"rope_scaling": {"factor": 8}}, "rope_scaling"),
         ({"num_attention_heads": "four"}, "damaged"),
         ({"num_attention_heads": 0}, "damaged"),

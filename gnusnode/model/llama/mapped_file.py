@@ -1,0 +1,33 @@
+"""Noticing that the file which llama.cpp has mapped was written to."""
+
+import os
+import weakref
+from pathlib import Path
+
+from gnusnode.errors import ModelError
+
+
+class MappedFile:
+    """A model's file, held open: one that is moved or deleted still has its bytes."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            self._descriptor = os.open(path, os.O_RDONLY)
+        except OSError as error:
+            raise ModelError(f"Cannot load {path}: {error.strerror}.") from None
+        self.close = weakref.finalize(self, os.close, self._descriptor)
+        self._loaded = self._stamp()
+
+    @property
+    def overwritten(self) -> bool:
+        return self.close.alive and self._stamp() != self._loaded
+
+    def check(self) -> None:
+        """Before a pass, this averts SIGBUS. After it, this averts a wrong answer."""
+        if self.overwritten:
+            raise ModelError(f"{self._path} was overwritten while in use. Restart the node.")
+
+    def _stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
