@@ -15,12 +15,13 @@ from pathlib import Path
 
 import structlog
 
+from gnusnode.constants import MB
 from gnusnode.errors import ModelError
 from gnusnode.model.files import cache
 
 log = structlog.get_logger()
 
-_SPARE_BYTES = 1 << 29  # that a copy leaves free on its disk, for the shard and the logs
+_SPARE_MB = 500  # that a copy leaves free on its disk, for the shard and the logs
 
 
 @contextmanager
@@ -55,7 +56,7 @@ def _hold_copy(source: Path, fingerprint: bytes, held: ExitStack) -> Path:
 
 def _write(source: Path, copy: Path) -> None:
     copy.parent.mkdir(exist_ok=True)
-    if shutil.disk_usage(copy.parent).free < source.stat().st_size + _SPARE_BYTES:
+    if shutil.disk_usage(copy.parent).free < source.stat().st_size + _SPARE_MB * MB:
         raise OSError(errno.ENOSPC, "its disk is nearly full")
     draft = copy.with_name(".new")
     try:
