@@ -32,3 +32,12 @@ class Message:
     content: str
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
+    reasoning: str = ""  # what an assistant thought before it answered
+
+
+@dataclass(frozen=True)
+class Omitted:
+    """What a specialist has learnt by heart, so that its prompts can leave it out."""
+
+    instructions: str | None = None  # a system message
+    tools: tuple[Tool, ...] = ()

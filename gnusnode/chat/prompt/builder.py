@@ -1,7 +1,7 @@
 """From a job to a request: the prompt's tokens, the grammar, and the job's place in the graph."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gnusnode.chat.job import Job
 from gnusnode.chat.prompt.grammar import OutputConstraints
@@ -12,13 +12,15 @@ from gnusnode.constants import Role, VerifierName
 from gnusnode.engine.request import GenerationRequest
 from gnusnode.errors import BadRequest
 from gnusnode.model.loading import Model
-from gnusnode.model.messages import Tool
+from gnusnode.model.messages import Message, Omitted, Tool
 from gnusnode.tenants import Tenant
 from gnusnode.vtg.types import Anchor, GraphScope
 
 # A raw prompt has no turns, so its start has to stand for the conversation.
 _OPENING_LENGTH = 256
 MAX_TOKEN_CHARACTERS = 32  # on average over a prompt; real text has about 4
+# With no system message at all, many templates would write a long one of their own.
+SHORT_INSTRUCTIONS = "Task"
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ def prepare(
     role: Role,
     verifier: VerifierName | None = None,
     anchors: tuple[Anchor, ...] = (),
+    omit: Omitted | None = None,
 ) -> PreparedRequest:
     """Raises `BadRequest`. Safe to call from any thread."""
     _check_length(job, model.runtime.context)
@@ -49,7 +52,7 @@ def prepare(
     request = GenerationRequest(
         topic=GraphScope(tenant.name, family_of(job, tenant, role), role, anchors),
         conversation=conversation_of(job, tenant),
-        prompt=tuple(_prompt(job, model, constraints)),
+        prompt=tuple(_prompt(job, model, constraints, omit)),
         sampling=job.sampling,
         grammar=grammar,
         max_tokens=job.max_tokens,
@@ -64,6 +67,13 @@ def prepare(
         resume=job.resume,
     )
     return PreparedRequest(job.id, request, constraints)
+
+
+def tool_format_name(model: Model) -> str:
+    """How the model is asked to write calls, for the status."""
+    return (
+        "json" if native_format(model.template, model.tokenizer, model.stop_tokens) else "fallback"
+    )
 
 
 def family_of(job: Job, tenant: Tenant, role: Role) -> str:
@@ -126,9 +136,17 @@ def _stops(job: Job, constraints: OutputConstraints) -> tuple[str, ...]:
     return job.stop
 
 
-def _prompt(job: Job, model: Model, constraints: OutputConstraints) -> list[int]:
+def _prompt(
+    job: Job, model: Model, constraints: OutputConstraints, omit: Omitted | None
+) -> list[int]:
     if job.prompt is not None:
         return _raw_prompt(job.prompt, model)
+    if omit is not None:
+        known = Message("system", omit.instructions or "")
+        short = Message("system", SHORT_INSTRUCTIONS)
+        job = replace(job, messages=tuple(short if m == known else m for m in job.messages))
+        if job.tools == omit.tools:
+            job, constraints = replace(job, tools=()), replace(constraints, tools=())
     if constraints.call_format is not PLAIN:
         return model.template.render(job.messages, _shown_tools(job))
     turns = with_tools(

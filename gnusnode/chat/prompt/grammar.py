@@ -1,12 +1,13 @@
 """What an answer may be, and that as one grammar in llguidance's dialect of Lark."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gnusnode.chat.prompt.json_schema import enforceable
 from gnusnode.chat.prompt.tool_format import ToolCallFormat
 from gnusnode.errors import BadRequest
-from gnusnode.model.messages import Schema, Tool
+from gnusnode.model.messages import Schema, Tool, ToolCall
 
 MAX_CALLS = 8
 
@@ -45,6 +46,14 @@ class OutputConstraints:
         elif not self.must_call:
             starts.append(f"{lead} {self._content(whitespace)}")
         return "\n".join(["start: " + " | ".join(starts), *rules, "TEXT: /(?s:.*)/"])
+
+    def write(self, content: str, calls: Sequence[ToolCall]) -> str:
+        """The text that the model must write to give this answer."""
+        if not calls:
+            return self.lead + content
+        form = self.call_format
+        written = (call.name + form.middle + call.arguments for call in calls)
+        return form.opening + (form.between or "").join(written) + form.closing
 
     def _content(self, whitespace: str) -> str:
         if self.schema is None:
