@@ -40,7 +40,7 @@ def head_controls(
             arguments.get("tenant", DEFAULT_TENANT), arguments.get("role")
         )
         model = heads.model.fingerprint.hex()
-        return {"model": model, "answers": [transcript.to_json() for transcript in recent]}
+        return {"model": model, "answers": [recorded.to_json() for recorded in recent]}
 
     async def publish(arguments: Json) -> Json:
         tenant, name = arguments.get("tenant", DEFAULT_TENANT), arguments.get("name")

@@ -12,7 +12,7 @@ PROMPT, ANSWER, PREDICTION = range(3)
 
 
 class TokenNormalizer(dict[int, int]):
-    """One token for all that differ only in case or a leading space.
+    """A map from each token to one that stands for all its variants in case and leading space.
 
     A value that is copied from a sentence into quotes changes its first token in just that way.
     """
@@ -28,6 +28,8 @@ class TokenNormalizer(dict[int, int]):
 
 
 class ContextLookup:
+    """The n-gram drafter, which searches the prompt, the answer so far and any prediction."""
+
     name: DrafterName = "context_lookup"
 
     def __init__(self, piece: Callable[[int], bytes]) -> None:
@@ -38,7 +40,7 @@ class ContextLookup:
 
 
 class NgramIndex:
-    """What followed each run of tokens in one request, oldest first, with its source."""
+    """An index of what followed each n-gram in one request, oldest first, with its source."""
 
     def __init__(self, draft_request: DraftRequest, spellings: TokenNormalizer) -> None:
         self._spelling = spellings.__getitem__
@@ -46,8 +48,8 @@ class NgramIndex:
         self._indexed = len(draft_request.prompt)
         self._add(draft_request.prompt, 1, len(draft_request.prompt), PROMPT)
         if draft_request.prediction:
-            foreseen = draft_request.prompt + draft_request.prediction
-            self._add(foreseen, len(draft_request.prompt), len(foreseen), PREDICTION)
+            predicted = draft_request.prompt + draft_request.prediction
+            self._add(predicted, len(draft_request.prompt), len(predicted), PREDICTION)
 
     def __call__(self, path: DraftContext) -> list[Guess]:
         if self._indexed < path.committed:
@@ -56,7 +58,7 @@ class NgramIndex:
         tail = tuple(map(self._spelling, path.tokens[-LONGEST:]))
         for length in CHANCES:
             if length <= len(tail) and (followers := self._followers.get(tail[-length:])):
-                return _vote(followers[-8:], length)
+                return _likeliest(followers[-8:], length)
         return []
 
     def _add(self, tokens: Sequence[int], start: int, end: int, source: int) -> None:
@@ -69,16 +71,18 @@ class NgramIndex:
                     self._followers.setdefault(spelt[at - length : at], []).append(follower)
 
 
-def _vote(followers: list[tuple[int, int]], length: int) -> list[Guess]:
+def _likeliest(followers: list[tuple[int, int]], length: int) -> list[Guess]:
     """The commonest followers; among equals, the latest."""
-    votes: dict[int, int] = {}
+    counts: dict[int, int] = {}
     sources: dict[int, int] = {}
     for token, source in reversed(followers):
-        votes[token] = votes.get(token, 0) + 1
+        counts[token] = counts.get(token, 0) + 1
         sources[token] = max(sources.get(token, PROMPT), source)
     guesses = []
-    for token in sorted(votes, key=votes.__getitem__, reverse=True)[:2]:
-        chance = (1 - (1 - CHANCES[length]) ** votes[token] ** 0.5) * votes[token] / len(followers)
-        evidence = length * 6 + sources[token] * 2 + (len(votes) > 1)
+    for token in sorted(counts, key=counts.__getitem__, reverse=True)[:2]:
+        chance = (
+            (1 - (1 - CHANCES[length]) ** counts[token] ** 0.5) * counts[token] / len(followers)
+        )
+        evidence = length * 6 + sources[token] * 2 + (len(counts) > 1)
         guesses.append(Guess(token, chance, evidence, sources[token] == PREDICTION))
     return guesses

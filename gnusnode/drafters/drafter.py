@@ -12,9 +12,11 @@ from gnusnode.vtg.types import GraphScope
 
 
 class Guess(NamedTuple):
+    """A candidate for the next token."""
+
     token: int
     chance: float  # the drafter's own estimate; calibration corrects it
-    evidence: int  # which of a few dozen kinds of case this is; each is calibrated apart
+    evidence: int  # a small id for the kind of evidence; each kind is calibrated separately
     predicted: bool = False  # it comes from the client's prediction
 
 
@@ -30,7 +32,7 @@ class DraftRequest:
 
 @dataclass(slots=True)
 class DraftContext:
-    """The text to continue. It is lent for one call, and must be left as it was."""
+    """The text to continue. It is valid for one call, which must leave it unchanged."""
 
     tokens: list[int]  # the prompt, the answer so far, then this branch of the draft
     committed: int  # how many of them are final; it never falls
@@ -41,6 +43,8 @@ class DraftContext:
 
 
 class Guesser(Protocol):
+    """A drafter's state for one request, called at each position of a draft."""
+
     def __call__(self, path: DraftContext) -> Sequence[Guess]:
         """Candidates for the next token, best first. The engine drops those that break the grammar.
 
@@ -49,6 +53,8 @@ class Guesser(Protocol):
 
 
 class Drafter(Protocol):
+    """A source of guesses, shared by all requests."""
+
     @property
     def name(self) -> DrafterName: ...
 

@@ -11,11 +11,13 @@ from gnusnode.policy.decisions import MAX_NEURAL_DEPTH
 from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.types import VerifiedAnswer
 
-HOPELESS = 0.1  # where fewer guesses survive, asking the head costs more than it saves
-RETRY = 8  # even there it is asked at one position in so many, so that a profile can mend
+MIN_SURVIVAL = 0.1  # where fewer guesses survive, asking the head costs more than it saves
+RETRY = 8  # even there it is asked at one position in so many, so that a profile can recover
 
 
 class FrozenMicroMtp:
+    """The drafter that guesses a chain of tokens with a causal head."""
+
     name: DrafterName = "frozen_micro_mtp"
 
     def __init__(self, heads: HeadStore, graph: Graph) -> None:
@@ -25,7 +27,7 @@ class FrozenMicroMtp:
     def open(self, draft_request: DraftRequest) -> Guesser | None:
         if not (head := self._heads.choose("frozen_micro_mtp", draft_request)):
             return None
-        reading = HeadSession(head, len(draft_request.prompt))
+        session = HeadSession(head, len(draft_request.prompt))
         profile = self._survival.profile(draft_request.topic, head)
         record = self._survival.record(draft_request, head)
 
@@ -33,12 +35,14 @@ class FrozenMicroMtp:
             depth = path.guesses
             if path.hidden is None or depth >= MAX_NEURAL_DEPTH:
                 return ()
-            if profile[depth] < HOPELESS and path.committed % RETRY:
+            if profile[depth] < MIN_SURVIVAL and path.committed % RETRY:
                 return ()
-            choices = reading.guess(path)
+            choices = session.guess(path)
             if choices:
                 record(path, choices[0].token)
-            return [Guess(token, head.calibrated(share), depth) for token, share in choices]
+            return [
+                Guess(token, head.calibrated(probability), depth) for token, probability in choices
+            ]
 
         return guess
 

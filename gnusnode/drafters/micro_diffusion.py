@@ -21,13 +21,15 @@ from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.types import VerifiedAnswer
 
 STEPS = 4  # for one block. A step is taken only when the engine asks for an unsettled hole
-SURE = 0.8
-HOPELESS = 0.05  # the block ends where its chance of surviving falls below this
+MIN_CONFIDENCE = 0.8
+MIN_SURVIVAL = 0.05  # the block ends where its chance of surviving falls below this
 
-_REMEMBERED, _CUED, _BLIND = range(3)  # what a fill came from
+_PATTERN, _CUED, _UNCUED = range(3)  # what a fill came from
 
 
 class MicroDiffusion:
+    """The drafter that guesses a block of tokens with a denoising head."""
+
     name: DrafterName = "micro_diffusion"
 
     def __init__(self, heads: HeadStore, graph: Graph, tokenizer: Tokenizer) -> None:
@@ -65,11 +67,11 @@ class _Denoiser:
     def __init__(
         self,
         draft_request: DraftRequest,
-        reading: HeadSession,
+        session: HeadSession,
         patterns: FillPatterns,
         tokenizer: Tokenizer,
     ) -> None:
-        self._draft_request, self._reading = draft_request, reading
+        self._draft_request, self._session = draft_request, session
         self._patterns, self._tokenizer = patterns, tokenizer
         self._origin = DraftContext([], 0, 0, None, None, -1)  # where the block begins
         self._slots: list[_Slot] = []
@@ -86,7 +88,7 @@ class _Denoiser:
         if not self._slots[index].settled and self._steps < STEPS:
             self._steps += 1
             holes = [slot.hole for slot in self._slots]
-            self._lay(path, index, self._reading.denoise(self._origin, holes))
+            self._lay(path, index, self._session.denoise(self._origin, holes))
         guess = self._slots[index].guess
         return [guess] if guess else ()
 
@@ -103,20 +105,20 @@ class _Denoiser:
             at += len(slot.run)
         return None
 
-    def _lay(self, path: DraftContext, first: int, votes: Floats | None) -> None:
+    def _lay(self, path: DraftContext, first: int, probabilities: Floats | None) -> None:
         """Fill the holes from `first` on, walking the grammar. The path ends at that hole."""
         slots, rule = self._slots[:first], path.rule
         laid: list[int] = []
         survival = 1.0
         while len(slots) < HOLES:
-            slot = self._fill(len(slots), (path.tokens[-CUE:] + laid)[-CUE:], path, votes)
+            slot = self._fill(len(slots), (path.tokens[-CUE:] + laid)[-CUE:], path, probabilities)
             slots.append(slot)
             if not slot.guess or slot.guess.token in self._tokenizer.ends:
                 break
             slot.run = (slot.guess.token, *(rule.advance(slot.guess.token) if rule else ()))
             laid += slot.run
             survival *= slot.guess.chance
-            if survival < HOPELESS or (rule and rule.complete):
+            if survival < MIN_SURVIVAL or (rule and rule.complete):
                 break
         if rule and laid:
             rule.rewind(len(laid))
@@ -124,21 +126,27 @@ class _Denoiser:
         if self._draft_request.topic.role == "code" and not rule:
             self._prune(path, first)
 
-    def _fill(self, index: int, cue: list[int], path: DraftContext, votes: Floats | None) -> _Slot:
+    def _fill(
+        self, index: int, cue: list[int], path: DraftContext, probabilities: Floats | None
+    ) -> _Slot:
         rule = path.rule
         old = self._slots[index] if index < len(self._slots) else _Slot([])
         if old.settled and old.guess:
-            # If the skeleton has moved, its fill is void, and so are votes that saw that fill.
+            # If the skeleton has moved, its fill is invalid, as is output that saw that fill.
             holds = old.cue == cue and (not rule or rule.allows(old.guess.token))
             return old if holds else _Slot(cue)
         usual = self._patterns.usual(self._draft_request.topic, cue) if rule else None
-        if rule and usual and usual.share >= SURE and rule.allows(usual.token):
-            return _Slot(cue, Guess(*usual, HOLES * _REMEMBERED + index), settled=True)
-        if votes is None or not (choices := self._reading.choose(votes[index], 1, rule)):
+        if rule and usual and usual.probability >= MIN_CONFIDENCE and rule.allows(usual.token):
+            return _Slot(cue, Guess(*usual, HOLES * _PATTERN + index), settled=True)
+        if probabilities is None or not (
+            choices := self._session.choose(probabilities[index], 1, rule)
+        ):
             return _Slot(cue)
-        chance = self._reading.head.calibrated(choices[0].share)
-        evidence = HOLES * (_CUED if old.cue == cue else _BLIND) + index
-        return _Slot(cue, Guess(choices[0].token, chance, evidence), settled=chance >= SURE)
+        chance = self._session.head.calibrated(choices[0].probability)
+        evidence = HOLES * (_CUED if old.cue == cue else _UNCUED) + index
+        return _Slot(
+            cue, Guess(choices[0].token, chance, evidence), settled=chance >= MIN_CONFIDENCE
+        )
 
     def _prune(self, path: DraftContext, first: int) -> None:
         """End the block before the line break of a line that Python's compiler refuses."""

@@ -1,7 +1,7 @@
 """The tiny causal tree (§24.9): two candidates at each place, given the path that leads there.
 
-The network keeps nothing of one branch when it is asked about another. The engine grows the tree
-likeliest first, and the scheduler buys a branch only where the cost curve pays for its row.
+The head keeps no state between branches. The engine grows the tree likeliest first, and the
+scheduler includes a branch only if its expected gain exceeds the cost of its row.
 """
 
 from collections.abc import Sequence
@@ -14,6 +14,8 @@ from gnusnode.policy.decisions import MAX_BRANCHES, MAX_NEURAL_DEPTH
 
 
 class TinyCausalTree:
+    """The drafter that guesses a binary tree of tokens with a causal head."""
+
     name: DrafterName = "tiny_causal_tree"
 
     def __init__(self, heads: HeadStore) -> None:
@@ -22,14 +24,14 @@ class TinyCausalTree:
     def open(self, draft_request: DraftRequest) -> Guesser | None:
         if not (head := self._heads.choose("tiny_causal_tree", draft_request)):
             return None
-        reading = HeadSession(head, len(draft_request.prompt))
+        session = HeadSession(head, len(draft_request.prompt))
 
         def guess(path: DraftContext) -> Sequence[Guess]:
             if path.hidden is None or path.guesses >= MAX_NEURAL_DEPTH:
                 return ()
             return [
-                Guess(token, head.calibrated(share), MAX_BRANCHES * path.guesses + branch)
-                for branch, (token, share) in enumerate(reading.guess(path))
+                Guess(token, head.calibrated(probability), MAX_BRANCHES * path.guesses + branch)
+                for branch, (token, probability) in enumerate(session.guess(path))
             ]
 
         return guess

@@ -21,6 +21,8 @@ MENTIONED, UNKNOWN = 4.0, 1.5
 
 
 class VtgLookup:
+    """The drafter that looks up the next token in the graph."""
+
     name: DrafterName = "vtg_lookup"
 
     def __init__(self, graph: Graph, tokenizer: Tokenizer) -> None:
@@ -35,12 +37,12 @@ class VtgLookup:
 
         def guess(path: DraftContext) -> Sequence[Guess]:
             weighed, known, favoured = [], 0.0, 0.0
-            for token, chance, view, heard in reader.follow(path.tokens, WEIGHED):
+            for token, chance, view, from_peer in reader.follow(path.tokens, WEIGHED):
                 if token < size:  # a peer may name any number
                     mentioned = spellings[token] in words
                     known, favoured = known + chance, favoured + chance * mentioned
-                    # Hearsay is calibrated apart, so liars cannot spoil trust in the node's edges.
-                    evidence = 4 * view.level + 2 * mentioned + heard
+                    # Peer edges are calibrated separately, so bad ones cannot discredit our own.
+                    evidence = 4 * view.level + 2 * mentioned + from_peer
                     odds = chance * MENTIONED if mentioned else chance
                     weighed.append((odds, token, evidence, view.kind))
             if not weighed:

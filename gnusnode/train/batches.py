@@ -1,4 +1,4 @@
-"""Exercises drawn from a corpus. Those of one group come from one text, and share its window."""
+"""Training examples drawn from a corpus. A group comes from one text, and shares its window."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -17,7 +17,7 @@ _STRETCH = 96  # tokens that a group's guesses lie within, so that each sees mos
 
 
 class TrainingBatch(NamedTuple):
-    """All but `text` begin with [GROUPS, GUESSES]."""
+    """The inputs and targets of one step. All shapes but `text`'s begin [GROUPS, GUESSES]."""
 
     text: Array  # [GROUPS, CUE + WINDOW]
     seen: Array  # the window's positions that a guess may look at are from `opening` up to this
@@ -33,7 +33,7 @@ class TrainingBatch(NamedTuple):
 
 
 def batches(
-    corpus: Corpus, recipe: Hyperparameters, denoiser: bool, random: np.random.Generator
+    corpus: Corpus, plan: Hyperparameters, denoiser: bool, random: np.random.Generator
 ) -> Iterator[TrainingBatch]:
     """Endless. Each choice comes about once in an epoch; for a denoiser, as a block's start."""
     stretches = _stretches(corpus)
@@ -45,7 +45,7 @@ def batches(
             epoch = np.vstack([np.resize(each, (-(-len(each) // size), size)) for each in shuffled])
             waiting = np.vstack([waiting, random.permutation(epoch)])
         choices, waiting = waiting[:GROUPS], waiting[GROUPS:]
-        depth = random.choice(len(recipe.depths), choices.shape, p=recipe.depths)
+        depth = random.choice(len(plan.depths), choices.shape, p=plan.depths)
         first = np.searchsorted(corpus.text_start, corpus.text_start[choices])
         source = np.maximum(choices - 1 - depth, first)
         if denoiser:

@@ -1,4 +1,4 @@
-"""Requests for a node that has none of its own: a model-written word list, combined by chance.
+"""Requests for a node that has none of its own: a model-written word list, combined at random.
 
 Only the node's answers matter, so the questions need variety and no truth.
 """
@@ -16,7 +16,7 @@ COUNT = 2000
 Body = dict[str, Any]
 
 
-def starter_requests() -> Iterator[tuple[str, bytes]]:
+def builtin_requests() -> Iterator[tuple[str, bytes]]:
     """The same ones every time, so that an interrupted run can go on."""
     source = (
         resources.files(__package__).joinpath("builtin_requests.toml").read_text(encoding="utf-8")

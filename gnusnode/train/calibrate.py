@@ -1,4 +1,4 @@
-"""A network is too sure of itself on text that it has not seen. Two numbers correct that."""
+"""Platt scaling, since a head is overconfident on text that it has not seen."""
 
 from collections.abc import Sequence
 
@@ -8,18 +8,18 @@ from gnusnode.drafters.heads.head import log_odds
 from gnusnode.drafters.heads.scoring import GuessResult
 
 UNCORRECTED = np.array([1.0, 0.0])
-_DOUBT = 2.0  # a pull towards no correction, which matters only when there are few attempts
+_PENALTY = 2.0  # an L2 penalty towards no correction, which matters only with few guesses
 
 
-def calibrate(attempts: Sequence[GuessResult]) -> np.ndarray:
-    """The slope and offset, in log-odds, that best turn a share of the vote into a chance."""
-    inputs = np.array([[log_odds(attempt.share), 1] for attempt in attempts])
-    right = np.array([attempt.first for attempt in attempts])
+def calibrate(results: Sequence[GuessResult]) -> np.ndarray:
+    """The slope and offset, in log-odds, that best turn a head's probability into a chance."""
+    inputs = np.array([[log_odds(result.probability), 1] for result in results])
+    right = np.array([result.first for result in results])
     # This bounds the curvature everywhere, so unlike Newton's the steps cannot overshoot.
-    curvature = inputs.T @ inputs / 4 + _DOUBT * np.eye(2)
+    curvature = inputs.T @ inputs / 4 + _PENALTY * np.eye(2)
     line = UNCORRECTED
     for _ in range(200):
         chances = 0.5 + 0.5 * np.tanh(inputs @ line / 2)
-        slope = inputs.T @ (chances - right) + _DOUBT * (line - UNCORRECTED)
+        slope = inputs.T @ (chances - right) + _PENALTY * (line - UNCORRECTED)
         line = line - np.linalg.solve(curvature, slope)
     return line

@@ -15,10 +15,12 @@ from gnusnode.errors import StorageError
 log = structlog.get_logger()
 
 FORMAT = 2  # each file is a CRC-32, then safetensors
-WEIGHTS = "weights"  # the name of a network's checkpoint begins with this
+WEIGHTS = "weights"  # the name of a head's checkpoint begins with this
 
 
 class Checkpoints:
+    """A folder of one run's answers and weights."""
+
     def __init__(self, folder: Path, run: str) -> None:
         """`run` names all that the work depends on. What any other run left is deleted."""
         self._root, self._folder = folder, folder / f"{FORMAT}-{run}"

@@ -27,7 +27,7 @@ MAX_BYTES = 480 * MB  # of hidden states: 250,000 tokens of the default model
 
 
 class SampleCollector:
-    """Samples so far. It is full when either its time or its room runs out."""
+    """The samples collected so far. It is full when its time or its memory budget runs out."""
 
     def __init__(self, stage: str, total: int, seconds: float, progress: Progress) -> None:
         self.samples: dict[int, TrainingSample] = {}
@@ -51,51 +51,55 @@ class SampleCollector:
 
 
 async def answer_all(
-    engine: Engine, jobs: Sequence[Job], seconds: float, kept: Checkpoints, progress: Progress
+    engine: Engine,
+    jobs: Sequence[Job],
+    seconds: float,
+    checkpoints: Checkpoints,
+    progress: Progress,
 ) -> list[TrainingSample]:
     """Answer as many as there is time for. A request that the model cannot take is left out."""
-    harvest = SampleCollector("Answering requests", len(jobs), seconds, progress)
+    collector = SampleCollector("Answering requests", len(jobs), seconds, progress)
     for number, job in enumerate(jobs):
-        if stored := kept.load(f"answer-{number}"):
+        if stored := checkpoints.load(f"answer-{number}"):
             topic = GraphScope(job.tenant, "", role_of(job))
-            transcript = RecordedAnswer(
-                topic, stored["tokens"], int(stored["start"]), stored["free"]
-            )
-            harvest.add(number, TrainingSample(transcript, stored["hidden"]))
-    if kept.has_weights and harvest.samples:  # More answers would spoil half-trained weights.
-        return harvest.in_order()
-    waiting = (number for number in range(len(jobs)) if number not in harvest.samples)
-    faults: list[str] = []
+            recorded = RecordedAnswer(topic, stored["tokens"], int(stored["start"]), stored["free"])
+            collector.add(number, TrainingSample(recorded, stored["hidden"]))
+    if (
+        checkpoints.has_weights and collector.samples
+    ):  # More answers would spoil half-trained weights.
+        return collector.in_order()
+    waiting = (number for number in range(len(jobs)) if number not in collector.samples)
+    errors: list[str] = []
 
     async def work() -> None:
-        while harvest.fullness < 1 and (number := next(waiting, None)) is not None:
+        while collector.fullness < 1 and (number := next(waiting, None)) is not None:
             try:
                 sample = await answer(engine, jobs[number])
             except BadRequest as error:
-                faults.append(str(error))
+                errors.append(str(error))
             else:
-                kept.save(f"answer-{number}", _tensors(sample))
-                harvest.add(number, sample)
+                checkpoints.save(f"answer-{number}", _tensors(sample))
+                collector.add(number, sample)
 
     with trio.move_on_after(max(seconds, 0)):
         async with trio.open_nursery() as nursery:
             for _ in range(engine.settings.slots):  # Requests that run together share passes.
                 nursery.start_soon(work)
-    if faults:
-        log.warning("requests left out", count=len(faults), first_cause=faults[0])
-    return harvest.in_order()
+    if errors:
+        log.warning("requests left out", count=len(errors), first_cause=errors[0])
+    return collector.in_order()
 
 
 async def replay_all(
-    engine: Engine, transcripts: Sequence[RecordedAnswer], seconds: float, progress: Progress
+    engine: Engine, answers: Sequence[RecordedAnswer], seconds: float, progress: Progress
 ) -> list[TrainingSample]:
     """The node's traffic is never written down, so this work is not kept."""
-    harvest = SampleCollector("Reading the node's answers", len(transcripts), seconds, progress)
+    collector = SampleCollector("Reading the node's answers", len(answers), seconds, progress)
     with trio.move_on_after(max(seconds, 0)):
-        for number, transcript in enumerate(transcripts):
-            if harvest.fullness < 1 and len(transcript.tokens) <= engine.model.runtime.context:
-                harvest.add(number, await replay(transcript, engine.states))
-    return harvest.in_order()
+        for number, recorded in enumerate(answers):
+            if collector.fullness < 1 and len(recorded.tokens) <= engine.model.runtime.context:
+                collector.add(number, await replay(recorded, engine.states))
+    return collector.in_order()
 
 
 async def answer(engine: Engine, job: Job) -> TrainingSample:
@@ -108,15 +112,15 @@ async def answer(engine: Engine, job: Job) -> TrainingSample:
     completion, start = generation.completion, len(request.prompt)
     tokens = np.array([*request.prompt, *(token.id for token in completion.tokens)], np.int32)
     free = sorted(completion.hidden)
-    transcript = RecordedAnswer(request.topic, tokens, start, start + np.array(free, np.int32))
-    return TrainingSample(transcript, np.array([completion.hidden[at] for at in free], np.float16))
+    recorded = RecordedAnswer(request.topic, tokens, start, start + np.array(free, np.int32))
+    return TrainingSample(recorded, np.array([completion.hidden[at] for at in free], np.float16))
 
 
 def _tensors(sample: TrainingSample) -> dict[str, np.ndarray]:
-    transcript = sample.transcript
+    recorded = sample.recorded
     return {
-        "tokens": transcript.tokens,
-        "start": np.array(transcript.start),
-        "free": transcript.free,
+        "tokens": recorded.tokens,
+        "start": np.array(recorded.start),
+        "free": recorded.free,
         "hidden": sample.hidden,
     }

@@ -1,4 +1,4 @@
-"""Samples, laid out as flat arrays for training, with the model's opinion of every choice."""
+"""Samples, laid out as flat arrays for training, with the model's distribution at each choice."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,8 +11,8 @@ from gnusnode.drafters.heads.file_format import Tensors
 from gnusnode.drafters.heads.recent_answers import Ints, TrainingSample
 from gnusnode.model.forward import Floats
 
-RUNNERS_UP = 7  # tokens that a choice teaches, beside the one that was chosen
-GIST = 256  # components of a hidden state that a network learns to foresee
+RUNNERS_UP = 7  # tokens in a choice's soft target, besides the chosen one
+GIST = 256  # principal components of the next hidden state, which a head learns to predict
 SOFTNESS = 0.85  # the share of a choice's weight that follows the model's own distribution
 
 Embed = Callable[[Ints], Floats]
@@ -21,18 +21,21 @@ States = Sequence[NDArray[np.float16]]
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
-    """A word is a token renumbered: the shortlist, then the other tokens here, then a blank."""
+    """The training samples, as flat arrays.
+
+    A word is a token renumbered: the shortlist, then the other tokens here, then a blank.
+    """
 
     fixed: Tensors  # a head's untrained tensors, bar its calibration
     vectors: Floats  # for each word
     words: Ints  # all the texts, end to end, after a window of blanks
     states: States  # for each text: the samples' own arrays, since they are most of the memory
     first_choice: Ints  # of each text
-    # The rest have a line for each free choice.
+    # The rest have a row for each free choice.
     at: Ints  # its position in `words`
     text_start: Ints
     answer_start: Ints
-    gist: NDArray[np.float16]  # of its hidden state
+    gist: NDArray[np.float16]  # its hidden state, reduced to GIST components
     targets: Ints  # the chosen word, then the runners-up
     weights: Floats  # of these; they sum to 1
 
@@ -52,13 +55,13 @@ class Corpus:
 
 
 def lay_out(samples: Sequence[TrainingSample], embed: Embed, rank: int, shortlist: int) -> Corpus:
-    transcripts = [sample.transcript for sample in samples]
-    tokens = np.concatenate([each.tokens for each in transcripts])
-    starts = np.cumsum([0, *(len(each.tokens) for each in transcripts[:-1])])
-    choices = [len(each.free) for each in transcripts]
+    answers = [sample.recorded for sample in samples]
+    tokens = np.concatenate([each.tokens for each in answers])
+    starts = np.cumsum([0, *(len(each.tokens) for each in answers[:-1])])
+    choices = [len(each.free) for each in answers]
     text_start = np.repeat(starts, choices)
-    at = text_start + np.concatenate([each.free for each in transcripts])
-    answer_start = text_start + np.repeat([each.start for each in transcripts], choices)
+    at = text_start + np.concatenate([each.free for each in answers])
+    answer_start = text_start + np.repeat([each.start for each in answers], choices)
 
     vocabulary, counts = _by_frequency(tokens, tokens[at], text_start)
     shortlist = min(shortlist, len(vocabulary))
@@ -68,20 +71,20 @@ def lay_out(samples: Sequence[TrainingSample], embed: Embed, rank: int, shortlis
     # Common words count for more.
     mean, basis = _principal_components(rows[:shortlist], np.sqrt(counts[:shortlist] + 1), rank)
     states = [sample.hidden for sample in samples]
-    glimpse = np.concatenate([part[:: len(at) // 8192 + 1].copy() for _, part in _parts(states)])
+    subsample = np.concatenate([part[:: len(at) // 8192 + 1].copy() for _, part in _parts(states)])
     fixed = {
         "shortlist": vocabulary[:shortlist],
         "word.mean": mean,
         "word.basis": basis,
-        "hidden.mean": glimpse.mean(axis=0),
-        "hidden.scale": 1 / (glimpse.std(axis=0) + 0.01),
+        "hidden.mean": subsample.mean(axis=0),
+        "hidden.scale": 1 / (subsample.std(axis=0) + 0.01),
     }
     vectors = np.vstack([(rows - mean) @ basis, np.zeros((1, rank), np.float32)])
     margin = WINDOW + CUE
     words = np.concatenate([np.full(margin, len(vocabulary), np.int32), word_of[tokens]])
-    targets, weights = _ask_teacher(states, word_of[tokens[at]], rows, shortlist)
+    targets, weights = _soft_targets(states, word_of[tokens[at]], rows, shortlist)
     places = at + margin, text_start + margin, answer_start + margin
-    first_choice, gist = np.cumsum([0, *choices[:-1]]), _gist(states, glimpse)
+    first_choice, gist = np.cumsum([0, *choices[:-1]]), _gist(states, subsample)
     return Corpus(fixed, vectors, words, states, first_choice, *places, gist, targets, weights)
 
 
@@ -104,9 +107,9 @@ def _by_frequency(tokens: Ints, chosen: Ints, text: Ints) -> tuple[Ints, Ints]:
     return order, counts[order].astype(np.int32)
 
 
-def _gist(states: States, glimpse: Floats) -> NDArray[np.float16]:
-    scale = 1 / (glimpse.std(axis=0) + 0.01)
-    mean, basis = _principal_components(glimpse * scale, np.ones(len(glimpse)), GIST)
+def _gist(states: States, subsample: Floats) -> NDArray[np.float16]:
+    scale = 1 / (subsample.std(axis=0) + 0.01)
+    mean, basis = _principal_components(subsample * scale, np.ones(len(subsample)), GIST)
     gist = np.empty((sum(map(len, states)), basis.shape[1]), np.float16)
     for choices, part in _parts(states):
         gist[choices] = (part * scale - mean) @ basis
@@ -124,8 +127,10 @@ def _principal_components(rows: Floats, importance: np.ndarray, rank: int) -> tu
     return mean, basis / np.sqrt(np.sqrt(variances).mean())
 
 
-def _ask_teacher(states: States, chosen: Ints, rows: Floats, shortlist: int) -> tuple[Ints, Floats]:
-    """The state that made a choice also gives the near misses, which teach far more than it."""
+def _soft_targets(
+    states: States, chosen: Ints, rows: Floats, shortlist: int
+) -> tuple[Ints, Floats]:
+    """Each choice's token and runners-up, weighted by the model's own softmax over them."""
     targets, weights = [], []
     for choices, part in _parts(states):
         own, logits = chosen[choices], part @ rows[:shortlist].T

@@ -1,4 +1,4 @@
-"""From samples to heads: fit each network, score it on answers held back, keep it if it wins."""
+"""From samples to heads: fit each, score it on held-out answers, and keep it if it wins."""
 
 import hashlib
 import time
@@ -12,7 +12,7 @@ from gnusnode.drafters.heads import file_format
 from gnusnode.drafters.heads.architecture import HeadShape
 from gnusnode.drafters.heads.file_format import HeadKind, HeadMetadata, Tensors
 from gnusnode.drafters.heads.recent_answers import TrainingSample
-from gnusnode.drafters.heads.scoring import HeadScore, attempts, score, score_of
+from gnusnode.drafters.heads.scoring import HeadScore, first_guesses, score, score_of
 from gnusnode.drafters.heads.store import HeadKey, HeadStore
 from gnusnode.errors import GnusError
 from gnusnode.model.progress import Progress
@@ -20,54 +20,60 @@ from gnusnode.train.calibrate import UNCORRECTED, calibrate
 from gnusnode.train.checkpoints import WEIGHTS, Checkpoints
 from gnusnode.train.corpus import Corpus, lay_out
 from gnusnode.train.fit import MIN_STEPS, Optimizer
-from gnusnode.train.hyperparameters import RANK, RECIPES, SHORTLIST, recipe_for
+from gnusnode.train.hyperparameters import HYPERPARAMETERS, RANK, SHORTLIST, hyperparameters_for
 
 MIN_CHOICES = 200
 HELD_OUT = 0.05  # of the choices
 MAX_HELD_OUT = 3000
 CHECKPOINT_S = 30
-JUDGING = 0.04  # of the time, kept for scoring the last network
+SCORING = 0.04  # of the time, kept for scoring the last head
 
 
 class TooLittle(GnusError):
-    """There are not enough answers to train on."""
+    """The error for too few answers to train on."""
 
 
 @dataclass(frozen=True)
 class TrainingResult:
-    post: HeadKey
+    """The outcome of training one head."""
+
+    head_key: HeadKey
     hash: str
     trained_on: int  # choices
     steps: int
-    hurried: bool  # the time ran out before a quarter of the steps that it had use for
+    cut_short: bool  # the time ran out before a quarter of the planned steps
     score: HeadScore
-    rival: HeadScore | None
+    incumbent: HeadScore | None
     installed: bool
 
 
 @dataclass(frozen=True)
 class Distiller:
+    """The trainer of one tenant's heads, within a time budget."""
+
     heads: HeadStore
     tenant: str
     role: Role | None
-    kept: Checkpoints
+    checkpoints: Checkpoints
     progress: Progress
     clock: Callable[[], float] = time.monotonic
 
     def run(
         self, samples: Sequence[TrainingSample], drafters: Sequence[HeadKind], seconds: float
     ) -> Iterator[TrainingResult]:
-        """Time that one network leaves unused goes to those after it. Where time is short, the
+        """Time that one head leaves unused goes to those after it. Where time is short, the
         first takes it all, and the others get no result.
         """
-        deadline = self.clock() + (1 - JUDGING) * seconds
+        deadline = self.clock() + (1 - SCORING) * seconds
         training, held_out = split(samples)
         corpus: Corpus | None = None
         learned: Tensors = {}
-        waiting = [drafter for drafter in RECIPES if drafter in drafters]
-        setup_s = 0.0  # the longest that a network took to get ready
+        waiting = [drafter for drafter in HYPERPARAMETERS if drafter in drafters]
+        setup_s = 0.0  # the longest that a head took to get ready
         while waiting and (began := self.clock()) + setup_s < deadline:
-            share = RECIPES[waiting[0]].share / sum(RECIPES[each].share for each in waiting)
+            share = HYPERPARAMETERS[waiting[0]].share / sum(
+                HYPERPARAMETERS[each].share for each in waiting
+            )
             drafter = waiting.pop(0)
             self.progress(f"Preparing {drafter}", 0, 1)
             if drafter == "micro_diffusion":
@@ -80,27 +86,27 @@ class Distiller:
             self._fit(fit, done, _checkpoint(label, corpus), share, deadline)
             learned, planned = fit.weights, fit.planned_steps
             del fit  # with its moments and its hold on the corpus
-            yield self._judge(label, corpus, learned, planned, held_out)
+            yield self._score_and_install(label, corpus, learned, planned, held_out)
 
     def _label(self, drafter: HeadKind, corpus: Corpus) -> HeadMetadata:
         shape = HeadShape(
-            self.heads.embeddings.width, RANK, RECIPES[drafter].width, corpus.shortlist
+            self.heads.embeddings.width, RANK, HYPERPARAMETERS[drafter].width, corpus.shortlist
         )
         return HeadMetadata(drafter, self.role, self.heads.model.fingerprint.hex(), shape)
 
     def _start(
         self, label: HeadMetadata, corpus: Corpus, sibling: Tensors
     ) -> tuple[Optimizer, float]:
-        """A network that has been compiled, and the share of its training that is done."""
-        saved = self.kept.load(_checkpoint(label, corpus))
-        recipe = recipe_for(label.drafter, from_scratch=not sibling)
-        fit = Optimizer(label, corpus, recipe, saved or {**sibling, "steps": np.array(0)})
+        """A compiled optimizer, and the share of the head's training that is done."""
+        saved = self.checkpoints.load(_checkpoint(label, corpus))
+        plan = hyperparameters_for(label.drafter, from_scratch=not sibling)
+        fit = Optimizer(label, corpus, plan, saved or {**sibling, "steps": np.array(0)})
         if (done := float(saved.get("done", 0))) < 1:
             fit.step(done)
         return fit, done
 
     def _fit(self, fit: Optimizer, done: float, name: str, share: float, deadline: float) -> None:
-        """Until it has had its share of the time left, or all the steps that it has use for."""
+        """Until it has had its share of the time left, or all its planned steps."""
         began = checkpoint = self.clock()
         earlier, left = done, max(deadline - began, 0.001)
         stage = f"Training {fit.label.drafter}"
@@ -112,11 +118,11 @@ class Distiller:
             of_share = min(earlier + spent / share, fit.steps / MIN_STEPS)
             done = max(of_share, earlier + (1 - earlier) * spent, fit.steps / fit.planned_steps)
             if now - checkpoint > CHECKPOINT_S or done >= 1:
-                self.kept.save(name, {**fit.weights, "done": np.array(done)})
+                self.checkpoints.save(name, {**fit.weights, "done": np.array(done)})
                 checkpoint = now
         self.progress(stage, 1000, 1000)
 
-    def _judge(
+    def _score_and_install(
         self,
         label: HeadMetadata,
         corpus: Corpus,
@@ -126,18 +132,20 @@ class Distiller:
     ) -> TrainingResult:
         tensors = {**corpus.fixed, **learned, "calibration": UNCORRECTED}
         head = self.heads.parse(file_format.encode(label, tensors))
-        tried = [attempt for sample in held_out for attempt in attempts(head, sample)]
-        data = file_format.encode(label, tensors | {"calibration": calibrate(tried)})
-        head, post = self.heads.parse(data), HeadKey(self.tenant, label.drafter, self.role)
-        own, rival = score_of(head, tried), self.heads.rival(post)
+        results = [result for sample in held_out for result in first_guesses(head, sample)]
+        data = file_format.encode(label, tensors | {"calibration": calibrate(results)})
+        head, head_key = self.heads.parse(data), HeadKey(self.tenant, label.drafter, self.role)
+        own, incumbent = score_of(head, results), self.heads.incumbent(head_key)
         # A resumed run meets the very head that it installed before.
-        rivals = score(rival, held_out) if rival and rival is not head else None
-        if installed := own.beats(rivals):
+        incumbent_score = (
+            score(incumbent, held_out) if incumbent and incumbent is not head else None
+        )
+        if installed := own.beats(incumbent_score):
             self.heads.install(self.tenant, data)
         steps = int(learned["steps"])
-        hurried = steps < max(planned_steps / 4, MIN_STEPS)
+        cut_short = steps < max(planned_steps / 4, MIN_STEPS)
         return TrainingResult(
-            post, head.hash, len(corpus.at), steps, hurried, own, rivals, installed
+            head_key, head.hash, len(corpus.at), steps, cut_short, own, incumbent_score, installed
         )
 
 
@@ -145,8 +153,8 @@ def split(samples: Sequence[TrainingSample]) -> tuple[list[TrainingSample], list
     """Hold back whole prompts, chosen by their hash, so that a later run holds back the same."""
     by_prompt: dict[bytes, list[TrainingSample]] = {}
     for sample in samples:
-        if sample.transcript.guessable:
-            prompt = sample.transcript.tokens[: sample.transcript.start]
+        if sample.recorded.guessable:
+            prompt = sample.recorded.tokens[: sample.recorded.start]
             by_prompt.setdefault(hashlib.sha256(prompt.tobytes()).digest(), []).append(sample)
     total = _choices(samples)
     if len(by_prompt) < 2 or total < MIN_CHOICES:
@@ -164,7 +172,7 @@ def split(samples: Sequence[TrainingSample]) -> tuple[list[TrainingSample], list
 def _structured(samples: Sequence[TrainingSample]) -> list[TrainingSample]:
     """Those that a denoiser is for (§24.8); or all, if there are none."""
     roles = "formatter", "tool_support", "code"
-    return [sample for sample in samples if sample.transcript.topic.role in roles] or list(samples)
+    return [sample for sample in samples if sample.recorded.topic.role in roles] or list(samples)
 
 
 def _checkpoint(label: HeadMetadata, corpus: Corpus) -> str:
@@ -172,4 +180,4 @@ def _checkpoint(label: HeadMetadata, corpus: Corpus) -> str:
 
 
 def _choices(samples: Sequence[TrainingSample]) -> int:
-    return sum(sample.transcript.guessable for sample in samples)
+    return sum(sample.recorded.guessable for sample in samples)

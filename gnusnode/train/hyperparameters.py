@@ -1,4 +1,4 @@
-"""How each of the three networks is sized and taught."""
+"""The size and training schedule of each of the three heads."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -11,8 +11,10 @@ SHORTLIST = 3072
 
 @dataclass(frozen=True)
 class Hyperparameters:
+    """The size and training schedule of one head."""
+
     width: int
-    depths: tuple[float, ...]  # how often it practises a draft's 1st, 2nd... guess
+    depths: tuple[float, ...]  # the share of examples that are a draft's 1st, 2nd... guess
     share: float  # of the time for training
     epochs: float  # it stops here, even with time to spare
     rate: float = 2e-3
@@ -20,7 +22,7 @@ class Hyperparameters:
     dropout: float = 0.25
 
 
-RECIPES: Mapping[HeadKind, Hyperparameters] = {
+HYPERPARAMETERS: Mapping[HeadKind, Hyperparameters] = {
     "frozen_micro_mtp": Hyperparameters(384, (0.6, 0.2, 0.12, 0.08), share=0.6, epochs=16),
     # It starts from the MTP head where it can. A tree is only as good as its deeper levels.
     "tiny_causal_tree": Hyperparameters(
@@ -30,9 +32,9 @@ RECIPES: Mapping[HeadKind, Hyperparameters] = {
 }
 
 
-def recipe_for(drafter: HeadKind, *, from_scratch: bool) -> Hyperparameters:
+def hyperparameters_for(drafter: HeadKind, *, from_scratch: bool) -> Hyperparameters:
     """A tree with no MTP head to start from has as much to learn as that head had."""
-    recipe, chain = RECIPES[drafter], RECIPES["frozen_micro_mtp"]
+    plan, chain = HYPERPARAMETERS[drafter], HYPERPARAMETERS["frozen_micro_mtp"]
     if drafter == "tiny_causal_tree" and from_scratch:
-        return replace(recipe, epochs=chain.epochs, rate=chain.rate)
-    return recipe
+        return replace(plan, epochs=chain.epochs, rate=chain.rate)
+    return plan

@@ -23,7 +23,7 @@ FORESIGHT = 2.0
 
 @dataclass
 class JaxWeights:
-    """The training side of `network.Weights`."""
+    """The training side of `architecture.Weights`."""
 
     tensors: Mapping[str, Array]
     noise: Array  # dropout's factors. Drawing them in jax would take as long as the products
@@ -41,13 +41,13 @@ class JaxWeights:
         self.inputs[name] = x
         return (x.reshape(-1, x.shape[-1]) @ self[name].T).reshape(*x.shape[:-1], -1)
 
-    def thin(self, x: Array) -> Array:
+    def dropout(self, x: Array) -> Array:
         self.used += x.shape[-1]
         return x * self.noise[..., self.used - x.shape[-1] : self.used]
 
 
 def noise_width(label: HeadMetadata) -> int:
-    """What a guess asks of `JaxWeights.thin`: the inputs, and the middle of each feed-forward."""
+    """The values that `dropout` sees in a guess: the inputs, and each feed-forward's middle."""
     sizes = architecture.matrices(label.shape, label.denoiser)
     return sum(sizes[name][1] for name in ("state", "cue", "first.down", "second.down"))
 

@@ -29,25 +29,27 @@ from gnusnode.model.loading import Model
 from gnusnode.model.progress import Progress
 from gnusnode.node import open_engine
 from gnusnode.policy.settings import PolicySettings
-from gnusnode.train.builtin_requests import starter_requests
+from gnusnode.train.builtin_requests import builtin_requests
 from gnusnode.train.checkpoints import Checkpoints
 from gnusnode.train.collect import answer_all, replay_all
 from gnusnode.train.distil import Distiller, TooLittle, TrainingResult
 from gnusnode.train.requests import jobs_of, read_requests
 
 GATHERING = 0.7  # of the time, at most. Heads are short of data sooner than of training
-COMPILING = 2  # a network takes about this many times as long to compile as the command to start
+COMPILING = 2  # a head takes about this many times as long to compile as the command to start
 MIN_BUDGET_MB = 5  # one head
 
 
 @dataclass(frozen=True)
 class TrainingRun:
+    """The arguments of one `gnusnode train` command."""
+
     tenant: str
     role: Role | None
     drafters: Sequence[HeadKind]
     began: float  # by `time.monotonic`
     seconds: float  # for everything but fetching the model
-    files: Sequence[Path] = ()  # of requests; with none and no traffic, the starter requests
+    files: Sequence[Path] = ()  # of requests; with none and no traffic, the built-in ones
     traffic: Sequence[RecordedAnswer] | None = None
     served: str | None = None  # the fingerprint of the running node's model
 
@@ -57,68 +59,76 @@ class TrainingRun:
 
 
 def train(
-    home: Home, config: Config, course: TrainingRun, progress: Progress
+    home: Home, config: Config, training_run: TrainingRun, progress: Progress
 ) -> Iterator[TrainingResult]:
     """Whatever can be refused is refused before the long work begins."""
-    _check(config, course)
-    jobs, requests = _jobs(config, course)
+    _check(config, training_run)
+    jobs, requests = _jobs(config, training_run)
     began = time.monotonic()
     fingerprint = resolve_sound(config.model.name, progress)[1]
-    course = replace(course, began=course.began + time.monotonic() - began)
-    if course.served and course.served != fingerprint.hex():
+    training_run = replace(training_run, began=training_run.began + time.monotonic() - began)
+    if training_run.served and training_run.served != fingerprint.hex():
         raise SettingError(
             f"The running node's model is not {config.model.name}. `gnusnode status` names it; "
             "give that name with --set model.name=NAME."
         )
-    folder = tenant_folder(home, course.tenant) / "training"
+    folder = tenant_folder(home, training_run.tenant) / "training"
     make_folder(folder)
     with Home(folder).lock():  # Two runs would delete each other's checkpoints.
-        run = hashlib.sha256(b"\n".join([fingerprint, str(course.role).encode(), *requests]))
-        kept = Checkpoints(folder, run.hexdigest()[:16])
+        run = hashlib.sha256(b"\n".join([fingerprint, str(training_run.role).encode(), *requests]))
+        checkpoints = Checkpoints(folder, run.hexdigest()[:16])
 
         async def gather() -> tuple[Model, list[TrainingSample]]:
             progress("Loading the model", 0, 1)
             async with _scratch_engine(home, config, folder) as engine:
-                seconds = _gathering_time(course)
-                if course.traffic is None:
-                    return engine.model, await answer_all(engine, jobs, seconds, kept, progress)
-                return engine.model, await replay_all(engine, course.traffic, seconds, progress)
+                seconds = _gathering_time(training_run)
+                if training_run.traffic is None:
+                    return engine.model, await answer_all(
+                        engine, jobs, seconds, checkpoints, progress
+                    )
+                return engine.model, await replay_all(
+                    engine, training_run.traffic, seconds, progress
+                )
 
         model, samples = trio.run(gather)
         heads = HeadStore(home, model, config.heads)
-        distiller = Distiller(heads, course.tenant, course.role, kept, progress)
+        distiller = Distiller(heads, training_run.tenant, training_run.role, checkpoints, progress)
         trained = False
         try:
-            for result in distiller.run(samples, course.drafters, course.seconds_left):
+            for result in distiller.run(samples, training_run.drafters, training_run.seconds_left):
                 trained = True
                 yield result
         except TooLittle as error:
-            asked = len(course.traffic or jobs)
+            asked = len(training_run.traffic or jobs)
             hint = "Give it more requests." if len(samples) == asked else "Give it more --minutes."
             raise GnusError(f"{error} It got through {len(samples)} of {asked}. {hint}") from None
         if trained:  # Else the answers are still to be used.
-            kept.clear()
+            checkpoints.clear()
 
 
-def _check(config: Config, course: TrainingRun) -> None:
+def _check(config: Config, training_run: TrainingRun) -> None:
     if config.model.name == "none":
         raise SettingError("Training needs a model, and model.name is `none`.")
-    if course.tenant not in {DEFAULT_TENANT, *config.tenants}:
-        raise SettingError(f"No tenant is named {course.tenant}. Configure it under `tenants`.")
+    if training_run.tenant not in {DEFAULT_TENANT, *config.tenants}:
+        raise SettingError(
+            f"No tenant is named {training_run.tenant}. Configure it under `tenants`."
+        )
     if config.heads.budget_mb < MIN_BUDGET_MB:
         raise SettingError(f"No head would fit: heads.budget_mb is {config.heads.budget_mb}.")
-    if course.traffic is not None and not course.traffic:
-        whose = f"tenant {course.tenant}" + f" and role {course.role}" * bool(course.role)
+    if training_run.traffic is not None and not training_run.traffic:
+        whose = f"tenant {training_run.tenant}" + f" and role {training_run.role}" * bool(
+            training_run.role
+        )
         raise GnusError(
             f"The node remembers no answers for {whose}. It forgets them at a restart, and keeps "
             "none that failed a verifier or had `learn: false`."
         )
 
 
-def _gathering_time(course: TrainingRun) -> float:
+def _gathering_time(training_run: TrainingRun) -> float:
     """Compiling cannot be cut short, so its time is set aside, at the pace of the start."""
-    start_s = course.seconds - course.seconds_left
-    if (free_s := course.seconds_left - COMPILING * start_s) < start_s:
+    start_s = training_run.seconds - training_run.seconds_left
+    if (free_s := training_run.seconds_left - COMPILING * start_s) < start_s:
         raise GnusError(
             f"The time budget is too small for this device, where starting took {start_s:.0f} s. "
             f"Give it --minutes {math.ceil(10 * start_s / 60)} at least; a good head takes 25."
@@ -126,33 +136,33 @@ def _gathering_time(course: TrainingRun) -> float:
     return GATHERING * free_s
 
 
-def _jobs(config: Config, course: TrainingRun) -> tuple[list[Job], list[bytes]]:
-    """The distinct requests of the course's role, and all the lines that were read."""
-    if course.traffic is not None:
+def _jobs(config: Config, training_run: TrainingRun) -> tuple[list[Job], list[bytes]]:
+    """The distinct requests of the run's role, and all the lines that were read."""
+    if training_run.traffic is not None:
         return [], []
-    lines = [line for path in course.files for line in read_requests(path)]
-    if course.files and not lines:
-        raise GnusError(f"There are no requests in {', '.join(map(str, course.files))}.")
-    lines = lines or list(starter_requests())
+    lines = [line for path in training_run.files for line in read_requests(path)]
+    if training_run.files and not lines:
+        raise GnusError(f"There are no requests in {', '.join(map(str, training_run.files))}.")
+    lines = lines or list(builtin_requests())
     bodies = [body for _, body in lines]
     jobs = list(dict(zip(bodies, jobs_of(lines, config, DEFAULT_TENANT), strict=True)).values())
     roles = Counter(map(role_of, jobs))
-    if course.role and not roles[course.role]:
+    if training_run.role and not roles[training_run.role]:
         found = ", ".join(f"{count} {role}" for role, count in roles.most_common())
         raise GnusError(
-            f"No request has the role {course.role}; there are {found}. "
+            f"No request has the role {training_run.role}; there are {found}. "
             'A request can name its own, as in "gnus": {"role": "code"}.'
         )
     # Time may run out before the requests do, so every kind must come early.
     random.Random(0).shuffle(jobs)
-    return [job for job in jobs if course.role in (None, role_of(job))], bodies
+    return [job for job in jobs if training_run.role in (None, role_of(job))], bodies
 
 
 @asynccontextmanager
 async def _scratch_engine(home: Home, config: Config, folder: Path) -> AsyncIterator[Engine]:
     """In a home of its own, since the node may hold the real one, and must learn nothing here.
 
-    It has none of the node's keys, tenants or verifiers, and is spared what the node has measured.
+    It has none of the node's keys, tenants or verifiers, and reuses the node's measurements.
     """
     config = Config(model=config.model, policy=PolicySettings(learn=False))
     with tempfile.TemporaryDirectory(dir=folder) as scratch:

@@ -34,7 +34,7 @@ def test_a_known_value_that_the_question_mentions_beats_a_commoner_one(tmp_path,
     assert sum(guess.chance for guess in favoured) < 1
 
 
-def test_hearsay_is_evidence_of_another_kind_than_the_nodes_own(tmp_path, model):
+def test_peer_edges_are_evidence_of_another_kind_than_the_nodes_own(tmp_path, model):
     author, peer = graph_in(tmp_path), graph_in(tmp_path / "peer")
     teach(author, [7])
     receive(peer, published_by(1, author))

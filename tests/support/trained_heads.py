@@ -60,8 +60,10 @@ def record(person, city):
     return body(f"{person} lives in {city}.", response_format=form)
 
 
-CURRICULUM = [code(verb, things) for verb in OPERATIONS for things in ("numbers", "integers")]
-CURRICULUM += [record(person, CITIES[index % 5]) for index, person in enumerate(PEOPLE)]
+TRAINING_REQUESTS = [
+    code(verb, things) for verb in OPERATIONS for things in ("numbers", "integers")
+]
+TRAINING_REQUESTS += [record(person, CITIES[index % 5]) for index, person in enumerate(PEOPLE)]
 
 
 def jobs(bodies):
@@ -74,14 +76,14 @@ def request(model, given):
 
 
 @dataclass(frozen=True)
-class Schooling:
+class TrainedHeads:
     samples: list
     results: dict
     files: dict  # by drafter
 
-    def lessons(self):
+    def verified_answers(self):
         for number, sample in enumerate(self.samples):
-            each = sample.transcript
+            each = sample.recorded
             forced = frozenset(range(each.start, len(each.tokens))) - set(each.free.tolist())
             tokens = tuple(each.tokens.tolist())
             yield VerifiedAnswer(each.topic, str(number), tokens, each.start, forced, True, 1.0)
@@ -96,31 +98,33 @@ class Schooling:
         return self.altered(drafter, answer=np.negative)
 
 
-_schooled = {}
+_trained = {}
 
 
-def schooling(model):
-    if model.fingerprint not in _schooled:
+def trained_heads(model):
+    if model.fingerprint not in _trained:
         with tempfile.TemporaryDirectory() as folder:
-            _schooled[model.fingerprint] = _school(model, Path(folder))
-    return _schooled[model.fingerprint]
+            _trained[model.fingerprint] = _train(model, Path(folder))
+    return _trained[model.fingerprint]
 
 
-def _school(model, folder):
-    kept = Checkpoints(folder / "training", "test")
+def _train(model, folder):
+    checkpoints = Checkpoints(folder / "training", "test")
 
     async def gather():
         async with running_engine(model) as engine:
-            return await answer_all(engine, jobs(CURRICULUM), 3600, kept, unreported)
+            return await answer_all(engine, jobs(TRAINING_REQUESTS), 3600, checkpoints, unreported)
 
     samples = trio.run(gather)
     heads = heads_in(folder, model)
     # The time is ample, so the number of steps is fixed.
     results = list(
-        Distiller(heads, "default", None, kept, unreported).run(samples, file_format.KINDS, 1e6)
+        Distiller(heads, "default", None, checkpoints, unreported).run(
+            samples, file_format.KINDS, 1e6
+        )
     )
-    files = {post.drafter: heads.path(post).read_bytes() for post in heads.held}
-    return Schooling(samples, {result.post.drafter: result for result in results}, files)
+    files = {head_key.drafter: heads.path(head_key).read_bytes() for head_key in heads.held}
+    return TrainedHeads(samples, {result.head_key.drafter: result for result in results}, files)
 
 
 def heads_in(folder, model, *files, tenant="default", **settings):
@@ -132,7 +136,7 @@ def heads_in(folder, model, *files, tenant="default", **settings):
 
 @asynccontextmanager
 async def neural_engine(model, folder, files, **decisions):
-    """An engine with no guessers but the networks, and its graph."""
+    """An engine with no guessers but the heads, and its graph."""
     heads = heads_in(folder, model, *files)
     tenants = {"default": TENANT, "other": Tenant("other", "private", bytes(32))}
     graph = Graph(folder / "vtg", VtgSettings(), model.fingerprint, tenants)

@@ -23,8 +23,10 @@ def run(folder, text=GOOD, settings=None, **changes):
     path.write_bytes(text)
     given = TEST_SETTINGS | (settings or {})
     config = load_config(home, [f"{key}={value}" for key, value in given.items()])
-    course = TrainingRun("default", None, ["frozen_micro_mtp"], time.monotonic(), 3600, [path])
-    return list(train(home, config, replace(course, **changes), unreported))
+    training_run = TrainingRun(
+        "default", None, ["frozen_micro_mtp"], time.monotonic(), 3600, [path]
+    )
+    return list(train(home, config, replace(training_run, **changes), unreported))
 
 
 REFUSED = {
@@ -41,7 +43,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("cause", REFUSED)
-def test_a_hopeless_run_is_refused_before_it_touches_the_home(model_file, tmp_path, cause):
+def test_a_run_that_cannot_work_is_refused_before_it_touches_the_home(model_file, tmp_path, cause):
     with pytest.raises(GnusError, match=cause):
         run(tmp_path, **REFUSED[cause])
     assert not (tmp_path / "home").exists()

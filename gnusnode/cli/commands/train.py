@@ -83,7 +83,7 @@ def train(
     from gnusnode.train.run import TrainingRun
 
     sources = requests or (), answers, served
-    _take(place, config, TrainingRun(tenant, for_role, drafters, began, 60 * minutes, *sources))
+    _run(place, config, TrainingRun(tenant, for_role, drafters, began, 60 * minutes, *sources))
 
 
 @app.command("list")
@@ -110,25 +110,25 @@ def publish(
         typer.echo(f"Published {name} ({reply['hash'][:12]}) to {reply['audience']}.")
 
 
-def _take(home: Home, config: "Config", course: "TrainingRun") -> None:
+def _run(home: Home, config: "Config", training_run: "TrainingRun") -> None:
     from gnusnode.cli.progress import progress_bars
     from gnusnode.train.run import train
 
-    untrained = dict.fromkeys(course.drafters)
+    untrained = dict.fromkeys(training_run.drafters)
     try:
         with progress_bars() as progress:
-            for result in train(home, config, course, progress):
-                del untrained[result.post.drafter]
+            for result in train(home, config, training_run, progress):
+                del untrained[result.head_key.drafter]
                 typer.echo(_describe(result))
                 if result.installed:
-                    _hand_over(home, result)
+                    _reload_node(home, result)
     except* KeyboardInterrupt:
         raise GnusError("Interrupted. The same command goes on from the last checkpoint.") from None
     if untrained:
         raise GnusError(f"No time was left for {', '.join(untrained)}. Give it more --minutes.")
 
 
-def _hand_over(home: Home, result: "TrainingResult") -> None:
+def _reload_node(home: Home, result: "TrainingResult") -> None:
     """No trouble with the node may end the training."""
     try:
         state = call(home, "heads/reload")
@@ -155,19 +155,19 @@ def _one_of(given: str, known: tuple[T, ...], option: str) -> T:
 def _describe(result: "TrainingResult") -> str:
     score = result.score
     if result.installed:
-        fate = "Installed."
-    elif result.rival:
-        fate = f"Dropped: it does not beat the head in use ({result.rival.first:.0%})."
+        outcome = "Installed."
+    elif result.incumbent:
+        outcome = f"Dropped: it does not beat the head in use ({result.incumbent.first:.0%})."
     else:
-        fate = "Dropped: it adds too little to what lookups guess."
-    if result.hurried:
-        fate += " Its time ran out early: more --minutes would make it better."
+        outcome = "Dropped: it adds too little to what lookups guess."
+    if result.cut_short:
+        outcome += " Its time ran out early: more --minutes would make it better."
     elif not result.installed:
-        fate += " More requests would make it better."
+        outcome += " More requests would make it better."
     return (
-        f"{result.post.name}: {result.steps} steps on {result.trained_on} tokens. "
+        f"{result.head_key.name}: {result.steps} steps on {result.trained_on} tokens. "
         f"On {score.positions} held back, its first guess is right {score.first:.0%} of the time, "
-        f"and one of two {score.either:.0%}. {fate}"
+        f"and one of two {score.either:.0%}. {outcome}"
     )
 
 

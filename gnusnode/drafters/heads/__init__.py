@@ -1,1 +1,1 @@
-"""The trained networks behind the neural drafters: their files, their running, their trial."""
+"""The small neural models behind the neural drafters: file format, inference and scoring."""

@@ -1,4 +1,4 @@
-"""A stranger's head goes on trial against this node's own recent answers."""
+"""Scoring a peer's head on this node's recent answers, to decide whether to install it."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from gnusnode.vtg.types import GraphScope
 
 MIN_POSITIONS = 256  # with fewer, luck would decide
 MAX_POSITIONS = 1024
-MAX_TOKENS = 8192  # that the model reads for one trial, prompts included
+MAX_TOKENS = 8192  # that the model reads for one evaluation, prompts included
 
 # For a text and where its answer begins, the state that chose each token of the answer.
 States = Callable[[GraphScope, Sequence[int], int], Awaitable[Floats]]
@@ -22,43 +22,49 @@ States = Callable[[GraphScope, Sequence[int], int], Awaitable[Floats]]
 
 @dataclass(frozen=True)
 class AdoptionResult:
+    """The outcome of evaluating a peer's head, with its score and that of the head in use."""
+
     adopted: bool
     score: HeadScore
-    rival: HeadScore | None
+    incumbent: HeadScore | None
 
 
-async def replay(transcript: RecordedAnswer, states: States) -> TrainingSample:
-    found = await states(transcript.topic, transcript.tokens.tolist(), transcript.start)
-    return TrainingSample.of(transcript, found)
+async def replay(recorded: RecordedAnswer, states: States) -> TrainingSample:
+    found = await states(recorded.topic, recorded.tokens.tolist(), recorded.start)
+    return TrainingSample.of(recorded, found)
 
 
 class PeerHeadEvaluator:
+    """The test that a peer's head must pass before it is installed."""
+
     def __init__(self, heads: HeadStore, recent_answers: RecentAnswers, states: States) -> None:
         self._heads = heads
         self._recent_answers = recent_answers
         self._states = states
 
-    def can_judge(self, post: HeadKey) -> bool:
-        return sum(transcript.guessable for transcript in self._evidence(post)) >= MIN_POSITIONS
+    def can_judge(self, head_key: HeadKey) -> bool:
+        return sum(recorded.guessable for recorded in self._answers_for(head_key)) >= MIN_POSITIONS
 
-    async def consider(self, post: HeadKey, head: Head, data: bytes) -> AdoptionResult:
-        """Install the head if it beats the one that does its work now, or beats having none."""
-        samples = [await replay(transcript, self._states) for transcript in self._evidence(post)]
-        rival = self._heads.rival(post)
+    async def consider(self, head_key: HeadKey, head: Head, data: bytes) -> AdoptionResult:
+        """Install the head if it beats the head in use or, with none in use, `MIN_GAIN`."""
+        samples = [await replay(recorded, self._states) for recorded in self._answers_for(head_key)]
+        incumbent = self._heads.incumbent(head_key)
         own = await trio.to_thread.run_sync(score, head, samples)
-        rivals = await trio.to_thread.run_sync(score, rival, samples) if rival else None
+        incumbent_score = (
+            await trio.to_thread.run_sync(score, incumbent, samples) if incumbent else None
+        )
         # The tenant may have been forgotten meanwhile.
-        adopted = own.beats(rivals) and self.can_judge(post)
+        adopted = own.beats(incumbent_score) and self.can_judge(head_key)
         if adopted:
-            await trio.to_thread.run_sync(self._heads.install, post.tenant, data)
-        return AdoptionResult(adopted, own, rivals)
+            await trio.to_thread.run_sync(self._heads.install, head_key.tenant, data)
+        return AdoptionResult(adopted, own, incumbent_score)
 
-    def _evidence(self, post: HeadKey) -> list[RecordedAnswer]:
+    def _answers_for(self, head_key: HeadKey) -> list[RecordedAnswer]:
         chosen: list[RecordedAnswer] = []
         positions = tokens = 0
-        for transcript in self._recent_answers.recent(post.tenant, post.role):
-            if positions < MAX_POSITIONS and tokens + len(transcript.tokens) <= MAX_TOKENS:
-                chosen.append(transcript)
-                positions += transcript.guessable
-                tokens += len(transcript.tokens)
+        for recorded in self._recent_answers.recent(head_key.tenant, head_key.role):
+            if positions < MAX_POSITIONS and tokens + len(recorded.tokens) <= MAX_TOKENS:
+                chosen.append(recorded)
+                positions += recorded.guessable
+                tokens += len(recorded.tokens)
         return chosen

@@ -1,11 +1,14 @@
-"""The two networks, written once: training runs them on jax, and serving on numpy. The kernels
+"""The two kinds of head, written once: training runs them on jax, and serving on numpy. The kernels
 have a faster copy of the causal one, in `head.c`.
 
 Both read the model's latest hidden state and the *cue*, which is the few tokens before the one to
-guess. Both answer with one softmax over a shortlist of common tokens, the positions of the recent
+guess. Both end in one softmax over a shortlist of common tokens, the positions of the recent
 text, and "something else". So the output layer is small, and yet a rare name can be copied.
 
-A token enters and leaves as its `rank` principal components in the model's own output layer.
+A position is scored by its token and by its *clues*: features such as its distance, and how well
+the tokens before it match the cue.
+
+A token is represented by its `rank` principal components in the model's own output layer.
 Arrays may have any leading dimensions. Then come N guesses, which share one text of W tokens.
 """
 
@@ -39,7 +42,7 @@ _NEIGHBOURS = np.add.outer(np.arange(HOLES), np.arange(2 * HOLES - 1))
 
 @dataclass(frozen=True)
 class HeadShape:
-    """The bounds also cap the time that a stranger's head can take for a guess."""
+    """A head's dimensions. Their bounds also cap the time that a peer's head takes for a guess."""
 
     hidden: Annotated[int, Meta(ge=_KEY, le=8192)]  # the model's
     rank: Annotated[int, Meta(ge=_KEY, le=MAX_RANK, multiple_of=64)]
@@ -48,6 +51,8 @@ class HeadShape:
 
 
 class Weights(Protocol):
+    """A head's tensors and the operations on them, which training and serving each implement."""
+
     @property
     def xp(self) -> Any:
         """The array library."""
@@ -57,16 +62,16 @@ class Weights(Protocol):
     def apply(self, name: str, x: Array) -> Array:
         """Multiply each vector by a matrix. `words` is the shortlist's vectors."""
 
-    def thin(self, x: Array) -> Array:
-        """Dropout, while training."""
+    def dropout(self, x: Array) -> Array:
+        """The identity, except in training."""
 
 
 class CopyWindow(NamedTuple):
-    """What may be copied."""
+    """The recent text, from which a head may copy a token."""
 
     vectors: Array  # [CUE + W, rank]; the first few only stand before others
     clues: Array  # [N, CLUES, W]
-    veil: Array  # [N, W]: 0 where a guess may look, and far below elsewhere
+    mask: Array  # [N, W], added to the scores: 0 where a guess may attend, else very negative
 
 
 def matrices(shape: HeadShape, denoiser: bool) -> dict[str, tuple[int, ...]]:
@@ -97,7 +102,7 @@ def tables(shape: HeadShape, denoiser: bool) -> dict[str, tuple[int, ...]]:
 
 
 def find_clues(xp: Any, tokens: Array, cues: Array, distance: Array, answered: Array) -> Array:
-    """What is known of each position beside its token.
+    """The features of each position, other than its token.
 
     `tokens` [CUE + W] is the text, and `cues` [N, CUE] runs backwards. `distance` [N, W] counts
     back from each guess, and `answered` [N, W] tells the answer from the prompt.
@@ -110,13 +115,13 @@ def find_clues(xp: Any, tokens: Array, cues: Array, distance: Array, answered: A
 
 
 def absorb(w: Weights, hidden: Array) -> Array:
-    """The part of the work that all the guesses of one draft share."""
-    return w.apply("state", w.thin((hidden - w["hidden.mean"]) * w["hidden.scale"]))
+    """Normalise and project the model's hidden state, once for all the guesses of a draft."""
+    return w.apply("state", w.dropout((hidden - w["hidden.mean"]) * w["hidden.scale"]))
 
 
 def predict(w: Weights, state: Array, age: Array, cues: Array, text: CopyWindow) -> Array:
-    """The causal network's logits for the token after each cue, whose vectors run backwards."""
-    return _answer(w, _think(w, _perceive(w, state, age, cues), text), text)
+    """The causal head's logits for the token after each cue, whose vectors run backwards."""
+    return _logits(w, _layers(w, _embed(w, state, age, cues), text), text)
 
 
 def denoise(
@@ -131,54 +136,54 @@ def denoise(
     margin = w.xp.zeros_like(blocks[:, 1:])
     around = w.xp.concatenate([margin, blocks, margin], axis=1)[:, _NEIGHBOURS]
     placed = w.apply("fills", around.reshape(len(blocks), HOLES, -1)) + w["hole.bias"]
-    x = _perceive(w, state, age, cues)
-    return _answer(w, _think(w, x + placed.reshape(x.shape), text), text)
+    x = _embed(w, state, age, cues)
+    return _logits(w, _layers(w, x + placed.reshape(x.shape), text), text)
 
 
-def _perceive(w: Weights, state: Array, age: Array, cues: Array) -> Array:
+def _embed(w: Weights, state: Array, age: Array, cues: Array) -> Array:
     earlier = cues[..., 1:4, :_KEY].reshape(*cues.shape[:-2], -1)
-    cue = w.apply("cue", w.thin(w.xp.concatenate([cues[..., 0, :], earlier], axis=-1)))
+    cue = w.apply("cue", w.dropout(w.xp.concatenate([cues[..., 0, :], earlier], axis=-1)))
     return state * w["age.gain"][age] + w["age.bias"][age] + cue
 
 
-def _think(w: Weights, x: Array, text: CopyWindow) -> Array:
+def _layers(w: Weights, x: Array, text: CopyWindow) -> Array:
     x = x + _feed_forward(w, "first", x)
-    x = x + _glance(w, x, text)
+    x = x + _attend(w, x, text)
     return x + _feed_forward(w, "second", x)
 
 
 def _feed_forward(w: Weights, name: str, x: Array) -> Array:
     both = w.apply(f"{name}.up", _normalise(w, x))
     gate, value = both[..., : x.shape[-1]], both[..., x.shape[-1] :]
-    return w.apply(f"{name}.down", w.thin(gate * (1 + w.xp.tanh(gate)) * value))
+    return w.apply(f"{name}.down", w.dropout(gate * (1 + w.xp.tanh(gate)) * value))
 
 
-def _glance(w: Weights, x: Array, text: CopyWindow) -> Array:
+def _attend(w: Weights, x: Array, text: CopyWindow) -> Array:
     """One head of attention over the text."""
     query = w.apply("glance.query", _normalise(w, x))
-    scores = _look_up(query, w["glance.clues"], text)
+    scores = _position_scores(query, w["glance.clues"], text)
     attention = w.xp.exp(scores - scores.max(axis=-1, keepdims=True))
     seen = attention @ text.vectors[..., CUE:, :] / attention.sum(axis=-1, keepdims=True)
     return w.apply("glance.value", seen)
 
 
-def _answer(w: Weights, x: Array, text: CopyWindow) -> Array:
+def _logits(w: Weights, x: Array, text: CopyWindow) -> Array:
     """Logits for the shortlist, then each position, then "something else"."""
     out = w.apply("answer", _normalise(w, x))
     rank = text.vectors.shape[-1]
     listed = w.apply("words", out[..., :rank] / 8) + w["answer.bias"]
-    copied = _look_up(out[..., :-1], w["answer.clues"], text)
+    copied = _position_scores(out[..., :-1], w["answer.clues"], text)
     return w.xp.concatenate([listed, copied, out[..., -1:]], axis=-1)
 
 
-def _look_up(query: Array, leaning: Array, text: CopyWindow) -> Array:
+def _position_scores(query: Array, clue_bias: Array, text: CopyWindow) -> Array:
     """Score each position by its token, the token before it, and its clues."""
     size = query.shape[-1] - _KEY - CLUES
     columns = text.vectors.swapaxes(-1, -2)
     own = (query[..., :size] @ columns[..., :size, :])[..., CUE:]
     before = (query[..., size:-CLUES] @ columns[..., :_KEY, :])[..., CUE - 1 : -1]
-    clues = ((query[..., None, -CLUES:] + leaning) @ text.clues)[..., 0, :]
-    return (own + before) / 8 + clues + text.veil
+    clues = ((query[..., None, -CLUES:] + clue_bias) @ text.clues)[..., 0, :]
+    return (own + before) / 8 + clues + text.mask
 
 
 def _normalise(w: Weights, x: Array) -> Array:

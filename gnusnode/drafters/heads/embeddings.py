@@ -22,8 +22,10 @@ class _Options(ctypes.Structure):
 
 
 class Embeddings:
-    """Rows are read and not mapped. The kernels keep their own copy of the layer, and a mapping
-    would make all of it resident a second time.
+    """A reader of rows of the model's output layer.
+
+    It does not map the file: the kernels keep their own copy of the layer, and a mapping would
+    make all of it resident a second time.
     """
 
     def __init__(self, path: Path) -> None:

@@ -27,11 +27,13 @@ Tensors = Mapping[str, NDArray[Any]]
 
 
 class DamagedHead(ModelError):
-    """No node can use the file, whatever its model or release."""
+    """A head file that no node can use, whatever its model or release."""
 
 
 @dataclass(frozen=True)
 class HeadMetadata:
+    """The label of a head file: which drafter, role and model it is for, and its shape."""
+
     drafter: HeadKind
     role: Role | None  # None for a general head
     model: Digest  # the fingerprint

@@ -11,6 +11,8 @@ _SKELETON = 4  # tokens that name a hole, such as a key and its colon
 
 
 class FillPatterns:
+    """The graph's record of the first token that usually follows each run of forced tokens."""
+
     def __init__(self, graph: Graph, vocab_size: int) -> None:
         self._graph = graph
         self._vocab_size = vocab_size  # a peer may name any number as a token

@@ -1,4 +1,4 @@
-"""A head that is ready to guess: its weights quantised, and its words looked up in the model."""
+"""A loaded head: its weights quantised, and its token vectors taken from the model."""
 
 import hashlib
 import math
@@ -22,12 +22,12 @@ _AT_ONCE = 128  # tokens to project, which bounds the memory that loading takes
 
 
 class Head:
-    """The serving side of `network.Weights`."""
+    """A head ready for inference. It implements `architecture.Weights` on numpy."""
 
     xp = np
 
     def __init__(self, data: bytes, fingerprint: bytes, embeddings: Embeddings) -> None:
-        """Raises `ModelError`, as `file.decode` does."""
+        """Raises `ModelError`, as `file_format.decode` does."""
         self.label, tensors = file_format.decode(data)
         if self.label.model != fingerprint.hex():
             raise ModelError(
@@ -70,7 +70,7 @@ class Head:
         product = self._matrices[name] @ x.reshape(-1, x.shape[-1])
         return product.reshape(*x.shape[:-1], -1)
 
-    def thin(self, x: Floats) -> Floats:
+    def dropout(self, x: Floats) -> Floats:
         return x
 
     def vector(self, token: int) -> Floats:
@@ -85,15 +85,15 @@ class Head:
             vectors[rare] = self._rare_vectors([tokens[at] for at in rare])
         return vectors
 
-    def calibrated(self, share: float) -> float:
-        """The chance of being right, as held-out answers showed it for this share of the vote."""
-        odds = self._slope * log_odds(share) + self._offset
+    def calibrated(self, probability: float) -> float:
+        """The chance of being right: sigmoid(slope * logit(probability) + offset)."""
+        odds = self._slope * log_odds(probability) + self._offset
         return 0.5 + 0.5 * math.tanh(odds / 2)
 
     def _rare_vectors(self, tokens: list[int]) -> list[Floats]:
         if len(self._rare) >= _RARE_WORDS:
             self._rare = {}
-        known = self._rare  # A head on trial is used by two threads.
+        known = self._rare  # A head under evaluation is used by two threads.
         if new := list({token for token in tokens if token not in known}):
             known.update(zip(new, self._project(np.array(new)), strict=True))
         return [known[token] for token in tokens]

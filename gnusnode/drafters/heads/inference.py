@@ -1,4 +1,4 @@
-"""A head at work on one request: the text that it may copy from, and the votes that it casts."""
+"""Running a head for one request."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,18 +19,22 @@ _DISTANCES = np.arange(WINDOW, 0, -1, dtype=np.float32)
 
 
 class TokenProbability(NamedTuple):
+    """A token, with the softmax's total over its shortlist entry and its places in the text."""
+
     token: int
-    share: float  # of the vote; `Head.calibrated` makes it a chance
+    probability: float  # before `Head.calibrated`
 
 
 class Hole(NamedTuple):
-    """What the denoiser is told about one free choice of its block."""
+    """The denoiser's input for one free choice of its block."""
 
     cue: Sequence[int] = ()  # the tokens before it, as far as they are known
     fill: int | None = None
 
 
 class HeadSession:
+    """A head's state for one request: the text that it may copy from, and its token vectors."""
+
     def __init__(self, head: Head, start: int) -> None:
         """The answer begins at position `start` of every path."""
         self.head = head
@@ -60,11 +64,11 @@ class HeadSession:
         answered = len(path.tokens) - self._start
         best = self._native.guess(hidden, _age(path), span.start, window, answered)
         if best and path.rule and not path.rule.allows(best[0][0]):
-            return self.choose(self._native.votes(window), 2, path.rule)
+            return self.choose(self._native.probabilities(window), 2, path.rule)
         return [TokenProbability(*each) for each in best]
 
     def denoise(self, path: DraftContext, holes: Sequence[Hole]) -> Floats:
-        """The votes on each hole of a block that begins where the path ends."""
+        """The probabilities for each hole of a block that begins where the path ends."""
         cues = np.full((HOLES, CUE), -2, np.int32)
         cue_vectors = np.zeros((HOLES, CUE, self.head.label.shape.rank), np.float32)
         fills = np.zeros_like(cue_vectors[:, 0])
@@ -79,22 +83,22 @@ class HeadSession:
         )
 
     def choose(
-        self, votes: Floats, count: int, rule: GrammarState | None
+        self, probabilities: Floats, count: int, rule: GrammarState | None
     ) -> list[TokenProbability]:
-        """The likeliest tokens that the grammar allows, by the latest call's votes."""
-        shortlist, tally = self.head.shortlist, np.zeros(self.head.vocab_size, np.float32)
+        """The likeliest tokens that the grammar allows, by the latest call's probabilities."""
+        shortlist, by_token = self.head.shortlist, np.zeros(self.head.vocab_size, np.float32)
         candidates = np.concatenate([shortlist, self._window])
-        tally[shortlist] = votes[: len(shortlist)]
-        np.add.at(tally, self._window, votes[len(shortlist) : -1])
-        shares = tally[candidates]
+        by_token[shortlist] = probabilities[: len(shortlist)]
+        np.add.at(by_token, self._window, probabilities[len(shortlist) : -1])
+        shares = by_token[candidates]
         best = _best(candidates, shares.copy(), count)
         if rule is None or not best or rule.allows(best[0].token):
             return best
-        # The mask costs more than the network's last layer, so it is a last resort.
-        allowed = np.zeros(len(tally), bool)
-        allowed[rule.allowed(len(tally))] = True
+        # The mask costs more than the head's last layer, so it is a last resort.
+        allowed = np.zeros(len(by_token), bool)
+        allowed[rule.allowed(len(by_token))] = True
         shares *= allowed[candidates]
-        left = votes[:-1] @ allowed[candidates] + votes[-1] * allowed.mean()
+        left = probabilities[:-1] @ allowed[candidates] + probabilities[-1] * allowed.mean()
         return _best(candidates, shares / max(left, 1e-30), count)
 
     def _absorb(self, path: DraftContext) -> Floats:
@@ -137,13 +141,13 @@ def _age(path: DraftContext) -> int:
 
 
 def _softmax(logits: Floats) -> Floats:
-    votes: Floats = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    votes /= votes.sum(axis=-1, keepdims=True)
-    return votes
+    probabilities: Floats = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    probabilities /= probabilities.sum(axis=-1, keepdims=True)
+    return probabilities
 
 
 def _best(candidates: Ints, shares: Floats, count: int) -> list[TokenProbability]:
-    """A token may stand among the candidates many times. `shares` is used up."""
+    """The likeliest distinct tokens; a candidate may repeat. It overwrites `shares`."""
     best: list[TokenProbability] = []
     while len(best) < count and shares[top := shares.argmax()] > 0:
         best.append(TokenProbability(int(candidates[top]), float(shares[top])))

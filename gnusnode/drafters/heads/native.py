@@ -1,4 +1,4 @@
-"""Python's end of `c/head.h`: a causal network's guess in one call to the kernels."""
+"""Python's end of `c/head.h`: a causal head's guess in one call to the kernels."""
 
 import ctypes
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ _TABLES = (
 
 
 class NativeHead(ctypes.Structure):
-    """It points into what it is given, which must outlive it."""
+    """A head's weights, as the C kernel sees them. The arrays that it is given must outlive it."""
 
     _fields_ = (
         ("sizes", c_int * 4),
@@ -46,7 +46,7 @@ class NativeHead(ctypes.Structure):
 
 
 class NativeHeadSession(ctypes.Structure):
-    """It points into the text that it is given, and sees what is later written there."""
+    """The C kernel's state for one request. It points into the text, and sees later writes."""
 
     _fields_ = (
         ("arrays", c_void_p * 4),
@@ -57,18 +57,18 @@ class NativeHeadSession(ctypes.Structure):
 
     def __init__(self, head: NativeHead, tokens: Ints, vectors: Floats) -> None:
         self._listed: int = head.sizes[3]
-        self._votes = np.empty(self._listed + WINDOW + 1, np.float32)
-        arrays = (each.ctypes.data for each in (tokens, vectors, self._votes))
+        self._probabilities = np.empty(self._listed + WINDOW + 1, np.float32)
+        arrays = (each.ctypes.data for each in (tokens, vectors, self._probabilities))
         super().__init__((ctypes.addressof(head), *arrays))
         self._guess, self._address = load().head_guess, ctypes.addressof(self)
 
     def guess(
         self, hidden: Floats | None, age: int, first: int, window: int, answered: int
     ) -> list[tuple[int, float]]:
-        """The two likeliest tokens, with their shares of the vote."""
+        """The two likeliest tokens, with their probabilities."""
         state = None if hidden is None else hidden.astype(np.float32, copy=False).tobytes()
         self._guess(self._address, state, age, first, window, answered)
         return [pair for pair in zip(self.best[:], self.shares[:], strict=True) if pair[0] >= 0]
 
-    def votes(self, window: int) -> Floats:
-        return self._votes[: self._listed + window + 1]
+    def probabilities(self, window: int) -> Floats:
+        return self._probabilities[: self._listed + window + 1]

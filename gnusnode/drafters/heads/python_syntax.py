@@ -1,4 +1,4 @@
-"""The compiler's opinion of a draft. The code is parsed and never run."""
+"""Checking a draft's Python syntax. The code is parsed and never run."""
 
 import ast
 import re
@@ -12,7 +12,7 @@ _UNFINISHED = ("incomplete input", "never closed", "unterminated triple", "expec
 
 
 def breaks_python(answer: str, addition: str) -> bool:
-    """Whether `addition` ends a line that is the first fault in the answer's open code block."""
+    """Whether `addition` ends a line that is the first error in the answer's open code block."""
     block = _OPEN_FENCE.search(answer + addition)
     if not block or len(block[1]) > MAX_CHARACTERS:
         return False

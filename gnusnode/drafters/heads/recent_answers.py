@@ -1,4 +1,4 @@
-"""The node's recent answers, to train heads on and to judge them by. It never leaves memory."""
+"""The node's recent answers, to train and score heads on. They are never written to disk."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ Ints = NDArray[np.int32]
 
 @dataclass(frozen=True, eq=False)
 class RecordedAnswer:
+    """The tokens of a prompt and its answer, and which of them the model chose freely."""
+
     topic: GraphScope
     tokens: Ints  # the prompt, then the answer
     start: int  # where the answer begins
@@ -41,23 +43,28 @@ class RecordedAnswer:
 
     @property
     def guessable(self) -> int:
-        """The first choice is not, since no hidden state comes before it."""
+        """The choices that a head can guess: all but the first, which no hidden state precedes."""
         return max(len(self.free) - 1, 0)
 
 
 @dataclass(frozen=True, eq=False)
 class TrainingSample:
-    transcript: RecordedAnswer
+    """A recorded answer with its hidden states."""
+
+    recorded: RecordedAnswer
     hidden: NDArray[np.float16]  # the state that made each free choice
 
     @classmethod
-    def of(cls, transcript: RecordedAnswer, states: Floats) -> "TrainingSample":
-        """`states` has a line for every token of the answer, forced or not."""
-        return cls(transcript, states[transcript.free - transcript.start].astype(np.float16))
+    def of(cls, recorded: RecordedAnswer, states: Floats) -> "TrainingSample":
+        """`states` has a row for every token of the answer, forced or not."""
+        return cls(recorded, states[recorded.free - recorded.start].astype(np.float16))
 
 
 class RecentAnswers:
-    """Hidden states are 500 times the size of tokens, so they are worked out again when needed."""
+    """An in-memory store of the newest answers, bounded by their total tokens.
+
+    Hidden states are 500 times the size of tokens, so they are recomputed when needed.
+    """
 
     def __init__(self, max_tokens: int) -> None:
         self._room = max_tokens
@@ -66,12 +73,12 @@ class RecentAnswers:
     def keep(self, verified: VerifiedAnswer) -> None:
         """Only the latest answer to a prompt is kept, so that retries do not crowd others out."""
         key = verified.topic.tenant, hash(verified.tokens[: verified.start])
-        transcript = RecordedAnswer.of(verified)
-        if not transcript.guessable or not verified.shareable:
+        recorded = RecordedAnswer.of(verified)
+        if not recorded.guessable or not verified.shareable:
             return
         self._drop(key)
-        self._kept[key] = transcript
-        self._room -= len(transcript.tokens)
+        self._kept[key] = recorded
+        self._room -= len(recorded.tokens)
         while self._room < 0:
             self._drop(next(iter(self._kept)))
 

@@ -7,6 +7,8 @@ from gnusnode.config_field import setting
 
 @dataclass(frozen=True)
 class HeadSettings:
+    """The memory budgets for heads, and whether to adopt those of peers."""
+
     budget_mb: int = setting(50, "All loaded heads together, by file size; 0 loads none.", 0, 1000)
     adopt: bool = setting(True, "Fetch heads that peers publish, and keep those that win here.")
     journal_tokens: int = setting(

@@ -27,7 +27,7 @@ log = structlog.get_logger()
 
 
 class HeadKey(NamedTuple):
-    """The place of one head."""
+    """The tenant, drafter and role that a head serves. Each key has at most one head."""
 
     tenant: str
     drafter: HeadKind
@@ -73,7 +73,10 @@ def write_file(path: Path, data: bytes) -> None:
 
 
 class HeadStore:
-    """Any thread may use it. `held` is replaced whole, so the model's thread never waits."""
+    """The loaded heads, and their files in the home.
+
+    Any thread may use it. `held` is replaced whole, so the model's thread never waits.
+    """
 
     def __init__(self, home: Home, model: Model, settings: HeadSettings) -> None:
         self.model = model
@@ -90,7 +93,7 @@ class HeadStore:
 
     @property
     def loaded(self) -> frozenset[DrafterName]:
-        return frozenset(post.drafter for post in self.held)
+        return frozenset(head_key.drafter for head_key in self.held)
 
     def choose(self, drafter: HeadKind, draft_request: DraftRequest) -> Head | None:
         """The role's own head or the general one, as the policy prefers; else the other."""
@@ -98,12 +101,12 @@ class HeadStore:
         general = self.held.get(HeadKey(draft_request.topic.tenant, drafter, None))
         return (own or general) if draft_request.decisions.head == "role" else (general or own)
 
-    def rival(self, post: HeadKey) -> Head | None:
-        """The head whose work a new one in this post would take over."""
-        return self.held.get(post) or self.held.get(post._replace(role=None))
+    def incumbent(self, head_key: HeadKey) -> Head | None:
+        """The head that a new one under this key would take over from."""
+        return self.held.get(head_key) or self.held.get(head_key._replace(role=None))
 
-    def path(self, post: HeadKey) -> Path:
-        return tenant_folder(self.home, post.tenant) / f"{post.name}.safetensors"
+    def path(self, head_key: HeadKey) -> Path:
+        return tenant_folder(self.home, head_key.tenant) / f"{head_key.name}.safetensors"
 
     def parse(self, data: bytes) -> Head:
         """A head that is loaded already is not loaded again."""
@@ -116,18 +119,18 @@ class HeadStore:
             ctypes.CDLL(None).malloc_trim(0)
         return head
 
-    def fits(self, post: HeadKey, size_bytes: int) -> bool:
-        return self._fits(self.held, post, size_bytes)
+    def fits(self, head_key: HeadKey, size_bytes: int) -> bool:
+        return self._fits(self.held, head_key, size_bytes)
 
     def install(self, tenant: str, data: bytes) -> HeadKey:
-        """Store and load a head, in place of any that held its post."""
+        """Store and load a head, replacing any with the same key."""
         head = self.parse(data)
-        post = HeadKey.of(tenant, head)
+        head_key = HeadKey.of(tenant, head)
         with self._changing:
-            self._check_room(self.held, post, head)
-            write_file(self.path(post), data)
-            self.held = {**self.held, post: head}
-        return post
+            self._check_room(self.held, head_key, head)
+            write_file(self.path(head_key), data)
+            self.held = {**self.held, head_key: head}
+        return head_key
 
     def reload(self) -> None:
         """Read the home's files again. One that is refused stays where it is, unless damaged."""
@@ -136,9 +139,9 @@ class HeadStore:
         with self._changing:
             for path in sorted((self.home.path / "heads").glob("*/*.safetensors")):
                 try:
-                    post, head = self._load(path)
-                    self._check_room(held, post, head)
-                    held[post] = head
+                    head_key, head = self._load(path)
+                    self._check_room(held, head_key, head)
+                    held[head_key] = head
                 except DamagedHead as error:
                     refused[path] = str(error)
                     set_aside(path, str(error))
@@ -150,20 +153,22 @@ class HeadStore:
     def forget(self, tenant: str) -> None:
         """Delete a tenant's heads, and what training left for it."""
         with self._changing:
-            self.held = {post: head for post, head in self.held.items() if post.tenant != tenant}
+            self.held = {
+                head_key: head for head_key, head in self.held.items() if head_key.tenant != tenant
+            }
             shutil.rmtree(tenant_folder(self.home, tenant), ignore_errors=True)
 
     def _load(self, path: Path) -> tuple[HeadKey, Head]:
         head = self.parse(read_file(path))
-        post = HeadKey.of(unquote(path.parent.name), head)
-        if path != self.path(post):
-            raise ModelError(f"its name must be {self.path(post)}")
-        return post, head
+        head_key = HeadKey.of(unquote(path.parent.name), head)
+        if path != self.path(head_key):
+            raise ModelError(f"its name must be {self.path(head_key)}")
+        return head_key, head
 
-    def _fits(self, held: Mapping[HeadKey, Head], post: HeadKey, size_bytes: int) -> bool:
-        others = sum(head.size_bytes for other, head in held.items() if other != post)
+    def _fits(self, held: Mapping[HeadKey, Head], head_key: HeadKey, size_bytes: int) -> bool:
+        others = sum(head.size_bytes for other, head in held.items() if other != head_key)
         return others + size_bytes <= self.settings.budget_mb * MB
 
-    def _check_room(self, held: Mapping[HeadKey, Head], post: HeadKey, head: Head) -> None:
-        if not self._fits(held, post, head.size_bytes):
+    def _check_room(self, held: Mapping[HeadKey, Head], head_key: HeadKey, head: Head) -> None:
+        if not self._fits(held, head_key, head.size_bytes):
             raise ModelError(f"it would exceed heads.budget_mb, which is {self.settings.budget_mb}")

@@ -1,4 +1,4 @@
-"""Prefix survival profiles (§24.7): how a head's 1st, 2nd... guesses fare in a family.
+"""Prefix survival profiles (§24.7): a head's acceptance rate by draft depth, in a family.
 
 They are edges of the graph, so they decay with it, and reach peers that run the same head.
 """
@@ -14,9 +14,9 @@ from gnusnode.policy.decisions import MAX_NEURAL_DEPTH
 from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.types import Anchor, EdgeKind, GraphScope, VerifiedAnswer
 
-MAX_OPEN = 64  # requests whose guesses wait to be judged
+MAX_OPEN = 64  # requests whose guesses wait for the final answer
 MAX_GUESSES = 96  # kept for one request
-_DOUBT = 8  # guesses of an imagined past, half of them right
+_PRIOR = 8  # pseudo-counts, half of them accepted
 _REJECTED, _ACCEPTED = 0, 1
 
 
@@ -27,6 +27,8 @@ class _Record:
 
 
 class SurvivalProfiles:
+    """A recorder of heads' guesses, and a reader of the acceptance rates that they give."""
+
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._open = LruDict[int, _Record](MAX_OPEN)
@@ -39,13 +41,13 @@ class SurvivalProfiles:
             followers = self._graph.recall(topic, _anchor(topic, head.hash, depth))
             counts = {token: count for token, count, _ in followers}
             accepted, rejected = counts.get(_ACCEPTED, 0), counts.get(_REJECTED, 0)
-            rates.append((accepted + _DOUBT / 2) / (accepted + rejected + _DOUBT))
+            rates.append((accepted + _PRIOR / 2) / (accepted + rejected + _PRIOR))
         return rates
 
     def record(
         self, draft_request: DraftRequest, head: Head
     ) -> Callable[[DraftContext, int], None]:
-        """Where to tell of a request's guesses. They count only if it becomes a lesson."""
+        """A callback that records a request's guesses. They count once its answer is verified."""
         with self._lock:
             key = hash((draft_request.topic, draft_request.prompt))
             record = self._open.setdefault(key, _Record(head.hash))
@@ -65,8 +67,8 @@ class SurvivalProfiles:
         for depth, at, draft in list(record.guesses):
             truth = list(verified.tokens[at : at + len(draft)])
             if truth[:-1] == draft[:-1]:
-                fate = _ACCEPTED if truth == draft else _REJECTED
-                self._graph.note(verified, _anchor(verified.topic, record.head, depth), fate)
+                outcome = _ACCEPTED if truth == draft else _REJECTED
+                self._graph.note(verified, _anchor(verified.topic, record.head, depth), outcome)
 
 
 def _anchor(topic: GraphScope, head: str, depth: int) -> Anchor:

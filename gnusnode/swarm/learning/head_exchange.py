@@ -233,8 +233,8 @@ class HeadExchange:
             head=head_key.name,
             hash=offer.hash[:12],
             author=author,
-            merit=round(result.score.merit, 3),
-            rival=result.rival and round(result.rival.merit, 3),
+            merit=round(result.score.gain, 3),
+            rival=result.incumbent and round(result.incumbent.gain, 3),
         )
         if result.adopted:
             self._network.reward(author)

@@ -1,7 +1,7 @@
 import json
 
 from tests.support.daemons import TEST_SETTINGS, gnusnode
-from tests.support.trained_heads import CURRICULUM, code
+from tests.support.trained_heads import TRAINING_REQUESTS, code
 
 SETS = [f"--set={key}={value}" for key, value in TEST_SETTINGS.items()]
 
@@ -16,7 +16,7 @@ def test_a_node_serves_past_a_damaged_head_and_gains_one_from_its_own_traffic(
     node = start_daemon(home=home)
     assert str(damaged) in node.log
     assert "frozen_micro_mtp" not in node.status()["profile"]["drafter_backends"]
-    for given in CURRICULUM[:8]:
+    for given in TRAINING_REQUESTS[:8]:
         node.chat(given["messages"], gnus={"verify": []})
 
     trained = gnusnode("train", "--traffic", "--drafter=frozen_micro_mtp", "--home", home, *SETS)

@@ -11,7 +11,7 @@ def verified(mark, tenant="default", role="code"):
 
 
 def marks(recent_answers, *where):
-    return [int(transcript.tokens[0]) for transcript in recent_answers.recent(*where)]
+    return [int(recorded.tokens[0]) for recorded in recent_answers.recent(*where)]
 
 
 def test_it_keeps_the_newest_answers_that_fit_and_one_for_each_prompt():
@@ -38,5 +38,5 @@ def test_tenants_and_roles_stay_apart():
 
 
 def test_forced_tokens_are_no_choices_before_or_after_json():
-    transcript = RecordedAnswer.from_json(RecordedAnswer.of(verified(9)).to_json())
-    assert (transcript.free.tolist(), transcript.topic) == ([1, 3, 4], verified(9).topic)
+    recorded = RecordedAnswer.from_json(RecordedAnswer.of(verified(9)).to_json())
+    assert (recorded.free.tolist(), recorded.topic) == ([1, 3, 4], verified(9).topic)

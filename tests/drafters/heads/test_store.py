@@ -15,14 +15,14 @@ from gnusnode.errors import ModelError
 from gnusnode.home import Home
 from gnusnode.vtg.types import GraphScope
 from tests.support.engines import DECISIONS
-from tests.support.trained_heads import heads_in, schooling
+from tests.support.trained_heads import heads_in, trained_heads
 
 MTP = HeadKey("default", "frozen_micro_mtp", None)
 
 
 @pytest.fixture
-def school(model):
-    return schooling(model)
+def trained(model):
+    return trained_heads(model)
 
 
 def flipped(data, at):
@@ -30,45 +30,45 @@ def flipped(data, at):
 
 
 SPOILED = {
-    "whole safetensors": lambda school, data: data[:-9],
-    "not a whole": lambda school, data: pickle.dumps({"weights": [1.0]}),
-    "checksum": lambda school, data: flipped(data, len(data) // 2),
-    "not a gnusnode head": lambda school, data: safetensors.numpy.save({"w": np.zeros(3)}),
-    "format 2": lambda school, data: data.replace(b'"gnusnode":"1 ', b'"gnusnode":"2 '),
-    "larger than": lambda school, data: data + bytes(file_format.MAX_BYTES),
-    "trained for model 0000": lambda school, data: school.altered(
+    "whole safetensors": lambda trained, data: data[:-9],
+    "not a whole": lambda trained, data: pickle.dumps({"weights": [1.0]}),
+    "checksum": lambda trained, data: flipped(data, len(data) // 2),
+    "not a gnusnode head": lambda trained, data: safetensors.numpy.save({"w": np.zeros(3)}),
+    "format 2": lambda trained, data: data.replace(b'"gnusnode":"1 ', b'"gnusnode":"2 '),
+    "larger than": lambda trained, data: data + bytes(file_format.MAX_BYTES),
+    "trained for model 0000": lambda trained, data: trained.altered(
         relabel=lambda label: replace(label, model="0" * 64)
     ),
-    "label is wrong": lambda school, data: school.altered(
+    "label is wrong": lambda trained, data: trained.altered(
         relabel=lambda label: replace(label, shape=replace(label.shape, width=4096))
     ),
-    "cue has the wrong shape": lambda school, data: school.altered(cue=np.transpose),
-    "state holds a weight": lambda school, data: school.altered(state=lambda w: w * np.nan),
-    "do not fit": lambda school, data: school.altered(shortlist=lambda tokens: tokens + 10**6),
-    "name must be": lambda school, data: school.files["micro_diffusion"],
+    "cue has the wrong shape": lambda trained, data: trained.altered(cue=np.transpose),
+    "state holds a weight": lambda trained, data: trained.altered(state=lambda w: w * np.nan),
+    "do not fit": lambda trained, data: trained.altered(shortlist=lambda tokens: tokens + 10**6),
+    "name must be": lambda trained, data: trained.files["micro_diffusion"],
 }
 
 
 @pytest.mark.parametrize("cause", SPOILED)
-def test_a_bad_file_is_refused_by_name_and_the_rest_still_load(model, school, tmp_path, cause):
-    heads = heads_in(tmp_path, model, school.files["tiny_causal_tree"])
-    heads.path(MTP).write_bytes(SPOILED[cause](school, school.files["frozen_micro_mtp"]))
+def test_a_bad_file_is_refused_by_name_and_the_rest_still_load(model, trained, tmp_path, cause):
+    heads = heads_in(tmp_path, model, trained.files["tiny_causal_tree"])
+    heads.path(MTP).write_bytes(SPOILED[cause](trained, trained.files["frozen_micro_mtp"]))
     heads.reload()
     assert cause in heads.refused[heads.path(MTP)]
     assert heads.loaded == {"tiny_causal_tree"}
 
 
-def test_no_damage_to_the_header_goes_unnoticed_or_raises_anything_else(school):
-    data, draw = school.files["micro_diffusion"], random.Random(0)
+def test_no_damage_to_the_header_goes_unnoticed_or_raises_anything_else(trained):
+    data, draw = trained.files["micro_diffusion"], random.Random(0)
     for _ in range(40):
         with pytest.raises(ModelError):
             file_format.decode(flipped(data, draw.randrange(int.from_bytes(data[:8], "little"))))
 
 
 def test_a_role_gets_its_own_head_unless_the_policy_prefers_the_general_one(
-    model, school, tmp_path
+    model, trained, tmp_path
 ):
-    for_code = school.altered(relabel=lambda label: replace(label, role="code"))
+    for_code = trained.altered(relabel=lambda label: replace(label, role="code"))
     heads = heads_in(tmp_path, model, for_code)
 
     def chosen(role, preference="role"):
@@ -79,13 +79,13 @@ def test_a_role_gets_its_own_head_unless_the_policy_prefers_the_general_one(
         return head and (head.label.role or "general")
 
     assert [chosen("code", "general"), chosen("formatter")] == ["code", None]
-    heads.install("default", school.files["frozen_micro_mtp"])
+    heads.install("default", trained.files["frozen_micro_mtp"])
     assert [chosen("code"), chosen("code", "general")] == ["code", "general"]
     assert chosen("formatter") == "general"
 
 
-def test_the_budget_holds_when_installing_and_when_loading(model, school, tmp_path):
-    first, second = school.files["frozen_micro_mtp"], school.files["tiny_causal_tree"]
+def test_the_budget_holds_when_installing_and_when_loading(model, trained, tmp_path):
+    first, second = trained.files["frozen_micro_mtp"], trained.files["tiny_causal_tree"]
     budget_mb = len(first) // 10**6 + 1
     heads = heads_in(tmp_path, model, first, first, budget_mb=budget_mb)
     with pytest.raises(ModelError, match=r"heads\.budget_mb"):
@@ -95,13 +95,13 @@ def test_the_budget_holds_when_installing_and_when_loading(model, school, tmp_pa
     assert len(heads.held) == len(heads.refused) == 1
 
 
-def test_heads_are_loaded_once_and_map_no_more_of_the_model(model, school, tmp_path):
+def test_heads_are_loaded_once_and_map_no_more_of_the_model(model, trained, tmp_path):
     def mappings():
         return Path("/proc/self/maps").read_text().count(model.path.name)
 
     gc.collect()
     before = mappings()
-    heads = heads_in(tmp_path, model, school.files["frozen_micro_mtp"])
+    heads = heads_in(tmp_path, model, trained.files["frozen_micro_mtp"])
     head = heads.held[MTP]
     heads.reload()
     assert heads.held[MTP] is head
@@ -109,12 +109,12 @@ def test_heads_are_loaded_once_and_map_no_more_of_the_model(model, school, tmp_p
 
 
 def test_a_tenant_of_any_name_keeps_its_heads_in_the_home_until_it_is_forgotten(
-    model, school, tmp_path
+    model, trained, tmp_path
 ):
-    heads_in(tmp_path, model, school.files["micro_diffusion"], tenant="../a b")
+    heads_in(tmp_path, model, trained.files["micro_diffusion"], tenant="../a b")
     assert tenant_folder(Home(tmp_path), "../a b").parent == tmp_path / "heads"
     heads = heads_in(tmp_path, model)
-    assert [post.tenant for post in heads.held] == ["../a b"]
+    assert [head_key.tenant for head_key in heads.held] == ["../a b"]
     heads.forget("../a b")
     assert not heads.loaded
     assert not list(tmp_path.rglob("*.safetensors"))

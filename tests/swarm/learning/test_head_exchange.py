@@ -32,7 +32,7 @@ from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.swarm.swarm import Swarm
 from gnusnode.tenants import Tenant
 from tests.support.hosts import gossips, hosts_in, peer_id, until
-from tests.support.trained_heads import heads_in, schooling
+from tests.support.trained_heads import heads_in, trained_heads
 
 MTP = HeadKey("default", "frozen_micro_mtp", None)
 VECTORS = Path(__file__).parents[3] / "protocols" / "vectors" / "heads.json"
@@ -54,7 +54,7 @@ class Peer:
 
 class Fleet:
     def __init__(self, hosts, model):
-        self.hosts, self.model, self.school = hosts, model, schooling(model)
+        self.hosts, self.model, self.trained = hosts, model, trained_heads(model)
         self.forgot = set()  # the names of peers that have forgotten the tenant
 
     async def start(self, name, *bootstrap, files=(), traffic=True, **options):
@@ -80,26 +80,26 @@ class Fleet:
         return peer
 
     def serve_traffic(self, peer):
-        for verified in self.school.lessons():
+        for verified in self.trained.verified_answers():
             peer.recent_answers.keep(verified)
 
     async def states(self, topic, tokens, start):
         """What the model gave for these answers before."""
-        sample = next(s for s in self.school.samples if s.transcript.tokens.tolist() == tokens)
+        sample = next(s for s in self.trained.samples if s.recorded.tokens.tolist() == tokens)
         states = np.zeros((len(tokens) - start, sample.hidden.shape[1]), np.float32)
-        states[sample.transcript.free - start] = sample.hidden
+        states[sample.recorded.free - start] = sample.hidden
         return states
 
 
 @pytest.fixture
 def good(model):
-    return schooling(model).files["frozen_micro_mtp"]
+    return trained_heads(model).files["frozen_micro_mtp"]
 
 
 async def test_a_published_head_spreads_and_outlives_its_author(model, good, tmp_path):
     async with hosts_in(tmp_path) as hosts:
         fleet = Fleet(hosts, model)
-        unpublished = fleet.school.files["micro_diffusion"]
+        unpublished = fleet.trained.files["micro_diffusion"]
         author = await fleet.start("author", files=[good, unpublished])
         first = await fleet.start("first", author)
         await author.exchange.publish(MTP)
@@ -122,7 +122,7 @@ async def test_a_head_that_loses_here_is_declined_and_a_broken_one_costs_its_aut
 ):
     async with hosts_in(tmp_path) as hosts:
         fleet = Fleet(hosts, model)
-        useless = fleet.school.useless()
+        useless = fleet.trained.useless()
         author = await fleet.start("author", files=[useless])
         judge = await fleet.start("judge", author)
         network, verdicts = judge.swarm.network, []
@@ -204,12 +204,12 @@ async def test_a_private_tenant_cannot_publish(model, good, tmp_path):
 def test_a_head_must_beat_the_one_in_use(model, good, tmp_path):
     fleet = Fleet(None, model)
     heads, recent_answers = heads_in(tmp_path, model, good), RecentAnswers(10**6)
-    for verified in fleet.school.lessons():
+    for verified in fleet.trained.verified_answers():
         recent_answers.keep(verified)
-    twin = fleet.school.altered(relabel=lambda label: replace(label, role="code"))
+    twin = fleet.trained.altered(relabel=lambda label: replace(label, role="code"))
     consider = PeerHeadEvaluator(heads, recent_answers, fleet.states).consider
     ruling = trio.run(consider, MTP._replace(role="code"), heads.parse(twin), twin)
-    assert ruling.score == ruling.rival
+    assert ruling.score == ruling.incumbent
     assert not ruling.adopted
 
 
