@@ -5,13 +5,14 @@ the default has become since.
 """
 
 from contextlib import suppress
+from dataclasses import replace
 
 import structlog
 
 from gnusnode.errors import ModelError
 from gnusnode.home import Home, VersionedJsonFile
 from gnusnode.model.files import cache, names
-from gnusnode.model.settings import AUTO, DEFAULT_MODEL
+from gnusnode.model.settings import AUTO, DEFAULT_MODEL, ModelSettings
 
 log = structlog.get_logger()
 
@@ -27,6 +28,12 @@ def choose_model(name: str, home: Home, fleet: str | None = None) -> str:
     if name != AUTO:
         return name
     return kept_model(home) or _from_fleet(fleet) or _cached_if_offline() or DEFAULT_MODEL
+
+
+def with_chosen_model(
+    settings: ModelSettings, home: Home, fleet: str | None = None
+) -> ModelSettings:
+    return replace(settings, name=choose_model(settings.name, home, fleet))
 
 
 def kept_model(home: Home) -> str | None:

@@ -2,7 +2,7 @@
 
 import weakref
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import structlog
@@ -10,7 +10,7 @@ import structlog
 from gnusnode.constants import MB
 from gnusnode.errors import ModelError, SettingError
 from gnusnode.home import Home
-from gnusnode.model.default import choose_model, kept_model, record_model
+from gnusnode.model.default import kept_model, record_model, with_chosen_model
 from gnusnode.model.files import cache
 from gnusnode.model.files.copies import unchanging
 from gnusnode.model.llama.context import LlamaContext
@@ -77,7 +77,7 @@ def load_in_home(
 ) -> Model:
     """As `load_model`, for a name that may be `auto`. A named model does not become the home's."""
     kept = kept_model(home)  # before loading rewrites what a released home's is inferred from
-    chosen = replace(settings, name=choose_model(settings.name, home, fleet))
+    chosen = with_chosen_model(settings, home, fleet)
     model = load_model(chosen, record=home.path / "kernels.json", progress=progress)
     record_model(home, chosen.name if settings.name == AUTO else kept)
     return model
