@@ -37,17 +37,18 @@ class ServerAsker:
     def __init__(
         self, client: ChatClient, model: str | None = None, specialist: str | bool | None = None
     ) -> None:
-        """Unless `model` or the request names one, it is the first that the server lists."""
+        """`model` answers, else the request's if the server lists that, else its first."""
         self._client = client
-        self._named = {"model": model} if model else {}
         self._gnus = {"learn": False} | ({} if specialist is None else {"specialist": specialist})
-        first = self._first_model(required=model is None)
-        self.model: str = model or first.get("id", "")
-        self.is_node = first.get("owned_by") == "gnusnode"
+        owners = self._models(required=model is None)
+        self._choices = [] if model else list(owners)
+        self.model = model or next(iter(owners), "")
+        self.is_node = "gnusnode" in owners.values()
         if specialist and not self.is_node:
             raise ServerError(f"{client.address} is not a gnusnode, so it has no specialists.")
 
-    def _first_model(self, *, required: bool) -> Json:
+    def _models(self, *, required: bool) -> dict[str, object]:
+        """Each one's name and owner."""
         try:
             listed = self._client.get("/v1/models")
         except RequestFailed as error:
@@ -55,7 +56,7 @@ class ServerAsker:
                 raise ServerError(f"{self._client.address} lists no models: {error}") from None
             return {}
         with self._client.as_server_errors():
-            return dict(next(iter(listed.get("data") or ()), {}))
+            return {model["id"]: model.get("owned_by") for model in listed.get("data") or ()}
 
     async def __call__(self, example: Example) -> Reply:
         return await trio.to_thread.run_sync(self._ask, example.request, abandon_on_cancel=True)
@@ -78,12 +79,13 @@ class ServerAsker:
             )
 
     def _body(self, request: Json) -> Json:
+        if self.model and request.get("model") not in self._choices:
+            request = request | {"model": self.model}
         if self.is_node:
-            return request | self._named | {"gnus": (request.get("gnus") or {}) | self._gnus}
+            return request | {"gnus": (request.get("gnus") or {}) | self._gnus}
         # Other servers may refuse keys that only we, or only fine-tuning files, have.
         messages = [_without(message, "weight") for message in request["messages"]]
-        listed = {"model": self.model} if self.model else {}
-        return listed | _without(request, "gnus") | {"messages": messages} | self._named
+        return _without(request, "gnus") | {"messages": messages}
 
 
 @dataclass(frozen=True)

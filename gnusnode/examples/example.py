@@ -38,6 +38,16 @@ class Example:
         return [tool["function"] for tool in self.request.get("tools") or ()]
 
     @property
+    def schema(self) -> Json | None:
+        """What `response_format` asks of the content."""
+        match self.request.get("response_format"):
+            case {"json_schema": {"schema": dict(schema)}} | {"schema": dict(schema)}:
+                return schema
+            case {"type": "json_object"}:
+                return {"type": "object"}
+        return None
+
+    @property
     def question(self) -> str:
         """The text of the last message."""
         return text_of(self.request["messages"][-1].get("content"))

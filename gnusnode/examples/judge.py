@@ -4,6 +4,7 @@ Case, spacing, punctuation around a text and a leading "the" do not count, nor d
 keys. A field that is null or empty equals one that is left out.
 """
 
+import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -78,6 +79,20 @@ def no_tool_fits(example: Example) -> bool:
         and example.request["messages"][-1].get("role") != "tool"
         and parsed(example.content) is Missing.NOT_JSON
     )
+
+
+def request_key(example: Example) -> str:
+    """The same for two requests that differ only in case, spacing or sampling."""
+    messages = [
+        [
+            message.get("role"),
+            " ".join(text_of(message.get("content")).lower().split()),
+            [[call.name, call.arguments] for call in calls_of(message)],
+        ]
+        for message in example.request["messages"]
+    ]
+    asked = [messages, example.tools, example.request.get("tool_choice") or "auto", example.schema]
+    return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()
 
 
 def parsed(text: str) -> Any:

@@ -20,10 +20,10 @@ from gnusnode.examples.example import (
 MAX_LINE = 4 * MB
 MAX_EXAMPLES = 100_000  # in one file
 
-# What a line may say beside its request. Feedback adds the last four.
+# What a line may say beside its request. Feedback and labelling add the second set, for people.
 _LABELS = frozenset(
     {"id", "family", "answer", "accept", "expect", "model_labelled"}
-    | {"unsure_answer", "confidence", "kept_at", "origin"}
+    | {"unsure_answer", "problem", "confidence", "kept_at", "origin"}
 )
 
 
