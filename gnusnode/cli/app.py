@@ -10,6 +10,7 @@ from gnusnode.cli.commands import (
     bench,
     dashboard,
     doctor,
+    eval,
     model,
     peers,
     policy,
@@ -31,6 +32,7 @@ for command in (
     bench.bench,
 ):
     app.command()(command)
+app.command("eval")(eval.evaluate)
 app.add_typer(model.app, name="model")
 app.add_typer(swarm.app, name="swarm")
 app.add_typer(vtg.app, name="vtg")
