@@ -8,6 +8,7 @@ from typing import Literal, Protocol
 from gnusnode.constants import (
     DEFAULT_TENANT,
     DrafterName,
+    Json,
     Role,
     Speculation,
     VerifierName,
@@ -24,9 +25,12 @@ MAX_STOP_LENGTH = 256
 MAX_BIASES = 1024
 MAX_BIAS = 100
 MAX_PENALTY = 2
+MAX_REPEAT_PENALTY = 10
 MAX_TEMPERATURE = 2
 MAX_TOP_LOGPROBS = 20
 TOOL_NAME = r"^[\w.:/-]{1,128}$"
+
+VerdictName = Literal[VerifierName, "confidence"]
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class JobOptions:
     verify: tuple[VerifierName, ...] | None = None
     on_failure: Literal["report", "error", "repair"] = "report"
     route: Literal["local_only", "swarm"] | None = None
+    specialist: str | bool | None = None  # NAME or NAME@HASH; false for the bare model
+    min_confidence: float | None = None
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,7 @@ class Job:
     tools: tuple[Tool, ...] = ()
     tool_choice: Literal["auto", "required", "none", "named"] = "auto"
     named_tool: str | None = None
-    parallel_tool_calls: bool = True
+    parallel_tool_calls: bool | None = True  # None: several, if the model has its own format
     schema: Schema | None = None  # of the content; {"type": "object"} for JSON mode
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
@@ -63,6 +69,9 @@ class Job:
     tenant: str = DEFAULT_TENANT
     options: JobOptions = field(default_factory=JobOptions)
     resume: tuple[int, ...] = ()  # tokens of the answer that the client already has
+    model: str | None = None  # as the client named it, which may be a specialist
+    reasoning_effort: str | None = None
+    template_args: Json = field(default_factory=dict)  # more variables for the chat template
 
 
 @dataclass(frozen=True)
@@ -82,6 +91,16 @@ class Delta:
     content: str
     calls: tuple[CallDelta, ...]
     tokens: tuple[Token, ...]
+    reasoning: str = ""
+
+
+@dataclass(frozen=True)
+class SpecialistId:
+    """The specialist that wrote an answer."""
+
+    name: str
+    version: int
+    hash: str
 
 
 @dataclass(frozen=True)
@@ -109,10 +128,14 @@ class Answer:
     shadow: SpeculationStats | None  # in shadow mode, what speculation would have done
     role: Role
     family: str
-    verdicts: Mapping[VerifierName, Verdict]
+    verdicts: Mapping[VerdictName, Verdict]
     repairs: int
     policy_hash: str
     node: str
+    reasoning: str = ""
+    logprob: float | None = None  # of the whole answer, if a specialist wrote it
+    specialist: SpecialistId | None = None
+    confidence: float | None = None  # the chance that the whole answer is right
 
 
 class Answerer(Protocol):

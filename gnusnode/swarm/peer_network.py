@@ -161,6 +161,10 @@ class PeerNetwork:
         if self._transport:
             self._transport.offer(service)
 
+    @property
+    def protocols(self) -> tuple[str, ...]:
+        return tuple(self._registrations)
+
     async def answer(self, service: StreamProtocol, peer_id: str, pipe: Pipe) -> None:
         registration = self._registrations[service.name]
         busy = registration.streams[peer_id] >= service.max_streams
@@ -204,6 +208,7 @@ class PeerNetwork:
             tenants=neighbour.tenants if neighbour else frozenset(),
             latency_ms=self._transport.latency_ms(peer_id) if self._transport else None,
             standing=self.standing(peer_id),
+            protocols=neighbour.protocols if neighbour else (),
         )
 
     def on_join(self, listener: Callable[[Member], None]) -> None:

@@ -70,6 +70,8 @@ class StateHasher:
     """Hashes the positions of one answer, which begins at `start`."""
 
     def __init__(self, salt: bytes, model: bytes, topic: GraphScope, start: int) -> None:
+        if topic.specialist:  # It writes other tokens, so it shares no state with the bare model.
+            model = short_hash(model + topic.specialist.encode())
         labels = {
             "anchor": sorted(topic.anchors, key=_precedence)[:MAX_ANCHORS],
             "family": [Anchor(EdgeKind.TOKEN_BLOCK, topic.family)],

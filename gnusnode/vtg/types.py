@@ -39,6 +39,7 @@ class GraphScope:
     family: str  # a `Tenant.digest`
     role: Role
     anchors: tuple[Anchor, ...] = ()
+    specialist: str = ""  # its file's hash; empty for the bare model
 
 
 @dataclass(frozen=True)

@@ -16,16 +16,18 @@ class StreamHoldback:
     def __init__(self, job: Job, verifiers: Sequence[VerifierName]) -> None:
         self._streams = job.stream
         self._guards_calls = "tool_dry_run" in verifiers or "schema" in verifiers
+        self._guards_calls |= job.options.min_confidence is not None
         self._closed = bool(verifiers) and job.options.on_failure == "repair"
         self._held: list[Delta] = []
-        self._characters = self._tokens = 0  # that the client has
+        self._characters = self._reasoning = self._tokens = 0  # that the client has
 
     def admits(self, delta: Delta) -> bool:
         """Whether to send the delta now. If not, `rest` makes up for it."""
         if not self._streams:
             return False
         self._closed |= bool(
-            (delta.calls and self._guards_calls) or (delta.content and not delta.tokens)
+            (delta.calls and self._guards_calls)
+            or ((delta.content or delta.reasoning) and not delta.tokens)
         )
         if self._closed:
             self._held.append(delta)
@@ -36,6 +38,7 @@ class StreamHoldback:
     def skip(self, delta: Delta) -> None:
         """The client has this already."""
         self._characters += len(delta.content)
+        self._reasoning += len(delta.reasoning)
         self._tokens += len(delta.tokens)
 
     def rest(self, written: Answer, final: Answer) -> list[Delta]:
@@ -46,7 +49,9 @@ class StreamHoldback:
             CallDelta(index, call.arguments, call.id, call.name)
             for index, call in enumerate(final.calls)
         )
-        text = Delta(final.content[self._characters :], calls, ())
+        text = Delta(
+            final.content[self._characters :], calls, (), final.reasoning[self._reasoning :]
+        )
         return [text, Delta("", (), final.tokens[self._tokens :])]
 
 

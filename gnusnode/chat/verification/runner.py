@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 import trio
 
-from gnusnode.chat.job import Answer, Job, Verdict
+from gnusnode.chat.job import Answer, Job, Verdict, VerdictName
 from gnusnode.chat.verification.judge import Judge
-from gnusnode.constants import VerifierName
+from gnusnode.constants import VERIFIERS, VerifierName
 from gnusnode.errors import VerificationFailed
 from gnusnode.model.messages import Message, ToolCall
 from gnusnode.verifiers.checker_process import CheckerProcess
@@ -29,11 +29,12 @@ class VerificationResult:
     """An answer, and the checks that it failed."""
 
     answer: Answer  # with its verdicts
-    failures: Mapping[VerifierName, CheckResult]
+    failures: Mapping[VerdictName, CheckResult]
 
     @property
     def passes(self) -> dict[VerifierName, bool]:
-        return {name: verdict.ok for name, verdict in self.answer.verdicts.items()}
+        verdicts = self.answer.verdicts
+        return {name: verdicts[name].ok for name in VERIFIERS if name in verdicts}
 
     def settle(self, job: Job) -> Answer:
         """What the client gets. Raises `VerificationFailed` if it asked for that."""
@@ -72,7 +73,7 @@ class VerifierRunner:
     ) -> VerificationResult:
         """Adds to the answer's verdicts. One that has failed already stays failed."""
         case = _verifier_input(job, answer)
-        verdicts, failures = dict(answer.verdicts), {}
+        verdicts, failures = dict(answer.verdicts), dict[VerdictName, CheckResult]()
         for name in names:
             started = time.perf_counter()
             found = await self.verifiers[name](case)
@@ -85,7 +86,22 @@ class VerifierRunner:
                     verdicts[name] = Verdict(found.ok, found.detail, ms)
                 if not found.ok:
                     failures[name] = found
+        if (least := job.options.min_confidence) is not None:
+            sure = _check_confidence(answer, least)
+            verdicts["confidence"] = Verdict(sure.ok, sure.detail, 0.0)
+            if not sure.ok:
+                failures["confidence"] = sure
         return VerificationResult(replace(answer, verdicts=verdicts), failures)
+
+
+def _check_confidence(answer: Answer, least: float) -> CheckResult:
+    """A failure has no `failure_kind`, since asking again would not make the answer surer."""
+    if answer.confidence is None:
+        detail = "It has no confidence: only a taught specialist's answers have one."
+    else:
+        detail = f"Its confidence is {answer.confidence:g}, and the request asks for {least:g}."
+    ok = answer.confidence is not None and answer.confidence >= least
+    return CheckResult(ok, detail, bad_calls=frozenset(() if ok else range(len(answer.calls))))
 
 
 def _verifier_input(job: Job, answer: Answer) -> VerifierInput:

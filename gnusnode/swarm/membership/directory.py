@@ -47,6 +47,7 @@ class Neighbour:
     tenants: frozenset[str]
     members_known: int
     relays: bool
+    protocols: tuple[str, ...] = ()
 
 
 class MemberDirectory:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import UNSET, Meta, UnsetType
 
 from gnusnode import __version__
 from gnusnode.errors import GnusError
@@ -25,6 +25,8 @@ MAX_TENANTS = 256
 # Its id and the Greeting's first two fields never change, so any two releases can say how they
 # differ.
 HELLO = StreamProtocol("hello/1", max_bytes=MAX_DECREE_BYTES + 1000, max_streams=1)
+
+MAX_PROTOCOLS = 64
 
 Digest = Annotated[bytes, Meta(max_length=PROOF_BYTES)]
 
@@ -55,6 +57,8 @@ class Introduction:
     members_known: Count = 1
     relays: bool = False
     crowded: bool = False  # it will hang up soon: find others through it, and go to them
+    # The stream protocols that it serves. Release 0.1.0 does not send them.
+    protocols: Annotated[tuple[Name, ...], Meta(max_length=MAX_PROTOCOLS)] | UnsetType = UNSET
 
 
 @dataclass(frozen=True)

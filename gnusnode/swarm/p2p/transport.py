@@ -192,6 +192,7 @@ class Libp2pTransport:
             self._network.directory.known,
             relays=self._settings.relay,
             crowded=self._full,
+            protocols=self._network.protocols,
         )
 
     async def _admit(self, link: PeerConnection, theirs: Introduction) -> None:
@@ -216,7 +217,7 @@ class Libp2pTransport:
         if self._full:
             link.hang_up("this node is full", after_s=CROWDED_STAY_S)
         tenants = self._network.keys.proved(theirs.tenants, peer_id, me)
-        neighbour = Neighbour(tenants, theirs.members_known, theirs.relays)
+        neighbour = Neighbour(tenants, theirs.members_known, theirs.relays, theirs.protocols or ())
         self._presence.meet(neighbour, announcement, theirs.announcement)
         self._introductions[link] = theirs
         self.host.neighbours[peer_id] = link

@@ -68,6 +68,7 @@ class Member:
     tenants: frozenset[str]  # those whose key it proved to hold; empty unless connected
     latency_ms: float | None  # a round trip
     standing: float  # its reputation, as `Network.standing`
+    protocols: tuple[str, ...] = ()  # that it serves; empty unless connected, and in release 0.1.0
 
 
 class Stream(Protocol):

@@ -18,6 +18,7 @@ class AnswerAccumulator:
     def __init__(self, job: Job) -> None:
         self.tokens: list[Token] = []
         self._content: list[str] = []
+        self._reasoning: list[str] = []
         self._calls: list[ToolCall] = []
         self._size = 0
         self._limit = min(job.max_tokens or MAX_TOKENS, MAX_TOKENS)
@@ -33,10 +34,12 @@ class AnswerAccumulator:
             self._extend(calls, part)
         self._size, self._calls = size, calls
         self._content.append(delta.content)
+        self._reasoning.append(delta.reasoning)
         self.tokens += delta.tokens
 
     def complete(self, done: Answer) -> Answer:
         content, calls = "".join(self._content), tuple(self._calls)
+        done = replace(done, reasoning="".join(self._reasoning))
         return replace(done, content=content, calls=calls, tokens=tuple(self.tokens))
 
     def _extend(self, calls: list[ToolCall], part: CallDelta) -> None:
@@ -49,7 +52,7 @@ class AnswerAccumulator:
 
 
 def _size(delta: Delta) -> int:
-    parts = [len(delta.content)]
+    parts = [len(delta.content) + len(delta.reasoning)]
     parts += [len(call.arguments) + len(call.id or "") for call in delta.calls]
     for token in delta.tokens:
         parts += [len(token.piece), *(len(piece) for piece, _ in token.top)]

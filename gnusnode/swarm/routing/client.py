@@ -7,8 +7,8 @@ import trio
 
 from gnusnode.chat.job import Answer, Delta
 from gnusnode.errors import GnusError
-from gnusnode.swarm.protocol.network import Network, Stream, Unreachable
-from gnusnode.swarm.routing.messages import ROUTE, Ask, Refusal, Reply
+from gnusnode.swarm.protocol.network import Network, Stream, StreamProtocol, Unreachable
+from gnusnode.swarm.routing.messages import Ask, Refusal, Reply
 from gnusnode.swarm.routing.translation import Unsupported, from_delta, from_done
 
 STALL_S = 180.0  # a queue, a long prompt or a repair is silent, but not for ever
@@ -28,12 +28,13 @@ class PeerRefused(GnusError):
 async def ask(
     network: Network,
     peer_id: str,
+    protocol: StreamProtocol,
     request: Ask,
     accepted: Callable[[], None],
     sink: Sink,
 ) -> Answer:
     """The answer's figures, after its deltas. Raises `Unreachable`, `BadPeer`, `PeerRefused`."""
-    async with network.open(peer_id, ROUTE) as stream:
+    async with network.open(peer_id, protocol) as stream:
         if request.job.tenant not in stream.member.tenants:
             raise Unreachable(f"{peer_id} has not proved that it holds the tenant's key.")
         await stream.send(request)

@@ -1,21 +1,23 @@
-"""The frames of `/gnus/route/1`, and what makes them well formed. See protocols/routing.md.
+"""The frames of routing, and what makes them well formed. See protocols/routing.md.
 
 These classes are the wire format, and do not follow changes to the node's own `Job` and `Answer`.
 Any name is well formed here. `translation.py` decides what to do with an unknown one.
+A field whose default is `UNSET` came with `/gnus/route/2`, and is left out unless it is set.
 """
 
 import json
 import math
 import re
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import UNSET, Meta, UnsetType
 
 from gnusnode.chat.job import (
     MAX_BIAS,
     MAX_BIASES,
     MAX_PENALTY,
+    MAX_REPEAT_PENALTY,
     MAX_STOP_LENGTH,
     MAX_STOPS,
     MAX_TEMPERATURE,
@@ -25,15 +27,19 @@ from gnusnode.chat.job import (
 )
 from gnusnode.constants import Json
 from gnusnode.swarm.protocol.network import StreamProtocol
-from gnusnode.swarm.protocol.wire import Name
+from gnusnode.swarm.protocol.wire import Count, Name
 
 ROUTE = StreamProtocol(
     "route/1", max_bytes=2_000_000, timeout_s=10, max_streams=32, per_minute=3000
 )
+ROUTE_2 = replace(ROUTE, name="route/2")
 KEEP_ALIVE_S = 2.0
 
 MAX_TOKENS = 32_768
 MAX_TEXT = 500
+
+Text = Annotated[str, Meta(max_length=MAX_TEXT)]
+Probability = Annotated[float, Meta(ge=0, le=1)]
 
 # The only names that may be sent. Release 0.1.0 penalizes any other, so these lists never grow.
 DRAFTERS = (
@@ -73,6 +79,8 @@ class Sampling:
     logit_bias: tuple[tuple[int, float], ...] = ()
     seed: int = 0
     choice: int = 0
+    repeat_penalty: Annotated[float, Meta(gt=0, le=MAX_REPEAT_PENALTY)] | UnsetType = UNSET
+    repeat_last_n: Annotated[int, Meta(ge=-1, lt=2**31)] | UnsetType = UNSET
 
 
 @dataclass(frozen=True)
@@ -88,6 +96,7 @@ class ChatMessage:
     content: str
     tool_calls: tuple[Call, ...] = ()
     tool_call_id: str | None = None
+    reasoning: str | UnsetType = UNSET
 
 
 @dataclass(frozen=True)
@@ -106,6 +115,8 @@ class Options:
     verify: tuple[Name, ...] | None = None
     on_failure: Name = "report"
     route: Name | None = None
+    specialist: Text | bool | UnsetType = UNSET
+    min_confidence: Probability | UnsetType = UNSET
 
 
 @dataclass(frozen=True)
@@ -117,7 +128,7 @@ class WireJob:
     tools: tuple[ToolSpec, ...] = ()
     tool_choice: Name = "auto"
     named_tool: str | None = None
-    parallel_tool_calls: bool = True
+    parallel_tool_calls: bool | None = True
     schema: Json | None = None
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
@@ -127,6 +138,9 @@ class WireJob:
     tenant: str = "default"
     options: Options = Options()
     resume: tuple[int, ...] = ()
+    model: str | UnsetType = UNSET
+    reasoning_effort: Name | UnsetType = UNSET
+    template_args: Json | UnsetType = UNSET
 
 
 @dataclass(frozen=True)
@@ -162,6 +176,7 @@ class WireDelta:
     content: str
     calls: tuple[CallPart, ...]
     tokens: tuple[WireToken, ...]
+    reasoning: str | UnsetType = UNSET
 
 
 @dataclass(frozen=True)
@@ -198,6 +213,13 @@ class WireVerdict:
 
 
 @dataclass(frozen=True)
+class WireSpecialist:
+    name: Name
+    version: Count
+    hash: Name
+
+
+@dataclass(frozen=True)
 class Done:
     """An answer's figures. `content`, `calls` and `tokens` are empty: the deltas carried them."""
 
@@ -217,12 +239,14 @@ class Done:
     repairs: int
     policy_hash: str
     node: str
+    specialist: WireSpecialist | UnsetType = UNSET
+    confidence: Probability | UnsetType = UNSET
 
 
 @dataclass(frozen=True)
 class Refusal:
     cause: Name  # busy, quota, unable or bad_request. Any other is read as unable
-    message: Annotated[str, Meta(max_length=MAX_TEXT)]
+    message: Text
     code: Name | None = None  # of a bad request, for the client
 
 
@@ -259,7 +283,8 @@ def _check_job(job: WireJob) -> None:
     _require(len(job.resume) <= MAX_TOKENS, "resume too long")
     _require(_in_range(job.sampling), "sampling out of range")
     try:
-        json.dumps([job.schema, [tool.parameters for tool in job.tools]], allow_nan=False)
+        parameters = [tool.parameters for tool in job.tools]
+        json.dumps([job.schema, parameters, job.template_args or None], allow_nan=False)
     except (TypeError, RecursionError):
         raise ValueError("a schema that is not JSON") from None
 

@@ -7,7 +7,9 @@ from gnusnode.chat.job import Job
 from gnusnode.chat.roles import role_of, verifiers_of
 from gnusnode.constants import DRAFTERS
 from gnusnode.policy.roles import ROLE_ROWS
+from gnusnode.swarm.protocol.network import StreamProtocol
 from gnusnode.swarm.protocol.profile import Profile
+from gnusnode.swarm.routing.messages import ROUTE_2
 
 TYPICAL_TOKENS = 64
 MISSING_DRAFTER = 0.1  # the share of time that each is taken to cost
@@ -21,6 +23,7 @@ class RouteCandidate:
     load: int
     token_ms: float  # its time for one token of plain decoding
     latency_ms: float = 0.0
+    protocol: StreamProtocol = ROUTE_2  # the latest that it serves
 
 
 def rank(

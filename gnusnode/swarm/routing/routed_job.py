@@ -15,9 +15,10 @@ from gnusnode.swarm.protocol.network import Unreachable
 from gnusnode.swarm.protocol.wire import BadPeer
 from gnusnode.swarm.routing.accumulator import AnswerAccumulator
 from gnusnode.swarm.routing.client import PeerRefused
+from gnusnode.swarm.routing.messages import ROUTE, ROUTE_2
 from gnusnode.swarm.routing.ranking import RouteCandidate, rank
 from gnusnode.swarm.routing.targets import RouteTargets
-from gnusnode.swarm.routing.translation import Unsupported, to_ask
+from gnusnode.swarm.routing.translation import Unsupported, prompted_as_released, to_ask
 
 log = structlog.get_logger()
 
@@ -40,7 +41,9 @@ class RoutedJob:
         # A node that could answer by itself takes no other model's answer.
         self._fingerprint = own.fingerprint if self._allow_local else None
         self._context = own.context if self._allow_local else 0
-        self._routable = True
+        self._protocols = {ROUTE, ROUTE_2}  # that can carry the job
+        if self._allow_local and not prompted_as_released(job):
+            self._protocols.remove(ROUTE)  # Its servers would give another answer than this node.
         self._tried: set[str | None] = set()
         self._released: list[Delta] = []  # to the client, so the next node resumes from them
         self._taken = trio.Event()
@@ -84,7 +87,7 @@ class RoutedJob:
                     return await self._run_locally(target)
                 return await self._run_on_peer(target, target.peer_id)
             except Unsupported as error:
-                self._routable = False
+                self._protocols -= {ROUTE, target.protocol}
                 failure = failure or Unavailable(f"No peer can take this. {error}", code="no_peer")
             except Busy as error:
                 failure = error
@@ -102,8 +105,9 @@ class RoutedJob:
     def _next_target(self) -> RouteCandidate | None:
         targets = [self._targets.this_node()] if self._allow_local else []
         saves_traffic = self._allow_local and self._targets.near_cap
-        if self._routable and len(self._tried - {None}) < MAX_PEERS and not saves_traffic:
-            targets += self._targets.peers(self._job.tenant)
+        if len(self._tried - {None}) < MAX_PEERS and not saves_traffic:
+            peers = self._targets.peers(self._job.tenant)
+            targets += [peer for peer in peers if peer.protocol in self._protocols]
         untried = [target for target in targets if target.peer_id not in self._tried]
         ranked = rank(self._job, untried, self._fingerprint, self._context)
         return next(iter(ranked), None)
@@ -136,8 +140,11 @@ class RoutedJob:
                 self._released.append(delta)
                 self._stream(delta)
 
-        request = to_ask(self._remainder(), target.profile.fingerprint)
-        done = await self._targets.run_on_peer(peer_id, request, self._taken.set, take)
+        first_version = target.protocol is ROUTE
+        request = to_ask(self._remainder(), target.profile.fingerprint, first_version=first_version)
+        done = await self._targets.run_on_peer(
+            peer_id, target.protocol, request, self._taken.set, take
+        )
         written = replace(accumulator.complete(done), role=self._role)
         self._targets.record(target, job, written)
         # The peer is not trusted, and has not got this operator's dry runs and compilers.

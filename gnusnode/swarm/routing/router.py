@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
 
 import structlog
 import trio
@@ -11,7 +12,7 @@ from gnusnode.chat.verification.runner import VerifierRunner
 from gnusnode.errors import Busy, Unavailable
 from gnusnode.swarm.protocol.network import Network
 from gnusnode.swarm.protocol.profile import Profile
-from gnusnode.swarm.routing.messages import ROUTE
+from gnusnode.swarm.routing.messages import ROUTE, ROUTE_2
 from gnusnode.swarm.routing.routed_job import RoutedJob
 from gnusnode.swarm.routing.server import RouteServer
 from gnusnode.swarm.routing.targets import RouteTargets
@@ -41,7 +42,9 @@ class Router:
         self._verifier_runner = verifier_runner
         self._nursery: trio.Nursery | None = None
         if local is not None:
-            network.serve(ROUTE, RouteServer(self._targets, settings))
+            server = RouteServer(self._targets, settings)
+            network.serve(ROUTE, partial(server.serve, first_version=True))
+            network.serve(ROUTE_2, server.serve)
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as nursery:

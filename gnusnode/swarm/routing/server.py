@@ -7,14 +7,22 @@ from dataclasses import replace
 import trio
 
 from gnusnode.chat.job import Delta, Job
+from gnusnode.chat.roles import role_of
 from gnusnode.errors import BadRequest, Busy, RequestError
 from gnusnode.limits import HOUR_S, SlidingWindow
 from gnusnode.swarm.protocol.network import Stream, Unreachable
+from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.swarm.protocol.wire import BadPeer
 from gnusnode.swarm.routing.messages import KEEP_ALIVE_S, MAX_TEXT, Ask, Refusal, Reply, WireDelta
 from gnusnode.swarm.routing.ranking import characters
 from gnusnode.swarm.routing.targets import RouteTargets
-from gnusnode.swarm.routing.translation import Unsupported, from_ask, to_delta, to_done
+from gnusnode.swarm.routing.translation import (
+    Unsupported,
+    from_ask,
+    prompted_as_released,
+    to_delta,
+    to_done,
+)
 from gnusnode.swarm.settings import SwarmSettings
 
 CHARACTERS_A_TOKEN = 4
@@ -56,7 +64,7 @@ class ReplyBatcher:
 
 
 class RouteServer:
-    """The serving end of `/gnus/route/1`."""
+    """The serving end of routing."""
 
     def __init__(self, targets: RouteTargets, settings: SwarmSettings) -> None:
         self._targets = targets
@@ -64,13 +72,15 @@ class RouteServer:
         self._quota = SlidingWindow(settings.quota_tokens, HOUR_S)
         self._running = 0
 
-    async def __call__(self, stream: Stream) -> None:
+    async def serve(self, stream: Stream, *, first_version: bool = False) -> None:
         if not self._opted_in or not stream.member.tenants:
             await stream.send(Reply(refusal=Refusal("unable", "It does not serve this node.")))
             return
         request = await stream.receive(Ask)
         try:
             job = from_ask(request)
+            if first_version:
+                job = self._for_released(job, stream.member.profile)
             refusal = self._refusal(job, request.fingerprint, stream.member.tenants)
         except Unsupported as error:
             refusal = _refusal_for(error)
@@ -88,6 +98,15 @@ class RouteServer:
                 nursery.cancel_scope.cancel()
         finally:
             self._running -= 1
+
+    def _for_released(self, job: Job, requester: Profile) -> Job:
+        """A 0.1.0 node that can answer a job itself spot-checks it, and expects its own tokens."""
+        same_model = requester.fingerprint == self._targets.profile().fingerprint
+        if not (same_model and role_of(job) in requester.roles):
+            return job
+        if not prompted_as_released(job):
+            raise Unsupported("Its release prompts tools and schemas differently.")
+        return replace(job, options=replace(job.options, specialist=False))
 
     def _refusal(self, job: Job, fingerprint: str, proved: frozenset[str]) -> Refusal | None:
         profile = self._targets.profile()
@@ -142,6 +161,6 @@ def _guess_tokens(job: Job) -> int:
 
 def _refusal_for(error: RequestError) -> Refusal:
     message = str(error)[:MAX_TEXT]
-    if isinstance(error, BadRequest):
+    if isinstance(error, BadRequest) and error.code != "specialist_not_found":
         return Refusal("bad_request", message, error.code)
     return Refusal("busy" if isinstance(error, Busy) else "unable", message)

@@ -8,14 +8,15 @@ import trio
 
 from gnusnode.chat.job import Answer, Answerer, Delta, Job
 from gnusnode.errors import Unavailable
-from gnusnode.swarm.protocol.network import Network, Unreachable
+from gnusnode.swarm.protocol.network import Network, StreamProtocol, Unreachable
 from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.swarm.protocol.wire import BadPeer
 from gnusnode.swarm.routing import client
 from gnusnode.swarm.routing.loads import Loads
-from gnusnode.swarm.routing.messages import Ask
+from gnusnode.swarm.routing.messages import ROUTE, ROUTE_2, Ask
 from gnusnode.swarm.routing.ranking import RouteCandidate
 from gnusnode.swarm.routing.spot_checks import SpotChecks, SpotCheckSample
+from gnusnode.swarm.routing.translation import prompted_as_released
 
 USUAL_TOKEN_MS = 20.0
 
@@ -56,6 +57,7 @@ class RouteTargets:
                 load.estimate(member.profile.load, now),
                 load.token_ms or usual_ms,
                 member.latency_ms or 0.0,
+                ROUTE_2 if ROUTE_2.name in member.protocols else ROUTE,
             )
             for member, load in offers
             if load.backoff_until <= now
@@ -76,13 +78,18 @@ class RouteTargets:
             self._loads.local.running -= 1
 
     async def run_on_peer(
-        self, peer_id: str, request: Ask, accepted: Callable[[], None], sink: client.Sink
+        self,
+        peer_id: str,
+        protocol: StreamProtocol,
+        request: Ask,
+        accepted: Callable[[], None],
+        sink: client.Sink,
     ) -> Answer:
         """As `client.ask`. A peer that fails or refuses is left alone for a while."""
         load = self._loads.of(peer_id)
         load.running += 1
         try:
-            return await client.ask(self._network, peer_id, request, accepted, sink)
+            return await client.ask(self._network, peer_id, protocol, request, accepted, sink)
         except (client.PeerRefused, Unreachable, BadPeer) as error:
             cause = error.cause if isinstance(error, client.PeerRefused) else "unable"
             load.backoff_until = trio.current_time() + client.BACKOFF_S[cause]
@@ -94,7 +101,8 @@ class RouteTargets:
     def record(self, target: RouteCandidate, job: Job, answer: Answer) -> None:
         """Learn the target's speed from an answer, and perhaps check that answer later."""
         load, own, theirs = self._loads.of(target.peer_id), self.profile(), target.profile
-        if self.spot_checks and target.peer_id and theirs.fingerprint == own.fingerprint:
+        alike = target.protocol is ROUTE_2 or prompted_as_released(job)
+        if self.spot_checks and target.peer_id and theirs.fingerprint == own.fingerprint and alike:
             cut = answer.finish_reason == "length" and theirs.context < own.context
             asked = replace(job, max_tokens=len(answer.tokens) or 1) if cut else job
             self.spot_checks.offer(SpotCheckSample(asked, answer), first=not load.answered)

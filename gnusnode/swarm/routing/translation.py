@@ -1,4 +1,4 @@
-"""Between the node's jobs and answers, and the frames of `/gnus/route/1`. No I/O.
+"""Between the node's jobs and answers, and the frames of routing. No I/O.
 
 Fields are copied by name. A field that the wire lacks is left out on the way there and takes its
 default on the way back, so a job that sets one fails the round trip and is not routed.
@@ -8,8 +8,8 @@ change the answer is dropped, and any other raises `Unsupported`.
 """
 
 from collections.abc import Collection, Iterable
-from dataclasses import fields, replace
-from typing import TypeVar
+from dataclasses import MISSING, Field, fields, is_dataclass, replace
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -21,18 +21,28 @@ from gnusnode.swarm.routing.messages import Ask, Done, Options, WireDelta, WireJ
 
 T = TypeVar("T")
 
+_SECOND_VERSION = {
+    field.name
+    for kind in vars(messages).values()
+    if is_dataclass(kind)
+    for field in fields(kind)
+    if field.default is msgspec.UNSET
+}
+
 
 class Unsupported(Unavailable):
     """A job or an answer that this protocol cannot carry. No peer is penalized for it."""
 
 
-def to_ask(job: Job, fingerprint: str) -> Ask:
-    """Raises `Unsupported` unless every release would read the frame as this same job."""
+def to_ask(job: Job, fingerprint: str, *, first_version: bool = False) -> Ask:
+    """Raises `Unsupported` unless the server would read the frame as this same job."""
+    if first_version:
+        job = _as_released(job)
     picked = job.options.drafters
     named = [name for name in messages.DRAFTERS if picked is None or name in picked]
     try:
         options = _known_hints(_copy(job.options, Options, drafters=named))
-        ask = Ask(_copy(job, WireJob, options=options), fingerprint)
+        ask = Ask(_copy(job, WireJob, first_version, options=options), fingerprint)
         # Half a frame, to leave room for `resume`.
         unresumed = replace(ask, job=replace(ask.job, resume=()))
         wire.decode(wire.encode(unresumed), Ask, messages.ROUTE.max_bytes // 2)
@@ -43,8 +53,23 @@ def to_ask(job: Job, fingerprint: str) -> Ask:
     job = replace(job, options=replace(job.options, **hints))
     for name in (field.name for field in fields(job)):
         if getattr(job, name) != getattr(read, name):
-            raise Unsupported(f"The peer protocol cannot carry this request's `{name}`.")
+            raise Unsupported(f"The peer's protocol cannot carry this request's `{name}`.")
     return ask
+
+
+def prompted_as_released(job: Job) -> bool:
+    """Whether release 0.1.0 builds the same prompt and grammar for the job as this one does."""
+    uses_tools = job.tools or any(each.role == "tool" or each.tool_calls for each in job.messages)
+    continues = job.messages and job.messages[-1].role == "assistant"
+    return not (uses_tools or continues or job.schema is not None)
+
+
+def _as_released(job: Job) -> Job:
+    """Release 0.1.0 has only the bare model, and by default makes one call."""
+    options = replace(job.options, specialist=job.options.specialist or None)
+    return replace(
+        job, model=None, parallel_tool_calls=bool(job.parallel_tool_calls), options=options
+    )
 
 
 def from_ask(ask: Ask) -> Job:
@@ -71,15 +96,35 @@ def from_delta(delta: WireDelta) -> Delta:
 
 
 def to_done(answer: Answer) -> Done:
-    return _known_done(_copy(replace(answer, content="", calls=(), tokens=()), Done))
+    return _known_done(_copy(replace(answer, content="", reasoning="", calls=(), tokens=()), Done))
 
 
 def from_done(done: Done) -> Answer:
     return _copy(_known_done(done), Answer)
 
 
-def _copy(source: object, kind: type[T], **changes: object) -> T:
-    return msgspec.convert(vars(source) | changes, kind, from_attributes=True)
+def _copy(source: Any, kind: type[T], first_version: bool = False, **changes: Any) -> T:
+    return msgspec.convert(
+        _plain(replace(source, **changes), first_version), kind, from_attributes=True
+    )
+
+
+def _plain(value: Any, first_version: bool) -> Any:
+    """Dataclasses as dicts. A field of version 2 is left out if it has its default."""
+    if isinstance(value, tuple):
+        return [_plain(item, first_version) for item in value]
+    if not is_dataclass(value):
+        return value
+    items = ((field, getattr(value, field.name)) for field in fields(value))
+    return {
+        field.name: _plain(item, first_version)
+        for field, item in items
+        if field.name not in _SECOND_VERSION or not (first_version or item == _default(field))
+    }
+
+
+def _default(field: Field[Any]) -> Any:
+    return field.default if field.default_factory is MISSING else field.default_factory()
 
 
 def _require_known(what: str, names: Iterable[str], known: Collection[str]) -> None:

@@ -6,6 +6,7 @@ import trio
 from gnusnode.chat.job import Answer
 from gnusnode.engine.request import SamplingParams
 from gnusnode.errors import BadRequest, Busy, Unavailable, VerificationFailed
+from gnusnode.model.messages import Tool
 from gnusnode.swarm.routing import client, spot_checks
 from gnusnode.swarm.routing.messages import ROUTE, Refusal, Reply
 from gnusnode.swarm.routing.translation import to_ask
@@ -94,6 +95,23 @@ async def test_a_later_releases_names_cost_it_no_reputation(fleet):
     assert (await last_reply(drafters=("oracle",))).done.finish_reason == "length"
     assert peer.swarm.network.standing(home.id) == at_first
     assert client.PeerRefused(Refusal("asleep", "")).cause == "unable"
+
+
+async def test_the_first_version_is_refused_a_job_whose_spot_check_would_fail(fleet):
+    """Release 0.1.0 prompts tools differently, and checks any answer that it could have given."""
+    able, front, peer = await fleet.add(), await fleet.add(model=False), await fleet.add()
+
+    async def first_reply(requester, job):
+        async with requester.swarm.network.open(peer.id, ROUTE) as stream:
+            await stream.send(to_ask(job, PROFILE.fingerprint, first_version=True))
+            return await stream.receive(Reply)
+
+    with_tools = replace(STORY, tools=(Tool("ping", "Send a ping.", {}),))
+    assert (await first_reply(able, with_tools)).refusal.cause == "unable"
+    assert (await first_reply(front, with_tools)).refusal is None
+    assert (await first_reply(able, STORY)).refusal is None
+    await until(lambda: len(peer.local.jobs) == 2)
+    assert [job.options.specialist for job in peer.local.jobs] == [None, False]
 
 
 async def test_a_job_that_the_protocol_cannot_carry_is_answered_at_home_or_refused(fleet):

@@ -31,6 +31,7 @@ WIRE_CLASSES = {
     chat.CallDelta: messages.CallPart,
     Token: messages.WireToken,
     chat.Answer: messages.Done,
+    chat.SpecialistId: messages.WireSpecialist,
     chat.Verdict: messages.WireVerdict,
     Timings: messages.WireTimings,
     SpeculationStats: messages.WireStats,
@@ -40,7 +41,7 @@ WIRE_CLASSES = {
 # Fields that the wire lacks, by class. Each needs a default. In a job, that default must mean what
 # release 0.1.0 does, and any other value keeps the job at home. In a delta or an answer, a routed
 # job gets the default, so the field must be one that a client can do without.
-NOT_SENT = {}
+NOT_SENT = {chat.Answer: {"logprob", "reasoning"}}  # The deltas carry the reasoning.
 
 
 @pytest.mark.parametrize(("own", "sent"), WIRE_CLASSES.items())
@@ -76,6 +77,35 @@ def test_a_job_with_a_later_field_is_routed_only_while_that_has_its_default(monk
 
 def with_options(job, **options):
     return replace(job, options=replace(job.options, **options))
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        replace(JOB, sampling=replace(JOB.sampling, repeat_penalty=1.1, repeat_last_n=-1)),
+        replace(JOB, reasoning_effort="none"),
+        replace(JOB, template_args={"enable_thinking": False}),
+        with_options(JOB, specialist="orders@0f"),
+        with_options(JOB, min_confidence=0.9),
+    ],
+)
+def test_a_field_of_the_second_version_is_never_sent_in_the_first(job):
+    assert from_ask(to_ask(job, "model")) == job
+    with pytest.raises(Unsupported, match="cannot carry"):
+        to_ask(job, "model", first_version=True)
+
+
+def test_the_first_version_is_sent_what_the_release_would_have_sent():
+    job = replace(with_options(JOB, specialist=False), model="gpt-4o", parallel_tool_calls=None)
+    assert from_ask(to_ask(job, "model")) == job
+    released = replace(ASK, job=replace(ASK.job, parallel_tool_calls=False))
+    assert to_ask(job, ASK.fingerprint, first_version=True) == released
+
+
+def test_reasoning_and_a_specialists_confidence_survive_the_round_trip():
+    delta = replace(DELTA, reasoning="Hm.")
+    done = replace(DONE, specialist=chat.SpecialistId("orders", 2, "0f"), confidence=0.5)
+    assert (from_delta(to_delta(delta)), from_done(to_done(done))) == (delta, done)
 
 
 @pytest.mark.parametrize(
