@@ -1,6 +1,6 @@
 """One run of the model, in tokens: what the engine takes and what it gives back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -38,6 +38,8 @@ class GenerationRequest:
     grammar: str | None = None  # in llguidance's format
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
+    # Makes a function that is shown each token in turn, and says when the answer has ended.
+    stop_check: "Callable[[], Callable[[Token], bool]] | None" = None
     top_logprobs: int | None = None
     prediction: tuple[int, ...] = ()
     verifier: VerifierName | None = None  # the first that will judge the answer

@@ -34,6 +34,7 @@ class OutputState:
         self._stop_tokens = model.stop_tokens
         self._sampler = Sampler(request.sampling, request.top_logprobs, request.prompt)
         self._transcript = Detokenizer(request.stop)
+        self._stops_at = request.stop_check() if request.stop_check else None
         self._owed = deque(rule.force() if rule else ())
         self._released = 0
 
@@ -70,7 +71,8 @@ class OutputState:
         self.tokens.append(Token(token, piece, drafter, choice.logprob, top))
         self._transcript.add(piece)
         complete = self._rule and not self._owed and self._rule.complete
-        if ends or complete or self._transcript.stopped:
+        stopped = self._transcript.stopped or (self._stops_at and self._stops_at(self.tokens[-1]))
+        if ends or complete or stopped:
             self.reason = "stop"
         elif len(self.ids) >= self.limit:
             self.reason = "length"
