@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
+from urllib.parse import quote
 
 from gnusnode.config_field import setting
 from gnusnode.constants import DEFAULT_TENANT
@@ -27,6 +28,11 @@ class TenantSettings:
     key_file: Path | None = setting(None, "64 hex digits. Peers that hold them share the graph.")
     public: bool = setting(False, "Share this tenant's graph with every peer, with no key.")
     api_key_file: Path | None = setting(None, "API keys that act for this tenant, one a line.")
+    keep_feedback: bool = setting(False, "Keep the corrections that are posted to `/v1/feedback`.")
+    keep_below_confidence: float = setting(
+        0.0, "Keep each request whose answer has less confidence than this. 0 keeps none.", 0, 1
+    )
+    feedback_mb: float = setting(16.0, "What those two may take on disk together.", 0.1, 256)
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,11 @@ class Tenant:
     def digest(self, purpose: bytes, data: bytes) -> str:
         """A short name for some text that tells outsiders nothing: a family, a conversation."""
         return hashlib.blake2b(data, key=self.salt, person=purpose, digest_size=8).hexdigest()
+
+
+def folder_name(tenant: str) -> str:
+    """A name for the tenant's folder that is safe whatever the tenant is called."""
+    return quote(tenant, safe="").replace(".", "%2E")
 
 
 def read_key(path: Path) -> bytes:

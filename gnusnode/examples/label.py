@@ -13,14 +13,13 @@ from pathlib import Path
 import trio
 
 from gnusnode.chat.verification.runner import VerifierRunner
-from gnusnode.constants import Json
 from gnusnode.examples.asking import Reply, ServerAsker
 from gnusnode.examples.check import wrong_use_of_tools
 from gnusnode.examples.client import ChatClient, ServerError
-from gnusnode.examples.example import Example, ExampleError, compact, text_of
+from gnusnode.examples.example import Example, ExampleError, text_of
 from gnusnode.examples.judge import request_key
 from gnusnode.examples.reader import parse_answer, read_examples
-from gnusnode.examples.writer import append_lines
+from gnusnode.examples.writer import append_examples
 from gnusnode.model.messages import Message, Tool
 from gnusnode.model.progress import Progress, unreported
 from gnusnode.verifiers.settings import VerifySettings
@@ -54,7 +53,7 @@ async def label(
     earlier = _saved(path)
     refusals = []
     if new := [example for key, example in lacking.items() if key not in earlier]:
-        _append(path, [])  # fail before anything is paid for
+        append_examples(path, [])  # fail before anything is paid for
         with closing(ChatClient(url, os.getenv(KEY_VARIABLE), RETRIES)) as client:
             ask = await trio.to_thread.run_sync(ServerAsker, client, model, abandon_on_cancel=True)
             refusals = await _Labeller(ask, path, progress).run(new)
@@ -116,7 +115,7 @@ class _Labeller:
         line = answered.line()
         if problem := await self._problem(answered, reply):
             line |= {"answer": None, "unsure_answer": reply.message, "problem": problem}
-        _append(self._path, [line])
+        append_examples(self._path, [line])
 
     async def _problem(self, example: Example, reply: Reply) -> str | None:
         if reply.cut_short:
@@ -152,10 +151,3 @@ def _saved(path: Path) -> dict[str, Example]:
     if not path.is_file() or not path.read_bytes().strip():
         return {}
     return {request_key(example): example for example in read_examples([path])}
-
-
-def _append(path: Path, lines: list[Json]) -> None:
-    try:
-        append_lines(path, [compact(line).encode() for line in lines])
-    except OSError as error:
-        raise ExampleError(f"Cannot write {path}: {error.strerror}.") from None

@@ -1,8 +1,25 @@
-"""Adds to a file of JSON Lines."""
+"""Writes files of JSON Lines."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
+
+from gnusnode.constants import Json
+from gnusnode.examples.example import ExampleError, compact
+
+
+def write_examples(path: Path, lines: Sequence[Json]) -> None:
+    """To a new file only, since an old one may hold a person's corrections."""
+    if path.is_file() and path.stat().st_size:
+        raise ExampleError(f"{path} exists. Choose another name, or delete it.")
+    append_examples(path, lines)
+
+
+def append_examples(path: Path, lines: Sequence[Json]) -> None:
+    try:
+        append_lines(path, [compact(line).encode() for line in lines])
+    except OSError as error:
+        raise ExampleError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def append_lines(path: Path, lines: Sequence[bytes]) -> None:

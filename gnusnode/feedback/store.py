@@ -1,0 +1,211 @@
+"""Keeps corrections and unsure answers, for the tenants whose settings ask for that.
+
+The two kinds have a log each, so that unsure answers, which are many, never push out a correction.
+"""
+
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TypeVar
+
+import structlog
+import trio
+
+from gnusnode.api.openai.schemas import read_json
+from gnusnode.api.openai.to_jobs import RequestDefaults
+from gnusnode.chat.job import Answer, Job
+from gnusnode.constants import MB, Json
+from gnusnode.errors import BadRequest, Busy, Forbidden, StorageError, Unavailable
+from gnusnode.examples.example import Example, ExampleError, assistant_message, compact
+from gnusnode.examples.judge import request_key
+from gnusnode.examples.reader import parse_example
+from gnusnode.feedback.segments import SegmentedLog, longest_line
+from gnusnode.home import Home
+from gnusnode.limits import DAY_S, LruDict, SlidingWindow
+from gnusnode.tenants import TenantSettings, folder_name
+
+MAX_LINE_BYTES = 128_000
+FLUSH_S = 60.0  # unsure answers wait in memory for so long, and are then written together
+MAX_WAITING = 64  # of one tenant
+REMEMBERED = 4096  # unsure requests, so that one that recurs is written once
+
+_CORRECTIONS, _UNSURE = "corrections", "unsure"
+# Of a request, only what an example needs. The rest may identify a person, or one node's set-up.
+_KEPT_FIELDS = frozenset(
+    {"messages", "tools", "tool_choice", "parallel_tool_calls", "response_format", "stop"}
+    | {"max_tokens", "max_completion_tokens", "reasoning_effort", "chat_template_kwargs"}
+)
+
+log = structlog.get_logger()
+T = TypeVar("T")
+
+
+class FeedbackStore:
+    """The kept examples of every tenant, under `feedback/` in the home."""
+
+    def __init__(self, home: Home, tenants: Mapping[str, TenantSettings]) -> None:
+        self._root = home.path / "feedback"
+        self._settings = tenants
+        self._budgets = {
+            (tenant, kind): budget
+            for tenant, settings in tenants.items()
+            for kind, budget in _budgets(settings).items()
+        }
+        # Each log may be filled once a day, which bounds the wear on flash.
+        self._writes = {key: SlidingWindow(budget, DAY_S) for key, budget in self._budgets.items()}
+        self._waiting: dict[str, list[bytes]] = {}
+        self._seen: LruDict[tuple[str, str], None] = LruDict(REMEMBERED)
+        self._turn = trio.Lock()
+
+    @property
+    def tenants(self) -> frozenset[str]:
+        """Those that have opted in."""
+        return frozenset(tenant for tenant, _ in self._budgets)
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        task_status.started()
+        try:
+            while True:
+                await trio.sleep(FLUSH_S)
+                await self._flush()
+        finally:
+            with trio.CancelScope(shield=True):
+                await self._flush()
+
+    async def correct(self, line: Json, defaults: RequestDefaults) -> None:
+        """Keep an example that a client posted. It is on disk when this returns."""
+        key = tenant, _ = defaults.tenant, _CORRECTIONS
+        if key not in self._budgets:
+            raise Forbidden(
+                f"This node keeps no feedback for the tenant {tenant!r}. Its operator can set "
+                f"tenants.{tenant}.keep_feedback = true.",
+                code="feedback_not_kept",
+            )
+        data = _encoded(_posted(line, defaults))
+        if len(data) > (limit := self._longest_line(key)):
+            raise BadRequest(f"The example takes {len(data)} bytes, and the limit is {limit}.")
+        if not self._may_write(key, data):
+            raise Busy(f"A day's feedback may fill tenants.{tenant}.feedback_mb once, and it has.")
+        try:
+            await self._in_turn(self._log(*key).append, [data], self._budgets[key])
+        except StorageError as error:
+            log.warning("cannot keep a correction", cause=str(error))
+            raise Unavailable("The node cannot store it. Its log says why.") from None
+
+    def observe(self, body: bytes, job: Job, answer: Answer) -> None:
+        """Keep a chat request if its answer was unsure. `learn: false` keeps it out."""
+        key = tenant, _ = job.tenant, _UNSURE
+        if key not in self._budgets or answer.confidence is None or not job.options.learn:
+            return
+        if answer.confidence >= self._settings[tenant].keep_below_confidence:
+            return
+        waiting = self._waiting.setdefault(tenant, [])
+        if len(waiting) >= MAX_WAITING or len(body) > self._longest_line(key):
+            return
+        try:
+            example = _trimmed(parse_example({"request": read_json(body)}))
+        except ExampleError:  # it has no messages
+            return
+        # Not as `answer`: a specialist must not be taught its own guesses.
+        guess = assistant_message(answer.content, answer.calls)
+        data = _encoded(example, unsure_answer=guess, confidence=round(answer.confidence, 3))
+        if (request := (tenant, request_key(example))) in self._seen:
+            return
+        if len(data) <= self._longest_line(key) and self._may_write(key, data):
+            self._seen[request] = None
+            waiting.append(data)
+
+    async def read(self, tenant: str) -> list[Json]:
+        """The tenant's lines, as `latest` leaves them, whether or not it still opts in."""
+        await self._flush()
+        logs = [self._log(tenant, kind) for kind in (_CORRECTIONS, _UNSURE)]
+        return await self._in_turn(lambda: latest(line for one in logs for line in one.read()))
+
+    def holds(self, tenant: str) -> bool:
+        return bool(tenant) and self._folder(tenant).is_dir()
+
+    async def forget(self, tenant: str) -> None:
+        self._waiting.pop(tenant, None)
+        self._seen.clear()
+        await self._in_turn(lambda: self.holds(tenant) and shutil.rmtree(self._folder(tenant)))
+
+    async def _flush(self) -> None:
+        while self._waiting:
+            tenant, lines = self._waiting.popitem()
+            key = tenant, _UNSURE
+            try:
+                if lines:
+                    with trio.CancelScope(shield=True):  # they are no longer waiting
+                        await self._in_turn(self._log(*key).append, lines, self._budgets[key])
+            except StorageError as error:
+                log.warning("cannot keep unsure answers", count=len(lines), cause=str(error))
+
+    async def _in_turn(self, work: Callable[..., T], *arguments: object) -> T:
+        async with self._turn:
+            try:
+                return await trio.to_thread.run_sync(work, *arguments)
+            except OSError as error:
+                path = error.filename or self._root
+                raise StorageError(f"Cannot use {path}: {error.strerror}.") from None
+
+    def _may_write(self, key: tuple[str, str], data: bytes) -> bool:
+        window, now = self._writes[key], trio.current_time()
+        if allowed := window.left(now) >= len(data):
+            window.spend(len(data), now)
+        return allowed
+
+    def _longest_line(self, key: tuple[str, str]) -> int:
+        return min(MAX_LINE_BYTES, longest_line(self._budgets[key]))
+
+    def _log(self, tenant: str, kind: str) -> SegmentedLog:
+        return SegmentedLog(self._folder(tenant), kind)
+
+    def _folder(self, tenant: str) -> Path:
+        return self._root / folder_name(tenant)
+
+
+def latest(lines: Iterable[Json]) -> list[Json]:
+    """One line for each request: its last correction, or else its last unsure answer.
+
+    Lines that are not examples are left out, so they may come from a peer or a damaged disk.
+    """
+    chosen: dict[str, Json] = {}
+    for line in sorted(lines, key=lambda line: ("answer" in line, str(line.get("kept_at")))):
+        try:
+            chosen[request_key(parse_example(line))] = line
+        except ExampleError:
+            continue
+    return sorted(chosen.values(), key=lambda line: "answer" not in line)
+
+
+def _budgets(settings: TenantSettings) -> dict[str, int]:
+    """Bytes for each kind that is kept."""
+    wanted = {_CORRECTIONS: settings.keep_feedback, _UNSURE: settings.keep_below_confidence > 0}
+    kinds = [kind for kind, kept in wanted.items() if kept]
+    return {kind: int(settings.feedback_mb * MB / len(kinds)) for kind in kinds}
+
+
+def _posted(line: Json, defaults: RequestDefaults) -> Example:
+    try:
+        example = _trimmed(parse_example(line, where="The request"))
+        example.job(defaults)  # so that no line of a gathered file can stop `teach`
+    except ExampleError as error:
+        raise BadRequest(f"This is not an example. {error}", code="invalid_example") from None
+    if example.answer is None:
+        raise BadRequest(
+            "Give the right answer, as `answer` or as the last of `messages`.", param="answer"
+        )
+    return example
+
+
+def _trimmed(example: Example) -> Example:
+    kept = {key: value for key, value in example.request.items() if key in _KEPT_FIELDS}
+    return replace(example, request=kept)
+
+
+def _encoded(example: Example, **more: object) -> bytes:
+    line = {key: value for key, value in example.line().items() if value != ""}
+    kept_at = datetime.now(UTC).isoformat(timespec="seconds")
+    return compact(line | more | {"kept_at": kept_at}).encode()
