@@ -15,7 +15,7 @@ import trio
 
 from gnusnode.model.loading import load_model
 from gnusnode.model.messages import Message
-from gnusnode.model.settings import ModelSettings
+from gnusnode.model.settings import DEFAULT_MODEL, ModelSettings
 from gnusnode.verifiers.settings import VerifySettings
 from gnusnode.verifiers.verifier import VerifierInput
 from gnusnode.verifiers.verifier_elm import chance_of_yes, question
@@ -83,7 +83,7 @@ async def measure(model, pairs, seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=ModelSettings().name)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--pairs", type=int, default=120)
     parser.add_argument("--seed", type=int, default=0)

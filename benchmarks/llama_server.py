@@ -41,7 +41,7 @@ from gnusnode.constants import Json
 from gnusnode.errors import GnusError
 from gnusnode.model.files import cache
 from gnusnode.model.progress import Progress
-from gnusnode.model.settings import ModelSettings
+from gnusnode.model.settings import DEFAULT_MODEL, ModelSettings
 
 CONTEXT = ModelSettings().context
 NGRAMS = "-fa off --spec-type ngram-mod"
@@ -183,7 +183,7 @@ def parse_options() -> argparse.Namespace:
     add("files", type=Path, nargs="*")
     add("--warm", type=Path, nargs="+", action="extend", default=[])
     add("--server", type=Path, help="a llama-server that is already built")
-    add("--model", default=ModelSettings().name)
+    add("--model", default=DEFAULT_MODEL)
     add("--threads", type=int, default=min(len(os.sched_getaffinity(0)), 8))
     add("--arms", default="cold,warm", help="ours, as for `gnusnode bench`")
     add("--runs", type=int, default=3)

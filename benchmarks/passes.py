@@ -15,7 +15,7 @@ import gguf
 
 from gnusnode.model.files import cache
 from gnusnode.model.llama.context import LlamaContext
-from gnusnode.model.settings import ModelSettings
+from gnusnode.model.settings import DEFAULT_MODEL, ModelSettings
 from tests.model.kernels.compiling import compile_c
 from tests.model.kernels.tiny import rows_of, tokens
 
@@ -59,7 +59,7 @@ def timed(context: LlamaContext, text: list[int], start: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="smollm2-360m")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--threads", type=int)
     parser.add_argument("--context", type=int, default=300)
     parser.add_argument("--rounds", type=int, default=7)

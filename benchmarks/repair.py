@@ -13,7 +13,7 @@ from pathlib import Path
 import trio
 
 from gnusnode.model.loading import load_model
-from gnusnode.model.settings import ModelSettings
+from gnusnode.model.settings import DEFAULT_MODEL, ModelSettings
 from tests.support.chat import answer_of, jobs_in, running_chat
 
 AT_ONCE = 6
@@ -51,7 +51,7 @@ async def measure(model, files, count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", type=Path, nargs="+")
-    parser.add_argument("--model", default=ModelSettings().name)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--count", type=int, default=30)
     given = parser.parse_args()

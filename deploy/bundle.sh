@@ -8,7 +8,7 @@
 set -eu
 
 out=${1:?Name the folder to make.}
-model=${2:-smollm2-360m}
+model=${2:-granite-4.0-350m}
 source=$(cd "$(dirname "$0")/.." && pwd)
 python=${PYTHON:-python3}
 if [ -n "$(ls -A "$out" 2>/dev/null)" ] && [ ! -d "$out/wheels" ]; then

@@ -10,6 +10,7 @@ serve
     └── peers                  libp2p host, sync, routing, policy and head gossip
 """
 
+import faulthandler
 import gc
 import signal
 import sys
@@ -32,8 +33,9 @@ from gnusnode.engine.engine import Engine
 from gnusnode.errors import GnusError, SettingError, first_error
 from gnusnode.home import Home
 from gnusnode.logs import configure_logs
+from gnusnode.model.default import record_model
 from gnusnode.model.forward import Row
-from gnusnode.model.loading import Model, load_model
+from gnusnode.model.loading import Model, load_in_home
 from gnusnode.model.progress import Progress
 from gnusnode.model.settings import ModelSettings
 from gnusnode.swarm.settings import SwarmSettings
@@ -50,6 +52,7 @@ Bars = Callable[[], AbstractContextManager[Progress | None]]
 async def serve(home: Home, read_config: Callable[[], Config], bars: Bars = nullcontext) -> None:
     """Run until SIGTERM or SIGINT."""
     sys.setswitchinterval(SWITCH_INTERVAL_S)
+    faulthandler.enable(file=2)  # a crash in C, such as SIGBUS, leaves a trace
     with home.lock():
         await Node(home, read_config, bars).run()
     log.info("stopped")
@@ -110,6 +113,8 @@ class Node:
 
     def _publish(self, services: Services) -> None:
         self._services, model = services, services.model
+        if model:
+            record_model(self._home, model.settings.name)
         self._barrier.open(services.answerer)
         backend = Backend(
             self._barrier if services.answerer else None,
@@ -165,7 +170,7 @@ class Node:
 
 def _load_checked(home: Home, settings: ModelSettings, bars: Bars) -> Model:
     with bars() as progress:
-        model = load_model(settings, record=home.path / "kernels.json", progress=progress)
+        model = load_in_home(home, settings, progress=progress)
     model.runtime.run([Row(0, 0, (0,), True)])
     model.runtime.truncate(0, 0)
     return model

@@ -15,7 +15,7 @@ from gnusnode.bench.temp_nodes import SYNC_S, TempNodes
 from gnusnode.bench.workload import BenchRequest, first_of_each
 from gnusnode.errors import GnusError
 from gnusnode.model.files import cache
-from gnusnode.model.settings import ModelSettings
+from gnusnode.model.settings import DEFAULT_MODEL
 
 _NODES = {
     "cold": "a fresh node, alone",
@@ -67,7 +67,7 @@ def _lines(arms: Mapping[str, Series]) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=ModelSettings().name)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--limit", type=int, help="requests of each family")
     options = parser.parse_args()

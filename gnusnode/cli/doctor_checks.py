@@ -5,7 +5,7 @@ import platform
 import shutil
 import socket
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -15,6 +15,7 @@ from gnusnode.config import Config, load_config
 from gnusnode.constants import MB, Json
 from gnusnode.errors import GnusError
 from gnusnode.home import Home
+from gnusnode.model.default import with_chosen_model
 from gnusnode.model.files import cache
 from gnusnode.model.kernels import library
 from gnusnode.swarm.protocol.address import from_setting
@@ -44,6 +45,7 @@ class DoctorContext:
 def run_checks(home: Home, overrides: Sequence[str]) -> Iterator[tuple[str, Diagnosis]]:
     try:
         config = load_config(home, overrides)
+        config = replace(config, model=with_chosen_model(config.model, home))
     except GnusError as error:
         config = Config()
         yield "Settings", Diagnosis("fail", f"{error} The checks below assume the defaults.")

@@ -14,7 +14,9 @@ AUTO = "auto"  # the name that `choose_model` replaces
 class ModelSettings:
     """The `[model]` table."""
 
-    name: str = setting("smollm2-360m", "A known name, hub id, folder or GGUF file; or `none`.")
+    name: str = setting(
+        AUTO, "A known name, hub id, folder or GGUF file; `none`; or `auto`, for the home's own."
+    )
     budget_mb: int | None = setting(None, "Refuse a larger model. Unset, over 350 warns.", 1)
     threads: int | None = setting(None, "Threads for a pass. Unset, one a core, up to 8.", 1, 256)
     context: int = setting(4096, "Tokens of KV cache, shared by all requests.", 64, 1 << 20)
