@@ -196,7 +196,7 @@ async def test_a_request_that_may_not_learn_leaves_no_lesson_and_no_trace(model)
         assert engine.calibration.dump() == {"node": {}, "families": {}}
         answer = await complete(engine, request)
     assert [verified.tokens for verified in lessons] == [(*request.prompt, *ids(answer))]
-    assert len(policy_service.traces[0].stops) == len(answer.tokens)
+    assert len(policy_service.traces[0].follows) == len(answer.tokens)
 
 
 async def test_hidden_states_can_be_read_again_from_the_tokens_alone(model):
