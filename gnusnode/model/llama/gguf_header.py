@@ -5,7 +5,7 @@ The `gguf` package's reader takes seconds over a vocabulary, and never returns f
 
 import ctypes
 import os
-from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from llama_cpp._ggml import libggml
 from gnusnode.errors import ModelError
 from gnusnode.model.llama import log
 
-_FLOAT32, _STRING = 6, 8  # `enum gguf_type`
+_UINT32, _FLOAT32, _BOOL, _STRING, _ARRAY = 4, 6, 7, 8, 9  # `enum gguf_type`
 _MAX_DIMENSIONS = 4
 
 
@@ -33,7 +33,7 @@ class TensorInfo:
 class GgufHeader:
     """A file's metadata and its list of tensors."""
 
-    metadata: dict[str, str | float | None]  # None for a value of any other type
+    metadata: dict[str, Any]  # text, uint32, float32 and lists of bools; None for any other type
     tensors: dict[str, TensorInfo]
 
 
@@ -56,10 +56,15 @@ def read_header(path: Path) -> GgufHeader:
         _call("free", None, file)
 
 
-def _entry(file: c_void_p, index: c_int64) -> tuple[str, str | float | None]:
+def _entry(file: c_void_p, index: c_int64) -> tuple[str, Any]:
     key, kind = _text("get_key", file, index), _call("get_kv_type", c_int, file, index)
     if kind == _STRING:
         return key, _text("get_val_str", file, index)
+    if kind == _UINT32:
+        return key, _call("get_val_u32", c_uint32, file, index)
+    if kind == _ARRAY and _call("get_arr_type", c_int, file, index) == _BOOL:
+        count = _call("get_arr_n", c_size_t, file, index)
+        return key, tuple(_call("get_arr_data", POINTER(c_bool), file, index)[:count])
     return key, _call("get_val_f32", c_float, file, index) if kind == _FLOAT32 else None
 
 
