@@ -21,6 +21,7 @@ from gnusnode.home import Home
 from gnusnode.model.files import names
 from gnusnode.model.settings import ModelSettings
 from gnusnode.policy.settings import PolicySettings
+from gnusnode.specialists.settings import SpecialistSettings
 from gnusnode.swarm.settings import SwarmSettings
 from gnusnode.tenants import TenantSettings
 from gnusnode.verifiers.settings import VerifySettings
@@ -58,6 +59,7 @@ class Config:
     tenants: Mapping[str, TenantSettings] = setting({}, "One table for each tenant.")
     verify: VerifySettings = setting(VerifySettings(), "Roles and verifiers.")
     heads: HeadSettings = setting(HeadSettings(), "Neural drafters.")
+    specialists: SpecialistSettings = setting(SpecialistSettings(), "What the node was taught.")
     policy: PolicySettings = setting(PolicySettings(), "The speculation policy and its limits.")
     log: LogSettings = setting(LogSettings(), "The log.")
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from gnusnode.errors import StorageError
 
@@ -40,6 +41,10 @@ class Home:
     def socket(self) -> Path:
         return self.path / "gnusnode.sock"
 
+    def tenant_folder(self, kind: str, tenant: str) -> Path:
+        """Where a tenant's files of one kind are, such as its `heads`."""
+        return self.path / kind / quote(tenant, safe="").replace(".", "%2E")
+
     @contextmanager
     def lock(self) -> Iterator[None]:
         """Make the home if need be, and keep every other process out of it."""
@@ -59,6 +64,15 @@ class Home:
             yield
         finally:
             os.close(folder)
+
+
+def make_folder(path: Path) -> None:
+    """Every folder that it makes is private, since it may be the first to make the home."""
+    try:
+        for folder in reversed([each for each in (path, *path.parents) if not each.exists()]):
+            folder.mkdir(mode=0o700, exist_ok=True)
+    except OSError as error:
+        raise StorageError(f"Cannot make {path}: {error.strerror}.") from None
 
 
 def replace_file(path: Path, data: bytes) -> None:

@@ -1,7 +1,4 @@
-"""What `gnusnode vtg` does. The daemon serves these, and without one the command calls them.
-
-Files travel inside the messages, since a daemon in a sandbox cannot reach the operator's folders.
-"""
+"""What `gnusnode vtg` does. The daemon serves these, and without one the command calls them."""
 
 import base64
 import shutil
@@ -12,9 +9,9 @@ from functools import partial
 
 import trio
 
+from gnusnode.admin.arguments import Upload, tenant_in
 from gnusnode.constants import Json
 from gnusnode.drafters.heads.store import tenant_folder
-from gnusnode.errors import BadRequest
 from gnusnode.home import Home
 from gnusnode.swarm.protocol.keys import Keys
 from gnusnode.swarm.sync.signing import is_authentic
@@ -50,7 +47,7 @@ class GraphCommands:
     def __init__(self, graph: Graph, tenant_stores: Sequence[TenantStore]) -> None:
         self._graph, self._tenant_stores = graph, tenant_stores
         self._one_at_a_time = trio.CapacityLimiter(1)
-        self._upload = bytearray()
+        self._upload = Upload(MAX_ARCHIVE_BYTES, "an import may have")
 
     async def in_thread(self, command: Callable[[Json], Json], arguments: Json) -> Json:
         return await trio.to_thread.run_sync(command, arguments, limiter=self._one_at_a_time)
@@ -68,21 +65,8 @@ class GraphCommands:
         }
 
     def import_chunk(self, arguments: Json) -> Json:
-        """Chunks come in order, each with its `offset` and the file's `size`."""
-        tenant = self._tenant(arguments)
-        offset, size = arguments.get("offset"), arguments.get("size")
-        if offset == 0:
-            self._upload.clear()
-        if offset != len(self._upload) or not isinstance(size, int) or size > MAX_ARCHIVE_BYTES:
-            raise BadRequest(f"An import comes in order, and in {MAX_ARCHIVE_BYTES} bytes at most.")
-        try:
-            self._upload += base64.b64decode(arguments.get("data", ""), validate=True)
-        except (ValueError, TypeError):
-            raise BadRequest("The data is not base64.", param="data") from None
-        if len(self._upload) < size:
-            return {}
-        data, self._upload = bytes(self._upload), bytearray()
-        return self._import(tenant, data)
+        tenant, data = self._tenant(arguments), self._upload.add(arguments)
+        return {} if data is None else self._import(tenant, data)
 
     async def forget(self, arguments: Json) -> Json:
         """Erase all that the node keeps about a tenant, which may have left the configuration."""
@@ -111,10 +95,7 @@ class GraphCommands:
         }
 
     def _tenant(self, arguments: Json) -> Tenant:
-        name, tenants = arguments.get("tenant"), self._graph.tenants
-        if not isinstance(name, str) or name not in tenants:
-            raise BadRequest(f"No tenant {name!r}. This node has: {', '.join(tenants)}.")
-        return tenants[name]
+        return tenant_in(arguments, self._graph.tenants)
 
 
 def _edges_by_model(by_model: dict[bytes, Edges], fragments: list[Fragment]) -> Counter[bytes]:

@@ -15,6 +15,7 @@ from gnusnode.cli.commands import (
     peers,
     policy,
     run,
+    specialist,
     status,
     swarm,
     train,
@@ -34,6 +35,7 @@ for command in (
     app.command()(command)
 app.command("eval")(eval.evaluate)
 app.add_typer(model.app, name="model")
+app.add_typer(specialist.app, name="specialist")
 app.add_typer(swarm.app, name="swarm")
 app.add_typer(vtg.app, name="vtg")
 app.add_typer(policy.app, name="policy")

@@ -1,10 +1,11 @@
 """Talks to the daemon over its socket. Only the standard library, so that commands start fast."""
 
+import base64
 import http.client
 import json
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -15,6 +16,9 @@ from gnusnode.home import Home
 
 SYSTEM_SOCKET = Path("/run/gnusnode/gnusnode.sock")
 TIMEOUT_S = 600
+CHUNK_BYTES = 1_000_000  # of a file, so that each fits in a request
+
+Sender = Callable[[str, Json], Json]  # runs an operator command
 
 
 class NoNode(GnusError):
@@ -30,6 +34,14 @@ def call(home: Home, name: str, arguments: Json | None = None) -> Json:
     """Run one of the daemon's operator commands, such as `vtg/stats`."""
     with exchange(home, "POST", f"/gnus/v1/{name}", json.dumps(arguments or {}).encode()) as reply:
         return _read(reply)
+
+
+def upload(send: Sender, name: str, arguments: Json, data: bytes) -> Json:
+    """Run an operator command that takes a file, which goes in chunks."""
+    for offset in range(0, len(data) or 1, CHUNK_BYTES):
+        chunk = base64.b64encode(data[offset : offset + CHUNK_BYTES]).decode()
+        reply = send(name, arguments | {"offset": offset, "size": len(data), "data": chunk})
+    return reply
 
 
 def events(home: Home, path: str, body: Json) -> Iterator[Json]:

@@ -1,6 +1,7 @@
-"""Text from a model or a peer, made safe to print."""
+"""Text for a terminal: made safe to print, and laid out in columns."""
 
 import re
+from collections.abc import Sequence
 
 # Control characters but tab and newline, and those that reorder what is shown.
 _ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -9,3 +10,9 @@ _ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 def escape_controls(text: str) -> str:
     """The text with its control characters escaped."""
     return _ACTIVE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def columns(rows: Sequence[Sequence[str]]) -> str:
+    """A plain table that never wraps or cuts, since names and ids are copied out of it."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -11,7 +11,7 @@ from gnusnode import __version__
 from gnusnode.admin.heads import head_controls
 from gnusnode.admin.policy import policy_controls
 from gnusnode.admin.swarm import swarm_controls
-from gnusnode.admin.vtg import graph_controls, head_files
+from gnusnode.admin.vtg import graph_controls, tenant_files
 from gnusnode.api.backend import Control
 from gnusnode.api.metrics import MetricSource
 from gnusnode.chat.job import Answer, Answerer, Delta, Job
@@ -148,7 +148,7 @@ class Services:
 
     def controls(self) -> Control:
         local, peers = self.local, self.peers
-        stores = [local.forget] if local else [head_files(self.home)]
+        stores = [local.forget] if local else [tenant_files(self.home)]
         controls = dict(graph_controls(self.graph, stores))
         if peers:
             controls |= swarm_controls(peers.swarm)

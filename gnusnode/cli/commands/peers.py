@@ -6,6 +6,7 @@ import typer
 
 from gnusnode.cli.client import get
 from gnusnode.cli.options import HomeOption, JsonOption
+from gnusnode.cli.terminal import columns
 from gnusnode.constants import Json
 from gnusnode.home import Home
 
@@ -35,11 +36,8 @@ def peers(home: HomeOption = None, as_json: JsonOption = False) -> None:
 
 
 def _table(members: list[Json]) -> str:
-    """Plain columns that never wrap or cut, since peer ids are copied out of them."""
     heading = ("PEER", "MODEL", "DEVICE", "LOAD", "LATENCY", "STANDING", "TENANTS", "DRAFTERS")
-    rows = [heading, *map(_row, members)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return columns([heading, *map(_row, members)])
 
 
 def _row(member: Json) -> tuple[str, ...]:

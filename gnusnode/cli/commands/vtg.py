@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from gnusnode.cli.client import NoNode, call
+from gnusnode.cli.client import NoNode, Sender, call, upload
 from gnusnode.cli.options import HomeOption, JsonOption, SetOption
 from gnusnode.constants import DEFAULT_TENANT, MB, Json
 from gnusnode.errors import StorageError
@@ -18,10 +18,7 @@ from gnusnode.home import Home, replace_file
 
 app = typer.Typer(help="Inspect, copy and erase what the graph has learned.", no_args_is_help=True)
 
-Caller = Callable[[str, Json], Json]
 TenantOption = Annotated[str, typer.Option("--tenant", help="Whose graph.")]
-
-CHUNK_BYTES = 1_000_000  # of an import, so that each fits in a request
 
 
 @app.command()
@@ -71,10 +68,7 @@ def import_(
     except OSError as error:
         raise StorageError(f"Cannot read {file}: {error.strerror}.") from None
     with _node(Home.find(home), overrides) as send:
-        for offset in range(0, len(data) or 1, CHUNK_BYTES):
-            chunk = base64.b64encode(data[offset : offset + CHUNK_BYTES]).decode()
-            sent = {"tenant": tenant, "offset": offset, "size": len(data), "data": chunk}
-            reply = send("vtg/import", sent)
+        reply = upload(send, "vtg/import", {"tenant": tenant}, data)
     if reply["fault"]:
         raise StorageError(f"The import is not saved: {reply['fault']}.")
     typer.echo(f"Imported {reply['edges']:,} edges into {tenant}.")
@@ -92,7 +86,7 @@ def forget(
     home: HomeOption = None,
     overrides: SetOption = None,
 ) -> None:
-    """Erase a tenant's edges, traces, cached prefixes and heads, and stop syncing it."""
+    """Erase a tenant's edges, traces, prompts, heads, specialists and examples, and stop its sync."""
     if not (name := tenant or named):
         raise typer.BadParameter(f"name a tenant, such as `{DEFAULT_TENANT}`.")
     with _node(Home.find(home), overrides) as send:
@@ -102,7 +96,7 @@ def forget(
 
 
 @contextmanager
-def _node(home: Home, overrides: list[str] | None) -> Iterator[Caller]:
+def _node(home: Home, overrides: list[str] | None) -> Iterator[Sender]:
     """The daemon if one runs, else the home's files."""
     try:
         call(home, "vtg/stats")
@@ -116,7 +110,7 @@ def _node(home: Home, overrides: list[str] | None) -> Iterator[Caller]:
 
 
 @contextmanager
-def _files(home: Home, overrides: list[str]) -> Iterator[Caller]:
+def _files(home: Home, overrides: list[str]) -> Iterator[Sender]:
     import trio
 
     from gnusnode.admin.vtg import graph_controls, head_files

@@ -1,0 +1,1 @@
+"""Specialists: LoRA adapters that teach the model one job of one tenant."""

@@ -1,0 +1,219 @@
+"""The specialists that a node holds: their files in the home, and their adapters in the engine.
+
+A tenant's folder has NAME.gguf, which is served, and NAME.previous.gguf, which `rollback` restores.
+"""
+
+import hashlib
+import shutil
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import structlog
+import trio
+
+from gnusnode.constants import MB, Json
+from gnusnode.engine.engine import Engine
+from gnusnode.errors import BadRequest, ModelError, StorageError
+from gnusnode.home import Home, make_folder, replace_file
+from gnusnode.model.forward import Adapter
+from gnusnode.specialists.card import Card, read_specialist
+from gnusnode.specialists.settings import SpecialistSettings
+
+log = structlog.get_logger()
+
+FOLDER = "specialists"
+
+
+@dataclass(frozen=True)
+class Specialist:
+    """A loaded specialist."""
+
+    tenant: str
+    card: Card
+    hash: str  # the file's SHA-256, in hex
+    size_bytes: int
+    adapter: Adapter
+
+    def describe(self) -> Json:
+        card = self.card
+        return {
+            "name": card.name,
+            "version": card.version,
+            "tenant": self.tenant,
+            "hash": self.hash,
+            "bytes": self.size_bytes,
+            "created": card.created,
+            "families": len(card.families),
+            "calibrated": card.calibration is not None,
+            "report": card.report,
+        }
+
+
+class SpecialistStore:
+    """Loads, installs and removes specialists. Requests go on while it does."""
+
+    def __init__(
+        self,
+        home: Home,
+        settings: SpecialistSettings,
+        engine: Engine,
+        on_installed: Callable[[Specialist], None] = lambda specialist: None,
+    ) -> None:
+        self.held: Mapping[tuple[str, str], Specialist] = {}  # by tenant and name
+        self.refused: dict[Path, str] = {}  # files in the home that are not served, and why
+        self.budget_bytes = settings.budget_mb * MB
+        self._home = home
+        self._engine = engine
+        self._on_installed = on_installed
+        self._changing = trio.Lock()
+
+    def of(self, tenant: str) -> list[Specialist]:
+        """A tenant's specialists, the latest taught first."""
+        own = (each for each in self.held.values() if each.tenant == tenant)
+        return sorted(own, key=lambda each: (each.card.created, each.card.name), reverse=True)
+
+    def describe(self) -> list[Json]:
+        return [self.held[key].describe() for key in sorted(self.held)]
+
+    def get(self, tenant: str, name: str) -> Specialist:
+        if (tenant, name) not in self.held:
+            names = ", ".join(each.card.name for each in self.of(tenant)) or "none"
+            message = f"There is no specialist {name[:100]!r}. The tenant {tenant} has: {names}."
+            raise BadRequest(message, param="gnus.specialist", code="specialist_not_found")
+        return self.held[tenant, name]
+
+    def path(self, tenant: str, name: str) -> Path:
+        return self._home.tenant_folder(FOLDER, tenant) / f"{name}.gguf"
+
+    def previous(self, tenant: str, name: str) -> Path:
+        return self.path(tenant, name).with_suffix(".previous.gguf")
+
+    async def load_all(self, tenants: Iterable[str]) -> None:
+        """A file that cannot be served stays where it is, and is listed in `refused`."""
+        for tenant in tenants:
+            for path in sorted(self._home.tenant_folder(FOLDER, tenant).glob("*.gguf")):
+                if "." in path.stem:
+                    continue
+                try:
+                    async with self._swap_in(tenant, path) as specialist:
+                        if path != (proper := self.path(tenant, specialist.card.name)):
+                            raise ModelError(f"{path} must be named {proper.name}.")
+                except ModelError as error:
+                    self.refused[path] = str(error)
+                    log.warning("specialist refused", cause=str(error))
+
+    async def install(self, tenant: str, data: bytes) -> Specialist:
+        """Serve a file in place of the specialist of its name, which is kept for a rollback.
+
+        Raises `ModelError` or `StorageError`, and then nothing has changed.
+        """
+        incoming = self._home.tenant_folder(FOLDER, tenant) / "incoming.tmp"
+        async with self._changing:
+            try:
+                await trio.to_thread.run_sync(make_folder, incoming.parent)
+                await trio.to_thread.run_sync(replace_file, incoming, data)
+                async with self._swap_in(tenant, incoming) as specialist:
+                    await trio.to_thread.run_sync(self._put_in_place, specialist, incoming)
+            except OSError as error:
+                raise StorageError(f"Cannot write {incoming.parent}: {error.strerror}.") from None
+            except ModelError as error:
+                raise ModelError(str(error).replace(str(incoming), "The file")) from None
+            finally:
+                await trio.to_thread.run_sync(_delete, incoming)
+        self._on_installed(specialist)
+        return specialist
+
+    async def rollback(self, tenant: str, name: str) -> Specialist:
+        """Serve the previous version. A second rollback undoes the first."""
+        self._require_file(tenant, name)
+        try:
+            data = await trio.Path(self.previous(tenant, name)).read_bytes()
+        except FileNotFoundError:
+            raise BadRequest(
+                f"{name} has no earlier version. `gnusnode specialist remove {name}` gives its "
+                "requests back to the bare model."
+            ) from None
+        return await self.install(tenant, data)
+
+    async def remove(self, tenant: str, name: str) -> None:
+        """Delete both versions, also of a specialist that was refused."""
+        async with self._changing:
+            self._require_file(tenant, name)
+            for path in self.previous(tenant, name), self.path(tenant, name):
+                await trio.to_thread.run_sync(_delete, path)
+            self.refused.pop(self.path(tenant, name), None)
+            await self._unload(tenant, name)
+
+    async def forget(self, tenant: str) -> None:
+        """An adapter can memorise its examples, so it goes with the rest of its tenant's data."""
+        async with self._changing:
+            for specialist in self.of(tenant):
+                await self._unload(tenant, specialist.card.name)
+            folder = self._home.tenant_folder(FOLDER, tenant)
+            self.refused = {
+                path: why for path, why in self.refused.items() if path.parent != folder
+            }
+            await trio.to_thread.run_sync(shutil.rmtree, folder, True)
+
+    @asynccontextmanager
+    async def _swap_in(self, tenant: str, path: Path) -> AsyncIterator[Specialist]:
+        """Load a file, and serve it once the block has ended without an error."""
+        card, digest, size = await trio.to_thread.run_sync(self._check, tenant, path)
+        specialist = Specialist(tenant, card, digest, size, await self._engine.load_adapter(path))
+        dropped: Specialist | None = specialist
+        with trio.CancelScope(shield=True):  # The file and the adapter must change together.
+            try:
+                yield specialist
+                dropped = self.held.get((tenant, card.name))
+                self.held = {**self.held, (tenant, card.name): specialist}
+                self.refused.pop(self.path(tenant, card.name), None)
+            finally:
+                if dropped:
+                    await self._engine.unload_adapter(dropped.adapter)
+
+    def _check(self, tenant: str, path: Path) -> tuple[Card, str, int]:
+        model = self._engine.model
+        card, _ = read_specialist(path)
+        if card is None:
+            raise ModelError(f"{path} is a plain LoRA. Add it with `gnusnode specialist import`.")
+        if card.model != model.fingerprint.hex():
+            raise ModelError(
+                f"{card.name} was taught on another model than {model.name}, or at another "
+                "precision. Teach it again on this one."
+            )
+        size = path.stat().st_size
+        others = (each for key, each in self.held.items() if key != (tenant, card.name))
+        if size + sum(each.size_bytes for each in others) > self.budget_bytes:
+            raise ModelError(
+                f"{card.name} takes {size / MB:.1f} MB, which would exceed specialists.budget_mb "
+                f"({self.budget_bytes // MB}). Remove a specialist, or raise the budget."
+            )
+        with path.open("rb") as file:
+            return card, hashlib.file_digest(file, "sha256").hexdigest(), size
+
+    def _put_in_place(self, specialist: Specialist, incoming: Path) -> None:
+        """In an order that leaves a whole file under the served name at every moment."""
+        key = specialist.tenant, specialist.card.name
+        path, held = self.path(*key), self.held.get(key)
+        if held and held.hash != specialist.hash and path.exists():
+            replace_file(self.previous(*key), path.read_bytes())
+        incoming.replace(path)
+
+    def _require_file(self, tenant: str, name: str) -> None:
+        if self.path(tenant, name) not in self.refused:
+            self.get(tenant, name)
+
+    async def _unload(self, tenant: str, name: str) -> None:
+        dropped = self.held.get((tenant, name))
+        self.held = {key: each for key, each in self.held.items() if each is not dropped}
+        if dropped:
+            await self._engine.unload_adapter(dropped.adapter)
+
+
+def _delete(path: Path) -> None:
+    try:
+        path.unlink(missing_ok=True)
+    except OSError as error:
+        raise StorageError(f"Cannot delete {path}: {error.strerror}.") from None
