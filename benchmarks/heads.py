@@ -5,7 +5,7 @@
     python -m benchmarks.heads tree --home HOME --requests FILE...
     python -m benchmarks.heads diffusion --home HOME --requests FILE... --warm FILE...
 
-Each file is one family. The home is only read: the drill works on a copy of its heads and its
+Each file is one family. The home is only read: the benchmark works on a copy of its heads and its
 graph, and `--warm` teaches that copy more. Every arm's answers must equal plain decoding's.
 """
 
@@ -128,10 +128,10 @@ async def accuracy(engine, heads, families):
     table = Table("Family", "Head", "Positions", "First guess", "One of two")
     for family, jobs in families.items():
         samples = [await answer(engine, job) for job in jobs]
-        for post, head in heads.held.items():
+        for head_key, head in heads.held.items():
             found = score(head, samples)
             shares = f"{found.first:.1%}", f"{found.either:.1%}"
-            table.add_row(family, post.name, str(found.positions), *shares)
+            table.add_row(family, head_key.name, str(found.positions), *shares)
     return table
 
 
@@ -151,7 +151,7 @@ def decode_ms(completions):
     return sum(each.timings.decode_ms for each in completions)
 
 
-async def drill(options, home):
+async def benchmark(options, home):
     config = load_config(home, ["policy.learn=false", *options.set])
     tenant = load_tenants(home, config.tenants, config.swarm.key_file)[DEFAULT_TENANT]
 
@@ -170,7 +170,7 @@ async def drill(options, home):
         for path in options.warm:
             for request in requests(path, options.warm_count):
                 await complete(engine, request)
-        await engine.forget(DEFAULT_TENANT)  # it returns once every lesson is learned
+        await engine.forget(DEFAULT_TENANT)  # it returns once every answer is learned
         families = {path.name: requests(path, options.count) for path in options.requests}
         return await compare(engine, ARMS[options.figure], families, options.runs)
 
@@ -190,7 +190,7 @@ def main():
         copy = shutil.copytree(
             options.home, Path(scratch, "home"), ignore=shutil.ignore_patterns("*.sock")
         )
-        Console(width=120).print(trio.run(drill, options, Home(copy)))
+        Console(width=120).print(trio.run(benchmark, options, Home(copy)))
 
 
 if __name__ == "__main__":

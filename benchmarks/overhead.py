@@ -2,7 +2,7 @@
 
     python -m benchmarks.overhead [FILE...] [--home HOME]
 
-HOME is a warm one, such as a snapshot of `gnusnode bench`; the drill works on copies. The full
+HOME is a warm one, such as a snapshot of `gnusnode bench`; this works on copies. The full
 shards hold its edges among made-up ones. "The pass" is `LlamaContext.run`. Learning and tracing
 come after an answer, and are not counted.
 """
@@ -39,7 +39,7 @@ SHARDS_MB = 10, 100
 PROMPTS = 700, 7000
 
 
-class Stopwatch:
+class StepTimer:
     """Times the parts of each step that decodes, on the model's own thread."""
 
     def __init__(self, engine):
@@ -98,7 +98,7 @@ async def node(options, *settings):
                 return [replace(request, learn=False) for request in made]
 
             gc.freeze()  # as the daemon does
-            yield Stopwatch(local.engine), graph, requests
+            yield StepTimer(local.engine), graph, requests
 
 
 def fill(graph, budget_mb):
@@ -112,28 +112,28 @@ def fill(graph, budget_mb):
     return f"{stats.edges:,} edges, {stats.bytes / MB:.0f} of {budget_mb} MB"
 
 
-async def drill(options):
+async def benchmark(options):
     cases = read_cases(options.files) if options.files else builtin_workload.measured()
     cases = first_of_each(cases, options.limit)
     if "outside" in options.rows:
-        async with node(options) as (watch, _, requests):
+        async with node(options) as (timer, _, requests):
             for family, own in by_family(cases).items():
-                share, ms = await watch.measure(requests(own))
+                share, ms = await timer.measure(requests(own))
                 print(f"{family}: {share:.1%} outside the pass; drafting {ms:.2f} ms a step")
     for budget_mb in SHARDS_MB if "shard" in options.rows else ():
-        async with node(options, f"vtg.budget_mb={budget_mb}") as (watch, graph, requests):
+        async with node(options, f"vtg.budget_mb={budget_mb}") as (timer, graph, requests):
             held = fill(graph, budget_mb)
-            _, ms = await watch.measure(requests(first_of_each(cases, 1)))
-            print(f"{held}: drafting {ms:.2f} ms a step; {watch.remembered} tokens from the graph")
+            _, ms = await timer.measure(requests(first_of_each(cases, 1)))
+            print(f"{held}: drafting {ms:.2f} ms a step; {timer.remembered} tokens from the graph")
     if "prompt" in options.rows:
-        async with node(options, "model.context=8192") as (watch, _, requests):
+        async with node(options, "model.context=8192") as (timer, _, requests):
             every = requests(
                 read_cases(options.files) if options.files else builtin_workload.warming()
             )
             earlier = [token for request in every[:-1] for token in request.prompt]
             for length in PROMPTS:
                 prompt = (*earlier * (length // len(earlier) + 1), *every[-1].prompt)[-length:]
-                _, ms = await watch.measure([replace(every[-1], prompt=prompt)])
+                _, ms = await timer.measure([replace(every[-1], prompt=prompt)])
                 print(f"A prompt of {len(prompt):,} tokens: drafting {ms:.2f} ms a step")
 
 
@@ -144,7 +144,7 @@ def main():
     parser.add_argument("--limit", type=int, default=2, help="requests of each family")
     parser.add_argument("--rows", nargs="+", default=["outside", "shard", "prompt"])
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
-    trio.run(drill, parser.parse_args())
+    trio.run(benchmark, parser.parse_args())
 
 
 if __name__ == "__main__":

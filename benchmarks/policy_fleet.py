@@ -1,6 +1,6 @@
-"""Simulated nodes for the policy drills. They run the real log, scoring, lineage and promotion.
+"""Simulated nodes for the policy benchmarks. They run the real buffer, scoring and promotion.
 
-Only the network is made up: every ballot reaches every node, through the real wire format.
+Only the network is made up: all scores reach every node, through the real wire format.
 """
 
 import random
@@ -29,21 +29,21 @@ def device_with(costs):
     return Device(costs, model_mb=276, vtg_mb=64, settings=PolicySettings())
 
 
-def log_of(traces, device):
-    log = ReplayBuffer(device)
+def buffer_of(traces, device):
+    buffer = ReplayBuffer(device)
     for trace in traces:
-        log.record(trace)
-        log.digest()
-    return log
+        buffer.record(trace)
+        buffer.prepare_next()
+    return buffer
 
 
-class Exam:
+class TestSet:
     """Traces that no node trains on or holds back."""
 
     def __init__(self, traces, device):
         shards = ShardSimulator(device)
         self.device = device
-        self.exercises = [
+        self.samples = [
             ReplaySample.of(t, device.costs, shards) for t in traces if len(t.stops) > 1
         ]
         self._known = {}
@@ -51,71 +51,71 @@ class Exam:
     def fitness(self, policy):
         """As a speed-up over plain decoding: the geometric mean."""
         if policy not in self._known:
-            self._known[policy] = float(np.exp(assess(policy, self.exercises, self.device).mean()))
+            self._known[policy] = float(np.exp(assess(policy, self.samples, self.device).mean()))
         return self._known[policy]
 
 
 class Honest:
-    def __init__(self, name, log, device, start):
+    def __init__(self, name, buffer, device, start):
         self.chance = random.Random(name)
         self.identity = Identity(self.chance.randbytes(32))
-        self.log, self.device = log, device
+        self.buffer, self.device = buffer, device
         self.rollout = PolicyRollout(start, start, start)
 
-    def ballot(self, parent):
-        return score(parent, self.identity.peer_id, self.log.batch(self.chance), self.device)
+    def pair_scores(self, parent):
+        return score(parent, self.identity.peer_id, self.buffer.batch(self.chance), self.device)
 
-    def speak(self, parent, overheard):
-        return seal(self.ballot(parent), self.identity)
+    def send(self, parent, received):
+        return seal(self.pair_scores(parent), self.identity)
 
     def review(self, candidate):
         policies = candidate, self.rollout.active, self.rollout.start
-        self.rollout.review(*(_trial(one, self.log, self.device) for one in policies))
+        self.rollout.review(*(_evaluation(one, self.buffer, self.device) for one in policies))
 
 
-class Contrary(Honest):
+class Inverter(Honest):
     """Does the work, and says the opposite."""
 
-    def speak(self, parent, overheard):
-        ballot = self.ballot(parent)
-        opposite = Scores(ballot.parent, tuple(-vote for vote in ballot.votes))
+    def send(self, parent, received):
+        pair_scores = self.pair_scores(parent)
+        opposite = Scores(pair_scores.parent, tuple(-vote for vote in pair_scores.votes))
         return wire.sign(self.identity, SCORES_DOMAIN, opposite)
 
 
 class Saboteur(Honest):
     """Votes to turn the lookups off. Honest votes push back only once that begins to work."""
 
-    def speak(self, parent, overheard):
+    def send(self, parent, received):
         harm = -eggroll.population(parent, self.identity.peer_id)[:, :, :2].sum(axis=(1, 2))
         return seal(eggroll.vote(parent, self.identity.peer_id, harm), self.identity)
 
 
-class Parrot(Honest):
+class Replayer(Honest):
     """Sends again what others have signed, in this generation or an earlier one."""
 
-    def speak(self, parent, overheard):
-        return self.chance.choice(overheard)
+    def send(self, parent, received):
+        return self.chance.choice(received)
 
 
 class NotANumber(Honest):
-    def speak(self, parent, overheard):
+    def send(self, parent, received):
         votes = (float("nan"), *[1] * (eggroll.PAIRS - 1))
         return wire.sign(self.identity, SCORES_DOMAIN, Scores(parent.hash, votes))
 
 
 def evolve(nodes, generations):
     """Yields the candidate of each generation."""
-    tracker, overheard = (
+    tracker, received = (
         GenerationTracker(CandidatePolicy(nodes[0].rollout.start), "observer", 1),
         [],
     )
     for now in range(generations):
         for node in nodes:
-            overheard.append(node.speak(tracker.candidate.policy, overheard))
+            received.append(node.send(tracker.candidate.policy, received))
             try:
-                tracker.take(unseal(overheard[-1]), now)
+                tracker.take(unseal(received[-1]), now)
             except wire.BadPeer:
-                overheard.pop()
+                received.pop()
         tracker.advance(now + 1)
         yield tracker.candidate.policy
 
@@ -123,17 +123,17 @@ def evolve(nodes, generations):
 def learn(traces, costs, start, nodes, generations):
     """The policy that a node ends up using, in a swarm of devices like it."""
     device = device_with(costs)
-    log = log_of(traces, device)
-    fleet = [Honest(f"node {n}", log, device, Policy.of(start)) for n in range(nodes)]
+    buffer = buffer_of(traces, device)
+    fleet = [Honest(f"node {n}", buffer, device, Policy.of(start)) for n in range(nodes)]
     for candidate in evolve(fleet, generations):
         fleet[0].review(candidate)
     return fleet[0].rollout.active
 
 
-_TRIALS = {}
+_EVALUATIONS = {}
 
 
-def _trial(policy, log, device):
-    if (policy, log) not in _TRIALS:
-        _TRIALS[policy, log] = HeldOutEvaluation.of(policy, log.held_back, device)
-    return _TRIALS[policy, log]
+def _evaluation(policy, buffer, device):
+    if (policy, buffer) not in _EVALUATIONS:
+        _EVALUATIONS[policy, buffer] = HeldOutEvaluation.of(policy, buffer.held_back, device)
+    return _EVALUATIONS[policy, buffer]

@@ -16,7 +16,7 @@ from statistics import geometric_mean, median
 import numpy as np
 
 from benchmarks import policy_fleet as fleet
-from benchmarks.policy_fleet import Exam, Honest, device_with, evolve, log_of
+from benchmarks.policy_fleet import Honest, TestSet, buffer_of, device_with, evolve
 from gnusnode.policy.decide import DecisionBatch, decide
 from gnusnode.policy.learning.fitness import speed
 from gnusnode.policy.replay.single import replay
@@ -63,18 +63,20 @@ def grid(corpus, given):
     The grid is searched on the test traces themselves, which favours it.
     """
     devices = {name: device_with(costs) for name, costs in CURVES.items()}
-    logs = {name: log_of(corpus["train"], device) for name, device in devices.items()}
+    buffers = {name: buffer_of(corpus["train"], device) for name, device in devices.items()}
     nodes = [
-        Honest(f"{name} {n}", logs[name], devices[name], FIXED) for name in logs for n in (0, 1)
+        Honest(f"{name} {n}", buffers[name], devices[name], FIXED)
+        for name in buffers
+        for n in (0, 1)
     ]
     *_, learned = evolve(nodes, given.generations)
     settings = [dict(zip(GRID, one, strict=True)) for one in itertools.product(*GRID.values())]
     for name, device in devices.items():
-        rivals = [replace(OPEN, **setting) for setting in settings]
+        alternatives = [replace(OPEN, **setting) for setting in settings]
         each = []
-        for one in Exam(corpus["test"], device).exercises:
-            choices = DecisionBatch.of([*rivals, decide(learned, one.situation, device)])
-            ms = one.bill(choices, device.costs).ms
+        for one in TestSet(corpus["test"], device).samples:
+            choices = DecisionBatch.of([*alternatives, decide(learned, one.situation, device)])
+            ms = one.cost(choices, device.costs).ms
             each.append(speed(one.plain_ms, ms, device.costs))
         *fixed, ours = np.exp(np.mean(each, axis=0))
         best = int(np.argmax(fixed))
@@ -87,17 +89,17 @@ def grid(corpus, given):
 def swarm(corpus, given):
     """Generations until the candidate has 95% of the gain that a lone node gets in the end."""
     device = device_with(corpus["costs"])
-    log, exam = log_of(corpus["train"], device), Exam(corpus["test"], device)
+    buffer, test_set = buffer_of(corpus["train"], device), TestSet(corpus["test"], device)
 
     def curve(name, size, generations):
-        nodes = [Honest(f"{name} {n}", log, device, FIXED) for n in range(size)]
-        return map(exam.fitness, evolve(nodes, generations))
+        nodes = [Honest(f"{name} {n}", buffer, device, FIXED) for n in range(size)]
+        return map(test_set.fitness, evolve(nodes, generations))
 
     def reached(fitnesses):
         return next((n for n, fitness in enumerate(fitnesses, 1) if fitness >= target), np.inf)
 
     alone = [list(curve(f"alone {run}", 1, 2 * given.generations)) for run in range(3)]
-    start = exam.fitness(FIXED)
+    start = test_set.fitness(FIXED)
     target = start + 0.95 * (median(run[-1] for run in alone) - start)
     together = [reached(curve(f"swarm {run}", 32, given.generations)) for run in range(3)]
     print(f"from fitness {start:.3f} to {target:.3f}, in three runs each:")
@@ -107,24 +109,26 @@ def swarm(corpus, given):
 def liars(corpus, given):
     """Eight nodes, two of them bad. Each has its own half of the training traces."""
     device = device_with(corpus["costs"])
-    exam, train = Exam(corpus["test"], device), corpus["train"]
-    logs = [log_of(random.Random(n).sample(train, len(train) // 2), device) for n in range(8)]
+    test_set, train = TestSet(corpus["test"], device), corpus["train"]
+    buffers = [buffer_of(random.Random(n).sample(train, len(train) // 2), device) for n in range(8)]
     baseline = None
-    for bad in (Honest, fleet.Contrary, fleet.Saboteur, fleet.Parrot, fleet.NotANumber):
+    for bad in (Honest, fleet.Inverter, fleet.Saboteur, fleet.Replayer, fleet.NotANumber):
         kinds = [Honest] * 6 + [bad] * 2
-        nodes = [kind(f"node {n}", logs[n], device, FIXED) for n, kind in enumerate(kinds)]
+        nodes = [kind(f"node {n}", buffers[n], device, FIXED) for n, kind in enumerate(kinds)]
         changes = []
         for candidate in evolve(nodes, given.generations):
             for node in nodes[:6]:
                 before = node.rollout.active
                 node.review(candidate)
                 if node.rollout.active != before:
-                    changes.append(exam.fitness(node.rollout.active) / exam.fitness(before) - 1)
-        active = geometric_mean(exam.fitness(node.rollout.active) for node in nodes[:6])
-        baseline = baseline or (exam.fitness(candidate), active)
+                    changes.append(
+                        test_set.fitness(node.rollout.active) / test_set.fitness(before) - 1
+                    )
+        active = geometric_mean(test_set.fitness(node.rollout.active) for node in nodes[:6])
+        baseline = baseline or (test_set.fitness(candidate), active)
         print(
-            f"{bad.__name__}: candidate {exam.fitness(candidate) / baseline[0] - 1:+.2%}, in use "
-            f"{active / baseline[1] - 1:+.2%}; {len(changes)} promotions, "
+            f"{bad.__name__}: candidate {test_set.fitness(candidate) / baseline[0] - 1:+.2%}, "
+            f"in use {active / baseline[1] - 1:+.2%}; {len(changes)} promotions, "
             f"{sum(change < 0 for change in changes)} worse on the test traces, "
             f"the worst {min(changes, default=0):+.2%}",
             flush=True,

@@ -36,7 +36,7 @@ def add_serving_options(parser):
 
 @asynccontextmanager
 async def drill_chat(given):
-    """A lone node whose policy stays as the drill sets it."""
+    """A lone node whose policy stays as the benchmark sets it."""
     with tempfile.TemporaryDirectory() as folder:
         home = Home(Path(folder))
         if given.home:
@@ -58,7 +58,7 @@ async def collect(chat, files, count, max_tokens, skip=0):
     for turn in zip(*(jobs_of(file, count, max_tokens, skip) for file in files), strict=False):
         for job in turn:
             await answer_of(chat, job)
-    await chat.engine.forget("nobody")  # returns once the last answer has been studied
+    await chat.engine.forget("nobody")  # returns once the last answer has been learned
     return traces
 
 

@@ -41,7 +41,7 @@ def policy_controls(policy_service: PolicyService) -> dict[str, Callable[[Json],
         if rollout.active == rollout.start and not rollout.earlier:
             raise BadRequest("The starting policy is in use, and there is none before it.")
         rollout.step_back()
-        # Unpinned, the node would soon promote a near twin of what the operator turned down.
+        # Unpinned, the node would soon promote nearly the policy that the operator rejected.
         return await pin({})
 
     commands = (show, history, pin, rollback)
@@ -72,7 +72,7 @@ def _find(policy_service: PolicyService, name: str) -> Policy:
 def _situations(policy_service: PolicyService) -> list[RequestFeatures]:
     """The families that the node has served, or else each role as a new family would find it."""
     seen = dict.fromkeys(
-        one.situation for one in (*policy_service.log.training, *policy_service.log.held_back)
+        one.situation for one in (*policy_service.buffer.training, *policy_service.buffer.held_back)
     )
     return list(seen)[-MAX_FAMILIES:] or [
         RequestFeatures(role, "", row.verifiers[0] if row.verifiers else None)

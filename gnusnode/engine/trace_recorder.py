@@ -18,9 +18,9 @@ from gnusnode.policy.replay.trace import Trace, TracedGuess, TracedPosition
 
 # Another policy may trust a guess that this one would never draw.
 FLOOR = 0.08
-# Of an answer in the replay log. Tracing holds up the next request, the longer for asking networks.
+# Traced in one answer. Tracing delays the next request, and for longer where it asks heads.
 MAX_STOPS, MAX_NETWORK_STOPS = 192, 64
-PROBE_STOPS = 4  # enough to tell whether two choices of networks differ
+PROBE_STOPS = 4  # enough to tell whether two choices of heads differ
 STATE_LENGTHS = (1, 2, 4, 8)
 
 
@@ -28,7 +28,7 @@ def shadow_of(sequence: Sequence, speculator: Speculator) -> SpeculationStats | 
     """In shadow mode (§24.15.1), what speculation would have done for this answer."""
     if sequence.request.speculation != "shadow":
         return None
-    # Only this policy is replayed, so no other drafter may hide or sway its guesses.
+    # Only this policy is replayed, so no other drafter may hide or change its guesses.
     trace = _trace(sequence, speculator, sequence.decisions, learn=sequence.request.learn)
     return replay(trace, sequence.decisions, speculator.costs)
 
@@ -41,23 +41,25 @@ def record_trace(sequence: Sequence, speculator: Speculator) -> None:
     if not speculator.has_any(NEURAL, sequence.request, unpruned):
         trace = _trace(sequence, speculator, unpruned, MAX_STOPS)
     elif sequence.keeps_hidden:
-        trace = _with_networks(sequence, speculator, unpruned)
+        trace = _with_heads(sequence, speculator, unpruned)
     else:
         return  # None was wanted when this answer began. The next will keep its states.
     speculator.policy_service.record(replace(trace, ms=1000 * (time.thread_time() - began)))
 
 
-def _with_networks(sequence: Sequence, speculator: Speculator, decisions: Decisions) -> Trace:
+def _with_heads(sequence: Sequence, speculator: Speculator, decisions: Decisions) -> Trace:
     draft = partial(_trace, sequence, speculator, most=MAX_NETWORK_STOPS)
-    heads = replace(decisions, drafters=decisions.drafters - {DENOISER})
-    general = replace(heads, head="general")
-    trace = draft(heads)
-    if draft(general, most=PROBE_STOPS).stops != draft(heads, most=PROBE_STOPS).stops:
+    role_heads = replace(decisions, drafters=decisions.drafters - {DENOISER})
+    general = replace(role_heads, head="general")
+    trace = draft(role_heads)
+    if draft(general, most=PROBE_STOPS).stops != draft(role_heads, most=PROBE_STOPS).stops:
         trace = replace(trace, general=draft(general).stops)
     if speculator.has_any([DENOISER], sequence.request, decisions):
         denoised = draft(decisions)
         trace = replace(trace, denoised=denoised.stops, guess_ms=denoised.guess_ms)
-    return replace(trace, lookups=draft(replace(heads, drafters=heads.drafters - NEURAL)).stops)
+    return replace(
+        trace, lookups=draft(replace(role_heads, drafters=role_heads.drafters - NEURAL)).stops
+    )
 
 
 def _unpruned(decisions: Decisions) -> Decisions:
@@ -113,19 +115,19 @@ def _stops(
         drafting.follow(answer[:index], sequence.hidden.get(chosen), chosen)
         nodes = list(drafting.grow(root, floor, branches))
         right = _right(root, answer[index : free[-1]])
-        stops.append(TracedPosition(index - chosen, _links(nodes, right), _networks(root)))
+        stops.append(TracedPosition(index - chosen, _traced_guesses(nodes, right), _heads(root)))
         root.learn(answer[index])
         # Lookups would say the same again from one token on. A head has a new state there.
         root = right[0] if right and not drafting.ensemble.neural else DraftPosition()
     return tuple(stops)
 
 
-def _networks(position: DraftPosition) -> tuple[DrafterName, ...]:
+def _heads(position: DraftPosition) -> tuple[DrafterName, ...]:
     return tuple(sorted(NEURAL.intersection(proposal.drafter for proposal in position.proposals)))
 
 
 def _right(position: DraftPosition, answer: list[int]) -> list[DraftNode]:
-    """The guesses under `position` that the answer bears out."""
+    """The guesses under `position` that match the answer."""
     right: list[DraftNode] = []
     at = 0
     while node := next(
@@ -141,26 +143,26 @@ def _right(position: DraftPosition, answer: list[int]) -> list[DraftNode]:
     return right
 
 
-def _links(nodes: list[DraftNode], right: list[DraftNode]) -> tuple[TracedGuess, ...]:
+def _traced_guesses(nodes: list[DraftNode], right: list[DraftNode]) -> tuple[TracedGuess, ...]:
     places: dict[DraftPosition, int] = {node: place for place, node in enumerate(nodes)}
-    borne_out = set(right)
-    links = []
+    matching = set(right)
+    guesses = []
     for node in nodes:
         proposal = node.proposal
-        seconded = (
+        runner_up = (
             (other.drafter, other.estimate.odds)
             for other in node.parent.proposals
             if other.drafter != proposal.drafter and other.guess.token == proposal.guess.token
         )
-        links.append(
+        guesses.append(
             TracedGuess(
                 parent=places.get(node.parent, -1),
                 drafter=proposal.drafter,
                 odds=proposal.estimate.odds,
                 rows=node.rows,
-                right=node in borne_out,
-                seconded=next(seconded, None),
-                networks=_networks(node),
+                right=node in matching,
+                runner_up=next(runner_up, None),
+                heads=_heads(node),
             )
         )
-    return tuple(links)
+    return tuple(guesses)

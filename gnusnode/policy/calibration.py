@@ -30,6 +30,8 @@ def log_odds(chance: float) -> float:
 
 @dataclass(slots=True)
 class Offset:
+    """A learned term of the log-odds, with the precision of its estimate."""
+
     value: float = 0.0
     precision: float = START_PRECISION
 
@@ -39,6 +41,8 @@ class Offset:
 
 
 class OffsetTable(dict[str, Offset]):
+    """A map from feature to offset, which adds a zero offset on first use."""
+
     def __missing__(self, feature: str) -> Offset:
         return self.setdefault(feature, Offset())
 
@@ -92,8 +96,10 @@ class Calibration:
 
 @dataclass(slots=True)
 class Estimate:
+    """The calibrated log-odds of one guess, and the offsets that its outcome updates."""
+
     odds: float
-    offsets: list[Offset]  # those that are updated when the guess is accepted or rejected
+    offsets: list[Offset]
 
     def learn(self, accepted: bool) -> None:
         chance = sigmoid(self.odds)

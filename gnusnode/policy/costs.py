@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-# A network's guess is right about half the time, and asking for it takes time. So it pays only
-# after guesses whose chance is this many times a row's share of a step.
-NETWORK_MARGIN = 2.0
+# A head's guess is right about half the time, and takes time. So a head is asked only where
+# survival >= HEAD_MARGIN * (cost of a row) / (cost of a step).
+HEAD_MARGIN = 2.0
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,9 @@ class CostCurve:
         return self.cheapest_row(1) / self(1)
 
     @cached_property
-    def network_floor(self) -> float:
-        """The least survival of a guess after which the engine, and replay, ask a network."""
-        return NETWORK_MARGIN * self.row_ms / self(1)
+    def head_floor(self) -> float:
+        """The least survival of a guess after which the engine, and replay, ask a head."""
+        return HEAD_MARGIN * self.row_ms / self(1)
 
     @cached_property
     def _cheapest(self) -> list[float]:

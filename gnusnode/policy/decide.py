@@ -1,6 +1,6 @@
-"""From a policy's levers to §24.14's nine decisions, for many policies at once.
+"""From a policy's outputs to §24.14's nine decisions, for many policies at once.
 
-A lever at 0 leaves its decision where it starts. A switch flips when its lever passes 1.
+An output of 0 leaves its decision at the start value. A yes/no decision flips beyond ±1.
 """
 
 from collections.abc import Sequence
@@ -14,19 +14,19 @@ from gnusnode.policy.decisions import MAX_BLOCK, Decisions, RequestFeatures
 from gnusnode.policy.device import Device
 from gnusnode.policy.roles import ROLE_ROWS
 from gnusnode.policy.settings import Start
-from gnusnode.policy.weights import GUESSERS, LEVERS, UNIT, Integers, Policy, Reals, features
+from gnusnode.policy.weights import GUESSERS, OUTPUTS, UNIT, Integers, Policy, Reals, features
 
 Flags = NDArray[np.bool_]
 
 FIXED_DEPTH, FIXED_THRESHOLD = 4, 0.90  # §24.6
 DEFAULT_THRESHOLD = 0.02  # so low that the scheduler alone decides
-# These start beyond their limits, so that a lever must really move before they fall.
+# These start beyond their limits, so that noise in an output does not lower them.
 START_PROMOTION, START_WIDTH = 1.25, 1.5 * MAX_BLOCK
 
 
 @dataclass(frozen=True, eq=False)
 class DecisionBatch:
-    """`Decisions` as arrays, with a line for each policy."""
+    """`Decisions` as arrays, with a row for each policy."""
 
     enabled: Flags  # and a column for each of GUESSERS
     trust: Reals  # likewise
@@ -71,27 +71,27 @@ def choose(
     start: Start, weights: Integers, situation: RequestFeatures, device: Device
 ) -> DecisionBatch:
     """What each of a stack of weights decides, within the operator's limits."""
-    levers = features(situation, device) @ weights / UNIT
-    use, trust = levers[:, : len(GUESSERS)], levers[:, len(GUESSERS) : 2 * len(GUESSERS)]
-    lever = dict(zip(LEVERS, levers.T, strict=True))
+    outputs = features(situation, device) @ weights / UNIT
+    use, trust = outputs[:, : len(GUESSERS)], outputs[:, len(GUESSERS) : 2 * len(GUESSERS)]
+    output = dict(zip(OUTPUTS, outputs.T, strict=True))
     row, limits = ROLE_ROWS[situation.role], device.settings
     fixed = start == "fixed"
     depth = FIXED_DEPTH if fixed else row.depth
-    odds = log_odds(FIXED_THRESHOLD if fixed else DEFAULT_THRESHOLD) + 2 * lever["threshold"]
+    odds = log_odds(FIXED_THRESHOLD if fixed else DEFAULT_THRESHOLD) + 2 * output["threshold"]
     usual = np.array([name in row.drafters for name in GUESSERS])
     wanted = np.where(usual, use > -1, use > 1)
     # Either of these two stands in for the other, so dropping just one would never gain anything.
-    wanted[:, GUESSERS.index("tiny_causal_tree")] &= lever["use frozen_micro_mtp"] > -1
+    wanted[:, GUESSERS.index("tiny_causal_tree")] &= output["use frozen_micro_mtp"] > -1
     return DecisionBatch(
         enabled=wanted & [name in limits.drafters for name in GUESSERS],
         trust=np.clip(trust / 4, -3, 3),
-        depth=_count(depth * 2 ** lever["depth"], limits.max_depth),
+        depth=_count(depth * 2 ** output["depth"], limits.max_depth),
         threshold=np.maximum(1 / (1 + np.exp(-odds)), limits.min_threshold),
-        branches=np.where(lever["branches"] > -1, limits.max_branches, 1),
-        promotion=np.clip(START_PROMOTION + lever["promotion"] / 2, 0, 1),
-        general_head=lever["head"] > 1,
-        rollback_weight=np.clip(2 ** (lever["rollback_weight"] / 4), 0.25, 4),
-        width=_count(START_WIDTH * 2 ** lever["width"], limits.max_width),
+        branches=np.where(output["branches"] > -1, limits.max_branches, 1),
+        promotion=np.clip(START_PROMOTION + output["promotion"] / 2, 0, 1),
+        general_head=output["head"] > 1,
+        rollback_weight=np.clip(2 ** (output["rollback_weight"] / 4), 0.25, 4),
+        width=_count(START_WIDTH * 2 ** output["width"], limits.max_width),
     )
 
 

@@ -13,7 +13,7 @@ MAX_BRANCHES = 2
 
 @dataclass(frozen=True)
 class RequestFeatures:
-    """The part that varies by request. The policy knows its own device and budgets."""
+    """The policy's inputs that vary by request. The others are in `Device`."""
 
     role: Role
     family: str
@@ -22,6 +22,8 @@ class RequestFeatures:
 
 @dataclass(frozen=True)
 class Decisions:
+    """How one request is to be drafted."""
+
     drafters: frozenset[DrafterName]  # those that may guess, diffusion among them
     trust: Mapping[DrafterName, float]  # added to the log-odds of a drafter's guesses
     depth: int  # most guesses in a row; forced tokens are not guesses

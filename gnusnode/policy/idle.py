@@ -11,7 +11,7 @@ import trio
 Pause = Callable[[], None]
 
 
-def carry_on() -> None:
+def no_pause() -> None:
     """The `Pause` of work that nothing interrupts."""
 
 
@@ -21,7 +21,7 @@ SETTLE_S = 0.05  # of idleness before work starts, since one request often follo
 
 
 class IdleRunner:
-    """Runs work on a thread, only while the node is idle, and within a share of one core."""
+    """A runner of work on a thread, only while the node is idle and within a share of one core."""
 
     def __init__(
         self,

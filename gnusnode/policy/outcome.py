@@ -48,7 +48,7 @@ def tallies(
 
 @dataclass(frozen=True)
 class SpeculationStats:
-    """The passes that one answer took."""
+    """The passes that one answer took, and their modelled cost beside plain decoding's."""
 
     tokens: int
     passes: int  # those that produced tokens, the prompt's included
@@ -61,6 +61,8 @@ class SpeculationStats:
 
 @dataclass(frozen=True)
 class Outcome:
+    """The report of one finished request: its speculation counts and its verifiers' verdicts."""
+
     tenant: str
     situation: RequestFeatures
     policy_hash: str

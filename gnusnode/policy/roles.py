@@ -9,6 +9,8 @@ from gnusnode.policy.decisions import MAX_BLOCK
 
 @dataclass(frozen=True)
 class RoleDefaults:
+    """The starting depth, drafters and verifiers of one role."""
+
     depth: int  # most guesses in a row. Only a cap: the scheduler still prices each one
     drafters: frozenset[DrafterName]
     verifiers: tuple[VerifierName, ...]  # beside the target model

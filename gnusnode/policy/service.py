@@ -32,7 +32,10 @@ PROMPT_SAVES, SAVE_S = 16, 600.0
 
 
 class PolicyService:
-    """`hash`, `decide`, `wants_trace`, `record` and `forget` are safe on any thread."""
+    """The owner of a node's active policy, and of the tasks that learn and save it.
+
+    `hash`, `decide`, `wants_trace`, `record` and `forget` are safe on any thread.
+    """
 
     def __init__(
         self,
@@ -50,12 +53,12 @@ class PolicyService:
         self._saved = saved = store.load(folder, Policy.of(settings.start))
         self._saving = trio.Lock()
         self._decide = lru_cache(MAX_DECISIONS)(partial(decide, device=device))
-        self.log = ReplayBuffer(device)
+        self.buffer = ReplayBuffer(device)
         self.generations = GenerationTracker(saved.candidate, signer, settings.generation_s)
         self.rollout = PolicyRollout(
             saved.start, saved.active, saved.good, saved.pinned, [*saved.earlier]
         )
-        self._learner = Learner(device, self.log, self.generations, self.rollout, saved.history)
+        self._learner = Learner(device, self.buffer, self.generations, self.rollout, saved.history)
 
     @property
     def hash(self) -> str:
@@ -71,21 +74,21 @@ class PolicyService:
 
     def wants_trace(self) -> bool:
         settings = self.device.settings
-        return (settings.learn or settings.promote) and self.log.wants_trace()
+        return (settings.learn or settings.promote) and self.buffer.wants_trace()
 
     def record(self, trace: Trace) -> None:
-        self.log.record(trace)
+        self.buffer.record(trace)
 
     def observe(self, outcome: Outcome) -> None:
         account = outcome.account
-        self.log.served(account.priced_ms)
-        # Replay promises the speed of a request alone. In company it rightly drafts less.
+        self.buffer.served(account.priced_ms)
+        # Replay predicts the speed of a request alone. Batched requests draft less.
         if outcome.learn and not account.shared:
             live = speed(account.plain_ms, np.array(account.priced_ms), self.device.costs)
             self.rollout.observe(outcome.policy_hash, outcome.situation.family, float(live))
 
     def forget(self, tenant: str) -> None:
-        self.log.forget(tenant)
+        self.buffer.forget(tenant)
 
     def status(self) -> dict[str, Any]:
         candidate = self.generations.candidate
@@ -93,11 +96,11 @@ class PolicyService:
             "hash": self.hash,
             "candidate": candidate.hash,
             "generation": candidate.policy.generation,
-            "signers": len(candidate.ballots),
+            "signers": len(candidate.scores),
             "pinned": self.rollout.pinned,
             "device_class": self.device_class,
-            "traces": len(self.log.training) + len(self.log.held_back),
-            "history": [asdict(mark) for mark in self._learner.history],
+            "traces": len(self.buffer.training) + len(self.buffer.held_back),
+            "history": [asdict(record) for record in self._learner.history],
         }
 
     async def run(

@@ -12,6 +12,8 @@ Start = Literal["default", "fixed"]
 
 @dataclass(frozen=True)
 class PolicySettings:
+    """The operator's switches for learning, and limits on drafting."""
+
     start: Start = setting(
         "default",
         "The policy before any learning: the shipped `default`, or the specification's `fixed` "

@@ -17,6 +17,8 @@ FILE = "policy.json"
 
 @dataclass(frozen=True)
 class PolicyState:
+    """The contents of `policy.json`."""
+
     start: Policy
     active: Policy
     good: Policy
@@ -27,7 +29,7 @@ class PolicyState:
 
 
 def load(folder: Path, start: Policy) -> PolicyState:
-    """What was saved; or a new beginning, if nothing was or the operator chose another start."""
+    """What was saved; or a fresh state, if nothing was or the operator chose another start."""
     if stored := VersionedJsonFile(folder / FILE, FORMAT).read():
         try:
             if (saved := _parse(stored)).start == start:
@@ -38,7 +40,7 @@ def load(folder: Path, start: Policy) -> PolicyState:
 
 
 def save(folder: Path, saved: PolicyState) -> bool:
-    ballots = saved.candidate.ballots
+    scores = saved.candidate.scores
     return VersionedJsonFile(folder / FILE, FORMAT).write(
         {
             "start": _text(saved.start.data),
@@ -47,15 +49,15 @@ def save(folder: Path, saved: PolicyState) -> bool:
             "earlier": [_text(policy.data) for policy in saved.earlier],
             "pinned": saved.pinned,
             "parent": _text(saved.candidate.parent.data),
-            "ballots": [[one.signer, one.votes, _text(one.proof)] for one in ballots],
-            "history": [asdict(mark) for mark in saved.history],
+            "ballots": [[one.signer, one.votes, _text(one.proof)] for one in scores],
+            "history": [asdict(record) for record in saved.history],
         }
     )
 
 
 def _parse(stored: dict[str, Any]) -> PolicyState:
     parent = _policy(stored["parent"])
-    ballots = tuple(
+    scores = tuple(
         PairScores(parent.hash, str(signer), tuple(votes), b64decode(proof))
         for signer, votes, proof in stored["ballots"]
     )
@@ -65,8 +67,8 @@ def _parse(stored: dict[str, Any]) -> PolicyState:
         good=_policy(stored["good"]),
         earlier=tuple(_policy(text) for text in stored["earlier"]),
         pinned=bool(stored["pinned"]),
-        candidate=CandidatePolicy(parent, ballots),
-        history=tuple(GenerationRecord(**mark) for mark in stored["history"]),
+        candidate=CandidatePolicy(parent, scores),
+        history=tuple(GenerationRecord(**record) for record in stored["history"]),
     )
 
 

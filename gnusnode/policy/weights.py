@@ -1,7 +1,7 @@
 """The policy: small integer matrices that shift each decision from where it starts.
 
 There is one matrix for each kind of feature (role, verifier, device class, family, budgets), with
-a column for each lever. They are stacked, so that one product gives every lever.
+a column for each output. They are stacked, so that outputs = features @ weights / UNIT.
 """
 
 import hashlib
@@ -34,14 +34,14 @@ FEATURES = (
     "model budget",
     "shard budget",
 )
-LEVERS = (
+OUTPUTS = (
     *(f"use {name}" for name in GUESSERS),
     *(f"trust {name}" for name in GUESSERS),
     *("depth", "threshold", "branches", "promotion", "head", "rollback_weight", "width"),
 )
-SHAPE = (len(FEATURES), len(LEVERS))
+SHAPE = (len(FEATURES), len(OUTPUTS))
 
-UNIT = 4096  # the weight that moves a lever by 1
+UNIT = 4096  # the weight that moves an output by 1
 MAX_WEIGHT = 4 * UNIT
 MAX_GENERATION = 2**32 - 1
 
@@ -53,7 +53,7 @@ POLICY_BYTES = _HEADER_BYTES + _WEIGHT.itemsize * math.prod(SHAPE)
 
 @dataclass(frozen=True)
 class Policy:
-    """Its bytes, as they are stored, sent and hashed: start, generation, then the weights."""
+    """A policy, as the bytes that are stored, sent and hashed: start, generation, then weights."""
 
     data: bytes
 
@@ -75,7 +75,7 @@ class Policy:
 
     @property
     def generation(self) -> int:
-        """For people to read. Anyone can claim any number, so it wins nothing."""
+        """For people to read. A peer can claim any number, so it decides nothing."""
         return int.from_bytes(self.data[1:_HEADER_BYTES], "big")
 
     @cached_property

@@ -17,8 +17,8 @@ HEAD = "frozen_micro_mtp"
 _PLAIN = []
 
 
-class Seer:
-    """Foresees the answer, but for some tokens. A network needs the model's state for that."""
+class Oracle:
+    """Knows the answer, except for some tokens. A head needs the model's state for that."""
 
     def __init__(self, name, blind=(5,)):
         self.name, self.blind = name, blind
@@ -62,13 +62,13 @@ def assert_foretold(live, trace, decisions):
 @pytest.mark.parametrize("decisions", [{}, {"depth": 2}, {"width": 3}])
 async def test_replay_foretells_the_live_passes(serve, decisions):
     policy_service = FixedGovernor(**decisions)
-    completion, [trace] = await serve([Seer("vtg_lookup")], policy_service)
+    completion, [trace] = await serve([Oracle("vtg_lookup")], policy_service)
     assert_foretold(completion.account, trace, policy_service.decisions)
 
 
 async def test_replay_stops_asking_a_network_where_the_engine_does(serve):
     policy_service = FixedGovernor(trust={HEAD: -5.5})  # a sure guess now has two chances in three
-    completion, [trace] = await serve([Seer(HEAD)], policy_service)
+    completion, [trace] = await serve([Oracle(HEAD)], policy_service)
     assert len(completion.account.by_position) < len(trace.stops[1].draft)
     assert_foretold(completion.account, trace, policy_service.decisions)
 
@@ -85,7 +85,7 @@ async def test_replay_prices_forced_tokens_as_the_engine_does(serve, model):
 @pytest.mark.parametrize(("on", "off"), [("vtg_lookup", HEAD), (HEAD, DENOISER)])
 async def test_a_network_that_is_off_is_traced_apart_so_that_it_may_come_back(serve, on, off):
     policy_service = FixedGovernor(drafters=frozenset([on]))
-    completion, [trace] = await serve([Seer(on, blind=(2, 3, 5, 7)), Seer(off)], policy_service)
+    completion, [trace] = await serve([Oracle(on, blind=(2, 3, 5, 7)), Oracle(off)], policy_service)
     assert_foretold(completion.account, trace, policy_service.decisions)
     assert replay(trace, engines.DECISIONS, COSTS).passes < completion.account.passes
 
@@ -95,12 +95,12 @@ async def test_the_general_head_is_traced_only_if_it_is_another(serve):
         name = HEAD
 
         def open(self, draft_request):
-            return Seer(HEAD, blind=(1,) * (draft_request.decisions.head == "general")).open(
+            return Oracle(HEAD, blind=(1,) * (draft_request.decisions.head == "general")).open(
                 draft_request
             )
 
     assert (await serve([Heads()], max_tokens=4))[1][0].general
-    assert not (await serve([Seer(HEAD)], max_tokens=4))[1][0].general
+    assert not (await serve([Oracle(HEAD)], max_tokens=4))[1][0].general
 
 
 @pytest.mark.parametrize("changes", [{"learn": False}, {"drafters": LOOKUPS}])

@@ -23,7 +23,7 @@ def test_two_daemons_learn_one_policy_through_several_generations(start_daemon):
 
     def learned():
         ours, theirs = (daemon.status()["policy"] for daemon in (first, second))
-        together = any(mark["signers"] == 2 for mark in ours["history"])
+        together = any(record["signers"] == 2 for record in ours["history"])
         if together and ours["generation"] >= 4 and ours["hash"] != START:
             return ours["candidate"] == theirs["candidate"]
         repeat(second if (number := next(served)) % 3 == 2 else first, number)

@@ -7,8 +7,8 @@ from gnusnode.constants import ROLES
 from gnusnode.policy.decide import decide
 from gnusnode.policy.decisions import RequestFeatures
 from gnusnode.policy.roles import ROLE_ROWS
-from gnusnode.policy.weights import FEATURES, LEVERS, MAX_WEIGHT, SHAPE, UNIT, Policy
-from tests.support.traces import CURVES, SITUATION, device, leaning
+from gnusnode.policy.weights import FEATURES, MAX_WEIGHT, OUTPUTS, SHAPE, UNIT, Policy
+from tests.support.traces import CURVES, SITUATION, device, policy_with
 
 
 @pytest.mark.parametrize("role", ROLES)
@@ -34,7 +34,7 @@ def test_the_device_class_comes_from_the_shape_of_the_cost_curve():
 
 
 @pytest.mark.parametrize(
-    ("feature", "lever", "elsewhere", "other_device"),
+    ("feature", "output", "elsewhere", "other_device"),
     [
         ("role code", "depth", replace(SITUATION, role="formatter"), device()),
         ("verifier compiler", "threshold", replace(SITUATION, verifier="schema"), device()),
@@ -42,17 +42,17 @@ def test_the_device_class_comes_from_the_shape_of_the_cost_curve():
         ("model budget", "branches", SITUATION, device(model_mb=100)),
     ],
 )
-def test_a_decision_can_follow_one_feature(feature, lever, elsewhere, other_device):
-    start, policy = Policy.of("default"), leaning({lever: -3}, feature)
+def test_a_decision_can_follow_one_feature(feature, output, elsewhere, other_device):
+    start, policy = Policy.of("default"), policy_with({output: -3}, feature)
     here = SITUATION, device(model_mb=350)
-    assert getattr(decide(policy, *here), lever) < getattr(decide(start, *here), lever)
+    assert getattr(decide(policy, *here), output) < getattr(decide(start, *here), output)
     assert decide(policy, elsewhere, other_device) == decide(start, elsewhere, other_device)
 
 
 def test_families_can_be_told_apart():
     weights = np.zeros(SHAPE)
     buckets = [i for i, name in enumerate(FEATURES) if name.startswith("family")]
-    weights[buckets, LEVERS.index("threshold")] = np.linspace(0, UNIT, len(buckets))
+    weights[buckets, OUTPUTS.index("threshold")] = np.linspace(0, UNIT, len(buckets))
     policy = Policy.of("default", 1, weights)
     situations = [replace(SITUATION, family=f"{n:016x}") for n in range(8)]
     assert len({decide(policy, one, device()).threshold for one in situations}) > 4

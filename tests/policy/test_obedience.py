@@ -4,7 +4,7 @@ import pytest
 
 from gnusnode.constants import DRAFTERS
 from tests.support.engines import Scripted, complete, ids, request_for, running_engine
-from tests.support.traces import leaning, policy_service
+from tests.support.traces import policy_service, policy_with
 
 LENGTH = 10
 _PLAIN = []
@@ -12,15 +12,15 @@ _PLAIN = []
 
 @pytest.fixture
 async def ask(model, tmp_path):
-    """Answers one request under a policy that moves some levers, and checks that it is the same."""
+    """Answers one request under a policy that moves some outputs, and checks the answer."""
     request = request_for(model, "Count from one to twenty.", max_tokens=LENGTH)
     if not _PLAIN:
         async with running_engine(model, []) as engine:
             _PLAIN.extend(ids(await complete(engine, request)))
 
-    async def ask(drafter, levers=None, feature="always", start="default", learn=None):
+    async def ask(drafter, outputs=None, feature="always", start="default", learn=None):
         node = policy_service(tmp_path, start=start)
-        node.rollout.use(leaning(levers or {}, feature, start))
+        node.rollout.use(policy_with(outputs or {}, feature, start))
         async with running_engine(model, [drafter], node, learn) as engine:
             completion = await complete(engine, request)
             await engine.forget("default")
@@ -30,17 +30,17 @@ async def ask(model, tmp_path):
     return ask
 
 
-def seer(name="vtg_lookup", chance=0.99):
+def oracle(name="vtg_lookup", chance=0.99):
     return Scripted(lambda answer: _PLAIN[len(answer) : len(answer) + 1], name, chance)
 
 
 def scheduled(account):
-    return sum(tally.scheduled for tally in account.by_drafter.values())
+    return sum(stats.scheduled for stats in account.by_drafter.values())
 
 
 async def test_drafter_selection(ask):
-    assert scheduled(await ask(seer()))
-    assert not scheduled(await ask(seer(), {"use vtg_lookup": -2}))
+    assert scheduled(await ask(oracle()))
+    assert not scheduled(await ask(oracle(), {"use vtg_lookup": -2}))
 
 
 @pytest.mark.parametrize("allowed", [True, False])
@@ -67,20 +67,20 @@ async def test_a_request_that_names_every_drafter_gets_them_all_and_is_not_trace
         named = await complete(engine, request, drafters=tuple(names))
         await engine.forget("another")  # waits for the model's thread, which records traces
         assert scheduled(named.account)
-        assert not node.log.waiting
+        assert not node.buffer.waiting
         assert not scheduled((await complete(engine, request)).account)
         await engine.forget("another")
-        assert node.log.waiting == 1
+        assert node.buffer.waiting == 1
 
 
 async def test_depth_by_role(ask):
-    assert len((await ask(seer(), {"depth": -2}, "role primary_draft")).by_position) == 3
-    assert len((await ask(seer(), {"depth": -2}, "role code")).by_position) > 3
+    assert len((await ask(oracle(), {"depth": -2}, "role primary_draft")).by_position) == 3
+    assert len((await ask(oracle(), {"depth": -2}, "role code")).by_position) > 3
 
 
 async def test_threshold(ask):
-    assert scheduled(await ask(seer(chance=0.6)))
-    assert not scheduled(await ask(seer(chance=0.6), {"threshold": 4}))
+    assert scheduled(await ask(oracle(chance=0.6)))
+    assert not scheduled(await ask(oracle(chance=0.6), {"threshold": 4}))
 
 
 async def test_branch_factor(ask):
@@ -99,15 +99,17 @@ async def test_head_selection(ask):
         name = "frozen_micro_mtp"
 
         def open(self, draft_request):
-            return seer().open(draft_request) if draft_request.decisions.head == "general" else None
+            return (
+                oracle().open(draft_request) if draft_request.decisions.head == "general" else None
+            )
 
     assert not scheduled(await ask(Heads()))
     assert scheduled(await ask(Heads(), {"head": 2}))
 
 
 async def test_diffusion_use(ask):
-    assert not scheduled(await ask(seer("micro_diffusion")))
-    assert scheduled(await ask(seer("micro_diffusion"), {"use micro_diffusion": 2}))
+    assert not scheduled(await ask(oracle("micro_diffusion")))
+    assert scheduled(await ask(oracle("micro_diffusion"), {"use micro_diffusion": 2}))
 
 
 async def test_rollback_weighting(ask):
@@ -116,13 +118,13 @@ async def test_rollback_weighting(ask):
 
 
 async def test_scheduling_by_device_class(ask):
-    narrow = await ask(seer(), {"width": -4}, "device gentle")
+    narrow = await ask(oracle(), {"width": -4}, "device gentle")
     assert len(narrow.by_position) == 3
-    assert (await ask(seer(), {"width": -4}, "device flat")).passes < narrow.passes
+    assert (await ask(oracle(), {"width": -4}, "device flat")).passes < narrow.passes
 
 
 async def test_shard_promotion(ask):
-    lessons = []
-    await ask(seer(), learn=lessons.append)
-    await ask(seer(), {"promotion": -3}, learn=lessons.append)
-    assert [verified.promotion for verified in lessons] == [1, 0]
+    verified_answers = []
+    await ask(oracle(), learn=verified_answers.append)
+    await ask(oracle(), {"promotion": -3}, learn=verified_answers.append)
+    assert [verified.promotion for verified in verified_answers] == [1, 0]

@@ -8,11 +8,11 @@ import trio
 
 from gnusnode.admin.policy import policy_controls
 from gnusnode.errors import BadRequest, StorageError
-from gnusnode.policy.learning.learner import MAX_FUEL
+from gnusnode.policy.learning.learner import MAX_OPENINGS
 from gnusnode.policy.outcome import Outcome, SpeculationStats
 from gnusnode.policy.store import FILE
 from gnusnode.policy.weights import Policy
-from tests.support.traces import SITUATION, answer, leaning, policy_service
+from tests.support.traces import SITUATION, answer, policy_service, policy_with
 
 START = Policy.of("fixed").hash
 
@@ -50,16 +50,16 @@ async def test_without_new_traffic_learning_stops(tmp_path):
     async with running(policy_service(tmp_path)) as node:
         for seed in range(4):
             node.record(answer(seed))
-        while node.status()["generation"] < MAX_FUEL:  # noqa: ASYNC110
+        while node.status()["generation"] < MAX_OPENINGS:  # noqa: ASYNC110
             await trio.sleep(0.02)
         await trio.sleep(0.5)
-        assert node.status()["generation"] == MAX_FUEL
+        assert node.status()["generation"] == MAX_OPENINGS
 
 
 async def test_with_learning_off_no_generation_opens(tmp_path):
     async with running(policy_service(tmp_path, learn=False)) as node:
         await serve_until(node, lambda: node.status()["traces"] > 20)
-        assert not node.generations.ballots
+        assert not node.generations.scores
         assert node.status()["candidate"] == START
 
 
@@ -90,7 +90,7 @@ async def test_slow_live_answers_roll_a_promotion_back_if_they_are_a_fair_test(t
 
 async def test_rollback_steps_back_one_policy_at_a_time_and_pins(tmp_path):
     node = policy_service(tmp_path)
-    first, second = leaning({"depth": 1}), leaning({"depth": 2})
+    first, second = policy_with({"depth": 1}), policy_with({"depth": 2})
     node.rollout.use(first)
     node.rollout.use(second)
     rollback = policy_controls(node)["policy/rollback"]
@@ -108,7 +108,7 @@ async def test_pinning_an_unknown_policy_lists_the_known_ones(tmp_path):
 
 async def test_choosing_another_start_begins_again(tmp_path):
     node = policy_service(tmp_path)
-    node.rollout.use(leaning({"depth": 1}, start="fixed"))
+    node.rollout.use(policy_with({"depth": 1}, start="fixed"))
     await node.save()
     assert policy_service(tmp_path, start="default").hash == Policy.of("default").hash
 

@@ -10,7 +10,7 @@ import sys
 
 from gnusnode.constants import DRAFTERS, ROLES
 from gnusnode.limits import HOUR_S
-from gnusnode.policy.learning.generations import MAX_BALLOTS
+from gnusnode.policy.learning.generations import MAX_SIGNERS
 from gnusnode.policy.settings import PolicySettings
 from gnusnode.swarm.learning.outcome_events import WINDOW_S, Batch, Event
 from gnusnode.swarm.membership.directory import REPEAT_S, Announcement
@@ -43,7 +43,7 @@ def other_topics(size):
         "events": price(Batch(0, name * 4, (event,) * 3), size * HOUR_S / (WINDOW_S * size)),
         # A node that comes back tells everyone, which is the one cost that grows with the swarm.
         "profiles": price(announcement, size * HOUR_S / (REPEAT_S * size) + CHURN * size),
-        "policy": price(event, min(size, MAX_BALLOTS) * generations),
+        "policy": price(event, min(size, MAX_SIGNERS) * generations),
     }
 
 

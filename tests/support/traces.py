@@ -15,7 +15,7 @@ from gnusnode.policy.replay.single import LOOKUPS
 from gnusnode.policy.replay.trace import Trace, TracedGuess, TracedPosition
 from gnusnode.policy.service import PolicyService
 from gnusnode.policy.settings import PolicySettings
-from gnusnode.policy.weights import FEATURES, LEVERS, SHAPE, UNIT, Policy
+from gnusnode.policy.weights import FEATURES, OUTPUTS, SHAPE, UNIT, Policy
 
 # The 360M model on two cores, with our kernels and with llama.cpp's; and a curve like a GPU's.
 CURVES = {
@@ -34,17 +34,17 @@ def device(costs=COSTS, model_mb=200, vtg_mb=64, **settings):
 
 def policy_service(folder, signer="me", **settings):
     """One that learns fast, from the fixed profile, so that there is much to gain."""
-    hurried = {"start": "fixed", "generation_s": 0.1, "cpu_share": 1.0} | settings
+    fast = {"start": "fixed", "generation_s": 0.1, "cpu_share": 1.0} | settings
     return PolicyService(
-        folder, PolicySettings(**hurried), COSTS, model_mb=200, vtg_mb=64, signer=signer
+        folder, PolicySettings(**fast), COSTS, model_mb=200, vtg_mb=64, signer=signer
     )
 
 
-def leaning(levers, feature="always", start="default"):
-    """A policy that moves some levers wherever one feature holds."""
+def policy_with(outputs, feature="always", start="default"):
+    """A policy that moves some outputs wherever one feature holds."""
     weights = np.zeros(SHAPE)
-    for lever, value in levers.items():
-        weights[FEATURES.index(feature), LEVERS.index(lever)] = value * UNIT
+    for output, value in outputs.items():
+        weights[FEATURES.index(feature), OUTPUTS.index(output)] = value * UNIT
     return Policy.of(start, 1, weights)
 
 
@@ -55,29 +55,29 @@ def trace_of(*stops, guess_ms=None, **fields):
 
 def chain(*rights, odds=3.0, drafter="vtg_lookup"):
     asked = () if drafter in LOOKUPS else (drafter,)
-    links = (
+    guesses = (
         TracedGuess(i - 1, drafter, odds, 1, right, None, asked) for i, right in enumerate(rights)
     )
-    return TracedPosition(1, tuple(links), asked)
+    return TracedPosition(1, tuple(guesses), asked)
 
 
-def answer(seed, length=24, drafter="vtg_lookup", boast=0.0, **fields):
-    """A drafter guesses every token. Its odds are too high by `boast`."""
+def answer(seed, length=24, drafter="vtg_lookup", overconfidence=0.0, **fields):
+    """A drafter guesses every token. Its odds are too high by `overconfidence`."""
     chance = random.Random(seed)
     odds = [chance.gauss(1.0, 1.5) for _ in range(length)]
-    right = [chance.random() < 1 / (1 + math.exp(boast - one)) for one in odds]
+    right = [chance.random() < 1 / (1 + math.exp(overconfidence - one)) for one in odds]
     stops, asked = [], () if drafter in LOOKUPS else (drafter,)
     for at in range(length):
         ahead = range(at, min(at + 6, length - 1))
-        links = (
+        guesses = (
             TracedGuess(i - at - 1, drafter, odds[i], 1, all(right[at : i + 1]), None, asked)
             for i in ahead
         )
-        stops.append(TracedPosition(1, tuple(links), asked))
+        stops.append(TracedPosition(1, tuple(guesses), asked))
     return trace_of(*stops, guess_ms={drafter: 0.02}, **fields)
 
 
-def exercises(traces, on=None):
+def samples(traces, on=None):
     on = on or device()
     shards = ShardSimulator(on)
     return [ReplaySample.of(trace, on.costs, shards) for trace in traces]

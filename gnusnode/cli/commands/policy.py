@@ -29,8 +29,8 @@ def show(home: HomeOption = None, as_json: JsonOption = False) -> None:
 @app.command()
 def history(home: HomeOption = None, as_json: JsonOption = False) -> None:
     """Plot fitness by generation."""
-    marks = call(Home.find(home), "policy/history")["history"]
-    typer.echo(json.dumps(marks, indent=2) if as_json else "\n".join(format_history(marks)))
+    records = call(Home.find(home), "policy/history")["history"]
+    typer.echo(json.dumps(records, indent=2) if as_json else "\n".join(format_history(records)))
 
 
 @app.command()
@@ -59,33 +59,33 @@ def describe(state: Json) -> list[str]:
     return lines
 
 
-def format_history(marks: list[Json]) -> list[str]:
-    if not marks:
+def format_history(records: list[Json]) -> list[str]:
+    if not records:
         return ["No generation has been tried here yet. That takes about ten answered requests."]
-    gains = [mark["candidate"] / mark["start"] - 1 for mark in marks]
+    gains = [record["candidate"] / record["start"] - 1 for record in records]
     lines = ["Fitness over the starting policy, on held-back traces (* promoted, . not):", ""]
-    lines += _plot(marks[-PLOT_COLUMNS:], gains[-PLOT_COLUMNS:])
+    lines += _plot(records[-PLOT_COLUMNS:], gains[-PLOT_COLUMNS:])
     lines += ["", "Generation  Candidate     Signers  Fitness     Gain"]
-    for mark, gain in list(zip(marks, gains, strict=True))[-LISTED:]:
+    for record, gain in list(zip(records, gains, strict=True))[-LISTED:]:
         lines.append(
-            f"{mark['generation']:>10}  {mark['hash'][:SHORT]}  {mark['signers']:>7}  "
-            f"{mark['candidate']:>6.2f}x  {gain:>+7.1%}" + "  promoted" * mark["promoted"]
+            f"{record['generation']:>10}  {record['hash'][:SHORT]}  {record['signers']:>7}  "
+            f"{record['candidate']:>6.2f}x  {gain:>+7.1%}" + "  promoted" * record["promoted"]
         )
     return lines
 
 
-def _plot(marks: list[Json], gains: list[float]) -> list[str]:
+def _plot(records: list[Json], gains: list[float]) -> list[str]:
     low, high = min(*gains, 0), max(*gains, 0.01)
     step = (high - low) / (PLOT_LINES - 1)
     lines = []
     for level in reversed(range(PLOT_LINES)):
         cells = (
-            ".*"[mark["promoted"]] if round((gain - low) / step) == level else " "
-            for mark, gain in zip(marks, gains, strict=True)
+            ".*"[record["promoted"]] if round((gain - low) / step) == level else " "
+            for record, gain in zip(records, gains, strict=True)
         )
         lines.append(f"{low + level * step:>+7.1%} |{''.join(cells)}".rstrip())
-    span = f"generation {marks[0]['generation']} to {marks[-1]['generation']}"
-    return [*lines, f"{'':>8}+{'-' * len(marks)}", f"{'':>9}{span}"]
+    span = f"generation {records[0]['generation']} to {records[-1]['generation']}"
+    return [*lines, f"{'':>8}+{'-' * len(records)}", f"{'':>9}{span}"]
 
 
 def _in_use(state: Json) -> str:

@@ -46,7 +46,7 @@ class DraftNode(DraftPosition):
 
 
 class DraftBuilder:
-    """Builder of one request's draft trees.
+    """A builder of one request's draft trees.
 
     It walks a copy of the grammar back and forth, so that the copy which decides tokens only
     ever moves forward.
@@ -60,13 +60,13 @@ class DraftBuilder:
         decisions: Decisions,
         stop_tokens: frozenset[int],
         end: int,
-        network_floor: float,
+        head_floor: float,
     ) -> None:
         self.ensemble = ensemble
         self._decisions = decisions
         self._stop_tokens = stop_tokens
         self._end = end  # the most tokens that prompt and answer may have
-        self._network_floor = network_floor  # the least survival after which a head is asked
+        self._head_floor = head_floor  # the least survival after which a head is asked
         self._start = len(prompt)
         self._path = DraftContext(list(prompt), len(prompt), 0, rule, None, 0)
         self._trail: list[DraftNode] = []
@@ -101,8 +101,8 @@ class DraftBuilder:
         self, position: DraftPosition, children: list[DraftNode], trail: list[DraftNode]
     ) -> None:
         self._walk(trail)
-        networks = not trail or trail[-1].survival >= self._network_floor
-        position.proposals = self.ensemble.ask(self._path, networks=networks)
+        heads = not trail or trail[-1].survival >= self._head_floor
+        position.proposals = self.ensemble.ask(self._path, heads=heads)
         branches = [
             proposal
             for proposal in position.proposals

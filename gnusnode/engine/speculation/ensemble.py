@@ -1,4 +1,4 @@
-"""Asking one request's drafters for the next token, and weighing what they say together."""
+"""Asking one request's drafters for the next token, and combining their guesses."""
 
 from dataclasses import dataclass
 
@@ -13,6 +13,8 @@ SURE = 0.9
 
 @dataclass(slots=True)
 class ScoredGuess:
+    """A drafter's guess, with its calibrated chance of acceptance."""
+
     drafter: DrafterName
     guess: Guess
     estimate: Estimate
@@ -20,6 +22,8 @@ class ScoredGuess:
 
 
 class DrafterEnsemble:
+    """One request's drafters, asked together."""
+
     def __init__(
         self, guessers: dict[DrafterName, Guesser], estimator: Estimator, decisions: Decisions
     ) -> None:
@@ -28,46 +32,46 @@ class DrafterEnsemble:
         self._trust = decisions.trust
         self.neural = not NEURAL.isdisjoint(guessers)
 
-    def ask(self, path: DraftContext, *, networks: bool) -> list[ScoredGuess]:
+    def ask(self, path: DraftContext, *, heads: bool) -> list[ScoredGuess]:
         """Each drafter's best guess that the grammar allows, and the tree's second; best first."""
-        opinions: dict[DrafterName, list[Guess]] = {}
+        by_drafter: dict[DrafterName, list[Guess]] = {}
         for name, guesser in self._guessers:
-            if name in NEURAL and not (networks and self._worth_asking(name, path, opinions)):
+            if name in NEURAL and not (heads and self._worth_asking(name, path, by_drafter)):
                 continue
             guesses = [g for g in guesser(path) if not path.rule or path.rule.allows(g.token)]
             if guesses:
-                opinions[name] = guesses
+                by_drafter[name] = guesses
         proposals = [
-            self._weigh(name, guess, opinions)
-            for name, guesses in opinions.items()
+            self._score(name, guess, by_drafter)
+            for name, guesses in by_drafter.items()
             for guess in guesses[: 2 if name == "tiny_causal_tree" else 1]
         ]
         return sorted(proposals, key=lambda proposal: -proposal.chance)
 
     @staticmethod
     def _worth_asking(
-        name: DrafterName, path: DraftContext, opinions: dict[DrafterName, list[Guess]]
+        name: DrafterName, path: DraftContext, by_drafter: dict[DrafterName, list[Guess]]
     ) -> bool:
         if path.guesses >= MAX_NEURAL_DEPTH and name != "micro_diffusion":
             return False
-        return all(guesses[0].chance < SURE for guesses in opinions.values())
+        return all(guesses[0].chance < SURE for guesses in by_drafter.values())
 
-    def _weigh(
-        self, name: DrafterName, guess: Guess, opinions: dict[DrafterName, list[Guess]]
+    def _score(
+        self, name: DrafterName, guess: Guess, by_drafter: dict[DrafterName, list[Guess]]
     ) -> ScoredGuess:
         """Start as if drafters erred independently. Calibration learns how far that is untrue."""
         chance, features = guess.chance, [str(guess.evidence)]
-        for other, guesses in opinions.items():
+        for other, guesses in by_drafter.items():
             if other == name:
                 continue
-            rival = guesses[0]
-            if rival.token == guess.token:
-                chance = 1 - (1 - chance) * (1 - rival.chance)
-                stance = "with"
+            theirs = guesses[0]
+            if theirs.token == guess.token:
+                chance = 1 - (1 - chance) * (1 - theirs.chance)
+                relation = "with"
             else:
-                chance *= (1 - rival.chance) / (1.001 - chance * rival.chance)
-                stance = "near" if any(g.token == guess.token for g in guesses) else "against"
-            features.append(f"{stance} {other} {int(rival.chance * 4)}")
+                chance *= (1 - theirs.chance) / (1.001 - chance * theirs.chance)
+                relation = "near" if any(g.token == guess.token for g in guesses) else "against"
+            features.append(f"{relation} {other} {int(theirs.chance * 4)}")
         estimate = self._estimator.estimate(name, chance, features)
         return ScoredGuess(
             name, guess, estimate, sigmoid(estimate.odds + self._trust.get(name, 0.0))

@@ -22,6 +22,8 @@ def situation_of(request: GenerationRequest) -> RequestFeatures:
 
 @dataclass(frozen=True)
 class Speculator:
+    """The engine's entry to speculation: it makes a request's decisions and its draft builder."""
+
     drafters: Sequence[Drafter]
     policy_service: PolicyService
     calibration: Calibration
@@ -48,7 +50,7 @@ class Speculator:
     ) -> DraftBuilder:
         """For live decoding. `rule` stands at the grammar's start, and is left there."""
         drafting = self.draft(request, decisions, rule, limit, self.timer, learn=learn)
-        # A trace asks the networks that the policy has off too, and they need the hidden states.
+        # A trace asks the heads that the policy has off too, and they need the hidden states.
         if not drafting.ensemble.neural and self.wants_trace(request):
             drafting.ensemble.neural = self.has_any(NEURAL, request, decisions)
         return drafting
@@ -86,7 +88,7 @@ class Speculator:
             decisions,
             self.stop_tokens,
             len(request.prompt) + limit,
-            self.costs.network_floor,
+            self.costs.head_floor,
         )
 
     def _guessers(

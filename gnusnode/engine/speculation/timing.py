@@ -12,22 +12,22 @@ from gnusnode.constants import DrafterName
 from gnusnode.drafters.drafter import NEURAL, DraftContext, Guess, Guesser
 from gnusnode.policy.replay.single import HEAD, TREE
 
-MEMORY = 2048  # askings, after which the older ones count half
-MIN_LIVE = 32  # askings. The first few pay for loading
+MEMORY = 2048  # calls, after which the older ones count half
+MIN_LIVE = 32  # calls. The first few pay for loading
 
 
 @dataclass(slots=True)
 class _Total:
     seconds: float = 0.0
-    askings: float = 0.0
+    calls: float = 0.0
 
     @property
     def mean_ms(self) -> float:
-        return 1000 * self.seconds / max(self.askings, 1)
+        return 1000 * self.seconds / max(self.calls, 1)
 
 
 class DrafterTimer:
-    """It lives on the model's thread."""
+    """The mean CPU time of a call to each drafter. Only the model's thread may use it."""
 
     def __init__(self) -> None:
         self._totals: dict[DrafterName, _Total] = {}
@@ -40,10 +40,10 @@ class DrafterTimer:
             began = time.thread_time()
             guesses = guesser(path)
             total.seconds += time.thread_time() - began
-            # Replay charges a lookup everywhere, and a network only where it had a guess.
-            total.askings += lookup or bool(guesses)
-            if total.askings >= MEMORY:
-                total.seconds, total.askings = total.seconds / 2, total.askings / 2
+            # Replay charges a lookup everywhere, and a head only where it had a guess.
+            total.calls += lookup or bool(guesses)
+            if total.calls >= MEMORY:
+                total.seconds, total.calls = total.seconds / 2, total.calls / 2
             return guesses
 
         return guess
@@ -56,4 +56,4 @@ class DrafterTimer:
         """A trace asks the tree where the engine may have asked the head, at the same cost."""
         names = (name, HEAD) if name == TREE else (name,)
         totals = (self._totals.get(one, _Total()) for one in names)
-        return next((total for total in totals if total.askings >= MIN_LIVE), None)
+        return next((total for total in totals if total.calls >= MIN_LIVE), None)

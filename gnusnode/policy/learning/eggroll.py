@@ -15,13 +15,13 @@ import numpy as np
 from gnusnode.policy.weights import MAX_GENERATION, MAX_WEIGHT, SHAPE, UNIT, Integers, Policy, Reals
 
 RANK = 4
-PAIRS = 32  # in one ballot
+PAIRS = 32  # for each signer in a generation
 SIGMA = UNIT // 4
 # The rate is alpha = STEP √N for N pairs. So a step's noise is the same however many voted, and
 # its progress grows with the swarm.
 STEP = SIGMA // 16
-# Each generation takes back this part of every weight. A weight that no trace has a view on would
-# otherwise wander without bound, and spoil a workload that comes later.
+# Weight decay: each generation subtracts M / DECAY. A weight that affects no trace would
+# otherwise drift without bound, and hurt a workload that comes later.
 DECAY = 64
 
 _ROOT_RANK = math.isqrt(RANK)
@@ -40,7 +40,7 @@ class PairScores:
     def __post_init__(self) -> None:
         valid = all(isinstance(vote, int) and abs(vote) <= 1 for vote in self.votes)
         if not valid or len(self.votes) != PAIRS:
-            raise ValueError(f"a ballot holds {PAIRS} votes of -1, 0 or 1")
+            raise ValueError(f"scores hold {PAIRS} votes of -1, 0 or 1")
 
 
 def directions(parent: str, signer: str) -> Integers:
@@ -60,17 +60,17 @@ def population(parent: Policy, signer: str) -> Integers:
 
 
 def vote(parent: Policy, signer: str, fitness: Reals) -> PairScores:
-    """Only the sign counts, so that no signer can be louder than another."""
+    """Only the sign counts, so that every signer has the same weight."""
     signs = np.sign(np.round(fitness[:PAIRS] - fitness[PAIRS:], 9)).astype(int)
     return PairScores(parent.hash, signer, tuple(signs.tolist()))
 
 
-def update(parent: Policy, ballots: Sequence[PairScores]) -> Policy:
+def update(parent: Policy, scores: Sequence[PairScores]) -> Policy:
     """M + (alpha / N) Σ f E, less the decay."""
     total = np.zeros(SHAPE, np.int64)
-    for ballot in ballots:
-        total += np.tensordot(ballot.votes, directions(parent.hash, ballot.signer), 1)
-    step = _divide(STEP * total, _ROOT_RANK * math.isqrt(PAIRS * len(ballots)))
+    for pair_scores in scores:
+        total += np.tensordot(pair_scores.votes, directions(parent.hash, pair_scores.signer), 1)
+    step = _divide(STEP * total, _ROOT_RANK * math.isqrt(PAIRS * len(scores)))
     weights = parent.weights - _divide(parent.weights, DECAY) + step
     generation = min(parent.generation + 1, MAX_GENERATION)
     return Policy.of(parent.start, generation, np.clip(weights, -MAX_WEIGHT, MAX_WEIGHT))

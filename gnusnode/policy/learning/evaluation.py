@@ -1,4 +1,4 @@
-"""Trying a policy on the traces that a node held back."""
+"""Evaluating a policy on the traces that a node held back from training."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from gnusnode.policy.device import Device
-from gnusnode.policy.idle import Pause, carry_on
+from gnusnode.policy.idle import Pause, no_pause
 from gnusnode.policy.learning.fitness import ReplaySample, assess
 from gnusnode.policy.weights import Policy, Reals
 
@@ -17,14 +17,16 @@ MIN_HELD_BACK = 3
 STANDARD_ERRORS = 2.0
 # Nor one whose gain is steady but tiny: traffic that no trace shows could undo that.
 MIN_GAIN = 0.002
-# No family may pay for the others' gain. This much loss is luck for one trace, and less for more.
+# No family may lose more than FAMILY_TOLERANCE / √n, for its n traces.
 FAMILY_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True, eq=False)
 class HeldOutEvaluation:
+    """A policy's fitness on each held-back trace."""
+
     policy: Policy
-    families: tuple[str, ...]  # of each exercise
+    families: tuple[str, ...]  # of each sample
     each: Reals
 
     @classmethod
@@ -33,7 +35,7 @@ class HeldOutEvaluation:
         policy: Policy,
         held_back: Sequence[ReplaySample],
         device: Device,
-        pause: Pause = carry_on,
+        pause: Pause = no_pause,
     ) -> "HeldOutEvaluation":
         families = tuple(one.situation.family for one in held_back)
         return cls(policy, families, assess(policy, held_back, device, pause))
@@ -48,7 +50,7 @@ class HeldOutEvaluation:
         return {name: self.each[families == name] for name in set(self.families)}
 
     def beats(self, other: "HeldOutEvaluation") -> bool:
-        """Both trials must have had the same exercises."""
+        """Both must have been evaluated on the same samples."""
         if len(self.each) < MIN_HELD_BACK:
             return False
         gains = self.each - other.each
@@ -59,16 +61,18 @@ class HeldOutEvaluation:
 
 
 def margin(samples: Reals, *counts: int) -> float:
-    """How far luck may move a mean, or a difference of means, of so many samples like these."""
+    """The confidence margin of a mean, or a difference of means: t * √(variance * Σ 1 / count)."""
     errors = STANDARD_ERRORS + 4 / (len(samples) - 1)  # close to Student's t, for few samples
     return errors * math.sqrt(samples.var(ddof=1) * sum(1 / count for count in counts))
 
 
-MAX_MARKS = 120
+MAX_HISTORY = 120
 
 
 @dataclass(frozen=True)
 class GenerationRecord:
+    """One line of the policy's history: how a candidate did on this node."""
+
     generation: int
     hash: str
     signers: int
@@ -79,8 +83,8 @@ class GenerationRecord:
     start: float
 
 
-def with_mark(
-    history: tuple[GenerationRecord, ...], mark: GenerationRecord
+def with_record(
+    history: tuple[GenerationRecord, ...], record: GenerationRecord
 ) -> tuple[GenerationRecord, ...]:
-    """A later trial of the same candidate replaces the earlier."""
-    return (*(one for one in history if one.hash != mark.hash), mark)[-MAX_MARKS:]
+    """A later evaluation of the same candidate replaces the earlier."""
+    return (*(one for one in history if one.hash != record.hash), record)[-MAX_HISTORY:]

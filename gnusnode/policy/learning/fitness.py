@@ -13,13 +13,13 @@ from gnusnode.policy.costs import CostCurve
 from gnusnode.policy.decide import DecisionBatch, choose
 from gnusnode.policy.decisions import RequestFeatures
 from gnusnode.policy.device import Device
-from gnusnode.policy.idle import Pause, carry_on
+from gnusnode.policy.idle import Pause, no_pause
 from gnusnode.policy.learning import eggroll
 from gnusnode.policy.replay.packed_trace import PackedTrace
 from gnusnode.policy.replay.shard_simulator import LEVELS, ShardSimulator
 from gnusnode.policy.replay.single import DENOISER, plain_ms
 from gnusnode.policy.replay.trace import Trace, TracedPosition
-from gnusnode.policy.replay.vectorized import ReplayCost, asks_networks, sweep
+from gnusnode.policy.replay.vectorized import ReplayCost, asks_heads, replay_batch
 from gnusnode.policy.weights import GUESSERS, Policy, Reals
 
 ROLLBACK_PENALTY = 0.005  # for one rejected row a token
@@ -31,17 +31,17 @@ class ReplaySample:
 
     tenant: str
     situation: RequestFeatures
-    forest: PackedTrace
+    packed: PackedTrace
     general: PackedTrace | None  # these three as in `Trace`
     denoised: PackedTrace | None
     lookups: PackedTrace | None
     tokens: int
     plain_ms: float
-    promotion_worth: Reals  # at each of LEVELS
+    promotion_gain: Reals  # at each of LEVELS
 
     @classmethod
     def of(
-        cls, trace: Trace, costs: CostCurve, shards: ShardSimulator, pause: Pause = carry_on
+        cls, trace: Trace, costs: CostCurve, shards: ShardSimulator, pause: Pause = no_pause
     ) -> "ReplaySample":
         def other(stops: tuple[TracedPosition, ...]) -> PackedTrace | None:
             return PackedTrace.of(stops, trace.guess_ms, pause) if stops else None
@@ -49,37 +49,37 @@ class ReplaySample:
         return cls(
             tenant=trace.tenant,
             situation=trace.situation,
-            forest=PackedTrace.of(trace.stops, trace.guess_ms, pause),
+            packed=PackedTrace.of(trace.stops, trace.guess_ms, pause),
             general=other(trace.general),
             denoised=other(trace.denoised),
             lookups=other(trace.lookups),
             tokens=trace.tokens,
             plain_ms=plain_ms(trace, costs),
-            promotion_worth=shards.run(trace, pause),
+            promotion_gain=shards.run(trace, pause),
         )
 
-    def bill(self, choices: DecisionBatch, costs: CostCurve, pause: Pause = carry_on) -> ReplayCost:
-        """Each policy is replayed on the drafts that its networks, if any, would have made."""
-        bill = sweep(self.forest, choices, costs, pause)
+    def cost(self, choices: DecisionBatch, costs: CostCurve, pause: Pause = no_pause) -> ReplayCost:
+        """Each policy is replayed on the drafts that its heads, if any, would have made."""
+        cost = replay_batch(self.packed, choices, costs, pause)
         others = (  # the later wins
             (self.general, choices.general_head),
             (self.denoised, choices.enabled[:, GUESSERS.index(DENOISER)]),
-            (self.lookups, ~asks_networks(self.forest, choices)),
+            (self.lookups, ~asks_heads(self.packed, choices)),
         )
-        for forest, chosen in others:
-            if forest and chosen.any():
-                other = sweep(forest, choices, costs, pause)
-                bill = ReplayCost(
-                    np.where(chosen, other.ms, bill.ms),
-                    np.where(chosen, other.rejected, bill.rejected),
+        for packed, chosen in others:
+            if packed and chosen.any():
+                other = replay_batch(packed, choices, costs, pause)
+                cost = ReplayCost(
+                    np.where(chosen, other.ms, cost.ms),
+                    np.where(chosen, other.rejected, cost.rejected),
                 )
-        return bill
+        return cost
 
-    def fitness(self, choices: DecisionBatch, costs: CostCurve, pause: Pause = carry_on) -> Reals:
-        bill = self.bill(choices, costs, pause)
-        rollback = ROLLBACK_PENALTY * bill.rejected / self.tokens
-        fitness: Reals = speed(self.plain_ms, bill.ms, costs) - rollback
-        return fitness + np.interp(choices.promotion, LEVELS, self.promotion_worth)
+    def fitness(self, choices: DecisionBatch, costs: CostCurve, pause: Pause = no_pause) -> Reals:
+        cost = self.cost(choices, costs, pause)
+        rollback = ROLLBACK_PENALTY * cost.rejected / self.tokens
+        fitness: Reals = speed(self.plain_ms, cost.ms, costs) - rollback
+        return fitness + np.interp(choices.promotion, LEVELS, self.promotion_gain)
 
 
 def speed(plain: float, priced: Reals, costs: CostCurve) -> Reals:
@@ -88,14 +88,14 @@ def speed(plain: float, priced: Reals, costs: CostCurve) -> Reals:
 
 
 def assess(
-    policy: Policy, exercises: Sequence[ReplaySample], device: Device, pause: Pause = carry_on
+    policy: Policy, samples: Sequence[ReplaySample], device: Device, pause: Pause = no_pause
 ) -> Reals:
-    """A policy's fitness on each exercise."""
+    """A policy's fitness on each sample."""
     each = [
         one.fitness(
             choose(policy.start, policy.weights[None], one.situation, device), device.costs, pause
         )
-        for one in exercises
+        for one in samples
     ]
     return np.concatenate(each)
 
@@ -103,14 +103,14 @@ def assess(
 def score(
     parent: Policy,
     signer: str,
-    exercises: Sequence[ReplaySample],
+    samples: Sequence[ReplaySample],
     device: Device,
-    pause: Pause = carry_on,
+    pause: Pause = no_pause,
 ) -> eggroll.PairScores:
-    """Replay the same exercises under both halves of each of a signer's pairs."""
+    """Replay the same samples under both halves of each of a signer's pairs."""
     weights = eggroll.population(parent, signer)
     each = [
         one.fitness(choose(parent.start, weights, one.situation, device), device.costs, pause)
-        for one in exercises
+        for one in samples
     ]
     return eggroll.vote(parent, signer, np.mean(each, axis=0))

@@ -1,4 +1,4 @@
-"""Recent traces, in memory only. Any thread may use the log."""
+"""Recent traces, in memory only."""
 
 import random
 import threading
@@ -6,18 +6,18 @@ from collections import Counter, deque
 from itertools import zip_longest
 
 from gnusnode.policy.device import Device
-from gnusnode.policy.idle import Pause, carry_on
+from gnusnode.policy.idle import Pause, no_pause
 from gnusnode.policy.learning.fitness import ReplaySample
 from gnusnode.policy.replay.shard_simulator import ShardSimulator
 from gnusnode.policy.replay.trace import Trace
 
 MAX_WAITING = 32  # traces that wait for an idle moment
 MAX_TRAINING, MAX_HELD_BACK = 96, 48
-BATCH = 8  # exercises behind one ballot
+BATCH = 8  # samples that a node scores in one generation
 
 FULL_ENOUGH = 48
 # Tracing holds up the next request, so it gets only a share of the time spent decoding. Until the
-# log is full enough the share is larger, and tracing may run into debt.
+# buffer is full enough the share is larger, and tracing may overdraw it.
 TRACING_SHARE, FILLING_SHARE = 0.01, 0.1
 MAX_CREDIT_MS, FILLING_DEBT_MS = 100.0, 500.0
 
@@ -26,10 +26,12 @@ _GOLDEN = 0.6180339887  # its multiples spread evenly, whatever the period of th
 
 
 class ReplayBuffer:
+    """A bounded store of traces, split into training and held-back samples. It is thread-safe."""
+
     def __init__(self, device: Device) -> None:
         self.training: tuple[ReplaySample, ...] = ()
-        self.held_back: tuple[ReplaySample, ...] = ()  # never behind a ballot
-        self.entered = 0  # exercises ever
+        self.held_back: tuple[ReplaySample, ...] = ()  # never used for scoring
+        self.entered = 0  # samples ever added
         self._device = device
         self._waiting: deque[Trace] = deque(maxlen=MAX_WAITING)
         self._shards = ShardSimulator(device)
@@ -59,29 +61,29 @@ class ReplayBuffer:
             if len(trace.stops) > 1:
                 self._waiting.append(trace)
 
-    def digest(self, pause: Pause = carry_on) -> None:
-        """Turn the oldest waiting trace into an exercise."""
+    def prepare_next(self, pause: Pause = no_pause) -> None:
+        """Turn the oldest waiting trace into a sample."""
         with self._lock:
             if not self._waiting:
                 return
             trace, shards = self._waiting[0], self._shards
-        exercise = ReplaySample.of(trace, self._device.costs, shards, pause)
+        sample = ReplaySample.of(trace, self._device.costs, shards, pause)
         with self._lock:
             if not self._waiting or self._waiting[0] is not trace:
                 return  # it was forgotten meanwhile
             self._waiting.popleft()
             self.entered += 1
             if self.entered * _GOLDEN % 1 < HELD_BACK_SHARE:
-                self.held_back = _with(self.held_back, exercise, MAX_HELD_BACK)
+                self.held_back = _with(self.held_back, sample, MAX_HELD_BACK)
             else:
-                self.training = _with(self.training, exercise, MAX_TRAINING)
+                self.training = _with(self.training, sample, MAX_TRAINING)
 
-    def batch(self, chance: random.Random) -> list[ReplaySample]:
-        """A sample of the training exercises, in which families take turns."""
+    def batch(self, rng: random.Random) -> list[ReplaySample]:
+        """A random batch of training samples, in which families take turns."""
         training = self.training
         families: dict[str, list[ReplaySample]] = {}
-        for exercise in chance.sample(training, len(training)):
-            families.setdefault(exercise.situation.family, []).append(exercise)
+        for sample in rng.sample(training, len(training)):
+            families.setdefault(sample.situation.family, []).append(sample)
         return [one for turn in zip_longest(*families.values()) for one in turn if one][:BATCH]
 
     def forget(self, tenant: str) -> None:
@@ -96,8 +98,8 @@ def _with(
     kept: tuple[ReplaySample, ...], new: ReplaySample, limit: int
 ) -> tuple[ReplaySample, ...]:
     """The largest family gives up its oldest, so that a flood of one kind leaves the others."""
-    exercises = [*kept, new]
-    if len(exercises) > limit:
-        sizes = Counter(one.situation.family for one in exercises)
-        exercises.remove(max(exercises, key=lambda one: sizes[one.situation.family]))
-    return tuple(exercises)
+    samples = [*kept, new]
+    if len(samples) > limit:
+        sizes = Counter(one.situation.family for one in samples)
+        samples.remove(max(samples, key=lambda one: sizes[one.situation.family]))
+    return tuple(samples)

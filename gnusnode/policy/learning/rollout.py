@@ -1,8 +1,8 @@
 """Which policy a node uses, and how it comes to use another. No I/O.
 
-- The candidate is promoted if it beats the active policy on held-back traces, beyond luck.
-- A promoted policy becomes the last good one once live answers bear its trial out. If they fall
-  well short, the last good one returns.
+- The candidate is promoted if it beats the active policy on held-back traces, significantly.
+- A promoted policy becomes the last good one once live answers confirm its evaluation. If they
+  are much slower, the last good one returns.
 - The starting policy returns if it clearly beats the active one, as when the workload changes.
 - A pin overrides all of that.
 """
@@ -21,19 +21,21 @@ log = structlog.get_logger()
 
 MAX_EARLIER = 4
 MIN_OUTCOMES, MAX_OUTCOMES = 12, 48
-SHORTFALL = 0.10  # of the speed that replay promised
+SHORTFALL = 0.10  # of the speed that replay predicted
 CLEAR_LEAD = 0.01
 COOL_OFF = 24  # live answers after a rollback, for the traces to catch up with what went wrong
 
 
 @dataclass
 class PolicyRollout:
+    """A node's active, last good and earlier policies, and the rules for moving between them."""
+
     start: Policy
     active: Policy
     good: Policy
     pinned: bool = False
     earlier: list[Policy] = field(default_factory=list)  # the latest last
-    _promised: Mapping[str, Reals] = field(default_factory=dict)  # the trial, by family
+    _predicted: Mapping[str, Reals] = field(default_factory=dict)  # fitness, by family
     _shortfalls: deque[tuple[str, float]] = field(
         default_factory=lambda: deque(maxlen=MAX_OUTCOMES)
     )
@@ -53,21 +55,21 @@ class PolicyRollout:
         if start.beats(active) and start.fitness > active.fitness + CLEAR_LEAD:
             self._fall_back(self.start, "the starting policy does better")
         else:
-            self._promised = active.by_family
+            self._predicted = active.by_family
 
     def observe(self, policy: str, family: str, speed: float) -> None:
         """Take in a live answer's speed, on the scale of fitness."""
         self._cooling = max(self._cooling - 1, 0)
-        if self.pinned or policy != self.active.hash or family not in self._promised:
+        if self.pinned or policy != self.active.hash or family not in self._predicted:
             return
-        self._shortfalls.append((family, self._promised[family].mean() - speed))
+        self._shortfalls.append((family, self._predicted[family].mean() - speed))
         self._served += 1
         if self.active == self.good or len(self._shortfalls) < MIN_OUTCOMES:
             return
         families, values = zip(*self._shortfalls, strict=True)
         shortfalls = np.array(values)
-        # The promise is itself a mean of a few traces, and may have been lucky.
-        traces = sum(len(self._promised.get(one, ())) for one in set(families))
+        # The prediction is itself a mean of a few traces, and may have been lucky.
+        traces = sum(len(self._predicted.get(one, ())) for one in set(families))
         if shortfalls.mean() > SHORTFALL + margin(shortfalls, len(shortfalls), traces):
             self._fall_back(self.good, "live answers are slower than replay said")
             self._cooling = COOL_OFF
@@ -81,7 +83,7 @@ class PolicyRollout:
                 self._shortfalls.clear()
             kept = [one for one in self.earlier if one != policy]
             self.earlier = [*kept, self.active][-MAX_EARLIER:]
-            self.active, self._promised, self._served = policy, {}, 0
+            self.active, self._predicted, self._served = policy, {}, 0
 
     def step_back(self) -> None:
         """Return to the policy before the active one, and drop the active one."""
@@ -94,5 +96,5 @@ class PolicyRollout:
         log.warning("policy rolled back", left=self.active.hash, policy=policy.hash, cause=cause)
         self.active = self.good = policy
         self.earlier = [one for one in self.earlier if one != policy]
-        self._promised, self._served = {}, 0
+        self._predicted, self._served = {}, 0
         self._shortfalls.clear()

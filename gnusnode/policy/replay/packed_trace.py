@@ -1,4 +1,4 @@
-"""A trace's drafts as arrays: a tenth of the memory, and the form that `sweep` works on."""
+"""A trace's drafts as arrays: a tenth of the memory, and the form that `replay_batch` takes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ _COLUMNS = {name: column for column, name in enumerate(GUESSERS)}
 _NODE = np.dtype(
     [
         ("parent", np.int32),
-        ("drafters", np.int8, 2),  # columns of GUESSERS: the best, and the one that seconds it
+        ("drafters", np.int8, 2),  # columns of GUESSERS: the best, and the runner-up
         ("odds", np.float64, 2),
         ("rows", np.int16),
         ("right", np.bool_),
@@ -33,7 +33,7 @@ _NODE = np.dtype(
 
 @dataclass(frozen=True, eq=False)
 class PackedTrace:
-    """Node `i` is the root of stop `i`. The links follow."""
+    """A trace's draft trees in one array. Node `i` is position `i`'s root; the guesses follow."""
 
     nodes: NDArray[np.void]
     stops: int
@@ -43,17 +43,17 @@ class PackedTrace:
     def of(
         cls, stops: tuple[TracedPosition, ...], guess_ms: Mapping[DrafterName, float], pause: Pause
     ) -> "PackedTrace":
-        nodes = [_Node(None, stop.rows, stop.networks) for stop in stops]
+        nodes = [_Node(None, stop.rows, stop.heads) for stop in stops]
         for root, stop in enumerate(stops):
             pause()
             first, paths = len(nodes), 1
-            for link in stop.draft:
-                above = root if link.parent < 0 else first + link.parent
+            for guess in stop.draft:
+                above = root if guess.parent < 0 else first + guess.parent
                 parent = nodes[above]
                 path = paths if parent.children else parent.path
                 paths += bool(parent.children)
                 parent.children.append(len(nodes))
-                nodes.append(_Node(link, link.rows, link.networks, above, parent.depth + 1, path))
+                nodes.append(_Node(guess, guess.rows, guess.heads, above, parent.depth + 1, path))
         nodes.append(_Node(None, 0, ()))
         records = np.empty(len(nodes), _NODE)
         for index, node in enumerate(nodes):
@@ -64,26 +64,26 @@ class PackedTrace:
 
 @dataclass
 class _Node:
-    link: TracedGuess | None
+    guess: TracedGuess | None
     rows: int
-    networks: tuple[DrafterName, ...]
+    heads: tuple[DrafterName, ...]
     parent: int = NOWHERE
     depth: int = 0
     path: int = 0
     children: list[int] = field(default_factory=list)
 
     def record(self) -> tuple[object, ...]:
-        link = self.link
-        claim = (link.drafter, link.odds) if link else (GUESSERS[0], _NEVER)
-        second = link.seconded if link and link.seconded else claim
+        guess = self.guess
+        best = (guess.drafter, guess.odds) if guess else (GUESSERS[0], _NEVER)
+        second = guess.runner_up if guess and guess.runner_up else best
         return (
             self.parent,
-            (_COLUMNS[claim[0]], _COLUMNS[second[0]]),
-            (claim[1], second[1]),
+            (_COLUMNS[best[0]], _COLUMNS[second[0]]),
+            (best[1], second[1]),
             self.rows,
-            link is not None and link.right,
+            guess is not None and guess.right,
             self.depth,
             self.path,
             [*self.children, NOWHERE, NOWHERE][:2],
-            [name in LOOKUPS or name in self.networks for name in GUESSERS],
+            [name in LOOKUPS or name in self.heads for name in GUESSERS],
         )

@@ -2,7 +2,7 @@
 
 A trace holds the real shard's drafts, and those would not change with promotion. So each request
 also passes through one shard for each of a few levels of promotion, which counts the tokens that
-it foresaw and the edges that it stored.
+it predicted and the edges that it stored.
 """
 
 from collections import OrderedDict
@@ -20,6 +20,8 @@ MEMORY_PENALTY = 0.002  # fitness lost for one new edge a token
 
 
 class ShardSimulator:
+    """One simulated shard for each level of promotion."""
+
     def __init__(self, device: Device) -> None:
         capacity = min(max(int(device.vtg_mb * EDGES_PER_MB), 1), MAX_EDGES)
         self._shards = [_Shard(level, capacity) for level in LEVELS]
@@ -31,8 +33,8 @@ class ShardSimulator:
         worth = []
         for shard in self._shards:
             pause()
-            foreseen, stored = shard.serve(steps)
-            worth.append((foreseen * self._saving - stored * MEMORY_PENALTY) / max(len(steps), 1))
+            predicted, stored = shard.serve(steps)
+            worth.append((predicted * self._saving - stored * MEMORY_PENALTY) / max(len(steps), 1))
         return np.array([one - worth[-1] for one in worth])
 
 
@@ -43,12 +45,12 @@ class _Shard:
         self._edges: OrderedDict[int, int] = OrderedDict()  # the least recently useful first
 
     def serve(self, steps: list[tuple[tuple[int, ...], int]]) -> tuple[int, int]:
-        """Predict an answer, then learn it. Returns the tokens foreseen and the edges added."""
+        """Predict an answer, then learn it. Returns the tokens predicted and the edges added."""
         edges = self._edges
         hits = [self._predict(states) == token for states, token in steps]
         before = len(edges)
         for (states, token), hit in zip(steps, hits, strict=True):
-            # As in the real shard: a position earns new states if foreseen, or among a fixed share.
+            # As in the real shard, new states are stored after a hit, and for a share of misses.
             promoted = hit or states[-1] % 256 < 256 * self._promotion
             for state in states:
                 if promoted or state in edges:

@@ -35,7 +35,7 @@ def replay(trace: Trace, decisions: Decisions, costs: CostCurve) -> SpeculationS
     at = 0
     while at < len(stops):
         passes.append(_Pass(stops[at], trace.guess_ms, decisions, costs))
-        at += 1 + sum(guess.link.right for guess in passes[-1].kept)
+        at += 1 + sum(guess.traced.right for guess in passes[-1].kept)
     drafted = _by_drafter(passes, trace.tail, costs).items()
     return SpeculationStats(
         tokens=trace.tokens,
@@ -56,7 +56,7 @@ def plain_ms(trace: Trace, costs: CostCurve) -> float:
 
 
 def prompt_ms(rows: int, costs: CostCurve) -> float:
-    """Plain decoding's first pass, which needs logits only if the first stop has just one row."""
+    """Plain decoding's first pass, which needs logits only if the first position has one row."""
     return costs.price(1, rows == 1)
 
 
@@ -76,7 +76,7 @@ def _tree_stands_in(decisions: Decisions, guess_ms: Mapping[DrafterName, float])
 
 @dataclass(frozen=True, eq=False)
 class _Guess:
-    link: TracedGuess
+    traced: TracedGuess
     index: int
     drafter: DrafterName
     depth: int
@@ -85,7 +85,7 @@ class _Guess:
 
     @property
     def rows(self) -> int:
-        return self.link.rows
+        return self.traced.rows
 
 
 class _Pass:
@@ -101,9 +101,9 @@ class _Pass:
         self.ms = 0.0
         self._decisions = decisions
         self._guess_ms = guess_ms
-        self._network_floor = costs.network_floor
-        bids = self._grow(costs.break_even)
-        self.kept = schedule(bids, costs, rows=stop.rows, answers=1, room=MAX_BLOCK)
+        self._head_floor = costs.head_floor
+        nodes = self._grow(costs.break_even)
+        self.kept = schedule(nodes, costs, rows=stop.rows, answers=1, room=MAX_BLOCK)
         self.ms += costs.price(stop.rows + sum(one.rows for one in self.kept), 1 + len(self.kept))
 
     def _grow(self, floor: float) -> Iterator[_Guess]:
@@ -114,28 +114,28 @@ class _Pass:
     def _children(self, path: list[_Guess]) -> Iterator[_Guess]:
         decisions, draft = self._decisions, self.stop.draft
         parent, survival = (path[-1].index, path[-1].survival) if path else (-1, 1.0)
-        networks = parent < 0 or survival >= self._network_floor
-        heard = decisions.drafters if networks else decisions.drafters.intersection(LOOKUPS)
-        asked = heard.intersection(LOOKUPS + (self.stop if parent < 0 else draft[parent]).networks)
+        ask_heads = parent < 0 or survival >= self._head_floor
+        enabled = decisions.drafters if ask_heads else decisions.drafters.intersection(LOOKUPS)
+        asked = enabled.intersection(LOOKUPS + (self.stop if parent < 0 else draft[parent]).heads)
         self.ms += sum(ms for name, ms in self._guess_ms.items() if name in asked)
-        for index, link in enumerate(draft):
-            if link.parent != parent:
+        for index, traced in enumerate(draft):
+            if traced.parent != parent:
                 continue
-            claims = [
+            chances = [
                 (sigmoid(odds + decisions.trust.get(name, 0.0)), name)
-                for name, odds in filter(None, [(link.drafter, link.odds), link.seconded])
-                if name in heard
+                for name, odds in filter(None, [(traced.drafter, traced.odds), traced.runner_up])
+                if name in enabled
             ]
-            if claims and (best := max(claims))[0] >= decisions.threshold:
+            if chances and (best := max(chances))[0] >= decisions.threshold:
                 weight = decisions.rollback_weight
-                yield _Guess(link, index, best[1], len(path) + 1, survival * best[0], weight)
+                yield _Guess(traced, index, best[1], len(path) + 1, survival * best[0], weight)
 
 
 def _by_drafter(
     passes: list[_Pass], tail: int, costs: CostCurve
 ) -> dict[DrafterName, DrafterStats]:
     kept = [guess for one in passes for guess in one.kept]
-    right = [guess for guess in kept if guess.link.right]
+    right = [guess for guess in kept if guess.traced.right]
     forced = sum(one.stop.rows - 1 for one in passes) + sum(guess.rows - 1 for guess in right)
     proposed = Counter[DrafterName](guess.drafter for one in passes for guess in one.drawn)
     scheduled = Counter[DrafterName](guess.drafter for guess in kept)
@@ -147,5 +147,5 @@ def _by_drafter(
 
 def _by_position(kept: list[_Guess]) -> tuple[tuple[int, int], ...]:
     scheduled = Counter(guess.depth for guess in kept)
-    accepted = Counter(guess.depth for guess in kept if guess.link.right)
+    accepted = Counter(guess.depth for guess in kept if guess.traced.right)
     return tuple((scheduled[depth], accepted[depth]) for depth in sorted(scheduled))

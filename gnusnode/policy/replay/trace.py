@@ -10,13 +10,13 @@ from gnusnode.policy.decisions import RequestFeatures
 class TracedGuess(NamedTuple):
     """One guess of a draft, with the tokens that the grammar would force after it."""
 
-    parent: int  # an earlier link of the same draft, or -1
+    parent: int  # an earlier guess of the same draft, or -1
     drafter: DrafterName
     odds: float  # calibrated log-odds of acceptance, given its parent's, before the policy's trust
     rows: int  # 1, and the forced tokens
     right: bool  # it and all its ancestors match the answer
-    seconded: tuple[DrafterName, float] | None  # the next best drafter of this token, and its odds
-    networks: tuple[DrafterName, ...] = ()  # those that were asked for the token after it
+    runner_up: tuple[DrafterName, float] | None  # the next best drafter of this token, and its odds
+    heads: tuple[DrafterName, ...] = ()  # those that were asked for the token after it
 
 
 class TracedPosition(NamedTuple):
@@ -26,24 +26,26 @@ class TracedPosition(NamedTuple):
     """
 
     rows: int  # what that pass must feed in any case: 1, and the tokens forced after it
-    draft: tuple[TracedGuess, ...]  # unpruned, parents first. A right link skips one stop
-    networks: tuple[DrafterName, ...] = ()  # those that were asked for its first token
+    draft: tuple[TracedGuess, ...]  # unpruned, parents first. A right guess skips one position
+    heads: tuple[DrafterName, ...] = ()  # those that were asked for its first token
 
 
 @dataclass(frozen=True)
 class Trace:
+    """The drafts at each position of one answer, from which replay prices any policy."""
+
     tenant: str
     situation: RequestFeatures
     stops: tuple[TracedPosition, ...]  # one before each free token
     guess_ms: dict[DrafterName, float]  # the mean cost of asking each drafter once
-    states: tuple[tuple[int, ...], ...]  # at each stop, salted hashes of the last 1, 2, 4, 8 tokens
-    follows: tuple[int, ...]  # at each stop, a salted hash of the next token
-    # One drafter hides and sways the guesses of another. So where networks are loaded, `stops` has
+    states: tuple[tuple[int, ...], ...]  # at each, salted hashes of the last 1, 2, 4, 8 tokens
+    follows: tuple[int, ...]  # at each, a salted hash of the next token
+    # One drafter hides or changes the guesses of another. So where heads are loaded, `stops` has
     # the role's head and no denoiser, and these have the other choices. Empty means no different.
     general: tuple[TracedPosition, ...] = ()  # with the general head
     denoised: tuple[TracedPosition, ...] = ()  # with the denoiser too
-    lookups: tuple[TracedPosition, ...] = ()  # with no network
-    tail: int = 0  # forced tokens after the last stop's. They end the answer, and take no pass
+    lookups: tuple[TracedPosition, ...] = ()  # with no head
+    tail: int = 0  # forced tokens after the last position's. They end the answer, with no pass
     ms: float = 0.0  # what making this trace cost
 
     @property

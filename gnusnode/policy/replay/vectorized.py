@@ -1,8 +1,8 @@
 """`replay` for many policies at once.
 
-A lane is one policy at one stop. All lanes draw their next guess together and run the scheduler's
-arithmetic on it, and a lane drops out where the scheduler would stop. Then each policy's passes
-are added up along the stops that it would really have made.
+A lane is one policy at one position. All lanes draw their next guess together and run the
+scheduler's arithmetic on it, and a lane drops out where the scheduler would stop. Then each
+policy's costs are added up over the positions where it would really have begun a pass.
 """
 
 from dataclasses import dataclass, replace
@@ -28,44 +28,44 @@ class ReplayCost:
     rejected: Reals  # draft rows that were rolled back
 
 
-def sweep(
-    forest: PackedTrace, choices: DecisionBatch, costs: CostCurve, pause: Pause
+def replay_batch(
+    packed: PackedTrace, choices: DecisionBatch, costs: CostCurve, pause: Pause
 ) -> ReplayCost:
-    lanes = _Lanes(forest, _tree_for_head(forest, choices), costs)
+    lanes = _Lanes(packed, _tree_for_head(packed, choices), costs)
     live = np.arange(len(lanes.policy))
     while len(live):
         pause()
         live = lanes.draw(live)
-    shape = (len(choices.depth), forest.stops)
+    shape = (len(choices.depth), packed.stops)
     passes_ms = lanes.price[lanes.kept_rows] - costs.forced_ms * lanes.kept_forced
     each = np.stack([passes_ms + lanes.drafting_ms, lanes.kept_wrong])
     ms, rejected = _along_passes(each.reshape(2, *shape), 1 + lanes.kept_right.reshape(shape))
     return ReplayCost(ms - prompt_ms(int(lanes.fed[0]), costs), rejected)
 
 
-def asks_networks(forest: PackedTrace, choices: DecisionBatch) -> Flags:
-    """For each policy, whether it has any of the traced networks on."""
-    enabled = _tree_for_head(forest, choices).enabled
-    traced = np.array([name in forest.guess_ms for name in GUESSERS])
+def asks_heads(packed: PackedTrace, choices: DecisionBatch) -> Flags:
+    """For each policy, whether it has any of the traced heads on."""
+    enabled = _tree_for_head(packed, choices).enabled
+    traced = np.array([name in packed.guess_ms for name in GUESSERS])
     asks: Flags = (enabled & traced & ~_LOOKUP).sum(axis=1) > 0
     return asks
 
 
 class _Lanes:
-    def __init__(self, forest: PackedTrace, choices: DecisionBatch, costs: CostCurve) -> None:
-        self.nodes = nodes = {name: forest.nodes[name] for name in forest.nodes.dtype.names or ()}
+    def __init__(self, packed: PackedTrace, choices: DecisionBatch, costs: CostCurve) -> None:
+        self.nodes = nodes = {name: packed.nodes[name] for name in packed.nodes.dtype.names or ()}
         self.choices, self.costs = choices, costs
-        # The first index of these two is 1 where networks are asked, and 0 where only lookups are.
+        # The first index of these two is 1 where heads are asked, and 0 where only lookups are.
         both = replace(choices, enabled=choices.enabled & _LOOKUP), choices
-        self.chance = np.stack([_chances(forest, one) for one in both])
-        self.ask_ms = np.stack([_ask_ms(forest, one) for one in both])
-        self.policy, roots = np.divmod(np.arange(len(choices.depth) * forest.stops), forest.stops)
+        self.chance = np.stack([_chances(packed, one) for one in both])
+        self.ask_ms = np.stack([_ask_ms(packed, one) for one in both])
+        self.policy, roots = np.divmod(np.arange(len(choices.depth) * packed.stops), packed.stops)
         count, paths = len(roots), int(nodes["path"].max()) + 1
         self.fed = nodes["rows"][roots].astype(np.int64)
         sizes = range(self.fed.max() + MAX_BLOCK + 1)
         self.price = np.array([costs(rows) for rows in sizes])
         self.cheapest_row = np.array([costs.cheapest_row(rows) for rows in sizes])
-        # The frontier: for each path, its next link, that link's survival, and whether it forks.
+        # The frontier: for each path, its next node, that node's survival, and whether it forks.
         self.tip = np.full((count, paths), NOWHERE)
         self.survival = np.zeros((count, paths))
         self.forks = np.zeros((count, paths), np.bool_)
@@ -86,23 +86,23 @@ class _Lanes:
         survival = self.survival[live, path]
         some = survival > 0
         live, path, survival = live[some], path[some], survival[some]
-        link, forks, policy = self.tip[live, path], self.forks[live, path], self.policy[live]
+        node, forks, policy = self.tip[live, path], self.forks[live, path], self.policy[live]
         self.survival[live, path] = 0
-        drafted = self.rows[live] - self.fed[live] + self.nodes["rows"][link]
+        drafted = self.rows[live] - self.fed[live] + self.nodes["rows"][node]
         fits = drafted <= self.choices.width[policy]
         fits &= self.leaves[live] + forks <= self.choices.branches[policy]
-        refused, live, link, survival = live[~fits], live[fits], link[fits], survival[fits]
+        refused, live, node, survival = live[~fits], live[fits], node[fits], survival[fits]
         if self.tip.shape[1] > 1:
             parent = self.nodes["parent"]
             self.leaves[live] += forks[fits]
-            self.forks[live] |= parent[self.tip[live]] == parent[link][:, None]
-        hopeful = self._schedule(live, link, survival)
-        self._offer(live[hopeful], link[hopeful], survival[hopeful])
-        return np.concatenate([live[hopeful], refused])
+            self.forks[live] |= parent[self.tip[live]] == parent[node][:, None]
+        continuing = self._schedule(live, node, survival)
+        self._offer(live[continuing], node[continuing], survival[continuing])
+        return np.concatenate([live[continuing], refused])
 
-    def _schedule(self, live: Integers, link: Integers, survival: Reals) -> Integers:
+    def _schedule(self, live: Integers, node: Integers, survival: Reals) -> Integers:
         """One turn of `scheduler.schedule`. Returns the places in `live` that go on."""
-        rows, right = self.nodes["rows"][link], self.nodes["right"][link]
+        rows, right = self.nodes["rows"][node], self.nodes["right"][node]
         weight = self.choices.rollback_weight[self.policy[live]]
         penalty, useful = (1 - survival) * rows * (weight - 1), survival * (rows - 1)
         self.rows[live] += rows
@@ -124,20 +124,20 @@ class _Lanes:
     def _offer(self, live: Integers, node: Integers, survival: Reals) -> None:
         policy = self.policy[live]
         root = self.nodes["depth"][node] == 0
-        networks = (root | (survival >= self.costs.network_floor)).astype(np.intp)
-        self.drafting_ms[live] += self.ask_ms[networks, policy, node]
+        heads = (root | (survival >= self.costs.head_floor)).astype(np.intp)
+        self.drafting_ms[live] += self.ask_ms[heads, policy, node]
         for children in self.nodes["children"].T[: self.tip.shape[1]]:
             child = children[node]
-            chance = survival * self.chance[networks, policy, child]
+            chance = survival * self.chance[heads, policy, child]
             drawn = np.flatnonzero((chance > 0) & (chance >= self.costs.break_even))
             place = live[drawn], self.nodes["path"][child[drawn]]
             self.tip[place], self.survival[place] = child[drawn], chance[drawn]
             self.forks[place] = False
 
 
-def _tree_for_head(forest: PackedTrace, choices: DecisionBatch) -> DecisionBatch:
+def _tree_for_head(packed: PackedTrace, choices: DecisionBatch) -> DecisionBatch:
     """Where the engine would ask the head, one branch of the traced tree stands in for it."""
-    if TREE not in forest.guess_ms:
+    if TREE not in packed.guess_ms:
         return choices
     head, tree = GUESSERS.index(HEAD), GUESSERS.index(TREE)
     enabled, trust = choices.enabled.copy(), choices.trust.copy()
@@ -147,9 +147,9 @@ def _tree_for_head(forest: PackedTrace, choices: DecisionBatch) -> DecisionBatch
     return replace(choices, enabled=enabled, trust=trust, branches=branches)
 
 
-def _chances(forest: PackedTrace, choices: DecisionBatch) -> Reals:
-    """For each policy and link: its chance given its parent, or 0 if it would not be drafted."""
-    nodes = forest.nodes
+def _chances(packed: PackedTrace, choices: DecisionBatch) -> Reals:
+    """For each policy and node: its chance given its parent, or 0 if it would not be drafted."""
+    nodes = packed.nodes
     trust = np.where(choices.enabled, choices.trust, -np.inf)
     best, second = (trust[:, nodes["drafters"][:, i]] + nodes["odds"][:, i] for i in (0, 1))
     chance: Reals = 0.5 + 0.5 * np.tanh(np.maximum(best, second) / 2)
@@ -157,16 +157,16 @@ def _chances(forest: PackedTrace, choices: DecisionBatch) -> Reals:
     return chance
 
 
-def _ask_ms(forest: PackedTrace, choices: DecisionBatch) -> Reals:
+def _ask_ms(packed: PackedTrace, choices: DecisionBatch) -> Reals:
     """For each policy and node: what it costs to ask for the token after it."""
-    ms = choices.enabled * [forest.guess_ms.get(name, 0.0) for name in GUESSERS]
-    deeper = forest.nodes["depth"] < choices.depth[:, None]
-    total: Reals = (ms @ forest.nodes["asked"].T.astype(np.float64)) * deeper
+    ms = choices.enabled * [packed.guess_ms.get(name, 0.0) for name in GUESSERS]
+    deeper = packed.nodes["depth"] < choices.depth[:, None]
+    total: Reals = (ms @ packed.nodes["asked"].T.astype(np.float64)) * deeper
     return total
 
 
 def _along_passes(amounts: Reals, advance: Integers) -> Reals:
-    """Sum each of `amounts[:, policy]` over the stops that are reached, by pointer doubling."""
+    """Sum each of `amounts[:, policy]` over the positions reached, by pointer doubling."""
     policies, stops = advance.shape
     ahead = np.minimum(np.pad(advance, ((0, 0), (0, 1))) + np.arange(stops + 1), stops)
     ahead = (ahead + (stops + 1) * np.arange(policies)[:, None]).ravel()

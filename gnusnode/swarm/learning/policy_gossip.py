@@ -11,7 +11,7 @@ from msgspec import Meta
 
 from gnusnode.policy.learning.consensus import NOTHING, CandidateElection
 from gnusnode.policy.learning.eggroll import PAIRS, PairScores
-from gnusnode.policy.learning.generations import MAX_BALLOTS, CandidatePolicy, GenerationTracker
+from gnusnode.policy.learning.generations import MAX_SIGNERS, CandidatePolicy, GenerationTracker
 from gnusnode.policy.weights import POLICY_BYTES, Policy
 from gnusnode.swarm.protocol import wire
 from gnusnode.swarm.protocol.identity import Identity
@@ -53,7 +53,7 @@ class Ask:
 @dataclass(frozen=True)
 class Recipe:
     parent: Annotated[bytes, Meta(min_length=POLICY_BYTES, max_length=POLICY_BYTES)]
-    scores: Annotated[tuple[Envelope, ...], Meta(min_length=1, max_length=MAX_BALLOTS)]
+    scores: Annotated[tuple[Envelope, ...], Meta(min_length=1, max_length=MAX_SIGNERS)]
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ CLAIMS = GossipTopic("policy-claims/1", Claim, max_bytes=128, per_minute=360)
 FETCH = StreamProtocol("policy/1", max_bytes=16_384)
 
 POLL_LENGTH = 0.4  # of a generation
-TICKS = 40  # in a poll
+TICKS = 40  # in a round of the election
 MAX_SOURCES = 4  # peers asked for one candidate
 MAX_GREETINGS = 64
 
@@ -103,7 +103,7 @@ class PolicyGossip:
     def __init__(self, network: Network, generations: GenerationTracker) -> None:
         self._network, self._generations = network, generations
         self._length_s = POLL_LENGTH * generations.generation_s
-        self._poll = CandidateElection(self._length_s, random.Random(), trio.current_time())
+        self._election = CandidateElection(self._length_s, random.Random(), trio.current_time())
         self._sent: PairScores | None = None
         self._joined, self._to_greet = trio.open_memory_channel[str](MAX_GREETINGS)
         network.subscribe(SCORES, self._on_scores)
@@ -121,8 +121,8 @@ class PolicyGossip:
             task_status.started()
             while True:
                 await self._publish_due()
-                # If a fetch is still running, the next poll will name the same winners.
-                if winners := self._poll.winners(trio.current_time()):
+                # If a fetch is still running, the next round will name the same winners.
+                if winners := self._election.winners(trio.current_time()):
                     with suppress(trio.WouldBlock):
                         won.send_nowait(winners)
                 await trio.sleep(self._length_s / TICKS)
@@ -132,23 +132,23 @@ class PolicyGossip:
         generations.advance(trio.current_time())  # a node with no model has nothing else that would
         generations.swarm_size, generations.muted = network.size, network.near_cap
         if (
-            pair_scores := generations.ballots.get(generations.signer)
+            pair_scores := generations.scores.get(generations.signer)
         ) and pair_scores != self._sent:
             self._sent = pair_scores
             await network.publish(SCORES, seal(pair_scores, network.identity))
         held = self._held()
-        if self._poll.must_claim(trio.current_time(), network.size):
+        if self._election.must_claim(trio.current_time(), network.size):
             await network.publish(CLAIMS, Claim(held))
 
     def _held(self) -> str:
         """This node's candidate, which it also records in the election."""
         candidate = self._generations.candidate
-        self._poll.hold(candidate.hash if candidate.ballots else NOTHING, trio.current_time())
-        return self._poll.held
+        self._election.hold(candidate.hash if candidate.scores else NOTHING, trio.current_time())
+        return self._election.held
 
     def _count_claim(self, signer: str, candidate: str) -> None:
         self._held()
-        self._poll.hear(signer, candidate, trio.current_time())
+        self._election.receive(signer, candidate, trio.current_time())
 
     def _on_scores(self, received: GossipMessage[Envelope]) -> None:
         if received.message.signer != received.signer:
@@ -206,12 +206,12 @@ class PolicyGossip:
         await stream.send(Reply(self._held(), self._recipe(ask.wanted)))
 
     def _recipe(self, wanted: str) -> Recipe | None:
-        """The previous candidate is served too, since a generation may close during a poll."""
+        """The previous candidate is served too, since a generation may close during a round."""
         identity = self._network.identity
         for candidate in self._generations.candidate, self._generations.previous:
-            ballots = candidate.ballots
+            scores = candidate.scores
             # Scores made under an identity since deleted cannot be signed any more.
-            provable = all(one.proof or one.signer == identity.peer_id for one in ballots)
-            if candidate.hash == wanted and ballots and provable:
-                return Recipe(candidate.parent.data, tuple(seal(one, identity) for one in ballots))
+            provable = all(one.proof or one.signer == identity.peer_id for one in scores)
+            if candidate.hash == wanted and scores and provable:
+                return Recipe(candidate.parent.data, tuple(seal(one, identity) for one in scores))
         return None

@@ -5,7 +5,7 @@ from tests.support.daemons import gnusnode
 from tests.support.traces import policy_service
 
 
-def mark(generation, speed, promoted):
+def record(generation, speed, promoted):
     speeds = {"candidate": speed, "active": speed, "start": 2.0}
     return {"generation": generation, "hash": "a" * 32, "signers": 3, "promoted": promoted} | speeds
 
@@ -17,7 +17,7 @@ async def test_a_new_node_says_what_it_would_do_for_each_role(tmp_path):
 
 
 def test_the_plot_puts_each_generation_at_its_gain():
-    lines = format_history([mark(1, 2.0, False), mark(2, 2.4, True)])
+    lines = format_history([record(1, 2.0, False), record(2, 2.4, True)])
     assert " +20.0% | *" in lines
     assert "  +0.0% |." in lines
 

@@ -1,4 +1,4 @@
-"""Polls among simulated members, on a virtual clock."""
+"""Elections among simulated members, on a virtual clock."""
 
 import random
 
@@ -12,30 +12,32 @@ LENGTH_S, TICK_S = 8.0, 0.25
 class Members:
     def __init__(self, held, seed=0, loss=0.0):
         self.chance, self.loss, self.now, self.claims = random.Random(seed), loss, 0.0, 0
-        self.polls = [CandidateElection(LENGTH_S, self.chance, 0) for _ in held]
-        for poll, candidate in zip(self.polls, held, strict=True):
-            poll.hold(candidate, 0)
+        self.elections = [CandidateElection(LENGTH_S, self.chance, 0) for _ in held]
+        for election, candidate in zip(self.elections, held, strict=True):
+            election.hold(candidate, 0)
 
     @property
     def held(self):
-        return {poll.held for poll in self.polls}
+        return {election.held for election in self.elections}
 
     def gossip(self, signer, candidate):
-        for index, poll in enumerate(self.polls):
+        for index, election in enumerate(self.elections):
             if index != signer and self.chance.random() >= self.loss:
-                poll.hear(str(signer), candidate, self.now)
+                election.receive(str(signer), candidate, self.now)
 
     def run(self, seconds):
         for _ in range(int(seconds / TICK_S)):
             self.now += TICK_S
-            size = len(self.polls)
-            said = [(i, p.held) for i, p in enumerate(self.polls) if p.must_claim(self.now, size)]
+            size = len(self.elections)
+            said = [
+                (i, p.held) for i, p in enumerate(self.elections) if p.must_claim(self.now, size)
+            ]
             for signer, candidate in said:
                 self.gossip(signer, candidate)
             self.claims += len(said)
-            for poll in self.polls:
-                for winner in list(poll.winners(self.now))[:1]:
-                    poll.hold(winner, self.now)
+            for election in self.elections:
+                for winner in list(election.winners(self.now))[:1]:
+                    election.hold(winner, self.now)
         return self
 
 
@@ -49,7 +51,7 @@ def test_newcomers_cannot_outvote_the_one_member_that_has_learned():
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_many_rivals_become_one_despite_lost_claims(seed):
+def test_many_candidates_become_one_despite_lost_claims(seed):
     held = random.Random(seed).choices("abcd", k=20)
     assert len(Members(held, seed, loss=0.3).run(60).held) == 1
 

@@ -23,20 +23,20 @@ def test_pairs_are_antithetic():
     assert np.all(weights[:PAIRS] + weights[PAIRS:] == 2 * parent.weights)
 
 
-def test_a_vote_is_as_loud_for_a_small_difference_as_for_a_huge_one():
+def test_a_vote_is_the_same_for_a_small_difference_as_for_a_huge_one():
     fitness = np.random.default_rng(0).normal(size=2 * PAIRS)
     assert eggroll.vote(START, "me", fitness) == eggroll.vote(START, "me", 1e9 * fitness)
 
 
 @pytest.mark.parametrize("vote", [2, 0.5, float("nan"), "1"])
-def test_a_ballot_holds_only_signs(vote):
+def test_scores_hold_only_signs(vote):
     with pytest.raises(ValueError, match="votes"):
         PairScores(START.hash, "me", (vote,) * PAIRS)
 
 
-def test_the_order_of_ballots_does_not_matter():
-    ballots = [PairScores(START.hash, signer, (1, -1) * (PAIRS // 2)) for signer in "abc"]
-    assert eggroll.update(START, ballots) == eggroll.update(START, ballots[::-1]) != START
+def test_the_order_of_signers_does_not_matter():
+    scores = [PairScores(START.hash, signer, (1, -1) * (PAIRS // 2)) for signer in "abc"]
+    assert eggroll.update(START, scores) == eggroll.update(START, scores[::-1]) != START
 
 
 def climb(signers, generations):
@@ -44,8 +44,8 @@ def climb(signers, generations):
     policy = START
     for _ in range(generations):
         fitnesses = {one: eggroll.population(policy, one)[:, 0, 0] / UNIT for one in signers}
-        ballots = [eggroll.vote(policy, one, fitness) for one, fitness in fitnesses.items()]
-        policy = eggroll.update(policy, ballots)
+        scores = [eggroll.vote(policy, one, fitness) for one, fitness in fitnesses.items()]
+        policy = eggroll.update(policy, scores)
     return policy.weights
 
 

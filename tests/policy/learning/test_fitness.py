@@ -8,11 +8,11 @@ from gnusnode.policy.learning import eggroll
 from gnusnode.policy.learning.fitness import assess, score
 from gnusnode.policy.replay.trace import TracedPosition
 from gnusnode.policy.weights import Policy
-from tests.support.traces import COSTS, OPEN, SITUATION, answer, chain, device, exercises, trace_of
+from tests.support.traces import COSTS, OPEN, SITUATION, answer, chain, device, samples, trace_of
 
 
-def fitness(exercise, **changes):
-    return exercise.fitness(DecisionBatch.of([replace(OPEN, **changes)]), COSTS)[0]
+def fitness(sample, **changes):
+    return sample.fitness(DecisionBatch.of([replace(OPEN, **changes)]), COSTS)[0]
 
 
 def learn(training, start="default", generations=10, signers="abcd"):
@@ -23,19 +23,19 @@ def learn(training, start="default", generations=10, signers="abcd"):
 
 
 def test_plain_decoding_has_fitness_zero():
-    [exercise] = exercises([answer(0)])
-    assert fitness(exercise, depth=0) == pytest.approx(0, abs=1e-12)
+    [sample] = samples([answer(0)])
+    assert fitness(sample, depth=0) == pytest.approx(0, abs=1e-12)
 
 
 def test_a_policy_cannot_lower_its_own_rollback_penalty():
-    [exercise] = exercises([trace_of(chain(False, odds=9), chain(False, odds=9))])
-    assert fitness(exercise, rollback_weight=0.25) == fitness(exercise, rollback_weight=1) < 0
+    [sample] = samples([trace_of(chain(False, odds=9), chain(False, odds=9))])
+    assert fitness(sample, rollback_weight=0.25) == fitness(sample, rollback_weight=1) < 0
 
 
 def test_each_head_is_scored_on_its_own_drafts():
     bare = TracedPosition(1, ())
-    [exercise] = exercises([trace_of(chain(False), bare, general=(chain(True), bare))])
-    assert fitness(exercise, head="general") > 0 > fitness(exercise, head="role")
+    [sample] = samples([trace_of(chain(False), bare, general=(chain(True), bare))])
+    assert fitness(sample, head="general") > 0 > fitness(sample, head="role")
 
 
 def text(tokens):
@@ -45,14 +45,14 @@ def text(tokens):
 
 def test_promotion_pays_where_text_recurs_and_costs_where_it_does_not():
     words = random.Random(0).sample(range(10_000), 50)
-    first, again = exercises([text(words), text(words)])
+    first, again = samples([text(words), text(words)])
     assert fitness(first, promotion=0) > fitness(first, promotion=1)
     assert fitness(again, promotion=0) < fitness(again, promotion=1)
 
 
 def test_learning_from_the_fixed_profile_gains_on_answers_that_it_never_saw():
-    unseen = exercises(answer(seed) for seed in range(100, 120))
-    learned = learn(exercises(answer(seed) for seed in range(4)), "fixed")
+    unseen = samples(answer(seed) for seed in range(100, 120))
+    learned = learn(samples(answer(seed) for seed in range(4)), "fixed")
     gain = assess(learned, unseen, device()) - assess(Policy.of("fixed"), unseen, device())
     assert gain.mean() > 0.15
 
@@ -60,6 +60,6 @@ def test_learning_from_the_fixed_profile_gains_on_answers_that_it_never_saw():
 @pytest.mark.parametrize(("guess_ms", "kept"), [(0.2, True), (9.0, False)])
 def test_a_head_that_costs_more_than_it_saves_is_turned_off(guess_ms, kept):
     traces = (answer(seed, drafter="tiny_causal_tree") for seed in range(3))
-    training = exercises(replace(one, guess_ms={"tiny_causal_tree": guess_ms}) for one in traces)
+    training = samples(replace(one, guess_ms={"tiny_causal_tree": guess_ms}) for one in traces)
     drafters = decide(learn(training, generations=16), SITUATION, device()).drafters
     assert bool(drafters & {"frozen_micro_mtp", "tiny_causal_tree"}) == kept

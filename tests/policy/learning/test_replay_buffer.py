@@ -9,62 +9,64 @@ SHORT = answer(0, length=3)
 
 
 def filled(traces):
-    log = ReplayBuffer(device())
+    buffer = ReplayBuffer(device())
     for trace in traces:
-        log.record(trace)
-        log.digest()
-    return log
+        buffer.record(trace)
+        buffer.prepare_next()
+    return buffer
 
 
 def of_family(family):
     return replace(SHORT, situation=replace(SITUATION, family=family))
 
 
-def families(exercises):
-    return {one.situation.family for one in exercises}
+def families(samples):
+    return {one.situation.family for one in samples}
 
 
-def test_a_flood_fills_the_log_to_its_bounds_and_leaves_rare_families_in_it():
-    log = filled([of_family("rare")] * 6 + [of_family("flood")] * 300)
-    assert len(log.training) == replay_buffer.MAX_TRAINING
-    assert len(log.held_back) == replay_buffer.MAX_HELD_BACK
-    assert families(log.batch(random.Random(0))) == families(log.held_back) == {"rare", "flood"}
+def test_a_flood_fills_the_buffer_to_its_bounds_and_leaves_rare_families_in_it():
+    buffer = filled([of_family("rare")] * 6 + [of_family("flood")] * 300)
+    assert len(buffer.training) == replay_buffer.MAX_TRAINING
+    assert len(buffer.held_back) == replay_buffer.MAX_HELD_BACK
+    assert (
+        families(buffer.batch(random.Random(0))) == families(buffer.held_back) == {"rare", "flood"}
+    )
 
 
 def test_periodic_traffic_puts_every_family_on_both_sides():
-    log = filled([of_family(name) for name in "abc" * 8])
-    assert families(log.training) == families(log.held_back) == set("abc")
+    buffer = filled([of_family(name) for name in "abc" * 8])
+    assert families(buffer.training) == families(buffer.held_back) == set("abc")
 
 
-def test_even_an_empty_log_waits_after_a_costly_trace():
-    log = filled([replace(answer(0), ms=600.0)])
-    assert not log.wants_trace()
-    log.served(1100.0)
-    assert log.wants_trace()
+def test_even_an_empty_buffer_waits_after_a_costly_trace():
+    buffer = filled([replace(answer(0), ms=600.0)])
+    assert not buffer.wants_trace()
+    buffer.served(1100.0)
+    assert buffer.wants_trace()
 
 
-def test_a_full_log_traces_for_one_percent_of_the_decoding_time():
-    log, traced_ms = filled([SHORT] * replay_buffer.FULL_ENOUGH), 0
+def test_a_full_buffer_traces_for_one_percent_of_the_decoding_time():
+    buffer, traced_ms = filled([SHORT] * replay_buffer.FULL_ENOUGH), 0
     for _ in range(200):
-        log.served(100)
-        if log.wants_trace():
-            log.record(replace(SHORT, ms=10))
-            log.digest()
+        buffer.served(100)
+        if buffer.wants_trace():
+            buffer.record(replace(SHORT, ms=10))
+            buffer.prepare_next()
             traced_ms += 10
     assert 190 <= traced_ms <= 210
 
 
 def test_a_node_that_is_never_idle_stops_tracing():
-    log = ReplayBuffer(device())
+    buffer = ReplayBuffer(device())
     for _ in range(replay_buffer.MAX_WAITING):
-        log.record(SHORT)
-    assert not log.wants_trace()
+        buffer.record(SHORT)
+    assert not buffer.wants_trace()
 
 
-def test_forgetting_a_tenant_reaches_even_a_trace_that_is_being_digested():
+def test_forgetting_a_tenant_reaches_even_a_trace_that_is_being_prepared():
     secret = replace(SHORT, tenant="acme")
-    log = filled([SHORT, secret] * 4)
-    log.record(secret)
-    log.digest(pause=lambda: log.forget("acme"))
-    assert [one.tenant for one in log.training + log.held_back] == ["default"] * 4
-    assert not log.waiting
+    buffer = filled([SHORT, secret] * 4)
+    buffer.record(secret)
+    buffer.prepare_next(pause=lambda: buffer.forget("acme"))
+    assert [one.tenant for one in buffer.training + buffer.held_back] == ["default"] * 4
+    assert not buffer.waiting

@@ -8,14 +8,16 @@ START, FIRST, SECOND = (Policy.of("default", generation) for generation in range
 FAMILIES = ("a", "a", "a", "b", "b", "b")
 
 
-def trial(policy, fitness):
+def evaluation(policy, fitness):
     return HeldOutEvaluation(
         policy, FAMILIES, np.broadcast_to(np.array(fitness, float), len(FAMILIES))
     )
 
 
 def offer(rollout, policy, fitness, active=0.5, start=0.5):
-    rollout.review(trial(policy, fitness), trial(rollout.active, active), trial(START, start))
+    rollout.review(
+        evaluation(policy, fitness), evaluation(rollout.active, active), evaluation(START, start)
+    )
     return rollout
 
 
@@ -71,14 +73,14 @@ def test_after_a_rollback_promotion_waits_for_new_traffic():
     assert offer(rollout, SECOND, 0.9).active == SECOND
 
 
-def test_noisy_answers_that_keep_the_promise_cause_no_rollback():
+def test_noisy_answers_that_match_the_prediction_cause_no_rollback():
     rollout = offer(fresh(), FIRST, 0.7)
     for speed in np.random.default_rng(0).normal(0.7, 0.3, 200):
         live(rollout, speed, 1)
     assert rollout.active == rollout.good == FIRST
 
 
-def test_a_promise_from_a_few_scattered_traces_is_not_held_against_a_policy():
+def test_a_prediction_from_a_few_scattered_traces_is_not_held_against_a_policy():
     rollout = offer(fresh(), FIRST, 0.9)
     for speed in [0.3, 1.0] * 24:
         live(rollout, speed, 1)

@@ -16,36 +16,36 @@ def test_with_nothing_drafted_replay_costs_what_plain_decoding_does():
     assert account.priced_ms == pytest.approx(account.plain_ms) == 2 * COSTS(1)
 
 
-def test_each_accepted_guess_skips_a_stop_and_a_rejected_one_costs_its_row():
+def test_each_accepted_guess_skips_a_position_and_a_rejected_one_costs_its_row():
     account = replay(trace_of(BARE, chain(True, True, False), BARE, BARE, BARE), OPEN, COSTS)
     assert account.passes == 3
     assert account.priced_ms == pytest.approx(COSTS(4) + COSTS(1))
     assert account.by_position == ((1, 1), (1, 1), (1, 0))
-    tally = account.by_drafter["vtg_lookup"]
-    assert (tally.scheduled, tally.accepted) == (3, 2)
+    stats = account.by_drafter["vtg_lookup"]
+    assert (stats.scheduled, stats.accepted) == (3, 2)
 
 
-def test_the_guess_of_a_drafter_that_is_off_falls_to_the_one_that_seconded_it():
-    link = TracedGuess(-1, "vtg_lookup", 3.0, 1, True, ("context_lookup", 2.0))
-    trace = trace_of(TracedPosition(1, (link,)), BARE)
-    seconded = replay(trace, replace(OPEN, drafters=frozenset({"context_lookup"})), COSTS)
-    assert list(seconded.by_drafter) == ["context_lookup"]
+def test_the_guess_of_a_drafter_that_is_off_falls_to_its_runner_up():
+    guess = TracedGuess(-1, "vtg_lookup", 3.0, 1, True, ("context_lookup", 2.0))
+    trace = trace_of(TracedPosition(1, (guess,)), BARE)
+    runner_up = replay(trace, replace(OPEN, drafters=frozenset({"context_lookup"})), COSTS)
+    assert list(runner_up.by_drafter) == ["context_lookup"]
     assert replay(trace, replace(OPEN, drafters=frozenset()), COSTS).passes == 2
 
 
-def test_a_network_is_asked_and_paid_for_only_after_likely_guesses():
+def test_a_head_is_asked_and_paid_for_only_after_likely_guesses():
     def account(odds, guess_ms):
         stop = chain(True, True, odds=odds, drafter="frozen_micro_mtp")
         trace = trace_of(stop, BARE, BARE, guess_ms={"frozen_micro_mtp": guess_ms})
         return replay(trace, replace(OPEN, depth=2), COSTS)
 
-    for nudge, askings in (-0.1, 1), (0.1, 2):
-        odds = log_odds(COSTS.network_floor) + nudge
-        assert account(odds, 0).by_drafter["frozen_micro_mtp"].proposed == askings
-        assert account(odds, 1).priced_ms - account(odds, 0).priced_ms == pytest.approx(askings)
+    for nudge, calls in (-0.1, 1), (0.1, 2):
+        odds = log_odds(COSTS.head_floor) + nudge
+        assert account(odds, 0).by_drafter["frozen_micro_mtp"].proposed == calls
+        assert account(odds, 1).priced_ms - account(odds, 0).priced_ms == pytest.approx(calls)
 
 
-def test_a_policy_without_networks_is_replayed_on_the_guesses_that_they_hid():
+def test_a_policy_without_heads_is_replayed_on_the_guesses_that_they_hid():
     stop = chain(False, drafter="frozen_micro_mtp")
     trace = trace_of(stop, BARE, guess_ms={"frozen_micro_mtp": 0}, lookups=(chain(True), BARE))
     assert replay(trace, OPEN, COSTS).passes == 2

@@ -5,13 +5,13 @@ import pytest
 from gnusnode.policy.costs import CostCurve
 from gnusnode.policy.decide import DecisionBatch
 from gnusnode.policy.decisions import Decisions
-from gnusnode.policy.idle import carry_on
+from gnusnode.policy.idle import no_pause
 from gnusnode.policy.replay.packed_trace import PackedTrace
 from gnusnode.policy.replay.single import LOOKUPS, replay
 from gnusnode.policy.replay.trace import TracedGuess, TracedPosition
-from gnusnode.policy.replay.vectorized import sweep
+from gnusnode.policy.replay.vectorized import replay_batch
 from gnusnode.policy.weights import GUESSERS
-from tests.support.traces import CURVES, OPEN, chain, exercises, trace_of
+from tests.support.traces import CURVES, OPEN, chain, samples, trace_of
 
 BUMPY = CostCurve((1, 2, 3, 4, 8, 16), (10.0, 15.0, 15.2, 15.4, 30.0, 50.0), 1.0, 0.3)
 
@@ -21,24 +21,24 @@ def any_networks(chance):
 
 
 def any_draft(chance):
-    links, children = [], {-1: []}
+    guesses, children = [], {-1: []}
     for index in range(chance.choice([0, 1, 3, 8, 20])):
         parent = index - 1
         if chance.random() < 0.3:
             parent = chance.choice([node for node, below in children.items() if len(below) < 2])
-        possible = parent < 0 or links[parent].right
+        possible = parent < 0 or guesses[parent].right
         right = possible and not any(children[parent]) and chance.random() < 0.8
         drafter, other = chance.sample(GUESSERS, 2)
-        seconded = chance.choice([None, (other, chance.gauss(1, 2))])
+        runner_up = chance.choice([None, (other, chance.gauss(1, 2))])
         rows = chance.choice([1, 1, 1, 2, 5])
-        links.append(
+        guesses.append(
             TracedGuess(
-                parent, drafter, chance.gauss(2, 2), rows, right, seconded, any_networks(chance)
+                parent, drafter, chance.gauss(2, 2), rows, right, runner_up, any_networks(chance)
             )
         )
         children[parent].append(right)
         children[index] = []
-    return tuple(links)
+    return tuple(guesses)
 
 
 def any_decisions(chance):
@@ -56,7 +56,7 @@ def any_decisions(chance):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_a_sweep_prices_each_policy_as_plain_replay_does(seed):
+def test_a_batch_prices_each_policy_as_plain_replay_does(seed):
     chance = random.Random(seed)
     costs = [*CURVES.values(), BUMPY][seed % 4]
     rows = [chance.choice([1, 1, 4]) for _ in range(chance.randint(1, 40))]
@@ -67,11 +67,11 @@ def test_a_sweep_prices_each_policy_as_plain_replay_does(seed):
     guess_ms = {name: chance.random() for name in chance.sample(GUESSERS, 4)}
     trace = trace_of(*stops, guess_ms=guess_ms, general=general, denoised=denoised, lookups=lookups)
     policies = [any_decisions(chance) for _ in range(24)]
-    bill = exercises([trace])[0].bill(DecisionBatch.of(policies), costs)
-    assert bill.ms == pytest.approx([replay(trace, one, costs).priced_ms for one in policies])
+    cost = samples([trace])[0].cost(DecisionBatch.of(policies), costs)
+    assert cost.ms == pytest.approx([replay(trace, one, costs).priced_ms for one in policies])
 
 
 def test_only_the_rows_of_passes_that_happen_count_as_rejected():
     skipped = chain(False, False, False)
-    forest = PackedTrace.of((chain(True, False), skipped, chain(False)), {}, carry_on)
-    assert sweep(forest, DecisionBatch.of([OPEN]), CURVES["flat"], carry_on).rejected == [2]
+    packed = PackedTrace.of((chain(True, False), skipped, chain(False)), {}, no_pause)
+    assert replay_batch(packed, DecisionBatch.of([OPEN]), CURVES["flat"], no_pause).rejected == [2]

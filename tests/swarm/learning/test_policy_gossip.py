@@ -61,7 +61,7 @@ async def test_members_recompute_the_same_bytes_from_each_others_scores(tmp_path
                 generations.take(
                     PairScores(START.hash, generations.signer, (1,) * PAIRS), trio.current_time()
                 )
-            await until(lambda: all(len(generations.ballots) == 2 for generations in trackers))
+            await until(lambda: all(len(generations.scores) == 2 for generations in trackers))
             nursery.cancel_scope.cancel()
     for generations in trackers:
         generations.advance(trio.current_time() + GENERATION_S)
@@ -111,8 +111,8 @@ def test_scores_that_are_not_signs_are_refused(vote):
     ("envelopes", "cause"),
     [
         ((scores(ALICE, vote=-1),), "do not give its hash"),
-        ((scores(ALICE), scores(ALICE)), "one ballot"),
-        ((scores(ALICE, Policy.of("fixed")),), "one ballot"),
+        ((scores(ALICE), scores(ALICE)), "one set of scores"),
+        ((scores(ALICE, Policy.of("fixed")),), "one set of scores"),
         ((replace(scores(BOB), key=ALICE.public_key),), "wrong signature"),
     ],
 )
