@@ -3,6 +3,7 @@
 import weakref
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import structlog
@@ -16,6 +17,7 @@ from gnusnode.model.files.copies import unchanging
 from gnusnode.model.llama.context import LlamaContext
 from gnusnode.model.llama.kernel_selection import open_context
 from gnusnode.model.progress import Progress
+from gnusnode.model.sampling import RecommendedSampling
 from gnusnode.model.settings import AUTO, ModelSettings
 from gnusnode.model.template import Template
 from gnusnode.model.tokenizer import Tokenizer
@@ -38,6 +40,16 @@ class Model:
     tokenizer: Tokenizer
     template: Template
     stop_tokens: frozenset[int]
+
+    @cached_property
+    def sampling(self) -> RecommendedSampling:
+        """What the model's file recommends."""
+        return RecommendedSampling.read(self.runtime.metadata)
+
+    @property
+    def default_sampling(self) -> RecommendedSampling:
+        """The operator's settings, and the model's recommendation for the rest."""
+        return self.sampling.overridden(self.settings)
 
 
 def load_model(

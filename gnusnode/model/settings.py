@@ -24,10 +24,14 @@ class ModelSettings:
     gpu_layers: int = setting(0, "Layers to offload to a GPU; -1 for all.", -1)
     template_file: Path | None = setting(None, "A Jinja chat template to use instead.")
     stop_tokens: tuple[str, ...] = setting((), "More tokens that end an answer.")
-    temperature: float = setting(1.0, "Used where a request gives none.", 0, 2)
-    top_p: float = setting(1.0, "Used where a request gives none.", 0, 1)
-    top_k: int = setting(0, "Used where a request gives none; 0 keeps every token.", 0)
-    min_p: float = setting(0.0, "Used where a request gives none.", 0, 1)
+    temperature: float | None = setting(
+        None, "Used where a request gives none. Unset, the model's; 0 for JSON and tools.", 0, 2
+    )
+    top_p: float | None = setting(
+        None, "Used where a request gives none. Unset, the model's.", 0, 1
+    )
+    top_k: int | None = setting(None, "Likewise; 0 keeps every token.", 0)
+    min_p: float | None = setting(None, "Likewise.", 0, 1)
     json_whitespace: Literal["spaced", "compact", "flexible"] = setting(
         "spaced", "Between JSON's parts: one space, none, or a bounded run of the model's choice."
     )
