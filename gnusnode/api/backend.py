@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from gnusnode.api.metrics import MetricSource
 from gnusnode.chat.job import Answerer
 from gnusnode.constants import Json
+from gnusnode.model.sampling import RecommendedSampling
 from gnusnode.model.settings import ModelSettings
 
 # A `GnusError` reaches the operator as its message.
@@ -24,3 +25,5 @@ class Backend:
     control: Control = field(default_factory=dict)
     kernels: str = "none"
     metric_sources: Sequence[MetricSource] = ()
+    recommended: RecommendedSampling = field(default_factory=RecommendedSampling)
+    specialists: Callable[[], list[Json]] = list  # each has a name, version, tenant and hash

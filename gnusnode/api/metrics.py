@@ -26,6 +26,7 @@ log = structlog.get_logger()
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PREFIX = "gnusnode"
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_CONFIDENCES = (0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.99)
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,16 @@ class Metrics:
         self._decode = self._histogram(
             "decode_seconds", "From an answer's first token to its last."
         )
+        self._by_specialist = self._counter(
+            "specialist_answers", "Answers that a specialist wrote.", "specialist", "version"
+        )
+        self._confidence = Histogram(
+            f"{_PREFIX}_confidence",
+            "The chance that a specialist's answer is right.",
+            ["specialist"],
+            buckets=_CONFIDENCES,
+            registry=registry,
+        )
         self.describe_node("none", "none", ())
 
     def describe_node(
@@ -84,6 +95,10 @@ class Metrics:
         self._first_token.observe((answer.timings.queue_ms + answer.timings.prompt_ms) / 1000)
         self._decode.observe(answer.timings.decode_ms / 1000)
         self._count_drafts(answer)
+        if specialist := answer.specialist:
+            self._by_specialist.labels(specialist.name, specialist.version).inc()
+            if answer.confidence is not None:
+                self._confidence.labels(specialist.name).observe(answer.confidence)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

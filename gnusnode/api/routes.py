@@ -1,6 +1,7 @@
 """What each route returns."""
 
 import time
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from importlib.resources import files
 from typing import NoReturn
@@ -13,6 +14,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from gnusnode.api.backend import Backend
+from gnusnode.api.bodies import read_body, read_json
 from gnusnode.api.family_stats import FamilyStats
 from gnusnode.api.http.auth import Authenticator, Caller
 from gnusnode.api.http.deadlines import Deadlines
@@ -72,23 +74,25 @@ class Routes:
         return app
 
     async def chat(self, request: Request) -> Response:
-        body = schemas.read_body(schemas.ChatRequest, request.state.body)
+        body = read_body(schemas.ChatRequest, request.state.body)
         return self._complete(parse_chat(body, self._defaults(request, body)), ChatFormatter)
 
     async def completions(self, request: Request) -> Response:
-        body = schemas.read_body(schemas.CompletionRequest, request.state.body)
+        body = read_body(schemas.CompletionRequest, request.state.body)
         return self._complete(parse_completion(body, self._defaults(request, body)), TextFormatter)
 
     async def models(self, request: Request) -> Response:
         backend = self._ready()
         aliases = [alias for alias in self.settings.aliases if "*" not in alias]
         names = dict.fromkeys([backend.model, *aliases]) if backend.answerer else {}
-        return JSONResponse({"object": "list", "data": [self._describe(name) for name in names]})
+        taught = self._specialists(request.state.caller.tenants)
+        listed = [self._describe(name, taught) for name in {**names, **taught}]
+        return JSONResponse({"object": "list", "data": listed})
 
     async def model(self, request: Request) -> Response:
-        name = request.path_params["name"]
-        self._check_model(name)
-        return JSONResponse(self._describe(name))
+        name, tenants = request.path_params["name"], request.state.caller.tenants
+        self._check_model(name, tenants)
+        return JSONResponse(self._describe(name, self._specialists(tenants)))
 
     async def health(self, request: Request) -> Response:
         if (
@@ -119,7 +123,7 @@ class Routes:
         command = self._ready().control.get(name)
         if command is None:
             raise NotFound(f"This node has no command {name!r}.")
-        return JSONResponse(await command(schemas.read_json(request.state.body or b"{}")))
+        return JSONResponse(await command(read_json(request.state.body or b"{}")))
 
     async def page(self, request: Request) -> Response:
         name = request.scope["path"].removeprefix("/") or "index.html"
@@ -134,8 +138,9 @@ class Routes:
     def _defaults(self, request: Request, body: schemas.BaseRequest) -> RequestDefaults:
         tenant = request.state.caller.tenant(body.gnus.tenant)
         if body.model:
-            self._check_model(body.model)
-        return RequestDefaults(tenant, self.settings, self._ready().defaults)
+            self._check_model(body.model, (tenant,))
+        backend = self._ready()
+        return RequestDefaults(tenant, self.settings, backend.defaults, backend.recommended)
 
     def _complete(self, parsed: ParsedRequest, formatter: type[ChoiceFormatter]) -> Response:
         backend = self._ready()
@@ -149,22 +154,33 @@ class Routes:
         self.metrics.count_answer(answer)
         self._traffic.add(job.tenant, answer)
 
-    def _check_model(self, name: str) -> None:
+    def _specialists(self, tenants: Sequence[str]) -> dict[str, Json]:
+        entries = self._ready().specialists()
+        return {entry["name"]: entry for entry in entries if entry["tenant"] in tenants}
+
+    def _check_model(self, name: str, tenants: Sequence[str]) -> None:
         model = self._ready().model
-        if name != model and not any(fnmatchcase(name, alias) for alias in self.settings.aliases):
+        aliased = any(fnmatchcase(name, alias) for alias in self.settings.aliases)
+        if not (name == model or aliased or name in self._specialists(tenants)):
             raise NotFound(
                 f"This node serves {model}, not {name[:100]!r}. api.aliases adds names for it.",
                 param="model",
                 code="model_not_found",
             )
 
-    def _describe(self, name: str) -> Json:
-        return {"id": name, "object": "model", "created": self._started, "owned_by": "gnusnode"}
+    def _describe(self, name: str, specialists: Mapping[str, Json]) -> Json:
+        model = {"id": name, "object": "model", "created": self._started, "owned_by": "gnusnode"}
+        if entry := specialists.get(name):
+            model |= {"created": int(entry["created"]), "parent": self._ready().model}
+            model["specialist"] = {"name": name, "version": entry["version"]}
+        return model
 
 
 def _without_other_tenants(status: Json, caller: Caller) -> Json:
     if vtg := status.get("vtg"):
         vtg["by_tenant"] = {name: n for name, n in vtg["by_tenant"].items() if caller.sees(name)}
+    if "specialists" in status:
+        status["specialists"] = [s for s in status["specialists"] if caller.sees(s["tenant"])]
     for peer in status.get("peers", ()):
         peer["tenants"] = list(filter(caller.sees, peer["tenants"]))
     return status

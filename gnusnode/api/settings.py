@@ -19,7 +19,10 @@ class ApiSettings:
     require_key: bool = setting(False, "Refuse requests that have no API key, on the socket too.")
     aliases: tuple[str, ...] = setting(("*",), "More names for the model; `*` matches any text.")
     max_tokens: int = setting(1024, "Tokens of output, where a chat request sets no limit.", 1)
-    parallel_tool_calls: bool = setting(False, "Allow several calls, where a request does not say.")
+    parallel_tool_calls: bool | None = setting(
+        None,
+        "Allow several calls, where a request does not say. Unset: the model's format.",
+    )
     deadline_s: float = setting(300.0, "Seconds that a request may take, queueing included.", 0.01)
     metrics_file: Path | None = setting(None, "Also write /metrics here, for node_exporter.")
     metrics_file_s: float = setting(60.0, "Seconds between writes of `metrics_file`.", 0.1)

@@ -6,7 +6,8 @@ from dataclasses import fields, replace
 
 import trio
 
-from gnusnode.api.openai.schemas import ChatRequest, read_body
+from gnusnode.api.bodies import read_body
+from gnusnode.api.openai.schemas import ChatRequest
 from gnusnode.api.openai.to_jobs import RequestDefaults, parse_chat
 from gnusnode.api.settings import ApiSettings
 from gnusnode.chat.job import Job, JobOptions

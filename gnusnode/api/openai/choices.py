@@ -68,6 +68,8 @@ class ChatFormatter(ChoiceFormatter):
 
     def whole(self, answer: Answer) -> Json:
         message: Json = {"role": "assistant", "content": answer.content, "refusal": None}
+        if answer.reasoning:
+            message["reasoning_content"] = answer.reasoning
         if answer.calls:
             message["content"] = answer.content or None
             message["tool_calls"] = [_call(c.id, c.name, c.arguments) for c in answer.calls]
@@ -79,6 +81,8 @@ class ChatFormatter(ChoiceFormatter):
 
     def chunk(self, delta: Delta, finish_reason: str | None = None) -> Json:
         fields: Json = {"content": delta.content} if delta.content else {}
+        if delta.reasoning:
+            fields["reasoning_content"] = delta.reasoning
         if delta.calls:
             fields["tool_calls"] = [_call_delta(call) for call in delta.calls]
         return self._choice({"delta": fields}, delta.tokens, finish_reason)

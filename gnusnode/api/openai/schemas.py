@@ -1,25 +1,25 @@
 """The shape of a request's body. Anything else is refused, by name."""
 
-import codecs
-import json
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal
 
-import pydantic_core
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    model_validator,
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
+
+from gnusnode.api.bodies import (  # noqa: F401
+    WHOLE,
+    Arguments,
+    Items,
+    Schema,
+    StrictModel,
+    as_list,
+    read_body,
+    read_json,
 )
-
 from gnusnode.chat.job import (
     MAX_BIAS,
     MAX_BIASES,
     MAX_MESSAGES,
     MAX_PENALTY,
+    MAX_REPEAT_PENALTY,
     MAX_STOP_LENGTH,
     MAX_STOPS,
     MAX_TEMPERATURE,
@@ -27,65 +27,10 @@ from gnusnode.chat.job import (
     MAX_TOP_LOGPROBS,
     TOOL_NAME,
 )
-from gnusnode.constants import DrafterName, Json, Role, Speculation, VerifierName
-from gnusnode.errors import BadRequest
+from gnusnode.constants import DrafterName, Role, Speculation, VerifierName
 
 MAX_CHOICES = 16
-MAX_SCHEMA_BYTES = 128_000
-MAX_SCHEMA_DEPTH = 64
-
-# Fields that cannot change an answer.
-_IGNORED = frozenset(
-    {
-        *("user", "metadata", "store", "service_tier", "safety_identifier", "cache_prompt"),
-        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "keep_alive"),
-        *("id_slot", "timings_per_token"),
-    }
-)
-# Features that this node lacks, each with the value at which it does nothing.
-_NEUTRAL_VALUES: Json = {
-    "best_of": 1,
-    "chat_template_kwargs": {},
-    "functions": [],
-    "grammar": "",
-    "ignore_eos": False,
-    "mirostat": 0,
-    "modalities": ["text"],
-    "reasoning_effort": "none",
-    "repeat_penalty": 1,
-    "repetition_penalty": 1,
-    "suffix": "",
-    "typical_p": 1,
-    "verbosity": "medium",
-}
-
-
-def read_json(body: bytes) -> Json:
-    try:
-        data = pydantic_core.from_json(
-            body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False, cache_strings=False
-        )
-    except ValueError as error:
-        raise BadRequest(f"The body is not valid JSON: {error}.", code="invalid_json") from None
-    if not isinstance(data, dict):
-        raise BadRequest("The body must be a JSON object.", code="invalid_json")
-    return data
-
-
-def _bounded(schema: Json) -> Json:
-    if len(json.dumps(schema)) > MAX_SCHEMA_BYTES:
-        raise ValueError(f"A schema may take {MAX_SCHEMA_BYTES} bytes at most")
-    level: list[Any] = [schema]
-    for _ in range(MAX_SCHEMA_DEPTH):
-        children = (node.values() if isinstance(node, dict) else node for node in level)
-        level = [child for group in children for child in group if isinstance(child, dict | list)]
-        if not level:
-            return schema
-    raise ValueError(f"A schema may nest {MAX_SCHEMA_DEPTH} deep at most")
-
-
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+MAX_NAME = 512
 
 
 def _as_parts(value: Any) -> Any:
@@ -94,24 +39,35 @@ def _as_parts(value: Any) -> Any:
 
 def _as_prompts(value: Any) -> Any:
     one_in_tokens = isinstance(value, list) and value and isinstance(value[0], int)
-    return [value] if one_in_tokens else _as_list(value)
+    return [value] if one_in_tokens else as_list(value)
 
 
 def _as_choice(value: Any) -> Any:
-    return {"type": value} if isinstance(value, str) else value
+    if isinstance(value, str):
+        return {"type": "required" if value == "any" else value}  # Mistral's word for it
+    return value
 
 
-class StrictModel(BaseModel):
-    """A JSON object in which null means the same as leaving a field out."""
+def _not_zero(value: int) -> int:
+    if value == 0:
+        raise ValueError("Input should be at least 1, or -1 for no limit")
+    return value
 
-    model_config: ClassVar[ConfigDict] = ConfigDict(strict=True, allow_inf_nan=False)
 
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, data: Any) -> Any:
-        if isinstance(data, dict):
-            return {key: value for key, value in data.items() if value is not None}
-        return data
+Name = Annotated[str, Field(max_length=MAX_NAME)]
+Stops = Annotated[
+    Items[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
+    Field(max_length=MAX_STOPS),
+    BeforeValidator(as_list),
+]
+# Below 0, as at llama-server and Ollama, only the context ends an answer.
+TokenLimit = Annotated[int, Field(ge=-2, lt=2**31), WHOLE, AfterValidator(_not_zero)]
+Window = Annotated[int, Field(ge=-1, lt=2**31), WHOLE]
+Penalty = Annotated[float, Field(ge=-MAX_PENALTY, le=MAX_PENALTY)]
+RepeatPenalty = Annotated[float, Field(ge=1 / MAX_REPEAT_PENALTY, le=MAX_REPEAT_PENALTY)]
+Share = Annotated[float, Field(ge=0, le=1)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class ContentPart(StrictModel):
@@ -122,15 +78,14 @@ class ContentPart(StrictModel):
     refusal: str = ""
 
 
-Content = Annotated[list[ContentPart], BeforeValidator(_as_parts)]
-Schema = Annotated[Json, AfterValidator(_bounded)]
+Content = Annotated[Items[ContentPart], BeforeValidator(_as_parts)]
 
 
 class FunctionCall(StrictModel):
     """The `function` of an earlier tool call."""
 
     name: str
-    arguments: str = "{}"
+    arguments: Arguments = "{}"
 
 
 class ToolCallParam(StrictModel):
@@ -146,7 +101,10 @@ class MessageParam(StrictModel):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content | None = None
-    tool_calls: list[ToolCallParam] = []
+    reasoning_content: str = Field(
+        "", validation_alias=AliasChoices("reasoning_content", "reasoning")
+    )
+    tool_calls: Items[ToolCallParam] = Field([])
     tool_call_id: str | None = None
     function_call: None = None
     audio: None = None
@@ -157,7 +115,7 @@ class Function(StrictModel):
 
     name: str = Field(pattern=TOOL_NAME)
     description: str = ""
-    parameters: Schema = {}
+    parameters: Schema = Field({})
 
 
 class ToolParam(StrictModel):
@@ -171,7 +129,7 @@ class AllowedTools(StrictModel):
     """`tool_choice.allowed_tools`."""
 
     mode: Literal["auto", "required"]
-    tools: list[ToolParam]
+    tools: Items[ToolParam] = Field(max_length=MAX_TOOLS)
 
 
 class ToolChoice(StrictModel):
@@ -213,93 +171,124 @@ class GnusOptions(StrictModel, extra="forbid"):
     """A request's `gnus` object."""
 
     speculation: Speculation | None = None
-    drafters: list[DrafterName] | None = None
+    drafters: Items[DrafterName] | None = None
     learn: bool = True
     role: Role | None = None
-    verify: list[VerifierName] | None = None
+    verify: Items[VerifierName] | None = None
     on_failure: Literal["report", "error", "repair"] = "report"
-    tenant: str | None = None
+    tenant: Name | None = None
     route: Literal["local_only", "swarm"] | None = None
     explain: bool = False
     deadline_s: float | None = Field(default=None, gt=0)
+    specialist: Annotated[str, Field(min_length=1, max_length=MAX_NAME)] | bool | None = None
+    min_confidence: Share | None = None
 
 
-class BaseRequest(StrictModel, extra="forbid"):
+class Samplers(StrictModel):
+    """How tokens are chosen. These fields have the same names in every API."""
+
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64), WHOLE] | None = None
+    temperature: float | None = Field(None, ge=0, le=MAX_TEMPERATURE)
+    top_p: Share | None = None
+    top_k: Window | None = None
+    min_p: Share | None = None
+    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty = 0.0
+    repeat_penalty: RepeatPenalty | None = None
+    repeat_last_n: Window | None = None
+    stop: Stops = Field([])
+
+    # Each of these tunes a sampler that `neutral` requires to be off.
+    ignored = frozenset(
+        {
+            *("mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold", "dry_base"),
+            *("dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
+        }
+    )
+    neutral: ClassVar = {
+        "dry_multiplier": (0,),
+        "dynatemp_range": (0,),
+        "min_keep": (0, 1),
+        "mirostat": (0,),
+        "tfs_z": (1,),
+        "top_a": (0,),
+        "top_n_sigma": (-1, 0),
+        "typical_p": (1,),
+        "xtc_probability": (0,),
+    }
+
+
+class OpenAiRequest(Samplers, extra="forbid"):
+    """The fields of every OpenAI route that generates."""
+
+    model: Name | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    gnus: GnusOptions = GnusOptions()
+
+    ignored = Samplers.ignored | {
+        *("user", "metadata", "store", "service_tier", "safety_identifier", "verbosity"),
+        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "keep_alive"),
+        *("cache_prompt", "id_slot", "n_keep", "n_cache_reuse", "timings_per_token"),
+        "return_progress",
+    }
+
+
+class BaseRequest(OpenAiRequest):
     """The fields that chat and text completions share."""
 
-    model: str | None = None
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
-    max_tokens: int | None = Field(None, ge=1, lt=2**31)
-    stop: Annotated[
-        list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], BeforeValidator(_as_list)
-    ] = Field([], max_length=MAX_STOPS)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    temperature: float | None = Field(None, ge=0, le=MAX_TEMPERATURE)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1, lt=2**31)
-    min_p: float | None = Field(None, ge=0, le=1)
-    frequency_penalty: float = Field(0.0, ge=-MAX_PENALTY, le=MAX_PENALTY)
-    presence_penalty: float = Field(0.0, ge=-MAX_PENALTY, le=MAX_PENALTY)
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES), WHOLE] = 1
+    max_tokens: TokenLimit | None = None
+    n_predict: TokenLimit | None = None  # llama-server's name for it
+    repetition_penalty: RepeatPenalty | None = None  # vLLM's, which looks back over everything
     logit_bias: dict[
         Annotated[str, Field(pattern=r"^[0-9]{1,9}$")],
         Annotated[float, Field(ge=-MAX_BIAS, le=MAX_BIAS)],
     ] = Field({}, max_length=MAX_BIASES)
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
     prediction: Prediction | None = None
-    gnus: GnusOptions = GnusOptions()
+
+    neutral: ClassVar = Samplers.neutral | {
+        "add_generation_prompt": (True,),
+        "best_of": (1,),
+        "function_call": ("auto", "none"),
+        "functions": ([],),
+        "grammar": ("",),
+        "ignore_eos": (False,),
+        "length_penalty": (1,),
+        "logit_bias": ([],),
+        "min_tokens": (0,),
+        "modalities": (["text"],),
+        "n_probs": (0,),
+        "reasoning_format": ("auto", "deepseek"),
+        "skip_special_tokens": (True,),
+        "suffix": ("",),
+        "use_beam_search": (False,),
+    }
 
 
 class ChatRequest(BaseRequest):
     """The body of `/v1/chat/completions`."""
 
-    messages: list[MessageParam] = Field(min_length=1, max_length=MAX_MESSAGES)
-    max_completion_tokens: int | None = Field(None, ge=1, lt=2**31)
+    messages: Items[MessageParam] = Field(min_length=1, max_length=MAX_MESSAGES)
+    max_completion_tokens: TokenLimit | None = None
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    tools: list[ToolParam] = Field([], max_length=MAX_TOOLS)
+    top_logprobs: TopLogprobs = 0
+    tools: Items[ToolParam] = Field([], max_length=MAX_TOOLS)
     tool_choice: Annotated[ToolChoice, BeforeValidator(_as_choice)] = ToolChoice(type="auto")
     parallel_tool_calls: bool | None = None
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: Schema = Field({})
+
+    neutral: ClassVar = BaseRequest.neutral | {"echo": (False,)}
 
 
 class CompletionRequest(BaseRequest):
     """The body of `/v1/completions`."""
 
-    prompt: Annotated[list[str] | list[list[int]], BeforeValidator(_as_prompts)]
-    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    prompt: Annotated[Items[str] | Items[Items[int]], BeforeValidator(_as_prompts)]
+    logprobs: TopLogprobs | None = None
     echo: bool = False
 
-
-B = TypeVar("B", bound=BaseRequest)
-
-
-def read_body(shape: type[B], body: bytes) -> B:
-    data = {
-        key: value
-        for key, value in read_json(body).items()
-        if key not in _IGNORED and value != _NEUTRAL_VALUES.get(key)
-    }
-    try:
-        return shape.model_validate(data)
-    except ValidationError as error:
-        raise _refusal(error.errors(include_url=False)[0]) from None
-
-
-def _refusal(error: pydantic_core.ErrorDetails) -> BadRequest:
-    # Pydantic also names the branch of a union that it tried, in brackets.
-    steps = (f"[{s}]" if isinstance(s, int) else f".{s}" for s in error["loc"] if "[" not in str(s))
-    param = "".join(steps).removeprefix(".")[:200]
-    match error["type"]:
-        case "extra_forbidden" | "none_required":
-            message, code = f"This node does not support `{param}`.", "unsupported_parameter"
-        case "missing":
-            message, code = f"`{param}` is required.", "missing_required_parameter"
-        case "model_type":
-            message, code = f"`{param}` must be an object.", "invalid_type"
-        case _:
-            given = error["input"]
-            shown = f", not {given!r}" if len(str(given)) <= 40 else ""
-            cause = error["msg"].removeprefix("Value error, ")
-            message, code = f"`{param}`: {cause}{shown}.", "invalid_value"
-    return BadRequest(message, param=param, code=code)
+    # No template is applied here.
+    ignored = BaseRequest.ignored | {"chat_template_kwargs", "reasoning_effort"}

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from gnusnode.api.openai import schemas
 from gnusnode.api.settings import ApiSettings
@@ -10,6 +10,7 @@ from gnusnode.chat.job import Job, JobOptions
 from gnusnode.engine.request import SamplingParams
 from gnusnode.errors import BadRequest
 from gnusnode.model.messages import Message, Schema, Tool, ToolCall
+from gnusnode.model.sampling import RecommendedSampling
 from gnusnode.model.settings import ModelSettings
 
 TEXT_MAX_TOKENS = 16  # OpenAI's default for /v1/completions
@@ -35,6 +36,7 @@ class RequestDefaults:
     tenant: str
     api: ApiSettings
     model: ModelSettings
+    recommended: RecommendedSampling = field(default_factory=RecommendedSampling)  # by the model
 
 
 def parse_chat(body: schemas.ChatRequest, defaults: RequestDefaults) -> ParsedRequest:
@@ -44,9 +46,11 @@ def parse_chat(body: schemas.ChatRequest, defaults: RequestDefaults) -> ParsedRe
     job = replace(
         _job(body, defaults),
         messages=tuple(_message(message, index) for index, message in enumerate(body.messages)),
-        max_tokens=body.max_completion_tokens or body.max_tokens or defaults.api.max_tokens,
+        max_tokens=_limit(body, body.max_completion_tokens, defaults.api.max_tokens),
         top_logprobs=body.top_logprobs if body.logprobs else None,
         parallel_tool_calls=defaults.api.parallel_tool_calls if parallel is None else parallel,
+        reasoning_effort=body.reasoning_effort,
+        template_args=body.chat_template_kwargs,
     )
     return _parsed_request(body, [_with_tools(job, body)], defaults, echo=False)
 
@@ -61,7 +65,7 @@ def parse_completion(body: schemas.CompletionRequest, defaults: RequestDefaults)
         raise BadRequest("`echo` works only on text, and without `logprobs`.", param="echo")
     job = replace(
         _job(body, defaults),
-        max_tokens=body.max_tokens or TEXT_MAX_TOKENS,
+        max_tokens=_limit(body, None, TEXT_MAX_TOKENS),
         top_logprobs=body.logprobs,
     )
     jobs = [replace(job, prompt=p if isinstance(p, str) else tuple(p)) for p in body.prompt]
@@ -71,8 +75,9 @@ def parse_completion(body: schemas.CompletionRequest, defaults: RequestDefaults)
 def _parsed_request(
     body: schemas.BaseRequest, jobs: Sequence[Job], defaults: RequestDefaults, *, echo: bool
 ) -> ParsedRequest:
+    sampling = _sampling(body, jobs[0], defaults)
     choices = tuple(
-        replace(job, id=secrets.token_hex(12), sampling=replace(job.sampling, choice=choice))
+        replace(job, id=secrets.token_hex(12), sampling=replace(sampling, choice=choice))
         for job in jobs
         for choice in range(body.n)
     )
@@ -82,10 +87,12 @@ def _parsed_request(
 
 
 def _job(body: schemas.BaseRequest, defaults: RequestDefaults) -> Job:
+    """Its id and sampling come last, with the choices."""
     gnus = body.gnus
     return Job(
         id="",
-        sampling=_sampling(body, defaults.model),
+        sampling=SamplingParams(),
+        model=body.model,
         schema=_schema(body.response_format),
         stop=tuple(filter(None, body.stop)),
         prediction=_text(body.prediction.content) if body.prediction else "",
@@ -99,22 +106,44 @@ def _job(body: schemas.BaseRequest, defaults: RequestDefaults) -> Job:
             verify=None if gnus.verify is None else tuple(dict.fromkeys(gnus.verify)),
             on_failure=gnus.on_failure,
             route=gnus.route,
+            specialist=gnus.specialist,
+            min_confidence=gnus.min_confidence,
         ),
     )
 
 
-def _sampling(body: schemas.BaseRequest, defaults: ModelSettings) -> SamplingParams:
+def _limit(body: schemas.BaseRequest, preferred: int | None, default: int) -> int | None:
+    limit = preferred or body.max_tokens or body.n_predict or default
+    return limit if limit > 0 else None
+
+
+def _sampling(body: schemas.BaseRequest, job: Job, defaults: RequestDefaults) -> SamplingParams:
+    usual = defaults.recommended.overridden(defaults.model)
+    if _has_one_right_answer(job) and not _wants_variety(body, defaults.model):
+        usual = replace(usual, temperature=0.0)
+    window = -1 if body.repetition_penalty not in (None, 1) else SamplingParams.repeat_last_n
     unseeded = body.seed is None or body.seed == _RANDOM_SEED
     return SamplingParams(
-        temperature=defaults.temperature if body.temperature is None else body.temperature,
-        top_p=defaults.top_p if body.top_p is None else body.top_p,
-        top_k=defaults.top_k if body.top_k is None else max(body.top_k, 0),
-        min_p=defaults.min_p if body.min_p is None else body.min_p,
+        temperature=usual.temperature if body.temperature is None else body.temperature,
+        top_p=usual.top_p if body.top_p is None else body.top_p,
+        top_k=usual.top_k if body.top_k is None else max(body.top_k, 0),
+        min_p=usual.min_p if body.min_p is None else body.min_p,
         frequency_penalty=body.frequency_penalty,
         presence_penalty=body.presence_penalty,
+        repeat_penalty=body.repeat_penalty or body.repetition_penalty or 1.0,
+        repeat_last_n=window if body.repeat_last_n is None else body.repeat_last_n,
         logit_bias=tuple(sorted({int(k): bias for k, bias in body.logit_bias.items()}.items())),
         seed=secrets.randbits(63) if unseeded else (body.seed or 0) % 2**63,
     )
+
+
+def _has_one_right_answer(job: Job) -> bool:
+    """Sampling such an answer only makes it wrong now and then."""
+    return job.schema is not None or (bool(job.tools) and job.tool_choice != "none")
+
+
+def _wants_variety(body: schemas.BaseRequest, settings: ModelSettings) -> bool:
+    return body.seed is not None or body.n > 1 or settings.temperature is not None
 
 
 def _schema(form: schemas.ResponseFormat | None) -> Schema | None:
@@ -138,6 +167,7 @@ def _message(message: schemas.MessageParam, index: int) -> Message:
         _text(message.content or []),
         tuple(ToolCall(c.id, c.function.name, c.function.arguments) for c in message.tool_calls),
         message.tool_call_id,
+        message.reasoning_content,
     )
 
 

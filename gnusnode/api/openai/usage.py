@@ -84,7 +84,7 @@ def _timings(answers: Sequence[Answer]) -> Json:
 
 
 def _gnus(answers: Sequence[Answer]) -> Json:
-    """Counts cover all choices. A verdict is a pass only if every choice passed."""
+    """Counts cover all choices. Verdicts and confidence are those of the worst choice."""
     first = answers[0]
     verdicts = sorted(
         (item for answer in answers for item in answer.verdicts.items()), key=lambda i: not i[1].ok
@@ -100,6 +100,10 @@ def _gnus(answers: Sequence[Answer]) -> Json:
         "node": first.node,
         "policy_hash": first.policy_hash,
     }
+    if first.specialist:
+        report["specialist"] = {"name": first.specialist.name, "version": first.specialist.version}
+    if confidences := [answer.confidence for answer in answers if answer.confidence is not None]:
+        report["confidence"] = min(confidences)
     if shadows := [answer.shadow for answer in answers if answer.shadow]:
         report["shadow"] = StatsTotal.of(shadows).describe("predicted_ms") | {
             "verifier_ms": _ms(sum(verdict.ms for _, verdict in verdicts))

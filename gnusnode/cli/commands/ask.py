@@ -69,6 +69,7 @@ async def _ask_without_daemon(
     home: Home, flags: Sequence[str], body: Json, printer: "_Printer"
 ) -> None:
     """Makes the same chunks that the daemon would send."""
+    from gnusnode.api.bodies import validate
     from gnusnode.api.openai import schemas, usage
     from gnusnode.api.openai.choices import ChatFormatter
     from gnusnode.api.openai.to_jobs import RequestDefaults, parse_chat
@@ -78,18 +79,18 @@ async def _ask_without_daemon(
     from gnusnode.node import open_answerer
 
     config = load_config(home, flags)
-    asked = schemas.read_body(schemas.ChatRequest, json.dumps(body).encode())
-    order = parse_chat(asked, RequestDefaults(config.api.tenant, config.api, config.model))
-    choice = ChatFormatter(order, 0)
-    async with (
-        open_answerer(home, config, progress_bars) as answerer,
-        answerer.answer(order.jobs[0]) as events,
-    ):
-        async for event in events:
-            if isinstance(event, Answer):
-                printer.show({"choices": [choice.closing(event)]} | usage.of([event]))
-            else:
-                printer.show({"choices": [choice.chunk(event)]})
+    asked = validate(schemas.ChatRequest, body)
+    async with open_answerer(home, config, progress_bars) as chat:
+        recommended = chat.engine.model.sampling
+        defaults = RequestDefaults(config.api.tenant, config.api, config.model, recommended)
+        parsed = parse_chat(asked, defaults)
+        choice = ChatFormatter(parsed, 0)
+        async with chat.answer(parsed.jobs[0]) as events:
+            async for event in events:
+                if isinstance(event, Answer):
+                    printer.show({"choices": [choice.closing(event)]} | usage.of([event]))
+                else:
+                    printer.show({"choices": [choice.chunk(event)]})
 
 
 def _question(words: list[str] | None) -> str:

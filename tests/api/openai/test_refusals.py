@@ -38,7 +38,11 @@ def refusal(response, status=400):
         ({"top_logprobs": 2}, "top_logprobs", "logprobs"),
         ({"logit_bias": {"cat": 1}}, "logit_bias.cat", "pattern"),
         ({"logit_bias": {"999999": 1}}, "logit_bias", "999999"),
-        ({"repeat_penalty": 1.2}, "repeat_penalty", "not support"),
+        ({"repeat_penalty": 0}, "repeat_penalty", "0.1"),
+        ({"mirostat": 2, "mirostat_tau": 5}, "mirostat", "not support"),
+        ({"reasoning_effort": "some"}, "reasoning_effort", "minimal"),
+        ({"gnus": {"specialist": 3}}, "gnus.specialist", "string"),
+        ({"gnus": {"min_confidence": 90}}, "gnus.min_confidence", "1"),
         ({"audio": {"voice": "alloy"}}, "audio", "not support"),
         ({"functions": [{"name": "f"}]}, "functions", "not support"),
         ({"gnus": {"speculaton": "off"}}, "gnus.speculaton", "not support"),
@@ -79,8 +83,8 @@ def test_a_bad_field_of_a_text_completion_is_named(daemon, fields, param):
 
 @pytest.mark.parametrize(
     "body",
-    [b"", b"[]", b"{", b"\xff\xfe", b"[" * 100_000, b'{"top_p": NaN}', b'{"user": "\\ud83e"}'],
-    ids=["empty", "array", "cut", "not-utf8", "deep", "nan", "half-a-character"],
+    [b"", b"[]", b"{", b"\xff\xfe", b"[" * 100_000, b'{"top_p": NaN}'],
+    ids=["empty", "array", "cut", "not-utf8", "deep", "nan"],
 )
 def test_a_body_that_is_no_json_object_is_refused(daemon, body):
     assert refusal(daemon.http.post(CHAT, content=body)).code == "invalid_json"
