@@ -2,15 +2,27 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from gnusnode.api.metrics import MetricSource
-from gnusnode.chat.job import Answerer
+from gnusnode.api.openai.to_jobs import RequestDefaults
+from gnusnode.chat.job import Answer, Answerer, Job
 from gnusnode.constants import Json
 from gnusnode.model.sampling import RecommendedSampling
 from gnusnode.model.settings import ModelSettings
 
 # A `GnusError` reaches the operator as its message.
 Control = Mapping[str, Callable[[Json], Awaitable[Json]]]
+
+
+class Feedback(Protocol):
+    """Keeps examples for the tenants that opt in."""
+
+    async def correct(self, line: Json, defaults: RequestDefaults) -> None:
+        """Store a posted example, or raise a `RequestError`."""
+
+    def observe(self, body: bytes, job: Job, answer: Answer) -> None:
+        """Is shown every answer, with its request as a chat body, and may keep an unsure one."""
 
 
 @dataclass(frozen=True)
@@ -27,3 +39,4 @@ class Backend:
     metric_sources: Sequence[MetricSource] = ()
     recommended: RecommendedSampling = field(default_factory=RecommendedSampling)
     specialists: Callable[[], list[Json]] = list  # each has a name, version, tenant and hash
+    feedback: Feedback | None = None

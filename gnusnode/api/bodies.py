@@ -13,7 +13,7 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
-    FailFast,
+    Field,
     ValidationError,
     model_validator,
 )
@@ -86,8 +86,8 @@ def _as_json_text(value: Any) -> Any:
 
 
 T = TypeVar("T")
-# Without FailFast, a long list of wrong items would be described item by item.
-Items = Annotated[list[T], FailFast()]
+# Without fail_fast, a long list of wrong items would be described item by item.
+Items = Annotated[list[T], Field(fail_fast=True)]
 WHOLE = BeforeValidator(_as_integer)  # some languages write 100 as 100.0
 Schema = Annotated[Json, AfterValidator(_bounded)]
 Arguments = Annotated[str, BeforeValidator(_as_json_text)]

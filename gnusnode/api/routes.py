@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 from importlib.resources import files
 from typing import NoReturn
 
@@ -59,6 +60,7 @@ class Routes:
             routes=[
                 Route("/v1/chat/completions", self.chat, methods=["POST"]),
                 Route("/v1/completions", self.completions, methods=["POST"]),
+                Route("/v1/feedback", self.feedback, methods=["POST"]),
                 Route("/v1/models", self.models),
                 Route("/v1/models/{name:path}", self.model),
                 Route("/health", self.health),
@@ -75,11 +77,26 @@ class Routes:
 
     async def chat(self, request: Request) -> Response:
         body = read_body(schemas.ChatRequest, request.state.body)
-        return self._complete(parse_chat(body, self._defaults(request, body)), ChatFormatter)
+        parsed = parse_chat(body, self._defaults(request, body))
+        return self._complete(request, parsed, ChatFormatter)
 
     async def completions(self, request: Request) -> Response:
         body = read_body(schemas.CompletionRequest, request.state.body)
-        return self._complete(parse_completion(body, self._defaults(request, body)), TextFormatter)
+        parsed = parse_completion(body, self._defaults(request, body))
+        return self._complete(request, parsed, TextFormatter)
+
+    async def feedback(self, request: Request) -> Response:
+        backend, line = self._ready(), read_json(request.state.body)
+        if backend.feedback is None:
+            raise NotFound("This node keeps no feedback.")
+        match line:
+            case {"request": {"gnus": {"tenant": str(named)}}} | {"gnus": {"tenant": str(named)}}:
+                tenant = request.state.caller.tenant(named)
+            case _:
+                tenant = request.state.caller.tenant(None)
+        defaults = RequestDefaults(tenant, self.settings, backend.defaults)
+        await backend.feedback.correct(line, defaults)
+        return JSONResponse({"object": "feedback", "kept": True})
 
     async def models(self, request: Request) -> Response:
         backend = self._ready()
@@ -142,17 +159,22 @@ class Routes:
         backend = self._ready()
         return RequestDefaults(tenant, self.settings, backend.defaults, backend.recommended)
 
-    def _complete(self, parsed: ParsedRequest, formatter: type[ChoiceFormatter]) -> Response:
+    def _complete(
+        self, request: Request, parsed: ParsedRequest, formatter: type[ChoiceFormatter]
+    ) -> Response:
         backend = self._ready()
         if backend.answerer is None:
             raise Unavailable("This node has no model. Set model.name.", code="no_model")
+        count = partial(self._count, request.state.body)
         return CompletionResponse(
-            parsed, formatter, backend.model, backend.answerer, self.deadlines, self._count
+            parsed, formatter, backend.model, backend.answerer, self.deadlines, count
         )
 
-    def _count(self, job: Job, answer: Answer) -> None:
+    def _count(self, body: bytes, job: Job, answer: Answer) -> None:
         self.metrics.count_answer(answer)
         self._traffic.add(job.tenant, answer)
+        if self.backend and self.backend.feedback:
+            self.backend.feedback.observe(body, job, answer)
 
     def _specialists(self, tenants: Sequence[str]) -> dict[str, Json]:
         entries = self._ready().specialists()
