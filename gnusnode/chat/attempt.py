@@ -1,20 +1,34 @@
-"""One try at a job: run the model, and read what it writes as content and tool calls."""
+"""One try at a job: run the model, and read what it writes as reasoning, content and tool calls.
 
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager
+Some answers take two generations. If the first only repeats calls that have been answered, or only
+says that no tool is needed, the second is made without those tools. The client sees one answer.
+"""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
 import trio
 
-from gnusnode.chat.job import Answer, Delta, Job
+from gnusnode.chat.job import Answer, CallDelta, Delta, Job
 from gnusnode.chat.prompt.anchors import anchors_for
+from gnusnode.chat.prompt.answer_reader import joined
 from gnusnode.chat.prompt.builder import PreparedRequest, prepare
+from gnusnode.chat.prompt.history import repeats
+from gnusnode.chat.specialist import attribute
 from gnusnode.constants import Role, VerifierName
 from gnusnode.engine.engine import Engine
-from gnusnode.engine.stream import GenerationStream
+from gnusnode.engine.stream import GenerationStream, Verdicts
+from gnusnode.model.messages import ToolCall
+from gnusnode.specialists.store import Specialist
 from gnusnode.tenants import Tenant
 from gnusnode.vtg.types import Anchor
+
+# Starts a generation without the named tools, from the tokens that the client already has.
+Start = Callable[
+    [frozenset[str], tuple[int, ...]], Awaitable[tuple[PreparedRequest, GenerationStream]]
+]
 
 
 @dataclass(frozen=True)
@@ -26,68 +40,149 @@ class JobContext:
     verifiers: tuple[VerifierName, ...]
     conversation: str  # a retry's prompt differs, but must not count as a second conversation
     node: str
+    specialist: Specialist | None = None  # that answers in place of the bare model
 
 
 class Attempt:
     """A running generation, read as deltas and then as an answer."""
 
     def __init__(
-        self, context: JobContext, prepared: PreparedRequest, generation: GenerationStream
+        self,
+        job: Job,
+        context: JobContext,
+        started: tuple[PreparedRequest, GenerationStream],
+        start: Start,
     ) -> None:
-        self.conclude = generation.conclude
+        self._job = job
         self._context = context
-        self._request = prepared.request
-        self._generation = generation
-        self._parser = prepared.reader()
+        self._prepared, self._generation = started
+        self._start = start
+        self._sent: list[Delta] = []
+        self._held: list[Delta] = []  # that a second generation would replace
+        self._lost_ms = 0.0  # in a first generation that was replaced
 
     async def deltas(self) -> AsyncGenerator[Delta, None]:
-        async for chunk in self._generation:
-            yield Delta(*self._parser.feed(chunk.text), chunk.tokens)
-        if held := self._parser.finish():
-            yield Delta(held, (), ())
+        async for delta in self._read():
+            yield delta
+        if withheld := self._tools_to_withhold():
+            timings = self._generation.completion.timings
+            self._lost_ms = timings.queue_ms + timings.prompt_ms + timings.decode_ms
+            resume = tuple(token.id for token in joined(self._sent).tokens)
+            self._prepared, self._generation = await self._start(withheld, resume)
+            async for delta in self._read(already_sent=bool(resume)):
+                yield delta
+        elif self._held:
+            rest = joined(self._held)
+            yield self._send([replace(rest, calls=self._new_calls(rest.calls) or rest.calls)])
 
     def answer(self) -> Answer:
         """Once the deltas have ended. It has no verdicts yet."""
-        completion, calls = self._generation.completion, tuple(self._parser.calls)
-        return Answer(
-            content=self._parser.content,
-            calls=calls,
-            finish_reason="tool_calls"
-            if calls and completion.reason == "stop"
-            else completion.reason,
-            tokens=completion.tokens,
-            prompt_tokens=len(self._request.prompt),
+        completion, whole = self._generation.completion, joined(self._sent)
+        request, timings = self._prepared.request, completion.timings
+        called = whole.calls and completion.reason == "stop"
+        answer = Answer(
+            content=whole.content,
+            reasoning=whole.reasoning,
+            calls=tuple(map(_as_call, whole.calls)),
+            finish_reason="tool_calls" if called else completion.reason,
+            tokens=whole.tokens,
+            prompt_tokens=len(request.prompt),
             cached_tokens=completion.cached_tokens,
             prediction=completion.prediction,
-            timings=completion.timings,
+            timings=replace(timings, prompt_ms=timings.prompt_ms + self._lost_ms),
             account=completion.account,
             shadow=completion.shadow,
             role=self._context.role,
-            family=self._request.topic.family,
+            family=request.topic.family,
             verdicts={},
             repairs=0,
             policy_hash=completion.policy_hash,
             node=self._context.node,
+            logprob=completion.logprob,
         )
+        return attribute(answer, self._context.specialist)
+
+    def conclude(self, verdicts: Verdicts) -> None:
+        self._generation.conclude(verdicts)
+
+    async def _read(self, *, already_sent: bool = False) -> AsyncGenerator[Delta, None]:
+        """The deltas that are sure to stand. A resumed generation starts with what was given."""
+        reader, self._held = self._prepared.reader(), []
+        resumed = bool(self._prepared.request.resume)
+        async for chunk in self._generation:
+            deltas = [reader.read(token) for token in chunk.tokens]
+            if not (resumed and already_sent):
+                self._held += deltas
+                if sure := len(self._held) if resumed else self._sure_to_stand():
+                    sure_deltas, self._held = self._held[:sure], self._held[sure:]
+                    yield self._send(sure_deltas)
+            resumed = False
+        if (last := reader.finish()).content or last.reasoning:
+            self._held, sure_deltas = [], [*self._held, last]
+            yield self._send(sure_deltas)
+
+    def _sure_to_stand(self) -> int:
+        """How many of the held deltas no second generation can replace."""
+        if self._prepared.answered:
+            words = (i for i, delta in enumerate(self._held, 1) if delta.content or delta.reasoning)
+            calls = (i for i, delta in enumerate(self._held) if delta.calls)
+            return min(max(words, default=0), next(calls, len(self._held)))
+        undecided = self._prepared.constraints.ends_at_lead and not self._sent
+        return 0 if undecided and not any(delta.calls for delta in self._held) else len(self._held)
+
+    def _tools_to_withhold(self) -> frozenset[str]:
+        """None, unless this generation is to be replaced."""
+        constraints, calls = self._prepared.constraints, joined(self._held).calls
+        declined = constraints.ends_at_lead and not self._sent and not calls
+        if not declined and (not calls or self._new_calls(calls)):
+            return frozenset()
+        if not constraints.must_call:
+            return frozenset(tool.name for tool in self._job.tools)
+        repeated = frozenset(call.name or "" for call in calls)
+        return repeated if constraints.parameters.keys() - repeated else frozenset()
+
+    def _new_calls(self, calls: Iterable[CallDelta]) -> tuple[CallDelta, ...]:
+        new = (call for call in calls if not repeats(_as_call(call), self._prepared.answered))
+        return tuple(replace(call, index=index) for index, call in enumerate(new))
+
+    def _send(self, deltas: list[Delta]) -> Delta:
+        self._sent.append(joined(deltas))
+        return self._sent[-1]
+
+
+def _as_call(whole: CallDelta) -> ToolCall:
+    return ToolCall(whole.id or "", whole.name or "", whole.arguments)
 
 
 @asynccontextmanager
 async def attempt(
     engine: Engine, job: Job, context: JobContext, anchors: tuple[Anchor, ...] = ()
 ) -> AsyncIterator[Attempt]:
-    role, verifier = context.role, next(iter(context.verifiers), None)
-    anchors += tuple(anchors_for(job, role))
-    prepared = await trio.to_thread.run_sync(
-        partial(
-            prepare,
-            job,
-            engine.model,
-            context.tenant,
-            role=role,
-            verifier=verifier,
-            anchors=anchors,
-        )
+    specialist = context.specialist
+    build = partial(
+        prepare,
+        model=engine.model,
+        tenant=context.tenant,
+        role=context.role,
+        verifier=next(iter(context.verifiers), None),
+        anchors=anchors + anchors_for(job, context.role),
+        omit=specialist.card.omitted if specialist else None,
     )
-    request = replace(prepared.request, conversation=context.conversation)
-    async with engine.generate(request) as generation:
-        yield Attempt(context, prepared, generation)
+
+    async def start(
+        withheld: frozenset[str], resume: tuple[int, ...]
+    ) -> tuple[PreparedRequest, GenerationStream]:
+        prepared = await trio.to_thread.run_sync(
+            partial(build, replace(job, resume=resume), withheld=withheld)
+        )
+        request = replace(
+            prepared.request,
+            topic=replace(prepared.request.topic, specialist=specialist.hash if specialist else ""),
+            conversation=context.conversation,
+            adapter=specialist.adapter if specialist else None,
+            score=specialist is not None,
+        )
+        return prepared, await generations.enter_async_context(engine.generate(request))
+
+    async with AsyncExitStack() as generations:
+        yield Attempt(job, context, await start(frozenset(), job.resume), start)

@@ -1,5 +1,6 @@
 """A conversation, before any template has turned it into tokens."""
 
+import json
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -22,6 +23,16 @@ class ToolCall:
     id: str
     name: str
     arguments: str  # JSON text
+
+    def parsed_arguments(self) -> dict[str, Any]:
+        """An object, as templates expect, though clients also send "", null and broken JSON."""
+        try:
+            value = json.loads(self.arguments or "null")
+        except (ValueError, RecursionError):
+            value = self.arguments
+        if isinstance(value, dict):
+            return value
+        return {} if value is None else {"arguments": value}
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from gnusnode.errors import BadRequest
 # What llama.cpp matches in text only when it is told to parse special tokens.
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 _SPARE_TOKENS = 8
+_SPACE = " \t\n\r\v\f"  # C's isspace, which llama.cpp strips by
 
 
 class Tokenizer:
@@ -24,6 +25,9 @@ class Tokenizer:
             self.spelling(token): token
             for token in tokens
             if not self._pieces[token] and llama_cpp.llama_vocab_get_attr(vocab, token) & _CONTROL
+        }
+        self._attributes = {
+            token: llama_cpp.llama_vocab_get_attr(vocab, token) for token in self.controls.values()
         }
         self.ends = frozenset(t for t in tokens if llama_cpp.llama_vocab_is_eog(vocab, t))
         first, last = llama_cpp.llama_vocab_bos(vocab), llama_cpp.llama_vocab_eos(vocab)
@@ -48,6 +52,14 @@ class Tokenizer:
             if count >= 0:
                 return tokens[:count]
             room = -count
+
+    def encode_between(self, before: int | None, text: str, after: int | None) -> list[int]:
+        """Plain text between control tokens, some of which take the whitespace beside them."""
+        if before is not None and self._attributes[before] & llama_cpp.LLAMA_TOKEN_ATTR_RSTRIP:
+            text = text.lstrip(_SPACE)
+        if after is not None and self._attributes[after] & llama_cpp.LLAMA_TOKEN_ATTR_LSTRIP:
+            text = text.rstrip(_SPACE)
+        return self.encode(text)
 
     def piece(self, token: int) -> bytes:
         """What the token adds to an answer: maybe part of a character; nothing for a control."""

@@ -1,8 +1,13 @@
+import re
+
 import pytest
 
 from gnusnode.errors import BadRequest, ModelError
 from gnusnode.model.messages import Message, Tool, ToolCall
 from gnusnode.model.template import Template
+from tests.support import templates
+from tests.support.prompts import call, exchange
+from tests.support.vocabularies import open_vocabulary, write_vocabulary
 
 END = "<|im_end|>"
 WITH_TOOLS = """\
@@ -74,3 +79,61 @@ def test_a_template_that_fails_refuses_the_request(model, source, cause):
 def test_a_template_that_does_not_parse_is_refused_at_once(model):
     with pytest.raises(ModelError, match="line 2"):
         Template("fine\n{% for %}", model.tokenizer)
+
+
+@pytest.mark.parametrize("text", ["Hello", "ends with <", "quotes <|end|> and <"])
+def test_control_tokens_that_take_whitespace_take_it_whatever_a_message_says(tmp_path, text):
+    """llama.cpp gives Phi-3's control tokens the whitespace that follows them."""
+    controls = ["<|endoftext|>", "<s>", "</s>", "<unk>", "<|user|>", "<|end|>"]
+    source = "<|user|>\n{{ messages[0].content }}<|end|>\n<s> "
+    with open_vocabulary(write_vocabulary(tmp_path / "v.gguf", controls, "phi-3")) as tokenizer:
+        tokens = Template(source, tokenizer).render([Message("user", text)])
+        assert tokenizer.decode(tokens) == text + " "
+
+
+def turns_of(model, source, *messages):
+    text = Template(source, model.tokenizer).write(messages)
+    return re.findall(r"<\|im_start\|>(\w+)\n(.*?)<\|im_end\|>", text, re.DOTALL)
+
+
+S, U, A = (Message(role, role[0]) for role in ("system", "user", "assistant"))
+
+
+@pytest.mark.parametrize(
+    ("messages", "expected"),
+    [
+        ([S, S, U], [("system", "s\n\ns"), ("user", "u")]),
+        ([U, U, A, A, U], [("user", "u\n\nu"), ("assistant", "a\n\na"), ("user", "u")]),
+        ([U, A, S, U], [("user", "u"), ("assistant", "a"), ("user", "s\n\nu")]),
+        ([S, A, U], [("system", "s"), ("user", ""), ("assistant", "a"), ("user", "u")]),
+    ],
+)
+def test_turns_are_merged_only_for_a_template_that_needs_them_to_alternate(
+    model, messages, expected
+):
+    assert turns_of(model, templates.ALTERNATES, *messages) == expected
+    assert turns_of(model, templates.chat(), *messages) == [(m.role, m.content) for m in messages]
+
+
+def test_the_user_speaks_for_the_system_where_a_template_has_no_such_role(model):
+    assert turns_of(model, templates.HAS_NO_SYSTEM, S, U) == [("user", "s\n\nu")]
+
+
+def test_a_system_message_that_a_template_would_drop_is_kept(model):
+    source = templates.chat().replace(
+        "in messages", "in messages[:1] + messages[1:] | rejectattr('role', 'eq', 'system') | list"
+    )
+    assert turns_of(model, source, S, U, S) == [("system", "s"), ("user", "u\n\ns")]
+
+
+def test_calls_are_told_one_at_a_time_to_a_template_that_takes_no_more(model):
+    asking, first, second = exchange(call("rain", "1"), call("wind", "2"))
+    first = Message("tool", "Wet", tool_call_id="1")
+    turns = turns_of(model, templates.FORMATS["bare-json"], U, asking, second, first)
+    assert [text[:15] for _, text in turns] == [
+        "u",
+        '{"name": "wind"',
+        "Snow",
+        '{"name": "rain"',
+        "Wet",
+    ]

@@ -4,23 +4,27 @@ import json
 from dataclasses import dataclass, replace
 
 from gnusnode.chat.job import Job
+from gnusnode.chat.prompt.answer_reader import AnswerReader
 from gnusnode.chat.prompt.grammar import OutputConstraints
-from gnusnode.chat.prompt.tool_fallback import PLAIN, next_tools, with_tools
-from gnusnode.chat.prompt.tool_format import native_format
-from gnusnode.chat.prompt.tool_parser import ToolCallParser
+from gnusnode.chat.prompt.history import last_question
+from gnusnode.chat.prompt.length import check_length
+from gnusnode.chat.prompt.native_format import native_format
+from gnusnode.chat.prompt.rendering import continued_text, render, shown_tools
+from gnusnode.chat.prompt.syntax.json_object import JsonSyntax
+from gnusnode.chat.prompt.thinking import thought_marks
+from gnusnode.chat.prompt.tool_fallback import ECHOES, PLAIN, next_tools
+from gnusnode.chat.prompt.tool_format import BareJsonFormat, ToolCallFormat
 from gnusnode.constants import Role, VerifierName
 from gnusnode.engine.request import GenerationRequest
 from gnusnode.errors import BadRequest
 from gnusnode.model.loading import Model
-from gnusnode.model.messages import Message, Omitted, Tool
+from gnusnode.model.messages import Omitted, ToolCall
 from gnusnode.tenants import Tenant
 from gnusnode.vtg.types import Anchor, GraphScope
 
 # A raw prompt has no turns, so its start has to stand for the conversation.
 _OPENING_LENGTH = 256
-MAX_TOKEN_CHARACTERS = 32  # on average over a prompt; real text has about 4
-# With no system message at all, many templates would write a long one of their own.
-SHORT_INSTRUCTIONS = "Task"
+PREDICTED_TOKEN_CHARACTERS = 6  # text seldom has more to a token
 
 
 @dataclass(frozen=True)
@@ -30,9 +34,11 @@ class PreparedRequest:
     job_id: str
     request: GenerationRequest
     constraints: OutputConstraints
+    stops: tuple[str, ...]
+    answered: tuple[ToolCall, ...]  # calls that this answer must not repeat
 
-    def reader(self) -> ToolCallParser:
-        return ToolCallParser(self.job_id, self.constraints)
+    def reader(self) -> AnswerReader:
+        return AnswerReader(self.job_id, self.constraints, self.stops)
 
 
 def prepare(
@@ -44,21 +50,22 @@ def prepare(
     verifier: VerifierName | None = None,
     anchors: tuple[Anchor, ...] = (),
     omit: Omitted | None = None,
+    withheld: frozenset[str] = frozenset(),
 ) -> PreparedRequest:
-    """Raises `BadRequest`. Safe to call from any thread."""
-    _check_length(job, model.runtime.context)
-    constraints = _constraints(job, model)
-    grammar = constraints.grammar(model.settings.json_whitespace)
+    """Raises `BadRequest`. Safe to call from any thread. `withheld` tools cannot be called."""
+    check_length(job, model.runtime.context)
+    constraints = _constraints(job, model, omit, withheld)
+    prompt, thought = render(job, model, constraints, omit)
+    constraints = _with_controls(replace(constraints, thought=thought), model)
     request = GenerationRequest(
         topic=GraphScope(tenant.name, family_of(job, tenant, role), role, anchors),
         conversation=conversation_of(job, tenant),
-        prompt=tuple(_prompt(job, model, constraints, omit)),
+        prompt=tuple(prompt),
         sampling=job.sampling,
-        grammar=grammar,
+        grammar=constraints.grammar(),
         max_tokens=job.max_tokens,
-        stop=_stops(job, constraints),
         top_logprobs=job.top_logprobs,
-        prediction=tuple(model.tokenizer.encode(job.prediction)) if job.prediction else (),
+        prediction=_prediction(job, model),
         verifier=verifier,
         speculation=job.options.speculation,
         drafters=job.options.drafters,
@@ -66,14 +73,14 @@ def prepare(
         stream=job.stream,
         resume=job.resume,
     )
-    return PreparedRequest(job.id, request, constraints)
+    may_repeat = constraints.tools and job.tool_choice != "named" and not withheld
+    answered = last_question(job.messages)[1] if may_repeat else ()
+    return _with_stops(PreparedRequest(job.id, request, constraints, job.stop, answered))
 
 
 def tool_format_name(model: Model) -> str:
     """How the model is asked to write calls, for the status."""
-    return (
-        "json" if native_format(model.template, model.tokenizer, model.stop_tokens) else "fallback"
-    )
+    return (native_format(model.template, model.tokenizer, model.stop_tokens) or PLAIN).name
 
 
 def family_of(job: Job, tenant: Tenant, role: Role) -> str:
@@ -94,73 +101,75 @@ def conversation_of(job: Job, tenant: Tenant) -> str:
     return tenant.digest(b"conversation", json.dumps(opening).encode())
 
 
-def _check_length(job: Job, context: int) -> None:
-    """Refuse a hopeless prompt before seconds go into tokenizing it."""
-    characters = len(job.prompt or "") + sum(len(message.content) for message in job.messages)
-    if characters > MAX_TOKEN_CHARACTERS * context:
-        raise BadRequest(
-            f"The prompt has {characters} characters, and the context holds {context} tokens. "
-            "Shorten the prompt, or raise model.context.",
-            param="messages",
-            code="context_length_exceeded",
-        )
+def _prediction(job: Job, model: Model) -> tuple[int, ...]:
+    """Cut before it is tokenized, since no answer outgrows the context."""
+    context = model.runtime.context
+    text = job.prediction[: PREDICTED_TOKEN_CHARACTERS * context]
+    return tuple(model.tokenizer.encode(text)[:context])
 
 
-def _constraints(job: Job, model: Model) -> OutputConstraints:
-    native = native_format(model.template, model.tokenizer, model.stop_tokens)
-    must = job.tool_choice in ("required", "named")
-    tools = _shown_tools(job)
-    if must and not tools:
+def _constraints(
+    job: Job, model: Model, omit: Omitted | None, withheld: frozenset[str]
+) -> OutputConstraints:
+    must, shown = job.tool_choice in ("required", "named"), shown_tools(job)
+    if must and not shown:
         raise BadRequest("tool_choice asks for a tool that is not in tools.", param="tool_choice")
-    if tools and native is None:
+    call_format = _call_format(job, model, taught=omit is not None)
+    fallback = call_format.name == PLAIN.name
+    tools = tuple(tool for tool in shown if tool.name not in withheld)
+    # A thought comes before the choice of a call, and a specialist is taught its reply in one go.
+    in_one_go = must or omit is not None or thought_marks(model.template.source)
+    two_prompts = fallback and not in_one_go
+    if fallback and (continued_text(job) or (two_prompts and _resumes_reply(job, model))):
+        tools = ()
+    elif fallback and tools:
         tools = tuple(next_tools(job.messages, tools, must=must))
-    several = job.parallel_tool_calls and job.tool_choice != "named"
-    return OutputConstraints(native or PLAIN, tools, must, several, job.schema)
-
-
-def _shown_tools(job: Job) -> tuple[Tool, ...]:
-    if job.tool_choice == "named":
-        return tuple(tool for tool in job.tools if tool.name == job.named_tool)
-    return () if job.tool_choice == "none" else job.tools
-
-
-def _stops(job: Job, constraints: OutputConstraints) -> tuple[str, ...]:
-    if constraints.must_call:
-        return ()  # there is no content to stop, and they could only break the arguments
-    for stop in job.stop:
-        if stop in constraints.lead:
-            raise BadRequest(
-                f"The stop string {stop!r} cannot be used with tool_choice `auto` on this model.",
-                param="stop",
-            )
-    return job.stop
-
-
-def _prompt(
-    job: Job, model: Model, constraints: OutputConstraints, omit: Omitted | None
-) -> list[int]:
-    if job.prompt is not None:
-        return _raw_prompt(job.prompt, model)
-    if omit is not None:
-        known = Message("system", omit.instructions or "")
-        short = Message("system", SHORT_INSTRUCTIONS)
-        job = replace(job, messages=tuple(short if m == known else m for m in job.messages))
-        if job.tools == omit.tools:
-            job, constraints = replace(job, tools=()), replace(constraints, tools=())
-    if constraints.call_format is not PLAIN:
-        return model.template.render(job.messages, _shown_tools(job))
-    turns = with_tools(
-        job.messages, _shown_tools(job), constraints.tools, must=constraints.must_call
+    after_results = bool(job.messages) and job.messages[-1].role == "tool"
+    several = not fallback if job.parallel_tool_calls is None else job.parallel_tool_calls
+    return OutputConstraints(
+        call_format,
+        tools,
+        must_call=must,
+        several_calls=several and job.tool_choice != "named",
+        schema=job.schema,
+        whitespace=model.settings.json_whitespace,
+        withheld=() if fallback else tuple(sorted(withheld)),
+        unsaid=ECHOES if fallback and omit is None and not tools and after_results else (),
+        ends_at_lead=two_prompts and bool(tools) and not job.resume,
     )
-    return model.template.render(turns)
 
 
-def _raw_prompt(prompt: str | tuple[int, ...], model: Model) -> list[int]:
-    if isinstance(prompt, tuple):
-        tokens = list(prompt)
+def _call_format(job: Job, model: Model, *, taught: bool) -> ToolCallFormat:
+    found = native_format(model.template, model.tokenizer, model.stop_tokens) or PLAIN
+    if isinstance(found, BareJsonFormat):
+        if not (job.schema is not None and job.tool_choice == "auto" and job.tools):
+            return found
+        found = PLAIN  # nothing would tell a call from the JSON of an answer
+    if not isinstance(found.syntax, JsonSyntax):
+        return found
+    # A specialist is taught the schema's order, in which more tokens are forced.
+    any_order = found.syntax.any_order and not taught
+    return replace(found, syntax=JsonSyntax(model.settings.json_whitespace, any_order))
+
+
+def _resumes_reply(job: Job, model: Model) -> bool:
+    """Whether the tokens to resume from are words, written once the model had chosen no tool."""
+    opening = PLAIN.opening.rstrip()
+    return bool(job.resume) and not model.tokenizer.decode(job.resume).startswith(opening)
+
+
+def _with_controls(constraints: OutputConstraints, model: Model) -> OutputConstraints:
+    texts = list(constraints.call_format.texts if constraints.tools else ())
+    if constraints.thought:
+        texts += [constraints.thought.opening, constraints.thought.closing]
+    return replace(constraints, controls=model.template.controls_in(texts))
+
+
+def _with_stops(prepared: PreparedRequest) -> PreparedRequest:
+    """Stop strings are for the content, so in a thought, a lead or a call they are passed over."""
+    constraints, request = prepared.constraints, prepared.request
+    if prepared.stops and (constraints.tools or constraints.thought):
+        request = replace(request, stop_check=lambda: prepared.reader().stops_at)
     else:
-        # Whoever sends a raw prompt writes the template too, control tokens and all.
-        tokens = model.tokenizer.encode(prompt, special=True)
-        if model.tokenizer.bos is not None and tokens[:1] != [model.tokenizer.bos]:
-            tokens.insert(0, model.tokenizer.bos)
-    return tokens
+        request = replace(request, stop=prepared.stops)
+    return replace(prepared, request=request)

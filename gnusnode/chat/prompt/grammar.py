@@ -1,10 +1,15 @@
-"""What an answer may be, and that as one grammar in llguidance's dialect of Lark."""
+"""What an answer may be, and that as one grammar."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from gnusnode.chat.prompt.json_schema import enforceable
+from gnusnode.chat.prompt.rules import Rules
+from gnusnode.chat.prompt.syntax.json_object import write_json
+from gnusnode.chat.prompt.syntax.schema_parts import SchemaParts
+from gnusnode.chat.prompt.thinking import ThoughtMarks
 from gnusnode.chat.prompt.tool_format import ToolCallFormat
 from gnusnode.errors import BadRequest
 from gnusnode.model.messages import Schema, Tool, ToolCall
@@ -14,13 +19,19 @@ MAX_CALLS = 8
 
 @dataclass(frozen=True)
 class OutputConstraints:
-    """The tools and the schema that an answer must keep to."""
+    """The tools and the schema that an answer must keep to, after any thought."""
 
     call_format: ToolCallFormat
     tools: tuple[Tool, ...] = ()  # those that may be called
     must_call: bool = False
     several_calls: bool = False
     schema: Schema | None = None  # of the content
+    whitespace: str = "spaced"  # of the content's JSON
+    thought: ThoughtMarks | None = None
+    controls: Mapping[str, int] = field(default_factory=dict)  # those that formats here use
+    withheld: tuple[str, ...] = ()  # tools that the prompt shows, when none may be called
+    unsaid: tuple[str, ...] = ()  # expressions that free content must not start with
+    ends_at_lead: bool = False  # a reply in words is left to another prompt
 
     @property
     def lead(self) -> str:
@@ -30,53 +41,76 @@ class OutputConstraints:
     @property
     def mixed(self) -> bool:
         """Whether calls may follow content. If not, an answer is one or the other."""
-        return bool(self.tools) and not (self.must_call or self.lead or self.schema is not None)
+        free = not self.must_call and self.schema is None
+        return bool(self.tools and self.call_format.trigger) and free
 
-    def grammar(self, whitespace: str) -> str | None:
+    @cached_property
+    def parameters(self) -> dict[str, SchemaParts]:
+        """The schema of each tool's arguments."""
+        whitespace = self.call_format.syntax.whitespace
+        return {
+            tool.name: SchemaParts(
+                enforceable(_arguments(tool), whitespace, f"tools.{tool.name}.parameters")
+            )
+            for tool in self.tools
+        }
+
+    def grammar(self) -> str | None:
         """None if the answer is free text."""
-        if not self.tools and self.schema is None:
+        if not (self.tools or self.withheld or self.unsaid) and self.schema is None:
             return None
-        opening, lead = _literal(self.call_format.opening), _literal(self.lead)
-        starts = [f"{opening} calls"] if self.tools else []
-        rules = self._call_rules(whitespace) if self.tools else []
-        if self.mixed:
-            # Free text becomes calls if ever it spells their opening.
-            starts = ["TEXT", "prose calls"]
-            rules.append(f"prose[lazy]: TEXT {opening}")
-        elif not self.must_call:
-            starts.append(f"{lead} {self._content(whitespace)}")
-        return "\n".join(["start: " + " | ".join(starts), *rules, "TEXT: /(?s:.*)/"])
+        rules = Rules(self.controls)
+        answers = [self._calls(rules)] if self.tools else []
+        if not self.must_call:
+            answers.append(self._content(rules))
+        thought = self.thought.rule(rules) if self.thought else ""
+        return rules.grammar(f"{thought} {rules.either(*answers)}")
 
     def write(self, content: str, calls: Sequence[ToolCall]) -> str:
-        """The text that the model must write to give this answer."""
+        """The text that the model must write to give this answer, with control tokens spelt out."""
         if not calls:
+            if self.schema is not None:
+                parts = SchemaParts(self._content_schema(self.schema))
+                content = write_json(
+                    parts.in_order(json.loads(content), parts.root), self.whitespace
+                )
             return self.lead + content
-        form = self.call_format
-        written = (call.name + form.middle + call.arguments for call in calls)
-        return form.opening + (form.between or "").join(written) + form.closing
+        written = []
+        for call in calls:
+            if (schema := self.parameters.get(call.name)) is None:
+                raise BadRequest(f"The answer calls {call.name}, which the request does not allow.")
+            written.append((call.name, schema.in_order(call.parsed_arguments(), schema.root)))
+        prose = f"{content}\n" if content and self.mixed else ""
+        return prose + self.call_format.write(written)
 
-    def _content(self, whitespace: str) -> str:
-        if self.schema is None:
-            return "TEXT"
-        return "%json " + enforceable(self.schema, whitespace, "response_format")
+    def _calls(self, rules: Rules) -> str:
+        call_format = self.call_format
+        arguments = {
+            name: rules.either(call_format.syntax.rule(schema, rules))
+            for name, schema in self.parameters.items()
+        }
+        calls = call_format.rule(arguments, MAX_CALLS if self.several_calls else 1, rules)
+        if self.mixed:
+            return f"{rules.until(call_format.trigger, not_starting=self._thought_starts)} {calls}"
+        return f"{rules.literal(call_format.trigger)} {calls}"
 
-    def _call_rules(self, whitespace: str) -> list[str]:
-        call_format, more = self.call_format, ""
-        if self.several_calls and call_format.between is not None:
-            more = f"({_literal(call_format.between)} call){{0,{MAX_CALLS - 1}}}"
-        calls = (
-            f"{_literal(tool.name + call_format.middle)} %json "
-            + enforceable(_arguments(tool), whitespace, f"tools.{tool.name}.parameters")
-            for tool in self.tools
-        )
-        return [
-            f"calls: call {more} {_literal(call_format.closing)}",
-            "call: " + " | ".join(calls),
-        ]
+    def _content(self, rules: Rules) -> str:
+        if self.ends_at_lead:
+            return rules.literal(self.lead.rstrip())
+        if self.schema is not None:
+            content = rules.json(self._content_schema(self.schema))
+        else:
+            names = [*self.parameters, *self.withheld]
+            starts = [*self._thought_starts, *self.call_format.starts(names), *self.unsaid]
+            content = rules.text(without=self.call_format.trigger, not_starting=starts)
+        return f"{rules.literal(self.lead)} {content}"
 
+    def _content_schema(self, schema: Schema) -> str:
+        return enforceable(schema, self.whitespace, "response_format")
 
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False) if text else ""
+    @property
+    def _thought_starts(self) -> list[str]:
+        return self.thought.starts if self.thought else []
 
 
 def _arguments(tool: Tool) -> Schema:

@@ -9,13 +9,18 @@ import json
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+from gnusnode.chat.prompt.history import last_question
+from gnusnode.chat.prompt.syntax.json_object import JsonSyntax
 from gnusnode.chat.prompt.tool_format import ToolCallFormat
-from gnusnode.model.messages import Message, Tool
+from gnusnode.model.messages import Message, Tool, ToolCall
+from gnusnode.model.turns import merged
 
 _NO_TOOL = "ask something else"
 PLAIN = ToolCallFormat(
+    JsonSyntax(any_order=False),
     opening="The user wants to ",
     middle=": ",
     closing="",
@@ -23,36 +28,52 @@ PLAIN = ToolCallFormat(
     reply=f"The user wants to {_NO_TOOL}. Answer: ",
 )
 
+# With no instruction at the end, the model ignores a result. With one, it may say it back.
+_AFTER_RESULTS = "Answer in plain words."
+ECHOES = (r"/(?i:\s*(answer|in plain|plain))/", "/(?is:.*(answer in plain|plain words))/")
+
 # Most descriptions of an argument repeat its name, and cost time. These say how to write it.
 _SHOWS_FORM = re.compile(r"e\.g|example|format|such as|[ (]['\"`]\w", re.IGNORECASE)
 _WORD = re.compile(r"[A-Z][a-z]{3,}|[a-z]{4,}")
 _STEM_LENGTH = 5
+_CONJUNCTION = r"\b(?:and|then|also)\b|;"
+MAX_PARTS = 8
 
 
 def next_tools(messages: Sequence[Message], tools: Sequence[Tool], *, must: bool) -> list[Tool]:
-    """Those that may be called now. Given its result, a small model repeats a call for ever."""
-    question, later = _last_question(messages)
-    used = {call.name for message in later for call in message.tool_calls}
-    fresh = [tool for tool in tools if tool.name not in used]
+    """Those that may be called now. Offered a tool, a small model calls it, needed or not."""
+    question, calls = last_question(messages)
+    used = {call.name for call in calls}
+    again = used if _undone(question, calls) else set()
+    fresh = [tool for tool in tools if tool.name not in used - again]
     if must or not used:
         return fresh or list(tools)
     scores = dict(zip((tool.name for tool in tools), _scores(question, tools), strict=True))
-    return [tool for tool in fresh if scores[tool.name] >= 1]
+    return [tool for tool in fresh if tool.name in again or scores[tool.name] >= 1]
 
 
 def with_tools(
-    messages: Sequence[Message], tools: Sequence[Tool], offered: Sequence[Tool], *, must: bool
+    messages: Sequence[Message],
+    tools: Sequence[Tool],
+    offered: Sequence[Tool],
+    *,
+    must: bool,
+    hints: bool = True,
 ) -> list[Message]:
     """The conversation in system, user and assistant turns alone."""
     turns = _without_tool_turns(messages)
     if not offered:
-        if messages[-1].role == "tool":
-            _add_to_last(turns, "Answer in plain words.")
+        if hints and messages and messages[-1].role == "tool":
+            turns[-1] = Message("user", f"{turns[-1].content}\n\n{_AFTER_RESULTS}")
         return turns
     if turns[-1].role != "user":
         turns.append(Message("user", "Go on."))
     turns = [Message(t.role, f"User: {t.content}") if t.role == "user" else t for t in turns]
-    if hint := _hint(_last_question(messages)[0], offered, must):
+    question, calls = last_question(messages)
+    if hints and calls and (undone := _undone(question, calls)):
+        question = undone[0]
+        turns[-1] = Message("user", f"{turns[-1].content}\n\nUser: Now {question}")
+    if hints and (hint := _hint(question, offered, must)):
         turns[-1] = Message("user", f"{turns[-1].content}\n(wants to {hint})")
     lines = ["Tools:", *map(_signature, tools), *[f"- {_NO_TOOL}: No tool is needed."] * (not must)]
     first = next(index for index, turn in enumerate(turns) if turn.role == "user")
@@ -61,30 +82,42 @@ def with_tools(
 
 
 def _without_tool_turns(messages: Sequence[Message]) -> list[Message]:
+    """Results are told in the user's turn. A call is quoted once, however many results it has."""
     turns: list[Message] = []
     calls: dict[str | None, str] = {}
     for message in messages:
         calls |= {call.id: f"{call.name}({call.arguments})" for call in message.tool_calls}
         if message.role == "tool":
-            call = calls.get(message.tool_call_id, "A tool")
-            _add_to_last(turns, f"{call} returned: {message.content}")
+            call = calls.pop(message.tool_call_id, "A tool")
+            turns.append(Message("user", f"{call} returned: {message.content}"))
         elif message.content or not message.tool_calls:
-            turns.append(Message(message.role, message.content))
-    return turns or [Message("user", "")]
+            turns.append(replace(message, tool_calls=()))
+    if not any(message.role == "tool" for message in messages):
+        return turns or [Message("user", "")]
+    return merged(turns)
 
 
-def _add_to_last(turns: list[Message], text: str) -> None:
-    if turns and turns[-1].role == "user":
-        text = f"{turns.pop().content}\n\n{text}"
-    turns.append(Message("user", text))
+def _undone(question: str, calls: Sequence[ToolCall]) -> list[str]:
+    """Of a request in several parts, those that no call has taken an argument from."""
+    if not re.search(_CONJUNCTION, question, re.IGNORECASE):
+        return []
+    pieces = re.split(f"{_CONJUNCTION}|, ", question, maxsplit=MAX_PARTS, flags=re.IGNORECASE)
+    parts = [piece.strip(" ,") for piece in pieces if piece.strip(" ,")]
+    if len(calls) >= len(parts):
+        return []
+    undone = {index: _words(part) for index, part in enumerate(parts)}
+    for call in calls:
+        taken = _words(" ".join(map(str, call.parsed_arguments().values())))
+        # The part that shares most is this call's, and so is any that holds what that one lacks.
+        own = undone.pop(max(undone, key=lambda index: len(undone[index] & taken)))
+        undone = {index: words for index, words in undone.items() if not words & (taken - own)}
+        if not undone:
+            break
+    return [parts[index] for index in undone]
 
 
-def _last_question(messages: Sequence[Message]) -> tuple[str, Sequence[Message]]:
-    """The user's latest words, and what has happened since."""
-    for index in reversed(range(len(messages))):
-        if messages[index].role == "user":
-            return messages[index].content, messages[index + 1 :]
-    return "", messages
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"[^\W_]+", text.casefold()))
 
 
 def _signature(tool: Tool) -> str:

@@ -1,61 +1,126 @@
-"""How a model spells tool calls, and how to learn that from its template."""
+"""How a model frames its tool calls: what it writes before, between and after them."""
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import takewhile
 
-from gnusnode.errors import BadRequest
-from gnusnode.model.messages import Message, Tool, ToolCall
-from gnusnode.model.template import Template
-from gnusnode.model.tokenizer import Tokenizer
-
-_PROBE_TOOL = Tool("probe_tool", "A probe.", {"type": "object", "properties": {}})
-_PROBE_CALL = ToolCall("probeid00", _PROBE_TOOL.name, json.dumps({"probe_key": 1}))
-_PROBE_PARTS = re.compile(r'probe_tool|\{\s*"probe_key":\s*1\s*\}')
-# Reasoning models start every answer so, and it must not count as the opening of a call.
-_NO_THOUGHT = re.compile(r"^\s*<think>\s*</think>\s*")
+from gnusnode.chat.prompt.json_schema import MAX_WHITESPACE
+from gnusnode.chat.prompt.rules import Rules, string
+from gnusnode.chat.prompt.syntax.base import ArgumentSyntax
+from gnusnode.constants import Json
 
 
 @dataclass(frozen=True)
 class ToolCallFormat:
     """Calls are `opening NAME middle ARGUMENTS (between NAME middle ARGUMENTS)* closing`."""
 
+    syntax: ArgumentSyntax
     opening: str
     middle: str
     closing: str
     between: str | None  # None if the model makes one call at a time
+    trigger: str = ""  # the start of the opening that ends any prose; with none, calls come first
     reply: str = ""  # if set, an answer that calls nothing must begin with it
+    template_shows_tools: bool = True
+    template_writes_calls: bool = True
 
+    @property
+    def name(self) -> str:
+        return "fallback" if self.reply else self.syntax.name
 
-@lru_cache(maxsize=1)
-def native_format(
-    template: Template, tokenizer: Tokenizer, ends: frozenset[int]
-) -> ToolCallFormat | None:
-    """Learnt by having the template write calls. None if it cannot, or not as a name and JSON."""
-    one = _answer_with(1, template, tokenizer, ends) if template.knows_tools else []
-    parts = _PROBE_PARTS.split(_NO_THOUGHT.sub("", tokenizer.decode(one)))
-    if len(parts) != 3 or not all(parts[:2]):
-        return None
-    opening, middle, closing = parts
-    two = _answer_with(2, template, tokenizer, ends)
-    parts = _PROBE_PARTS.split(tokenizer.decode(two))
-    return ToolCallFormat(opening, middle, closing, parts[2] if len(parts) == 5 else None)
+    @property
+    def texts(self) -> tuple[str, ...]:
+        """All that the format writes, and so every control token that it uses."""
+        return self.opening, self.middle, self.closing, self.between or "", *self.syntax.markers
 
+    def write(self, calls: Sequence[tuple[str, Json]]) -> str:
+        written = (name + self.middle + self.syntax.write(arguments) for name, arguments in calls)
+        return self.opening + (self.between or "").join(written) + self.closing
 
-def _answer_with(
-    calls: int, template: Template, tokenizer: Tokenizer, ends: Collection[int]
-) -> list[int]:
-    """The tokens of an answer that makes the calls; none if its text would not show them."""
-    question = Message("user", "Hello")
-    answer = Message("assistant", "", (_PROBE_CALL,) * calls)
-    try:
-        prompt = template.render([question], [_PROBE_TOOL])
-        whole = template.render([question, answer], [_PROBE_TOOL])
-    except BadRequest:
+    def rule(self, arguments: Mapping[str, str], most: int, rules: Rules) -> str:
+        """Up to `most` calls, less the trigger. `arguments` has an expression for each tool."""
+
+        def call(before: str) -> str:
+            heads = {name: rules.literal(before + name + self.middle) for name in arguments}
+            return rules.either(*(f"{heads[name]} {rule}" for name, rule in arguments.items()))
+
+        first, closing = call(self.opening.removeprefix(self.trigger)), rules.literal(self.closing)
+        if most == 1 or self.between is None:
+            return f"{first} {closing}"
+        return f"{first} {call(self.between)}{{0,{most - 1}}} {closing}"
+
+    def starts(self, names: Collection[str]) -> list[str]:
+        """Expressions for how words must not start, lest they be taken for a call."""
         return []
-    tokens = list(takewhile(lambda token: token not in ends, whole[len(prompt) :]))
-    visible = all(map(tokenizer.piece, tokens)) and _PROBE_CALL.id not in tokenizer.decode(tokens)
-    return tokens if visible and whole[: len(prompt)] == prompt else []
+
+    def find_head(
+        self, text: str, names: Collection[str], *, first: bool
+    ) -> tuple[str, int] | None:
+        """The tool whose call the text starts with, and where its arguments start."""
+        before = self.opening if first else self.between
+        if before is None or not text.startswith(before):
+            return None
+        found = [name for name in names if text.startswith(name + self.middle, len(before))]
+        name = max(found, key=len, default=None)
+        return None if name is None else (name, len(before + name + self.middle))
+
+    def may_open(self, text: str, names: Collection[str]) -> bool:
+        """Whether the text is a call, or more text could make it one."""
+        return text.startswith(self.opening) or self.opening.startswith(text)
+
+
+_SPACE = f"/[ \\n\\t]{{0,{MAX_WHITESPACE}}}/"
+_TYPE = ['"type"', ":", '"function"', ","]
+_STRING_OR_SPACE = re.compile(r'("[^"]*"?)|[ \n\t]+')
+_BARE_HEAD = re.compile(r'[^{]*\{.*?"name"\s*:\s*"([^"]*)"\s*,\s*"\w+"\s*:\s*(?=\{)', re.DOTALL)
+
+
+@dataclass(frozen=True)
+class BareJsonFormat(ToolCallFormat):
+    """Llama 3's format, in which a call is a JSON object with nothing around it.
+
+    JSON is a call only if it starts the answer, names a tool and goes on to the arguments. Nothing
+    marks it early enough to force one layout, so any that the model uses is accepted.
+    """
+
+    PREFIX = "<|python_tag|>"  # a control token that may come first
+
+    @property
+    def name(self) -> str:
+        return "bare-json"
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return (self.PREFIX,)
+
+    def rule(self, arguments: Mapping[str, str], most: int, rules: Rules) -> str:
+        heads = {name: rules.terminal(f"{self._head(name, _SPACE)} {_SPACE}") for name in arguments}
+        call = rules.either(*(f"{heads[name]} {rule}" for name, rule in arguments.items()))
+        end = rules.terminal(f'{_SPACE} "}}"')
+        return f"{rules.optional_control(self.PREFIX)} {call} {end}"
+
+    def starts(self, names: Collection[str]) -> list[str]:
+        return [string(self.PREFIX), *(self._head(name, "/[ \\n\\t]*/") for name in names)]
+
+    def find_head(
+        self, text: str, names: Collection[str], *, first: bool
+    ) -> tuple[str, int] | None:
+        match = _BARE_HEAD.match(text) if first and self.may_open(text, names) else None
+        return (match[1], match.end()) if match else None
+
+    def may_open(self, text: str, names: Collection[str]) -> bool:
+        compact = _STRING_OR_SPACE.sub(r"\1", text.removeprefix(self.PREFIX))
+        heads = ("".join(parts) for name in names for parts in self._layouts(name))
+        return any(compact.startswith(head) or head.startswith(compact) for head in heads)
+
+    def _head(self, name: str, space: str) -> str:
+        layouts = (" ".join(f"{space} {string(p)}" for p in parts) for parts in self._layouts(name))
+        return f"({' | '.join(layouts)})"
+
+    def _layouts(self, name: str) -> list[list[str]]:
+        return [
+            ["{", *kind, '"name"', ":", json.dumps(name, ensure_ascii=False), ",", key, ":"]
+            for kind in ([], _TYPE)
+            for key in ('"parameters"', '"arguments"')
+        ]

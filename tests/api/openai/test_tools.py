@@ -62,12 +62,36 @@ def test_auto_calls_the_tool_that_fits(daemon):
     assert calls_of(daemon.chat(QUESTION, tools=[WEATHER])) == [("get_weather", {"city": "Oslo"})]
 
 
-def test_a_reply_forced_by_logit_bias_comes_without_its_lead(daemon, model):
+def test_a_tool_whose_name_starts_like_the_nodes_own_words_is_called(daemon):
+    product = {"type": "string"}
+    tools = [
+        function("get_price", "Get the price of a product.", product=product),
+        function("add_to_cart", "Add a product to the cart.", product=product),
+        function("track_order", "Track an order.", order_id=product),
+    ]
+    body = daemon.chat("Add 3 bananas to my cart.", tools=tools)
+    assert [name for name, _ in calls_of(body)] == ["add_to_cart"]
+
+
+def test_stop_strings_leave_a_call_whole_and_its_logprobs_lack_the_nodes_words(daemon):
+    body = daemon.chat(QUESTION, tools=[WEATHER], stop=[".", "Oslo", " "], logprobs=True)
+    assert calls_of(body) == [("get_weather", {"city": "Oslo"})]
+    scored = "".join(entry["token"] for entry in body["choices"][0]["logprobs"]["content"])
+    assert scored.startswith(" get_weather")
+
+
+def test_a_last_message_from_the_assistant_is_gone_on_with(either):
+    messages = [*user("Count to ten."), {"role": "assistant", "content": "one, two, three,"}]
+    assert either.chat(messages, max_tokens=1)["choices"][0]["message"]["content"] == " four"
+
+
+def test_a_reply_in_words_is_what_it_would_be_with_no_tools(daemon, model):
     (ask,) = model.tokenizer.encode(" ask")
-    body = daemon.chat("Who wrote Hamlet?", tools=[WEATHER], logit_bias={ask: 8}, max_tokens=20)
-    content = body["choices"][0]["message"]["content"]
-    assert calls_of(body) == []
-    assert content and "wants to ask something else" not in content
+    options = {"logit_bias": {ask: 8}, "max_tokens": 20, "logprobs": True, "stop": ["."]}
+    (choice,) = daemon.chat("Who wrote Hamlet?", tools=[WEATHER], **options)["choices"]
+    assert [choice] == daemon.chat("Who wrote Hamlet?", **options)["choices"]
+    assert choice["finish_reason"] == "stop"
+    assert "Shakespeare" in choice["message"]["content"]
 
 
 def test_a_reply_forced_by_logit_bias_keeps_to_the_schema(daemon, model):

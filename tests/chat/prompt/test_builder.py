@@ -6,36 +6,27 @@ from dataclasses import replace
 import pytest
 from llguidance import LLMatcher
 
-from gnusnode.chat.job import Job
-from gnusnode.chat.prompt.builder import prepare
-from gnusnode.chat.prompt.tool_format import native_format
 from gnusnode.engine.decoding.grammar_cache import GrammarCache
-from gnusnode.engine.request import SamplingParams
 from gnusnode.errors import BadRequest
-from gnusnode.model.messages import Message, Tool, ToolCall
-from gnusnode.model.template import Template
+from gnusnode.model.messages import Message, Omitted, Tool, ToolCall
 from gnusnode.tenants import Tenant
 from tests.support.http_clients import TOOL_TEMPLATE
-
-ACME, BOLT = Tenant("acme", "private", bytes(32)), Tenant("bolt", "private", bytes(32))
-CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
-WEATHER, ORDER = Tool("get_weather", "Get the weather.", CITY), Tool("find_order", "Track it.", {})
-CALLED = (
-    Message("assistant", "", (ToolCall("1", "get_weather", '{"city": "Oslo"}'),)),
-    Message("tool", "Snow", tool_call_id="1"),
+from tests.support.prompts import (
+    ACME,
+    CITY,
+    ORDER,
+    WEATHER,
+    call,
+    exchange,
+    job,
+    prepared,
+    prompt_of,
 )
+from tests.support.templates import FORMATS
+from tests.support.vocabularies import with_template
 
-
-def job(question="Hello", *later, **fields):
-    return Job("id", SamplingParams(), (Message("user", question), *later), **fields)
-
-
-def prepared(model, asked, tenant=ACME, role="formatter"):
-    return prepare(asked, model, tenant, role=role)
-
-
-def with_template(model, source):
-    return replace(model, template=Template(source, model.tokenizer))
+BOLT = Tenant("bolt", "private", bytes(32))
+CALLED = exchange(call("get_weather", city="Oslo"))
 
 
 @pytest.fixture(scope="module")
@@ -122,20 +113,16 @@ def test_a_template_that_knows_tools_writes_earlier_calls_and_results(model):
     assert prompt.endswith('{"city": "Oslo"}}\n</tool_call>\ntool\nSnow\nassistant\n')
 
 
-def test_a_template_whose_calls_are_not_json_gets_our_format(model):
-    source = TOOL_TEMPLATE.replace("arguments | tojson", "arguments | list | join(' ')")
-    template = Template(source, model.tokenizer)
-    assert template.knows_tools
-    assert native_format(template, model.tokenizer, model.stop_tokens) is None
-
-
-def test_a_tool_that_has_answered_is_not_offered_again_until_the_user_speaks(model):
+def test_the_fallback_offers_a_used_tool_again_only_for_what_is_left_to_do(model):
     def offered(question, *later, choice="auto"):
         asked = job(question, *later, tools=(WEATHER, ORDER), tool_choice=choice)
         return prepared(model, asked).constraints.tools
 
     assert offered("Weather?", *CALLED) == ()
-    assert offered("Weather? And where is my order?", *CALLED) == (ORDER,)
+    assert offered("Weather? Where is my order?", *CALLED) == (ORDER,)
+    assert offered("Weather in Oslo and Rome?", *CALLED) == (WEATHER,)
+    assert offered("In Oslo and Rome?", *CALLED, *exchange(call("get_weather", city="Rome"))) == ()
+    assert offered("In Oslo and Rome?", *exchange(call("get_weather", city="Oslo, Rome"))) == ()
     assert offered("Weather?", *CALLED, choice="required") == (ORDER,)
     assert offered("Weather?", *CALLED, Message("user", "And now?")) == (WEATHER, ORDER)
 
@@ -170,3 +157,83 @@ def test_retries_and_later_turns_are_one_conversation(model):
 
     later = job("a", *CALLED, Message("user", "b"), max_tokens=9)
     assert conversation(job("a")) == conversation(later) != conversation(job("b"))
+
+
+@pytest.mark.parametrize("tool", ["add_to_cart", "ask_price", "track_order"])
+def test_the_fallback_allows_the_usual_tokens_of_any_name(model, accepts, tool):
+    grammar = prepared(model, job(tools=(WEATHER, Tool(tool, "", {})))).request.grammar
+    assert accepts(grammar, f"The user wants to {tool}: {{}}")
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_specialists_prompt_has_none_of_what_it_has_learnt(using, player, name):
+    model, rules = using(FORMATS[name]), Message("system", "Be a weatherman.")
+    pair = Tool("pair", "", {"properties": {"a": {"type": "number"}, "b": {"type": "number"}}})
+    asked = replace(job(tools=(WEATHER, pair)), messages=(rules, Message("user", "Weather?")))
+    omit = Omitted(rules.content, asked.tools)
+    short = replace(job(), messages=(Message("system", "Task"), asked.messages[1]))
+    assert prompt_of(model, asked, omit=omit) == prompt_of(model, short)
+    assert "get_weather" in prompt_of(model, asked, omit=Omitted(rules.content, (WEATHER,)))
+    assert "weatherman" in prompt_of(model, asked, omit=Omitted("Other rules.", asked.tools))
+    taught = prepared(model, asked, omit=omit)
+    written = taught.constraints.write("", [call("pair", b=2, a=1)])
+    assert player.read(taught, written).calls[0].arguments == '{"a": 1, "b": 2}'
+    assert player.read(taught, taught.constraints.write("Sunny.", [])).content == "Sunny."
+
+
+def test_json_is_written_in_the_order_and_spacing_of_its_grammar(model, accepts):
+    schema = {"properties": {"a": {"items": CITY | {"properties": {"n": {}, "city": {}}}}, "b": {}}}
+    asked = prepared(model, job(schema=schema))
+    written = asked.constraints.write('{"b":"\\u00e9","a":[{"city":"Oslo","n":1}]}', [])
+    assert written == '{"a": [{"n": 1, "city": "Oslo"}], "b": "é"}'
+    assert accepts(asked.request.grammar, written)
+
+
+def test_the_lead_of_a_reply_is_in_neither_its_content_nor_its_tokens(using, player):
+    asked = prepared(using(FORMATS["fallback"]), job(tools=(WEATHER,)), omit=Omitted())
+    reply = player.read(asked, asked.constraints.write("Sunny.", []))
+    assert b"".join(token.piece for token in reply.tokens) == b"Sunny."
+
+
+def test_a_call_is_quoted_once_however_many_results_it_has(model):
+    large = call("get_weather", city="Oslo " * 200)
+    turns = (Message("assistant", "", (large,)), *[Message("tool", "", tool_call_id="1")] * 200)
+    assert prompt_of(model, job("Weather?", *turns, tools=(WEATHER,))).count("Oslo") == 200
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"messages": (Message("tool", "", tool_call_id="1"),) * 2000},
+        {"messages": (Message("assistant", "", (ToolCall("1", "t", "{}"),) * 2000),)},
+        {"messages": exchange(call("t", text="a" * 100_000))},
+        {"tools": (Tool("t", "a" * 100_000, {}),)},
+        {"template_args": {"note": "a" * 100_000}},
+    ],
+    ids=["results", "calls", "arguments", "tools", "template arguments"],
+)
+def test_a_hopeless_prompt_is_refused_before_it_is_tokenized(model, monkeypatch, fields):
+    noting = with_template(model, "{{ note }}" + TOOL_TEMPLATE)
+    monkeypatch.setattr(noting.template, "tokenize", None)
+    with pytest.raises(BadRequest, match="the context holds 2048 tokens"):
+        prepared(noting, replace(job(), **fields))
+
+
+def test_no_more_of_a_prediction_is_tokenized_than_could_be_used(model, monkeypatch):
+    lengths, encode = [], model.tokenizer.encode
+    monkeypatch.setattr(
+        model.tokenizer, "encode", lambda text, **k: lengths.append(len(text)) or encode(text, **k)
+    )
+    request = prepared(model, job(prediction="ab " * 600_000)).request
+    assert len(request.prediction) == model.runtime.context
+    assert max(lengths) <= 6 * model.runtime.context
+
+
+def test_a_reply_to_a_result_cannot_say_the_nodes_instruction_back(model, accepts):
+    asked = job("Weather?", *CALLED, tools=(WEATHER,))
+    instruction = model.tokenizer.decode(prepared(model, asked).request.prompt).split("\n")[-3]
+    grammar = prepared(model, asked).request.grammar
+    assert instruction == "Answer in plain words."
+    assert accepts(grammar, "The answer is snow.")
+    for echo in instruction, f"Snow. {instruction}", "In plain words, snow.":
+        assert not accepts(grammar, echo)

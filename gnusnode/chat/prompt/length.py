@@ -1,0 +1,31 @@
+"""Refuses a hopeless prompt before seconds go into rendering or tokenizing it."""
+
+from gnusnode.chat.job import Job
+from gnusnode.errors import BadRequest
+
+MAX_TOKEN_CHARACTERS = 32  # on average over a prompt; real text has about 4
+MIN_TURN_TOKENS = 3  # that a template puts around a message or a call
+
+
+def check_length(job: Job, context: int) -> None:
+    """By what every template shows. Some take quadratic time in the number of turns."""
+    calls = [call for message in job.messages for call in message.tool_calls]
+    turns = len(job.messages) + len(calls)
+    if turns * MIN_TURN_TOKENS > context:
+        raise _too_long(f"{turns} messages and tool calls", context)
+    characters = len(job.prompt or "") + sum(len(message.content) for message in job.messages)
+    check_characters(characters + sum(len(c.name) + len(c.arguments) for c in calls), context)
+
+
+def check_characters(characters: int, context: int) -> None:
+    if characters > MAX_TOKEN_CHARACTERS * context:
+        raise _too_long(f"{characters} characters", context)
+
+
+def _too_long(size: str, context: int) -> BadRequest:
+    return BadRequest(
+        f"The prompt has {size}, and the context holds {context} tokens. "
+        "Shorten the prompt, or raise model.context.",
+        param="messages",
+        code="context_length_exceeded",
+    )
