@@ -44,7 +44,7 @@ class TestSet:
         shards = ShardSimulator(device)
         self.device = device
         self.samples = [
-            ReplaySample.of(t, device.costs, shards) for t in traces if len(t.stops) > 1
+            ReplaySample.of(t, device.costs, shards) for t in traces if len(t.positions) > 1
         ]
         self._known = {}
 

@@ -19,8 +19,8 @@ from gnusnode.policy.replay.trace import Trace, TracedGuess, TracedPosition
 # Another policy may trust a guess that this one would never draw.
 FLOOR = 0.08
 # Traced in one answer. Tracing delays the next request, and for longer where it asks heads.
-MAX_STOPS, MAX_NETWORK_STOPS = 192, 64
-PROBE_STOPS = 4  # enough to tell whether two choices of heads differ
+MAX_POSITIONS, MAX_HEAD_POSITIONS = 192, 64
+PROBE_POSITIONS = 4  # enough to tell whether two choices of heads differ
 STATE_LENGTHS = (1, 2, 4, 8)
 
 
@@ -39,7 +39,7 @@ def record_trace(sequence: Sequence, speculator: Speculator) -> None:
         return
     began, unpruned = time.thread_time(), _unpruned(sequence.decisions)
     if not speculator.has_any(NEURAL, sequence.request, unpruned):
-        trace = _trace(sequence, speculator, unpruned, MAX_STOPS)
+        trace = _trace(sequence, speculator, unpruned, MAX_POSITIONS)
     elif sequence.keeps_hidden:
         trace = _with_heads(sequence, speculator, unpruned)
     else:
@@ -48,18 +48,18 @@ def record_trace(sequence: Sequence, speculator: Speculator) -> None:
 
 
 def _with_heads(sequence: Sequence, speculator: Speculator, decisions: Decisions) -> Trace:
-    draft = partial(_trace, sequence, speculator, most=MAX_NETWORK_STOPS)
+    draft = partial(_trace, sequence, speculator, most=MAX_HEAD_POSITIONS)
     role_heads = replace(decisions, drafters=decisions.drafters - {DENOISER})
     general = replace(role_heads, head="general")
     trace = draft(role_heads)
-    if draft(general, most=PROBE_STOPS).stops != draft(role_heads, most=PROBE_STOPS).stops:
-        trace = replace(trace, general=draft(general).stops)
+    probe = partial(draft, most=PROBE_POSITIONS)
+    if probe(general).positions != probe(role_heads).positions:
+        trace = replace(trace, general=draft(general).positions)
     if speculator.has_any([DENOISER], sequence.request, decisions):
         denoised = draft(decisions)
-        trace = replace(trace, denoised=denoised.stops, guess_ms=denoised.guess_ms)
-    return replace(
-        trace, lookups=draft(replace(role_heads, drafters=role_heads.drafters - NEURAL)).stops
-    )
+        trace = replace(trace, denoised=denoised.positions, guess_ms=denoised.guess_ms)
+    lookups = replace(decisions, drafters=decisions.drafters - NEURAL)
+    return replace(trace, lookups=draft(lookups).positions)
 
 
 def _unpruned(decisions: Decisions) -> Decisions:
@@ -89,37 +89,39 @@ def _trace(
     free = every[:most]
     drafting = speculator.draft(request, decisions, sequence.rule, output.limit, timer, learn=learn)
     floor = min(FLOOR, speculator.costs.break_even)
-    stops = _stops(drafting, sequence, free, decisions.branches, floor)
+    positions = _positions(drafting, sequence, free, decisions.branches, floor)
     tokens, start = sequence.tokens, len(request.prompt)
     # A trace never leaves this process, so the process's own hash salt will do.
     salt = hash(request.topic.tenant)
     return Trace(
         tenant=request.topic.tenant,
         situation=situation_of(request),
-        stops=stops,
+        positions=positions,
         guess_ms=timer.guess_ms(speculator.timer),
         states=tuple(
             tuple(hash((salt, *tokens[max(start + i - n, 0) : start + i])) for n in STATE_LENGTHS)
             for i in free
         ),
         follows=tuple(hash((salt, output.ids[i])) for i in free),
-        tail=len(output.ids) - sum(stop.rows for stop in stops) if free == every else 0,
+        tail=len(output.ids) - sum(position.rows for position in positions) if free == every else 0,
     )
 
 
-def _stops(
+def _positions(
     drafting: DraftBuilder, sequence: Sequence, free: list[int], branches: int, floor: float
 ) -> tuple[TracedPosition, ...]:
-    answer, stops, root = sequence.output.ids, [], DraftPosition()
+    answer, positions, root = sequence.output.ids, [], DraftPosition()
     for chosen, index in itertools.pairwise([-1, *free]):
         drafting.follow(answer[:index], sequence.hidden.get(chosen), chosen)
         nodes = list(drafting.grow(root, floor, branches))
         right = _right(root, answer[index : free[-1]])
-        stops.append(TracedPosition(index - chosen, _traced_guesses(nodes, right), _heads(root)))
+        positions.append(
+            TracedPosition(index - chosen, _traced_guesses(nodes, right), _heads(root))
+        )
         root.learn(answer[index])
         # Lookups would say the same again from one token on. A head has a new state there.
         root = right[0] if right and not drafting.ensemble.neural else DraftPosition()
-    return tuple(stops)
+    return tuple(positions)
 
 
 def _heads(position: DraftPosition) -> tuple[DrafterName, ...]:

@@ -78,14 +78,15 @@ async def test_the_graph_learns_survival_profiles_and_fill_patterns_unless_told_
     files = [trained.files["frozen_micro_mtp"], trained.files["micro_diffusion"]]
     async with neural_engine(model, tmp_path, files) as (engine, graph):
 
-        def edges():
+        async def edges():
+            await engine.forget("nobody")  # waits for the model's thread, which does the learning
             kinds = graph.stats().by_kind
             return kinds["survival_profile"].edges, kinds["fill_pattern"].edges
 
         await complete(engine, request(model, record("Lena", "Riga")), learn=False)
-        assert edges() == (0, 0)
+        assert await edges() == (0, 0)
         await complete(engine, request(model, UNSEEN["record"]))
-        assert all(edges())
+        assert all(await edges())
         await complete(engine, request(model, record("Max", "Bern")))
         assert graph.stats().by_kind["fill_pattern"].proposed > 0
 

@@ -69,7 +69,7 @@ async def test_replay_foretells_the_live_passes(serve, decisions):
 async def test_replay_stops_asking_a_network_where_the_engine_does(serve):
     policy_service = FixedGovernor(trust={HEAD: -5.5})  # a sure guess now has two chances in three
     completion, [trace] = await serve([Oracle(HEAD)], policy_service)
-    assert len(completion.account.by_position) < len(trace.stops[1].draft)
+    assert len(completion.account.by_position) < len(trace.positions[1].draft)
     assert_foretold(completion.account, trace, policy_service.decisions)
 
 
@@ -78,7 +78,7 @@ async def test_replay_prices_forced_tokens_as_the_engine_does(serve, model):
     schema = {"properties": fields, "required": [*fields], "additionalProperties": False}
     request = request_for(model, "Is ice cold?", schema=schema | {"type": "object"})
     completion, [trace] = await serve([], request=request)
-    assert trace.tail and trace.stops[0].rows > 1
+    assert trace.tail and trace.positions[0].rows > 1
     assert_foretold(completion.account, trace, engines.DECISIONS)
 
 
@@ -109,7 +109,7 @@ async def test_no_trace_is_kept_of_a_request_that_forbids_it_or_picks_its_drafte
 
 
 async def test_only_the_start_of_a_long_answer_is_traced(serve, monkeypatch):
-    monkeypatch.setattr(trace_recorder, "MAX_STOPS", 3)
+    monkeypatch.setattr(trace_recorder, "MAX_POSITIONS", 3)
     _, [trace] = await serve([], max_tokens=5)
     assert trace.tokens == len(trace.states) == 3
 

@@ -48,9 +48,9 @@ def policy_with(outputs, feature="always", start="default"):
     return Policy.of(start, 1, weights)
 
 
-def trace_of(*stops, guess_ms=None, **fields):
+def trace_of(*positions, guess_ms=None, **fields):
     usual = {"tenant": "default", "situation": SITUATION, "states": (), "follows": ()}
-    return Trace(stops=stops, guess_ms=guess_ms or {}, **usual | fields)
+    return Trace(positions=positions, guess_ms=guess_ms or {}, **usual | fields)
 
 
 def chain(*rights, odds=3.0, drafter="vtg_lookup"):
@@ -66,15 +66,15 @@ def answer(seed, length=24, drafter="vtg_lookup", overconfidence=0.0, **fields):
     chance = random.Random(seed)
     odds = [chance.gauss(1.0, 1.5) for _ in range(length)]
     right = [chance.random() < 1 / (1 + math.exp(overconfidence - one)) for one in odds]
-    stops, asked = [], () if drafter in LOOKUPS else (drafter,)
+    positions, asked = [], () if drafter in LOOKUPS else (drafter,)
     for at in range(length):
         ahead = range(at, min(at + 6, length - 1))
         guesses = (
             TracedGuess(i - at - 1, drafter, odds[i], 1, all(right[at : i + 1]), None, asked)
             for i in ahead
         )
-        stops.append(TracedPosition(1, tuple(guesses), asked))
-    return trace_of(*stops, guess_ms={drafter: 0.02}, **fields)
+        positions.append(TracedPosition(1, tuple(guesses), asked))
+    return trace_of(*positions, guess_ms={drafter: 0.02}, **fields)
 
 
 def samples(traces, on=None):

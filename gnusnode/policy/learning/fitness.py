@@ -43,13 +43,13 @@ class ReplaySample:
     def of(
         cls, trace: Trace, costs: CostCurve, shards: ShardSimulator, pause: Pause = no_pause
     ) -> "ReplaySample":
-        def other(stops: tuple[TracedPosition, ...]) -> PackedTrace | None:
-            return PackedTrace.of(stops, trace.guess_ms, pause) if stops else None
+        def other(positions: tuple[TracedPosition, ...]) -> PackedTrace | None:
+            return PackedTrace.of(positions, trace.guess_ms, pause) if positions else None
 
         return cls(
             tenant=trace.tenant,
             situation=trace.situation,
-            packed=PackedTrace.of(trace.stops, trace.guess_ms, pause),
+            packed=PackedTrace.of(trace.positions, trace.guess_ms, pause),
             general=other(trace.general),
             denoised=other(trace.denoised),
             lookups=other(trace.lookups),

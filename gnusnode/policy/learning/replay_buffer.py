@@ -58,7 +58,7 @@ class ReplayBuffer:
     def record(self, trace: Trace) -> None:
         with self._lock:
             self._credit_ms = max(self._credit_ms - trace.ms, -10 * MAX_CREDIT_MS)
-            if len(trace.stops) > 1:
+            if len(trace.positions) > 1:
                 self._waiting.append(trace)
 
     def prepare_next(self, pause: Pause = no_pause) -> None:

@@ -36,18 +36,21 @@ class PackedTrace:
     """A trace's draft trees in one array. Node `i` is position `i`'s root; the guesses follow."""
 
     nodes: NDArray[np.void]
-    stops: int
+    positions: int
     guess_ms: Mapping[DrafterName, float]
 
     @classmethod
     def of(
-        cls, stops: tuple[TracedPosition, ...], guess_ms: Mapping[DrafterName, float], pause: Pause
+        cls,
+        positions: tuple[TracedPosition, ...],
+        guess_ms: Mapping[DrafterName, float],
+        pause: Pause,
     ) -> "PackedTrace":
-        nodes = [_Node(None, stop.rows, stop.heads) for stop in stops]
-        for root, stop in enumerate(stops):
+        nodes = [_Node(None, position.rows, position.heads) for position in positions]
+        for root, position in enumerate(positions):
             pause()
             first, paths = len(nodes), 1
-            for guess in stop.draft:
+            for guess in position.draft:
                 above = root if guess.parent < 0 else first + guess.parent
                 parent = nodes[above]
                 path = paths if parent.children else parent.path
@@ -59,7 +62,7 @@ class PackedTrace:
         for index, node in enumerate(nodes):
             pause()
             records[index] = node.record()
-        return cls(records, len(stops), guess_ms)
+        return cls(records, len(positions), guess_ms)
 
 
 @dataclass

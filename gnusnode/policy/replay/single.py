@@ -30,11 +30,11 @@ def replay(trace: Trace, decisions: Decisions, costs: CostCurve) -> SpeculationS
         decisions = replace(
             decisions, drafters=decisions.drafters | {TREE}, trust=trust, branches=1
         )
-    stops = _stops(trace, decisions)
+    positions = _positions(trace, decisions)
     passes: list[_Pass] = []
     at = 0
-    while at < len(stops):
-        passes.append(_Pass(stops[at], trace.guess_ms, decisions, costs))
+    while at < len(positions):
+        passes.append(_Pass(positions[at], trace.guess_ms, decisions, costs))
         at += 1 + sum(guess.traced.right for guess in passes[-1].kept)
     drafted = _by_drafter(passes, trace.tail, costs).items()
     return SpeculationStats(
@@ -42,7 +42,7 @@ def replay(trace: Trace, decisions: Decisions, costs: CostCurve) -> SpeculationS
         passes=len(passes),
         by_drafter={HEAD if stand_in and name == TREE else name: one for name, one in drafted},
         by_position=_by_position([guess for one in passes for guess in one.kept]),
-        priced_ms=sum(one.ms for one in passes) - prompt_ms(stops[0].rows, costs)
+        priced_ms=sum(one.ms for one in passes) - prompt_ms(positions[0].rows, costs)
         if passes
         else 0.0,
         plain_ms=plain_ms(trace, costs),
@@ -50,9 +50,9 @@ def replay(trace: Trace, decisions: Decisions, costs: CostCurve) -> SpeculationS
 
 
 def plain_ms(trace: Trace, costs: CostCurve) -> float:
-    free = len(trace.stops)
+    free = len(trace.positions)
     ms = free * costs(1) + (trace.tokens - free) * costs.price(1, 0)
-    return ms - prompt_ms(trace.stops[0].rows if free else 0, costs) if ms else 0.0
+    return ms - prompt_ms(trace.positions[0].rows if free else 0, costs) if ms else 0.0
 
 
 def prompt_ms(rows: int, costs: CostCurve) -> float:
@@ -60,12 +60,12 @@ def prompt_ms(rows: int, costs: CostCurve) -> float:
     return costs.price(1, rows == 1)
 
 
-def _stops(trace: Trace, decisions: Decisions) -> tuple[TracedPosition, ...]:
+def _positions(trace: Trace, decisions: Decisions) -> tuple[TracedPosition, ...]:
     if trace.lookups and decisions.drafters.intersection(trace.guess_ms).issubset(LOOKUPS):
         return trace.lookups
     if trace.denoised and DENOISER in decisions.drafters:
         return trace.denoised
-    return trace.general if trace.general and decisions.head == "general" else trace.stops
+    return trace.general if trace.general and decisions.head == "general" else trace.positions
 
 
 def _tree_stands_in(decisions: Decisions, guess_ms: Mapping[DrafterName, float]) -> bool:
@@ -91,20 +91,22 @@ class _Guess:
 class _Pass:
     def __init__(
         self,
-        stop: TracedPosition,
+        position: TracedPosition,
         guess_ms: Mapping[DrafterName, float],
         decisions: Decisions,
         costs: CostCurve,
     ) -> None:
-        self.stop = stop
+        self.position = position
         self.drawn: list[_Guess] = []
         self.ms = 0.0
         self._decisions = decisions
         self._guess_ms = guess_ms
         self._head_floor = costs.head_floor
         nodes = self._grow(costs.break_even)
-        self.kept = schedule(nodes, costs, rows=stop.rows, answers=1, room=MAX_BLOCK)
-        self.ms += costs.price(stop.rows + sum(one.rows for one in self.kept), 1 + len(self.kept))
+        self.kept = schedule(nodes, costs, rows=position.rows, answers=1, room=MAX_BLOCK)
+        self.ms += costs.price(
+            position.rows + sum(one.rows for one in self.kept), 1 + len(self.kept)
+        )
 
     def _grow(self, floor: float) -> Iterator[_Guess]:
         for guess in best_first(self._children, self._decisions, floor, self._decisions.branches):
@@ -112,11 +114,13 @@ class _Pass:
             yield guess
 
     def _children(self, path: list[_Guess]) -> Iterator[_Guess]:
-        decisions, draft = self._decisions, self.stop.draft
+        decisions, draft = self._decisions, self.position.draft
         parent, survival = (path[-1].index, path[-1].survival) if path else (-1, 1.0)
         ask_heads = parent < 0 or survival >= self._head_floor
         enabled = decisions.drafters if ask_heads else decisions.drafters.intersection(LOOKUPS)
-        asked = enabled.intersection(LOOKUPS + (self.stop if parent < 0 else draft[parent]).heads)
+        asked = enabled.intersection(
+            LOOKUPS + (self.position if parent < 0 else draft[parent]).heads
+        )
         self.ms += sum(ms for name, ms in self._guess_ms.items() if name in asked)
         for index, traced in enumerate(draft):
             if traced.parent != parent:
@@ -136,7 +140,7 @@ def _by_drafter(
 ) -> dict[DrafterName, DrafterStats]:
     kept = [guess for one in passes for guess in one.kept]
     right = [guess for guess in kept if guess.traced.right]
-    forced = sum(one.stop.rows - 1 for one in passes) + sum(guess.rows - 1 for guess in right)
+    forced = sum(one.position.rows - 1 for one in passes) + sum(guess.rows - 1 for guess in right)
     proposed = Counter[DrafterName](guess.drafter for one in passes for guess in one.drawn)
     scheduled = Counter[DrafterName](guess.drafter for guess in kept)
     accepted = Counter[DrafterName](guess.drafter for guess in right)

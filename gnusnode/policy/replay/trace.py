@@ -36,11 +36,11 @@ class Trace:
 
     tenant: str
     situation: RequestFeatures
-    stops: tuple[TracedPosition, ...]  # one before each free token
+    positions: tuple[TracedPosition, ...]  # one before each free token
     guess_ms: dict[DrafterName, float]  # the mean cost of asking each drafter once
     states: tuple[tuple[int, ...], ...]  # at each, salted hashes of the last 1, 2, 4, 8 tokens
     follows: tuple[int, ...]  # at each, a salted hash of the next token
-    # One drafter hides or changes the guesses of another. So where heads are loaded, `stops` has
+    # One drafter hides or changes another's guesses. So where heads are loaded, `positions` has
     # the role's head and no denoiser, and these have the other choices. Empty means no different.
     general: tuple[TracedPosition, ...] = ()  # with the general head
     denoised: tuple[TracedPosition, ...] = ()  # with the denoiser too
@@ -50,4 +50,4 @@ class Trace:
 
     @property
     def tokens(self) -> int:
-        return sum(stop.rows for stop in self.stops) + self.tail
+        return sum(position.rows for position in self.positions) + self.tail

@@ -36,7 +36,7 @@ def replay_batch(
     while len(live):
         pause()
         live = lanes.draw(live)
-    shape = (len(choices.depth), packed.stops)
+    shape = (len(choices.depth), packed.positions)
     passes_ms = lanes.price[lanes.kept_rows] - costs.forced_ms * lanes.kept_forced
     each = np.stack([passes_ms + lanes.drafting_ms, lanes.kept_wrong])
     ms, rejected = _along_passes(each.reshape(2, *shape), 1 + lanes.kept_right.reshape(shape))
@@ -59,7 +59,9 @@ class _Lanes:
         both = replace(choices, enabled=choices.enabled & _LOOKUP), choices
         self.chance = np.stack([_chances(packed, one) for one in both])
         self.ask_ms = np.stack([_ask_ms(packed, one) for one in both])
-        self.policy, roots = np.divmod(np.arange(len(choices.depth) * packed.stops), packed.stops)
+        self.policy, roots = np.divmod(
+            np.arange(len(choices.depth) * packed.positions), packed.positions
+        )
         count, paths = len(roots), int(nodes["path"].max()) + 1
         self.fed = nodes["rows"][roots].astype(np.int64)
         sizes = range(self.fed.max() + MAX_BLOCK + 1)
@@ -167,10 +169,10 @@ def _ask_ms(packed: PackedTrace, choices: DecisionBatch) -> Reals:
 
 def _along_passes(amounts: Reals, advance: Integers) -> Reals:
     """Sum each of `amounts[:, policy]` over the positions reached, by pointer doubling."""
-    policies, stops = advance.shape
-    ahead = np.minimum(np.pad(advance, ((0, 0), (0, 1))) + np.arange(stops + 1), stops)
-    ahead = (ahead + (stops + 1) * np.arange(policies)[:, None]).ravel()
+    policies, positions = advance.shape
+    ahead = np.minimum(np.pad(advance, ((0, 0), (0, 1))) + np.arange(positions + 1), positions)
+    ahead = (ahead + (positions + 1) * np.arange(policies)[:, None]).ravel()
     sums = np.pad(amounts, ((0, 0), (0, 0), (0, 1))).reshape(len(amounts), -1)
-    for _ in range(stops.bit_length()):
+    for _ in range(positions.bit_length()):
         sums, ahead = sums + sums.take(ahead, axis=1), ahead[ahead]
-    return sums[:, :: stops + 1]
+    return sums[:, :: positions + 1]

@@ -35,8 +35,8 @@ def test_the_guess_of_a_drafter_that_is_off_falls_to_its_runner_up():
 
 def test_a_head_is_asked_and_paid_for_only_after_likely_guesses():
     def account(odds, guess_ms):
-        stop = chain(True, True, odds=odds, drafter="frozen_micro_mtp")
-        trace = trace_of(stop, BARE, BARE, guess_ms={"frozen_micro_mtp": guess_ms})
+        position = chain(True, True, odds=odds, drafter="frozen_micro_mtp")
+        trace = trace_of(position, BARE, BARE, guess_ms={"frozen_micro_mtp": guess_ms})
         return replay(trace, replace(OPEN, depth=2), COSTS)
 
     for nudge, calls in (-0.1, 1), (0.1, 2):
@@ -46,8 +46,8 @@ def test_a_head_is_asked_and_paid_for_only_after_likely_guesses():
 
 
 def test_a_policy_without_heads_is_replayed_on_the_guesses_that_they_hid():
-    stop = chain(False, drafter="frozen_micro_mtp")
-    trace = trace_of(stop, BARE, guess_ms={"frozen_micro_mtp": 0}, lookups=(chain(True), BARE))
+    position = chain(False, drafter="frozen_micro_mtp")
+    trace = trace_of(position, BARE, guess_ms={"frozen_micro_mtp": 0}, lookups=(chain(True), BARE))
     assert replay(trace, OPEN, COSTS).passes == 2
     assert replay(trace, replace(OPEN, drafters=frozenset(LOOKUPS)), COSTS).passes == 1
 

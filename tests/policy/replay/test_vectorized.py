@@ -60,12 +60,14 @@ def test_a_batch_prices_each_policy_as_plain_replay_does(seed):
     chance = random.Random(seed)
     costs = [*CURVES.values(), BUMPY][seed % 4]
     rows = [chance.choice([1, 1, 4]) for _ in range(chance.randint(1, 40))]
-    stops, general, denoised, lookups = (
+    positions, general, denoised, lookups = (
         tuple(TracedPosition(one, any_draft(chance), any_networks(chance)) for one in rows)
         for _ in range(4)
     )
     guess_ms = {name: chance.random() for name in chance.sample(GUESSERS, 4)}
-    trace = trace_of(*stops, guess_ms=guess_ms, general=general, denoised=denoised, lookups=lookups)
+    trace = trace_of(
+        *positions, guess_ms=guess_ms, general=general, denoised=denoised, lookups=lookups
+    )
     policies = [any_decisions(chance) for _ in range(24)]
     cost = samples([trace])[0].cost(DecisionBatch.of(policies), costs)
     assert cost.ms == pytest.approx([replay(trace, one, costs).priced_ms for one in policies])
