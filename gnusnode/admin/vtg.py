@@ -36,7 +36,7 @@ def graph_controls(
     }
 
 
-def head_files(home: Home) -> TenantStore:
+def tenant_files(home: Home) -> TenantStore:
     """With no model loaded, heads are all that a home keeps about a tenant beside the graph."""
     return lambda tenant: trio.to_thread.run_sync(shutil.rmtree, tenant_folder(home, tenant), True)
 

@@ -86,7 +86,7 @@ def forget(
     home: HomeOption = None,
     overrides: SetOption = None,
 ) -> None:
-    """Erase a tenant's edges, traces, prompts, heads, specialists and examples, and stop its sync."""
+    """Erase all that the node keeps about a tenant, its specialists too, and stop syncing it."""
     if not (name := tenant or named):
         raise typer.BadParameter(f"name a tenant, such as `{DEFAULT_TENANT}`.")
     with _node(Home.find(home), overrides) as send:
@@ -113,7 +113,7 @@ def _node(home: Home, overrides: list[str] | None) -> Iterator[Sender]:
 def _files(home: Home, overrides: list[str]) -> Iterator[Sender]:
     import trio
 
-    from gnusnode.admin.vtg import graph_controls, head_files
+    from gnusnode.admin.vtg import graph_controls, tenant_files
     from gnusnode.config import load_config
     from gnusnode.tenants import load_tenants
     from gnusnode.vtg.graph import Graph
@@ -121,7 +121,7 @@ def _files(home: Home, overrides: list[str]) -> Iterator[Sender]:
     config = load_config(home, overrides)
     tenants = load_tenants(home, config.tenants, config.swarm.key_file)
     graph = Graph(home.path / "vtg", config.vtg, None, tenants)
-    controls = graph_controls(graph, [head_files(home)])
+    controls = graph_controls(graph, [tenant_files(home)])
     try:
         yield lambda name, arguments: trio.run(controls[name], arguments)
     finally:
