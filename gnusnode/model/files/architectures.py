@@ -30,6 +30,7 @@ class Architecture:
     # Modules that the gguf package does not know, as those that it does. Several share the rows.
     aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     norm_offset: float = 0  # transformers adds this to the weights of every norm
+    needs_8_bits: bool = False  # a coarser precision is converted as q8_0
     unused: tuple[str, ...] = (".inv_freq",)  # parts of the keys that llama.cpp has no use for
 
     @property
@@ -193,6 +194,7 @@ ARCHITECTURES = (
         ("bert",),
         (_bert, _sentence_embedding),
         assumes={"hidden_act": "gelu", "position_embedding_type": "absolute"},
+        needs_8_bits=True,  # at 5, all-MiniLM's vectors fall below a cosine of 0.99
         unused=("position_ids", "pooler."),
     ),
 )

@@ -1,6 +1,7 @@
 """The files of a transformers checkpoint."""
 
 import json
+import re
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -49,6 +50,7 @@ def damage_explained(subject: str) -> Iterator[None]:
         raise ModelError(f"{subject} does not define {error}.") from None
     except (
         SafetensorError,
+        re.error,
         struct.error,
         ArithmeticError,
         AttributeError,

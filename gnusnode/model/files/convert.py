@@ -26,7 +26,7 @@ from gnusnode.model.files.checkpoint import (
     unsupported,
 )
 from gnusnode.model.files.layout import Array, Layout, Placement
-from gnusnode.model.files.precisions import Recipe, TensorType
+from gnusnode.model.files.precisions import PRECISIONS, Recipe, TensorType
 from gnusnode.model.files.quantise import BLOCK, quantise
 from gnusnode.model.files.vocabulary import describe_tokenizer
 from gnusnode.model.progress import Progress, unreported
@@ -52,6 +52,8 @@ def convert(folder: Path, target: Path, recipe: Recipe, progress: Progress = unr
     """Write `target`. Equal checkpoints and recipes give equal bytes, wherever the folder is."""
     config, architecture = read_config(folder)
     generation = read_optional(folder / "generation_config.json")
+    if architecture.needs_8_bits and recipe.layers != "F16":
+        recipe = PRECISIONS["q8_0"]
     writer = gguf.GGUFWriter(target, architecture.name)
     try:
         with damage_explained(f"The checkpoint in {folder}"):

@@ -1,37 +1,12 @@
 import json
-from contextlib import closing
 
-import numpy as np
 import pytest
 from gguf import GGUFReader
 from safetensors.numpy import load_file, save_file
 
 from gnusnode.errors import ModelError
-from gnusnode.model.files.convert import convert
-from gnusnode.model.files.precisions import PRECISIONS
-from gnusnode.model.forward import Row
-from gnusnode.model.llama.kernel_selection import open_context
-from gnusnode.model.settings import ModelSettings
-from tests.model.checkpoints import reference_logits, write_checkpoint
-
-
-def converted(folder, precision="q5_0_m"):
-    convert(folder, folder.with_suffix(".gguf"), PRECISIONS[precision])
-    return folder.with_suffix(".gguf")
-
-
-@pytest.mark.parametrize(
-    ("model_type", "precision", "error"),
-    [("llama", "f16", 0.005), ("qwen2", "f16", 0.005), ("llama", "q5_0_m", 0.12)],
-)
-def test_llama_cpp_computes_what_the_checkpoint_defines(tmp_path, model_type, precision, error):
-    folder = write_checkpoint(tmp_path / "tiny", model_type=model_type)
-    tokens = [1, 40, 77, 259, 13, 200, 77, 5]
-    settings = ModelSettings(threads=1, context=256, kernels="stock")
-    with closing(open_context(converted(folder, precision), settings)) as runtime:
-        logits = runtime.run([Row(t, i, (0,), True) for i, t in enumerate(tokens)]).logits.copy()
-    expected = reference_logits(folder, tokens)
-    assert np.linalg.norm(logits - expected) < error * np.linalg.norm(expected)
+from gnusnode.model.llama.gguf_header import read_header
+from tests.model.checkpoints import converted, write_checkpoint
 
 
 def test_the_recipe_decides_each_tensors_type(tmp_path):
@@ -55,6 +30,13 @@ def test_the_bytes_ignore_the_folders_name_and_its_shards(tmp_path):
     [
         ({"model_type": "t5"}, "type 't5'.*GGUF"),
         ({"rope_scaling": {"factor": 8}}, "rope_scaling"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_scaling of type 'yarn'"),
+        ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["mamba"]}, "mamba layers"),
+        ({"model_type": "granitemoehybrid", "num_local_experts": 8}, "num_local_experts is 8"),
+        ({"model_type": "gemma3_text", "query_pre_attn_scalar": 1}, "query_pre_attn_scalar"),
+        ({"rope_scaling": "linear"}, "damaged"),
+        ({"hidden_size": -1}, "damaged"),
         ({"num_attention_heads": "four"}, "damaged"),
         ({"num_attention_heads": 0}, "damaged"),
     ],
@@ -72,6 +54,8 @@ def test_a_network_that_cannot_be_converted_is_named(tmp_path, config, cause):
         ("config.json", '{"model_type": "llama"}', "does not define 'num_attention_heads'"),
         ("tokenizer.json", json.dumps({"model": {"type": "Unigram"}}), "tokenizer"),
         ("tokenizer.json", json.dumps({"model": []}), "damaged"),
+        ("generation_config.json", "[]", "generation_config.json does not hold a JSON object"),
+        ("generation_config.json", '{"top_k": "many"}', "damaged"),
         ("model.safetensors", "cut short", "damaged"),
         ("model.safetensors", None, "no model.*safetensors"),
     ],
@@ -81,3 +65,12 @@ def test_a_missing_or_damaged_file_is_named(tmp_path, file, contents, cause):
     (folder / file).unlink() if contents is None else (folder / file).write_text(contents)
     with pytest.raises(ModelError, match=cause):
         converted(folder)
+
+
+@pytest.mark.parametrize(("change", "kept"), [(0, False), (1, True)])
+def test_an_output_layer_is_left_out_if_it_repeats_the_embeddings(tmp_path, change, kept):
+    folder = write_checkpoint(tmp_path / "tiny", tie_word_embeddings=True)
+    weights = load_file(folder / "model.safetensors")
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"] + change
+    save_file(weights, folder / "model.safetensors")
+    assert ("output.weight" in read_header(converted(folder)).tensors) == kept
