@@ -84,7 +84,7 @@ def _layout_of(model: GgufHeader) -> Layout:
             "Convert it to a GGUF file with llama.cpp's convert_lora_to_gguf.py."
         )
     layers, heads, kv_heads = (
-        int(model.metadata.get(f"{name}.{key}") or 0)
+        model.metadata.get(f"{name}.{key}") or 0
         for key in ("block_count", "attention.head_count", "attention.head_count_kv")
     )
     return Layout(architecture, layers, heads, kv_heads or heads)

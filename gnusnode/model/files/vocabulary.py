@@ -84,8 +84,6 @@ def _byte_pairs(writer: gguf.GGUFWriter, tokenizer: Json, vocabulary: Vocabulary
     writer.add_tokenizer_pre(name)
     _add_tokens(writer, vocabulary)
     writer.add_token_merges([" ".join(pair) for pair in _merges(tokenizer)])
-    if "NFC" in _normalisers(tokenizer):
-        writer.add_bool("tokenizer.ggml.normalizer.nfc", True)
 
 
 def _sentence_pieces(writer: gguf.GGUFWriter, tokenizer: Json, vocabulary: Vocabulary) -> None:

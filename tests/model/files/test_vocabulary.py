@@ -35,10 +35,8 @@ def load(folder):
         yield load
 
 
-def byte_pairs(words, normaliser=None, **options):
+def byte_pairs(words, **options):
     tokenizer = tokenizers.Tokenizer(models.BPE(**options))
-    if normaliser:
-        tokenizer.normalizer = normaliser
     split = pre_tokenizers.Split(tokenizers.Regex(words), "isolated")
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
@@ -70,7 +68,7 @@ def use(tokenizer, folder):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: byte_pairs(vocabulary._QWEN2_WORDS, normalizers.NFC()),
+        lambda: byte_pairs(vocabulary._QWEN2_WORDS),
         lambda: byte_pairs(vocabulary._LLAMA3_WORDS),
         lambda: byte_pairs(vocabulary._LLAMA3_WORDS, ignore_merges=True),
         sentence_pieces,
