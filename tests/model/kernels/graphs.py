@@ -12,7 +12,7 @@ from tests.model.kernels import random_heads, tiny
 
 if __name__ == "__main__":
     library.find_spec = lambda name: ModuleSpec(name, None, origin=sys.argv[1])
-    for shape in tiny.COVERED:
+    for shape in *tiny.COVERED, *tiny.HYBRIDS[1:]:
         path = tiny.write_model(Path(sys.argv[2]) / f"{shape}.gguf", shape)
         with closing(LlamaContext(path, ModelSettings(threads=2), 4, ours=True)) as context:
             tiny.backwards(context, tiny.tokens(7), 3)

@@ -20,7 +20,7 @@ def opened(path, **settings):
     return closing(open_context(path, ModelSettings(**{"threads": 1} | settings), sequences=8))
 
 
-@pytest.fixture(scope="module", params=tiny.COVERED, ids=str)
+@pytest.fixture(scope="module", params=[*tiny.COVERED, *tiny.HYBRIDS[1:]], ids=str)
 def path(request, tmp_path_factory):
     return tiny.write_model(tmp_path_factory.mktemp("tiny") / "model.gguf", request.param)
 

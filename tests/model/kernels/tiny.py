@@ -23,9 +23,15 @@ class Shape:
     kv_heads: int
     head_size: int
     type: str
+    vocab: int = VOCAB
+    width: int = WIDTH
+    feed: int = FEED
+    layers: int = LAYERS
+    state: int = 16  # a recurrent layer's, for each of its channels
+    attends_every: int = 2  # layers, in a hybrid
 
     def __str__(self):
-        return "-".join(map(str, vars(self).values()))
+        return "-".join(map(str, list(vars(self).values())[:5]))
 
 
 COVERED = (
@@ -36,6 +42,8 @@ COVERED = (
     Shape("granite", 4, 2, 64, "Q5_0"),
     Shape("lfm2", 4, 2, 64, "Q4_1"),
 )
+HYBRIDS = (COVERED[-1], Shape("granitehybrid", 4, 2, 64, "Q5_0"), Shape("qwen35", 4, 2, 64, "Q8_0"))
+_SSM_HEAD, _CONVOLUTION = 32, 4
 
 
 def write_model(path, shape, in_halves=None):
@@ -44,7 +52,9 @@ def write_model(path, shape, in_halves=None):
     random = np.random.default_rng(0)
     for name, size in _tensors(shape).items():
         values = random.standard_normal(size, np.float32)
-        if len(size) == 2 and not name.endswith("conv.weight"):
+        if name.endswith("ssm_a"):  # a rate of decay, slow enough for the state to matter
+            writer.add_tensor(name, -np.abs(values) / 20)
+        elif len(size) == 2 and size[1] % 32 == 0 and "norm" not in name:
             kind = gguf.GGMLQuantizationType["F16" if name == in_halves else shape.type]
             gain = 2 if "attn_q" in name else 1  # so that attention picks among the positions
             quantised = gguf.quants.quantize(values * gain / np.float32(size[1] ** 0.5), kind)
@@ -74,13 +84,14 @@ def write_adapter(path, model, rank=16, seed=0, gain=0.5, only=""):
 
 def _describe(writer, shape):
     writer.add_tokenizer_model("none")
-    writer.add_vocab_size(VOCAB)
+    writer.add_vocab_size(shape.vocab)
     writer.add_context_length(256)
-    writer.add_block_count(LAYERS)
-    writer.add_embedding_length(WIDTH)
-    writer.add_feed_forward_length(FEED)
+    writer.add_block_count(shape.layers)
+    writer.add_embedding_length(shape.width)
+    writer.add_feed_forward_length(shape.feed)
     writer.add_head_count(shape.heads)
-    writer.add_head_count_kv([shape.kv_heads * _attends(shape, layer) for layer in range(LAYERS)])
+    kv_heads = [shape.kv_heads * _attends(shape, layer) for layer in range(shape.layers)]
+    writer.add_head_count_kv(shape.kv_heads if shape.architecture == "qwen35" else kv_heads)
     writer.add_key_length(shape.head_size)
     writer.add_value_length(shape.head_size)
     writer.add_layer_norm_rms_eps(1e-5)
@@ -88,46 +99,86 @@ def _describe(writer, shape):
     if shape.architecture == "gemma3":
         writer.add_sliding_window(WINDOW)
         writer.add_sliding_window_pattern(2)
-    if shape.architecture == "granite":
+    if shape.architecture.startswith("granite"):
         writer.add_embedding_scale(12)
         writer.add_residual_scale(0.7)
         writer.add_attention_scale(0.1)
         writer.add_logit_scale(4)
     if shape.architecture == "lfm2":
         writer.add_shortconv_l_cache(3)
+    if shape.architecture in ("granitehybrid", "qwen35"):
+        inner, heads, _ = _state_space(shape)
+        writer.add_ssm_conv_kernel(_CONVOLUTION)
+        writer.add_ssm_inner_size(inner)
+        writer.add_ssm_state_size(shape.state)
+        writer.add_ssm_time_step_rank(heads)
+        writer.add_ssm_group_count(1)
+    if shape.architecture == "qwen35":
+        writer.add_full_attention_interval(shape.attends_every)
+        writer.add_rope_dimension_sections([11, 11, 10, 0])
 
 
 def _attends(shape, layer):
-    return shape.architecture != "lfm2" or layer == 1
+    hybrid = shape.architecture in {one.architecture for one in HYBRIDS}
+    return not hybrid or (layer + 1) % shape.attends_every == 0
+
+
+def _state_space(shape):
+    """A recurrent layer's channels, its heads, and the channels of its convolution."""
+    inner = 2 * shape.width
+    head = shape.state if shape.architecture == "qwen35" else _SSM_HEAD
+    return inner, inner // head, inner + 2 * shape.state
 
 
 def _tensors(shape):
+    width, feed = shape.width, shape.feed
     last_norm = "token_embd_norm" if shape.architecture == "lfm2" else "output_norm"
-    sizes = {"token_embd.weight": (VOCAB, WIDTH), f"{last_norm}.weight": (WIDTH,)}
+    feed_norm = "post_attention_norm" if shape.architecture == "qwen35" else "ffn_norm"
+    sizes = {"token_embd.weight": (shape.vocab, width), f"{last_norm}.weight": (width,)}
     if shape.architecture == "llama":
-        sizes["output.weight"] = (VOCAB, WIDTH)
-    for layer in range(LAYERS):
-        for name, size in _layer(shape, _attends(shape, layer)).items():
-            sizes[f"blk.{layer}.{name}" + ("" if name.endswith("bias") else ".weight")] = size
+        sizes["output.weight"] = (shape.vocab, width)
+    for layer in range(shape.layers):
+        parts = {"attn_norm": (width,), feed_norm: (width,)}
+        parts |= {"ffn_gate": (feed, width), "ffn_up": (feed, width), "ffn_down": (width, feed)}
+        parts |= _attention(shape) if _attends(shape, layer) else _recurrence(shape)
+        for name, size in parts.items():
+            plain = name.endswith(("bias", "ssm_a", "ssm_d"))
+            sizes[f"blk.{layer}.{name}" + ("" if plain else ".weight")] = size
     return sizes
 
 
-def _layer(shape, attends):
+def _attention(shape):
+    width, architecture = shape.width, shape.architecture
     queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-    sizes = {"attn_norm": (WIDTH,), "ffn_norm": (WIDTH,)}
-    sizes |= {"ffn_gate": (FEED, WIDTH), "ffn_up": (FEED, WIDTH), "ffn_down": (WIDTH, FEED)}
-    if not attends:
-        parts = {"conv": (WIDTH, 3), "in_proj": (3 * WIDTH, WIDTH), "out_proj": (WIDTH, WIDTH)}
-        return sizes | {f"shortconv.{name}": size for name, size in parts.items()}
-    sizes |= {"attn_q": (queries, WIDTH), "attn_k": (keys, WIDTH), "attn_v": (keys, WIDTH)}
-    sizes["attn_output"] = (WIDTH, queries)
-    if shape.architecture == "qwen2":
+    gated = 2 if architecture == "qwen35" else 1
+    sizes = {"attn_q": (gated * queries, width), "attn_k": (keys, width), "attn_v": (keys, width)}
+    sizes["attn_output"] = (width, queries)
+    if architecture == "qwen2":
         sizes |= {"attn_q.bias": (queries,), "attn_k.bias": (keys,), "attn_v.bias": (keys,)}
-    if shape.architecture in ("qwen3", "gemma3", "lfm2"):
+    if architecture in ("qwen3", "gemma3", "lfm2", "qwen35"):
         sizes |= {"attn_q_norm": (shape.head_size,), "attn_k_norm": (shape.head_size,)}
-    if shape.architecture == "gemma3":
-        sizes |= {"post_attention_norm": (WIDTH,), "post_ffw_norm": (WIDTH,)}
+    if architecture == "gemma3":
+        sizes |= {"post_attention_norm": (width,), "post_ffw_norm": (width,)}
     return sizes
+
+
+def _recurrence(shape):
+    width = shape.width
+    if shape.architecture == "lfm2":
+        parts = {"conv": (width, 3), "in_proj": (3 * width, width), "out_proj": (width, width)}
+        return {f"shortconv.{name}": size for name, size in parts.items()}
+    inner, heads, mixed = _state_space(shape)
+    sizes = {
+        "ssm_conv1d": (mixed, _CONVOLUTION),
+        "ssm_dt.bias": (heads,),
+        "ssm_out": (width, inner),
+    }
+    if shape.architecture == "qwen35":
+        sizes |= {"attn_qkv": (mixed, width), "attn_gate": (inner, width), "ssm_a": (heads,)}
+        sizes |= {"ssm_alpha": (heads, width), "ssm_beta": (heads, width)}
+        return sizes | {"ssm_norm": (shape.state,)}
+    sizes |= {"ssm_in": (inner + mixed + heads, width), "ssm_norm": (1, inner)}
+    return sizes | {"ssm_conv1d.bias": (mixed,), "ssm_a": (heads, 1), "ssm_d": (heads, 1)}
 
 
 def tokens(count, seed=0):

@@ -21,14 +21,25 @@ static bool dense(const Tensor *t, size_t element_size, int dimensions) {
     return true;
 }
 
+// The bytes between rows of `width` floats; 0 if a row has gaps, or they are unevenly spaced.
+static size_t row_stride(const Tensor *t, int64_t width) {
+    if (dense(t, sizeof(float), 4)) return width * sizeof(float);
+    int d = 0;
+    int64_t inner = 1, rows = 1;
+    while (inner < width) inner *= t->ne[d++];
+    if (inner != width || !dense(t, sizeof(float), d)) return 0;
+    size_t stride = 0;
+    for (; d < 4; rows *= t->ne[d++]) {
+        if (rows == 1) stride = t->nb[d];
+        else if (t->ne[d] > 1 && t->nb[d] != rows * stride) return 0;
+    }
+    return stride;
+}
+
 static bool float_rows(const Tensor *t, int rows, Span *span) {
-    if (!t || t->type != TYPE_F32 || t->ne[0] % LANES || t->ne[3] != 1) return false;
-    const size_t size = elements(t) / rows * sizeof(float);
-    size_t stride;
-    if (dense(t, sizeof(float), 3)) stride = size;
-    else if (rows == t->ne[2] && dense(t, sizeof(float), 2)) stride = t->nb[2];
-    else if (rows == t->ne[1] && t->ne[2] == 1 && dense(t, sizeof(float), 1)) stride = t->nb[1];
-    else return false;
+    if (!t || t->type != TYPE_F32 || t->ne[0] % LANES) return false;
+    const int64_t width = elements(t) / rows;
+    const size_t size = width * sizeof(float), stride = row_stride(t, width);
     *span = (Span){t->data, stride, (rows - 1) * stride + size};
     return stride >= size;
 }
@@ -46,7 +57,12 @@ static bool rowwise(const Tensor *node, Kind kind, int rows, Step *step) {
            float_rows(node->src[0], rows, &step->in[0]);
 }
 
-static int outer_rows(const Tensor *node) { return node->ne[2] > 1 ? node->ne[2] : node->ne[1]; }
+// One for each token, or for each head where there are gaps between heads. A recurrent layer counts
+// its tokens in two dimensions: by position and by sequence.
+static int outer_rows(const Tensor *node) {
+    const int outer = node->ne[2] * node->ne[3];
+    return outer > 1 && dense(node->src[0], sizeof(float), 2) ? outer : outer * node->ne[1];
+}
 
 static bool describe_binary(const Tensor *node, Kind kind, Step *step) {
     const Tensor *other = node->src[1];
@@ -92,7 +108,8 @@ static bool describe_rotation(Plan *plan, const Tensor *node, Step *step) {
     Span positions;
     if (yarn || offset || (mode != ROPE_TYPE_NORMAL && mode != ROPE_TYPE_NEOX)) return false;
     if (size != node->ne[0] || size % (2 * LANES) || size > MAX_ROTARY) return false;
-    if (rows > plan->max_rows || !rowwise(node, STEP_ROTATE, rows, step)) return false;
+    if (rows > plan->max_rows || node->ne[3] != 1) return false;
+    if (!rowwise(node, STEP_ROTATE, rows, step)) return false;
     // The survey reads both before any node has run.
     if (node->src[1]->op != OP_NONE || node->src[1]->src[0]) return false;
     if (node->src[2] && node->src[2]->src[0]) return false;
