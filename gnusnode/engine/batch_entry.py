@@ -22,6 +22,7 @@ class BatchEntry:
         self._lines: dict[DraftPosition, int] = {}  # where in the scores each position's logits are
         self.accepted: list[DraftNode] = []
         self.branch: int | None = None
+        self.backup: int | None = None  # the slot as it was, if the model cannot take tokens back
         self._second: set[DraftPosition] = set()
 
     def draft(self) -> Iterator[DraftNode]:
@@ -29,6 +30,11 @@ class BatchEntry:
             for node in self.sequence.draft(self.root) if self.chooses else ():
                 self._drawn.append(node)
                 yield node
+
+    @property
+    def drafted(self) -> int:
+        """How many guesses are in the pass."""
+        return sum(node.scheduled for node in self._drawn)
 
     @property
     def forks(self) -> bool:

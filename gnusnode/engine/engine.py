@@ -172,7 +172,7 @@ class Engine:
         sequence = await trio.to_thread.run_sync(build) if request.grammar else build()
         if self._thread.stopping:
             raise Unavailable("The node is stopping.")
-        self._queue.put(sequence, free_slots=self.settings.slots - self.running)
+        self._queue.put(sequence, free_slots=self._batch.cache.slots - self.running)
         self._thread.wake()
         return sequence
 

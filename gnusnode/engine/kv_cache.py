@@ -2,6 +2,9 @@
 
 Sequences share cells, so a kept prompt costs only the tokens that no other sequence has, and it
 gives way as soon as a running request needs the room.
+
+A recurrent model cannot take tokens back, so only the whole of a sequence can be reused. When a
+prompt parts from an earlier one, it leaves a checkpoint there for the prompts that follow.
 """
 
 from dataclasses import dataclass
@@ -9,6 +12,8 @@ from typing import NamedTuple
 
 from gnusnode.model.forward import Adapter
 from gnusnode.model.llama.context import LlamaContext
+
+MIN_CHECKPOINT_GAIN = 16  # tokens. A checkpoint costs a state, and often a pass
 
 
 class CacheKey(NamedTuple):
@@ -26,6 +31,13 @@ class Slot:
     key: CacheKey
     tokens: list[int]
     outlived: bool = False  # a later slot has most of its tokens
+    checkpoint: bool = False  # it is one, and was never a request's
+    checkpoint_at: int = 0  # the length at which it will leave one
+
+    def room(self, rows: int) -> int:
+        """How many of these rows one pass may feed."""
+        ahead = self.checkpoint_at - len(self.tokens)
+        return min(rows, ahead) if ahead > 0 else rows
 
 
 def common_prefix(first: list[int], second: list[int]) -> int:
@@ -42,29 +54,48 @@ def common_prefix(first: list[int], second: list[int]) -> int:
 class KvCache:
     """The KV cache's sequences, and which tokens each holds."""
 
-    def __init__(self, runtime: LlamaContext, prefixes: int) -> None:
+    def __init__(self, runtime: LlamaContext, slots: int, prefixes: int) -> None:
+        """A recurrent model may afford fewer `slots` and `prefixes` than these."""
+        runtime.resize(2 * slots + prefixes)  # each slot may fork
+        self.slots = min(slots, runtime.sequences // 2)
+        self._prefixes = min(prefixes, runtime.sequences - self.slots - 1)
         self._runtime = runtime
-        self._prefixes = prefixes if runtime.can_rewind else 0
         self._free = list(range(runtime.sequences))
         self._open: list[Slot] = []
         self._kept: list[Slot] = []  # least recently used first
+
+    @property
+    def spare(self) -> int:
+        """How many forks can be made now."""
+        return len(self._free)
 
     def open(self, key: CacheKey, tokens: list[int]) -> Slot:
         """A slot that already holds as long a start of `tokens` as was computed under `key`."""
         slot = Slot(self._free.pop(), key, [])
         sources = [other for other in self._kept + self._open if other.key == key]
         if sources and self._prefixes:
-            reusable = self._runtime.reusable
-            lengths = [reusable(other.id, common_prefix(other.tokens, tokens)) for other in sources]
-            slot.tokens = tokens[: max(lengths)]
-            self._runtime.share(sources[lengths.index(max(lengths))].id, slot.id, max(lengths))
-            for other, length in zip(sources, lengths, strict=True):
-                other.outlived |= 2 * length > len(other.tokens)
+            self._reuse(sources, slot, tokens)
         self._open.append(slot)
         return slot
 
+    def _reuse(self, sources: list[Slot], slot: Slot, tokens: list[int]) -> None:
+        runtime = self._runtime
+        common = {other: common_prefix(other.tokens, tokens) for other in sources}
+        usable = {other: runtime.reusable(other.id, length) for other, length in common.items()}
+        source = max(usable, key=usable.__getitem__)
+        slot.tokens = tokens[: usable[source]]
+        runtime.share(source.id, slot.id, len(slot.tokens))
+        for other, length in (usable if runtime.can_rewind else common).items():
+            other.outlived |= 2 * length > len(other.tokens) and not other.checkpoint
+        if source.checkpoint and slot.tokens:
+            self._kept.remove(source)
+            self._kept.append(source)
+        longest = max(common.values())
+        if not runtime.can_rewind and longest >= len(slot.tokens) + MIN_CHECKPOINT_GAIN:
+            slot.checkpoint_at = longest
+
     def fork(self, slot: Slot) -> int:
-        """A second sequence with the same cells, for a branch. `join` takes it back."""
+        """A second sequence with the same cells, for a branch or a backup. `join` takes it back."""
         branch = self._free.pop()
         self._runtime.share(slot.id, branch, len(slot.tokens))
         return branch
@@ -75,11 +106,19 @@ class KvCache:
         self._release(branch)
 
     def settle(self, slot: Slot) -> None:
-        """Roll back whatever a pass wrote beyond the slot's tokens."""
+        """Roll back whatever a pass wrote beyond the slot's tokens, and leave its checkpoint."""
         self._runtime.truncate(slot.id, len(slot.tokens))
+        if 0 < slot.checkpoint_at == len(slot.tokens):
+            slot.checkpoint_at = 0
+            known = any(kept.key == slot.key and kept.tokens == slot.tokens for kept in self._kept)
+            if not known and (self._free or self.evict()):
+                self._keep(Slot(self.fork(slot), slot.key, slot.tokens, checkpoint=True))
 
     def close(self, slot: Slot) -> None:
         self._open.remove(slot)
+        self._keep(slot)
+
+    def _keep(self, slot: Slot) -> None:
         self._kept.append(slot)
         if len(self._kept) > self._prefixes:
             self.evict()
@@ -88,7 +127,10 @@ class KvCache:
         """Drop the kept prompt that will be missed least. False if there is none."""
         if not self._kept:
             return False
-        self._drop(next((slot for slot in self._kept if slot.outlived), self._kept[0]))
+        # The latest prompt must stay, or no later one could part from it and leave a checkpoint.
+        prompts = [slot for slot in self._kept if not slot.checkpoint]
+        oldest = prompts[0] if len(prompts) > 1 else self._kept[0]
+        self._drop(next((slot for slot in self._kept if slot.outlived), oldest))
         return True
 
     def forget(self, owner: str | Adapter) -> None:

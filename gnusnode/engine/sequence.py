@@ -43,7 +43,7 @@ class Sequence:
         self._model = model
         self._speculator = speculator
         self._policy_hash = speculator.policy_service.hash
-        self._speculates = request.speculation == "on" and model.runtime.can_rewind
+        self._speculates = request.speculation == "on"
         self._runs_ahead = self._speculates and request.allows("schema_rule")
         self.stats = SequenceStats(speculator.costs)
         self._cached_tokens = 0
@@ -94,10 +94,13 @@ class Sequence:
             return iter(())
         chosen = next(reversed(self.hidden), -1)
         self._drafting.follow(self.output.ids, self.hidden.get(chosen), chosen)
+        runtime, floor = self._model.runtime, self._speculator.costs.break_even
+        if not runtime.can_rewind:  # A right guess is fed twice if a later one is wrong.
+            return self._drafting.grow(root, 2 * floor, branches=1)
         # A branch takes cells that the sequence does not own, which a full context lacks.
-        roomy = len(self.tokens) + self.decisions.width < self._model.runtime.context
+        roomy = len(self.tokens) + self.decisions.width < runtime.context
         branches = self.decisions.branches if roomy else 1
-        return self._drafting.grow(root, self._speculator.costs.break_even, branches)
+        return self._drafting.grow(root, floor, branches)
 
     def choose(self, scores: PassOutput, line: int | None) -> SampledToken:
         """The next token, from a line of the scores; a forced token needs none."""

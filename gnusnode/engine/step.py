@@ -23,6 +23,9 @@ SHARED_PROMPT_ROWS = 48
 LONG_PROMPT = 512
 # A request is let in only if every running one has this many cells to grow into.
 HEADROOM = 32
+# A recurrent model takes a wrong draft back with its whole pass, whose good rows are fed again.
+# So a request with more rows than this does not draft.
+MAX_REFED_ROWS = 12
 
 
 class RunningBatch:
@@ -36,11 +39,10 @@ class RunningBatch:
         settings: EngineSettings,
     ) -> None:
         self.running: list[Sequence] = []
-        self.cache = KvCache(runtime, settings.cached_prefixes)
+        self.cache = KvCache(runtime, settings.slots, settings.cached_prefixes)
         self._runtime = runtime
         self._speculator = speculator
         self._queue = queue
-        self._slots = settings.slots
         self._full = False  # the cache overflowed, and no request has ended since
         self._short_first = False
         self._rotation = Rotation()
@@ -79,7 +81,8 @@ class RunningBatch:
 
     def _admit(self) -> None:
         self._retire_dropped()
-        while len(self.running) < self._slots and (next_up := self._queue.peek(self.running)):
+        slots = self.cache.slots
+        while len(self.running) < slots and (next_up := self._queue.peek(self.running)):
             if self._full or (self.running and not self._fits([*self.running, next_up])):
                 break
             if not next_up.dropped:  # It may have been dropped while it was being preempted.
@@ -125,12 +128,15 @@ class RunningBatch:
             if sequence.slot is None:
                 sequence.start(slot)
             if not sequence.output.reason:
-                return [BatchEntry(sequence, slot, min(sequence.unfed, room))]
+                return [BatchEntry(sequence, slot, slot.room(min(sequence.unfed, room)))]
             self._report(sequence)
         return []
 
     def _draft(self, entries: list[BatchEntry]) -> Iterator[DraftNode]:
         """All requests' guesses, likeliest first. Each is made only when it is asked for."""
+        if not self._runtime.can_rewind:
+            short = [entry for entry in entries if entry.chooses and entry.rows <= MAX_REFED_ROWS]
+            entries = short[: self.cache.spare]  # each needs a backup
         return heapq.merge(*(entry.draft() for entry in entries), key=lambda node: -node.survival)
 
     def _schedule(self, entries: list[BatchEntry], nodes: Iterator[DraftNode]) -> None:
@@ -152,6 +158,8 @@ class RunningBatch:
         for entry in entries:
             if entry.forks:
                 entry.branch = self.cache.fork(entry.slot)
+            elif entry.drafted and not self._runtime.can_rewind:
+                entry.backup = self.cache.fork(entry.slot)
             line = entry.lay_out(rows, line)
         self._rotation.spend(len(rows))
         began = time.perf_counter()
@@ -173,16 +181,24 @@ class RunningBatch:
 
     def _commit(self, entries: list[BatchEntry], row_s: float) -> None:
         for entry in entries:
-            sequence, slot = entry.sequence, entry.slot
-            if entry.branch is not None:
-                self.cache.join(slot, entry.branch, won=entry.branch_won)
-            fed = len(slot.tokens) + entry.rows + sum(node.rows for node in entry.accepted)
-            slot.tokens = sequence.tokens[:fed]
-            self.cache.settle(slot)
+            sequence = entry.sequence
+            self._roll_back(entry)
             entry.record(row_s, shared=len(entries) > 1)
             if entry.chooses and not sequence.dropped:
                 with sequence.guard():
                     self._report(sequence)
+
+    def _roll_back(self, entry: BatchEntry) -> None:
+        """Leave only final tokens in the entry's slot."""
+        slot, fed = entry.slot, entry.rows + sum(node.rows for node in entry.accepted)
+        if entry.branch is not None:
+            self.cache.join(slot, entry.branch, won=entry.branch_won)
+        if entry.backup is not None:
+            rejected = len(entry.accepted) < entry.drafted
+            self.cache.join(slot, entry.backup, won=rejected)
+            fed = 0 if rejected else fed
+        slot.tokens = entry.sequence.tokens[: len(slot.tokens) + fed]
+        self.cache.settle(slot)
 
     def _report(self, sequence: Sequence) -> None:
         output = sequence.output
@@ -197,8 +213,9 @@ class RunningBatch:
     def _preempt(self, entries: list[BatchEntry]) -> None:
         """Send the youngest request back to the queue. It goes on once another has ended."""
         for entry in entries:
-            if entry.branch is not None:
-                self.cache.join(entry.slot, entry.branch, won=False)
+            for fork in entry.branch, entry.backup:
+                if fork is not None:
+                    self.cache.join(entry.slot, fork, won=False)
         youngest = self.running[-1]
         self._queue.put_back(youngest)
         self._retire(youngest)

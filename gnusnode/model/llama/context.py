@@ -10,6 +10,7 @@ from typing import Any
 import llama_cpp
 import numpy as np
 
+from gnusnode.constants import MB
 from gnusnode.errors import ModelError
 from gnusnode.model.forward import Adapter, CacheFull, Floats, PassOutput, Row
 from gnusnode.model.kernels.plan import KernelPlan
@@ -20,6 +21,7 @@ from gnusnode.model.llama.gguf_header import read_header
 from gnusnode.model.llama.threads import default_threads
 from gnusnode.model.settings import ModelSettings
 
+MAX_STATES_MB = 200  # of all the sequences of a recurrent model, unless two take more
 _CELL_STEP = 256  # llama.cpp rounds its cache up to this
 _STOCK_ROWS = 48  # from 64 rows on, llama.cpp's attention takes a kernel that rounds differently
 # llama.cpp takes a millisecond to rebuild its graph whenever a pass has another shape, so small
@@ -39,7 +41,7 @@ class LlamaContext:
     def __init__(self, path: Path, settings: ModelSettings, sequences: int, *, ours: bool) -> None:
         if not 1 <= sequences <= self.max_rows:
             raise ValueError(f"A context holds 1 to {self.max_rows} sequences, not {sequences}.")
-        self.sequences = sequences
+        self._path = path
         self.threads = settings.threads or default_threads()
         self.on_gpu = offloads(settings)
         self.plan: KernelPlan | None = None
@@ -49,7 +51,7 @@ class LlamaContext:
         llama_cpp.llama_backend_init()
         with ExitStack() as owned:
             self._load(path, settings, ours, owned)
-            self._start(path, ours, owned)
+            self._start(sequences, ours, owned)
             self._adapters = LoadedAdapters(
                 self._model, read_header(path), self.plan, rows_in_order=self.can_rewind
             )
@@ -80,12 +82,10 @@ class LlamaContext:
         )
         self.window = llama_cpp.llama_model_n_swa(model)  # of sliding attention; 0 for none
 
-    def _start(self, path: Path, ours: bool, owned: ExitStack) -> None:
-        params = llama_cpp.llama_context_default_params()
+    def _start(self, sequences: int, ours: bool, owned: ExitStack) -> None:
+        params = self._params = llama_cpp.llama_context_default_params()
         params.n_ctx = -(-self.context // _CELL_STEP) * _CELL_STEP
-        params.n_seq_max, params.kv_unified = self.sequences, True
-        if self.can_rewind:  # this sizes the buffer of logits too, which then never has to move
-            params.n_seq_max = max(self.sequences, self.max_scored)
+        params.kv_unified = True
         params.n_batch = params.n_ubatch = self.max_rows
         params.n_threads = params.n_threads_batch = self.threads
         params.pooling_type = llama_cpp.LLAMA_POOLING_TYPE_NONE
@@ -97,17 +97,50 @@ class LlamaContext:
         if ours:
             self.plan = KernelPlan(params, llama_cpp.llama_model_size(self._model))
             owned.callback(self.plan.close)
-        context = llama_cpp.llama_init_from_model(self._model, params)
+        owned.callback(self._free_context)
+        self._most_sequences = sequences
+        if self.can_rewind:  # this sizes the buffer of logits too, which then never has to move
+            self._make_context(max(sequences, self.max_scored))
+            self.sequences = sequences
+        else:
+            affordable = MAX_STATES_MB * MB // self._state_size()
+            self._most_sequences = min(sequences, max(affordable, 2))
+            self.resize(sequences)
+        if self.plan and self.can_rewind:  # llama.cpp runs a recurrent model's pass in parts
+            logits = llama_cpp.llama_get_logits(self._context)
+            self.plan.shared.logits = ctypes.cast(logits, ctypes.c_void_p)
+
+    def _state_size(self) -> int:
+        """The bytes of a sequence's recurrent state. llama.cpp tells only of one that is in use."""
+        self._make_context(1)
+        self._decode(self._batch.fill([Row(0, 0, (0,), True)]))
+        recurrent = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+        return max(llama_cpp.llama_state_seq_get_size_ext(self._context, 0, recurrent), 1)
+
+    def _make_context(self, sequences: int) -> None:
+        self._free_context()
+        self.sequences = self._params.n_seq_max = sequences
+        context = llama_cpp.llama_init_from_model(self._model, self._params)
         if not context:
-            raise ModelError(f"Cannot run {path}: {log.cause()}.")
-        owned.callback(llama_cpp.llama_free, context)
+            raise ModelError(f"Cannot run {self._path}: {log.cause()}.")
+        self._context = context
         cache = llama_cpp.llama_get_memory(context)
         if not cache:
-            raise ModelError(f"Cannot use {path}: it does not generate text.")
-        self._context, self._cache = context, cache
-        if self.plan and self.can_rewind:  # llama.cpp runs a recurrent model's pass in parts
-            logits = llama_cpp.llama_get_logits(context)
-            self.plan.shared.logits = ctypes.cast(logits, ctypes.c_void_p)
+            raise ModelError(f"Cannot use {self._path}: it does not generate text.")
+        self._cache = cache
+
+    def _free_context(self) -> None:
+        if hasattr(self, "_context"):
+            llama_cpp.llama_free(self._context)
+            del self._context
+
+    def resize(self, sequences: int) -> None:
+        """Give a recurrent model this many sequences, or as many as it can afford, all empty.
+
+        Each has a state of its own, in use or not. Other models' sequences cost nothing, and stay.
+        """
+        if not self.can_rewind:
+            self._make_context(min(sequences, self._most_sequences))
 
     @property
     def kernels(self) -> str:
@@ -205,14 +238,17 @@ class LlamaContext:
             raise ModelError("This model cannot take tokens back.")
 
     def share(self, source: int, target: int, length: int) -> None:
-        """Empty `target`, and let it share the first `length` cells of `source`."""
+        """Empty `target`, and let it share the first `length` cells of `source`, if `reusable`."""
         self.truncate(target, 0)
         if length:
             llama_cpp.llama_memory_seq_cp(self._cache, source, target, 0, length)
 
     def reusable(self, sequence: int, length: int) -> int:
-        """`length`, or 0 if a sliding window has let go of cells that the next row would need."""
-        oldest = llama_cpp.llama_memory_seq_pos_min(self._cache, sequence) if self.window else 0
+        """`length`, or 0 if a recurrent state or a sliding window has moved on from there."""
+        cache = self._cache
+        if not self.can_rewind and length <= llama_cpp.llama_memory_seq_pos_max(cache, sequence):
+            return 0
+        oldest = llama_cpp.llama_memory_seq_pos_min(cache, sequence) if self.window else 0
         return length if oldest <= max(0, length - self.window) else 0
 
     def close(self) -> None:
