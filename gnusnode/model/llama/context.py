@@ -18,6 +18,7 @@ from gnusnode.model.llama import log
 from gnusnode.model.llama.adapters import LoadedAdapters
 from gnusnode.model.llama.batch import LlamaBatch
 from gnusnode.model.llama.gguf_header import read_header
+from gnusnode.model.llama.mapped_file import MappedFile
 from gnusnode.model.llama.threads import default_threads
 from gnusnode.model.settings import ModelSettings
 
@@ -50,6 +51,8 @@ class LlamaContext:
         log.listen()
         llama_cpp.llama_backend_init()
         with ExitStack() as owned:
+            self.file = MappedFile(path)
+            owned.callback(self.file.close)
             self._load(path, settings, ours, owned)
             self._start(sequences, ours, owned)
             self._adapters = LoadedAdapters(
@@ -226,7 +229,9 @@ class LlamaContext:
 
     def _decode(self, batch: llama_cpp.llama_batch, embeddings: bool = False) -> None:
         llama_cpp.llama_set_embeddings(self._context, embeddings)
+        self.file.check()
         status = llama_cpp.llama_decode(self._context, batch)
+        self.file.check()
         if status == 1:
             raise CacheFull
         if status:

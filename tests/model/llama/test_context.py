@@ -8,12 +8,15 @@ import numpy as np
 import pytest
 
 from gnusnode.errors import ModelError
+from gnusnode.model.files.convert import convert
+from gnusnode.model.files.precisions import PRECISIONS
 from gnusnode.model.forward import CacheFull, Row
 from gnusnode.model.kernels import plan
 from gnusnode.model.kernels.library import NoKernels
 from gnusnode.model.llama import kernel_selection
 from gnusnode.model.llama.kernel_selection import open_context
 from gnusnode.model.settings import ModelSettings
+from tests.model.checkpoints import write_checkpoint
 from tests.model.kernels import tiny
 from tests.model.kernels.tiny import backwards, empty, logits_of, rows_of, tokens
 
@@ -246,3 +249,16 @@ def test_a_record_that_does_not_fit_is_made_anew(ours, small, tmp_path, monkeypa
     with opened(small, record) as runtime:
         assert runtime.fallback is None
     assert json.loads(record.read_text()) == good
+
+
+def test_a_file_that_is_overwritten_gives_an_error_and_one_that_is_replaced_goes_on(tmp_path):
+    path, moved, rows = tmp_path / "tiny.gguf", tmp_path / "moved.gguf", [Row(1, 0, (0,), True)]
+    convert(write_checkpoint(tmp_path / "tiny"), path, PRECISIONS["q8_0"])
+    with closing(open_context(path, ModelSettings(threads=1))) as context:
+        path.rename(moved)
+        path.write_bytes(b"another")
+        assert context.run(rows).logits.any()
+        context.truncate(0, 0)
+        moved.write_bytes(b"")  # as in the middle of `cp`
+        with pytest.raises(ModelError, match="overwritten while in use"):
+            context.run(rows)
