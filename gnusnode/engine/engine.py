@@ -128,8 +128,8 @@ class Engine:
                 self._idle = trio.Event()
 
     async def load_adapter(self, path: Path) -> Adapter:
-        """Load a GGUF LoRA between two passes. Raises `ModelError` if it does not fit the model."""
-        return await self._between_passes(partial(self.model.runtime.load_adapter, path))
+        """Load a GGUF LoRA, until the engine stops. Raises `ModelError` if it does not fit."""
+        return await self._between_passes(partial(self._batch.load, path))
 
     async def unload_adapter(self, adapter: Adapter) -> None:
         """Returns at once. The adapter is freed when its last user is done."""

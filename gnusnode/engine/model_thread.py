@@ -57,7 +57,7 @@ class ModelThread:
         while sequence := self._queue.peek([]):
             self._queue.remove(sequence)
             batch.running.append(sequence)
-        batch.abort(Unavailable("The node is stopping."))
+        batch.close(Unavailable("The node is stopping."))
 
     def _run_tasks(self) -> None:
         while self._tasks:

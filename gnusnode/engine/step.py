@@ -3,6 +3,7 @@
 import heapq
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from gnusnode.engine.adapters import Rotation
 from gnusnode.engine.batch_entry import BatchEntry
@@ -46,6 +47,7 @@ class RunningBatch:
         self._full = False  # the cache overflowed, and no request has ended since
         self._short_first = False
         self._rotation = Rotation()
+        self._adapters: set[Adapter] = set()
 
     def step(self) -> None:
         self._admit()
@@ -69,10 +71,21 @@ class RunningBatch:
         self._full = False
         self.cache.clear()
 
+    def close(self, error: Exception) -> None:
+        """Leave the model as it was found: after a reload, another engine takes it over."""
+        self.abort(error)
+        for adapter in list(self._adapters):
+            self.unload(adapter)
+
+    def load(self, path: Path) -> Adapter:
+        self._adapters.add(adapter := self._runtime.load_adapter(path))
+        return adapter
+
     def unload(self, adapter: Adapter) -> None:
         """Free an adapter that no request wants any longer, and its kept prompts."""
         self._retire_dropped()
         self.cache.forget(adapter)
+        self._adapters.discard(adapter)
         self._runtime.unload_adapter(adapter)
 
     def _retire_dropped(self) -> None:

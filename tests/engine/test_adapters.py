@@ -31,13 +31,24 @@ def watch(runtime, monkeypatch):
     return passes
 
 
+def loaded(model, adapter):
+    """The engine must be idle."""
+    unused = model.runtime.sequences // 2
+    try:
+        model.runtime.run([Row(0, 0, (unused,), False, adapter)])
+    except ModelError:
+        return False
+    model.runtime.truncate(unused, 0)
+    return True
+
+
 async def test_adapters_share_passes_and_give_the_answers_that_they_give_alone(
     model, files, monkeypatch
 ):
     request = endless(model, "Describe the sea.", max_tokens=12, score=True)
     async with running_engine(model, cached_prefixes=0) as engine:
         bare = await complete(engine, request, speculation="off")
-        adapters = [None, *[await engine.load_adapter(path) for path in files]]
+        adapters = [None, *map(model.runtime.load_adapter, files)]
         requests = [replace(request, adapter=adapter) for adapter in adapters]
         alone = [await complete(engine, one, speculation="off") for one in requests]
     assert len({answer.logprob for answer in alone}) == 3
@@ -49,6 +60,8 @@ async def test_adapters_share_passes_and_give_the_answers_that_they_give_alone(
         (ids(answer), answer.logprob) for answer in alone
     ]
     assert set(adapters) in passes
+    for adapter in adapters[1:]:
+        model.runtime.unload_adapter(adapter)
 
 
 async def test_a_cached_prompt_serves_only_its_own_adapter(model, files):
@@ -72,8 +85,14 @@ async def test_an_unloaded_adapter_stays_until_its_last_user_is_done(model, file
         with pytest.raises(Unavailable, match=r"1\.gguf has been unloaded"):
             await complete(engine, request)
         assert len((await complete(engine, request, adapter=None)).tokens) == 6
-    with pytest.raises(ModelError, match="not loaded"):
-        model.runtime.run([Row(0, 0, (0,), True, adapter)])
+        assert not loaded(model, adapter)
+
+
+async def test_an_engine_that_stops_frees_its_adapters(model, files):
+    async with running_engine(model) as engine:
+        adapter = await engine.load_adapter(files[0])
+        assert loaded(model, adapter)
+    assert not loaded(model, adapter)
 
 
 async def test_the_engine_serves_on_after_it_refuses_a_file(model, tmp_path):

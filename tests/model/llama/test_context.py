@@ -61,7 +61,7 @@ def test_our_kernels_run_the_real_model_and_are_exact(ours, model, wanted):
 
 
 def test_the_weights_are_packed_once(ours, model):
-    assert 0.95 < ours._context.plan.shared.packed / model.path.stat().st_size < 1
+    assert 0.95 < ours.plan.shared.packed / model.path.stat().st_size < 1
 
 
 def test_logits_ignore_the_size_of_the_pass(ours, wanted):
@@ -213,7 +213,7 @@ def test_missing_kernels_fall_back(small, monkeypatch):
 
 
 def test_kernels_that_give_other_logits_fail_the_self_test(ours, small, monkeypatch):
-    run = kernel_selection.Context.run
+    run = kernel_selection.LlamaContext.run
 
     def forgetful(context, rows, hidden=False):  # as if attention saw no earlier row
         if context.plan:
@@ -221,7 +221,7 @@ def test_kernels_that_give_other_logits_fail_the_self_test(ours, small, monkeypa
             empty(context)
         return run(context, rows, hidden)
 
-    monkeypatch.setattr(kernel_selection.Context, "run", forgetful)
+    monkeypatch.setattr(kernel_selection.LlamaContext, "run", forgetful)
     with opened(small) as runtime:
         assert runtime.kernels == "stock"
         assert "self-test" in runtime.fallback
