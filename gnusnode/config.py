@@ -17,6 +17,7 @@ from gnusnode.config_field import FieldRule, setting
 from gnusnode.drafters.heads.settings import HeadSettings
 from gnusnode.engine.settings import EngineSettings
 from gnusnode.errors import SettingError
+from gnusnode.fleet.settings import NodeSettings
 from gnusnode.home import Home
 from gnusnode.model.files import names
 from gnusnode.model.settings import ModelSettings
@@ -51,6 +52,7 @@ class Config:
     """All settings."""
 
     safe_mode: bool = setting(False, "Turn off speculation, learning and the swarm.")
+    node: NodeSettings = setting(NodeSettings(), "This device, as its fleet knows it.")
     model: ModelSettings = setting(ModelSettings(), "The model and how it runs.")
     engine: EngineSettings = setting(EngineSettings(), "The queue and the prompt cache.")
     api: ApiSettings = setting(ApiSettings(), "The socket, and who may use it.")

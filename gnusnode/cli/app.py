@@ -11,6 +11,7 @@ from gnusnode.cli.commands import (
     dashboard,
     doctor,
     eval,
+    fleet,
     model,
     peers,
     policy,
@@ -37,6 +38,7 @@ app.command("eval")(eval.evaluate)
 app.add_typer(model.app, name="model")
 app.add_typer(specialist.app, name="specialist")
 app.add_typer(swarm.app, name="swarm")
+app.add_typer(fleet.app, name="fleet")
 app.add_typer(vtg.app, name="vtg")
 app.add_typer(policy.app, name="policy")
 app.add_typer(train.app, name="train")

@@ -1,0 +1,1 @@
+"""Running a fleet from one place: its status, and the manifest that the operator signs."""
