@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from gnusnode.api.metrics import MetricSource
+from gnusnode.api.model_details import ModelDetails
 from gnusnode.api.openai.to_jobs import RequestDefaults
 from gnusnode.chat.job import Answer, Answerer, Job
 from gnusnode.constants import Json
@@ -38,5 +39,7 @@ class Backend:
     kernels: str = "none"
     metric_sources: Sequence[MetricSource] = ()
     recommended: RecommendedSampling = field(default_factory=RecommendedSampling)
-    specialists: Callable[[], list[Json]] = list  # each has a name, version, tenant and hash
+    specialists: Callable[[], list[Json]] = list  # name, version, tenant, hash, bytes and created
+    has_specialist: Callable[[Job], bool] = lambda _: False  # whether one would answer it
     feedback: Feedback | None = None
+    details: ModelDetails = field(default_factory=ModelDetails)

@@ -53,7 +53,9 @@ class Metrics:
         self._answers = self._counter("answers", "Answers; `length` was cut off.", "finish_reason")
         self._invalid = self._counter("invalid_answers", "Answers that failed.", "verifier")
         self._repairs = self._counter("repairs", "Attempts to repair an answer.")
-        self._tokens = self._counter("tokens", "Tokens: prompt, cached (of those), output.", "kind")
+        self._tokens = self._counter(
+            "tokens", "Prompt, cached (of those), output, embedded.", "kind"
+        )
         self._passes = self._counter("passes", "Model passes that produced tokens.")
         self._priced = self._counter("priced_seconds", "Decoding, on the cost curve.", "decoding")
         self._by_drafter = self._counter("draft_tokens", "By drafter.", "drafter", "stage")
@@ -99,6 +101,9 @@ class Metrics:
             self._by_specialist.labels(specialist.name, specialist.version).inc()
             if answer.confidence is not None:
                 self._confidence.labels(specialist.name).observe(answer.confidence)
+
+    def count_embedded(self, tokens: int) -> None:
+        self._tokens.labels("embedded").inc(tokens)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

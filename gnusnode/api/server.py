@@ -6,9 +6,10 @@ from contextlib import ExitStack
 import trio
 
 from gnusnode.api.backend import Backend
+from gnusnode.api.dispatcher import Dispatcher
 from gnusnode.api.http.auth import Authenticator
 from gnusnode.api.http.listeners import ConnectionServer, open_port, open_socket
-from gnusnode.api.routes import Routes
+from gnusnode.api.routes import application
 from gnusnode.api.settings import ApiSettings
 from gnusnode.home import Home
 from gnusnode.tenants import TenantSettings
@@ -24,11 +25,13 @@ class Server:
     ) -> None:
         self.addresses: list[str] = []  # the socket's path, then the port's URL if there is one
         self._home = home
-        self._routes = Routes(settings, Authenticator(settings, tenants))
-        self._http = ConnectionServer(self._routes.app())
+        self._authenticator = Authenticator(settings, tenants)
+        self._dispatcher = Dispatcher(settings)
+        app = application(self._dispatcher, lambda: self._authenticator)
+        self._http = ConnectionServer(app)
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        settings = self._routes.settings
+        settings = self._dispatcher.settings
         with ExitStack() as stack:
             listeners = [stack.enter_context(open_socket(self._home, settings))]
             self.addresses = [str(settings.socket or self._home.socket)]
@@ -39,27 +42,37 @@ class Server:
             async with trio.open_nursery() as nursery:
                 for listener in listeners:
                     nursery.start_soon(self._http.serve, listener)
+                nursery.start_soon(self._dispatcher.embedder.run)
                 task_status.started()
                 await self._write_metrics()
 
     def serve(self, backend: Backend) -> None:
         """Answer with this from now on. Requests under way keep the backend that they had."""
-        self._routes.backend = backend
-        self._routes.metrics.describe_node(backend.model, backend.kernels, backend.metric_sources)
+        self._dispatcher.backend = backend
+        self._dispatcher.metrics.describe_node(
+            backend.model, backend.kernels, backend.metric_sources
+        )
+        self._choose_embedding_model()
 
     def reload(self, settings: ApiSettings, tenants: Mapping[str, TenantSettings]) -> None:
         """Take new keys, aliases and defaults, or raise and keep the old. Addresses stay."""
-        self._routes.authenticator = Authenticator(settings, tenants)
-        self._routes.settings = settings
+        self._authenticator = Authenticator(settings, tenants)
+        self._dispatcher.settings = settings
+        self._choose_embedding_model()
 
     async def drain(self, seconds: float) -> None:
         """Take no more requests. Those that have not finished in time end with an error."""
-        self._routes.deadlines.stop_in(seconds)
+        self._dispatcher.deadlines.stop_in(seconds)
         with trio.move_on_after(seconds + _LAST_WRITE_S):
             await self._http.finish()
 
+    def _choose_embedding_model(self) -> None:
+        dispatcher = self._dispatcher
+        if backend := dispatcher.backend:
+            dispatcher.embedder.use(dispatcher.settings.embedding_model, backend.defaults.threads)
+
     async def _write_metrics(self) -> None:
         while True:
-            if path := self._routes.settings.metrics_file:
-                self._routes.metrics.write(path)
-            await trio.sleep(self._routes.settings.metrics_file_s)
+            if path := self._dispatcher.settings.metrics_file:
+                self._dispatcher.metrics.write(path)
+            await trio.sleep(self._dispatcher.settings.metrics_file_s)

@@ -23,6 +23,8 @@ class ApiSettings:
         None,
         "Allow several calls, where a request does not say. Unset: the model's format.",
     )
+    embedding_model: str | None = setting(None, "Serve embeddings from this, such as `all-minilm`.")
+    allowed_origins: tuple[str, ...] = setting((), "Origins of web pages that may use the port.")
     deadline_s: float = setting(300.0, "Seconds that a request may take, queueing included.", 0.01)
     metrics_file: Path | None = setting(None, "Also write /metrics here, for node_exporter.")
     metrics_file_s: float = setting(60.0, "Seconds between writes of `metrics_file`.", 0.1)

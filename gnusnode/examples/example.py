@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from gnusnode.api.bodies import read_body
 from gnusnode.api.openai import schemas
 from gnusnode.api.openai.to_jobs import RequestDefaults, parse_chat
 from gnusnode.chat.job import Job
@@ -63,7 +64,7 @@ class Example:
     def job(self, defaults: RequestDefaults) -> Job:
         """What the API would make of the request, unstreamed."""
         try:
-            body = schemas.read_body(schemas.ChatRequest, json.dumps(self.request).encode())
+            body = read_body(schemas.ChatRequest, json.dumps(self.request).encode())
             return replace(parse_chat(body, defaults).jobs[0], stream=False)
         except BadRequest as error:
             raise ExampleError(f"{self.where}: {error}") from None

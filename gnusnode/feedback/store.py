@@ -13,7 +13,7 @@ from typing import TypeVar
 import structlog
 import trio
 
-from gnusnode.api.openai.schemas import read_json
+from gnusnode.api.bodies import read_json
 from gnusnode.api.openai.to_jobs import RequestDefaults
 from gnusnode.chat.job import Answer, Job
 from gnusnode.constants import MB, Json

@@ -8,6 +8,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
+from gnusnode.api.bodies import read_body, read_json
 from gnusnode.api.openai import schemas
 from gnusnode.api.openai.to_jobs import RequestDefaults, parse_chat, parse_completion
 from gnusnode.chat.job import Job
@@ -51,11 +52,11 @@ def jobs_of(lines: Iterable[tuple[str, bytes]], config: Config, tenant: str) -> 
 
 
 def _job(line: bytes, terms: RequestDefaults) -> Job:
-    given = schemas.read_json(line)
+    given = read_json(line)
     body = given.get("request", given)
     text = json.dumps(body).encode()
     if isinstance(body, dict) and "prompt" in body:
-        job = parse_completion(schemas.read_body(schemas.CompletionRequest, text), terms).jobs[0]
+        job = parse_completion(read_body(schemas.CompletionRequest, text), terms).jobs[0]
     else:
-        job = parse_chat(schemas.read_body(schemas.ChatRequest, text), terms).jobs[0]
+        job = parse_chat(read_body(schemas.ChatRequest, text), terms).jobs[0]
     return replace(job, stream=False, max_tokens=min(job.max_tokens or MAX_ANSWER, MAX_ANSWER))

@@ -2,6 +2,7 @@
 
 import hashlib
 import ipaddress
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +11,14 @@ from typing import Literal
 from starlette.datastructures import Headers
 
 from gnusnode.api.http.errors import Unauthorized
+from gnusnode.api.http.pages import AllowedOrigins
 from gnusnode.api.settings import ApiSettings
 from gnusnode.constants import DEFAULT_TENANT
 from gnusnode.errors import Forbidden, SettingError
 from gnusnode.tenants import TenantSettings
 
 NO_KEY = "none"  # OpenAI's clients insist on sending some key
+_COMMENT = re.compile(r"(^|\s)#.*")
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,7 @@ class Authenticator:
         tenants = {DEFAULT_TENANT: TenantSettings()} | dict(tenants)
         if settings.tenant not in tenants:
             raise SettingError(f"api.tenant is {settings.tenant!r}; choose from {list(tenants)}.")
+        self.allowed_origins = AllowedOrigins(settings.allowed_origins)
         self._keys: dict[bytes, tuple[str, ...]] = {}
         for name, tenant in tenants.items():
             for key in _read_keys(tenant.api_key_file) if tenant.api_key_file else ():
@@ -67,10 +71,19 @@ class Authenticator:
             cause = f"api.host = {settings.host}" if exposed else "api.require_key"
             raise SettingError(f"{cause} needs API keys. Set tenants.default.api_key_file.")
 
-    def admit(self, origin: ConnectionOrigin, headers: Headers, *, public: bool) -> Caller:
+    def admit(
+        self,
+        origin: ConnectionOrigin,
+        headers: Headers,
+        *,
+        public: bool,
+        allowed_page: bool = False,
+    ) -> Caller:
         """A `public` route holds nothing of any tenant's, and needs no key."""
-        if origin.kind != "socket":
-            _refuse_foreign_pages(origin, headers)
+        if origin.kind == "loopback":
+            _refuse_foreign_host(headers)
+        if origin.kind != "socket" and not allowed_page:
+            _refuse_foreign_page(headers)
         if public:
             return Caller(origin, ())
         scheme, _, key = headers.get("authorization", "").partition(" ")
@@ -92,15 +105,21 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def _refuse_foreign_pages(origin: ConnectionOrigin, headers: Headers) -> None:
-    """A browser lets any page send to this port, and a page's own name can be made to lead here."""
+def _refuse_foreign_host(headers: Headers) -> None:
+    """A page's own name can be made to lead to this port."""
     host = headers.get("host", "")
-    name = host if host.endswith("]") else host.rsplit(":", 1)[0]
-    if origin.kind == "loopback" and not is_loopback(name):
+    if not is_loopback(host if host.endswith("]") else host.rsplit(":", 1)[0]):
         raise Forbidden("On a loopback port, Host must be localhost or a loopback address.")
+
+
+def _refuse_foreign_page(headers: Headers) -> None:
+    """A browser lets any page send to this port."""
     foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
-    if foreign or headers.get("origin") not in (None, f"http://{host}"):
-        raise Forbidden("Web pages from other origins may not use this node.")
+    if foreign or headers.get("origin") not in (None, f"http://{headers.get('host', '')}"):
+        raise Forbidden(
+            "Web pages from other origins may not use this node, except those in "
+            "api.allowed_origins, which may use /v1, /api and /health."
+        )
 
 
 def _read_keys(path: Path) -> set[str]:
@@ -108,7 +127,7 @@ def _read_keys(path: Path) -> set[str]:
         lines = path.expanduser().read_text(encoding="utf-8-sig", errors="replace").splitlines()
     except OSError as error:
         raise SettingError(f"Cannot read the API keys in {path}: {error.strerror}.") from None
-    keys = {key for line in lines if (key := line.strip()) and not key.startswith("#")}
+    keys = {key for line in lines if (key := _COMMENT.sub("", line).strip())}
     if not keys or NO_KEY in keys or not all(key.isascii() for key in keys):
         raise SettingError(f"{path} must hold API keys: ASCII, one a line, and not `{NO_KEY}`.")
     return keys

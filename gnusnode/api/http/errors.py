@@ -1,4 +1,4 @@
-"""Errors, as OpenAI's clients expect them."""
+"""Errors, as clients expect them."""
 
 import traceback
 from dataclasses import dataclass
@@ -57,7 +57,7 @@ _HEADERS = {
 
 @dataclass(frozen=True)
 class ErrorResponse:
-    """An error's HTTP status and body."""
+    """An error's HTTP status, and its body in OpenAI's shape."""
 
     status: int
     body: Json
@@ -78,8 +78,14 @@ class ErrorResponse:
         }
         return cls(status, {"error": details})
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body, self.status, _HEADERS.get(self.status))
+    @property
+    def brief_body(self) -> Json:
+        """Ollama's shape."""
+        return {"error": self.body["error"]["message"]}
+
+    def response(self, path: str) -> JSONResponse:
+        body = self.brief_body if path.startswith("/api/") else self.body
+        return JSONResponse(body, self.status, _HEADERS.get(self.status))
 
 
 def log_bug(event: str, error: BaseException) -> None:

@@ -53,9 +53,11 @@ class RequestMiddleware:
     async def _respond(self, scope: Scope, upload: "_Upload", receive: Receive, send: Send) -> None:
         state = scope["state"]
         try:
-            public = scope["path"] == "/health"
             state["caller"] = self._authenticator().admit(
-                state["origin"], Headers(scope=scope), public=public
+                state["origin"],
+                Headers(scope=scope),
+                public=scope["path"] == "/health",
+                allowed_page=state.get("allowed_page", False),
             )
             state["body"] = await upload.read()
             await self._app(scope, receive, send)
@@ -63,7 +65,7 @@ class RequestMiddleware:
             failure = ErrorResponse.of(error)
             await upload.discard()
             if "status" not in state:
-                await failure.response()(scope, receive, send)
+                await failure.response(scope["path"])(scope, receive, send)
 
 
 class _Upload:

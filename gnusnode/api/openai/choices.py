@@ -2,7 +2,7 @@
 
 import codecs
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
 from gnusnode.api.openai.to_jobs import ParsedRequest
@@ -88,11 +88,7 @@ class ChatFormatter(ChoiceFormatter):
         return self._choice({"delta": fields}, delta.tokens, finish_reason)
 
     def _logprobs(self, tokens: Sequence[Token]) -> Json:
-        entries = [
-            _entry(t.piece, t.logprob) | {"top_logprobs": [_entry(*top) for top in t.top]}
-            for t in tokens
-        ]
-        return {"content": entries, "refusal": None}
+        return {"content": logprob_entries(tokens), "refusal": None}
 
 
 class TextFormatter(ChoiceFormatter):
@@ -128,6 +124,15 @@ class TextFormatter(ChoiceFormatter):
             "top_logprobs": [{_spelling(p): _finite(x) for p, x in token.top} for token in tokens],
             "text_offset": offsets,
         }
+
+
+def logprob_entries(tokens: Iterable[Token]) -> list[Json]:
+    """A token with no piece is the answer's end, or text of the node's own, and is left out."""
+    return [
+        _entry(token.piece, token.logprob) | {"top_logprobs": [_entry(*top) for top in token.top]}
+        for token in tokens
+        if token.piece
+    ]
 
 
 def _call(call_id: str, name: str | None, arguments: str) -> Json:

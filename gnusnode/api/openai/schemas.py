@@ -4,16 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
-from gnusnode.api.bodies import (  # noqa: F401
-    WHOLE,
-    Arguments,
-    Items,
-    Schema,
-    StrictModel,
-    as_list,
-    read_body,
-    read_json,
-)
+from gnusnode.api.bodies import WHOLE, Arguments, Items, Schema, StrictModel, as_list
 from gnusnode.chat.job import (
     MAX_BIAS,
     MAX_BIASES,
@@ -31,6 +22,7 @@ from gnusnode.constants import DrafterName, Role, Speculation, VerifierName
 
 MAX_CHOICES = 16
 MAX_NAME = 512
+MAX_TEXTS = 2048
 
 
 def _as_parts(value: Any) -> Any:
@@ -42,7 +34,7 @@ def _as_prompts(value: Any) -> Any:
     return [value] if one_in_tokens else as_list(value)
 
 
-def _as_choice(value: Any) -> Any:
+def as_choice(value: Any) -> Any:
     if isinstance(value, str):
         return {"type": "required" if value == "any" else value}  # Mistral's word for it
     return value
@@ -52,6 +44,15 @@ def _not_zero(value: int) -> int:
     if value == 0:
         raise ValueError("Input should be at least 1, or -1 for no limit")
     return value
+
+
+def _as_texts(value: Any) -> Any:
+    if isinstance(value, list) and value and isinstance(value[0], int | list):
+        raise ValueError(
+            "Input should be text, since token ids differ from model to model. "
+            "In LangChain, pass check_embedding_ctx_length=False"
+        )
+    return as_list(value)
 
 
 Name = Annotated[str, Field(max_length=MAX_NAME)]
@@ -67,6 +68,8 @@ Penalty = Annotated[float, Field(ge=-MAX_PENALTY, le=MAX_PENALTY)]
 RepeatPenalty = Annotated[float, Field(ge=1 / MAX_REPEAT_PENALTY, le=MAX_REPEAT_PENALTY)]
 Share = Annotated[float, Field(ge=0, le=1)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Texts = Annotated[Items[str], Field(max_length=MAX_TEXTS), BeforeValidator(_as_texts)]
+Dimensions = Annotated[int, Field(ge=1), WHOLE]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
@@ -104,7 +107,7 @@ class MessageParam(StrictModel):
     reasoning_content: str = Field(
         "", validation_alias=AliasChoices("reasoning_content", "reasoning")
     )
-    tool_calls: Items[ToolCallParam] = Field([])
+    tool_calls: Items[ToolCallParam] = Field([], max_length=MAX_TOOLS)
     tool_call_id: str | None = None
     function_call: None = None
     audio: None = None
@@ -275,7 +278,7 @@ class ChatRequest(BaseRequest):
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     tools: Items[ToolParam] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Annotated[ToolChoice, BeforeValidator(_as_choice)] = ToolChoice(type="auto")
+    tool_choice: Annotated[ToolChoice, BeforeValidator(as_choice)] = ToolChoice(type="auto")
     parallel_tool_calls: bool | None = None
     reasoning_effort: Effort | None = None
     chat_template_kwargs: Schema = Field({})
@@ -292,3 +295,15 @@ class CompletionRequest(BaseRequest):
 
     # No template is applied here.
     ignored = BaseRequest.ignored | {"chat_template_kwargs", "reasoning_effort"}
+
+
+class EmbeddingRequest(StrictModel, extra="forbid"):
+    """The body of `/v1/embeddings`."""
+
+    model: Name | None = None
+    input: Texts = Field(min_length=1)
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Dimensions | None = None
+    gnus: GnusOptions = GnusOptions()
+
+    ignored = frozenset({"user"})

@@ -1,7 +1,7 @@
 """From a request's body to the jobs that answer it, one for each choice."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from gnusnode.api.openai import schemas
@@ -37,6 +37,7 @@ class RequestDefaults:
     api: ApiSettings
     model: ModelSettings
     recommended: RecommendedSampling = field(default_factory=RecommendedSampling)  # by the model
+    has_specialist: Callable[[Job], bool] = lambda _: False
 
 
 def parse_chat(body: schemas.ChatRequest, defaults: RequestDefaults) -> ParsedRequest:
@@ -72,6 +73,10 @@ def parse_completion(body: schemas.CompletionRequest, defaults: RequestDefaults)
     return _parsed_request(body, jobs, defaults, echo=body.echo)
 
 
+def deadline_of(gnus: schemas.GnusOptions, settings: ApiSettings) -> float:
+    return min(settings.deadline_s, gnus.deadline_s or settings.deadline_s)
+
+
 def _parsed_request(
     body: schemas.BaseRequest, jobs: Sequence[Job], defaults: RequestDefaults, *, echo: bool
 ) -> ParsedRequest:
@@ -81,7 +86,7 @@ def _parsed_request(
         for job in jobs
         for choice in range(body.n)
     )
-    deadline_s = min(defaults.api.deadline_s, body.gnus.deadline_s or defaults.api.deadline_s)
+    deadline_s = deadline_of(body.gnus, defaults.api)
     include_usage = body.stream_options.include_usage
     return ParsedRequest(choices, body.stream, include_usage, body.gnus.explain, echo, deadline_s)
 
@@ -119,7 +124,7 @@ def _limit(body: schemas.BaseRequest, preferred: int | None, default: int) -> in
 
 def _sampling(body: schemas.BaseRequest, job: Job, defaults: RequestDefaults) -> SamplingParams:
     usual = defaults.recommended.overridden(defaults.model)
-    if _has_one_right_answer(job) and not _wants_variety(body, defaults.model):
+    if not _wants_variety(body, defaults.model) and _has_one_right_answer(job, defaults):
         usual = replace(usual, temperature=0.0)
     window = -1 if body.repetition_penalty not in (None, 1) else SamplingParams.repeat_last_n
     unseeded = body.seed is None or body.seed == _RANDOM_SEED
@@ -137,9 +142,12 @@ def _sampling(body: schemas.BaseRequest, job: Job, defaults: RequestDefaults) ->
     )
 
 
-def _has_one_right_answer(job: Job) -> bool:
+def _has_one_right_answer(job: Job, defaults: RequestDefaults) -> bool:
     """Sampling such an answer only makes it wrong now and then."""
-    return job.schema is not None or (bool(job.tools) and job.tool_choice != "none")
+    if job.schema is not None or (job.tools and job.tool_choice != "none"):
+        return True
+    # One that is named may be a peer's, and not this node's.
+    return isinstance(job.options.specialist, str) or defaults.has_specialist(job)
 
 
 def _wants_variety(body: schemas.BaseRequest, settings: ModelSettings) -> bool:

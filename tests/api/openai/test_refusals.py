@@ -52,7 +52,6 @@ def refusal(response, status=400):
         ({"tools": [WEATHER, WEATHER]}, "tools", "same name"),
         ({"tools": [function('a"b')]}, "tools[0].function.name", "pattern"),
         ({"tools": [function("f", a={"type": "text"})]}, "tools.f.parameters", "text"),
-        ({"tools": [WEATHER], "stop": "Answer:"}, "stop", "Answer:"),
         ({"response_format": {"type": "json_schema"}}, SCHEMA, "required"),
         ({"response_format": json_schema(DEEP)}, SCHEMA, "nest"),
         ({"response_format": json_schema({"title": "x" * 200_000})}, SCHEMA, "bytes"),
@@ -117,6 +116,6 @@ def test_a_vast_prompt_is_refused_before_it_is_tokenized(daemon):
 
 
 def test_wrong_routes_and_methods_say_so(daemon):
-    assert "/v1/embeddings" in refusal(daemon.http.post("/v1/embeddings"), 404).message
+    assert "/v1/images" in refusal(daemon.http.post("/v1/images"), 404).message
     assert "POST" in refusal(daemon.http.get(CHAT), 405).message
     assert "vtg/polish" in refusal(daemon.http.post("/gnus/v1/vtg/polish"), 404).message

@@ -1,0 +1,103 @@
+"""What the routes of every API share: tenants, model names, deadlines and counting."""
+
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from gnusnode.api.backend import Backend
+from gnusnode.api.embedder import Embedder, Embeddings
+from gnusnode.api.family_stats import FamilyStats
+from gnusnode.api.http.deadlines import Deadlines
+from gnusnode.api.http.errors import NotFound
+from gnusnode.api.job_response import JobResponse, Writer
+from gnusnode.api.metrics import Metrics
+from gnusnode.api.openai.schemas import ChatRequest, CompletionRequest, EmbeddingRequest
+from gnusnode.api.openai.to_jobs import (
+    ParsedRequest,
+    RequestDefaults,
+    deadline_of,
+    parse_chat,
+    parse_completion,
+)
+from gnusnode.api.settings import ApiSettings
+from gnusnode.chat.job import Answer, Job
+from gnusnode.constants import Json
+from gnusnode.errors import Unavailable
+
+
+class Dispatcher:
+    """Takes a request to the backend. Other APIs hand it theirs as a chat or text completion."""
+
+    def __init__(self, settings: ApiSettings) -> None:
+        self.settings = settings
+        self.backend: Backend | None = None
+        self.metrics = Metrics()
+        self.deadlines = Deadlines()
+        self.traffic = FamilyStats()
+        self.embedder = Embedder()
+
+    def ready(self) -> Backend:
+        if self.backend is None:
+            raise Unavailable("The node is starting: its model is not loaded yet.", code="starting")
+        return self.backend
+
+    def defaults(self, request: Request, named_tenant: str | None) -> RequestDefaults:
+        tenant, backend = request.state.caller.tenant(named_tenant), self.ready()
+        return RequestDefaults(
+            tenant, self.settings, backend.defaults, backend.recommended, backend.has_specialist
+        )
+
+    def parse(self, request: Request, body: ChatRequest | CompletionRequest) -> ParsedRequest:
+        defaults = self.defaults(request, body.gnus.tenant)
+        self.check_model(body.model, (defaults.tenant,))
+        if isinstance(body, ChatRequest):
+            return parse_chat(body, defaults)
+        return parse_completion(body, defaults)
+
+    def answer(self, parsed: ParsedRequest, writer: Writer, body: Callable[[], bytes]) -> Response:
+        """`body` gives the request in OpenAI's form, which is how feedback keeps it."""
+        backend = self.ready()
+        if backend.answerer is None:
+            raise Unavailable("This node has no model. Set model.name.", code="no_model")
+
+        def count(job: Job, answer: Answer) -> None:
+            self.metrics.count_answer(answer)
+            self.traffic.add(job.tenant, answer)
+            if feedback := self.ready().feedback:
+                feedback.observe(body(), job, answer)
+
+        return JobResponse(parsed, writer, backend.answerer, self.deadlines, count)
+
+    async def embed(
+        self, request: Request, body: EmbeddingRequest, *, truncate: bool = False
+    ) -> Embeddings:
+        tenant = self.defaults(request, body.gnus.tenant).tenant
+        with self.deadlines.within(deadline_of(body.gnus, self.settings)):
+            model = await self.embedder.model()
+            if body.model not in (model.name, self.settings.embedding_model):
+                self.check_model(body.model, ())
+            made = await self.embedder.embed(tenant, body.input, body.dimensions, truncate=truncate)
+        self.metrics.count_embedded(made.tokens)
+        return made
+
+    def model_names(self) -> list[str]:
+        backend = self.ready()
+        aliases = [alias for alias in self.settings.aliases if "*" not in alias]
+        return list(dict.fromkeys([backend.model, *aliases])) if backend.answerer else []
+
+    def specialists(self, tenants: Sequence[str]) -> dict[str, Json]:
+        entries = self.ready().specialists()
+        return {entry["name"]: entry for entry in entries if entry["tenant"] in tenants}
+
+    def check_model(self, name: str | None, tenants: Sequence[str]) -> None:
+        model = self.ready().model
+        if not name or name == model or any(fnmatchcase(name, a) for a in self.settings.aliases):
+            return
+        if name not in self.specialists(tenants):
+            raise NotFound(
+                f"This node serves {model}, not {name[:100]!r}. api.aliases adds names for it.",
+                param="model",
+                code="model_not_found",
+            )

@@ -1,0 +1,110 @@
+"""Runs a request's jobs, and sends their answers whole or as a stream, in any API's form."""
+
+from collections.abc import Callable, Sequence
+from typing import ClassVar, Protocol
+
+import trio
+from pydantic_core import to_json
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from gnusnode.api.http.deadlines import Deadlines
+from gnusnode.api.http.errors import ErrorResponse
+from gnusnode.api.openai.to_jobs import ParsedRequest
+from gnusnode.chat.job import Answer, Answerer, Delta, Job
+from gnusnode.constants import Json
+
+EVENT_STREAM = "text/event-stream; charset=utf-8"
+_STREAM_HEADERS = [(b"cache-control", b"no-store"), (b"x-accel-buffering", b"no")]
+
+
+class Writer(Protocol):
+    """Writes one response in one API's form: either `whole`, or the parts of a stream."""
+
+    stream_type: ClassVar[str]
+
+    def whole(self, answers: Sequence[Answer]) -> Json: ...
+
+    def opening(self) -> bytes: ...
+
+    def delta(self, index: int, delta: Delta) -> bytes: ...
+
+    def closing(self, answers: Sequence[Answer]) -> bytes: ...
+
+    def failure(self, error: ErrorResponse) -> bytes:
+        """The end of a stream that has begun and cannot go on."""
+
+
+class JobResponse(Response):
+    """A response that runs its jobs. It starts with the first delta, so errors get a status."""
+
+    def __init__(
+        self,
+        parsed: ParsedRequest,
+        writer: Writer,
+        answerer: Answerer,
+        deadlines: Deadlines,
+        count: Callable[[Job, Answer], None],
+    ) -> None:
+        self._parsed = parsed
+        self._writer = writer
+        self._answerer = answerer
+        self._deadlines = deadlines
+        self._count = count
+        self._answers: dict[int, Answer] = {}
+        self._streaming = False
+        self._write_lock = trio.Lock()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        indexes = range(len(self._parsed.jobs))
+        try:
+            with self._deadlines.within(self._parsed.deadline_s):
+                async with trio.open_nursery() as nursery:
+                    for index in indexes:
+                        nursery.start_soon(self._answer, index, send)
+        except Exception as error:
+            if not self._streaming:
+                raise
+            failure = ErrorResponse.of(error)
+            scope["state"]["status"] = failure.status
+            await send({"type": "http.response.body", "body": self._writer.failure(failure)})
+            return
+        answers = [self._answers[index] for index in indexes]
+        if self._parsed.stream:
+            await self._begin(send)
+            await send({"type": "http.response.body", "body": self._writer.closing(answers)})
+        else:
+            await json_response(self._writer.whole(answers))(scope, receive, send)
+
+    async def _answer(self, index: int, send: Send) -> None:
+        job = self._parsed.jobs[index]
+        async with self._answerer.answer(job) as events:
+            async for event in events:
+                if isinstance(event, Answer):
+                    self._answers[index] = event
+                    self._count(job, event)
+                elif self._parsed.stream:
+                    async with self._write_lock:
+                        await self._begin(send)
+                        await _send_part(self._writer.delta(index, event), send)
+
+    async def _begin(self, send: Send) -> None:
+        if not self._streaming:
+            self._streaming = True
+            headers = [(b"content-type", self._writer.stream_type.encode()), *_STREAM_HEADERS]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await _send_part(self._writer.opening(), send)
+
+
+def json_response(data: Json) -> Response:
+    return Response(to_json(data, inf_nan_mode="null"), media_type="application/json")
+
+
+def json_line(data: Json) -> bytes:
+    # In ASCII, because some clients also break lines at Unicode's separators.
+    return to_json(data, ensure_ascii=True, inf_nan_mode="null") + b"\n"
+
+
+async def _send_part(body: bytes, send: Send) -> None:
+    if body:
+        await send({"type": "http.response.body", "body": body, "more_body": True})

@@ -1,0 +1,55 @@
+"""What lists of models say about a loaded one."""
+
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from math import prod
+from pathlib import Path
+
+from gguf import GGMLQuantizationType
+
+from gnusnode.chat.prompt.thinking import thought_marks
+from gnusnode.errors import ModelError
+from gnusnode.model.embedding import EmbeddingModel
+from gnusnode.model.llama.gguf_header import read_header
+from gnusnode.model.loading import Model
+
+
+@dataclass(frozen=True)
+class ModelDetails:
+    """A model's facts, which outlast it. The defaults are those of a node that has no model."""
+
+    name: str = "none"
+    digest: str = "0" * 64
+    size_bytes: int = 0
+    context: int = 0
+    hidden_size: int = 0
+    capabilities: tuple[str, ...] = ("completion", "tools")
+    architecture: str = "unknown"
+    parameters: int = 0  # 0 if not known
+    quantization: str = "unknown"
+
+    @classmethod
+    def of(cls, model: Model) -> "ModelDetails":
+        thinks = ("thinking",) if thought_marks(model.template.source) else ()
+        sizes = model.size_bytes, model.runtime.context, model.runtime.hidden_size
+        details = cls(model.name, model.fingerprint.hex(), *sizes, cls.capabilities + thinks)
+        with suppress(ModelError, ValueError):  # the file is gone, or has a new type of tensor
+            details = details._with_header(model.path)
+        return details
+
+    @classmethod
+    def of_embedding(cls, model: EmbeddingModel) -> "ModelDetails":
+        sizes = model.size_bytes, model.context, model.dimensions
+        return cls(model.name, model.fingerprint.hex(), *sizes, ("embedding",))
+
+    def _with_header(self, path: Path) -> "ModelDetails":
+        header, weights = read_header(path), Counter[int]()
+        for tensor in header.tensors.values():
+            weights[tensor.ggml_type] += prod(tensor.shape)
+        return replace(
+            self,
+            architecture=header.metadata["general.architecture"],
+            parameters=weights.total(),
+            quantization=GGMLQuantizationType(weights.most_common(1)[0][0]).name,
+        )
