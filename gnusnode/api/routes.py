@@ -20,6 +20,8 @@ from gnusnode.api.http.middleware import RequestMiddleware
 from gnusnode.api.http.pages import PagesMiddleware
 from gnusnode.api.metrics import CONTENT_TYPE
 from gnusnode.api.openai.routes import OpenAiRoutes
+from gnusnode.api.responses.routes import ResponsesRoutes
+from gnusnode.api.responses.store import ResponseStore
 from gnusnode.constants import Json
 from gnusnode.errors import Forbidden, Unavailable
 
@@ -36,11 +38,12 @@ _PAGE_HEADERS = {
 
 
 def application(
-    dispatcher: Dispatcher, authenticator: Callable[[], Authenticator]
+    dispatcher: Dispatcher, store: ResponseStore, authenticator: Callable[[], Authenticator]
 ) -> Starlette:
     app = Starlette(
         routes=[
             *OpenAiRoutes(dispatcher).routes(),
+            *ResponsesRoutes(dispatcher, store).routes(),
             *NodeRoutes(dispatcher).routes(),
         ],
         middleware=[

@@ -9,6 +9,7 @@ from gnusnode.api.backend import Backend
 from gnusnode.api.dispatcher import Dispatcher
 from gnusnode.api.http.auth import Authenticator
 from gnusnode.api.http.listeners import ConnectionServer, open_port, open_socket
+from gnusnode.api.responses.store import ResponseStore
 from gnusnode.api.routes import application
 from gnusnode.api.settings import ApiSettings
 from gnusnode.home import Home
@@ -27,7 +28,8 @@ class Server:
         self._home = home
         self._authenticator = Authenticator(settings, tenants)
         self._dispatcher = Dispatcher(settings)
-        app = application(self._dispatcher, lambda: self._authenticator)
+        self._responses = ResponseStore()
+        app = application(self._dispatcher, self._responses, lambda: self._authenticator)
         self._http = ConnectionServer(app)
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -59,6 +61,10 @@ class Server:
         self._authenticator = Authenticator(settings, tenants)
         self._dispatcher.settings = settings
         self._choose_embedding_model()
+
+    async def forget(self, tenant: str) -> None:
+        """Erase the tenant's stored responses."""
+        self._responses.forget(tenant)
 
     async def drain(self, seconds: float) -> None:
         """Take no more requests. Those that have not finished in time end with an error."""

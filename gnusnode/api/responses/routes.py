@@ -1,0 +1,60 @@
+"""`/v1/responses`."""
+
+from functools import partial
+
+from pydantic_core import to_json
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from gnusnode.api.bodies import read_body, validate
+from gnusnode.api.dispatcher import Dispatcher
+from gnusnode.api.job_response import json_response
+from gnusnode.api.openai.schemas import ChatRequest
+from gnusnode.api.responses.schemas import Item, ResponsesRequest
+from gnusnode.api.responses.store import ResponseStore
+from gnusnode.api.responses.to_chat import chat_body, messages_of, resolved
+from gnusnode.api.responses.writer import ResponsesWriter
+from gnusnode.constants import Json
+
+
+class ResponsesRoutes:
+    """The handlers. Their names are the `route` label of the metrics."""
+
+    def __init__(self, dispatcher: Dispatcher, store: ResponseStore) -> None:
+        self._dispatcher = dispatcher
+        self._store = store
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("/v1/responses", self.responses, methods=["POST"]),
+            Route("/v1/responses/{id}", self.stored_response, methods=["GET", "DELETE"]),
+        ]
+
+    async def responses(self, request: Request) -> Response:
+        body = read_body(ResponsesRequest, request.state.body)
+        tenant = request.state.caller.tenant(body.gnus.tenant)
+        conversation = self._conversation(body, tenant)
+        chat = chat_body(body, conversation)
+        parsed = self._dispatcher.parse(request, validate(ChatRequest, chat))
+
+        def keep(response: Json) -> None:
+            if body.store:
+                answer = messages_of(validate(Item, item) for item in response["output"])
+                self._store.add(tenant, response, conversation + answer)
+
+        writer = ResponsesWriter(body, parsed.jobs[0], self._dispatcher.ready().model, keep)
+        return self._dispatcher.answer(parsed, writer, partial(to_json, chat))
+
+    async def stored_response(self, request: Request) -> Response:
+        tenant = request.state.caller.tenant(request.query_params.get("tenant"))
+        response_id = request.path_params["id"]
+        if request.method == "DELETE":
+            self._store.delete(tenant, response_id)
+            return json_response({"id": response_id, "object": "response", "deleted": True})
+        return Response(self._store.response(tenant, response_id), media_type="application/json")
+
+    def _conversation(self, body: ResponsesRequest, tenant: str) -> list[Json]:
+        previous = body.previous_response_id
+        earlier = self._store.conversation(tenant, previous) if previous else []
+        return earlier + messages_of(resolved(body.input, partial(self._store.item, tenant)))

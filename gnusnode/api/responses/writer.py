@@ -1,0 +1,131 @@
+"""A response of `/v1/responses`, whole or as a stream of named events."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, chain, count
+
+from gnusnode.api.http.errors import ErrorResponse
+from gnusnode.api.job_response import EVENT_STREAM, json_line
+from gnusnode.api.openai import usage
+from gnusnode.api.responses.output import Output
+from gnusnode.api.responses.schemas import ResponsesRequest
+from gnusnode.chat.job import Answer, CallDelta, Delta, Job
+from gnusnode.constants import Json
+
+
+class ResponsesWriter:
+    """The `Writer` of `/v1/responses`. It shows the finished response to `keep`."""
+
+    stream_type = EVENT_STREAM
+
+    def __init__(
+        self, body: ResponsesRequest, job: Job, model: str, keep: Callable[[Json], None]
+    ) -> None:
+        self._output = Output(job)
+        self._keep = keep
+        self._numbers = count()
+        self._response: Json = {
+            "id": f"resp_{job.id}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "status": "in_progress",
+            "model": model,
+            "output": self._output.items,
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+        } | _settings(body, job)
+
+    def whole(self, answers: Sequence[Answer]) -> Json:
+        (answer,) = answers
+        for _ in chain(self._output.feed(_as_delta(answer)), self._output.finish(_status(answer))):
+            pass  # only a stream needs the events
+        return self._finished(answer)
+
+    def opening(self) -> bytes:
+        return self._events([self._state("created"), self._state("in_progress")])
+
+    def delta(self, index: int, delta: Delta) -> bytes:
+        return self._events(self._output.feed(delta))
+
+    def closing(self, answers: Sequence[Answer]) -> bytes:
+        (answer,) = answers
+        last_item = self._events(self._output.finish(_status(answer)))
+        return last_item + self._events([self._state(self._finished(answer)["status"])])
+
+    def failure(self, error: ErrorResponse) -> bytes:
+        details = error.body["error"]
+        failure = {"code": "server_error", "message": details["message"]}
+        self._response |= {"status": "failed", "error": failure}
+        # The reference has the details in the event itself, and the clients raise on `error`.
+        return self._events([details | error.body | {"type": "error"}, self._state("failed")])
+
+    def _finished(self, answer: Answer) -> Json:
+        self._response |= {"status": _status(answer), "usage": _usage(answer)} | usage.of([answer])
+        if answer.finish_reason == "length":
+            self._response["incomplete_details"] = {"reason": "max_output_tokens"}
+        self._keep(self._response)
+        return self._response
+
+    def _state(self, kind: str) -> Json:
+        return {"type": f"response.{kind}", "response": self._response}
+
+    def _events(self, events: Iterable[Json]) -> bytes:
+        return b"".join(
+            b"event: %b\ndata: %b\n"
+            % (event["type"].encode(), json_line(event | {"sequence_number": next(self._numbers)}))
+            for event in events
+        )
+
+
+def _settings(body: ResponsesRequest, job: Job) -> Json:
+    """What a response repeats of its request."""
+    choice = body.tool_choice
+    named = choice.model_dump(exclude_unset=True, exclude={"tools"})
+    if choice.type == "allowed_tools":
+        named |= {"mode": choice.mode}
+        named["tools"] = [{"type": "function", "name": tool.name} for tool in choice.tools]
+    text_format = body.text.format.model_dump(by_alias=True)
+    return {
+        "instructions": body.instructions,
+        "previous_response_id": body.previous_response_id,
+        "store": body.store,
+        "metadata": body.metadata,
+        "max_output_tokens": job.max_tokens,
+        "temperature": job.sampling.temperature,
+        "top_p": job.sampling.top_p,
+        "reasoning": {"effort": body.reasoning.effort, "summary": None},
+        "text": {"format": text_format if text_format["schema"] else {"type": text_format["type"]}},
+        "tools": [{"type": "function", "strict": True} | dict(tool) for tool in body.tools],
+        "tool_choice": named if choice.type in ("function", "allowed_tools") else choice.type,
+        "parallel_tool_calls": job.parallel_tool_calls is not False,
+        "truncation": "disabled",
+    }
+
+
+def _as_delta(answer: Answer) -> Delta:
+    calls = tuple(CallDelta(i, c.arguments, c.id, c.name) for i, c in enumerate(answer.calls))
+    tokens = answer.tokens[_reasoning_tokens(answer) :]
+    return Delta(answer.content, calls, tokens, answer.reasoning)
+
+
+def _status(answer: Answer) -> str:
+    return "incomplete" if answer.finish_reason == "length" else "completed"
+
+
+def _usage(answer: Answer) -> Json:
+    return {
+        "input_tokens": answer.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": answer.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": len(answer.tokens),
+        "output_tokens_details": {"reasoning_tokens": _reasoning_tokens(answer)},
+        "total_tokens": answer.prompt_tokens + len(answer.tokens),
+    }
+
+
+def _reasoning_tokens(answer: Answer) -> int:
+    """Those up to the end of the thought, which comes first."""
+    thought = answer.reasoning.encode()
+    end = b"".join(token.piece for token in answer.tokens).find(thought) + len(thought)
+    starts = accumulate((len(token.piece) for token in answer.tokens), initial=0)
+    return min(sum(start < end for start in starts), len(answer.tokens))
