@@ -19,6 +19,7 @@ from gnusnode.api.http.errors import NotFound, WrongMethod
 from gnusnode.api.http.middleware import RequestMiddleware
 from gnusnode.api.http.pages import PagesMiddleware
 from gnusnode.api.metrics import CONTENT_TYPE
+from gnusnode.api.ollama.routes import OllamaRoutes
 from gnusnode.api.openai.routes import OpenAiRoutes
 from gnusnode.api.responses.routes import ResponsesRoutes
 from gnusnode.api.responses.store import ResponseStore
@@ -44,6 +45,7 @@ def application(
         routes=[
             *OpenAiRoutes(dispatcher).routes(),
             *ResponsesRoutes(dispatcher, store).routes(),
+            *OllamaRoutes(dispatcher).routes(),
             *NodeRoutes(dispatcher).routes(),
         ],
         middleware=[

@@ -1,0 +1,144 @@
+"""Ollama's routes, under `/api`."""
+
+import time
+from dataclasses import replace
+from functools import partial
+
+from pydantic_core import to_json
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from gnusnode import __version__
+from gnusnode.api.bodies import read_body, validate
+from gnusnode.api.dispatcher import Dispatcher
+from gnusnode.api.embedder import Embeddings
+from gnusnode.api.job_response import json_response
+from gnusnode.api.ollama import schemas, to_chat
+from gnusnode.api.ollama.models import ListedModel
+from gnusnode.api.ollama.writer import OllamaWriter
+from gnusnode.api.openai.schemas import ChatRequest, CompletionRequest, EmbeddingRequest
+from gnusnode.constants import Json
+from gnusnode.errors import BadRequest
+
+OLLAMA_VERSION = "0.24.0"  # whose shapes these are. Clients choose features by it
+
+_OPERATORS_COMMANDS = {
+    "/api/pull": "`gnusnode model pull NAME`, and then model.name or `gnusnode fleet model NAME`",
+    "/api/create": "`gnusnode teach NAME FILE`, or model.name for a GGUF file",
+    "/api/blobs/{digest}": "model.name for a GGUF file, or `gnusnode specialist import FILE`",
+    "/api/push": "`gnusnode fleet publish SPECIALIST`, or `gnusnode specialist export NAME`",
+    "/api/copy": "the setting api.aliases",
+    "/api/delete": "`gnusnode model remove NAME`, or `gnusnode specialist remove NAME`",
+}
+
+
+class OllamaRoutes:
+    """The handlers. Their names are the `route` label of the metrics."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._started = time.time()
+
+    def routes(self) -> list[Route]:
+        managing = ["POST", "DELETE", "HEAD"]
+        return [
+            Route("/api/chat", self.ollama_chat, methods=["POST"]),
+            Route("/api/generate", self.ollama_generate, methods=["POST"]),
+            Route("/api/embed", self.ollama_embed, methods=["POST"]),
+            Route("/api/embeddings", self.ollama_embeddings, methods=["POST"]),
+            Route("/api/show", self.ollama_show, methods=["POST"]),
+            Route("/api/tags", self.ollama_tags),
+            Route("/api/ps", self.ollama_ps),
+            Route("/api/version", self.ollama_version),
+            *(Route(path, self.ollama_manage, methods=managing) for path in _OPERATORS_COMMANDS),
+        ]
+
+    async def ollama_chat(self, request: Request) -> Response:
+        body = read_body(schemas.ChatRequest, request.state.body)
+        if not body.messages:
+            return self._load(request, body)
+        return self._answer(request, body, ChatRequest, to_chat.chat_body(body))
+
+    async def ollama_generate(self, request: Request) -> Response:
+        body = read_body(schemas.GenerateRequest, request.state.body)
+        if not body.prompt:
+            return self._load(request, body)
+        if body.raw:
+            raw = to_chat.raw_body(body, self._dispatcher.settings.max_tokens)
+            return self._answer(request, body, CompletionRequest, raw)
+        return self._answer(request, body, ChatRequest, to_chat.generate_body(body))
+
+    async def ollama_embed(self, request: Request) -> Response:
+        started_ns = time.monotonic_ns()
+        body = read_body(schemas.EmbedRequest, request.state.body)
+        made = await self._embed(request, body)
+        return json_response(
+            {
+                "model": body.model or made.model,
+                "embeddings": [vector.tolist() for vector in made.vectors],
+                "total_duration": time.monotonic_ns() - started_ns,
+                "load_duration": 0,
+                "prompt_eval_count": made.tokens,
+            }
+        )
+
+    async def ollama_embeddings(self, request: Request) -> Response:
+        made = await self._embed(request, read_body(schemas.EmbedRequest, request.state.body))
+        return json_response({"embedding": made.vectors[0].tolist() if made.vectors else []})
+
+    async def ollama_show(self, request: Request) -> Response:
+        body = read_body(schemas.ModelRequest, request.state.body)
+        return json_response(self._find(request, body).shown())
+
+    async def ollama_tags(self, request: Request) -> Response:
+        return json_response({"models": [model.tag() for model in self._listed(request).values()]})
+
+    async def ollama_ps(self, request: Request) -> Response:
+        aliases = self._dispatcher.model_names()[1:]
+        running = [model for name, model in self._listed(request).items() if name not in aliases]
+        return json_response({"models": [model.running() for model in running]})
+
+    async def ollama_version(self, request: Request) -> Response:
+        return json_response({"version": OLLAMA_VERSION, "gnusnode": __version__})
+
+    async def ollama_manage(self, request: Request) -> Response:
+        path = request.scope["path"]
+        command = _OPERATORS_COMMANDS.get(path, _OPERATORS_COMMANDS["/api/blobs/{digest}"])
+        raise BadRequest(f"A gnusnode's models are managed on the device. Use {command}.")
+
+    def _answer(
+        self,
+        request: Request,
+        body: schemas.BaseRequest,
+        shape: type[ChatRequest | CompletionRequest],
+        translated: Json,
+    ) -> Response:
+        parsed = self._dispatcher.parse(request, validate(shape, translated))
+        writer = OllamaWriter(body, self._dispatcher.ready().model)
+        return self._dispatcher.answer(parsed, writer, partial(to_json, translated))
+
+    def _load(self, request: Request, body: schemas.BaseRequest) -> Response:
+        return json_response(OllamaWriter(body, self._find(request, body).name).loaded())
+
+    async def _embed(self, request: Request, body: schemas.EmbedRequest) -> Embeddings:
+        same = {name: getattr(body, name) for name in ("input", "dimensions", "gnus")}
+        asked = EmbeddingRequest.model_construct(model=body.untagged_model, **same)
+        return await self._dispatcher.embed(request, asked, truncate=body.truncate)
+
+    def _find(self, request: Request, body: schemas.ModelRequest) -> ListedModel:
+        backend, name = self._dispatcher.ready(), body.untagged_model
+        if found := self._listed(request).get(name):
+            return found
+        self._dispatcher.check_model(name, ())
+        return ListedModel(name or backend.model, backend.details, self._started)
+
+    def _listed(self, request: Request) -> dict[str, ListedModel]:
+        dispatcher, backend = self._dispatcher, self._dispatcher.ready()
+        listed = [ListedModel(n, backend.details, self._started) for n in dispatcher.model_names()]
+        for name, entry in dispatcher.specialists(request.state.caller.tenants).items():
+            details = replace(backend.details, digest=entry["hash"], size_bytes=entry["bytes"])
+            listed.append(ListedModel(name, details, entry["created"], backend.model))
+        if embedding := dispatcher.embedder.details:
+            listed.append(ListedModel(embedding.name, embedding, self._started))
+        return {model.name: model for model in listed}
