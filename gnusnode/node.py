@@ -21,9 +21,9 @@ from dataclasses import replace
 import structlog
 import trio
 
-from gnusnode.api.backend import Backend
+from gnusnode.api.backend import Control
 from gnusnode.api.server import Server
-from gnusnode.chat.job import Answerer
+from gnusnode.chat.service import ChatService
 from gnusnode.config import Config
 from gnusnode.daemon.inference import InferenceServices
 from gnusnode.daemon.reload_barrier import ReloadBarrier
@@ -116,16 +116,7 @@ class Node:
         if model:
             record_model(self._home, model.settings.name)
         self._barrier.open(services.answerer)
-        backend = Backend(
-            self._barrier if services.answerer else None,
-            model=model.name if model else "none",
-            defaults=services.config.model,
-            status=services.status,
-            trouble=services.trouble,
-            control=services.controls(),
-            kernels=model.runtime.kernels if model else "none",
-            metric_sources=services.metric_sources(),
-        )
+        backend = services.backend(self._barrier)
         self._server.serve(backend)
         _freeze_heap()
         status = services.status()
@@ -200,8 +191,8 @@ async def _running(home: Home, config: Config, model: Model | None) -> AsyncIter
 @asynccontextmanager
 async def _without_daemon(
     home: Home, config: Config, bars: Bars
-) -> AsyncIterator[InferenceServices]:
-    """The inference services, for a command that works without a daemon."""
+) -> AsyncIterator[tuple[Services, InferenceServices]]:
+    """The services with no swarm, for a command that works without a daemon."""
     if config.model.name == "none":
         raise SettingError("This needs a model, and model.name is `none`.")
     config = replace(config, swarm=SwarmSettings(key_file=config.swarm.key_file))
@@ -210,7 +201,7 @@ async def _without_daemon(
         try:
             async with _running(home, config, model) as services:
                 assert services.local
-                yield services.local
+                yield services, services.local
         finally:
             model.runtime.close()
 
@@ -218,8 +209,8 @@ async def _without_daemon(
 @asynccontextmanager
 async def open_answerer(
     home: Home, config: Config, bars: Bars = nullcontext
-) -> AsyncIterator[Answerer]:
-    async with _without_daemon(home, config, bars) as local:
+) -> AsyncIterator[ChatService]:
+    async with _without_daemon(home, config, bars) as (_, local):
         yield local.chat
 
 
@@ -227,5 +218,11 @@ async def open_answerer(
 async def open_engine(
     home: Home, config: Config, bars: Bars = nullcontext
 ) -> AsyncIterator[Engine]:
-    async with _without_daemon(home, config, bars) as local:
+    async with _without_daemon(home, config, bars) as (_, local):
         yield local.engine
+
+
+@asynccontextmanager
+async def open_controls(home: Home, config: Config, bars: Bars) -> AsyncIterator[Control]:
+    async with _without_daemon(home, config, bars) as (services, _):
+        yield services.controls()

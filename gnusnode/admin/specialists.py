@@ -3,15 +3,18 @@
 import base64
 from collections.abc import Mapping
 
+import msgspec
 import trio
 
 from gnusnode.admin.arguments import Upload, tenant_in
 from gnusnode.api.backend import Control
 from gnusnode.constants import Json
-from gnusnode.errors import StorageError
+from gnusnode.errors import BadRequest, StorageError
 from gnusnode.model.loading import Model
 from gnusnode.specialists.store import SpecialistStore
 from gnusnode.tenants import Tenant
+
+MODEL_CHUNK_BYTES = 8_000_000
 
 
 def specialist_controls(
@@ -30,8 +33,19 @@ def specialist_controls(
                 "name": model.name,
                 "path": str(model.path),
                 "fingerprint": model.fingerprint.hex(),
+                "bytes": model.size_bytes,
+                "template": model.template.source,
+                "settings": msgspec.to_builtins(model.settings, enc_hook=str),
             },
         }
+
+    async def model_chunk(arguments: Json) -> Json:
+        """For teaching on a device whose service keeps its model where the operator cannot read."""
+        if not isinstance(offset := arguments.get("offset"), int) or offset < 0:
+            raise BadRequest("`offset` must be a whole number of bytes.", param="offset")
+        async with await trio.open_file(model.path, "rb") as file:
+            await file.seek(min(offset, model.size_bytes))
+            return {"data": base64.b64encode(await file.read(MODEL_CHUNK_BYTES)).decode()}
 
     async def import_chunk(arguments: Json) -> Json:
         tenant, data = tenant_in(arguments, tenants), upload.add(arguments)
@@ -55,6 +69,7 @@ def specialist_controls(
 
     return {
         "specialist/list": listing,
+        "specialist/model": model_chunk,
         "specialist/import": import_chunk,
         "specialist/export": export,
         "specialist/rollback": rollback,

@@ -11,7 +11,7 @@ import trio
 
 from gnusnode.admin.arguments import Upload, tenant_in
 from gnusnode.constants import Json
-from gnusnode.drafters.heads.store import tenant_folder
+from gnusnode.feedback.store import FeedbackStore
 from gnusnode.home import Home
 from gnusnode.swarm.protocol.keys import Keys
 from gnusnode.swarm.sync.signing import is_authentic
@@ -25,9 +25,9 @@ TenantStore = Callable[[str], Awaitable[None]]  # erases what one service keeps 
 
 
 def graph_controls(
-    graph: Graph, tenant_stores: Sequence[TenantStore] = ()
+    graph: Graph, tenant_stores: Sequence[TenantStore] = (), feedback: FeedbackStore | None = None
 ) -> dict[str, Callable[[Json], Awaitable[Json]]]:
-    commands = GraphCommands(graph, tenant_stores)
+    commands = GraphCommands(graph, tenant_stores, feedback)
     return {
         "vtg/stats": partial(commands.in_thread, commands.stats),
         "vtg/export": partial(commands.in_thread, commands.export),
@@ -37,15 +37,23 @@ def graph_controls(
 
 
 def tenant_files(home: Home) -> TenantStore:
-    """With no model loaded, heads are all that a home keeps about a tenant beside the graph."""
-    return lambda tenant: trio.to_thread.run_sync(shutil.rmtree, tenant_folder(home, tenant), True)
+    """Erases a tenant's folders. A node with a model first unloads what it serves from them."""
+
+    async def erase(tenant: str) -> None:
+        for kind in "heads", "specialists", "teaching":
+            await trio.to_thread.run_sync(shutil.rmtree, home.tenant_folder(kind, tenant), True)
+
+    return erase
 
 
 class GraphCommands:
     """The `vtg/*` commands on one graph."""
 
-    def __init__(self, graph: Graph, tenant_stores: Sequence[TenantStore]) -> None:
-        self._graph, self._tenant_stores = graph, tenant_stores
+    def __init__(
+        self, graph: Graph, tenant_stores: Sequence[TenantStore], feedback: FeedbackStore | None
+    ) -> None:
+        self._graph, self._feedback = graph, feedback
+        self._tenant_stores = [*tenant_stores, feedback.forget] if feedback else tenant_stores
         self._one_at_a_time = trio.CapacityLimiter(1)
         self._upload = Upload(MAX_ARCHIVE_BYTES, "an import may have")
 
@@ -71,12 +79,16 @@ class GraphCommands:
     async def forget(self, arguments: Json) -> Json:
         """Erase all that the node keeps about a tenant, which may have left the configuration."""
         name = arguments.get("tenant")
-        if not isinstance(name, str) or name not in self._graph.stored_tenants:
+        if not isinstance(name, str) or not self._stores(name):
             name = self._tenant(arguments).name
         for erase in self._tenant_stores:
             await erase(name)
         forget = partial(self._graph.forget, name, refill=bool(arguments.get("refill")))
         return {"edges": await trio.to_thread.run_sync(forget, limiter=self._one_at_a_time)}
+
+    def _stores(self, tenant: str) -> bool:
+        kept = self._feedback is not None and self._feedback.holds(tenant)
+        return kept or tenant in self._graph.stored_tenants
 
     def _import(self, tenant: Tenant, data: bytes) -> Json:
         graph = self._graph

@@ -1,4 +1,4 @@
-"""The local `Answerer`: infer the role, write, verify, repair, and let the engine learn."""
+"""The local `Answerer`: choose the role and the specialist, write, verify, repair."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager
@@ -11,6 +11,7 @@ from gnusnode.chat.attempt import Attempt, JobContext, attempt
 from gnusnode.chat.job import Answer, Delta, Job
 from gnusnode.chat.prompt.builder import conversation_of
 from gnusnode.chat.roles import role_of, verifiers_of
+from gnusnode.chat.specialist import choose
 from gnusnode.chat.verification import repair
 from gnusnode.chat.verification.holdback import StreamHoldback
 from gnusnode.chat.verification.judge import Answering, Judge
@@ -18,6 +19,7 @@ from gnusnode.chat.verification.runner import VerificationResult, VerifierRunner
 from gnusnode.constants import Role
 from gnusnode.engine.engine import Engine
 from gnusnode.errors import BadRequest, Busy, Forbidden
+from gnusnode.specialists.store import SpecialistStore
 from gnusnode.tenants import Tenant
 from gnusnode.verifiers.settings import VerifySettings
 from gnusnode.verifiers.verifier import CheckResult
@@ -33,6 +35,7 @@ class ChatService:
         settings: VerifySettings,
         node: str,
         *,
+        specialists: SpecialistStore | None = None,
         judge_model: Answering | None = None,
         judge_peer: Answering | None = None,
     ) -> None:
@@ -41,12 +44,19 @@ class ChatService:
         self.roles = settings.roles
         self.judge = Judge(judge_model or partial(self._answer, role="verifier"), judge_peer)
         self.verifier_runner = VerifierRunner(settings, self.judge)
+        self._specialists = specialists
         self._tenants = tenants
         self._retries = settings.retries
         self._node = node
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         await self.verifier_runner.run(task_status)
+
+    def pin(self, job: Job) -> Job:
+        """The job with the choice of specialist written in, so that a peer uses the same file."""
+        chosen = choose(job, self._specialists)
+        pinned = f"{chosen.card.name}@{chosen.hash}" if chosen else False
+        return replace(job, model=None, options=replace(job.options, specialist=pinned))
 
     @asynccontextmanager
     async def answer(self, job: Job) -> AsyncIterator[AsyncIterator[Delta | Answer]]:
@@ -66,12 +76,16 @@ class ChatService:
             raise Forbidden(f"This node has no tenant {job.tenant!r}.", param="gnus.tenant")
         tenant = self._tenants[job.tenant]
         conversation = conversation_of(job, tenant)
-        context = JobContext(tenant, role, verifiers_of(job, role), conversation, self._node)
-        async with (
-            attempt(self.engine, job, context) as first,
-            aclosing(self._events(job, context, first)) as events,
-        ):
-            yield events
+        specialist = choose(job, self._specialists)
+        verifiers = verifiers_of(job, role)
+        context = JobContext(tenant, role, verifiers, conversation, self._node, specialist)
+        # A new version may be installed while the job runs.
+        with self.engine.using(specialist.adapter if specialist else None):
+            async with (
+                attempt(self.engine, job, context) as first,
+                aclosing(self._events(job, context, first)) as events,
+            ):
+                yield events
 
     async def _events(
         self, job: Job, context: JobContext, first: Attempt
@@ -103,10 +117,8 @@ class ChatService:
         if (failure := repair.repairable(checked)) is None:
             return original
         if mended := await repair.mend(job, checked.answer, failure, self.verifier_runner.checker):
-            checked, repairs = (
-                await self.verifier_runner.review(job, mended, context.verifiers),
-                1,
-            )
+            checked = await self.verifier_runner.review(job, mended, context.verifiers)
+            repairs = 1
         for number in range(1, self._retries + 1):
             if (failure := repair.repairable(checked)) is None:
                 break

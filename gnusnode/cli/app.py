@@ -11,6 +11,7 @@ from gnusnode.cli.commands import (
     dashboard,
     doctor,
     eval,
+    feedback,
     fleet,
     model,
     peers,
@@ -41,6 +42,7 @@ app.add_typer(swarm.app, name="swarm")
 app.add_typer(fleet.app, name="fleet")
 app.add_typer(vtg.app, name="vtg")
 app.add_typer(policy.app, name="policy")
+app.add_typer(feedback.app, name="feedback")
 app.add_typer(train.app, name="train")
 
 

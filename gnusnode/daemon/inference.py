@@ -6,6 +6,7 @@ from functools import partial
 
 import trio
 
+from gnusnode.chat.prompt.builder import tool_format_name
 from gnusnode.chat.service import ChatService
 from gnusnode.chat.verification.judge import Answering
 from gnusnode.config import Config
@@ -26,7 +27,9 @@ from gnusnode.model.loading import Model
 from gnusnode.policy.calibration import Calibration
 from gnusnode.policy.outcome import Outcome
 from gnusnode.policy.service import PolicyService
+from gnusnode.specialists.store import Specialist, SpecialistStore
 from gnusnode.vtg.graph import Graph
+from gnusnode.vtg.types import GraphScope, VerifiedAnswer
 
 CALIBRATION_FORMAT = 1
 CALIBRATION_SAVE_S = 1800
@@ -78,12 +81,14 @@ class InferenceServices:
             safe_mode=config.safe_mode,
             on_finished=self._learn,
         )
+        self.specialists = SpecialistStore(home, config.specialists, self.engine, self._warm_graph)
         self._judge = JudgeModel.load(self.engine, graph.tenants, config, node)
         self.chat = ChatService(
             self.engine,
             graph.tenants,
             config.verify,
             node,
+            specialists=self.specialists,
             judge_model=self._judge.chat.answer if self._judge else None,
             judge_peer=ask_peer if config.verify.judge == "peer" else None,
         )
@@ -99,9 +104,17 @@ class InferenceServices:
             self.engine.defer(partial(self._graph.audit, verified))
             return
         self.engine.defer(partial(self._graph.learn, verified))
-        self.recent_answers.keep(verified)
+        if not verified.topic.specialist:  # Heads are trained and judged on the bare model.
+            self.recent_answers.keep(verified)
         self._mtp.learn(verified)
         self._diffusion.learn(verified)
+
+    def _warm_graph(self, specialist: Specialist) -> None:
+        """Teach the graph the structure of a new specialist's examples. None of it is shared."""
+        scope = GraphScope(specialist.tenant, "", "primary_draft", specialist=specialist.hash)
+        for run in () if self._safe_mode else specialist.card.drafts:
+            verified = VerifiedAnswer(scope, "", run, 1, frozenset(), shareable=False, promotion=1)
+            self.engine.defer(partial(self._graph.learn, verified))
 
     @property
     def drafters(self) -> tuple[DrafterName, ...]:
@@ -113,6 +126,7 @@ class InferenceServices:
         engine = self.engine
         async with trio.open_nursery() as nursery:
             await nursery.start(engine.run)
+            await self.specialists.load_all(self._graph.tenants)
             await nursery.start(self.chat.run)
             if self._judge:
                 await nursery.start(self._judge.run)
@@ -133,6 +147,7 @@ class InferenceServices:
                 "threads": runtime.threads,
                 "kernels": runtime.kernels,
                 "fallback": runtime.fallback,
+                "tool_format": tool_format_name(model),
             },
             "engine": {
                 "running": engine.running,
@@ -141,10 +156,12 @@ class InferenceServices:
                 "costs": {"for": cost_key(model)} | asdict(engine.costs),
             },
             "policy": self.policy.status(),
+            "specialists": self.specialists.describe(),
         }
 
     async def forget(self, tenant: str) -> None:
         """Erase what these services hold of a tenant. The graph is erased after them."""
+        await self.specialists.forget(tenant)
         await self.engine.forget(tenant)
         if self._judge:
             await self._judge.chat.engine.forget(tenant)

@@ -53,7 +53,7 @@ class SwarmServices:
         seed = engine.calibration.seed
         self.swarm = Swarm(home, config.swarm, identity, graph.tenants, profile, seed)
         network = self.swarm.network
-        self.router = Router(chat, network, config.swarm, profile, chat.verifier_runner)
+        self.router = Router(chat, network, config.swarm, profile, chat.verifier_runner, chat.pin)
         self.sync = SyncService(
             network,
             graph,

@@ -8,11 +8,13 @@ from typing import NamedTuple
 import trio
 
 from gnusnode import __version__
+from gnusnode.admin.feedback import feedback_controls
 from gnusnode.admin.heads import head_controls
 from gnusnode.admin.policy import policy_controls
+from gnusnode.admin.specialists import specialist_controls
 from gnusnode.admin.swarm import swarm_controls
 from gnusnode.admin.vtg import graph_controls, tenant_files
-from gnusnode.api.backend import Control
+from gnusnode.api.backend import Backend, Control
 from gnusnode.api.metrics import MetricSource
 from gnusnode.chat.job import Answer, Answerer, Delta, Job
 from gnusnode.config import Config
@@ -20,8 +22,10 @@ from gnusnode.constants import MB, VERIFIERS, Json
 from gnusnode.daemon.inference import InferenceServices
 from gnusnode.daemon.networking import SwarmServices
 from gnusnode.errors import Unavailable
+from gnusnode.feedback.store import FeedbackStore
 from gnusnode.home import Home
 from gnusnode.model.loading import Model
+from gnusnode.model.sampling import RecommendedSampling
 from gnusnode.policy.outcome import Outcome
 from gnusnode.swarm.protocol.identity import load_identity
 from gnusnode.swarm.protocol.profile import Profile
@@ -49,6 +53,7 @@ class Services:
         self.home, self.config, self.model = home, config, model
         self.identity = load_identity(home)
         self.keys = read_keys(home, config)
+        self.feedback = FeedbackStore(home, config.tenants)
         fingerprint = model.fingerprint if model else None
         self.graph = Graph(home.path / "vtg", config.vtg, fingerprint, self.keys.tenants)
         self.local: InferenceServices | None = None
@@ -72,6 +77,7 @@ class Services:
         try:
             async with trio.open_nursery() as nursery:
                 await nursery.start(self.graph.run)
+                await nursery.start(self.feedback.run)
                 if self.local:
                     await nursery.start(self.local.run)
                 if not (self.config.swarm.alone or self.config.safe_mode):
@@ -98,10 +104,30 @@ class Services:
 
     @property
     def stalled(self) -> bool:
-        return self.local is not None and self.local.engine.stalled
+        """Whether only a restart can make the model answer again."""
+        return self.trouble() is not None
 
     def trouble(self) -> str | None:
-        return "Decoding has stalled." if self.stalled else None
+        if self.model and self.model.runtime.file.overwritten:
+            return "The model's file was overwritten. Restart the node."
+        return "Decoding has stalled." if self.local and self.local.engine.stalled else None
+
+    def backend(self, answerer: Answerer) -> Backend:
+        """What the HTTP server serves. `answerer` passes its jobs on to `self.answerer`."""
+        model, local = self.model, self.local
+        return Backend(
+            answerer if self.answerer else None,
+            model=model.name if model else "none",
+            defaults=self.config.model,
+            status=self.status,
+            trouble=self.trouble,
+            control=self.controls(),
+            kernels=model.runtime.kernels if model else "none",
+            metric_sources=self.metric_sources(),
+            recommended=model.sampling if model else RecommendedSampling(),
+            specialists=local.specialists.describe if local else list,
+            feedback=self.feedback,
+        )
 
     def profile(self) -> Profile:
         config = self.config
@@ -141,6 +167,7 @@ class Services:
             "model": None,
             "engine": None,
             "policy": None,
+            "specialists": [],
         }
         if self.local:
             status |= self.local.status()
@@ -148,12 +175,16 @@ class Services:
 
     def controls(self) -> Control:
         local, peers = self.local, self.peers
-        stores = [local.forget] if local else [tenant_files(self.home)]
-        controls = dict(graph_controls(self.graph, stores))
+        stores = [*([local.forget] if local else []), tenant_files(self.home)]
+        controls = dict(graph_controls(self.graph, stores, self.feedback))
+        controls |= feedback_controls(self.feedback)
         if peers:
             controls |= swarm_controls(peers.swarm)
         if local:
             controls |= policy_controls(local.policy)
+            controls |= specialist_controls(
+                local.specialists, local.engine.model, self.keys.tenants
+            )
             controls |= head_controls(
                 local.heads, local.recent_answers, peers.heads if peers else None
             )

@@ -4,7 +4,6 @@ A tenant's folder has NAME.gguf, which is served, and NAME.previous.gguf, which 
 """
 
 import hashlib
-import shutil
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -147,7 +146,7 @@ class SpecialistStore:
             await self._unload(tenant, name)
 
     async def forget(self, tenant: str) -> None:
-        """An adapter can memorise its examples, so it goes with the rest of its tenant's data."""
+        """Unload a tenant's specialists, whose folder is about to be erased."""
         async with self._changing:
             for specialist in self.of(tenant):
                 await self._unload(tenant, specialist.card.name)
@@ -155,7 +154,6 @@ class SpecialistStore:
             self.refused = {
                 path: why for path, why in self.refused.items() if path.parent != folder
             }
-            await trio.to_thread.run_sync(shutil.rmtree, folder, True)
 
     @asynccontextmanager
     async def _swap_in(self, tenant: str, path: Path) -> AsyncIterator[Specialist]:

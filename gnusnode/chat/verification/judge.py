@@ -14,7 +14,9 @@ from gnusnode.verifiers.verifier_elm import Odds
 
 Answering = Callable[[Job], AbstractAsyncContextManager[AsyncIterator[Delta | Answer]]]
 
-_OPTIONS = JobOptions(speculation="off", learn=False, role="verifier", verify=(), route="swarm")
+_OPTIONS = JobOptions(
+    speculation="off", learn=False, role="verifier", verify=(), route="swarm", specialist=False
+)
 
 
 @dataclass(frozen=True)

@@ -128,7 +128,8 @@ class RoutedJob:
             raise Unavailable(message, code="peer_lost") from None
 
     async def _run_on_peer(self, target: RouteCandidate, peer_id: str) -> None:
-        job = replace(self._remainder(), stream=True)
+        asked = self._targets.pin(self._remainder()) if self._allow_local else self._remainder()
+        job = replace(asked, stream=True)
         accumulator, holdback = AnswerAccumulator(job), StreamHoldback(job, self._verifiers)
         for delta in self._released:
             accumulator.add(delta)
@@ -141,7 +142,7 @@ class RoutedJob:
                 self._stream(delta)
 
         first_version = target.protocol is ROUTE
-        request = to_ask(self._remainder(), target.profile.fingerprint, first_version=first_version)
+        request = to_ask(asked, target.profile.fingerprint, first_version=first_version)
         done = await self._targets.run_on_peer(
             peer_id, target.protocol, request, self._taken.set, take
         )

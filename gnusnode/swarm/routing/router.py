@@ -35,10 +35,11 @@ class Router:
         settings: SwarmSettings,
         profile: Callable[[], Profile],
         verifier_runner: VerifierRunner,
+        pin: Callable[[Job], Job] = lambda job: job,
     ) -> None:
         """`profile` is this node's own. `verifier_runner` checks peers' answers again."""
         self._default_route = settings.route
-        self._targets = RouteTargets(local, network, profile)
+        self._targets = RouteTargets(local, network, profile, pin)
         self._verifier_runner = verifier_runner
         self._nursery: trio.Nursery | None = None
         if local is not None:

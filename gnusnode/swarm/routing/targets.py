@@ -25,8 +25,14 @@ class RouteTargets:
     """The nodes that can run a job, with the load and speed seen of each."""
 
     def __init__(
-        self, local: Answerer | None, network: Network, profile: Callable[[], Profile]
+        self,
+        local: Answerer | None,
+        network: Network,
+        profile: Callable[[], Profile],
+        pin: Callable[[Job], Job],
     ) -> None:
+        """`pin` writes into a job what this node would choose for it, such as its specialist."""
+        self.pin = pin
         self.has_model = local is not None
         self.profile = profile
         self._local = local

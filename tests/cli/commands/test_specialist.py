@@ -1,0 +1,59 @@
+"""`gnusnode specialist`, against real daemons and on a home with none."""
+
+import json
+
+from tests.model.kernels.tiny import write_adapter
+from tests.support.daemons import gnusnode
+from tests.support.specialists import INSTRUCTIONS, random_specialist
+
+ORDER = [{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": "Describe it."}]
+
+
+def specialist(home, *arguments):
+    return gnusnode("specialist", *arguments, "--home", home, "--set", "model.name=smollm2-135m")
+
+
+def test_a_running_node_takes_up_exports_and_forgets_specialists(start_daemon, model, tmp_path):
+    node = start_daemon()
+    bare = node.chat(ORDER, max_tokens=12, gnus={"learn": False})
+    taught = random_specialist(tmp_path, model)
+    assert "Now serving orders, version 1" in specialist(node.home, "import", taught).stdout
+    body = node.chat(ORDER, max_tokens=12, gnus={"learn": False})
+    assert body["gnus"]["specialist"]["name"] == "orders" and body["choices"] != bare["choices"]
+    assert "orders" in [each["id"] for each in node.http.get("/v1/models").json()["data"]]
+
+    specialist(node.home, "export", "orders", tmp_path / "copy.gguf")
+    assert (tmp_path / "copy.gguf").read_bytes() == taught.read_bytes()
+
+    plain = write_adapter(tmp_path / "made-elsewhere.gguf", model.path, rank=2, only="attn_v")
+    assert "`model` is made-elsewhere" in specialist(node.home, "import", plain).stdout
+    named = node.chat("Hello", model="made-elsewhere", max_tokens=1)["gnus"]
+    assert named["specialist"]["name"] == "made-elsewhere" and "confidence" not in named
+
+    refused = specialist(node.home, "import", random_specialist(tmp_path, model, "old", model="0"))
+    assert refused.returncode == 1 and "old-1.gguf" in refused.stderr
+    assert "another model" in refused.stderr
+    assert [each["name"] for each in node.status()["specialists"]] == ["made-elsewhere", "orders"]
+
+    node.http.post("/gnus/v1/vtg/forget", json={"tenant": "default"}).raise_for_status()
+    assert node.chat(ORDER, max_tokens=12)["choices"] == bare["choices"]
+    assert not list(node.home.glob("specialists/*/*"))
+
+
+def test_a_new_specialist_drafts_the_structure_of_its_examples(start_daemon, model, tmp_path):
+    node, graph_only = start_daemon(), {"learn": False, "drafters": ["vtg_lookup"]}
+    specialist(node.home, "import", random_specialist(tmp_path, model))
+    cold = node.chat(ORDER, max_tokens=12, gnus=graph_only | {"explain": True})
+    run = tuple(token["id"] for token in cold["choices"][0]["tokens"])
+    specialist(node.home, "import", random_specialist(tmp_path, model, drafts=(run,) * 8))
+    warm = node.chat(ORDER, max_tokens=12, gnus=graph_only)
+    assert cold["gnus"]["accepted"] == 0 and warm["gnus"]["accepted"] >= 6
+    assert node.chat(ORDER, gnus=graph_only | {"specialist": False})["gnus"]["drafted"] == 0
+
+
+def test_a_home_with_no_daemon_takes_a_specialist(new_home, model, tmp_path):
+    home = new_home()
+    done = specialist(home, "import", random_specialist(tmp_path, model), "--name", "renamed")
+    assert done.returncode == 0, done.stderr
+    listed = json.loads(specialist(home, "list", "--json").stdout)["specialists"]
+    assert [(each["name"], each["families"]) for each in listed] == [("renamed", 1)]
