@@ -35,10 +35,10 @@ from gnusnode.bench.plan import Plan, choose_cases
 from gnusnode.bench.process import serving
 from gnusnode.bench.report import print_report
 from gnusnode.bench.runner import BenchRunner
-from gnusnode.bench.workload import BenchRequest, by_family, first_of_each
 from gnusnode.cli.progress import progress_bars
 from gnusnode.constants import Json
 from gnusnode.errors import GnusError
+from gnusnode.examples.example import Example, by_family, first_of_each
 from gnusnode.model.files import cache
 from gnusnode.model.progress import Progress
 from gnusnode.model.settings import DEFAULT_MODEL, ModelSettings
@@ -81,7 +81,7 @@ class Peer:
     server: Path
     model: Path
     threads: int
-    warm: Sequence[BenchRequest]
+    warm: Sequence[Example]
     progress: Progress
 
     def arm(self, name: str, flags: str, families: Sequence[str], clients: int = 1) -> Arm:
@@ -128,7 +128,7 @@ class Peer:
             yield ArmServer(tools_as_schema(ask), os.getpid())
 
 
-def search(peer: Peer, measured: dict[str, list[BenchRequest]], tries: int) -> dict[str, str]:
+def search(peer: Peer, measured: dict[str, list[Example]], tries: int) -> dict[str, str]:
     """Each family's fastest flags, on its last warming requests. It is warmed on those before.
 
     A family that has none is searched on the measured requests, which favours llama-server.

@@ -24,11 +24,12 @@ import trio
 
 from benchmarks.heads import complete
 from gnusnode.bench import builtin_workload
-from gnusnode.bench.workload import by_family, first_of_each, read_cases
 from gnusnode.chat.prompt.builder import prepare
 from gnusnode.chat.roles import role_of
 from gnusnode.config import load_config
 from gnusnode.constants import DEFAULT_TENANT, MB
+from gnusnode.examples.example import by_family, first_of_each
+from gnusnode.examples.reader import read_examples
 from gnusnode.home import Home
 from gnusnode.node import _without_daemon
 from gnusnode.train.requests import jobs_of
@@ -113,7 +114,7 @@ def fill(graph, budget_mb):
 
 
 async def benchmark(options):
-    cases = read_cases(options.files) if options.files else builtin_workload.measured()
+    cases = read_examples(options.files) if options.files else builtin_workload.measured()
     cases = first_of_each(cases, options.limit)
     if "outside" in options.rows:
         async with node(options) as (timer, _, requests):
@@ -128,7 +129,7 @@ async def benchmark(options):
     if "prompt" in options.rows:
         async with node(options, "model.context=8192") as (timer, _, requests):
             every = requests(
-                read_cases(options.files) if options.files else builtin_workload.warming()
+                read_examples(options.files) if options.files else builtin_workload.warming()
             )
             earlier = [token for request in every[:-1] for token in request.prompt]
             for length in PROMPTS:

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
-from urllib.parse import quote
 
 from gnusnode.config_field import setting
 from gnusnode.constants import DEFAULT_TENANT
@@ -52,11 +51,6 @@ class Tenant:
     def digest(self, purpose: bytes, data: bytes) -> str:
         """A short name for some text that tells outsiders nothing: a family, a conversation."""
         return hashlib.blake2b(data, key=self.salt, person=purpose, digest_size=8).hexdigest()
-
-
-def folder_name(tenant: str) -> str:
-    """A name for the tenant's folder that is safe whatever the tenant is called."""
-    return quote(tenant, safe="").replace(".", "%2E")
 
 
 def read_key(path: Path) -> bytes:

@@ -1,17 +1,19 @@
 """What `gnusnode vtg` does. The daemon serves these, and without one the command calls them."""
 
 import base64
+import os
 import shutil
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 
 import trio
 
 from gnusnode.admin.arguments import Upload, tenant_in
 from gnusnode.constants import Json
-from gnusnode.feedback.store import FeedbackStore
+from gnusnode.errors import StorageError
 from gnusnode.home import Home
 from gnusnode.swarm.protocol.keys import Keys
 from gnusnode.swarm.sync.signing import is_authentic
@@ -23,11 +25,13 @@ from gnusnode.vtg.peers.fragment import Fragment
 
 TenantStore = Callable[[str], Awaitable[None]]  # erases what one service keeps about a tenant
 
+_TENANT_FOLDERS = ("heads", "specialists", "teaching", "feedback")
+
 
 def graph_controls(
-    graph: Graph, tenant_stores: Sequence[TenantStore] = (), feedback: FeedbackStore | None = None
+    graph: Graph, tenant_stores: Sequence[TenantStore] = (), home: Home | None = None
 ) -> dict[str, Callable[[Json], Awaitable[Json]]]:
-    commands = GraphCommands(graph, tenant_stores, feedback)
+    commands = GraphCommands(graph, tenant_stores, home)
     return {
         "vtg/stats": partial(commands.in_thread, commands.stats),
         "vtg/export": partial(commands.in_thread, commands.export),
@@ -39,21 +43,28 @@ def graph_controls(
 def tenant_files(home: Home) -> TenantStore:
     """Erases a tenant's folders. A node with a model first unloads what it serves from them."""
 
-    async def erase(tenant: str) -> None:
-        for kind in "heads", "specialists", "teaching":
-            await trio.to_thread.run_sync(shutil.rmtree, home.tenant_folder(kind, tenant), True)
+    def erase(tenant: str) -> None:
+        for folder in _folders(home, tenant):
+            try:
+                shutil.rmtree(folder)
+            except OSError as error:
+                raise StorageError(f"Cannot erase {folder}: {error.strerror}.") from None
 
-    return erase
+    return partial(trio.to_thread.run_sync, erase)
+
+
+def _folders(home: Home, tenant: str) -> list[Path]:
+    every = (home.tenant_folder(kind, tenant) for kind in _TENANT_FOLDERS if tenant)
+    return [folder for folder in every if os.path.isdir(folder)]  # noqa: PTH112  (never raises)
 
 
 class GraphCommands:
     """The `vtg/*` commands on one graph."""
 
     def __init__(
-        self, graph: Graph, tenant_stores: Sequence[TenantStore], feedback: FeedbackStore | None
+        self, graph: Graph, tenant_stores: Sequence[TenantStore], home: Home | None
     ) -> None:
-        self._graph, self._feedback = graph, feedback
-        self._tenant_stores = [*tenant_stores, feedback.forget] if feedback else tenant_stores
+        self._graph, self._tenant_stores, self._home = graph, tenant_stores, home
         self._one_at_a_time = trio.CapacityLimiter(1)
         self._upload = Upload(MAX_ARCHIVE_BYTES, "an import may have")
 
@@ -79,16 +90,17 @@ class GraphCommands:
     async def forget(self, arguments: Json) -> Json:
         """Erase all that the node keeps about a tenant, which may have left the configuration."""
         name = arguments.get("tenant")
-        if not isinstance(name, str) or not self._stores(name):
+        if not isinstance(name, str) or not self._has_data(name):
             name = self._tenant(arguments).name
         for erase in self._tenant_stores:
             await erase(name)
         forget = partial(self._graph.forget, name, refill=bool(arguments.get("refill")))
         return {"edges": await trio.to_thread.run_sync(forget, limiter=self._one_at_a_time)}
 
-    def _stores(self, tenant: str) -> bool:
-        kept = self._feedback is not None and self._feedback.holds(tenant)
-        return kept or tenant in self._graph.stored_tenants
+    def _has_data(self, tenant: str) -> bool:
+        return tenant in self._graph.stored_tenants or bool(
+            self._home and _folders(self._home, tenant)
+        )
 
     def _import(self, tenant: Tenant, data: bytes) -> Json:
         graph = self._graph

@@ -6,8 +6,9 @@ Templated requests repeat each other more than real ones do, so measure your own
 import random
 from collections.abc import Callable
 
-from gnusnode.bench.workload import BenchRequest
+from gnusnode.bench.workload import prompt_digest
 from gnusnode.constants import Json
+from gnusnode.examples.example import Example
 
 INVENTORY = '''\
 """Keeps count of the parts in a workshop's store room."""
@@ -146,27 +147,27 @@ _QUESTIONS = (
 )
 
 
-def measured() -> list[BenchRequest]:
+def measured() -> list[Example]:
     cases = _generate(_fault_report)[:_MEASURED] + _generate(_command)[:_MEASURED]
     return [*cases, _long_edit(), *_prose(_QUESTIONS[:2])]
 
 
-def warming() -> list[BenchRequest]:
+def warming() -> list[Example]:
     """No edit is among these, since it would teach the node the measured file."""
     cases = _generate(_fault_report)[_MEASURED:] + _generate(_command)[_MEASURED:]
     return [*cases, *_prose(_QUESTIONS[2:])]
 
 
-def _generate(make: Callable[[random.Random, int], BenchRequest]) -> list[BenchRequest]:
+def _generate(make: Callable[[random.Random, int], Example]) -> list[Example]:
     chance = random.Random(24)
-    cases: dict[str, BenchRequest] = {}
+    cases: dict[str, Example] = {}
     while len(cases) < _MEASURED + _WARMING:
         case = make(chance, len(cases))
-        cases.setdefault(case.prompt_digest, case)
+        cases.setdefault(prompt_digest(case), case)
     return list(cases.values())
 
 
-def _fault_report(chance: random.Random, number: int) -> BenchRequest:
+def _fault_report(chance: random.Random, number: int) -> Example:
     machine = chance.choice(_MACHINES)
     text = chance.choice(_REPORTS).format(
         person=chance.choice(_PEOPLE),
@@ -193,10 +194,10 @@ def _fault_report(chance: random.Random, number: int) -> BenchRequest:
             "json_schema": {"name": "ticket", "schema": schema},
         }
     }
-    return BenchRequest(f"extract-{number}", "extract", request, {"machine": machine})
+    return Example(f"extract-{number}", "extract", request, expect={"machine": machine})
 
 
-def _command(chance: random.Random, number: int) -> BenchRequest:
+def _command(chance: random.Random, number: int) -> Example:
     tool = chance.choice(list(_COMMANDS))
     text = chance.choice(_COMMANDS[tool]).format(
         room=chance.choice(_ROOMS),
@@ -213,20 +214,19 @@ def _command(chance: random.Random, number: int) -> BenchRequest:
     ]
     request = _chat("You run a house. Call the tool that does what the user asks.", text, 64)
     request |= {"tools": tools, "tool_choice": "required"}
-    return BenchRequest(f"toolcall-{number}", "toolcall", request, {"tool": tool})
+    return Example(f"toolcall-{number}", "toolcall", request, expect={"tool": tool})
 
 
-def _long_edit() -> BenchRequest:
+def _long_edit() -> Example:
     system = "Make the change, and reply with the whole file in one code block and nothing else."
     request = _chat(system, f"```python\n{INVENTORY}```\n\n{_CHANGE}", 1200)
-    return BenchRequest("long-edit", "long-edit", request)
+    return Example("long-edit", "long-edit", request)
 
 
-def _prose(questions: tuple[str, ...]) -> list[BenchRequest]:
+def _prose(questions: tuple[str, ...]) -> list[Example]:
     system = "Answer in one paragraph."
     return [
-        BenchRequest(f"prose-{_QUESTIONS.index(q)}", "prose", _chat(system, q, 96))
-        for q in questions
+        Example(f"prose-{_QUESTIONS.index(q)}", "prose", _chat(system, q, 96)) for q in questions
     ]
 
 

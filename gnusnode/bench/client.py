@@ -3,53 +3,44 @@
 import json
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import httpx
 
-from gnusnode.bench.workload import BenchError
 from gnusnode.constants import Json
-
-_TIMEOUT = httpx.Timeout(1800, connect=10)
-
-
-class RequestFailed(BenchError):
-    """The server is up, and gave this request no answer."""
+from gnusnode.examples.client import COMPLETIONS, ChatClient, RequestFailed, checked
+from gnusnode.examples.example import assistant_message, calls_of
+from gnusnode.model.messages import ToolCall
 
 
 @dataclass(frozen=True)
 class TimedReply:
     """An answer and its timings."""
 
-    tool: str | None  # of the first call
-    text: str  # the calls' arguments, or else the content
+    message: Json
     wall_ms: float
     decode_ms: float  # from the first token to the last
     tokens: int
     usage: Json = field(default_factory=dict)
     gnus: Json = field(default_factory=dict)
 
+    @property
+    def tool(self) -> str | None:
+        """Of the first call."""
+        return next((call.name for call in calls_of(self.message)), None)
 
-class Client:
-    """An HTTP client that times chat completions. It is thread-safe."""
+    @property
+    def text(self) -> str:
+        """The calls' arguments, or else the content."""
+        calls = calls_of(self.message)
+        return "".join(call.arguments for call in calls) if calls else str(self.message["content"])
+
+
+class Client(ChatClient):
+    """A client that times chat completions. It tries none again, which would count as its time."""
 
     def __init__(self, address: str, key: str | None = None) -> None:
-        """`address` is a URL, with or without its `/v1`, or the path of a Unix socket."""
-        self.address = address
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
-        if address.startswith(("http://", "https://")):
-            base, socket = address.rstrip("/").removesuffix("/v1"), None
-        else:
-            base, socket = "http://localhost", address.removeprefix("unix:")
-        transport = httpx.HTTPTransport(uds=socket)
-        with self._as_bench_errors():
-            self._http = httpx.Client(
-                base_url=base, headers=headers, transport=transport, timeout=_TIMEOUT
-            )
-
-    def close(self) -> None:
-        self._http.close()
+        super().__init__(address, key, retries=0)
 
     def is_ready(self) -> bool:
         try:
@@ -57,48 +48,32 @@ class Client:
         except httpx.TransportError:
             return False
 
-    def get(self, path: str) -> Json:
-        with self._as_bench_errors():
-            reply: Json = _checked(self._http.get(path)).json()
-        return reply
-
     def reports_timings(self, body: Json) -> bool:
-        with self._as_bench_errors():
-            return "timings" in _checked(self._http.post("/v1/chat/completions", json=body)).json()
+        return "timings" in self.complete(body)
 
     def ask(self, body: Json) -> TimedReply:
         """Unstreamed, by the server's `timings`: reading a stream would take the model's CPU."""
-        body = {key: value for key, value in body.items() if not key.startswith("stream")}
-        with self._as_bench_errors():
-            start = time.perf_counter()
-            response = self._http.post("/v1/chat/completions", json=body)
-            wall_ms = 1000 * (time.perf_counter() - start)
-            whole = _checked(response).json()
-            tool, text = _tool_and_text([whole["choices"][0]["message"]])
+        start = time.perf_counter()
+        whole = self.complete(body)
+        wall_ms = 1000 * (time.perf_counter() - start)
+        with self.as_server_errors():
+            given = whole["choices"][0]["message"]
+            message = assistant_message(given.get("content") or "", calls_of(given))
             usage, decode_ms = whole["usage"], whole["timings"]["predicted_ms"]
             tokens = usage["completion_tokens"]
-        return TimedReply(tool, text, wall_ms, decode_ms, tokens, usage, whole.get("gnus", {}))
+        return TimedReply(message, wall_ms, decode_ms, tokens, usage, whole.get("gnus", {}))
 
     def ask_streamed(self, body: Json) -> TimedReply:
         """For a server that reports no timings."""
         body = body | {"stream": True, "stream_options": {"include_usage": True}}
-        with self._as_bench_errors():
+        with self.as_server_errors():
             return timed_stream(self._chunks(body))
 
     def _chunks(self, body: Json) -> Iterator[Json]:
-        with self._http.stream("POST", "/v1/chat/completions", json=body) as response:
-            for line in _checked(response).iter_lines():
+        with self._http.stream("POST", f"/v1{COMPLETIONS}", json=body) as response:
+            for line in checked(response).iter_lines():
                 if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
                     yield json.loads(data)
-
-    @contextmanager
-    def _as_bench_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise BenchError(f"No answer from {self.address}: {error or repr(error)}.") from None
-        except (ValueError, LookupError, TypeError) as error:
-            raise BenchError(f"{self.address} does not answer as OpenAI does: {error!r}.") from None
 
 
 def timed_stream(chunks: Iterable[Json]) -> TimedReply:
@@ -117,23 +92,14 @@ def timed_stream(chunks: Iterable[Json]) -> TimedReply:
     end = time.perf_counter()
     first = arrivals[0] if arrivals else end
     tokens = usage.get("completion_tokens", len(deltas))
-    tool, text = _tool_and_text(deltas)
-    return TimedReply(tool, text, 1000 * (end - start), 1000 * (end - first), tokens, usage)
+    return TimedReply(_joined(deltas), 1000 * (end - start), 1000 * (end - first), tokens, usage)
 
 
-def _tool_and_text(messages: list[Json]) -> tuple[str | None, str]:
-    calls = [call["function"] for message in messages for call in message.get("tool_calls") or ()]
-    if calls:
-        return calls[0].get("name"), "".join(call.get("arguments") or "" for call in calls)
-    return None, "".join(message.get("content") or "" for message in messages)
-
-
-def _checked(response: httpx.Response) -> httpx.Response:
-    if response.is_success:
-        return response
-    response.read()
-    try:
-        cause = response.json()["error"]["message"]
-    except (ValueError, LookupError, TypeError):
-        cause = response.text[:200]
-    raise RequestFailed(f"{response.status_code} {cause}")
+def _joined(deltas: list[Json]) -> Json:
+    calls: dict[int, ToolCall] = {}
+    for part in (part for delta in deltas for part in delta.get("tool_calls") or ()):
+        index, function = part.get("index", 0), part["function"]
+        call = calls.get(index) or ToolCall("", function.get("name", ""), "")
+        calls[index] = replace(call, arguments=call.arguments + (function.get("arguments") or ""))
+    content = "".join(delta.get("content") or "" for delta in deltas)
+    return assistant_message(content, calls.values())

@@ -12,8 +12,8 @@ from gnusnode.bench.aggregate import Series, gain, quotients, tabulate
 from gnusnode.bench.arms import own_arm
 from gnusnode.bench.runner import BenchRunner
 from gnusnode.bench.temp_nodes import SYNC_S, TempNodes
-from gnusnode.bench.workload import BenchRequest, first_of_each
 from gnusnode.errors import GnusError
+from gnusnode.examples.example import Example, first_of_each
 from gnusnode.model.files import cache
 from gnusnode.model.settings import DEFAULT_MODEL
 
@@ -44,7 +44,7 @@ def demonstrate(model: str, settings: Sequence[str], limit: int | None) -> None:
         print(*_lines(arms), sep="\n")
 
 
-def _structured(cases: Sequence[BenchRequest], limit: int | None) -> list[BenchRequest]:
+def _structured(cases: Sequence[Example], limit: int | None) -> list[Example]:
     return [case for case in first_of_each(cases, limit) if case.family in ("extract", "toolcall")]
 
 

@@ -7,10 +7,11 @@ from dataclasses import replace
 from functools import cache
 
 from gnusnode.bench.arms import Arm, ArmServer, Ask
-from gnusnode.bench.client import Client, RequestFailed, TimedReply
-from gnusnode.bench.workload import BenchRequest
+from gnusnode.bench.client import Client, TimedReply
 from gnusnode.constants import Json
-from gnusnode.model.messages import Tool
+from gnusnode.examples.client import RequestFailed
+from gnusnode.examples.example import Example, assistant_message
+from gnusnode.model.messages import Tool, ToolCall
 from gnusnode.model.progress import Progress
 
 _HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1, "temperature": 0}
@@ -23,7 +24,7 @@ _MUST_CALL = _HELLO | {
 
 
 def external_arm(
-    client: Client, model: str | None, warm: Sequence[BenchRequest], progress: Progress
+    client: Client, model: str | None, warm: Sequence[Example], progress: Progress
 ) -> Arm:
     """A server that somebody else started. It is warmed once, and keeps what each run teaches."""
     ask = adapted(client, model)
@@ -52,7 +53,7 @@ def adapted(client: Client, model: str | None = None) -> Ask:
     return tools_as_schema(ask)
 
 
-def warm_up(ask: Ask, cases: Sequence[BenchRequest], progress: Progress) -> None:
+def warm_up(ask: Ask, cases: Sequence[Example], progress: Progress) -> None:
     for done, case in enumerate(cases, 1):
         with suppress(RequestFailed):  # refusals are reported from the measured runs
             ask(case.request | {"temperature": 0})
@@ -69,7 +70,8 @@ def tools_as_schema(ask: Ask) -> Ask:
         reply = ask(_as_schema(body, tools))
         with suppress(ValueError, LookupError, TypeError):  # cut short, so no call was made
             call = json.loads(reply.text)
-            return replace(reply, tool=call["name"], text=json.dumps(call["arguments"]))
+            made = ToolCall("", call["name"], json.dumps(call["arguments"]))
+            return replace(reply, message=assistant_message("", [made]))
         return reply
 
     return ask_by_schema

@@ -12,8 +12,10 @@ from gnusnode.bench.arms import Arm, needs_warming, own_arm
 from gnusnode.bench.results import Run, results_writer
 from gnusnode.bench.runner import BenchRunner
 from gnusnode.bench.temp_nodes import TempNodes, kept_snapshot
-from gnusnode.bench.workload import BenchError, BenchRequest, first_of_each, read_cases
+from gnusnode.bench.workload import BenchError, prompt_digest
 from gnusnode.constants import Json
+from gnusnode.examples.example import Example, first_of_each
+from gnusnode.examples.reader import read_examples
 from gnusnode.model.files import cache
 from gnusnode.model.progress import Progress
 
@@ -22,8 +24,8 @@ from gnusnode.model.progress import Progress
 class Plan:
     """The model, requests and arms of one benchmark."""
 
-    measured: Sequence[BenchRequest]
-    warm: Sequence[BenchRequest]
+    measured: Sequence[Example]
+    warm: Sequence[Example]
     arms: Sequence[str]
     model: str
     settings: Sequence[str] = ()
@@ -47,11 +49,11 @@ class Plan:
         )
 
     def _check_warm_set(self, served: set[str]) -> None:
-        known = served | {case.prompt_digest for case in self.warm}
+        known = served | {prompt_digest(case) for case in self.warm}
         if not known:
             raise BenchError("A warm node needs other requests to learn from. Give --warm FILE.")
         for case in self.measured if self.runs else ():
-            if case.prompt_digest in known:
+            if prompt_digest(case) in known:
                 raise BenchError(
                     f"{case.id} is also a warming request, so the node would merely copy its "
                     "answer. Warm up on other prompts."
@@ -72,8 +74,8 @@ class Plan:
 
 def choose_cases(
     files: Sequence[Path], warm_files: Sequence[Path], limit: int | None, warm_limit: int | None
-) -> tuple[list[BenchRequest], list[BenchRequest]]:
+) -> tuple[list[Example], list[Example]]:
     """What to measure and what to warm up on: the files' requests, or else the built-in ones."""
-    measured = read_cases(files) if files else builtin_workload.measured()
-    warm = read_cases(warm_files) if files or warm_files else builtin_workload.warming()
+    measured = read_examples(files) if files else builtin_workload.measured()
+    warm = read_examples(warm_files) if files or warm_files else builtin_workload.warming()
     return first_of_each(measured, limit), first_of_each(warm, warm_limit)

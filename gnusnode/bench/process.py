@@ -15,6 +15,7 @@ from typing import IO
 from gnusnode.bench.client import Client
 from gnusnode.bench.workload import BenchError
 from gnusnode.constants import MB
+from gnusnode.errors import GnusError
 from gnusnode.home import Home
 
 _START_S = 300
@@ -52,7 +53,7 @@ def serving(command: Sequence[str], socket: Path) -> Iterator[ServerProcess]:
                 time.sleep(_POLL_S)
             try:
                 yield ServerProcess(client, process.pid, time.monotonic() - started)
-            except BenchError as error:
+            except GnusError as error:
                 if process.poll() is None:
                     raise
                 raise BenchError(f"{error} The server's log ends:\n{_tail(log)}") from None

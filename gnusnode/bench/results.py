@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from gnusnode.bench.workload import BenchError, read_lines
+from gnusnode.bench.workload import BenchError
 from gnusnode.constants import Json
+from gnusnode.examples.reader import read_lines
 
 FORMAT = 1
 

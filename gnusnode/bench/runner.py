@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from gnusnode.bench.arms import Arm, Ask
-from gnusnode.bench.client import RequestFailed
 from gnusnode.bench.process import peak_memory_mb
 from gnusnode.bench.results import Keep, Measurement, Run
 from gnusnode.bench.temp_nodes import clients
-from gnusnode.bench.workload import BenchRequest, by_family, digest, is_right, mixed, primers
+from gnusnode.bench.workload import digest, is_right, mixed, primers, prompt_digest
+from gnusnode.examples.client import RequestFailed
+from gnusnode.examples.example import Example, by_family
 from gnusnode.model.progress import Progress, unreported
 
 
@@ -19,7 +20,7 @@ from gnusnode.model.progress import Progress, unreported
 class BenchRunner:
     """Sends the requests to each arm, and records the measurements."""
 
-    cases: Sequence[BenchRequest]
+    cases: Sequence[Example]
     temperature: float = 0.0
     keep: Keep | None = None
     progress: Progress = unreported
@@ -49,18 +50,19 @@ class BenchRunner:
         self._keep(run)
         return run
 
-    def _measure(self, ask: Ask, case: BenchRequest) -> Measurement:
-        seed = int(case.prompt_digest[:7], 16)
+    def _measure(self, ask: Ask, case: Example) -> Measurement:
+        prompt = prompt_digest(case)
+        seed = int(prompt[:7], 16)
         try:
             reply = ask({"seed": seed} | case.request | {"temperature": self.temperature})
         except RequestFailed as refusal:
-            return Measurement(case.id, case.family, case.prompt_digest, refusal=str(refusal))
+            return Measurement(case.id, case.family, prompt, refusal=str(refusal))
         return Measurement(
             case.id,
             case.family,
-            case.prompt_digest,
+            prompt,
             answer=digest([reply.tool, reply.text]),
-            right=is_right(case, reply.tool, reply.text),
+            right=is_right(case, reply.message),
             wall_ms=reply.wall_ms,
             decode_ms=reply.decode_ms,
             tokens=reply.tokens,
@@ -73,7 +75,7 @@ class BenchRunner:
             self.keep(item)
 
 
-def _prime(ask: Ask, cases: Sequence[BenchRequest]) -> None:
+def _prime(ask: Ask, cases: Sequence[Example]) -> None:
     """A server in service has its usual system prompts cached, whether it is cold or warm."""
     for primer in primers(cases):
         with suppress(RequestFailed):

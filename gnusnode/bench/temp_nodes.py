@@ -9,11 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from gnusnode.bench.client import RequestFailed
 from gnusnode.bench.process import ServerProcess, serving_node
-from gnusnode.bench.workload import BenchError, BenchRequest, digest, mixed
+from gnusnode.bench.workload import BenchError, digest, mixed, prompt_digest
 from gnusnode.constants import Json
 from gnusnode.engine.cost_profiler import FORMAT as COSTS_FORMAT
+from gnusnode.examples.client import RequestFailed
+from gnusnode.examples.example import Example
 from gnusnode.home import Home, VersionedJsonFile, replace_file
 from gnusnode.model.files import cache
 from gnusnode.model.progress import Progress
@@ -46,19 +47,19 @@ class TempNodes:
         """The digests of the prompts that the snapshot has learned from."""
         return set((self._served.read() or {}).get("prompts", ()))
 
-    def warm(self, cases: Sequence[BenchRequest], progress: Progress) -> None:
+    def warm(self, cases: Sequence[Example], progress: Progress) -> None:
         """Have the snapshot answer those that it has not answered yet."""
         served = self.served
-        new = [case for case in mixed(cases) if case.prompt_digest not in served]
+        new = [case for case in mixed(cases) if prompt_digest(case) not in served]
         if not new:
             return
 
-        def learn(case: BenchRequest) -> None:
+        def learn(case: Example) -> None:
             try:
                 node.client.ask(case.request | {"temperature": 0})
             except RequestFailed as error:
                 raise BenchError(f"The node refused {case.id}: {error}") from None
-            served.add(case.prompt_digest)
+            served.add(prompt_digest(case))
 
         progress("Warming", 0, len(new))
         try:
@@ -136,7 +137,7 @@ class TempNodes:
         return key
 
 
-def kept_snapshot(model: Path, settings: Sequence[str], warm: Sequence[BenchRequest]) -> Path:
+def kept_snapshot(model: Path, settings: Sequence[str], warm: Sequence[Example]) -> Path:
     """Where the cache keeps the warm home for this model, these settings and these requests."""
     learning = sorted(setting for setting in settings if not setting.startswith("model.threads="))
     name = digest([cache.fingerprint(model).hex(), learning, [case.request for case in warm]])

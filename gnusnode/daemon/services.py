@@ -175,8 +175,8 @@ class Services:
 
     def controls(self) -> Control:
         local, peers = self.local, self.peers
-        stores = [*([local.forget] if local else []), tenant_files(self.home)]
-        controls = dict(graph_controls(self.graph, stores, self.feedback))
+        stores = [self.feedback.forget, *([local.forget] if local else []), tenant_files(self.home)]
+        controls = dict(graph_controls(self.graph, stores, self.home))
         controls |= feedback_controls(self.feedback)
         if peers:
             controls |= swarm_controls(peers.swarm)

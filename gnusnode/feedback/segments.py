@@ -8,7 +8,7 @@ from pathlib import Path
 from gnusnode.constants import Json
 from gnusnode.errors import StorageError
 from gnusnode.examples.writer import append_lines
-from gnusnode.home import replace_file
+from gnusnode.home import make_folder, replace_file
 
 FORMAT = 1
 SEGMENTS = 8  # in a full log, so that dropping the oldest loses little
@@ -24,8 +24,7 @@ class SegmentedLog:
 
     def append(self, lines: Sequence[bytes], budget: int) -> None:
         """Each line must fit in a segment. The oldest segments go, to keep `budget` bytes."""
-        for folder in self.folder.parent, self.folder:
-            folder.mkdir(mode=0o700, exist_ok=True)
+        make_folder(self.folder)
         segments = self._segments()
         number = max(segments, default=0)
         room = budget // SEGMENTS - segments[number].stat().st_size if segments else 0

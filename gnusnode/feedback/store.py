@@ -24,8 +24,9 @@ from gnusnode.examples.reader import parse_example
 from gnusnode.feedback.segments import SegmentedLog, longest_line
 from gnusnode.home import Home
 from gnusnode.limits import DAY_S, LruDict, SlidingWindow
-from gnusnode.tenants import TenantSettings, folder_name
+from gnusnode.tenants import TenantSettings
 
+FOLDER = "feedback"
 MAX_LINE_BYTES = 128_000
 FLUSH_S = 60.0  # unsure answers wait in memory for so long, and are then written together
 MAX_WAITING = 64  # of one tenant
@@ -46,7 +47,7 @@ class FeedbackStore:
     """The kept examples of every tenant, under `feedback/` in the home."""
 
     def __init__(self, home: Home, tenants: Mapping[str, TenantSettings]) -> None:
-        self._root = home.path / "feedback"
+        self._home = home
         self._settings = tenants
         self._budgets = {
             (tenant, kind): budget
@@ -147,7 +148,7 @@ class FeedbackStore:
             try:
                 return await trio.to_thread.run_sync(work, *arguments)
             except OSError as error:
-                path = error.filename or self._root
+                path = error.filename or self._home.path / FOLDER
                 raise StorageError(f"Cannot use {path}: {error.strerror}.") from None
 
     def _may_write(self, key: tuple[str, str], data: bytes) -> bool:
@@ -163,7 +164,7 @@ class FeedbackStore:
         return SegmentedLog(self._folder(tenant), kind)
 
     def _folder(self, tenant: str) -> Path:
-        return self._root / folder_name(tenant)
+        return self._home.tenant_folder(FOLDER, tenant)
 
 
 def latest(lines: Iterable[Json]) -> list[Json]:

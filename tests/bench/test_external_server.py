@@ -9,7 +9,8 @@ from gnusnode.bench import builtin_workload
 from gnusnode.bench.client import Client
 from gnusnode.bench.external_server import adapted, external_arm
 from gnusnode.bench.runner import BenchRunner
-from gnusnode.bench.workload import BenchError, by_family
+from gnusnode.examples.client import ServerError
+from gnusnode.examples.example import by_family
 from gnusnode.model.progress import unreported
 
 CALL = ['{"name": "start_timer", ', '"arguments": {"minutes": 3}}']
@@ -72,6 +73,6 @@ def test_an_external_server_is_warmed_once(simple_server):
 
 
 def test_an_absent_server_is_named(tmp_path):
-    with closing(Client(f"{tmp_path}/absent.sock")) as client, pytest.raises(BenchError) as error:
+    with closing(Client(f"{tmp_path}/absent.sock")) as client, pytest.raises(ServerError) as error:
         adapted(client)
     assert "absent.sock" in str(error.value)

@@ -9,7 +9,8 @@ from gnusnode.bench.arms import arm_names
 from gnusnode.bench.plan import Plan
 from gnusnode.bench.results import read_runs
 from gnusnode.bench.temp_nodes import KEPT_SNAPSHOTS, TempNodes, kept_snapshot
-from gnusnode.bench.workload import BenchError, by_family
+from gnusnode.bench.workload import BenchError
+from gnusnode.examples.example import by_family
 from gnusnode.model.progress import unreported
 
 COMMANDS = by_family(builtin_workload.warming())["toolcall"]
@@ -17,7 +18,7 @@ COMMANDS = by_family(builtin_workload.warming())["toolcall"]
 
 def test_real_nodes_are_warmed_measured_and_compared(tmp_path, model_file):
     for name, cases in ("warm", COMMANDS[:8]), ("test", COMMANDS[8:10]):
-        lines = [json.dumps(vars(case)) for case in cases]
+        lines = [json.dumps(case.line()) for case in cases]
         (tmp_path / f"{name}.jsonl").write_text("\n".join(lines))
     command = [sys.executable, "-m", "gnusnode", "bench", "test.jsonl", "--warm", "warm.jsonl"]
     command += ["--model", model_file, "--set", "model.threads=1", "--snapshot", "snapshot"]

@@ -13,7 +13,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from gnusnode.bench.workload import read_cases
+from gnusnode.examples.reader import read_examples
 from tests.support.daemons import Daemon
 
 CLIENTS = 8
@@ -39,7 +39,7 @@ def main():
     parser.add_argument("--home", type=Path)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     options = parser.parse_args()
-    cases = read_cases(options.files)
+    cases = read_examples(options.files)
     defaults = {"model.name": None, "model.threads": None, "model.context": None}
     different = []
     with tempfile.TemporaryDirectory() as folder:

@@ -8,8 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from gnusnode.bench import builtin_workload
-from gnusnode.bench.workload import first_of_each, mixed, read_cases
+from gnusnode.bench.workload import mixed
 from gnusnode.engine.cost_profiler import FORMAT
+from gnusnode.examples.example import first_of_each
+from gnusnode.examples.reader import read_examples
 from gnusnode.home import VersionedJsonFile
 from gnusnode.model.files import cache
 from gnusnode.tenants import Tenant
@@ -68,7 +70,7 @@ class Rig:
     @staticmethod
     def _cases(files, own, count):
         if files:
-            return mixed(first_of_each(read_cases(files), count))
+            return mixed(first_of_each(read_examples(files), count))
         cases = first_of_each(own(), count)
         return mixed([case for case in cases if case.family in ("extract", "toolcall")])
 

@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, BadParameter, Option
 
 from gnusnode.cli.progress import progress_bars
-from gnusnode.model.settings import ModelSettings
+from gnusnode.model.settings import DEFAULT_MODEL
 
 _ARMS = (
     "With commas: plain, stock, cold, warm, shadow, newcomer, clients, or split (uncached, "
@@ -30,7 +30,7 @@ def bench(
     warm_limit: Annotated[int | None, Option(min=1, help="Warming requests of a family.")] = None,
     temperature: Annotated[float, Option(min=0, max=2, help="Each request has a seed.")] = 0.0,
     clients: Annotated[int, Option(min=2, max=64, help="For the `clients` arm.")] = 4,
-    model: Annotated[str, Option(help="A name, folder or GGUF file.")] = ModelSettings().name,
+    model: Annotated[str, Option(help="A name, folder or GGUF file.")] = DEFAULT_MODEL,
     settings: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="A setting for every node.")
     ] = None,

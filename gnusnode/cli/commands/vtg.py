@@ -115,14 +115,13 @@ def _files(home: Home, overrides: list[str]) -> Iterator[Sender]:
 
     from gnusnode.admin.vtg import graph_controls, tenant_files
     from gnusnode.config import load_config
-    from gnusnode.feedback.store import FeedbackStore
     from gnusnode.tenants import load_tenants
     from gnusnode.vtg.graph import Graph
 
     config = load_config(home, overrides)
     tenants = load_tenants(home, config.tenants, config.swarm.key_file)
     graph = Graph(home.path / "vtg", config.vtg, None, tenants)
-    controls = graph_controls(graph, [tenant_files(home)], FeedbackStore(home, config.tenants))
+    controls = graph_controls(graph, [tenant_files(home)], home)
     try:
         yield lambda name, arguments: trio.run(controls[name], arguments)
     finally:

@@ -1,0 +1,61 @@
+import random
+
+import pytest
+
+from gnusnode.examples.reader import parse_example
+from gnusnode.examples.split import split
+from tests.support.examples import example, saying
+
+
+def numbered(count, word="request"):
+    return [example(f"{word} {number}", "yes") for number in range(count)]
+
+
+def conversation(*questions):
+    turns = [[{"role": "user", "content": text}, saying("yes")] for text in questions]
+    return parse_example({"messages": [message for turn in turns for message in turn]})
+
+
+@pytest.mark.parametrize(
+    ("count", "low", "high"),
+    [(1, 0, 0), (3, 1, 1), (20, 4, 10), (1000, 75, 125), (20_000, 450, 500)],
+)
+def test_about_a_tenth_is_held_back_within_bounds(count, low, high):
+    training, held = split(numbered(count))
+    assert low <= len(held) <= high
+    assert len(training) + len(held) == count
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_what_was_trained_on_is_never_held_back_as_the_file_grows(seed):
+    every, trained = numbered(400, f"seed {seed}"), set()
+    for count in 16, 17, 20, 30, 60, 100, 150, 200, 400:
+        training, held = split(random.Random(seed).sample(every[:count], count))
+        assert held
+        assert not trained & {each.question for each in held}
+        trained |= {each.question for each in training}
+
+
+def test_repeats_and_turns_of_a_conversation_stay_on_one_side():
+    groups = [
+        [
+            example(f"Where is parcel {n}?", "yes"),
+            example(f" where is  PARCEL {n}", "no", system=f"It is {n} o'clock."),
+            conversation(f"Where is parcel {n}?", "And then?"),
+        ]
+        for n in range(60)
+    ]
+    _, held = split([each for group in groups for each in group])
+    assert {sum(each in held for each in group) for group in groups} == {0, 3}
+
+
+def test_a_shared_greeting_does_not_make_all_conversations_one():
+    greeting = conversation("Hello")
+    training, held = split([greeting, *(conversation("Hello", f"Parcel {n}") for n in range(50))])
+    assert 4 <= len(held) <= 20
+    assert greeting in training
+
+
+def test_requests_may_differ_only_in_their_instructions():
+    _, held = split([example("Go", "yes", system=f"Text {n}") for n in range(50)])
+    assert 4 <= len(held) <= 20
