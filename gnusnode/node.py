@@ -116,7 +116,7 @@ class Node:
         if model:
             record_model(self._home, model.settings.name)
         self._barrier.open(services.answerer)
-        backend = services.backend(self._barrier)
+        backend = services.backend(self._barrier, self._server.forget)
         self._server.serve(backend)
         _freeze_heap()
         status = services.status()

@@ -24,7 +24,7 @@ from gnusnode.api.openai.to_jobs import (
 from gnusnode.api.settings import ApiSettings
 from gnusnode.chat.job import Answer, Job
 from gnusnode.constants import Json
-from gnusnode.errors import Unavailable
+from gnusnode.errors import BadRequest, Unavailable
 
 
 class Dispatcher:
@@ -51,6 +51,8 @@ class Dispatcher:
 
     def parse(self, request: Request, body: ChatRequest | CompletionRequest) -> ParsedRequest:
         defaults = self.defaults(request, body.gnus.tenant)
+        if body.model and body.model == self.settings.embedding_model:
+            raise BadRequest(f"{body.model} makes embeddings, and writes no text.", param="model")
         self.check_model(body.model, (defaults.tenant,))
         if isinstance(body, ChatRequest):
             return parse_chat(body, defaults)

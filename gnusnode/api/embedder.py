@@ -33,6 +33,7 @@ class Embedder:
     """The embedding model, if there is one. Chat goes on while it loads, and if it cannot."""
 
     def __init__(self) -> None:
+        self.details: ModelDetails | None = None
         self._loaded: EmbeddingModel | None = None
         self._name: str | None = None
         self._threads: int | None = None
@@ -40,10 +41,6 @@ class Embedder:
         self._changed, self._settled = trio.Event(), trio.Event()
         self._turn = trio.CapacityLimiter(1)  # fair, and taken for one text at a time
         self._requests = Counter[str]()
-
-    @property
-    def details(self) -> ModelDetails | None:
-        return ModelDetails.of_embedding(self._loaded) if self._loaded else None
 
     def use(self, name: str | None, threads: int | None) -> None:
         self._threads = threads
@@ -63,7 +60,7 @@ class Embedder:
                 self._settled.set()
 
     async def _load(self) -> None:
-        old, self._loaded = self._loaded, None
+        old, self._loaded, self.details = self._loaded, None, None
         if old:
             await trio.to_thread.run_sync(old.close, limiter=self._turn)
         try:
@@ -71,6 +68,7 @@ class Embedder:
                 self._loaded = await trio.to_thread.run_sync(
                     EmbeddingModel.load, self._name, self._threads, abandon_on_cancel=True
                 )
+                self.details = ModelDetails.of_embedding(self._loaded)
             self._trouble = ""
         except (GnusError, OSError) as error:
             if str(error) != self._trouble:

@@ -1,7 +1,6 @@
 """What lists of models say about a loaded one."""
 
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
@@ -34,22 +33,23 @@ class ModelDetails:
         thinks = ("thinking",) if thought_marks(model.template.source) else ()
         sizes = model.size_bytes, model.runtime.context, model.runtime.hidden_size
         details = cls(model.name, model.fingerprint.hex(), *sizes, cls.capabilities + thinks)
-        with suppress(ModelError, ValueError):  # the file is gone, or has a new type of tensor
-            details = details._with_header(model.path)
-        return details
+        return details._with_header(model.path)
 
     @classmethod
     def of_embedding(cls, model: EmbeddingModel) -> "ModelDetails":
         sizes = model.size_bytes, model.context, model.dimensions
-        return cls(model.name, model.fingerprint.hex(), *sizes, ("embedding",))
+        details = cls(model.name, model.fingerprint.hex(), *sizes, ("embedding",))
+        return details._with_header(model.path)
 
     def _with_header(self, path: Path) -> "ModelDetails":
-        header, weights = read_header(path), Counter[int]()
-        for tensor in header.tensors.values():
-            weights[tensor.ggml_type] += prod(tensor.shape)
+        try:
+            header, weights = read_header(path), Counter[int]()
+            for tensor in header.tensors.values():
+                weights[tensor.ggml_type] += prod(tensor.shape)
+            quantization = GGMLQuantizationType(weights.most_common(1)[0][0]).name
+        except (ModelError, ValueError):  # the file is gone, or has a new type of tensor
+            return self
+        architecture = header.metadata["general.architecture"]
         return replace(
-            self,
-            architecture=header.metadata["general.architecture"],
-            parameters=weights.total(),
-            quantization=GGMLQuantizationType(weights.most_common(1)[0][0]).name,
+            self, architecture=architecture, parameters=weights.total(), quantization=quantization
         )

@@ -52,6 +52,9 @@ class ChatService:
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         await self.verifier_runner.run(task_status)
 
+    def has_specialist(self, job: Job) -> bool:
+        return choose(job, self._specialists) is not None
+
     def pin(self, job: Job) -> Job:
         """The job with the choice of specialist written in, so that a peer uses the same file."""
         chosen = choose(job, self._specialists)

@@ -13,9 +13,10 @@ from gnusnode.admin.heads import head_controls
 from gnusnode.admin.policy import policy_controls
 from gnusnode.admin.specialists import specialist_controls
 from gnusnode.admin.swarm import swarm_controls
-from gnusnode.admin.vtg import graph_controls, tenant_files
+from gnusnode.admin.vtg import TenantStore, graph_controls, tenant_files
 from gnusnode.api.backend import Backend, Control
 from gnusnode.api.metrics import MetricSource
+from gnusnode.api.model_details import ModelDetails
 from gnusnode.chat.job import Answer, Answerer, Delta, Job
 from gnusnode.config import Config
 from gnusnode.constants import MB, VERIFIERS, Json
@@ -112,7 +113,7 @@ class Services:
             return "The model's file was overwritten. Restart the node."
         return "Decoding has stalled." if self.local and self.local.engine.stalled else None
 
-    def backend(self, answerer: Answerer) -> Backend:
+    def backend(self, answerer: Answerer, server_store: TenantStore) -> Backend:
         """What the HTTP server serves. `answerer` passes its jobs on to `self.answerer`."""
         model, local = self.model, self.local
         return Backend(
@@ -121,12 +122,14 @@ class Services:
             defaults=self.config.model,
             status=self.status,
             trouble=self.trouble,
-            control=self.controls(),
+            control=self.controls(server_store),
             kernels=model.runtime.kernels if model else "none",
             metric_sources=self.metric_sources(),
             recommended=model.sampling if model else RecommendedSampling(),
             specialists=local.specialists.describe if local else list,
+            has_specialist=local.chat.has_specialist if local else lambda _: False,
             feedback=self.feedback,
+            details=ModelDetails.of(model) if model else ModelDetails(),
         )
 
     def profile(self) -> Profile:
@@ -173,9 +176,14 @@ class Services:
             status |= self.local.status()
         return status | self.peers.swarm.status() if self.peers else status
 
-    def controls(self) -> Control:
+    def controls(self, *more_stores: TenantStore) -> Control:
         local, peers = self.local, self.peers
-        stores = [self.feedback.forget, *([local.forget] if local else []), tenant_files(self.home)]
+        stores = [
+            self.feedback.forget,
+            *([local.forget] if local else []),
+            tenant_files(self.home),
+            *more_stores,
+        ]
         controls = dict(graph_controls(self.graph, stores, self.home))
         controls |= feedback_controls(self.feedback)
         if peers:

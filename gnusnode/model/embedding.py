@@ -45,6 +45,7 @@ class EmbeddingModel:
 
     def __init__(self, name: str, path: Path, fingerprint: bytes, threads: int) -> None:
         self.name, self.fingerprint, self.size_bytes = name, fingerprint, path.stat().st_size
+        self.path = path
         self._lock = threading.Lock()
         log.listen()
         llama_cpp.llama_backend_init()

@@ -108,15 +108,14 @@ class GenerateRequest(BaseRequest):
     prompt: str = ""
     system: str = ""
     raw: bool = False
+    context: Items[int] = Field([])
     suffix: None = None
     template: None = None
-    context: None = None
     images: None = None
 
     neutral: ClassVar = BaseRequest.neutral | {
         "suffix": ("",),
         "template": ("",),
-        "context": ([],),
         "images": ([],),
     }
 
@@ -128,4 +127,4 @@ class EmbedRequest(ModelRequest):
     truncate: bool = True
     dimensions: Dimensions | None = None
 
-    neutral: ClassVar = ModelRequest.neutral | {"input": ("",), "dimensions": (0,)}
+    neutral: ClassVar = ModelRequest.neutral | {"input": ("",), "prompt": ("",), "dimensions": (0,)}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from gnusnode.api.ollama import schemas
+from gnusnode.api.ollama import context, schemas
 from gnusnode.api.openai.schemas import Samplers
 from gnusnode.constants import Json
 from gnusnode.errors import BadRequest
@@ -17,12 +17,16 @@ def chat_body(body: schemas.ChatRequest) -> Json:
 
 def generate_body(body: schemas.GenerateRequest) -> Json:
     system = [{"role": "system", "content": body.system}] if body.system else []
-    return _chat_fields(body) | {"messages": [*system, {"role": "user", "content": body.prompt}]}
+    return _chat_fields(body) | {"messages": system + turns_of(body)}
+
+
+def turns_of(body: schemas.GenerateRequest) -> list[Json]:
+    return [*context.unpack(body.context), {"role": "user", "content": body.prompt}]
 
 
 def raw_body(body: schemas.GenerateRequest, usual_limit: int) -> Json:
-    if body.system:
-        raise BadRequest("A `raw` prompt has no template to put `system` in.", param="system")
+    if body.system or body.context:
+        raise BadRequest("A `raw` prompt has no template to put `system` or `context` in.")
     logprobs = body.top_logprobs if body.logprobs else None
     return {"max_tokens": usual_limit, "prompt": body.prompt, "logprobs": logprobs} | _fields(body)
 

@@ -8,7 +8,9 @@ from datetime import UTC, datetime
 
 from gnusnode.api.http.errors import ErrorResponse
 from gnusnode.api.job_response import json_line
-from gnusnode.api.ollama.schemas import BaseRequest, ChatRequest
+from gnusnode.api.ollama import context
+from gnusnode.api.ollama.schemas import BaseRequest, ChatRequest, GenerateRequest
+from gnusnode.api.ollama.to_chat import turns_of
 from gnusnode.api.openai import usage
 from gnusnode.api.openai.choices import logprob_entries
 from gnusnode.chat.job import Answer, Delta
@@ -74,7 +76,7 @@ class OllamaWriter:
         return reply | {"done": False}
 
     def _ending(self, answer: Answer) -> Json:
-        return {
+        ending = {
             "done": True,
             "done_reason": "length" if answer.finish_reason == "length" else "stop",
             "total_duration": time.monotonic_ns() - self._started_ns,
@@ -85,6 +87,10 @@ class OllamaWriter:
             "eval_duration": int(answer.timings.decode_ms * _NS_PER_MS),
             "gnus": usage.of([answer])["gnus"],
         }
+        if isinstance(self._body, GenerateRequest) and not self._body.raw:
+            reply = {"role": "assistant", "content": answer.content}
+            ending["context"] = context.pack([*turns_of(self._body), reply])
+        return ending
 
 
 def timestamp(seconds: float) -> str:
