@@ -10,7 +10,7 @@ from gnusnode.examples.reader import parse_example
 from gnusnode.model.messages import ToolCall
 
 
-def chat(user, system=None, **more):
+def chat(user, /, system=None, **more):
     first = [{"role": "system", "content": system}] if system else []
     return {"messages": [*first, {"role": "user", "content": user}], **more}
 

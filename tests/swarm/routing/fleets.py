@@ -91,7 +91,15 @@ class Fleet:
     nodes: list = field(default_factory=list)
 
     async def add(
-        self, *, model=True, tap=None, tenants=TENANTS, verify=None, profile=None, **given
+        self,
+        *,
+        model=True,
+        tap=None,
+        tenants=TENANTS,
+        verify=None,
+        profile=None,
+        specialists=None,
+        **given,
     ):
         """A node that routes to the swarm and serves it, once it knows all the others."""
         own = replace(PROFILE, **profile or {}) if model else Profile()
@@ -104,12 +112,18 @@ class Fleet:
             tenants,
             VerifySettings(**verify or {}),
             peer_id(swarm),
+            specialists=specialists,
             judge_peer=lambda job: router.answer_elsewhere(job),
         )
         settings = SwarmSettings(**{"route": "swarm", "serve_others": True} | given)
         local = Tapped(chat, tap)
         router = Router(
-            local if model else None, swarm.network, settings, lambda: own, chat.verifier_runner
+            local if model else None,
+            swarm.network,
+            settings,
+            lambda: own,
+            chat.verifier_runner,
+            chat.pin,
         )
         await self.hosts.run(swarm)
         for run in chat.run, router.run:

@@ -6,7 +6,10 @@ import trio
 from gnusnode.chat.job import Answer
 from gnusnode.engine.request import SamplingParams
 from gnusnode.errors import BadRequest, Busy, Unavailable, VerificationFailed
+from gnusnode.home import Home
 from gnusnode.model.messages import Tool
+from gnusnode.specialists.settings import SpecialistSettings
+from gnusnode.specialists.store import SpecialistStore
 from gnusnode.swarm.routing import client, spot_checks
 from gnusnode.swarm.routing.messages import ROUTE, Refusal, Reply
 from gnusnode.swarm.routing.translation import to_ask
@@ -15,6 +18,7 @@ from tests.chat.test_service import NOT_IN_ETC, choosing, deletion
 from tests.support.chat import answer_of, events_of, job_for
 from tests.support.daemons import LOOPBACK, eventually
 from tests.support.hosts import until
+from tests.support.specialists import INSTRUCTIONS, random_specialist
 from tests.swarm.routing.fleets import PROFILE, fleet_of, hang_after
 
 STORY = job_for("Tell a story about a fox.", max_tokens=12, stream=True)
@@ -59,6 +63,25 @@ async def test_only_a_request_that_may_leave_a_busy_node_does_and_its_answer_is_
     assert there.node == peer.id and len(deltas) > 1
     assert (there.content, there.prompt_tokens) == (here.content, here.prompt_tokens)
     assert [token.id for token in there.tokens] == [token.id for token in here.tokens]
+
+
+async def test_a_taught_job_is_answered_only_by_a_peer_with_the_same_file(fleet, model, tmp_path):
+    async def add(version, **more):
+        home = Home(tmp_path / f"taught{len(fleet.nodes)}")
+        store = SpecialistStore(home, SpecialistSettings(), fleet.engine)
+        await store.install(
+            "default", random_specialist(tmp_path, model, version=version).read_bytes()
+        )
+        return await fleet.add(specialists=store, **more)
+
+    home, _ = await add(1, profile={"slots": 1}), await add(2)
+    job = job_for("Describe the shop.", INSTRUCTIONS, max_tokens=4)
+    async with home.answer(job_for("Hi", max_tokens=1, route="local_only")):
+        at_home = await answer_of(home, job)
+        twin = await add(1)
+        routed = await answer_of(home, job)
+    assert (at_home.node, routed.node) == (home.id, twin.id)
+    assert (routed.content, routed.specialist) == (at_home.content, at_home.specialist)
 
 
 async def test_text_goes_only_where_the_tenants_key_is_proved_both_ways(fleet):
