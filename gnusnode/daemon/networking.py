@@ -5,6 +5,7 @@ from collections.abc import Callable
 import trio
 
 from gnusnode.api.metrics import MetricSource
+from gnusnode.chat.prompt.thinking import thought_marks
 from gnusnode.chat.verification.runner import VerifierRunner
 from gnusnode.config import Config
 from gnusnode.daemon.inference import InferenceServices
@@ -53,7 +54,15 @@ class SwarmServices:
         seed = engine.calibration.seed
         self.swarm = Swarm(home, config.swarm, identity, graph.tenants, profile, seed)
         network = self.swarm.network
-        self.router = Router(chat, network, config.swarm, profile, chat.verifier_runner, chat.pin)
+        self.router = Router(
+            chat,
+            network,
+            config.swarm,
+            profile,
+            chat.verifier_runner,
+            chat.pin,
+            model_thinks=thought_marks(engine.model.template.source) is not None,
+        )
         self.sync = SyncService(
             network,
             graph,

@@ -18,7 +18,7 @@ from gnusnode.swarm.routing.client import PeerRefused
 from gnusnode.swarm.routing.messages import ROUTE, ROUTE_2
 from gnusnode.swarm.routing.ranking import RouteCandidate, rank
 from gnusnode.swarm.routing.targets import RouteTargets
-from gnusnode.swarm.routing.translation import Unsupported, prompted_as_released, to_ask
+from gnusnode.swarm.routing.translation import Unsupported, answered_as_released, to_ask
 
 log = structlog.get_logger()
 
@@ -42,7 +42,7 @@ class RoutedJob:
         self._fingerprint = own.fingerprint if self._allow_local else None
         self._context = own.context if self._allow_local else 0
         self._protocols = {ROUTE, ROUTE_2}  # that can carry the job
-        if self._allow_local and not prompted_as_released(job):
+        if self._allow_local and not answered_as_released(job, targets.model_thinks):
             self._protocols.remove(ROUTE)  # Its servers would give another answer than this node.
         self._tried: set[str | None] = set()
         self._released: list[Delta] = []  # to the client, so the next node resumes from them

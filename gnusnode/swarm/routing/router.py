@@ -36,10 +36,12 @@ class Router:
         profile: Callable[[], Profile],
         verifier_runner: VerifierRunner,
         pin: Callable[[Job], Job] = lambda job: job,
+        *,
+        model_thinks: bool = False,
     ) -> None:
         """`profile` is this node's own. `verifier_runner` checks peers' answers again."""
         self._default_route = settings.route
-        self._targets = RouteTargets(local, network, profile, pin)
+        self._targets = RouteTargets(local, network, profile, pin, model_thinks)
         self._verifier_runner = verifier_runner
         self._nursery: trio.Nursery | None = None
         if local is not None:

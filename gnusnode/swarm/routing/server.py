@@ -18,8 +18,8 @@ from gnusnode.swarm.routing.ranking import characters
 from gnusnode.swarm.routing.targets import RouteTargets
 from gnusnode.swarm.routing.translation import (
     Unsupported,
+    answered_as_released,
     from_ask,
-    prompted_as_released,
     to_delta,
     to_done,
 )
@@ -104,8 +104,8 @@ class RouteServer:
         same_model = requester.fingerprint == self._targets.profile().fingerprint
         if not (same_model and role_of(job) in requester.roles):
             return job
-        if not prompted_as_released(job):
-            raise Unsupported("Its release prompts tools and schemas differently.")
+        if not answered_as_released(job, self._targets.model_thinks):
+            raise Unsupported("Its release treats tools, schemas and thoughts differently.")
         return replace(job, options=replace(job.options, specialist=False))
 
     def _refusal(self, job: Job, fingerprint: str, proved: frozenset[str]) -> Refusal | None:

@@ -16,7 +16,7 @@ from gnusnode.swarm.routing.loads import Loads
 from gnusnode.swarm.routing.messages import ROUTE, ROUTE_2, Ask
 from gnusnode.swarm.routing.ranking import RouteCandidate
 from gnusnode.swarm.routing.spot_checks import SpotChecks, SpotCheckSample
-from gnusnode.swarm.routing.translation import prompted_as_released
+from gnusnode.swarm.routing.translation import answered_as_released
 
 USUAL_TOKEN_MS = 20.0
 
@@ -30,9 +30,11 @@ class RouteTargets:
         network: Network,
         profile: Callable[[], Profile],
         pin: Callable[[Job], Job],
+        model_thinks: bool,
     ) -> None:
         """`pin` writes into a job what this node would choose for it, such as its specialist."""
         self.pin = pin
+        self.model_thinks = model_thinks
         self.has_model = local is not None
         self.profile = profile
         self._local = local
@@ -107,7 +109,7 @@ class RouteTargets:
     def record(self, target: RouteCandidate, job: Job, answer: Answer) -> None:
         """Learn the target's speed from an answer, and perhaps check that answer later."""
         load, own, theirs = self._loads.of(target.peer_id), self.profile(), target.profile
-        alike = target.protocol is ROUTE_2 or prompted_as_released(job)
+        alike = target.protocol is ROUTE_2 or answered_as_released(job, self.model_thinks)
         if self.spot_checks and target.peer_id and theirs.fingerprint == own.fingerprint and alike:
             cut = answer.finish_reason == "length" and theirs.context < own.context
             asked = replace(job, max_tokens=len(answer.tokens) or 1) if cut else job

@@ -57,11 +57,11 @@ def to_ask(job: Job, fingerprint: str, *, first_version: bool = False) -> Ask:
     return ask
 
 
-def prompted_as_released(job: Job) -> bool:
-    """Whether release 0.1.0 builds the same prompt and grammar for the job as this one does."""
+def answered_as_released(job: Job, model_thinks: bool) -> bool:
+    """Whether release 0.1.0 builds the job's prompt and reads its answer as this one does."""
     uses_tools = job.tools or any(each.role == "tool" or each.tool_calls for each in job.messages)
     continues = job.messages and job.messages[-1].role == "assistant"
-    return not (uses_tools or continues or job.schema is not None)
+    return not (model_thinks or uses_tools or continues or job.schema is not None)
 
 
 def _as_released(job: Job) -> Job:

@@ -99,6 +99,7 @@ class Fleet:
         verify=None,
         profile=None,
         specialists=None,
+        thinks=False,
         **given,
     ):
         """A node that routes to the swarm and serves it, once it knows all the others."""
@@ -124,6 +125,7 @@ class Fleet:
             lambda: own,
             chat.verifier_runner,
             chat.pin,
+            model_thinks=thinks,
         )
         await self.hosts.run(swarm)
         for run in chat.run, router.run:

@@ -124,7 +124,7 @@ async def test_the_first_version_is_refused_a_job_whose_spot_check_would_fail(fl
     """Release 0.1.0 prompts tools differently, and checks any answer that it could have given."""
     able, front, peer = await fleet.add(), await fleet.add(model=False), await fleet.add()
 
-    async def first_reply(requester, job):
+    async def first_reply(requester, job, peer=peer):
         async with requester.swarm.network.open(peer.id, ROUTE) as stream:
             await stream.send(to_ask(job, PROFILE.fingerprint, first_version=True))
             return await stream.receive(Reply)
@@ -133,6 +133,7 @@ async def test_the_first_version_is_refused_a_job_whose_spot_check_would_fail(fl
     assert (await first_reply(able, with_tools)).refusal.cause == "unable"
     assert (await first_reply(front, with_tools)).refusal is None
     assert (await first_reply(able, STORY)).refusal is None
+    assert (await first_reply(able, STORY, await fleet.add(thinks=True))).refusal.cause == "unable"
     await until(lambda: len(peer.local.jobs) == 2)
     assert [job.options.specialist for job in peer.local.jobs] == [None, False]
 
