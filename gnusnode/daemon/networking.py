@@ -14,6 +14,7 @@ from gnusnode.drafters.heads.adoption import PeerHeadEvaluator
 from gnusnode.home import Home
 from gnusnode.policy.learning.generations import CandidatePolicy, GenerationTracker
 from gnusnode.policy.weights import Policy
+from gnusnode.swarm.files.exchange import FileExchange
 from gnusnode.swarm.learning.head_exchange import HeadExchange
 from gnusnode.swarm.learning.head_offers import NOTICES
 from gnusnode.swarm.learning.policy_gossip import PolicyGossip
@@ -71,7 +72,9 @@ class SwarmServices:
             policy_hash=lambda: local.policy.hash,
         )
         adoption = PeerHeadEvaluator(local.heads, local.recent_answers, engine.states)
-        self.heads = HeadExchange(network, local.heads, adoption, graph.shares)
+        self.heads = HeadExchange(
+            network, FileExchange(network), local.heads, adoption, graph.shares
+        )
         self._tasks = [self.heads.run, PolicyGossip(network, local.policy.generations).run]
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:

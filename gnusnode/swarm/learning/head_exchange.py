@@ -3,6 +3,7 @@
 import hashlib
 import math
 import random
+import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,14 +13,16 @@ import trio
 
 from gnusnode.drafters.heads.adoption import PeerHeadEvaluator
 from gnusnode.drafters.heads.file_format import KINDS
-from gnusnode.drafters.heads.store import HeadKey, HeadStore, read_file
+from gnusnode.drafters.heads.store import HeadKey, HeadStore
 from gnusnode.errors import GnusError, ModelError, StorageError, Unavailable
 from gnusnode.limits import DAY_S, SlidingWindow
+from gnusnode.swarm.files.chunked_file import ChunkedFile, identify_file
+from gnusnode.swarm.files.exchange import FileExchange
+from gnusnode.swarm.files.messages import CHUNK_BYTES, FILES, FileId, Open
 from gnusnode.swarm.learning.head_offers import (
     HEADS,
     MAX_OFFER_BYTES,
     NOTICES,
-    PART_BYTES,
     Ask,
     Listing,
     Notice,
@@ -43,6 +46,7 @@ DAILY_UPLOADS = 64
 DAILY_PER_PEER = 8
 RECHECK_S = 2
 TRANSFER_S = 600
+GIVE_UP_S = 40  # without a chunk
 ECHOES = 8  # about how many adopters announce a head again, however large the swarm
 
 
@@ -62,12 +66,13 @@ class HeadExchange:
     def __init__(
         self,
         network: Network,
+        files: FileExchange,
         heads: HeadStore,
         adoption: PeerHeadEvaluator,
         shares: Callable[[str], bool],
     ) -> None:
         """`shares` is false for a tenant that was forgotten, which peers must not fill again."""
-        self._shares = shares
+        self._shares, self._files = shares, files
         self.offer_store = OfferStore(heads.home, heads)
         self._network, self._heads, self._evaluator = network, heads, adoption
         self._to_ask: set[tuple[str, str]] = set()  # peer and tenant
@@ -82,7 +87,14 @@ class HeadExchange:
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         for member in self._network.members():
             self._on_join(member)
+        self._files.finders.append(self._find)
         task_status.started()
+        try:
+            await self._follow_offers()
+        finally:
+            self._files.finders.remove(self._find)
+
+    async def _follow_offers(self) -> None:
         while True:
             with trio.move_on_after(RECHECK_S if self._pending else math.inf):
                 await self._wakeup.wait()
@@ -99,7 +111,13 @@ class HeadExchange:
             raise GnusError(
                 f"Tenant {head_key.tenant} has no key and is not public: it shares nothing."
             )
-        offer = Offer(head.hash, head.size_bytes, head.label.model, head_key.drafter, head_key.role)
+        try:
+            id, _ = await trio.to_thread.run_sync(identify_file, self._heads.path(head_key))
+        except OSError as error:
+            raise StorageError(f"Cannot read {error.filename}: {error.strerror}.") from None
+        offer = Offer(
+            head.hash, head.size_bytes, head.label.model, head_key.drafter, head_key.role, id.index
+        )
         tag = keys.tag(head_key.tenant)
         self.offer_store.add(
             head_key.tenant, wire.sign(self._network.identity, offer_domain(tag), offer)
@@ -136,20 +154,26 @@ class HeadExchange:
             listing = wire.encode(Listing(tuple(self.offer_store.offers(tenant).values())))
             await stream.send(Sealed(keys.seal(tenant, listing, sealing(None))))
             return
-        head_key, peer = self.offer_store.offered(tenant, ask.hash), stream.member.peer_id
+        # Release 0.1.0 has no `files/1`, and takes the same chunks in one run.
+        if file := await self._find(Open(ask.hash), tenant, stream.member.peer_id):
+            for chunk in range(file.id.chunks):
+                if (data := await trio.to_thread.run_sync(file.read, chunk)) is None:
+                    return
+                context = sealing(ask.hash, chunk * CHUNK_BYTES)
+                await stream.send(Sealed(keys.seal(tenant, data, context)))
+
+    async def _find(self, opened: Open, tenant: str | None, peer: str) -> ChunkedFile | None:
+        head_key = tenant and self.offer_store.offered(tenant, opened.hash)
         if (
-            not head_key
-            or self._network.near_cap
-            or not self._uploads.allows(peer, trio.current_time())
+            head_key
+            and not self._network.near_cap
+            and self._uploads.allows(peer, trio.current_time())
         ):
-            return
-        with suppress(ModelError):
-            data = await trio.to_thread.run_sync(read_file, self._heads.path(head_key))
-            # The file may have been replaced by one that nobody published.
-            if hashlib.sha256(data).hexdigest() == ask.hash:
-                for at in range(0, len(data), PART_BYTES):
-                    part = keys.seal(tenant, data[at : at + PART_BYTES], sealing(ask.hash, at))
-                    await stream.send(Sealed(part))
+            with suppress(OSError):
+                file = await trio.to_thread.run_sync(ChunkedFile.of, self._heads.path(head_key))
+                # It may have been replaced by one that nobody published.
+                return file if file.id.hash == opened.hash else None
+        return None
 
     async def _ask_for_listing(self, peer: str, tenant: str) -> None:
         keys = self._network.keys
@@ -194,19 +218,45 @@ class HeadExchange:
             and not self._network.near_cap
             and self._downloads.allows(author, trio.current_time())
         ):
-            with suppress(Unreachable, BadPeer, Unavailable, trio.TooSlowError):
+            with suppress(Unreachable, BadPeer, Unavailable, StorageError, trio.TooSlowError):
                 with trio.fail_after(TRANSFER_S):
-                    data = await self._fetch(pending, pending.sources.pop())
+                    data = await self._fetch(pending)
                 await self._evaluate(pending, data)
                 # Recorded last: evaluation waits for idle time, and a restart must retry it.
                 self.offer_store.mark_evaluated(head_key.tenant, offer.hash)
 
-    async def _fetch(self, pending: PendingOffer, peer: str) -> bytes:
+    async def _fetch(self, pending: PendingOffer) -> bytes:
+        """It uses up the sources that it tries."""
+        offer, members = pending.offer, self._network.members()
+        sources = pending.sources & {
+            each.peer_id for each in members if FILES.name in each.protocols
+        }
+        if not (offer.index and sources):
+            return await self._fetch_in_one_run(pending, pending.sources.pop())
+        pending.sources -= sources
+        folder = self._heads.home.path / "incoming-head"
+        file = ChunkedFile(folder / "head", FileId(offer.hash, offer.size, offer.index))
+        try:
+            await self._files.fetch(
+                file, pending.head_key.tenant, among=sources, give_up_s=GIVE_UP_S
+            )
+            data = await trio.Path(file.path).read_bytes()
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+        if hashlib.sha256(data).hexdigest() != offer.hash:
+            self._network.penalize(
+                pending.envelope.signer, "an offer whose index is another file's"
+            )
+            raise Unreachable("its chunks are not the head")
+        return data
+
+    async def _fetch_in_one_run(self, pending: PendingOffer, peer: str) -> bytes:
+        """Where the author or the source is of release 0.1.0."""
         keys, tenant, offer = self._network.keys, pending.head_key.tenant, pending.offer
         data = bytearray()
         async with self._network.open(peer, HEADS) as stream:
             await stream.send(Ask(keys.tag(tenant), offer.hash))
-            for at in range(0, offer.size, PART_BYTES):
+            for at in range(0, offer.size, CHUNK_BYTES):
                 sealed = await stream.receive(Sealed)
                 data += keys.unseal(tenant, sealed.data, sealing(offer.hash, at))
             if hashlib.sha256(data).hexdigest() != offer.hash:

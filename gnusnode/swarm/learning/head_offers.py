@@ -10,17 +10,15 @@ from gnusnode.constants import ROLES
 from gnusnode.drafters.heads.file_format import KINDS, MAX_BYTES, Digest
 from gnusnode.drafters.heads.store import HeadKey, HeadStore
 from gnusnode.home import Home, VersionedJsonFile, set_aside
+from gnusnode.swarm.files.messages import CHUNK_BYTES, Tag
 from gnusnode.swarm.protocol import wire
 from gnusnode.swarm.protocol.keys import SEAL_OVERHEAD
 from gnusnode.swarm.protocol.network import GossipTopic, StreamProtocol
 from gnusnode.swarm.protocol.wire import Envelope, Name
 
-PART_BYTES = 1 << 18
 MAX_OFFER_BYTES = 512
 MAX_OFFERS = 32  # in a listing
 MAX_JUDGED = 256
-
-Tag = Annotated[bytes, Meta(min_length=8, max_length=8)]
 
 
 @dataclass(frozen=True)
@@ -32,6 +30,7 @@ class Offer:
     model: Digest
     drafter: Name
     role: Name | None
+    index: Digest | None = None  # of its `FileId`. Release 0.1.0 gives none
 
     def head_key(self, tenant: str) -> HeadKey | None:
         """None for a drafter or a role that only a later release knows."""
@@ -66,7 +65,7 @@ class Listing:
 
 
 NOTICES = GossipTopic("heads/1", Notice, max_bytes=256, per_minute=12)
-HEADS = StreamProtocol("heads/1", PART_BYTES + SEAL_OVERHEAD + 64, timeout_s=30, per_minute=30)
+HEADS = StreamProtocol("heads/1", CHUNK_BYTES + SEAL_OVERHEAD + 64, timeout_s=30, per_minute=30)
 
 
 def offer_domain(tag: bytes) -> str:

@@ -4,6 +4,7 @@ import hashlib
 import json
 from dataclasses import dataclass, replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from gnusnode.drafters.heads.adoption import PeerHeadEvaluator
 from gnusnode.drafters.heads.recent_answers import RecentAnswers
 from gnusnode.drafters.heads.store import HeadKey, HeadStore
 from gnusnode.errors import GnusError, Unavailable
+from gnusnode.swarm.files.exchange import FileExchange
 from gnusnode.swarm.learning.head_exchange import HeadExchange
 from gnusnode.swarm.learning.head_offers import (
     HEADS,
@@ -70,7 +72,11 @@ class Fleet:
 
         swarm = self.hosts.build(name, *(p.swarm for p in bootstrap), profile=profile, **options)
         adoption = PeerHeadEvaluator(heads, recent_answers, self.states)
-        exchange = HeadExchange(swarm.network, heads, adoption, lambda _: name not in self.forgot)
+        # A released node has no `files/1`.
+        files = FileExchange(Mock() if name.startswith("released") else swarm.network)
+        exchange = HeadExchange(
+            swarm.network, files, heads, adoption, lambda _: name not in self.forgot
+        )
         peer = Peer(await self.hosts.run(swarm), heads, recent_answers, exchange)
         await self.hosts.nursery.start(exchange.run)
         if traffic:
@@ -115,6 +121,15 @@ async def test_a_published_head_spreads_and_outlives_its_author(model, good, tmp
         assert first.heads.loaded == late.heads.loaded == {"frozen_micro_mtp"}
     restarted = OfferStore(first.heads.home, heads_in(tmp_path / "first", model))
     assert [each.signer for each in restarted.offers("default").values()] == [peer_id(author.swarm)]
+
+
+async def test_a_head_comes_from_a_peer_without_the_file_protocol(model, good, tmp_path):
+    async with hosts_in(tmp_path) as hosts:
+        fleet = Fleet(hosts, model)
+        author = await fleet.start("released", files=[good])
+        taker = await fleet.start("taker", author)
+        await author.exchange.publish(MTP)
+        await until(lambda: taker.holds(good))
 
 
 async def test_a_head_that_loses_here_is_declined_and_a_broken_one_costs_its_author(

@@ -1,0 +1,1 @@
+"""The one protocol by which files travel: models, specialists and heads."""

@@ -1,0 +1,165 @@
+"""Both ends of `/gnus/files/1`."""
+
+import math
+from collections.abc import Awaitable, Callable, Collection
+from random import Random
+
+import trio
+
+from gnusnode.errors import StorageError
+from gnusnode.swarm.files.chunked_file import ChunkedFile
+from gnusnode.swarm.files.messages import (
+    FILES,
+    INDEX,
+    Ask,
+    Open,
+    Reply,
+    from_bitmap,
+    sealing,
+    to_bitmap,
+)
+from gnusnode.swarm.files.schedule import Schedule
+from gnusnode.swarm.protocol.network import Member, Network, Stream, Unreachable
+from gnusnode.swarm.protocol.wire import BadPeer
+
+POLL_S = 0.1
+STUCK_POLL_S = 1.0
+MAX_UPLOADS = 16  # chunks in memory on their way out
+
+# Given what a peer opens, the tenant whose key it has proved for that, and its peer id.
+Finder = Callable[[Open, str | None, str], Awaitable[ChunkedFile | None]]
+
+
+class FileExchange:
+    """Serves the files that its `finders` know, and fetches files from whoever has them."""
+
+    def __init__(self, network: Network) -> None:
+        self.finders: list[Finder] = []
+        self._network = network
+        self._schedules: list[Schedule] = []
+        self._uploads = trio.CapacityLimiter(MAX_UPLOADS)
+        network.serve(FILES, self._serve)
+        network.on_join(self._on_join)
+
+    async def fetch(
+        self,
+        file: ChunkedFile,
+        tenant: str | None,
+        *,
+        among: Collection[str] | None = None,
+        give_up_s: float = math.inf,
+    ) -> None:
+        """Return when the file is whole. `among` limits the peers that are asked.
+
+        Raises `StorageError`, or `Unreachable` once no chunk has come for `give_up_s`.
+        """
+        if not file.lacking:
+            return
+        await trio.to_thread.run_sync(file.check_room)
+        schedule = Schedule(trio.current_time, Random())
+        failures: list[StorageError] = []
+
+        async def draw_on(peer: str) -> None:
+            lied = False
+            try:
+                await self._download(peer, file, tenant, schedule)
+            except (Unreachable, BadPeer) as error:
+                lied = isinstance(error, BadPeer)
+            except StorageError as error:
+                failures.append(error)
+            schedule.dismiss(peer, lied)
+
+        self._schedules.append(schedule)
+        try:
+            async with trio.open_nursery() as nursery:
+                while file.lacking and not failures and schedule.idle_s < give_up_s:
+                    for peer in schedule.recruit(*self._candidates(tenant, among)):
+                        nursery.start_soon(draw_on, peer)
+                    await trio.sleep(STUCK_POLL_S if schedule.stuck else POLL_S)
+                nursery.cancel_scope.cancel()
+        finally:
+            self._schedules.remove(schedule)
+        if file.lacking:
+            raise failures[0] if failures else Unreachable("no peer sends the file")
+
+    def _candidates(
+        self, tenant: str | None, among: Collection[str] | None
+    ) -> tuple[list[str], list[str]]:
+        """The neighbours that could have a file, and the members of which that is unknown."""
+        members = () if self._network.near_cap else self._network.members()
+        members = [each for each in members if among is None or each.peer_id in among]
+        able = (each for each in members if FILES.name in each.protocols)
+        return (
+            [each.peer_id for each in able if tenant is None or tenant in each.tenants],
+            [each.peer_id for each in members if not each.connected],
+        )
+
+    def _on_join(self, member: Member) -> None:
+        for schedule in self._schedules:
+            schedule.rejoined(member.peer_id)
+
+    async def _download(
+        self, peer: str, file: ChunkedFile, tenant: str | None, schedule: Schedule
+    ) -> None:
+        keys = self._network.keys
+        async with self._network.open(peer, FILES) as stream:
+            if tenant and tenant not in stream.member.tenants:
+                return
+            tag = keys.tag(tenant) if tenant else None
+            await stream.send(Open(file.id.hash, tag, schedule.stuck))
+            reply = await stream.receive(Reply)
+            while file.lacking and schedule.worth_keeping(peer) and not self._network.near_cap:
+                schedule.heard(peer, from_bitmap(reply.held), from_bitmap(reply.spare))
+                if file.index is None:
+                    ask = Ask(INDEX if reply.held else None)
+                else:
+                    ask = Ask(*schedule.choose(peer, file.lacking) or ())
+                if ask.chunk is None:
+                    await trio.sleep(STUCK_POLL_S if schedule.stuck else POLL_S)
+                await stream.send(ask)
+                reply = await stream.receive(Reply)
+                if ask.chunk is not None and (data := reply.data) is not None:
+                    if tenant:
+                        data = keys.unseal(tenant, data, sealing(file.id.hash, ask.chunk))
+                    await trio.to_thread.run_sync(_store, file, ask.chunk, data)
+                    schedule.received(peer)
+
+    async def _serve(self, stream: Stream) -> None:
+        opened, tenant = await stream.receive(Open), None
+        if opened.tenant:
+            tenant = self._network.keys.tenant_tagged(opened.tenant)
+            if tenant not in stream.member.tenants:
+                return
+        for find in () if self._network.near_cap else tuple(self.finders):
+            if file := await find(opened, tenant, stream.member.peer_id):
+                await self._upload(stream, file, tenant)
+                return
+
+    async def _upload(self, stream: Stream, file: ChunkedFile, tenant: str | None) -> None:
+        """A stream carries the file's worth of chunks at most, so finders can count streams."""
+        ask, left = Ask(), file.id.chunks + 1
+        while left and not self._network.near_cap:
+            async with self._uploads:
+                data = await self._chunk_for(ask, file, tenant)
+                spare = file.held & ~file.rations.used_up
+                await stream.send(Reply(to_bitmap(file.held), to_bitmap(spare), data))
+            left -= data is not None
+            ask = await stream.receive(Ask)
+
+    async def _chunk_for(self, ask: Ask, file: ChunkedFile, tenant: str | None) -> bytes | None:
+        if (chunk := ask.chunk) is None:
+            return None
+        if chunk != INDEX and not (
+            file.held >> chunk & 1 and file.rations.grant(chunk, ask.insist)
+        ):
+            return None
+        data = await trio.to_thread.run_sync(file.read, chunk)
+        if tenant and data:
+            return self._network.keys.seal(tenant, data, sealing(file.id.hash, chunk))
+        return data
+
+
+def _store(file: ChunkedFile, chunk: int, data: bytes) -> None:
+    if not file.matches(chunk, data):
+        raise BadPeer("a chunk that does not match its hash")
+    file.write(chunk, data)

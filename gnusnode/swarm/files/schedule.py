@@ -1,0 +1,132 @@
+"""Which peer to ask for which chunk, and which chunks to give. No I/O.
+
+1. A holder sends each chunk to `SHARE` peers. Until then the chunk is *spare*. So however many
+   nodes fetch a file together, they get most of it from each other.
+2. A fetcher takes spare chunks in random order, so that fetchers soon hold different ones.
+3. One that has received nothing for `PATIENCE_S` insists on the chunks that nobody has spare, and
+   asks a second source for those that a first is slow to send.
+4. A source that was of no use rests, for twice as long each time.
+
+A set of chunks is an integer with one bit for each.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from random import Random
+
+from gnusnode.limits import LruDict
+
+SHARE = 2
+MAX_SOURCES = 8  # at once
+PATIENCE_S = 2.0
+LINGER_S = 5.0  # with a source that has nothing of use, since it may be fetching too
+STUCK_S = 5.0  # without a chunk. Then members that are not neighbours are tried too
+FIRST_REST_S, LAST_REST_S = 0.25, 300.0
+
+
+class Rations:
+    """How often this node has sent each chunk of one file."""
+
+    def __init__(self) -> None:
+        self.used_up = 0
+        self._sent: Counter[int] = Counter()
+
+    def grant(self, chunk: int, insist: bool) -> bool:
+        if self._sent[chunk] >= SHARE and not insist:
+            return False
+        self._sent[chunk] += 1
+        if self._sent[chunk] >= SHARE:
+            self.used_up |= 1 << chunk
+        return True
+
+
+@dataclass
+class _Source:
+    useful_at: float
+    held: int = 0
+    spare: int = 0
+    asked: int = 0  # the chunk that it is sending
+    asked_at: float = 0
+
+
+class Schedule:
+    """One node's fetch of one file."""
+
+    def __init__(self, clock: Callable[[], float], random: Random) -> None:
+        self._clock, self._random = clock, random
+        self._sources: dict[str, _Source] = {}
+        self._rests: LruDict[str, tuple[float, float]] = LruDict()  # until when, and for how long
+        self._progress_at = clock()
+        self._impatient = False
+
+    @property
+    def idle_s(self) -> float:
+        return self._clock() - self._progress_at
+
+    @property
+    def stuck(self) -> bool:
+        return self.idle_s >= STUCK_S
+
+    def recruit(self, neighbours: Sequence[str], others: Sequence[str]) -> list[str]:
+        """The peers to start on now. One of `others` must be dialled, so they come one by one."""
+        now = self._clock()
+
+        def some(peers: Sequence[str], count: int) -> list[str]:
+            rested = (peer for peer in peers if self._rests.get(peer, (0, 0))[0] <= now)
+            free = [peer for peer in rested if peer not in self._sources]
+            return self._random.sample(free, max(0, min(count, len(free))))
+
+        room = MAX_SOURCES - len(self._sources)
+        chosen = some(neighbours, room)
+        if self.stuck and len(chosen) < room:
+            chosen += some(others, 1)
+        self._sources |= {peer: _Source(now) for peer in chosen}
+        return chosen
+
+    def heard(self, peer: str, held: int, spare: int) -> None:
+        source = self._sources[peer]
+        source.held, source.spare, source.asked = held, spare & held, 0
+
+    def choose(self, peer: str, lacking: int) -> tuple[int, bool] | None:
+        """The chunk to ask this source for, and whether to insist."""
+        now, source = self._clock(), self._sources[peer]
+        self._impatient |= self.idle_s >= PATIENCE_S
+        under_way = spare_elsewhere = 0
+        for other in self._sources.values():
+            if not (other.asked and now - other.asked_at >= PATIENCE_S):
+                under_way |= other.asked
+                spare_elsewhere |= other.spare if other is not source else 0
+        wanted = lacking & ~under_way
+        scarce = wanted & ~spare_elsewhere
+        options = scarce & source.spare or wanted & source.spare
+        if insist := not options and self._impatient:
+            options = scarce & source.held
+        if not options:
+            return None
+        chunk = _any_bit(options, self._random)
+        source.asked, source.asked_at = 1 << chunk, now
+        return chunk, insist
+
+    def received(self, peer: str) -> None:
+        self._progress_at = self._sources[peer].useful_at = self._clock()
+        self._rests.pop(peer, None)
+
+    def worth_keeping(self, peer: str) -> bool:
+        return self._clock() - self._sources[peer].useful_at < LINGER_S
+
+    def dismiss(self, peer: str, lied: bool = False) -> None:
+        del self._sources[peer]
+        _, last_s = self._rests.get(peer, (0, FIRST_REST_S / 2))
+        rest_s = LAST_REST_S if lied else min(2 * last_s, LAST_REST_S)
+        self._rests[peer] = self._clock() + rest_s, rest_s
+
+    def rejoined(self, peer: str) -> None:
+        self._rests.pop(peer, None)
+
+
+def _any_bit(bits: int, random: Random) -> int:
+    """The first one at or after a random place."""
+    start = random.randrange(bits.bit_length())
+    rest = bits >> start
+    return start + (rest & -rest).bit_length() - 1

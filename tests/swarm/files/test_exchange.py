@@ -1,0 +1,121 @@
+"""Real hosts fetch files from each other."""
+
+import random
+from collections import namedtuple
+from contextlib import suppress
+
+import pytest
+import trio
+
+from gnusnode.errors import StorageError
+from gnusnode.swarm.files import chunked_file, schedule
+from gnusnode.swarm.files.chunked_file import ChunkedFile
+from gnusnode.swarm.files.exchange import FileExchange
+from gnusnode.swarm.files.messages import CHUNK_BYTES, FILES, Open, Reply
+from gnusnode.swarm.protocol.network import Unreachable
+from gnusnode.tenants import Tenant
+from tests.support.hosts import hosts_in, neighbours, peer_id, until
+
+DATA = random.Random(1).randbytes(11 * CHUNK_BYTES + 1000)
+Peer = namedtuple("Peer", "swarm files")
+
+
+@pytest.fixture
+def whole(tmp_path):
+    (tmp_path / "whole").write_bytes(DATA)
+    return ChunkedFile.of(tmp_path / "whole")
+
+
+async def start(hosts, name, *others, holding=None, for_tenant=None, **options):
+    async def find(opened, tenant, peer):
+        return holding if holding and tenant == for_tenant else None
+
+    swarm = hosts.build(name, *(each.swarm for each in others), **options)
+    files = FileExchange(swarm.network)
+    files.finders.append(find)
+    await hosts.run(swarm)
+    await until(lambda: len(neighbours(swarm)) >= len(others))
+    return Peer(swarm, files)
+
+
+async def test_a_liar_and_a_peer_that_stalls_cost_only_time(tmp_path, whole, monkeypatch):
+    monkeypatch.setattr(schedule, "PATIENCE_S", 0.2)
+    lying, asked = ChunkedFile.of(whole.path), trio.Event()
+    lying.read = lambda chunk: whole.index if chunk < 0 else bytes(CHUNK_BYTES)
+
+    async def stall(stream):
+        await stream.receive(Open)
+        await stream.send(Reply(b"\xff\x0f", b"\xff\x0f"))
+        asked.set()
+        await trio.sleep_forever()
+
+    async with hosts_in(tmp_path) as hosts:
+        liar, staller = await start(hosts, "liar", holding=lying), await start(hosts, "staller")
+        staller.swarm.network.serve(FILES, stall)
+        fetcher = await start(hosts, "fetcher", liar, staller)
+        copy, network = ChunkedFile(tmp_path / "copy", whole.id), fetcher.swarm.network
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(fetcher.files.fetch, copy, None)
+            await asked.wait()
+            liars = lambda: network.standing(peer_id(liar.swarm))  # noqa: E731
+            await until(lambda: liars() < network.standing(peer_id(staller.swarm)))
+            assert not copy.held
+            await start(hosts, "honest", fetcher, holding=whole)
+    assert copy.path.read_bytes() == DATA
+
+
+async def test_a_fetch_resumes_with_the_chunks_that_are_sound(tmp_path, whole):
+    async with hosts_in(tmp_path) as hosts:
+        holder = await start(hosts, "holder", holding=whole)
+        fetcher = await start(hosts, "fetcher", holder)
+        await fetcher.files.fetch(ChunkedFile(tmp_path / "copy", whole.id), None)
+        damaged = bytearray(DATA[: 10 * CHUNK_BYTES + 5])
+        damaged[CHUNK_BYTES] ^= 1
+        (tmp_path / "copy").write_bytes(damaged)
+        copy, before = ChunkedFile(tmp_path / "copy", whole.id), holder.swarm.meter.sent
+        copy.scan()
+        assert copy.lacking == 0b110000000010
+        await fetcher.files.fetch(copy, None)
+        assert holder.swarm.meter.sent - before < 3 * CHUNK_BYTES
+    assert copy.path.read_bytes() == DATA
+
+
+async def test_a_tenants_file_is_sealed_and_only_for_holders_of_its_key(tmp_path, whole):
+    def keyed(key):
+        return {"tenants": {"acme": Tenant("acme", "keyed", key * 32)}}
+
+    async with hosts_in(tmp_path) as hosts:
+        holder = await start(hosts, "holder", holding=whole, for_tenant="acme", **keyed(b"a"))
+        outsider = await start(hosts, "outsider", holder, **keyed(b"b"))
+        for tag in None, holder.swarm.network.keys.tag("acme"):
+            with pytest.raises(Unreachable):
+                async with outsider.swarm.network.open(peer_id(holder.swarm), FILES) as stream:
+                    await stream.send(Open(whole.id.hash, tag))
+                    await stream.receive(Reply)
+        insider = await start(hosts, "insider", holder, **keyed(b"a"))
+        await insider.files.fetch(ChunkedFile(tmp_path / "copy", whole.id), "acme")
+    assert (tmp_path / "copy").read_bytes() == DATA
+
+
+async def test_a_fetch_waits_when_traffic_nears_the_cap(tmp_path, whole):
+    async with hosts_in(tmp_path) as hosts:
+        holder = await start(hosts, "holder", holding=whole)
+        capped = await start(hosts, "capped", holder, settings={"monthly_cap_mb": 20})
+        copy = ChunkedFile(tmp_path / "copy", whole.id)
+        with suppress(Unreachable):
+            await capped.files.fetch(copy, None, give_up_s=0.5)
+        assert 0 < copy.held_bytes < 1_500_000  # a tenth of the cap is the most at once
+        assert neighbours(capped.swarm)
+
+
+def test_a_file_that_would_fill_the_disk_is_not_begun(tmp_path, whole, monkeypatch):
+    usage = chunked_file.shutil.disk_usage(tmp_path)._replace(free=len(DATA))
+    monkeypatch.setattr(chunked_file.shutil, "disk_usage", lambda path: usage)
+    with pytest.raises(StorageError, match="the disk is full"):
+        ChunkedFile(tmp_path / "copy", whole.id).check_room()
+
+
+def test_a_holder_never_sends_a_chunk_that_its_disk_has_damaged(whole):
+    whole.path.write_bytes(b"?" + DATA[1:])
+    assert whole.read(0) is None
+    assert whole.lacking == 1

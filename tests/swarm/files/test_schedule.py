@@ -1,0 +1,68 @@
+"""The rules of `files/1`, on a virtual clock."""
+
+from random import Random
+
+import pytest
+
+from gnusnode.swarm.files.schedule import PATIENCE_S, SHARE, Rations, Schedule
+
+STEP_S = 0.05
+
+
+def copies_uploaded(devices, chunks, seed, meshed=True):
+    """Node 0 holds a file and the others fetch it. Bitmaps are one step old, as on the wire."""
+    now, random, every = 0.0, Random(seed), (1 << chunks) - 1
+    held, rations = [every] + [0] * devices, [Rations() for _ in range(devices + 1)]
+    schedules = {node: Schedule(lambda: now, random) for node in range(1, devices + 1)}
+    sources = {
+        node: each.recruit([peer for peer in range(devices * meshed + 1) if peer != node], [])
+        for node, each in schedules.items()
+    }
+    uploads = 0
+    while min(held) != every:
+        now += STEP_S
+        assert now < 60
+        asks = []
+        for node, each in schedules.items():
+            for peer in sources[node]:
+                each.heard(peer, held[peer], ~rations[peer].used_up)
+            asks += [(node, peer, each.choose(peer, every & ~held[node])) for peer in sources[node]]
+        for node, peer, ask in asks:
+            if ask and rations[peer].grant(*ask):
+                held[node] |= 1 << ask[0]
+                schedules[node].received(peer)
+                uploads += peer == 0
+    return uploads / chunks
+
+
+@pytest.mark.parametrize("chunks", [1, 5, 200])
+def test_the_first_holder_uploads_its_share_and_no_more(chunks):
+    assert max(copies_uploaded(8, chunks, seed) for seed in range(3)) <= SHARE
+
+
+def test_devices_that_cannot_reach_each_other_all_get_the_file():
+    assert copies_uploaded(8, 20, seed=1, meshed=False) == 8
+
+
+def test_a_chunk_that_one_source_sits_on_is_asked_of_another():
+    now = 0
+    schedule = Schedule(lambda: now, Random(1))
+    for peer in schedule.recruit(["slow", "quick"], []):
+        schedule.heard(peer, held=1, spare=1)
+    assert schedule.choose("slow", lacking=1) == (0, False)
+    assert schedule.choose("quick", lacking=1) is None
+    now = PATIENCE_S
+    assert schedule.choose("quick", lacking=1) == (0, False)
+
+
+def test_a_useless_source_is_asked_ever_less_often_until_it_rejoins():
+    asked_at = []
+    now = 0
+    schedule = Schedule(lambda: now, Random(1))
+    for now in range(3600):
+        if schedule.recruit(["empty"], []):
+            asked_at.append(now)
+            schedule.dismiss("empty")
+    assert 10 < len(asked_at) < 25
+    schedule.rejoined("empty")
+    assert schedule.recruit(["empty"], []) == ["empty"]
