@@ -22,5 +22,6 @@ VERIFIERS: tuple[VerifierName, ...] = get_args(VerifierName)
 
 DEFAULT_TENANT = "default"
 MB = 1_000_000
+CLOCK_SET_AFTER = 1_767_225_600  # 2026 began; a wall clock that says less was never set
 
 Json = dict[str, Any]  # a JSON object

@@ -9,10 +9,11 @@ import trio
 
 from gnusnode.swarm.membership.address_book import AddressBook
 from gnusnode.swarm.membership.directory import PROFILES, REPEAT_S, Announcement, Neighbour
+from gnusnode.swarm.membership.roster import Roster
 from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.protocol.address import MAX_ADDRESSES, Address, from_peer
 from gnusnode.swarm.protocol.network import GossipMessage
-from gnusnode.swarm.protocol.profile import Profile
+from gnusnode.swarm.protocol.profile import Device, Profile
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope, printable, verify
 
 POLL_S = 1.0
@@ -24,14 +25,20 @@ class Presence:
     """The publisher and receiver of announcements on `profiles/1`."""
 
     def __init__(
-        self, network: PeerNetwork, address_book: AddressBook, profile: Callable[[], Profile]
+        self,
+        network: PeerNetwork,
+        address_book: AddressBook,
+        roster: Roster,
+        profile: Callable[[], Profile],
+        device: Callable[[], Device],
     ) -> None:
         self.direct: tuple[Address, ...] = ()
         self.circuits: dict[str, Address] = {}  # by relay
         self.on_change: Callable[[], None] = lambda: None
         self._network = network
         self._address_book = address_book
-        self._profile = profile
+        self._roster = roster
+        self._profile, self._device = profile, device
         self._announced: Announcement | None = None
         self._announced_at = -math.inf
         network.subscribe(PROFILES, self._on_announcement)
@@ -45,7 +52,10 @@ class Presence:
         # Load shows when a device is in use, and only those who may send it work need to know.
         load = profile.load if profile.serves_others else 0
         announced = replace(profile, model=printable(profile.model), load=load)
-        return Announcement(announced, tuple(map(str, self.addresses)))
+        device = self._device()
+        if not self._network.keys.swarm_key:  # anyone can join
+            device = Device(device.release)
+        return Announcement(announced, tuple(map(str, self.addresses)), device)
 
     def sign(self) -> Envelope:
         announcement = self.announcement()
@@ -62,6 +72,13 @@ class Presence:
         self._network.directory.join(neighbour, announcement.profile, envelope)
         self._address_book.remember(envelope.signer, from_peer(announcement.addresses))
         self._address_book.dial_failures.pop(envelope.signer, None)
+        self._roster.announce(announcement, envelope)
+        self._roster.hear(envelope.signer)
+
+    def part(self, peer_id: str) -> None:
+        self._network.directory.drop(peer_id)
+        self.circuits.pop(peer_id, None)
+        self._roster.hear(peer_id, parting=True)
 
     def others(self) -> Iterator[Envelope]:
         return (
@@ -92,4 +109,5 @@ class Presence:
             received.message.profile, received.envelope, time.monotonic()
         ):
             self._address_book.remember(received.signer, from_peer(received.message.addresses))
+            self._roster.announce(received.message, received.envelope)
             self.on_change()

@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,25 +11,28 @@ import structlog
 import trio
 
 from gnusnode.errors import SettingError
-from gnusnode.home import Home
+from gnusnode.home import Home, VersionedJsonFile
 from gnusnode.policy.outcome import Outcome
 from gnusnode.swarm.gossip_catchup import GossipCatchup
 from gnusnode.swarm.learning.outcome_events import EVENTS, OutcomeGossip, Seed
 from gnusnode.swarm.membership.address_book import AddressBook
+from gnusnode.swarm.membership.clones import ADVICE, CLONE, CloneWitness
 from gnusnode.swarm.membership.directory import PROFILES
 from gnusnode.swarm.membership.handshake import MAX_TENANTS, Handshake
+from gnusnode.swarm.membership.models import other_models
 from gnusnode.swarm.membership.revocation import RevocationStore
+from gnusnode.swarm.membership.roster import Roster
 from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.presence import Presence
 from gnusnode.swarm.protocol.address import Address, from_setting
-from gnusnode.swarm.protocol.identity import Identity
-from gnusnode.swarm.protocol.keys import Keys
-from gnusnode.swarm.protocol.profile import Profile
+from gnusnode.swarm.protocol.identity import Identity, load_identity, renew_identity
+from gnusnode.swarm.protocol.keys import Keys, derive
+from gnusnode.swarm.protocol.profile import Device, Profile
 from gnusnode.swarm.protocol.sequence_numbers import Sequencer
 from gnusnode.swarm.protocol.wire import Envelope
 from gnusnode.swarm.settings import SwarmSettings
 from gnusnode.swarm.traffic_meter import TrafficMeter
-from gnusnode.tenants import Tenant, read_key
+from gnusnode.tenants import LASTING_BYTES, Tenant, read_key
 
 if TYPE_CHECKING:
     from gnusnode.swarm.p2p.transport import Libp2pTransport
@@ -54,6 +57,7 @@ class Swarm:
         tenants: Mapping[str, Tenant],
         profile: Callable[[], Profile],
         seed: Seed = lambda family, drafter, offset: None,
+        device: Callable[[], Device] = Device,
     ) -> None:
         keys = Keys(tenants, read_key(settings.key_file) if settings.key_file else None)
         _check(settings, keys)
@@ -70,7 +74,18 @@ class Swarm:
         self.transport: Libp2pTransport | None = None
         self._listen = [from_setting("listen", each) for each in settings.listen]
         self._announce = [from_setting("announce", each) for each in settings.announce]
-        self._presence = Presence(self.network, self.address_book, profile)
+        stable_half = (keys.swarm_key or b"")[:LASTING_BYTES]
+        self.roster = Roster(home, derive(stable_half, b"roster", settings.name.encode(), 8).hex())
+        self.on_renewed: Callable[[], None] = lambda: None  # must build the swarm again
+        self._home, self._profile = home, profile
+        self._reputations = VersionedJsonFile(home.path / "reputation.json", 1)
+        with suppress(AttributeError, KeyError, TypeError, ValueError):
+            self.network.reputation.restore(self._reputations.read() or {}, time.monotonic())
+        self._saved_reputations = self.network.reputation.dump(time.monotonic())
+        self.network.on_quarantine(lambda peer_id: self._save_reputations())
+        self._witness = CloneWitness(identity, self._renew_identity)
+        self.network.serve(CLONE, self._witness.answer)
+        self._presence = Presence(self.network, self.address_book, self.roster, profile, device)
         self._catchup = GossipCatchup(self.network)
         self._catchup.keep(PROFILES, self._presence.others)
         self._catchup.keep(EVENTS, self.events.kept)
@@ -101,18 +116,15 @@ class Swarm:
 
     def status(self) -> dict[str, Any]:
         """The swarm's part of `GET /gnus/v1/status`."""
-        failures = list(self.address_book.dial_failures.items())[-MAX_PROBLEMS:]
-        failures += [
-            each
-            for each in self.address_book.dial_failures.items()
-            if each[0] in self.address_book.bootstrap
-        ]
+        members, name = self.network.members(), self.roster.name
+        unreachable = self._unreachable()
+        quarantined = self.network.reputation.causes(time.monotonic())
         return {
             "peer_id": self.network.identity.peer_id,
             "addresses": self.addresses,
             "peers": [
-                asdict(member) | {"tenants": sorted(member.tenants)}
-                for member in self.network.members()
+                asdict(each) | {"name": name(each.peer_id), "tenants": sorted(each.tenants)}
+                for each in members
             ],
             "events": {"sent": self.events.sent, "received": self.events.received},
             "swarm": {
@@ -121,8 +133,10 @@ class Swarm:
                 "size": self.network.size,
                 "bytes_sent": self.meter.sent,
                 "bytes_received": self.meter.received,
-                "unreachable": {peer_id: failure.cause for peer_id, failure in failures},
-                "quarantined": self.network.reputation.causes(time.monotonic()),
+                "unreachable": unreachable,
+                "quarantined": quarantined,
+                "names": {each: name(each) for each in unreachable | quarantined if name(each)},
+                "other_models": other_models(self._profile(), members),
             },
         }
 
@@ -144,8 +158,30 @@ class Swarm:
                 await ready.wait()
                 task_status.started()
         finally:
-            self.address_book.save()
+            self._save()
             self.meter.save()
+
+    def _unreachable(self) -> dict[str, str]:
+        """Why the bootstrap nodes, and the peers that were tried last, are not connected."""
+        book, me = self.address_book, self.network.identity.peer_id
+        latest = {*list(book.dial_failures)[-MAX_PROBLEMS:], *book.bootstrap}
+        causes = {peer: each.cause for peer, each in book.dial_failures.items() if peer in latest}
+        ports = {each.port for each in (*self._listen, *self._announce)}
+        if self._state == "searching" and {a.port for a in book.bootstrap.get(me, ())} - ports:
+            causes[me] = f"this bootstrap node has this node's own identity. {ADVICE}"
+        return causes
+
+    def _renew_identity(self) -> None:
+        """Another device has this node's identity, and was connected first."""
+        if load_identity(self._home) != self.network.identity:
+            return  # several neighbours may say so
+        try:
+            renew_identity(self._home)
+        except OSError as error:
+            log.error("another device has this node's identity", cannot_renew=error.strerror)
+        else:
+            log.warning("another device has this node's identity; taking a new one")
+            self.on_renewed()
 
     @property
     def _state(self) -> str:
@@ -186,6 +222,7 @@ class Swarm:
                 self.address_book,
                 self._presence,
                 self._handshake,
+                self._witness.instance,
             )
             self._presence.on_change = self.transport.dialer.wake
             try:
@@ -219,8 +256,20 @@ class Swarm:
         wait_s = FIRST_SAVE_S
         while True:
             await trio.sleep(wait_s)
-            self.address_book.save()
+            self._save()
             wait_s = min(SAVE_S, wait_s * 1.5)
+
+    def _save(self) -> None:
+        for peer_id in self.network.directory.neighbours:
+            self.roster.hear(peer_id)
+        self.address_book.save()
+        self.roster.save()
+        self._save_reputations()
+
+    def _save_reputations(self) -> None:
+        reputations = self.network.reputation.dump(time.monotonic())
+        if reputations != self._saved_reputations and self._reputations.write(reputations):
+            self._saved_reputations = reputations
 
 
 def _check(settings: SwarmSettings, keys: Keys) -> None:

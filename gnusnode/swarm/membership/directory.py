@@ -8,12 +8,12 @@ import statistics
 from dataclasses import dataclass
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import UNSET, Meta, UnsetType
 
 from gnusnode.limits import MAX_PEERS, LruDict
 from gnusnode.swarm.protocol.address import MAX_ADDRESSES
 from gnusnode.swarm.protocol.network import GossipTopic
-from gnusnode.swarm.protocol.profile import Profile
+from gnusnode.swarm.protocol.profile import Device, Profile
 from gnusnode.swarm.protocol.wire import Envelope
 
 # A member repeats its announcement every REPEAT_S * swarm size, so a node receives one repeat an
@@ -28,6 +28,7 @@ class Announcement:
     addresses: Annotated[
         tuple[Annotated[str, Meta(max_length=400)], ...], Meta(max_length=MAX_ADDRESSES)
     ] = ()
+    device: Device | UnsetType = UNSET  # release 0.1.0 does not send it
 
 
 PROFILES = GossipTopic("profiles/1", Announcement, max_bytes=4096, per_minute=60)
@@ -48,6 +49,7 @@ class Neighbour:
     members_known: int
     relays: bool
     protocols: tuple[str, ...] = ()
+    instance: bytes = b""
 
 
 class MemberDirectory:

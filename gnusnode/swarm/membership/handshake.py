@@ -13,6 +13,7 @@ from msgspec import UNSET, Meta, UnsetType
 
 from gnusnode import __version__
 from gnusnode.errors import GnusError
+from gnusnode.swarm.membership.clones import Instance
 from gnusnode.swarm.membership.revocation import MAX_DECREE_BYTES, RevocationStore, rank
 from gnusnode.swarm.protocol.frames import Frames
 from gnusnode.swarm.protocol.keys import PROOF_BYTES, Keys, prove
@@ -57,8 +58,9 @@ class Introduction:
     members_known: Count = 1
     relays: bool = False
     crowded: bool = False  # it will hang up soon: find others through it, and go to them
-    # The stream protocols that it serves. Release 0.1.0 does not send them.
+    # The stream protocols that it serves. Release 0.1.0 sends neither them nor its instance.
     protocols: Annotated[tuple[Name, ...], Meta(max_length=MAX_PROTOCOLS)] | UnsetType = UNSET
+    instance: Instance | UnsetType = UNSET
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from gnusnode.constants import Json
 from gnusnode.limits import LruDict
 
 NEWCOMER = 0.2  # identities cost nothing, so a new one weighs little
@@ -52,3 +53,19 @@ class PeerReputation:
 
     def causes(self, now: float) -> dict[str, str]:
         return {peer: held.cause for peer, held in self._quarantines.items() if now < held.until}
+
+    def dump(self, now: float) -> Json:
+        """A quarantine is kept as the time that it has left, so a restart does not shorten it."""
+        held = {
+            peer: {"left_s": round(each.until - now), "cause": each.cause}
+            for peer, each in self._quarantines.items()
+            if now < each.until
+        }
+        return {"scores": dict(self._scores), "quarantines": held}
+
+    def restore(self, dumped: Json, now: float) -> None:
+        for peer, score in dumped["scores"].items():
+            self._scores[peer] = min(max(float(score), WORST_SCORE), BEST_SCORE)
+        for peer, each in dumped["quarantines"].items():
+            until = now + min(each["left_s"], QUARANTINE_S)
+            self._quarantines[peer] = Quarantine(until, str(each["cause"]))

@@ -11,10 +11,12 @@ from libp2p.network.connection.swarm_connection import SwarmConn
 from libp2p.utils.varint import encode_delim
 
 from gnusnode.swarm.p2p.libp2p_patches import MEMBER_UNREAD_BYTES, PatchedYamux
+from gnusnode.swarm.protocol.address import Address
 from gnusnode.swarm.protocol.frames import peer_timeout
 from gnusnode.swarm.protocol.network import Unreachable
 
 NEGOTIATION_S = 10
+HUNG_UP = "it hung up"
 
 
 @contextmanager
@@ -25,7 +27,7 @@ def as_unreachable() -> Iterator[None]:
     except Unreachable:
         raise
     except Exception as error:
-        raise Unreachable("it hung up") from error
+        raise Unreachable(HUNG_UP) from error
 
 
 class StreamPipe:
@@ -64,7 +66,8 @@ class PeerConnection:
         self.connection = connection
         self.peer_id = str(connection.muxed_conn.peer_id)
         self.opened_at = trio.current_time()
-        self.cause = "it hung up"
+        self.dialled: Address | None = None  # where, if this node dialled it directly
+        self.cause = HUNG_UP
         self.admitted = False
         self.settled = trio.Event()  # admitted, or never to be
         self.life = trio.CancelScope()

@@ -9,9 +9,10 @@ import structlog
 import trio
 
 from gnusnode.limits import LruDict
-from gnusnode.swarm.membership.address_book import FIRST_RETRY_S, AddressBook
+from gnusnode.swarm.membership import clones
+from gnusnode.swarm.membership.address_book import FIRST_RETRY_S, LAST_RETRY_S, AddressBook
 from gnusnode.swarm.p2p import kademlia, relay
-from gnusnode.swarm.p2p.connection import PeerConnection
+from gnusnode.swarm.p2p.connection import HUNG_UP, PeerConnection
 from gnusnode.swarm.p2p.host import Host
 from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.protocol.address import Address
@@ -23,6 +24,9 @@ MAX_DIALS = 4  # at once, bootstrap nodes aside
 RELAYED_NEIGHBOURS = 3  # circuits cost the relay, so they are dialled only up to this many
 NEAR_CAP_RETRY_S = 300.0
 REVIEW_S = 60.0
+# After this many connections in a row that the peer ended within BRIEF_S, each retry waits twice
+# as long as the last. A released node does that to two devices with one identity.
+BRIEF_S, MAX_BRIEF = 5.0, 4
 
 
 class Dialer:
@@ -38,6 +42,7 @@ class Dialer:
         self._dialling: dict[str, trio.Event] = {}
         # Sought even when there are enough others: they may be the far side of a partition.
         self._lost: LruDict[str, None] = LruDict(wanted)
+        self._brief: LruDict[str, int] = LruDict()
         self._changed = trio.Event()
 
     def wake(self) -> None:
@@ -54,6 +59,13 @@ class Dialer:
             return
         if link.outbound:
             self._lost[link.peer_id] = None
+        brief = self._brief.pop(link.peer_id, 0) + 1
+        if link.cause == HUNG_UP and trio.current_time() < link.opened_at + BRIEF_S:
+            self._brief[link.peer_id] = brief
+            if brief > MAX_BRIEF:
+                wait_s = min(2 ** (brief - MAX_BRIEF), LAST_RETRY_S)
+                self.missed(link.peer_id, f"it keeps hanging up. {clones.ADVICE}", wait_s)
+                return
         self.missed(link.peer_id, link.cause)
 
     def missed(self, peer_id: str, cause: str, wait_s: float = FIRST_RETRY_S) -> None:

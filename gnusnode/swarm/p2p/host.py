@@ -108,7 +108,9 @@ class Host(GuardedHost):
         with peer_timeout(CONNECT_S):
             socket = await tcp.connect(address, self._meter)
         self._sockets.add(socket)
-        return await self.upgrade(RawConnection(socket, initiator=True), address.peer)
+        link = await self.upgrade(RawConnection(socket, initiator=True), address.peer)
+        link.dialled = address
+        return link
 
     async def upgrade(self, raw: IRawConnection, peer_id: str) -> PeerConnection:
         try:

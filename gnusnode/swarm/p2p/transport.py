@@ -15,6 +15,7 @@ from libp2p.tools.anyio_service import background_trio_service
 
 from gnusnode.limits import RateLimiter
 from gnusnode.swarm.membership.address_book import AddressBook
+from gnusnode.swarm.membership.clones import CLONE, ask_for_proof
 from gnusnode.swarm.membership.directory import Neighbour
 from gnusnode.swarm.membership.handshake import HELLO, Handshake, HandshakeRefused, Introduction
 from gnusnode.swarm.p2p import kademlia, mdns, relay
@@ -25,7 +26,7 @@ from gnusnode.swarm.p2p.libp2p_patches import PatchedGossipSub, PatchedPubsub
 from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.presence import Presence
 from gnusnode.swarm.protocol.address import Address
-from gnusnode.swarm.protocol.frames import Frames, Pipe
+from gnusnode.swarm.protocol.frames import Frames, Pipe, peer_timeout
 from gnusnode.swarm.protocol.network import StreamProtocol, Unreachable
 from gnusnode.swarm.protocol.wire import BadPeer
 from gnusnode.swarm.settings import SwarmSettings
@@ -42,10 +43,15 @@ CROWDED_RETRY_S = 600
 MAX_RELAYS = 2
 LOOKUPS_PER_MINUTE = 20
 REFUSALS_LOGGED_PER_MINUTE = 10
+TWO_DEVICES = "two devices have its identity"
 
 
 def protocol_of(service: StreamProtocol) -> TProtocol:
     return TProtocol(f"/gnus/{service.name}")
+
+
+def _crossed(link: PeerConnection, existing: PeerConnection) -> bool:
+    return link.outbound != existing.outbound and link.opened_at < existing.opened_at + CROSSED_S
 
 
 class Libp2pTransport:
@@ -59,12 +65,14 @@ class Libp2pTransport:
         address_book: AddressBook,
         presence: Presence,
         handshake: Handshake,
+        instance: bytes,
     ) -> None:
         self._settings = settings
         self._network = network
         self._address_book = address_book
         self._presence = presence
         self._handshake = handshake
+        self._instance = instance
         self._lookups = RateLimiter(LOOKUPS_PER_MINUTE)
         self._refusals = RateLimiter(REFUSALS_LOGGED_PER_MINUTE)
         self._introductions: dict[PeerConnection, Introduction | None] = {}
@@ -167,12 +175,14 @@ class Libp2pTransport:
         try:
             if self._network.reputation.quarantined(link.peer_id, time.monotonic()):
                 raise HandshakeRefused("it is in quarantine")
+            await self._refuse_released_clone(link)
             introduce = partial(self._introduce, link.peer_id)
             theirs = await self._handshake.exchange(Frames(pipe, HELLO), link.peer_id, introduce)
             await self._admit(link, theirs)
         except (HandshakeRefused, BadPeer) as error:
             link.hang_up(str(error), after_s=LINGER_S)
-            if self._address_book.addresses(link.peer_id):
+            connected = link.peer_id in self.host.neighbours
+            if self._address_book.addresses(link.peer_id) and not connected:
                 self._address_book.missed(
                     link.peer_id, str(error), time.monotonic(), REFUSED_RETRY_S
                 )
@@ -193,6 +203,7 @@ class Libp2pTransport:
             relays=self._settings.relay,
             crowded=self._full,
             protocols=self._network.protocols,
+            instance=self._instance,
         )
 
     async def _admit(self, link: PeerConnection, theirs: Introduction) -> None:
@@ -204,11 +215,8 @@ class Libp2pTransport:
         )
         announcement = self._presence.check(theirs.announcement, peer_id)
         while existing := self.host.neighbours.get(peer_id):
-            crossed = (
-                link.outbound != existing.outbound
-                and link.opened_at < existing.opened_at + CROSSED_S
-            )
-            if crossed and existing.alive and existing.outbound == (me < peer_id):
+            await self._refuse_clone(link, existing, theirs.instance or b"")
+            if _crossed(link, existing) and existing.alive and existing.outbound == (me < peer_id):
                 raise Unreachable("it is connected already")
             existing.hang_up("it connected again")
             await existing.gone.wait()
@@ -217,11 +225,43 @@ class Libp2pTransport:
         if self._full:
             link.hang_up("this node is full", after_s=CROWDED_STAY_S)
         tenants = self._network.keys.proved(theirs.tenants, peer_id, me)
-        neighbour = Neighbour(tenants, theirs.members_known, theirs.relays, theirs.protocols or ())
+        protocols, instance = theirs.protocols or (), theirs.instance or b""
+        neighbour = Neighbour(tenants, theirs.members_known, theirs.relays, protocols, instance)
         self._presence.meet(neighbour, announcement, theirs.announcement)
         self._introductions[link] = theirs
         self.host.neighbours[peer_id] = link
         link.admit()
+
+    async def _refuse_clone(
+        self, link: PeerConnection, existing: PeerConnection, instance: bytes
+    ) -> None:
+        """If the peer's first link still answers, from another run, the newcomer is a clone."""
+        neighbour = self._network.directory.neighbours.get(link.peer_id)
+        if not (instance and neighbour and neighbour.instance not in (b"", instance)):
+            return
+        try:
+            with peer_timeout(CLONE.timeout_s):
+                async with existing.open(protocol_of(CLONE)) as pipe:
+                    claim = await ask_for_proof(Frames(pipe, CLONE), link.peer_id, instance)
+        except Unreachable:
+            return
+        # A bootstrap node must keep its identity, and the one at its address is the real one.
+        addresses = self._address_book.bootstrap.get(link.peer_id)
+        if addresses and existing.dialled not in addresses:
+            existing.hang_up(TWO_DEVICES)
+        else:
+            async with link.open(protocol_of(CLONE)) as pipe:
+                await Frames(pipe, CLONE).send(claim)
+        raise HandshakeRefused(TWO_DEVICES)
+
+    async def _refuse_released_clone(self, link: PeerConnection) -> None:
+        """A released node has no instance, and backs off only if the handshake fails."""
+        existing = self.host.neighbours.get(link.peer_id)
+        neighbour = self._network.directory.neighbours.get(link.peer_id)
+        if existing and neighbour and not neighbour.instance and not _crossed(link, existing):
+            with suppress(Unreachable), peer_timeout(CLONE.timeout_s):
+                async with existing.open(protocol_of(HELLO)):  # any answer shows that it is alive
+                    raise HandshakeRefused(TWO_DEVICES)
 
     async def _serve_member(self, link: PeerConnection) -> None:
         theirs = self._introductions[link]
@@ -251,8 +291,7 @@ class Libp2pTransport:
     def _on_disconnect(self, link: PeerConnection) -> None:
         log.info("peer left", peer=link.peer_id, cause=link.cause)
         del self.host.neighbours[link.peer_id]
-        self._network.directory.drop(link.peer_id)
-        self._presence.circuits.pop(link.peer_id, None)
+        self._presence.part(link.peer_id)
         self.gossip.part(ID.from_base58(link.peer_id))
         self._circuits.release(ID.from_base58(link.peer_id))
         self.dialer.disconnected(link)

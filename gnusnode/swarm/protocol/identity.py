@@ -4,6 +4,7 @@ import json
 import secrets
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from pathlib import Path
 
 import base58
 from nacl.bindings import crypto_core_ed25519_is_valid_point
@@ -80,13 +81,11 @@ class Identity:
 
 
 def load_identity(home: Home) -> Identity:
-    """The home's identity, made on first use. Peers know a node by it, so it is never replaced."""
+    """The home's identity, made on first use. Peers know a node by it, so damage is an error."""
     path = home.path / "identity.json"
     try:
         if not path.exists():
-            made = Identity()
-            stored = {"format": FORMAT, "peer_id": made.peer_id, "seed": made.seed.hex()}
-            replace_file(path, json.dumps(stored).encode())
+            _write_new(path)
         contents = json.loads(path.read_bytes())
         if contents["format"] > FORMAT:
             raise StorageError(f"{path} is from a newer gnusnode. Upgrade, or use another --home.")
@@ -101,3 +100,16 @@ def load_identity(home: Home) -> Identity:
             "peer id."
         ) from None
     return identity
+
+
+def renew_identity(home: Home) -> None:
+    """Give the home a new identity, and keep the former one beside it. Raises OSError."""
+    path = home.path / "identity.json"
+    replace_file(path.with_name("identity.former.json"), path.read_bytes())
+    _write_new(path)
+
+
+def _write_new(path: Path) -> None:
+    made = Identity()
+    stored = {"format": FORMAT, "peer_id": made.peer_id, "seed": made.seed.hex()}
+    replace_file(path, json.dumps(stored).encode())

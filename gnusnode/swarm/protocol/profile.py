@@ -10,6 +10,18 @@ from gnusnode.swarm.protocol.wire import Count, Name
 # Open lists, so that a release with one more drafter or role is still understood.
 Names = Annotated[tuple[Name, ...], Meta(max_length=16)]
 
+MAX_NAME_LENGTH, MAX_LABELS, MAX_LABEL_BYTES = 64, 16, 512
+Label = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]  # any text, so escape it for printing
+
+
+@dataclass(frozen=True)
+class Device:
+    """How the operator knows a node. A swarm with no key is told only the release."""
+
+    release: Name = ""
+    name: Label = ""
+    labels: Annotated[tuple[Label, ...], Meta(max_length=MAX_LABELS)] = ()
+
 
 @dataclass(frozen=True)
 class Profile:
