@@ -1,0 +1,55 @@
+"""How the node's requests have gone since it started, over all tenants, for its fleet."""
+
+import statistics
+import time
+from collections import deque
+
+from gnusnode.chat.job import Answer
+
+RECENT_ANSWERS = 256  # that latency and confidence are taken over
+PACED_ANSWERS, MIN_PACED = 7, 3
+MIN_PACED_MS = 30  # on the cost curve; a shorter answer's time is mostly overhead
+_NOT_REQUESTS = ("/gnus/", "/v1/feedback", "/api/show")
+
+
+class Activity:
+    """Counts of requests, and figures of the latest answers. It outlives reloads."""
+
+    def __init__(self) -> None:
+        self.requests = 0
+        self.errors = 0
+        self._started = time.monotonic()
+        self._latencies = deque[float](maxlen=RECENT_ANSWERS)
+        self._confidences = deque[float](maxlen=RECENT_ANSWERS)
+        self._paces = deque[float](maxlen=PACED_ANSWERS)
+
+    @property
+    def uptime_s(self) -> int:
+        return int(time.monotonic() - self._started)
+
+    @property
+    def latency_ms(self) -> float | None:
+        """The median time from an answer's arrival in the queue to its last token."""
+        return round(statistics.median(self._latencies), 1) if self._latencies else None
+
+    @property
+    def mean_confidence(self) -> float | None:
+        return round(statistics.fmean(self._confidences), 4) if self._confidences else None
+
+    @property
+    def slowdown(self) -> float | None:
+        """How many times longer decoding takes than the device's cost curve says."""
+        return statistics.median(self._paces) if len(self._paces) >= MIN_PACED else None
+
+    def count_request(self, method: str, path: str, *, failed: bool) -> None:
+        if method == "POST" and not path.startswith(_NOT_REQUESTS):
+            self.requests += 1
+            self.errors += failed
+
+    def count_answer(self, answer: Answer) -> None:
+        timings, clocked = answer.timings, answer.account.clocked
+        self._latencies.append(timings.queue_ms + timings.prompt_ms + timings.decode_ms)
+        if answer.confidence is not None:
+            self._confidences.append(answer.confidence)
+        if clocked.priced_ms >= MIN_PACED_MS:
+            self._paces.append(clocked.decode_ms / clocked.priced_ms)

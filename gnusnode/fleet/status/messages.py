@@ -1,0 +1,107 @@
+"""The messages of `status/1` and `roster/1`. protocols/status.md specifies them."""
+
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from msgspec import Meta
+
+from gnusnode.fleet.rollout_state import Cause, RolloutState
+from gnusnode.limits import MAX_PEERS
+from gnusnode.swarm.protocol.network import StreamProtocol
+from gnusnode.swarm.protocol.profile import Device
+from gnusnode.swarm.protocol.wire import BadPeer, Count, Envelope, Name, PublicKey, verify
+
+STATUS = StreamProtocol("status/1", 200_000, timeout_s=3, max_streams=32, per_minute=1200)
+ROSTER = StreamProtocol("roster/1", 200_000, timeout_s=3, max_streams=2, per_minute=240)
+DOMAIN = "/gnus/status/1"
+
+NONCE_BYTES = 16
+MAX_HOPS = 16
+MAX_FAULTS = 8
+MAX_SPECIALISTS = 64
+MAX_LOST = 8
+MAX_RECORDS = 32  # in one frame
+
+Nonce = Annotated[bytes, Meta(min_length=NONCE_BYTES, max_length=NONCE_BYTES)]
+Peers = Annotated[tuple[PublicKey, ...], Meta(max_length=MAX_PEERS)]
+
+
+@dataclass(frozen=True)
+class Query:
+    """Asks the last node of `route`, or with no route the receiver, for these devices' replies."""
+
+    nonce: Nonce
+    devices: Peers
+    route: Annotated[tuple[PublicKey, ...], Meta(max_length=MAX_HOPS)] = ()
+
+
+@dataclass(frozen=True)
+class SpecialistName:
+    name: Name
+    version: Count
+    hash: Name
+
+
+@dataclass(frozen=True)
+class SealedSpecialist:
+    """A `SpecialistName` that only holders of its tenant's key can read."""
+
+    tag: Annotated[bytes, Meta(max_length=8)]
+    sealed: Annotated[bytes, Meta(max_length=384)]
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a device says of itself. Counts are since it started."""
+
+    device: Device = field(default_factory=Device)
+    model: Name = ""
+    specialist_count: Count = 0  # those of tenants with no key too
+    specialists: Annotated[tuple[SealedSpecialist, ...], Meta(max_length=MAX_SPECIALISTS)] = ()
+    rollout: RolloutState = field(default_factory=RolloutState)
+    uptime_s: Count = 0
+    requests: Count = 0
+    errors: Count = 0
+    latency_ms: Annotated[float, Meta(ge=0, le=1e12)] | None = None
+    mean_confidence: Annotated[float, Meta(ge=0, le=1)] | None = None
+    faults: Annotated[tuple[Cause, ...], Meta(max_length=MAX_FAULTS)] = ()
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A device's report, and whom else can be asked through it. It travels signed."""
+
+    nonce: Nonce
+    report: Report
+    neighbours: Peers = ()
+    too_old: Peers = ()  # its neighbours that cannot be asked
+    # The members that it heard from last and that are no longer connected, with the seconds since.
+    lost: Annotated[tuple[tuple[PublicKey, Count], ...], Meta(max_length=MAX_LOST)] = ()
+
+
+@dataclass(frozen=True)
+class RosterQuery:
+    """Asks for every member that the receiver has known, but these."""
+
+    present: Peers = ()
+
+
+@dataclass(frozen=True)
+class Record:
+    announcement: Envelope
+    silent_s: Count | None = None
+
+
+@dataclass(frozen=True)
+class Records:
+    """An empty one ends the list."""
+
+    records: Annotated[tuple[Record, ...], Meta(max_length=MAX_RECORDS)] = ()
+
+
+def open_reply(envelope: Envelope, query: Query) -> Reply:
+    """Raises `BadPeer`. The nonce keeps a dead device's old reply from passing for a new one."""
+    reply = verify(envelope, DOMAIN, Reply, STATUS.max_bytes)
+    if reply.nonce != query.nonce or envelope.key not in query.devices:
+        raise BadPeer("a report that was not asked for")
+    return reply

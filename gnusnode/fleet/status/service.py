@@ -1,0 +1,150 @@
+"""Lists the fleet: the devices that answer now, and what is remembered of the others."""
+
+import random
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+import trio
+
+from gnusnode.constants import Json
+from gnusnode.fleet.status import devices
+from gnusnode.fleet.status.messages import ROSTER, STATUS, Report
+from gnusnode.fleet.status.streams import StatusStreams
+from gnusnode.fleet.status.survey import Survey
+from gnusnode.limits import RateLimiter
+from gnusnode.swarm.membership.roster import KnownMember
+from gnusnode.swarm.protocol.identity import peer_id_of, public_key_of
+from gnusnode.swarm.protocol.network import Unreachable
+from gnusnode.swarm.protocol.wire import encode
+from gnusnode.swarm.swarm import Swarm
+
+SURVEYS_PER_MINUTE = 120  # beyond it, the latest list is given again
+ROSTERS_ASKED = 3
+MAX_DIALS, DIAL_S = 16, 6.0
+NO_KEY = "This swarm has no key, so its members tell neither their names nor how they are."
+ALONE = "This node is in no swarm. Start it with --listen or --bootstrap."
+
+
+class FleetStatus:
+    """Answers `fleet status` for this node's operator, and for the other members'."""
+
+    def __init__(
+        self,
+        peer_id: str,
+        swarm: Swarm | None,
+        report: Callable[[], Report],
+        specialists: Callable[[], list[Json]],
+    ) -> None:
+        """`report` leaves the specialists out, since they are sealed here."""
+        self._peer_id, self._swarm = peer_id, swarm
+        self._report, self._specialists = report, specialists
+        self._streams: StatusStreams | None = None
+        if swarm and swarm.network.keys.swarm_key:
+            self._streams = StatusStreams(swarm.network, swarm.roster, self._sealed_report)
+        self._one_at_a_time = trio.Lock()
+        self._rate = RateLimiter(SURVEYS_PER_MINUTE)
+        self._others: list[Json] = []
+
+    async def gather(self) -> Json:
+        swarm, began = self._swarm, time.monotonic()
+        async with self._one_at_a_time:
+            if swarm and self._rate.allows(None, began):
+                survey = await _survey(swarm, self._streams) if self._streams else None
+                self._others = _describe_others(swarm, survey)
+        revoked = swarm and self._peer_id in swarm.revocations.revoked
+        specialists = devices.summarize(self._specialists())
+        state: devices.State = "revoked" if revoked else "online"
+        listed = [devices.describe(self._peer_id, state, self._report(), specialists), *self._others]
+        listed.sort(key=lambda each: (not each["name"], each["name"] or "", each["peer_id"]))
+        note = ALONE if swarm is None else None if self._streams else NO_KEY
+        return {"peer_id": self._peer_id, "note": note, "devices": listed}
+
+    def _sealed_report(self) -> Report:
+        assert self._swarm
+        held = self._specialists()
+        sealed = devices.seal_specialists(held, self._swarm.network.keys)
+        return replace(self._report(), specialist_count=len(held), specialists=sealed)
+
+
+async def _survey(swarm: Swarm, streams: StatusStreams) -> Survey:
+    me = swarm.network.identity.public_key
+    survey = Survey(streams, me)
+    await survey.run()
+    if survey.too_old and await _dial_past_released(swarm, survey):
+        await survey.run()
+    # Bootstrap nodes first, since every device connects to them.
+    asked = [peer for peer in swarm.network.directory.neighbours if _answered(survey, peer)]
+    asked.sort(key=lambda peer: peer not in swarm.address_book.bootstrap)
+    with trio.move_on_after(2 * ROSTER.timeout_s):
+        async with trio.open_nursery() as nursery:
+            for peer_id in asked[:ROSTERS_ASKED]:
+                nursery.start_soon(streams.recall, peer_id, survey.replies.keys())
+    roster = swarm.roster
+    for key, reply in survey.replies.items():
+        if key != me:
+            roster.hear(peer_id_of(key))
+            roster.keep_report(peer_id_of(key), encode(reply.report))
+        for lost, silent_s in reply.lost:
+            if peer_id_of(lost) in roster.members:
+                roster.hear(peer_id_of(lost), silent_s)
+    for key in survey.too_old:
+        roster.hear(peer_id_of(key))
+    return survey
+
+
+async def _dial_past_released(swarm: Swarm, survey: Survey) -> bool:
+    """A released node passes no query on, so dial those that may lie behind one."""
+    network = swarm.network
+
+    async def dial(peer_id: str) -> None:
+        with suppress(Unreachable):
+            async with network.open(peer_id, STATUS):
+                pass
+
+    unseen = [
+        peer
+        for peer in network.directory.current(time.monotonic())
+        if not (_answered(survey, peer) or public_key_of(peer) in survey.silent)
+        and (known := swarm.roster.members.get(peer))
+        and known.announcement
+        and known.announcement.device
+    ]
+    with trio.move_on_after(DIAL_S):
+        async with trio.open_nursery() as nursery:
+            for peer_id in random.sample(unseen, min(len(unseen), MAX_DIALS)):
+                nursery.start_soon(dial, peer_id)
+    return any(peer in network.directory.neighbours for peer in unseen)
+
+
+def _answered(survey: Survey, peer_id: str) -> bool:
+    return public_key_of(peer_id) in survey.replies
+
+
+def _describe_others(swarm: Swarm, survey: Survey | None) -> list[Json]:
+    roster, keys, revoked = swarm.roster, swarm.network.keys, swarm.revocations.revoked
+    known = {*roster.members, *swarm.address_book.members, *swarm.revocations.kept, *revoked}
+    silent = survey.silent if survey else set()
+    connected = map(peer_id_of, survey.too_old) if survey else swarm.network.directory.neighbours
+    online = set(connected)
+    listed = []
+    for peer_id in known - {swarm.network.identity.peer_id}:
+        key, silent_s = public_key_of(peer_id), roster.silent_s(peer_id)
+        if survey and key in survey.replies and peer_id not in revoked:
+            report = survey.replies[key].report
+            specialists = devices.open_specialists(report, keys)
+            listed.append(devices.describe(peer_id, "online", report, specialists))
+            continue
+        state: devices.State = "offline"
+        if peer_id in revoked:
+            state = "revoked"
+        elif peer_id in online:
+            state, silent_s = "online", 0
+        elif silent_s is None and (survey is None or survey.too_old):
+            state = "unknown"  # it may be connected only to nodes that cannot say so
+        member = roster.members.get(peer_id) or KnownMember()
+        listed.append(devices.describe_known(peer_id, state, member, keys, silent_s))
+        if state == "offline" and key in silent:
+            listed[-1]["faults"].append(devices.NO_ANSWER)
+    return listed

@@ -1,0 +1,93 @@
+"""One round of `fleet status`: a breadth-first walk over the swarm's connections.
+
+Each reply names the device's neighbours, and those that have not been asked are then asked through
+it. So each device is asked about once, nobody is dialled, and an idle fleet sends nothing.
+"""
+
+import math
+import secrets
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+
+import trio
+
+from gnusnode.fleet.status.messages import MAX_HOPS, NONCE_BYTES, Query, Reply
+from gnusnode.fleet.status.streams import StatusStreams
+from gnusnode.limits import MAX_PEERS
+from gnusnode.swarm.protocol.wire import Envelope
+
+RETRY_S = 1.2  # until a silent device is asked again, by another route if there is one
+QUIET_S = 3.0  # with no new reply, after which the rest are taken to be offline
+MAX_S = 30.0
+MAX_QUERIES = 24  # at once
+MAX_ROUTES = 3  # kept for one device
+
+Route = tuple[bytes, ...]
+
+
+@dataclass
+class _Pending:
+    routes: deque[Route] = field(default_factory=deque)
+    due: float = -math.inf
+
+
+class Survey:
+    """The replies so far, by public key, and the devices that are yet to answer."""
+
+    def __init__(self, streams: StatusStreams, me: bytes) -> None:
+        self.replies: dict[bytes, Reply] = {}
+        self.too_old: set[bytes] = set()  # connected to a device that replied
+        self._streams, self._me = streams, me
+        self._nonce = secrets.token_bytes(NONCE_BYTES)
+        self._pending: dict[bytes, _Pending] = {}
+        self._queries = trio.CapacityLimiter(MAX_QUERIES)
+        self._replied = trio.Event()
+        self._replied_at = 0.0
+
+    @property
+    def silent(self) -> set[bytes]:
+        """Devices that are somebody's neighbour, and did not answer."""
+        return set(self._pending)
+
+    async def run(self) -> None:
+        """Run it again to go on through neighbours that this node has gained since."""
+        self._take(self._me, self._streams.reply(self._nonce), ())
+        with trio.move_on_after(MAX_S) as scope:
+            async with trio.open_nursery() as nursery:
+                while self._pending and trio.current_time() < self._replied_at + QUIET_S:
+                    for route, devices in self._due().items():
+                        nursery.start_soon(self._ask, route, devices)
+                    self._replied = trio.Event()
+                    due = min(each.due for each in self._pending.values())
+                    with trio.move_on_at(min(due, self._replied_at + QUIET_S)):
+                        await self._replied.wait()
+                scope.cancel()
+
+    def _due(self) -> dict[Route, list[bytes]]:
+        by_route, now = defaultdict[Route, list[bytes]](list), trio.current_time()
+        for key, pending in self._pending.items():
+            if pending.due <= now:
+                by_route[pending.routes[0]].append(key)
+                pending.routes.rotate(-1)
+                pending.due = now + RETRY_S
+        return by_route
+
+    async def _ask(self, route: Route, devices: list[bytes]) -> None:
+        async def take(envelope: Envelope, reply: Reply) -> None:
+            if self._pending.pop(envelope.key, None):
+                self._take(envelope.key, reply, (*route, envelope.key))
+
+        async with self._queries:
+            if unanswered := tuple(key for key in devices if key in self._pending):
+                await self._streams.fetch(Query(self._nonce, unanswered, route), take)
+
+    def _take(self, key: bytes, reply: Reply, route: Route) -> None:
+        self.replies[key] = reply
+        self.too_old.update(reply.too_old[: MAX_PEERS - len(self.too_old)])
+        for neighbour in reply.neighbours if len(route) <= MAX_HOPS else ():
+            if neighbour not in self.replies and len(self.replies) + len(self._pending) < MAX_PEERS:
+                routes = self._pending.setdefault(neighbour, _Pending()).routes
+                if len(routes) < MAX_ROUTES:
+                    routes.append(route)
+        self._replied_at = trio.current_time()
+        self._replied.set()
