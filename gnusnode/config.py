@@ -34,7 +34,7 @@ FORMAT = 1
 PREFIX = "GNUSNODE_"
 NOT_SETTINGS = ("GNUSNODE_HOME", "GNUSNODE_CACHE")
 NAME = "NAME"  # stands in a key for any name that the operator chooses
-_MODEL_NAMES = ("model.name", "verify.judge")  # settings that may be a name or a path
+_MODEL_NAMES = ("model.name", "model.default", "verify.judge")  # each is a name or a path
 
 
 @dataclass(frozen=True)

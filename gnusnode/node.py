@@ -21,6 +21,7 @@ from dataclasses import replace
 import structlog
 import trio
 
+from gnusnode.api.activity import Activity
 from gnusnode.api.backend import Control
 from gnusnode.api.server import Server
 from gnusnode.chat.service import ChatService
@@ -97,7 +98,7 @@ class Node:
         while True:
             started = False
             try:
-                async with _running(self._home, *wanted) as services:
+                async with _running(self._home, *wanted, self._server.activity) as services:
                     _close_unless(good[1], wanted[1])
                     good, started = wanted, True
                     self._adopt(wanted[0])
@@ -115,6 +116,8 @@ class Node:
         self._services, model = services, services.model
         if model:
             record_model(self._home, model.settings.name)
+        if services.peers:
+            services.peers.swarm.on_renewed = lambda: self._reload.set()
         self._barrier.open(services.answerer)
         backend = services.backend(self._barrier, self._server.forget)
         self._server.serve(backend)
@@ -180,8 +183,10 @@ def _close_unless(model: Model | None, kept: Model | None) -> None:
 
 
 @asynccontextmanager
-async def _running(home: Home, config: Config, model: Model | None) -> AsyncIterator[Services]:
-    services = await trio.to_thread.run_sync(Services, home, config, model)
+async def _running(
+    home: Home, config: Config, model: Model | None, activity: Activity | None = None
+) -> AsyncIterator[Services]:
+    services = await trio.to_thread.run_sync(Services, home, config, model, activity)
     async with trio.open_nursery() as nursery:
         await nursery.start(services.run)
         yield services

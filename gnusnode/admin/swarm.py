@@ -4,27 +4,37 @@ from collections.abc import Awaitable, Callable
 
 from gnusnode.constants import Json
 from gnusnode.errors import BadRequest
+from gnusnode.model.files import names
+from gnusnode.model.loading import Model
+from gnusnode.swarm.membership.models import usual_model
 from gnusnode.swarm.membership.revocation import MAX_DECREE_BYTES, rank
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope, decode
 from gnusnode.swarm.swarm import Swarm
 from gnusnode.tenants import LASTING_BYTES
 
 
-def swarm_controls(swarm: Swarm) -> dict[str, Callable[[Json], Awaitable[Json]]]:
+def swarm_controls(
+    swarm: Swarm, model: Model | None
+) -> dict[str, Callable[[Json], Awaitable[Json]]]:
     me, keys = swarm.network.identity.peer_id, swarm.network.keys
 
     async def invite(_: Json) -> Json:
         bootstrap = [
             str(each) for addresses in swarm.address_book.bootstrap.values() for each in addresses
         ]
+        usual = usual_model(swarm.network.members(), model.name if model else "")
+        # A file's name means nothing on another device, and a peer may name any repository.
+        pullable = usual in names.known() or bool(model and usual == model.settings.name)
         return {
             "name": swarm.settings.name,
+            "model": usual,
+            "model_can_be_pulled": pullable,
             "key": keys.swarm_key and keys.swarm_key.hex(),
             "bootstrap": list(dict.fromkeys(swarm.addresses + bootstrap)),
         }
 
     async def roster(_: Json) -> Json:
-        known = {me, *swarm.address_book.members, *swarm.revocations.kept}
+        known = {me, *swarm.address_book.members, *swarm.roster.members, *swarm.revocations.kept}
         return {
             "peer_id": me,
             "operator": keys.swarm_key and keys.swarm_key[:LASTING_BYTES].hex(),

@@ -26,6 +26,10 @@ class Feedback(Protocol):
         """Is shown every answer, with its request as a chat body, and may keep an unsure one."""
 
 
+async def _no_fleet() -> Json:
+    return {"devices": []}
+
+
 @dataclass(frozen=True)
 class Backend:
     """What the routes need of the services that run now."""
@@ -35,6 +39,7 @@ class Backend:
     defaults: ModelSettings
     status: Callable[[], Json]
     trouble: Callable[[], str | None]  # why /health should fail, if it should
+    fleet: Callable[[], Awaitable[Json]] = _no_fleet
     control: Control = field(default_factory=dict)
     kernels: str = "none"
     metric_sources: Sequence[MetricSource] = ()

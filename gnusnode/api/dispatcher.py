@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from starlette.requests import Request
 from starlette.responses import Response
 
+from gnusnode.api.activity import Activity
 from gnusnode.api.backend import Backend
 from gnusnode.api.embedder import Embedder, Embeddings
 from gnusnode.api.family_stats import FamilyStats
@@ -34,6 +35,7 @@ class Dispatcher:
         self.settings = settings
         self.backend: Backend | None = None
         self.metrics = Metrics()
+        self.activity = Activity()
         self.deadlines = Deadlines()
         self.traffic = FamilyStats()
         self.embedder = Embedder()
@@ -66,6 +68,7 @@ class Dispatcher:
 
         def count(job: Job, answer: Answer) -> None:
             self.metrics.count_answer(answer)
+            self.activity.count_answer(answer)
             self.traffic.add(job.tenant, answer)
             if feedback := self.ready().feedback:
                 feedback.observe(body(), job, answer)

@@ -7,6 +7,7 @@ from gnusnode.api.openai.usage import StatsTotal
 from gnusnode.chat.job import Answer
 from gnusnode.constants import Json
 from gnusnode.limits import LruDict
+from gnusnode.policy.outcome import ClockedStats
 
 MAX_FAMILIES = 32
 
@@ -17,12 +18,13 @@ class _Sums:
     verifier_ms: float = 0.0
     served: StatsTotal = field(default_factory=StatsTotal)
     shadow: StatsTotal = field(default_factory=StatsTotal)
+    clocked: ClockedStats = field(default_factory=ClockedStats)
 
     @classmethod
     def of(cls, answer: Answer) -> "_Sums":
         verifier_ms = sum(verdict.ms for verdict in answer.verdicts.values())
         shadow = StatsTotal.of(filter(None, [answer.shadow]))
-        return cls(1, verifier_ms, StatsTotal.of([answer.account]), shadow)
+        return cls(1, verifier_ms, StatsTotal.of([answer.account]), shadow, answer.account.clocked)
 
     def __add__(self, other: "_Sums") -> "_Sums":
         return _Sums(
@@ -30,6 +32,7 @@ class _Sums:
             self.verifier_ms + other.verifier_ms,
             StatsTotal.of([self.served, other.served]),
             StatsTotal.of([self.shadow, other.shadow]),
+            self.clocked + other.clocked,
         )
 
     def describe(self) -> Json:
@@ -39,7 +42,20 @@ class _Sums:
             **self.served.describe(),
             "verifier_ms": round(self.verifier_ms, 3),
             "shadow": self.shadow.describe("predicted_ms") if self.shadow.passes else None,
+            "clock": _describe_clock(self.clocked),
         }
+
+
+def _describe_clock(clocked: ClockedStats) -> Json:
+    return {
+        "answers": clocked.answers,
+        "tokens": clocked.tokens,
+        "decode_ms": round(clocked.decode_ms, 3),
+        "speed": round(clocked.speed, 3),
+        "saved_ms": round(clocked.saved_ms, 3),
+        "swarm_saved_ms": round(clocked.swarm_saved_ms, 3),
+        "swarm_tokens": clocked.peer_tokens,
+    }
 
 
 class FamilyStats:

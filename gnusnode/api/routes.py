@@ -1,6 +1,5 @@
 """The application: each API's routes, and the node's own."""
 
-import time
 from collections.abc import Callable
 from importlib.resources import files
 from typing import NoReturn
@@ -50,7 +49,7 @@ def application(
         ],
         middleware=[
             Middleware(PagesMiddleware, lambda: authenticator().allowed_origins),
-            Middleware(RequestMiddleware, authenticator, dispatcher.metrics),
+            Middleware(RequestMiddleware, authenticator, dispatcher.metrics, dispatcher.activity),
         ],
         exception_handlers={HTTPException: _no_route},
     )
@@ -64,7 +63,6 @@ class NodeRoutes:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
         self._ready = dispatcher.ready
-        self._started = time.monotonic()
 
     def routes(self) -> list[Route]:
         return [
@@ -72,6 +70,7 @@ class NodeRoutes:
             Route("/health", self.health),
             Route("/metrics", self.scrape),
             Route("/gnus/v1/status", self.status),
+            Route("/gnus/v1/fleet", self.fleet),
             Route("/gnus/v1/{name:path}", self.control, methods=["POST"]),
             *(Route(path, self.page) for path in ("/", "/page.css", "/page.js")),
         ]
@@ -101,11 +100,16 @@ class NodeRoutes:
         backend = self._ready()
         caller = request.state.caller
         status = {
-            "uptime_s": int(time.monotonic() - self._started),
+            "uptime_s": self._dispatcher.activity.uptime_s,
             "trouble": backend.trouble(),
             "traffic": self._dispatcher.traffic.describe(caller.sees),
         }
         return JSONResponse(status | _without_other_tenants(backend.status(), caller))
+
+    async def fleet(self, request: Request) -> Response:
+        fleet, caller = await self._ready().fleet(), request.state.caller
+        devices = [_without_other_specialists(each, caller) for each in fleet["devices"]]
+        return JSONResponse(fleet | {"devices": devices})
 
     async def control(self, request: Request) -> Response:
         if not request.state.caller.origin.operator:
@@ -132,6 +136,12 @@ def _without_other_tenants(status: Json, caller: Caller) -> Json:
     for peer in status.get("peers", ()):
         peer["tenants"] = list(filter(caller.sees, peer["tenants"]))
     return status
+
+
+def _without_other_specialists(device: Json, caller: Caller) -> Json:
+    seen = [each for each in device["specialists"] if caller.sees(each["tenant"])]
+    others = device["other_specialists"] + len(device["specialists"]) - len(seen)
+    return device | {"specialists": seen, "other_specialists": others}
 
 
 async def _no_route(request: Request, error: Exception) -> NoReturn:

@@ -28,6 +28,7 @@ class Server:
         self._home = home
         self._authenticator = Authenticator(settings, tenants)
         self._dispatcher = Dispatcher(settings)
+        self.activity = self._dispatcher.activity
         self._responses = ResponseStore()
         app = application(self._dispatcher, self._responses, lambda: self._authenticator)
         self._http = ConnectionServer(app)

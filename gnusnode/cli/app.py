@@ -16,6 +16,7 @@ from gnusnode.cli.commands import (
     model,
     peers,
     policy,
+    reset,
     run,
     specialist,
     status,
@@ -32,6 +33,7 @@ for command in (
     peers.peers,
     dashboard.dashboard,
     doctor.doctor,
+    reset.reset,
     bench.bench,
 ):
     app.command()(command)

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 from gnusnode.cli.client import NoNode, get
 from gnusnode.config import Config, load_config
-from gnusnode.constants import MB, Json
+from gnusnode.constants import CLOCK_SET_AFTER, MB, Json
 from gnusnode.errors import GnusError
 from gnusnode.home import Home
 from gnusnode.model.default import with_chosen_model
@@ -23,7 +23,6 @@ from gnusnode.tenants import read_key
 
 RUNTIME_MB = 350  # what a node needs beside its model, with the default context
 DIAL_S = 5
-NO_EARLIER = datetime(2026, 1, 1, tzinfo=UTC)
 
 
 class Diagnosis(NamedTuple):
@@ -68,6 +67,14 @@ def _ask_daemon(home: Home) -> tuple[Json | None, Diagnosis]:
     if trouble := status["trouble"] or status["vtg"]["fault"]:
         return status, Diagnosis("fail", f"{trouble} The daemon's log says more.")
     return status, Diagnosis("ok", f"gnusnode {status['version']} is running.")
+
+
+def _faults(context: DoctorContext) -> Iterator[Diagnosis]:
+    status = context.status or {}
+    faults = [*status.get("faults", ()), status.get("swarm", {}).get("other_models")]
+    for fault in dict.fromkeys(faults):
+        if fault and fault != status["trouble"]:
+            yield Diagnosis("warn", fault)
 
 
 def _cpu(context: DoctorContext) -> Iterator[Diagnosis]:
@@ -150,7 +157,7 @@ def _permissions(context: DoctorContext) -> Iterator[Diagnosis]:
 
 def _clock(context: DoctorContext) -> Iterator[Diagnosis]:
     now = datetime.now(UTC)
-    if now < NO_EARLIER:
+    if now.timestamp() < CLOCK_SET_AFTER:
         fix = "The swarm does not mind, but a pull does. Run `timedatectl set-ntp true`."
         yield Diagnosis("warn", f"It says {now:%Y-%m-%d}, which is past. {fix}")
     else:
@@ -180,6 +187,7 @@ def _bootstrap(context: DoctorContext) -> Iterator[Diagnosis]:
 
 
 CHECKS: dict[str, Callable[[DoctorContext], Iterator[Diagnosis]]] = {
+    "Faults": _faults,
     "CPU": _cpu,
     "Kernels": _kernels,
     "Model": _model,

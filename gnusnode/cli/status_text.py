@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gnusnode.cli.client import get
-from gnusnode.cli.terminal import escape_controls
+from gnusnode.cli.terminal import count, duration, escape_controls
 from gnusnode.constants import MB, Json
 from gnusnode.home import Home
 
@@ -27,10 +27,12 @@ def print_status(home: Path | None, *, as_json: bool) -> None:
 
 
 def _node(report: Json) -> Iterator[Row]:
-    yield "Node", f"gnusnode {report['version']}, up {_duration(report['uptime_s'])}"
+    yield "Node", f"gnusnode {report['version']}, up {duration(report['uptime_s'])}"
+    if name := report.get("name"):  # The daemon may be of an earlier release.
+        yield "Node", name + (f" ({', '.join(report['labels'])})" if report["labels"] else "")
     yield "Node", report["peer_id"]
-    for trouble in filter(None, (report["trouble"], report["vtg"]["fault"])):
-        yield "Trouble", trouble
+    for fault in filter(None, report.get("faults", (report["trouble"], report["vtg"]["fault"]))):
+        yield "Trouble", fault
     if report["safe_mode"]:
         yield "Safe mode", "no speculation, learning or swarm"
     model, engine = report["model"], report["engine"]
@@ -38,10 +40,14 @@ def _node(report: Json) -> Iterator[Row]:
         yield "Model", "none"
         return
     size = f"{model['bytes'] / MB:.0f} MB, context {model['context']}"
-    yield "Model", f"{model['name']}, {size}, {_count(model['threads'], 'thread')}"
+    yield "Model", f"{model['name']}, {size}, {count(model['threads'], 'thread')}"
     exact = "exact" if report["exact"] else "not exact: answers may depend on batch size"
     why = f" ({model['fallback']})" if model["fallback"] else ""
     yield "Kernels", f"{model['kernels']}{why}, {exact}"
+    if tool_format := model.get("tool_format"):
+        yield "Tools", f"format: {tool_format}"
+    for each in report.get("specialists", ()):
+        yield "Taught", f"{each['name']} v{each['version']}, for the tenant {each['tenant']}"
     yield "Requests", f"{engine['running']} running, {engine['queued']} queued"
 
 
@@ -50,16 +56,18 @@ def _traffic(traffic: Json) -> Iterator[Row]:
         yield "Answers", "none yet"
         return
     yield "Answers", f"{traffic['answers']:,}, with {traffic['tokens']:,} tokens"
-    yield "Decoding", _gain(traffic, "priced_ms")
+    if (clock := traffic.get("clock")) and clock["decode_ms"]:
+        yield from _by_the_clock(clock)
+    yield "Decoding", f"{_speed(traffic, 'priced_ms')} plain decoding, modelled on the cost curve"
     yield from _drafters("Drafts", traffic)
     if traffic["shadow"]:
-        yield "Shadow", "would be " + _gain(traffic["shadow"], "predicted_ms")
+        yield "Shadow", f"would be {_speed(traffic['shadow'], 'predicted_ms')}, modelled"
         yield from _drafters("Shadow", traffic["shadow"])
     for family in traffic["families"][:_SHOWN_FAMILIES]:
         line = f"{family['family']}  {family['role']:<14}{_speed(family, 'priced_ms')}"
         if family["shadow"]:
             line += f", would be {_speed(family['shadow'], 'predicted_ms')}"
-        yield "Families", f"{line} over {_count(family['answers'], 'answer')}"
+        yield "Families", f"{line}, modelled over {count(family['answers'], 'answer')}"
 
 
 def _drafters(label: str, sums: Json) -> Iterator[Row]:
@@ -71,32 +79,31 @@ def _drafters(label: str, sums: Json) -> Iterator[Row]:
 def _learning(report: Json) -> Iterator[Row]:
     vtg, policy, events = report["vtg"], report["policy"], report["events"]
     size = f"{vtg['bytes'] / MB:.1f} of {vtg['budget_bytes'] / MB:g} MB"
-    yield "Shard", f"{_count(vtg['edges'], 'edge')}, {size}"
+    yield "Shard", f"{count(vtg['edges'], 'edge')}, {size}"
     if policy:
         swarm_has = f"candidate {policy['candidate'][:12]}, generation {policy['generation']}"
         yield "Policy", f"{policy['hash'][:12]} in use; {swarm_has}"
     gossip = f"{events['sent']:,} events sent, {events['received']:,} received"
     joined = report["peers"] or report["addresses"]
-    yield "Swarm", f"{_count(len(report['peers']), 'peer')}, {gossip}" if joined else "alone"
+    yield "Swarm", f"{count(len(report['peers']), 'peer')}, {gossip}" if joined else "alone"
     for address in report["addresses"]:
         yield "Swarm", address
+    if (others := report.get("swarm", {}).get("other_models")) and others not in report["faults"]:
+        yield "Swarm", others
 
 
-def _gain(sums: Json, cost: str) -> str:
-    saved = max(0, sums["plain_ms"] - sums[cost]) / 1000
-    return f"{_speed(sums, cost)} the speed of plain decoding, {_duration(saved)} saved"
+def _by_the_clock(clock: Json) -> Iterator[Row]:
+    rate = 1000 * clock["tokens"] / clock["decode_ms"]
+    answers = count(clock["answers"], "answer")
+    yield "Decoding", f"{rate:.0f} tokens/s by the clock, over {answers} that ran alone"
+    saved, swarm = clock["saved_ms"] / 1000, clock["swarm_saved_ms"] / 1000
+    gain = f"{duration(saved)} saved" if saved else "no time gained"
+    yield "Decoding", f"{clock['speed']:.2f}x the speed of plain decoding at its best, {gain}"
+    if saved:
+        foreseen = f"{count(clock['swarm_tokens'], 'token')} that only peers foresaw"
+        yield "Gain", f"{duration(saved - swarm)} by itself"
+        yield "Gain", f"{duration(swarm)} from the swarm, with {foreseen}"
 
 
 def _speed(sums: Json, cost: str) -> str:
     return f"{sums['plain_ms'] / sums[cost] if sums[cost] else 1:.2f}x"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def _duration(seconds: float) -> str:
-    for unit, size in ("days", 86400), ("h", 3600), ("min", 60):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.0f} {unit}"
-    return f"{round(seconds, 1):g} s"

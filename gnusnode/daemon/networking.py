@@ -39,8 +39,9 @@ class SwarmServices:
         profile: Callable[[], Profile],
     ) -> None:
         self.heads: HeadExchange | None = None
+        device = config.node.device
         if local is None:
-            self.swarm = Swarm(home, config.swarm, identity, graph.tenants, profile)
+            self.swarm = Swarm(home, config.swarm, identity, graph.tenants, profile, device=device)
             network, verifier_runner = self.swarm.network, VerifierRunner(config.verify)
             self.router = Router(None, network, config.swarm, profile, verifier_runner)
             self.sync = SyncService(network, graph, profile=profile)
@@ -53,7 +54,7 @@ class SwarmServices:
             return
         engine, chat = local.engine, local.chat
         seed = engine.calibration.seed
-        self.swarm = Swarm(home, config.swarm, identity, graph.tenants, profile, seed)
+        self.swarm = Swarm(home, config.swarm, identity, graph.tenants, profile, seed, device)
         network = self.swarm.network
         self.router = Router(
             chat,

@@ -1,6 +1,6 @@
 """The services of one configuration, with their status, profile, commands and metrics."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 from dataclasses import asdict
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from gnusnode.admin.policy import policy_controls
 from gnusnode.admin.specialists import specialist_controls
 from gnusnode.admin.swarm import swarm_controls
 from gnusnode.admin.vtg import TenantStore, graph_controls, tenant_files
+from gnusnode.api.activity import Activity
 from gnusnode.api.backend import Backend, Control
 from gnusnode.api.metrics import MetricSource
 from gnusnode.api.model_details import ModelDetails
@@ -24,12 +25,18 @@ from gnusnode.daemon.inference import InferenceServices
 from gnusnode.daemon.networking import SwarmServices
 from gnusnode.errors import Unavailable
 from gnusnode.feedback.store import FeedbackStore
+from gnusnode.fleet.rollout_state import RolloutState, as_cause
+from gnusnode.fleet.status.faults import disk_faults, rollout_faults, speed_faults
+from gnusnode.fleet.status.messages import MAX_FAULTS, Report
+from gnusnode.fleet.status.service import FleetStatus
 from gnusnode.home import Home
 from gnusnode.model.loading import Model
 from gnusnode.model.sampling import RecommendedSampling
 from gnusnode.policy.outcome import Outcome
-from gnusnode.swarm.protocol.identity import load_identity
+from gnusnode.swarm.membership.models import is_outnumbered, other_models
+from gnusnode.swarm.protocol.identity import Identity, load_identity
 from gnusnode.swarm.protocol.profile import Profile
+from gnusnode.swarm.protocol.wire import printable
 from gnusnode.tenants import Tenant, load_tenants, read_key
 from gnusnode.vtg.graph import Graph
 
@@ -39,21 +46,27 @@ class KeyFiles(NamedTuple):
 
     tenants: dict[str, Tenant]
     swarm: bytes | None
+    identity: Identity
 
 
 def read_keys(home: Home, config: Config) -> KeyFiles:
     path = config.swarm.key_file
-    return KeyFiles(load_tenants(home, config.tenants, path), read_key(path) if path else None)
+    tenants = load_tenants(home, config.tenants, path)
+    return KeyFiles(tenants, read_key(path) if path else None, load_identity(home))
 
 
 class Services:
     """The graph, the inference services if there is a model, and the swarm's if there is one."""
 
-    def __init__(self, home: Home, config: Config, model: Model | None) -> None:
+    def __init__(
+        self, home: Home, config: Config, model: Model | None, activity: Activity | None = None
+    ) -> None:
         """It reads the home and may measure the model, so call it in a thread."""
         self.home, self.config, self.model = home, config, model
-        self.identity = load_identity(home)
         self.keys = read_keys(home, config)
+        self.identity = self.keys.identity
+        self.activity = activity or Activity()
+        self.rollout_state: Callable[[], RolloutState] = RolloutState
         self.feedback = FeedbackStore(home, config.tenants)
         fingerprint = model.fingerprint if model else None
         self.graph = Graph(home.path / "vtg", config.vtg, fingerprint, self.keys.tenants)
@@ -85,6 +98,10 @@ class Services:
                     self.peers = SwarmServices(
                         self.home, self.config, self.identity, self.graph, self.local, self.profile
                     )
+                swarm = self.peers.swarm if self.peers else None
+                specialists = self.local.specialists.describe if self.local else list
+                self._fleet = FleetStatus(self.identity.peer_id, swarm, self.report, specialists)
+                if self.peers:
                     await nursery.start(self.peers.run)
                 task_status.started()
         finally:
@@ -113,6 +130,34 @@ class Services:
             return "The model's file was overwritten. Restart the node."
         return "Decoding has stalled." if self.local and self.local.engine.stalled else None
 
+    def faults(self) -> Iterator[str]:
+        yield from filter(None, [self.trouble()])
+        yield from rollout_faults(self.rollout_state())
+        yield from disk_faults(self.home.path)
+        if fault := self.graph.stats().fault:
+            yield f"The graph is not saved: {fault}."
+        yield from speed_faults(self.activity.slowdown)
+        members, profile = self.peers.swarm.network.members() if self.peers else [], self.profile()
+        if is_outnumbered(profile, members):
+            yield from filter(None, [other_models(profile, members)])
+        if self.local and self.local.specialists.refused:
+            yield "A specialist is not served. The device's log says why."
+
+    def report(self) -> Report:
+        """What this device tells its fleet."""
+        activity = self.activity
+        return Report(
+            self.config.node.device(),
+            printable(self.profile().model),
+            rollout=self.rollout_state(),
+            uptime_s=activity.uptime_s,
+            requests=activity.requests,
+            errors=activity.errors,
+            latency_ms=activity.latency_ms,
+            mean_confidence=activity.mean_confidence,
+            faults=tuple(map(as_cause, self.faults()))[:MAX_FAULTS],
+        )
+
     def backend(self, answerer: Answerer, server_store: TenantStore) -> Backend:
         """What the HTTP server serves. `answerer` passes its jobs on to `self.answerer`."""
         model, local = self.model, self.local
@@ -122,6 +167,7 @@ class Services:
             defaults=self.config.model,
             status=self.status,
             trouble=self.trouble,
+            fleet=self._fleet.gather,
             control=self.controls(server_store),
             kernels=model.runtime.kernels if model else "none",
             metric_sources=self.metric_sources(),
@@ -157,9 +203,13 @@ class Services:
         )
 
     def status(self) -> Json:
+        device = self.config.node.device()
         status: Json = {
             "version": __version__,
             "peer_id": self.identity.peer_id,
+            "name": device.name,
+            "labels": device.labels,
+            "faults": list(self.faults()),
             "safe_mode": self.config.safe_mode,
             "profile": asdict(self.profile()),
             "vtg": asdict(self.graph.stats()),
@@ -187,7 +237,7 @@ class Services:
         controls = dict(graph_controls(self.graph, stores, self.home))
         controls |= feedback_controls(self.feedback)
         if peers:
-            controls |= swarm_controls(peers.swarm)
+            controls |= swarm_controls(peers.swarm, self.model)
         if local:
             controls |= policy_controls(local.policy)
             controls |= specialist_controls(

@@ -18,6 +18,7 @@ class Guess(NamedTuple):
     chance: float  # the drafter's own estimate; calibration corrects it
     evidence: int  # a small id for the kind of evidence; each kind is calibrated separately
     predicted: bool = False  # it comes from the client's prediction
+    from_peers: bool = False  # only peers' edges lead to it
 
 
 @dataclass(frozen=True)

@@ -37,14 +37,14 @@ class VtgLookup:
 
         def guess(path: DraftContext) -> Sequence[Guess]:
             weighed, known, favoured = [], 0.0, 0.0
-            for token, chance, view, from_peer in reader.follow(path.tokens, WEIGHED):
+            for token, chance, view, from_peer, only_peers in reader.follow(path.tokens, WEIGHED):
                 if token < size:  # a peer may name any number
                     mentioned = spellings[token] in words
                     known, favoured = known + chance, favoured + chance * mentioned
                     # Peer edges are calibrated separately, so bad ones cannot discredit our own.
                     evidence = 4 * view.level + 2 * mentioned + from_peer
                     odds = chance * MENTIONED if mentioned else chance
-                    weighed.append((odds, token, evidence, view.kind))
+                    weighed.append((odds, token, evidence, view.kind, only_peers))
             if not weighed:
                 return ()
             total = 1.0
@@ -52,7 +52,10 @@ class VtgLookup:
                 weighed.sort(key=itemgetter(0), reverse=True)
                 total += (MENTIONED - 1) * favoured + (UNKNOWN - 1) * (1 - known)
             proposed[weighed[0][3]] += 1
-            return [Guess(token, odds / total, case) for odds, token, case, _ in weighed[:OFFERED]]
+            return [
+                Guess(token, odds / total, case, from_peers=only_peers)
+                for odds, token, case, _, only_peers in weighed[:OFFERED]
+            ]
 
         return guess
 

@@ -128,7 +128,7 @@ class Sequence:
             cached_tokens=self._cached_tokens,
             prediction=self.stats.prediction,
             timings=timings,
-            account=self.stats.close(output),
+            account=self.stats.with_clock(self.stats.close(output), timings),
             shadow=shadow,
             policy_hash=self._policy_hash,
             hidden=self.hidden if self.request.keep_hidden else {},

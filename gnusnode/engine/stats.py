@@ -2,13 +2,14 @@
 
 import time
 from collections import Counter
+from dataclasses import replace
 
 from gnusnode.constants import DrafterName
 from gnusnode.engine.decoding.output import OutputState
 from gnusnode.engine.request import Timings
 from gnusnode.engine.speculation.draft_tree import DraftNode
 from gnusnode.policy.costs import CostCurve
-from gnusnode.policy.outcome import SpeculationStats, tallies
+from gnusnode.policy.outcome import ClockedStats, SpeculationStats, tallies
 
 
 class RequestTimer:
@@ -40,6 +41,7 @@ class SequenceStats:
         self._scheduled = Counter[DrafterName]()
         self._by_position = Counter[tuple[int, bool]]()
         self._predicted = Counter[bool]()
+        self._from_peers = Counter[bool]()
 
     @property
     def prediction(self) -> tuple[int, int]:
@@ -59,6 +61,7 @@ class SequenceStats:
                 self._scheduled[node.proposal.drafter] += 1
                 self._by_position[depths[node], node in accepted] += 1
                 self._predicted[node in accepted] += node.proposal.guess.predicted
+                self._from_peers[node in accepted] += node.proposal.from_peers
 
     def close(self, output: OutputState) -> SpeculationStats:
         costs, seen = self._costs, self._by_position
@@ -77,3 +80,12 @@ class SequenceStats:
             priced_ms=max(self._priced_ms - sum(plain[:1]), 0.0),
             plain_ms=sum(plain[1:], 0.0),
         )
+
+    def with_clock(self, stats: SpeculationStats, timings: Timings) -> SpeculationStats:
+        """A shared pass's time is not one answer's, so such an answer is not clocked."""
+        if stats.shared:
+            return stats
+        costs, accepted = self._costs, self._from_peers[True]
+        peer_ms = accepted * costs(1) - self._from_peers.total() * costs.row_ms
+        times = timings.decode_ms, stats.priced_ms, stats.plain_ms
+        return replace(stats, clocked=ClockedStats(1, stats.tokens, *times, accepted, peer_ms))

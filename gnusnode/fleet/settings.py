@@ -38,7 +38,8 @@ def normalized(name: str) -> str:
 
 def _clean(key: str, text: str) -> str:
     name = normalized(text)
-    if len(name) > MAX_NAME_LENGTH or not name.isprintable():
+    controls = any(unicodedata.category(letter) in ("Cc", "Cs") for letter in name)
+    if len(name) > MAX_NAME_LENGTH or controls:
         raise SettingError(
             f"node.{key} cannot be {text[:100]!r}: use up to {MAX_NAME_LENGTH} printable "
             "characters."

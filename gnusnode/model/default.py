@@ -33,6 +33,8 @@ def choose_model(name: str, home: Home, fleet: str | None = None) -> str:
 def with_chosen_model(
     settings: ModelSettings, home: Home, fleet: str | None = None
 ) -> ModelSettings:
+    if settings.name == AUTO and settings.default and not kept_model(home):
+        return replace(settings, name=settings.default)
     return replace(settings, name=choose_model(settings.name, home, fleet))
 
 

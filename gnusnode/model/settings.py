@@ -17,6 +17,9 @@ class ModelSettings:
     name: str = setting(
         AUTO, "A known name, hub id, folder or GGUF file; `none`; or `auto`, for the home's own."
     )
+    default: str | None = setting(
+        None, "What `auto` means in a home that has run no model. Unset, the fleet's, if any."
+    )
     budget_mb: int | None = setting(None, "Refuse a larger model. Unset, over 350 warns.", 1)
     threads: int | None = setting(None, "Threads for a pass. Unset, one a core, up to 8.", 1, 256)
     context: int = setting(4096, "Tokens of KV cache, shared by all requests.", 64, 1 << 20)

@@ -24,7 +24,8 @@ class TokenCandidate(NamedTuple):
     token: int
     chance: float
     level: BoundLevel  # the most specific that has an edge to the token
-    from_peer: bool
+    from_peer: bool  # at that level
+    only_peers: bool  # at every level that was read
 
 
 class GraphLookup:
@@ -42,6 +43,7 @@ class GraphLookup:
         """What may come after `tokens`, likeliest first."""
         chances: dict[int, float] = {}
         sources: dict[int, tuple[BoundLevel, bool]] = {}
+        own: set[int] = set()
         now, half_life, peer_edges = self._local.now, self._local.half_life, self._peer_edges
         states, left = self._states.before(tokens, len(tokens)), 1.0
         for state, level in zip(states, self._states.levels, strict=True):
@@ -59,6 +61,7 @@ class GraphLookup:
             unit, left = mass / (visits + capped), left - mass
             for row in rows:
                 token, share = row[1], unit * row[2] * 2 ** ((row[4] - now) / half_life)
+                own.add(token)
                 if token in chances:
                     chances[token] += share
                 else:
@@ -72,4 +75,7 @@ class GraphLookup:
             if left < NEGLIGIBLE:
                 break
         best = sorted(chances.items(), key=itemgetter(1), reverse=True)[:most]
-        return [TokenCandidate(token, chance, *sources[token]) for token, chance in best]
+        return [
+            TokenCandidate(token, chance, *sources[token], token not in own)
+            for token, chance in best
+        ]

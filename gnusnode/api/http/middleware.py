@@ -1,11 +1,13 @@
 """Every request passes here: admitted, read within limits, and dropped if its client leaves."""
 
 from collections.abc import Callable
+from http import HTTPStatus
 
 import trio
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from gnusnode.api.activity import Activity
 from gnusnode.api.http.auth import Authenticator
 from gnusnode.api.http.errors import ErrorResponse, TooLarge, TooSlow
 from gnusnode.api.metrics import Metrics
@@ -20,11 +22,15 @@ class RequestMiddleware:
     """Routes find the `caller` and the `body` in the request's state."""
 
     def __init__(
-        self, app: ASGIApp, authenticator: Callable[[], Authenticator], metrics: Metrics
+        self,
+        app: ASGIApp,
+        authenticator: Callable[[], Authenticator],
+        metrics: Metrics,
+        activity: Activity,
     ) -> None:
         self._app = app
         self._authenticator = authenticator
-        self._metrics = metrics
+        self._metrics, self._activity = metrics, activity
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -49,6 +55,8 @@ class RequestMiddleware:
         finally:
             route = getattr(scope.get("endpoint"), "__name__", "none")
             self._metrics.count_request(route, state["status"] if finished else HUNG_UP)
+            failed = finished and state["status"] >= HTTPStatus.BAD_REQUEST
+            self._activity.count_request(scope["method"], scope["path"], failed=failed)
 
     async def _respond(self, scope: Scope, upload: "_Upload", receive: Receive, send: Send) -> None:
         state = scope["state"]

@@ -6,10 +6,11 @@ import typer
 
 from gnusnode.cli.client import get
 from gnusnode.cli.options import HomeOption, JsonOption
-from gnusnode.cli.terminal import columns
+from gnusnode.cli.terminal import columns, escape_controls
 from gnusnode.constants import Json
 from gnusnode.home import Home
 
+HEADING = ("PEER", "NAME", "MODEL", "DEVICE", "LOAD", "LATENCY", "STANDING", "TENANTS", "DRAFTERS")
 STATES = {
     "alone": "This node is in no swarm. Start it with --listen or --bootstrap.",
     "capped": "This node is offline until swarm.monthly_cap_mb allows more traffic.",
@@ -19,7 +20,7 @@ STATES = {
 
 
 def peers(home: HomeOption = None, as_json: JsonOption = False) -> None:
-    """List the swarm's members, with profile, load, latency and standing."""
+    """List the swarm's members, with name, profile, load, latency and standing."""
     status = get(Home.find(home), "/gnus/v1/status")
     swarm = status.get("swarm", {"state": "alone", "quarantined": {}, "unreachable": {}})
     if as_json:
@@ -29,21 +30,24 @@ def peers(home: HomeOption = None, as_json: JsonOption = False) -> None:
         typer.echo(_table(status["peers"]))
     if swarm["state"] in STATES:
         typer.echo(STATES[swarm["state"]])
-    for peer_id, cause in swarm["quarantined"].items():
-        typer.echo(f"In quarantine: {peer_id}: {cause}.")
-    for peer_id, cause in swarm["unreachable"].items():
-        typer.echo(f"Not connected: {peer_id}: {cause}.")
+    names = swarm.get("names", {})
+    for heading, kind in ("In quarantine", "quarantined"), ("Not connected", "unreachable"):
+        for peer_id, cause in swarm[kind].items():
+            name = f" ({names[peer_id]})" if peer_id in names else ""
+            typer.echo(escape_controls(f"{heading}: {peer_id}{name}: {cause}."))
+    if others := swarm.get("other_models"):
+        typer.echo(others)
 
 
 def _table(members: list[Json]) -> str:
-    heading = ("PEER", "MODEL", "DEVICE", "LOAD", "LATENCY", "STANDING", "TENANTS", "DRAFTERS")
-    return columns([heading, *map(_row, members)])
+    return columns([HEADING, *map(_row, members)])
 
 
 def _row(member: Json) -> tuple[str, ...]:
     profile, latency_ms = member["profile"], member["latency_ms"]
     return (
         member["peer_id"],
+        escape_controls(member.get("name") or "-"),
         profile["model"] or "-",
         profile["device_class"] or "-",
         f"{profile['load']}/{profile['slots']}" if profile["serves_others"] else "-",

@@ -11,12 +11,15 @@ import typer
 
 from gnusnode.cli.client import call, get
 from gnusnode.cli.options import HomeOption, JsonOption
+from gnusnode.cli.terminal import escape_controls
 from gnusnode.constants import Json
 from gnusnode.errors import GnusError, SettingError
 from gnusnode.home import Home
 from gnusnode.tenants import read_key
 
 app = typer.Typer(help="Make a swarm's keys, invite a device, revoke one.", no_args_is_help=True)
+
+_PEER_ID_START = "12D3"
 
 
 @app.command()
@@ -68,13 +71,15 @@ def invite(home: HomeOption = None, as_json: JsonOption = False) -> None:
         typer.echo("# It holds the swarm's secret key, so send it over a private channel.")
         typer.echo(f"(umask 077 && echo {key} > swarm.key)")
         flags.append('--set swarm.key_file="$PWD/swarm.key"')
+    if model := invitation.get("model"):
+        typer.echo(_naming_model(model, pullable=invitation["model_can_be_pulled"]))
     flags += [f"--bootstrap {address}" for address in invitation["bootstrap"]]
     typer.echo(" \\\n  ".join(["gnusnode run", *flags]))
 
 
 @app.command()
 def revoke(
-    peers: Annotated[list[str], typer.Argument(metavar="PEER...", help="Peer ids to shut out.")],
+    peers: Annotated[list[str], typer.Argument(metavar="PEER...", help="Names or peer ids.")],
     operator_key: Annotated[
         Path, typer.Option(help="The operator's key, from `gnusnode swarm init`.")
     ],
@@ -91,8 +96,12 @@ def revoke(
     from gnusnode.swarm.protocol.wire import encode
 
     listed = _read_peer_ids(only) if only else []
-    _check_peer_ids(peers + listed)
+    _check_peer_ids([each for each in peers if each.startswith(_PEER_ID_START)] + listed)
     operator = Identity(read_key(operator_key))
+    # This comes first, since it also tells the node of members that it has not met.
+    devices = get(Home.find(home), "/gnus/v1/fleet")["devices"]
+    names = {each["peer_id"]: escape_controls(each["name"] or "") for each in devices}
+    peers = [_peer_id_of(each.strip(), devices) for each in peers]
     roster = _ask(home, "swarm/roster")
     if roster["operator"] != lasting_half(operator.public_key).hex():
         raise SettingError(
@@ -104,10 +113,10 @@ def revoke(
     revoked = {*roster["revoked"], *peers}
     kept = sorted({roster["peer_id"], *(listed or roster["members"])} - revoked)
     for peer_id in kept:
-        typer.echo(f"keep    {peer_id}")
+        typer.echo(f"keep    {peer_id}  {names.get(peer_id, '')}".rstrip())
     for peer_id in peers:
-        known = peer_id in roster["members"] + roster["revoked"]
-        typer.echo(f"revoke  {peer_id}" + ("" if known else "  (never heard of: is it right?)"))
+        name = names.get(peer_id, "(never heard of: is it right?)")
+        typer.echo(f"revoke  {peer_id}  {name}".rstrip())
     if dry_run:
         return
     revocation = issue(operator, roster["epoch"] + 1, kept, revoked)
@@ -115,6 +124,36 @@ def revoke(
     typer.echo("The keys are replaced. Each kept member gets them when it next connects.")
     if not roster["neighbours"]:
         typer.echo("This node has no neighbours now. Keep it running until it has.")
+
+
+def _naming_model(model: str, *, pullable: bool) -> str:
+    if not pullable:
+        return f"# The fleet's model is {model}. Copy its file, or send it with `fleet model`."
+    return (
+        "# The fleet's model. Unlike --model, this lets `gnusnode fleet model` change it later.\n"
+        f"export GNUSNODE_MODEL_DEFAULT={shlex.quote(model)}"
+    )
+
+
+def _peer_id_of(given: str, devices: list[Json]) -> str:
+    """Devices choose their own names, so a name counts only if it fits one of them."""
+    from gnusnode.fleet.settings import normalized
+
+    if given.startswith(_PEER_ID_START):
+        return given
+    wanted = normalized(given).casefold()
+    named = [each for each in devices if wanted == (each["name"] or "").casefold() and wanted]
+    match [each for each in named if not each["revoked"]] or named[:1]:
+        case [device]:
+            return str(device["peer_id"])
+        case []:
+            raise SettingError(
+                f"No device is named {given!r}, and that is not a peer id. "
+                "`gnusnode fleet status` lists both."
+            )
+        case several:
+            which = ", ".join(f"{each['peer_id']} ({each['state']})" for each in several)
+            raise SettingError(f"{len(several)} devices are named {given!r}. Choose from: {which}.")
 
 
 def _ask(home: Path | None, name: str) -> Json:
@@ -126,7 +165,7 @@ def _ask(home: Path | None, name: str) -> Json:
 def _read_peer_ids(path: Path) -> list[str]:
     """Other text is skipped, so that an inventory or an edited --dry-run will do."""
     try:
-        peer_ids = re.findall(r"12D3\w+", path.read_text(errors="replace"))
+        peer_ids = re.findall(rf"{_PEER_ID_START}\w+", path.read_text(errors="replace"))
     except OSError as error:
         raise SettingError(f"Cannot read {path}: {error.strerror}.") from None
     if not peer_ids:

@@ -19,6 +19,7 @@ class ScoredGuess:
     guess: Guess
     estimate: Estimate
     chance: float  # calibrated, with the policy's trust
+    from_peers: bool = False  # the guess is, and no other drafter made it
 
 
 class DrafterEnsemble:
@@ -60,19 +61,18 @@ class DrafterEnsemble:
         self, name: DrafterName, guess: Guess, by_drafter: dict[DrafterName, list[Guess]]
     ) -> ScoredGuess:
         """Start as if drafters erred independently. Calibration learns how far that is untrue."""
-        chance, features = guess.chance, [str(guess.evidence)]
+        chance, features, from_peers = guess.chance, [str(guess.evidence)], guess.from_peers
         for other, guesses in by_drafter.items():
             if other == name:
                 continue
             theirs = guesses[0]
             if theirs.token == guess.token:
                 chance = 1 - (1 - chance) * (1 - theirs.chance)
-                relation = "with"
+                relation, from_peers = "with", False
             else:
                 chance *= (1 - theirs.chance) / (1.001 - chance * theirs.chance)
                 relation = "near" if any(g.token == guess.token for g in guesses) else "against"
             features.append(f"{relation} {other} {int(theirs.chance * 4)}")
         estimate = self._estimator.estimate(name, chance, features)
-        return ScoredGuess(
-            name, guess, estimate, sigmoid(estimate.odds + self._trust.get(name, 0.0))
-        )
+        calibrated = sigmoid(estimate.odds + self._trust.get(name, 0.0))
+        return ScoredGuess(name, guess, estimate, calibrated, from_peers)

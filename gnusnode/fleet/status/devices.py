@@ -20,8 +20,6 @@ from gnusnode.swarm.protocol.wire import BadPeer, decode, encode
 
 State = Literal["online", "offline", "revoked", "unknown"]
 
-TOO_OLD_RELEASE = "0.1.0"  # the only one that does not announce its release
-TOO_OLD = "It is too old to manage. Upgrade it."
 NO_ANSWER = "It is connected, and does not answer."
 _SEALED_AS = b"status"
 
@@ -66,12 +64,17 @@ def describe_known(
     specialists = open_specialists(report, keys) if report else []
     entry = describe(peer_id, state, report, specialists, last_contact_s) | {"uptime_s": None}
     if announcement := member.announcement:
-        device = announcement.device or Device(TOO_OLD_RELEASE)
+        device = announcement.device or Device()
         entry |= {"name": device.name or None, "labels": list(device.labels)}
         entry |= {"release": device.release or None, "model": announcement.profile.model or None}
         if not announcement.device:
-            entry |= {"too_old": True, "faults": [TOO_OLD]}
+            entry |= too_old()
     return entry | {"faults": []} if state == "revoked" else entry
+
+
+def too_old() -> Json:
+    """Release 0.1.0 is the only one that gives no report, and announces no release."""
+    return {"too_old": True, "release": "0.1.0", "faults": ["It is too old to manage. Upgrade it."]}
 
 
 def summarize(specialists: Iterable[Json]) -> list[Json]:

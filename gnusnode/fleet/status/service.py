@@ -56,7 +56,10 @@ class FleetStatus:
         revoked = swarm and self._peer_id in swarm.revocations.revoked
         specialists = devices.summarize(self._specialists())
         state: devices.State = "revoked" if revoked else "online"
-        listed = [devices.describe(self._peer_id, state, self._report(), specialists), *self._others]
+        listed = [
+            devices.describe(self._peer_id, state, self._report(), specialists),
+            *self._others,
+        ]
         listed.sort(key=lambda each: (not each["name"], each["name"] or "", each["peer_id"]))
         note = ALONE if swarm is None else None if self._streams else NO_KEY
         return {"peer_id": self._peer_id, "note": note, "devices": listed}
@@ -89,8 +92,8 @@ async def _survey(swarm: Swarm, streams: StatusStreams) -> Survey:
         for lost, silent_s in reply.lost:
             if peer_id_of(lost) in roster.members:
                 roster.hear(peer_id_of(lost), silent_s)
-    for key in survey.too_old:
-        roster.hear(peer_id_of(key))
+    for peer_id in roster.members.keys() & map(peer_id_of, survey.too_old):
+        roster.hear(peer_id)
     return survey
 
 
@@ -129,7 +132,7 @@ def _describe_others(swarm: Swarm, survey: Survey | None) -> list[Json]:
     connected = map(peer_id_of, survey.too_old) if survey else swarm.network.directory.neighbours
     online = set(connected)
     listed = []
-    for peer_id in known - {swarm.network.identity.peer_id}:
+    for peer_id in (known | online) - {swarm.network.identity.peer_id}:
         key, silent_s = public_key_of(peer_id), roster.silent_s(peer_id)
         if survey and key in survey.replies and peer_id not in revoked:
             report = survey.replies[key].report
@@ -145,6 +148,8 @@ def _describe_others(swarm: Swarm, survey: Survey | None) -> list[Json]:
             state = "unknown"  # it may be connected only to nodes that cannot say so
         member = roster.members.get(peer_id) or KnownMember()
         listed.append(devices.describe_known(peer_id, state, member, keys, silent_s))
-        if state == "offline" and key in silent:
+        if survey and state == "online":
+            listed[-1] |= devices.too_old()
+        elif state == "offline" and key in silent:
             listed[-1]["faults"].append(devices.NO_ANSWER)
     return listed

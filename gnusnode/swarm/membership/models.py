@@ -9,10 +9,11 @@ from gnusnode.swarm.protocol.profile import Profile
 _NAMED = 3
 
 
-def usual_model(members: Iterable[Member]) -> str | None:
-    """The name of the model that most of them run. It is their word, so check it before use."""
-    counts = Counter(each.profile.model for each in members if each.profile.model)
-    return max(sorted(counts), key=counts.__getitem__, default=None)
+def usual_model(members: Iterable[Member], own: str = "") -> str | None:
+    """The name of the model that most nodes run. It is their word, so check it before use."""
+    names = [own, *sorted(each.profile.model for each in members)]  # the first wins a tie
+    counts = Counter(filter(None, names))
+    return max(counts, key=counts.__getitem__, default=None)
 
 
 def other_models(own: Profile, members: Sequence[Member]) -> str | None:

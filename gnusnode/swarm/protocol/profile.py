@@ -11,7 +11,7 @@ from gnusnode.swarm.protocol.wire import Count, Name
 Names = Annotated[tuple[Name, ...], Meta(max_length=16)]
 
 MAX_NAME_LENGTH, MAX_LABELS, MAX_LABEL_BYTES = 64, 16, 512
-Label = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]  # any text, so escape it for printing
+Label = Annotated[str, Meta(max_length=MAX_NAME_LENGTH, pattern=r"\A[^\x00-\x1f\x7f-\x9f]*\Z")]
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,10 @@ WIRE_CLASSES = {
 # Fields that the wire lacks, by class. Each needs a default. In a job, that default must mean what
 # release 0.1.0 does, and any other value keeps the job at home. In a delta or an answer, a routed
 # job gets the default, so the field must be one that a client can do without.
-NOT_SENT = {chat.Answer: {"logprob", "reasoning"}}  # The deltas carry the reasoning.
+NOT_SENT = {
+    chat.Answer: {"logprob", "reasoning"},  # The deltas carry the reasoning.
+    SpeculationStats: {"clocked"},
+}
 
 
 @pytest.mark.parametrize(("own", "sent"), WIRE_CLASSES.items())

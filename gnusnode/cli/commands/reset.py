@@ -1,0 +1,43 @@
+"""`gnusnode reset`: make a home fit for a disk image."""
+
+import typer
+
+from gnusnode.cli.options import HomeOption
+from gnusnode.errors import StorageError
+from gnusnode.home import Home
+
+# What belongs to one device. The next start makes each anew.
+PER_DEVICE = (
+    "identity.json",
+    "identity.former.json",
+    "sequence.json",
+    "traffic.json",
+    "reputation.json",
+)
+MEASUREMENTS = ("costs.json", "kernels.json")
+
+
+def reset(home: HomeOption = None) -> None:
+    """Remove the node's identity and measurements, so that copies of its disk each make their own.
+
+    Settings, keys, the model, specialists and the graph stay. Stop the node first.
+    """
+    from gnusnode.config import load_config
+
+    found = Home.find(home)
+    if not found.path.is_dir():
+        raise StorageError(f"There is no home at {found.path}. Name it with --home.")
+    with found.lock():
+        name = load_config(found).node.name
+        # A home of release 0.1.0 knows its model only by its measurements.
+        measured = MEASUREMENTS if (found.path / "model.json").exists() else ()
+        for path in (found.path / each for each in (*PER_DEVICE, *measured)):
+            try:
+                path.unlink(missing_ok=True)
+            except OSError as error:
+                raise StorageError(f"Cannot remove {path}: {error.strerror}.") from None
+    typer.echo(f"{found.path} gets a new identity at its next start. Copy the disk before that.")
+    if name:
+        typer.echo(f"Every copy will be named {name}. Unset node.name to use their host names.")
+    if any(found.path.glob("feedback/*/*")):
+        typer.echo("The home holds feedback, which every copy will have: see `gnusnode feedback`.")
