@@ -1,4 +1,4 @@
-"""Scoring a peer's head on this node's recent answers, to decide whether to install it."""
+"""Scoring a peer's head on this node's recent answers, to decide whether to keep it."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ async def replay(recorded: RecordedAnswer, states: States) -> TrainingSample:
 
 
 class PeerHeadEvaluator:
-    """The test that a peer's head must pass before it is installed."""
+    """The test that a peer's head must pass to be kept."""
 
     def __init__(self, heads: HeadStore, recent_answers: RecentAnswers, states: States) -> None:
         self._heads = heads
@@ -47,7 +47,7 @@ class PeerHeadEvaluator:
 
     async def consider(self, head_key: HeadKey, head: Head, data: bytes) -> AdoptionResult:
         """Install the head if it beats the head in use or, with none in use, `MIN_GAIN`."""
-        samples = [await replay(recorded, self._states) for recorded in self._answers_for(head_key)]
+        samples = await self._samples(head_key)
         incumbent = self._heads.incumbent(head_key)
         own = await trio.to_thread.run_sync(score, head, samples)
         incumbent_score = (
@@ -58,6 +58,16 @@ class PeerHeadEvaluator:
         if adopted:
             await trio.to_thread.run_sync(self._heads.install, head_key.tenant, data)
         return AdoptionResult(adopted, own, incumbent_score)
+
+    async def review(self, head_key: HeadKey, head: Head) -> AdoptionResult:
+        """Remove a head that was taken on trial, unless it beats `MIN_GAIN`."""
+        own = await trio.to_thread.run_sync(score, head, await self._samples(head_key))
+        if not (adopted := own.beats(None)):
+            await trio.to_thread.run_sync(self._heads.remove, head_key, head)
+        return AdoptionResult(adopted, own, None)
+
+    async def _samples(self, head_key: HeadKey) -> list[TrainingSample]:
+        return [await replay(recorded, self._states) for recorded in self._answers_for(head_key)]
 
     def _answers_for(self, head_key: HeadKey) -> list[RecordedAnswer]:
         chosen: list[RecordedAnswer] = []

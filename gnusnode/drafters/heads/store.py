@@ -132,6 +132,18 @@ class HeadStore:
             self.held = {**self.held, head_key: head}
         return head_key
 
+    def remove(self, head_key: HeadKey, head: Head) -> None:
+        """Delete a head, unless another has taken its place."""
+        with self._changing:
+            if self.held.get(head_key) is head:
+                try:
+                    self.path(head_key).unlink(missing_ok=True)
+                except OSError as error:
+                    raise StorageError(
+                        f"Cannot delete {error.filename}: {error.strerror}."
+                    ) from None
+                self.held = {key: each for key, each in self.held.items() if key != head_key}
+
     def reload(self) -> None:
         """Read the home's files again. One that is refused stays where it is, unless damaged."""
         held: dict[HeadKey, Head] = {}

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import structlog
 import trio
 
-from gnusnode.drafters.heads.adoption import PeerHeadEvaluator
+from gnusnode.drafters.heads.adoption import AdoptionResult, PeerHeadEvaluator
 from gnusnode.drafters.heads.file_format import KINDS
 from gnusnode.drafters.heads.store import HeadKey, HeadStore
 from gnusnode.errors import GnusError, ModelError, StorageError, Unavailable
@@ -96,7 +96,7 @@ class HeadExchange:
 
     async def _follow_offers(self) -> None:
         while True:
-            with trio.move_on_after(RECHECK_S if self._pending else math.inf):
+            with trio.move_on_after(RECHECK_S if self._pending or self._on_trial() else math.inf):
                 await self._wakeup.wait()
             self._wakeup = trio.Event()
             while self._to_ask:
@@ -104,6 +104,10 @@ class HeadExchange:
                     await self._ask_for_listing(*self._to_ask.pop())
             for pending in sorted(self._pending.values(), key=self._reputation, reverse=True):
                 await self._try_offer(pending)
+            for head_key, envelope in self._on_trial().items():
+                if self._evaluator.can_judge(head_key):
+                    with suppress(Unavailable, StorageError):
+                        await self._end_trial(head_key, envelope.signer)
 
     async def publish(self, head_key: HeadKey) -> None:
         keys, head = self._network.keys, self._heads.held[head_key]
@@ -204,7 +208,7 @@ class HeadExchange:
         return self._network.standing(pending.envelope.signer)
 
     async def _try_offer(self, pending: PendingOffer) -> None:
-        """Fetch a head only once it could be evaluated and kept."""
+        """Fetch a head only once it could be kept: after an evaluation, or else on trial."""
         head_key, offer, author = pending.head_key, pending.offer, pending.envelope.signer
         known = self.offer_store.knows(head_key.tenant, offer.hash)
         if known or not (
@@ -212,18 +216,18 @@ class HeadExchange:
         ):
             del self._pending[head_key.tenant, offer.hash]
             return
-        ready = self._heads.fits(head_key, offer.size) and self._evaluator.can_judge(head_key)
         if (
-            ready
+            self._heads.fits(head_key, offer.size)
+            and (self._evaluator.can_judge(head_key) or not self._heads.incumbent(head_key))
             and not self._network.near_cap
             and self._downloads.allows(author, trio.current_time())
         ):
             with suppress(Unreachable, BadPeer, Unavailable, StorageError, trio.TooSlowError):
                 with trio.fail_after(TRANSFER_S):
                     data = await self._fetch(pending)
-                await self._evaluate(pending, data)
-                # Recorded last: evaluation waits for idle time, and a restart must retry it.
-                self.offer_store.mark_evaluated(head_key.tenant, offer.hash)
+                if not await self._take(pending, data):
+                    # Recorded last: evaluation waits for idle time, and a restart must retry it.
+                    self.offer_store.mark_evaluated(head_key.tenant, offer.hash)
 
     async def _fetch(self, pending: PendingOffer) -> bytes:
         """It uses up the sources that it tries."""
@@ -263,7 +267,8 @@ class HeadExchange:
                 raise BadPeer("a head that does not match its hash")
         return bytes(data)
 
-    async def _evaluate(self, pending: PendingOffer, data: bytes) -> None:
+    async def _take(self, pending: PendingOffer, data: bytes) -> bool:
+        """Adopt a fetched head, or decline it. Returns whether it still awaits its evaluation."""
         head_key, offer, author = pending.head_key, pending.offer, pending.envelope.signer
         try:
             head = await trio.to_thread.run_sync(self._heads.parse, data)
@@ -272,23 +277,44 @@ class HeadExchange:
         except ModelError as error:
             log.warning("head refused", hash=offer.hash[:12], author=author, cause=str(error))
             self._network.penalize(author, "an unusable head", 2)
-            return
+            return False
+        on_trial = not self._evaluator.can_judge(head_key)
         try:
-            result = await self._evaluator.consider(head_key, head, data)
+            if not on_trial:
+                result = await self._evaluator.consider(head_key, head, data)
+                self._conclude(head_key, offer.hash, author, result)
+            elif self._shares(head_key.tenant) and not self._heads.incumbent(head_key):
+                await trio.to_thread.run_sync(self._heads.install, head_key.tenant, data)
+                log.info("head on trial", head=head_key.name, hash=offer.hash[:12], author=author)
         except (ModelError, StorageError) as error:
             log.warning("cannot adopt a head", hash=offer.hash[:12], cause=str(error))
-            return
+            return False
+        if self._heads.held.get(head_key) and self._heads.held[head_key].hash == offer.hash:
+            self.offer_store.add(head_key.tenant, pending.envelope)
+            if random.random() * self._network.size < ECHOES:
+                tag = self._network.keys.tag(head_key.tenant)
+                await self._network.publish(NOTICES, Notice(tag, offer.hash))
+        return on_trial
+
+    def _on_trial(self) -> dict[HeadKey, Envelope]:
+        """Peers' heads that are in use, and that this node has had no answers to evaluate on."""
+        own = self._network.identity.peer_id
+        return {key: each for key, each in self.offer_store.unevaluated() if each.signer != own}
+
+    async def _end_trial(self, head_key: HeadKey, author: str) -> None:
+        if head := self._heads.held.get(head_key):
+            result = await self._evaluator.review(head_key, head)
+            self._conclude(head_key, head.hash, author, result)
+            self.offer_store.mark_evaluated(head_key.tenant, head.hash)
+
+    def _conclude(self, head_key: HeadKey, hash: str, author: str, result: AdoptionResult) -> None:
         log.info(
             "head adopted" if result.adopted else "head declined",
             head=head_key.name,
-            hash=offer.hash[:12],
+            hash=hash[:12],
             author=author,
             merit=round(result.score.gain, 3),
             rival=result.incumbent and round(result.incumbent.gain, 3),
         )
         if result.adopted:
             self._network.reward(author)
-            self.offer_store.add(head_key.tenant, pending.envelope)
-            if random.random() * self._network.size < ECHOES:
-                tag = self._network.keys.tag(head_key.tenant)
-                await self._network.publish(NOTICES, Notice(tag, offer.hash))

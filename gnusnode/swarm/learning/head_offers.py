@@ -108,6 +108,14 @@ class OfferStore:
     def offered(self, tenant: str, hash: str) -> HeadKey | None:
         return self._held(tenant)[hash] if hash in self.offers(tenant) else None
 
+    def unevaluated(self) -> list[tuple[HeadKey, Envelope]]:
+        return [
+            (head_key, envelope)
+            for head_key, head in self._heads.held.items()
+            if (envelope := self._state.offers.get(head_key.tenant, {}).get(head.hash))
+            and (head_key.tenant, head.hash) not in self._state.judged
+        ]
+
     def knows(self, tenant: str, hash: str) -> bool:
         return (tenant, hash) in self._state.judged or hash in self._held(tenant)
 

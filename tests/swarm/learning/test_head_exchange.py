@@ -114,13 +114,27 @@ async def test_a_published_head_spreads_and_outlives_its_author(model, good, tmp
         await hosts.stop(author.swarm)
 
         late = await fleet.start("late", first, traffic=False)
-        await until(lambda: late.exchange._pending)
-        assert not late.heads.loaded  # it has nothing to judge by
+        await until(lambda: late.holds(good) and late.exchange.offer_store.unevaluated())
         fleet.serve_traffic(late)
-        await until(lambda: late.holds(good))
+        await until(lambda: not late.exchange.offer_store.unevaluated())
         assert first.heads.loaded == late.heads.loaded == {"frozen_micro_mtp"}
     restarted = OfferStore(first.heads.home, heads_in(tmp_path / "first", model))
     assert [each.signer for each in restarted.offers("default").values()] == [peer_id(author.swarm)]
+
+
+async def test_a_head_on_trial_displaces_none_and_goes_if_it_fails(model, good, tmp_path):
+    async with hosts_in(tmp_path) as hosts:
+        fleet = Fleet(hosts, model)
+        useless = fleet.trained.useless()
+        author = await fleet.start("author", files=[useless])
+        fresh = await fleet.start("fresh", author, traffic=False)
+        owner = await fleet.start("owner", author, files=[good], traffic=False)
+        await author.exchange.publish(MTP)
+        await until(lambda: fresh.holds(useless) and owner.exchange._pending)
+        fleet.serve_traffic(fresh)
+        await until(lambda: not fresh.heads.loaded and fresh.has_judged(useless))
+        assert not fresh.heads.path(MTP).exists()
+        assert owner.holds(good) and author.holds(useless)
 
 
 async def test_a_head_comes_from_a_peer_without_the_file_protocol(model, good, tmp_path):
@@ -200,7 +214,7 @@ async def test_peers_do_not_refill_a_tenant_that_was_forgotten(model, good, tmp_
     async with hosts_in(tmp_path) as hosts:
         fleet = Fleet(hosts, model)
         author = await fleet.start("author", files=[good])
-        peer = await fleet.start("peer", author, traffic=False)
+        peer = await fleet.start("peer", author, files=[fleet.trained.useless()], traffic=False)
         await author.exchange.publish(MTP)
         await until(lambda: peer.exchange._pending)
         fleet.forgot.add("peer")
