@@ -21,6 +21,7 @@ from gnusnode.cli.commands import (
     specialist,
     status,
     swarm,
+    teach,
     train,
     vtg,
 )
@@ -35,6 +36,7 @@ for command in (
     doctor.doctor,
     reset.reset,
     bench.bench,
+    teach.teach,
 ):
     app.command()(command)
 app.command("eval")(eval.evaluate)

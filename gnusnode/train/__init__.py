@@ -1,1 +1,1 @@
-"""Distil heads from the node's own model. Only `fit.py` and `loss.py` need the `train` extra."""
+"""Training: heads here, and specialists in `specialist/`. Only this package imports torch."""

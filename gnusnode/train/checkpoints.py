@@ -15,7 +15,8 @@ from gnusnode.errors import StorageError
 log = structlog.get_logger()
 
 FORMAT = 2  # each file is a CRC-32, then safetensors
-WEIGHTS = "weights"  # the name of a head's checkpoint begins with this
+WEIGHTS = "weights"  # the name of a network's checkpoint begins with this
+CHECKPOINT_S = 30
 
 
 class Checkpoints:
@@ -46,7 +47,7 @@ class Checkpoints:
         return {}
 
     def save(self, name: str, tensors: Tensors) -> None:
-        """A full disk ends the checkpoints and frees their room, which the heads will need."""
+        """A full disk ends the checkpoints and frees their room, which the result will need."""
         if not self._writable:
             return
         data = safetensors.numpy.save({key: np.array(t, order="C") for key, t in tensors.items()})

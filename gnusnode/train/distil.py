@@ -17,7 +17,7 @@ from gnusnode.drafters.heads.store import HeadKey, HeadStore
 from gnusnode.errors import GnusError
 from gnusnode.model.progress import Progress
 from gnusnode.train.calibrate import UNCORRECTED, calibrate
-from gnusnode.train.checkpoints import WEIGHTS, Checkpoints
+from gnusnode.train.checkpoints import CHECKPOINT_S, WEIGHTS, Checkpoints
 from gnusnode.train.corpus import Corpus, lay_out
 from gnusnode.train.fit import MIN_STEPS, Optimizer
 from gnusnode.train.hyperparameters import HYPERPARAMETERS, RANK, SHORTLIST, hyperparameters_for
@@ -25,7 +25,6 @@ from gnusnode.train.hyperparameters import HYPERPARAMETERS, RANK, SHORTLIST, hyp
 MIN_CHOICES = 200
 HELD_OUT = 0.05  # of the choices
 MAX_HELD_OUT = 3000
-CHECKPOINT_S = 30
 SCORING = 0.04  # of the time, kept for scoring the last head
 
 
@@ -97,13 +96,11 @@ class Distiller:
     def _start(
         self, label: HeadMetadata, corpus: Corpus, sibling: Tensors
     ) -> tuple[Optimizer, float]:
-        """A compiled optimizer, and the share of the head's training that is done."""
+        """An optimizer, and the share of the head's training that is done."""
         saved = self.checkpoints.load(_checkpoint(label, corpus))
         plan = hyperparameters_for(label.drafter, from_scratch=not sibling)
         fit = Optimizer(label, corpus, plan, saved or {**sibling, "steps": np.array(0)})
-        if (done := float(saved.get("done", 0))) < 1:
-            fit.step(done)
-        return fit, done
+        return fit, float(saved.get("done", 0))
 
     def _fit(self, fit: Optimizer, done: float, name: str, share: float, deadline: float) -> None:
         """Until it has had its share of the time left, or all its planned steps."""

@@ -1,12 +1,11 @@
-"""The networks on jax: their first weights, and how wrong they are on a batch."""
+"""The networks on torch: their first weights, and how wrong they are on a batch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
+import torch
 
 from gnusnode.drafters.heads import architecture
 from gnusnode.drafters.heads.architecture import CUE, WINDOW, Array, CopyWindow
@@ -22,24 +21,24 @@ FORESIGHT = 2.0
 
 
 @dataclass
-class JaxWeights:
+class TorchWeights:
     """The training side of `architecture.Weights`."""
 
     tensors: Mapping[str, Array]
-    noise: Array  # dropout's factors. Drawing them in jax would take as long as the products
+    noise: Array  # dropout's factors. Drawing new ones each step would take too long
     used: int = 0
     inputs: dict[str, Array] = field(default_factory=dict)  # what each matrix was applied to
 
     @property
     def xp(self) -> Any:
-        return jnp
+        return torch
 
     def __getitem__(self, name: str) -> Array:
         return self.tensors[name]
 
     def apply(self, name: str, x: Array) -> Array:
         self.inputs[name] = x
-        return (x.reshape(-1, x.shape[-1]) @ self[name].T).reshape(*x.shape[:-1], -1)
+        return x @ self[name].T
 
     def dropout(self, x: Array) -> Array:
         self.used += x.shape[-1]
@@ -69,22 +68,34 @@ def first_weights(label: HeadMetadata, corpus: Corpus, random: np.random.Generat
     return {name: weight.astype(np.float32) for name, weight in weights.items()}
 
 
-def loss(learner: JaxWeights, batch: TrainingBatch, denoiser: bool) -> Array:
-    vectors, position = learner["vectors"], jnp.arange(WINDOW)
-    visible = (position >= batch.opening[..., None]) & (position < batch.seen[..., None])
-    distance = jnp.maximum(batch.seen[..., None] - position, 1).astype(jnp.float32)
-    answered = position >= batch.answer[..., None]
-    cues = jnp.where(batch.cues == len(vectors) - 1, -1, batch.cues)
-    clues = architecture.find_clues(jnp, batch.text, cues, distance, answered)
-    text = CopyWindow(vectors[batch.text], clues, jnp.where(visible, 0.0, -1e4))
+def loss(learner: TorchWeights, arrays: TrainingBatch, denoiser: bool) -> Array:
+    vectors, batch = learner["vectors"], TrainingBatch(*map(_tensor, arrays))
+    clues, visible = map(_tensor, _copy_features(arrays, blank=len(vectors) - 1))
+    text = CopyWindow(vectors[batch.text], clues, torch.where(visible, 0.0, -1e4))
     given = architecture.absorb(learner, batch.hidden), batch.age, vectors[batch.cues]
     if denoiser:
         logits = architecture.denoise(learner, *given, vectors[batch.fills], text)
     else:
         logits = architecture.predict(learner, *given, text)
     miss = (learner.apply("foresight", learner.inputs["answer"]) - batch.gist) ** 2
-    faults = _surprise(logits, batch, visible) + FORESIGHT * miss.mean(axis=-1, keepdims=True)
+    faults = _surprise(logits, batch, visible) + FORESIGHT * miss.mean(dim=-1, keepdim=True)
     return (batch.weights * faults).sum() / (batch.weights.sum() + 1e-6)
+
+
+def _tensor(array: Array) -> torch.Tensor:
+    """Numbers as float32 and indices as int64, whatever the corpus keeps them in."""
+    kinds = {"f": torch.float32, "i": torch.int64, "b": torch.bool}
+    return torch.tensor(array, dtype=kinds[array.dtype.kind])
+
+
+def _copy_features(batch: TrainingBatch, blank: int) -> tuple[Array, Array]:
+    """The clues of each position in the window, and whether a guess may look at it."""
+    position = np.arange(WINDOW)
+    visible = (position >= batch.opening[..., None]) & (position < batch.seen[..., None])
+    distance = np.maximum(batch.seen[..., None] - position, 1).astype(np.float32)
+    answered = position >= batch.answer[..., None]
+    cues = np.where(batch.cues == blank, -1, batch.cues)
+    return architecture.find_clues(batch.text, cues, distance, answered), visible
 
 
 def _surprise(logits: Array, batch: TrainingBatch, visible: Array) -> Array:
@@ -92,10 +103,10 @@ def _surprise(logits: Array, batch: TrainingBatch, visible: Array) -> Array:
     can get none, "something else" is the right answer.
     """
     shortlist = logits.shape[-1] - WINDOW - 1
-    votes = jnp.exp(logits - jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True)))
+    votes = logits.softmax(dim=-1)
     listed = batch.targets < shortlist
     copies = (batch.text[:, None, None, CUE:] == batch.targets[..., None]) & visible[:, :, None]
-    won = listed * jnp.take_along_axis(votes, batch.targets * listed, axis=-1)
-    won += (copies * votes[:, :, None, shortlist:-1]).sum(axis=-1)
-    won = jnp.where(listed | copies.any(axis=-1), won, votes[..., -1:])
-    return jnp.log(votes.sum(axis=-1, keepdims=True)) - jnp.log(won + 1e-20)
+    won = listed * votes.gather(-1, batch.targets * listed)
+    won = won + (copies * votes[:, :, None, shortlist:-1]).sum(dim=-1)
+    won = torch.where(listed | copies.any(dim=-1), won, votes[..., -1:])
+    return -torch.log(won + 1e-20)

@@ -3,12 +3,11 @@
 import hashlib
 import math
 import random
-import shutil
 import tempfile
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,24 +19,23 @@ from gnusnode.config import Config
 from gnusnode.constants import DEFAULT_TENANT, Role
 from gnusnode.drafters.heads.file_format import HeadKind
 from gnusnode.drafters.heads.recent_answers import RecordedAnswer, TrainingSample
-from gnusnode.drafters.heads.store import HeadStore, make_folder, tenant_folder
+from gnusnode.drafters.heads.store import HeadStore
 from gnusnode.engine.engine import Engine
 from gnusnode.errors import GnusError, SettingError
-from gnusnode.home import Home
+from gnusnode.home import Home, make_folder
 from gnusnode.model.default import with_chosen_model
 from gnusnode.model.files.cache import resolve_sound
 from gnusnode.model.loading import Model
 from gnusnode.model.progress import Progress
 from gnusnode.node import open_engine
-from gnusnode.policy.settings import PolicySettings
 from gnusnode.train.builtin_requests import builtin_requests
 from gnusnode.train.checkpoints import Checkpoints
 from gnusnode.train.collect import answer_all, replay_all
 from gnusnode.train.distil import Distiller, TooLittle, TrainingResult
 from gnusnode.train.requests import jobs_of, read_requests
+from gnusnode.train.scratch import scratch_config, scratch_home
 
 GATHERING = 0.7  # of the time, at most. Heads are short of data sooner than of training
-COMPILING = 2  # a head takes about this many times as long to compile as the command to start
 MIN_BUDGET_MB = 5  # one head
 
 
@@ -74,7 +72,7 @@ def train(
             f"The running node's model is not {config.model.name}. `gnusnode status` names it; "
             "give that name with --set model.name=NAME."
         )
-    folder = tenant_folder(home, training_run.tenant) / "training"
+    folder = home.tenant_folder("heads", training_run.tenant) / "training"
     make_folder(folder)
     with Home(folder).lock():  # Two runs would delete each other's checkpoints.
         run = hashlib.sha256(b"\n".join([fingerprint, str(training_run.role).encode(), *requests]))
@@ -128,14 +126,13 @@ def _check(config: Config, training_run: TrainingRun) -> None:
 
 
 def _gathering_time(training_run: TrainingRun) -> float:
-    """Compiling cannot be cut short, so its time is set aside, at the pace of the start."""
     start_s = training_run.seconds - training_run.seconds_left
-    if (free_s := training_run.seconds_left - COMPILING * start_s) < start_s:
+    if training_run.seconds_left < start_s:
         raise GnusError(
             f"The time budget is too small for this device, where starting took {start_s:.0f} s. "
             f"Give it --minutes {math.ceil(10 * start_s / 60)} at least; a good head takes 25."
         )
-    return GATHERING * free_s
+    return GATHERING * training_run.seconds_left
 
 
 def _jobs(config: Config, training_run: TrainingRun) -> tuple[list[Job], list[bytes]]:
@@ -162,14 +159,7 @@ def _jobs(config: Config, training_run: TrainingRun) -> tuple[list[Job], list[by
 
 @asynccontextmanager
 async def _scratch_engine(home: Home, config: Config, folder: Path) -> AsyncIterator[Engine]:
-    """In a home of its own, since the node may hold the real one, and must learn nothing here.
-
-    It has none of the node's keys, tenants or verifiers, and reuses the node's measurements.
-    """
-    config = Config(model=config.model, policy=PolicySettings(learn=False))
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        for name in "costs.json", "kernels.json":
-            with suppress(OSError):
-                shutil.copy(home.path / name, scratch)
-        async with open_engine(Home(Path(scratch)), config) as engine:
+    with tempfile.TemporaryDirectory(dir=folder) as name:
+        scratch = scratch_home(home, Path(name))
+        async with open_engine(scratch, scratch_config(config.model)) as engine:
             yield engine

@@ -2,10 +2,8 @@
 
 import json
 import math
-import sys
 import time
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
@@ -16,6 +14,7 @@ from gnusnode.cli.options import HomeOption, JsonOption, SetOption
 from gnusnode.constants import DEFAULT_TENANT, MB, ROLES
 from gnusnode.errors import GnusError
 from gnusnode.home import Home
+from gnusnode.train.extra import require
 
 if TYPE_CHECKING:
     from gnusnode.config import Config
@@ -60,8 +59,7 @@ def train(
         raise GnusError("Choose one of --requests and --traffic.")
     if not math.isfinite(minutes):
         raise GnusError(f"--minutes must be a number; not {minutes}.")
-    if not (find_spec("jax") and find_spec("optax")):
-        raise GnusError(f"Training needs two packages: {sys.executable} -m pip install jax optax")
+    require("torch")
     from gnusnode.config import load_config
     from gnusnode.drafters.heads.file_format import KINDS
     from gnusnode.drafters.heads.recent_answers import RecordedAnswer

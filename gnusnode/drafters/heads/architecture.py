@@ -1,5 +1,5 @@
-"""The two kinds of head, written once: training runs them on jax, and serving on numpy. The kernels
-have a faster copy of the causal one, in `head.c`.
+"""The two kinds of head, written once: training runs them on torch, and serving on numpy. The
+kernels have a faster copy of the causal one, in `head.c`.
 
 Both read the model's latest hidden state and the *cue*, which is the few tokens before the one to
 guess. Both end in one softmax over a shortlist of common tokens, the positions of the recent
@@ -18,7 +18,7 @@ from typing import Annotated, Any, NamedTuple, Protocol
 import numpy as np
 from msgspec import Meta
 
-Array = Any  # numpy's or jax's
+Array = Any  # numpy's or torch's
 
 CUE = 6  # tokens
 WINDOW = 320  # tokens of text to copy from
@@ -101,17 +101,17 @@ def tables(shape: HeadShape, denoiser: bool) -> dict[str, tuple[int, ...]]:
     } | ({"hole.bias": (HOLES, shape.width)} if denoiser else {})
 
 
-def find_clues(xp: Any, tokens: Array, cues: Array, distance: Array, answered: Array) -> Array:
+def find_clues(tokens: Array, cues: Array, distance: Array, answered: Array) -> Array:
     """The features of each position, other than its token.
 
     `tokens` [CUE + W] is the text, and `cues` [N, CUE] runs backwards. `distance` [N, W] counts
     back from each guess, and `answered` [N, W] tells the answer from the prompt.
     """
-    behind = xp.stack([tokens[..., CUE - back : -back] for back in range(1, CUE + 1)], axis=-2)
+    behind = np.stack([tokens[..., CUE - back : -back] for back in range(1, CUE + 1)], axis=-2)
     equal = (behind[..., None, :, :] == cues[..., None]).astype(np.float32)
-    matches = xp.maximum(_MATCHES @ equal - _ALL_BUT_ONE, 0)
-    place = xp.ones_like(distance), xp.log(distance) / 3, 1 / distance, 32 / (32 + distance)
-    return xp.concatenate([matches, xp.stack([*place, answered], axis=-2)], axis=-2)
+    matches = np.maximum(_MATCHES @ equal - _ALL_BUT_ONE, 0)
+    place = np.ones_like(distance), np.log(distance) / 3, 1 / distance, 32 / (32 + distance)
+    return np.concatenate([matches, np.stack([*place, answered], axis=-2)], axis=-2)
 
 
 def absorb(w: Weights, hidden: Array) -> Array:
@@ -162,7 +162,7 @@ def _attend(w: Weights, x: Array, text: CopyWindow) -> Array:
     """One head of attention over the text."""
     query = w.apply("glance.query", _normalise(w, x))
     scores = _position_scores(query, w["glance.clues"], text)
-    attention = w.xp.exp(scores - scores.max(axis=-1, keepdims=True))
+    attention = w.xp.exp(scores - w.xp.amax(scores, axis=-1, keepdims=True))
     seen = attention @ text.vectors[..., CUE:, :] / attention.sum(axis=-1, keepdims=True)
     return w.apply("glance.value", seen)
 

@@ -133,7 +133,7 @@ class HeadSession:
         tokens, vectors = self._tokens[span], self._vectors[span]
         distance = np.tile(_DISTANCES[CUE - len(tokens) :], (len(cues), 1))
         answered = distance <= len(path.tokens) - self._start
-        return CopyWindow(vectors, architecture.find_clues(np, tokens, cues, distance, answered), 0)
+        return CopyWindow(vectors, architecture.find_clues(tokens, cues, distance, answered), 0)
 
 
 def _age(path: DraftContext) -> int:

@@ -1,0 +1,167 @@
+"""`gnusnode teach`: train a specialist on examples, test it, and install it if it is better."""
+
+import math
+import re
+import signal
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, BadParameter, Option
+
+from gnusnode.cli.commands.specialist import TenantOption, install, next_version, node
+from gnusnode.cli.options import HomeOption, SetOption
+from gnusnode.cli.progress import progress_bars
+from gnusnode.cli.terminal import escape_controls
+from gnusnode.constants import DEFAULT_TENANT
+from gnusnode.errors import GnusError
+from gnusnode.home import Home
+from gnusnode.model.progress import Progress
+
+if TYPE_CHECKING:
+    from gnusnode.examples.example import Example
+    from gnusnode.train.specialist.run import Candidate
+
+LABELLING = 0.5  # of the time, at most
+
+
+def teach(
+    name: Annotated[str, Argument(help="What to call the specialist.")],
+    files: Annotated[list[Path], Argument(help="JSON Lines of requests with their answers.")],
+    minutes: Annotated[float, Option(min=0.1, help="The most time that it may take.")] = 20,
+    teacher: Annotated[
+        str | None,
+        Option(
+            metavar="URL",
+            help="Get missing answers from this OpenAI server, with the key in TEACHER_API_KEY.",
+        ),
+    ] = None,
+    teacher_model: Annotated[
+        str | None, Option(metavar="NAME", help="The teacher's model. Default: its first.")
+    ] = None,
+    tenant: TenantOption = DEFAULT_TENANT,
+    home: HomeOption = None,
+    overrides: SetOption = None,
+) -> None:
+    """Teach the node a job from examples. It is installed only if it answers them better."""
+    deadline = time.monotonic() + 60 * minutes
+    from gnusnode.examples.check import check
+    from gnusnode.examples.reader import read_examples
+    from gnusnode.specialists.card import NAME, NAME_RULE
+    from gnusnode.train.extra import require
+    from gnusnode.train.specialist.dataset import split_turns
+
+    if not re.match(NAME, name):
+        raise BadParameter(f"a specialist's name has {NAME_RULE}", param_hint="NAME")
+    if not math.isfinite(minutes):
+        raise BadParameter("it must be a number", param_hint="--minutes")
+    if teacher_model and not teacher:
+        raise BadParameter("it needs --teacher", param_hint="--teacher-model")
+    require("torch", "transformers", "peft")
+    examples = read_examples(files)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with progress_bars() as progress:
+            if teacher:
+                path = files[0].with_suffix(".labelled.jsonl")
+                seconds = LABELLING * 60 * minutes
+                examples = _label(examples, teacher, teacher_model, path, seconds, progress)
+            warnings = check(examples)
+            for warning in warnings:
+                _say(f"Warning: {warning}")
+            sides = split_turns(examples)
+            _say(f"Examples: {len(sides[0])} to train on, and {len(sides[1])} held back.")
+            _run(name, tenant, Home.find(home), overrides, sides, deadline, progress)
+    except* KeyboardInterrupt:
+        raise GnusError("Interrupted. The same command goes on from the last checkpoint.") from None
+    if warnings:
+        _say("Mind the warnings above: a test on held-back examples cannot show what a file lacks.")
+
+
+def _label(
+    examples: Sequence["Example"],
+    url: str,
+    model: str | None,
+    path: Path,
+    seconds: float,
+    progress: Progress,
+) -> list["Example"]:
+    import trio
+
+    from gnusnode.examples.label import Labelled, label
+
+    async def in_time() -> Labelled:
+        with trio.move_on_after(seconds):
+            return await label(examples, url, path, model, progress)
+        raise GnusError(
+            f"The teacher has used half of --minutes. Its answers so far are in {path}, and the "
+            "same command goes on from there."
+        )
+
+    labelled = trio.run(in_time)
+    for note in labelled.notes:
+        _say(note)
+    return labelled.examples
+
+
+def _run(
+    name: str,
+    tenant: str,
+    home: Home,
+    overrides: list[str] | None,
+    sides: tuple[list["Example"], list["Example"]],
+    deadline: float,
+    progress: Progress,
+) -> None:
+    from gnusnode.specialists.card import write_specialist
+    from gnusnode.train.specialist.scoring import is_better
+    from gnusnode.train.specialist.served import read_served
+    from gnusnode.train.specialist.workspace import workspace
+
+    with workspace(home, tenant, name) as space:
+        # No node is held while it trains, so one may start or stop meanwhile.
+        with node(home, overrides) as send:
+            served = read_served(send, tenant, space.scratch, progress)
+        from gnusnode.train.specialist.run import Teaching  # torch takes seconds to import
+
+        candidate = Teaching(name, home, space, served, deadline, progress, _say).run(*sides)
+        typer.echo(escape_controls("\n".join(_describe(candidate))))
+        if not is_better(candidate.after, candidate.before):
+            typer.echo("Not installed: it is no better than what serves this job now.")
+            return
+        with node(home, overrides) as send:
+            version = next_version(send("specialist/list", {}), tenant, name)
+            card = replace(candidate.card, version=version, created=int(time.time()))
+            write_specialist(path := space.scratch / "specialist.gguf", card, candidate.weights)
+            install(send, path, tenant)
+    reach = "like the examples, and those " * bool(card.families) + f"whose `model` is {name}"
+    typer.echo(f"Installed {name}, version {version}. It answers requests {reach}.")
+
+
+def _describe(candidate: "Candidate") -> Iterator[str]:
+    from gnusnode.examples.report import headline
+    from gnusnode.specialists.confidence import MIN_EXAMPLES
+    from gnusnode.train.specialist.scoring import likeness
+
+    for label, report in ("Before", candidate.before), ("After", candidate.after):
+        line = f"{label + ':':7} {headline(report.right)}"
+        if (share := likeness(report)) is not None:
+            line += f", with {share:.0%} of the examples' wording"
+        if report is candidate.before:
+            line += f", by {', '.join(report.specialists()) or 'the bare model'}"
+        yield line
+    if candidate.steps < candidate.planned_steps:
+        yield (
+            f"There was time for {candidate.steps} of {candidate.planned_steps} steps. "
+            "More --minutes may make it better."
+        )
+    if candidate.card.calibration is None:
+        yield f"Its answers have no confidence: that takes {MIN_EXAMPLES} held-back examples."
+
+
+def _say(text: str) -> None:
+    print(escape_controls(text), file=sys.stderr)  # through sys.stderr, which the bar redirects

@@ -1,0 +1,139 @@
+"""One run of `gnusnode teach`: score what serves the job now, train, and score the result."""
+
+import gc
+import hashlib
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+import torch
+
+from gnusnode import __version__
+from gnusnode.errors import GnusError
+from gnusnode.examples.evaluation import Report
+from gnusnode.examples.example import Example
+from gnusnode.home import Home
+from gnusnode.model.llama.threads import default_threads
+from gnusnode.model.loading import load_model
+from gnusnode.model.lora import LoraWeights
+from gnusnode.model.progress import Progress
+from gnusnode.specialists.card import Card, write_specialist
+from gnusnode.specialists.drafts import recurring_runs
+from gnusnode.train.checkpoints import Checkpoints
+from gnusnode.train.scratch import scratch_config, scratch_home
+from gnusnode.train.specialist.base_model import check_teachable, load_base_model
+from gnusnode.train.specialist.dataset import Dataset, family_of, make_dataset
+from gnusnode.train.specialist.fit import Fitter
+from gnusnode.train.specialist.schedule import Schedule
+from gnusnode.train.specialist.scoring import Scorer, asking_for, calibration_of
+from gnusnode.train.specialist.served import Served
+from gnusnode.train.specialist.trainer import Trainer
+from gnusnode.train.specialist.workspace import Workspace
+
+SCORING = 0.08  # of the time, at most, for each of the two scorings
+FINISHING = 1.25  # the time kept for after training, as a multiple of the time taken before it
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A specialist that has been trained and tested, and is not installed yet."""
+
+    card: Card
+    weights: LoraWeights
+    before: Report
+    after: Report
+    steps: int
+    planned_steps: int
+
+
+@dataclass(frozen=True)
+class Teaching:
+    """One run, for the model and the specialists that a node serves."""
+
+    name: str
+    home: Home
+    space: Workspace
+    served: Served
+    deadline: float  # by `time.monotonic`
+    progress: Progress
+    say: Callable[[str], None]
+
+    def run(self, training: Sequence[Example], held_back: Sequence[Example]) -> Candidate:
+        check_teachable(self.served.model_path)
+        home = scratch_home(self.home, self.space.scratch / "home")
+        scorer = Scorer(home, scratch_config(self.served.settings), self.progress)
+        training, held_back = ([*map(asking_for, side)] for side in (training, held_back))
+        dataset = self._dataset(training, held_back, scorer)
+        began = time.monotonic()
+        before = self._score_before(held_back, scorer)
+        schedule = Schedule.of(dataset.sequences)
+        weights, steps = self._train(schedule, FINISHING * (time.monotonic() - began))
+        gc.collect()  # The network has cycles, and the engine needs its memory.
+        card = self._card(dataset)
+        after = self._score_after(held_back[: len(before.results)], scorer, card, weights)
+        report = {
+            "examples": len(dataset.sequences),
+            "steps": steps,
+            "held_back": after.right.total,
+            "right_before": before.right.right,
+            "right": after.right.right,
+        }
+        card = replace(card, calibration=calibration_of(after), report=report)
+        return Candidate(card, weights, before, after, steps, len(schedule.batches))
+
+    def _dataset(
+        self, training: Sequence[Example], held_back: Sequence[Example], scorer: Scorer
+    ) -> Dataset:
+        model = load_model(self.served.settings, record=scorer.home.path / "kernels.json")
+        with closing(model.runtime):
+            dataset = make_dataset(training, held_back, model, scorer.defaults, self.progress)
+        for note in dataset.notes:
+            self.say(note)
+        return dataset
+
+    def _score_before(self, held_back: Sequence[Example], scorer: Scorer) -> Report:
+        """A request with no family has to name its specialist, as a client's would."""
+        known = self.name if self.name in self.served.specialists else None
+        asked = [
+            example if family_of(example.job(scorer.defaults)) else asking_for(example, known)
+            for example in held_back
+        ]
+        seconds = SCORING * (self.deadline - time.monotonic())
+        return scorer.score("Testing what serves now", asked, self.served.specialists, seconds)
+
+    def _train(self, schedule: Schedule, finishing_s: float) -> tuple[LoraWeights, int]:
+        torch.set_num_threads(self.served.settings.threads or default_threads())
+        torch.set_flush_denormal(True)
+        device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        run = hashlib.sha256(
+            f"{__version__} {self.served.fingerprint}".encode() + schedule.digest()
+        )
+        checkpoints = Checkpoints(self.space.checkpoints, run.hexdigest()[:16])
+        self.progress(f"Loading the model for training on the {device.type.upper()}", 0, 1)
+        try:
+            trainer = Trainer(load_base_model(self.served.model_path, device))
+            fitter = Fitter(trainer, schedule, checkpoints, self.progress, self.say)
+            steps = fitter.run(self.deadline - finishing_s)
+        except torch.OutOfMemoryError:
+            raise GnusError(
+                "The GPU has too little free memory. To train on the CPU, set "
+                "CUDA_VISIBLE_DEVICES to nothing."
+            ) from None
+        if not steps:
+            raise GnusError("The time ran out before training began. Give it more --minutes.")
+        return trainer.adapter(), steps
+
+    def _card(self, dataset: Dataset) -> Card:
+        drafts = recurring_runs([sequence.answer for sequence in dataset.sequences])
+        return Card(
+            self.name, 1, self.served.fingerprint, dataset.families, dataset.omitted, drafts=drafts
+        )
+
+    def _score_after(
+        self, held_back: Sequence[Example], scorer: Scorer, card: Card, weights: LoraWeights
+    ) -> Report:
+        path = self.space.scratch / "candidate.gguf"
+        write_specialist(path, card, weights)
+        asked = [asking_for(example, self.name) for example in held_back]
+        return scorer.score("Testing the specialist", asked, {self.name: path.read_bytes()})
