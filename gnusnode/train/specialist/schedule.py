@@ -5,10 +5,11 @@ enough does the same training.
 """
 
 import hashlib
-import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from os.path import commonprefix
+from typing import TypeVar
 
 from gnusnode.train.specialist.sequences import TrainingSequence
 
@@ -16,8 +17,11 @@ RATE = 1.5e-3
 WARM_UP = 5  # steps
 BATCH_TOKENS = 200
 MIN_BATCH, MAX_BATCH = 4, 8  # sequences
-EPOCHS = 4
+TOKENS = 75_000  # what two cores train on in about a quarter of an hour
+MIN_EPOCHS, EPOCHS = 2, 4  # Between these, `TOKENS` decides.
 MAX_EPOCHS, ENOUGH_STEPS = 6, 100  # A small file gets more epochs, until it has so many steps.
+
+_Number = TypeVar("_Number", int, float)
 
 
 @dataclass(frozen=True)
@@ -28,15 +32,14 @@ class Schedule:
 
     @classmethod
     def of(cls, sequences: Sequence[TrainingSequence]) -> "Schedule":
-        inputs = [each.inputs for each in sequences]
-        shared = sum(len(set(column)) == 1 for column in zip(*inputs, strict=False))
-        own_tokens = sum(map(len, inputs)) / len(inputs) - shared
-        size = min(max(round(BATCH_TOKENS / max(own_tokens, 1)), MIN_BATCH), MAX_BATCH)
-        size = min(size, max(len(sequences) * EPOCHS // ENOUGH_STEPS, MIN_BATCH))
-        epochs = min(max(math.ceil(ENOUGH_STEPS * size / len(sequences)), EPOCHS), MAX_EPOCHS)
+        count, tokens = len(sequences), _own_tokens(sequences)
+        size = _clamp(round(BATCH_TOKENS * count / tokens), MIN_BATCH, MAX_BATCH)
+        size = _clamp(count * EPOCHS // ENOUGH_STEPS, MIN_BATCH, size)
+        wanted = _clamp(ENOUGH_STEPS * size / count, EPOCHS, MAX_EPOCHS)
+        epochs = _clamp(TOKENS / tokens, MIN_EPOCHS, wanted)
         shuffler = random.Random(0)
-        order = [each for _ in range(epochs) for each in shuffler.sample(sequences, len(sequences))]
-        return cls([order[first : first + size] for first in range(0, len(order), size)])
+        order = [each for _ in range(MAX_EPOCHS) for each in shuffler.sample(sequences, count)]
+        return cls([order[at : at + size] for at in range(0, round(epochs * count), size)])
 
     def digest(self) -> bytes:
         """Equal for schedules that would train alike."""
@@ -53,3 +56,14 @@ class Schedule:
 def rate_at(step: int, last_step: int) -> float:
     """It warms up, and then falls in a straight line to 0."""
     return RATE * min((step + 1) / WARM_UP, 1 - step / last_step)
+
+
+def _own_tokens(sequences: Sequence[TrainingSequence]) -> int:
+    """The work of an epoch. The opening that all share is computed only once in a pass."""
+    inputs = [each.inputs for each in sequences]
+    shared = len(commonprefix(inputs))
+    return max(sum(len(each) - shared for each in inputs), 1)
+
+
+def _clamp(value: _Number, low: _Number, high: _Number) -> _Number:
+    return min(max(value, low), high)

@@ -32,7 +32,7 @@ class Trainer:
         torch.manual_seed(0)
         config = peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=list(self._layers))
         peft.inject_adapter_in_model(config, decoder)
-        decoder.gradient_checkpointing_enable({"use_reentrant": False})
+        decoder.activation_checkpointing_enable()
         decoder.disable_input_require_grads()
         self._weights = {name: w for name, w in decoder.named_parameters() if w.requires_grad}
         self._optimiser = Muon(self._weights)
