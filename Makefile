@@ -42,7 +42,8 @@ lock:
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,train]'
+	deploy/install-training.sh
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	# libp2p brings obsolete stubs that would hide trio's own types from mypy.
 	rm -rf .venv/lib/*/site-packages/trio-stubs
 	touch $@

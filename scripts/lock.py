@@ -6,6 +6,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 
 def closure(requirements):
@@ -32,4 +33,4 @@ if __name__ == "__main__":
     extras = project()["optional-dependencies"].values()
     print("# Written by `make lock`.")
     for name, found in closure(sum(extras, project()["dependencies"])).items():
-        print(f"{name}=={found.version}")
+        print(f"{name}=={Version(found.version).public}")  # torch's `+cpu` is one build of several
