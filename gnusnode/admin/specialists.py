@@ -25,9 +25,12 @@ def specialist_controls(
     def named(arguments: Json) -> tuple[str, str]:
         return tenant_in(arguments, tenants).name, str(arguments.get("name"))
 
-    async def listing(_: Json) -> Json:
+    async def listing(arguments: Json) -> Json:
+        if "tenant" in arguments:  # `teach` asks so, to hear of a wrong name before it trains.
+            tenant_in(arguments, tenants)
         return {
             "specialists": store.describe(),
+            "budget_bytes": store.budget_bytes,
             "refused": list(store.refused.values()),
             "model": {
                 "name": model.name,

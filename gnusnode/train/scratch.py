@@ -8,6 +8,7 @@ from gnusnode.config import Config
 from gnusnode.home import Home, make_folder
 from gnusnode.model.settings import ModelSettings
 from gnusnode.policy.settings import PolicySettings
+from gnusnode.specialists.settings import SpecialistSettings
 
 
 def scratch_home(real: Home, folder: Path) -> Home:
@@ -21,4 +22,5 @@ def scratch_home(real: Home, folder: Path) -> Home:
 
 def scratch_config(model: ModelSettings) -> Config:
     """It has none of the real node's keys, tenants or verifiers."""
-    return Config(model=model, policy=PolicySettings(learn=False))
+    roomy = SpecialistSettings(budget_mb=1000)  # for whatever the real node holds
+    return Config(model=model, policy=PolicySettings(learn=False), specialists=roomy)

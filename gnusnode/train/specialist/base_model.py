@@ -63,9 +63,8 @@ def load_base_model(path: Path, device: torch.device) -> BaseModel:
     return BaseModel(decoder, output, 1 / facts.get("logits_scaling", 1), layout)
 
 
-def check_teachable(path: Path) -> None:
+def check_teachable(header: GgufHeader) -> None:
     """Raises `ModelError` for a kind of model that cannot be taught, or one too large to be."""
-    header = read_header(path)
     _architecture(header)
     needed = _OVERHEAD + 4 * sum(math.prod(info.shape) for info in header.tensors.values())
     if needed > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):

@@ -27,7 +27,7 @@ class Fitter:
 
     def run(self, deadline: float) -> int:
         """The number of steps that the adapter has had."""
-        first, last = self._resume()
+        first, last = self._resume(), len(self.schedule.batches)
         began = saved = now = self.clock()
         step, reported = first, 0
         while step < last and now < deadline:
@@ -36,7 +36,8 @@ class Fitter:
             step, now = step + 1, self.clock()
             pace = (now - began) / (step - first)
             last = self.schedule.last_step(step, deadline - now, pace)
-            if reported < (reported := max(reported, _REPORTS * step // last)) < _REPORTS:
+            if step < last and _REPORTS * step // last > reported:
+                reported = _REPORTS * step // last
                 self.say(f"Trained {step / last:.0%}; {_duration((last - step) * pace)} to go.")
             if now - saved > CHECKPOINT_S:
                 self._save(step)
@@ -45,14 +46,14 @@ class Fitter:
             self._save(step)
         return step
 
-    def _resume(self) -> tuple[int, int]:
-        """The next step, and the last if time allows."""
-        step, planned = 0, len(self.schedule.batches)
-        if saved := self.checkpoints.load(WEIGHTS):
-            self.trainer.restore(saved)
-            step = int(saved["step"])
-            self.say(f"Going on from an earlier run, at step {step} of at most {planned}.")
-        return step, planned
+    def _resume(self) -> int:
+        """The next step."""
+        if not (saved := self.checkpoints.load(WEIGHTS)):
+            return 0
+        self.trainer.restore(saved)
+        step = int(saved["step"])
+        self.say(f"Going on from an earlier run, at step {step} of {len(self.schedule.batches)}.")
+        return step
 
     def _save(self, step: int) -> None:
         self.checkpoints.save(WEIGHTS, {**self.trainer.state(), "step": np.array(step)})

@@ -10,10 +10,12 @@ from dataclasses import dataclass, replace
 import torch
 
 from gnusnode import __version__
+from gnusnode.constants import MB
 from gnusnode.errors import GnusError
 from gnusnode.examples.evaluation import Report
 from gnusnode.examples.example import Example
 from gnusnode.home import Home
+from gnusnode.model.llama.gguf_header import read_header
 from gnusnode.model.llama.threads import default_threads
 from gnusnode.model.loading import load_model
 from gnusnode.model.lora import LoraWeights
@@ -28,11 +30,11 @@ from gnusnode.train.specialist.fit import Fitter
 from gnusnode.train.specialist.schedule import Schedule
 from gnusnode.train.specialist.scoring import Scorer, asking_for, calibration_of
 from gnusnode.train.specialist.served import Served
-from gnusnode.train.specialist.trainer import Trainer
+from gnusnode.train.specialist.trainer import Trainer, adapter_bytes
 from gnusnode.train.specialist.workspace import Workspace
 
-SCORING = 0.08  # of the time, at most, for each of the two scorings
-FINISHING = 1.25  # the time kept for after training, as a multiple of the time taken before it
+SCORING = 0.08  # of the time, at most, for scoring what serves now. As much is kept for the result.
+INSTALLING_S = 10  # kept at the end, for the last checkpoint too
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Teaching:
     say: Callable[[str], None]
 
     def run(self, training: Sequence[Example], held_back: Sequence[Example]) -> Candidate:
-        check_teachable(self.served.model_path)
+        self._check()
         home = scratch_home(self.home, self.space.scratch / "home")
         scorer = Scorer(home, scratch_config(self.served.settings), self.progress)
         training, held_back = ([*map(asking_for, side)] for side in (training, held_back))
@@ -68,10 +70,11 @@ class Teaching:
         began = time.monotonic()
         before = self._score_before(held_back, scorer)
         schedule = Schedule.of(dataset.sequences)
-        weights, steps = self._train(schedule, FINISHING * (time.monotonic() - began))
+        weights, steps = self._train(schedule, scoring_s=time.monotonic() - began)
         gc.collect()  # The network has cycles, and the engine needs its memory.
         card = self._card(dataset)
-        after = self._score_after(held_back[: len(before.results)], scorer, card, weights)
+        scored = self._score_after(held_back, len(before.results), scorer, card, weights)
+        after = Report(scored.results[: len(before.results)])
         report = {
             "examples": len(dataset.sequences),
             "steps": steps,
@@ -79,8 +82,18 @@ class Teaching:
             "right_before": before.right.right,
             "right": after.right.right,
         }
-        card = replace(card, calibration=calibration_of(after), report=report)
+        card = replace(card, calibration=calibration_of(scored), report=report)
         return Candidate(card, weights, before, after, steps, len(schedule.batches))
+
+    def _check(self) -> None:
+        served, header = self.served, read_header(self.served.model_path)
+        check_teachable(header)
+        room = served.free_bytes + len(served.specialists.get(self.name, b""))
+        if (size := adapter_bytes(header)) > room:
+            raise GnusError(
+                f"A specialist takes {size / MB:.1f} MB, and specialists.budget_mb leaves "
+                f"{room / MB:.1f}. Remove one, or raise the budget."
+            )
 
     def _dataset(
         self, training: Sequence[Example], held_back: Sequence[Example], scorer: Scorer
@@ -99,10 +112,10 @@ class Teaching:
             example if family_of(example.job(scorer.defaults)) else asking_for(example, known)
             for example in held_back
         ]
-        seconds = SCORING * (self.deadline - time.monotonic())
-        return scorer.score("Testing what serves now", asked, self.served.specialists, seconds)
+        until = time.monotonic() + SCORING * (self.deadline - time.monotonic())
+        return scorer.score("Testing what serves now", asked, self.served.specialists, until)
 
-    def _train(self, schedule: Schedule, finishing_s: float) -> tuple[LoraWeights, int]:
+    def _train(self, schedule: Schedule, scoring_s: float) -> tuple[LoraWeights, int]:
         torch.set_num_threads(self.served.settings.threads or default_threads())
         torch.set_flush_denormal(True)
         device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
@@ -114,7 +127,7 @@ class Teaching:
         try:
             trainer = Trainer(load_base_model(self.served.model_path, device))
             fitter = Fitter(trainer, schedule, checkpoints, self.progress, self.say)
-            steps = fitter.run(self.deadline - finishing_s)
+            steps = fitter.run(self.deadline - scoring_s - INSTALLING_S)
         except torch.OutOfMemoryError:
             raise GnusError(
                 "The GPU has too little free memory. To train on the CPU, set "
@@ -131,9 +144,16 @@ class Teaching:
         )
 
     def _score_after(
-        self, held_back: Sequence[Example], scorer: Scorer, card: Card, weights: LoraWeights
+        self,
+        held_back: Sequence[Example],
+        least: int,
+        scorer: Scorer,
+        card: Card,
+        weights: LoraWeights,
     ) -> Report:
+        """The `least` that it is compared on, and as many more as time allows, to calibrate on."""
         path = self.space.scratch / "candidate.gguf"
         write_specialist(path, card, weights)
         asked = [asking_for(example, self.name) for example in held_back]
-        return scorer.score("Testing the specialist", asked, {self.name: path.read_bytes()})
+        files, until = {self.name: path.read_bytes()}, self.deadline - INSTALLING_S
+        return scorer.score("Testing the specialist", asked, files, until, least)

@@ -8,7 +8,7 @@ import hashlib
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
+from itertools import takewhile
 from typing import TypeVar
 
 from gnusnode.train.specialist.sequences import TrainingSequence
@@ -39,7 +39,8 @@ class Schedule:
         epochs = _clamp(TOKENS / tokens, MIN_EPOCHS, wanted)
         shuffler = random.Random(0)
         order = [each for _ in range(MAX_EPOCHS) for each in shuffler.sample(sequences, count)]
-        return cls([order[at : at + size] for at in range(0, round(epochs * count), size)])
+        del order[round(epochs * count) :]
+        return cls([order[first : first + size] for first in range(0, len(order), size)])
 
     def digest(self) -> bytes:
         """Equal for schedules that would train alike."""
@@ -61,7 +62,7 @@ def rate_at(step: int, last_step: int) -> float:
 def _own_tokens(sequences: Sequence[TrainingSequence]) -> int:
     """The work of an epoch. The opening that all share is computed only once in a pass."""
     inputs = [each.inputs for each in sequences]
-    shared = len(commonprefix(inputs))
+    shared = len([*takewhile(lambda column: len(set(column)) == 1, zip(*inputs, strict=False))])
     return max(sum(len(each) - shared for each in inputs), 1)
 
 

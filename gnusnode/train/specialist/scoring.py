@@ -1,6 +1,7 @@
 """The held-back examples, answered by the real engine on the quantised model."""
 
 import math
+import shutil
 import statistics
 import time
 from collections.abc import Mapping, Sequence
@@ -45,19 +46,24 @@ class Scorer:
         stage: str,
         examples: Sequence[Example],
         specialists: Mapping[str, bytes],
-        seconds: float = math.inf,
+        deadline: float,
+        least: int = 1,
     ) -> Report:
-        """As many of the first examples as there is time for. `specialists` are files, by name."""
+        """The first examples, until the deadline and at least so many. `specialists` are files."""
+        folder = self.home.tenant_folder(FOLDER, DEFAULT_TENANT)
+        shutil.rmtree(folder, ignore_errors=True)
         for name, data in specialists.items():
-            write_file(self.home.tenant_folder(FOLDER, DEFAULT_TENANT) / f"{name}.gguf", data)
-        return trio.run(self._score, stage, examples, time.monotonic() + seconds)
+            write_file(folder / f"{name}.gguf", data)
+        return trio.run(self._score, stage, examples, deadline, least)
 
-    async def _score(self, stage: str, examples: Sequence[Example], deadline: float) -> Report:
+    async def _score(
+        self, stage: str, examples: Sequence[Example], deadline: float, least: int
+    ) -> Report:
         results: list[Result] = []
         self.progress(stage, 0, len(examples))
         async with open_answerer(self.home, self.config) as answerer:
             ask = _briefly(LocalAsker(answerer, self.defaults))
-            while not results or (len(results) < len(examples) and time.monotonic() < deadline):
+            while len(results) < (len(examples) if time.monotonic() < deadline else least):
                 some = examples[len(results) :][:_ROUND]
                 results += (await evaluate(ask, some, clients=self.config.engine.slots)).results
                 self.progress(stage, len(results), len(examples))

@@ -27,6 +27,7 @@ class Served:
     settings: ModelSettings  # the node's, but naming files that this process can read
     fingerprint: str
     specialists: Mapping[str, bytes]  # the files, by name
+    free_bytes: int  # of `specialists.budget_mb`
 
     @property
     def model_path(self) -> Path:
@@ -52,6 +53,7 @@ def read_served(send: Send, tenant: str, folder: Path, progress: Progress) -> Se
         replace(settings, name=str(path)),
         model["fingerprint"],
         {name: base64.b64decode(reply["data"]) for name, reply in files.items()},
+        listing["budget_bytes"] - sum(each["bytes"] for each in listing["specialists"]),
     )
 
 

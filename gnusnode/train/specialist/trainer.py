@@ -6,6 +6,7 @@ import peft
 import torch
 
 from gnusnode.drafters.heads.file_format import Tensors
+from gnusnode.model.llama.gguf_header import GgufHeader
 from gnusnode.model.lora import LoraWeights
 from gnusnode.train.specialist.base_model import BaseModel
 from gnusnode.train.specialist.loss import choice_loss
@@ -17,6 +18,12 @@ RANK = 16
 ALPHA = 32
 MAX_ROWS = 288  # of a pass that keeps its activations; a longer one computes them twice
 _CHOICES_AT_ONCE = 128  # Each may take a whole row of logits.
+
+
+def adapter_bytes(model: GgufHeader) -> int:
+    """The size of the weights in a specialist's file, which has two bytes for each."""
+    shapes = (info.shape for name, info in model.tensors.items() if name.startswith("blk."))
+    return 2 * RANK * sum(sum(shape) for shape in shapes if min(shape) > 1)
 
 
 class Trainer:

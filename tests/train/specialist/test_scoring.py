@@ -1,0 +1,18 @@
+from gnusnode.examples.asking import Reply
+from gnusnode.examples.evaluation import Report, Result
+from gnusnode.examples.judge import judge
+from gnusnode.train.specialist.scoring import is_better
+from tests.support.examples import example, saying
+
+
+def report(*answers):
+    asked = example("Where is the lift?", saying("The lift is behind the stairs"))
+    replies = map(saying, answers)
+    return Report(tuple(Result(asked, Reply(each), judge(asked, each), 0) for each in replies))
+
+
+def test_more_right_answers_are_better_and_wording_only_breaks_a_tie():
+    right, close, far = "The lift is behind the stairs.", "It is behind the stairs.", "Ask Bob."
+    assert is_better(report(right, far), report(close, close))
+    assert is_better(report(right, close), report(right, far))
+    assert not is_better(report(right, close), report(right, close))
