@@ -14,7 +14,7 @@ CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required"
 WEATHER, ORDER = Tool("get_weather", "Get the weather.", CITY), Tool("find_order", "Track it.", {})
 
 
-def call(name, call_id="1", **arguments):
+def call(name, call_id="1", /, **arguments):
     return ToolCall(call_id, name, json.dumps(arguments))
 
 

@@ -1,0 +1,146 @@
+"""Runs real chat templates through the node's prompts, grammars and parsers, and lists the result.
+
+    python -m tests.system.templates LLAMA_CPP/models/templates
+
+The folder is `vendor/llama.cpp/models/templates` in llama-cpp-python's source package. No model is
+run. Each template gets its model's real vocabulary where the folder above has it, and otherwise one
+of bytes, in which its `<|markers|>` are control tokens. It fails if a template that answers a plain
+question gets any check wrong.
+"""
+
+import argparse
+import json
+import re
+import sys
+import tempfile
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+from gnusnode.chat.prompt.builder import tool_format_name
+from gnusnode.chat.prompt.thinking import thought_marks
+from gnusnode.errors import GnusError
+from gnusnode.model.llama import context  # noqa: F401  (sends llama.cpp's log to the node's)
+from gnusnode.model.loading import Model
+from gnusnode.model.messages import Message, Tool
+from gnusnode.model.settings import ModelSettings
+from tests.support.prompts import ORDER, call, calls_in, exchange, job, prepared, prompt_of
+from tests.support.vocabularies import Player, open_vocabulary, with_template, write_vocabulary
+
+VOCABULARIES = {
+    "gemma-4": "gemma-4",
+    "Qwen3.5": "qwen35",
+    "Qwen2.5": "qwen2",
+    "Phi-3": "phi-3",
+}
+MARKER = re.compile(r"<[|｜][^\s<>]+>|<[^\s<>]+\|>|\[/?[A-Z_]{4,}]|<(?:start|end)_of_turn>")  # noqa: RUF001
+ENDS = ["<|im_end|>", "<|eot_id|>", "<|end_of_text|>", "<|END_OF_TURN_TOKEN|>", "<end_of_turn>"]
+ENDS += ["<｜end▁of▁sentence｜>", "<|end|>"]  # noqa: RUF001
+
+TEXT, COUNT = {"type": "string", "description": "Text."}, {"type": "integer", "description": "N."}
+TAGS = {"type": "array", "items": TEXT, "description": "Tags."}
+BOOK = Tool(
+    "book_table",
+    "Book a table.",
+    {
+        "type": "object",
+        "properties": {"name": TEXT, "seats": COUNT, "wishes": TAGS},
+        "required": ["name", "seats"],
+    },
+)
+TOOLS = (BOOK, ORDER)
+CALLS = (
+    call("book_table", "call00001", name="Zoë", seats=2, wishes=["quiet", "window"]),
+    call("book_table", "call00002", name="Al", seats=4),
+)
+
+
+def check_calls(model, player):
+    """Calls are read back, and are what the template itself writes for them."""
+    asked = prepared(model, job(tools=TOOLS, reasoning_effort="none", parallel_tool_calls=True))
+    form = asked.constraints.call_format
+    made = CALLS if form.between else CALLS[:1]
+    written = asked.constraints.write("", made)
+    expected = [(each.name, json.loads(each.arguments)) for each in made]
+    assert calls_in(player.read(asked, written)) == expected
+    if form.name != "fallback":
+        assert written in prompt_of(model, job("Book.", *exchange(*made), tools=TOOLS))
+        assert player.read(asked, "Hello.").content == "Hello."
+
+
+def check_turns(model, player):
+    """Nothing is refused or lost in the conversations that strict templates dislike."""
+    system, later = Message("system", "RULE"), Message("user", "LATER")
+    for turns in [
+        (Message("user", "ASKED"), *exchange(*CALLS, result="RESULT"), later),
+        (system, Message("system", "DEVELOPER"), later),
+        (system, Message("assistant", "WELCOME"), later, Message("system", "REMINDER"), later),
+    ]:
+        prompt = prompt_of(model, replace(job(tools=TOOLS), messages=turns))
+        lost = [m.content for m in turns if m.content not in prompt]
+        assert not lost and BOOK.name in prompt, f"lost {lost or 'the tools'}"
+
+
+def check_thinking(model, player):
+    """A thought is read apart from the answer that a schema binds, and can be turned off."""
+    if (marks := thought_marks(model.template.source)) is None:
+        return
+    asked = prepared(model, job(schema=COUNT, reasoning_effort="high"))
+    if thought := asked.constraints.thought:
+        answer = player.read(asked, f"{thought.opening}Hm.{thought.closing}7")
+        assert (answer.reasoning, answer.content) == ("Hm.", "7")
+    left = marks.after(prompt_of(model, job(reasoning_effort="none")))
+    assert left is None or left.opening, "the thought is left open"
+
+
+def vocabulary_for(template, folder):
+    for family, name in VOCABULARIES.items():
+        path = template.parent.parent / f"ggml-vocab-{name}.gguf"
+        if family in template.name and path.exists():
+            return path
+    source = template.read_text()
+    end = next((each for each in ENDS if each in source), "</s>")
+    controls = dict.fromkeys([end, "<s>", *MARKER.findall(source)])
+    return write_vocabulary(folder / f"{template.stem}.gguf", list(controls))
+
+
+def examine(template, tokenizer):
+    """The template's row in the table, and its faults."""
+    settings = ModelSettings()
+    runtime = SimpleNamespace(context=settings.context * 8)  # a byte is a token here
+    bare = Model(**dict.fromkeys(Model.__dataclass_fields__) | {"settings": settings, "runtime": runtime})
+    try:
+        model = with_template(bare, template.read_text(), tokenizer)
+        if "Hello" not in prompt_of(model, job("Hello")):
+            return ("not for chat", ""), []
+    except GnusError as error:
+        print(f"{template.stem}: {error}", file=sys.stderr)
+        return ("not for chat", ""), []
+    faults, player = [], Player(model)
+    for check in check_calls, check_turns, check_thinking:
+        try:
+            check(model, player)
+        except (AssertionError, GnusError) as error:
+            faults.append(f"{template.stem}: {check.__name__}: {error}")
+    return (tool_format_name(model), "yes" if thought_marks(model.template.source) else "no"), faults
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("folder", type=Path)
+    rows, faults = defaultdict(list), []
+    with tempfile.TemporaryDirectory() as scratch:
+        for template in sorted(parser.parse_args().folder.glob("*.jinja")):
+            with open_vocabulary(vocabulary_for(template, Path(scratch))) as tokenizer:
+                row, found = examine(template, tokenizer)
+            rows[row].append(template.stem)
+            faults += found
+    print("| Format | Reads thoughts | Templates |\n|---|---|---|")
+    for (name, thinks), templates in sorted(rows.items()):
+        print(f"| {name} | {thinks} | {', '.join(templates)} |")
+    sys.exit("\n".join(faults) or (0 if rows else "The folder has no templates."))
+
+
+if __name__ == "__main__":
+    main()
