@@ -25,6 +25,7 @@ class ToolDryRun:
     async def _try(self, call: ToolCall, answer: VerifierInput) -> CheckResult:
         result = await self.schema.arguments(call, answer)
         command = self.dry_runs.get(call.name)
-        if not result.ok or not command:
+        if result.rejects or not command:
             return result
-        return await self.commands.run(f"The dry run of {call.name}", command, call.arguments)
+        tried = await self.commands.run(f"The dry run of {call.name}", command, call.arguments)
+        return result if tried.ok and not result.ok else tried

@@ -28,6 +28,11 @@ class CheckResult:
     detail: str  # for the client, and for the model in a retry
     failure_kind: str = ""  # a stable name for the failure; empty if the check could not run
     bad_calls: frozenset[int] = frozenset()  # positions in `VerifierInput.calls`
+    advisory: bool = False  # a failure that is reported, but costs neither a call nor the answer
+
+    @property
+    def rejects(self) -> bool:
+        return not (self.ok or self.advisory)
 
     @classmethod
     def unchecked(cls, cause: str) -> "CheckResult":

@@ -26,6 +26,7 @@ from gnusnode.model.loading import Model
 from gnusnode.model.messages import Message, Tool
 from gnusnode.model.settings import ModelSettings
 from tests.support.prompts import ORDER, call, calls_in, exchange, job, prepared, prompt_of
+from tests.support.schemas import LOOSE, with_property
 from tests.support.vocabularies import Player, open_vocabulary, with_template, write_vocabulary
 
 VOCABULARIES = {
@@ -82,6 +83,13 @@ def check_turns(model, player):
         assert not lost and BOOK.name in prompt, f"lost {lost or 'the tools'}"
 
 
+def check_loose_schemas(model, player):
+    """A tool is shown however its schema is written."""
+    for schema, _, _ in LOOSE:
+        tool = Tool("loose_tool", "", with_property(schema))
+        assert tool.name in prompt_of(model, job(tools=(tool,))), f"lost a tool with {schema}"
+
+
 def check_thinking(model, player):
     """A thought is read apart from the answer that a schema binds, and can be turned off."""
     if (marks := thought_marks(model.template.source)) is None:
@@ -109,7 +117,8 @@ def examine(template, tokenizer):
     """The template's row in the table, and its faults."""
     settings = ModelSettings()
     runtime = SimpleNamespace(context=settings.context * 8)  # a byte is a token here
-    bare = Model(**dict.fromkeys(Model.__dataclass_fields__) | {"settings": settings, "runtime": runtime})
+    unused = dict.fromkeys(Model.__dataclass_fields__)
+    bare = Model(**unused | {"settings": settings, "runtime": runtime})
     try:
         model = with_template(bare, template.read_text(), tokenizer)
         if "Hello" not in prompt_of(model, job("Hello")):
@@ -118,12 +127,13 @@ def examine(template, tokenizer):
         print(f"{template.stem}: {error}", file=sys.stderr)
         return ("not for chat", ""), []
     faults, player = [], Player(model)
-    for check in check_calls, check_turns, check_thinking:
+    for check in check_calls, check_turns, check_loose_schemas, check_thinking:
         try:
             check(model, player)
         except (AssertionError, GnusError) as error:
             faults.append(f"{template.stem}: {check.__name__}: {error}")
-    return (tool_format_name(model), "yes" if thought_marks(model.template.source) else "no"), faults
+    thinks = "yes" if thought_marks(model.template.source) else "no"
+    return (tool_format_name(model), thinks), faults
 
 
 def main():

@@ -1,18 +1,21 @@
 """What an answer may be, and that as one grammar."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from gnusnode.chat.prompt.json_schema import enforceable
 from gnusnode.chat.prompt.rules import Rules
-from gnusnode.chat.prompt.syntax.json_object import write_json
-from gnusnode.chat.prompt.syntax.schema_parts import SchemaParts
+from gnusnode.chat.prompt.syntax.json_object import JsonSyntax
 from gnusnode.chat.prompt.thinking import ThoughtMarks
 from gnusnode.chat.prompt.tool_format import ToolCallFormat
 from gnusnode.errors import BadRequest
 from gnusnode.model.messages import Schema, Tool, ToolCall
+from gnusnode.schemas import SchemaError
+from gnusnode.schemas.dialects import modern
+from gnusnode.schemas.reader import read_shapes
+from gnusnode.schemas.shapes import Value, in_order
 
 MAX_CALLS = 8
 
@@ -45,15 +48,9 @@ class OutputConstraints:
         return bool(self.tools and self.call_format.trigger) and free
 
     @cached_property
-    def parameters(self) -> dict[str, SchemaParts]:
-        """The schema of each tool's arguments."""
-        whitespace = self.call_format.syntax.whitespace
-        return {
-            tool.name: SchemaParts(
-                enforceable(_arguments(tool), whitespace, f"tools.{tool.name}.parameters")
-            )
-            for tool in self.tools
-        }
+    def parameters(self) -> dict[str, Value]:
+        """What each tool's arguments may be."""
+        return {tool.name: _arguments(tool) for tool in self.tools}
 
     def grammar(self) -> str | None:
         """None if the answer is free text."""
@@ -70,25 +67,21 @@ class OutputConstraints:
         """The text that the model must write to give this answer, with control tokens spelt out."""
         if not calls:
             if self.schema is not None:
-                parts = SchemaParts(self._content_schema(self.schema))
-                content = write_json(
-                    parts.in_order(json.loads(content), parts.root), self.whitespace
-                )
+                content = self._json.write(in_order(json.loads(content), _content(self.schema)))
             return self.lead + content
         written = []
         for call in calls:
             if (schema := self.parameters.get(call.name)) is None:
                 raise BadRequest(f"The answer calls {call.name}, which the request does not allow.")
-            written.append((call.name, schema.in_order(call.parsed_arguments(), schema.root)))
+            written.append((call.name, in_order(call.parsed_arguments(), schema)))
         prose = f"{content}\n" if content and self.mixed else ""
         return prose + self.call_format.write(written)
 
     def _calls(self, rules: Rules) -> str:
-        call_format = self.call_format
-        arguments = {
-            name: rules.either(call_format.syntax.rule(schema, rules))
-            for name, schema in self.parameters.items()
-        }
+        call_format, arguments = self.call_format, {}
+        for name, schema in self.parameters.items():
+            with _blaming(f"tools.{name}.parameters"):
+                arguments[name] = rules.either(call_format.syntax.rule(schema, rules))
         calls = call_format.rule(arguments, MAX_CALLS if self.several_calls else 1, rules)
         if self.mixed:
             return f"{rules.until(call_format.trigger, not_starting=self._thought_starts)} {calls}"
@@ -98,29 +91,47 @@ class OutputConstraints:
         if self.ends_at_lead:
             return rules.literal(self.lead.rstrip())
         if self.schema is not None:
-            content = rules.json(self._content_schema(self.schema))
+            with _blaming("response_format"):
+                content = self._json.rule(_content(self.schema), rules)
         else:
             names = [*self.parameters, *self.withheld]
             starts = [*self._thought_starts, *self.call_format.starts(names), *self.unsaid]
             content = rules.text(without=self.call_format.trigger, not_starting=starts)
         return f"{rules.literal(self.lead)} {content}"
 
-    def _content_schema(self, schema: Schema) -> str:
-        return enforceable(schema, self.whitespace, "response_format")
+    @property
+    def _json(self) -> JsonSyntax:
+        return JsonSyntax(self.whitespace, any_order=False)
 
     @property
     def _thought_starts(self) -> list[str]:
         return self.thought.starts if self.thought else []
 
 
-def _arguments(tool: Tool) -> Schema:
+def _content(schema: Schema) -> Value:
+    with _blaming("response_format"):
+        return read_shapes(modern(schema))
+
+
+def _arguments(tool: Tool) -> Value:
     """Arguments are always an object, and an empty one for a tool that describes none."""
-    if tool.parameters.get("type", "object") != "object":
-        raise BadRequest(
-            f"The parameters of {tool.name} must have the type `object`.",
-            param=f"tools.{tool.name}.parameters",
-        )
-    described = {key for key, value in tool.parameters.items() if value}
-    if described <= {"type", "title", "description", "$schema"}:
-        return {"type": "object", "additionalProperties": False}
-    return tool.parameters | {"type": "object"}
+    with _blaming(f"tools.{tool.name}.parameters"):
+        schema = modern(tool.parameters)
+        if "object" not in schema.get("type", ["object"]):
+            raise SchemaError("must have the type `object`")
+        if schema.keys() <= {"type"}:
+            schema = {"additionalProperties": False}
+        arguments = read_shapes(schema | {"type": ["object"]})
+        if not arguments.objects:
+            raise SchemaError("must describe properties, and not list whole objects")
+        return arguments
+
+
+@contextmanager
+def _blaming(param: str) -> Iterator[None]:
+    """Makes a schema's fault the client's, at this place in the request."""
+    try:
+        yield
+    except (SchemaError, RecursionError) as error:
+        cause = error if isinstance(error, SchemaError) else "nests too deep through $ref"
+        raise BadRequest(f"{param} {cause}.", param=param, code="invalid_schema") from None

@@ -1,10 +1,13 @@
 """Refuses a hopeless prompt before seconds go into rendering or tokenizing it."""
 
+import json
+
 from gnusnode.chat.job import Job
 from gnusnode.errors import BadRequest
 
 MAX_TOKEN_CHARACTERS = 32  # on average over a prompt; real text has about 4
 MIN_TURN_TOKENS = 3  # that a template puts around a message or a call
+MAX_SCHEMAS_LENGTH = 256_000  # of all tools' parameters, whether or not the prompt shows them
 
 
 def check_length(job: Job, context: int) -> None:
@@ -13,8 +16,11 @@ def check_length(job: Job, context: int) -> None:
     turns = len(job.messages) + len(calls)
     if turns * MIN_TURN_TOKENS > context:
         raise _too_long(f"{turns} messages and tool calls", context)
-    characters = len(job.prompt or "") + sum(len(message.content) for message in job.messages)
+    characters = len(job.prompt or "") + sum(len(m.content) for m in job.messages)
     check_characters(characters + sum(len(c.name) + len(c.arguments) for c in calls), context)
+    if len(json.dumps([tool.parameters for tool in job.tools])) > MAX_SCHEMAS_LENGTH:
+        message = f"The parameters of all tools may take {MAX_SCHEMAS_LENGTH} characters at most."
+        raise BadRequest(message, param="tools")
 
 
 def check_characters(characters: int, context: int) -> None:

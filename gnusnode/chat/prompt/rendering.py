@@ -7,6 +7,7 @@ from dataclasses import replace
 from gnusnode.chat.job import Job
 from gnusnode.chat.prompt.grammar import OutputConstraints
 from gnusnode.chat.prompt.length import check_characters
+from gnusnode.chat.prompt.schema_note import schema_note
 from gnusnode.chat.prompt.thinking import ThoughtMarks, thought_marks
 from gnusnode.chat.prompt.tool_fallback import PLAIN, with_tools
 from gnusnode.chat.prompt.tool_format import ToolCallFormat
@@ -17,6 +18,7 @@ from gnusnode.model.template import describe_tool
 
 # With no system message at all, many templates would write a long one of their own.
 SHORT_INSTRUCTIONS = "Task"
+ANSWER_ROOM = 512  # tokens of the context that a note about the schema must leave
 
 
 def render(
@@ -25,6 +27,18 @@ def render(
     """The prompt, and the marks of the thought that may follow it."""
     if job.prompt is not None:
         return _raw_prompt(job.prompt, model), None
+    explains = omit is None and not constraints.tools  # it would talk a model out of its calls
+    if explains and job.schema and (note := schema_note(job.schema, job.messages)):
+        noted = replace(job, messages=tuple(_with_instruction(list(job.messages), note)))
+        prompt, thought = _chat_prompt(noted, model, constraints, omit)
+        if len(prompt) + min(job.max_tokens or ANSWER_ROOM, ANSWER_ROOM) <= model.runtime.context:
+            return prompt, thought
+    return _chat_prompt(job, model, constraints, omit)
+
+
+def _chat_prompt(
+    job: Job, model: Model, constraints: OutputConstraints, omit: Omitted | None
+) -> tuple[list[int], ThoughtMarks | None]:
     template, call_format = model.template, constraints.call_format
     begun = continued_text(job)
     messages, tools = _turns(job, constraints, omit)

@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from gnusnode.chat.prompt.json_schema import MAX_WHITESPACE
 from gnusnode.chat.prompt.rules import Rules, string
 from gnusnode.chat.prompt.syntax.base import ArgumentSyntax
+from gnusnode.chat.prompt.syntax.json_object import MAX_WHITESPACE
 from gnusnode.constants import Json
 
 

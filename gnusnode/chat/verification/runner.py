@@ -39,7 +39,8 @@ class VerificationResult:
     def settle(self, job: Job) -> Answer:
         """What the client gets. Raises `VerificationFailed` if it asked for that."""
         for name, verdict in self.answer.verdicts.items():
-            if not verdict.ok and job.options.on_failure == "error":
+            advisory = name in self.failures and self.failures[name].advisory
+            if not (verdict.ok or advisory) and job.options.on_failure == "error":
                 message = f"The answer failed the {name} verifier. {verdict.detail}"
                 raise VerificationFailed(message, code="verification_failed")
         bad = frozenset[int]().union(*(failure.bad_calls for failure in self.failures.values()))

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import jsonschema_rs
 
+from gnusnode.schemas.dialects import modern
 from gnusnode.verifiers.verifier import CheckResult
 
 
@@ -18,11 +19,13 @@ def check_json(text: str, schema: str) -> CheckResult:
         return CheckResult(True, "Valid JSON.")
     try:
         validator = _validator(schema)
-    except (ValueError, jsonschema_rs.ReferencingError) as error:
+    except ValueError as error:
         return CheckResult.unchecked(f"the schema cannot be used: {_first_line(error)}")
     try:
         validator.validate(value)
     except jsonschema_rs.ValidationError as error:
+        if isinstance(error.kind, jsonschema_rs.ValidationErrorKind.BacktrackLimitExceeded):
+            return CheckResult.unchecked("a pattern takes too long to match")
         place = "".join(f"/{step}" for step in error.instance_path) or "the top"
         rule = "/".join(map(str, error.schema_path))
         return CheckResult(False, f"At {place}: {error.message}.", f"json {rule}")
@@ -40,10 +43,8 @@ def mend_json(text: str) -> str:
 
 @lru_cache(maxsize=32)
 def _validator(text: str) -> Any:
-    schema = json.loads(text)
-    if "json-schema.org/draft" not in str(schema.get("$schema")):
-        schema.pop("$schema", None)  # a dialect that would have to be fetched: use the latest
-    return jsonschema_rs.validator_for(schema, validate_formats=True, offline=True)
+    schema = modern(json.loads(text))
+    return jsonschema_rs.Draft202012Validator(schema, validate_formats=True, offline=True)
 
 
 def _refuse(constant: str) -> NoReturn:

@@ -65,7 +65,7 @@ def test_only_listed_properties_are_written_unless_the_schema_asks_for_more(fits
 
 
 @pytest.mark.parametrize(
-    "beyond", [{"pattern": "^(?!a)"}, {"not": {"const": "a"}}, {"format": "iri-reference"}]
+    "beyond", [{"pattern": "(?<!a)$"}, {"not": {"const": "a"}}, {"format": "iri-reference"}]
 )
 def test_what_a_grammar_cannot_enforce_is_relaxed_and_the_rest_is_kept(fits, beyond):
     schema = {"type": "string", "maxLength": 2} | beyond

@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 
 from gnusnode.chat.prompt.rules import Rules
-from gnusnode.chat.prompt.syntax.schema_parts import SchemaParts
 from gnusnode.constants import Json
+from gnusnode.schemas.shapes import Value
 
 
 class ArgumentReader(ABC):
@@ -21,14 +21,13 @@ class ArgumentSyntax(ABC):
     """A way to write arguments. It covers their closing bracket or tag, so a reader can end."""
 
     name: str
-    whitespace = "spaced"  # of any JSON in them
     markers: tuple[str, ...] = ()  # texts of its own that may be control tokens
 
     @abstractmethod
-    def rule(self, schema: SchemaParts, rules: Rules) -> str: ...
+    def rule(self, schema: Value, rules: Rules) -> str: ...
 
     @abstractmethod
     def write(self, arguments: Json) -> str: ...
 
     @abstractmethod
-    def reader(self, schema: SchemaParts) -> ArgumentReader: ...
+    def reader(self, schema: Value) -> ArgumentReader: ...

@@ -2,12 +2,14 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from gnusnode.chat.prompt.rules import Rules, string
 from gnusnode.chat.prompt.syntax.bracketed import BracketedSyntax
-from gnusnode.chat.prompt.syntax.schema_parts import SchemaParts
-from gnusnode.model.messages import Schema
+from gnusnode.chat.prompt.syntax.strings import BARE, text_terminal
+from gnusnode.chat.prompt.syntax.values import Key
+from gnusnode.schemas.shapes import Text
 
 
 class GemmaSyntax(BracketedSyntax):
@@ -31,17 +33,17 @@ class GemmaSyntax(BracketedSyntax):
     def read_string(self, text: str) -> str:
         return text[len(self._quote) : -len(self._quote)]
 
-    def constant_rule(self, value: Any, rules: Rules) -> str:
-        if not isinstance(value, str):
-            return rules.literal(self.write_value(value))
-        # The quote stands alone, as in `string_rule`, so that neither shuts the other out.
-        return f"{rules.literal(self._quote)} {rules.literal(value + self._quote)}"
+    def constants_rule(self, values: Sequence[Any], rules: Rules) -> str:
+        forms = [rules.literal(self.write_value(v)) for v in values if not isinstance(v, str)]
+        if texts := [string(value) for value in values if isinstance(value, str)]:
+            forms.append(self._quoted(rules.terminal(" | ".join(texts)), rules))
+        return rules.either(*forms)
 
-    def string_rule(self, branch: Schema, schema: SchemaParts, rules: Rules) -> str | None:
-        return f"{rules.literal(self._quote)} {rules.until(self._quote)}"
+    def string_rule(self, text: Text, rules: Rules) -> str:
+        return self._quoted(text_terminal(text, BARE, rules), rules)
 
-    def inner_key_rule(self, key: str | None, rules: Rules) -> str:
-        if key is not None:
-            return self.key_rule(key, rules)
-        quoted = f"{rules.literal(self._quote)} {rules.until(self._quote)} {string(self.assign)}"
-        return rules.either(self.key_rule(None, rules), quoted)
+    def key_rule(self, key: Key, rules: Rules) -> str:
+        return self.argument_rule(key, rules)
+
+    def _quoted(self, text: str, rules: Rules) -> str:
+        return f"{rules.literal(self._quote)} {rules.until(self._quote, text)}"

@@ -1,74 +1,62 @@
-"""Arguments as a JSON object: `{"city": "Oslo", "days": 2}`."""
+"""JSON, for an answer's content and for arguments: `{"city": "Oslo", "days": 2}`."""
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gnusnode.chat.prompt.rules import MAX_UNORDERED, Rules, string
+from gnusnode.chat.prompt.rules import Rules, string
 from gnusnode.chat.prompt.syntax.base import ArgumentReader, ArgumentSyntax
-from gnusnode.chat.prompt.syntax.schema_parts import SchemaParts, is_closed, members
-from gnusnode.constants import Json
+from gnusnode.chat.prompt.syntax.strings import ESCAPED, text_terminal
+from gnusnode.chat.prompt.syntax.values import Key, ValueRules, ValueSyntax
+from gnusnode.schemas.shapes import Text, Value
 
-# Each property that has a $ref gets its own copy of the definitions.
-MAX_SPLIT_SCHEMA = 8192
-_ON_WHOLE_OBJECT = {"$ref", "anyOf", "oneOf", "allOf", "enum", "const"}
-_ON_WHOLE_OBJECT |= {"minProperties", "maxProperties"}
+MAX_WHITESPACE = 20
 _STRUCTURE = re.compile(r'\\.|["{}]|\\\Z', re.DOTALL)
 
 
 @dataclass(frozen=True)
-class JsonSyntax(ArgumentSyntax):
-    """JSON. In a fixed order, a model that skips ahead to one argument loses those before it."""
+class JsonSyntax(ArgumentSyntax, ValueSyntax):
+    """JSON, with the whitespace of `model.json_whitespace`."""
 
     name = "json"
     whitespace: str = "spaced"
     any_order: bool = True
 
-    def rule(self, schema: SchemaParts, rules: Rules) -> str:
-        parts = self._parts(schema)
-        if parts is None:
-            return rules.json(schema.text)
-        comma, colon = _separators(self.whitespace)
-        required, optional = (
-            [f"{string(_dumps(key) + colon)} {rules.json(parts[key])}" for key in group]
-            for group in members(schema.root)
-        )
-        return f'"{{" {rules.any_order(required, optional, string(comma))} "}}"'
+    def rule(self, schema: Value, rules: Rules) -> str:
+        return ValueRules(self, rules).value(schema)
 
-    def write(self, arguments: Json) -> str:
-        return write_json(arguments, self.whitespace)
+    def write(self, arguments: Any) -> str:
+        return json.dumps(arguments, ensure_ascii=False, separators=self._separators)
 
-    def reader(self, schema: SchemaParts) -> ArgumentReader:
+    def reader(self, schema: Value) -> ArgumentReader:
         return _Reader()
 
-    def _parts(self, schema: SchemaParts) -> dict[str, str] | None:
-        """The schema of each property, if the object can be written a property at a time."""
-        root = schema.root
-        required, optional = members(root)
-        if (
-            not self.any_order
-            or self.whitespace == "flexible"
-            or not is_closed(root)
-            or _ON_WHOLE_OBJECT & root.keys()
-            or not 1 < len(required | optional) <= MAX_UNORDERED
-            or ('"$ref"' in schema.text and len(schema.text) > MAX_SPLIT_SCHEMA)
-        ):
-            return None
-        parts = {key: schema.standalone(part) or "" for key, part in (required | optional).items()}
-        return parts if all(parts.values()) else None
+    def constants_rule(self, values: Sequence[Any], rules: Rules) -> str:
+        return rules.terminal(" | ".join(string(self.write(value)) for value in values))
 
+    def string_rule(self, text: Text, rules: Rules) -> str:
+        return rules.terminal(rf'"\"" {text_terminal(text, ESCAPED, rules)} "\""')
 
-def write_json(value: Any, whitespace: str) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=_separators(whitespace))
+    def key_rule(self, key: Key, rules: Rules) -> str:
+        name = self.string_rule(key, rules) if isinstance(key, Text) else string(self.write(key))
+        return f"{name} {self._separator(self._separators[1], rules)}"
 
+    def comma_rule(self, rules: Rules) -> str:
+        return self._separator(self._separators[0], rules)
 
-def _separators(whitespace: str) -> tuple[str, str]:
-    return (",", ":") if whitespace == "compact" else (", ", ": ")
+    def gap_rule(self, rules: Rules) -> str:
+        gap = rf"/[ \n\t]{{1,{MAX_WHITESPACE}}}/"
+        return f"{rules.terminal(gap)}?" if self.whitespace == "flexible" else ""
 
+    @property
+    def _separators(self) -> tuple[str, str]:
+        return (",", ":") if self.whitespace == "compact" else (", ", ": ")
 
-def _dumps(key: str) -> str:
-    return json.dumps(key, ensure_ascii=False)
+    def _separator(self, text: str, rules: Rules) -> str:
+        gap = self.gap_rule(rules)
+        return f"{gap} {string(text.strip())} {gap}" if gap else string(text)
 
 
 class _Reader(ArgumentReader):

@@ -2,16 +2,19 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from gnusnode.chat.prompt.rules import Rules, string
 from gnusnode.chat.prompt.syntax.bracketed import BracketedSyntax
-from gnusnode.chat.prompt.syntax.schema_parts import SchemaParts
-from gnusnode.model.messages import Schema
+from gnusnode.chat.prompt.syntax.json_object import JsonSyntax
+from gnusnode.chat.prompt.syntax.strings import BARE, text_terminal
+from gnusnode.chat.prompt.syntax.values import Key
+from gnusnode.schemas.shapes import Text
 
 _SINGLE_QUOTED = r"""/'([^'\\\x00-\x08\x0b-\x1f]|\\['"\\nrt])*'/"""
-_LIMITS_ON_STRINGS = {"pattern", "format", "minLength", "maxLength"}
+_UNESCAPED = r"/[^'\\\x00-\x1f]*/"
 _ESCAPE_OR_QUOTE = re.compile(r'\\.|"', re.DOTALL)
 
 
@@ -36,24 +39,21 @@ class PythonSyntax(BracketedSyntax):
         inside = _ESCAPE_OR_QUOTE.sub(lambda match: swaps.get(match[0], match[0]), text[1:-1])
         return str(json.loads(f'"{inside}"', strict=False))
 
-    def constant_rule(self, value: Any, rules: Rules) -> str:
-        single = PythonSyntax("'").write_value(value)
-        return rules.either(*map(string, (self.write_value(value), single, _dumps(value))))
+    def constants_rule(self, values: Sequence[Any], rules: Rules) -> str:
+        writers = self.write_value, PythonSyntax("'").write_value, _dumps
+        texts = dict.fromkeys(write(value) for value in values for write in writers)
+        return rules.terminal(" | ".join(map(string, texts)))
 
-    def string_rule(self, branch: Schema, schema: SchemaParts, rules: Rules) -> str | None:
-        """A string with limits has double quotes, where JSON's grammar can hold it to them."""
-        if (text := schema.scalar(branch)) is None:
-            return None
-        if _LIMITS_ON_STRINGS & branch.keys():
-            return rules.json(text)
-        return rules.either(rules.json(text), rules.terminal(_SINGLE_QUOTED))
+    def string_rule(self, text: Text, rules: Rules) -> str:
+        """A string with limits that needs an escape has double quotes."""
+        limited = f"""("'" ({_UNESCAPED} & {text_terminal(text, BARE, rules)}) "'")"""
+        single = _SINGLE_QUOTED if text == Text() else limited
+        return rules.terminal(f"{JsonSyntax().string_rule(text, rules)} | {single}")
 
-    def inner_key_rule(self, key: str | None, rules: Rules) -> str:
-        if key is None:
-            written = rules.either(rules.json('{"type": "string"}'), _SINGLE_QUOTED)
-        else:
-            written = self.constant_rule(key, rules)
-        return f'{written} ": "'
+    def key_rule(self, key: Key, rules: Rules) -> str:
+        if isinstance(key, Text):
+            return f'{self.string_rule(key, rules)} ": "'
+        return f'{self.constants_rule([key], rules)} ": "'
 
 
 def _is_plain(text: str) -> bool:

@@ -3,25 +3,20 @@
 import json
 import re
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from gnusnode.chat.prompt.rules import Rules, string
 from gnusnode.chat.prompt.syntax.base import ArgumentReader, ArgumentSyntax
-from gnusnode.chat.prompt.syntax.schema_parts import SchemaParts, is_closed, members
+from gnusnode.chat.prompt.syntax.json_object import JsonSyntax
+from gnusnode.chat.prompt.syntax.strings import BARE, text_terminal
+from gnusnode.chat.prompt.syntax.values import Key, ValueRules, members_rule
 from gnusnode.constants import Json
-from gnusnode.model.messages import Schema
+from gnusnode.schemas.shapes import Array, Constants, Number, Object, Shape, Text, Value
 
 _START, _END, _LAST = "<parameter={}>\n", "\n</parameter>\n", "</function>"
 _NEXT = re.compile(f"{_START.format('(.*?)')}(.*?){_END}|{_LAST}", re.DOTALL)
-_CONSTANTS = {"True": True, "False": False, "None": None}
-_TYPES: dict[type, set[str]] = {
-    bool: {"boolean"},
-    int: {"integer", "number"},
-    float: {"integer", "number"},
-    list: {"array"},
-    dict: {"object"},
-    type(None): {"null"},
-}
+_SHAPES: dict[type, type] = {int: Number, float: Number, list: Array, dict: Object}
 
 
 class XmlSyntax(ArgumentSyntax):
@@ -29,59 +24,59 @@ class XmlSyntax(ArgumentSyntax):
 
     name = "xml"
 
-    def rule(self, schema: SchemaParts, rules: Rules) -> str:
-        forms = [_members(each, schema, rules) for each in schema.objects(schema.root) or [{}]]
+    def rule(self, schema: Value, rules: Rules) -> str:
+        member = partial(_member, ValueRules(JsonSyntax(), rules), rules)
+        forms = [members_rule(each, member, '""', rules, any_order=True) for each in schema.objects]
         return f"{rules.either(*forms)} {string(_LAST)}"
 
     def write(self, arguments: Json) -> str:
         written = (_START.format(key) + _write(value) + _END for key, value in arguments.items())
         return "".join(written) + _LAST
 
-    def reader(self, schema: SchemaParts) -> ArgumentReader:
+    def reader(self, schema: Value) -> ArgumentReader:
         return _Reader(schema)
 
 
-def _members(branch: Schema, schema: SchemaParts, rules: Rules) -> str:
-    required, optional = (
-        [f"{string(_START.format(k))} {_value(part, schema, rules)}" for k, part in group.items()]
-        for group in members(branch)
-    )
-    if is_closed(branch):
-        return rules.any_order(required, optional, '""')
-    other = rules.terminal(r'"<parameter=" /[^<>\n]+/ ">\n"')
-    return rules.separated(rules.either(*required, *optional, f"{other} {rules.until(_END)}"), '""')
+def _member(values: ValueRules, rules: Rules, key: Key, value: Value) -> str:
+    if isinstance(key, str):
+        start = string(_START.format(key))
+    else:
+        name = rf"(/[^<>\n]+/ & {text_terminal(key, BARE, rules)})"
+        start = rules.terminal(f" {name} ".join(map(string, _START.split("{}"))))
+    # Any text reads as something, so beside a free string the other shapes would add nothing.
+    shapes = [Text()] if Text() in value.shapes else value.shapes
+    return f"{start} {rules.either(*(_value(shape, values, rules) for shape in shapes))}"
 
 
-def _value(part: Any, schema: SchemaParts, rules: Rules) -> str:
-    branches = schema.branches(part)
-    types = {branch.get("type") for branch in branches}
-    if "string" in types:
-        return rules.until(_END)
-    constants = [value for branch in branches for value in branch.get("enum", [])]
-    constants += [True, False] * ("boolean" in types) + [None] * ("null" in types)
-    texts = [_write(value) for value in constants]
-    texts += [json.dumps(value) for value in constants if value is None or isinstance(value, bool)]
-    forms = [string(text + _END) for text in texts]
-    if others := [b for b in branches if b.get("type") not in (None, "boolean", "null")]:
-        if (text := schema.standalone({"anyOf": others})) is None:
-            return rules.until(_END)
-        forms.append(f"{rules.json(text)} {string(_END)}")
-    return rules.either(*forms) if forms else rules.until(_END)
+def _value(shape: Shape, values: ValueRules, rules: Rules) -> str:
+    if isinstance(shape, Text):
+        return rules.until(_END, text_terminal(shape, BARE, rules))
+    if isinstance(shape, Constants):
+        texts = [text for each in shape.values for text in _spellings(each)]
+        return rules.until(_END, rules.terminal(" | ".join(map(string, texts))))
+    return f"{values.shape(shape)} {string(_END)}"
 
 
 def _write(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list) else str(value)
 
 
-def _read(text: str, branches: list[Schema]) -> Any:
-    for choice in (value for branch in branches for value in branch.get("enum", [])):
-        if _write(choice) == text:
+def _spellings(value: Any) -> list[str]:
+    """Models mix Python's `True` and `None` with JSON's."""
+    return [_write(value), *[json.dumps(value)] * (value is None or isinstance(value, bool))]
+
+
+def _read(text: str, shapes: list[Shape]) -> Any:
+    """A string, unless the text spells another value that the schema allows."""
+    constants = [value for s in shapes if isinstance(s, Constants) for value in s.values]
+    for choice in constants:
+        if text in _spellings(choice):
             return choice
-    types = {branch.get("type") for branch in branches}
     with suppress(ValueError, RecursionError):
-        value = _CONSTANTS[text] if text in _CONSTANTS else json.loads(text)
+        value = json.loads(text)
         json.dumps(value, allow_nan=False)
-        if "string" not in types or types & _TYPES.get(type(value), set()):
+        kinds = [shape for shape in shapes if type(shape) is _SHAPES.get(type(value))]
+        if any(not (isinstance(k, Number) and k.whole and value % 1) for k in kinds):
             return value
     return text
 
@@ -89,9 +84,8 @@ def _read(text: str, branches: list[Schema]) -> Any:
 class _Reader(ArgumentReader):
     """Gives each parameter once it is whole."""
 
-    def __init__(self, schema: SchemaParts) -> None:
-        self._schema = schema
-        self._objects = schema.objects(schema.root)
+    def __init__(self, schema: Value) -> None:
+        self._objects = schema.objects
         self._opening, self._comma = "{", ""
 
     def read(self, text: str) -> tuple[str, int]:
@@ -103,9 +97,7 @@ class _Reader(ArgumentReader):
         return "".join(parts), position
 
     def _member(self, key: str, text: str) -> str:
-        parts = [
-            branch.get("properties", {}).get(key, branch.get("additionalProperties", True))
-            for branch in self._objects
-        ]
-        value = _read(text, self._schema.branches({"anyOf": parts}))
+        listed = [each.properties[key] for each in self._objects if key in each.properties]
+        values = listed or [value for each in self._objects for _, value in each.others]
+        value = _read(text, [shape for each in values for shape in each.shapes])
         return json.dumps({key: value}, ensure_ascii=False)[1:-1]
