@@ -11,9 +11,6 @@
 
 x-node: &node
   image: gnusnode
-  build:
-    context: ..
-    dockerfile: deploy/Dockerfile
   restart: unless-stopped
   secrets: [swarm.key]
   cap_drop: [ALL]
@@ -23,6 +20,9 @@ x-node: &node
 
 x-worker: &worker
   <<: *node
+  # The image is the one that `bootstrap` builds.
+  pull_policy: never
+  depends_on: [bootstrap]
   environment:
     <<: *swarm
     GNUSNODE_SWARM_BOOTSTRAP: /dns4/bootstrap/tcp/4001/p2p/${HUB_ID:-}
@@ -31,6 +31,9 @@ x-worker: &worker
 services:
   bootstrap:
     <<: *node
+    build:
+      context: ..
+      dockerfile: deploy/Dockerfile
     command: [run, --model, none]
     volumes: [bootstrap:/var/lib/gnusnode]
   worker-1:

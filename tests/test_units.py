@@ -45,12 +45,17 @@ def test_the_system_unit_has_an_exposure_of_at_most_2_5(tmp_path):
 
 
 def test_the_unit_puts_the_socket_where_the_commands_look(tmp_path, monkeypatch):
-    text = (SYSTEM.read_text() + KEY_DROP_IN.read_text()).replace("%t", "/run").replace("%d", "/d")
+    text = (SYSTEM.read_text() + KEY_DROP_IN.read_text()).replace("%t", "/run")
     for name, value in re.findall(r"(GNUSNODE_\w+)=(\S+)", text):
         monkeypatch.setenv(name, value)
     config = load_config(Home(tmp_path))
     assert (config.api.socket, config.api.group) == (SYSTEM_SOCKET, "gnusnode")
-    assert config.swarm.key_file == Path("/d/swarm.key")
+    assert config.swarm.key_file == Path("/run/credentials/gnusnode.service/swarm.key")
+
+
+@pytest.mark.parametrize("unit", [SYSTEM, USER, KEY_DROP_IN], ids=["system", "user", "key"])
+def test_every_specifier_is_one_that_systemd_249_has(unit):
+    assert set(re.findall(r"%(\w)", unit.read_text())) <= set("CSht")
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("deploy/*.sh")), ids=lambda path: path.name)

@@ -95,7 +95,8 @@ class GraphCommands:
         for erase in self._tenant_stores:
             await erase(name)
         forget = partial(self._graph.forget, name, refill=bool(arguments.get("refill")))
-        return {"edges": await trio.to_thread.run_sync(forget, limiter=self._one_at_a_time)}
+        edges = await trio.to_thread.run_sync(forget, limiter=self._one_at_a_time)
+        return {"edges": edges, "fault": self._graph.stats().fault}
 
     def _has_data(self, tenant: str) -> bool:
         return tenant in self._graph.stored_tenants or bool(

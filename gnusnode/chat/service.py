@@ -9,7 +9,7 @@ import trio
 
 from gnusnode.chat.attempt import Attempt, JobContext, attempt
 from gnusnode.chat.job import Answer, Delta, Job
-from gnusnode.chat.prompt.builder import conversation_of
+from gnusnode.chat.prompt.conversations import RecentConversations
 from gnusnode.chat.roles import role_of, verifiers_of
 from gnusnode.chat.specialist import choose
 from gnusnode.chat.verification import repair
@@ -44,6 +44,7 @@ class ChatService:
         self.roles = settings.roles
         self.judge = Judge(judge_model or partial(self._answer, role="verifier"), judge_peer)
         self.verifier_runner = VerifierRunner(settings, self.judge)
+        self.conversations = RecentConversations()
         self._specialists = specialists
         self._tenants = tenants
         self._retries = settings.retries
@@ -78,7 +79,7 @@ class ChatService:
         if job.tenant not in self._tenants:
             raise Forbidden(f"This node has no tenant {job.tenant!r}.", param="gnus.tenant")
         tenant = self._tenants[job.tenant]
-        conversation = conversation_of(job, tenant)
+        conversation = self.conversations.find(job, tenant)
         specialist = choose(job, self._specialists)
         verifiers = verifiers_of(job, role)
         context = JobContext(tenant, role, verifiers, conversation, self._node, specialist)
@@ -108,6 +109,7 @@ class ChatService:
         if job.options.on_failure == "repair":
             checked = await self._repair(job, context, checked)
         final = checked.settle(job)
+        self.conversations.remember(final.content, context.tenant, context.conversation)
         for delta in holdback.rest(written, final):
             yield delta
         yield final

@@ -18,6 +18,7 @@ from gnusnode.home import Home
 from gnusnode.model.default import with_chosen_model
 from gnusnode.model.files import cache
 from gnusnode.model.kernels import library
+from gnusnode.model.llama.threads import cpu_quotas
 from gnusnode.swarm.protocol.address import from_setting
 from gnusnode.tenants import read_key
 
@@ -78,7 +79,8 @@ def _faults(context: DoctorContext) -> Iterator[Diagnosis]:
 
 
 def _cpu(context: DoctorContext) -> Iterator[Diagnosis]:
-    cores, threads = len(os.sched_getaffinity(0)), context.config.model.threads
+    cores = min([len(os.sched_getaffinity(0)), *cpu_quotas()])
+    threads = context.config.model.threads
     if threads and threads > cores:
         fix = f"Set model.threads to {cores} or less: threads that wait for a core are very slow."
         yield Diagnosis("warn", f"{threads} threads on {cores} cores. {fix}")

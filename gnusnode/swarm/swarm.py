@@ -264,6 +264,7 @@ class Swarm:
             self.roster.hear(peer_id)
         self.address_book.save()
         self.roster.save()
+        self.revocations.save()
         self._save_reputations()
 
     def _save_reputations(self) -> None:

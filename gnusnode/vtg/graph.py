@@ -11,9 +11,9 @@ import trio
 
 from gnusnode.constants import MB
 from gnusnode.errors import StorageError
-from gnusnode.home import VersionedJsonFile
 from gnusnode.tenants import Tenant
 from gnusnode.vtg.edges import Edges, decayed, seen_in
+from gnusnode.vtg.forgotten import ForgottenTenants
 from gnusnode.vtg.local_edges import LocalEdges, Observation, TableKey
 from gnusnode.vtg.lookup import GraphLookup
 from gnusnode.vtg.peers.accuracy import AccuracyChange
@@ -60,7 +60,7 @@ class Graph:
         self.on_accuracy_change: list[Callable[[bytes, AccuracyChange], None]] = []  # of an origin
         self._disk = threading.Lock()
         self._rebuilding = threading.Lock()
-        self._forgotten = VersionedJsonFile(folder / "forgotten.json", version=1)
+        self._forgotten = ForgottenTenants(folder)
         for tenant in self.forgotten:
             self._peers.close(tenant)
         self._shard = ShardStore(folder, settings, (self._local, self._peers), self._lock, clock)
@@ -195,22 +195,23 @@ class Graph:
     @property
     def forgotten(self) -> list[str]:
         """Tenants for which the node exchanges no fragments."""
-        return list((self._forgotten.read() or {}).get("tenants", []))
+        return self._forgotten.read()
 
     def forget(self, tenant: str, *, refill: bool = False) -> int:
         """Erase a tenant from memory and disk, and return how many edges it had.
 
         With `refill`, peers may refill it after the next start. Raises `StorageError`.
         """
-        closed = set(self.forgotten) - {tenant} if refill else {*self.forgotten, tenant}
         with self._disk:
             with self._lock:
                 erased = self._local.forget(tenant) + len(self._peers.peer_edges(tenant))
                 self._peers.close(tenant)
-            self._shard.erase()
-            if not self._forgotten.write({"tenants": sorted(closed)}) or self._shard.fault:
-                cause = self._shard.fault or f"cannot write {self._forgotten.path}"
-                raise StorageError(f"{tenant} is forgotten in memory only: {cause}.")
+            try:
+                self._shard.erase()
+                (self._forgotten.remove if refill else self._forgotten.add)(tenant)
+            except OSError as error:
+                raise StorageError(f"{tenant} is forgotten in memory only: {error}.") from None
+            self._shard.flush()
         return erased
 
     def stats(self) -> GraphStats:

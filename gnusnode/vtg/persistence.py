@@ -126,11 +126,16 @@ class ShardStore:
             self._write(entries, dumped)
 
     def erase(self) -> None:
-        """Write a new file, whatever the write cap, since LMDB keeps the bytes that it deletes."""
+        """Write a new file, whatever the write cap, since LMDB keeps the bytes that it deletes.
+
+        With no room for it, the old one is deleted, and the next flush writes it. Raises OSError.
+        """
         self._updatable, self.fault = False, None
-        with suppress(OSError):
-            self.path.with_name(self.path.name + ".damaged").unlink()
+        self.path.with_name(self.path.name + ".damaged").unlink(missing_ok=True)
         self.flush()
+        if self.fault:
+            self.path.unlink(missing_ok=True)
+            self.fault = None
 
     def require_checkpoint(self) -> None:
         """Call it after a change to the tables that bypassed the journal."""

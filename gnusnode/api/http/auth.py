@@ -18,7 +18,8 @@ from gnusnode.errors import Forbidden, SettingError
 from gnusnode.tenants import TenantSettings
 
 NO_KEY = "none"  # OpenAI's clients insist on sending some key
-_COMMENT = re.compile(r"(^|\s)#.*")
+_COMMENT = re.compile(r"(^|\s)(#|//|;).*")
+_KEY = re.compile(r"""[^\s"',]+""")
 
 
 @dataclass(frozen=True)
@@ -127,9 +128,18 @@ def _read_keys(path: Path) -> set[str]:
         lines = path.expanduser().read_text(encoding="utf-8-sig", errors="replace").splitlines()
     except OSError as error:
         raise SettingError(f"Cannot read the API keys in {path}: {error.strerror}.") from None
-    keys = {key for line in lines if (key := _COMMENT.sub("", line).strip())}
-    if not keys or NO_KEY in keys or not all(key.isascii() for key in keys):
-        raise SettingError(f"{path} must hold API keys: ASCII, one a line, and not `{NO_KEY}`.")
+    keys = set()
+    for number, line in enumerate(lines, 1):
+        if not (key := _COMMENT.sub("", line).strip()):
+            continue
+        if key == NO_KEY or not (key.isascii() and key.isprintable() and _KEY.fullmatch(key)):
+            raise SettingError(
+                f"{path}, line {number}: a line holds one API key, in ASCII with no spaces, quotes "
+                f"or commas, and not `{NO_KEY}`. A comment starts with ` #`."
+            )
+        keys.add(key)
+    if not keys:
+        raise SettingError(f"{path} must hold API keys, one a line.")
     return keys
 
 

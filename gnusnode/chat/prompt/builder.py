@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from gnusnode.chat.job import Job
 from gnusnode.chat.prompt.answer_reader import AnswerReader
+from gnusnode.chat.prompt.conversations import conversation_of
 from gnusnode.chat.prompt.grammar import OutputConstraints
 from gnusnode.chat.prompt.history import last_question
 from gnusnode.chat.prompt.length import check_length
@@ -22,8 +23,6 @@ from gnusnode.model.messages import Omitted, ToolCall
 from gnusnode.tenants import Tenant
 from gnusnode.vtg.types import Anchor, GraphScope
 
-# A raw prompt has no turns, so its start has to stand for the conversation.
-_OPENING_LENGTH = 256
 PREDICTED_TOKEN_CHARACTERS = 6  # text seldom has more to a token
 
 
@@ -88,17 +87,6 @@ def family_of(job: Job, tenant: Tenant, role: Role) -> str:
     system = [message.content for message in job.messages if message.role == "system"]
     marks = [system, job.schema, sorted(tool.name for tool in job.tools)]
     return tenant.digest(b"family", json.dumps(marks if any(marks) else role).encode())
-
-
-def conversation_of(job: Job, tenant: Tenant) -> str:
-    """The same for retries, repairs and later turns: all begin with the same question."""
-    opening: object
-    if job.prompt is not None:
-        opening = job.prompt[:_OPENING_LENGTH]
-    else:
-        # Not the system prompt: clients put the time in it, and repairs may add to it.
-        opening = next((m.content for m in job.messages if m.role == "user"), "")
-    return tenant.digest(b"conversation", json.dumps(opening).encode())
 
 
 def _prediction(job: Job, model: Model) -> tuple[int, ...]:

@@ -93,6 +93,8 @@ def forget(
         reply = send("vtg/forget", {"tenant": name, "refill": refill})
     peers = "Peers may refill it after the next start." if refill else "Peers will not refill it."
     typer.echo(f"Erased {name}: {reply['edges']:,} edges. {peers}")
+    if fault := reply.get("fault"):
+        typer.echo(f"The other tenants' edges are not saved: {fault}.")
 
 
 @contextmanager

@@ -86,6 +86,7 @@ class RevocationStore:
         self._keys = keys
         self._key_in_file = keys.swarm_key
         self._record = VersionedJsonFile(home.path / "decree.json", 1)
+        self._unsaved = False
         if stored := self._record.read():
             try:
                 envelope = decode(bytes.fromhex(stored["decree"]), Envelope, MAX_DECREE_BYTES)
@@ -99,10 +100,19 @@ class RevocationStore:
         if rank(envelope) <= rank(self.latest):
             return False
         self._apply(envelope, revocation, self._keys.secret)
-        secret = self._keys.secret or b""
-        self._record.write({"decree": encode(envelope).hex(), "secret": secret.hex()})
+        self._unsaved = True
+        self.save()
         log.info("keys replaced", epoch=envelope.sequence, revoked=len(self.revoked))
         return True
+
+    def save(self) -> None:
+        """Call it again from time to time: the disk may have been full."""
+        if self._unsaved:
+            stored = {
+                "decree": encode(self.latest).hex(),
+                "secret": (self._keys.secret or b"").hex(),
+            }
+            self._unsaved = not self._record.write(stored)
 
     def _check(self, envelope: Envelope) -> Revocation:
         if lasting_half(envelope.key) != (self._key_in_file or b"")[:LASTING_BYTES]:

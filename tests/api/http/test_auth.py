@@ -160,3 +160,20 @@ def test_an_empty_key_file_is_refused(keyed):
     keyed["acme"].api_key_file.write_text("# none yet\n")
     with pytest.raises(SettingError, match="must hold API keys"):
         Authenticator(ApiSettings(), keyed)
+
+
+@pytest.mark.parametrize("line", ["sk#1  # till 1", "\tsk#1\t// till 1\r", "\ufeffsk#1 ; till 1"])
+def test_a_comment_is_no_part_of_a_key(keyed, line):
+    keyed["acme"].api_key_file.write_text(f"{line}\n\n# spare\n")
+    headers, origin = Headers({"authorization": "Bearer sk#1"}), ConnectionOrigin("network")
+    assert Authenticator(ApiSettings(), keyed).admit(origin, headers, public=False).tenants == (
+        "acme",
+    )
+
+
+@pytest.mark.parametrize("line", ["sk-one till 1", '"sk-one"', "sk-one,sk-two", "none", "sk\u200b"])
+def test_a_line_that_may_not_be_the_key_that_was_meant_is_named(keyed, line):
+    keyed["acme"].api_key_file.write_text(f"# tills\n{line}\n")
+    with pytest.raises(SettingError, match="line 2") as refused:
+        Authenticator(ApiSettings(), keyed)
+    assert "sk-one" not in str(refused.value)
