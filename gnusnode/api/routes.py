@@ -25,7 +25,8 @@ from gnusnode.api.responses.store import ResponseStore
 from gnusnode.constants import Json
 from gnusnode.errors import Forbidden, Unavailable
 
-_PAGE_TYPES = {"index.html": "text/html", "page.css": "text/css", "page.js": "text/javascript"}
+_PAGE_PATHS = ("/", "/page.css", "/page.js", "/common.js", "/fleet.js")
+_PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _PAGE_HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
@@ -72,7 +73,7 @@ class NodeRoutes:
             Route("/gnus/v1/status", self.status),
             Route("/gnus/v1/fleet", self.fleet),
             Route("/gnus/v1/{name:path}", self.control, methods=["POST"]),
-            *(Route(path, self.page) for path in ("/", "/page.css", "/page.js")),
+            *(Route(path, self.page) for path in _PAGE_PATHS),
         ]
 
     async def feedback(self, request: Request) -> Response:
@@ -125,7 +126,7 @@ class NodeRoutes:
     async def page(self, request: Request) -> Response:
         name = request.scope["path"].removeprefix("/") or "index.html"
         content = (files("gnusnode.api") / "page" / name).read_bytes()
-        return Response(content, headers=_PAGE_HEADERS, media_type=_PAGE_TYPES[name])
+        return Response(content, headers=_PAGE_HEADERS, media_type=_PAGE_TYPES[name.split(".")[1]])
 
 
 def _without_other_tenants(status: Json, caller: Caller) -> Json:

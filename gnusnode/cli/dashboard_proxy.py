@@ -18,7 +18,7 @@ from gnusnode.home import Home
 MAX_BODY_BYTES = 1_000_000
 # What the page needs. Operator commands are not among them.
 _ROUTES = {
-    "GET": {"", "page.css", "page.js", "gnus/v1/status", "gnus/v1/fleet"},
+    "GET": {"", "page.css", "page.js", "common.js", "fleet.js", "gnus/v1/status", "gnus/v1/fleet"},
     "POST": {"v1/chat/completions"},
 }
 _HEADERS = ("Content-Type", "Content-Security-Policy", "Referrer-Policy", "X-Content-Type-Options")

@@ -1,29 +1,11 @@
-// Text from a model or a peer only ever enters the page as text nodes.
-// Addresses are relative, because `gnusnode dashboard` serves the page under a secret path.
+import { $, count, duration, html, note, number, reach, svg } from "./common.js";
+import { watchFleet } from "./fleet.js";
 
 const REFRESH_MS = 2000;
 const MAX_TOKENS = 400;
 const MB = 1e6;
 
-const $ = (id) => document.getElementById(id);
-const number = (value) => value.toLocaleString("en");
-const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 const speed = (plain, priced) => `${(priced ? plain / priced : 1).toFixed(2)}×`;
-
-function duration(seconds) {
-  const [unit, size] = [["days", 86400], ["h", 3600], ["min", 60]].find(([, s]) => seconds >= 2 * s) ?? ["s", 1];
-  return `${(seconds / size).toFixed(seconds < 10 ? 1 : 0)} ${unit}`;
-}
-
-function fill(element, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  element.append(...children);
-  return element;
-}
-const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
-const svg = (tag, attributes, ...children) =>
-  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
-const note = (text) => html("p", { class: "quiet" }, text);
 const tinted = (drafter, text) => html("span", { "data-drafter": drafter, title: drafter }, text);
 
 function table(headings, rows, otherwise) {
@@ -42,20 +24,22 @@ function showState(text, bad) {
   $("state").className = bad ? "bad" : "";
 }
 
-function showNode({ model, engine, exact, trouble, vtg, safe_mode, uptime_s }) {
-  const about = model ? [model.name, `${model.kernels} kernels`, exact ? "exact" : "not exact"] : ["no model"];
-  $("node").textContent = [...about, `up ${duration(uptime_s)}`].join(" · ");
-  const fault = trouble ?? vtg.fault;
+function showNode({ name, model, engine, exact, faults, safe_mode, uptime_s }) {
+  const about = model
+    ? [model.name, `${model.kernels} kernels`, exact ? "exact" : "not exact", `tool format: ${model.tool_format}`]
+    : ["no model"];
+  $("node").textContent = [name, ...about, `up ${duration(uptime_s)}`].join(" · ");
   const busy = engine?.running ? `${engine.running} running, ${engine.queued} queued` : "Ready";
-  showState(fault ?? (safe_mode ? "Safe mode" : busy), fault);
+  showState(faults.join(" ") || (safe_mode ? "Safe mode" : busy), faults.length);
 }
 
 function showFigures({ traffic, vtg, peers, events }) {
-  const { plain_ms, priced_ms, shadow } = traffic;
-  const wouldBe = shadow ? `; shadow mode predicts ${speed(shadow.plain_ms, shadow.predicted_ms)}` : "";
-  figure("speed", traffic.answers ? speed(plain_ms, priced_ms) : "–", `over plain decoding${wouldBe}`);
-  figure("saved", duration(Math.max(0, plain_ms - priced_ms) / 1000),
-    `${count(traffic.answers, "answer")}, ${count(traffic.tokens, "token")}`);
+  const { plain_ms, priced_ms, shadow, clock } = traffic;
+  const wouldBe = shadow ? `, shadow ${speed(shadow.plain_ms, shadow.predicted_ms)}` : "";
+  figure("speed", clock.answers ? `${clock.speed.toFixed(2)}×` : "–",
+    `by the clock; modelled ${speed(plain_ms, priced_ms)}${wouldBe}`);
+  figure("saved", duration(clock.saved_ms / 1000),
+    `${duration(clock.swarm_saved_ms / 1000)} of it from the swarm; ${count(clock.answers, "answer")}`);
   figure("shard", number(vtg.edges), `edges; ${(vtg.bytes / MB).toFixed(1)} of ${vtg.budget_bytes / MB} MB on disk`);
   figure("swarm", number(peers.length), `${count(events.sent, "event")} sent, ${number(events.received)} received`);
 }
@@ -69,7 +53,7 @@ function drafterRows(byDrafter, suffix = "") {
   });
 }
 
-function showTables({ traffic, peers }) {
+function showTables({ traffic, peers, specialists }) {
   const drafters = [...drafterRows(traffic.by_drafter), ...drafterRows(traffic.shadow?.by_drafter ?? {}, " (shadow)")];
   $("drafters").replaceChildren(table(["Drafter", "", "Accepted", "Drafted"], drafters, "Nothing has been drafted yet."));
 
@@ -77,10 +61,16 @@ function showTables({ traffic, peers }) {
     `${role} ${family.slice(0, 6)}`, number(answers),
     speed(plain_ms, priced_ms) + (shadow ? ` (shadow ${speed(shadow.plain_ms, shadow.predicted_ms)})` : ""),
   ]);
-  $("families").replaceChildren(table(["Family", "Answers", "Speed-up"], families, "No requests yet."));
+  $("families").replaceChildren(table(["Family", "Answers", "Modelled speed-up"], families, "No requests yet."));
 
-  const members = peers.map(({ peer_id, profile, latency_ms, standing }) => [
-    html("span", { title: peer_id }, `…${peer_id.slice(-8)}`), profile.model || "–",
+  const taught = specialists.map(({ name, version, tenant, bytes, calibrated }) => [
+    name, version, tenant, `${(bytes / MB).toFixed(1)} MB`, calibrated ? "yes" : "no",
+  ]);
+  $("specialists").replaceChildren(
+    table(["Specialist", "Version", "Tenant", "Size", "Confidence"], taught, "This node has not been taught."));
+
+  const members = peers.map(({ peer_id, name, profile, latency_ms, standing }) => [
+    html("span", { title: peer_id }, name ?? `…${peer_id.slice(-8)}`), profile.model || "–",
     latency_ms === null ? "–" : `${latency_ms.toFixed(0)} ms`, standing.toFixed(2),
   ]);
   $("peers").replaceChildren(table(["Peer", "Model", "Latency", "Standing"], members, "This node has no peers."));
@@ -119,13 +109,6 @@ function showPolicy({ policy }) {
   $("policy").replaceChildren(...(history.length
     ? [policyChart(history, $("policy").clientWidth), note(`Dots are candidates and the line is the active policy, against the starting one. ${inUse}`)]
     : [note(`No candidate has been tried yet. ${inUse}`)]));
-}
-
-async function reach(address, options) {
-  const response = await fetch(address, options).catch(() => null);
-  if (response?.ok) return response;
-  const refusal = await response?.json().catch(() => null);
-  throw new Error(refusal?.error?.message ?? "The node cannot be reached.");
 }
 
 async function refresh() {
@@ -204,3 +187,4 @@ $("prompt").addEventListener("keydown", (event) => {
 });
 
 refresh();
+watchFleet();
