@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import constants
 
 from gnusnode.home import Home
-from gnusnode.model.default import choose_model, kept_model, record_model
+from gnusnode.model.default import choose_model, kept_model, record_model, with_chosen_model
 from gnusnode.model.files import cache, names
 from gnusnode.model.loading import load_in_home
 from gnusnode.model.settings import AUTO, DEFAULT_MODEL, ModelSettings
@@ -110,3 +110,10 @@ def test_loading_records_a_chosen_model_and_not_a_named_one(home):
 def test_trying_another_model_in_a_released_home_leaves_it_its_own(released):
     load_in_home(released, ModelSettings(name=REPOSITORY, threads=1)).runtime.close()
     assert kept_model(released) == "smollm2-135m"
+
+
+def test_an_invites_model_is_only_for_a_home_that_has_run_none(home):
+    invited = ModelSettings(default=REPOSITORY)
+    assert with_chosen_model(invited, home, fleet="smollm2-360m").name == REPOSITORY
+    record_model(home, "smollm2-135m")
+    assert with_chosen_model(invited, home).name == "smollm2-135m"

@@ -10,7 +10,7 @@ import trio
 
 from gnusnode.home import Home
 from gnusnode.swarm.protocol.identity import load_identity
-from gnusnode.swarm.protocol.profile import Profile
+from gnusnode.swarm.protocol.profile import Device, Profile
 from gnusnode.swarm.settings import SwarmSettings
 from gnusnode.swarm.swarm import Swarm
 from gnusnode.tenants import Tenant, load_tenants
@@ -55,6 +55,7 @@ class Hosts:
         profile: Callable[[], Profile] = Profile,
         seed: Any = lambda *_: None,
         settings: Mapping[str, Any] | None = None,
+        device: Callable[[], Device] = Device,
     ) -> Swarm:
         """The same name gives the same home, and so the same node again."""
         home = Home(self.folder / name)
@@ -69,7 +70,7 @@ class Hosts:
         )
         tenants = load_tenants(home, {}, key_file) if tenants is None else tenants
         chosen = replace(usual, **settings or {})
-        return Swarm(home, chosen, load_identity(home), tenants, profile, seed)
+        return Swarm(home, chosen, load_identity(home), tenants, profile, seed, device)
 
     async def run(self, swarm: Swarm) -> Swarm:
         scope, stopped = self.lives[swarm] = trio.CancelScope(), trio.Event()

@@ -2,13 +2,17 @@
 
 import json
 import re
+import shutil
 
 import pytest
 from typer.testing import CliRunner
 
 from gnusnode.cli.app import app
 from gnusnode.errors import GnusError
+from gnusnode.home import Home
+from gnusnode.swarm.protocol.identity import load_identity
 from tests.support.daemons import LOOPBACK, eventually
+from tests.support.homes import FIXTURES, unpack
 from tests.support.peer_messages import ALICE
 
 NO_MODEL = {"model.name": "none"}
@@ -32,7 +36,7 @@ def test_init_makes_private_keys_and_never_overwrites_them(tmp_path):
     assert keys == {path: path.read_text() for path in tmp_path.glob("*.key")}
 
 
-def test_a_device_is_invited_listed_and_revoked(tmp_path, start_daemon):
+def test_a_device_is_invited_listed_cloned_and_revoked(tmp_path, start_daemon):
     gnusnode("swarm", "init", "--home", tmp_path)
     key_file, operator_key = tmp_path / "swarm.key", tmp_path / "swarm.operator.key"
     hub = start_daemon(NO_MODEL | {"swarm.key_file": key_file}, "--listen", LOOPBACK)
@@ -40,32 +44,58 @@ def test_a_device_is_invited_listed_and_revoked(tmp_path, start_daemon):
     def on_hub(*arguments):
         return gnusnode(*arguments, "--home", hub.home)
 
-    def invite(name):
+    def invite(name, home=None):
         invitation = json.loads(on_hub("swarm", "invite", "--json"))
         (tmp_path / name).write_text(invitation["key"])
-        settings = NO_MODEL | {"swarm.key_file": tmp_path / name}
-        device = start_daemon(settings, "--bootstrap", invitation["bootstrap"][0])
+        settings = NO_MODEL | {"swarm.key_file": tmp_path / name, "node.name": "Till 7"}
+        device = start_daemon(settings, "--bootstrap", invitation["bootstrap"][0], home=home)
         eventually(lambda: device.status()["peers"])
         return device
 
+    def fleet():
+        devices = json.loads(on_hub("fleet", "status", "--json"))["devices"]
+        return {each["peer_id"]: each for each in devices}
+
     stolen = invite("first.key")
     stolen_id = stolen.status()["peer_id"]
-    assert re.search(rf"{stolen_id} .* 0\.20 +default", on_hub("peers"))
+    assert re.search(rf"{stolen_id} +Till 7 .* 0\.20 +default", on_hub("peers"))
+    assert stolen.http.post("/v1/chat/completions", json={}).is_error
+    assert re.search(rf"Till 7 +online .* 1 +1 +- +- +{stolen_id}", on_hub("fleet", "status"))
 
     assert f"--bootstrap {hub.address}" in on_hub("swarm", "invite")
 
     with pytest.raises(GnusError, match="not this swarm's operator key"):
         on_hub("swarm", "revoke", stolen_id, "--operator-key", key_file)
+    with pytest.raises(GnusError, match="No device is named 'till 8'"):
+        on_hub("swarm", "revoke", "till 8", "--operator-key", operator_key)
     (inventory := tmp_path / "inventory").write_text(f"kiosk {ALICE.peer_id}\nvan {stolen_id}\n")
     flags = "--operator-key", operator_key, "--only", inventory
-    listing = on_hub("swarm", "revoke", stolen_id, *flags)
+    listing = on_hub("swarm", "revoke", "till 7", *flags)
     assert set(re.findall(r"keep +(\w+)", listing)) == {ALICE.peer_id, hub.status()["peer_id"]}
     eventually(lambda: "revoked this node" in str(stolen.status()["swarm"]))
     assert "revoked this node" in gnusnode("peers", "--home", stolen.home)
+    assert (fleet()[stolen_id]["name"], fleet()[stolen_id]["state"]) == ("Till 7", "revoked")
 
     later = invite("second.key")
     assert (tmp_path / "second.key").read_text() != (tmp_path / "first.key").read_text()
     assert [peer["peer_id"] for peer in hub.status()["peers"]] == [later.status()["peer_id"]]
+
+    shutil.copytree(later.home, tmp_path / "clone", ignore=shutil.ignore_patterns("*.sock"))
+    invite("second.key", tmp_path / "clone")
+    eventually(lambda: sum(each["online"] for each in fleet().values()) == 3)
+    with pytest.raises(GnusError, match="2 devices are named 'Till 7'"):
+        on_hub("swarm", "revoke", "Till 7", "--operator-key", operator_key)
+
+
+def test_reset_leaves_a_home_that_each_copy_makes_its_own(tmp_path):
+    home, _ = unpack(FIXTURES / "home-0.1.0.tar.gz", tmp_path)
+    before, files = load_identity(Home(home)), set(home.rglob("*"))
+    with Home(home).lock(), pytest.raises(GnusError, match="Stop it"):
+        gnusnode("reset", "--home", home)
+    gnusnode("reset", "--home", home)
+    removed = {path.name for path in files - set(home.rglob("*"))}
+    assert removed == {"identity.json", "sequence.json", "traffic.json"}
+    assert load_identity(Home(home)) != before
 
 
 def test_a_mistyped_peer_id_is_named(tmp_path):
@@ -75,5 +105,6 @@ def test_a_mistyped_peer_id_is_named(tmp_path):
 
 def test_a_lone_node_says_that_it_is_in_no_swarm(daemon):
     assert "in no swarm" in gnusnode("peers", "--home", daemon.home)
+    assert "1 device: 1 online" in gnusnode("fleet", "status", "--home", daemon.home)
     with pytest.raises(GnusError, match="in no swarm"):
         gnusnode("swarm", "invite", "--home", daemon.home)
