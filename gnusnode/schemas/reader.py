@@ -18,13 +18,16 @@ from gnusnode.schemas.formats import format_pattern
 from gnusnode.schemas.shapes import Array, Constants, Number, Object, Shape, Text, Value
 
 MAX_SHORTEST = 16_384  # characters. Finding forced tokens takes quadratic time in their number
-SPARE_STEPS = 1_000  # beyond one for each character of the schema
+SPARE_STEPS = 2_000  # beyond one for each character of the schema
+SHAPE_STEPS = 4  # that making shapes counts as
 MAX_OPTIONAL_ITEMS = 64  # at the end of a tuple
 MAX_NAME_PATTERNS = 64
+MAX_HELD_PATTERNS = 4  # on one string; the verifier checks the rest
 
 Nodes = Sequence[Schema]  # schemas that must all hold
 _IMPLIED = {"properties": "object", "items": "array", "prefixItems": "array"}
 _CONDITIONS = {"if", "dependentSchemas", "dependentRequired"}  # may ask for unlisted properties
+_COMBINERS = {"$ref", "$defs", "allOf", "anyOf", "oneOf"}
 _STRING: Schema = {"type": ["string"]}
 
 
@@ -40,6 +43,7 @@ class _Reader:
         self._root = root
         self._steps = SPARE_STEPS + len(json.dumps(root))
         self._values: dict[frozenset[int], Value] = {}
+        self._known: dict[frozenset[int], list[Shape]] = {}
         self._found: list[tuple[Value, list[Any]]] = []
 
     def read(self) -> Value:
@@ -59,7 +63,7 @@ class _Reader:
     def _value(self, schemas: Iterable[Any]) -> Value:
         given = list(schemas)
         self._spend(1 + len(given))
-        parts = [each for each in given if each != {}]
+        parts = [self._target(e) if e and e.keys() == {"$ref"} else e for e in given if e != {}]
         if (key := frozenset(map(id, parts))) not in self._values:
             self._values[key] = Value()
             self._found.append((self._values[key], parts))
@@ -67,18 +71,16 @@ class _Reader:
 
     def _measure(self, values: list[Value]) -> None:
         """Finds each value's shortest form, and drops the shapes that have none."""
-        lengths: list[list[float]] = []
-        while lengths != (lengths := [self._shorten(value) for value in values]):
-            self._spend(len(values) // 4)
-        for value, each in zip(values, lengths, strict=True):
-            value.shapes = [s for s, n in zip(value.shapes, each, strict=True) if n < math.inf]
-            if any(MAX_SHORTEST < length < math.inf for length in each):
-                raise SchemaError(f"asks for a value of over {MAX_SHORTEST} characters")
-
-    def _shorten(self, value: Value) -> list[float]:
-        lengths = [shape.shortest for shape in value.shapes]
-        value.shortest = min(lengths, default=math.inf)
-        return lengths
+        shapes = [shape for each in self._known.values() for shape in each]
+        size = sum(len(value.shapes) for value in values)
+        size += sum(len(shape.properties) for shape in shapes if isinstance(shape, Object))
+        lengths: dict[int, float] = {}
+        while lengths != (lengths := _shortened(values)):
+            self._spend(size // 8)
+        if any(MAX_SHORTEST < length < math.inf for length in lengths.values()):
+            raise SchemaError(f"asks for a value of over {MAX_SHORTEST} characters")
+        for value in values:
+            value.shapes = [shape for shape in value.shapes if lengths[id(shape)] < math.inf]
 
     def _alternatives(self, parts: list[Any]) -> Iterator[Nodes]:
         """Each way to meet all the parts, as schemas whose own keywords must hold."""
@@ -99,11 +101,20 @@ class _Reader:
                     waiting += [node[key] for key in ("oneOf", "anyOf") if key in node]
                     waiting += reversed(node.get("allOf", ()))
                     if "$ref" in node:
-                        waiting.append(self._root["$defs"][node["$ref"].rpartition("/")[2]])
+                        waiting.append(self._target(node))
             else:
-                yield list(met.values())
+                yield [node for node in met.values() if node.keys() - _COMBINERS]
+
+    def _target(self, node: Schema) -> Any:
+        return self._root["$defs"][node["$ref"].rpartition("/")[2]]
 
     def _shapes(self, nodes: Nodes) -> list[Shape]:
+        if (key := frozenset(map(id, nodes))) not in self._known:
+            self._spend(SHAPE_STEPS)
+            self._known[key] = self._new_shapes(nodes)
+        return self._known[key]
+
+    def _new_shapes(self, nodes: Nodes) -> list[Shape]:
         types = _types(nodes)
         if lists := _each(nodes, "enum"):
             return [self._constants(lists, types, nodes)]
@@ -131,7 +142,7 @@ class _Reader:
         return Constants(tuple(fitting))
 
     def _text(self, nodes: Nodes) -> Text:
-        patterns = _each(nodes, "pattern")
+        patterns = _each(nodes, "pattern")[:MAX_HELD_PATTERNS]
         self._spend(sum(map(len, patterns)) // 8)
         formats = filter(None, map(format_pattern, _each(nodes, "format")))
         return Text(tuple(dict.fromkeys([*patterns, *formats])), *_counts(nodes, "Length"))
@@ -183,6 +194,15 @@ class _Reader:
             yield (pattern,), (), self._value([part, *always])
         if is_open and False not in rest and (rest or not by_pattern):
             yield (), tuple(by_pattern), self._value(rest)
+
+
+def _shortened(values: list[Value]) -> dict[int, float]:
+    """One round of lowering each value's `shortest`. Gives the length of each shape, by its id."""
+    lengths: dict[int, float] = {}
+    for value in values:
+        lengths |= {id(shape): shape.shortest for shape in value.shapes if id(shape) not in lengths}
+        value.shortest = min((lengths[id(shape)] for shape in value.shapes), default=math.inf)
+    return lengths
 
 
 def _each(nodes: Nodes, keyword: str) -> list[Any]:

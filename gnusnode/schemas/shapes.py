@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 
@@ -24,7 +25,7 @@ class Constants:
 
     values: tuple[Any, ...]
 
-    @property
+    @cached_property
     def shortest(self) -> float:
         return min((len(json.dumps(each)) for each in self.values), default=math.inf)
 

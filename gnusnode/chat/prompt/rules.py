@@ -129,7 +129,7 @@ class Rules:
         if len(members) == 1:
             return members[0][0]
         left, right = members[: len(members) // 2], members[len(members) // 2 :]
-        rest = (f"({separator} {name}){'' if required else '?'}" for name, required in right)
+        rest = (self.either(f"{separator} {name}", *['""'] * (not must)) for name, must in right)
         forms = [" ".join([self._some_in_order(left, separator), *rest])]
         if not any(required for _, required in left):
             forms.append(self._some_in_order(right, separator))
