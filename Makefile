@@ -17,6 +17,7 @@ demo: install
 
 test: lint
 	$(BIN)/gnusnode model pull smollm2-135m
+	$(BIN)/gnusnode model pull all-minilm
 	$(BIN)/pytest
 
 lint: .venv/installed-dev

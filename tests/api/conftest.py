@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.daemons import Daemon, eventually
+from tests.support.daemons import Daemon
 from tests.support.http_clients import TOOL_TEMPLATE, openai_client
 
 
@@ -34,5 +34,13 @@ def guarded(new_home):
         """
     )
     with Daemon(home) as running:
-        eventually(lambda: "http://127.0.0.1:" in running.log)
+        yield running
+
+
+@pytest.fixture(scope="session")
+def kiosk(new_home):
+    """A daemon with a port, a page that may use it, embeddings, and short greedy answers."""
+    settings = {"api.port": 0, "api.max_tokens": 40, "model.temperature": 0}
+    settings |= {"api.embedding_model": "all-minilm", "api.allowed_origins": "http://*.shop.test"}
+    with Daemon(new_home(), settings) as running:
         yield running

@@ -20,6 +20,7 @@ from gnusnode.cli import client
 from gnusnode.errors import SettingError
 from gnusnode.home import Home
 from gnusnode.model.settings import ModelSettings
+from tests.support.apis import OLLAMA_CHAT, RESPONSES, Ask
 from tests.support.http_clients import CHAT, HELLO, send_only
 
 
@@ -112,6 +113,22 @@ async def test_draining_ends_unfinished_requests_with_an_error(tmp_path, nursery
         assert "stopped before" in response.text
         with pytest.raises(httpx.TransportError):
             await http.get("/health")
+
+
+@pytest.mark.parametrize(
+    ("api", "ending"),
+    [
+        (CHAT, 'data: {"error":{"message":"The answer was not finished'),
+        (RESPONSES, 'data: {"type":"response.failed"'),
+        (OLLAMA_CHAT, '{"error":"The answer was not finished'),
+    ],
+)
+async def test_a_stream_that_has_begun_ends_with_its_apis_error(tmp_path, api, ending):
+    body = Ask(HELLO["messages"], stream=True, gnus={"deadline_s": 0.05}).body(api)
+    async with serving(tmp_path, Scripted(one_word_then_silence)) as (_, http):
+        response = await http.post(api, json=body)
+    assert "Hello" in response.text
+    assert response.text.strip().splitlines()[-1].startswith(ending)
 
 
 async def test_a_client_that_stops_reading_is_dropped(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Real daemons for tests and benchmarks: the real command, on a real socket."""
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -90,6 +91,11 @@ class Daemon:
     @property
     def address(self):
         return self.status()["addresses"][0]
+
+    @property
+    def url(self):
+        """Of its port, if `api.port` is set."""
+        return eventually(lambda: re.search(r"http://127\.0\.0\.1:\d+", self.log))[0]
 
     def status(self):
         return self.http.get("/gnus/v1/status").json()

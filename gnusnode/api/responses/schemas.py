@@ -25,13 +25,17 @@ def _as_items(value: Any) -> Any:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-def _not_hosted(tool: Any) -> Any:
-    if isinstance(tool, dict) and (kind := tool.get("type")) not in (None, "function"):
+def _not_hosted(tool: Any, own: tuple[str, ...] = ("function",)) -> Any:
+    if isinstance(tool, dict) and (kind := tool.get("type")) not in (None, *own):
         raise ValueError(
             f"This node has no hosted or built-in tools, such as {str(kind)[:40]}. It calls only "
             "tools of the type `function`, which the client runs"
         )
     return tool
+
+
+def _as_choice(value: Any) -> Any:
+    return as_choice(_not_hosted(value, ("auto", "required", "none", "function", "allowed_tools")))
 
 
 class Part(StrictModel):
@@ -102,7 +106,7 @@ class ResponsesRequest(OpenAiRequest):
     max_output_tokens: TokenLimit | None = None
     text: Text = Text()
     tools: Items[FunctionTool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Annotated[ToolChoice, BeforeValidator(as_choice)] = ToolChoice(type="auto")
+    tool_choice: Annotated[ToolChoice, BeforeValidator(_as_choice)] = ToolChoice(type="auto")
     parallel_tool_calls: bool | None = None
     reasoning: Reasoning = Reasoning()
     chat_template_kwargs: Schema = Field({})

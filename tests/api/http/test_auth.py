@@ -1,4 +1,3 @@
-import re
 import stat
 
 import httpx
@@ -16,8 +15,7 @@ from tests.support.http_clients import CHAT, HELLO, metric, user
 
 @pytest.fixture(scope="module")
 def port(guarded):
-    url = re.search(r"http://127\.0\.0\.1:\d+", guarded.log)[0]
-    with httpx.Client(base_url=url, trust_env=False, timeout=60) as client:
+    with httpx.Client(base_url=guarded.url, trust_env=False, timeout=60) as client:
         yield client
 
 
