@@ -25,6 +25,7 @@ from gnusnode.model.tokenizer import Tokenizer
 MAX_CONTEXT = 2048  # a text is one pass, whose memory grows with the square of its length
 _LONG_WORD = re.compile(r"[0-9A-Za-z]{101,}")
 _UNKNOWN_WORD = "\N{UNCERTAINTY SIGN}"  # no word piece spells it
+_STRIP_ACCENTS = "tokenizer.ggml.normalizer.strip_accents"
 _POOLINGS = (
     llama_cpp.LLAMA_POOLING_TYPE_MEAN,
     llama_cpp.LLAMA_POOLING_TYPE_CLS,
@@ -67,6 +68,10 @@ class EmbeddingModel:
         params = llama_cpp.llama_model_default_params()
         params.n_gpu_layers = 0
         params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE  # read, so that the file may change
+        overrides = (llama_cpp.llama_model_kv_override * 2)()  # an empty one ends the list
+        overrides[0].key = _STRIP_ACCENTS.encode()  # false, since `_prepared` does that
+        overrides[0].tag = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_BOOL
+        params.kv_overrides = overrides
         model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not model:
             raise ModelError(f"Cannot load {path}: {log.cause()}.")
@@ -104,8 +109,10 @@ class EmbeddingModel:
         if self._metadata("tokenizer.ggml.model") != "bert":
             return text
         lowercase = self._metadata("tokenizer.ggml.normalizer.lowercase")
-        if (self._metadata("tokenizer.ggml.normalizer.strip_accents") or lowercase) != "false":
-            text = unicodedata.normalize("NFD", text)  # llama.cpp would drop most of Hangul
+        if (self._metadata(_STRIP_ACCENTS) or lowercase) != "false":
+            # llama.cpp would also drop most of Hangul, and the vowel signs of Indic scripts.
+            decomposed = unicodedata.normalize("NFD", text)
+            text = "".join(c for c in decomposed if unicodedata.category(c) != "Mn")
         return _LONG_WORD.sub(_UNKNOWN_WORD, text)
 
     def _metadata(self, key: str) -> str:

@@ -14,7 +14,7 @@ from tests.model.networks import distance, randomise
 
 LETTERS = [*string.ascii_lowercase, *"\u1112\u1161\u11ab"]  # and the three of one Hangul syllable
 PIECES = ["[UNK]", "[PAD]", "[SEP]", "[CLS]", "!", "cafe", *LETTERS, *(f"##{c}" for c in LETTERS)]
-TEXTS = ["", "Caf\u00e9s open!", "\ud55c ? x", f"a {'b' * 101} c"]
+TEXTS = ["", "Caf\u00e9s open!", "\ud55c ? x a\u093e", f"a {'b' * 101} c"]
 
 
 def write_bert(folder, pooling="mean_tokens", modules=("Pooling", "Normalize")):

@@ -1,7 +1,7 @@
 """Sixteen clients at once, a third of whose requests hang up: `python -m tests.stress.clients 600`.
 
-It passes if no request gets a 5xx, equal requests get equal answers, every slot comes free, and
-memory and descriptors are flat over the second half of the run.
+It passes if no request gets a 5xx, equal requests get equal answers through every API, every slot
+comes free, and memory and descriptors are flat over the second half of the run.
 """
 
 import argparse
@@ -16,17 +16,18 @@ from pathlib import Path
 import httpx
 import psutil
 
+from tests.support.apis import APIS, Ask, reply_of
 from tests.support.daemons import Daemon, eventually
-from tests.support.http_clients import CHAT, MUSIC, WEATHER, chunks_of, json_schema, send_only, user
+from tests.support.http_clients import MUSIC, WEATHER, send_only, user
 
 CLIENTS = 16
 SPARE_MB = 20  # the shard and the caches may still be filling
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 KINDS = (
     ("Write a few lines about {}.", {}),
-    ("Write a few lines about {}.", {"temperature": 1, "seed": 1}),
-    ("Which city is this: the old port of {}?", {"response_format": json_schema(CITY)}),
-    ("What is the weather in {}?", {"tools": [WEATHER, MUSIC], "tool_choice": "required"}),
+    ("Write a few lines about {}.", {"samplers": {"temperature": 1, "seed": 1}}),
+    ("Which city is this: the old port of {}?", {"schema": CITY}),
+    ("What is the weather in {}?", {"tools": [WEATHER, MUSIC]}),
     ("Summarise: " + "The ferry from {0} was late again. " * 12, {}),
 )
 PLACES = ("Oslo", "Paris", "Lima", "Accra", "Hanoi", "Perth", "Quito", "Riga")
@@ -39,19 +40,17 @@ def run_client(daemon, seed, until, answers):
         while time.monotonic() < until:
             kind, place = chance.randrange(len(KINDS)), chance.choice(PLACES)
             prompt, fields = KINDS[kind]
-            body = {"messages": user(prompt.format(place)), "temperature": 0, "max_tokens": 24}
-            body |= fields | {"stream": chance.random() < 0.5}
+            fields = {"samplers": {"temperature": 0}, "stream": chance.random() < 0.5} | fields
+            body = Ask(user(prompt.format(place)), **fields).body(api := chance.choice(APIS))
             if chance.random() < 1 / 3:
-                with send_only(daemon.socket, body):
+                with send_only(daemon.socket, body, api):
                     time.sleep(chance.uniform(0, 2))
                 counts["hung up"] += 1
                 continue
-            response = http.post(CHAT, json=body | {"gnus": {"explain": True}})
+            response = http.post(api, json=body)
             counts[response.status_code] += 1
             if response.is_success:
-                parts = chunks_of(response) if body["stream"] else [response.json()]
-                tokens = (token["id"] for part in parts for token in part["choices"][0]["tokens"])
-                answers[kind, place].add(tuple(tokens))
+                answers[kind, place].add(reply_of(api, response))
     return counts
 
 

@@ -70,12 +70,12 @@ def content_of(chunks, index=0):
     return "".join(c["delta"].get("content") or "" for c in choices if c["index"] == index)
 
 
-def send_only(path, body):
-    """A connection that has sent a chat request, and reads nothing unless the test does."""
+def send_only(path, body, route=CHAT):
+    """A connection that has sent a request, and reads nothing unless the test does."""
     data = json.dumps(body).encode()
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(str(path))
-    head = f"POST {CHAT} HTTP/1.1\r\nHost: node\r\nContent-Length: {len(data)}\r\n\r\n"
+    head = f"POST {route} HTTP/1.1\r\nHost: node\r\nContent-Length: {len(data)}\r\n\r\n"
     connection.sendall(head.encode() + data)
     return connection
 
