@@ -22,7 +22,7 @@ from tests.support.daemons import Daemon
 
 DEADLINE_S = 1.0
 HANG_UP_S = 0.5
-LIMITS = {"health_s": 1.0, "overrun_s": 1.0, "added_mb": 200}
+LIMITS = {"health_s": 1.0, "late_s": 1.0, "overrun_s": 1.0, "added_mb": 200}
 KILL_MB, KILL_S = 1000, 8  # past these, the drill ends the daemon and starts another
 SETTINGS = {"api.embedding_model": "all-minilm", "tenants.default.keep_feedback": "true"}
 TICK_S = 0.05
@@ -34,7 +34,8 @@ class Cost:
 
     status: int | str = "killed"
     health_s: float = 0.0
-    overrun_s: float = 0.0  # of work, after the deadline or the hang-up
+    late_s: float = 0.0  # of the response, after the deadline
+    overrun_s: float = 0.0  # of CPU time, after the deadline or the hang-up
     added_mb: float = 0.0
 
     def faults(self):
@@ -66,21 +67,22 @@ def measure(daemon, route, body, *, hang_up):
     with ThreadPoolExecutor(2) as pool:
         sent = pool.submit(send, daemon, route, body, HANG_UP_S if hang_up else 2 * KILL_S)
         health = pool.submit(health_wait, daemon)
-        while idle < 3:
+        while idle < 5:
             used = sum(process.cpu_times()[:2])
             time.sleep(TICK_S)
-            working = not sent.done() or sum(process.cpu_times()[:2]) - used > TICK_S / 4
-            idle = 0 if working or not health.done() else idle + 1
-            if working:
-                cost.overrun_s = max(time.monotonic() - started - allowed, 0)
+            used = sum(process.cpu_times()[:2]) - used
+            idle = idle + 1 if sent.done() and used < TICK_S / 4 else 0
+            if (late_s := time.monotonic() - started - allowed) > 0:
+                cost.overrun_s += used
+                cost.late_s = cost.late_s if sent.done() else late_s
             cost.added_mb = max(cost.added_mb, (process.memory_info().rss - before) / 1e6)
-            if cost.added_mb > KILL_MB or cost.overrun_s > KILL_S or daemon.process.poll():
+            if cost.added_mb > KILL_MB or late_s > KILL_S or daemon.process.poll():
                 daemon.kill()
                 return cost
             if health.done():
                 cost.health_s = max(cost.health_s, health.result())
                 health = pool.submit(health_wait, daemon)
-        cost.status = sent.result()
+        cost.status, cost.health_s = sent.result(), max(cost.health_s, health.result())
     return cost
 
 

@@ -25,6 +25,7 @@ TEXTS = [
         "🦊 ok 👍🏽",
     ),
     *("tab\tline\r\nnull\0 soft\xadhyphen \u200b \ufffd", "def f(x):\n    return x ** 2  # <b>"),
+    *("বাংলা ভাষা", "สวัสดีครับ", "שָׁלוֹם", "Tiếng Việt", "Ελληνικά", "がんばって"),
     *("https://shop.example/a?b=1&c=2", "x" * 150, "0123456789" * 5, "long text " * 400),
 ]
 
