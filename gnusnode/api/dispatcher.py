@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
+from typing import TypeVar
 
+import trio
 from starlette.requests import Request
 from starlette.responses import Response
 
 from gnusnode.api.activity import Activity
 from gnusnode.api.backend import Backend
+from gnusnode.api.bodies import M, read_body
 from gnusnode.api.embedder import Embedder, Embeddings
 from gnusnode.api.family_stats import FamilyStats
 from gnusnode.api.http.deadlines import Deadlines
@@ -27,6 +30,10 @@ from gnusnode.chat.job import Answer, Job
 from gnusnode.constants import Json
 from gnusnode.errors import BadRequest, Unavailable
 
+LARGE_BODY_BYTES = 32_000
+
+T = TypeVar("T")
+
 
 class Dispatcher:
     """Takes a request to the backend. Other APIs hand it theirs as a chat or text completion."""
@@ -39,11 +46,21 @@ class Dispatcher:
         self.deadlines = Deadlines()
         self.traffic = FamilyStats()
         self.embedder = Embedder()
+        self._large_bodies = trio.CapacityLimiter(1)
 
     def ready(self) -> Backend:
         if self.backend is None:
             raise Unavailable("The node is starting: its model is not loaded yet.", code="starting")
         return self.backend
+
+    async def read(self, request: Request, shape: type[M]) -> M:
+        return await self.work_on(request, lambda: read_body(shape, request.state.body))
+
+    async def work_on(self, request: Request, work: Callable[[], T]) -> T:
+        """Large bodies take turns on a thread, so that they hold up no other request."""
+        if len(request.state.body) < LARGE_BODY_BYTES:
+            return work()
+        return await trio.to_thread.run_sync(work, limiter=self._large_bodies)
 
     def defaults(self, request: Request, named_tenant: str | None) -> RequestDefaults:
         tenant, backend = request.state.caller.tenant(named_tenant), self.ready()

@@ -1,6 +1,7 @@
 """Runs a request's jobs, and sends their answers whole or as a stream, in any API's form."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import ClassVar, Protocol
 
 import trio
@@ -60,8 +61,9 @@ class JobResponse(Response):
         try:
             with self._deadlines.within(self._parsed.deadline_s):
                 async with trio.open_nursery() as nursery:
+                    # One by one, since building a prompt and a grammar cannot be cancelled.
                     for index in indexes:
-                        nursery.start_soon(self._answer, index, send)
+                        await nursery.start(self._answer, index, send)
         except Exception as error:
             if not self._streaming:
                 raise
@@ -73,12 +75,16 @@ class JobResponse(Response):
         if self._parsed.stream:
             await self._begin(send)
             await send({"type": "http.response.body", "body": self._writer.closing(answers)})
-        else:
-            await json_response(self._writer.whole(answers))(scope, receive, send)
+            return
+        respond = partial(json_response, self._writer.whole(answers))
+        large = self._parsed.jobs[0].top_logprobs  # they can take tens of megabytes
+        response = await trio.to_thread.run_sync(respond) if large else respond()
+        await response(scope, receive, send)
 
-    async def _answer(self, index: int, send: Send) -> None:
+    async def _answer(self, index: int, send: Send, task_status: trio.TaskStatus[None]) -> None:
         job = self._parsed.jobs[index]
         async with self._answerer.answer(job) as events:
+            task_status.started()
             async for event in events:
                 if isinstance(event, Answer):
                     self._answers[index] = event

@@ -4,6 +4,7 @@ import grp
 import os
 import socket
 import stat
+import time
 from contextlib import asynccontextmanager
 
 import httpx
@@ -129,6 +130,23 @@ async def test_a_stream_that_has_begun_ends_with_its_apis_error(tmp_path, api, e
         response = await http.post(api, json=body)
     assert "Hello" in response.text
     assert response.text.strip().splitlines()[-1].startswith(ending)
+
+
+async def test_choices_that_have_not_been_prepared_by_the_deadline_never_are(tmp_path):
+    class Slow(Scripted):
+        prepared = 0
+
+        @asynccontextmanager
+        async def answer(self, job):
+            self.prepared += 1
+            await trio.to_thread.run_sync(time.sleep, 0.1)
+            async with super().answer(job) as events:
+                yield events
+
+    answerer = Slow(one_word_then_silence)
+    async with serving(tmp_path, answerer) as (_, http):
+        response = await http.post(CHAT, json=HELLO | {"n": 16, "gnus": {"deadline_s": 0.05}})
+    assert (response.status_code, answerer.prepared) == (504, 1)
 
 
 async def test_a_client_that_stops_reading_is_dropped(tmp_path, monkeypatch):

@@ -103,7 +103,8 @@ class _Upload:
             raise TooSlow(f"The body did not arrive within {UPLOAD_S} s.")
         if self._body is None:
             raise TooLarge(f"The body may take {MAX_BODY_BYTES} bytes at most.")
-        return bytes(self._body)
+        body, self._body = bytes(self._body), None
+        return body
 
     async def discard(self) -> None:
         """Let the client finish: one that is cut off in mid-send may never read why."""

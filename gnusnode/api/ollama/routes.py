@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from gnusnode import __version__
-from gnusnode.api.bodies import read_body, validate
+from gnusnode.api.bodies import validate
 from gnusnode.api.dispatcher import Dispatcher
 from gnusnode.api.embedder import Embeddings
 from gnusnode.api.job_response import json_response
@@ -55,23 +55,23 @@ class OllamaRoutes:
         ]
 
     async def ollama_chat(self, request: Request) -> Response:
-        body = read_body(schemas.ChatRequest, request.state.body)
+        body = await self._dispatcher.read(request, schemas.ChatRequest)
         if not body.messages:
             return self._load(request, body)
-        return self._answer(request, body, ChatRequest, to_chat.chat_body(body))
+        return await self._answer(request, body, ChatRequest, to_chat.chat_body(body))
 
     async def ollama_generate(self, request: Request) -> Response:
-        body = read_body(schemas.GenerateRequest, request.state.body)
+        body = await self._dispatcher.read(request, schemas.GenerateRequest)
         if not body.prompt:
             return self._load(request, body)
         if body.raw:
             raw = to_chat.raw_body(body, self._dispatcher.settings.max_tokens)
-            return self._answer(request, body, CompletionRequest, raw)
-        return self._answer(request, body, ChatRequest, to_chat.generate_body(body))
+            return await self._answer(request, body, CompletionRequest, raw)
+        return await self._answer(request, body, ChatRequest, to_chat.generate_body(body))
 
     async def ollama_embed(self, request: Request) -> Response:
         started_ns = time.monotonic_ns()
-        body = read_body(schemas.EmbedRequest, request.state.body)
+        body = await self._dispatcher.read(request, schemas.EmbedRequest)
         made = await self._embed(request, body)
         return json_response(
             {
@@ -84,11 +84,12 @@ class OllamaRoutes:
         )
 
     async def ollama_embeddings(self, request: Request) -> Response:
-        made = await self._embed(request, read_body(schemas.EmbedRequest, request.state.body))
+        body = await self._dispatcher.read(request, schemas.EmbedRequest)
+        made = await self._embed(request, body)
         return json_response({"embedding": made.vectors[0].tolist() if made.vectors else []})
 
     async def ollama_show(self, request: Request) -> Response:
-        body = read_body(schemas.ModelRequest, request.state.body)
+        body = await self._dispatcher.read(request, schemas.ModelRequest)
         return json_response(self._find(request, body).shown())
 
     async def ollama_tags(self, request: Request) -> Response:
@@ -107,14 +108,15 @@ class OllamaRoutes:
         command = _OPERATORS_COMMANDS.get(path, _OPERATORS_COMMANDS["/api/blobs/{digest}"])
         raise BadRequest(f"A gnusnode's models are managed on the device. Use {command}.")
 
-    def _answer(
+    async def _answer(
         self,
         request: Request,
         body: schemas.BaseRequest,
         shape: type[ChatRequest | CompletionRequest],
         translated: Json,
     ) -> Response:
-        parsed = self._dispatcher.parse(request, validate(shape, translated))
+        checked = await self._dispatcher.work_on(request, partial(validate, shape, translated))
+        parsed = self._dispatcher.parse(request, checked)
         writer = OllamaWriter(body, self._dispatcher.ready().model)
         return self._dispatcher.answer(parsed, writer, partial(to_json, translated))
 

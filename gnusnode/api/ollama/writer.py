@@ -71,7 +71,7 @@ class OllamaWriter:
                 reply["message"]["tool_calls"] = complete
         else:
             reply |= {"response": text} | thinking
-        if self._body.logprobs and (entries := logprob_entries(tokens)):
+        if self._body.logprobs and (entries := list(logprob_entries(tokens))):
             reply["logprobs"] = entries
         return reply | {"done": False}
 

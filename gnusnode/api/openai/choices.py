@@ -2,7 +2,7 @@
 
 import codecs
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar
 
 from gnusnode.api.openai.to_jobs import ParsedRequest
@@ -121,18 +121,21 @@ class TextFormatter(ChoiceFormatter):
         return {
             "tokens": [_spelling(token.piece) for token in tokens],
             "token_logprobs": [_finite(token.logprob) for token in tokens],
-            "top_logprobs": [{_spelling(p): _finite(x) for p, x in token.top} for token in tokens],
+            "top_logprobs": ({_spelling(p): _finite(x) for p, x in token.top} for token in tokens),
             "text_offset": offsets,
         }
 
 
-def logprob_entries(tokens: Iterable[Token]) -> list[Json]:
-    """A token with no piece is the answer's end, or text of the node's own, and is left out."""
-    return [
+def logprob_entries(tokens: Iterable[Token]) -> Iterator[Json]:
+    """Made as they are written out, since together they take many times the memory of their JSON.
+
+    A token with no piece is the answer's end, or text of the node's own, and is left out.
+    """
+    return (
         _entry(token.piece, token.logprob) | {"top_logprobs": [_entry(*top) for top in token.top]}
         for token in tokens
         if token.piece
-    ]
+    )
 
 
 def _call(call_id: str, name: str | None, arguments: str) -> Json:

@@ -7,7 +7,6 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from gnusnode.api.bodies import read_body
 from gnusnode.api.dispatcher import Dispatcher
 from gnusnode.api.job_response import json_response
 from gnusnode.api.openai.choices import ChatFormatter, ChoiceFormatter, TextFormatter
@@ -34,14 +33,15 @@ class OpenAiRoutes:
         ]
 
     async def chat(self, request: Request) -> Response:
-        return self._complete(request, read_body(ChatRequest, request.state.body), ChatFormatter)
+        body = await self._dispatcher.read(request, ChatRequest)
+        return self._complete(request, body, ChatFormatter)
 
     async def completions(self, request: Request) -> Response:
-        body = read_body(CompletionRequest, request.state.body)
+        body = await self._dispatcher.read(request, CompletionRequest)
         return self._complete(request, body, TextFormatter)
 
     async def embeddings(self, request: Request) -> Response:
-        body = read_body(EmbeddingRequest, request.state.body)
+        body = await self._dispatcher.read(request, EmbeddingRequest)
         made = await self._dispatcher.embed(request, body)
         encode = _base64 if body.encoding_format == "base64" else lambda vector: vector.tolist()
         data = [

@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from gnusnode.api.bodies import read_body, validate
+from gnusnode.api.bodies import validate
 from gnusnode.api.dispatcher import Dispatcher
 from gnusnode.api.job_response import json_response
 from gnusnode.api.openai.schemas import ChatRequest
@@ -32,11 +32,12 @@ class ResponsesRoutes:
         ]
 
     async def responses(self, request: Request) -> Response:
-        body = read_body(ResponsesRequest, request.state.body)
+        body = await self._dispatcher.read(request, ResponsesRequest)
         tenant = request.state.caller.tenant(body.gnus.tenant)
         conversation = self._conversation(body, tenant)
         chat = chat_body(body, conversation)
-        parsed = self._dispatcher.parse(request, validate(ChatRequest, chat))
+        checked = await self._dispatcher.work_on(request, partial(validate, ChatRequest, chat))
+        parsed = self._dispatcher.parse(request, checked)
 
         def keep(response: Json) -> None:
             if body.store:
