@@ -53,6 +53,7 @@ class JobResponse(Response):
         self._deadlines = deadlines
         self._count = count
         self._answers: dict[int, Answer] = {}
+        self._all_accepted = trio.Event()
         self._streaming = False
         self._write_lock = trio.Lock()
 
@@ -64,6 +65,7 @@ class JobResponse(Response):
                     # One by one, since building a prompt and a grammar cannot be cancelled.
                     for index in indexes:
                         await nursery.start(self._answer, index, send)
+                    self._all_accepted.set()
         except Exception as error:
             if not self._streaming:
                 raise
@@ -85,6 +87,7 @@ class JobResponse(Response):
         job = self._parsed.jobs[index]
         async with self._answerer.answer(job) as events:
             task_status.started()
+            await self._all_accepted.wait()  # a refusal of a later choice still gets its status
             async for event in events:
                 if isinstance(event, Answer):
                     self._answers[index] = event

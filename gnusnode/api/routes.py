@@ -77,7 +77,8 @@ class NodeRoutes:
         ]
 
     async def feedback(self, request: Request) -> Response:
-        backend, line = self._ready(), read_json(request.state.body)
+        line = await self._dispatcher.work_on(request, lambda: read_json(request.state.body))
+        backend = self._ready()
         if backend.feedback is None:
             raise NotFound("This node keeps no feedback.")
         match line:

@@ -72,6 +72,7 @@ def test_a_bad_field_is_named(daemon, fields, param, cause):
         ({"prompt": []}, "prompt"),
         ({"prompt": 7}, "prompt"),
         ({"prompt": [-1]}, "prompt"),
+        ({"prompt": [[500]] * 15 + [[-1]], "stream": True}, "prompt"),
         ({"prompt": "a", "suffix": "z"}, "suffix"),
         ({"prompt": "a", "echo": True, "logprobs": 1}, "echo"),
     ],
