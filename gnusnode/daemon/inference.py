@@ -81,7 +81,9 @@ class InferenceServices:
             safe_mode=config.safe_mode,
             on_finished=self._learn,
         )
-        self.specialists = SpecialistStore(home, config.specialists, self.engine, self._warm_graph)
+        self.specialists = SpecialistStore(
+            home, config.specialists, self.engine, self._warm_graph, self.heads
+        )
         self._judge = JudgeModel.load(self.engine, graph.tenants, config, node)
         self.chat = ChatService(
             self.engine,

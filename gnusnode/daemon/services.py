@@ -244,7 +244,7 @@ class Services:
                 local.specialists, local.engine.model, self.keys.tenants
             )
             controls |= head_controls(
-                local.heads, local.recent_answers, peers.heads if peers else None
+                local.heads, local.recent_answers, peers.heads if peers else None, self.keys.tenants
             )
         return controls
 

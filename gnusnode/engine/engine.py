@@ -148,12 +148,14 @@ class Engine:
         """Drop a tenant's cached prompts, once all that was learned before now has been stored."""
         await self._between_passes(partial(self._batch.cache.forget, tenant))
 
-    async def states(self, topic: GraphScope, tokens: Iterable[int], start: int) -> Floats:
+    async def states(
+        self, topic: GraphScope, tokens: Iterable[int], start: int, adapter: Adapter | None = None
+    ) -> Floats:
         """The hidden state that chose each of `tokens[start:]`. It gives way to any request."""
         while True:
             await self.wait_idle()
             states = await self._between_passes(
-                partial(self._hidden_states, topic, list(tokens), start)
+                partial(self._hidden_states, CacheKey(topic.tenant, adapter), list(tokens), start)
             )
             if states is not None:
                 return states
@@ -228,16 +230,18 @@ class Engine:
             self.defer(partial(record_trace, sequence, self._speculator))
         self._on_finished(FinishedAnswer(outcome, None if request.resume else verified, learn))
 
-    def _hidden_states(self, topic: GraphScope, tokens: list[int], start: int) -> Floats | None:
+    def _hidden_states(self, key: CacheKey, tokens: list[int], start: int) -> Floats | None:
         batch, chunk = self._batch, self.model.runtime.max_scored
-        slot = batch.cache.open(CacheKey(topic.tenant, None), tokens[: start - 1])
+        slot = batch.cache.open(key, tokens[: start - 1])
         parts = [np.empty((0, self.model.runtime.hidden_size), np.float32)]
         try:
             for first in range(len(slot.tokens), len(tokens) - 1, chunk):
                 if batch.running or self.queued or self._thread.stopping:
                     return None
                 places = range(first, min(first + chunk, len(tokens) - 1))
-                rows = [Row(tokens[at], at, (slot.id,), at >= start - 1) for at in places]
+                rows = [
+                    Row(tokens[at], at, (slot.id,), at >= start - 1, key.adapter) for at in places
+                ]
                 hidden = batch.run(rows, hidden=True).hidden
                 slot.tokens = tokens[: places.stop]
                 if hidden is not None:

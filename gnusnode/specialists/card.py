@@ -38,6 +38,7 @@ class Card:
     omitted: Omitted | None = None  # what it was trained without
     calibration: Calibration | None = None
     drafts: Annotated[tuple[_Run, ...], Meta(max_length=MAX_RUNS)] = ()
+    head: bytes | None = None  # the file of its own MTP head
     report: Json = field(default_factory=dict)  # how it did on its held-back examples
     # Unix time. Of two specialists for one family, the later one serves it.
     created: Annotated[int, Meta(ge=0, lt=2**35)] = 0

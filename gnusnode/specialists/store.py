@@ -6,13 +6,15 @@ A tenant's folder has NAME.gguf, which is served, and NAME.previous.gguf, which 
 import hashlib
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import structlog
 import trio
 
 from gnusnode.constants import MB, Json
+from gnusnode.drafters.heads.head import Head
+from gnusnode.drafters.heads.store import HeadStore
 from gnusnode.engine.engine import Engine
 from gnusnode.errors import BadRequest, ModelError, StorageError
 from gnusnode.home import Home, make_folder, replace_file
@@ -34,6 +36,7 @@ class Specialist:
     hash: str  # the file's SHA-256, in hex
     size_bytes: int
     adapter: Adapter
+    head: Head | None = None
 
     def describe(self) -> Json:
         card = self.card
@@ -46,6 +49,7 @@ class Specialist:
             "created": card.created,
             "families": len(card.families),
             "calibrated": card.calibration is not None,
+            "has_head": self.head is not None,
             "report": card.report,
         }
 
@@ -59,12 +63,14 @@ class SpecialistStore:
         settings: SpecialistSettings,
         engine: Engine,
         on_installed: Callable[[Specialist], None] = lambda specialist: None,
+        heads: HeadStore | None = None,
     ) -> None:
         self.held: Mapping[tuple[str, str], Specialist] = {}  # by tenant and name
         self.refused: dict[Path, str] = {}  # files in the home that are not served, and why
         self.budget_bytes = settings.budget_mb * MB
         self._home = home
         self._engine = engine
+        self._heads = heads
         self._on_installed = on_installed
         self._changing = trio.Lock()
 
@@ -159,7 +165,9 @@ class SpecialistStore:
     async def _swap_in(self, tenant: str, path: Path) -> AsyncIterator[Specialist]:
         """Load a file, and serve it once the block has ended without an error."""
         card, digest, size = await trio.to_thread.run_sync(self._check, tenant, path)
-        specialist = Specialist(tenant, card, digest, size, await self._engine.load_adapter(path))
+        head = await trio.to_thread.run_sync(self._load_head, card, digest)
+        adapter = await self._engine.load_adapter(path)
+        specialist = Specialist(tenant, replace(card, head=None), digest, size, adapter, head)
         dropped: Specialist | None = specialist
         with trio.CancelScope(shield=True):  # The file and the adapter must change together.
             try:
@@ -190,6 +198,16 @@ class SpecialistStore:
             )
         with path.open("rb") as file:
             return card, hashlib.file_digest(file, "sha256").hexdigest(), size
+
+    def _load_head(self, card: Card, digest: str) -> Head | None:
+        """A head changes only the speed, so a specialist is served without one that is refused."""
+        if not (card.head and self._heads):
+            return None
+        try:
+            return self._heads.of_specialists.setdefault(digest, self._heads.parse(card.head))
+        except ModelError as error:
+            log.warning("head refused", specialist=card.name, cause=str(error))
+            return None
 
     def _put_in_place(self, specialist: Specialist, incoming: Path) -> None:
         """In an order that leaves a whole file under the served name at every moment."""

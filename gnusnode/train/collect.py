@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import structlog
@@ -16,6 +17,7 @@ from gnusnode.drafters.heads.adoption import replay
 from gnusnode.drafters.heads.recent_answers import RecordedAnswer, TrainingSample
 from gnusnode.engine.engine import Engine
 from gnusnode.errors import BadRequest
+from gnusnode.model.forward import Adapter
 from gnusnode.model.progress import Progress
 from gnusnode.tenants import KEY_BYTES, Tenant
 from gnusnode.train.checkpoints import Checkpoints
@@ -91,14 +93,20 @@ async def answer_all(
 
 
 async def replay_all(
-    engine: Engine, answers: Sequence[RecordedAnswer], seconds: float, progress: Progress
+    engine: Engine,
+    answers: Sequence[RecordedAnswer],
+    seconds: float,
+    progress: Progress,
+    adapter: Adapter | None = None,
 ) -> list[TrainingSample]:
     """The node's traffic is never written down, so this work is not kept."""
-    collector = SampleCollector("Reading the node's answers", len(answers), seconds, progress)
+    collector = SampleCollector("Reading the answers", len(answers), seconds, progress)
     with trio.move_on_after(max(seconds, 0)):
         for number, recorded in enumerate(answers):
             if collector.fullness < 1 and len(recorded.tokens) <= engine.model.runtime.context:
-                collector.add(number, await replay(recorded, engine.states))
+                collector.add(
+                    number, await replay(recorded, partial(engine.states, adapter=adapter))
+                )
     return collector.in_order()
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class TrainingResult:
     """The outcome of training one head."""
 
     head_key: HeadKey
-    hash: str
+    data: bytes = field(repr=False)  # its file
     trained_on: int  # choices
     steps: int
     cut_short: bool  # the time ran out before a quarter of the planned steps
@@ -142,7 +142,7 @@ class Distiller:
         steps = int(learned["steps"])
         cut_short = steps < max(planned_steps / 4, MIN_STEPS)
         return TrainingResult(
-            head_key, head.hash, len(corpus.at), steps, cut_short, own, incumbent_score, installed
+            head_key, data, len(corpus.at), steps, cut_short, own, incumbent_score, installed
         )
 
 

@@ -10,10 +10,10 @@ INSTRUCTIONS = "You take orders in a bakery. Answer politely, and always name th
 FAMILY = family_key([Message("system", INSTRUCTIONS)], (), None)
 
 
-def random_specialist(folder, model, /, name="orders", version=1, **fields):
+def random_specialist(folder, model, /, name="orders", version=1, gain=2, **fields):
     """The path of a file that serves requests with `INSTRUCTIONS`. Versions differ in weights."""
     path = folder / f"{name}-{version}.gguf"
-    write_adapter(path, model.path, rank=4, seed=version, gain=2, only="ffn_down")
+    write_adapter(path, model.path, rank=4, seed=version, gain=gain, only="ffn_down")
     weights, _ = read_lora(path)
     usual = {"model": model.fingerprint.hex(), "families": (FAMILY,)}
     usual["calibration"] = Calibration(1.0, 0.0)

@@ -159,6 +159,8 @@ def _describe(candidate: "Candidate") -> Iterator[str]:
             f"There was time for {candidate.steps} of {candidate.planned_steps} steps. "
             "More --minutes may make it better."
         )
+    if candidate.card.head:
+        yield "In the time that was left it got a head of its own, to draft with."
     if candidate.card.calibration is None:
         yield f"Its answers have no confidence: that takes {MIN_EXAMPLES} held-back examples."
 

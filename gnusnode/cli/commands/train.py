@@ -3,13 +3,15 @@
 import json
 import math
 import time
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from gnusnode.cli.client import NoNode, call, get
+from gnusnode.cli.client import NoNode, call, get, upload
 from gnusnode.cli.options import HomeOption, JsonOption, SetOption
 from gnusnode.constants import DEFAULT_TENANT, MB, ROLES
 from gnusnode.errors import GnusError
@@ -45,6 +47,10 @@ def train(
         str | None, typer.Option(metavar="NAME", help="Train for this role alone, such as code.")
     ] = None,
     minutes: Annotated[float, typer.Option(min=0.05, help="The whole time budget.")] = 25,
+    to_peers: Annotated[
+        bool,
+        typer.Option("--publish", help="Offer each head to the fleet, as `train publish` does."),
+    ] = False,
     tenant: TenantOption = DEFAULT_TENANT,
     home: HomeOption = None,
     overrides: SetOption = None,
@@ -68,6 +74,8 @@ def train(
     config = load_config(place, overrides or ())
     for_role = _one_of(role, ROLES, "--role") if role else None
     drafters = [_one_of(name, KINDS, "--drafter") for name in drafter or KINDS]
+    if to_peers:  # It fails now, and not after the training, where nothing can be published.
+        call(place, "heads/audience", {"tenant": tenant})
     answers = served = None
     if traffic:
         recent_answers = call(place, "heads/journal", {"tenant": tenant, "role": role})
@@ -81,7 +89,10 @@ def train(
     from gnusnode.train.run import TrainingRun
 
     sources = requests or (), answers, served
-    _run(place, config, TrainingRun(tenant, for_role, drafters, began, 60 * minutes, *sources))
+    training_run = TrainingRun(tenant, for_role, drafters, began, 60 * minutes, *sources)
+    for name in _run(place, config, training_run):
+        if to_peers:
+            publish([name], tenant, home)
 
 
 @app.command("list")
@@ -108,7 +119,8 @@ def publish(
         typer.echo(f"Published {name} ({reply['hash'][:12]}) to {reply['audience']}.")
 
 
-def _run(home: Home, config: "Config", training_run: "TrainingRun") -> None:
+def _run(home: Home, config: "Config", training_run: "TrainingRun") -> Iterator[str]:
+    """The name of each head, once it is installed."""
     from gnusnode.cli.progress import progress_bars
     from gnusnode.train.run import train
 
@@ -119,28 +131,22 @@ def _run(home: Home, config: "Config", training_run: "TrainingRun") -> None:
                 del untrained[result.head_key.drafter]
                 typer.echo(_describe(result))
                 if result.installed:
-                    _reload_node(home, result)
+                    _give_to_node(home, result)
+                    yield result.head_key.name
     except* KeyboardInterrupt:
         raise GnusError("Interrupted. The same command goes on from the last checkpoint.") from None
     if untrained:
         raise GnusError(f"No time was left for {', '.join(untrained)}. Give it more --minutes.")
 
 
-def _reload_node(home: Home, result: "TrainingResult") -> None:
-    """No trouble with the node may end the training."""
+def _give_to_node(home: Home, result: "TrainingResult") -> None:
+    """The system service has a home of its own. No trouble with the node may end the training."""
     try:
-        state = call(home, "heads/reload")
+        upload(partial(call, home), "heads/import", {"tenant": result.head_key.tenant}, result.data)
     except NoNode:
-        return
+        pass
     except GnusError as error:
         typer.echo(f"The running node has not loaded it. {error}", err=True)
-        return
-    if all(head["hash"] != result.hash for head in state["heads"]):
-        typer.echo(
-            f"The running node has not loaded it. If its home is not {home.path}, copy the file "
-            "there; else `gnusnode train list` has the cause.",
-            err=True,
-        )
 
 
 def _one_of(given: str, known: tuple[T, ...], option: str) -> T:

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote
+from weakref import WeakValueDictionary
 
 import structlog
 
@@ -84,6 +85,8 @@ class HeadStore:
         self.held: Mapping[HeadKey, Head] = {}
         self.refused: Mapping[Path, str] = {}  # each file's cause
         self.home = home
+        # By the specialist's hash. Each lasts as long as its specialist holds it.
+        self.of_specialists: WeakValueDictionary[str, Head] = WeakValueDictionary()
         self._changing = threading.Lock()
         self.reload()
 
@@ -93,10 +96,14 @@ class HeadStore:
 
     @property
     def loaded(self) -> frozenset[DrafterName]:
-        return frozenset(head_key.drafter for head_key in self.held)
+        heads = *self.held.values(), *self.of_specialists.values()
+        return frozenset(head.label.drafter for head in heads)
 
     def choose(self, drafter: HeadKind, draft_request: DraftRequest) -> Head | None:
-        """The role's own head or the general one, as the policy prefers; else the other."""
+        """The specialist's head; else the role's or the general one, as the policy prefers."""
+        taught = self.of_specialists.get(draft_request.topic.specialist)
+        if taught and taught.label.drafter == drafter:
+            return taught
         own = self.held.get(HeadKey(draft_request.topic.tenant, drafter, draft_request.topic.role))
         general = self.held.get(HeadKey(draft_request.topic.tenant, drafter, None))
         return (own or general) if draft_request.decisions.head == "role" else (general or own)

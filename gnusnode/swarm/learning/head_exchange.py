@@ -111,10 +111,7 @@ class HeadExchange:
 
     async def publish(self, head_key: HeadKey) -> None:
         keys, head = self._network.keys, self._heads.held[head_key]
-        if head_key.tenant not in keys.tenants:
-            raise GnusError(
-                f"Tenant {head_key.tenant} has no key and is not public: it shares nothing."
-            )
+        self.audience(head_key.tenant)
         try:
             id, _ = await trio.to_thread.run_sync(identify_file, self._heads.path(head_key))
         except OSError as error:
@@ -129,6 +126,9 @@ class HeadExchange:
         await self._network.publish(NOTICES, Notice(tag, head.hash))
 
     def audience(self, tenant: str) -> str:
+        """Who gets the tenant's heads. Raises `GnusError` if nobody can."""
+        if tenant not in self._network.keys.tenants:
+            raise GnusError(f"Tenant {tenant} has no key and is not public: it shares nothing.")
         public = self._network.keys.tenants[tenant].scope == "public"
         return "every member of the swarm" if public else f"the holders of tenant {tenant}'s key"
 

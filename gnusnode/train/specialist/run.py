@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 
@@ -27,13 +28,15 @@ from gnusnode.train.scratch import scratch_config, scratch_home
 from gnusnode.train.specialist.base_model import check_teachable, load_base_model
 from gnusnode.train.specialist.dataset import Dataset, family_of, make_dataset
 from gnusnode.train.specialist.fit import Fitter
+from gnusnode.train.specialist.head import train_head
 from gnusnode.train.specialist.schedule import Schedule
-from gnusnode.train.specialist.scoring import Scorer, asking_for, calibration_of
+from gnusnode.train.specialist.scoring import Scorer, asking_for, calibration_of, is_better
 from gnusnode.train.specialist.served import Served
 from gnusnode.train.specialist.trainer import Trainer, adapter_bytes
 from gnusnode.train.specialist.workspace import Workspace
 
 SCORING = 0.08  # of the time, at most, for scoring what serves now. As much is kept for the result.
+HEAD_BYTES = 8 * MB  # more than a head adds to a specialist's file
 INSTALLING_S = 10  # kept at the end, for the last checkpoint too
 
 
@@ -83,7 +86,21 @@ class Teaching:
             "right": after.right.right,
         }
         card = replace(card, calibration=calibration_of(scored), report=report)
+        if is_better(after, before) and self._has_room_for_head():
+            until = self.deadline - INSTALLING_S
+            head = train_head(
+                self._candidate, dataset.sequences, home, scorer.config, until, self.progress
+            )
+            card = replace(card, head=head)
         return Candidate(card, weights, before, after, steps, len(schedule.batches))
+
+    @property
+    def _candidate(self) -> Path:
+        return self.space.scratch / "candidate.gguf"
+
+    def _has_room_for_head(self) -> bool:
+        room = self.served.free_bytes + len(self.served.specialists.get(self.name, b""))
+        return self._candidate.stat().st_size + HEAD_BYTES <= room
 
     def _check(self) -> None:
         served, header = self.served, read_header(self.served.model_path)
@@ -152,8 +169,7 @@ class Teaching:
         weights: LoraWeights,
     ) -> Report:
         """The `least` that it is compared on, and as many more as time allows, to calibrate on."""
-        path = self.space.scratch / "candidate.gguf"
-        write_specialist(path, card, weights)
+        write_specialist(self._candidate, card, weights)
         asked = [asking_for(example, self.name) for example in held_back]
-        files, until = {self.name: path.read_bytes()}, self.deadline - INSTALLING_S
+        files, until = {self.name: self._candidate.read_bytes()}, self.deadline - INSTALLING_S
         return scorer.score("Testing the specialist", asked, files, until, least)

@@ -1,25 +1,29 @@
 import json
 
-from tests.support.daemons import TEST_SETTINGS, gnusnode
+from tests.support.daemons import LOOPBACK, TEST_SETTINGS, eventually, gnusnode
 from tests.support.trained_heads import TRAINING_REQUESTS, code
 
 SETS = [f"--set={key}={value}" for key, value in TEST_SETTINGS.items()]
 
 
-def test_a_node_serves_past_a_damaged_head_and_gains_one_from_its_own_traffic(
-    start_daemon, new_home
+def test_a_node_serves_past_a_damaged_head_and_gives_its_fleet_one_from_its_traffic(
+    start_daemon, new_home, tmp_path
 ):
     home = new_home()
     damaged = home / "heads" / "default" / "tiny_causal_tree.general.safetensors"
     damaged.parent.mkdir(parents=True)
     damaged.write_bytes(b"not a head")
-    node = start_daemon(home=home)
+    (tmp_path / "key").write_text("ab" * 32)
+    keyed = {"swarm.key_file": tmp_path / "key"}
+    node = start_daemon(keyed, "--listen", LOOPBACK, home=home)
+    idle = start_daemon(keyed, "--bootstrap", node.address)
     assert str(damaged) in node.log
     assert "frozen_micro_mtp" not in node.status()["profile"]["drafter_backends"]
     for given in TRAINING_REQUESTS[:8]:
         node.chat(given["messages"], gnus={"verify": []})
 
-    trained = gnusnode("train", "--traffic", "--drafter=frozen_micro_mtp", "--home", home, *SETS)
+    flags = "--traffic", "--publish", "--drafter=frozen_micro_mtp"
+    trained = gnusnode("train", *flags, "--home", home, *SETS)
     assert "Installed." in trained.stdout, trained.stdout + trained.stderr
 
     backends = node.status()["profile"]["drafter_backends"]
@@ -31,9 +35,14 @@ def test_a_node_serves_past_a_damaged_head_and_gains_one_from_its_own_traffic(
     assert [head["name"] for head in listed["heads"]] == ["frozen_micro_mtp.general"]
     assert damaged.with_name(damaged.name + ".damaged").exists()
     assert not (damaged.parent / "training").exists()
-    alone = gnusnode("train", "publish", "frozen_micro_mtp.general", "--home", home)
-    assert alone.returncode == 1
-    assert "no swarm" in alone.stderr
+    eventually(lambda: "frozen_micro_mtp" in idle.status()["profile"]["drafter_backends"])
+
+
+def test_a_node_in_no_swarm_refuses_to_publish_before_anything_is_trained(daemon):
+    for words in ["--publish"], ["publish", "frozen_micro_mtp.general"]:
+        alone = gnusnode("train", *words, "--home", daemon.home)
+        assert alone.returncode == 1
+        assert "no swarm" in alone.stderr
 
 
 def test_a_mistake_is_named_without_a_traceback(tmp_path):

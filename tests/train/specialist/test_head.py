@@ -1,0 +1,42 @@
+import math
+
+from gnusnode.home import Home
+from gnusnode.model.progress import unreported
+from gnusnode.train.scratch import scratch_config, scratch_home
+from gnusnode.train.specialist import head
+from gnusnode.train.specialist.sequences import Choice, TrainingSequence
+from tests.model.kernels.tiny import write_adapter
+from tests.support.daemons import gnusnode
+from tests.support.specialists import random_specialist
+from tests.support.trained_heads import code, trained_heads
+
+
+def sequence_of(recorded):
+    tokens = tuple(recorded.tokens.tolist())
+    choices = tuple(Choice(at - 1, tokens[at], None) for at in recorded.free.tolist())
+    return TrainingSequence(tokens[: recorded.start], tokens[recorded.start :], choices)
+
+
+def test_a_specialists_head_drafts_for_it_alone(model, start_daemon, tmp_path, monkeypatch):
+    sequences = [sequence_of(sample.recorded) for sample in trained_heads(model).samples[:8]]
+    adapter = write_adapter(tmp_path / "lora.gguf", model.path, rank=4, gain=0.1, only="ffn_down")
+    scratch = scratch_home(Home(tmp_path), tmp_path / "scratch")
+    given = adapter, sequences, scratch, scratch_config(model.settings)
+    assert head.train_head(*given, math.inf, unreported) is None  # too few examples
+    monkeypatch.setattr(head, "MIN_CHOICES", 200)
+    assert head.train_head(*given, 0, unreported) is None  # no time
+    data = head.train_head(*given, math.inf, unreported)
+
+    node = start_daemon()
+    for name, file in ("taught", data), ("broken", data[:-1]):
+        path = random_specialist(tmp_path, model, name, gain=0.1, head=file)
+        gnusnode("specialist", "import", path, "--home", node.home, check=True)
+
+    def accepted(specialist):
+        gnus = {"drafters": ["frozen_micro_mtp"], "specialist": specialist, "verify": []}
+        return node.chat(code("joins")["messages"], gnus=gnus)["gnus"]["accepted"]
+
+    assert accepted("taught") > 0
+    assert accepted(False) == accepted("broken") == 0
+    gnusnode("specialist", "remove", "taught", "--home", node.home, check=True)
+    assert "frozen_micro_mtp" not in node.status()["profile"]["drafter_backends"]
