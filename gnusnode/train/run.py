@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
 import trio
 
 from gnusnode.chat.job import Job
@@ -91,6 +92,7 @@ def train(
                 )
 
         model, samples = trio.run(gather)
+        torch.set_num_threads(model.runtime.threads)
         heads = HeadStore(home, model, config.heads)
         distiller = Distiller(heads, training_run.tenant, training_run.role, checkpoints, progress)
         trained = False
