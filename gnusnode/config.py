@@ -1,4 +1,7 @@
-"""Reading the settings: flags beat `GNUSNODE_*` variables, which beat the home's `config.toml`."""
+"""Reading the settings.
+
+Flags beat `GNUSNODE_*` variables, which beat the home's `config.toml`, which beats the manifest.
+"""
 
 import difflib
 import math
@@ -6,25 +9,31 @@ import os
 import tomllib
 import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
+import msgspec
 import structlog
 
 from gnusnode.api.settings import ApiSettings
 from gnusnode.config_field import FieldRule, setting
+from gnusnode.constants import Json
 from gnusnode.drafters.heads.settings import HeadSettings
 from gnusnode.engine.settings import EngineSettings
 from gnusnode.errors import SettingError
+from gnusnode.fleet.manifest.allowed import ALLOWED
+from gnusnode.fleet.manifest.applied import FleetLayer, read_applied, swarm_mark
 from gnusnode.fleet.settings import NodeSettings
 from gnusnode.home import Home
 from gnusnode.model.files import names
-from gnusnode.model.settings import ModelSettings
+from gnusnode.model.settings import AUTO, ModelSettings
 from gnusnode.policy.settings import PolicySettings
 from gnusnode.specialists.settings import SpecialistSettings
 from gnusnode.swarm.settings import SwarmSettings
-from gnusnode.tenants import TenantSettings
+from gnusnode.tenants import TenantSettings, read_key
 from gnusnode.verifiers.settings import VerifySettings
 from gnusnode.vtg.settings import VtgSettings
 
@@ -34,6 +43,7 @@ FORMAT = 1
 PREFIX = "GNUSNODE_"
 NOT_SETTINGS = ("GNUSNODE_HOME", "GNUSNODE_CACHE")
 NAME = "NAME"  # stands in a key for any name that the operator chooses
+MANIFEST, SWARM = "manifest", "the swarm"  # as sources
 _MODEL_NAMES = ("model.name", "model.default", "verify.judge")  # each is a name or a path
 
 
@@ -94,10 +104,123 @@ class RawSetting:
     folder: Path  # where a relative path starts
 
 
+@dataclass(frozen=True)
+class Sources:
+    """All that a configuration is made from, as it was when it was read."""
+
+    home: Home
+    own: tuple[RawSetting, ...] = ()  # the device's file, variables and flags, in that order
+    fleet: FleetLayer = field(default_factory=FleetLayer)
+    swarm: str = ""  # the mark of the swarm whose manifest may set `fleet`
+    first_model: str | None = None  # stands for `auto` in a new home that joins a swarm
+
+    @cached_property
+    def config(self) -> Config:
+        """Raises `SettingError`."""
+        check_fleet_settings(self.fleet.settings, MANIFEST)
+        return _configure(self._given)
+
+    @cached_property
+    def overridden(self) -> frozenset[str]:
+        """What the manifest sets, and the device's own configuration beats."""
+        asked = (".".join(each.key) for each in self._from_fleet())
+        return frozenset(key for key in asked if self._origins[key] != MANIFEST)
+
+    @property
+    def runs_first_model(self) -> bool:
+        return self._origins.get("model.name") == SWARM
+
+    def describe(self) -> Json:
+        """Each setting's value and source, by key."""
+        return {
+            key: {
+                "value": msgspec.to_builtins(value, enc_hook=str),
+                "source": self._origins.get(key, "default"),
+            }
+            | ({"overrides": MANIFEST} if key in self.overridden else {})
+            for key, value in _settings_in(self.config)
+        }
+
+    @cached_property
+    def _origins(self) -> dict[str, str]:
+        return {".".join(each.key): each.source for each in self._given}
+
+    @property
+    def _given(self) -> list[RawSetting]:
+        model = ("model", "name")
+        named = [each for each in self.own if each.key == model]
+        own = self.own
+        if named and str(named[-1].value).strip() == AUTO:  # which leaves the choice to the fleet
+            own = tuple(each for each in own if each.key != model)
+        first = [RawSetting(model, self.first_model, SWARM, self.home.path)]
+        return [*(first if self.first_model else ()), *self._from_fleet(), *own]
+
+    def _from_fleet(self) -> Iterator[RawSetting]:
+        folder = self.home.fleet_files
+        model = {"model.name": str(folder / self.fleet.model)} if self.fleet.model else {}
+        for key, value in (self.fleet.settings | model).items():
+            yield RawSetting(tuple(key.split(".")), value, MANIFEST, folder)
+
+
 def load_config(home: Home, overrides: Sequence[str] = ()) -> Config:
+    return read_sources(home, overrides).config
+
+
+def read_sources(home: Home, overrides: Sequence[str] = ()) -> Sources:
+    given = *_from_file(home.config), *_from_environment(list(entries())), *_from_flags(overrides)
+    sources = Sources(home, given)
+    swarm = sources.config.swarm
+    with suppress(SettingError):  # whoever needs the key says what is wrong with it
+        if swarm.key_file:
+            sources = replace(sources, swarm=swarm_mark(swarm.name, read_key(swarm.key_file)))
+    if sources.swarm and (applied := read_applied(home)).swarm == sources.swarm:
+        try:
+            (layered := replace(sources, fleet=applied.layer)).config  # noqa: B018 - it may raise
+        except SettingError as error:  # as after a downgrade
+            log.warning("the manifest's settings are not used", cause=str(error))
+        else:
+            return layered
+    return sources
+
+
+def check_fleet_settings(settings: Mapping[str, str], source: str) -> None:
+    for key in settings:
+        if key not in ALLOWED:
+            if not any(entry.matches(tuple(key.split("."))) for entry in entries()):
+                hint = _nearest(key, ALLOWED)
+                raise SettingError(f"{source}: there is no setting {key}. Did you mean {hint}?")
+            raise SettingError(
+                f"{source}: only the device itself may set {key}. A manifest never sets a command, "
+                "a path, a key, an address or a privacy setting, nor what could cut a device off."
+            )
+    _configure(RawSetting(tuple(k.split(".")), v, source, Path()) for k, v in settings.items())
+
+
+def entries(section: Any = Config, prefix: Key = ()) -> Iterator[SettingSpec]:
+    kinds, defaults = get_type_hints(section), section()
+    for each in fields(section):
+        key, kind, default = (*prefix, each.name), kinds[each.name], getattr(defaults, each.name)
+        if get_origin(kind) is Mapping:
+            key, kind, default = (*key, NAME), get_args(kind)[1], None
+        if is_dataclass(kind):
+            yield from entries(kind, key)
+        else:
+            yield SettingSpec(key, kind, default, each.metadata["rule"])
+
+
+def _settings_in(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The key and value of each setting in a `Config`."""
+    for name, value in (section if isinstance(section, Mapping) else vars(section)).items():
+        if is_dataclass(value) or isinstance(value, Mapping):
+            yield from _settings_in(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def _configure(settings: Iterable[RawSetting]) -> Config:
     known = list(entries())
     values: dict[str, Any] = {}
-    for given in (*_from_file(home.config), *_from_environment(known), *_from_flags(overrides)):
+    for given in settings:
         entry = next((entry for entry in known if entry.matches(given.key)), None)
         name = ".".join(given.key)
         if entry is None:
@@ -115,18 +238,6 @@ def load_config(home: Home, overrides: Sequence[str] = ()) -> Config:
         table[given.key[-1]] = value
     config: Config = _build(Config, values)
     return config
-
-
-def entries(section: Any = Config, prefix: Key = ()) -> Iterator[SettingSpec]:
-    kinds, defaults = get_type_hints(section), section()
-    for field in fields(section):
-        key, kind, default = (*prefix, field.name), kinds[field.name], getattr(defaults, field.name)
-        if get_origin(kind) is Mapping:
-            key, kind, default = (*key, NAME), get_args(kind)[1], None
-        if is_dataclass(kind):
-            yield from entries(kind, key)
-        else:
-            yield SettingSpec(key, kind, default, field.metadata["rule"])
 
 
 def _build(kind: Any, value: Any) -> Any:

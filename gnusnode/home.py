@@ -41,6 +41,11 @@ class Home:
     def socket(self) -> Path:
         return self.path / "gnusnode.sock"
 
+    @property
+    def fleet_files(self) -> Path:
+        """Holds each of the manifest's files, in a folder that is named for its hash."""
+        return self.path / "fleet-files"
+
     def tenant_folder(self, kind: str, tenant: str) -> Path:
         """Where a tenant's files of one kind are, such as its `heads`."""
         return self.path / kind / quote(tenant, safe="").replace(".", "%2E")

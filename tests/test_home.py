@@ -9,6 +9,7 @@ import lmdb
 import pytest
 
 from gnusnode.config import load_config
+from gnusnode.daemon.membership import Membership
 from gnusnode.daemon.networking import SwarmServices
 from gnusnode.daemon.services import Services
 from gnusnode.engine.cost_profiler import FORMAT, cost_key
@@ -75,7 +76,8 @@ def read_all(home, model):
     config = load_config(home)
     parts = Services(home, config, model)
     try:
-        SwarmServices(home, config, parts.identity, parts.graph, parts.local, parts.profile)
+        membership = Membership(home, config, parts.keys, target=None, nursery=None)
+        SwarmServices(membership, config, parts.graph, parts.local, parts.profile)
     finally:
         parts.graph.close()
 

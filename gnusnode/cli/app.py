@@ -8,6 +8,7 @@ from gnusnode import __version__
 from gnusnode.cli.commands import (
     ask,
     bench,
+    config,
     dashboard,
     doctor,
     eval,
@@ -32,6 +33,7 @@ for command in (
     ask.ask,
     status.status,
     peers.peers,
+    config.config,
     dashboard.dashboard,
     doctor.doctor,
     reset.reset,

@@ -14,3 +14,11 @@ SetOption = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Override a setting. May be repeated."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+OperatorKeyOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--operator-key",
+        metavar="FILE",
+        help="The key from `gnusnode swarm init`. Default: swarm.operator.key in the home.",
+    ),
+]

@@ -9,53 +9,47 @@ from gnusnode.chat.prompt.thinking import thought_marks
 from gnusnode.chat.verification.runner import VerifierRunner
 from gnusnode.config import Config
 from gnusnode.daemon.inference import InferenceServices
+from gnusnode.daemon.membership import Membership
 from gnusnode.daemon.supervisor import keep_running
 from gnusnode.drafters.heads.adoption import PeerHeadEvaluator
-from gnusnode.home import Home
 from gnusnode.policy.learning.generations import CandidatePolicy, GenerationTracker
 from gnusnode.policy.weights import Policy
-from gnusnode.swarm.files.exchange import FileExchange
 from gnusnode.swarm.learning.head_exchange import HeadExchange
 from gnusnode.swarm.learning.head_offers import NOTICES
 from gnusnode.swarm.learning.policy_gossip import PolicyGossip
-from gnusnode.swarm.protocol.identity import Identity
 from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.swarm.routing.router import Router
-from gnusnode.swarm.swarm import Swarm
 from gnusnode.swarm.sync.service import SyncService
 from gnusnode.vtg.graph import Graph
 
 
 class SwarmServices:
-    """The libp2p host and the protocols on it. A node with no model runs fewer of them."""
+    """The protocols that use the graph or the model. A node with no model runs fewer of them."""
 
     def __init__(
         self,
-        home: Home,
+        membership: Membership,
         config: Config,
-        identity: Identity,
         graph: Graph,
         local: InferenceServices | None,
         profile: Callable[[], Profile],
     ) -> None:
         self.heads: HeadExchange | None = None
-        device = config.node.device
+        self.swarm, network = membership.swarm, membership.swarm.network
         if local is None:
-            self.swarm = Swarm(home, config.swarm, identity, graph.tenants, profile, device=device)
-            network, verifier_runner = self.swarm.network, VerifierRunner(config.verify)
+            verifier_runner = VerifierRunner(config.verify)
             self.router = Router(None, network, config.swarm, profile, verifier_runner)
             self.sync = SyncService(network, graph, profile=profile)
             # It follows the candidate, so that members who meet only through it still agree.
             start = CandidatePolicy(Policy.of(config.policy.start))
-            generations = GenerationTracker(start, identity.peer_id, config.policy.generation_s)
+            generations = GenerationTracker(
+                start, network.identity.peer_id, config.policy.generation_s
+            )
             self._tasks = [verifier_runner.run, PolicyGossip(network, generations).run]
             # It has no use for heads, but gossip passes only through nodes that subscribe.
             network.subscribe(NOTICES, lambda message: None)
             return
         engine, chat = local.engine, local.chat
-        seed = engine.calibration.seed
-        self.swarm = Swarm(home, config.swarm, identity, graph.tenants, profile, seed, device)
-        network = self.swarm.network
         self.router = Router(
             chat,
             network,
@@ -73,14 +67,12 @@ class SwarmServices:
             policy_hash=lambda: local.policy.hash,
         )
         adoption = PeerHeadEvaluator(local.heads, local.recent_answers, engine.states)
-        self.heads = HeadExchange(
-            network, FileExchange(network), local.heads, adoption, graph.shares
-        )
+        self.heads = HeadExchange(network, membership.files, local.heads, adoption, graph.shares)
         self._tasks = [self.heads.run, PolicyGossip(network, local.policy.generations).run]
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as nursery:
-            for run in (self.swarm.run, self.router.run, self.sync.run, *self._tasks):
+            for run in (self.router.run, self.sync.run, *self._tasks):
                 await nursery.start(keep_running, run)
             task_status.started()
 

@@ -1,14 +1,14 @@
 """The services of one configuration, with their status, profile, commands and metrics."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractAsyncContextManager
-from dataclasses import asdict
-from typing import NamedTuple
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing, nullcontext
+from dataclasses import asdict, replace
 
 import trio
 
 from gnusnode import __version__
 from gnusnode.admin.feedback import feedback_controls
+from gnusnode.admin.fleet import fleet_controls
 from gnusnode.admin.heads import head_controls
 from gnusnode.admin.policy import policy_controls
 from gnusnode.admin.specialists import specialist_controls
@@ -22,6 +22,7 @@ from gnusnode.chat.job import Answer, Answerer, Delta, Job
 from gnusnode.config import Config
 from gnusnode.constants import MB, VERIFIERS, Json
 from gnusnode.daemon.inference import InferenceServices
+from gnusnode.daemon.membership import LocalNode, Membership, read_keys
 from gnusnode.daemon.networking import SwarmServices
 from gnusnode.errors import Unavailable
 from gnusnode.feedback.store import FeedbackStore
@@ -34,25 +35,9 @@ from gnusnode.model.loading import Model
 from gnusnode.model.sampling import RecommendedSampling
 from gnusnode.policy.outcome import Outcome
 from gnusnode.swarm.membership.models import is_outnumbered, other_models
-from gnusnode.swarm.protocol.identity import Identity, load_identity
 from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.swarm.protocol.wire import printable
-from gnusnode.tenants import Tenant, load_tenants, read_key
 from gnusnode.vtg.graph import Graph
-
-
-class KeyFiles(NamedTuple):
-    """The key files' contents, so that a reload can tell if one was replaced."""
-
-    tenants: dict[str, Tenant]
-    swarm: bytes | None
-    identity: Identity
-
-
-def read_keys(home: Home, config: Config) -> KeyFiles:
-    path = config.swarm.key_file
-    tenants = load_tenants(home, config.tenants, path)
-    return KeyFiles(tenants, read_key(path) if path else None, load_identity(home))
 
 
 class Services:
@@ -67,6 +52,7 @@ class Services:
         self.identity = self.keys.identity
         self.activity = activity or Activity()
         self.rollout_state: Callable[[], RolloutState] = RolloutState
+        self.waiting: Callable[[], str | None] = lambda: None  # why it has no model yet
         self.feedback = FeedbackStore(home, config.tenants)
         fingerprint = model.fingerprint if model else None
         self.graph = Graph(home.path / "vtg", config.vtg, fingerprint, self.keys.tenants)
@@ -86,26 +72,36 @@ class Services:
             self.graph.close()
             raise
         self.peers: SwarmServices | None = None
+        self._membership: Membership | None = None
 
-    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        try:
+    @asynccontextmanager
+    async def running(self, membership: Membership | None = None) -> AsyncIterator[None]:
+        with closing(self.graph):
             async with trio.open_nursery() as nursery:
                 await nursery.start(self.graph.run)
                 await nursery.start(self.feedback.run)
                 if self.local:
                     await nursery.start(self.local.run)
-                if not (self.config.swarm.alone or self.config.safe_mode):
-                    self.peers = SwarmServices(
-                        self.home, self.config, self.identity, self.graph, self.local, self.profile
-                    )
-                swarm = self.peers.swarm if self.peers else None
-                specialists = self.local.specialists.describe if self.local else list
-                self._fleet = FleetStatus(self.identity.peer_id, swarm, self.report, specialists)
-                if self.peers:
-                    await nursery.start(self.peers.run)
-                task_status.started()
-        finally:
-            self.graph.close()
+                with membership.serving(self._as_member()) if membership else nullcontext():
+                    await self._connect(membership, nursery)
+                    yield
+                nursery.cancel_scope.cancel()
+
+    async def _connect(self, membership: Membership | None, nursery: trio.Nursery) -> None:
+        self._membership = membership
+        specialists = self.local.specialists.describe if self.local else list
+        swarm = membership.swarm if membership else None
+        self._fleet = FleetStatus(self.identity.peer_id, swarm, self.report, specialists)
+        if membership:
+            self.peers = SwarmServices(
+                membership, self.config, self.graph, self.local, self.profile
+            )
+            await membership.go_online()
+            await nursery.start(self.peers.run)
+
+    def _as_member(self) -> LocalNode:
+        member = LocalNode(self.profile, self.config.node, self.feedback.read, self.graph.shares)
+        return replace(member, seed=self.local.engine.calibration.seed) if self.local else member
 
     def _share_outcome(self, outcome: Outcome) -> None:
         if self.peers:
@@ -123,9 +119,12 @@ class Services:
     @property
     def stalled(self) -> bool:
         """Whether only a restart can make the model answer again."""
-        return self.trouble() is not None
+        return self._breakdown() is not None
 
     def trouble(self) -> str | None:
+        return self._breakdown() or self.waiting()
+
+    def _breakdown(self) -> str | None:
         if self.model and self.model.runtime.file.overwritten:
             return "The model's file was overwritten. Restart the node."
         return "Decoding has stalled." if self.local and self.local.engine.stalled else None
@@ -228,7 +227,9 @@ class Services:
 
     def controls(self, *more_stores: TenantStore) -> Control:
         local, peers = self.local, self.peers
+        fleet = self._membership and self._membership.fleet
         stores = [
+            *([fleet.files.forget] if fleet else []),
             self.feedback.forget,
             *([local.forget] if local else []),
             tenant_files(self.home),
@@ -238,6 +239,8 @@ class Services:
         controls |= feedback_controls(self.feedback)
         if peers:
             controls |= swarm_controls(peers.swarm, self.model)
+        if fleet:
+            controls |= fleet_controls(fleet, self.profile)
         if local:
             controls |= policy_controls(local.policy)
             controls |= specialist_controls(

@@ -25,6 +25,8 @@ class RolloutState:
     total: Count = 0
     # What the manifest sets, and the device's own configuration beats.
     overridden: Annotated[tuple[Name, ...], Meta(max_length=MAX_OVERRIDDEN)] = ()
+    left_out: bool = False  # the latest change is staged, and not for this device
+    lost: Cause = ""  # a change that was made at the same time as the one in force
     reload_refused: Cause = ""  # why the device's own configuration was refused, if it last was
 
     @property
@@ -32,7 +34,7 @@ class RolloutState:
         if self.state == "none":
             return "-"
         if self.state == "current":
-            return str(self.number)
+            return f"{self.number}, not in its stage" if self.left_out else str(self.number)
         share = f" ({self.fetched / self.total:.0%})" if self.total else ""
         return f"{self.number or '-'}, {self.state} {self.latest}{share}"
 

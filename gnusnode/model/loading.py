@@ -53,15 +53,22 @@ class Model:
 
 
 def load_model(
-    settings: ModelSettings, *, record: Path | None = None, progress: Progress | None = None
+    settings: ModelSettings,
+    *,
+    record: Path | None = None,
+    progress: Progress | None = None,
+    in_place: bool = False,
 ) -> Model:
-    """Pull the model if need be, and open it. `record` is where the choice of kernels is kept."""
+    """Pull the model if need be, and open it.
+
+    `record` is where the choice of kernels is kept. `in_place` says that nobody writes to the file.
+    """
     own_template = _read_template(settings.template_file) if settings.template_file else None
     named, fingerprint = cache.resolve_sound(settings.name, progress)
     size_bytes = named.stat().st_size
     _check_budget(settings, size_bytes)
     held = ExitStack()
-    path = held.enter_context(unchanging(named, fingerprint))
+    path = named if in_place else held.enter_context(unchanging(named, fingerprint))
     try:
         runtime = open_context(path, settings, record=record)
     except ModelError as error:
@@ -90,7 +97,11 @@ def load_in_home(
     """As `load_model`, for a name that may be `auto`. A named model does not become the home's."""
     kept = kept_model(home)  # before loading rewrites what a released home's is inferred from
     chosen = with_chosen_model(settings, home, fleet)
-    model = load_model(chosen, record=home.path / "kernels.json", progress=progress)
+    path, record = Path(chosen.name), home.path / "kernels.json"
+    fetched = path.is_relative_to(home.fleet_files)
+    if fetched and cache.fingerprint(path).hex() != path.parent.name:
+        raise ModelError(f"{path} is damaged.")
+    model = load_model(chosen, record=record, progress=progress, in_place=fetched)
     record_model(home, chosen.name if settings.name == AUTO else kept)
     return model
 

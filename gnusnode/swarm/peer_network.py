@@ -4,10 +4,11 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Protocol, TypeVar
 
 import structlog
+import trio
 
 from gnusnode.limits import RateLimiter
 from gnusnode.swarm.membership.directory import MemberDirectory
@@ -59,9 +60,10 @@ class Subscription(Generic[T]):
 @dataclass(frozen=True)
 class StreamRegistration:
     service: StreamProtocol
-    handler: Callable[[Stream], Awaitable[None]]
+    handler: Callable[[Stream], Awaitable[None]] | None  # None once it is withdrawn
     rate: RateLimiter
     streams: Counter[str]
+    running: set[trio.CancelScope] = field(default_factory=set)
 
 
 class PeerNetwork:
@@ -103,6 +105,29 @@ class PeerNetwork:
             yield
         finally:
             self._transport = None
+
+    @contextmanager
+    def temporary_handlers(self) -> Iterator[None]:
+        """Handlers and listeners that are added in the block end with it, and connections do not.
+
+        Their topics are still passed on, and handshakes still list their protocols.
+        """
+        lists: list[list[Any]] = [self._join_listeners, self._quarantine_listeners]
+        lengths = [len(each) for each in lists]
+        handlers = {domain: len(each.handlers) for domain, each in self._subscriptions.items()}
+        registrations = dict(self._registrations)
+        try:
+            yield
+        finally:
+            for listeners, length in zip(lists, lengths, strict=True):
+                del listeners[length:]
+            for domain, subscription in self._subscriptions.items():
+                del subscription.handlers[handlers.get(domain, 0) :]
+            for name, registration in self._registrations.items():
+                if registration is not registrations.get(name):
+                    self._registrations[name] = replace(registration, handler=None)
+                    for scope in registration.running:
+                        scope.cancel()
 
     # Gossip
 
@@ -167,14 +192,18 @@ class PeerNetwork:
 
     async def answer(self, service: StreamProtocol, peer_id: str, pipe: Pipe) -> None:
         registration = self._registrations[service.name]
+        if registration.handler is None:
+            raise Unreachable(f"{service.name} is not served now")
         busy = registration.streams[peer_id] >= service.max_streams
         if busy or not registration.rate.allows(peer_id, time.monotonic()):
             raise Unreachable(f"too many streams of {service.name}")
         registration.streams[peer_id] += 1
+        registration.running.add(scope := trio.CancelScope())
         try:
-            with self._guard(peer_id):
+            with scope, self._guard(peer_id):
                 await registration.handler(MemberFrames(pipe, service, self.member(peer_id)))
         finally:
+            registration.running.remove(scope)
             registration.streams.subtract([peer_id])
             if not registration.streams[peer_id]:
                 del registration.streams[peer_id]

@@ -1,7 +1,6 @@
 """`gnusnode run`."""
 
 import json
-from functools import partial
 from typing import Annotated
 
 import typer
@@ -26,7 +25,6 @@ def run(
     import trio
 
     from gnusnode.cli.progress import progress_bars
-    from gnusnode.config import load_config
     from gnusnode.home import Home
     from gnusnode.node import serve
 
@@ -36,4 +34,4 @@ def run(
     for key, addresses in ("swarm.listen", listen), ("swarm.bootstrap", bootstrap):
         if addresses:
             flags.append(f"{key}={json.dumps(addresses)}")
-    trio.run(serve, place, partial(load_config, place, flags), progress_bars)
+    trio.run(serve, place, flags, progress_bars)

@@ -1,0 +1,185 @@
+"""Checks a change to the manifest, has it signed, and says what it did."""
+
+import base64
+import re
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import typer
+
+from gnusnode.cli.client import call, get
+from gnusnode.cli.operator import Operator
+from gnusnode.cli.progress import progress_bars
+from gnusnode.cli.terminal import count, escape_controls
+from gnusnode.config import check_fleet_settings
+from gnusnode.constants import MB
+from gnusnode.errors import ModelError, SettingError
+from gnusnode.fleet.manifest import changes
+from gnusnode.fleet.manifest.document import (
+    MAX_VALUE,
+    MODEL,
+    Entry,
+    Manifest,
+    ModelFile,
+    SpecialistFile,
+    Stage,
+    specialist_key,
+)
+from gnusnode.fleet.settings import NodeSettings
+from gnusnode.model.loading import load_model
+from gnusnode.model.settings import AUTO, ModelSettings
+from gnusnode.specialists.card import read_specialist
+
+
+class ManifestEditor:
+    """One command's change, for all devices or for a stage."""
+
+    def __init__(self, operator: Operator, percent: int | None, label: str | None) -> None:
+        if percent is not None and label is not None:
+            raise SettingError("Give --percent or --label, not both.")
+        labels = NodeSettings(labels=(label or "",)).labels
+        if label is not None and not labels:
+            raise SettingError("--label is empty.")
+        self._operator, self._percent, self._label = operator, percent, "".join(labels)
+
+    def set(self, assignments: Sequence[str]) -> None:
+        settings = {}
+        for assignment in assignments:
+            key, equals, value = (part.strip() for part in assignment.partition("="))
+            if not equals:
+                raise SettingError(f"Write KEY=VALUE, as in engine.slots=4, not {assignment!r}.")
+            if key == MODEL:
+                raise SettingError(f"{MODEL} is set with `gnusnode fleet model NAME|FILE`.")
+            if len(value) > MAX_VALUE or not value.isprintable():
+                raise SettingError(f"{key} may have up to {MAX_VALUE:,} printable characters.")
+            settings[key] = value
+        check_fleet_settings(settings, "fleet set")
+        stage = self._stage()
+        edits = [Entry(key, stage, text=value) for key, value in settings.items()]
+        self._amend(edits, "set " + " ".join(map("=".join, settings.items())))
+
+    def unset(self, keys: Sequence[str]) -> None:
+        keys = [key.strip() for key in keys]
+        present = {each.key for each in self._operator.entries if not each.specialist}
+        for key in keys:
+            if key not in present:
+                listed = ", ".join(sorted(present)) or "nothing"
+                raise SettingError(f"The manifest does not set {key}. It sets {listed}.")
+        self._amend([Entry(key, self._stage()) for key in keys], "unset " + " ".join(keys))
+
+    def model(self, name: str) -> None:
+        if name in (AUTO, "none"):
+            raise SettingError(f"Name a model. `gnusnode fleet unset {MODEL}` takes it out.")
+        with progress_bars() as progress:
+            settings = ModelSettings(name=name, threads=1, context=256, kernels="stock")
+            model = load_model(settings, progress=progress, in_place=True)
+        model.runtime.close()
+        # Devices store it under this name.
+        shown = re.sub(r"[^A-Za-z0-9 .:+@_-]", "-", model.name)[-128:].lstrip(" .:+@_-") or "model"
+        file = ModelFile(shown, self._operator.upload(model.path))
+        self._amend([Entry(MODEL, self._stage(serving=True), model=file)], f"model {shown}")
+        for each in (entry.specialist for entry in self._operator.entries):
+            if each and each.model != file.file.hash:
+                _say(f"{each.name} was taught on another model, and is not served with this one.")
+
+    def publish(self, specialist: str, tenant: str) -> None:
+        tag = self._operator.tag(tenant)
+        with tempfile.TemporaryDirectory() as scratch:
+            path = self._specialist_file(specialist, tenant, Path(scratch))
+            card, _ = read_specialist(path)
+            if card is None:
+                raise ModelError(f"{path} is a plain LoRA. Run `gnusnode specialist import` first.")
+            models = {each.model.file.hash for each in self._operator.entries if each.model}
+            if models and card.model not in models:
+                raise ModelError(
+                    f"{card.name} was taught on another model than the manifest's. Teach it "
+                    "again, or run `gnusnode fleet model` first."
+                )
+            file = SpecialistFile(
+                card.name, self._operator.upload(path), tag, card.version, card.model
+            )
+        entry = Entry(specialist_key(tag, card.name), self._stage(serving=True), specialist=file)
+        self._amend([entry], f"publish {card.name} v{card.version}")
+
+    def withdraw(self, name: str, tenant: str) -> None:
+        key = specialist_key(self._operator.tag(tenant), name)
+        if not any(each.key == key for each in self._operator.entries):
+            raise SettingError(f"The manifest has no specialist {name!r} of the tenant {tenant}.")
+        self._amend([Entry(key, self._stage(serving=True))], f"remove {name}")
+
+    def roll_back(self) -> None:
+        self._submit(changes.roll_back(self._operator.heads, int(time.time())))
+
+    def _specialist_file(self, specialist: str, tenant: str, scratch: Path) -> Path:
+        home = self._operator.home
+        status = get(home, "/gnus/v1/status")
+        served = [each["name"] for each in status["specialists"] if each["tenant"] == tenant]
+        if specialist in served:
+            reply = call(home, "specialist/export", {"tenant": tenant, "name": specialist})
+            (path := scratch / "specialist.gguf").write_bytes(base64.b64decode(reply["data"]))
+            return path
+        if (path := Path(specialist)).is_file():
+            return path
+        raise SettingError(
+            f"{specialist!r} is neither a file nor a specialist of the tenant {tenant}, which has "
+            f"{', '.join(served) or 'none'} on this node."
+        )
+
+    def _stage(self, *, serving: bool = False) -> Stage | None:
+        """With `serving`, a percentage is of the other devices that run a model."""
+        if self._percent in (None, 100):
+            return Stage(label=self._label) if self._label else None
+        models, me = self._operator.models, self._operator.peer_id
+        others = [peer for peer, model in models.items() if model and peer != me]
+        return changes.percent_stage(self._percent or 0, others if serving and others else models)
+
+    def _amend(self, edits: Sequence[Entry], summary: str) -> None:
+        heads = self._operator.heads
+        manifest = changes.amend(heads, edits, summary, int(time.time()))
+        if len(heads) == 1 and {*manifest.entries} == {*heads[0].entries} and not edits[0].stage:
+            _say(f"Manifest {heads[0].number} says that already. Nothing has changed.")
+            return
+        _check_budget(manifest.entries)
+        self._submit(manifest)
+
+    def _submit(self, manifest: Manifest) -> None:
+        for lost in self._operator.heads[1:]:
+            _say(f"Manifest {lost.number} ({lost.change.summary}) lost to another. Make it again.")
+        reply, change = self._operator.submit(manifest), manifest.change
+        _say(f"Manifest {change.number}: {change.summary}, for {self._audience(change.stage)}.")
+        if reply["refused"]:
+            _say(f"This node refused it: {reply['refused']}")
+        if not reply["neighbours"]:
+            _say("No other device has it yet. Keep this node running until one has.")
+        elif any(
+            each.model or each.specialist for each in {*manifest.entries} - {*manifest.previous}
+        ):
+            _say("Keep this node running until other devices have the file.")
+        _say("`gnusnode fleet status` shows who has it, who is fetching and who refused.")
+
+    def _audience(self, stage: Stage | None) -> str:
+        if stage is None:
+            return "every device"
+        if stage.label:
+            return f"the devices with the {stage}"
+        known = self._operator.models
+        chosen = sum(stage.includes(peer, ()) for peer in known)
+        return f"{stage}: {chosen} of the {count(len(known), 'device')} that this node knows"
+
+
+def _check_budget(entries: Sequence[Entry]) -> None:
+    """Every device would refuse a model that the manifest's own budget rules out."""
+    for_all = {each.key: each for each in entries if each.stage is None}
+    model = for_all.get(MODEL, Entry(MODEL)).model
+    budget_mb = for_all.get("model.budget_mb", Entry("")).text or ""
+    if model and budget_mb.isdecimal() and model.file.size > int(budget_mb) * MB:
+        raise SettingError(
+            f"{model.name} takes {-(-model.file.size // MB)} MB, and the manifest's "
+            f"model.budget_mb would be {budget_mb}."
+        )
+
+
+def _say(line: str) -> None:
+    typer.echo(escape_controls(line))

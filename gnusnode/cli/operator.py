@@ -1,0 +1,103 @@
+"""The operator's side of the fleet: it signs, and hands the result to a node."""
+
+import base64
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from gnusnode.cli.client import call, get
+from gnusnode.cli.progress import progress_bars
+from gnusnode.constants import MB, Json
+from gnusnode.errors import GnusError, SettingError, StorageError
+from gnusnode.fleet.manifest.document import Authority, Entry, Manifest
+from gnusnode.home import Home
+from gnusnode.swarm.files.chunked_file import ChunkedFile
+from gnusnode.swarm.files.messages import INDEX, MAX_FILE_BYTES, FileId
+from gnusnode.swarm.membership.revocation import lasting_half
+from gnusnode.swarm.protocol.identity import Identity
+from gnusnode.swarm.protocol.wire import Envelope, sign
+from gnusnode.tenants import read_key
+
+CHUNKS_A_REQUEST = 4
+
+
+class FleetView:
+    """The fleet, as the home's node knew it a moment ago."""
+
+    def __init__(self, home: Home) -> None:
+        self.home = home
+        if "swarm" not in get(home, "/gnus/v1/status"):
+            raise GnusError("This node is in no swarm. Start it with --listen or --bootstrap.")
+        if not call(home, "swarm/roster")["operator"]:
+            raise GnusError(
+                "This swarm has no key, and so no operator. `gnusnode swarm init` makes both."
+            )
+        self._described = described = call(home, "fleet/describe")
+        self.peer_id: str = described["peer_id"]
+        self.models: dict[str, str] = described["models"]  # each member's fingerprint, or ""
+        self.authority = msgspec.convert(described["authority"], Authority)
+        envelopes = msgspec.convert(described["heads"], list[Envelope])
+        self.heads = [self.authority.open(each).manifest for each in envelopes]
+
+    @property
+    def entries(self) -> Sequence[Entry]:
+        return self.heads[0].entries if self.heads else ()
+
+    def tag(self, tenant: str) -> bytes:
+        if tenant not in (tags := self._described["tenants"]):
+            raise SettingError(
+                f"This node shares no tenant {tenant!r}: only one with a key_file, or a public "
+                f"one, can travel. It shares: {', '.join(tags)}."
+            )
+        return bytes.fromhex(tags[tenant])
+
+
+class Operator(FleetView):
+    """A view of the fleet, with the key that changes it."""
+
+    def __init__(self, home: Home, key_file: Path | None) -> None:
+        super().__init__(home)
+        if key_file is None:
+            key_file = home.path / "swarm.operator.key"
+            if not os.path.isfile(key_file):  # noqa: PTH113 - the home may be closed to us
+                raise SettingError("Give --operator-key FILE, the key from `gnusnode swarm init`.")
+        self.identity = Identity(read_key(key_file))
+        if lasting_half(self.identity.public_key) != self.authority.lasting:
+            raise SettingError(
+                f"{key_file} is not this swarm's operator key. Only a swarm key that "
+                "`gnusnode swarm init` made has one."
+            )
+
+    def upload(self, path: Path) -> FileId:
+        """Give the node a file to pass on. It may find the same file in its cache of models."""
+        try:
+            if (size := path.stat().st_size) > MAX_FILE_BYTES:
+                raise SettingError(
+                    f"{path} has {size // MB:,} MB, and a fleet's file at most "
+                    f"{MAX_FILE_BYTES // MB:,}."
+                )
+            file = ChunkedFile.of(path)
+        except OSError as error:
+            raise StorageError(f"Cannot read {path}: {error.strerror}.") from None
+        step, count = CHUNKS_A_REQUEST, file.id.chunks
+        with progress_bars() as progress:
+            batches = [[INDEX], *(range(at, min(at + step, count)) for at in range(0, count, step))]
+            for done, batch in enumerate(batches):
+                if self._send(file, batch):
+                    break
+                if size > 20 * MB:
+                    progress("Handing the file to the node", done + 1, len(batches))
+        return file.id
+
+    def submit(self, manifest: Manifest) -> Json:
+        envelope = sign(self.identity, self.authority.domain(), manifest, manifest.number)
+        sent = {"manifest": msgspec.to_builtins(envelope), "after": self._described["heads"]}
+        return call(self.home, "fleet/submit", sent)
+
+    def _send(self, file: ChunkedFile, chunks: Sequence[int]) -> bool:
+        """Whether the node now has the whole file."""
+        data = {each: base64.b64encode(file.read(each) or b"").decode() for each in chunks}
+        sent = {"file": msgspec.to_builtins(file.id), "chunks": data}
+        return bool(call(self.home, "fleet/upload", sent)["whole"])

@@ -1,0 +1,161 @@
+"""Both ends of `/gnus/examples/1`, by which the operator gathers what devices have kept.
+
+A device answers only an order that the operator signed. Its answer is encrypted for the operator's
+key, sealed with the tenant's, and signed. So it may pass through members that can read none of it,
+and a member that holds the tenant's key learns nothing of another device's examples.
+"""
+
+import json
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Annotated
+
+from msgspec import Meta
+
+from gnusnode.constants import MB, Json
+from gnusnode.errors import StorageError
+from gnusnode.examples.example import compact
+from gnusnode.feedback.store import latest
+from gnusnode.fleet.manifest.document import Authority
+from gnusnode.limits import LruDict
+from gnusnode.swarm.files.messages import Tag
+from gnusnode.swarm.protocol.identity import Identity, encrypt_for
+from gnusnode.swarm.protocol.network import Network, Stream, StreamProtocol, Unreachable
+from gnusnode.swarm.protocol.wire import BadPeer, Count, Envelope, Name, decode, sign, verify
+
+PAGE_BYTES = 1 << 18
+MAX_PAGES = 128  # from one device
+MAX_HOPS = 6
+MAX_NEIGHBOURS = 256
+MAX_ORDER_BYTES = 256
+EXAMPLES = StreamProtocol(
+    "examples/1", PAGE_BYTES + 20_000, timeout_s=60, max_streams=16, per_minute=1200
+)
+
+
+@dataclass(frozen=True)
+class Order:
+    """The operator's signed request for one device's examples. It is answered once."""
+
+    device: Name
+    tenant: Tag
+    nonce: Annotated[bytes, Meta(min_length=16, max_length=16)]
+
+
+@dataclass(frozen=True)
+class Ask:
+    order: Envelope
+    onward: Annotated[tuple[Name, ...], Meta(max_length=MAX_HOPS)] = ()  # ends with the device
+
+
+@dataclass(frozen=True)
+class Page:
+    """A part of a device's answer. Its envelope's sequence number counts the pages from 0."""
+
+    data: bytes  # empty if the device lacks the tenant's key, or keeps nothing
+    more: bool = False
+    neighbours: Annotated[tuple[Name, ...], Meta(max_length=MAX_NEIGHBOURS)] = ()  # in the last
+    left_out: Count = 0  # bytes beyond `MAX_PAGES`
+
+
+@dataclass(frozen=True)
+class Gathered:
+    """One device's answer, which only the operator's key opens."""
+
+    boxes: list[bytes]
+    neighbours: tuple[str, ...]
+    left_out_mb: float
+
+
+class ExampleExchange:
+    """Answers the operator's orders, passes them on, and sends them."""
+
+    def __init__(
+        self, network: Network, authority: Authority, read: Callable[[str], Awaitable[list[Json]]]
+    ) -> None:
+        self._network, self._authority, self._read = network, authority, read
+        self._answered: LruDict[bytes, None] = LruDict()
+        network.serve(EXAMPLES, self._serve)
+
+    async def gather(self, tenant: str, envelope: Envelope, via: Sequence[str]) -> Gathered:
+        """Ask the order's device, through these members. Raises `Unreachable` or `BadPeer`."""
+        order, pages = self._open(envelope), list[Page]()
+
+        async def take(each: Envelope) -> None:
+            if (each.signer, each.sequence) != (order.device, len(pages)):
+                raise BadPeer("a page of examples that is another's, or out of order")
+            pages.append(verify(each, self._domain(order), Page, EXAMPLES.max_bytes))
+
+        here = order.device == self._network.identity.peer_id
+        await self._carry_out(Ask(envelope, () if here else (*via, order.device)), take)
+        if not pages or pages[-1].more:
+            raise Unreachable("its answer broke off")
+        unseal, last = self._network.keys.unseal, pages[-1]
+        boxes = [unseal(tenant, each.data, order.nonce) for each in pages if each.data]
+        return Gathered(boxes, last.neighbours, last.left_out / MB)
+
+    async def _serve(self, stream: Stream) -> None:
+        ask = await stream.receive(Ask)
+        self._open(ask.order)
+        if not self._network.near_cap:
+            with suppress(BadPeer):  # the next member's fault, which `open` has penalized
+                await self._carry_out(ask, stream.send)
+
+    async def _carry_out(self, ask: Ask, deliver: Callable[[Envelope], Awaitable[None]]) -> None:
+        if not ask.onward:
+            for page in await self._answer(self._open(ask.order), ask.order.key):
+                await deliver(page)
+            return
+        async with self._network.open(ask.onward[0], EXAMPLES) as stream:
+            await stream.send(replace(ask, onward=ask.onward[1:]))
+            for _ in range(MAX_PAGES):
+                page = await stream.receive(Envelope)
+                more = decode(page.body, Page, EXAMPLES.max_bytes).more
+                await deliver(page)
+                if not more:
+                    return
+
+    async def _answer(self, order: Order, operator: bytes) -> list[Envelope]:
+        network = self._network
+        if order.device != network.identity.peer_id or order.nonce in self._answered:
+            return []
+        self._answered[order.nonce] = None
+        tenant = network.keys.tenant_tagged(order.tenant)
+        try:
+            lines = await self._read(tenant) if tenant else []
+        except StorageError as error:
+            raise Unreachable(str(error)) from None
+        text = b"".join(compact(line).encode() + b"\n" for line in lines)
+        parts = range(0, min(len(text), MAX_PAGES * PAGE_BYTES), PAGE_BYTES)
+        boxes = (encrypt_for(operator, text[at : at + PAGE_BYTES]) for at in parts)
+        pages = [
+            Page(network.keys.seal(tenant or "", box, order.nonce), more=True) for box in boxes
+        ]
+        able = [each.peer_id for each in network.members() if EXAMPLES.name in each.protocols]
+        last = pages.pop().data if pages else b""
+        left_out = max(0, len(text) - MAX_PAGES * PAGE_BYTES)
+        pages.append(Page(last, False, tuple(able[:MAX_NEIGHBOURS]), left_out))
+        domain = self._domain(order)
+        return [sign(network.identity, domain, page, at) for at, page in enumerate(pages)]
+
+    def _open(self, envelope: Envelope) -> Order:
+        self._authority.check_signer(envelope)
+        return verify(envelope, self._authority.domain(EXAMPLES.name), Order, MAX_ORDER_BYTES)
+
+    def _domain(self, order: Order) -> str:
+        return f"{self._authority.domain(EXAMPLES.name)} {order.nonce.hex()}"
+
+
+def open_boxes(operator: Identity, boxes: Sequence[bytes]) -> list[Json]:
+    """The examples in a device's answer. Whatever else it sent is left out."""
+    lines = []
+    for text in b"".join(operator.decrypt(box) or b"\n" for box in boxes).splitlines():
+        try:
+            line = json.loads(text)
+            compact(line).encode()
+        except (ValueError, RecursionError):
+            continue
+        if isinstance(line, dict):
+            lines.append(line)
+    return latest(lines)

@@ -1,0 +1,59 @@
+"""The part of the manifest that this device has tried and runs, which it starts with next time."""
+
+from dataclasses import dataclass, field
+
+import msgspec
+
+from gnusnode.home import Home, VersionedJsonFile, set_aside
+from gnusnode.tenants import LASTING_BYTES
+
+
+@dataclass(frozen=True)
+class FleetLayer:
+    """The settings that lie beneath the device's own."""
+
+    settings: dict[str, str] = field(default_factory=dict)
+    model: str | None = None  # a path within the home's `fleet_files`
+
+
+@dataclass
+class Placed:
+    """A specialist that the manifest names."""
+
+    tenant: str
+    name: str
+    asked: str = ""  # the hash that was last asked for and served
+    installed: list[str] = field(default_factory=list)  # hashes. Any other is the device's own
+
+
+@dataclass
+class Applied:
+    """The contents of `rollout.json`."""
+
+    swarm: str = ""  # of `swarm_mark`. In another swarm, the layer counts for nothing
+    number: int = 0  # of the last manifest that took effect in full
+    layer: FleetLayer = field(default_factory=FleetLayer)
+    specialists: list[Placed] = field(default_factory=list)
+    trying: str = ""  # the id of a change whose try has not ended
+    tries: int = 0
+
+
+def swarm_mark(name: str, key: bytes) -> str:
+    return f"{name} {key[:LASTING_BYTES].hex()}"
+
+
+def read_applied(home: Home) -> Applied:
+    record = _record(home)
+    try:
+        return msgspec.convert(record.read() or {}, Applied)
+    except msgspec.ValidationError as error:
+        set_aside(record.path, str(error))
+        return Applied()
+
+
+def write_applied(home: Home, applied: Applied) -> None:
+    _record(home).write(msgspec.to_builtins(applied))
+
+
+def _record(home: Home) -> VersionedJsonFile:
+    return VersionedJsonFile(home.path / "rollout.json", 1)

@@ -1,0 +1,118 @@
+"""Keeps the ledger on disk, and runs both ends of `/gnus/manifest/1`."""
+
+import random
+from collections.abc import Callable
+
+import structlog
+import trio
+
+from gnusnode.fleet.manifest.document import Authority
+from gnusnode.fleet.manifest.ledger import MANIFEST, ROUNDS, Ledger, Update
+from gnusnode.home import Home, VersionedJsonFile
+from gnusnode.swarm.protocol.network import Member, Network, Stream, Unreachable
+from gnusnode.swarm.protocol.wire import BadPeer, Envelope, decode, encode
+from gnusnode.swarm.sync.service import Wakeup
+
+log = structlog.get_logger()
+
+MAX_CALLS = 16  # at once
+FAR_CALLS = 8  # to members that are not neighbours, for each change
+FAR_DELAY_S = 2.0  # so that a newcomer has heard of them
+
+
+class ManifestExchange:
+    """This node's copy of the manifest, kept equal to its neighbours'."""
+
+    def __init__(self, home: Home, network: Network, authority: Authority) -> None:
+        self.ledger = Ledger(authority, trio.current_time)
+        self.on_change: Callable[[], None] = lambda: None
+        self._network = network
+        self._record = VersionedJsonFile(home.path / "manifest.json", 1)
+        self._wakeup, self._wake_far = Wakeup(), Wakeup()
+        self._calls = trio.CapacityLimiter(MAX_CALLS)
+        try:
+            stored = map(bytes.fromhex, (self._record.read() or {}).get("heads", ()))
+            self.ledger.add(decode(each, Envelope, MANIFEST.max_bytes) for each in stored)
+        except (BadPeer, TypeError, ValueError) as error:
+            log.warning("stored manifest not used", cause=str(error))
+        network.serve(MANIFEST, self._serve)
+        network.on_join(self._on_join)
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._call_past_released_nodes)
+            task_status.started()
+            while True:
+                while peer := self.ledger.next_call():
+                    nursery.start_soon(self._call_neighbour, peer)
+                await self._wakeup.wait([self.ledger.due.next_at])
+
+    def submit(self, envelope: Envelope) -> None:
+        """Take a manifest from the operator. Raises `BadPeer`."""
+        if self.ledger.add([envelope]):
+            self._changed()
+
+    def neighbours(self) -> list[str]:
+        """Those that take manifests."""
+        return [each.peer_id for each in self._network.members() if MANIFEST.name in each.protocols]
+
+    def _changed(self) -> None:
+        self._record.write({"heads": [encode(each.envelope).hex() for each in self.ledger.heads]})
+        current, *lost = (each.manifest.change for each in self.ledger.heads)
+        log.info("manifest received", number=current.number, change=current.summary)
+        for each in lost:
+            log.warning("a conflicting manifest lost", number=each.number, change=each.summary)
+        for peer in self.neighbours():
+            self.ledger.due.add(peer)
+        self._wakeup.set()
+        self._wake_far.set()
+        self.on_change()
+
+    def _on_join(self, member: Member) -> None:
+        if MANIFEST.name in member.protocols:
+            self.ledger.meet(member.peer_id)
+            self._wakeup.set()
+        else:
+            self._wake_far.set()
+
+    async def _call_neighbour(self, peer: str) -> None:
+        if peer in self.neighbours() and not await self._call(peer):
+            self.ledger.due.failed(peer)
+            self._wakeup.set()
+        else:
+            self.ledger.due.succeeded(peer)
+
+    async def _call_past_released_nodes(self) -> None:
+        """A node of release 0.1.0 passes no manifest on, so its neighbours call further."""
+        while True:
+            await self._wake_far.wait(())
+            await trio.sleep(FAR_DELAY_S)
+            members = self._network.members()
+            far = [each.peer_id for each in members if not each.connected]
+            if len(members) - len(far) > len(self.neighbours()) and not self._network.near_cap:
+                async with trio.open_nursery() as nursery:
+                    for peer in random.sample(far, min(FAR_CALLS, len(far))):
+                        nursery.start_soon(self._call, peer)
+
+    async def _call(self, peer: str) -> bool:
+        try:
+            async with self._calls, self._network.open(peer, MANIFEST) as stream:
+                theirs = None
+                for _ in range(ROUNDS):
+                    await stream.send(self.ledger.update(theirs))
+                    theirs = await self._receive(stream)
+                    if self.ledger.agrees_with(peer):
+                        break
+        except (Unreachable, BadPeer):
+            return False
+        return True
+
+    async def _serve(self, stream: Stream) -> None:
+        for _ in range(ROUNDS):
+            await stream.send(self.ledger.update(await self._receive(stream)))
+
+    async def _receive(self, stream: Stream) -> Update:
+        update = await stream.receive(Update)
+        if self.ledger.hear(stream.member.peer_id, update):
+            self._changed()
+        return update

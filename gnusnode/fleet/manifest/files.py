@@ -1,0 +1,157 @@
+"""The files that the manifest names, as this device holds, fetches and serves them.
+
+Each has a folder named for its hash. A model's has a link of the model's name too, since a model
+is known by the name of its file.
+"""
+
+import math
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from pathlib import Path
+
+import structlog
+import trio
+
+from gnusnode.errors import BadRequest, GnusError, StorageError
+from gnusnode.fleet.manifest.document import ModelFile, SpecialistFile
+from gnusnode.fleet.manifest.ledger import Ledger
+from gnusnode.model.files import cache
+from gnusnode.swarm.files.chunked_file import ChunkedFile
+from gnusnode.swarm.files.exchange import FileExchange
+from gnusnode.swarm.files.messages import INDEX, FileId, Open
+from gnusnode.swarm.protocol.keys import Keys
+
+log = structlog.get_logger()
+
+DATA = "data"
+CARRY_S = 120.0  # without a chunk, after which a file is no longer fetched for a neighbour
+MAX_CARRIED = 4  # files waiting for that
+
+
+class FleetFiles:
+    """The folder of the manifest's files."""
+
+    def __init__(
+        self, folder: Path, ledger: Ledger, exchange: FileExchange, keys: Keys, *, carries: bool
+    ) -> None:
+        """A node that `carries` also fetches what a neighbour can get from nobody else."""
+        self.folder = folder
+        self.shares: Callable[[str], bool] = lambda tenant: True  # false once it is forgotten
+        self._ledger, self._exchange, self._keys, self._carries = ledger, exchange, keys, carries
+        self._files: dict[str, ChunkedFile] = {}
+        self._opening = trio.Lock()
+        self._fetching: defaultdict[str, trio.Lock] = defaultdict(trio.Lock)
+        self._uploaded: str | None = None  # by the operator, who has yet to sign for it
+        self._carrying: dict[str, trio.CancelScope] = {}
+        self._carry, self._to_carry = trio.open_memory_channel[tuple[FileId, str | None]](
+            MAX_CARRIED
+        )
+        exchange.finders.append(self._find)
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        async with trio.open_nursery() as nursery:
+            task_status.started()
+            async for id, tenant in self._to_carry:
+                if id.hash not in self._carrying:
+                    scope = self._carrying[id.hash] = trio.CancelScope()
+                    nursery.start_soon(self._fetch_for_others, id, tenant, scope)
+
+    async def open(self, id: FileId) -> ChunkedFile:
+        """What the device has of a file, whether on its own disk or in the cache of models."""
+        async with self._opening:
+            if id.hash not in self._files or self._files[id.hash].id != id:
+                file = ChunkedFile(self.folder / id.hash / DATA, id)
+                await trio.to_thread.run_sync(_look_for, file)
+                self._files[id.hash] = file
+            return self._files[id.hash]
+
+    async def fetch(self, id: FileId, tenant: str | None, give_up_s: float = math.inf) -> None:
+        async with self._fetching[id.hash]:
+            await self._exchange.fetch(await self.open(id), tenant, give_up_s=give_up_s)
+
+    async def fetch_model(self, model: ModelFile) -> None:
+        await self.fetch(model.file, None)
+        try:
+            with suppress(FileExistsError):
+                await trio.Path(self.folder / model.path).symlink_to(DATA)
+        except OSError as error:
+            raise StorageError(f"Cannot store the model: {error.strerror}.") from None
+
+    async def receive(self, id: FileId, chunks: dict[int, bytes]) -> ChunkedFile:
+        """Take some chunks from the operator, the index first."""
+        self._uploaded = id.hash
+        file = await self.open(id)
+        for chunk, data in sorted(chunks.items()):
+            if not file.matches(chunk, data):
+                raise BadRequest("A chunk does not match its hash. Did the file change?")
+            if chunk == INDEX:
+                await trio.to_thread.run_sync(file.check_room)
+            if chunk == INDEX or file.lacking >> chunk & 1:
+                await trio.to_thread.run_sync(file.write, chunk, data)
+        return file
+
+    async def prune(self, in_use: Collection[str]) -> None:
+        """Delete all but those hashes, and the files of the manifest and of its rollback."""
+        named = self._named()
+        if self._uploaded in named:
+            self._uploaded = None
+        kept = {*in_use, self._uploaded, *named}
+        await self._delete([each.name for each in self.folder.glob("*") if each.name not in kept])
+
+    async def forget(self, tenant: str) -> None:
+        await self._delete([hash for hash, (_, owner) in self._named().items() if owner == tenant])
+
+    def _named(self) -> dict[str, tuple[FileId, str | None]]:
+        """The files that this device may hold, and their tenants, by hash."""
+        named: dict[str, tuple[FileId, str | None]] = {}
+        for head in self._ledger.heads:
+            for hash, each in head.manifest.files().items():
+                if not isinstance(each, SpecialistFile):
+                    named[hash] = each.file, None
+                elif tenant := self._keys.tenant_tagged(each.tenant):
+                    named[hash] = each.file, tenant
+        return named
+
+    async def _delete(self, hashes: Collection[str]) -> None:
+        async with self._opening:
+            for hash in hashes:
+                if scope := self._carrying.get(hash):
+                    scope.cancel()
+                self._files.pop(hash, None)
+                self._fetching.pop(hash, None)
+                await trio.to_thread.run_sync(shutil.rmtree, self.folder / hash, True)
+
+    async def _find(self, opened: Open, tenant: str | None, peer: str) -> ChunkedFile | None:
+        id, owner = self._named().get(opened.hash, (None, None))
+        if id is None or owner != tenant or (tenant and not self.shares(tenant)):
+            return None
+        file = await self.open(id)
+        if file.lacking and not self._fetching[id.hash].locked():
+            if opened.stuck and self._carries:
+                with suppress(trio.WouldBlock):
+                    self._carry.send_nowait((id, tenant))
+            elif not file.held:
+                return None
+        return file
+
+    async def _fetch_for_others(
+        self, id: FileId, tenant: str | None, scope: trio.CancelScope
+    ) -> None:
+        try:
+            with scope:
+                await self.fetch(id, tenant, CARRY_S)
+        except GnusError as error:
+            log.info("cannot fetch a file for a neighbour", hash=id.hash[:12], cause=str(error))
+        finally:
+            del self._carrying[id.hash]
+
+
+def _look_for(file: ChunkedFile) -> None:
+    file.scan()
+    if file.lacking:
+        with suppress(GnusError, OSError):
+            for entry in cache.entries():
+                if entry.fact("sha256") == file.id.hash and file.lacking:
+                    file.link_to(entry.path)

@@ -1,0 +1,273 @@
+"""Makes this device run what the manifest asks of it: check, fetch, try, and report."""
+
+import math
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import structlog
+import trio
+
+from gnusnode.constants import MB
+from gnusnode.errors import GnusError, ModelError, SettingError, StorageError, first_error
+from gnusnode.fleet.manifest import specialists
+from gnusnode.fleet.manifest.applied import Applied, FleetLayer, Placed, read_applied, write_applied
+from gnusnode.fleet.manifest.document import MODEL, Manifest, Plan, SpecialistFile
+from gnusnode.fleet.manifest.files import FleetFiles
+from gnusnode.fleet.manifest.ledger import Ledger
+from gnusnode.fleet.rollout_state import MAX_OVERRIDDEN, RolloutState, as_cause
+from gnusnode.home import Home
+from gnusnode.model.loading import Model
+from gnusnode.specialists.store import SpecialistStore
+from gnusnode.swarm.files.chunked_file import ChunkedFile
+from gnusnode.swarm.files.messages import FileId
+from gnusnode.swarm.protocol.network import Network, Unreachable
+
+log = structlog.get_logger()
+
+FIRST_RETRY_S, LAST_RETRY_S = 2.0, 600.0  # after the disk refused
+MAX_TRIES = 2  # of one manifest, that the process did not survive
+PREFETCH_S = 20.0  # without a chunk, after which a new model is served without its specialists
+
+
+class Checked(NamedTuple):
+    overridden: frozenset[str]  # the keys that the device sets itself
+    model_budget_mb: int | None
+
+
+class Target(Protocol):
+    """The node, as a rollout changes it."""
+
+    @property
+    def layer(self) -> FleetLayer: ...
+
+    @property
+    def labels(self) -> tuple[str, ...]: ...
+
+    @property
+    def model(self) -> Model | None: ...
+
+    def check(self, layer: FleetLayer) -> Checked:
+        """Raises `SettingError`."""
+
+    async def run_with(self, layer: FleetLayer) -> None:
+        """Serve with it from now on. If it raises, the node serves as it did."""
+
+    def specialists(self) -> AbstractAsyncContextManager[SpecialistStore | None]:
+        """The store, which no reload replaces during the block."""
+
+
+class Rollout:
+    """The task that follows the manifest in force."""
+
+    def __init__(
+        self,
+        home: Home,
+        swarm_mark: str,
+        network: Network,
+        ledger: Ledger,
+        files: FleetFiles,
+        target: Target,
+    ) -> None:
+        self._home, self._network, self._target = home, network, target
+        self._ledger, self._files = ledger, files
+        self._applied = read_applied(home)
+        if self._applied.swarm != swarm_mark:
+            self._applied = Applied(swarm_mark, specialists=self._applied.specialists)
+        self._state = RolloutState()
+        self._fetching: ChunkedFile | None = None
+        self._woken = trio.Event()
+        self._interruptible = trio.CancelScope()
+
+    def plan(self) -> Plan | None:
+        manifest, me = self._ledger.current, self._network.identity.peer_id
+        return manifest.plan(me, self._target.labels) if manifest else None
+
+    def state(self) -> RolloutState:
+        if not self._ledger.heads:
+            return RolloutState()
+        current, *losers = (each.manifest.change for each in self._ledger.heads)
+        me, stage = self._network.identity.peer_id, current.stage
+        state = replace(
+            self._state,
+            number=self._applied.number,
+            latest=current.number,
+            left_out=stage is not None and not stage.includes(me, self._target.labels),
+            lost=as_cause("; ".join(f"{each.number}, {each.summary}" for each in losers)),
+        )
+        if file := self._fetching:
+            cause = "It waits for swarm.monthly_cap_mb." if self._network.near_cap else ""
+            done, size = file.held_bytes, file.id.size
+            return replace(state, state="fetching", cause=cause, fetched=done, total=size)
+        return state
+
+    def wake(self) -> None:
+        """The manifest has changed, or the device has."""
+        self._state = replace(self._state, state="trying", cause="")
+        self._woken.set()
+        self._interruptible.cancel()
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        task_status.started()
+        retry_s = FIRST_RETRY_S
+        while True:
+            await self._woken.wait()
+            self._woken, error = trio.Event(), None
+            if manifest := self._ledger.current:
+                error = await self._attempt(manifest)
+            if isinstance(error, StorageError):
+                with trio.move_on_after(retry_s):
+                    await self._woken.wait()
+                self._woken.set()
+            retry_s = min(2 * retry_s, LAST_RETRY_S) if error else FIRST_RETRY_S
+
+    async def _attempt(self, manifest: Manifest) -> Exception | None:
+        await self._prune()  # first, to make room
+        try:
+            await self._follow(manifest.plan(self._network.identity.peer_id, self._target.labels))
+        except _Superseded:
+            return None
+        except Exception as error:
+            known = first_error(error)
+            cause = as_cause(str(known or repr(error)))
+            if cause != self._state.cause:
+                trace = None if known else error
+                log.error("manifest refused", number=manifest.number, cause=cause, exc_info=trace)
+            self._state = replace(self._state, state="refused", cause=cause)
+            return known or error
+        if self._applied.number != manifest.number:
+            log.info("manifest in effect", number=manifest.number)
+            self._applied.number = manifest.number
+            self._save()
+        if not self._woken.is_set():
+            self._state = replace(self._state, state="current", cause="")
+        await self._prune()
+        return None
+
+    async def _follow(self, plan: Plan) -> None:
+        model = plan.model
+        layer = FleetLayer(dict(plan.settings), model.path if model else None)
+        overridden, budget_mb = self._target.check(layer)
+        self._state = replace(self._state, overridden=tuple(sorted(overridden))[:MAX_OVERRIDDEN])
+        if MODEL in overridden:
+            layer = replace(layer, model=None)
+        elif model and layer.model != self._target.layer.model:
+            if budget_mb is not None and model.file.size > budget_mb * MB:
+                raise ModelError(
+                    f"{model.name} takes {math.ceil(model.file.size / MB)} MB, and "
+                    f"model.budget_mb is {budget_mb}."
+                )
+            async with self._transfer(model.file):
+                await self._files.fetch_model(model)
+            for tenant, each in self._mine(plan):
+                with suppress(Unreachable):
+                    await self._fetch(each, tenant, PREFETCH_S)
+        if layer != self._target.layer:
+            with self._counting_tries():
+                await self._target.run_with(layer)
+        if layer != self._applied.layer:
+            self._applied.layer = layer
+            self._save()
+        await self._follow_specialists(plan)
+
+    async def _follow_specialists(self, plan: Plan) -> None:
+        """One that is refused does not hold up the others."""
+        if self._target.model is None:
+            return
+        wanted = {(tenant, each.name): each for tenant, each in self._mine(plan)}
+        placed = {(each.tenant, each.name): each for each in self._applied.specialists}
+        for key in placed.keys() - wanted.keys():
+            async with self._target.specialists() as store:
+                if store:
+                    await specialists.withdraw(store, placed[key], self._network.keys.tenants)
+                    self._applied.specialists.remove(placed[key])
+                    self._save()
+        refusals = []
+        for key, each in wanted.items():
+            if key not in placed:
+                self._applied.specialists.append(placed.setdefault(key, Placed(*key)))
+            try:
+                await self._place(each, placed[key])
+            except GnusError as error:
+                refusals.append(error)
+        if refusals:
+            raise refusals[0]
+
+    async def _place(self, wanted: SpecialistFile, placed: Placed) -> None:
+        model, hash = self._target.model, wanted.file.hash
+        if model and wanted.model != model.fingerprint.hex():
+            raise ModelError(f"{wanted.name} was taught on another model than {model.name}.")
+        async with self._target.specialists() as store:
+            if store is None:
+                return
+            needed = specialists.needs(store, placed, hash)
+            if needed and wanted.file.size > store.budget_bytes:
+                raise ModelError(f"{wanted.name} is larger than specialists.budget_mb.")
+        file = await self._fetch(wanted, placed.tenant) if needed else None
+        async with self._target.specialists() as store:
+            if store and file:
+                await specialists.install(store, placed, hash, file, self._save)
+            held = store and store.held.get((placed.tenant, placed.name))
+        if held and held.hash != hash:
+            overridden = (*self._state.overridden, f"specialist {wanted.name}")
+            self._state = replace(self._state, overridden=overridden[:MAX_OVERRIDDEN])
+        if placed.asked != hash:
+            placed.asked = hash
+            self._save()
+
+    def _mine(self, plan: Plan) -> Iterator[tuple[str, SpecialistFile]]:
+        """The specialists of the tenants that this device has."""
+        for each in plan.specialists:
+            tenant = self._network.keys.tenant_tagged(each.tenant)
+            if tenant and self._files.shares(tenant):
+                yield tenant, each
+
+    async def _fetch(
+        self, wanted: SpecialistFile, tenant: str, give_up_s: float = math.inf
+    ) -> Path:
+        async with self._transfer(wanted.file):
+            await self._files.fetch(wanted.file, tenant, give_up_s)
+        return (await self._files.open(wanted.file)).path
+
+    @asynccontextmanager
+    async def _transfer(self, id: FileId) -> AsyncIterator[None]:
+        """A transfer is the one step that may never end, so `wake` interrupts it."""
+        self._fetching = await self._files.open(id)
+        try:
+            with trio.CancelScope() as self._interruptible:
+                if self._woken.is_set():
+                    self._interruptible.cancel()
+                yield
+        finally:
+            self._fetching = None
+        if self._woken.is_set():
+            raise _Superseded
+
+    @contextmanager
+    def _counting_tries(self) -> Iterator[None]:
+        """A manifest that gets the process killed, as for memory, must not do so at every start."""
+        applied, change = self._applied, self._ledger.heads[0].manifest.change.id
+        tries = applied.tries if applied.trying == change else 0
+        if tries >= MAX_TRIES:
+            raise SettingError(f"The node died {tries} times while it tried this manifest.")
+        applied.trying, applied.tries = change, tries + 1
+        self._save()
+        try:
+            yield
+        finally:
+            applied.trying, applied.tries = "", 0
+            self._save()
+
+    async def _prune(self) -> None:
+        model = self._target.model
+        paths = self._applied.layer.model, model and model.settings.name
+        await self._files.prune([Path(each).parent.name for each in paths if each])
+
+    def _save(self) -> None:
+        write_applied(self._home, self._applied)
+
+
+class _Superseded(Exception):
+    """There is a newer plan than the one that was being followed."""

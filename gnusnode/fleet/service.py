@@ -1,0 +1,42 @@
+"""All that a node does for its operator's signed orders."""
+
+from collections.abc import Awaitable, Callable
+
+from gnusnode.constants import Json
+from gnusnode.fleet.examples import ExampleExchange
+from gnusnode.fleet.manifest.applied import swarm_mark
+from gnusnode.fleet.manifest.document import Authority
+from gnusnode.fleet.manifest.exchange import ManifestExchange
+from gnusnode.fleet.manifest.files import FleetFiles
+from gnusnode.fleet.manifest.rollout import Rollout, Target
+from gnusnode.home import Home
+from gnusnode.swarm.files.exchange import FileExchange
+from gnusnode.swarm.swarm import Swarm
+from gnusnode.tenants import LASTING_BYTES
+
+
+class FleetServices:
+    """The manifest, its files and its rollout, and the gathering of examples."""
+
+    def __init__(
+        self,
+        home: Home,
+        swarm: Swarm,
+        swarm_key: bytes,
+        exchange: FileExchange,
+        target: Target,
+        read_examples: Callable[[str], Awaitable[list[Json]]],
+    ) -> None:
+        self.network, settings = swarm.network, swarm.settings
+        self.authority = Authority(settings.name, swarm_key[:LASTING_BYTES])
+        self.manifests = ManifestExchange(home, self.network, self.authority)
+        ledger = self.manifests.ledger
+        carries = bool(settings.listen) and settings.monthly_cap_mb is None
+        self.files = FleetFiles(
+            home.fleet_files, ledger, exchange, self.network.keys, carries=carries
+        )
+        mark = swarm_mark(settings.name, swarm_key)
+        self.rollout = Rollout(home, mark, self.network, ledger, self.files, target)
+        self.manifests.on_change = self.rollout.wake
+        self.examples = ExampleExchange(self.network, self.authority, read_examples)
+        self.tasks = self.manifests.run, self.files.run, self.rollout.run

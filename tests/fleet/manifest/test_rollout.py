@@ -1,0 +1,112 @@
+"""Real daemons follow the manifest, through the operator's real commands."""
+
+import json
+import shutil
+
+import pytest
+
+from gnusnode.errors import GnusError
+from tests.support.daemons import eventually
+from tests.support.operators import Fleet, all_reach, rollouts, run, setting
+from tests.support.specialists import INSTRUCTIONS, random_specialist
+
+ORDER = [{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": "A loaf."}]
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory, new_home):
+    """An office with no model, and a new till that has no model and no internet."""
+    with Fleet(tmp_path_factory.mktemp("fleet")) as fleet:
+        fleet.office = fleet.start("office")
+        shutil.copytree(new_home(), fleet.folder / "till")
+        own = {"node.labels": "north", "engine.queue": 7, "tenants.default.keep_feedback": True}
+        fleet.till = fleet.start("till", fleet.office, settings=own, new=True, wait=False)
+        fleet.order(fleet.office, "model", "smollm2-135m")
+        fleet.till.wait()
+        yield fleet
+
+
+def settle(shop):
+    number = json.loads(shop.order(shop.office, "history", "--json"))["number"]
+    all_reach(shop.office, number, 2)
+
+
+def test_a_new_device_fetches_the_model_and_then_serves(shop, model):
+    assert shop.till.status()["profile"]["fingerprint"] == model.fingerprint.hex()
+    assert shop.till.chat("Hello", max_tokens=1)["model"] == "smollm2-135m"
+    assert setting(shop.till, "model.name")["source"] == "manifest"
+    assert rollouts(shop.office)["office"]["overridden"] == ["model.name"]
+
+
+def test_a_staged_setting_lies_beneath_the_devices_own_and_costs_no_connection(shop):
+    before = shop.till.address, shop.till.log.count("peer left")
+    shop.order(shop.office, "set", "engine.slots=3", "engine.queue=9", "--label", "north")
+    settle(shop)
+    assert shop.till.status()["profile"]["slots"] == 3
+    assert setting(shop.till, "engine.slots") == {"value": 3, "source": "manifest"}
+    own = {"value": 7, "source": "--set", "overrides": "manifest"}
+    assert setting(shop.till, "engine.queue") == own
+    assert setting(shop.office, "engine.slots")["source"] == "default"
+    assert rollouts(shop.office)["office"]["left_out"]
+    assert (shop.till.address, shop.till.log.count("peer left")) == before
+
+
+def test_a_device_that_cannot_use_a_setting_serves_on_and_says_why(shop):
+    shop.order(shop.office, "set", "model.stop_tokens=far too many words")
+    eventually(lambda: rollouts(shop.office)["till"]["state"] == "refused")
+    assert "model.stop_tokens" in rollouts(shop.office)["till"]["cause"]
+    assert shop.till.chat("Hello", max_tokens=1)
+    shop.order(shop.office, "rollback")
+    settle(shop)
+
+
+def test_a_published_specialist_is_served_until_it_is_rolled_back(shop, model):
+    def served():
+        settle(shop)
+        return (shop.till.chat(ORDER, max_tokens=1)["gnus"].get("specialist") or {}).get("version")
+
+    for version in 1, 2, 3:
+        shop.order(shop.office, "publish", random_specialist(shop.folder, model, version=version))
+        assert served() == version
+    # The model, the specialist, and the one to roll back to.
+    eventually(lambda: len(list((shop.till.home / "fleet-files").iterdir())) == 3)
+    shop.order(shop.office, "rollback")
+    assert served() == 2
+    shop.order(shop.office, "publish", "orders", "--remove")
+    assert served() is None
+
+
+def test_corrections_reach_the_operator_with_their_origin(shop):
+    line = {"messages": [*ORDER, {"role": "assistant", "content": "Zwei Euro, bitte schön."}]}
+    shop.till.http.post("/v1/feedback", json=line).raise_for_status()
+    (gathered,) = map(json.loads, shop.order(shop.office, "examples").splitlines())
+    assert gathered["answer"]["content"] == "Zwei Euro, bitte schön."
+    assert (gathered["origin"], gathered["origin_name"]) == (shop.till.status()["peer_id"], "till")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["set", "engine.slot=2"], "Did you mean engine.slots"),
+        (["set", "engine.slots=99"], "at most 16"),
+        (["set", "verify.dry_runs.pay=true"], "only the device itself"),
+        (["set", "vtg.share_after=1"], "only the device itself"),
+        (["set", "model.budget_mb=10"], "smollm2-135m takes"),
+        (["set", "engine.slots=2", "--percent=5", "--label=a"], "not both"),
+        (["unset", "log.level"], "does not set log.level"),
+        (["model", __file__], "not a GGUF file"),
+        (["publish", "nobody"], "neither a file nor a specialist"),
+    ],
+)
+def test_a_mistake_is_refused_before_it_is_signed(shop, arguments, cause):
+    before = shop.order(shop.office, "history")
+    with pytest.raises(GnusError, match=cause):
+        shop.order(shop.office, *arguments)
+    assert shop.order(shop.office, "history") == before
+
+
+@pytest.mark.parametrize("command", ["rollback", "examples"])
+def test_the_swarm_key_is_not_the_operators(shop, command):
+    wrong = "--operator-key", shop.folder / "swarm.key"
+    with pytest.raises(GnusError, match="not this swarm's operator key"):
+        run("fleet", command, "--home", shop.office.home, *wrong)
