@@ -12,7 +12,9 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["gnusnode"]):
+    from gnusnode.fleet.status import messages as status
     from gnusnode.swarm.learning import head_offers, policy_gossip
+    from gnusnode.swarm.membership import clones
     from gnusnode.swarm.membership.directory import Announcement
     from gnusnode.swarm.protocol.address import from_peer
     from gnusnode.swarm.protocol.wire import BadPeer, decode, encode
@@ -40,7 +42,7 @@ KINDS = [
     *map(type, MESSAGES),
     *(
         kind
-        for module in (head_offers, policy_gossip, routing, messages)
+        for module in (status, clones, head_offers, policy_gossip, routing, messages)
         for kind in kinds_in(module)
     ),
 ]

@@ -1,23 +1,33 @@
-"""Fifty real hosts join through one address. It is killed, and a new fragment must reach all."""
+"""Fifty real hosts that join through one address: `python -m tests.stress.fifty_hosts [DRILL...]`.
 
+graph    the bootstrap node is killed, and a new fragment must reach all
+fleet    fifty daemons, twenty of them behind a relay, are listed by `fleet status`
+"""
+
+import json
+import os
+import signal
 import sys
 import tempfile
+import time
 from contextlib import ExitStack
+from pathlib import Path
 
+from tests.support.daemons import eventually, gnusnode
 from tests.support.fleet import Worker, everyone_knows, seconds_until, verdict
+from tests.support.forked_fleet import forked_fleet
 
-PROCESSES, HOSTS_EACH = 2, 25
-HOSTS = PROCESSES * HOSTS_EACH
+HOSTS, PROCESSES, RELAYED = 50, 2, 20
 
 
-def main():
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+def graph(folder):
+    with ExitStack() as stack:
         bootstrap, *workers = (
             stack.enter_context(Worker(f"{folder}/{index}")) for index in range(PROCESSES + 1)
         )
         address = bootstrap.start(1)
         for worker in workers:
-            worker.start(HOSTS_EACH, bootstrap=address)
+            worker.start(HOSTS // PROCESSES, bootstrap=address)
 
         def degrees():
             return [count for worker in workers for count in worker("neighbours")]
@@ -31,5 +41,54 @@ def main():
         return verdict(f"a new fragment reaches all {HOSTS}", spread_s, 15, "s")
 
 
+def traffic(daemon):
+    swarm = daemon.status()["swarm"]
+    return swarm["bytes_sent"] + swarm["bytes_received"]
+
+
+def time_status(what, asker, offline=()):
+    """The whole command, with its start. Every device must be listed by name, and rightly."""
+    began = time.monotonic()
+    listed = gnusnode("fleet", "status", "--json", "--home", asker.home, check=True).stdout
+    seconds = time.monotonic() - began
+    online = {each["name"]: each["online"] for each in json.loads(listed)["devices"]}
+    assert len(online) == HOSTS and None not in online, online
+    assert {name for name in online if not online[name]} == {each.home.name for each in offline}
+    return verdict(f"fleet status, {what}", seconds, 5, "s")
+
+
+def fleet(folder):
+    with forked_fleet(folder, HOSTS - RELAYED - 1, RELAYED) as daemons:
+        hub, till, dead, frozen, *_, van = daemons
+        eventually(
+            lambda: all("p2p-circuit" in str(d.status()["addresses"]) for d in daemons[-RELAYED:])
+        )
+        time.sleep(5)  # the last to start are still finding neighbours
+        before = [traffic(each) for each in daemons]
+        met = [time_status("from behind the relay", van)]
+        used = sorted(traffic(each) - was for each, was in zip(daemons, before, strict=True))
+        print(f"bytes for a device: {used[HOSTS // 2]:,} the median, {used[-1]:,} the most")
+        met += [time_status("from the relay", hub), time_status("from a device with a port", till)]
+
+        dead.kill()
+        os.kill(frozen.process.pid, signal.SIGSTOP)
+        met += [time_status("with one killed and one frozen", van, (dead, frozen))]
+        frozen.kill()
+        hub.kill()
+        met += [time_status("with the relay killed too", van, (dead, frozen, hub))]
+        return all(met)
+
+
+DRILLS = {"graph": graph, "fleet": fleet}
+
+
+def main(*names):
+    met = []
+    for name in names or DRILLS:
+        with tempfile.TemporaryDirectory() as folder:
+            met.append(DRILLS[name](Path(folder)))
+    return all(met)
+
+
 if __name__ == "__main__":
-    sys.exit(not main())
+    sys.exit(not main(*sys.argv[1:]))

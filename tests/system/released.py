@@ -19,7 +19,7 @@ import venv
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.support.daemons import LOOPBACK, TEST_SETTINGS, Daemon, eventually
+from tests.support.daemons import LOOPBACK, TEST_SETTINGS, Daemon, eventually, gnusnode
 from tests.support.homes import FIXTURES, facts, unpack
 from tests.support.traffic import new_key
 
@@ -276,6 +276,43 @@ def a_stream_is_routed(sender, receiver):
     assert "".join(delta.get("content") or "" for delta in deltas) == direct, events
 
 
+def fleet_of(node):
+    devices = node.http.get("/gnus/v1/fleet").raise_for_status().json()["devices"]
+    return {each["peer_id"]: each for each in devices}
+
+
+def it_is_listed_as_too_old_to_manage(old, new):
+    listed = fleet_of(new.node)[old.id]
+    assert listed["online"] and listed["too_old"], listed
+    assert (listed["release"], listed["model"]) == (old.name, MODEL), listed
+    assert "too old to manage" in gnusnode("fleet", "status", "--home", new.node.home).stdout
+
+
+def a_device_behind_it_is_reached_and_two_copies_of_one_back_off(old, new, start):
+    """The release passes no query on, and throws one copy off whenever the other connects."""
+    join = "--bootstrap", old.node.address
+    with start("till", "--listen", LOOPBACK, *join) as till:
+        till_id = till.status()["peer_id"]
+        eventually(lambda: fleet_of(new.node).get(till_id, {}).get("requests") == 0)
+    with start("first", *join) as first:
+        (copy := first.home.with_name("copy")).mkdir()
+        shutil.copy(first.home / "identity.json", copy)
+        with start("copy", *join) as second:
+            eventually(lambda: any("gnusnode reset" in str(n.status()) for n in (first, second)))
+
+
+def two_copies_of_it_do_not_throw_each_other_off(release, cache, folder, settings):
+    with TODAY.daemon(folder / "hub", cache, settings, "--listen", LOOPBACK) as hub:
+        join = "--bootstrap", hub.address
+        with release.daemon(folder / "original", cache, settings, *join) as original:
+            eventually(lambda: hub.status()["peers"])
+            (folder / "clone").mkdir()
+            shutil.copy(original.home / "identity.json", folder / "clone")
+            with release.daemon(folder / "clone", cache, settings, *join):
+                eventually(lambda: hub.log.count("two devices have its identity") >= 3)
+                assert hub.log.count("peer joined") == 1, hub.log
+
+
 def nobody_is_penalized(sender, receiver):
     assert sender.node.status()["swarm"]["quarantined"] == {}
     assert sender.node.status()["vtg"]["quarantined"] == 0
@@ -295,6 +332,7 @@ FLEET_CHECKS = [
 
 def check_fleet(release, cache, folder):
     shared = {"swarm.key_file": new_key(folder), "swarm.serve_others": "true", "vtg.share_after": 1}
+    shared |= {"swarm.neighbours": 1}  # so today's nodes meet only through the release
 
     def peer(version, role, *flags):
         settings = shared | {"verify.roles": f"primary_draft,{role}", "log.level": "debug"}
@@ -302,15 +340,26 @@ def check_fleet(release, cache, folder):
         shutil.copy(folder / "home/costs.json", home)  # Saves measuring the cost curve again.
         return Peer(version.name, role, version.daemon(home, cache, settings, *flags))
 
+    no_model = shared | {"model.name": "none"}
+
+    def start(name, *flags):
+        return TODAY.daemon(folder / name, cache, no_model, *flags)
+
     old = peer(release, "code", "--listen", LOOPBACK)
     with old.node:
         new = peer(TODAY, "synthesizer", "--bootstrap", old.node.address)
         with new.node:
             eventually(lambda: old.reputation_of(new) and new.reputation_of(old))
+            it_is_listed_as_too_old_to_manage(old, new)
+            passed(it_is_listed_as_too_old_to_manage)
             for check in FLEET_CHECKS:
                 for sender, receiver in (old, new), (new, old):
                     check(sender, receiver)
                     passed(check, f": {sender.name} to {receiver.name}")
+            a_device_behind_it_is_reached_and_two_copies_of_one_back_off(old, new, start)
+            passed(a_device_behind_it_is_reached_and_two_copies_of_one_back_off)
+    two_copies_of_it_do_not_throw_each_other_off(release, cache, folder, no_model)
+    passed(two_copies_of_it_do_not_throw_each_other_off)
 
 
 def passed(check, detail=""):
