@@ -14,12 +14,14 @@ from pathlib import Path
 import structlog
 import trio
 
-from gnusnode.swarm.protocol.profile import Profile
+from gnusnode import __version__
+from gnusnode.swarm.protocol.profile import Device, Profile
 from gnusnode.swarm.sync.service import SyncService
 from tests.support.graphs import TENANTS, draft, graph_in, teach
 from tests.support.hosts import hosts_in, neighbours
 
 SUBNET = "10.77.0"
+DEVICE = Device(__version__, "till-104-manchester", ("north", "grocery", "canary"))
 
 
 class WorkerHosts:
@@ -37,7 +39,7 @@ class WorkerHosts:
         for _ in range(count):
             name = str(len(self.swarms))
             options = {"tenants": TENANTS, "settings": settings, "profile": self.profile_of(name)}
-            swarm = self.hosts.build(name, **options)
+            swarm = self.hosts.build(name, device=lambda: DEVICE, **options)
             self.graphs.append(graph_in(self.hosts.folder / name / "vtg"))
             await self.hosts.nursery.start(SyncService(swarm.network, self.graphs[-1]).run)
             self.swarms.append(await self.hosts.run(swarm))
