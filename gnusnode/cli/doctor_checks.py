@@ -93,7 +93,7 @@ def _kernels(context: DoctorContext) -> Iterator[Diagnosis]:
         name, cause = model["kernels"], model["fallback"]
     else:
         try:
-            name, cause = library.load().kernels_name().decode(), None
+            name, cause = library.load().name, None
         except library.NoKernels as error:
             name, cause = "stock", str(error)
     if cause:

@@ -34,10 +34,15 @@ class GrammarState:
     def allows(self, token: int) -> bool:
         return self._matcher.validate_tokens([token]) == 1
 
+    def mask(self) -> bytes:
+        """A bit for each token that may come next, lowest first."""
+        mask = self._matcher.compute_bitmask()
+        self._check()
+        return mask
+
     def allowed(self, vocab_size: int) -> NDArray[np.intp]:
         """Every token that may come next, in rising order."""
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
+        mask = np.frombuffer(self.mask(), np.uint8)
         return np.flatnonzero(np.unpackbits(mask, count=vocab_size, bitorder="little").view(bool))
 
     def advance(self, token: int) -> list[int]:

@@ -53,7 +53,7 @@ class BatchEntry:
             position, tokens, offset, ids = stack.pop()
             rows += [Row(token, offset + i, ids, False, adapter) for i, token in enumerate(tokens)]
             if self.chooses and not (position is self.root and self.sequence.output.owing):
-                rows[-1] = rows[-1]._replace(scored=True)
+                rows[-1] = rows[-1]._replace(scored=True, allowed=self.sequence.mask(position))
                 self._lines[position], line = line, line + 1
             if ids == (self.branch,):
                 self._second.add(position)

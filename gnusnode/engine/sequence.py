@@ -90,10 +90,12 @@ class Sequence:
         return len(self.request.prompt) + len(self.output.ids) - fed
 
     def draft(self, root: DraftPosition) -> Iterator[DraftNode]:
-        if not self._speculates or not self._drafting:
+        if not self._drafting:
             return iter(())
         chosen = next(reversed(self.hidden), -1)
         self._drafting.follow(self.output.ids, self.hidden.get(chosen), chosen)
+        if not self._speculates:
+            return iter(())
         runtime, floor = self._model.runtime, self._speculator.costs.break_even
         if not runtime.can_rewind:  # A right guess is fed twice if a later one is wrong.
             return self._drafting.grow(root, 2 * floor, branches=1)
@@ -101,6 +103,14 @@ class Sequence:
         roomy = len(self.tokens) + self.decisions.width < runtime.context
         branches = self.decisions.branches if roomy else 1
         return self._drafting.grow(root, floor, branches)
+
+    def mask(self, position: DraftPosition) -> bytes | None:
+        """The tokens whose logits are needed at a position of the latest draft; None for all.
+
+        Sampling, log-probabilities and scores are all over what the grammar allows.
+        """
+        wanted = self.rule and self._model.runtime.takes_masks
+        return self._drafting.mask(position) if wanted and self._drafting else None
 
     def choose(self, scores: PassOutput, line: int | None) -> SampledToken:
         """The next token, from a line of the scores; a forced token needs none."""

@@ -25,6 +25,8 @@ class Row(NamedTuple):
     sequences: tuple[int, ...]  # several where branches of a tree share the token
     scored: bool  # whether the logits that follow it are wanted
     adapter: Adapter | None = None  # the same for every row of a sequence
+    # A bit for each token, lowest first. Where it is clear, the logit may be left at -inf.
+    allowed: bytes | None = None
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,17 @@ class ModelSettings:
     budget_mb: int | None = setting(None, "Refuse a larger model. Unset, over 350 warns.", 1)
     threads: int | None = setting(None, "Threads for a pass. Unset, one a core, up to 8.", 1, 256)
     context: int = setting(4096, "Tokens of KV cache, shared by all requests.", 64, 1 << 20)
-    kernels: Literal["auto", "stock"] = setting("auto", "`stock` runs llama.cpp's own kernels.")
+    kernels: Literal[
+        "auto",
+        "stock",
+        "avx2",
+        "avx-vnni",
+        "avx512",
+        "avx512-vnni",
+        "neon",
+        "neon-dotprod",
+        "neon-i8mm",
+    ] = setting("auto", "`stock` runs llama.cpp's own kernels. The others name one set of ours.")
     gpu_layers: int = setting(0, "Layers to offload to a GPU; -1 for all.", -1)
     template_file: Path | None = setting(None, "A Jinja chat template to use instead.")
     stop_tokens: tuple[str, ...] = setting((), "More tokens that end an answer.")

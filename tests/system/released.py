@@ -101,7 +101,8 @@ def assert_runs_its_own_code(version, cache):
     """Python would otherwise be free to import one version twice, and every check would pass."""
     find = (
         "from importlib.util import find_spec as f;"
-        "print(f('gnusnode').origin, f('gnusnode.model.kernels._native').origin, sep='\\n')"
+        "kernels = f('gnusnode.model.kernels._cpu') or f('gnusnode.model.kernels._native');"
+        "print(f('gnusnode').origin, kernels.origin, sep='\\n')"
     )
     for path in version.run("-c", find, cache=cache).splitlines():
         assert Path(path).is_relative_to(version.source / "gnusnode"), path

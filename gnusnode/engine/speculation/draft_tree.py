@@ -82,6 +82,19 @@ class DraftBuilder:
     def grow(self, root: DraftPosition, floor: float, branches: int) -> Iterator[DraftNode]:
         return best_first(partial(self._children, root), self._decisions, floor, branches)
 
+    def mask(self, position: DraftPosition) -> bytes | None:
+        """The tokens that the grammar allows there; None if that is not known."""
+        trail = []
+        while isinstance(position, DraftNode):
+            trail.append(position)
+            position = position.parent
+        self._walk(trail[::-1])
+        try:
+            return self._path.rule.mask() if self._path.rule else None
+        except BadRequest:
+            self._broken, self._path.rule = True, None
+            return None
+
     def _children(self, root: DraftPosition, trail: list[DraftNode]) -> Iterator[DraftNode]:
         position, survival = (trail[-1], trail[-1].survival) if trail else (root, 1.0)
         if position.children is None:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gnusnode.model.forward import Floats
+from gnusnode.model.kernels.library import Library
 from gnusnode.model.kernels.matrix import CACHE_LINE, aligned_bytes, pack_floats
 from gnusnode.model.lora import LoraWeights
 
@@ -31,11 +32,11 @@ class Segment(ctypes.Structure):
 class PackedAdapter:
     """An adapter's matrices: A in 8 bits and B in 16, in the order of their use."""
 
-    def __init__(self, weights: LoraWeights, indices: Mapping[str, int]) -> None:
+    def __init__(self, library: Library, weights: LoraWeights, indices: Mapping[str, int]) -> None:
         """`indices` has the plan's index of each weight that the adapter changes."""
         names = sorted(indices, key=indices.__getitem__)
         pairs = [weights.tensors[name] for name in names]
-        parts = [part for a, b in pairs for part in (pack_floats(a), _strips(b))]
+        parts = [part for a, b in pairs for part in (pack_floats(library, a), _strips(b))]
         # One block, which is large enough for numpy to ask for huge pages.
         self._memory = aligned_bytes(sum(map(len, parts)))
         np.concatenate(parts, out=self._memory)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gnusnode.model.forward import Floats
-from gnusnode.model.kernels.library import NoKernels, load
+from gnusnode.model.kernels.library import Library, NoKernels, load
 
 CACHE_LINE = 64
 _BLOCK = 32
@@ -26,7 +26,7 @@ class Matrix:
             self._plain: Floats | None = np.array(weights.T, np.float32)
             return
         self._plain = None
-        self._packed = pack_floats(np.pad(weights, ((0, 0), (0, self._padding))))
+        self._packed = pack_floats(load(), np.pad(weights, ((0, 0), (0, self._padding))))
         self.address = self._packed.ctypes.data
 
     def __matmul__(self, x: Floats) -> Floats:
@@ -48,9 +48,10 @@ class Matrix:
         return out
 
 
-def pack(ggml_type: int, lines: int, columns: int, data: bytes) -> NDArray[np.uint8]:
-    """A tensor in one of ggml's types, as the kernels read it."""
-    library = load()
+def pack(
+    library: Library, ggml_type: int, lines: int, columns: int, data: bytes
+) -> NDArray[np.uint8]:
+    """A tensor in one of ggml's types, as these kernels read it."""
     size = library.matrix_size(ggml_type, lines, columns)
     if not size:
         raise ValueError(f"Cannot pack {lines} by {columns} weights of ggml type {ggml_type}.")
@@ -59,10 +60,10 @@ def pack(ggml_type: int, lines: int, columns: int, data: bytes) -> NDArray[np.ui
     return packed
 
 
-def pack_floats(weights: Floats) -> NDArray[np.uint8]:
+def pack_floats(library: Library, weights: Floats) -> NDArray[np.uint8]:
     """In 8 bits."""
     lines, columns = weights.shape
-    return pack(_Q8_0, lines, columns, _quantise(weights).tobytes())
+    return pack(library, _Q8_0, lines, columns, _quantise(weights).tobytes())
 
 
 def aligned_bytes(size: int) -> NDArray[np.uint8]:

@@ -26,6 +26,8 @@ class PlanState(ctypes.Structure):
         ("live_rows", ctypes.c_int),
         ("scored", ctypes.c_int),
         ("live_scored", ctypes.c_int),
+        ("first_scored", ctypes.c_int),
+        ("masks", ctypes.POINTER(ctypes.c_char_p)),
         ("by_row", _Adapters),
         ("by_scored", _Adapters),
         ("adapted_scored", ctypes.c_int),
@@ -35,9 +37,9 @@ class PlanState(ctypes.Structure):
     )
 
 
-def check() -> None:
+def check(kernels: str) -> None:
     """Raises `NoKernels` unless a plan can be made."""
-    load()
+    load(kernels)
     if llama_cpp.__version__ != LLAMA_VERSION:
         raise NoKernels(f"they need llama-cpp-python {LLAMA_VERSION}, not {llama_cpp.__version__}")
     # A BLAS back end would split the graph, and run its parts before the hook has seen the rest.
@@ -51,19 +53,20 @@ def check() -> None:
 class KernelPlan:
     """Our kernels, hooked into one llama.cpp context."""
 
-    def __init__(self, params: llama_cpp.llama_context_params, weight_bytes: int) -> None:
+    def __init__(
+        self, params: llama_cpp.llama_context_params, weight_bytes: int, kernels: str
+    ) -> None:
         """Hook into the context that `params` will make. Its model must be memory-mapped."""
-        self._library = load()
-        self.name: str = self._library.kernels_name().decode()
+        self.library = load(kernels)
         mapped = llama_cpp.llama_supports_mmap()
-        self._plan = self._library.plan_new(
+        self._plan = self.library.plan_new(
             params.n_ubatch, params.n_ctx, params.n_threads, weight_bytes, mapped
         )
         if not self._plan:
             raise NoKernels("there is not enough memory for them")
         self.shared = PlanState.from_address(self._plan)
         callback: Any = type(params.cb_eval)
-        params.cb_eval = ctypes.cast(self._library.plan_hook, callback)
+        params.cb_eval = ctypes.cast(self.library.plan_hook, callback)
         params.cb_eval_user_data = self._plan
 
     @property
@@ -73,7 +76,7 @@ class KernelPlan:
 
     def weight_indices(self, names: Iterable[str]) -> dict[str, int] | None:
         """None unless the kernels multiply all of these. A pass with a scored row must have run."""
-        find = self._library.plan_weight_index
+        find = self.library.plan_weight_index
         indices = {name: find(self._plan, name.encode()) for name in names}
         return indices if min(indices.values()) >= 0 else None
 
@@ -86,5 +89,10 @@ class KernelPlan:
         )
         shared.adapted_scored = scored
 
+    def spare(self, first_scored: int, masks: list[bytes | None]) -> None:
+        """Say what the next pass need not compute. `masks` has one for each scored row."""
+        self.shared.first_scored = first_scored
+        self.shared.masks = (ctypes.c_char_p * len(masks))(*masks) if any(masks) else None
+
     def close(self) -> None:
-        self._library.plan_free(self._plan)
+        self.library.plan_free(self._plan)

@@ -45,7 +45,7 @@ class LoadedAdapters:
         check_fit(weights, self._header, str(path))
         if self._plan and (indices := self._plan.weight_indices(weights.tensors)):
             adapter = Adapter(path.name, shares_passes=self._rows_in_order)
-            self._packed[adapter] = PackedAdapter(weights, indices)
+            self._packed[adapter] = PackedAdapter(self._plan.library, weights, indices)
             return adapter
         log.listen()
         loaded = llama_cpp.llama_adapter_lora_init(self._model, os.fsencode(path))

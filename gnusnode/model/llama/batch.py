@@ -31,7 +31,7 @@ class LlamaBatch:
 
     def fill(self, rows: Sequence[Row]) -> llama_cpp.llama_batch:
         count = self._batch.n_tokens = len(rows)
-        tokens, positions, sequences, scored, _ = zip(*rows, strict=True)
+        tokens, positions, sequences, scored, *_ = zip(*rows, strict=True)
         self._columns[:, :count] = tokens, positions, [len(ids) for ids in sequences]
         self._scored[:count] = scored
         self._ids[:count, 0] = [ids[0] for ids in sequences]

@@ -54,7 +54,7 @@ class LlamaContext:
             self.file = MappedFile(path)
             owned.callback(self.file.close)
             self._load(path, settings, ours, owned)
-            self._start(sequences, ours, owned)
+            self._start(sequences, settings.kernels if ours else None, owned)
             self._adapters = LoadedAdapters(
                 self._model, read_header(path), self.plan, rows_in_order=self.can_rewind
             )
@@ -85,7 +85,7 @@ class LlamaContext:
         )
         self.window = llama_cpp.llama_model_n_swa(model)  # of sliding attention; 0 for none
 
-    def _start(self, sequences: int, ours: bool, owned: ExitStack) -> None:
+    def _start(self, sequences: int, ours: str | None, owned: ExitStack) -> None:
         params = self._params = llama_cpp.llama_context_default_params()
         params.n_ctx = -(-self.context // _CELL_STEP) * _CELL_STEP
         params.kv_unified = True
@@ -98,7 +98,7 @@ class LlamaContext:
         if not self.on_gpu and not ours:
             params.n_ubatch = _STOCK_ROWS
         if ours:
-            self.plan = KernelPlan(params, llama_cpp.llama_model_size(self._model))
+            self.plan = KernelPlan(params, llama_cpp.llama_model_size(self._model), ours)
             owned.callback(self.plan.close)
         owned.callback(self._free_context)
         self._most_sequences = sequences
@@ -147,7 +147,7 @@ class LlamaContext:
 
     @property
     def kernels(self) -> str:
-        return self.plan.name if self.plan else "gpu" if self.on_gpu else "stock"
+        return self.plan.library.name if self.plan else "gpu" if self.on_gpu else "stock"
 
     def metadata(self, key: str) -> str | None:
         size = llama_cpp.llama_model_meta_val_str(self._model, key.encode(), b"", 0)
@@ -180,6 +180,8 @@ class LlamaContext:
                 f"not {len(rows)} and {len(scored)}."
             )
         self._adapters.apply(rows, self._context)
+        if self.plan and self.takes_masks:
+            self.plan.spare(min(scored, default=len(rows)), [self._mask(rows[at]) for at in scored])
         hidden = hidden and self.can_rewind  # only drafters want them
         if hidden and scored and not self.plan:
             return self._run_for_embeddings(rows, scored)
@@ -188,6 +190,14 @@ class LlamaContext:
         logits = _view(llama_cpp.llama_get_logits(self._context), len(scored), self.vocab_size)
         states = self.plan and self.plan.shared.hidden
         return PassOutput(logits, _view(states, len(scored), self.hidden_size) if hidden else None)
+
+    @property
+    def takes_masks(self) -> bool:
+        """Whether a row's `allowed` makes a pass cheaper. llama.cpp reorders recurrent rows."""
+        return bool(self.plan) and self.can_rewind
+
+    def _mask(self, row: Row) -> bytes | None:
+        return (row.allowed and row.allowed.ljust(-(-self.vocab_size // 32) * 4, b"\0")) or None
 
     def _decode_padded(self, rows: Sequence[Row], scored: int) -> bool:
         """False if the pass must run as it is. Padding takes cells, which a window would evict."""

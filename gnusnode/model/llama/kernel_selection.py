@@ -55,7 +55,7 @@ def _obstacle(settings: ModelSettings) -> str | None:
     if settings.kernels == "stock":
         return "model.kernels is stock"
     try:
-        plan.check()
+        plan.check(settings.kernels)
     except NoKernels as error:
         return str(error)
     return None

@@ -1,12 +1,14 @@
 // The kernels against plain arithmetic, on seeded random shapes. It needs only a C library, so it
-// also runs under sanitizers and emulators. It prints a digest of the results, which every CPU
+// also runs under sanitizers and emulators. It prints digests of the results, which every CPU
 // must share.
+#include <inttypes.h>
 #include <math.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "plan.h"
+#include "self_test.h"
 
 static uint64_t state = 1, digest = 14695981039346656037u;
 
@@ -128,7 +130,7 @@ static void check_attention(int rows, int group) {
     visible_init(&visible, rows, CELLS);
     for (int row = 0; row < rows; row++) {
         visible.counts[row] = 1 + below(CELLS);
-        for (size_t i = 0; i < visible.stride; i++)
+        for (int i = 0; i < CELLS + 4; i++)  // as many draws as in the first release
             visible.cells[row * visible.stride + i] = below(CELLS);
     }
     Attention a = {.rows = rows, .group = group, .scale = 0.2f, .visible = &visible};
@@ -269,12 +271,12 @@ static void check_adapters(int rows, int threads) {
 
 int main(void) {
     static const int ROWS[] = {1, 2, 3, 4, 7, 17, 33};
-    if (!kernels_name()) return puts("this CPU cannot run the kernels"), 2;
     for (int i = 0; i < 7; i++) {
         for (int type = 0; type < 8; type++) check_matmul(LAYOUTS[type], ROWS[i], i == 1);
         check_attention(ROWS[i], 7 - i);
         check_small_steps(ROWS[i], 1 + i % 4);
     }
+    printf("%016" PRIx64 " ", digest);
     for (int i = 0; i < 7; i++) check_adapters(ROWS[i], 1 + i % 4);
-    printf("%s %016llx\n", kernels_name(), (unsigned long long)digest);
+    printf("%016" PRIx64 " %016" PRIx64 "\n", digest, kernels_digest());
 }

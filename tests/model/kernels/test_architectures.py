@@ -57,6 +57,27 @@ def test_logits_ignore_the_other_sequences_of_a_pass(path):
             assert np.concatenate([runs[i], mixed[i::3]]).tobytes() == wanted[i].tobytes()
 
 
+@pytest.mark.parametrize("length", [9, 50], ids=["padded", "whole"])
+def test_a_pass_spares_only_what_no_row_wants(path, length):
+    random = np.random.default_rng(length)
+    allowed = random.random((length, tiny.VOCAB)) < random.choice([0.02, 0.3], (length, 1))
+    allowed[:, -1] = allowed[::5] = True
+    masks = [
+        None if one.all() else np.packbits(one, bitorder="little").tobytes() for one in allowed
+    ]
+    rows = rows_of(TEXT[: length + 1])
+    sparing = [
+        row._replace(scored=row.position > 3, allowed=masks[row.position]) for row in rows[:-1]
+    ]
+    with opened(path) as runtime:
+        wanted = logits_of(runtime, rows)[4:]
+        empty(runtime)
+        got = runtime.run(sparing).logits.copy()
+        assert runtime.run(rows[-1:]).logits.tobytes() == wanted[-1].tobytes()
+        assert np.isneginf(got).any() == runtime.takes_masks
+    assert np.all((got == wanted[:-1]) | np.isneginf(got) & ~allowed[4:])
+
+
 def test_a_model_in_k_quants_runs_on_our_kernels(tmp_path):
     source = tiny.write_model(tmp_path / "f16.gguf", Shape("llama", 4, 2, 64, "F16"))
     path, params = tmp_path / "model.gguf", llama_cpp.llama_model_quantize_default_params()

@@ -24,7 +24,7 @@ def test_packing_keeps_the_weights_that_gguf_reads(kernels, name):
         blocks[:, offset + 1] = blocks[:, offset + 1] & 0x87 | 0x20
     wanted = gguf.quants.dequantize(blocks, kind).reshape(lines, columns)
 
-    packed, got = pack(kind, lines, columns, blocks.tobytes()), np.empty_like(wanted)
+    packed, got = pack(kernels, kind, lines, columns, blocks.tobytes()), np.empty_like(wanted)
     for line in range(lines):
         kernels.matrix_line(packed.ctypes.data, line, got[line].ctypes.data)
 
@@ -34,7 +34,7 @@ def test_packing_keeps_the_weights_that_gguf_reads(kernels, name):
 
 def test_packing_refuses_what_is_not_covered(kernels):
     with pytest.raises(ValueError, match="ggml type 1"):
-        pack(gguf.GGMLQuantizationType.F16, 8, 32, bytes(512))
+        pack(kernels, gguf.GGMLQuantizationType.F16, 8, 32, bytes(512))
 
 
 @pytest.mark.parametrize(("lines", "columns"), [(1, 1), (13, 70), (256, 960)])

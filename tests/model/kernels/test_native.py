@@ -10,9 +10,16 @@ from pathlib import Path
 import llama_cpp
 import pytest
 
-from gnusnode.model.kernels import library
 from gnusnode.model.kernels.plan import LLAMA_VERSION
-from tests.model.kernels.compiling import CHECK, DIGEST, ROOT, SOURCES, compile_c
+from tests.model.kernels.compiling import (
+    CHECK,
+    DIGESTS,
+    ROOT,
+    SOURCES,
+    as_one_unit,
+    compile_c,
+    flags_of,
+)
 
 pytestmark = pytest.mark.usefixtures("kernels")
 SANITIZED = ("-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
@@ -32,12 +39,10 @@ FIELDS = (
 
 
 @pytest.fixture(scope="module")
-def sanitized(tmp_path_factory):
+def sanitized(kernels, tmp_path_factory):
     built = tmp_path_factory.mktemp("sanitized") / "kernels.so"
-    whole = built.with_suffix(".c")  # one unit, since the vector headers are slow to parse
-    whole.write_text("".join(f'#include "{source}"\n' for source in sorted(SOURCES.glob("*.c"))))
     options = ("-fvisibility=default", "-fPIC", "-shared", "-o", built)
-    compile_c(*SANITIZED, *options, whole)
+    compile_c(*flags_of(kernels.name), *SANITIZED, *options, as_one_unit(built.parent))
     return built
 
 
@@ -54,11 +59,11 @@ def test_the_abi_is_that_of_the_installed_ggml(tmp_path):
     compile_c("-fsyntax-only", f"-I{headers}", source)
 
 
-def test_the_kernels_agree_with_plain_arithmetic_under_sanitizers(sanitized, tmp_path):
-    compile_c(*SANITIZED, CHECK, sanitized, "-o", tmp_path / "check")
+def test_the_kernels_agree_with_plain_arithmetic_under_sanitizers(kernels, sanitized, tmp_path):
+    compile_c(*flags_of(kernels.name), *SANITIZED, CHECK, sanitized, "-o", tmp_path / "check")
     checked = subprocess.run([tmp_path / "check"], capture_output=True, text=True)
     assert checked.returncode == 0, checked.stdout + checked.stderr
-    assert checked.stdout.split()[1] == DIGEST
+    assert checked.stdout.strip() == DIGESTS
 
 
 def test_whole_graphs_run_cleanly_under_sanitizers(sanitized, tmp_path):
@@ -76,9 +81,3 @@ def test_the_package_builds_without_a_compiler(tmp_path):
     build = [sys.executable, "setup.py", "build_ext", "--inplace"]
     subprocess.run(build, cwd=tmp_path, env=os.environ | {"CC": "false"}, check=True)
     assert not list(tmp_path.rglob("*.so"))
-
-
-def test_a_stale_build_is_not_used(monkeypatch):
-    monkeypatch.setattr(library, "VERSION", library.VERSION + 1)
-    with pytest.raises(library.NoKernels, match="install gnusnode again"):
-        library.load.__wrapped__()

@@ -204,7 +204,7 @@ def test_a_closed_model_refuses_to_run(small):
 
 
 def test_missing_kernels_fall_back(small, monkeypatch):
-    def missing():
+    def missing(wanted):
         raise NoKernels("they were not built")
 
     monkeypatch.setattr(plan, "load", missing)

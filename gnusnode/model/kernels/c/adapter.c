@@ -5,15 +5,17 @@ INLINE const Half *strip_at(const LowRank *change, int strip) {
     return change->b + (size_t)strip * change->a->lines * STRIP;
 }
 
-void prefetch_strip(const LowRank *change, int strip) {
-    const char *end = (const char *)strip_at(change, strip + 1);
-    for (const char *at = (const char *)strip_at(change, strip); at < end; at += CACHE_LINE)
+void prefetch_strips(const LowRank *change, int first, int end) {
+    const Half *stop = strip_at(change, end);
+    for (const Half *at = strip_at(change, first); at < stop; at += CACHE_LINE / sizeof *at)
         __builtin_prefetch(at);
 }
 
-INLINE void add_scaled(const Floats sums[2], float scale, float *out) {
-    FOR_UNROLLED (int half = 0; half < 2; half++, out += LANES)
-        store(out, multiply_add(sums[half], splat(scale), load(out)));
+enum { PARTS = STRIP / WIDE };
+
+INLINE void add_scaled(const Wide sums[PARTS], float scale, float *out) {
+    FOR_UNROLLED (int part = 0; part < PARTS; part++, out += WIDE)
+        wide_store(out, wide_multiply_add(sums[part], wide_splat(scale), wide_load(out)));
 }
 
 // `rows` is a constant wherever this is inlined.
@@ -21,16 +23,14 @@ INLINE void add_rows(const LowRank *change, int strip, const float *reduced, int
                      int width) {
     const Half *b = strip_at(change, strip);
     const int rank = change->a->lines, lines = width - strip * STRIP;
-    Floats sums[MAX_DOTS][2];
-    FOR_UNROLLED (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = splat(0);
-    for (int i = 0; i < rank; i++, b += STRIP) {
-        const Floats low = load_halves(b), high = load_halves(b + LANES);
+    Wide sums[MAX_DOTS][PARTS] = {0};
+    for (int i = 0; i < rank; i++, b += STRIP)
         FOR_UNROLLED (int row = 0; row < rows; row++) {
-            const Floats x = splat(reduced[row * REDUCED_STRIDE + i]);
-            sums[row][0] = multiply_add(low, x, sums[row][0]);
-            sums[row][1] = multiply_add(high, x, sums[row][1]);
+            const Wide x = wide_splat(reduced[row * REDUCED_STRIDE + i]);
+            FOR_UNROLLED (int part = 0; part < PARTS; part++)
+                sums[row][part] =
+                    wide_multiply_add(wide_load_halves(b + WIDE * part), x, sums[row][part]);
         }
-    }
     FOR_UNROLLED (int row = 0; row < rows; row++, out += width) {
         if (lines >= STRIP) {
             add_scaled(sums[row], change->scale, out);

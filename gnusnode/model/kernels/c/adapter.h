@@ -37,7 +37,7 @@ INLINE Sweep overlap(const Segment *segment, Sweep sweep) {
     return (Sweep){first, least(segment->first + segment->rows, sweep.first + sweep.rows) - first};
 }
 
-void prefetch_strip(const LowRank *change, int strip);
+void prefetch_strips(const LowRank *change, int first, int end);
 
 // Adds one strip of scale * B * reduced to some rows of `out`, which has `width` floats in each.
 void add_strip(const LowRank *change, int strip, const float *reduced, Sweep part, float *out,

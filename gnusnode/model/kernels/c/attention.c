@@ -7,9 +7,11 @@
 #include "simd.h"
 
 enum {
-    STRETCH = 64,   // its keys and values stay in the first-level cache for all the rows of a task
-    MAX_ROWS = 16,  // in a task
-    MAX_HEADS = 3,  // in a task: what 16 registers can hold
+    STRETCH = 64,           // its keys and values stay near the CPU for all the rows of a task
+    MAX_ROWS = 16,          // in a task
+    MAX_HEADS = 4,          // in a task
+    GROUP = 4 * SIDES,      // cells that are scored together
+    MAX_SUMS = 12 * SIDES,  // vectors of sums that the registers can hold
 };
 
 typedef struct {
@@ -36,28 +38,37 @@ INLINE void prefetch_halves(const char *from, int count) {
     for (size_t i = 0; i < count * sizeof(Half); i += CACHE_LINE) __builtin_prefetch(from + i);
 }
 
-INLINE void score(const Attention *a, Stretch s, int row, int head, int heads,
-                  float scores[MAX_HEADS][STRETCH]) {
-    for (int i = 0; i < s.count; i += CELL_STEP) {
-        const char *keys[CELL_STEP];
-        Floats sums[MAX_HEADS][CELL_STEP];
-        FOR_UNROLLED (int c = 0; c < CELL_STEP; c++) {
-            keys[c] = s.keys + s.cells[i + c] * a->keys.stride;
-            if (s.cold)
-                prefetch_halves(s.values + s.cells[i + c] * a->values.stride, a->value_size);
-            FOR_UNROLLED (int h = 0; h < heads; h++) sums[h][c] = splat(0);
-        }
-        for (int d = 0; d < a->key_size; d += LANES) {
-            Floats queries[MAX_HEADS];
-            FOR_UNROLLED (int h = 0; h < heads; h++)
-                queries[h] = load((float *)head_at(a->queries, row, head + h) + d);
-            FOR_UNROLLED (int c = 0; c < CELL_STEP; c++) {
-                const Floats key = load_halves(keys[c] + d * sizeof(Half));
+// Some of a group's four vectors. Vector c has cell c, and on a second side cell c + 4.
+INLINE void score_some(const Attention *a, const Half *const keys[GROUP],
+                       const float *const queries[], int heads, Range some, Wide sums[][4]) {
+    for (int first = 0; first < a->key_size; first += HEAD_STEP)
+        FOR_UNROLLED (int d = first; d < first + HEAD_STEP; d += LANES) {
+            Wide parts[MAX_HEADS];
+            FOR_UNROLLED (int h = 0; h < heads; h++) parts[h] = wide_repeat(queries[h] + d);
+            FOR_UNROLLED (int c = some.first; c < some.first + some.count; c++) {
+                const Wide key = wide_join_halves(keys[c] + d, keys[c + GROUP - 4] + d);
                 FOR_UNROLLED (int h = 0; h < heads; h++)
-                    sums[h][c] = multiply_add(key, queries[h], sums[h][c]);
+                    sums[h][c] = wide_multiply_add(key, parts[h], sums[h][c]);
             }
         }
-        FOR_UNROLLED (int h = 0; h < heads; h++) store_sums(scores[h] + i, sums[h]);
+}
+
+INLINE void score(const Attention *a, Stretch s, int row, int head, int heads,
+                  float scores[][STRETCH]) {
+    const int at_once = 4 * heads <= MAX_SUMS ? 4 : 2;
+    const float *queries[MAX_HEADS];
+    FOR_UNROLLED (int h = 0; h < heads; h++) queries[h] = (float *)head_at(a->queries, row, head + h);
+    for (int i = 0; i < s.count; i += GROUP) {
+        const Half *keys[GROUP];
+        FOR_UNROLLED (int c = 0; c < GROUP; c++) {
+            keys[c] = (const Half *)(s.keys + s.cells[i + c] * a->keys.stride);
+            if (s.cold)
+                prefetch_halves(s.values + s.cells[i + c] * a->values.stride, a->value_size);
+        }
+        Wide sums[MAX_HEADS][4] = {0};
+        FOR_UNROLLED (int c = 0; c < 4; c += at_once)
+            score_some(a, keys, queries, heads, (Range){c, at_once}, sums);
+        FOR_UNROLLED (int h = 0; h < heads; h++) wide_store_sums(scores[h] + i, sums[h]);
     }
 }
 
@@ -79,48 +90,58 @@ INLINE Floats weigh(Softmax *softmax, float scores[STRETCH], int count, float sc
     return fade;
 }
 
+INLINE void rescale(const Attention *a, int row, int head, Floats factor) {
+    float *out = (float *)head_at(a->out, row, head), *end = out + a->value_size;
+    for (; out < end; out += LANES) store(out, multiply(load(out), factor));
+}
+
 INLINE void blend(const Attention *a, Stretch s, int row, int head, int heads,
-                  float weights[MAX_HEADS][STRETCH], const Floats *fades) {
-    enum { PARTS = HEAD_STEP / LANES };
-    const int ahead = s.cold ? s.left - STRETCH : 0;  // keys of the next stretch to prefetch
-    for (int d = 0; d < a->value_size; d += HEAD_STEP) {
+                  float weights[][STRETCH]) {
+    enum { MAX_PARTS = HEAD_STEP / WIDE };
+    const int parts = MAX_PARTS * heads <= MAX_SUMS ? MAX_PARTS : MAX_PARTS / 2;
+    for (int d = 0; d < a->value_size; d += parts * WIDE) {
         float *out[MAX_HEADS];
-        Floats sums[MAX_HEADS][PARTS];
+        Wide sums[MAX_HEADS][MAX_PARTS];
         FOR_UNROLLED (int h = 0; h < heads; h++) {
             out[h] = (float *)head_at(a->out, row, head + h) + d;
-            FOR_UNROLLED (int p = 0; p < PARTS; p++)
-                sums[h][p] = multiply(load(out[h] + LANES * p), fades[h]);
+            FOR_UNROLLED (int p = 0; p < parts; p++) sums[h][p] = wide_load(out[h] + WIDE * p);
         }
+        // Keys of the next stretch to prefetch.
+        const int ahead = s.cold && d % HEAD_STEP == 0 ? s.left - STRETCH : 0;
         for (int i = 0; i < s.count; i++) {
             const Half *value = (const Half *)(s.values + s.cells[i] * a->values.stride) + d;
             if (i < ahead)
                 __builtin_prefetch((Half *)(s.keys + s.cells[STRETCH + i] * a->keys.stride) + d);
-            FOR_UNROLLED (int p = 0; p < PARTS; p++) {
-                const Floats part = load_halves(value + LANES * p);
+            Wide shares[MAX_HEADS];
+            FOR_UNROLLED (int h = 0; h < heads; h++) shares[h] = wide_splat(weights[h][i]);
+            FOR_UNROLLED (int p = 0; p < parts; p++) {
+                const Wide part = wide_load_halves(value + WIDE * p);
                 FOR_UNROLLED (int h = 0; h < heads; h++)
-                    sums[h][p] = multiply_add(part, splat(weights[h][i]), sums[h][p]);
+                    sums[h][p] = wide_multiply_add(part, shares[h], sums[h][p]);
             }
         }
         FOR_UNROLLED (int h = 0; h < heads; h++)
-            FOR_UNROLLED (int p = 0; p < PARTS; p++) store(out[h] + LANES * p, sums[h][p]);
+            FOR_UNROLLED (int p = 0; p < parts; p++) wide_store(out[h] + WIDE * p, sums[h][p]);
     }
 }
 
+// `heads` is a constant wherever this is inlined.
 INLINE void attend_stretch(const Attention *a, Stretch s, int row, int head, int heads,
                            Softmax *softmax) {
-    float scores[MAX_HEADS][STRETCH];
-    Floats fades[MAX_HEADS];
+    _Alignas(CACHE_LINE) float scores[MAX_HEADS][STRETCH];
     score(a, s, row, head, heads, scores);
-    for (int h = 0; h < heads; h++)
-        fades[h] = weigh(softmax + h, scores[h], s.count, a->scale * LOG2_E);
-    blend(a, s, row, head, heads, scores, fades);
+    FOR_UNROLLED (int h = 0; h < heads; h++)
+        rescale(a, row, head + h, weigh(softmax + h, scores[h], s.count, a->scale * LOG2_E));
+    blend(a, s, row, head, heads, scores);
 }
 
-static void attend_heads(const Attention *a, Stretch s, int row, Range heads, Softmax *softmax) {
+static void attend_heads(const Attention *a, Stretch s, int row, Range heads,
+                         Softmax *softmax) {
     switch (heads.count) {
-        case 1: attend_stretch(a, s, row, heads.first, 1, softmax); break;
-        case 2: attend_stretch(a, s, row, heads.first, 2, softmax); break;
-        default: attend_stretch(a, s, row, heads.first, 3, softmax);
+        case 1: return attend_stretch(a, s, row, heads.first, 1, softmax);
+        case 2: return attend_stretch(a, s, row, heads.first, 2, softmax);
+        case 3: return attend_stretch(a, s, row, heads.first, 3, softmax);
+        default: return attend_stretch(a, s, row, heads.first, 4, softmax);
     }
 }
 
@@ -130,17 +151,21 @@ static void begin(const Attention *a, int row, int head, Softmax *softmax) {
 }
 
 static void finish(const Attention *a, int row, int head, const Softmax *softmax) {
-    float *out = (float *)head_at(a->out, row, head), total = sum_lanes(softmax->total);
-    const Floats share = splat(total > 0 ? 1 / total : 0);
-    for (int d = 0; d < a->value_size; d += LANES) store(out + d, multiply(load(out + d), share));
+    const float total = sum_lanes(softmax->total);
+    rescale(a, row, head, splat(total > 0 ? 1 / total : 0));
 }
 
+// The fewer the tasks, the more rows and heads share each read of a cell. But all threads need as many.
 static int row_parts(const Attention *a) {
     const int parts = divide_up(a->rows, MAX_ROWS);
+    if (a->kv_heads % a->threads == 0) return parts;
     return least(a->rows, divide_up(parts, a->threads) * a->threads);
 }
 
-static int group_parts(const Attention *a) { return divide_up(a->group, MAX_HEADS); }
+static int group_parts(const Attention *a) {
+    const int parts = divide_up(a->group, MAX_HEADS);
+    return a->kv_heads * a->rows * parts < a->threads ? divide_up(a->group, 2) : parts;
+}
 
 int attention_tasks(const Attention *a) { return a->kv_heads * group_parts(a) * row_parts(a); }
 
@@ -164,8 +189,9 @@ static Stretch stretch_at(const Attention *a, int kv_head, int row, int start, b
 
 void attend(const Attention *a, int task) {
     const int across = row_parts(a), within = group_parts(a), kv_head = task / across / within;
-    const Range rows = part_of(a->rows, task % across, across);
+    Range rows = part_of(a->rows, task % across, across);
     Range heads = part_of(a->group, task / across % within, within);
+    rows.first += a->first_row;
     heads.first += kv_head * a->group;
     const int32_t *counts = a->visible->counts + rows.first;
 

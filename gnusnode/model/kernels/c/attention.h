@@ -10,9 +10,10 @@ typedef struct {
 
 typedef struct {
     Heads queries, keys, values, out;
-    int rows, kv_heads, group;  // `group` query heads share a key and a value
-    int key_size, value_size;   // multiples of HEAD_STEP
-    int threads;                // only decides how the work is cut up
+    int first_row, rows;       // those that this pass needs
+    int kv_heads, group;       // `group` query heads share a key and a value
+    int key_size, value_size;  // multiples of HEAD_STEP
+    int threads;               // only decides how the work is cut up
     float scale;
     const Visible *visible;
 } Attention;

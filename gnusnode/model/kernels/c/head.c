@@ -14,8 +14,8 @@ typedef struct {
 static void apply(const Matrix *m, const float *x, float *out) {
     Activation quantised[MAX_HIDDEN / BLOCK];
     quantise(x, m->blocks, 0, 1, quantised);
-    for (int band = 0; band < band_count(m); band++)
-        multiply_band(m, band, quantised, (Sweep){0, 1}, (Sweep){0, 1}, out, 0);
+    for (int pair = 0; pair < pair_count(m); pair++)
+        multiply_pair(m, pair, quantised, (Sweep){0, 1}, (Sweep){0, 1}, out, 0);
 }
 
 static float dot(const float *a, const float *b, int size) {

@@ -4,12 +4,19 @@
 
 #include "matrix.h"
 
-enum { PREFETCH_AHEAD = 2048 };
+enum { PREFETCH_AHEAD = 2048 * SIDES };
 
+// The tiles of one block, in one band or two.
 typedef struct {
-    Floats scale, second;
-    Bytes weights[RUNS];
-} Tile;
+    Wide scale[MAX_BANDS], second[MAX_BANDS];
+    Bytes weights[MAX_BANDS][RUNS];
+} Tiles;
+
+// Some rows of a sweep, from its first block on.
+typedef struct {
+    const Activation *a;
+    int count, stride;  // `stride` activations lie between a row's blocks
+} Rows;
 
 INLINE void quantise_block(const float *x, Activation *a) {
     Floats parts[4], top = splat(0);
@@ -36,119 +43,148 @@ void quantise(const float *x, int blocks, int row, int rows, Activation *all) {
         quantise_block(x + BLOCK * block, a);
 }
 
-INLINE Tile unpack(const uint8_t *tile, Format format) {
+INLINE void unpack(const uint8_t *tile, Format format, Bytes weights[RUNS]) {
     const int bits = format.bits, low = (1 << bits) - 1, high = 0xFF - low;
-    Tile out = {.scale = load_halves(tile)};
-    if (format.shape != CENTRED) out.second = load_halves(tile + FACTORS);
-    FOR_UNROLLED (int run = bits; run < RUNS; run++) out.weights[run] = no_bytes();
+    FOR_UNROLLED (int run = bits; run < RUNS; run++) weights[run] = no_bytes();
     FOR_UNROLLED (int index = 0; index < bits; index++) {
         Bytes plane = load_bytes(tile + header_size(format) + PLANE * index);
-        out.weights[index] = field(plane, 0, low);
+        weights[index] = field(plane, 0, low);
         FOR_UNROLLED (int run = bits; run < RUNS; run++) {
             int down = spare_shift(bits, run, index);
-            if (down)
-                out.weights[run] = either(out.weights[run], field(plane, down, high >> down & low));
+            if (down) weights[run] = either(weights[run], field(plane, down, high >> down & low));
         }
     }
-    return out;
 }
 
-// `dots` widens every weight to 8 bits, so that one bias suits all formats. This undoes it.
-INLINE Tile rescaled(Tile tile, Format format) {
-    const Floats narrow = splat(1.0f / (1 << (8 - format.bits)));
-    tile.scale = multiply(tile.scale, narrow);
-    tile.second = multiply(tile.second, format.shape == HALVED ? narrow : splat(-1.0f / 128));
-    return tile;
+// `dots` widens every weight to 8 bits, so that one bias suits all formats. The scales undo it.
+INLINE void take_tile(const uint8_t *tile, Format format, Tiles *tiles, int band) {
+    const Wide narrow = wide_splat(1.0f / (1 << (8 - format.bits)));
+    tiles->scale[band] = wide_multiply(wide_load_halves(tile), narrow);
+    if (format.shape != CENTRED)
+        tiles->second[band] = wide_multiply(wide_load_halves(tile + FACTORS),
+                                            format.shape == HALVED ? narrow : wide_splat(-1.0f / 128));
+    unpack(tile, format, tiles->weights[band]);
+    FOR_UNROLLED (int run = 0; run < RUNS; run++)
+        tiles->weights[band][run] = prepared(tiles->weights[band][run], format.bits);
 }
 
-INLINE void accumulate(const Tile *tile, Format format, const Activation *a, int rows,
-                       Floats *sums) {
-    const bool halved = format.shape == HALVED;
-    Floats first[MAX_DOTS], last[MAX_DOTS];
-    dots(first, tile->weights, a, rows, 0, halved ? RUNS / 2 : RUNS, format.bits);
-    if (halved) dots(last, tile->weights, a, rows, RUNS / 2, RUNS / 2, format.bits);
+INLINE void accumulate(Tiles *tiles, int bands, Format format, const Activation *a, int rows,
+                       Wide sums[][MAX_BANDS]) {
+    const bool halved = format.shape == HALVED, shifted = format.shape == SHIFTED;
+    Wide first[MAX_BANDS][MAX_DOTS], last[MAX_BANDS][MAX_DOTS];
+    dots(first, tiles->weights, bands, a, rows, (Runs){0, halved ? RUNS / 2 : RUNS}, format.bits);
+    if (halved) dots(last, tiles->weights, bands, a, rows, (Runs){RUNS / 2, RUNS}, format.bits);
     FOR_UNROLLED (int row = 0; row < rows; row++) {
-        const Floats scale = splat(a[row].scale), bias = splat(a[row].bias);
-        const Floats first_bias = halved ? splat(a[row].first_bias) : bias;
-        const Floats product = format.shape == SHIFTED
-                                   ? multiply(first[row], scale)
-                                   : multiply_add(first[row], scale, first_bias);
-        Floats sum = multiply_add(product, tile->scale, sums[row]);
-        if (format.shape == SHIFTED) sum = multiply_add(bias, tile->second, sum);
-        if (halved)
-            sum = multiply_add(multiply_add(last[row], scale, subtract(bias, first_bias)),
-                               tile->second, sum);
-        sums[row] = sum;
+        const Wide scale = wide_splat(a[row].scale), bias = wide_splat(a[row].bias);
+        const Wide first_bias = halved ? wide_splat(a[row].first_bias) : bias;
+        FOR_UNROLLED (int band = 0; band < bands; band++) {
+            const Wide product = shifted ? wide_multiply(first[band][row], scale)
+                                         : wide_multiply_add(first[band][row], scale, first_bias);
+            Wide sum = wide_multiply_add(product, tiles->scale[band], sums[row][band]);
+            if (shifted) sum = wide_multiply_add(bias, tiles->second[band], sum);
+            if (halved)
+                sum = wide_multiply_add(
+                    wide_multiply_add(last[band][row], scale, wide_subtract(bias, first_bias)),
+                    tiles->second[band], sum);
+            sums[row][band] = sum;
+        }
     }
 }
 
-// Each tile is unpacked into registers once, and meets every row there: first `fours` groups of
-// MAX_DOTS rows, then the `rest`, which is a constant wherever this is inlined. The sweep's
-// `others` are passed over.
-INLINE void sum_band(Format format, const uint8_t *tile, int blocks, const Activation *a, int fours,
-                     int rest, int others, Floats *restrict sums) {
-    Floats rest_sums[MAX_DOTS];
-    FOR_UNROLLED (int row = 0; row < rest; row++) rest_sums[row] = splat(0);
-    for (int row = 0; row < fours * MAX_DOTS; row++) sums[row] = splat(0);
-    for (int block = 0; block < blocks; block++, tile += tile_size(format)) {
-        FOR_UNROLLED (size_t line = 0; line < tile_size(format); line += CACHE_LINE)
-            __builtin_prefetch((const void *)((uintptr_t)tile + PREFETCH_AHEAD + line));
-        const Tile unpacked = rescaled(unpack(tile, format), format);
-        for (int i = 0; i < fours; i++, a += MAX_DOTS)
-            accumulate(&unpacked, format, a, MAX_DOTS, sums + i * MAX_DOTS);
-        accumulate(&unpacked, format, a, rest, rest_sums);
-        a += rest + others;
-    }
-    FOR_UNROLLED (int row = 0; row < rest; row++) sums[fours * MAX_DOTS + row] = rest_sums[row];
+INLINE void store_band(float *out, int lines, Wide sum) {
+    if (lines >= WIDE) return wide_store(out, sum);
+    float all[WIDE];
+    wide_store(all, sum);
+    memcpy(out, all, lines * sizeof *out);
 }
 
-INLINE void sum_band_as(Format format, const Matrix *m, int band, const Activation *a, int rows,
-                        int others, Floats *restrict sums) {
-    const uint8_t *tiles = band_at(m, band);
-    const int fours = (rows - 1) / MAX_DOTS;
-    switch (rows - fours * MAX_DOTS) {
-        case 1: sum_band(format, tiles, m->blocks, a, fours, 1, others, sums); break;
-        case 2: sum_band(format, tiles, m->blocks, a, fours, 2, others, sums); break;
-        case 3: sum_band(format, tiles, m->blocks, a, fours, 3, others, sums); break;
-        default: sum_band(format, tiles, m->blocks, a, fours, 4, others, sums);
+// Each tile is unpacked once, and meets every row: first in groups of MAX_DOTS, then the `rest`.
+// `format`, `bands` and `rest` are constants wherever this is inlined.
+INLINE void sum_bands(Format format, const Matrix *m, int band, int bands, Rows rows, int rest,
+                      Wide (*restrict sums)[MAX_BANDS]) {
+    const size_t size = tile_size(format), band_size = size * m->blocks;
+    const size_t ahead = bands == 1 ? PREFETCH_AHEAD : bands * band_size;
+    const int grouped = rows.count - rest;
+    const uint8_t *tile = band_at(m, band);
+    Wide rest_sums[MAX_DOTS][MAX_BANDS] = {0};
+    for (int row = 0; row < grouped; row++)
+        FOR_UNROLLED (int i = 0; i < bands; i++) sums[row][i] = wide_splat(0);
+    for (int left = m->blocks; left; left--, tile += size, rows.a += rows.stride) {
+        Tiles tiles;
+        FOR_UNROLLED (int i = 0; i < bands; i++) {
+            FOR_UNROLLED (size_t line = 0; line < size; line += CACHE_LINE)
+                __builtin_prefetch((const void *)((uintptr_t)tile + i * band_size + ahead + line));
+            take_tile(tile + i * band_size, format, &tiles, i);
+        }
+        for (int row = 0; row < grouped; row += MAX_DOTS) {
+            // Two tiles fill AVX2's registers. This has them read from memory, once for each group.
+            if (bands > SIDES) __asm__ volatile("" : "+m"(tiles));
+            accumulate(&tiles, bands, format, rows.a + row, MAX_DOTS, sums + row);
+        }
+        accumulate(&tiles, bands, format, rows.a + grouped, rest, rest_sums);
+    }
+    FOR_UNROLLED (int row = 0; row < rest; row++) sums[grouped + row][0] = rest_sums[row][0];
+}
+
+INLINE void sum_as(Format format, const Matrix *m, int band, int bands, Rows rows,
+                   Wide (*restrict sums)[MAX_BANDS]) {
+    if (PAIRS_PAY && bands == MAX_BANDS) return sum_bands(format, m, band, MAX_BANDS, rows, 0, sums);
+    // These two, with no groups, are so short that unpacking is most of their time.
+    if (rows.count == 1) return sum_bands(format, m, band, 1, rows, 1, sums);
+    if (rows.count == 2) return sum_bands(format, m, band, 1, rows, 2, sums);
+    switch (rows.count % MAX_DOTS) {
+        case 1: return sum_bands(format, m, band, 1, rows, 1, sums);
+        case 2: return sum_bands(format, m, band, 1, rows, 2, sums);
+        case 3: return sum_bands(format, m, band, 1, rows, 3, sums);
+        default: return sum_bands(format, m, band, 1, rows, 4, sums);
     }
 }
 
-void multiply_band(const Matrix *m, int band, const Activation *all, Sweep sweep, Sweep part,
-                   float *out, size_t stride) {
-    Floats sums[MAX_SWEEP];
-    const Activation *a = all + (size_t)sweep.first * m->blocks + (part.first - sweep.first);
-    const int bits = m->format.bits, rows = part.rows, others = sweep.rows - rows;
+static void multiply_bands(const Matrix *m, int band, int bands, Rows rows, float *out,
+                           size_t stride) {
+    Wide sums[MAX_SWEEP][MAX_BANDS];
+    const int bits = m->format.bits;
     const bool shifted = m->format.shape == SHIFTED;
-    out += part.first * stride + band * LANES;
-    for (int row = 0; row < rows; row++) __builtin_prefetch(out + row * stride, 1);
-    if (bits == 8) sum_band_as((Format){8, CENTRED}, m, band, a, rows, others, sums);
-    else if (bits == 6) sum_band_as((Format){6, HALVED}, m, band, a, rows, others, sums);
-    else if (bits == 5 && shifted)
-        sum_band_as((Format){5, SHIFTED}, m, band, a, rows, others, sums);
-    else if (bits == 5) sum_band_as((Format){5, CENTRED}, m, band, a, rows, others, sums);
-    else if (shifted) sum_band_as((Format){4, SHIFTED}, m, band, a, rows, others, sums);
-    else sum_band_as((Format){4, CENTRED}, m, band, a, rows, others, sums);
+    if (bits == 8) sum_as((Format){8, CENTRED}, m, band, bands, rows, sums);
+    else if (bits == 6) sum_as((Format){6, HALVED}, m, band, bands, rows, sums);
+    else if (bits == 5 && shifted) sum_as((Format){5, SHIFTED}, m, band, bands, rows, sums);
+    else if (bits == 5) sum_as((Format){5, CENTRED}, m, band, bands, rows, sums);
+    else if (shifted) sum_as((Format){4, SHIFTED}, m, band, bands, rows, sums);
+    else sum_as((Format){4, CENTRED}, m, band, bands, rows, sums);
+    for (int i = 0, line = band * WIDE; i < bands; i++, line += WIDE)
+        for (int row = 0; row < rows.count; row++)
+            store_band(out + row * stride + line, m->lines - line, sums[row][i]);
+}
 
-    const int lines = m->lines - band * LANES;
-    for (int row = 0; row < rows; row++, out += stride)
-        if (lines >= LANES) store(out, sums[row]);
-        else memcpy(out, &sums[row], lines * sizeof(float));
+void multiply_pair(const Matrix *m, int pair, const Activation *all, Sweep sweep, Sweep part,
+                   float *out, size_t stride) {
+    const Rows rows = {all + (size_t)sweep.first * m->blocks + (part.first - sweep.first),
+                       part.rows, sweep.rows};
+    const int first = pair * MAX_BANDS, bands = least(MAX_BANDS, divide_up(m->lines, WIDE) - first);
+    // With few rows, memory sets the pace, and one band at a time reads it in sequence.
+    const bool at_once = PAIRS_PAY && rows.count > MAX_DOTS && rows.count % MAX_DOTS == 0;
+    out += part.first * stride;
+    for (int row = 0; row < rows.count; row++)
+        __builtin_prefetch(out + row * stride + pair * PAIR, 1);
+    if (at_once) multiply_bands(m, first, bands, rows, out, stride);
+    else
+        for (int i = 0; i < bands; i++) multiply_bands(m, first + i, 1, rows, out, stride);
 }
 
 void matrix_line(const Matrix *m, int line, float *out) {
     const Format format = m->format;
-    const int lane = line % LANES, centre = format.shape == SHIFTED ? 0 : 1 << (format.bits - 1);
-    const uint8_t *tile = band_at(m, line / LANES);
+    const int lane = line % WIDE, centre = format.shape == SHIFTED ? 0 : 1 << (format.bits - 1);
+    const uint8_t *tile = band_at(m, line / WIDE);
     for (int block = 0; block < m->blocks; block++, tile += tile_size(format)) {
-        const Tile unpacked = unpack(tile, format);
-        const uint8_t *weights = (const uint8_t *)unpacked.weights + 4 * lane;
-        float scales[LANES], seconds[LANES];
-        store(scales, unpacked.scale);
-        store(seconds, unpacked.second);
-        const float shift = format.shape == SHIFTED ? seconds[lane] : 0;
+        Bytes runs[RUNS];
+        unpack(tile, format, runs);
+        const uint8_t *weights = (const uint8_t *)runs + 4 * lane;
+        const Half *factors = (const Half *)tile + lane;
+        const float first = from_half(factors[0]);
+        const float second = format.shape == CENTRED ? 0 : from_half(factors[WIDE]);
+        const float shift = format.shape == SHIFTED ? second : 0;
         for (int i = 0; i < BLOCK; i++) {
-            float scale = format.shape == HALVED && i >= BLOCK / 2 ? seconds[lane] : scales[lane];
+            const float scale = format.shape == HALVED && i >= BLOCK / 2 ? second : first;
             *out++ = scale * (weights[PLANE * (i / 4) + i % 4] - centre) + shift;
         }
     }
@@ -161,8 +197,8 @@ bool matrix_apply(const Matrix *m, const float *x, int rows, float *out) {
         quantise(x + (size_t)row * m->blocks * BLOCK, m->blocks, row, rows, all);
     for (int index = 0; index < sweep_count(rows); index++) {
         const Sweep sweep = sweep_at(rows, index);
-        for (int band = 0; band < band_count(m); band++)
-            multiply_band(m, band, all, sweep, sweep, out, m->lines);
+        for (int pair = 0; pair < pair_count(m); pair++)
+            multiply_pair(m, pair, all, sweep, sweep, out, m->lines);
     }
     free(all);
     return true;

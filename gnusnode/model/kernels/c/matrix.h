@@ -1,16 +1,15 @@
 // A quantised matrix, packed for the kernels.
 //
-// A band is 8 lines of the matrix, one in each lane, stored as one tile for every 32 columns.
-// A tile holds 8 half-precision scales, 8 second factors if its shape has them, and `bits` planes
-// of 32 bytes. Its weights are unsigned, in 8 runs of 4 columns. Run i < bits is the low bits of
-// plane i; the other runs lie end to end in the high bits that the planes have left.
+// A band is WIDE lines of the matrix, one in each lane, stored as one tile for every 32 columns.
+// A tile holds the lines' half-precision scales, their second factors if its shape has them, and
+// `bits` planes of 4 bytes a line. Its weights are unsigned, in 8 runs of 4 columns. Run i < bits is
+// the low bits of plane i; the other runs lie end to end in the high bits that the planes have left.
 #pragma once
 #include <stdbool.h>
 #include <stddef.h>
 
-#include "simd.h"
-
-#define EXPORT __attribute__((visibility("default")))
+#include "dots.h"
+#include "library.h"
 
 typedef enum {
     CENTRED,  // scale * (weight - 2^(bits - 1))
@@ -29,11 +28,13 @@ typedef struct {
     _Alignas(CACHE_LINE) uint8_t tiles[];
 } Matrix;
 
-enum { PLANE = 32, RUNS = 8, FACTORS = LANES * sizeof(Half) };
+enum { PLANE = sizeof(Bytes), FACTORS = WIDE * sizeof(Half) };
+// Lines are multiplied a pair of bands at a time. Their results fill whole cache lines.
+enum { PAIR = MAX_BANDS * WIDE };
 
 INLINE size_t header_size(Format format) { return format.shape == CENTRED ? FACTORS : 2 * FACTORS; }
 INLINE size_t tile_size(Format format) { return header_size(format) + PLANE * (size_t)format.bits; }
-INLINE int band_count(const Matrix *m) { return divide_up(m->lines, LANES); }
+INLINE int pair_count(const Matrix *m) { return divide_up(m->lines, PAIR); }
 
 INLINE const uint8_t *band_at(const Matrix *m, int band) {
     return m->tiles + (size_t)band * m->blocks * tile_size(m->format);
@@ -67,13 +68,13 @@ typedef struct {
 INLINE int sweep_count(int rows) { return divide_up(rows, MAX_SWEEP); }
 
 INLINE Sweep sweep_at(int rows, int index) {
-    int size = divide_up(rows, sweep_count(rows));
+    const int size = divide_up(rows, sweep_count(rows) * MAX_DOTS) * MAX_DOTS;
     return (Sweep){index * size, least(size, rows - index * size)};
 }
 
 // Quantise `row` of `rows` into its places among `all`.
 void quantise(const float *x, int blocks, int row, int rows, Activation *all);
 
-// One band times `part` of a sweep. `out` is the whole result, with `stride` floats between rows.
-void multiply_band(const Matrix *m, int band, const Activation *all, Sweep sweep, Sweep part,
+// One pair times `part` of a sweep. `out` is the whole result, with `stride` floats between rows.
+void multiply_pair(const Matrix *m, int pair, const Activation *all, Sweep sweep, Sweep part,
                    float *out, size_t stride);

@@ -108,10 +108,10 @@ INLINE void pack_as(Source source, Matrix *m, const uint8_t *rows) {
     const Format format = m->format = source.format;
     const size_t line_size = (size_t)m->blocks * BLOCK / source.columns * source.size;
     uint8_t *tile = m->tiles;
-    for (int first = 0; first < m->lines; first += LANES)
+    for (int first = 0; first < m->lines; first += WIDE)
         for (int block = 0; block < m->blocks; block++, tile += tile_size(format)) {
-            float scales[LANES], seconds[LANES];
-            for (int lane = 0; lane < LANES; lane++) {
+            float scales[WIDE], seconds[WIDE];
+            for (int lane = 0; lane < WIDE; lane++) {
                 int line = least(first + lane, m->lines - 1);  // the last line fills its band
                 Piece piece = read_piece(rows + line * line_size, block, source);
                 scales[lane] = piece.scale;
@@ -121,15 +121,18 @@ INLINE void pack_as(Source source, Matrix *m, const uint8_t *rows) {
                     memcpy(tile + header_size(format) + PLANE * plane + 4 * lane, &word, 4);
                 }
             }
-            store_halves(tile, load(scales));
-            if (format.shape != CENTRED) store_halves(tile + FACTORS, load(seconds));
+            for (int lane = 0; lane < WIDE; lane += LANES) {
+                Half *factors = (Half *)tile + lane;
+                store_halves(factors, load(scales + lane));
+                if (format.shape != CENTRED) store_halves(factors + WIDE, load(seconds + lane));
+            }
         }
 }
 
 size_t matrix_size(int type, int lines, int columns) {
     const Source source = source_of(type);
     if (!source.columns || lines < 1 || columns < 1 || columns % source.columns) return 0;
-    size_t tiles = (size_t)divide_up(lines, LANES) * (columns / BLOCK) * tile_size(source.format);
+    size_t tiles = (size_t)divide_up(lines, WIDE) * (columns / BLOCK) * tile_size(source.format);
     return sizeof(Matrix) + (tiles + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
 }
 

@@ -117,7 +117,12 @@ static void adopt(Plan *plan, Tensor *node, Step *step) {
         memcpy(node->op_params, &op, sizeof op);
     }
     if (!plan->stage_count) schedule(plan, &(Step){.kind = STEP_SURVEY});
-    if (step->kind == STEP_MATMUL) step->weight = list_weight(plan, node->src[0]);
+    if (step->kind == STEP_MATMUL) {
+        const char *name = node->src[0]->name;
+        const bool output = !strcmp(name, "output.weight") || !strcmp(name, "token_embd.weight");
+        step->need = output ? NEED_ALLOWED : NEED_ALL;
+        step->weight = list_weight(plan, node->src[0]);
+    }
     if (step->kind == STEP_MATMUL && plan->quantised != node->src[1]) {
         plan->quantised = node->src[1];
         schedule(plan, &(Step){.kind = STEP_QUANTISE,
@@ -142,6 +147,8 @@ bool plan_hook(Tensor *node, bool ask, void *data) {
     if (seen) return false;
     node->flags |= FLAG_SEEN;
     if (!strcmp(node->name, "result_norm")) plan->shared.hidden = node->data;
+    if (node->op == OP_GET_ROWS && !strcmp(node->src[1]->name, "out_ids"))
+        spare_unscored(plan, node->src[0]);
     if (does_nothing(node)) return false;
     if (plan->shared.logits && !strcmp(node->name, "result_output"))
         node->data = plan->shared.logits;

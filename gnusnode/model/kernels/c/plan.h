@@ -19,7 +19,6 @@ enum {
     MAX_COLUMNS = 32768,
     MAX_ROTARY = 512,
     MAX_KINDS = 2,  // of mask, and of angles: a model's layers are global or have a sliding window
-    BANDS_PER_TASK = 2,  // one cache line of results, so that threads write to different lines
 };
 
 typedef struct Plan Plan;
@@ -36,8 +35,6 @@ typedef struct {
     _Alignas(CACHE_LINE) atomic_int value;
 } Counter;
 
-_Static_assert(BANDS_PER_TASK * LANES == STRIP, "a task adds one strip of each adapter");
-
 // Which rows have which adapter. The others are the bare model's.
 typedef struct {
     const Segment *segments;
@@ -49,6 +46,10 @@ typedef struct {
     float *logits;  // if set, the graph's result goes here: llama.cpp's own buffer, to save a copy
     // A pass may be padded, so that llama.cpp can keep its graph. Only the live rows are computed.
     int rows, live_rows, scored, live_scored;
+    int first_scored;  // no row before this one is scored
+    // If set, one for each scored row: NULL, or a bit for each token, in whole words of 32. Logits
+    // whose bit is clear may be left at minus infinity.
+    const uint8_t *const *masks;
     // From its last layer on, the graph has only the scored rows.
     Adapters by_row, by_scored;
     int adapted_scored;  // how many rows `by_scored` describes
@@ -85,12 +86,6 @@ struct Plan {
     Counter finished, claimed[MAX_THREADS];
 };
 
-// Of what Python sees: the exported functions and `Shared`. It gives a stale build away.
-EXPORT extern const int kernels_version;
-
-// "avx2" or "neon"; NULL if this CPU cannot run the library.
-EXPORT const char *kernels_name(void);
-
 // NULL if memory is short. `weight_bytes` is the size of the model's tensors.
 EXPORT Plan *plan_new(int max_rows, int cells, int threads, size_t weight_bytes, bool mapped);
 EXPORT void plan_free(Plan *plan);
@@ -109,19 +104,18 @@ bool describe(Plan *plan, const Tensor *node, Step *step);
 
 void schedule(Plan *plan, const Step *step);
 
-INLINE int sweep_tasks(const Step *matmul) {
-    return divide_up(matmul->width, LANES * BANDS_PER_TASK);
-}
+// Call it when the graph picks the scored rows out of this tensor.
+void spare_unscored(Plan *plan, const Tensor *picked_from);
 
 INLINE const Adapters *adapters_of(const Plan *plan, const Step *matmul) {
     const Shared *pass = &plan->shared;
     return matmul->live == pass->adapted_scored ? &pass->by_scored : &pass->by_row;
 }
 
-// One for each band of A and each sweep.
+// One for each pair of A and each sweep.
 INLINE int reduce_tasks(const Step *matmul, const Segment *segment) {
     const LowRank *change = change_of(segment, matmul->weight);
-    return change ? band_count(change->a) * sweep_count(matmul->live) : 0;
+    return change ? pair_count(change->a) * sweep_count(matmul->live) : 0;
 }
 
 // How many of a tensor's rows this pass needs.

@@ -1,6 +1,7 @@
 // Runs stages on llama.cpp's threads. Each thread works through its own share of a stage's tasks,
 // which keeps its reads in sequence, and then helps with the others'. A stage ends when its tasks
 // are done, so nobody waits for a thread that is slow or has lost its core between tasks.
+#include <math.h>
 #include <sched.h>
 
 #include "plan.h"
@@ -10,7 +11,7 @@ enum { SPINS_BEFORE_YIELD = 2048, PREFETCH_LIMIT = 128 << 10 };
 typedef struct {
     const Step *step;
     Sweep sweep;
-    int band;
+    int pair;
 } Product;
 
 // Weights that a waiting thread pulls into its cache, so that memory is never idle.
@@ -21,10 +22,9 @@ typedef struct {
 static Product product_at(const Stage *stage, int task) {
     const Step *step = stage->steps;
     for (; task >= step->tasks; step++) task -= step->tasks;
-    if (step->live <= MAX_SWEEP) return (Product){step, {0, step->live}, task * BANDS_PER_TASK};
-    const int per_sweep = sweep_tasks(step);
-    return (Product){step, sweep_at(step->live, task / per_sweep),
-                     task % per_sweep * BANDS_PER_TASK};
+    if (step->live <= MAX_SWEEP) return (Product){step, {0, step->live}, task};
+    const int pairs = pair_count(step->matrix);
+    return (Product){step, sweep_at(step->live, task / pairs), task % pairs};
 }
 
 static float *reduced_for(const Stage *products, const Step *step) {
@@ -43,33 +43,62 @@ static void reduce(const Stage *products, int task) {
                 continue;
             }
             const Matrix *a = change_of(segment, step->weight)->a;
-            const Sweep sweep = sweep_at(step->live, task / band_count(a));
+            const Sweep sweep = sweep_at(step->live, task / pair_count(a));
             const Sweep part = overlap(segment, sweep);
             if (part.rows > 0)
-                multiply_band(a, task % band_count(a), products->plan->activations, sweep, part,
+                multiply_pair(a, task % pair_count(a), products->plan->activations, sweep, part,
                               reduced_for(products, step), REDUCED_STRIDE);
             return;
         }
     }
 }
 
-static void run_product(const Stage *stage, Product product) {
+static void multiply_part(const Stage *stage, Product product, Sweep part) {
     const Step *step = product.step;
     const Adapters *adapters = adapters_of(stage->plan, step);
     const Segment *segments = adapters->segments;
     const LowRank *change;
-    const int strip = product.band / BANDS_PER_TASK;
-    const int end = least(product.band + BANDS_PER_TASK, band_count(step->matrix));
+    const int first = product.pair * (PAIR / STRIP);
+    const int end = least(first + PAIR / STRIP, divide_up(step->width, STRIP));
     float *out = (float *)step->out.data;
     for (int i = 0; i < adapters->count; i++)
-        if ((change = change_of(&segments[i], step->weight))) prefetch_strip(change, strip);
-    for (int band = product.band; band < end; band++)
-        multiply_band(step->matrix, band, stage->plan->activations, product.sweep, product.sweep,
-                      out, step->width);
+        if ((change = change_of(&segments[i], step->weight))) prefetch_strips(change, first, end);
+    multiply_pair(step->matrix, product.pair, stage->plan->activations, product.sweep, part, out,
+                  step->width);
     for (int i = 0; i < adapters->count; i++)
         if ((change = change_of(&segments[i], step->weight)))
-            add_strip(change, strip, reduced_for(stage, step), overlap(&segments[i], product.sweep),
-                      out, step->width);
+            for (int strip = first; strip < end; strip++)
+                add_strip(change, strip, reduced_for(stage, step), overlap(&segments[i], part), out,
+                          step->width);
+}
+
+static bool allows_any(const uint8_t *mask, int pair) {
+    uint32_t bits = !mask;
+    if (mask) memcpy(&bits, mask + pair * (PAIR / 8), PAIR / 8);
+    return bits;
+}
+
+// Multiplies each unbroken series of rows that allow one of the pair's tokens.
+static void multiply_allowed(const Stage *stage, Product product, const uint8_t *const *masks) {
+    const int width = product.step->width, line = product.pair * PAIR;
+    const int end = product.sweep.first + product.sweep.rows;
+    for (int row = product.sweep.first; row < end; row++) {
+        const int first = row;
+        while (row < end && allows_any(masks[row], product.pair)) row++;
+        if (row > first) multiply_part(stage, product, (Sweep){first, row - first});
+        if (row == end) return;
+        float *out = (float *)product.step->out.data + (size_t)row * width;
+        for (int i = line; i < least(line + PAIR, width); i++) out[i] = -INFINITY;
+    }
+}
+
+static void run_product(const Stage *stage, Product product) {
+    const Step *step = product.step;
+    const uint8_t *const *masks = stage->plan->shared.masks;
+    if (masks && step->need == NEED_ALLOWED) return multiply_allowed(stage, product, masks);
+    const int first = step->first > product.sweep.first ? step->first : product.sweep.first;
+    const Sweep part = {first, product.sweep.first + product.sweep.rows - first};
+    if (part.rows > 0) multiply_part(stage, product, part);
 }
 
 static void survey(Plan *plan) {
@@ -89,7 +118,8 @@ static void run_task(const Stage *stage, int task) {
         case STEP_MATMUL: run_product(stage, product_at(stage, task)); break;
         default:
             for (int i = 0; i < stage->count; i++)
-                run_row(&stage->steps[i], task, plan->activations);
+                if (task >= stage->steps[i].first)
+                    run_row(&stage->steps[i], task, plan->activations);
     }
 }
 
@@ -119,7 +149,7 @@ static Prefetch weights_after(const Stage *stage, int thread, int threads) {
         if ((++stage)->steps->kind != STEP_MATMUL || !stage->tasks) continue;
         const Product product =
             product_at(stage, least(share_start(stage, thread, threads), stage->tasks - 1));
-        const uintptr_t start = (uintptr_t)band_at(product.step->matrix, product.band);
+        const uintptr_t start = (uintptr_t)band_at(product.step->matrix, product.pair * MAX_BANDS);
         return (Prefetch){start, start + PREFETCH_LIMIT};
     }
     return (Prefetch){0, 0};

@@ -64,10 +64,13 @@ int live_rows(const Plan *plan, int rows) {
 
 static void size_step(const Plan *plan, Step *step) {
     step->tasks = step->live = live_rows(plan, step->rows);
+    step->first = step->need == NEED_SCORED ? least(plan->shared.first_scored, step->live) : 0;
     if (step->kind == STEP_SURVEY) step->tasks = 1;
-    if (step->kind == STEP_MATMUL) step->tasks = sweep_count(step->live) * sweep_tasks(step);
+    if (step->kind == STEP_MATMUL)
+        step->tasks = sweep_count(step->live) * pair_count(step->matrix);
     if (step->kind == STEP_ATTEND) {
-        step->attention->rows = step->live;
+        step->attention->first_row = step->first;
+        step->attention->rows = step->live - step->first;
         step->tasks = attention_tasks(step->attention);
     }
 }
@@ -98,4 +101,28 @@ void schedule(Plan *plan, const Step *step) {
     Stage *stage = stage_for(plan, step);
     stage->steps[stage->count++] = *step;
     count_tasks(plan, step->kind == STEP_MATMUL ? stage - 1 : stage);
+}
+
+static Step *latest_queries(Plan *plan, Stage *stage) {
+    while (stage > plan->stages && (--stage)->steps->kind != STEP_ATTEND)
+        for (Step *step = stage->steps; step < stage->steps + stage->count; step++)
+            if (step->kind == STEP_MATMUL && step->weight >= 0 &&
+                strstr(plan->weights[step->weight]->name, ".attn_q."))
+                return step;
+    return NULL;
+}
+
+// llama.cpp drops the unscored rows only after the last attention and its projection. All that
+// later passes need of them is their keys and values.
+void spare_unscored(Plan *plan, const Tensor *picked_from) {
+    if (plan->series_start < 0 || plan->stage_count - plan->series_start < 4) return;
+    Stage *last = plan->stages + plan->stage_count - 1;  // and last[-1] is the adapters' stage
+    Step *attend = last[-3].steps, *quantise = last[-2].steps, *project = last->steps;
+    if (attend->kind != STEP_ATTEND || quantise->kind != STEP_QUANTISE || last[-2].count != 1) return;
+    if (last->count != 1 || project->out.data != picked_from->data) return;
+    if (project->in[0].data != attend->attention->out.data) return;
+    Step *queries = latest_queries(plan, last - 3);
+    attend->need = quantise->need = project->need = NEED_SCORED;
+    if (queries) queries->need = NEED_SCORED;
+    count_tasks(plan, plan->stages);
 }

@@ -1,9 +1,9 @@
-// Vectors of 8 floats or 32 bytes. The kernels are written once, against these two headers,
-// which round alike.
+// The kernels are written once, against these headers, and compiled once for each instruction set.
+// Every set rounds alike. `Floats` has 8 lanes everywhere, since that fixes the order of sums
+// across lanes. `Wide` is one `Floats`, or two side by side, for work in which the two never meet.
 #pragma once
+#include <stdint.h>
 #include <string.h>
-
-#include "activation.h"
 
 #ifdef __OPTIMIZE__
 #define INLINE static inline __attribute__((always_inline))
@@ -12,16 +12,32 @@
 #endif
 #define FOR_UNROLLED _Pragma("GCC unroll 8") for
 
-enum { LANES = 8, CACHE_LINE = 64, MAX_DOTS = 4 };
+enum { LANES = 8, CACHE_LINE = 64 };
 typedef uint16_t Half;
 
-#if defined(__AVX2__)
+#ifdef __x86_64__
 #include "simd_avx2.h"
-#elif defined(__ARM_FEATURE_DOTPROD)
-#include "simd_neon.h"
 #else
-#error "The kernels need AVX2, or NEON with dot products."
+#include "simd_neon.h"
 #endif
+
+#ifdef WITH_AVX512
+#include "simd_avx512.h"
+#else
+typedef Floats Wide;
+#define wide_splat splat
+#define wide_load load
+#define wide_repeat load
+#define wide_store store
+#define wide_load_halves load_halves
+#define wide_join_halves(first, second) load_halves(first)
+#define wide_subtract subtract
+#define wide_multiply multiply
+#define wide_multiply_add multiply_add
+#define wide_store_sums store_sums
+#endif
+
+enum { WIDE = sizeof(Wide) / sizeof(float), SIDES = WIDE / LANES };
 
 // 2 to the power of x, to under a millionth. Clamped, so that no product becomes subnormal.
 INLINE Floats power_of_two(Floats x) {

@@ -3,7 +3,6 @@
 #include <immintrin.h>
 
 typedef __m256 Floats;
-typedef __m256i Bytes;
 
 INLINE Floats splat(float x) { return _mm256_set1_ps(x); }
 INLINE Floats load(const float *from) { return _mm256_loadu_ps(from); }
@@ -56,35 +55,6 @@ INLINE void store_bytes(void *to, const Floats x[4]) {
     __m256i high = _mm256_packs_epi32(_mm256_cvtps_epi32(x[2]), _mm256_cvtps_epi32(x[3]));
     __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
     _mm256_storeu_si256(to, _mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), order));
-}
-
-INLINE Bytes no_bytes(void) { return _mm256_setzero_si256(); }
-INLINE Bytes load_bytes(const void *from) { return _mm256_loadu_si256(from); }
-INLINE Bytes either(Bytes a, Bytes b) { return _mm256_or_si256(a, b); }
-
-// (x >> down) & mask, in each byte. The mask must not reach past the byte's own bits.
-INLINE Bytes field(Bytes x, int down, int mask) {
-    return _mm256_and_si256(down ? _mm256_srli_epi16(x, down) : x, _mm256_set1_epi8((char)mask));
-}
-
-// For 8 lines and up to MAX_DOTS rows, the exact sum of (weight << (8 - bits)) * q over `count`
-// runs of 4 columns.
-INLINE void dots(Floats *out, const Bytes weights[8], const Activation *a, int rows, int first,
-                 int count, int bits) {
-    const __m256i factor = _mm256_set1_epi16((short)(1 << (8 - bits)));
-    __m256i sums[MAX_DOTS] = {0};
-    FOR_UNROLLED (int run = first; run < first + count; run++)
-        FOR_UNROLLED (int row = 0; row < rows; row++) {
-            int32_t four;
-            memcpy(&four, a[row].q + 4 * run, sizeof four);
-            __m256i pairs = _mm256_maddubs_epi16(weights[run], _mm256_set1_epi32(four));
-            sums[row] = bits == 8 ? _mm256_add_epi32(sums[row], _mm256_madd_epi16(pairs, factor))
-                                  : _mm256_add_epi16(sums[row], pairs);
-            // Keeps the rows interleaved. The compiler's own order is a fifth slower.
-            __asm__ volatile("" : "+x"(sums[row]));
-        }
-    FOR_UNROLLED (int row = 0; row < rows; row++)
-        out[row] = _mm256_cvtepi32_ps(bits == 8 ? sums[row] : _mm256_madd_epi16(sums[row], factor));
 }
 
 INLINE void relax(void) { _mm_pause(); }

@@ -1,13 +1,10 @@
-// simd.h for AArch64 with dot products. Each vector is two registers.
+// simd.h for AArch64. Each vector is two registers.
 #pragma once
 #include <arm_neon.h>
 
 typedef struct {
     float32x4_t low, high;
 } Floats;
-typedef struct {
-    uint8x16_t low, high;
-} Bytes;
 
 #define EACH(f, x) ((Floats){f((x).low), f((x).high)})
 #define BOTH(f, a, b) ((Floats){f((a).low, (b).low), f((a).high, (b).high)})
@@ -73,45 +70,6 @@ INLINE void store_bytes(void *to, const Floats x[4]) {
         int16x8_t eight =
             vmovn_high_s32(vmovn_s32(vcvtq_s32_f32(x[i].low)), vcvtq_s32_f32(x[i].high));
         vst1_s8((int8_t *)to + LANES * i, vmovn_s16(eight));
-    }
-}
-
-INLINE Bytes no_bytes(void) { return (Bytes){vdupq_n_u8(0), vdupq_n_u8(0)}; }
-
-INLINE Bytes load_bytes(const void *from) {
-    return (Bytes){vld1q_u8(from), vld1q_u8((const uint8_t *)from + 16)};
-}
-
-INLINE Bytes either(Bytes a, Bytes b) { return (Bytes){a.low | b.low, a.high | b.high}; }
-
-// (x >> down) & mask, in each byte.
-INLINE Bytes field(Bytes x, int down, int mask) {
-    return (Bytes){x.low >> down & (uint8_t)mask, x.high >> down & (uint8_t)mask};
-}
-
-INLINE int32x4_t dot_run(int32x4_t sum, int8x16_t weights, int8x16_t q, int lane) {
-    switch (lane) {
-        case 0: return vdotq_laneq_s32(sum, weights, q, 0);
-        case 1: return vdotq_laneq_s32(sum, weights, q, 1);
-        case 2: return vdotq_laneq_s32(sum, weights, q, 2);
-        default: return vdotq_laneq_s32(sum, weights, q, 3);
-    }
-}
-
-// For 8 lines and up to MAX_DOTS rows, the exact sum of (weight << (8 - bits)) * q over `count`
-// runs of 4 columns.
-INLINE void dots(Floats *out, const Bytes weights[8], const Activation *a, int rows, int first,
-                 int count, int bits) {
-    // The instruction is signed, so whole bytes lose their offset here and the sum starts with it.
-    const uint8_t offset = bits == 8 ? 128 : 0;
-    FOR_UNROLLED (int row = 0; row < rows; row++) {
-        int32x4_t low = vdupq_n_s32(offset ? a[row].offset : 0), high = low;
-        FOR_UNROLLED (int run = first; run < first + count; run++) {
-            int8x16_t q = vld1q_s8(a[row].q + 16 * (run / 4));
-            low = dot_run(low, vreinterpretq_s8_u8(weights[run].low ^ offset), q, run % 4);
-            high = dot_run(high, vreinterpretq_s8_u8(weights[run].high ^ offset), q, run % 4);
-        }
-        out[row] = (Floats){vcvtq_f32_s32(low << (8 - bits)), vcvtq_f32_s32(high << (8 - bits))};
     }
 }
 

@@ -21,6 +21,13 @@ typedef enum {
     STEP_SURVEY,
 } Kind;
 
+// How much of a step's result is ever read.
+typedef enum {
+    NEED_ALL,
+    NEED_SCORED,   // the last layer's queries, attention and its projection: only scored rows
+    NEED_ALLOWED,  // the output layer: only the tokens that a row's mask allows
+} Need;
+
 // `size` bytes in which row r starts at data + r * stride. With stride 0, all rows share them.
 typedef struct {
     char *data;
@@ -40,6 +47,8 @@ typedef struct {
     Kind kind;
     int rows, width;
     int live, tasks;  // in this pass: the rows that are not padding, and the tasks that they make
+    int first;        // and the first row that is needed
+    Need need;
     int unit;         // a row is a series of vectors of this many floats: one, or one for each head
     int weight;       // of a product: the index by which adapters know its matrix, or -1
     Span out, in[2];

@@ -4,7 +4,7 @@
 
 #include "ggml_abi.h"
 
-enum { CELL_STEP = 4 };  // a row's list repeats its last cell up to a multiple of this
+enum { CELL_STEP = 8 };  // a row's list repeats its last cell up to a multiple of this
 
 typedef struct {
     uint64_t stamp;
