@@ -3,13 +3,14 @@
 Edges are spread by their hashes, so writing them in place would rewrite a page for each. A flush
 instead appends the changed edges to a journal. Once that is long, a checkpoint writes the tables
 out, one block at a time, and deletes it. Reading applies the journal to the blocks; the later
-version of an edge wins, so a crash may come at any point.
+version of an edge wins, so a crash may come at any point. Both are stored deflated.
 
 Memory holds everything, so any other failure is repaired by writing a new file.
 """
 
 import json
 import threading
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
@@ -20,7 +21,7 @@ import structlog
 from gnusnode.constants import MB
 from gnusnode.home import set_aside
 from gnusnode.limits import DAY_S, TokenBucket
-from gnusnode.vtg.edges import EDGE, EDGES
+from gnusnode.vtg.edges import EDGE, EDGES, STATE_BYTES
 from gnusnode.vtg.local_edges import LocalEdges, TableKey
 from gnusnode.vtg.peers.peer_graph import PeerGraph
 from gnusnode.vtg.settings import VtgSettings
@@ -29,15 +30,18 @@ from gnusnode.vtg.table import BLOCKS
 
 log = structlog.get_logger()
 
-# Shares of the budget: for edges and fragments, for the journal, and for all three together. The
-# rest is for LMDB, which copies a page before it changes it.
-CONTENT_SHARE, JOURNAL_SHARE, FILLED_SHARE = 0.6, 0.3, 0.86
+# Shares of the budget: for edges and fragments; for the journal's edges before they are deflated,
+# which a start must hold in memory; and for all that is stored. The rest is for LMDB, which copies
+# a page before it changes it.
+CONTENT_SHARE, JOURNAL_SHARE, FILLED_SHARE = 0.6, 0.5, 0.86
 # A file that reads well may still crash LMDB when written. So after this many runs in a row that
 # did not end cleanly, it is replaced.
 MAX_STRIKES = 3
 WRITE_CAP = "the daily write cap is reached; what is learned stays in memory for now"
 
-_BLOCK, _PEERS, _JOURNAL, _META = b"b", b"c", b"j", b"meta"
+# The journal sorts just before `_META`, so that a flush changes one path of LMDB's tree.
+_BLOCK, _PEERS, _JOURNAL, _META = b"d", b"c", b"k", b"meta"
+_PLAIN_BLOCK, _PLAIN_JOURNAL = b"b", b"j"  # format 1's, which the next checkpoint replaces
 
 Blobs = dict[bytes, bytes]
 
@@ -67,6 +71,7 @@ class ShardStore:
         self._tables: dict[bytes, int] = {}  # the blocks and journal entries there, by footprint
         self._dumped: Blobs = {}  # the peer graph's blobs there
         self._entries = 0
+        self._journalled = 0  # bytes of edges
         self._behind = False  # the journal has missed changes
 
     @property
@@ -96,7 +101,9 @@ class ShardStore:
         parts: dict[TableKey, list[bytes]] = {}
         while blobs:
             name, blob = blobs.popitem()
-            parts.setdefault(_key_of(name), []).append(blob)
+            plain = blob if name[:1] in (_PLAIN_BLOCK, _PLAIN_JOURNAL) else _inflated(blob)
+            parts.setdefault(_key_of(name), []).append(plain)
+            self._journalled += len(plain) if name[:1] in (_JOURNAL, _PLAIN_JOURNAL) else 0
         while parts:
             key, edges = parts.popitem()
             self._local.table(key).merge(np.frombuffer(b"".join(edges), EDGES))
@@ -113,10 +120,11 @@ class ShardStore:
             return
         self._entries += 1
         entries = {
-            _name(_JOURNAL, self._entries, key): b"".join(edges.values())
+            _name(_JOURNAL, self._entries, key): _deflated(b"".join(edges.values()))
             for key, edges in changed.items()
             if edges
         }
+        self._journalled += EDGE.size * sum(map(len, changed.values()))
         self._behind = self._behind or not self._has_room(entries)
         cost = len(self._local) * EDGE.size if self._behind else 0
         if (self._updatable or self.fault) and self._write_budget.wait_s(cost):
@@ -149,10 +157,9 @@ class ShardStore:
 
     def _has_room(self, entries: Blobs) -> bool:
         """Whether the journal can take these."""
-        stored = self._tables | {name: footprint(len(entry)) for name, entry in entries.items()}
-        journal = sum(size for name, size in stored.items() if name.startswith(_JOURNAL))
+        stored = sum(self._tables.values()) + sum(footprint(len(one)) for one in entries.values())
         spare = FILLED_SHARE * self.budget_bytes - self._peer_graph.size
-        return journal <= JOURNAL_SHARE * self.budget_bytes and sum(stored.values()) <= spare
+        return self._journalled <= JOURNAL_SHARE * self.budget_bytes and stored <= spare
 
     def _write(self, entries: Blobs, dumped: Blobs) -> None:
         try:
@@ -201,16 +208,17 @@ class ShardStore:
             self._write_tables(shard, blobs)
             outdated -= blobs.keys()
         self._write_tables(shard, {}, outdated)
-        self._behind = False
+        self._behind, self._journalled = False, 0
 
     def _blocks(self) -> Iterator[Blobs]:
         """The tables in batches, small enough that LMDB has room to copy one."""
         batch: Blobs = {}
         for block in range(BLOCKS):
             with self._lock:
-                for key, table in list(self._local.tables.items()):
-                    if len(edges := table.block(block)):
-                        batch[_name(_BLOCK, block, key)] = edges.tobytes()
+                parts = {key: table.block(block) for key, table in list(self._local.tables.items())}
+            for key, edges in parts.items():
+                if len(edges):
+                    batch[_name(_BLOCK, block, key)] = _deflated(edges.tobytes())
             if sum(map(len, batch.values())) > self.budget_bytes / 100 or block == BLOCKS - 1:
                 yield batch
                 batch = {}
@@ -257,6 +265,21 @@ class ShardStore:
         elif self.fault and not fault:
             log.info("shard saved again")
         self.fault = fault
+
+
+def _deflated(edges: bytes) -> bytes:
+    """Byte by byte across the edges, which puts like beside like. The hashes follow, plain."""
+    table = np.frombuffer(edges, np.uint8).reshape(-1, EDGE.size)
+    deflate = zlib.compressobj(strategy=zlib.Z_RLE)
+    fields = deflate.compress(table[:, STATE_BYTES:].T.tobytes()) + deflate.flush()
+    return fields + table[:, :STATE_BYTES].tobytes()
+
+
+def _inflated(blob: bytes) -> bytes:
+    inflate = zlib.decompressobj()
+    fields = np.frombuffer(inflate.decompress(blob), np.uint8)
+    states = np.frombuffer(inflate.unused_data, np.uint8).reshape(-1, STATE_BYTES)
+    return np.hstack([states, fields.reshape(-1, len(states)).T]).tobytes()
 
 
 def _name(prefix: bytes, number: int, key: TableKey) -> bytes:

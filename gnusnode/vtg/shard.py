@@ -19,7 +19,7 @@ import lmdb
 
 from gnusnode.errors import StorageError
 
-FORMAT = 1
+FORMAT = 2  # 1 had no deflated blobs
 PAGE = mmap.PAGESIZE
 _CHUNK = PAGE - 16  # what one of LMDB's overflow pages holds
 _INDEX_BYTES, _CHECK_BYTES = 2, 4
@@ -87,7 +87,8 @@ class Shard:
         """All or nothing. Returns about how many bytes reached the disk; raises `Full`, OSError."""
         try:
             with self._env.begin(write=True) as txn:
-                txn.put(b"format", b"%d" % FORMAT, overwrite=False)
+                if txn.get(b"format") != b"%d" % FORMAT:
+                    txn.put(b"format", b"%d" % FORMAT)
                 for name in {*delete, *blobs}:
                     index = 0
                     while txn.delete(name + index.to_bytes(_INDEX_BYTES)):

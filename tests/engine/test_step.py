@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from gnusnode.engine.request import SamplingParams
@@ -101,6 +102,38 @@ async def test_the_score_is_the_sum_of_the_logprobs_whatever_the_drafts(model):
     assert on.logprob == off.logprob == cold.logprob < -0.1
     assert on.logprob == pytest.approx(sum(token.logprob for token in off.tokens), abs=1e-3)
     assert unasked.logprob is None
+
+
+@pytest.mark.parametrize("temperature", [0, 1.5])
+async def test_logits_that_a_grammar_forbids_are_skipped_and_nothing_changes(
+    model, monkeypatch, temperature
+):
+    sampling = SamplingParams(temperature=temperature, seed=3, presence_penalty=0.5)
+    fields = {"sampling": sampling, "score": True, "top_logprobs": 4, "max_tokens": 40}
+    request, run, skipped = (
+        request_for(model, "Ada as JSON:", schema=PERSON, **fields),
+        model.runtime.run,
+        [],
+    )
+
+    def watched(rows, hidden):
+        scores = run(rows, hidden)
+        skipped.extend(np.isneginf(scores.logits).mean(axis=1))
+        return scores
+
+    monkeypatch.setattr(
+        model.runtime,
+        "run",
+        lambda rows, hidden: run([row._replace(allowed=None) for row in rows], hidden),
+    )
+    whole = await plain(model, request)
+    monkeypatch.setattr(model.runtime, "run", watched)
+    flawed = [token + (i % 7 == 6) for i, token in enumerate(ids(whole))]
+    async with running_engine(model, [oracle(flawed)]) as engine:
+        spared = await complete(engine, request)
+    assert [replace(token, drafter=None) for token in spared.tokens] == list(whole.tokens)
+    assert spared.logprob == whole.logprob
+    assert max(skipped) > 0.99 and spared.account.by_drafter["vtg_lookup"].accepted
 
 
 async def test_the_node_stops_drafting_with_a_drafter_that_is_always_wrong(model):

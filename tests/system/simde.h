@@ -32,6 +32,10 @@ static inline __m256 half(simde__m512 x, int index) {
     joined(_mm256_shuffle_ps(half(a, 0), half(b, 0), order), \
            _mm256_shuffle_ps(half(a, 1), half(b, 1), order))
 
+// Its alias takes the wrong arguments.
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+
 // SIMDe's rounds twice.
 #undef _mm512_fmadd_ps
 #define _mm512_fmadd_ps(a, b, c)                                \

@@ -16,6 +16,7 @@ from structlog.testing import capture_logs
 from gnusnode.constants import MB
 from gnusnode.errors import StorageError
 from gnusnode.limits import DAY_S
+from gnusnode.vtg.edges import EDGE
 from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.persistence import MAX_STRIKES
 from gnusnode.vtg.settings import VtgSettings
@@ -70,6 +71,16 @@ def test_a_restart_restores_every_edge_exactly(tmp_path, budget_mb):
         graph.flush()
     graph.close()
     assert contents(graph_in(tmp_path, budget_mb=budget_mb)) == contents(graph)
+
+
+def test_a_flush_writes_less_than_half_of_the_bytes_of_its_edges(tmp_path):
+    graph = graph_in(tmp_path)
+    graph.flush()
+    for number in range(30):
+        graph.learn(verified(noise(Random(number)), number))
+    before = graph.stats().written_bytes
+    graph.flush()
+    assert 0 < graph.stats().written_bytes - before < graph.stats().edges * EDGE.size / 2.5
 
 
 def test_fragments_and_suspensions_outlast_a_restart(tmp_path):
@@ -148,7 +159,7 @@ DAMAGE = {
     "cut in half": lambda data, random: data[: len(data) // 2],
     "noise": lambda data, random: random.randbytes(len(data)),
     "garbled pages": garble,
-    "garbled edges": lambda data, random: data.replace(b"\0\0\x80\x3f", b"\0\0\x80\x40"),
+    "garbled edges": lambda data, random: data.replace(b"\x78\x01", b"\x78\x02"),  # zlib's header
 }
 
 
@@ -179,7 +190,7 @@ def test_a_shard_from_a_newer_version_is_refused_and_left_alone(tmp_path):
     assert path.read_bytes() == stored
 
 
-@pytest.mark.parametrize("room", [0, 60_000], ids=["read-only", "full"])
+@pytest.mark.parametrize("room", [0, 45_000], ids=["read-only", "full"])
 def test_a_disk_that_takes_no_more_is_reported_and_written_once_it_has_room(tmp_path, room):
     filled(tmp_path, 1)
     graph = graph_in(tmp_path)
@@ -196,7 +207,7 @@ def test_a_disk_that_takes_no_more_is_reported_and_written_once_it_has_room(tmp_
 
 
 def test_a_lower_budget_shrinks_the_file(tmp_path):
-    assert filled(tmp_path, 60).stats().bytes > MB
+    assert filled(tmp_path, 200).stats().bytes > MB
     graph = graph_in(tmp_path, budget_mb=1)
     graph.close()
     assert graph.stats().fault is None
@@ -213,7 +224,7 @@ def test_writes_stop_at_the_daily_cap_across_restarts_and_catch_up_later(tmp_pat
     written = 0
     for _ in range(5):
         graph = start()
-        for number in range(12):
+        for number in range(15):
             graph.learn(verified(noise(random), number))
             graph.flush()
         written += graph.stats().written_bytes
