@@ -22,7 +22,9 @@ from gnusnode.schemas.characters import (
 
 MAX_SIZE = 16_384  # characters and sets, once repeats and back-references are written out
 MAX_ASSERTIONS = 256
+MAX_REPEATS = 512
 MAX_NESTING = 32
+MAX_HELD_LOOK_AHEADS = 8  # each multiplies a grammar's states; the verifier checks the rest
 
 _TOKEN = re.compile(
     rf"(?P<set>{CLASS})|(?P<edge>[$^]|\\[AZz])|(?P<boundary>\\[bB])"
@@ -49,6 +51,17 @@ class Node:
         return max(self.least, 1) * max(sum(part.size for part in self.parts), 1)
 
     @cached_property
+    def shortest(self) -> int:
+        if self.kind == "one" or self.is_assertion:
+            return int(self.kind == "one")
+        lengths = [part.shortest for part in self.parts]
+        return min(lengths) if self.kind == "choice" else self.least * sum(lengths)
+
+    @cached_property
+    def repeats(self) -> int:
+        return (self.kind == "repeat") + sum(part.repeats for part in self.parts)
+
+    @cached_property
     def assertions(self) -> int:
         """How many of its nodes test a place in the text, and take no character."""
         return self.is_assertion + sum(part.assertions for part in self.parts)
@@ -66,7 +79,7 @@ class Pattern:
     """A pattern, read."""
 
     portable: str  # the same, in the syntax that the verifier's engine shares with this reader
-    # It allows all that the pattern does. It has no look-behinds or word boundaries, and takes a
+    # What a grammar can hold. It has no look-behinds or word boundaries, and takes a
     # back-reference for any text that its group could match.
     tree: Node
 
@@ -76,14 +89,16 @@ def read_pattern(source: str) -> Pattern:
     named = source if len(source) <= 200 else f"{source[:200]}…"
     try:
         pattern = _Parser(source).pattern()
-        size, assertions = pattern.tree.size, pattern.tree.assertions
+        counts = [
+            (pattern.tree.size, MAX_SIZE, "characters with its repeats written out"),
+            (pattern.tree.repeats, MAX_REPEATS, "repeats"),
+            (pattern.tree.assertions, MAX_ASSERTIONS, "anchors"),
+        ]
     except (ValueError, RecursionError) as error:
         raise SchemaError(f"has a pattern that does not parse, {named}: {error}") from None
-    if size > MAX_SIZE or assertions > MAX_ASSERTIONS:
-        raise SchemaError(
-            f"has a pattern of over {MAX_SIZE} characters with its repeats written out, "
-            f"or over {MAX_ASSERTIONS} anchors and look-aheads: {named}"
-        )
+    for count, limit, what in counts:
+        if count > limit:
+            raise SchemaError(f"has a pattern of over {limit} {what}: {named}")
     return pattern
 
 
@@ -95,6 +110,7 @@ class _Parser:
         self._written: list[str] = []
         self._groups: list[Node] = []
         self._numbers: dict[str, int] = {}
+        self._look_aheads = 0
 
     def pattern(self) -> Pattern:
         tree = self._choice(flags="", depth=0)
@@ -147,7 +163,8 @@ class _Parser:
         self._written.append(")")
         if captures:
             self._groups[number] = inside
-        if opening in ("(?=", "(?!"):
+        if opening in ("(?=", "(?!") and self._look_aheads < MAX_HELD_LOOK_AHEADS:
+            self._look_aheads += 1
             return Node("ahead" if opening == "(?=" else "not ahead", (inside,))
         return inside if captures or flagged else EMPTY
 

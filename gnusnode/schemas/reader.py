@@ -9,12 +9,14 @@ import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from gnusnode.model.messages import Schema
 from gnusnode.schemas import SchemaError
 from gnusnode.schemas.dialects import BOUNDS, TYPES, types_of
 from gnusnode.schemas.formats import format_pattern
+from gnusnode.schemas.patterns import Node, read_pattern
 from gnusnode.schemas.shapes import Array, Constants, Number, Object, Shape, Text, Value
 
 MAX_SHORTEST = 16_384  # characters. Finding forced tokens takes quadratic time in their number
@@ -44,6 +46,7 @@ class _Reader:
         self._steps = SPARE_STEPS + len(json.dumps(root))
         self._values: dict[frozenset[int], Value] = {}
         self._known: dict[frozenset[int], list[Shape]] = {}
+        self._tree = cache(lambda pattern: read_pattern(pattern).tree)
         self._found: list[tuple[Value, list[Any]]] = []
 
     def read(self) -> Value:
@@ -143,9 +146,9 @@ class _Reader:
 
     def _text(self, nodes: Nodes) -> Text:
         patterns = _each(nodes, "pattern")[:MAX_HELD_PATTERNS]
-        self._spend(sum(map(len, patterns)) // 8)
         formats = filter(None, map(format_pattern, _each(nodes, "format")))
-        return Text(tuple(dict.fromkeys([*patterns, *formats])), *_counts(nodes, "Length"))
+        trees = map(self._tree, dict.fromkeys([*patterns, *formats]))
+        return Text(tuple(trees), *_counts(nodes, "Length"))
 
     def _array(self, nodes: Nodes) -> Array:
         least, most = _counts(nodes, "Items")
@@ -183,7 +186,7 @@ class _Reader:
 
     def _unlisted(
         self, nodes: Nodes, *, is_open: bool
-    ) -> Iterator[tuple[tuple[str, ...], tuple[str, ...], Value]]:
+    ) -> Iterator[tuple[tuple[Node, ...], tuple[Node, ...], Value]]:
         """Each kind of unlisted property: the patterns that its name has and lacks, its value."""
         by_pattern = {k: v for each in _each(nodes, "patternProperties") for k, v in each.items()}
         if len(by_pattern) > MAX_NAME_PATTERNS:
@@ -191,9 +194,9 @@ class _Reader:
         unmatched = [node for node in nodes if "patternProperties" not in node]
         always, rest = (_each(each, "additionalProperties") for each in (unmatched, nodes))
         for pattern, part in by_pattern.items():
-            yield (pattern,), (), self._value([part, *always])
+            yield (self._tree(pattern),), (), self._value([part, *always])
         if is_open and False not in rest and (rest or not by_pattern):
-            yield (), tuple(by_pattern), self._value(rest)
+            yield (), tuple(map(self._tree, by_pattern)), self._value(rest)
 
 
 def _shortened(values: list[Value]) -> dict[int, float]:

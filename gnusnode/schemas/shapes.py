@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from gnusnode.schemas.patterns import Node
+
 
 @dataclass(eq=False)
 class Value:
@@ -49,15 +51,16 @@ class Number:
 class Text:
     """A string in which each of the patterns is found."""
 
-    patterns: tuple[str, ...] = ()
+    patterns: tuple[Node, ...] = ()
     least: int = 0
     most: int | None = None
-    barred: tuple[str, ...] = ()  # patterns that must not be found
+    barred: tuple[Node, ...] = ()  # patterns that must not be found
     excluded: tuple[str, ...] = ()  # strings that it must not be
 
     @property
     def shortest(self) -> float:
-        return self.least + 2 if self.most is None or self.least <= self.most else math.inf
+        least = max([self.least, *(pattern.shortest for pattern in self.patterns)])
+        return least + 2 if self.most is None or least <= self.most else math.inf
 
 
 @dataclass(frozen=True)

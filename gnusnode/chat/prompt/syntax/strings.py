@@ -8,7 +8,7 @@ from functools import partial
 
 from gnusnode.chat.prompt.rules import ANY, Rules, string
 from gnusnode.schemas.characters import Characters
-from gnusnode.schemas.patterns import EMPTY, END, Node, read_pattern
+from gnusnode.schemas.patterns import EMPTY, END, Node
 from gnusnode.schemas.shapes import Text
 
 MAX_DIGIT_RUN = 24  # where a pattern sets no limit, as \d+ does not
@@ -76,9 +76,8 @@ class _Writer:
         self._any = f"/{spelling.anything}*/"
         self._looking = False
 
-    def found(self, pattern: str) -> str:
+    def found(self, tree: Node) -> str:
         """Any text in which the pattern is found."""
-        tree = read_pattern(pattern).tree
         anchored = tree.kind == "sequence" and any(each.kind == "start" for each in tree.parts)
         later = None if anchored else self._match(tree, self._any, at_start=False)
         first = self._match(tree, self._any, at_start=True) if tree.assertions else None

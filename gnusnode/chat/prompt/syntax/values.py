@@ -41,19 +41,18 @@ class ValueRules:
     def __init__(self, syntax: ValueSyntax, rules: Rules) -> None:
         self._syntax, self._rules = syntax, rules
         self._comma, self._gap = syntax.comma_rule(rules), syntax.gap_rule(rules)
+        self._values: dict[Value, str] = {}
         self._shapes: dict[int, str] = {}  # by id, since many values may share a large one
 
     def value(self, value: Value) -> str:
-        def build() -> str:
-            names = [self.shape(shape) for shape in value.shapes]
-            return names[0] if len(names) == 1 else self._rules.either(*names)
-
-        return self._rules.once(value, build)
+        if value not in self._values:
+            name = self._values[value] = self._rules.declare()  # first, since it may hold itself
+            self._rules.define(name, " | ".join(map(self.shape, value.shapes)))
+        return self._values[value]
 
     def shape(self, shape: Shape) -> str:
         if id(shape) not in self._shapes:
-            name = self._shapes[id(shape)] = self._rules.declare()  # first: it may hold itself
-            self._rules.define(name, self._shape(shape))
+            self._shapes[id(shape)] = self._rules.either(self._shape(shape))
         return self._shapes[id(shape)]
 
     def _shape(self, shape: Shape) -> str:
