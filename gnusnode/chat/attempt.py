@@ -17,6 +17,7 @@ from gnusnode.chat.prompt.answer_reader import joined
 from gnusnode.chat.prompt.builder import PreparedRequest, prepare
 from gnusnode.chat.prompt.history import repeats
 from gnusnode.chat.specialist import attribute
+from gnusnode.chat.verification.trial import GrammarTrial
 from gnusnode.constants import Role, VerifierName
 from gnusnode.engine.engine import Engine
 from gnusnode.engine.stream import GenerationStream, Verdicts
@@ -156,7 +157,11 @@ def _as_call(whole: CallDelta) -> ToolCall:
 
 @asynccontextmanager
 async def attempt(
-    engine: Engine, job: Job, context: JobContext, anchors: tuple[Anchor, ...] = ()
+    engine: Engine,
+    trial: GrammarTrial,
+    job: Job,
+    context: JobContext,
+    anchors: tuple[Anchor, ...] = (),
 ) -> AsyncIterator[Attempt]:
     specialist = context.specialist
     build = partial(
@@ -175,6 +180,7 @@ async def attempt(
         prepared = await trio.to_thread.run_sync(
             partial(build, replace(job, resume=resume), withheld=withheld)
         )
+        await trial.check(job, prepared.request.grammar)
         request = replace(
             prepared.request,
             topic=replace(prepared.request.topic, specialist=specialist.hash if specialist else ""),

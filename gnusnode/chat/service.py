@@ -16,6 +16,7 @@ from gnusnode.chat.verification import repair
 from gnusnode.chat.verification.holdback import StreamHoldback
 from gnusnode.chat.verification.judge import Answering, Judge
 from gnusnode.chat.verification.runner import VerificationResult, VerifierRunner
+from gnusnode.chat.verification.trial import GrammarTrial
 from gnusnode.constants import Role
 from gnusnode.engine.engine import Engine
 from gnusnode.errors import BadRequest, Busy, Forbidden
@@ -45,6 +46,7 @@ class ChatService:
         self.judge = Judge(judge_model or partial(self._answer, role="verifier"), judge_peer)
         self.verifier_runner = VerifierRunner(settings, self.judge)
         self.conversations = RecentConversations()
+        self._trial = GrammarTrial(self.verifier_runner.checker)
         self._specialists = specialists
         self._tenants = tenants
         self._retries = settings.retries
@@ -86,7 +88,7 @@ class ChatService:
         # A new version may be installed while the job runs.
         with self.engine.using(specialist.adapter if specialist else None):
             async with (
-                attempt(self.engine, job, context) as first,
+                attempt(self.engine, self._trial, job, context) as first,
                 aclosing(self._events(job, context, first)) as events,
             ):
                 yield events
@@ -139,7 +141,8 @@ class ChatService:
         self, job: Job, context: JobContext, failed: Answer, failure: CheckResult, number: int
     ) -> VerificationResult:
         asked = repair.retry(job, failed, failure, number)
-        async with attempt(self.engine, asked, context, (repair.correction(failure),)) as again:
+        anchors = (repair.correction(failure),)
+        async with attempt(self.engine, self._trial, asked, context, anchors) as again:
             async for _ in again.deltas():
                 pass
             checked = await self.verifier_runner.review(job, again.answer(), context.verifiers)

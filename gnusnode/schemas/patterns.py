@@ -24,7 +24,7 @@ MAX_SIZE = 16_384  # characters and sets, once repeats and back-references are w
 MAX_ASSERTIONS = 256
 MAX_REPEATS = 512
 MAX_NESTING = 32
-MAX_HELD_LOOK_AHEADS = 8  # each multiplies a grammar's states; the verifier checks the rest
+MAX_HELD_LOOK_AHEADS = 6  # each multiplies a grammar's states; the verifier checks the rest
 
 _TOKEN = re.compile(
     rf"(?P<set>{CLASS})|(?P<edge>[$^]|\\[AZz])|(?P<boundary>\\[bB])"

@@ -23,6 +23,7 @@ MAX_SHORTEST = 16_384  # characters. Finding forced tokens takes quadratic time 
 SPARE_STEPS = 2_000  # beyond one for each character of the schema
 SHAPE_STEPS = 4  # that making shapes counts as
 MAX_OPTIONAL_ITEMS = 64  # at the end of a tuple
+MAX_OPTIONAL_PROPERTIES = 900  # llguidance weighs 2,000 items at once, and each takes two
 MAX_NAME_PATTERNS = 64
 MAX_HELD_PATTERNS = 4  # on one string; the verifier checks the rest
 
@@ -175,6 +176,8 @@ class _Reader:
             or any(_CONDITIONS & node.keys() or "additionalProperties" in node for node in nodes)
         )
         names = tuple(n for n in listed | named | required if texts or n in named or n in required)
+        if len(names) - len(required) > MAX_OPTIONAL_PROPERTIES:
+            raise SchemaError(f"has over {MAX_OPTIONAL_PROPERTIES} optional keys in one object")
         properties = {n: self._value(_property(node, n) for node in nodes) for n in names}
         others = [
             (replace(text, patterns=text.patterns + found, barred=barred, excluded=names), value)

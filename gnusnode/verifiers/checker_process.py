@@ -38,6 +38,11 @@ class CheckerProcess:
         """The nearest JSON text; empty if there is none."""
         return await self._ask("mend", text, "") or ""
 
+    async def is_too_costly(self, grammar: str) -> bool:
+        """Whether compiling it ends a process that otherwise works."""
+        ended = await self._ask("grammar", grammar, "") is None
+        return ended and await self._ask("grammar", 'start: "a"', "") is not None
+
     async def warm(self) -> None:
         """Start the process now, so that it loads while the model is still writing."""
         if self._process is None and not self._turn.locked():

@@ -33,7 +33,7 @@ def choosing(job, on_failure, **fields):
 
 def deletion(path, **fields):
     once = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 48}
-    return job_for(f"Delete {path}", tools=(DELETE,), **once | fields)
+    return job_for(f"Delete {path}", **{"tools": (DELETE,)} | once | fields)
 
 
 def fails_at_first(folder):
@@ -74,6 +74,35 @@ async def test_a_call_that_fails_its_dry_run_never_reaches_the_client_as_a_call(
     assert not refused.calls and not any(delta.calls for delta in deltas)
     assert refused.finish_reason == "stop" and json.loads(refused.content)["name"] == "delete_file"
     assert allowed.verdicts["tool_dry_run"].ok and allowed.finish_reason == "tool_calls"
+
+
+async def test_a_schema_check_that_cannot_run_costs_neither_the_call_nor_its_dry_run(model):
+    unusable = replace(DELETE, parameters=PATH | {"not": {"pattern": r"\p{Nothing}"}})
+    async with running_chat(model, dry_runs=NOT_IN_ETC) as chat:
+        allowed = await answer_of(chat, choosing(deletion("a.txt", tools=(unusable,)), "error"))
+        refused = await answer_of(chat, deletion("/etc/passwd", tools=(unusable,)))
+        cut = await answer_of(chat, deletion("a.txt", tools=(unusable,), max_tokens=11))
+    assert allowed.calls and "Not checked" in allowed.verdicts["tool_dry_run"].detail
+    assert not allowed.verdicts["tool_dry_run"].ok
+    assert not refused.calls and not cut.calls and "delete_file" in cut.content
+
+
+async def test_a_grammar_with_patterns_is_tried_once_and_refused_if_it_is_too_costly(model):
+    tried = []
+
+    async def is_too_costly(grammar):
+        tried.append(grammar)
+        return len(tried) > 1
+
+    def word(**limits):
+        return job_for("A word.", schema={"type": "string", "maxLength": 1} | limits)
+
+    async with running_chat(model) as chat:
+        chat.verifier_runner.checker.is_too_costly = is_too_costly
+        for asked in word(), word(pattern="^a"), word(pattern="^a"):
+            assert (await answer_of(chat, asked)).finish_reason == "stop"
+        with pytest.raises(BadRequest, match="too much time or memory"):
+            await answer_of(chat, word(pattern="^b"))
 
 
 async def test_a_call_that_was_cut_short_is_not_mended_into_a_good_one(model):

@@ -21,6 +21,11 @@ async def test_a_pattern_that_backtracks_for_ever_fails(checker):
     assert not (await checker.check("json", json.dumps("a" * 200 + "b"), schema)).ok
 
 
+async def test_a_grammar_that_would_take_minutes_to_compile_is_found_out(checker):
+    assert await checker.is_too_costly(f"start: <[100000]> /{'[a-c]?' * 60_000}/")
+    assert not await checker.is_too_costly("start: <[100000]> /[a-c]?/")
+
+
 async def test_a_cancelled_check_leaves_no_reply_for_the_next(checker):
     async with trio.open_nursery() as nursery:
         nursery.start_soon(checker.check, "python", "def")

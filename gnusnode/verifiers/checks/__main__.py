@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import astuple
 
 from gnusnode.constants import MB
+from gnusnode.verifiers.checks.grammar import compile_grammar
 from gnusnode.verifiers.checks.json_text import check_json, mend_json
 from gnusnode.verifiers.checks.python import check_python
 from gnusnode.verifiers.checks.sql import check_sql
@@ -26,6 +27,8 @@ CHECKS: dict[str, Callable[[str, str], CheckResult]] = {
 def reply(task: str, text: str, context: str) -> object:
     if task == "mend":
         return mend_json(text)
+    if task == "grammar":
+        return compile_grammar(text)
     return astuple(CHECKS[task](text, context))[:3]
 
 

@@ -181,6 +181,24 @@ def test_a_specialists_prompt_has_none_of_what_it_has_learnt(using, player, name
     assert player.read(taught, taught.constraints.write("Sunny.", [])).content == "Sunny."
 
 
+def test_a_schema_is_shown_only_where_the_prompt_does_not_describe_it(model):
+    schema = {"properties": {"cup_size": {"enum": ["small", "large"]}}}
+
+    def shown(question, schema=schema, omit=None, **fields):
+        return "fits this schema" in prompt_of(
+            model, job(question, schema=schema, **fields), omit=omit
+        )
+
+    assert json.dumps(schema) in prompt_of(model, job("A latte.", schema=schema))
+    assert shown("Give the cup size.")
+    assert not shown("Give the cup size: small or large.")
+    assert shown("Give the cup size: small or large.", schema | {"description": "Of coffee."})
+    assert not shown("A latte.", {"type": "object"})
+    assert not shown("A latte.", omit=Omitted())
+    assert not shown("A latte.", tools=(WEATHER,))
+    assert not shown("latte " * 900) and shown("latte " * 900, max_tokens=20)
+
+
 def test_json_is_written_in_the_order_and_spacing_of_its_grammar(model, accepts):
     schema = {"properties": {"a": {"items": CITY | {"properties": {"n": {}, "city": {}}}}, "b": {}}}
     asked = prepared(model, job(schema=schema))

@@ -89,6 +89,15 @@ def test_a_whole_character_may_be_written_as_escapes_and_half_of_one_may_not(mod
     assert not player.accepts(asked, json.dumps("\ud83e"))
 
 
+def test_large_definitions_may_be_used_many_times(models, player):
+    node = {"$ref": "#/$defs/node"}
+    zone = {"anyOf": [{"$ref": "#/$defs/zone"}, {"type": "null"}]}
+    kinds = [{"properties": {"kind": {"const": n}, "in": zone, "of": node}} for n in range(100)]
+    definitions = {"node": {"anyOf": kinds}, "zone": {"enum": [f"z{n}" for n in range(600)]}}
+    asked = prepared(models["json"], job(schema=node | {"$defs": definitions}))
+    assert player.accepts(asked, '{"kind": 99, "of": {"kind": 0, "in": "z599"}}')
+
+
 def chain(length, link):
     links = {str(n): link({"$ref": f"#/$defs/{n + 1}"}) for n in range(length)}
     return {"$ref": "#/$defs/0", "$defs": links | {str(length): COUNT}}
@@ -110,6 +119,7 @@ def chain(length, link):
         (matching("a|(b{1000}){1000}"), "repeats written out"),
         (matching("(a)" + "".join(f"(\\{n}\\{n})" for n in range(1, 60))), "repeats written out"),
         ({"allOf": [{"anyOf": [{"minimum": n}, {"maximum": n}]} for n in range(40)]}, "too many"),
+        ({"properties": {f"p{n}": {} for n in range(1000)}}, "900 optional"),
         (chain(400, lambda inner: {"items": inner}), "too deep"),
     ],
     ids=lambda value: str(value)[:40],
