@@ -16,7 +16,7 @@ from gnusnode.model.forward import Floats
 
 log = structlog.get_logger()
 
-MAX_REQUESTS = 16  # of one tenant, at once
+MAX_REQUESTS = 64  # of one tenant, at once
 RETRY_S = 60.0  # after a model could not be loaded
 
 
