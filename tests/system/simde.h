@@ -6,7 +6,7 @@
 
 #define KEEP_ORDER(sum) (void)(sum)  // there is no register to keep it in
 
-// Debian 12's SIMDe lacks these. Each is AVX2's own instruction on both halves.
+// Debian 12's SIMDe lacks these. Each is made of AVX2's instructions on the halves.
 static inline simde__m512 joined(__m256 low, __m256 high) {
     const __m256 halves[] = {low, high};
     return simde_mm512_loadu_ps(halves);
@@ -32,7 +32,9 @@ static inline __m256 half(simde__m512 x, int index) {
     joined(_mm256_shuffle_ps(half(a, 0), half(b, 0), order), \
            _mm256_shuffle_ps(half(a, 1), half(b, 1), order))
 
-// Its alias takes the wrong arguments.
+// Their aliases are missing, or take the wrong arguments.
+#undef _mm512_shuffle_f32x4
+#define _mm512_shuffle_f32x4 simde_mm512_shuffle_f32x4
 #undef _mm512_madd_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 

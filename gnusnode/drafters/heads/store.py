@@ -1,11 +1,9 @@
 """The heads that a node has loaded. A head can memorise text, so each serves one tenant only."""
 
-import ctypes
 import hashlib
 import shutil
 import threading
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +20,7 @@ from gnusnode.drafters.heads.head import Head
 from gnusnode.drafters.heads.settings import HeadSettings
 from gnusnode.errors import ModelError, StorageError
 from gnusnode.home import Home, replace_file, set_aside
+from gnusnode.model.heap import trim_heap
 from gnusnode.model.loading import Model
 
 log = structlog.get_logger()
@@ -121,9 +120,7 @@ class HeadStore:
         if known := next((head for head in self.held.values() if head.hash == digest), None):
             return known
         head = Head(data, self.model.fingerprint, self.embeddings)
-        # Loading takes several times the memory that a head keeps, and glibc would hold on to it.
-        with suppress(AttributeError):
-            ctypes.CDLL(None).malloc_trim(0)
+        trim_heap()  # loading takes several times the memory that a head keeps
         return head
 
     def fits(self, head_key: HeadKey, size_bytes: int) -> bool:

@@ -8,6 +8,7 @@ import llama_cpp
 from llguidance import LLTokenizer
 
 from gnusnode.drafters.schema_rule import GrammarState
+from gnusnode.model.heap import trim_heap
 from gnusnode.model.loading import Model
 
 KEPT = 16
@@ -45,6 +46,7 @@ class GrammarCache:
             ).value,
             eos_token=sorted(self._model.stop_tokens),
         )
+        trim_heap()
         return built
 
     def _compile(self, grammar: str, tenant: str) -> GrammarState:

@@ -23,6 +23,7 @@ _SIGNATURES = {
     "head_guess": (None, [c_void_p, c_char_p, c_int, c_int, c_int, c_int]),
     "plan_new": (c_void_p, [c_int, c_int, c_int, c_size_t, c_bool]),
     "plan_weight_index": (c_int, [c_void_p, c_char_p]),
+    "release_pages": (None, [c_void_p, c_size_t]),
     "plan_free": (None, [c_void_p]),
 }
 

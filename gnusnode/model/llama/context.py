@@ -100,6 +100,7 @@ class LlamaContext:
         if ours:
             self.plan = KernelPlan(params, llama_cpp.llama_model_size(self._model), ours)
             owned.callback(self.plan.close)
+            self.release_file()
         owned.callback(self._free_context)
         self._most_sequences = sequences
         if self.can_rewind:  # this sizes the buffer of logits too, which then never has to move
@@ -112,6 +113,13 @@ class LlamaContext:
         if self.plan and self.can_rewind:  # llama.cpp runs a recurrent model's pass in parts
             logits = llama_cpp.llama_get_logits(self._context)
             self.plan.shared.logits = ctypes.cast(logits, ctypes.c_void_p)
+            self.plan.library.release_pages(logits, 4 * self.max_scored * self.vocab_size)
+
+    def release_file(self) -> None:
+        """llama.cpp reads the whole file in. Our kernels read each weight once, to pack it."""
+        if self.plan:
+            for address, size in self.file.ranges():
+                self.plan.library.release_pages(address, size)
 
     def _state_size(self) -> int:
         """The bytes of a sequence's recurrent state. llama.cpp tells only of one that is in use."""

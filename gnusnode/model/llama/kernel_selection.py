@@ -45,6 +45,7 @@ def open_context(
         file.write({"circumstances": circumstances} | asdict(choice))
     if settings.gpu_layers and not context.on_gpu:
         log.warning("model.gpu_layers is ignored: llama.cpp finds no GPU, or was built for none")
+    context.release_file()
     context.fallback, context.exact = choice.fallback, choice.exact
     return context
 

@@ -1,4 +1,4 @@
-"""Noticing that the file which llama.cpp has mapped was written to."""
+"""The file that llama.cpp has mapped: where it lies, and whether it was written to."""
 
 import os
 import weakref
@@ -27,6 +27,17 @@ class MappedFile:
         """Before a pass, this averts SIGBUS. After it, this averts a wrong answer."""
         if self.overwritten:
             raise ModelError(f"{self._path} was overwritten while in use. Restart the node.")
+
+    def ranges(self) -> list[tuple[int, int]]:
+        """The address and size of each read-only mapping of it."""
+        maps, found = Path("/proc/self/maps"), []
+        name = os.fsencode(self._path.resolve())
+        for line in maps.read_bytes().splitlines() if maps.exists() else ():
+            span, mode, *_, path = line.split(maxsplit=5)
+            if (mode, path) == (b"r--s", name):
+                start, end = (int(address, 16) for address in span.split(b"-"))
+                found.append((start, end - start))
+        return found
 
     def _stamp(self) -> tuple[int, int]:
         status = os.fstat(self._descriptor)

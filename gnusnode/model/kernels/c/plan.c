@@ -56,10 +56,19 @@ void plan_free(Plan *plan) {
     free(plan);
 }
 
-// The bytes stay valid: whoever reads them again gets them from the file.
-static void release_pages(const void *data, size_t size) {
-    const uintptr_t page = sysconf(_SC_PAGESIZE), first = (uintptr_t)data / page * page;
-    madvise((void *)first, (uintptr_t)data + size - first, MADV_DONTNEED);
+void release_pages(const void *data, size_t size) {
+    const uintptr_t page = sysconf(_SC_PAGESIZE), start = (uintptr_t)data;
+    const uintptr_t first = (start + page - 1) / page * page, end = (start + size) / page * page;
+    if (first < end) madvise((void *)first, end - first, MADV_DONTNEED);
+}
+
+// llama.cpp fills the KV cache with zeros, which makes all of it resident. Released before its
+// first write, it takes memory only for the cells that are used.
+static void release_new_cache(Tensor *cache) {
+    if (!cache || cache->flags & FLAG_SEEN) return;
+    if (strncmp(cache->name, "cache_k_", 8) && strncmp(cache->name, "cache_v_", 8)) return;
+    cache->flags |= FLAG_SEEN;
+    release_pages(cache->data, cache->nb[3] * cache->ne[3]);
 }
 
 const Matrix *packed_weight(Plan *plan, Tensor *weight) {
@@ -147,6 +156,7 @@ bool plan_hook(Tensor *node, bool ask, void *data) {
     if (seen) return false;
     node->flags |= FLAG_SEEN;
     if (!strcmp(node->name, "result_norm")) plan->shared.hidden = node->data;
+    if (node->op == OP_SET_ROWS) release_new_cache(node->view_src);
     if (node->op == OP_GET_ROWS && !strcmp(node->src[1]->name, "out_ids"))
         spare_unscored(plan, node->src[0]);
     if (does_nothing(node)) return false;

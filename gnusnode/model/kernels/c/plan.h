@@ -96,6 +96,9 @@ EXPORT bool plan_hook(Tensor *node, bool ask, void *plan);
 // A weight's place in an adapter's `changes`; -1 unless the kernels have multiplied it.
 EXPORT int plan_weight_index(const Plan *plan, const char *name);
 
+// Gives back the whole pages in a range. A file's are read again if need be; others become zeros.
+EXPORT void release_pages(const void *data, size_t size);
+
 // The packed copy of a weight, made on first use; NULL if it cannot be had.
 const Matrix *packed_weight(Plan *plan, Tensor *weight);
 
