@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from gnusnode.engine.kv_cache import Slot
 from gnusnode.engine.sequence import Sequence
 from gnusnode.engine.speculation.draft_tree import DraftNode, DraftPosition
@@ -20,6 +22,7 @@ class BatchEntry:
         self.root = DraftPosition()
         self._drawn: list[DraftNode] = []
         self._lines: dict[DraftPosition, int] = {}  # where in the scores each position's logits are
+        self._masks: dict[DraftPosition, bytes | None] = {}
         self.accepted: list[DraftNode] = []
         self.branch: int | None = None
         self.backup: int | None = None  # the slot as it was, if the model cannot take tokens back
@@ -53,7 +56,8 @@ class BatchEntry:
             position, tokens, offset, ids = stack.pop()
             rows += [Row(token, offset + i, ids, False, adapter) for i, token in enumerate(tokens)]
             if self.chooses and not (position is self.root and self.sequence.output.owing):
-                rows[-1] = rows[-1]._replace(scored=True, allowed=self.sequence.mask(position))
+                mask = self._masks[position] = self.sequence.mask(position)
+                rows[-1] = rows[-1]._replace(scored=True, allowed=mask)
                 self._lines[position], line = line, line + 1
             if ids == (self.branch,):
                 self._second.add(position)
@@ -68,6 +72,7 @@ class BatchEntry:
         sequence, position = self.sequence, self.root
         while self.chooses and not sequence.output.reason:
             choice = sequence.choose(scores, self._lines.get(position))
+            sequence.stats.narrow += _narrow(self._masks.get(position))
             position.learn(choice.token)
             node = next((node for node in position.kept() if node.tokens[0] == choice.token), None)
             committed = sequence.commit(choice, node.proposal.drafter if node else None)
@@ -84,3 +89,8 @@ class BatchEntry:
             self.sequence.stats.enter(rows, self.root in self._lines, self._drawn, self.accepted)
             self.sequence.stats.shared += shared
             self.sequence.clock.produced((rows - 1) * row_s)
+
+
+def _narrow(mask: bytes | None) -> bool:
+    """Whether the kernels skip most of the output layer, which they take in runs of tokens."""
+    return mask is not None and np.count_nonzero(np.frombuffer(mask, np.uint16)) < len(mask) / 4

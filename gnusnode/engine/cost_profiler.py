@@ -14,14 +14,13 @@ from gnusnode.home import VersionedJsonFile
 from gnusnode.model.forward import Row
 from gnusnode.model.llama.context import LlamaContext
 from gnusnode.model.loading import Model
-from gnusnode.policy.costs import CostCurve
+from gnusnode.policy.costs import CONTEXT, FETCH_ROWS, CostCurve
 
 log = structlog.get_logger()
 
 FORMAT = 1
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 ROUNDS, SMALL = 6, 8  # Small passes are cheap and matter most, so they are timed oftenest.
-CONTEXT = 192
 ENGINE_MS, ENGINE_ROW_MS = 0.2, 0.1  # drafting and sampling, beside the pass itself
 
 
@@ -33,8 +32,8 @@ def load_costs(model: Model, path: Path) -> CostCurve:
     record = VersionedJsonFile(path, FORMAT)
     with suppress(KeyError, TypeError, ValueError):
         if (stored := record.read()) and stored["for"] == cost_key(model):
-            savings = stored["logits_ms"], stored["forced_ms"]
-            return CostCurve(tuple(stored["rows"]), tuple(stored["ms"]), *savings)
+            parts = stored["logits_ms"], stored["forced_ms"], stored["position_ms"]
+            return CostCurve(tuple(stored["rows"]), tuple(stored["ms"]), *parts)
     wall, cpu = time.perf_counter(), time.thread_time()
     costs = measure(model.runtime)
     # A curve from a busy machine, as at boot, serves for now but is not worth keeping.
@@ -72,6 +71,8 @@ def measure(runtime: LlamaContext) -> CostCurve:
                 timings[rows].append(timed(start, rows, rows))
             if rows == SMALL:
                 forced.append((timings[rows][-1] - timed(start, rows, 1)) / (rows - 1))
+    far, near = (min(timed(first, SMALL, 0) for _ in range(ROUNDS)) for first in (start, 0))
+    position_ms = max(far - near, 0.0) / start / (SMALL + FETCH_ROWS) if start else 0.0
     runtime.truncate(0, 0)
     ms = smooth([statistics.median_low(timings[rows]) for rows in SIZES])
     whole = [
@@ -82,7 +83,7 @@ def measure(runtime: LlamaContext) -> CostCurve:
     curve = CostCurve(SIZES, tuple(whole), min(logits_ms, ms[0] / 2))
     # A forced row is neither scored, nor drafted, nor sampled.
     forced_ms = max(statistics.median(forced), 0.0) + ENGINE_ROW_MS
-    return replace(curve, forced_ms=min(forced_ms, curve.row_ms / 2))
+    return replace(curve, forced_ms=min(forced_ms, curve.row_ms / 2), position_ms=position_ms)
 
 
 def smooth(ms: list[float]) -> list[float]:

@@ -14,6 +14,7 @@ from gnusnode.engine.speculation.speculator import Speculator
 from gnusnode.engine.stats import RequestTimer, SequenceStats
 from gnusnode.model.forward import Floats, PassOutput
 from gnusnode.model.loading import Model
+from gnusnode.policy.costs import AnswerShape
 from gnusnode.policy.outcome import SpeculationStats
 
 Update = TextChunk | GenerationResult | Exception
@@ -89,6 +90,13 @@ class Sequence:
         fed = len(self.slot.tokens) if self.slot else 0
         return len(self.request.prompt) + len(self.output.ids) - fed
 
+    @property
+    def shape(self) -> AnswerShape:
+        output = self.output
+        choices = max(len(output.ids) - len(output.forced), 1)
+        context = len(self.request.prompt) + len(output.ids) // 2
+        return AnswerShape(context, self.rule is not None, self.stats.narrow / choices)
+
     def draft(self, root: DraftPosition) -> Iterator[DraftNode]:
         if not self._drafting:
             return iter(())
@@ -138,7 +146,7 @@ class Sequence:
             cached_tokens=self._cached_tokens,
             prediction=self.stats.prediction,
             timings=timings,
-            account=self.stats.with_clock(self.stats.close(output), timings),
+            account=self.stats.with_clock(self.stats.close(output, self.shape), timings),
             shadow=shadow,
             policy_hash=self._policy_hash,
             hidden=self.hidden if self.request.keep_hidden else {},

@@ -8,7 +8,7 @@ from gnusnode.constants import DrafterName
 from gnusnode.engine.decoding.output import OutputState
 from gnusnode.engine.request import Timings
 from gnusnode.engine.speculation.draft_tree import DraftNode
-from gnusnode.policy.costs import CostCurve
+from gnusnode.policy.costs import AnswerShape, CostCurve
 from gnusnode.policy.outcome import ClockedStats, SpeculationStats, tallies
 
 
@@ -35,8 +35,9 @@ class SequenceStats:
     def __init__(self, costs: CostCurve) -> None:
         self.passes = 0
         self.shared = 0
+        self.narrow = 0  # choices among few tokens
         self._costs = costs
-        self._priced_ms = 0.0
+        self._sizes = Counter[tuple[int, int]]()  # of the passes: their rows, and scored rows
         self._proposed = Counter[DrafterName]()
         self._scheduled = Counter[DrafterName]()
         self._by_position = Counter[tuple[int, bool]]()
@@ -51,7 +52,7 @@ class SequenceStats:
         self, rows: int, scored: bool, drawn: list[DraftNode], accepted: list[DraftNode]
     ) -> None:
         """Record a pass that produced tokens. Of the prompt, `rows` counts only the last token."""
-        self._priced_ms += self._costs.price(rows, scored + sum(node.scheduled for node in drawn))
+        self._sizes[rows, scored + sum(node.scheduled for node in drawn)] += 1
         self.passes += 1
         depths: dict[object, int] = {}
         for node in drawn:
@@ -63,13 +64,15 @@ class SequenceStats:
                 self._predicted[node in accepted] += node.proposal.guess.predicted
                 self._from_peers[node in accepted] += node.proposal.from_peers
 
-    def close(self, output: OutputState) -> SpeculationStats:
+    def close(self, output: OutputState, shape: AnswerShape) -> SpeculationStats:
         costs, seen = self._costs, self._by_position
         accepted = Counter[DrafterName](token.drafter for token in output.tokens if token.drafter)
         forced: Counter[DrafterName] = Counter({"schema_rule": accepted["schema_rule"]})
         by_drafter = tallies(self._proposed + forced, self._scheduled + forced, accepted, costs)
         positions = range(max((depth + 1 for depth, _ in seen), default=0))
-        plain = [costs.price(1, at not in output.forced) for at in range(len(output.ids))]
+        one_row = [costs.price(1, scored, shape) for scored in (0, 1)]
+        plain = [one_row[at not in output.forced] for at in range(len(output.ids))]
+        priced_ms = sum(count * costs.price(*size, shape) for size, count in self._sizes.items())
         return SpeculationStats(
             tokens=len(output.tokens),
             passes=self.passes,
@@ -77,7 +80,7 @@ class SequenceStats:
             by_position=tuple((seen[i, True] + seen[i, False], seen[i, True]) for i in positions),
             shared=self.shared,
             # Plain decoding's first pass is the prompt's cost.
-            priced_ms=max(self._priced_ms - sum(plain[:1]), 0.0),
+            priced_ms=max(priced_ms - sum(plain[:1]), 0.0),
             plain_ms=sum(plain[1:], 0.0),
         )
 

@@ -104,6 +104,7 @@ def _trace(
         ),
         follows=tuple(hash((salt, output.ids[i])) for i in free),
         tail=len(output.ids) - sum(position.rows for position in positions) if free == every else 0,
+        shape=sequence.shape,
     )
 
 

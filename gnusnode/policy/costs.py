@@ -2,12 +2,31 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 # A head's guess is right about half the time, and takes time. So a head is asked only where
 # survival >= HEAD_MARGIN * (cost of a row) / (cost of a step).
 HEAD_MARGIN = 2.0
+CONTEXT = 192  # tokens before the passes that the curve times
+FETCH_ROWS = 0.7  # reading a position's keys and values costs as much as this many rows' attention
+GRAMMAR_MS = 0.2  # masks, and walking the grammar, for each scored row
+
+Count = TypeVar("Count", int, NDArray[np.int64])
+
+
+@dataclass(frozen=True)
+class AnswerShape:
+    """How one answer's passes differ from those that the curve times."""
+
+    context: int = CONTEXT  # tokens, in the middle of the answer
+    grammar: bool = False
+    narrow: float = 0.0  # the share of its choices that needed only a few tokens' logits
+
+
+USUAL = AnswerShape()
 
 
 @dataclass(frozen=True)
@@ -18,6 +37,7 @@ class CostCurve:
     ms: tuple[float, ...]
     logits_ms: float = 0.0  # what a one-row pass saves if its next token is forced
     forced_ms: float = 0.0  # the same for each further row, whose logits would have cost less
+    position_ms: float = 0.0  # what one more token of context adds to a row
 
     def __call__(self, rows: int) -> float:
         table = self._table
@@ -25,10 +45,16 @@ class CostCurve:
             return table[rows]
         return table[-1] + self.row_ms * (rows - self.rows[-1])
 
-    def price(self, rows: int, scored: int) -> float:
+    def price(self, rows: int, scored: int, shape: AnswerShape = USUAL) -> float:
         """A pass in which only `scored` rows need logits. The curve itself assumes that all do."""
-        first = 0 if scored else self.logits_ms
-        return self(rows) - first - self.forced_ms * (rows - max(scored, 1))
+        return self(rows) + float(self.correction(rows, scored, shape))
+
+    def correction(self, rows: Count, scored: Count, shape: AnswerShape) -> Any:
+        """`price` less the curve. The output layer is read unless every scored row is narrow."""
+        unread = shape.narrow**scored * (self.logits_ms - self.forced_ms)
+        spared = self.forced_ms * (rows - scored * (1 - shape.narrow))
+        attention = self.position_ms * (shape.context - CONTEXT) * (rows + FETCH_ROWS)
+        return attention + GRAMMAR_MS * shape.grammar * scored - unread - spared
 
     def cheapest_row(self, rows: int) -> float:
         """The least that further rows cost each, however many are added to this many."""

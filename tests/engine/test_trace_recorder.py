@@ -12,7 +12,7 @@ from gnusnode.policy.replay.single import DENOISER, LOOKUPS, replay
 from tests.support import engines
 from tests.support.engines import FixedGovernor, complete, ids, request_for, running_engine
 
-COSTS = replace(engines.COSTS, forced_ms=0.25)
+COSTS = replace(engines.COSTS, forced_ms=0.25, position_ms=0.001)
 HEAD = "frozen_micro_mtp"
 _PLAIN = []
 

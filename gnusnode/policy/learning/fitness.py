@@ -44,12 +44,14 @@ class ReplaySample:
         cls, trace: Trace, costs: CostCurve, shards: ShardSimulator, pause: Pause = no_pause
     ) -> "ReplaySample":
         def other(positions: tuple[TracedPosition, ...]) -> PackedTrace | None:
-            return PackedTrace.of(positions, trace.guess_ms, pause) if positions else None
+            return (
+                PackedTrace.of(positions, trace.guess_ms, pause, trace.shape) if positions else None
+            )
 
         return cls(
             tenant=trace.tenant,
             situation=trace.situation,
-            packed=PackedTrace.of(trace.positions, trace.guess_ms, pause),
+            packed=PackedTrace.of(trace.positions, trace.guess_ms, pause, trace.shape),
             general=other(trace.general),
             denoised=other(trace.denoised),
             lookups=other(trace.lookups),

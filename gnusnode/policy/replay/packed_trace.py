@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gnusnode.constants import DrafterName
+from gnusnode.policy.costs import USUAL, AnswerShape
 from gnusnode.policy.idle import Pause
 from gnusnode.policy.replay.single import LOOKUPS
 from gnusnode.policy.replay.trace import TracedGuess, TracedPosition
@@ -38,6 +39,7 @@ class PackedTrace:
     nodes: NDArray[np.void]
     positions: int
     guess_ms: Mapping[DrafterName, float]
+    shape: AnswerShape
 
     @classmethod
     def of(
@@ -45,6 +47,7 @@ class PackedTrace:
         positions: tuple[TracedPosition, ...],
         guess_ms: Mapping[DrafterName, float],
         pause: Pause,
+        shape: AnswerShape = USUAL,
     ) -> "PackedTrace":
         nodes = [_Node(None, position.rows, position.heads) for position in positions]
         for root, position in enumerate(positions):
@@ -62,7 +65,7 @@ class PackedTrace:
         for index, node in enumerate(nodes):
             pause()
             records[index] = node.record()
-        return cls(records, len(positions), guess_ms)
+        return cls(records, len(positions), guess_ms, shape)
 
 
 @dataclass

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from gnusnode.constants import DrafterName
 from gnusnode.policy.calibration import sigmoid
-from gnusnode.policy.costs import CostCurve
+from gnusnode.policy.costs import AnswerShape, CostCurve
 from gnusnode.policy.decisions import MAX_BLOCK, Decisions
 from gnusnode.policy.outcome import DrafterStats, SpeculationStats, tallies
 from gnusnode.policy.replay.trace import Trace, TracedGuess, TracedPosition
@@ -34,7 +34,7 @@ def replay(trace: Trace, decisions: Decisions, costs: CostCurve) -> SpeculationS
     passes: list[_Pass] = []
     at = 0
     while at < len(positions):
-        passes.append(_Pass(positions[at], trace.guess_ms, decisions, costs))
+        passes.append(_Pass(positions[at], trace, decisions, costs))
         at += 1 + sum(guess.traced.right for guess in passes[-1].kept)
     drafted = _by_drafter(passes, trace.tail, costs).items()
     return SpeculationStats(
@@ -42,7 +42,7 @@ def replay(trace: Trace, decisions: Decisions, costs: CostCurve) -> SpeculationS
         passes=len(passes),
         by_drafter={HEAD if stand_in and name == TREE else name: one for name, one in drafted},
         by_position=_by_position([guess for one in passes for guess in one.kept]),
-        priced_ms=sum(one.ms for one in passes) - prompt_ms(positions[0].rows, costs)
+        priced_ms=sum(one.ms for one in passes) - prompt_ms(positions[0].rows, costs, trace.shape)
         if passes
         else 0.0,
         plain_ms=plain_ms(trace, costs),
@@ -50,14 +50,14 @@ def replay(trace: Trace, decisions: Decisions, costs: CostCurve) -> SpeculationS
 
 
 def plain_ms(trace: Trace, costs: CostCurve) -> float:
-    free = len(trace.positions)
-    ms = free * costs(1) + (trace.tokens - free) * costs.price(1, 0)
-    return ms - prompt_ms(trace.positions[0].rows if free else 0, costs) if ms else 0.0
+    free, shape = len(trace.positions), trace.shape
+    ms = free * costs.price(1, 1, shape) + (trace.tokens - free) * costs.price(1, 0, shape)
+    return ms - prompt_ms(trace.positions[0].rows if free else 0, costs, shape) if ms else 0.0
 
 
-def prompt_ms(rows: int, costs: CostCurve) -> float:
+def prompt_ms(rows: int, costs: CostCurve, shape: AnswerShape) -> float:
     """Plain decoding's first pass, which needs logits only if the first position has one row."""
-    return costs.price(1, rows == 1)
+    return costs.price(1, rows == 1, shape)
 
 
 def _positions(trace: Trace, decisions: Decisions) -> tuple[TracedPosition, ...]:
@@ -92,7 +92,7 @@ class _Pass:
     def __init__(
         self,
         position: TracedPosition,
-        guess_ms: Mapping[DrafterName, float],
+        trace: Trace,
         decisions: Decisions,
         costs: CostCurve,
     ) -> None:
@@ -100,12 +100,12 @@ class _Pass:
         self.drawn: list[_Guess] = []
         self.ms = 0.0
         self._decisions = decisions
-        self._guess_ms = guess_ms
+        self._guess_ms = trace.guess_ms
         self._head_floor = costs.head_floor
         nodes = self._grow(costs.break_even)
         self.kept = schedule(nodes, costs, rows=position.rows, answers=1, room=MAX_BLOCK)
         self.ms += costs.price(
-            position.rows + sum(one.rows for one in self.kept), 1 + len(self.kept)
+            position.rows + sum(one.rows for one in self.kept), 1 + len(self.kept), trace.shape
         )
 
     def _grow(self, floor: float) -> Iterator[_Guess]:

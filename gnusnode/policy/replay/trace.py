@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gnusnode.constants import DrafterName
+from gnusnode.policy.costs import USUAL, AnswerShape
 from gnusnode.policy.decisions import RequestFeatures
 
 
@@ -46,6 +47,7 @@ class Trace:
     denoised: tuple[TracedPosition, ...] = ()  # with the denoiser too
     lookups: tuple[TracedPosition, ...] = ()  # with no head
     tail: int = 0  # forced tokens after the last position's. They end the answer, with no pass
+    shape: AnswerShape = USUAL
     ms: float = 0.0  # what making this trace cost
 
     @property

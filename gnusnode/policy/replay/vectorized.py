@@ -37,10 +37,11 @@ def replay_batch(
         pause()
         live = lanes.draw(live)
     shape = (len(choices.depth), packed.positions)
-    passes_ms = lanes.price[lanes.kept_rows] - costs.forced_ms * lanes.kept_forced
+    rows, scored = lanes.kept_rows, lanes.kept_rows - lanes.kept_forced
+    passes_ms = lanes.price[rows] + costs.correction(rows, scored, packed.shape)
     each = np.stack([passes_ms + lanes.drafting_ms, lanes.kept_wrong])
     ms, rejected = _along_passes(each.reshape(2, *shape), 1 + lanes.kept_right.reshape(shape))
-    return ReplayCost(ms - prompt_ms(int(lanes.fed[0]), costs), rejected)
+    return ReplayCost(ms - prompt_ms(int(lanes.fed[0]), costs, packed.shape), rejected)
 
 
 def asks_heads(packed: PackedTrace, choices: DecisionBatch) -> Flags:

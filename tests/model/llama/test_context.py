@@ -1,8 +1,10 @@
 """The real model: what a pass returns, and what its bytes may not depend on."""
 
 import json
+import mmap
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from gnusnode.model.forward import CacheFull, Row
 from gnusnode.model.kernels import plan
 from gnusnode.model.kernels.library import NoKernels
 from gnusnode.model.llama import kernel_selection
+from gnusnode.model.llama.context import LlamaContext
 from gnusnode.model.llama.kernel_selection import open_context
 from gnusnode.model.settings import ModelSettings
 from tests.model.checkpoints import write_checkpoint
@@ -201,6 +204,17 @@ def test_a_closed_model_refuses_to_run(small):
     runtime.close()
     with pytest.raises(ModelError, match="closed"):
         runtime.run(rows_of(tokens(1)))
+
+
+def test_neither_the_file_nor_the_unused_cache_stays_in_memory(ours, model_file):
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    before = resident()
+    with closing(LlamaContext(model_file, ModelSettings(threads=1), 1, ours=True)) as runtime:
+        runtime.run(rows_of(tokens(2)))
+        # A copy of the file would double it, and the whole KV cache would add nine tenths.
+        assert resident() - before < 1.5 * model_file.stat().st_size
 
 
 def test_missing_kernels_fall_back(small, monkeypatch):

@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from gnusnode.policy.calibration import log_odds
+from gnusnode.policy.costs import CONTEXT, FETCH_ROWS, GRAMMAR_MS, AnswerShape
 from gnusnode.policy.replay.single import LOOKUPS, replay
 from gnusnode.policy.replay.trace import TracedGuess, TracedPosition
 from tests.support.traces import COSTS, OPEN, chain, trace_of
@@ -58,6 +59,17 @@ def test_forced_tokens_need_no_logits_and_those_at_the_end_no_pass():
     assert account.tokens == 7
     assert account.priced_ms == pytest.approx(costs(4) - 3 * 0.25)
     assert account.plain_ms == pytest.approx(6 * costs(1) - 5 * 2.0)
+
+
+def test_a_long_context_costs_every_row_and_a_narrow_choice_costs_no_output_layer():
+    costs = replace(COSTS, logits_ms=2.0, forced_ms=0.25, position_ms=0.001)
+    trace = trace_of(BARE, TracedPosition(4, ()))
+
+    def priced(**shape):
+        return replay(replace(trace, shape=AnswerShape(**shape)), OPEN, costs).priced_ms
+
+    assert priced(context=CONTEXT + 1000) - priced() == pytest.approx(4 + FETCH_ROWS)
+    assert priced(grammar=True, narrow=1) - priced() == pytest.approx(GRAMMAR_MS - 2.0)
 
 
 def test_a_traced_tree_stands_in_for_the_head():

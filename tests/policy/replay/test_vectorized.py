@@ -1,8 +1,9 @@
 import random
+from dataclasses import replace
 
 import pytest
 
-from gnusnode.policy.costs import CostCurve
+from gnusnode.policy.costs import AnswerShape, CostCurve
 from gnusnode.policy.decide import DecisionBatch
 from gnusnode.policy.decisions import Decisions
 from gnusnode.policy.idle import no_pause
@@ -13,7 +14,7 @@ from gnusnode.policy.replay.vectorized import replay_batch
 from gnusnode.policy.weights import GUESSERS
 from tests.support.traces import CURVES, OPEN, chain, samples, trace_of
 
-BUMPY = CostCurve((1, 2, 3, 4, 8, 16), (10.0, 15.0, 15.2, 15.4, 30.0, 50.0), 1.0, 0.3)
+BUMPY = CostCurve((1, 2, 3, 4, 8, 16), (10.0, 15.0, 15.2, 15.4, 30.0, 50.0), 1.0, 0.3, 0.002)
 
 
 def any_networks(chance):
@@ -68,6 +69,8 @@ def test_a_batch_prices_each_policy_as_plain_replay_does(seed):
     trace = trace_of(
         *positions, guess_ms=guess_ms, general=general, denoised=denoised, lookups=lookups
     )
+    shape = AnswerShape(chance.randint(9, 999), chance.random() < 0.5, chance.choice([0, 0.6, 1]))
+    trace = replace(trace, shape=shape)
     policies = [any_decisions(chance) for _ in range(24)]
     cost = samples([trace])[0].cost(DecisionBatch.of(policies), costs)
     assert cost.ms == pytest.approx([replay(trace, one, costs).priced_ms for one in policies])
