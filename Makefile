@@ -12,7 +12,9 @@ install: .venv/installed
 run: install
 	$(BIN)/gnusnode run
 
+# Only its second half needs torch, so it goes on without.
 demo: install
+	-deploy/install-training.sh
 	$(BIN)/python -m gnusnode.bench.demo
 
 test: lint

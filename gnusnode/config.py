@@ -173,7 +173,8 @@ def read_sources(home: Home, overrides: Sequence[str] = ()) -> Sources:
     with suppress(SettingError):  # whoever needs the key says what is wrong with it
         if swarm.key_file:
             sources = replace(sources, swarm=swarm_mark(swarm.name, read_key(swarm.key_file)))
-    if sources.swarm and (applied := read_applied(home)).swarm == sources.swarm:
+    # A command beside a stopped node may lack the flag that names the key.
+    if sources.swarm in ((applied := read_applied(home)).swarm, ""):
         try:
             (layered := replace(sources, fleet=applied.layer)).config  # noqa: B018 - it may raise
         except SettingError as error:  # as after a downgrade

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from gnusnode.config import FORMAT, NAME, entries
+from gnusnode.fleet.manifest.allowed import ALLOWED
 from scripts import limits_page
 
 ROOT = Path(__file__).parents[1]
@@ -27,12 +28,12 @@ def allowed(entry):
 
 
 def table():
-    rows = ["| Key | Default | Values | Meaning |", "|---|---|---|---|"]
+    rows = ["| Key | Default | Values | Manifest | Meaning |", "|---|---|---|---|---|"]
     for entry in entries():
         default = "" if entry.default is None else f"`{json.dumps(entry.default)}`"
-        rows.append(
-            f"| `{'.'.join(entry.key)}` | {default} | {allowed(entry)} | {entry.rule.doc} |"
-        )
+        key = ".".join(entry.key)
+        cells = f"`{key}`", default, allowed(entry), "yes" * (key in ALLOWED), entry.rule.doc
+        rows.append(f"| {' | '.join(cells)} |")
     return "\n".join(rows) + "\n"
 
 

@@ -1,13 +1,17 @@
-"""`python -m gnusnode.bench.demo`: one node works, a fresh one joins it, and starts out faster."""
+"""`python -m gnusnode.bench.demo`: one node works, a fresh one joins it, and starts out faster.
+
+Its second half is `fleet_demo`.
+"""
 
 import argparse
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 
-from gnusnode.bench import builtin_workload
+from gnusnode.bench import builtin_workload, fleet_demo
 from gnusnode.bench.aggregate import Series, gain, quotients, tabulate
 from gnusnode.bench.arms import own_arm
 from gnusnode.bench.runner import BenchRunner
@@ -73,6 +77,11 @@ def main() -> None:
     options = parser.parse_args()
     try:
         demonstrate(options.model, options.set, options.limit)
+        if find_spec("torch"):
+            print("\nNow a fleet is corrected and taught from one place.\n", flush=True)
+            fleet_demo.demonstrate(options.set)
+        else:
+            print("\nThe second half teaches a fleet, and needs deploy/install-training.sh.")
     except GnusError as error:
         sys.exit(str(error))
 

@@ -43,6 +43,7 @@ class ManifestEditor:
         if label is not None and not labels:
             raise SettingError("--label is empty.")
         self._operator, self._percent, self._label = operator, percent, "".join(labels)
+        self._counted = list(operator.models)  # the devices that a percentage is of
 
     def set(self, assignments: Sequence[str]) -> None:
         settings = {}
@@ -133,7 +134,9 @@ class ManifestEditor:
             return Stage(label=self._label) if self._label else None
         models, me = self._operator.models, self._operator.peer_id
         others = [peer for peer, model in models.items() if model and peer != me]
-        return changes.percent_stage(self._percent or 0, others if serving and others else models)
+        if serving and others:
+            self._counted = others
+        return changes.percent_stage(self._percent or 0, self._counted)
 
     def _amend(self, edits: Sequence[Entry], summary: str) -> None:
         heads = self._operator.heads
@@ -164,9 +167,9 @@ class ManifestEditor:
             return "every device"
         if stage.label:
             return f"the devices with the {stage}"
-        known = self._operator.models
-        chosen = sum(stage.includes(peer, ()) for peer in known)
-        return f"{stage}: {chosen} of the {count(len(known), 'device')} that this node knows"
+        chosen = sum(stage.includes(peer, ()) for peer in self._counted)
+        kind = "device" if self._operator.peer_id in self._counted else "other serving device"
+        return f"{stage}: {chosen} of the {count(len(self._counted), kind)} that this node knows"
 
 
 def _check_budget(entries: Sequence[Entry]) -> None:

@@ -55,6 +55,10 @@ class ChatClient:
             reply: Json = checked(self._http.get(path)).json()
         return reply
 
+    def post(self, path: str, body: Json) -> None:
+        with self.as_server_errors():
+            checked(self._http.post(path, json=body))
+
     def complete(self, body: Json) -> Json:
         """The whole response. A busy server, or a dropped connection, is tried again."""
         with self.as_server_errors():

@@ -12,7 +12,10 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["gnusnode"]):
+    from gnusnode.fleet import examples
+    from gnusnode.fleet.manifest import document, ledger
     from gnusnode.fleet.status import messages as status
+    from gnusnode.swarm.files import messages as files
     from gnusnode.swarm.learning import head_offers, policy_gossip
     from gnusnode.swarm.membership import clones
     from gnusnode.swarm.membership.directory import Announcement
@@ -28,6 +31,8 @@ import msgspec
 from tests.support.peer_messages import MESSAGES
 
 LIMIT = 1_000_000
+MODULES = status, clones, head_offers, policy_gossip, routing, messages
+MODULES += files, document, ledger, examples
 
 
 def kinds_in(module):
@@ -40,11 +45,7 @@ def kinds_in(module):
 
 KINDS = [
     *map(type, MESSAGES),
-    *(
-        kind
-        for module in (status, clones, head_offers, policy_gossip, routing, messages)
-        for kind in kinds_in(module)
-    ),
+    *(kind for module in MODULES for kind in kinds_in(module)),
 ]
 
 

@@ -2,8 +2,8 @@
 
     python -m tests.stress.simulator [SEED]
 
-Sync and its announcements are simulated on the real code. The other topics are modelled for an hour
-in which every node is busy, from their real messages and windows.
+Sync, its announcements and the manifest are simulated on the real code. The other topics are
+modelled for an hour in which every node is busy, from their real messages and windows.
 """
 
 import sys
@@ -17,6 +17,7 @@ from gnusnode.swarm.membership.directory import REPEAT_S, Announcement
 from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.swarm.protocol.wire import encode, sign
 from tests.support.graphs import identity
+from tests.support.manifests import churning_fleet
 from tests.support.simulation import GOSSIP_COPIES, busy_swarm, converge
 
 CHURN = 0.2
@@ -47,7 +48,21 @@ def other_topics(size):
     }
 
 
+def manifests(seed):
+    """Five are made, and the last two conflict. Every node must hold both, in the same order."""
+    fleet = churning_fleet(1000, seed, churn=CHURN)
+    seconds = fleet.run() - 600
+    held = {each.heads for each in fleet.ledgers.values()}
+    assert len(held) == 1, f"the nodes hold different manifests with seed {seed}"
+    assert {each.manifest.change.summary for each in held.pop()} == {"slots 4", "slots 5"}
+    print(
+        f"1000 nodes had the last manifest {seconds:.0f} s after it was made. "
+        f"KB a node for all five: {fleet.sent / 1e6:.0f}"
+    )
+
+
 def main(seed=1):
+    manifests(seed)
     totals, synced = [], []
     for size in (100, 1000):
         simulation = busy_swarm(size, seed, churn=CHURN)

@@ -181,7 +181,7 @@ class Rollout:
         for key in placed.keys() - wanted.keys():
             async with self._target.specialists() as store:
                 if store:
-                    await specialists.withdraw(store, placed[key], self._network.keys.tenants)
+                    await specialists.withdraw(store, placed[key])
                     self._applied.specialists.remove(placed[key])
                     self._save()
         refusals = []

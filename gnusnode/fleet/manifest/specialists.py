@@ -4,7 +4,7 @@ A device may have one of its own under the same name, as where `teach` ran. That
 the manifest's replaces it, and comes back when the manifest no longer names one.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 
 import trio
@@ -39,11 +39,11 @@ async def install(
     await store.install(placed.tenant, data)
 
 
-async def withdraw(store: SpecialistStore, placed: Placed, tenants: Collection[str]) -> None:
+async def withdraw(store: SpecialistStore, placed: Placed) -> None:
     key, aside = (placed.tenant, placed.name), trio.Path(_aside(store, placed))
     held = store.held.get(key)
     refused = placed.installed and store.path(*key) in store.refused
-    if placed.tenant in tenants and ((held and held.hash in placed.installed) or refused):
+    if refused or (held and held.hash in placed.installed):
         if held and await aside.exists():
             await store.install(placed.tenant, await aside.read_bytes())
         else:

@@ -1,0 +1,55 @@
+"""Real hosts answer the operator's orders for their examples, and nobody else's."""
+
+import secrets
+
+import pytest
+
+from gnusnode.fleet.examples import EXAMPLES, PAGE_BYTES, Ask, ExampleExchange, Order, open_boxes
+from gnusnode.swarm.protocol.identity import Identity
+from gnusnode.swarm.protocol.network import Unreachable
+from gnusnode.swarm.protocol.wire import Envelope, sign
+from gnusnode.tenants import Tenant
+from tests.support.hosts import hosts_in, neighbours, peer_id, until
+from tests.support.manifests import AUTHORITY, OPERATOR
+
+ACME = {"acme": Tenant("acme", "keyed", b"a" * 32)}
+LINES = [
+    {
+        "request": {"messages": [{"role": "user", "content": letter * (PAGE_BYTES // 3)}]},
+        "answer": "ok",
+    }
+    for letter in "aü"
+] + [{"request": {"messages": [{"role": "user", "content": "\u2028"}]}, "answer": "ok"}]
+
+
+async def test_examples_pass_a_hub_without_the_key_and_only_the_operator_reads_them(tmp_path):
+    async def read(tenant):
+        return [*LINES, {"not": "an example"}]
+
+    async with hosts_in(tmp_path) as hosts:
+
+        async def start(name, *through, **options):
+            swarm = hosts.build(name, *through, **options)
+            exchange = ExampleExchange(swarm.network, AUTHORITY, read)
+            return await hosts.run(swarm), exchange
+
+        hub, _ = await start("hub")
+        portless = {"tenants": ACME, "settings": {"listen": ()}}
+        till, _ = await start("till", hub, **portless)
+        laptop, exchange = await start("laptop", hub, **portless)
+        await until(lambda: len(neighbours(hub)) == 2 and neighbours(till) and neighbours(laptop))
+
+        def order(by):
+            wanted = Order(peer_id(till), till.network.keys.tag("acme"), secrets.token_bytes(16))
+            return sign(by, AUTHORITY.domain(EXAMPLES.name), wanted)
+
+        gathered = await exchange.gather("acme", used := order(OPERATOR), [peer_id(hub)])
+        assert (len(gathered.boxes), gathered.neighbours) == (2, (peer_id(hub),))
+        assert open_boxes(OPERATOR, gathered.boxes) == LINES
+        assert open_boxes(laptop.network.identity, gathered.boxes) == []
+
+        for refused in used, order(Identity()):
+            with pytest.raises(Unreachable):
+                async with hub.network.open(peer_id(till), EXAMPLES) as stream:
+                    await stream.send(Ask(refused))
+                    await stream.receive(Envelope)
