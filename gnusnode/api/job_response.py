@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import ClassVar, Protocol
+from typing import Protocol
 
 import trio
 from pydantic_core import to_json
@@ -22,7 +22,7 @@ _STREAM_HEADERS = [(b"cache-control", b"no-store"), (b"x-accel-buffering", b"no"
 class Writer(Protocol):
     """Writes one response in one API's form: either `whole`, or the parts of a stream."""
 
-    stream_type: ClassVar[str]
+    stream_type: str
 
     def whole(self, answers: Sequence[Answer]) -> Json: ...
 

@@ -191,7 +191,7 @@ class Samplers(StrictModel):
     """How tokens are chosen. These fields have the same names in every API."""
 
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64), WHOLE] | None = None
-    temperature: float | None = Field(None, ge=0, le=MAX_TEMPERATURE)
+    temperature: float | None = Field(default=None, ge=0, le=MAX_TEMPERATURE)
     top_p: Share | None = None
     top_k: Window | None = None
     min_p: Share | None = None
@@ -199,7 +199,7 @@ class Samplers(StrictModel):
     presence_penalty: Penalty = 0.0
     repeat_penalty: RepeatPenalty | None = None
     repeat_last_n: Window | None = None
-    stop: Stops = Field([])
+    stop: Stops = Field(default=[])
 
     # Each of these tunes a sampler that `neutral` requires to be off.
     ignored = frozenset(

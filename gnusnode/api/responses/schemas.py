@@ -73,7 +73,7 @@ class ToolChoice(StrictModel):
     type: Literal["auto", "required", "none", "function", "allowed_tools"]
     name: Name | None = None
     mode: Literal["auto", "required"] = "auto"
-    tools: Items[FunctionTool] = Field([], max_length=MAX_TOOLS)
+    tools: Items[FunctionTool] = Field(default=[], max_length=MAX_TOOLS)
 
 
 class TextFormat(StrictModel):
@@ -81,7 +81,7 @@ class TextFormat(StrictModel):
 
     type: Literal["text", "json_object", "json_schema"]
     name: Name = "answer"
-    given: Schema | None = Field(None, alias="schema")
+    given: Schema | None = Field(default=None, alias="schema")
 
 
 class Text(StrictModel):

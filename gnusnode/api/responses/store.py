@@ -51,7 +51,7 @@ class ResponseStore:
     def item(self, tenant: str, item_id: str) -> bytes:
         """An item's id is `KIND_JOB_INDEX`, and its response's is `resp_JOB`."""
         job = item_id.partition("_")[2].partition("_")[0]
-        stored = self._tenants.get(tenant, {}).get(f"resp_{job}")
+        stored = self._tenants.get(tenant, OrderedDict()).get(f"resp_{job}")
         if stored is None or item_id not in stored.items:
             raise _missing(f"item {item_id[:100]!r}", "input", "not_found")
         return stored.items[item_id]
