@@ -1,7 +1,7 @@
 """Fifty real hosts that join through one address: `python -m tests.stress.fifty_hosts [DRILL...]`.
 
 graph    the bootstrap node is killed, and a new fragment must reach all
-fleet    fifty daemons, twenty of them behind a relay, are listed by `fleet status`
+fleet    fifty daemons, twenty behind a relay, are listed by `fleet status` and take a setting
 """
 
 import json
@@ -16,6 +16,7 @@ from pathlib import Path
 from tests.support.daemons import eventually, gnusnode
 from tests.support.fleet import Worker, everyone_knows, seconds_until, verdict
 from tests.support.forked_fleet import forked_fleet
+from tests.support.operators import all_reach, setting
 
 HOSTS, PROCESSES, RELAYED = 50, 2, 20
 
@@ -57,26 +58,43 @@ def time_status(what, asker, offline=()):
     return verdict(f"fleet status, {what}", seconds, 5, "s")
 
 
+def time_setting(daemons, operator_key):
+    """From the command's start until every device has reloaded. Logs cost the least to watch."""
+    van, began = daemons[-1], time.monotonic()
+    reloads = {each: each.log.count("ready") for each in daemons}
+    order = "fleet", "set", "vtg.half_life=1234", "--operator-key", operator_key
+    gnusnode(*order, "--home", van.home, check=True)
+    seconds_until(lambda: all(each.log.count("ready") > reloads[each] for each in daemons))
+    all_reach(van, 1, HOSTS)
+    seconds = time.monotonic() - began
+    assert setting(daemons[1], "vtg.half_life")["value"] == 1234
+    return verdict(f"a setting is in effect on all {HOSTS}", seconds, 10, "s")
+
+
 def fleet(folder):
     with forked_fleet(folder, HOSTS - RELAYED - 1, RELAYED) as daemons:
-        hub, till, dead, frozen, *_, van = daemons
-        eventually(
-            lambda: all("p2p-circuit" in str(d.status()["addresses"]) for d in daemons[-RELAYED:])
-        )
-        time.sleep(5)  # the last to start are still finding neighbours
-        before = [traffic(each) for each in daemons]
-        met = [time_status("from behind the relay", van)]
-        used = sorted(traffic(each) - was for each, was in zip(daemons, before, strict=True))
-        print(f"bytes for a device: {used[HOSTS // 2]:,} the median, {used[-1]:,} the most")
-        met += [time_status("from the relay", hub), time_status("from a device with a port", till)]
+        for van in daemons[-RELAYED:]:
+            eventually(lambda van=van: "p2p-circuit" in str(van.status()["addresses"]))
+        return measure(daemons, folder / "swarm.operator.key")
 
-        dead.kill()
-        os.kill(frozen.process.pid, signal.SIGSTOP)
-        met += [time_status("with one killed and one frozen", van, (dead, frozen))]
-        frozen.kill()
-        hub.kill()
-        met += [time_status("with the relay killed too", van, (dead, frozen, hub))]
-        return all(met)
+
+def measure(daemons, operator_key):
+    hub, till, dead, frozen, *_, van = daemons
+    time.sleep(5)  # the last to start are still finding neighbours
+    before = [traffic(each) for each in daemons]
+    met = [time_status("from behind the relay", van)]
+    used = sorted(traffic(each) - was for each, was in zip(daemons, before, strict=True))
+    print(f"bytes for a device: {used[HOSTS // 2]:,} the median, {used[-1]:,} the most")
+    met += [time_status("from the relay", hub), time_status("from a device with a port", till)]
+    met += [time_setting(daemons, operator_key)]
+
+    dead.kill()
+    os.kill(frozen.process.pid, signal.SIGSTOP)
+    met += [time_status("with one killed and one frozen", van, (dead, frozen))]
+    frozen.kill()
+    hub.kill()
+    met += [time_status("with the relay killed too", van, (dead, frozen, hub))]
+    return all(met)
 
 
 DRILLS = {"graph": graph, "fleet": fleet}
