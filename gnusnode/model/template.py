@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from types import MappingProxyType
 from typing import Any, NoReturn
@@ -17,7 +18,7 @@ from gnusnode.errors import BadRequest, ModelError
 from gnusnode.model.messages import Message, Tool, ToolCall
 from gnusnode.model.quoting import Quoting
 from gnusnode.model.tokenizer import Tokenizer
-from gnusnode.model.turns import alternating, without_system
+from gnusnode.model.turns import alternating, with_replies, without_system
 
 CallWriter = Callable[[Sequence[tuple[str, Json]]], str]  # from names and arguments
 
@@ -40,7 +41,7 @@ class Template:
         tool = Tool("probe_text", "A probe.", {"type": "object", "properties": {}})
         self.knows_tools = "probe_text" in self.probe([hello], [tool])
         self._shows_system = "probe_text" in self.probe([note, hello])
-        self._shows_later_system = "probe_text" in self.probe([Message("system", ""), note, hello])
+        self._shows_later_system = self.probe([note, note, hello]).count("probe_text") > 1
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
         """The prompt, up to where the assistant's answer starts."""
@@ -62,10 +63,10 @@ class Template:
             messages = alternating(messages)
         if not self._shows_system:
             messages = without_system(messages)
-        try:
-            return self._write(messages, tools, arguments, write_calls)
-        except BadRequest:
-            return self._write(alternating(messages), tools, arguments, write_calls)
+        for reshape in list, alternating:
+            with suppress(BadRequest):
+                return self._write(reshape(messages), tools, arguments, write_calls)
+        return self._write(with_replies(alternating(messages)), tools, arguments, write_calls)
 
     def probe(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
         """What the template makes of exactly these turns; nothing if it refuses them."""

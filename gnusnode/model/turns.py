@@ -16,6 +16,16 @@ def alternating(messages: Sequence[Message]) -> list[Message]:
     return merged([*system, *_single_calls(rest)])
 
 
+def with_replies(messages: Sequence[Message]) -> list[Message]:
+    """The assistant has a word between a result and the user's next turn."""
+    turns: list[Message] = []
+    for message in messages:
+        if message.role == "user" and turns and turns[-1].role == "tool":
+            turns.append(Message("assistant", "OK."))
+        turns.append(message)
+    return turns
+
+
 def without_system(messages: Sequence[Message]) -> list[Message]:
     """What the system said is said by the user."""
     if not any(map(_is_system, messages)):

@@ -126,6 +126,22 @@ def test_a_system_message_that_a_template_would_drop_is_kept(model):
     assert turns_of(model, source, S, U, S) == [("system", "s"), ("user", "u\n\ns")]
 
 
+def test_system_messages_are_joined_for_a_template_that_keeps_only_the_last(model):
+    rest = "(messages | rejectattr('role', 'eq', 'system') | list)"
+    last = "(messages | selectattr('role', 'eq', 'system') | list)[-1:]"
+    source = templates.chat().replace("in messages", f"in {last} + {rest}")
+    assert turns_of(model, source, S, S, U) == [("system", "s\n\ns"), ("user", "u")]
+
+
+def test_a_result_gets_a_reply_where_a_template_lets_no_user_follow_one(model):
+    check = templates.refusing(
+        "m.role == 'user' and loop.previtem and loop.previtem.role == 'tool'"
+    )
+    source = templates.chat(top="{% for m in messages %}" + check + "{% endfor %}")
+    turns = turns_of(model, source, U, *exchange(call("rain")), U)
+    assert [role for role, _ in turns] == ["user", "assistant", "tool", "assistant", "user"]
+
+
 def test_calls_are_told_one_at_a_time_to_a_template_that_takes_no_more(model):
     asking, first, second = exchange(call("rain", "1"), call("wind", "2"))
     first = Message("tool", "Wet", tool_call_id="1")

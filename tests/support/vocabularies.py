@@ -72,17 +72,17 @@ class Player:
             return True
         matcher = LLMatcher(self._vocabulary, prepared.request.grammar, log_level=0)
         assert not matcher.is_error(), matcher.get_error()
-        tokens = self._tokenizer.encode(text, special=True)
+        tokens = self._encode(text)
         return matcher.consume_tokens(tokens) and matcher.is_accepting()
 
     def read(self, prepared, text):
         """The whole answer as one delta."""
         assert self.accepts(prepared, text), f"the grammar refuses {text!r}"
-        return self._read(prepared, self._tokenizer.encode(text, special=True))
+        return self._read(prepared, self._encode(text))
 
     def improvise(self, prepared, seed, model_answer):
         """An answer that the grammar allows, of random tokens and random runs of another answer."""
-        chance, source = random.Random(seed), self._tokenizer.encode(model_answer, special=True)
+        chance, source = random.Random(seed), self._encode(model_answer)
         matcher, tokens = LLMatcher(self._vocabulary, prepared.request.grammar, log_level=0), []
         while not matcher.is_accepting():
             run = source[chance.randrange(len(source)) :][: chance.randint(1, 40)]
@@ -93,6 +93,11 @@ class Player:
             assert matcher.consume_tokens(run), matcher.get_error()
             tokens += run
         return self._read(prepared, tokens)
+
+    def _encode(self, text):
+        """As it follows other text: at the very start, SentencePiece would add a space."""
+        start = len(self._tokenizer.encode("\x02"))
+        return self._tokenizer.encode(f"\x02{text}", special=True)[start:]
 
     def _read(self, prepared, tokens):
         reader = prepared.reader()
