@@ -2,7 +2,10 @@
 
 import json
 
+import jsonschema
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from gnusnode.errors import BadRequest
 from gnusnode.model.messages import Tool
@@ -64,6 +67,23 @@ def test_whatever_the_grammar_allows_for_a_format_has_that_format(models, player
     for seed in range(8):
         ((_, arguments),) = calls_in(player.improvise(asked, seed, '02-29T@.://::"}}'))
         assert passes(schema, arguments["p"]).ok, arguments
+
+
+NUMBERS = [0, 0.05, 0.25, 1, 9, 9.5, 10, 19.99, 20, 100, -0.25, -1, -10, -19.99]
+BOUNDS = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"]
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(
+    kind=st.sampled_from([{"type": "number"}, COUNT, COUNT | {"multipleOf": 5}]),
+    bounds=st.dictionaries(st.sampled_from(BOUNDS), st.sampled_from(NUMBERS), max_size=2),
+)
+def test_a_range_allows_exactly_its_numbers(models, player, kind, bounds):
+    schema = {"anyOf": [kind | bounds, {"type": "null"}]}
+    valid = list(filter(jsonschema.Draft202012Validator(schema).is_valid, NUMBERS))
+    asked = prepared(models["json"], job(schema=schema))
+    allowed = [number for number in NUMBERS if player.accepts(asked, str(number))]
+    assert allowed == valid
 
 
 @pytest.mark.parametrize("name", FORMATS)
