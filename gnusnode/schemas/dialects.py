@@ -6,7 +6,9 @@ Only keywords that limit a value are kept. One whose own value makes no sense, s
 
 import math
 import re
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from gnusnode.model.messages import Schema
@@ -58,6 +60,7 @@ class _Rewriter:
         self._numbers: dict[int, int] = {}
         self._targets: list[Any] = []
         self._done: dict[int, Schema] = {}
+        self._portable = cache(lambda pattern: read_pattern(pattern).portable)
 
     def whole(self) -> Schema:
         root = self._rewritten(self._root)
@@ -73,7 +76,7 @@ class _Rewriter:
     def _rewritten(self, given: Schema) -> Schema:
         if id(given) not in self._done:
             node = _renamed({k: v for k, v in given.items() if v is not None or k == "const"})
-            found = _kinds(node) | _numbers(node) | _strings(node) | _names(node)
+            found = _kinds(node) | _numbers(node) | _strings(node, self._portable) | _names(node)
             found |= self._children(node) | self._reference(node, given)
             if node.get("uniqueItems") is True:
                 found["uniqueItems"] = True
@@ -89,7 +92,7 @@ class _Rewriter:
                 found[key] = [self._schema(each) for each in listed]
         for key in _NAMED_SCHEMAS:
             for name, each in _as(dict, node.get(key)).items():
-                name = read_pattern(name).portable if key == "patternProperties" else name
+                name = self._portable(name) if key == "patternProperties" else name
                 found.setdefault(key, {})[name] = self._schema(each)
         return found
 
@@ -168,10 +171,10 @@ def _number(given: Any) -> float | None:
     return None
 
 
-def _strings(node: Schema) -> Schema:
+def _strings(node: Schema, portable: Callable[[str], str]) -> Schema:
     found: Schema = {}
     if isinstance(node.get("pattern"), str):
-        found["pattern"] = read_pattern(node["pattern"]).portable
+        found["pattern"] = portable(node["pattern"])
     # Beside a pattern these two mislead: zod's "time" has no offset, and its "regex" is no regex.
     if isinstance(name := node.get("format"), str) and not (found and name in ("time", "regex")):
         found["format"] = _FORMAT_NAMED.get(name, name)

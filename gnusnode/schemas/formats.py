@@ -1,6 +1,8 @@
 """The strings that a grammar allows for each `format`: valid ones, of a bounded length."""
 
-import re
+from functools import cache
+
+from gnusnode.schemas.patterns import Node, read_pattern
 
 _LEAP_YEAR = r"(?:\d\d(?:0[48]|[2468][048]|[13579][26])|(?:0[48]|[2468][048]|[13579][26])00)"
 _YEAR = r"(?:[1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
@@ -59,10 +61,14 @@ _FORMATS = {
     "ipv6network": _IPV6_RANGE,
     "base64": "(?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?",
 }
+_FORMATS |= {f"uuid{version}": _uuid(str(version), "[89abAB]") for version in range(1, 9)}
 
 
-def format_pattern(name: str) -> str | None:
+def format_pattern(name: str) -> Node | None:
     """None for a format that is left to the verifier, or that nobody checks."""
-    if re.fullmatch("uuid[1-8]", name):
-        return f"^{_uuid(name[-1], '[89abAB]')}$"
-    return f"^(?:{_FORMATS[name]})$" if name in _FORMATS else None
+    return _read(name) if name in _FORMATS else None
+
+
+@cache
+def _read(name: str) -> Node:
+    return read_pattern(f"^(?:{_FORMATS[name]})$").tree

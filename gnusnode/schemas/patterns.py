@@ -5,9 +5,10 @@ Python's and Rust's additions are taken too, since pydantic passes them on: `(?i
 """
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from gnusnode.schemas import SchemaError
 from gnusnode.schemas.characters import (
@@ -100,6 +101,21 @@ def read_pattern(source: str) -> Pattern:
         if count > limit:
             raise SchemaError(f"has a pattern of over {limit} {what}: {named}")
     return pattern
+
+
+def patterns_in(schema: Any) -> Iterator[str]:
+    """Unread, from anywhere in the schema."""
+    waiting = [schema]
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, list):
+            waiting += node
+        elif isinstance(node, dict):
+            waiting += node.values()
+            if isinstance(node.get("pattern"), str):
+                yield node["pattern"]
+            if isinstance(node.get("patternProperties"), dict):
+                yield from node["patternProperties"]
 
 
 class _Parser:

@@ -148,7 +148,7 @@ class _Reader:
     def _text(self, nodes: Nodes) -> Text:
         patterns = _each(nodes, "pattern")[:MAX_HELD_PATTERNS]
         formats = filter(None, map(format_pattern, _each(nodes, "format")))
-        trees = map(self._tree, dict.fromkeys([*patterns, *formats]))
+        trees = dict.fromkeys([*map(self._tree, patterns), *formats])
         return Text(tuple(trees), *_counts(nodes, "Length"))
 
     def _array(self, nodes: Nodes) -> Array:

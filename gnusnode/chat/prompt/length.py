@@ -1,13 +1,15 @@
-"""Refuses a hopeless prompt before seconds go into rendering or tokenizing it."""
+"""Refuses a hopeless job before seconds go into its prompt or its grammar."""
 
 import json
 
 from gnusnode.chat.job import Job
 from gnusnode.errors import BadRequest
+from gnusnode.schemas.patterns import patterns_in
 
 MAX_TOKEN_CHARACTERS = 32  # on average over a prompt; real text has about 4
 MIN_TURN_TOKENS = 3  # that a template puts around a message or a call
 MAX_SCHEMAS_LENGTH = 256_000  # of all tools' parameters, whether or not the prompt shows them
+MAX_PATTERNS_LENGTH = 32_000
 
 
 def check_length(job: Job, context: int) -> None:
@@ -18,14 +20,23 @@ def check_length(job: Job, context: int) -> None:
         raise _too_long(f"{turns} messages and tool calls", context)
     characters = len(job.prompt or "") + sum(len(m.content) for m in job.messages)
     check_characters(characters + sum(len(c.name) + len(c.arguments) for c in calls), context)
-    if len(json.dumps([tool.parameters for tool in job.tools])) > MAX_SCHEMAS_LENGTH:
-        message = f"The parameters of all tools may take {MAX_SCHEMAS_LENGTH} characters at most."
-        raise BadRequest(message, param="tools")
+    _check_schemas(job)
 
 
 def check_characters(characters: int, context: int) -> None:
     if characters > MAX_TOKEN_CHARACTERS * context:
         raise _too_long(f"{characters} characters", context)
+
+
+def _check_schemas(job: Job) -> None:
+    parameters = [tool.parameters for tool in job.tools]
+    if len(json.dumps(parameters)) > MAX_SCHEMAS_LENGTH:
+        message = f"The parameters of all tools may take {MAX_SCHEMAS_LENGTH} characters at most."
+        raise BadRequest(message, param="tools")
+    patterns = [each for schema in (job.schema, *parameters) for each in set(patterns_in(schema))]
+    if sum(map(len, patterns)) > MAX_PATTERNS_LENGTH:
+        message = f"A request's patterns may take {MAX_PATTERNS_LENGTH} characters at most."
+        raise BadRequest(message, param="tools" if job.tools else "response_format")
 
 
 def _too_long(size: str, context: int) -> BadRequest:

@@ -4,10 +4,10 @@ Intersecting regular expressions can take any time, and in the node nothing coul
 """
 
 import hashlib
-import json
 
 from gnusnode.chat.job import Job
 from gnusnode.errors import BadRequest
+from gnusnode.schemas.patterns import patterns_in
 from gnusnode.verifiers.checker_process import CheckerProcess
 
 MAX_REMEMBERED = 1024
@@ -23,7 +23,7 @@ class GrammarTrial:
     async def check(self, job: Job, grammar: str | None) -> None:
         """Raises `BadRequest`."""
         schemas = [job.schema, *(tool.parameters for tool in job.tools)]
-        if grammar is None or '"pattern' not in json.dumps(schemas):
+        if grammar is None or not any(patterns_in(schemas)):
             return
         key = hashlib.sha256(f"{job.tenant}\0{grammar}".encode()).digest()
         if key not in self._passed and await self._checker.is_too_costly(grammar):

@@ -153,3 +153,12 @@ def test_tools_are_bounded_together_even_where_the_prompt_does_not_show_their_sc
     tools = tuple(Tool(f"t{n}", "", with_property({"title": "a" * 100_000})) for n in range(3))
     with pytest.raises(BadRequest, match="parameters of all tools"):
         prepared(models["fallback"], job(tools=tools))
+
+
+def test_patterns_are_bounded_together_and_a_repeated_one_counts_once(models):
+    def schema(patterns):
+        return {"properties": {f"p{n}": matching(each) for n, each in enumerate(patterns)}}
+
+    assert prepared(models["json"], job(schema=schema(["a" * 1000] * 40))).request.grammar
+    with pytest.raises(BadRequest, match="patterns may take"):
+        prepared(models["json"], job(schema=schema("a" * (1000 + n) for n in range(40))))
