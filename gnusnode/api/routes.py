@@ -25,6 +25,7 @@ from gnusnode.api.responses.store import ResponseStore
 from gnusnode.constants import Json
 from gnusnode.errors import Forbidden, Unavailable
 
+_ROLLOUT_FIGURES = ("number", "latest", "state", "fetched", "total", "left_out", "summary")
 _PAGE_PATHS = ("/", "/page.css", "/page.js", "/common.js", "/fleet.js")
 _PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _PAGE_HEADERS = {
@@ -110,7 +111,7 @@ class NodeRoutes:
 
     async def fleet(self, request: Request) -> Response:
         fleet, caller = await self._ready().fleet(), request.state.caller
-        devices = [_without_other_specialists(each, caller) for each in fleet["devices"]]
+        devices = [_device_for(caller, each) for each in fleet["devices"]]
         return JSONResponse(fleet | {"devices": devices})
 
     async def control(self, request: Request) -> Response:
@@ -135,15 +136,29 @@ def _without_other_tenants(status: Json, caller: Caller) -> Json:
         vtg["by_tenant"] = {name: n for name, n in vtg["by_tenant"].items() if caller.sees(name)}
     if "specialists" in status:
         status["specialists"] = [s for s in status["specialists"] if caller.sees(s["tenant"])]
+    if "faults" in status and not caller.sees_all:
+        status["faults"] = _without_causes(status["faults"])
     for peer in status.get("peers", ()):
         peer["tenants"] = list(filter(caller.sees, peer["tenants"]))
     return status
 
 
-def _without_other_specialists(device: Json, caller: Caller) -> Json:
+def _device_for(caller: Caller, device: Json) -> Json:
+    if caller.sees_all:
+        return device
     seen = [each for each in device["specialists"] if caller.sees(each["tenant"])]
-    others = device["other_specialists"] + len(device["specialists"]) - len(seen)
-    return device | {"specialists": seen, "other_specialists": others}
+    rollout = device["rollout"]
+    return device | {
+        "specialists": seen,
+        "other_specialists": device["other_specialists"] + len(device["specialists"]) - len(seen),
+        "rollout": rollout and {key: rollout[key] for key in _ROLLOUT_FIGURES},
+        "faults": _without_causes(device["faults"]),
+    }
+
+
+def _without_causes(faults: list[str]) -> list[str]:
+    """A cause follows a colon, and may name another tenant, its specialists or its key file."""
+    return [fault.partition(": ")[0].removesuffix(".") + "." for fault in faults]
 
 
 async def _no_route(request: Request, error: Exception) -> NoReturn:

@@ -38,9 +38,14 @@ class Caller:
     tenants: tuple[str, ...]  # those that it may act for, its usual one first
     has_key: bool = False
 
+    @property
+    def sees_all(self) -> bool:
+        """A key limits even the operator to its own tenants."""
+        return self.origin.operator and not self.has_key
+
     def sees(self, tenant: str) -> bool:
-        """Whether the status may show that tenant. A key limits even the operator to its own."""
-        return tenant in self.tenants or (self.origin.operator and not self.has_key)
+        """Whether the status may show that tenant."""
+        return tenant in self.tenants or self.sees_all
 
     def tenant(self, named: str | None) -> str:
         if not self.tenants:

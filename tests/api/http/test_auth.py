@@ -1,3 +1,4 @@
+import signal
 import stat
 
 import httpx
@@ -175,3 +176,19 @@ def test_a_line_that_may_not_be_the_key_that_was_meant_is_named(keyed, line):
     with pytest.raises(SettingError, match="line 2") as refused:
         Authenticator(ApiSettings(), keyed)
     assert "sk-one" not in str(refused.value)
+
+
+def test_only_the_operator_sees_the_cause_of_a_fault(guarded):
+    def seen(key=None):
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        paths = "/gnus/v1/status", "/gnus/v1/fleet"
+        return [guarded.http.get(path, headers=headers).text for path in paths]
+
+    (config := guarded.home / "config.toml").write_text("[tenants.hidden]\nkey = 1\n")
+    guarded.process.send_signal(signal.SIGHUP)
+    try:
+        eventually(lambda: all("tenants.hidden" in text for text in seen()))
+        for text in seen("acme-key"):
+            assert "A reload was refused." in text and "hidden" not in text
+    finally:
+        config.unlink()
