@@ -84,7 +84,7 @@ class Dispatcher:
             raise Unavailable("This node has no model. Set model.name.", code="no_model")
 
         def count(job: Job, answer: Answer) -> None:
-            self.metrics.count_answer(answer)
+            self.metrics.count_answer(job.tenant, answer)
             self.activity.count_answer(answer)
             self.traffic.add(job.tenant, answer)
             if feedback := self.ready().feedback:

@@ -1,5 +1,6 @@
 """Runs a request's jobs, and sends their answers whole or as a stream, in any API's form."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
@@ -53,7 +54,8 @@ class JobResponse(Response):
         self._deadlines = deadlines
         self._count = count
         self._answers: dict[int, Answer] = {}
-        self._all_accepted = trio.Event()
+        self._all_accepted = False
+        self._unsent: deque[tuple[int, Delta]] = deque()
         self._streaming = False
         self._write_lock = trio.Lock()
 
@@ -65,7 +67,8 @@ class JobResponse(Response):
                     # One by one, since building a prompt and a grammar cannot be cancelled.
                     for index in indexes:
                         await nursery.start(self._answer, index, send)
-                    self._all_accepted.set()
+                    self._all_accepted = True
+                    await self._flush(send)
         except Exception as error:
             if not self._streaming:
                 raise
@@ -87,15 +90,23 @@ class JobResponse(Response):
         job = self._parsed.jobs[index]
         async with self._answerer.answer(job) as events:
             task_status.started()
-            await self._all_accepted.wait()  # a refusal of a later choice still gets its status
             async for event in events:
                 if isinstance(event, Answer):
                     self._answers[index] = event
                     self._count(job, event)
                 elif self._parsed.stream:
-                    async with self._write_lock:
-                        await self._begin(send)
-                        await _send_part(self._writer.delta(index, event), send)
+                    self._unsent.append((index, event))
+                    await self._flush(send)
+
+    async def _flush(self, send: Send) -> None:
+        """Deltas wait until every choice is accepted, so that a refusal still gets its status.
+
+        The jobs do not wait: a reload accepts no more until those under way have ended.
+        """
+        async with self._write_lock:
+            while self._all_accepted and self._unsent:
+                await self._begin(send)
+                await _send_part(self._writer.delta(*self._unsent.popleft()), send)
 
     async def _begin(self, send: Send) -> None:
         if not self._streaming:

@@ -20,12 +20,14 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from gnusnode import __version__
 from gnusnode.chat.job import Answer
+from gnusnode.constants import Json
 
 log = structlog.get_logger()
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PREFIX = "gnusnode"
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_SPECIALIST = ("tenant", "specialist", "version")
 _CONFIDENCES = (0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.99)
 
 
@@ -45,6 +47,7 @@ class Metrics:
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._metric_sources: Sequence[MetricSource] = ()
+        self._specialists: Callable[[], list[Json]] = list
         self._registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(namespace=_PREFIX, registry=registry)
@@ -66,27 +69,31 @@ class Metrics:
             "decode_seconds", "From an answer's first token to its last."
         )
         self._by_specialist = self._counter(
-            "specialist_answers", "Answers that a specialist wrote.", "specialist", "version"
+            "specialist_answers", "Answers that a specialist wrote.", *_SPECIALIST
         )
         self._confidence = Histogram(
             f"{_PREFIX}_confidence",
             "The chance that a specialist's answer is right.",
-            ["specialist"],
+            ["tenant", "specialist"],
             buckets=_CONFIDENCES,
             registry=registry,
         )
-        self.describe_node("none", "none", ())
+        self.describe_node("none", "none", (), list)
 
     def describe_node(
-        self, model: str, kernels: str, metric_sources: Sequence[MetricSource]
+        self,
+        model: str,
+        kernels: str,
+        metric_sources: Sequence[MetricSource],
+        specialists: Callable[[], list[Json]],
     ) -> None:
         self._info.info({"version": __version__, "model": model, "kernels": kernels})
-        self._metric_sources = metric_sources
+        self._metric_sources, self._specialists = metric_sources, specialists
 
     def count_request(self, route: str, status: int) -> None:
         self._requests.labels(route, status).inc()
 
-    def count_answer(self, answer: Answer) -> None:
+    def count_answer(self, tenant: str, answer: Answer) -> None:
         self._answers.labels(answer.finish_reason).inc()
         self._repairs.inc(answer.repairs)
         for verifier, verdict in answer.verdicts.items():
@@ -98,15 +105,15 @@ class Metrics:
         self._decode.observe(answer.timings.decode_ms / 1000)
         self._count_drafts(answer)
         if specialist := answer.specialist:
-            self._by_specialist.labels(specialist.name, specialist.version).inc()
+            self._by_specialist.labels(tenant, specialist.name, specialist.version).inc()
             if answer.confidence is not None:
-                self._confidence.labels(specialist.name).observe(answer.confidence)
+                self._confidence.labels(tenant, specialist.name).observe(answer.confidence)
 
     def count_embedded(self, tokens: int) -> None:
         self._tokens.labels("embedded").inc(tokens)
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
+    def render(self, sees: Callable[[str], bool]) -> bytes:
+        return generate_latest(_Visible(self._registry, sees))
 
     def write(self, path: Path) -> None:
         """For node_exporter, which must never see half a file."""
@@ -119,6 +126,10 @@ class Metrics:
         for source in self._metric_sources:
             family = CounterMetricFamily if source.counter else GaugeMetricFamily
             yield family(f"{_PREFIX}_{source.name}", source.doc, source.read())
+        held = GaugeMetricFamily(f"{_PREFIX}_specialist_info", "Installed.", labels=_SPECIALIST)
+        for each in self._specialists():
+            held.add_metric([each["tenant"], each["name"], str(each["version"])], 1)
+        yield held
 
     def _count_drafts(self, answer: Answer) -> None:
         account = answer.account
@@ -137,6 +148,23 @@ class Metrics:
 
     def _histogram(self, name: str, doc: str) -> Histogram:
         return Histogram(f"{_PREFIX}_{name}", doc, buckets=_SECONDS, registry=self._registry)
+
+
+@dataclass(frozen=True)
+class _Visible:
+    """The registry, without the samples of tenants that a caller may not see."""
+
+    registry: CollectorRegistry
+    sees: Callable[[str], bool]
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self.registry.collect():
+            family.samples = [
+                sample
+                for sample in family.samples
+                if "tenant" not in sample.labels or self.sees(sample.labels["tenant"])
+            ]
+            yield family
 
 
 def _count_stages(counter: Counter, label: str, drafted: int, accepted: int) -> None:

@@ -97,7 +97,8 @@ class NodeRoutes:
         return JSONResponse({"status": "ok"})
 
     async def scrape(self, request: Request) -> Response:
-        return Response(self._dispatcher.metrics.render(), media_type=CONTENT_TYPE)
+        text = self._dispatcher.metrics.render(request.state.caller.sees)
+        return Response(text, media_type=CONTENT_TYPE)
 
     async def status(self, request: Request) -> Response:
         backend = self._ready()

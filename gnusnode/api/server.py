@@ -53,7 +53,7 @@ class Server:
         """Answer with this from now on. Requests under way keep the backend that they had."""
         self._dispatcher.backend = backend
         self._dispatcher.metrics.describe_node(
-            backend.model, backend.kernels, backend.metric_sources
+            backend.model, backend.kernels, backend.metric_sources, backend.specialists
         )
         self._choose_embedding_model()
 

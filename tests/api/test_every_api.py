@@ -74,7 +74,9 @@ def test_keys_names_deadlines_verifiers_and_metrics_apply(guarded, api, route):
 def thinker(new_home):
     """Its template opens a thought, unless thinking is off."""
     (template := new_home() / "thinks.jinja").write_text(templates.THINKS["at once"])
-    with Daemon(new_home(), {"model.template_file": template}) as running:
+    (keys := template.with_name("keys")).write_text("bolt-key")
+    settings = {"model.template_file": template, "tenants.bolt.api_key_file": keys}
+    with Daemon(new_home(), settings) as running:
         yield running
 
 
@@ -100,6 +102,7 @@ def test_a_specialist_is_listed_and_counted_and_answers_greedily(thinker, model,
     taught = random_specialist(tmp_path, model)
     gnusnode("specialist", "import", taught, "--home", thinker.home, check=True)
     assert "orders" in [each["id"] for each in thinker.http.get("/v1/models").json()["data"]]
+    assert metric(thinker.http.get("/metrics").text, "specialist_info", specialist="orders") == 1
     assert "orders:latest" in json.dumps(thinker.http.get("/api/tags").json())
 
     def temperature(**fields):
@@ -115,3 +118,6 @@ def test_a_specialist_is_listed_and_counted_and_answers_greedily(thinker, model,
     assert reply(thinker, OLLAMA_CHAT, named).gnus["specialist"]["name"] == "orders"
     counted = thinker.http.get("/metrics").text
     assert metric(counted, "specialist_answers_total", specialist="orders") == 5
+    for route in "/metrics", "/v1/models", "/api/tags":
+        other = thinker.http.get(route, headers={"Authorization": "Bearer bolt-key"})
+        assert other.is_success and "orders" not in other.text
