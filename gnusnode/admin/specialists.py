@@ -1,6 +1,7 @@
 """What `gnusnode specialist` does in the node."""
 
 import base64
+import re
 from collections.abc import Mapping
 
 import msgspec
@@ -11,6 +12,7 @@ from gnusnode.api.backend import Control
 from gnusnode.constants import Json
 from gnusnode.errors import BadRequest, StorageError
 from gnusnode.model.loading import Model
+from gnusnode.specialists.card import NAME, NAME_RULE
 from gnusnode.specialists.store import SpecialistStore
 from gnusnode.tenants import Tenant
 
@@ -50,6 +52,12 @@ def specialist_controls(
             await file.seek(min(offset, model.size_bytes))
             return {"data": base64.b64encode(await file.read(MODEL_CHUNK_BYTES)).decode()}
 
+    async def next_version(arguments: Json) -> Json:
+        tenant, name = tenant_in(arguments, tenants), str(arguments.get("name"))
+        if not re.match(NAME, name):
+            raise BadRequest(f"A specialist's name has {NAME_RULE}. {name[:100]!r} does not.")
+        return {"version": await trio.to_thread.run_sync(store.next_version, tenant.name, name)}
+
     async def import_chunk(arguments: Json) -> Json:
         tenant, data = tenant_in(arguments, tenants), upload.add(arguments)
         return {} if data is None else (await store.install(tenant.name, data)).describe()
@@ -73,6 +81,7 @@ def specialist_controls(
     return {
         "specialist/list": listing,
         "specialist/model": model_chunk,
+        "specialist/next-version": next_version,
         "specialist/import": import_chunk,
         "specialist/export": export,
         "specialist/rollback": rollback,

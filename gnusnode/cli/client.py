@@ -15,6 +15,7 @@ from gnusnode.errors import GnusError
 from gnusnode.home import Home
 
 SYSTEM_SOCKET = Path("/run/gnusnode/gnusnode.sock")
+SYSTEM_HOME = Path("/var/lib/gnusnode")
 TIMEOUT_S = 600
 CHUNK_BYTES = 1_000_000  # of a file, so that each fits in a request
 
@@ -75,11 +76,23 @@ def exchange(
 
 def find_socket(home: Home) -> Path:
     """The home's socket; or the system service's, if no home was chosen and ours has none."""
-    unchosen = "GNUSNODE_HOME" not in os.environ and home == Home.find()
     # os.path, since Path.exists raises where a folder is closed to us.
-    if unchosen and not os.path.exists(home.socket) and os.path.exists(SYSTEM_SOCKET.parent):  # noqa: PTH110
+    if _unchosen(home) and not os.path.exists(home.socket) and os.path.exists(SYSTEM_SOCKET.parent):  # noqa: PTH110
         return SYSTEM_SOCKET
     return home.socket
+
+
+def refuse_if_service_stopped(home: Home) -> None:
+    """For a command that would go on without a node, and so change the wrong home."""
+    if _unchosen(home) and os.path.exists(SYSTEM_HOME):  # noqa: PTH110
+        raise GnusError(
+            "The system service is not running. Start it with `systemctl start gnusnode`, or set "
+            f"GNUSNODE_HOME={home.path} if you mean that home."
+        )
+
+
+def _unchosen(home: Home) -> bool:
+    return "GNUSNODE_HOME" not in os.environ and home == Home.find()
 
 
 def _connect(path: Path) -> socket.socket:

@@ -35,11 +35,16 @@ class ServerAsker:
     """An `Ask` that sends each request as it stands. A gnusnode is told not to learn from it."""
 
     def __init__(
-        self, client: ChatClient, model: str | None = None, specialist: str | bool | None = None
+        self,
+        client: ChatClient,
+        model: str | None = None,
+        specialist: str | bool | None = None,
+        tenant: str | None = None,
     ) -> None:
         """`model` answers, else the request's if the server lists that, else its first."""
         self._client = client
-        self._gnus = {"learn": False} | ({} if specialist is None else {"specialist": specialist})
+        given = {"learn": False, "specialist": specialist, "tenant": tenant}
+        self._gnus = {key: value for key, value in given.items() if value is not None}
         owners = self._models(required=model is None)
         self._choices = [] if model else list(owners)
         self.model = model or next(iter(owners), "")

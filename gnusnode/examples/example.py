@@ -87,6 +87,14 @@ class Example:
         ]
         return [*earlier, self]
 
+    def last_turn_only(self) -> "Example":
+        """With a `weight` of 0 on its earlier answers, which nobody has said are right."""
+        messages = [
+            {"weight": 0} | message if message.get("role") == "assistant" else message
+            for message in self.request["messages"]
+        ]
+        return replace(self, request=self.request | {"messages": messages})
+
     def line(self) -> Json:
         """The line of a file that reads as this example."""
         fields = {key: value for key, value in vars(self).items() if value is not None}

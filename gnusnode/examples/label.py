@@ -111,7 +111,9 @@ class _Labeller:
                 raise ServerError(f"The teacher refuses every request. {self._refusals[-1]}")
             return
         self._refused_in_a_row = 0
-        answered = replace(example, answer=reply.message, model_labelled=self._ask.model or "yes")
+        answered = replace(
+            example.last_turn_only(), answer=reply.message, model_labelled=self._ask.model or "yes"
+        )
         line = answered.line()
         if problem := await self._problem(answered, reply):
             line |= {"answer": None, "unsure_answer": reply.message, "problem": problem}

@@ -76,7 +76,7 @@ def parse_example(line: Any, name: str = "", family: str = "", where: str = "") 
     answer, accept, expect = (line.get(key) for key in ("answer", "accept", "expect"))
     *before, last = request["messages"]
     if "request" not in line and answer is None and before and last.get("role") == "assistant":
-        request, answer = request | {"messages": before}, last
+        request, answer = request | {"messages": before}, None if last.get("weight") == 0 else last
     if not isinstance(expect, dict | None):
         raise ExampleError("`expect` must be an object.")
     return Example(

@@ -45,9 +45,9 @@ def _conversations(examples: Sequence[Example]) -> list[Conversation | None]:
         continued |= {path[:length] for length in range(1, len(path) - 1)}
 
     def opening(path: Conversation) -> Conversation | None:
-        for length in range(1, len(path)):
-            if len(branches[path[:length]]) <= MAX_BRANCHES:
-                return path[:length]
+        shared = (at for at in range(1, len(path)) if len(branches[path[:at]]) > MAX_BRANCHES)
+        if (length := max(shared, default=0) + 1) < len(path):
+            return path[:length]
         return None if path[:-1] in continued else path
 
     return [opening(path) for path in paths]

@@ -203,7 +203,7 @@ def _posted(line: Json, defaults: RequestDefaults) -> Example:
 
 def _trimmed(example: Example) -> Example:
     kept = {key: value for key, value in example.request.items() if key in _KEPT_FIELDS}
-    return replace(example, request=kept)
+    return replace(example, request=kept).last_turn_only()
 
 
 def _encoded(example: Example, **more: object) -> bytes:

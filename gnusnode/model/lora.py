@@ -57,7 +57,7 @@ def write_lora(path: Path, weights: LoraWeights, metadata: Mapping[str, str]) ->
 
 
 def read_lora(path: Path) -> tuple[LoraWeights, dict[str, str]]:
-    """The weights as float32, and the metadata as `read_lora_metadata` gives it."""
+    """The weights as float32, and the text values that `write_lora` was given."""
     header = _read_lora_header(path)
     names = dict.fromkeys(name.rpartition(".")[0] for name in header.tensors)
     if odd := sorted({name + end for name in names for end in _SUFFIXES} ^ header.tensors.keys()):
@@ -76,11 +76,6 @@ def read_lora(path: Path) -> tuple[LoraWeights, dict[str, str]]:
     )
     _check(weights, str(path))
     return weights, _own_metadata(header)
-
-
-def read_lora_metadata(path: Path) -> dict[str, str]:
-    """The text values that `write_lora` was given. It reads no weights."""
-    return _own_metadata(_read_lora_header(path))
 
 
 def check_fit(weights: LoraWeights, model: GgufHeader, what: str) -> None:

@@ -5,7 +5,7 @@ A tenant's folder has NAME.gguf, which is served, and NAME.previous.gguf, which 
 
 import hashlib
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -94,6 +94,15 @@ class SpecialistStore:
 
     def previous(self, tenant: str, name: str) -> Path:
         return self.path(tenant, name).with_suffix(".previous.gguf")
+
+    def next_version(self, tenant: str, name: str) -> int:
+        """Above the previous version's too, which is the higher one after a rollback."""
+        versions = [0]
+        for path in self.path(tenant, name), self.previous(tenant, name):
+            with suppress(ModelError):
+                card, _ = read_specialist(path)
+                versions.append(card.version if card else 0)
+        return max(versions) + 1
 
     async def load_all(self, tenants: Iterable[str]) -> None:
         """A file that cannot be served stays where it is, and is listed in `refused`."""
@@ -212,9 +221,11 @@ class SpecialistStore:
     def _put_in_place(self, specialist: Specialist, incoming: Path) -> None:
         """In an order that leaves a whole file under the served name at every moment."""
         key = specialist.tenant, specialist.card.name
-        path, held = self.path(*key), self.held.get(key)
-        if held and held.hash != specialist.hash and path.exists():
-            replace_file(self.previous(*key), path.read_bytes())
+        path, previous = self.path(*key), self.previous(*key)
+        # A file that was refused may be sound, or may not be: it displaces no previous version.
+        kept = key in self.held or not previous.exists()
+        if kept and path.exists() and (data := path.read_bytes()) != incoming.read_bytes():
+            replace_file(previous, data)
         incoming.replace(path)
 
     def _require_file(self, tenant: str, name: str) -> None:

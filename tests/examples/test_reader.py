@@ -103,3 +103,11 @@ def test_a_missing_or_empty_file_is_named(tmp_path):
 def test_the_limit_holds_for_each_family():
     examples = [Example(str(i), "ab"[i % 2], chat("")) for i in range(6)]
     assert [each.id for each in first_of_each(examples, 2)] == ["0", "2", "1", "3"]
+
+
+def test_a_last_answer_of_weight_0_is_no_label():
+    messages = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "No", "weight": 0},
+    ]
+    assert not parse_example({"messages": messages}).is_labelled

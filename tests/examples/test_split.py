@@ -56,6 +56,11 @@ def test_a_shared_greeting_does_not_make_all_conversations_one():
     assert greeting in training
 
 
+def test_worked_examples_in_every_prompt_do_not_make_all_conversations_one():
+    _, held = split([conversation("One", "Two", f"Parcel {n}") for n in range(50)])
+    assert 4 <= len(held) <= 20
+
+
 def test_requests_may_differ_only_in_their_instructions():
     _, held = split([example("Go", "yes", system=f"Text {n}") for n in range(50)])
     assert 4 <= len(held) <= 20

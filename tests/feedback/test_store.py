@@ -10,6 +10,7 @@ from gnusnode.api.settings import ApiSettings
 from gnusnode.chat.job import Job, JobOptions
 from gnusnode.engine.request import SamplingParams
 from gnusnode.errors import BadRequest, Busy, Forbidden, StorageError, Unavailable
+from gnusnode.examples.reader import parse_example
 from gnusnode.feedback.segments import SegmentedLog
 from gnusnode.feedback.store import FLUSH_S, FeedbackStore
 from gnusnode.home import Home
@@ -165,3 +166,10 @@ async def test_forgetting_erases_one_tenant_and_what_it_has_waiting(store):
     await store.forget("shop")
     assert (await kept(store), store.holds("shop")) == ([], False)
     assert await kept(store, "../..") == [("question", "right")]
+
+
+async def test_a_correction_teaches_none_of_the_nodes_earlier_answers(store):
+    said = chat("Two rolls.")["messages"]
+    await post(store, "", messages=[*said, {"role": "assistant", "content": "wrong"}, *said])
+    [line] = await store.read("shop")
+    assert [turn.content for turn in parse_example(line).turns()] == ["right"]

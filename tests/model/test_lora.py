@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from gnusnode.errors import ModelError
-from gnusnode.model.lora import MAX_RANK, LoraWeights, read_lora, read_lora_metadata, write_lora
+from gnusnode.model.lora import MAX_RANK, LoraWeights, read_lora, write_lora
 
 NAME = "blk.0.attn_q.weight"
 A, B = np.random.default_rng(0).standard_normal((2, 64, 64), np.float32)
@@ -30,7 +30,7 @@ def foreign(path, tensors, kind="lora", quantised=None):
 def test_an_adapter_comes_back_in_half_precision_with_its_metadata(tmp_path):
     write_lora(tmp_path / "a.gguf", WEIGHTS, {"gnus.card": '{"name": "café"}'})
     weights, metadata = read_lora(tmp_path / "a.gguf")
-    assert metadata == read_lora_metadata(tmp_path / "a.gguf") == {"gnus.card": '{"name": "café"}'}
+    assert metadata == {"gnus.card": '{"name": "café"}'}
     assert (weights.architecture, weights.scale(NAME)) == ("llama", 2.0)
     for name, pair in WEIGHTS.tensors.items():
         for got, wanted in zip(weights.tensors[name], pair, strict=True):

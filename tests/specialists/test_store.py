@@ -8,6 +8,7 @@ import pytest
 import trio
 
 from gnusnode.chat.service import ChatService
+from gnusnode.drafters.heads.store import write_file
 from gnusnode.errors import BadRequest, ModelError, VerificationFailed
 from gnusnode.home import Home
 from gnusnode.model.messages import Omitted, Tool
@@ -130,7 +131,12 @@ async def test_versions_outlast_a_restart_and_a_rollback_swaps_them(node, file):
             await store.install("default", file(version=2))
     async with node() as (store, _):
         assert store.get("default", "orders").card.version == 2
-        assert [(await store.rollback("default", "orders")).card.version for _ in "ab"] == [1, 2]
+        assert [(await store.rollback("default", "orders")).card.version for _ in "abc"] == [
+            1,
+            2,
+            1,
+        ]
+        assert store.next_version("default", "orders") == 3
         await store.remove("default", "orders")
         assert not store.held and not list(store.path("default", "orders").parent.iterdir())
 
@@ -143,6 +149,15 @@ async def test_of_two_specialists_for_one_family_the_later_taught_serves(node, f
         assert chat.pin(order(system=None)).options.specialist is False
         with pytest.raises(BadRequest, match="another version"):
             await answer_of(chat, order(specialist="later@" + "0" * 64))
+
+
+async def test_a_file_that_was_refused_is_kept_when_another_replaces_it(node, file):
+    async with node() as (store, _):
+        path = store.path("default", "orders")
+    write_file(path, foreign := file(model="00"))
+    async with node() as (store, _):
+        await store.install("default", file(version=2))
+        assert store.previous("default", "orders").read_bytes() == foreign
 
 
 def flipped(data):

@@ -39,6 +39,7 @@ def evaluate(
         str | None, Option(metavar="NAME", help="Have this specialist answer every request.")
     ] = None,
     bare: Annotated[bool, Option("--bare", help="Ask the model without specialists.")] = False,
+    tenant: Annotated[str | None, Option(metavar="NAME", help="Ask as this tenant.")] = None,
     limit: Annotated[int | None, Option(min=1, help="The first N of each family.")] = None,
     clients: Annotated[int, Option(min=1, max=32, help="Requests in flight at once.")] = 1,
     settings: SetOption = None,
@@ -78,7 +79,7 @@ def evaluate(
         else:
             address, key = stack.enter_context(_running_node(home)), os.getenv("GNUS_API_KEY")
         server = stack.enter_context(closing(ChatClient(address, key)))
-        ask = ServerAsker(server, model if against else None, False if bare else specialist)
+        ask = ServerAsker(server, model if against else None, False if bare else specialist, tenant)
         examples = first_of_each(labelled, limit)
         stage = escape_controls(f"Asking {ask.model or address}")
         results = trio.run(

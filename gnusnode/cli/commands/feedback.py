@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gnusnode.cli.client import NoNode, call
+from gnusnode.cli.client import NoNode, call, refuse_if_service_stopped
 from gnusnode.cli.options import HomeOption, SetOption
 from gnusnode.constants import DEFAULT_TENANT, Json
 from gnusnode.home import Home
@@ -38,6 +38,7 @@ def _export(home: Home, overrides: list[str], arguments: Json) -> Json:
     try:
         return call(home, "feedback/export", arguments)
     except NoNode:
+        refuse_if_service_stopped(home)
         import trio
 
         from gnusnode.admin.feedback import feedback_controls

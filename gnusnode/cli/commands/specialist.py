@@ -14,7 +14,7 @@ from typing import Annotated
 
 import typer
 
-from gnusnode.cli.client import NoNode, Sender, call, upload
+from gnusnode.cli.client import NoNode, Sender, call, refuse_if_service_stopped, upload
 from gnusnode.cli.options import HomeOption, JsonOption, SetOption
 from gnusnode.cli.terminal import columns, escape_controls
 from gnusnode.constants import DEFAULT_TENANT, MB, Json
@@ -102,7 +102,7 @@ def import_(
 ) -> None:
     """Install a specialist or a LoRA adapter that was made elsewhere."""
     with node(Home.find(home), overrides) as send, tempfile.TemporaryDirectory() as scratch:
-        ready = _with_card(source, name, send("specialist/list", {}), tenant, Path(scratch))
+        ready = _with_card(source, name, send, tenant, Path(scratch))
         try:
             served = install(send, ready, tenant)
         except GnusError as error:
@@ -117,11 +117,8 @@ def install(send: Sender, path: Path, tenant: str) -> Json:
     return upload(send, "specialist/import", {"tenant": tenant}, path.read_bytes())
 
 
-def next_version(listing: Json, tenant: str, name: str) -> int:
-    same = (
-        each for each in listing["specialists"] if (each["tenant"], each["name"]) == (tenant, name)
-    )
-    return 1 + max((int(each["version"]) for each in same), default=0)
+def next_version(send: Sender, tenant: str, name: str) -> int:
+    return int(send("specialist/next-version", {"tenant": tenant, "name": name})["version"])
 
 
 @contextmanager
@@ -130,7 +127,7 @@ def node(home: Home, overrides: list[str] | None = None) -> Iterator[Sender]:
     try:
         call(home, "vtg/stats")
     except NoNode:
-        pass
+        refuse_if_service_stopped(home)
     else:
         yield partial(call, home)
         return
@@ -145,12 +142,12 @@ def node(home: Home, overrides: list[str] | None = None) -> Iterator[Sender]:
         yield lambda name, arguments: portal.call(run[name], arguments)
 
 
-def _with_card(source: Path, name: str | None, listing: Json, tenant: str, scratch: Path) -> Path:
+def _with_card(source: Path, name: str | None, send: Sender, tenant: str, scratch: Path) -> Path:
     """The source itself if it needs no change; else a specialist's file made from it."""
     from gnusnode.model.files.peft import read_peft
     from gnusnode.specialists.card import NAME, NAME_RULE, Card, read_specialist, write_specialist
 
-    model = listing["model"]
+    model = send("specialist/list", {})["model"]
     if source.is_dir():
         card, weights = None, read_peft(source, Path(model["path"]))
     else:
@@ -160,7 +157,7 @@ def _with_card(source: Path, name: str | None, listing: Json, tenant: str, scrat
     name = name or source.resolve().name.removesuffix(".gguf")
     if not re.match(NAME, name):
         raise BadRequest(f"A specialist's name has {NAME_RULE}. {name!r} does not; give --name.")
-    version = next_version(listing, tenant, name)
+    version = next_version(send, tenant, name)
     card = card or Card(name, version, model["fingerprint"], created=int(time.time()))
     write_specialist(scratch / "specialist.gguf", replace(card, name=name), weights)
     return scratch / "specialist.gguf"

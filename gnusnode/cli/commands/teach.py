@@ -134,7 +134,7 @@ def _run(
             typer.echo("Not installed: it is no better than what serves this job now.")
             return
         with node(home, overrides) as send:
-            version = next_version(send("specialist/list", {}), tenant, name)
+            version = next_version(send, tenant, name)
             card = replace(candidate.card, version=version, created=int(time.time()))
             write_specialist(path := space.scratch / "specialist.gguf", card, candidate.weights)
             install(send, path, tenant)
