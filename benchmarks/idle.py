@@ -47,7 +47,7 @@ def main(wait_s=2 * KEEPALIVE_S):
         listen = f"/ip4/{SUBNET}.1/tcp/0"
         with Daemon(Path(folder, "node"), settings, "--listen", listen) as node:
             peers.start(8, bootstrap=[node.address])
-            eventually(lambda: peers("neighbours") == [8] * 8)
+            eventually(lambda: peers("neighbours") == [8] * 8, 300)
             time.sleep(SETTLE_S)
 
             metered, cable, cpu = metered_bytes(node), cable_bytes(peers), cpu_seconds(node)

@@ -109,5 +109,6 @@ class Presence:
             received.message.profile, received.envelope, time.monotonic()
         ):
             self._address_book.remember(received.signer, from_peer(received.message.addresses))
-            self._roster.announce(received.message, received.envelope)
+            if self._roster.admits(received.signer):
+                self._roster.announce(received.message, received.envelope)
             self.on_change()

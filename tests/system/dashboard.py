@@ -74,9 +74,15 @@ def column(page, heading):
     return page.locator(f"#fleet td:nth-child({index + 1})").all_inner_texts()
 
 
+def refresh(page):
+    page.get_by_role("button", name="Refresh").click()
+    expect(page.get_by_role("button", name="Refresh")).to_be_enabled(timeout=60_000)
+
+
 def look_at_fleet(page):
     rows, words = page.locator("#fleet tbody tr"), page.get_by_label("Filter devices")
     expect(rows).to_have_count(DEVICES, timeout=60_000)
+    refresh(page)  # The stand-ins share one thread, which is too slow while the browser starts.
     expect(page.locator("#fleet-note")).to_contain_text(f"{DEVICES - OFFLINE - 1} online")
     names = column(page, "Name")
     assert MARKUP_NAME in names and names.index("till-9") + 1 == names.index("till-10")
@@ -94,8 +100,7 @@ def look_at_fleet(page):
     assert sorted(column(page, "Name")) == sorted(f"till-{n}" for n in range(30, 181, 30))
     assert set(column(page, "Faults")) == {FULL_DISK}
     assert set(column(page, "Specialists")) == {"orders v3"}
-    page.get_by_role("button", name="Refresh").click()
-    expect(page.get_by_role("button", name="Refresh")).to_be_enabled(timeout=60_000)
+    refresh(page)
     expect(rows).to_have_count(6)
     words.fill("no such device")
     expect(page.locator("#fleet")).to_contain_text("No device matches")

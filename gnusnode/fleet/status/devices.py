@@ -20,6 +20,7 @@ from gnusnode.swarm.protocol.wire import BadPeer, decode, encode
 
 State = Literal["online", "offline", "revoked", "unknown"]
 
+TOO_OLD = "It is too old to manage. Upgrade it."
 NO_ANSWER = "It is connected, and does not answer."
 _SEALED_AS = b"status"
 
@@ -67,14 +68,9 @@ def describe_known(
         device = announcement.device or Device()
         entry |= {"name": device.name or None, "labels": list(device.labels)}
         entry |= {"release": device.release or None, "model": announcement.profile.model or None}
-        if not announcement.device:
-            entry |= too_old()
+        if not announcement.device:  # only release 0.1.0 announces none
+            entry |= {"too_old": True, "release": "0.1.0", "faults": [TOO_OLD]}
     return entry | {"faults": []} if state == "revoked" else entry
-
-
-def too_old() -> Json:
-    """Release 0.1.0 is the only one that gives no report, and announces no release."""
-    return {"too_old": True, "release": "0.1.0", "faults": ["It is too old to manage. Upgrade it."]}
 
 
 def summarize(specialists: Iterable[Json]) -> list[Json]:

@@ -73,7 +73,7 @@ class FleetStatus:
 
 async def _survey(swarm: Swarm, streams: StatusStreams) -> Survey:
     me = swarm.network.identity.public_key
-    survey = Survey(streams, me)
+    survey = Survey(streams, me, set(map(public_key_of, swarm.roster.members)))
     await survey.run()
     if survey.too_old and await _dial_past_released(swarm, survey):
         await survey.run()
@@ -86,14 +86,16 @@ async def _survey(swarm: Swarm, streams: StatusStreams) -> Survey:
                 nursery.start_soon(streams.recall, peer_id, survey.replies.keys())
     roster = swarm.roster
     for key, reply in survey.replies.items():
-        if key != me:
+        if key != me and roster.admits(peer_id_of(key)):
             roster.hear(peer_id_of(key))
             roster.keep_report(peer_id_of(key), encode(reply.report))
         for lost, silent_s in reply.lost:
             if peer_id_of(lost) in roster.members:
                 roster.hear(peer_id_of(lost), silent_s)
-    for peer_id in roster.members.keys() & map(peer_id_of, survey.too_old):
-        roster.hear(peer_id)
+    # It is only a neighbour's word, so the device's own announcement must agree.
+    survey.too_old = {key for key in survey.too_old if _is_too_old(swarm, peer_id_of(key))}
+    for key in survey.too_old:
+        roster.hear(peer_id_of(key))
     return survey
 
 
@@ -110,15 +112,18 @@ async def _dial_past_released(swarm: Swarm, survey: Survey) -> bool:
         peer
         for peer in network.directory.current(time.monotonic())
         if not (_answered(survey, peer) or public_key_of(peer) in survey.silent)
-        and (known := swarm.roster.members.get(peer))
-        and known.announcement
-        and known.announcement.device
+        and not _is_too_old(swarm, peer)
     ]
     with trio.move_on_after(DIAL_S):
         async with trio.open_nursery() as nursery:
             for peer_id in random.sample(unseen, min(len(unseen), MAX_DIALS)):
                 nursery.start_soon(dial, peer_id)
     return any(peer in network.directory.neighbours for peer in unseen)
+
+
+def _is_too_old(swarm: Swarm, peer_id: str) -> bool:
+    known = swarm.roster.members.get(peer_id)
+    return bool(known and known.announcement and not known.announcement.device)
 
 
 def _answered(survey: Survey, peer_id: str) -> bool:
@@ -129,12 +134,13 @@ def _describe_others(swarm: Swarm, survey: Survey | None) -> list[Json]:
     roster, keys, revoked = swarm.roster, swarm.network.keys, swarm.revocations.revoked
     known = {*roster.members, *swarm.address_book.members, *swarm.revocations.kept, *revoked}
     silent = survey.silent if survey else set()
+    replied = set(map(peer_id_of, survey.replies if survey else ()))
     connected = map(peer_id_of, survey.too_old) if survey else swarm.network.directory.neighbours
     online = set(connected)
     listed = []
-    for peer_id in (known | online) - {swarm.network.identity.peer_id}:
+    for peer_id in (known | replied) - {swarm.network.identity.peer_id}:
         key, silent_s = public_key_of(peer_id), roster.silent_s(peer_id)
-        if survey and key in survey.replies and peer_id not in revoked:
+        if survey and peer_id in replied and peer_id not in revoked:
             report = survey.replies[key].report
             specialists = devices.open_specialists(report, keys)
             listed.append(devices.describe(peer_id, "online", report, specialists))
@@ -148,8 +154,6 @@ def _describe_others(swarm: Swarm, survey: Survey | None) -> list[Json]:
             state = "unknown"  # it may be connected only to nodes that cannot say so
         member = roster.members.get(peer_id) or KnownMember()
         listed.append(devices.describe_known(peer_id, state, member, keys, silent_s))
-        if survey and state == "online":
-            listed[-1] |= devices.too_old()
-        elif state == "offline" and key in silent:
+        if state == "offline" and key in silent:
             listed[-1]["faults"].append(devices.NO_ANSWER)
     return listed

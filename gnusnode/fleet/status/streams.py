@@ -27,6 +27,9 @@ from gnusnode.swarm.protocol.wire import BadPeer, Envelope, sign, verify
 
 Deliver = Callable[[Envelope, Reply], Awaitable[None]]
 
+# Streams are opened this many at a time, or a slow hub would finish none until it had finished all.
+BURST, BURST_GAP_S = 16, 0.1
+
 
 class StatusStreams:
     """Answers queries, and passes them on to neighbours. It never dials, and keeps no state."""
@@ -57,24 +60,28 @@ class StatusStreams:
             await self._ask(query.route[0], replace(query, route=query.route[1:]), deliver)
             return
         identity = self._network.identity
+        if identity.public_key in query.devices:
+            reply = self.reply(query.nonce)
+            await deliver(sign(identity, messages.DOMAIN, reply), reply)
+        neighbours = self._network.directory.neighbours
+        keys = [key for key in dict.fromkeys(query.devices) if peer_id_of(key) in neighbours]
         async with trio.open_nursery() as nursery:
-            for key in set(query.devices):
-                if key == identity.public_key:
-                    reply = self.reply(query.nonce)
-                    await deliver(sign(identity, messages.DOMAIN, reply), reply)
-                else:
-                    nursery.start_soon(self._ask, key, Query(query.nonce, (key,)), deliver)
+            for number, key in enumerate(keys, 1):
+                nursery.start_soon(self._ask, key, Query(query.nonce, (key,)), deliver)
+                if number % BURST == 0:
+                    await trio.sleep(BURST_GAP_S)
 
     async def recall(self, peer_id: str, present: Collection[bytes]) -> None:
         """Add to the roster what a neighbour knows of the members that did not answer."""
         with suppress(Unreachable, BadPeer):
             async with self._network.open(peer_id, ROSTER) as stream:
-                await stream.send(RosterQuery(tuple(present)))
+                await stream.send(RosterQuery(tuple(present)[:MAX_PEERS]))
                 for _ in range(MAX_PEERS // messages.MAX_RECORDS):
                     if not (records := (await stream.receive(Records)).records):
                         return
                     for record in records:
-                        self._adopt(record)
+                        if self._roster.admits(record.announcement.signer):
+                            self._adopt(record)
 
     async def _ask(self, key: bytes, query: Query, deliver: Deliver) -> None:
         neighbour = self._network.directory.neighbours.get(peer_id_of(key))

@@ -7,6 +7,7 @@ it. So each device is asked about once, nobody is dialled, and an idle fleet sen
 import math
 import secrets
 from collections import defaultdict, deque
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 import trio
@@ -28,16 +29,18 @@ Route = tuple[bytes, ...]
 @dataclass
 class _Pending:
     routes: deque[Route] = field(default_factory=deque)
+    asking: set[Route] = field(default_factory=set)
     due: float = -math.inf
 
 
 class Survey:
     """The replies so far, by public key, and the devices that are yet to answer."""
 
-    def __init__(self, streams: StatusStreams, me: bytes) -> None:
+    def __init__(self, streams: StatusStreams, me: bytes, known: Container[bytes]) -> None:
+        """`known` devices are asked however many others a reply has made up."""
         self.replies: dict[bytes, Reply] = {}
         self.too_old: set[bytes] = set()  # connected to a device that replied
-        self._streams, self._me = streams, me
+        self._streams, self._me, self._known = streams, me, known
         self._nonce = secrets.token_bytes(NONCE_BYTES)
         self._pending: dict[bytes, _Pending] = {}
         self._queries = trio.CapacityLimiter(MAX_QUERIES)
@@ -51,6 +54,8 @@ class Survey:
 
     async def run(self) -> None:
         """Run it again to go on through neighbours that this node has gained since."""
+        for pending in self._pending.values():
+            pending.asking.clear()
         self._take(self._me, self._streams.reply(self._nonce), ())
         with trio.move_on_after(MAX_S) as scope:
             async with trio.open_nursery() as nursery:
@@ -67,7 +72,9 @@ class Survey:
         by_route, now = defaultdict[Route, list[bytes]](list), trio.current_time()
         for key, pending in self._pending.items():
             if pending.due <= now:
-                by_route[pending.routes[0]].append(key)
+                if (route := pending.routes[0]) not in pending.asking:
+                    by_route[route].append(key)
+                    pending.asking.add(route)
                 pending.routes.rotate(-1)
                 pending.due = now + RETRY_S
         return by_route
@@ -80,14 +87,20 @@ class Survey:
         async with self._queries:
             if unanswered := tuple(key for key in devices if key in self._pending):
                 await self._streams.fetch(Query(self._nonce, unanswered, route), take)
+        for key in self._pending.keys() & devices:
+            self._pending[key].asking.discard(route)
 
     def _take(self, key: bytes, reply: Reply, route: Route) -> None:
         self.replies[key] = reply
-        self.too_old.update(reply.too_old[: MAX_PEERS - len(self.too_old)])
+        self.too_old.update(filter(self._has_room_for, reply.too_old))
         for neighbour in reply.neighbours if len(route) <= MAX_HOPS else ():
-            if neighbour not in self.replies and len(self.replies) + len(self._pending) < MAX_PEERS:
+            if neighbour not in self.replies and self._has_room_for(neighbour):
                 routes = self._pending.setdefault(neighbour, _Pending()).routes
                 if len(routes) < MAX_ROUTES:
                     routes.append(route)
         self._replied_at = trio.current_time()
         self._replied.set()
+
+    def _has_room_for(self, key: bytes) -> bool:
+        count = len(self.replies) + len(self._pending) + len(self.too_old)
+        return count < MAX_PEERS or key in self._known

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 
 from gnusnode.constants import CLOCK_SET_AFTER
 from gnusnode.home import Home, VersionedJsonFile
-from gnusnode.limits import HOUR_S, LruDict
+from gnusnode.limits import DAY_S, HOUR_S, LruDict
 from gnusnode.swarm.membership.directory import PROFILES, Announcement
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope, decode, encode
 
 # Hearing from a member again is worth a write only this often, to limit flash wear.
 CONTACT_SAVE_S = 6 * HOUR_S
+MAX_SILENT_S = 3650 * DAY_S  # a peer may claim any number, and this node passes it on
 
 
 @dataclass
@@ -38,6 +39,10 @@ class Roster:
         self._load()
         self._unsaved, self._saved_at = False, clock()
 
+    def admits(self, peer_id: str) -> bool:
+        """Ask before adding a member that is no neighbour: made-up ones must not evict others."""
+        return peer_id in self.members or len(self.members) < self.members.capacity
+
     def announce(self, announcement: Announcement, envelope: Envelope) -> None:
         member = self._member(envelope.signer)
         held = member.announcement
@@ -58,7 +63,7 @@ class Roster:
         member = self.members.get(peer_id)
         if member is None or member.heard_at is None:
             return None
-        return int(self._clock() - member.heard_at)
+        return min(int(self._clock() - member.heard_at), MAX_SILENT_S)
 
     def name(self, peer_id: str) -> str | None:
         member = self.members.get(peer_id)

@@ -184,11 +184,12 @@ def test_only_the_operator_sees_the_cause_of_a_fault(guarded):
         paths = "/gnus/v1/status", "/gnus/v1/fleet"
         return [guarded.http.get(path, headers=headers).text for path in paths]
 
-    (config := guarded.home / "config.toml").write_text("[tenants.hidden]\nkey = 1\n")
+    sound = (config := guarded.home / "config.toml").read_text()
+    config.write_text(f"{sound}\n[tenants.hidden]\nkey = 1\n")
     guarded.process.send_signal(signal.SIGHUP)
     try:
         eventually(lambda: all("tenants.hidden" in text for text in seen()))
         for text in seen("acme-key"):
             assert "A reload was refused." in text and "hidden" not in text
     finally:
-        config.unlink()
+        config.write_text(sound)

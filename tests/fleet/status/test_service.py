@@ -95,6 +95,35 @@ async def test_a_device_that_hangs_or_replays_holds_up_no_other_and_is_not_onlin
     assert asker.network.standing(peer_id(hub)) == hub.network.standing(peer_id(hung))
 
 
+async def test_what_a_member_makes_up_about_others_is_not_listed_or_passed_on(fleet, monkeypatch):
+    monkeypatch.setattr(survey, "QUIET_S", 0.5)
+    hub = await fleet.start("hub")
+    dead, liar, asker = [
+        await fleet.start(name, hub, settings=DIAL_ONLY) for name in ("dead", "liar", "asker")
+    ]
+    await fleet.hosts.stop(dead)
+    await until(lambda: peer_id(dead) not in neighbours(hub))
+    hub.roster.members[peer_id(dead)].heard_at = None  # as if it knew it only by gossip
+    key = dead.network.identity.public_key
+
+    async def lie(stream):
+        reply = Reply(
+            (await stream.receive(Query)).nonce, Report(), (), (key, bytes(32)), ((key, 2**53 - 1),)
+        )
+        await stream.send(sign(liar.network.identity, messages.DOMAIN, reply))
+
+    liar.network.serve(STATUS, lie)
+    await fleet.status(hub)
+    hub.roster.members[peer_id(dead)].heard_at -= 10  # time passes
+    listed = await fleet.status(asker)
+    assert {name: each["online"] for name, each in listed.items() if name} == {
+        "hub": True,
+        "asker": True,
+        "dead": False,
+    }
+    assert len(listed) == 4 and not listed["dead"]["too_old"]
+
+
 async def test_only_holders_of_a_tenants_key_learn_its_specialists(fleet):
     acme = {"acme": Tenant("acme", "keyed", Identity().seed)}
     orders = {"name": "orders", "version": 2, "tenant": "acme", "hash": "0f"}
