@@ -19,6 +19,8 @@ from gnusnode.swarm.protocol.wire import BadPeer, Envelope
 
 T = TypeVar("T")
 
+POLL_S = 0.05
+CATCH_UP_S = 5.0
 SPREAD_S = 3.0  # the longest that a change waits to reach the neighbours and to take effect here
 
 
@@ -44,15 +46,25 @@ class Gathering:
 def fleet_controls(fleet: FleetServices, profile: Callable[[], Profile]) -> Control:
     network, ledger = fleet.network, fleet.manifests.ledger
 
-    async def describe(_: Json) -> Json:
-        me = network.identity.peer_id
-        models = {each.peer_id: each.profile.fingerprint for each in network.members()}
+    async def describe(arguments: Json) -> Json:
+        if arguments.get("to_change"):
+            await _catch_up(fleet)
+        me, swarm = network.identity.peer_id, fleet.swarm
+        known = {peer: each.announcement for peer, each in swarm.roster.members.items()}
+        # Release 0.1.0 announces no device, and takes no manifest.
+        models = {
+            peer: each.profile.fingerprint
+            for peer, each in known.items()
+            if each and each.device and peer not in network.banned
+        }
         return {
             "peer_id": me,
             "authority": msgspec.to_builtins(fleet.authority),
             "heads": msgspec.to_builtins([each.envelope for each in ledger.heads]),
             "tenants": {name: network.keys.tag(name).hex() for name in network.keys.tenants},
             "models": models | {me: profile().fingerprint},
+            "online": [me, *(each.peer_id for each in network.members())],
+            "knows_most": len(known) > 0 and 2 * (1 + len(known)) > network.size,
         }
 
     async def upload(arguments: Json) -> Json:
@@ -73,7 +85,7 @@ def fleet_controls(fleet: FleetServices, profile: Callable[[], Profile]) -> Cont
 
         with trio.move_on_after(SPREAD_S):
             while not all(told()) or fleet.rollout.state().state == "trying":  # noqa: ASYNC110
-                await trio.sleep(0.05)
+                await trio.sleep(POLL_S)
         return {"neighbours": sum(told()), "refused": fleet.rollout.state().cause}
 
     async def examples(arguments: Json) -> Json:
@@ -96,6 +108,21 @@ def fleet_controls(fleet: FleetServices, profile: Callable[[], Profile]) -> Cont
         "fleet/submit": submit,
         "fleet/examples": examples,
     }
+
+
+async def _catch_up(fleet: FleetServices) -> None:
+    """A change that is made from an old manifest would conflict with the fleet's, and might win."""
+    swarm, manifests = fleet.swarm, fleet.manifests
+    with trio.move_on_after(CATCH_UP_S):
+        while swarm.settings.bootstrap or swarm.settings.mdns or manifests.neighbours():
+            if any(map(manifests.ledger.agrees_with, manifests.neighbours())):
+                return
+            await trio.sleep(POLL_S)
+    if swarm.settings.bootstrap and not (swarm.roster.members or manifests.ledger.heads):
+        raise BadRequest(
+            "This node has never reached its swarm, so a change could overwrite the fleet's "
+            "manifest. `gnusnode peers` says why."
+        )
 
 
 def _read(arguments: Json, kind: type[T]) -> T:

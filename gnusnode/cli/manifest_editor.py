@@ -92,16 +92,18 @@ class ManifestEditor:
             card, _ = read_specialist(path)
             if card is None:
                 raise ModelError(f"{path} is a plain LoRA. Run `gnusnode specialist import` first.")
-            models = {each.model.file.hash for each in self._operator.entries if each.model}
+            stage = self._stage(serving=True)
+            given = (each for each in self._operator.entries if stage or not each.stage)
+            models = {each.model.file.hash for each in given if each.model}
             if models and card.model not in models:
                 raise ModelError(
-                    f"{card.name} was taught on another model than the manifest's. Teach it "
-                    "again, or run `gnusnode fleet model` first."
+                    f"{card.name} was taught on another model than the manifest gives these "
+                    "devices. Teach it again, or run `gnusnode fleet model` first."
                 )
             file = SpecialistFile(
                 card.name, self._operator.upload(path), tag, card.version, card.model
             )
-        entry = Entry(specialist_key(tag, card.name), self._stage(serving=True), specialist=file)
+        entry = Entry(specialist_key(tag, card.name), stage, specialist=file)
         self._amend([entry], f"publish {card.name} v{card.version}")
 
     def withdraw(self, name: str, tenant: str) -> None:
@@ -136,7 +138,10 @@ class ManifestEditor:
         others = [peer for peer, model in models.items() if model and peer != me]
         if serving and others:
             self._counted = others
-        return changes.percent_stage(self._percent or 0, self._counted)
+        counted = self._counted if self._operator.knows_most else ()
+        return changes.percent_stage(
+            self._percent or 0, counted, self._operator.online & {*counted}
+        )
 
     def _amend(self, edits: Sequence[Entry], summary: str) -> None:
         heads = self._operator.heads

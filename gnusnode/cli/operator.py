@@ -26,7 +26,7 @@ CHUNKS_A_REQUEST = 4
 class FleetView:
     """The fleet, as the home's node knew it a moment ago."""
 
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: Home, *, to_change: bool = False) -> None:
         self.home = home
         if "swarm" not in get(home, "/gnus/v1/status"):
             raise GnusError("This node is in no swarm. Start it with --listen or --bootstrap.")
@@ -34,9 +34,11 @@ class FleetView:
             raise GnusError(
                 "This swarm has no key, and so no operator. `gnusnode swarm init` makes both."
             )
-        self._described = described = call(home, "fleet/describe")
+        self._described = described = call(home, "fleet/describe", {"to_change": to_change})
         self.peer_id: str = described["peer_id"]
         self.models: dict[str, str] = described["models"]  # each member's fingerprint, or ""
+        self.online: set[str] = set(described["online"])
+        self.knows_most: bool = described["knows_most"]  # of the members that there are
         self.authority = msgspec.convert(described["authority"], Authority)
         envelopes = msgspec.convert(described["heads"], list[Envelope])
         self.heads = [self.authority.open(each).manifest for each in envelopes]
@@ -57,8 +59,8 @@ class FleetView:
 class Operator(FleetView):
     """A view of the fleet, with the key that changes it."""
 
-    def __init__(self, home: Home, key_file: Path | None) -> None:
-        super().__init__(home)
+    def __init__(self, home: Home, key_file: Path | None, *, to_change: bool = False) -> None:
+        super().__init__(home, to_change=to_change)
         if key_file is None:
             key_file = home.path / "swarm.operator.key"
             if not os.path.isfile(key_file):  # noqa: PTH113 - the home may be closed to us

@@ -83,9 +83,7 @@ class ExampleExchange:
         order, pages = self._open(envelope), list[Page]()
 
         async def take(each: Envelope) -> None:
-            if (each.signer, each.sequence) != (order.device, len(pages)):
-                raise BadPeer("a page of examples that is another's, or out of order")
-            pages.append(verify(each, self._domain(order), Page, EXAMPLES.max_bytes))
+            pages.append(decode(each.body, Page, EXAMPLES.max_bytes))
 
         here = order.device == self._network.identity.peer_id
         await self._carry_out(Ask(envelope, () if here else (*via, order.device)), take)
@@ -103,15 +101,19 @@ class ExampleExchange:
                 await self._carry_out(ask, stream.send)
 
     async def _carry_out(self, ask: Ask, deliver: Callable[[Envelope], Awaitable[None]]) -> None:
+        """Every member on the way checks the pages, so a bad one is its sender's fault."""
+        order = self._open(ask.order)
         if not ask.onward:
-            for page in await self._answer(self._open(ask.order), ask.order.key):
+            for page in await self._answer(order, ask.order.key):
                 await deliver(page)
             return
         async with self._network.open(ask.onward[0], EXAMPLES) as stream:
             await stream.send(replace(ask, onward=ask.onward[1:]))
-            for _ in range(MAX_PAGES):
+            for number in range(MAX_PAGES):
                 page = await stream.receive(Envelope)
-                more = decode(page.body, Page, EXAMPLES.max_bytes).more
+                if (page.signer, page.sequence) != (order.device, number):
+                    raise BadPeer("a page of examples that is another's, or out of order")
+                more = verify(page, self._domain(order), Page, EXAMPLES.max_bytes).more
                 await deliver(page)
                 if not more:
                     return

@@ -27,7 +27,7 @@ class FleetServices:
         target: Target,
         read_examples: Callable[[str], Awaitable[list[Json]]],
     ) -> None:
-        self.network, settings = swarm.network, swarm.settings
+        self.swarm, self.network, settings = swarm, swarm.network, swarm.settings
         self.authority = Authority(settings.name, swarm_key[:LASTING_BYTES])
         self.manifests = ManifestExchange(home, self.network, self.authority)
         ledger = self.manifests.ledger

@@ -65,13 +65,13 @@ def facts(daemon):
     }
 
 
-def blank_head(fingerprint):
+def blank_head(fingerprint, shortlist=8):
     """The smallest that the format allows. Its zeros pack into next to nothing."""
     label = file_format.HeadMetadata(
-        "frozen_micro_mtp", None, fingerprint, HeadShape(576, 64, 64, 8)
+        "frozen_micro_mtp", None, fingerprint, HeadShape(576, 64, 64, shortlist)
     )
     tensors = {name: np.zeros(shape) for name, shape in file_format.layout(label).items()}
-    return file_format.encode(label, tensors | {"shortlist": np.arange(8)})
+    return file_format.encode(label, tensors | {"shortlist": np.arange(shortlist)})
 
 
 def prepare(home):

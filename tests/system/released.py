@@ -19,9 +19,9 @@ import venv
 from dataclasses import dataclass
 from pathlib import Path
 
+from gnusnode.drafters.heads.store import write_file
 from tests.support.daemons import LOOPBACK, TEST_SETTINGS, Daemon, eventually, gnusnode
-from tests.support.homes import FIXTURES, facts, unpack
-from tests.support.traffic import new_key
+from tests.support.homes import FIXTURES, HEAD, blank_head, control, facts, unpack
 
 RELEASES = {"0.1.0": "b7b6d41"}  # version: commit
 
@@ -302,6 +302,14 @@ def a_device_behind_it_is_reached_and_two_copies_of_one_back_off(old, new, start
             eventually(lambda: any("gnusnode reset" in str(n.status()) for n in (first, second)))
 
 
+def a_manifest_reaches_a_device_behind_it(old, new, start):
+    with start("far", "--listen", LOOPBACK, "--bootstrap", old.node.address) as far:
+        eventually(lambda: len(new.node.status()["peers"]) == 2)
+        key = "--operator-key", far.home.with_name("swarm.operator.key")
+        gnusnode("fleet", "set", "api.max_tokens=999", *key, "--home", new.node.home, check=True)
+        eventually(lambda: "manifest in effect" in far.log)
+
+
 def two_copies_of_it_do_not_throw_each_other_off(release, cache, folder, settings):
     with TODAY.daemon(folder / "hub", cache, settings, "--listen", LOOPBACK) as hub:
         join = "--bootstrap", hub.address
@@ -312,6 +320,17 @@ def two_copies_of_it_do_not_throw_each_other_off(release, cache, folder, setting
             with release.daemon(folder / "clone", cache, settings, *join):
                 eventually(lambda: hub.log.count("two devices have its identity") >= 3)
                 assert hub.log.count("peer joined") == 1, hub.log
+
+
+def a_head_is_fetched(sender, receiver):
+    """Each has a head of its own, so the receiver tries the other's on its own answers."""
+    status, size = sender.node.status(), 8 + len(sender.name)
+    write_file(sender.node.home / HEAD, blank_head(status["profile"]["fingerprint"], size))
+    control(sender.node, "heads/reload")
+    control(sender.node, "heads/publish", name="frozen_micro_mtp.general")
+    for topic in "the sea", "a fox", "Oslo", "bread":
+        receiver.node.chat(f"Write a long story about {topic}.", max_tokens=100)
+    eventually(lambda: re.search(r"head (adopted|declined|on trial)", receiver.node.log))
 
 
 def nobody_is_penalized(sender, receiver):
@@ -327,12 +346,18 @@ FLEET_CHECKS = [
     requests_are_routed,
     every_drafter_of_the_sender_can_be_named,
     a_stream_is_routed,
+    a_head_is_fetched,
     nobody_is_penalized,
 ]
 
 
 def check_fleet(release, cache, folder):
-    shared = {"swarm.key_file": new_key(folder), "swarm.serve_others": "true", "vtg.share_after": 1}
+    gnusnode("swarm", "init", "--home", folder, check=True)
+    shared = {
+        "swarm.key_file": folder / "swarm.key",
+        "swarm.serve_others": "true",
+        "vtg.share_after": 1,
+    }
     shared |= {"swarm.neighbours": 1}  # so today's nodes meet only through the release
 
     def peer(version, role, *flags):
@@ -357,6 +382,8 @@ def check_fleet(release, cache, folder):
                 for sender, receiver in (old, new), (new, old):
                     check(sender, receiver)
                     passed(check, f": {sender.name} to {receiver.name}")
+            a_manifest_reaches_a_device_behind_it(old, new, start)
+            passed(a_manifest_reaches_a_device_behind_it)
             a_device_behind_it_is_reached_and_two_copies_of_one_back_off(old, new, start)
             passed(a_device_behind_it_is_reached_and_two_copies_of_one_back_off)
     two_copies_of_it_do_not_throw_each_other_off(release, cache, folder, no_model)

@@ -79,4 +79,4 @@ def _editor(
     from gnusnode.cli.manifest_editor import ManifestEditor
     from gnusnode.cli.operator import Operator
 
-    return ManifestEditor(Operator(Home.find(home), key), percent, label)
+    return ManifestEditor(Operator(Home.find(home), key, to_change=True), percent, label)

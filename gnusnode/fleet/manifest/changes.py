@@ -22,13 +22,15 @@ from gnusnode.fleet.manifest.document import (
 from gnusnode.swarm.protocol.wire import encode
 
 
-def percent_stage(percent: int, devices: Collection[str]) -> Stage:
-    """Exactly that share of `devices`, rounded up, and about that share of any others."""
+def percent_stage(percent: int, devices: Collection[str], online: Collection[str] = ()) -> Stage:
+    """That share of `devices`, rounded up, and one at least of those that are `online`.
+
+    With no `devices`, each device has that chance.
+    """
     if not devices:
         return Stage(percent=percent, below=POSITIONS * percent // 100)
-    places = [*sorted(map(position, devices)), POSITIONS]
-    count = math.ceil(len(devices) * percent / 100)
-    return Stage(percent=percent, below=(places[count - 1] + places[count] + 1) // 2)
+    last = sorted(map(position, devices))[math.ceil(len(devices) * percent / 100) - 1]
+    return Stage(percent=percent, below=1 + max(last, min(map(position, online), default=0)))
 
 
 def edited(entries: Sequence[Entry], edits: Sequence[Entry]) -> tuple[Entry, ...]:

@@ -115,10 +115,10 @@ class Manifest:
     def number(self) -> int:
         return self.change.number
 
-    def files(self) -> dict[str, ModelFile | SpecialistFile]:
-        """Every file that it or its rollback names, by hash."""
+    def files(self) -> list[ModelFile | SpecialistFile]:
+        """Every file that it or its rollback names."""
         named = (each.model or each.specialist for each in self.previous + self.entries)
-        return {each.file.hash: each for each in named if each}
+        return [each for each in named if each]
 
     def plan(self, peer_id: str, labels: Collection[str]) -> Plan:
         mine = (e for e in self.entries if e.stage is None or e.stage.includes(peer_id, labels))

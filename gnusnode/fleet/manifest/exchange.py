@@ -1,5 +1,6 @@
 """Keeps the ledger on disk, and runs both ends of `/gnus/manifest/1`."""
 
+import math
 import random
 from collections.abc import Callable
 
@@ -16,6 +17,7 @@ from gnusnode.swarm.sync.service import Wakeup
 log = structlog.get_logger()
 
 MAX_CALLS = 16  # at once
+SAVE_AGAIN_S = 60.0  # if the disk refused
 FAR_CALLS = 8  # to members that are not neighbours, for each change
 FAR_DELAY_S = 2.0  # so that a newcomer has heard of them
 
@@ -29,6 +31,7 @@ class ManifestExchange:
         self._network = network
         self._record = VersionedJsonFile(home.path / "manifest.json", 1)
         self._wakeup, self._wake_far = Wakeup(), Wakeup()
+        self._save_at = math.inf
         self._calls = trio.CapacityLimiter(MAX_CALLS)
         try:
             stored = map(bytes.fromhex, (self._record.read() or {}).get("heads", ()))
@@ -45,7 +48,9 @@ class ManifestExchange:
             while True:
                 while peer := self.ledger.next_call():
                     nursery.start_soon(self._call_neighbour, peer)
-                await self._wakeup.wait([self.ledger.due.next_at])
+                await self._wakeup.wait([self.ledger.due.next_at, self._save_at])
+                if self._save_at <= trio.current_time():
+                    self._save()
 
     def submit(self, envelope: Envelope) -> None:
         """Take a manifest from the operator. Raises `BadPeer`."""
@@ -56,8 +61,13 @@ class ManifestExchange:
         """Those that take manifests."""
         return [each.peer_id for each in self._network.members() if MANIFEST.name in each.protocols]
 
+    def _save(self) -> None:
+        heads = [encode(each.envelope).hex() for each in self.ledger.heads]
+        saved = self._record.write({"heads": heads})
+        self._save_at = math.inf if saved else trio.current_time() + SAVE_AGAIN_S
+
     def _changed(self) -> None:
-        self._record.write({"heads": [encode(each.envelope).hex() for each in self.ledger.heads]})
+        self._save()
         current, *lost = (each.manifest.change for each in self.ledger.heads)
         log.info("manifest received", number=current.number, change=current.summary)
         for each in lost:

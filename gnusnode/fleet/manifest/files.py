@@ -94,24 +94,23 @@ class FleetFiles:
 
     async def prune(self, in_use: Collection[str]) -> None:
         """Delete all but those hashes, and the files of the manifest and of its rollback."""
-        named = self._named()
+        named = {hash for hash, _ in self._named()}
         if self._uploaded in named:
             self._uploaded = None
         kept = {*in_use, self._uploaded, *named}
         await self._delete([each.name for each in self.folder.glob("*") if each.name not in kept])
 
     async def forget(self, tenant: str) -> None:
-        await self._delete([hash for hash, (_, owner) in self._named().items() if owner == tenant])
+        await self._delete([hash for hash, owner in self._named() if owner == tenant])
 
-    def _named(self) -> dict[str, tuple[FileId, str | None]]:
-        """The files that this device may hold, and their tenants, by hash."""
-        named: dict[str, tuple[FileId, str | None]] = {}
-        for head in self._ledger.heads:
-            for hash, each in head.manifest.files().items():
-                if not isinstance(each, SpecialistFile):
-                    named[hash] = each.file, None
-                elif tenant := self._keys.tenant_tagged(each.tenant):
-                    named[hash] = each.file, tenant
+    def _named(self) -> dict[tuple[str, str | None], FileId]:
+        """The files that this device may hold, by hash and tenant."""
+        named: dict[tuple[str, str | None], FileId] = {}
+        for each in (file for head in self._ledger.heads for file in head.manifest.files()):
+            if not isinstance(each, SpecialistFile):
+                named[each.file.hash, None] = each.file
+            elif tenant := self._keys.tenant_tagged(each.tenant):
+                named[each.file.hash, tenant] = each.file
         return named
 
     async def _delete(self, hashes: Collection[str]) -> None:
@@ -124,8 +123,8 @@ class FleetFiles:
                 await trio.to_thread.run_sync(shutil.rmtree, self.folder / hash, True)
 
     async def _find(self, opened: Open, tenant: str | None, peer: str) -> ChunkedFile | None:
-        id, owner = self._named().get(opened.hash, (None, None))
-        if id is None or owner != tenant or (tenant and not self.shares(tenant)):
+        id = self._named().get((opened.hash, tenant))
+        if id is None or (tenant and not self.shares(tenant)):
             return None
         file = await self.open(id)
         if file.lacking and not self._fetching[id.hash].locked():

@@ -80,7 +80,7 @@ class Ledger:
         return Update(number, self._ids, tuple(each.envelope for each in lacking))
 
     def agrees_with(self, peer: str) -> bool:
-        return self._theirs.get(peer, ()) == self._ids
+        return self._theirs.get(peer) == self._ids
 
     def meet(self, peer: str) -> None:
         self._theirs.pop(peer, None)

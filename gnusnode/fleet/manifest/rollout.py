@@ -1,6 +1,7 @@
 """Makes this device run what the manifest asks of it: check, fetch, try, and report."""
 
 import math
+from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
@@ -29,7 +30,7 @@ log = structlog.get_logger()
 
 FIRST_RETRY_S, LAST_RETRY_S = 2.0, 600.0  # after the disk refused
 MAX_TRIES = 2  # of one manifest, that the process did not survive
-PREFETCH_S = 20.0  # without a chunk, after which a new model is served without its specialists
+GIVE_WAY_S = 20.0  # without a chunk of a specialist, after which what waits behind it goes first
 
 
 class Checked(NamedTuple):
@@ -124,8 +125,10 @@ class Rollout:
             retry_s = min(2 * retry_s, LAST_RETRY_S) if error else FIRST_RETRY_S
 
     async def _attempt(self, manifest: Manifest) -> Exception | None:
-        await self._prune()  # first, to make room
         try:
+            if manifest.number < self._applied.number:  # the later one was lost from the disk
+                raise SettingError(f"This device has run manifest {self._applied.number} already.")
+            await self._prune()  # first, to make room
             await self._follow(manifest.plan(self._network.identity.peer_id, self._target.labels))
         except _Superseded:
             return None
@@ -163,7 +166,7 @@ class Rollout:
                 await self._files.fetch_model(model)
             for tenant, each in self._mine(plan):
                 with suppress(Unreachable):
-                    await self._fetch(each, tenant, PREFETCH_S)
+                    await self._fetch(each, tenant, GIVE_WAY_S)
         if layer != self._target.layer:
             with self._counting_tries():
                 await self._target.run_with(layer)
@@ -173,7 +176,7 @@ class Rollout:
         await self._follow_specialists(plan)
 
     async def _follow_specialists(self, plan: Plan) -> None:
-        """One that is refused does not hold up the others."""
+        """One that is refused, or that no peer sends, does not hold up the others."""
         if self._target.model is None:
             return
         wanted = {(tenant, each.name): each for tenant, each in self._mine(plan)}
@@ -184,18 +187,21 @@ class Rollout:
                     await specialists.withdraw(store, placed[key])
                     self._applied.specialists.remove(placed[key])
                     self._save()
-        refusals = []
-        for key, each in wanted.items():
-            if key not in placed:
-                self._applied.specialists.append(placed.setdefault(key, Placed(*key)))
+        for key in wanted.keys() - placed.keys():
+            self._applied.specialists.append(placed.setdefault(key, Placed(*key)))
+        waiting, refusals = deque(wanted), []
+        while waiting:
+            key = waiting.popleft()
             try:
-                await self._place(each, placed[key])
+                await self._place(wanted[key], placed[key], GIVE_WAY_S if waiting else math.inf)
+            except Unreachable:
+                waiting.append(key)
             except GnusError as error:
                 refusals.append(error)
         if refusals:
             raise refusals[0]
 
-    async def _place(self, wanted: SpecialistFile, placed: Placed) -> None:
+    async def _place(self, wanted: SpecialistFile, placed: Placed, give_up_s: float) -> None:
         model, hash = self._target.model, wanted.file.hash
         if model and wanted.model != model.fingerprint.hex():
             raise ModelError(f"{wanted.name} was taught on another model than {model.name}.")
@@ -205,10 +211,11 @@ class Rollout:
             needed = specialists.needs(store, placed, hash)
             if needed and wanted.file.size > store.budget_bytes:
                 raise ModelError(f"{wanted.name} is larger than specialists.budget_mb.")
-        file = await self._fetch(wanted, placed.tenant) if needed else None
+        file = await self._fetch(wanted, placed.tenant, give_up_s) if needed else None
         async with self._target.specialists() as store:
             if store and file:
-                await specialists.install(store, placed, hash, file, self._save)
+                with self._counting_tries():
+                    await specialists.install(store, placed, hash, file, self._save)
             held = store and store.held.get((placed.tenant, placed.name))
         if held and held.hash != hash:
             overridden = (*self._state.overridden, f"specialist {wanted.name}")
@@ -224,9 +231,7 @@ class Rollout:
             if tenant and self._files.shares(tenant):
                 yield tenant, each
 
-    async def _fetch(
-        self, wanted: SpecialistFile, tenant: str, give_up_s: float = math.inf
-    ) -> Path:
+    async def _fetch(self, wanted: SpecialistFile, tenant: str, give_up_s: float) -> Path:
         async with self._transfer(wanted.file):
             await self._files.fetch(wanted.file, tenant, give_up_s)
         return (await self._files.open(wanted.file)).path

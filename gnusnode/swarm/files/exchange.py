@@ -24,7 +24,6 @@ from gnusnode.swarm.protocol.wire import BadPeer
 
 POLL_S = 0.1
 STUCK_POLL_S = 1.0
-MAX_UPLOADS = 16  # chunks in memory on their way out
 
 # Given what a peer opens, the tenant whose key it has proved for that, and its peer id.
 Finder = Callable[[Open, str | None, str], Awaitable[ChunkedFile | None]]
@@ -37,7 +36,6 @@ class FileExchange:
         self.finders: list[Finder] = []
         self._network = network
         self._schedules: list[Schedule] = []
-        self._uploads = trio.CapacityLimiter(MAX_UPLOADS)
         network.serve(FILES, self._serve)
         network.on_join(self._on_join)
 
@@ -110,6 +108,9 @@ class FileExchange:
             reply = await stream.receive(Reply)
             while file.lacking and schedule.worth_keeping(peer) and not self._network.near_cap:
                 schedule.heard(peer, from_bitmap(reply.held), from_bitmap(reply.spare))
+                if not schedule.has_room:
+                    await trio.sleep(POLL_S)
+                    continue
                 if file.index is None:
                     ask = Ask(INDEX if reply.held else None)
                 else:
@@ -139,10 +140,11 @@ class FileExchange:
         """A stream carries the file's worth of chunks at most, so finders can count streams."""
         ask, left = Ask(), file.id.chunks + 1
         while left and not self._network.near_cap:
-            async with self._uploads:
-                data = await self._chunk_for(ask, file, tenant)
-                spare = file.held & ~file.rations.used_up
-                await stream.send(Reply(to_bitmap(file.held), to_bitmap(spare), data))
+            data = await self._chunk_for(ask, file, tenant)
+            spare = file.held & ~file.rations.used_up
+            await stream.send(Reply(to_bitmap(file.held), to_bitmap(spare), data))
+            if data is None:
+                await trio.sleep(POLL_S / 2)  # so that empty asks cannot keep this node busy
             left -= data is not None
             ask = await stream.receive(Ask)
 

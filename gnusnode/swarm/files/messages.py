@@ -20,7 +20,7 @@ Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 Tag = Annotated[bytes, Meta(min_length=8, max_length=8)]
 Bitmap = Annotated[bytes, Meta(max_length=MAX_CHUNKS // 8)]
 
-FILES = StreamProtocol("files/1", CHUNK_BYTES + SEAL_OVERHEAD + 2200, timeout_s=30)
+FILES = StreamProtocol("files/1", CHUNK_BYTES + SEAL_OVERHEAD + 2200, timeout_s=30, max_streams=2)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@
 3. One that has received nothing for `PATIENCE_S` insists on the chunks that nobody has spare, and
    asks a second source for those that a first is slow to send.
 4. A source that was of no use rests, for twice as long each time.
+5. More chunks are under way at once while they come quickly, and fewer when they do not. Else a
+   slow link would be shared by so many that each timed out.
 
 A set of chunks is an integer with one bit for each.
 """
@@ -19,6 +21,8 @@ from gnusnode.limits import LruDict
 
 SHARE = 2
 MAX_SOURCES = 8  # at once
+FIRST_WINDOW = 2  # chunks under way at once
+SLOW_S = 10.0  # for one chunk
 PATIENCE_S = 2.0
 LINGER_S = 5.0  # with a source that has nothing of use, since it may be fetching too
 STUCK_S = 5.0  # without a chunk. Then members that are not neighbours are tried too
@@ -59,6 +63,7 @@ class Schedule:
         self._rests: LruDict[str, tuple[float, float]] = LruDict()  # until when, and for how long
         self._progress_at = clock()
         self._impatient = False
+        self._window = FIRST_WINDOW
 
     @property
     def idle_s(self) -> float:
@@ -66,7 +71,12 @@ class Schedule:
 
     @property
     def stuck(self) -> bool:
-        return self.idle_s >= STUCK_S
+        return self.idle_s >= STUCK_S and not self._under_way
+
+    @property
+    def has_room(self) -> bool:
+        """Whether another chunk may be asked for."""
+        return self._under_way < self._window
 
     def recruit(self, neighbours: Sequence[str], others: Sequence[str]) -> list[str]:
         """The peers to start on now. One of `others` must be dialled, so they come one by one."""
@@ -111,11 +121,14 @@ class Schedule:
     def received(self, peer: str) -> None:
         self._progress_at = self._sources[peer].useful_at = self._clock()
         self._rests.pop(peer, None)
+        if self._sources[peer].asked and not self._slow_down(peer):
+            self._window = min(self._window + 1, MAX_SOURCES)
 
     def worth_keeping(self, peer: str) -> bool:
         return self._clock() - self._sources[peer].useful_at < LINGER_S
 
     def dismiss(self, peer: str, lied: bool = False) -> None:
+        self._slow_down(peer)
         del self._sources[peer]
         _, last_s = self._rests.get(peer, (0, FIRST_REST_S / 2))
         rest_s = LAST_REST_S if lied else min(2 * last_s, LAST_REST_S)
@@ -123,6 +136,16 @@ class Schedule:
 
     def rejoined(self, peer: str) -> None:
         self._rests.pop(peer, None)
+
+    @property
+    def _under_way(self) -> int:
+        return sum(bool(each.asked) for each in self._sources.values())
+
+    def _slow_down(self, peer: str) -> bool:
+        source = self._sources[peer]
+        if slow := bool(source.asked) and self._clock() - source.asked_at > SLOW_S:
+            self._window = max(1, self._window // 2)
+        return slow
 
 
 def _any_bit(bits: int, random: Random) -> int:

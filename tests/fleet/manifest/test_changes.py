@@ -9,7 +9,7 @@ from gnusnode.config import entries
 from gnusnode.errors import SettingError
 from gnusnode.fleet.manifest import changes
 from gnusnode.fleet.manifest.allowed import ALLOWED
-from gnusnode.fleet.manifest.document import MAX_ENTRIES, Entry, Stage
+from gnusnode.fleet.manifest.document import MAX_ENTRIES, Entry, Stage, position
 from gnusnode.swarm.protocol.identity import Identity
 
 DEVICES = [Identity(bytes([number]) * 32).peer_id for number in range(40)]
@@ -47,6 +47,13 @@ def test_a_percentage_is_exact_and_a_wider_one_keeps_the_same_devices():
         before, chosen = chosen, {each for each in DEVICES if slots(manifest, device=each)}
         assert len(chosen) == count
         assert before < chosen
+
+
+def test_a_stage_reaches_a_device_that_is_online_and_few_that_are_unknown():
+    first, second, *_ = ordered = sorted(DEVICES, key=position)
+    assert changes.percent_stage(1, DEVICES, online=ordered[1:]).below == position(second) + 1
+    assert changes.percent_stage(10, [first]).below == position(first) + 1
+    assert changes.percent_stage(25, []).below == 2**30
 
 
 def test_a_rollback_undoes_a_whole_rollout_and_a_second_one_undoes_that():

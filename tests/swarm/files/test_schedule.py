@@ -55,6 +55,24 @@ def test_a_chunk_that_one_source_sits_on_is_asked_of_another():
     assert schedule.choose("quick", lacking=1) == (0, False)
 
 
+def test_a_slow_link_carries_one_chunk_at_a_time_and_a_fast_one_many():
+    now = 0
+    schedule = Schedule(lambda: now, Random(1))
+    peers = schedule.recruit(list("abcdefgh"), [])
+
+    def round_of(seconds):
+        nonlocal now
+        for peer in peers:
+            schedule.heard(peer, held=255, spare=255)
+        asked = [peer for peer in peers if schedule.has_room and schedule.choose(peer, 255)]
+        now += seconds
+        for peer in asked:
+            schedule.received(peer)
+        return len(asked)
+
+    assert [round_of(seconds) for seconds in (1, 1, 25, 25, 25)] == [2, 4, 8, 1, 1]
+
+
 def test_a_useless_source_is_asked_ever_less_often_until_it_rejoins():
     asked_at = []
     now = 0
