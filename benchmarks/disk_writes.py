@@ -1,5 +1,5 @@
 """A day of one request every 10 s, replayed into the shard with the default settings. The bytes
-that the process writes must stay under `vtg.daily_write_mb`.
+that the process writes must stay under `vtg.daily_write_mb`, and by default under 150 MB.
 
     python -m benchmarks.disk_writes [TOKENS_AN_ANSWER] [DAILY_WRITE_MB]
 
@@ -21,6 +21,7 @@ from gnusnode.vtg.settings import VtgSettings
 from tests.support.graphs import FINGERPRINT, TENANTS, noise, verified
 
 GAP_S = 10
+USUAL_TOKENS, TARGET_MB = 60, 150
 
 
 def written():
@@ -37,7 +38,7 @@ def fill(graph):
     graph.flush()
 
 
-def main(tokens=60, daily_write_mb=VtgSettings().daily_write_mb):  # noqa: B008
+def main(tokens=USUAL_TOKENS, daily_write_mb=VtgSettings().daily_write_mb):  # noqa: B008
     settings, random, now = VtgSettings(daily_write_mb=daily_write_mb), Random(1), 0
     with tempfile.TemporaryDirectory(prefix="gnus-") as folder:
         graph = Graph(Path(folder), settings, FINGERPRINT, TENANTS, clock=lambda: now)
@@ -55,6 +56,7 @@ def main(tokens=60, daily_write_mb=VtgSettings().daily_write_mb):  # noqa: B008
         f"put off {put_off} flushes. The file is {stats.bytes / MB:.1f} MB."
     )
     assert total <= daily_write_mb * MB and stats.bytes <= stats.budget_bytes
+    assert total <= TARGET_MB * MB or tokens > USUAL_TOKENS
 
 
 if __name__ == "__main__":

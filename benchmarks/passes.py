@@ -17,7 +17,7 @@ import gguf
 from gnusnode.model.files import cache
 from gnusnode.model.forward import Row
 from gnusnode.model.llama.context import LlamaContext
-from gnusnode.model.settings import ModelSettings
+from gnusnode.model.settings import DEFAULT_MODEL, ModelSettings
 from tests.model.kernels.compiling import compile_c
 from tests.model.kernels.tiny import rows_of, tokens, write_adapter
 
@@ -76,7 +76,8 @@ def against_stock(path: Path, settings: ModelSettings, given: argparse.Namespace
     both = [filled(path, settings, tokens(start), ours=ours) for ours in (True, False)]
     weights = sum(t.n_elements for t in gguf.GGUFReader(path).tensors if len(t.shape) == 2)
     limit = peak(both[0].threads)
-    print(f"{path.name}, {both[0].threads} threads, int8 peak {limit / 1e9:.0f} G/s; median ms")
+    print(f"{path.name}, {both[0].kernels}, {both[0].threads} threads; median ms")
+    print(f"The peak is AVX2's, for bytes: {limit / 1e9:.0f} G multiply-adds a second")
     print("rows    ours   stock  speed-up  of peak")
     for count in given.rows:
         rows = rows_of(tokens(start + count), start=start)
@@ -90,7 +91,9 @@ def with_adapter(path: Path, settings: ModelSettings, given: argparse.Namespace)
     context = filled(path, settings, tokens(start), ours=True)
     with tempfile.TemporaryDirectory() as folder:
         adapter = context.load_adapter(write_adapter(Path(folder) / "lora.gguf", path, given.lora))
-    print(f"{path.name}, {context.threads} threads, rank {given.lora}; median ms")
+    print(
+        f"{path.name}, {context.kernels}, {context.threads} threads, rank {given.lora}; median ms"
+    )
     print("rows  scored    bare  adapted   ratio")
     # A prompt's pass skips the output layer, so the adapter is a larger share of it.
     for count, scored in [*((count, True) for count in given.rows), (context.max_rows, False)]:
@@ -102,14 +105,16 @@ def with_adapter(path: Path, settings: ModelSettings, given: argparse.Namespace)
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="smollm2-360m")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--kernels", default="auto", help="an instruction set")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--context", type=int, default=300)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 4, 8, 16, 64])
     parser.add_argument("--lora", type=int, metavar="RANK")
     given = parser.parse_args()
-    settings = ModelSettings(threads=given.threads, context=given.context + LlamaContext.max_rows)
+    context = given.context + LlamaContext.max_rows
+    settings = ModelSettings(threads=given.threads, context=context, kernels=given.kernels)
     (with_adapter if given.lora else against_stock)(cache.resolve(given.model), settings, given)
 
 

@@ -33,7 +33,7 @@ log = structlog.get_logger()
 # Shares of the budget: for edges and fragments; for the journal's edges before they are deflated,
 # which a start must hold in memory; and for all that is stored. The rest is for LMDB, which copies
 # a page before it changes it.
-CONTENT_SHARE, JOURNAL_SHARE, FILLED_SHARE = 0.6, 0.5, 0.86
+CONTENT_SHARE, JOURNAL_SHARE, FILLED_SHARE = 0.6, 0.6, 0.86
 # A file that reads well may still crash LMDB when written. So after this many runs in a row that
 # did not end cleanly, it is replaced.
 MAX_STRIKES = 3

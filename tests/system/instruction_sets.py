@@ -16,7 +16,13 @@ from gnusnode.model.kernels.library import cpu_sets
 from tests.model.kernels.compiling import CHECK, DIGESTS, SETS, as_one_unit, compile_c
 
 COMPILERS = {"x86_64": "cc", "aarch64": "aarch64-linux-gnu-gcc"}
-SIMDE = ("-include", Path(__file__).with_name("simde.h"), "-Wno-psabi", "-O1")
+# Optimising it takes minutes.
+SIMDE = (
+    "-include",
+    Path(__file__).with_name("simde.h"),
+    "-Wno-psabi",
+    "-O0",
+)
 # qemu's CPUs. It has none with AVX-512 or VNNI, whose detection the suite tests by their bits.
 CPUS = {
     "x86_64": {"Nehalem": [], "IvyBridge": [], "Haswell,-xsave": [], "Haswell": ["avx2"]},

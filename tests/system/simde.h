@@ -20,7 +20,8 @@ static inline __m256 half(simde__m512 x, int index) {
 
 #undef _mm512_cvtph_ps
 #define _mm512_cvtph_ps(x) \
-    joined(_mm256_cvtph_ps(_mm256_castsi256_si128(x)), _mm256_cvtph_ps(_mm256_extracti128_si256(x, 1)))
+    joined(_mm256_cvtph_ps(_mm256_castsi256_si128(x)), \
+           _mm256_cvtph_ps(_mm256_extracti128_si256(x, 1)))
 
 #undef _mm512_cvtepi32_ps
 #define _mm512_cvtepi32_ps(x)                                         \

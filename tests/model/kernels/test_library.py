@@ -56,11 +56,10 @@ def test_every_set_that_is_built_can_be_named():
     assert set(get_args(get_type_hints(ModelSettings)["kernels"])) == built | {"auto", "stock"}
 
 
-def test_every_set_of_this_cpu_gives_the_same_bytes(kernels, tmp_path):
+def test_every_set_of_this_cpu_gives_the_same_bytes(tmp_path):
     path = tiny.write_model(tmp_path / "model.gguf", tiny.Shape("granite", 8, 2, 64, "Q5_0"))
     lora, results = tiny.write_adapter(tmp_path / "lora.gguf", path), set()
-    sets = library.cpu_sets()
-    for name in sets[sets.index(kernels.name) :]:
+    for name in library.cpu_sets():
         with closing(
             LlamaContext(path, ModelSettings(threads=1, kernels=name), 2, ours=True)
         ) as one:

@@ -23,6 +23,8 @@ from tests.model.kernels.compiling import (
 
 pytestmark = pytest.mark.usefixtures("kernels")
 SANITIZED = ("-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+# In some versions of GCC, the stack that this check uses is not aligned for AVX-512.
+ASAN_OPTIONS = "detect_stack_use_after_return=0"
 FIELDS = (
     "type",
     "ne",
@@ -61,14 +63,18 @@ def test_the_abi_is_that_of_the_installed_ggml(tmp_path):
 
 def test_the_kernels_agree_with_plain_arithmetic_under_sanitizers(kernels, sanitized, tmp_path):
     compile_c(*flags_of(kernels.name), *SANITIZED, CHECK, sanitized, "-o", tmp_path / "check")
-    checked = subprocess.run([tmp_path / "check"], capture_output=True, text=True)
+    environment = os.environ | {"ASAN_OPTIONS": ASAN_OPTIONS}
+    checked = subprocess.run([tmp_path / "check"], env=environment, capture_output=True, text=True)
     assert checked.returncode == 0, checked.stdout + checked.stderr
     assert checked.stdout.strip() == DIGESTS
 
 
 def test_whole_graphs_run_cleanly_under_sanitizers(sanitized, tmp_path):
     runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
-    environment = os.environ | {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
+    environment = os.environ | {
+        "LD_PRELOAD": runtime,
+        "ASAN_OPTIONS": f"{ASAN_OPTIONS}:detect_leaks=0",
+    }
     command = [sys.executable, "-m", "tests.model.kernels.graphs", sanitized, tmp_path]
     ran = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr

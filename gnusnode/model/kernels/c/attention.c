@@ -57,7 +57,8 @@ INLINE void score(const Attention *a, Stretch s, int row, int head, int heads,
                   float scores[][STRETCH]) {
     const int at_once = 4 * heads <= MAX_SUMS ? 4 : 2;
     const float *queries[MAX_HEADS];
-    FOR_UNROLLED (int h = 0; h < heads; h++) queries[h] = (float *)head_at(a->queries, row, head + h);
+    FOR_UNROLLED (int h = 0; h < heads; h++)
+        queries[h] = (float *)head_at(a->queries, row, head + h);
     for (int i = 0; i < s.count; i += GROUP) {
         const Half *keys[GROUP];
         FOR_UNROLLED (int c = 0; c < GROUP; c++) {
@@ -155,7 +156,7 @@ static void finish(const Attention *a, int row, int head, const Softmax *softmax
     rescale(a, row, head, splat(total > 0 ? 1 / total : 0));
 }
 
-// The fewer the tasks, the more rows and heads share each read of a cell. But all threads need as many.
+// The fewer the tasks, the more rows and heads share each read. But the threads need equal shares.
 static int row_parts(const Attention *a) {
     const int parts = divide_up(a->rows, MAX_ROWS);
     if (a->kv_heads % a->threads == 0) return parts;

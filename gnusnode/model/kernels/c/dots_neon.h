@@ -89,8 +89,9 @@ INLINE void two_rows(Wide out[2], const Bytes weights[RUNS], const Activation a[
     FOR_UNROLLED (int run = runs.first; run < runs.end; run += 2) {
         const int8x16_t q = vcombine_s8(vld1_s8(a[0].q + 4 * run), vld1_s8(a[1].q + 4 * run));
         FOR_UNROLLED (int half = 0; half < 2; half++) {
-            const int32x4x2_t lines = vzipq_s32(vreinterpretq_s32_s8(half_of(weights[run], half)),
-                                                vreinterpretq_s32_s8(half_of(weights[run + 1], half)));
+            const int32x4x2_t lines =
+                vzipq_s32(vreinterpretq_s32_s8(half_of(weights[run], half)),
+                          vreinterpretq_s32_s8(half_of(weights[run + 1], half)));
             FOR_UNROLLED (int i = 0; i < 2; i++)
                 sums[half][i] = vmmlaq_s32(sums[half][i], vreinterpretq_s8_s32(lines.val[i]), q);
         }
@@ -111,6 +112,7 @@ INLINE void dots(Wide out[][MAX_DOTS], Bytes weights[][RUNS], int bands, const A
         FOR_UNROLLED (; row + 2 <= rows; row += 2)
             two_rows(out[band] + row, weights[band], a + row, runs, bits);
 #endif
-        FOR_UNROLLED (; row < rows; row++) out[band][row] = one_row(weights[band], a + row, runs, bits);
+        FOR_UNROLLED (; row < rows; row++)
+            out[band][row] = one_row(weights[band], a + row, runs, bits);
     }
 }

@@ -59,10 +59,10 @@ INLINE void unpack(const uint8_t *tile, Format format, Bytes weights[RUNS]) {
 // `dots` widens every weight to 8 bits, so that one bias suits all formats. The scales undo it.
 INLINE void take_tile(const uint8_t *tile, Format format, Tiles *tiles, int band) {
     const Wide narrow = wide_splat(1.0f / (1 << (8 - format.bits)));
+    const Wide second = format.shape == HALVED ? narrow : wide_splat(-1.0f / 128);
     tiles->scale[band] = wide_multiply(wide_load_halves(tile), narrow);
     if (format.shape != CENTRED)
-        tiles->second[band] = wide_multiply(wide_load_halves(tile + FACTORS),
-                                            format.shape == HALVED ? narrow : wide_splat(-1.0f / 128));
+        tiles->second[band] = wide_multiply(wide_load_halves(tile + FACTORS), second);
     unpack(tile, format, tiles->weights[band]);
     FOR_UNROLLED (int run = 0; run < RUNS; run++)
         tiles->weights[band][run] = prepared(tiles->weights[band][run], format.bits);
@@ -128,7 +128,8 @@ INLINE void sum_bands(Format format, const Matrix *m, int band, int bands, Rows 
 
 INLINE void sum_as(Format format, const Matrix *m, int band, int bands, Rows rows,
                    Wide (*restrict sums)[MAX_BANDS]) {
-    if (PAIRS_PAY && bands == MAX_BANDS) return sum_bands(format, m, band, MAX_BANDS, rows, 0, sums);
+    if (PAIRS_PAY && bands == MAX_BANDS)
+        return sum_bands(format, m, band, MAX_BANDS, rows, 0, sums);
     // These two, with no groups, are so short that unpacking is most of their time.
     if (rows.count == 1) return sum_bands(format, m, band, 1, rows, 1, sums);
     if (rows.count == 2) return sum_bands(format, m, band, 1, rows, 2, sums);

@@ -2,8 +2,8 @@
 //
 // A band is WIDE lines of the matrix, one in each lane, stored as one tile for every 32 columns.
 // A tile holds the lines' half-precision scales, their second factors if its shape has them, and
-// `bits` planes of 4 bytes a line. Its weights are unsigned, in 8 runs of 4 columns. Run i < bits is
-// the low bits of plane i; the other runs lie end to end in the high bits that the planes have left.
+// `bits` planes of 4 bytes a line. Its weights are unsigned, in 8 runs of 4 columns. Run i < bits
+// is the low bits of plane i; the other runs lie end to end in the high bits that are left.
 #pragma once
 #include <stdbool.h>
 #include <stddef.h>

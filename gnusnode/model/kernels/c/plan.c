@@ -62,11 +62,13 @@ void release_pages(const void *data, size_t size) {
     if (first < end) madvise((void *)first, end - first, MADV_DONTNEED);
 }
 
-// llama.cpp fills the KV cache with zeros, which makes all of it resident. Released before its
-// first write, it takes memory only for the cells that are used.
+// llama.cpp fills the KV cache and recurrent states with zeros, which makes all of them resident.
+// Released before their first write, they take memory only for the cells and states that are used.
 static void release_new_cache(Tensor *cache) {
-    if (!cache || cache->flags & FLAG_SEEN) return;
-    if (strncmp(cache->name, "cache_k_", 8) && strncmp(cache->name, "cache_v_", 8)) return;
+    if (!cache || cache->flags & FLAG_SEEN || cache->op != OP_NONE || cache->src[0]) return;
+    const char *name = cache->name;  // cache_k_l0, and the same with v, r or s
+    if (strncmp(name, "cache_", 6) || !memchr("kvrs", name[6], 4) || strncmp(name + 7, "_l", 2))
+        return;
     cache->flags |= FLAG_SEEN;
     release_pages(cache->data, cache->nb[3] * cache->ne[3]);
 }
@@ -156,7 +158,7 @@ bool plan_hook(Tensor *node, bool ask, void *data) {
     if (seen) return false;
     node->flags |= FLAG_SEEN;
     if (!strcmp(node->name, "result_norm")) plan->shared.hidden = node->data;
-    if (node->op == OP_SET_ROWS) release_new_cache(node->view_src);
+    release_new_cache(node->view_src);
     if (node->op == OP_GET_ROWS && !strcmp(node->src[1]->name, "out_ids"))
         spare_unscored(plan, node->src[0]);
     if (does_nothing(node)) return false;

@@ -118,8 +118,8 @@ void spare_unscored(Plan *plan, const Tensor *picked_from) {
     if (plan->series_start < 0 || plan->stage_count - plan->series_start < 4) return;
     Stage *last = plan->stages + plan->stage_count - 1;  // and last[-1] is the adapters' stage
     Step *attend = last[-3].steps, *quantise = last[-2].steps, *project = last->steps;
-    if (attend->kind != STEP_ATTEND || quantise->kind != STEP_QUANTISE || last[-2].count != 1) return;
-    if (last->count != 1 || project->out.data != picked_from->data) return;
+    if (attend->kind != STEP_ATTEND || quantise->kind != STEP_QUANTISE) return;
+    if (last[-2].count != 1 || last->count != 1 || project->out.data != picked_from->data) return;
     if (project->in[0].data != attend->attention->out.data) return;
     Step *queries = latest_queries(plan, last - 3);
     attend->need = quantise->need = project->need = NEED_SCORED;

@@ -10,12 +10,13 @@ const int kernels_version = KERNELS_VERSION;
 
 // Lines that end within a band, a group of four heads, and cells that end within a stretch.
 enum { LINES = 51, COLUMNS = 256, ROWS = 8, RANK = 5, HEADS = 4, CELLS = 75 };
+enum { STRIDE = CELLS + CELL_STEP };
 
 typedef struct {
     _Alignas(CACHE_LINE) uint8_t packed[2 * LINES * COLUMNS];
     uint8_t bytes[2 * LINES * COLUMNS];
     float x[ROWS * REDUCED_STRIDE], out[ROWS * COLUMNS];
-    int32_t cells[ROWS][CELLS + CELL_STEP], counts[ROWS];
+    int32_t cells[ROWS * STRIDE], counts[ROWS];
     uint64_t digest;
 } Work;
 
@@ -37,7 +38,7 @@ static void make_inputs(Work *work) {
     for (int i = 0; i < ROWS * REDUCED_STRIDE; i++) work->x[i] = (int8_t)work->bytes[2 * i] / 64.0f;
     for (int row = 0; row < ROWS; row++) {
         work->counts[row] = CELLS - 3 * row;
-        for (int i = 0; i < CELLS + CELL_STEP; i++) work->cells[row][i] = i * (1 + row / 4) % CELLS;
+        for (int i = 0; i < STRIDE; i++) work->cells[row * STRIDE + i] = i * (1 + row / 4) % CELLS;
     }
 }
 
@@ -63,7 +64,7 @@ static void try_adapter(Work *work) {
 
 static void try_attention(Work *work) {
     enum { SIZE = COLUMNS / HEADS };
-    const Visible visible = {.stride = CELLS + CELL_STEP, .cells = *work->cells, .counts = work->counts};
+    const Visible visible = {.stride = STRIDE, .cells = work->cells, .counts = work->counts};
     Attention a = {
         .queries = {(char *)work->x, COLUMNS * sizeof(float), SIZE * sizeof(float)},
         .out = {(char *)work->out, COLUMNS * sizeof(float), SIZE * sizeof(float)},
