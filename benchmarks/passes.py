@@ -91,9 +91,7 @@ def with_adapter(path: Path, settings: ModelSettings, given: argparse.Namespace)
     context = filled(path, settings, tokens(start), ours=True)
     with tempfile.TemporaryDirectory() as folder:
         adapter = context.load_adapter(write_adapter(Path(folder) / "lora.gguf", path, given.lora))
-    print(
-        f"{path.name}, {context.kernels}, {context.threads} threads, rank {given.lora}; median ms"
-    )
+    print(f"{path.name}, {context.kernels}, {context.threads} threads, rank {given.lora}; ms")
     print("rows  scored    bare  adapted   ratio")
     # A prompt's pass skips the output layer, so the adapter is a larger share of it.
     for count, scored in [*((count, True) for count in given.rows), (context.max_rows, False)]:
