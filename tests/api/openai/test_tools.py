@@ -181,3 +181,22 @@ def test_an_agent_framework_runs_a_whole_tool_loop(daemon, output_type):
     output = asyncio.run(run()).output
     assert asked == ["Oslo"]
     assert "snow" in str(output)
+
+
+def test_one_tool_is_called_for_each_of_two_lamps_and_then_the_reply_is_the_models(daemon, model):
+    """So small a model copies its first call, unless a bias leads it to the other lamp."""
+    tools = [function("turn_on", "Turn on a lamp.", lamp={"enum": ["hall", "porch"]})]
+    messages, lamps = user("Turn on the hall lamp and the porch lamp"), []
+    for _ in range(3):
+        bias = {model.tokenizer.encode("porch")[0]: 15} if len(lamps) == 1 else {}
+        body = daemon.chat(messages, tools=tools, logprobs=True, logit_bias=bias)
+        (choice,) = body["choices"]
+        lamps += [arguments["lamp"] for _, arguments in calls_of(body)]
+        results = [
+            {"role": "tool", "tool_call_id": call["id"], "content": '{"success": true}'}
+            for call in choice["message"].get("tool_calls", [])
+        ]
+        messages = [*messages, choice["message"], *results]
+    reply = "".join(entry["token"] for entry in choice["logprobs"]["content"])
+    assert lamps == ["hall", "porch"]
+    assert reply == choice["message"]["content"] and "plain words" not in reply

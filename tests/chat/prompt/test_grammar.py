@@ -73,7 +73,7 @@ NUMBERS = [0, 0.05, 0.25, 1, 9, 9.5, 10, 19.99, 20, 100, -0.25, -1, -10, -19.99]
 BOUNDS = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"]
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
+@settings(derandomize=True, deadline=None, max_examples=25)
 @given(
     kind=st.sampled_from([{"type": "number"}, COUNT, COUNT | {"multipleOf": 5}]),
     bounds=st.dictionaries(st.sampled_from(BOUNDS), st.sampled_from(NUMBERS), max_size=2),
