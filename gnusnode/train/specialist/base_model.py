@@ -48,7 +48,7 @@ def load_base_model(path: Path, device: torch.device) -> BaseModel:
         config.num_key_value_heads,
     )
     with torch.device("meta"):
-        decoder: Any = transformers.AutoModel.from_config(config, attn_implementation="sdpa")
+        decoder = transformers.MODEL_MAPPING[type(config)](config)
     with path.open("rb") as file:
         reader = _TensorReader(file, header.tensors)
         weights = {key: reader.weight(key, layout).to(device) for key in decoder.state_dict()}
@@ -113,6 +113,7 @@ def _facts(header: GgufHeader, architecture: Architecture) -> Json:
         "rope_parameters": _rope(own.get("rope.freq_base", 10_000.0)),
         "attention_bias": "blk.0.attn_output.bias" in header.tensors,
         "use_cache": False,
+        "attn_implementation": "sdpa",
     } | dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
     if architecture.gguf == gguf.MODEL_ARCH.GRANITE:
         return facts | _granite(own, head_size)

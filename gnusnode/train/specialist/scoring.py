@@ -116,4 +116,4 @@ def _briefly(ask: Ask) -> Ask:
 
 
 def _words(text: str) -> list[str]:
-    return normalised(text).split()
+    return str(normalised(text)).split()
