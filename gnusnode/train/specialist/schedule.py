@@ -19,7 +19,7 @@ BATCH_TOKENS = 200
 MIN_BATCH, MAX_BATCH = 4, 8  # sequences
 TOKENS = 75_000  # what two cores train on in about a quarter of an hour
 MIN_EPOCHS, EPOCHS = 2, 4  # Between these, `TOKENS` decides.
-MAX_EPOCHS, ENOUGH_STEPS = 6, 100  # A small file gets more epochs, until it has so many steps.
+MAX_EPOCHS, ENOUGH_STEPS = 10, 150  # A small file gets more epochs, until it has so many steps.
 
 _Number = TypeVar("_Number", int, float)
 

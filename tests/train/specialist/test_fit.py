@@ -27,7 +27,7 @@ def fitter(tmp_path):
     def make(folder="checkpoints", progress=unreported, say=print):
         trainer = Trainer(load_base_model(path, torch.device("cpu")))
         checkpoints, clock = Checkpoints(tmp_path / folder, "run"), itertools.count(0, 20).__next__
-        return Fitter(trainer, Schedule.of(sequences(8)), checkpoints, progress, say, clock)
+        return Fitter(trainer, Schedule([[each] for each in sequences(12)]), checkpoints, progress, say, clock)
 
     return make
 
@@ -57,7 +57,7 @@ def test_a_deadline_shortens_the_training_and_its_rate_still_falls(fitter, monke
 
 
 @pytest.mark.parametrize(
-    ("count", "length", "epochs"), [(20, 30, 6), (400, 30, 4), (500, 50, 3), (4000, 50, 2)]
+    ("count", "length", "epochs"), [(20, 30, 10), (400, 30, 4), (500, 50, 3), (4000, 50, 2)]
 )
 def test_more_work_gets_fewer_epochs(count, length, epochs):
     batches = Schedule.of(sequences(count, length)).batches
