@@ -55,8 +55,13 @@ class Schedule:
 
 
 def rate_at(step: int, last_step: int) -> float:
-    """It warms up, and then falls in a straight line to 0."""
-    return RATE * min((step + 1) / WARM_UP, 1 - step / last_step)
+    """It warms up, and then falls in a straight line to 0.
+
+    Muon's steps do not shrink with the loss, so the weights drift by √steps, and too much drift
+    ruins the model. A longer training therefore has a lower peak.
+    """
+    peak = RATE * min(ENOUGH_STEPS / last_step, 1) ** 0.5
+    return peak * min((step + 1) / WARM_UP, 1 - step / last_step)
 
 
 def _own_tokens(sequences: Sequence[TrainingSequence]) -> int:
