@@ -9,6 +9,7 @@ from gnusnode.api.openai.to_jobs import RequestDefaults
 from gnusnode.chat.job import Job
 from gnusnode.errors import BadRequest
 from gnusnode.examples.example import Example, ExampleError
+from gnusnode.examples.judge import request_key
 from gnusnode.examples.split import split
 from gnusnode.model.loading import Model
 from gnusnode.model.messages import Omitted
@@ -31,11 +32,10 @@ class Dataset:
 
 def split_turns(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:
     """An example for each assistant turn: those to train on, and those held back."""
-    training, held_back = (
-        [turn for example in side for turn in example.turns()]
-        for side in split([example for example in examples if example.is_labelled])
-    )
+    training, held_back = map(_turns, split([each for each in examples if each.is_labelled]))
     training = [example for example in training if example.answer is not None]
+    trained = set(map(request_key, training))
+    held_back = [example for example in held_back if request_key(example) not in trained]
     if not (training and held_back):
         raise ExampleError(
             f"Too few examples: it takes {MIN_EXAMPLES} different requests with answers at the "
@@ -43,6 +43,17 @@ def split_turns(examples: Sequence[Example]) -> tuple[list[Example], list[Exampl
         )
     random.Random(0).shuffle(held_back)  # Time may allow only the first ones.
     return training, held_back
+
+
+def _turns(examples: Sequence[Example]) -> list[Example]:
+    """An earlier turn that many share, such as a worked example in the prompt, counts once."""
+    turns, seen = [], set()
+    for example in examples:
+        for turn in example.turns():
+            if (key := request_key(turn)) not in seen or turn is example:
+                turns.append(turn)
+            seen.add(key)
+    return turns
 
 
 def make_dataset(
@@ -76,7 +87,9 @@ def make_dataset(
 
 
 def family_of(job: Job) -> str | None:
-    return family_key(job.messages, job.tools, job.schema)
+    """JSON mode alone marks no job: other clients use it too."""
+    family = family_key(job.messages, job.tools, job.schema)
+    return None if family == family_key((), (), {"type": "object"}) else family
 
 
 def _family_notes(families: Counter[str | None]) -> list[str]:

@@ -12,6 +12,7 @@ import torch
 
 from gnusnode import __version__
 from gnusnode.constants import MB
+from gnusnode.drafters.heads.store import write_file
 from gnusnode.errors import GnusError
 from gnusnode.examples.evaluation import Report
 from gnusnode.examples.example import Example
@@ -21,7 +22,7 @@ from gnusnode.model.llama.threads import default_threads
 from gnusnode.model.loading import load_model
 from gnusnode.model.lora import LoraWeights
 from gnusnode.model.progress import Progress
-from gnusnode.specialists.card import Card, write_specialist
+from gnusnode.specialists.card import Card, read_specialist, write_specialist
 from gnusnode.specialists.drafts import recurring_runs
 from gnusnode.train.checkpoints import Checkpoints
 from gnusnode.train.scratch import scratch_config, scratch_home
@@ -70,6 +71,7 @@ class Teaching:
         scorer = Scorer(home, scratch_config(self.served.settings), self.progress)
         training, held_back = ([*map(asking_for, side)] for side in (training, held_back))
         dataset = self._dataset(training, held_back, scorer)
+        self._check_replacement(dataset)
         began = time.monotonic()
         before = self._score_before(held_back, scorer)
         schedule = Schedule.of(dataset.sequences)
@@ -110,6 +112,25 @@ class Teaching:
             raise GnusError(
                 f"A specialist takes {size / MB:.1f} MB, and specialists.budget_mb leaves "
                 f"{room / MB:.1f}. Remove one, or raise the budget."
+            )
+
+    def _check_replacement(self, dataset: Dataset) -> None:
+        """The held-back examples cannot show what the earlier version knows and these lack."""
+        if self.name not in self.served.specialists:
+            return
+        write_file(path := self.space.scratch / "served.gguf", self.served.specialists[self.name])
+        earlier, _ = read_specialist(path)
+        assert earlier  # The node serves only files with a card.
+        if (had := earlier.report.get("examples", 0)) > 2 * len(dataset.sequences):
+            raise GnusError(
+                f"{self.name} was trained on {had} examples, and would now learn only these "
+                f"{len(dataset.sequences)}. Give the earlier files too. Or, to start afresh, run "
+                f"`gnusnode specialist remove {self.name}` first."
+            )
+        if set(earlier.families) - set(dataset.families):
+            self.say(
+                f"Warning: {self.name} now serves requests whose system prompt, schema or tools "
+                "none of these examples has. The new version will not serve them."
             )
 
     def _dataset(

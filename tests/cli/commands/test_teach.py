@@ -4,7 +4,10 @@ import json
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
+from typer.testing import CliRunner
 
+from gnusnode.cli.app import app
+from tests.model.checkpoints import converted, write_checkpoint
 from tests.support.daemons import gnusnode
 from tests.support.examples import chat, json_format, saying, scripted_server, write_lines
 
@@ -27,7 +30,7 @@ def deliveries(counts):
 
 def test_a_running_node_is_taught_a_job_and_its_other_answers_stay(start_daemon, tmp_path):
     node = start_daemon()
-    lines = [{"request": request(each), "answer": record(each)} for each in deliveries(range(2, 9))]
+    lines = [{"request": request(each), "answer": record(each)} for each in deliveries(range(2, 6))]
     lines += [{"request": request("9 apples")}]
     # These are not trained on, and those that are held back make enough to calibrate on.
     lines += [
@@ -60,6 +63,21 @@ def test_a_running_node_is_taught_a_job_and_its_other_answers_stay(start_daemon,
         assert 0.7 < body["gnus"]["confidence"] < 1
     assert other() == untaught
     assert not list(node.home.glob("teaching/*/*"))
+
+
+def test_only_a_better_version_with_enough_examples_replaces_a_specialist(tmp_path):
+    tiny = converted(write_checkpoint(tmp_path / "tiny"))
+
+    def teach(shelf, count):
+        lines = [{"request": request(f"{n}"), "answer": {"shelf": shelf}} for n in range(count)]
+        file = write_lines(tmp_path / "shelves.jsonl", lines)
+        flags = f"--set=model.name={tiny}", "--set=model.threads=1", f"--home={tmp_path / 'home'}"
+        return CliRunner().invoke(app, ["teach", "shelves", str(file), *flags])
+
+    assert "version 1" in teach("north", 16).stdout
+    assert "Not installed" in teach("north", 16).stdout
+    assert "Give the earlier files too" in str(teach("south", 5).exception)
+    assert "version 2" in teach("south", 16).stdout
 
 
 @pytest.mark.parametrize(

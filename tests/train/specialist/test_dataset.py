@@ -69,8 +69,9 @@ def test_an_example_that_the_node_could_not_answer_so_is_named(model, question, 
         dataset(model, bad)
 
 
-def test_a_job_that_the_node_cannot_recognise_is_said_to_need_its_name(model):
-    made = dataset(model, example("Hi", saying("Ho")))
+@pytest.mark.parametrize("fields", [{}, {"response_format": {"type": "json_object"}}])
+def test_a_job_that_the_node_cannot_recognise_is_said_to_need_its_name(model, fields):
+    made = dataset(model, example("Hi", saying({"a": 1}), **fields))
     assert not made.families and "`model` names it" in made.notes[0]
 
 
@@ -88,6 +89,14 @@ def test_each_turn_of_a_conversation_is_taught_and_all_fall_on_one_side(model):
     assert not {each.where for each in training} & {each.where for each in held_back}
     call, reply = (texts(model, each) for each in dataset(model, *training[:2]).sequences)
     assert "dim" in call[1] and "ok" in reply[0] and "Done." in reply[1]
+
+
+def test_an_opening_that_all_examples_share_is_taught_once_and_never_tested():
+    opening = [*chat("Extract the order.")["messages"], saying("Ready.")]
+    lines = [[*opening, *chat(f"{n} rolls")["messages"], saying(str(n))] for n in range(30)]
+    training, held_back = split_turns([parse_example({"messages": each}) for each in lines])
+    assert [each.content for each in training].count("Ready.") == 1
+    assert len(training) + len(held_back) == 31
 
 
 def test_too_few_examples_to_hold_any_back_are_refused():

@@ -9,7 +9,7 @@ from gnusnode.model.progress import unreported
 from gnusnode.train.checkpoints import Checkpoints
 from gnusnode.train.specialist.base_model import load_base_model
 from gnusnode.train.specialist.fit import Fitter
-from gnusnode.train.specialist.schedule import RATE, Schedule
+from gnusnode.train.specialist.schedule import RATE, Schedule, rate_at
 from gnusnode.train.specialist.trainer import Trainer
 from tests.model.checkpoints import converted, write_checkpoint
 from tests.support.teaching import sequence
@@ -27,9 +27,16 @@ def fitter(tmp_path):
     def make(folder="checkpoints", progress=unreported, say=print):
         trainer = Trainer(load_base_model(path, torch.device("cpu")))
         checkpoints, clock = Checkpoints(tmp_path / folder, "run"), itertools.count(0, 20).__next__
-        return Fitter(trainer, Schedule([[each] for each in sequences(12)]), checkpoints, progress, say, clock)
+        return Fitter(
+            trainer, Schedule([[each] for each in sequences(12)]), checkpoints, progress, say, clock
+        )
 
     return make
+
+
+def test_a_longer_training_has_a_lower_peak_rate():
+    short, long = (max(rate_at(step, last) for step in range(last)) for last in (150, 600))
+    assert long == pytest.approx(short / 2, rel=0.05)
 
 
 def test_an_interrupted_training_ends_with_the_weights_of_an_unbroken_one(fitter):
