@@ -5,10 +5,12 @@ import time
 from collections import deque
 
 from gnusnode.chat.job import Answer
+from gnusnode.policy.outcome import ClockedStats
 
 RECENT_ANSWERS = 256  # that latency and confidence are taken over
-PACED_ANSWERS, MIN_PACED = 7, 3
-MIN_PACED_MS = 30  # on the cost curve; a shorter answer's time is mostly overhead
+PACES, MIN_PACES = 7, 3  # samples of decoding, whose median says how slow the node is
+# On the cost curve. A shorter answer's time is mostly overhead, and short ones share a sample.
+MIN_ANSWER_MS, SAMPLE_MS = 4, 20
 _NOT_REQUESTS = ("/gnus/", "/v1/feedback", "/api/show")
 
 
@@ -21,7 +23,8 @@ class Activity:
         self._started = time.monotonic()
         self._latencies = deque[float](maxlen=RECENT_ANSWERS)
         self._confidences = deque[float](maxlen=RECENT_ANSWERS)
-        self._paces = deque[float](maxlen=PACED_ANSWERS)
+        self._paces = deque[float](maxlen=PACES)
+        self._sample = ClockedStats()
 
     @property
     def uptime_s(self) -> int:
@@ -39,7 +42,7 @@ class Activity:
     @property
     def slowdown(self) -> float | None:
         """How many times longer decoding takes than the device's cost curve says."""
-        return statistics.median(self._paces) if len(self._paces) >= MIN_PACED else None
+        return statistics.median(self._paces) if len(self._paces) >= MIN_PACES else None
 
     def count_request(self, method: str, path: str, *, failed: bool) -> None:
         if method == "POST" and not path.startswith(_NOT_REQUESTS):
@@ -51,5 +54,8 @@ class Activity:
         self._latencies.append(timings.queue_ms + timings.prompt_ms + timings.decode_ms)
         if answer.confidence is not None:
             self._confidences.append(answer.confidence)
-        if clocked.priced_ms >= MIN_PACED_MS:
-            self._paces.append(clocked.decode_ms / clocked.priced_ms)
+        if clocked.priced_ms >= MIN_ANSWER_MS:
+            self._sample += clocked
+        if self._sample.priced_ms >= SAMPLE_MS:
+            self._paces.append(self._sample.decode_ms / self._sample.priced_ms)
+            self._sample = ClockedStats()

@@ -41,6 +41,15 @@ def test_peer_edges_are_evidence_of_another_kind_than_the_nodes_own(tmp_path, mo
     assert guesses(peer, model)[0].evidence != guesses(author, model)[0].evidence
 
 
+def test_a_guess_is_the_swarms_only_until_the_node_has_verified_it_itself(tmp_path, model):
+    author, peer = graph_in(tmp_path), graph_in(tmp_path / "peer")
+    teach(author, [7])
+    receive(peer, published_by(1, author))
+    assert guesses(peer, model)[0].from_peers
+    teach(peer, [7], 1)
+    assert not guesses(peer, model)[0].from_peers
+
+
 def test_a_peers_token_beyond_the_vocabulary_is_never_guessed(tmp_path, model):
     author, peer = graph_in(tmp_path), graph_in(tmp_path / "peer")
     for token in (model.tokenizer.size - 1, model.tokenizer.size, 2**32 - 1):

@@ -15,6 +15,7 @@ const COLUMNS = [
   { heading: "Name", value: (device) => device.name ?? `…${device.peer_id.slice(-8)}` },
   { heading: "State", value: (device) => device.state },
   { heading: "Seen", value: (device) => device.last_contact_s, text: (s, { online }) => (online ? "now" : `${duration(s)} ago`) },
+  { heading: "Faults", kind: "bad", value: (device) => device.faults.join(" ") || null, unknown: "" },
   { heading: "Labels", value: (device) => device.labels.join(", ") || null },
   { heading: "Release", value: (device) => device.release },
   { heading: "Model", value: (device) => device.model },
@@ -24,7 +25,6 @@ const COLUMNS = [
   { heading: "Errors", kind: "figures", value: (device) => device.errors, text: number },
   { heading: "Latency", kind: "figures", value: (device) => device.latency_ms, text: (ms) => `${number(Math.round(ms))} ms` },
   { heading: "Confidence", kind: "figures", value: (device) => device.mean_confidence, text: (share) => `${Math.round(100 * share)}%` },
-  { heading: "Faults", kind: "bad", value: (device) => device.faults.join(" ") || null, unknown: "" },
 ];
 
 const collator = new Intl.Collator("en", { numeric: true }); // till-2 comes before till-10

@@ -1,0 +1,28 @@
+import time
+from dataclasses import replace
+
+from gnusnode.api.activity import Activity
+from gnusnode.fleet.status.faults import speed_faults
+from gnusnode.policy.outcome import ClockedStats
+from tests.swarm.routing.vectors import DONE
+
+
+def faults_after(activity, answers, slowdown):
+    clocked = ClockedStats(1, 8, decode_ms=10 * slowdown, priced_ms=10)
+    for _ in range(answers):
+        activity.count_answer(replace(DONE, account=replace(DONE.account, clocked=clocked)))
+    return "".join(speed_faults(activity.slowdown))
+
+
+def test_a_node_is_slow_only_while_most_of_its_latest_answers_are():
+    activity = Activity()
+    assert not faults_after(activity, 14, 1.2) and not faults_after(activity, 2, 50)
+    assert "6.0 times slower" in faults_after(activity, 6, 6)
+    assert not faults_after(activity, 8, 1.2)
+
+
+def test_uptime_ignores_a_step_of_the_clock(monkeypatch):
+    monkeypatch.setattr(time, "time", lambda: 0)
+    activity = Activity()
+    monkeypatch.undo()
+    assert activity.uptime_s < 3600
