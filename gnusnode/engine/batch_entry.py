@@ -93,4 +93,7 @@ class BatchEntry:
 
 def _narrow(mask: bytes | None) -> bool:
     """Whether the kernels skip most of the output layer, which they take in runs of tokens."""
-    return mask is not None and np.count_nonzero(np.frombuffer(mask, np.uint16)) < len(mask) / 4
+    if mask is None:
+        return False
+    runs = np.frombuffer(mask, np.uint16)
+    return int(np.count_nonzero(runs)) < len(runs) / 2

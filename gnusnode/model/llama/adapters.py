@@ -9,6 +9,7 @@ import os
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import llama_cpp
 
@@ -85,6 +86,6 @@ class LoadedAdapters:
         return segments
 
     def _set_stock(self, context: llama_cpp.llama_context_p, adapter: Adapter | None) -> None:
-        chosen = [self._stock[adapter]] if adapter in self._stock else []
+        chosen: list[Any] = [self._stock[adapter]] if adapter in self._stock else []
         pointers = (llama_cpp.llama_adapter_lora_p_ctypes * 1)(*chosen)
         llama_cpp.llama_set_adapters_lora(context, pointers, len(chosen), (ctypes.c_float * 1)(1))
