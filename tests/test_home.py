@@ -15,11 +15,20 @@ from gnusnode.daemon.services import Services
 from gnusnode.engine.cost_profiler import FORMAT, cost_key
 from gnusnode.errors import GnusError
 from gnusnode.home import Home, VersionedJsonFile
+from gnusnode.model.default import kept_model
 from gnusnode.model.files.cache import cache_folder
 from gnusnode.model.loading import load_model
 from tests.support.daemons import gnusnode
 from tests.support.engines import COSTS
-from tests.support.homes import CURRENT, FIXTURES, HEAD, QUESTION, facts, unpack
+from tests.support.homes import (
+    CURRENT,
+    FIXTURES,
+    HEAD,
+    QUESTION,
+    facts,
+    facts_since_first_release,
+    unpack,
+)
 
 RECORDS = [
     "calibration.json",
@@ -27,8 +36,13 @@ RECORDS = [
     "decree.json",
     "head-offers.json",
     "kernels.json",
+    "manifest.json",
+    "model.json",
     "peers.json",
     "policy.json",
+    "reputation.json",
+    "rollout.json",
+    "roster.json",
     "sequence.json",
     "traffic.json",
     "vtg/forgotten.json",
@@ -36,6 +50,8 @@ RECORDS = [
 SHARD = "vtg/shard.mdb"
 REBUILT = [*RECORDS, SHARD, HEAD]
 IRREPLACEABLE = ["identity.json", "private.key", "swarm.key", "config.toml"]
+# Their own packages' tests damage these.
+TENANT_FILES = ["specialists/kept/orders.gguf", "feedback/kept/corrections-00000001.jsonl"]
 
 
 def truncate(path):
@@ -84,14 +100,14 @@ def read_all(home, model):
 
 def test_these_tests_know_every_file_of_a_home(home):
     found = {str(path.relative_to(home)) for path in home.rglob("*") if path.is_file()}
-    assert found == {*REBUILT, *IRREPLACEABLE}
+    assert found == {*REBUILT, *IRREPLACEABLE, *TENANT_FILES}
 
 
 @pytest.mark.parametrize("archive", sorted(FIXTURES.glob("home-*")), ids=lambda path: path.name)
 def test_the_home_of_each_release_opens_whole(start_daemon, tmp_path, archive):
     home, expected = unpack(archive, tmp_path)
     daemon = start_daemon(home=home)
-    assert facts(daemon) == expected
+    assert (facts_since_first_release if "manifest" in expected else facts)(daemon) == expected
     assert "damaged" not in daemon.log
     for tenant in "default", "kept":
         answer = daemon.chat(QUESTION, gnus={"tenant": tenant, "drafters": ["vtg_lookup"]})
@@ -141,6 +157,8 @@ async def test_what_cannot_be_rebuilt_or_is_newer_is_refused_and_left_alone(
     read = partial(read_all, Home(home), model)
     if name == "kernels.json":
         read = partial(load_model, model.settings, record=path)
+    if name == "model.json":
+        read = partial(kept_model, Home(home))
     with pytest.raises(GnusError, match=re.escape(str(path))):
         read()
     assert path.read_bytes() == before

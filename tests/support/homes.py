@@ -12,14 +12,18 @@ from pathlib import Path
 import numpy as np
 
 from gnusnode import __version__
+from gnusnode.cli.client import upload
 from gnusnode.drafters.heads import file_format
 from gnusnode.drafters.heads.architecture import HeadShape
 from gnusnode.drafters.heads.store import write_file
 from gnusnode.engine.cost_profiler import FORMAT
 from gnusnode.home import VersionedJsonFile
+from gnusnode.model.lora import LoraWeights
 from gnusnode.policy import store
 from gnusnode.policy.learning.generations import CandidatePolicy
 from gnusnode.policy.weights import SHAPE, Policy
+from gnusnode.specialists.card import Card, write_specialist
+from gnusnode.swarm.membership.reputation import PeerReputation
 from gnusnode.swarm.protocol.identity import Identity
 from tests.support.daemons import LOOPBACK, Daemon, eventually, gnusnode
 from tests.support.engines import COSTS
@@ -37,6 +41,7 @@ listen = ["{LOOPBACK}"]
 monthly_cap_mb = 500
 
 [tenants.kept]
+keep_feedback = true
 [tenants.gone]
 """
 
@@ -65,6 +70,15 @@ def facts(daemon):
     }
 
 
+def facts_since_first_release(daemon):
+    status, devices = daemon.status(), daemon.http.get("/gnus/v1/fleet").json()["devices"]
+    return facts(daemon) | {
+        "specialists": [each["hash"] for each in status["specialists"]],
+        "corrections": control(daemon, "feedback/export", tenant="kept")["lines"],
+        "manifest": [each["manifest"] for each in devices if each["peer_id"] == status["peer_id"]],
+    }
+
+
 def blank_head(fingerprint, shortlist=8):
     """The smallest that the format allows. Its zeros pack into next to nothing."""
     label = file_format.HeadMetadata(
@@ -74,11 +88,21 @@ def blank_head(fingerprint, shortlist=8):
     return file_format.encode(label, tensors | {"shortlist": np.arange(shortlist)})
 
 
+def blank_specialist(fingerprint):
+    pair = np.zeros((1, 576), np.float32), np.zeros((576, 1), np.float32)
+    with tempfile.NamedTemporaryFile() as file:
+        weights = LoraWeights("llama", 1.0, {"blk.0.attn_q.weight": pair})
+        write_specialist(Path(file.name), Card("orders", 1, fingerprint), weights)
+        return Path(file.name).read_bytes()
+
+
 def prepare(home):
     """What no short run would leave: settings, keys, and a policy that has learned."""
     home.mkdir()
     (home / "config.toml").write_text(CONFIG)
     gnusnode("swarm", "init", "--home", home, check=True)
+    (reputation := PeerReputation()).reward(Identity().peer_id, 3, 0)
+    VersionedJsonFile(home / "reputation.json", 1).write(reputation.dump(0))
     start, learned = Policy.of("default"), Policy.of("default", 3, np.full(SHAPE, 7))
     store.save(
         home,
@@ -99,7 +123,19 @@ def live(node, peer_home):
     operator_key = home / "swarm.operator.key"
     revoke = "swarm", "revoke", Identity().peer_id, "--operator-key", operator_key
     gnusnode(*revoke, "--home", home, check=True)
+    order = "fleet", "set", "api.max_tokens=500", "--operator-key", operator_key
+    gnusnode(*order, "--home", home, check=True)
+    eventually((home / "rollout.json").exists)
     operator_key.unlink()
+    specialist = blank_specialist(status["profile"]["fingerprint"])
+    upload(
+        lambda name, given: control(node, name, **given),
+        "specialist/import",
+        {"tenant": "kept"},
+        specialist,
+    )
+    request = {"messages": [{"role": "user", "content": QUESTION}], "gnus": {"tenant": "kept"}}
+    node.http.post("/v1/feedback", json={"request": request, "answer": "Wet."}).raise_for_status()
     for tenant in "default", "kept":
         node.chat(QUESTION, gnus={"tenant": tenant})
     node.chat("Repeat this: one two three, one two three, one two three")
@@ -118,7 +154,9 @@ def main():
         prepare(folder / "home")
         with Daemon(folder / "home") as node:
             live(node, folder / "peer")
-            (folder / "facts.json").write_text(json.dumps(facts(node), indent=2))
+            (folder / "facts.json").write_text(
+                json.dumps(facts_since_first_release(node), indent=2)
+            )
         FIXTURES.mkdir(exist_ok=True)
         with tarfile.open(CURRENT, "w:gz") as tar:
             for member in "facts.json", "home":
