@@ -323,14 +323,14 @@ def two_copies_of_it_do_not_throw_each_other_off(release, cache, folder, setting
 
 
 def a_head_is_fetched(sender, receiver):
-    """Each has a head of its own, so the receiver tries the other's on its own answers."""
-    status, size = sender.node.status(), 8 + len(sender.name)
+    """The receiver evaluates a head only once it has answers of its own."""
+    status, size = sender.node.status(), 8 + (sender.name == TODAY.name)  # two files
     write_file(sender.node.home / HEAD, blank_head(status["profile"]["fingerprint"], size))
     control(sender.node, "heads/reload")
     control(sender.node, "heads/publish", name="frozen_micro_mtp.general")
     for topic in "the sea", "a fox", "Oslo", "bread":
         receiver.node.chat(f"Write a long story about {topic}.", max_tokens=100)
-    eventually(lambda: re.search(r"head (adopted|declined|on trial)", receiver.node.log))
+    eventually(lambda: re.search(r"head (adopted|declined)", receiver.node.log))
 
 
 def nobody_is_penalized(sender, receiver):

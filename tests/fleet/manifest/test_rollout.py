@@ -51,6 +51,13 @@ def test_a_staged_setting_lies_beneath_the_devices_own_and_costs_no_connection(s
     assert (shop.till.address, shop.till.log.count("peer left")) == before
 
 
+def test_a_percentage_is_of_the_devices_that_there_are(shop):
+    assert "1 of the 2 devices" in shop.order(shop.office, "set", "api.max_tokens=9", "--percent=5")
+    settle(shop)
+    sources = {setting(each, "api.max_tokens")["source"] for each in (shop.office, shop.till)}
+    assert sources == {"default", "manifest"}
+
+
 def test_a_device_that_cannot_use_a_setting_serves_on_and_says_why(shop):
     shop.order(shop.office, "set", "model.stop_tokens=far too many words")
     eventually(lambda: rollouts(shop.office)["till"]["state"] == "refused")
