@@ -50,7 +50,7 @@ def tenant_files(home: Home) -> TenantStore:
             except OSError as error:
                 raise StorageError(f"Cannot erase {folder}: {error.strerror}.") from None
 
-    return partial(trio.to_thread.run_sync, erase)
+    return lambda tenant: trio.to_thread.run_sync(erase, tenant)
 
 
 def _folders(home: Home, tenant: str) -> list[Path]:

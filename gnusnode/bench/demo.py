@@ -15,7 +15,7 @@ from gnusnode.bench import builtin_workload, fleet_demo
 from gnusnode.bench.aggregate import Series, gain, quotients, tabulate
 from gnusnode.bench.arms import own_arm
 from gnusnode.bench.runner import BenchRunner
-from gnusnode.bench.temp_nodes import SYNC_S, TempNodes
+from gnusnode.bench.temp_nodes import TempNodes
 from gnusnode.errors import GnusError
 from gnusnode.examples.example import Example, first_of_each
 from gnusnode.model.files import cache
@@ -24,7 +24,7 @@ from gnusnode.model.settings import DEFAULT_MODEL
 _NODES = {
     "cold": "a fresh node, alone",
     "warm": "the node that did the work",
-    "newcomer": f"a fresh node, {SYNC_S:.0f} s after joining it",
+    "newcomer": "a fresh node that has joined it",
 }
 
 

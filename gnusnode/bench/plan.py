@@ -34,15 +34,18 @@ class Plan:
     clients: int = 4
     snapshot: Path | None = None
     json_file: Path | None = None
+    train_minutes: float = 0
 
     def execute(self, external: Sequence[Arm], progress: Progress) -> Iterator[Run]:
         model = cache.resolve(self.model, progress)
-        snapshot = self.snapshot or kept_snapshot(model, self.settings, self.warm)
+        snapshot = self.snapshot or kept_snapshot(
+            model, self.settings, self.warm, self.train_minutes
+        )
         nodes = TempNodes(self.model, self.settings, snapshot)
         keep = results_writer(self.json_file, self._setup(model)) if self.json_file else None
         if needs_warming(self.arms):
             self._check_warm_set(nodes.served)
-            nodes.warm(self.warm, progress)
+            nodes.warm(self.warm, progress, self.train_minutes)
         arms = [*(own_arm(nodes, name, self.clients) for name in self.arms), *external]
         yield from BenchRunner(self.measured, self.temperature, keep, progress).in_turns(
             arms, self.runs

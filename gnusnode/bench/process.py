@@ -35,14 +35,11 @@ class ServerProcess:
 
 @contextmanager
 def serving(command: Sequence[str], socket: Path) -> Iterator[ServerProcess]:
-    # The operator's variables could join a measured node to a real swarm, or change one arm.
-    ours = {key for key in os.environ if key.startswith("GNUSNODE_")} - {"GNUSNODE_CACHE"}
-    environment = {key: value for key, value in os.environ.items() if key not in ours}
     with tempfile.TemporaryFile() as log, closing(Client(str(socket))) as client:
         started = time.monotonic()
         try:
             process = subprocess.Popen(
-                command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                command, env=_environment(), stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
         except OSError as error:
             raise BenchError(f"Cannot run {command[0]}: {error.strerror}.") from None
@@ -65,10 +62,26 @@ def serving_node(
     home: Path, model: str, settings: Sequence[str], flags: Sequence[str] = ()
 ) -> AbstractContextManager[ServerProcess]:
     """`settings` are KEY=VALUE."""
-    command = [sys.executable, "-m", "gnusnode", "run", "--home", str(home), *flags]
-    for setting in settings:
-        command += ["--set", setting]
-    return serving([*command, "--model", model], Home(home).socket)
+    return serving(_command("run", home, settings, [*flags, "--model", model]), Home(home).socket)
+
+
+def run_command(name: str, home: Path, settings: Sequence[str], flags: Sequence[str]) -> None:
+    """One of our commands, to its end."""
+    command = _command(name, home, settings, flags)
+    done = subprocess.run(command, env=_environment(), capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise BenchError(f"`gnusnode {name}` failed:\n{done.stderr[-_LOG_TAIL_BYTES:].strip()}")
+
+
+def _command(name: str, home: Path, settings: Sequence[str], flags: Sequence[str]) -> list[str]:
+    sets = [f"--set={setting}" for setting in settings]
+    return [sys.executable, "-m", "gnusnode", name, "--home", str(home), *sets, *flags]
+
+
+def _environment() -> dict[str, str]:
+    """The operator's variables could join a measured node to a real swarm, or change one arm."""
+    ours = {key for key in os.environ if key.startswith("GNUSNODE_")} - {"GNUSNODE_CACHE"}
+    return {key: value for key, value in os.environ.items() if key not in ours}
 
 
 def peak_memory_mb(pid: int) -> float | None:

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from gnusnode.bench.process import ServerProcess, serving_node
+from gnusnode.bench.process import ServerProcess, run_command, serving_node
 from gnusnode.bench.workload import BenchError, digest, mixed, prompt_digest
 from gnusnode.constants import Json
 from gnusnode.engine.cost_profiler import FORMAT as COSTS_FORMAT
@@ -21,7 +21,8 @@ from gnusnode.model.progress import Progress
 from gnusnode.policy.store import FILE as POLICY_FILE
 
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
-SYNC_S = 10.0
+SYNC_S = 60.0  # the most that a newcomer gets
+SETTLED_S = 10.0  # it has synced once nothing has changed for this long
 KEPT_SNAPSHOTS = 4
 
 _JOIN_S = 60
@@ -47,8 +48,8 @@ class TempNodes:
         """The digests of the prompts that the snapshot has learned from."""
         return set((self._served.read() or {}).get("prompts", ()))
 
-    def warm(self, cases: Sequence[Example], progress: Progress) -> None:
-        """Have the snapshot answer those that it has not answered yet."""
+    def warm(self, cases: Sequence[Example], progress: Progress, train_minutes: float = 0) -> None:
+        """Have the snapshot answer those that are new to it, and train an MTP head on them."""
         served = self.served
         new = [case for case in mixed(cases) if prompt_digest(case) not in served]
         if not new:
@@ -62,12 +63,24 @@ class TempNodes:
             served.add(prompt_digest(case))
 
         progress("Warming", 0, len(new))
+        flags = ["--listen", LOOPBACK] if train_minutes else []  # only a member can publish
         try:
-            with self._running(self._snapshot, ()) as node, clients(_WARMING_CLIENTS) as pool:
+            with (
+                self._running(self._snapshot, (), flags) as node,
+                clients(_WARMING_CLIENTS) as pool,
+            ):
                 for done, _ in enumerate(pool.map(learn, new), 1):
                     progress("Warming", done, len(new))
+                if train_minutes:
+                    progress("Training a head", 0, 1)
+                    self._train(train_minutes)
         finally:
             self._served.write({"prompts": sorted(served)})
+
+    def _train(self, minutes: float) -> None:
+        arguments = ["--traffic", "--publish", "--drafter=frozen_micro_mtp", f"--minutes={minutes}"]
+        settings = f"model.name={self._model}", *self._settings
+        run_command("train", self._snapshot, settings, arguments)
 
     @contextmanager
     def node(
@@ -92,13 +105,13 @@ class TempNodes:
 
     @contextmanager
     def newcomer(self) -> Iterator[ServerProcess]:
-        """A fresh node that has had `SYNC_S` with a warm one, which has left again."""
+        """A fresh node that has synced with a warm one, which has left again."""
         with ExitStack() as stack:
             with self.node(warm=True, flags=["--listen", LOOPBACK]) as warm_node:
                 address = warm_node.client.get("/gnus/v1/status")["addresses"][0]
                 node = stack.enter_context(self.node(warm=False, flags=["--bootstrap", address]))
                 _wait_for_a_peer(node)
-                time.sleep(SYNC_S)
+                _wait_for_sync(node)
             yield node
 
     @contextmanager
@@ -137,9 +150,12 @@ class TempNodes:
         return key
 
 
-def kept_snapshot(model: Path, settings: Sequence[str], warm: Sequence[Example]) -> Path:
+def kept_snapshot(
+    model: Path, settings: Sequence[str], warm: Sequence[Example], train_minutes: float = 0
+) -> Path:
     """Where the cache keeps the warm home for this model, these settings and these requests."""
     learning = sorted(setting for setting in settings if not setting.startswith("model.threads="))
+    learning += [f"train {train_minutes}"] if train_minutes else []
     name = digest([cache.fingerprint(model).hex(), learning, [case.request for case in warm]])
     snapshot = cache.cache_folder() / "bench" / name
     try:
@@ -172,3 +188,14 @@ def _wait_for_a_peer(node: ServerProcess) -> None:
         if time.monotonic() > deadline:
             raise BenchError(f"The newcomer did not join the warm node within {_JOIN_S} s.")
         time.sleep(0.05)
+
+
+def _wait_for_sync(node: ServerProcess) -> None:
+    began = changed = time.monotonic()
+    learned = None
+    while time.monotonic() < min(began + SYNC_S, changed + SETTLED_S):
+        status = node.client.get("/gnus/v1/status")
+        now = status["vtg"]["heard_edges"], status["profile"]["drafter_backends"]
+        if now != learned:
+            learned, changed = now, time.monotonic()
+        time.sleep(0.5)

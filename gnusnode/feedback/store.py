@@ -130,7 +130,11 @@ class FeedbackStore:
     async def forget(self, tenant: str) -> None:
         self._waiting.pop(tenant, None)
         self._seen.clear()
-        await self._in_turn(lambda: self.holds(tenant) and shutil.rmtree(self._folder(tenant)))
+        await self._in_turn(lambda: self._erase(tenant))
+
+    def _erase(self, tenant: str) -> None:
+        if self.holds(tenant):
+            shutil.rmtree(self._folder(tenant))
 
     async def _flush(self) -> None:
         while self._waiting:

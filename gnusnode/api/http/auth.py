@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import structlog
 from starlette.datastructures import Headers
 
 from gnusnode.api.http.errors import Unauthorized
@@ -17,9 +18,11 @@ from gnusnode.constants import DEFAULT_TENANT
 from gnusnode.errors import Forbidden, SettingError
 from gnusnode.tenants import TenantSettings
 
+log = structlog.get_logger()
+
 NO_KEY = "none"  # OpenAI's clients insist on sending some key
-_COMMENT = re.compile(r"(^|\s)(#|//|;).*")
-_KEY = re.compile(r"""[^\s"',]+""")
+_COMMENT = re.compile(r"(^|\s)(#|// |; ).*")
+_SEPARATOR = re.compile(r"""[\s"',]""")
 
 
 @dataclass(frozen=True)
@@ -137,10 +140,15 @@ def _read_keys(path: Path) -> set[str]:
     for number, line in enumerate(lines, 1):
         if not (key := _COMMENT.sub("", line).strip()):
             continue
-        if key == NO_KEY or not (key.isascii() and key.isprintable() and _KEY.fullmatch(key)):
+        if key == NO_KEY or not key.isascii():
             raise SettingError(
-                f"{path}, line {number}: a line holds one API key, in ASCII with no spaces, quotes "
-                f"or commas, and not `{NO_KEY}`. A comment starts with ` #`."
+                f"{path}, line {number}: a line holds one API key, in ASCII, and not `{NO_KEY}`."
+            )
+        if _SEPARATOR.search(key):
+            log.warning(
+                "the whole line is one API key, with its spaces, quotes and commas",
+                file=str(path),
+                line=number,
             )
         keys.add(key)
     if not keys:

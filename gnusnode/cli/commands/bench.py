@@ -10,6 +10,7 @@ from typer import Argument, BadParameter, Option
 
 from gnusnode.cli.progress import progress_bars
 from gnusnode.model.settings import DEFAULT_MODEL
+from gnusnode.train.extra import require
 
 _ARMS = (
     "With commas: plain, stock, cold, warm, shadow, newcomer, clients, or split (uncached, "
@@ -28,6 +29,9 @@ def bench(
     runs: Annotated[int, Option(min=0, help="Runs of each arm; 0 only warms.")] = 3,
     limit: Annotated[int | None, Option(min=1, help="Measured requests of a family.")] = None,
     warm_limit: Annotated[int | None, Option(min=1, help="Warming requests of a family.")] = None,
+    train_minutes: Annotated[
+        float, Option(min=0, help="After warming, train and publish an MTP head for this long.")
+    ] = 0,
     temperature: Annotated[float, Option(min=0, max=2, help="Each request has a seed.")] = 0.0,
     clients: Annotated[int, Option(min=2, max=64, help="For the `clients` arm.")] = 4,
     model: Annotated[str, Option(help="A name, folder or GGUF file.")] = DEFAULT_MODEL,
@@ -63,6 +67,8 @@ def bench(
             raise BadParameter("name the files that --json wrote", param_hint="--report")
         print_report(read_runs(files))
         return
+    if train_minutes:
+        require("torch")
     measured, warming = choose_cases(files or (), warm or (), limit, warm_limit)
     usual = "plain,cold,warm" if warming or snapshot else "plain,cold"
     plan = Plan(
@@ -76,6 +82,7 @@ def bench(
         clients=clients,
         snapshot=snapshot,
         json_file=json_file,
+        train_minutes=train_minutes,
     )
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the nodes are stopped too
     finished = []

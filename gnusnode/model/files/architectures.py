@@ -84,7 +84,7 @@ def _head_size(config: Json) -> int:
 
 def _rope(config: Json) -> Json:
     """transformers 5 has `rope_parameters`, where 4 had `rope_theta` and `rope_scaling`."""
-    given = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    given: Json = config.get("rope_parameters") or config.get("rope_scaling") or {}
     given = given.get("full_attention", given)
     scaled = "unnamed" if "factor" in given else "default"
     older = {"rope_type": given.get("type", scaled), "rope_theta": config.get("rope_theta", 10_000)}

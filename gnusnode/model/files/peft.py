@@ -41,7 +41,7 @@ def read_peft(folder: Path, model_path: Path) -> LoraWeights:
     config = _read_config(folder)
     model = read_header(model_path)
     layout = _layout_of(model)
-    tensors = {}
+    tensors: dict[str, tuple[Floats, Floats]] = {}
     with damage_explained(f"The adapter in {folder}"):
         for module, (a, b) in _read_matrices(folder).items():
             placements = layout.placements(f"{module}.weight")

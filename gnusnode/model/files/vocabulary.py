@@ -162,7 +162,7 @@ def _token_id(token: str | Json | None, texts: list[str], otherwise: object) -> 
 
 
 def _describe_ends(writer: gguf.GGUFWriter, tokens: list[int | None], texts: list[str]) -> None:
-    ends = [token for token in dict.fromkeys(tokens) if token in range(len(texts))]
+    ends = [one for one in dict.fromkeys(tokens) if one is not None and 0 <= one < len(texts)]
     keys = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
     for add, token in zip(keys, ends, strict=False):
         add(token)

@@ -48,7 +48,8 @@ def load_base_model(path: Path, device: torch.device) -> BaseModel:
         config.num_key_value_heads,
     )
     with torch.device("meta"):
-        decoder = transformers.MODEL_MAPPING[type(config)](config)
+        decoder_class: Any = transformers.MODEL_MAPPING[type(config)]
+        decoder = decoder_class(config)
     with path.open("rb") as file:
         reader = _TensorReader(file, header.tensors)
         weights = {key: reader.weight(key, layout).to(device) for key in decoder.state_dict()}

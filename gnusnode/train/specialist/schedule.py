@@ -5,6 +5,7 @@ enough does the same training.
 """
 
 import hashlib
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -60,7 +61,7 @@ def rate_at(step: int, last_step: int) -> float:
     Muon's steps do not shrink with the loss, so the weights drift by √steps, and too much drift
     ruins the model. A longer training therefore has a lower peak.
     """
-    peak = RATE * min(ENOUGH_STEPS / last_step, 1) ** 0.5
+    peak = RATE * math.sqrt(min(ENOUGH_STEPS / last_step, 1))
     return peak * min((step + 1) / WARM_UP, 1 - step / last_step)
 
 

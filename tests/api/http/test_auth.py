@@ -4,6 +4,7 @@ import stat
 import httpx
 import pytest
 from starlette.datastructures import Headers
+from structlog.testing import capture_logs
 
 from gnusnode.api.http.auth import Authenticator, ConnectionOrigin
 from gnusnode.api.http.errors import Unauthorized
@@ -170,8 +171,19 @@ def test_a_comment_is_no_part_of_a_key(keyed, line):
     )
 
 
-@pytest.mark.parametrize("line", ["sk-one till 1", '"sk-one"', "sk-one,sk-two", "none", "sk\u200b"])
-def test_a_line_that_may_not_be_the_key_that_was_meant_is_named(keyed, line):
+@pytest.mark.parametrize("line", ["sk-one till 1", '"sk-one"', "sk-one,sk-two", "//sk-one=="])
+def test_a_whole_line_is_one_key_with_a_warning_if_it_looks_like_more(keyed, line):
+    keyed["acme"].api_key_file.write_text(f"# tills\n{line}\n")
+    with capture_logs() as logs:
+        authenticator = Authenticator(ApiSettings(), keyed)
+    headers, origin = Headers({"authorization": f"Bearer {line}"}), ConnectionOrigin("network")
+    assert authenticator.admit(origin, headers, public=False).tenants == ("acme",)
+    assert [each["line"] for each in logs] == ([] if line.startswith("//") else [2])
+    assert "sk-one" not in str(logs)
+
+
+@pytest.mark.parametrize("line", ["none", "sk-one\u200b"])
+def test_a_line_that_cannot_be_a_key_is_named(keyed, line):
     keyed["acme"].api_key_file.write_text(f"# tills\n{line}\n")
     with pytest.raises(SettingError, match="line 2") as refused:
         Authenticator(ApiSettings(), keyed)
