@@ -1,4 +1,4 @@
-"""gnusnode beside llama-server: the same model file, threads and requests, in turns.
+"""gnusnode beside llama-server: the same model, threads and requests, in turns.
 
     python -m benchmarks.llama_server FILE... --warm FILE... [--server PATH]
 
@@ -184,6 +184,7 @@ def parse_options() -> argparse.Namespace:
     add("--warm", type=Path, nargs="+", action="extend", default=[])
     add("--server", type=Path, help="a llama-server that is already built")
     add("--model", default=DEFAULT_MODEL)
+    add("--their-model", help="llama-server's, such as NAME:q4_0. Default: the same")
     add("--threads", type=int, default=min(len(os.sched_getaffinity(0)), 8))
     add("--arms", default="cold,warm", help="ours, as for `gnusnode bench`")
     add("--runs", type=int, default=3)
@@ -214,7 +215,8 @@ def main() -> None:
     )
     server = options.server or build()
     with progress_bars() as progress:
-        peer = Peer(server, cache.resolve(plan.model, progress), options.threads, warm, progress)
+        model = cache.resolve(options.their_model or plan.model, progress)
+        peer = Peer(server, model, options.threads, warm, progress)
         runs = list(plan.execute(rival_arms(peer, plan, options), progress))
     if runs:
         print_report(runs)

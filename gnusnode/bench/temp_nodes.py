@@ -51,10 +51,17 @@ class TempNodes:
     def warm(self, cases: Sequence[Example], progress: Progress, train_minutes: float = 0) -> None:
         """Have the snapshot answer those that are new to it, and train an MTP head on them."""
         served = self.served
-        new = [case for case in mixed(cases) if prompt_digest(case) not in served]
-        if not new:
-            return
+        if new := [case for case in mixed(cases) if prompt_digest(case) not in served]:
+            self._answer(new, served, progress, train_minutes)
+        if train_minutes and not any(self._snapshot.glob("heads/*/*.safetensors")):
+            raise BenchError(
+                f"The warm node in {self._snapshot} has no head. A head learns only from requests "
+                "that are new to it: give it more of them, or delete that folder."
+            )
 
+    def _answer(
+        self, new: Sequence[Example], served: set[str], progress: Progress, train_minutes: float
+    ) -> None:
         def learn(case: Example) -> None:
             try:
                 node.client.ask(case.request | {"temperature": 0})

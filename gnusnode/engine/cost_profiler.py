@@ -20,7 +20,7 @@ log = structlog.get_logger()
 
 FORMAT = 1
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
-ROUNDS, SMALL = 6, 8  # Small passes are cheap and matter most, so they are timed oftenest.
+ROUNDS, SMALL = 6, 8  # Small passes are cheap and matter most, so they are timed the most.
 ENGINE_MS, ENGINE_ROW_MS = 0.2, 0.1  # drafting and sampling, beside the pass itself
 
 
@@ -87,7 +87,7 @@ def measure(runtime: LlamaContext) -> CostCurve:
 
 
 def smooth(ms: list[float]) -> list[float]:
-    """Keep each row's cost near the typical one. The scheduler would pounce on a chance bargain."""
+    """Keep each row's cost near the typical one, or sizes that only measured fast would win."""
     points = list(zip(SIZES, ms, strict=True))
     slopes = [(b - a) / (n - m) for (m, a), (n, b) in itertools.combinations(points, 2)]
     slope = max(statistics.median(slopes), 0.0)

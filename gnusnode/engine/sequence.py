@@ -115,7 +115,8 @@ class Sequence:
     def mask(self, position: DraftPosition) -> bytes | None:
         """The tokens whose logits are needed at a position of the latest draft; None for all.
 
-        Sampling, log-probabilities and scores are all over what the grammar allows.
+        Sampling, log-probabilities and scores are all over what the grammar allows. Call it after
+        `draft`, which moves the drafting grammar to the end of the answer.
         """
         wanted = self.rule and self._model.runtime.takes_masks
         return self._drafting.mask(position) if wanted and self._drafting else None

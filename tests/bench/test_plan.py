@@ -35,6 +35,11 @@ def test_real_nodes_are_warmed_measured_and_compared(tmp_path, model_file):
     TempNodes(str(model_file), ["no.such=1"], tmp_path / "snapshot").warm(COMMANDS[:8], unreported)
 
 
+def test_a_snapshot_with_no_head_is_refused_if_one_was_asked_for(tmp_path):
+    with pytest.raises(BenchError, match="has no head"):
+        TempNodes("unused", [], tmp_path).warm([], unreported, train_minutes=1)
+
+
 def test_a_node_that_does_not_start_is_explained(tmp_path, model_file):
     with pytest.raises(BenchError, match=r"(?s)did not start.*model\.colour"):
         TempNodes(str(model_file), ["model.colour=red"], tmp_path).warm(COMMANDS[:1], unreported)

@@ -90,9 +90,12 @@ def train(
 
     sources = requests or (), answers, served
     training_run = TrainingRun(tenant, for_role, drafters, began, 60 * minutes, *sources)
-    for name in _run(place, config, training_run):
-        if to_peers:
-            publish([name], tenant, home)
+    loaded = dict(_run(place, config, training_run))
+    if to_peers:
+        # Under a name that it did not load, the node may hold another head, which is private.
+        publish([name for name in loaded if loaded[name]], tenant, home)
+        if missing := [name for name in loaded if not loaded[name]]:
+            raise GnusError(f"Not published, as the node did not load it: {', '.join(missing)}.")
 
 
 @app.command("list")
@@ -119,8 +122,8 @@ def publish(
         typer.echo(f"Published {name} ({reply['hash'][:12]}) to {reply['audience']}.")
 
 
-def _run(home: Home, config: "Config", training_run: "TrainingRun") -> Iterator[str]:
-    """The name of each head, once it is installed."""
+def _run(home: Home, config: "Config", training_run: "TrainingRun") -> Iterator[tuple[str, bool]]:
+    """The name of each head that is installed, and whether the running node has loaded it."""
     from gnusnode.cli.progress import progress_bars
     from gnusnode.train.run import train
 
@@ -131,22 +134,23 @@ def _run(home: Home, config: "Config", training_run: "TrainingRun") -> Iterator[
                 del untrained[result.head_key.drafter]
                 typer.echo(_describe(result))
                 if result.installed:
-                    _give_to_node(home, result)
-                    yield result.head_key.name
+                    yield result.head_key.name, _give_to_node(home, result)
     except* KeyboardInterrupt:
         raise GnusError("Interrupted. The same command goes on from the last checkpoint.") from None
     if untrained:
         raise GnusError(f"No time was left for {', '.join(untrained)}. Give it more --minutes.")
 
 
-def _give_to_node(home: Home, result: "TrainingResult") -> None:
+def _give_to_node(home: Home, result: "TrainingResult") -> bool:
     """The system service has a home of its own. No trouble with the node may end the training."""
     try:
         upload(partial(call, home), "heads/import", {"tenant": result.head_key.tenant}, result.data)
     except NoNode:
-        pass
+        return False
     except GnusError as error:
         typer.echo(f"The running node has not loaded it. {error}", err=True)
+        return False
+    return True
 
 
 def _one_of(given: str, known: tuple[T, ...], option: str) -> T:

@@ -14,7 +14,7 @@ from gnusnode.vtg.types import GraphScope
 
 MIN_POSITIONS = 256  # with fewer, luck would decide
 MAX_POSITIONS = 1024
-MAX_TOKENS = 8192  # that the model reads for one evaluation, prompts included
+MAX_TOKENS = 8192  # that the model reads for one evaluation, unless `MIN_POSITIONS` needs more
 
 # For a text and where its answer begins, the state that chose each token of the answer.
 States = Callable[[GraphScope, Sequence[int], int], Awaitable[Floats]]
@@ -73,7 +73,8 @@ class PeerHeadEvaluator:
         chosen: list[RecordedAnswer] = []
         positions = tokens = 0
         for recorded in self._recent_answers.recent(head_key.tenant, head_key.role):
-            if positions < MAX_POSITIONS and tokens + len(recorded.tokens) <= MAX_TOKENS:
+            fits = positions < MAX_POSITIONS and tokens + len(recorded.tokens) <= MAX_TOKENS
+            if fits or positions < MIN_POSITIONS:
                 chosen.append(recorded)
                 positions += recorded.guessable
                 tokens += len(recorded.tokens)

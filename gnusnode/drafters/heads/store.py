@@ -95,8 +95,9 @@ class HeadStore:
 
     @property
     def loaded(self) -> frozenset[DrafterName]:
-        heads = *self.held.values(), *self.of_specialists.values()
-        return frozenset(head.label.drafter for head in heads)
+        # Another thread may add a specialist's head, and only `valuerefs` copies atomically.
+        heads = *self.held.values(), *(ref() for ref in self.of_specialists.valuerefs())
+        return frozenset(head.label.drafter for head in heads if head)
 
     def choose(self, drafter: HeadKind, draft_request: DraftRequest) -> Head | None:
         """The specialist's head; else the role's or the general one, as the policy prefers."""
@@ -126,11 +127,13 @@ class HeadStore:
     def fits(self, head_key: HeadKey, size_bytes: int) -> bool:
         return self._fits(self.held, head_key, size_bytes)
 
-    def install(self, tenant: str, data: bytes) -> HeadKey:
-        """Store and load a head, replacing any with the same key."""
+    def install(self, tenant: str, data: bytes, *, replace: bool = True) -> HeadKey:
+        """Store and load a head. Without `replace`, only if it would take over from none."""
         head = self.parse(data)
         head_key = HeadKey.of(tenant, head)
         with self._changing:
+            if not replace and self.incumbent(head_key):
+                return head_key
             self._check_room(self.held, head_key, head)
             write_file(self.path(head_key), data)
             self.held = {**self.held, head_key: head}

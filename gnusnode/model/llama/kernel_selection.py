@@ -69,7 +69,7 @@ def _circumstances(path: Path, settings: ModelSettings, obstacle: str | None) ->
     except OSError:
         size = 0  # loading it will name the cause
     versions = [gnusnode.__version__, llama_cpp.__version__]
-    return [path.name, size, settings.gpu_layers, obstacle, *versions]
+    return [path.name, size, settings.kernels, settings.gpu_layers, obstacle, *versions]
 
 
 def _recall(file: VersionedJsonFile | None, circumstances: list[object]) -> KernelChoice | None:

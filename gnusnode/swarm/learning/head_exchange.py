@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import structlog
 import trio
@@ -106,7 +107,7 @@ class HeadExchange:
                 await self._try_offer(pending)
             for head_key, envelope in self._on_trial().items():
                 if self._evaluator.can_judge(head_key):
-                    with suppress(Unavailable, StorageError):
+                    with suppress(Unavailable, StorageError, ModelError):
                         await self._end_trial(head_key, envelope.signer)
 
     async def publish(self, head_key: HeadKey) -> None:
@@ -284,7 +285,8 @@ class HeadExchange:
                 result = await self._evaluator.consider(head_key, head, data)
                 self._conclude(head_key, offer.hash, author, result)
             elif self._shares(head_key.tenant) and not self._heads.incumbent(head_key):
-                await trio.to_thread.run_sync(self._heads.install, head_key.tenant, data)
+                install = partial(self._heads.install, head_key.tenant, data, replace=False)
+                await trio.to_thread.run_sync(install)
                 log.info("head on trial", head=head_key.name, hash=offer.hash[:12], author=author)
         except (ModelError, StorageError) as error:
             log.warning("cannot adopt a head", hash=offer.hash[:12], cause=str(error))

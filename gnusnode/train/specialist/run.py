@@ -155,13 +155,13 @@ class Teaching:
 
     def _train(self, schedule: Schedule, scoring_s: float) -> tuple[LoraWeights, int]:
         torch.set_num_threads(self.served.settings.threads or default_threads())
-        torch.set_flush_denormal(True)
         device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
         run = hashlib.sha256(
             f"{__version__} {self.served.fingerprint}".encode() + schedule.digest()
         )
         checkpoints = Checkpoints(self.space.checkpoints, run.hexdigest()[:16])
         self.progress(f"Loading the model for training on the {device.type.upper()}", 0, 1)
+        torch.set_flush_denormal(True)
         try:
             trainer = Trainer(load_base_model(self.served.model_path, device))
             fitter = Fitter(trainer, schedule, checkpoints, self.progress, self.say)
@@ -171,6 +171,8 @@ class Teaching:
                 "The GPU has too little free memory. To train on the CPU, set "
                 "CUDA_VISIBLE_DEVICES to nothing."
             ) from None
+        finally:
+            torch.set_flush_denormal(False)  # The engine's threads would inherit it.
         if not steps:
             raise GnusError("The time ran out before training began. Give it more --minutes.")
         return trainer.adapter(), steps

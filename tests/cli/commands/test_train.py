@@ -1,5 +1,9 @@
 import json
+from unittest.mock import Mock
 
+from typer.testing import CliRunner
+
+from gnusnode.cli.commands import train
 from tests.support.daemons import LOOPBACK, TEST_SETTINGS, eventually, gnusnode
 from tests.support.trained_heads import TRAINING_REQUESTS, code
 
@@ -43,6 +47,16 @@ def test_a_node_in_no_swarm_refuses_to_publish_before_anything_is_trained(daemon
         alone = gnusnode("train", *words, "--home", daemon.home)
         assert alone.returncode == 1
         assert "no swarm" in alone.stderr
+
+
+def test_a_head_that_the_node_did_not_load_is_not_published_by_its_name(monkeypatch, tmp_path):
+    node = Mock(return_value={"hash": "ab", "audience": "all"})
+    monkeypatch.setattr(train, "call", node)
+    monkeypatch.setattr(train, "_run", lambda *_: [("refused", False), ("loaded", True)])
+    result = CliRunner().invoke(train.app, ["--publish", "--home", str(tmp_path)])
+    sent = [each.args[2]["name"] for each in node.mock_calls if each.args[1] == "heads/publish"]
+    assert sent == ["loaded"]
+    assert "did not load it: refused" in str(result.exception)
 
 
 def test_a_mistake_is_named_without_a_traceback(tmp_path):

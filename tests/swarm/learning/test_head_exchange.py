@@ -11,7 +11,7 @@ import pytest
 import trio
 
 from gnusnode.drafters.heads.adoption import PeerHeadEvaluator
-from gnusnode.drafters.heads.recent_answers import RecentAnswers
+from gnusnode.drafters.heads.recent_answers import RecentAnswers, RecordedAnswer
 from gnusnode.drafters.heads.store import HeadKey, HeadStore
 from gnusnode.errors import GnusError, Unavailable
 from gnusnode.swarm.files.exchange import FileExchange
@@ -240,6 +240,15 @@ def test_a_head_must_beat_the_one_in_use(model, good, tmp_path):
     ruling = trio.run(consider, MTP._replace(role="code"), heads.parse(twin), twin)
     assert ruling.score == ruling.incumbent
     assert not ruling.adopted
+
+
+def test_short_answers_to_long_prompts_are_enough_to_judge_a_head():
+    def answers(count):
+        one = RecordedAnswer(Mock(), np.zeros(411, np.int32), 400, np.arange(400, 411))
+        return Mock(recent=lambda *_: [one] * count)
+
+    judges = [PeerHeadEvaluator(Mock(), answers(count), Mock()) for count in (25, 26)]
+    assert [judge.can_judge(MTP) for judge in judges] == [False, True]
 
 
 def test_the_published_vectors_hold():

@@ -162,7 +162,7 @@ async def test_a_node_serves_only_if_it_opted_in_and_until_its_quota_is_spent(fl
 
 async def test_a_peers_objection_to_a_request_reaches_the_client_before_any_delta(fleet):
     home, _ = await fleet.add(model=False), await fleet.add()
-    with pytest.raises(BadRequest, match="unclosed group"):
+    with pytest.raises(BadRequest, match="a group is not closed"):
         async with home.answer(replace(STORY, schema={"type": "string", "pattern": "^(a$"})):
             pytest.fail("it was accepted")
 
