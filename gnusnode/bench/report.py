@@ -108,20 +108,21 @@ def _speed(families: Families, baseline: str) -> Rows:
 def _speculation(families: Families) -> Rows:
     for family, arms in families.items():
         cold, warm = arms.get("cold"), arms.get("warm")
-        warm_gain = gain(warm.priced_ms, cold.priced_ms) if cold and warm else None
+        warm_gain = gain(warm.decode_ms, cold.decode_ms) if cold and warm else None
         for arm, series in arms.items():
             if arm in ("uncached", "stock", "plain", "clients") or not any(series.priced_ms):
                 continue
             other = cold if cold is not series else None
             priced = gain(series.priced_ms, other.priced_ms) if other else None
-            share = priced / warm_gain if priced is not None and warm_gain else None
+            wall = gain(series.decode_ms, other.decode_ms) if other else None
+            share = wall / warm_gain if wall is not None and warm_gain else None
             yield (
                 family,
                 arm,
                 _number(quotients(series.tokens, series.counted("passes")), 2),
                 Ratio.of(series.counted("plain_ms"), series.priced_ms),
                 _percent(priced),
-                _percent(gain(series.decode_ms, other.decode_ms)) if other else None,
+                _percent(wall),
                 _percent(share) if arm == "newcomer" else None,
             )
 
