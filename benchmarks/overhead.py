@@ -88,8 +88,8 @@ async def node(options, *settings):
         home = Home(Path(folder))
         key = [f"swarm.key_file={file}" for file in home.path.glob("bench.key")]
         config = load_config(home, ["policy.learn=false", *key, *options.set, *settings])
-        async with _without_daemon(home, config, nullcontext) as local:
-            graph = local.engine._learn.__self__
+        async with _without_daemon(home, config, nullcontext) as (services, local):
+            graph = services.graph
 
             def requests(cases):
                 lines = [(case.id, json.dumps(case.request).encode()) for case in cases]

@@ -262,7 +262,7 @@ class Graph:
     def _observations(self, verified: VerifiedAnswer) -> tuple[list[BoundLevel], list[Observation]]:
         states, tokens = self._states(verified.topic, verified.start), verified.tokens
         return states.levels, [
-            Observation(states.before(tokens, position), tokens[position])
+            Observation([*states.before(tokens, position)], tokens[position])
             for position in range(verified.start, len(tokens))[:MAX_LEARNED_TOKENS]
             if position not in verified.forced
         ]

@@ -4,7 +4,7 @@ here needs a new version of the shard's format and of the sync protocol.
 
 import hashlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from gnusnode.vtg.edges import STATE_BYTES
@@ -87,17 +87,15 @@ class StateHasher:
                 hasher = _hasher(salt, model, anchor.kind, depth, anchor.label)
                 self._hashers.append((hasher.copy, -4 * depth, anchored))
 
-    def before(self, tokens: Sequence[int], position: int) -> list[bytes]:
-        """One state for each of `levels`."""
+    def before(self, tokens: Sequence[int], position: int) -> Iterator[bytes]:
+        """One state for each of `levels`. A lookup that stops early hashes no further."""
         recent = tokens[max(position - _LONGEST, 0) : position]
         packed = _PACKERS[len(recent)](*recent)
         answer = packed[max(len(packed) - 4 * (position - self._start), 0) :]
-        states = []
         for copy, reach, anchored in self._hashers:
             hasher = copy()
             hasher.update((answer if anchored else packed)[reach:])
-            states.append(hasher.digest())
-        return states
+            yield hasher.digest()
 
 
 def _precedence(anchor: Anchor) -> bool:

@@ -46,6 +46,7 @@ class HeadSession:
         self._chosen = -1
         self._state = np.zeros(0, np.float32)
         self._window = self._tokens[:0]
+        self._by_token = np.empty(head.vocab_size, np.float32)  # only candidates' entries are set
         self._native = head.native and NativeHeadSession(head.native, self._tokens, self._vectors)
 
     def guess(self, path: DraftContext) -> list[TokenProbability]:
@@ -86,8 +87,9 @@ class HeadSession:
         self, probabilities: Floats, count: int, rule: GrammarState | None
     ) -> list[TokenProbability]:
         """The likeliest tokens that the grammar allows, by the latest call's probabilities."""
-        shortlist, by_token = self.head.shortlist, np.zeros(self.head.vocab_size, np.float32)
+        shortlist, by_token = self.head.shortlist, self._by_token
         candidates = np.concatenate([shortlist, self._window])
+        by_token[self._window] = 0
         by_token[shortlist] = probabilities[: len(shortlist)]
         np.add.at(by_token, self._window, probabilities[len(shortlist) : -1])
         shares = by_token[candidates]
@@ -95,10 +97,11 @@ class HeadSession:
         if rule is None or not best or rule.allows(best[0].token):
             return best
         # The mask costs more than the head's last layer, so it is a last resort.
-        allowed = np.zeros(len(by_token), bool)
-        allowed[rule.allowed(len(by_token))] = True
-        shares *= allowed[candidates]
-        left = probabilities[:-1] @ allowed[candidates] + probabilities[-1] * allowed.mean()
+        mask = rule.mask()
+        allowed = np.frombuffer(mask, np.uint8)[candidates >> 3] >> (candidates & 7) & 1
+        shares *= allowed
+        others = int.from_bytes(mask).bit_count() / len(by_token)
+        left = probabilities[:-1] @ allowed + probabilities[-1] * others
         return _best(candidates, shares / max(left, 1e-30), count)
 
     def _absorb(self, path: DraftContext) -> Floats:
