@@ -72,6 +72,8 @@ INLINE void accumulate(Tiles *tiles, int bands, Format format, const Activation 
                        Wide sums[][MAX_BANDS]) {
     const bool halved = format.shape == HALVED, shifted = format.shape == SHIFTED;
     Wide first[MAX_BANDS][MAX_DOTS], last[MAX_BANDS][MAX_DOTS];
+    // Two tiles fill AVX2's registers. This has them read from memory, once for each group.
+    if (bands > SIDES) __asm__ volatile("" : "+m"(*tiles));
     dots(first, tiles->weights, bands, a, rows, (Runs){0, halved ? RUNS / 2 : RUNS}, format.bits);
     if (halved) dots(last, tiles->weights, bands, a, rows, (Runs){RUNS / 2, RUNS}, format.bits);
     FOR_UNROLLED (int row = 0; row < rows; row++) {
@@ -116,29 +118,33 @@ INLINE void sum_bands(Format format, const Matrix *m, int band, int bands, Rows 
                 __builtin_prefetch((const void *)((uintptr_t)tile + i * band_size + ahead + line));
             take_tile(tile + i * band_size, format, &tiles, i);
         }
-        for (int row = 0; row < grouped; row += MAX_DOTS) {
-            // Two tiles fill AVX2's registers. This has them read from memory, once for each group.
-            if (bands > SIDES) __asm__ volatile("" : "+m"(tiles));
+        for (int row = 0; row < grouped; row += MAX_DOTS)
             accumulate(&tiles, bands, format, rows.a + row, MAX_DOTS, sums + row);
-        }
         accumulate(&tiles, bands, format, rows.a + grouped, rest, rest_sums);
     }
-    FOR_UNROLLED (int row = 0; row < rest; row++) sums[grouped + row][0] = rest_sums[row][0];
+    FOR_UNROLLED (int row = 0; row < rest; row++)
+        FOR_UNROLLED (int i = 0; i < bands; i++) sums[grouped + row][i] = rest_sums[row][i];
+}
+
+// Makes `rest` a constant. It is `whole` where no rows are left over.
+INLINE void sum_groups(Format format, const Matrix *m, int band, int bands, Rows rows, int whole,
+                       Wide (*restrict sums)[MAX_BANDS]) {
+    switch (rows.count % MAX_DOTS) {
+        case 1: return sum_bands(format, m, band, bands, rows, 1, sums);
+        case 2: return sum_bands(format, m, band, bands, rows, 2, sums);
+        case 3: return sum_bands(format, m, band, bands, rows, 3, sums);
+        default: return sum_bands(format, m, band, bands, rows, whole, sums);
+    }
 }
 
 INLINE void sum_as(Format format, const Matrix *m, int band, int bands, Rows rows,
                    Wide (*restrict sums)[MAX_BANDS]) {
     if (PAIRS_PAY && bands == MAX_BANDS)
-        return sum_bands(format, m, band, MAX_BANDS, rows, 0, sums);
+        return sum_groups(format, m, band, MAX_BANDS, rows, 0, sums);
     // These two, with no groups, are so short that unpacking is most of their time.
     if (rows.count == 1) return sum_bands(format, m, band, 1, rows, 1, sums);
     if (rows.count == 2) return sum_bands(format, m, band, 1, rows, 2, sums);
-    switch (rows.count % MAX_DOTS) {
-        case 1: return sum_bands(format, m, band, 1, rows, 1, sums);
-        case 2: return sum_bands(format, m, band, 1, rows, 2, sums);
-        case 3: return sum_bands(format, m, band, 1, rows, 3, sums);
-        default: return sum_bands(format, m, band, 1, rows, 4, sums);
-    }
+    sum_groups(format, m, band, 1, rows, MAX_DOTS, sums);
 }
 
 static void multiply_bands(const Matrix *m, int band, int bands, Rows rows, float *out,
@@ -163,7 +169,7 @@ void multiply_pair(const Matrix *m, int pair, const Activation *all, Sweep sweep
                        part.rows, sweep.rows};
     const int first = pair * MAX_BANDS, bands = least(MAX_BANDS, divide_up(m->lines, WIDE) - first);
     // With few rows, memory sets the pace, and one band at a time reads it in sequence.
-    const bool at_once = PAIRS_PAY && rows.count > MAX_DOTS && rows.count % MAX_DOTS == 0;
+    const bool at_once = PAIRS_PAY && rows.count > MAX_DOTS;
     out += part.first * stride;
     for (int row = 0; row < rows.count; row++)
         __builtin_prefetch(out + row * stride + pair * PAIR, 1);
