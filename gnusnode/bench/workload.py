@@ -13,6 +13,8 @@ from gnusnode.errors import GnusError
 from gnusnode.examples.example import Example, by_family
 from gnusnode.examples.judge import judge, parsed
 
+PRIMER_TOKENS = 32  # an answer that ends among the tokens that a grammar forces reads no prompt
+
 
 class BenchError(GnusError):
     """The benchmark cannot go on: its input is wrong, or a server failed."""
@@ -39,8 +41,8 @@ def primers(cases: Sequence[Example]) -> list[Example]:
             m for m in case.request["messages"][:1] if m.get("role") in ("system", "developer")
         ]
         messages = [*system, {"role": "user", "content": "."}]
-        caps = {cap: 1 for cap in ("max_tokens", "max_completion_tokens") if cap in case.request}
-        request = case.request | {"messages": messages} | (caps or {"max_tokens": 1})
+        cap = "max_completion_tokens" if "max_completion_tokens" in case.request else "max_tokens"
+        request = case.request | {"messages": messages, cap: PRIMER_TOKENS}
         return Example(f"primer for {case.id}", case.family, request)
 
     every = [primer(case) for case in cases]

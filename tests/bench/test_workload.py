@@ -6,7 +6,7 @@ from tests.support.examples import calling, chat, saying
 
 def test_only_shared_system_prompts_are_primed_and_without_their_questions():
     cases = [Example(q, "f", chat(q, system)) for q, system in zip("xyz", "AAB", strict=True)]
-    assert [case.request for case in primers(cases)] == [chat(".", "A", max_tokens=1)]
+    assert [case.request for case in primers(cases)] == [chat(".", "A", max_tokens=32)]
 
 
 def test_an_id_may_name_the_right_tool():
