@@ -1,6 +1,7 @@
 """The `gnusnode` command."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
@@ -15,6 +16,9 @@ def main() -> None:
             app(prog_name="gnusnode")
     except KeyboardInterrupt:
         sys.exit(130)
+    except BrokenPipeError:  # the reader has what it wants, as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
+        sys.exit(1)
     except Exception as error:
         if not (cause := first_error(error)):
             raise
@@ -38,4 +42,5 @@ def _answer_status(arguments: list[str]) -> bool:
         from gnusnode.cli.status_text import print_status
 
         print_status(options.home, as_json=options.json)
+        sys.stdout.flush()
     return not unknown
