@@ -141,7 +141,7 @@ def snapshot(node):
         "shard budget": status["vtg"]["budget_bytes"],
         "policy generation": status["policy"]["generation"],
         "policy pinned": status["policy"]["pinned"],
-        "kernels": status["model"]["kernels"],
+        "our kernels": status["model"]["kernels"] != "stock",  # the set may be a wider one
     }
 
 
