@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gnusnode.drafters.heads.store import write_file
+from gnusnode.model.kernels.library import cpu_sets
 from tests.support.daemons import LOOPBACK, TEST_SETTINGS, Daemon, eventually, gnusnode
 from tests.support.homes import FIXTURES, HEAD, blank_head, control, facts, unpack
 
@@ -159,6 +160,7 @@ class Upgrade:
 def its_identity_graph_policy_heads_and_settings_are_kept(upgrade):
     found = snapshot(upgrade.node)
     assert found == upgrade.snapshot, f"{upgrade.snapshot} became {found}"
+    assert upgrade.node.status()["model"]["kernels"] == next(iter(cpu_sets()), "stock")
     assert found["heads"] and found["revoked"] and found["policy generation"] > 0
     assert "damaged" not in upgrade.node.log, upgrade.node.log
 
