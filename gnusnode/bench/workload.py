@@ -41,8 +41,9 @@ def primers(cases: Sequence[Example]) -> list[Example]:
             m for m in case.request["messages"][:1] if m.get("role") in ("system", "developer")
         ]
         messages = [*system, {"role": "user", "content": "."}]
-        cap = "max_completion_tokens" if "max_completion_tokens" in case.request else "max_tokens"
-        request = case.request | {"messages": messages, cap: PRIMER_TOKENS}
+        caps = [cap for cap in ("max_tokens", "max_completion_tokens") if cap in case.request]
+        limits = dict.fromkeys(caps or ["max_tokens"], PRIMER_TOKENS)
+        request = case.request | {"messages": messages} | limits
         return Example(f"primer for {case.id}", case.family, request)
 
     every = [primer(case) for case in cases]
