@@ -1,8 +1,6 @@
 import json
 import os
 import subprocess
-import sys
-from pathlib import Path
 
 from gnusnode.cli import client
 from gnusnode.home import Home
@@ -50,7 +48,7 @@ def test_the_system_services_socket_is_found_unless_a_home_was_chosen(tmp_path, 
 def test_a_reader_that_stops_early_gets_no_traceback(daemon):
     reader, writer = os.pipe()
     os.close(reader)
-    command = [Path(sys.executable).with_name("gnusnode"), "status", "--home", daemon.home]
+    command = [*daemon.program, "status", "--home", daemon.home]
     with open(writer, "wb") as closed:
         run = subprocess.run(command, stdout=closed, stderr=subprocess.PIPE)
     assert (run.returncode, run.stderr) == (1, b"")
