@@ -1,66 +1,66 @@
-"""Build docs/limits.md from the rows in scripts/limits/ and the values that the code enforces.
+"""Build docs/limits.md from scripts/limits.md and the values that the code enforces.
 
-A row's `limit` names its figures in braces, in one of three ways:
+The template names each figure in braces, and never by its module, so that files can move:
 
-    {api.max_tokens}                         a setting: shown with its default
-    {api.http.middleware.MAX_BODY_BYTES|MB}  a constant under `gnusnode`, with an optional unit
-    {model/kernels/c/plan.h:MAX_STAGES}      a member of an enum in a C header
+    {api.max_tokens}          a setting: shown with its default
+    {MAX_MESSAGES}            a constant of any module in the package
+    {responses/MAX_BYTES|MB}  one whose name recurs, after a word of its path; with a unit
 """
 
-import pkgutil
+import functools
+import importlib
 import re
-import tomllib
+from collections import defaultdict
 from pathlib import Path
 
 from gnusnode.config import entries
 
 ROOT = Path(__file__).parents[1]
-INTRODUCTION = """\
-# Limits
-
-Everything in a node has a budget. Those with a key are [settings](configuration.md), shown with
-their defaults. `python -m scripts.reference` writes this page from the code.
-"""
 FIGURE = re.compile(r"\{([^{}|]+)(?:\|([^{}]+))?\}")
+ASSIGNMENT = re.compile(r"^([A-Z_][A-Z_0-9, ]*)(?::[^=\n]+)? = ", re.MULTILINE)
 UNITS = {"KB": 1e3, "MB": 1e6, "GB": 1e9, "KiB": 2**10, "MiB": 2**20}
 UNITS |= {"s": 1, "min": 60, "h": 3600, "days": 86_400}
 
 
-def constant(name):
-    if ".h:" in name:
-        header, member = name.split(":")
-        [value] = re.findall(rf"\b{member} = (\d+)", (ROOT / "gnusnode" / header).read_text())
-        return int(value)
-    return pkgutil.resolve_name(f"gnusnode.{name}")
+@functools.cache
+def modules_by_constant():
+    modules = defaultdict(list)
+    for path in ROOT.glob("gnusnode/**/*.py"):
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        for names in ASSIGNMENT.findall(path.read_text()):
+            for name in names.split(", "):
+                modules[name].append(module)
+    return modules
+
+
+def constant(reference):
+    word, _, name = reference.rpartition("/")
+    modules = [module for module in modules_by_constant()[name] if word in module]
+    if not modules:
+        raise LookupError(f"scripts/limits.md names {reference}, which is not in the code.")
+    if len(modules) > 1:
+        raise LookupError(f"{reference} is in {' and '.join(modules)}. Add a word of its path.")
+    return getattr(importlib.import_module(modules[0]), name)
 
 
 def figure(name, unit=None):
     defaults = {".".join(entry.key): entry.default for entry in entries()}
     if name in defaults:
         return f"`{name}`" + ("" if defaults[name] is None else f" ({defaults[name]:,g})")
-    try:
-        value = constant(name)
-    except (ImportError, AttributeError, OSError, ValueError):
-        raise LookupError(f"scripts/limits names {name}, which is not in the code.") from None
+    value = constant(name)
     if unit == "%":
         return f"{value:.0%}"
-    if unit == "count":
-        return str(len(value))
     return f"{value / UNITS[unit]:,g} {unit}" if unit else f"{value:,.10g}"
 
 
-def row(what, limit, beyond):
-    if re.search(r"\d", FIGURE.sub("", limit)):
-        raise ValueError(f"The limit of {what!r} has a bare number. Name its constant instead.")
-    cells = (FIGURE.sub(lambda match: figure(*match.groups()), c) for c in (what, limit, beyond))
-    return f"| {' | '.join(cells)} |\n"
-
-
-def section(path):
-    part = tomllib.loads(path.read_text())
-    heading = f"\n## {part['title']}\n\n| What | Limit | Beyond it |\n|---|---|---|\n"
-    return heading + "".join(row(**each) for each in part["row"])
+def fill(line):
+    if line.startswith("|"):
+        what, limit, _ = FIGURE.sub("", line).strip("|\n").split("|")
+        if re.search(r"\d", limit):
+            raise ValueError(f"The limit of {what.strip()!r} has a bare number. Name its constant.")
+    return FIGURE.sub(lambda match: figure(*match.groups()), line)
 
 
 def page():
-    return INTRODUCTION + "".join(map(section, sorted(ROOT.glob("scripts/limits/*.toml"))))
+    template = (ROOT / "scripts/limits.md").read_text()
+    return "".join(map(fill, template.splitlines(keepends=True)))
