@@ -34,14 +34,15 @@ class PeerEdges:
         edges, totals = _pool(weighted, (visits * weights)[weights > 0])
         self.by_kind: list[int] = np.bincount(edges["kind"], minlength=len(EdgeKind)).tolist()
         # Memoryviews, since numpy takes longer to fetch one item than a lookup may take in all.
+        # Always of copies: a packed record's field is unaligned, and a memoryview cannot read that.
         self._states, self._tokens, self._accepts, self._visits = (
-            np.ascontiguousarray(column).data
+            column.copy().data
             for column in (edges["state"], edges["token"], edges["weight"], totals)
         )
         strongest = _strongest(claims)
         self._predictions = claims[strongest]
         self._predictions["weight"] /= visits[strongest] + 2
-        self._predicted_states = np.ascontiguousarray(self._predictions["state"])
+        self._predicted_states = self._predictions["state"].copy()
 
     def __len__(self) -> int:
         return len(self._states)
