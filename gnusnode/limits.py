@@ -1,4 +1,4 @@
-"""Rate limits, quotas and a bounded dict."""
+"""Rate limits, quotas, back-off and a bounded dict."""
 
 import math
 from collections import Counter, OrderedDict
@@ -81,6 +81,24 @@ class RateLimiter:
         if allowed := bucket.left >= cost:
             bucket.spend(cost)
         return allowed
+
+
+class Backoff:
+    """The waits between tries: `first_s`, then twice as long each time, up to `last_s`."""
+
+    def __init__(self, first_s: float, last_s: float) -> None:
+        self._first_s, self._last_s = first_s, last_s
+        self.reset()
+
+    def next_s(self) -> float:
+        wait_s = self._wait_s
+        self._wait_s = min(2 * wait_s, self._last_s)
+        self.tries += 1
+        return wait_s
+
+    def reset(self) -> None:
+        self.tries = 0
+        self._wait_s = self._first_s
 
 
 class SlidingWindow:

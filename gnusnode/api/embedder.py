@@ -13,6 +13,7 @@ from gnusnode.chat.prompt.length import MAX_TOKEN_CHARACTERS
 from gnusnode.errors import BadRequest, Busy, GnusError, ModelError, Unavailable
 from gnusnode.model.embedding import EmbeddingModel
 from gnusnode.model.forward import Floats
+from gnusnode.wakeup import Wakeup
 
 log = structlog.get_logger()
 
@@ -38,7 +39,7 @@ class Embedder:
         self._name: str | None = None
         self._threads: int | None = None
         self._trouble = ""
-        self._changed, self._settled = trio.Event(), trio.Event()
+        self._changed, self._settled = Wakeup(), trio.Event()
         self._turn = trio.CapacityLimiter(1)  # fair, and taken for one text at a time
         self._requests = Counter[str]()
 
@@ -52,9 +53,7 @@ class Embedder:
 
     async def run(self) -> None:
         while True:
-            with trio.move_on_after(RETRY_S if self._trouble else float("inf")):
-                await self._changed.wait()
-            self._changed = trio.Event()
+            await self._changed.wait(RETRY_S if self._trouble else float("inf"))
             await self._load()
             if not self._changed.is_set():
                 self._settled.set()

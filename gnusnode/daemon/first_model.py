@@ -13,6 +13,7 @@ import trio
 
 from gnusnode.daemon.reloader import NO_MODEL, Reloader
 from gnusnode.errors import GnusError
+from gnusnode.limits import Backoff
 from gnusnode.model.default import record_model, with_chosen_model
 from gnusnode.model.files import cache
 from gnusnode.model.settings import AUTO
@@ -39,7 +40,7 @@ async def find_first_model(reloader: Reloader) -> None:
 
 
 async def _choose(reloader: Reloader) -> None:
-    wait_s, retry_s = JOIN_S, FIRST_RETRY_S
+    wait_s, retries = JOIN_S, Backoff(FIRST_RETRY_S, LAST_RETRY_S)
     while True:
         await _until(lambda: _members(reloader) or _chosen_otherwise(reloader), wait_s)
         if met := bool(_members(reloader)):
@@ -58,8 +59,7 @@ async def _choose(reloader: Reloader) -> None:
             log.warning("no model yet", cause=str(error))
             if reloader.sources.first_model == NO_MODEL and reloader.waiting:
                 reloader.waiting = f"This node has no model. `fleet model` gives it one. {error}"
-            await _until(lambda: _chosen_otherwise(reloader), retry_s)
-            retry_s = min(2 * retry_s, LAST_RETRY_S)
+            await _until(lambda: _chosen_otherwise(reloader), retries.next_s())
             continue
         if reloader.rollout:
             reloader.rollout.wake()

@@ -3,10 +3,9 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-import trio
-
 from gnusnode.chat.job import Answer, Answerer, Delta, Job
 from gnusnode.errors import Unavailable
+from gnusnode.wakeup import Wakeup
 
 
 class ReloadBarrier:
@@ -16,11 +15,11 @@ class ReloadBarrier:
         self._answerer: Answerer | None = None
         self._open = False
         self._running = 0
-        self._changed = trio.Event()
+        self._changed = Wakeup()
 
     def open(self, answerer: Answerer | None) -> None:
         self._answerer, self._open = answerer, True
-        self._notify()
+        self._changed.set()
 
     async def close(self) -> None:
         """Hold new requests, and wait for those under way."""
@@ -40,8 +39,4 @@ class ReloadBarrier:
                 yield events
         finally:
             self._running -= 1
-            self._notify()
-
-    def _notify(self) -> None:
-        self._changed.set()
-        self._changed = trio.Event()
+            self._changed.set()

@@ -33,6 +33,7 @@ from gnusnode.policy.costs import CostCurve
 from gnusnode.policy.outcome import Outcome
 from gnusnode.policy.service import PolicyService
 from gnusnode.vtg.types import GraphScope, VerifiedAnswer
+from gnusnode.wakeup import Wakeup
 
 T = TypeVar("T")
 Deliver = Callable[[Update], None]
@@ -70,7 +71,7 @@ class Engine:
         self._thread = ModelThread(self._batch, self._queue)
         self._adapters = AdapterUsers(lambda one: self.defer(partial(self._batch.unload, one)))
         self._open = 0
-        self._idle = trio.Event()
+        self._idle = Wakeup()
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as nursery:
@@ -125,7 +126,6 @@ class Engine:
             self._open -= 1
             if not self._open:
                 self._idle.set()
-                self._idle = trio.Event()
 
     async def load_adapter(self, path: Path) -> Adapter:
         """Load a GGUF LoRA, until the engine stops. Raises `ModelError` if it does not fit."""

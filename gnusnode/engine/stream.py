@@ -8,6 +8,7 @@ import trio
 from gnusnode.constants import VerifierName
 from gnusnode.engine.request import GenerationResult, TextChunk
 from gnusnode.engine.sequence import Update
+from gnusnode.wakeup import Wakeup
 
 Verdicts = Mapping[VerifierName, bool]
 
@@ -20,22 +21,18 @@ class UpdateQueue:
 
     def __init__(self) -> None:
         self._updates: deque[Update] = deque()
-        self._arrived = trio.Event()
+        self._arrived = Wakeup()
         self._trio = trio.lowlevel.current_trio_token()
 
     def put(self, update: Update) -> None:
         self._updates.append(update)
-        self._trio.run_sync_soon(self._notify, idempotent=True)
+        self._trio.run_sync_soon(self._arrived.set, idempotent=True)
 
     async def get(self) -> Update:
         await trio.lowlevel.checkpoint()
         while not self._updates:
             await self._arrived.wait()
-            self._arrived = trio.Event()
         return self._updates.popleft()
-
-    def _notify(self) -> None:
-        self._arrived.set()
 
 
 class GenerationStream:

@@ -12,6 +12,7 @@ import trio
 
 from gnusnode.errors import SettingError
 from gnusnode.home import Home, VersionedJsonFile
+from gnusnode.limits import Backoff
 from gnusnode.policy.outcome import Outcome
 from gnusnode.swarm.gossip_catchup import GossipCatchup
 from gnusnode.swarm.learning.outcome_events import EVENTS, OutcomeGossip, Seed
@@ -253,11 +254,10 @@ class Swarm:
 
     async def _save_periodically(self) -> None:
         """Often at first, while members are being found, then seldom, to limit flash wear."""
-        wait_s = FIRST_SAVE_S
+        saves = Backoff(FIRST_SAVE_S, SAVE_S)
         while True:
-            await trio.sleep(wait_s)
+            await trio.sleep(saves.next_s())
             self._save()
-            wait_s = min(SAVE_S, wait_s * 1.5)
 
     def _save(self) -> None:
         for peer_id in self.network.directory.neighbours:

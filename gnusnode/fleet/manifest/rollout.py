@@ -20,11 +20,13 @@ from gnusnode.fleet.manifest.files import FleetFiles
 from gnusnode.fleet.manifest.ledger import Ledger
 from gnusnode.fleet.rollout_state import MAX_OVERRIDDEN, RolloutState, as_cause
 from gnusnode.home import Home
+from gnusnode.limits import Backoff
 from gnusnode.model.loading import Model
 from gnusnode.specialists.store import SpecialistStore
 from gnusnode.swarm.files.chunked_file import ChunkedFile
 from gnusnode.swarm.files.messages import FileId
 from gnusnode.swarm.protocol.network import Network, Unreachable
+from gnusnode.wakeup import Wakeup
 
 log = structlog.get_logger()
 
@@ -79,7 +81,7 @@ class Rollout:
             self._applied = Applied(swarm_mark, specialists=self._applied.specialists)
         self._state = RolloutState()
         self._fetching: ChunkedFile | None = None
-        self._woken = trio.Event()
+        self._woken = Wakeup()
         self._interruptible = trio.CancelScope()
 
     def plan(self) -> Plan | None:
@@ -112,17 +114,14 @@ class Rollout:
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         task_status.started()
-        retry_s = FIRST_RETRY_S
+        retries, wait_s = Backoff(FIRST_RETRY_S, LAST_RETRY_S), math.inf
         while True:
-            await self._woken.wait()
-            self._woken, error = trio.Event(), None
-            if manifest := self._ledger.current:
-                error = await self._attempt(manifest)
-            if isinstance(error, StorageError):
-                with trio.move_on_after(retry_s):
-                    await self._woken.wait()
-                self._woken.set()
-            retry_s = min(2 * retry_s, LAST_RETRY_S) if error else FIRST_RETRY_S
+            await self._woken.wait(wait_s)
+            manifest = self._ledger.current
+            error = await self._attempt(manifest) if manifest else None
+            wait_s = retries.next_s() if isinstance(error, StorageError) else math.inf
+            if error is None:
+                retries.reset()
 
     async def _attempt(self, manifest: Manifest) -> Exception | None:
         try:

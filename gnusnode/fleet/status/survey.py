@@ -16,6 +16,7 @@ from gnusnode.fleet.status.messages import MAX_HOPS, NONCE_BYTES, Query, Reply
 from gnusnode.fleet.status.streams import StatusStreams
 from gnusnode.limits import MAX_PEERS
 from gnusnode.swarm.protocol.wire import Envelope
+from gnusnode.wakeup import Wakeup
 
 RETRY_S = 1.2  # until a silent device is asked again, by another route if there is one
 QUIET_S = 3.0  # with no new reply, after which the rest are taken to be offline
@@ -44,7 +45,7 @@ class Survey:
         self._nonce = secrets.token_bytes(NONCE_BYTES)
         self._pending: dict[bytes, _Pending] = {}
         self._queries = trio.CapacityLimiter(MAX_QUERIES)
-        self._replied = trio.Event()
+        self._replied = Wakeup()
         self._replied_at = 0.0
 
     @property
@@ -62,10 +63,8 @@ class Survey:
                 while self._pending and trio.current_time() < self._replied_at + QUIET_S:
                     for route, devices in self._due().items():
                         nursery.start_soon(self._ask, route, devices)
-                    self._replied = trio.Event()
                     due = min(each.due for each in self._pending.values())
-                    with trio.move_on_at(min(due, self._replied_at + QUIET_S)):
-                        await self._replied.wait()
+                    await self._replied.wait_until(min(due, self._replied_at + QUIET_S))
                 scope.cancel()
 
     def _due(self) -> dict[Route, list[bytes]]:

@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from random import Random
 
-from gnusnode.limits import LruDict
+from gnusnode.limits import Backoff, LruDict
 
 SHARE = 2
 MAX_SOURCES = 8  # at once
@@ -60,7 +60,7 @@ class Schedule:
     def __init__(self, clock: Callable[[], float], random: Random) -> None:
         self._clock, self._random = clock, random
         self._sources: dict[str, _Source] = {}
-        self._rests: LruDict[str, tuple[float, float]] = LruDict()  # until when, and for how long
+        self._rests: LruDict[str, tuple[float, Backoff]] = LruDict()  # until when, and the next
         self._progress_at = clock()
         self._impatient = False
         self._window = FIRST_WINDOW
@@ -83,7 +83,7 @@ class Schedule:
         now = self._clock()
 
         def some(peers: Sequence[str], count: int) -> list[str]:
-            rested = (peer for peer in peers if self._rests.get(peer, (0, 0))[0] <= now)
+            rested = (peer for peer in peers if self._rests.get(peer, (0,))[0] <= now)
             free = [peer for peer in rested if peer not in self._sources]
             return self._random.sample(free, max(0, min(count, len(free))))
 
@@ -130,9 +130,10 @@ class Schedule:
     def dismiss(self, peer: str, lied: bool = False) -> None:
         self._slow_down(peer)
         del self._sources[peer]
-        _, last_s = self._rests.get(peer, (0, FIRST_REST_S / 2))
-        rest_s = LAST_REST_S if lied else min(2 * last_s, LAST_REST_S)
-        self._rests[peer] = self._clock() + rest_s, rest_s
+        _, rests = self._rests.get(peer, (0, Backoff(FIRST_REST_S, LAST_REST_S)))
+        if lied:
+            rests = Backoff(LAST_REST_S, LAST_REST_S)
+        self._rests[peer] = self._clock() + rests.next_s(), rests
 
     def rejoined(self, peer: str) -> None:
         self._rests.pop(peer, None)

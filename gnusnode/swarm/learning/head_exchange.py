@@ -36,6 +36,7 @@ from gnusnode.swarm.learning.head_offers import (
 from gnusnode.swarm.protocol import wire
 from gnusnode.swarm.protocol.network import GossipMessage, Member, Network, Stream, Unreachable
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope
+from gnusnode.wakeup import Wakeup
 
 log = structlog.get_logger()
 
@@ -78,7 +79,7 @@ class HeadExchange:
         self._network, self._heads, self._evaluator = network, heads, adoption
         self._to_ask: set[tuple[str, str]] = set()  # peer and tenant
         self._pending: dict[tuple[str, str], PendingOffer] = {}  # by tenant and hash
-        self._wakeup = trio.Event()
+        self._wakeup = Wakeup()
         self._downloads = SlidingWindow(DAILY_FETCHES, DAY_S, DAILY_PER_PEER)  # by author
         self._uploads = SlidingWindow(DAILY_UPLOADS, DAY_S, DAILY_PER_PEER)  # by peer
         network.serve(HEADS, self._serve)
@@ -97,9 +98,7 @@ class HeadExchange:
 
     async def _follow_offers(self) -> None:
         while True:
-            with trio.move_on_after(RECHECK_S if self._pending or self._on_trial() else math.inf):
-                await self._wakeup.wait()
-            self._wakeup = trio.Event()
+            await self._wakeup.wait(RECHECK_S if self._pending or self._on_trial() else math.inf)
             while self._to_ask:
                 with suppress(Unreachable, BadPeer):
                     await self._ask_for_listing(*self._to_ask.pop())

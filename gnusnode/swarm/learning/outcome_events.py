@@ -15,6 +15,7 @@ from gnusnode.policy.outcome import Outcome
 from gnusnode.swarm.protocol.network import GossipMessage, GossipTopic, Network
 from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.swarm.protocol.wire import Count, Envelope, Name
+from gnusnode.wakeup import Wakeup
 
 GATHER_S = 1.0
 WINDOW_S = 5.0  # times the swarm's size, so the whole swarm sends about one batch in this long
@@ -113,7 +114,7 @@ class OutcomeGossip:
         self._pending: LruDict[tuple[str, ...], Event] = LruDict(MAX_PENDING)
         self._kept: LruDict[tuple[str, str], Envelope] = LruDict(MAX_KEPT)  # by signer and family
         self._offsets: LruDict[tuple[str, DrafterName], LruDict[str, float]] = LruDict(MAX_FAMILIES)
-        self._wakeup = trio.Event()
+        self._wakeup = Wakeup()
         network.subscribe(EVENTS, self._on_batch)
         network.on_join(lambda _: self._wakeup.set())
         network.on_quarantine(self._forget)
@@ -136,7 +137,6 @@ class OutcomeGossip:
         while True:
             if not (self._pending and self._network.members()):
                 await self._wakeup.wait()
-                self._wakeup = trio.Event()
                 continue
             await trio.sleep(GATHER_S)
             await self._send()

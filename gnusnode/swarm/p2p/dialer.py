@@ -8,7 +8,7 @@ from contextlib import suppress
 import structlog
 import trio
 
-from gnusnode.limits import LruDict
+from gnusnode.limits import Backoff, LruDict
 from gnusnode.swarm.membership import clones
 from gnusnode.swarm.membership.address_book import FIRST_RETRY_S, LAST_RETRY_S, AddressBook
 from gnusnode.swarm.p2p import kademlia, relay
@@ -17,6 +17,7 @@ from gnusnode.swarm.p2p.host import Host
 from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.protocol.address import Address
 from gnusnode.swarm.protocol.network import Unreachable
+from gnusnode.wakeup import Wakeup
 
 log = structlog.get_logger()
 
@@ -25,8 +26,9 @@ RELAYED_NEIGHBOURS = 3  # circuits cost the relay, so they are dialled only up t
 NEAR_CAP_RETRY_S = 300.0
 REVIEW_S = 60.0
 # After this many connections in a row that the peer ended within BRIEF_S, each retry waits twice
-# as long as the last. A released node does that to two devices with one identity.
+# as long as the last.
 BRIEF_S, MAX_BRIEF = 5.0, 4
+FIRST_BRIEF_RETRY_S = 2 / 2**MAX_BRIEF  # so that the first wait that counts is 2 s
 
 
 class Dialer:
@@ -42,8 +44,8 @@ class Dialer:
         self._dialling: dict[str, trio.Event] = {}
         # Sought even when there are enough others: they may be the far side of a partition.
         self._lost: LruDict[str, None] = LruDict(wanted)
-        self._brief: LruDict[str, int] = LruDict()
-        self._changed = trio.Event()
+        self._brief: LruDict[str, Backoff] = LruDict()
+        self._changed = Wakeup()
 
     def wake(self) -> None:
         self._changed.set()
@@ -59,11 +61,11 @@ class Dialer:
             return
         if link.outbound:
             self._lost[link.peer_id] = None
-        brief = self._brief.pop(link.peer_id, 0) + 1
+        brief = self._brief.pop(link.peer_id, None) or Backoff(FIRST_BRIEF_RETRY_S, LAST_RETRY_S)
         if link.cause == HUNG_UP and trio.current_time() < link.opened_at + BRIEF_S:
             self._brief[link.peer_id] = brief
-            if brief > MAX_BRIEF:
-                wait_s = min(2 ** (brief - MAX_BRIEF), LAST_RETRY_S)
+            wait_s = brief.next_s()
+            if brief.tries > MAX_BRIEF:
                 self.missed(link.peer_id, f"it keeps hanging up. {clones.ADVICE}", wait_s)
                 return
         self.missed(link.peer_id, link.cause)
@@ -81,13 +83,11 @@ class Dialer:
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
             while True:
-                self._changed = trio.Event()
                 due, wait_s = self._choose(time.monotonic())
                 for peer_id in due:
                     self._dialling[peer_id] = trio.Event()
                     nursery.start_soon(self._try, peer_id)
-                with trio.move_on_after(wait_s):
-                    await self._changed.wait()
+                await self._changed.wait(wait_s)
                 await trio.sleep(0.05)  # so that a burst of changes is reviewed once
 
     async def explore(self, link: PeerConnection) -> None:

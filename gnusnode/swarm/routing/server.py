@@ -24,6 +24,7 @@ from gnusnode.swarm.routing.translation import (
     to_done,
 )
 from gnusnode.swarm.settings import SwarmSettings
+from gnusnode.wakeup import Wakeup
 
 CHARACTERS_A_TOKEN = 4
 STREAMED_S, UNSTREAMED_S = 0.1, 0.5  # between frames; the second only bounds what a crash loses
@@ -37,7 +38,7 @@ class ReplyBatcher:
         self._interval_s = interval_s
         self._deltas: list[WireDelta] = []
         self._last: Reply | None = None
-        self._wakeup, self._ended = trio.Event(), trio.Event()
+        self._wakeup, self._ended = Wakeup(), trio.Event()
 
     def put(self, *deltas: Delta) -> None:
         """With none, it tells the requester that its job was accepted."""
@@ -52,10 +53,9 @@ class ReplyBatcher:
     async def deliver(self) -> None:
         """Sends until the last reply has gone. Raises `Unreachable`."""
         while True:
-            with trio.move_on_after(KEEP_ALIVE_S):
-                await self._wakeup.wait()
+            await self._wakeup.wait(KEEP_ALIVE_S)
             deltas, last = tuple(self._deltas), self._last
-            self._deltas, self._wakeup = [], trio.Event()
+            self._deltas = []
             await self._stream.send(replace(last or Reply(), deltas=deltas))
             if last is not None:
                 return

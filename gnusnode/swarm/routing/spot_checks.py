@@ -12,6 +12,7 @@ from gnusnode.chat.job import MAX_TOP_LOGPROBS, Answer, Answerer, Job
 from gnusnode.engine.request import Token
 from gnusnode.errors import BadRequest, RequestError
 from gnusnode.swarm.protocol.network import Network
+from gnusnode.wakeup import Wakeup
 
 MAX_WAITING = 16
 SHARE_IF_NEW, SHARE_IF_TRUSTED = 0.1, 0.02
@@ -45,7 +46,7 @@ class SpotChecks:
         self._idle = idle
         self._random = random.SystemRandom()  # a peer must not foresee which answers count
         self._waiting: deque[SpotCheckSample] = deque(maxlen=MAX_WAITING)
-        self._offered = trio.Event()
+        self._offered = Wakeup()
 
     def offer(self, sample: SpotCheckSample, *, first: bool) -> None:
         """A peer's first answer is always checked, and after that fewer as its reputation grows."""
@@ -61,7 +62,6 @@ class SpotChecks:
     async def run(self) -> None:
         while True:
             await self._offered.wait()
-            self._offered = trio.Event()
             while self._waiting:
                 await trio.sleep(QUIET_S)
                 if self._idle():

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from gnusnode.limits import LruDict
+from gnusnode.limits import Backoff, LruDict
 
 MAX_PEERS = 256
 FIRST_RETRY_S, LAST_RETRY_S = 0.5, 3600.0
@@ -16,7 +16,7 @@ class RetryQueue:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._due: LruDict[str, float] = LruDict(MAX_PEERS)
-        self._failures: LruDict[str, int] = LruDict(MAX_PEERS)
+        self._failures: LruDict[str, Backoff] = LruDict(MAX_PEERS)
 
     @property
     def next_at(self) -> float:
@@ -36,11 +36,11 @@ class RetryQueue:
         return peer
 
     def failed(self, peer: str) -> None:
-        failures = self._failures.get(peer, 0)
+        failures = self._failures.get(peer) or Backoff(FIRST_RETRY_S, LAST_RETRY_S)
         self._due.pop(peer, None)
-        if failures < MAX_FAILURES:
-            self._failures[peer] = failures + 1
-            self.add(peer, min(FIRST_RETRY_S * 2**failures, LAST_RETRY_S))
+        if failures.tries < MAX_FAILURES:
+            self._failures[peer] = failures
+            self.add(peer, failures.next_s())
 
     def succeeded(self, peer: str) -> None:
         self._failures.pop(peer, None)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from random import Random
@@ -11,7 +11,7 @@ import structlog
 import trio
 
 from gnusnode.constants import MB
-from gnusnode.limits import HOUR_S, TokenBucket
+from gnusnode.limits import HOUR_S, Backoff, TokenBucket
 from gnusnode.swarm.protocol.identity import peer_id_of
 from gnusnode.swarm.protocol.network import GossipMessage, Member, Network, Stream, Unreachable
 from gnusnode.swarm.protocol.profile import Profile
@@ -25,6 +25,7 @@ from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.peers.accuracy import AccuracyChange
 from gnusnode.vtg.peers.fragment import Fragment
 from gnusnode.vtg.states import short_hash
+from gnusnode.wakeup import Wakeup
 
 log = structlog.get_logger()
 
@@ -36,21 +37,6 @@ CONVERSATION_S = 60.0  # the timeout of a whole stream
 NEAR_CAP_WAIT_S = 60.0
 FIRST_SEARCH_S = 4.0
 SUSPENSION_PENALTY, PROVEN_REWARD = 10, 3  # to an origin's reputation
-
-
-class Wakeup:
-    """An event that resets after each wait."""
-
-    def __init__(self) -> None:
-        self._event = trio.Event()
-
-    def set(self) -> None:
-        self._event.set()
-
-    async def wait(self, deadlines: Iterable[float]) -> None:
-        with trio.move_on_at(min(deadlines, default=math.inf)):
-            await self._event.wait()
-        self._event = trio.Event()
 
 
 class SyncService:
@@ -110,7 +96,8 @@ class SyncService:
 
     async def _pull_loop(self, nursery: trio.Nursery) -> None:
         while True:
-            await self._wake_puller.wait(each.pulls.next_at for each in self._active().values())
+            due = (each.pulls.next_at for each in self._active().values())
+            await self._wake_puller.wait_until(min(due, default=math.inf))
             await self._yield_to_requests()
             for tenant, state in self._active().items():
                 wait_s = NEAR_CAP_WAIT_S if self._network.near_cap else state.intake.wait_s(1)
@@ -154,7 +141,8 @@ class SyncService:
             else:
                 await self._send_notices(nursery)
             await trio.sleep(max(ROUND_S, cpu.wait_s(0), NEAR_CAP_WAIT_S * near_cap))
-            await self._wake_publisher.wait(each.next_send_at for each in self._active().values())
+            due = (each.next_send_at for each in self._active().values())
+            await self._wake_publisher.wait_until(min(due, default=math.inf))
 
     def _publish(self, learned: bool, traits: bytes) -> tuple[list[SyncState], float]:
         """Bring this node's fragments and the peer edges up to date. It runs in a worker thread."""
@@ -189,10 +177,10 @@ class SyncService:
 
     async def _search_loop(self) -> None:
         """Pull from an unconnected member with the same model, soon at first and then hourly."""
-        wait_s = FIRST_SEARCH_S
+        searches = Backoff(FIRST_SEARCH_S, HOUR_S)
         while True:
+            wait_s = searches.next_s()
             await trio.sleep(wait_s)
-            wait_s = min(2 * wait_s, HOUR_S)
             model, members = self._profile().fingerprint, self._network.members()
             same_model = [each for each in members if model and each.profile.fingerprint == model]
             unconnected = [each.peer_id for each in same_model if not each.connected]
