@@ -88,7 +88,7 @@ class Backoff:
 
     def __init__(self, first_s: float, last_s: float) -> None:
         self._first_s, self._last_s = first_s, last_s
-        self.reset()
+        self._wait_s, self.tries = first_s, 0
 
     def next_s(self) -> float:
         wait_s = self._wait_s
@@ -97,8 +97,7 @@ class Backoff:
         return wait_s
 
     def reset(self) -> None:
-        self.tries = 0
-        self._wait_s = self._first_s
+        self._wait_s, self.tries = self._first_s, 0
 
 
 class SlidingWindow:

@@ -30,7 +30,7 @@ from gnusnode.model.loading import Model, load_in_home
 from gnusnode.model.progress import Progress
 from gnusnode.model.settings import AUTO, ModelSettings
 from gnusnode.specialists.store import SpecialistStore
-from gnusnode.swarm.sync.service import Wakeup
+from gnusnode.wakeup import Wakeup
 
 log = structlog.get_logger()
 
@@ -231,7 +231,7 @@ class Reloader:
             return replace(new, fleet=old.fleet) if new.swarm == old.swarm else new
 
         while True:
-            await self._reread.wait(())
+            await self._reread.wait()
             try:
                 await self.change(reread)
             except GnusError as error:

@@ -12,7 +12,7 @@ from gnusnode.fleet.manifest.ledger import MANIFEST, ROUNDS, Ledger, Update
 from gnusnode.home import Home, VersionedJsonFile
 from gnusnode.swarm.protocol.network import Member, Network, Stream, Unreachable
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope, decode, encode
-from gnusnode.swarm.sync.service import Wakeup
+from gnusnode.wakeup import Wakeup
 
 log = structlog.get_logger()
 
@@ -95,7 +95,7 @@ class ManifestExchange:
     async def _call_past_released_nodes(self) -> None:
         """A node of release 0.1.0 passes no manifest on, so its neighbours call further."""
         while True:
-            await self._wake_far.wait(())
+            await self._wake_far.wait()
             await trio.sleep(FAR_DELAY_S)
             members = self._network.members()
             far = [each.peer_id for each in members if not each.connected]
