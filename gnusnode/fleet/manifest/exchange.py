@@ -48,7 +48,7 @@ class ManifestExchange:
             while True:
                 while peer := self.ledger.next_call():
                     nursery.start_soon(self._call_neighbour, peer)
-                await self._wakeup.wait([self.ledger.due.next_at, self._save_at])
+                await self._wakeup.wait_until(min(self.ledger.due.next_at, self._save_at))
                 if self._save_at <= trio.current_time():
                     self._save()
 
