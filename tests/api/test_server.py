@@ -7,7 +7,7 @@ import stat
 import time
 from contextlib import asynccontextmanager
 
-import httpx
+import httpx2
 import pytest
 import trio
 from structlog.testing import capture_logs
@@ -62,12 +62,12 @@ def service(answerer=None, trouble=None):
 async def serving(path, answerer=None, **settings):
     home = Home(path)
     server = Server(home, ApiSettings(**settings), {})
-    transport = httpx.AsyncHTTPTransport(uds=str(home.socket))
+    transport = httpx2.AsyncHTTPTransport(uds=str(home.socket))
     async with trio.open_nursery() as nursery:
         await nursery.start(server.run)
         if answerer:
             server.serve(service(answerer))
-        async with httpx.AsyncClient(transport=transport, base_url="http://node") as http:
+        async with httpx2.AsyncClient(transport=transport, base_url="http://node") as http:
             yield server, http
         nursery.cancel_scope.cancel()
 
@@ -113,7 +113,7 @@ async def test_draining_ends_unfinished_requests_with_an_error(tmp_path, nursery
         response = await http.post(CHAT, json=HELLO | {"stream": stream})
         assert response.status_code == (200 if stream else 503)
         assert "stopped before" in response.text
-        with pytest.raises(httpx.TransportError):
+        with pytest.raises(httpx2.TransportError):
             await http.get("/health")
 
 

@@ -13,7 +13,7 @@ from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
+import httpx2
 import psutil
 
 from tests.support.apis import APIS, Ask, reply_of
@@ -35,8 +35,8 @@ PLACES = ("Oslo", "Paris", "Lima", "Accra", "Hanoi", "Perth", "Quito", "Riga")
 
 def run_client(daemon, seed, until, answers):
     chance, counts = random.Random(seed), Counter()
-    transport = httpx.HTTPTransport(uds=str(daemon.socket))
-    with httpx.Client(transport=transport, base_url="http://node", timeout=240) as http:
+    transport = httpx2.HTTPTransport(uds=str(daemon.socket))
+    with httpx2.Client(transport=transport, base_url="http://node", timeout=240) as http:
         while time.monotonic() < until:
             kind, place = chance.randrange(len(KINDS)), chance.choice(PLACES)
             prompt, fields = KINDS[kind]

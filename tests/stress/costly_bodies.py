@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import httpx
+import httpx2
 import psutil
 
 from tests.support.costly_bodies import costly_body
@@ -44,10 +44,13 @@ class Cost:
 
 
 def send(daemon, route, body, patience):
-    transport = httpx.HTTPTransport(uds=str(daemon.socket))
-    with httpx.Client(transport=transport, base_url="http://node", timeout=patience) as http:
+    transport = httpx2.HTTPTransport(uds=str(daemon.socket))
+    with httpx2.Client(transport=transport, base_url="http://node", timeout=patience) as http:
         until = time.monotonic() + patience
-        with suppress(httpx.TimeoutException), http.stream("POST", route, content=body) as response:
+        with (
+            suppress(httpx2.TimeoutException),
+            http.stream("POST", route, content=body) as response,
+        ):
             if all(time.monotonic() < until for _ in response.iter_raw()):
                 return response.status_code
     return "hung up"

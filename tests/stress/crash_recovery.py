@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from random import Random
 
-import httpx
+import httpx2
 
 from gnusnode.policy import store
 from gnusnode.policy.weights import Policy
@@ -41,7 +41,7 @@ def work_until_killed(node, peer, random):
     life_s, began, seen = random.uniform(0, LONGEST_LIFE_S), time.monotonic(), []
     killer = threading.Timer(life_s, node.kill)
     killer.start()
-    with suppress(httpx.TransportError):
+    with suppress(httpx2.TransportError):
         while True:
             (peer if random.random() < 0.2 else node).chat(prompt(random), max_tokens=12)
             seen.append((node.status(), began + life_s - time.monotonic()))

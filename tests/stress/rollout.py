@@ -14,7 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-import httpx
+import httpx2
 
 from tests.support.daemons import eventually
 from tests.support.operators import Fleet, all_reach, rollouts, run, setting
@@ -53,7 +53,7 @@ def transfer(fleet):
     def state():
         try:
             return rollouts(till)["till"]
-        except (httpx.TransportError, KeyError):
+        except (httpx2.TransportError, KeyError):
             return {"cause": "", "fetched": 0}
 
     eventually(lambda: "the disk is full" in state()["cause"])

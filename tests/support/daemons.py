@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-import httpx
+import httpx2
 
 TEST_SETTINGS = {"model.name": "smollm2-135m", "model.threads": 1, "model.context": 2048}
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
@@ -45,8 +45,10 @@ class Daemon:
         }
         self.flags = flags
         self.env = os.environ | (env or {})
-        self.http = httpx.Client(
-            transport=httpx.HTTPTransport(uds=str(self.socket)), base_url="http://node", timeout=240
+        self.http = httpx2.Client(
+            transport=httpx2.HTTPTransport(uds=str(self.socket)),
+            base_url="http://node",
+            timeout=240,
         )
         self._log = self.home.with_name(self.home.name + ".log")
 
@@ -112,5 +114,5 @@ class Daemon:
         assert self.process.poll() is None, f"the daemon exited:\n{self.log}"
         try:
             return self.http.get("/health").status_code == 200
-        except httpx.TransportError:
+        except httpx2.TransportError:
             return False

@@ -19,7 +19,7 @@ import time
 import zipfile
 from pathlib import Path
 
-import httpx
+import httpx2
 
 from tests.support.daemons import eventually
 from tests.support.http_clients import CHAT, json_schema, user
@@ -54,8 +54,8 @@ raise SystemExit("this release migrates the home, and then fails")
 
 
 def request(box, method, path, **options):
-    transport = httpx.HTTPTransport(uds=str(box.root / "run/gnusnode/gnusnode.sock"))
-    with httpx.Client(transport=transport, base_url="http://node", timeout=120) as http:
+    transport = httpx2.HTTPTransport(uds=str(box.root / "run/gnusnode/gnusnode.sock"))
+    with httpx2.Client(transport=transport, base_url="http://node", timeout=120) as http:
         return http.request(method, path, **options).raise_for_status().json()
 
 

@@ -1,7 +1,7 @@
 import signal
 import stat
 
-import httpx
+import httpx2
 import pytest
 from starlette.datastructures import Headers
 from structlog.testing import capture_logs
@@ -17,7 +17,7 @@ from tests.support.http_clients import CHAT, HELLO, metric, user
 
 @pytest.fixture(scope="module")
 def port(guarded):
-    with httpx.Client(base_url=guarded.url, trust_env=False, timeout=60) as client:
+    with httpx2.Client(base_url=guarded.url, trust_env=False, timeout=60) as client:
         yield client
 
 

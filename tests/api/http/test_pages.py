@@ -1,6 +1,6 @@
 """`api.allowed_origins`, by its headers. `tests.system.pages` asks a real browser."""
 
-import httpx
+import httpx2
 import pytest
 from starlette.datastructures import Headers
 
@@ -16,7 +16,7 @@ ALLOWS = "access-control-allow-origin"
 @pytest.fixture(scope="module")
 def page(kiosk):
     headers = {"Origin": ORIGIN, "Sec-Fetch-Site": "cross-site"}
-    with httpx.Client(base_url=kiosk.url, headers=headers, trust_env=False, timeout=60) as client:
+    with httpx2.Client(base_url=kiosk.url, headers=headers, trust_env=False, timeout=60) as client:
         yield client
 
 

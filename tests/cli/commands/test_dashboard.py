@@ -2,7 +2,7 @@
 
 import threading
 
-import httpx
+import httpx2
 import pytest
 
 from gnusnode.cli.dashboard_proxy import DashboardProxy
@@ -20,12 +20,12 @@ def link(daemon):
 
 @pytest.fixture(scope="module")
 def browser():
-    with httpx.Client(follow_redirects=True, trust_env=False, timeout=60) as client:
+    with httpx2.Client(follow_redirects=True, trust_env=False, timeout=60) as client:
         yield client
 
 
 def test_the_link_works_once_and_nothing_works_without_it(link, browser):
-    assert browser.get(httpx.URL(link).join("/gnus/v1/status")).status_code == 403
+    assert browser.get(httpx2.URL(link).join("/gnus/v1/status")).status_code == 403
     page = browser.get(link)
     assert "<title>gnusnode</title>" in page.text
     assert "script-src 'self'" in page.headers["content-security-policy"]

@@ -6,7 +6,7 @@ from gnusnode.cli import client
 from gnusnode.home import Home
 from tests.support.daemons import gnusnode
 
-HEAVY = ("numpy", "libp2p", "llama_cpp", "httpx", "starlette", "typer")
+HEAVY = ("numpy", "libp2p", "llama_cpp", "httpx2", "openai", "starlette", "typer")
 
 
 def test_status_is_readable_and_imports_nothing_heavy(daemon):
