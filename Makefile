@@ -15,7 +15,7 @@ run: install
 # Only its second half needs torch, so it goes on without.
 demo: install
 	-deploy/install-training.sh
-	$(BIN)/python -m gnusnode.bench.demo
+	$(BIN)/python -m benchmarks.demo
 
 test: lint
 	$(BIN)/gnusnode model pull smollm2-135m

@@ -31,10 +31,11 @@ from pathlib import Path
 from gnusnode.bench.arms import Arm, ArmServer, arm_names
 from gnusnode.bench.client import TimedReply, timed_stream
 from gnusnode.bench.external_server import adapted, tools_as_schema, warm_up
-from gnusnode.bench.plan import Plan, choose_cases
+from gnusnode.bench.plan import Plan
 from gnusnode.bench.process import serving
 from gnusnode.bench.report import print_report
 from gnusnode.bench.runner import BenchRunner
+from gnusnode.bench.workload import choose_cases
 from gnusnode.cli.progress import progress_bars
 from gnusnode.constants import Json
 from gnusnode.errors import GnusError

@@ -23,7 +23,7 @@ import numpy as np
 import trio
 
 from benchmarks.heads import complete
-from gnusnode.bench import builtin_workload
+from gnusnode.bench.workload import SAMPLE_MEASURED, SAMPLE_WARMING
 from gnusnode.chat.prompt.builder import prepare
 from gnusnode.chat.roles import role_of
 from gnusnode.config import load_config
@@ -114,7 +114,7 @@ def fill(graph, budget_mb):
 
 
 async def benchmark(options):
-    cases = read_examples(options.files) if options.files else builtin_workload.measured()
+    cases = read_examples(options.files or [SAMPLE_MEASURED])
     cases = first_of_each(cases, options.limit)
     if "outside" in options.rows:
         async with node(options) as (timer, _, requests):
@@ -128,9 +128,7 @@ async def benchmark(options):
             print(f"{held}: drafting {ms:.2f} ms a step; {timer.remembered} tokens from the graph")
     if "prompt" in options.rows:
         async with node(options, "model.context=8192") as (timer, _, requests):
-            every = requests(
-                read_examples(options.files) if options.files else builtin_workload.warming()
-            )
+            every = requests(read_examples(options.files or [SAMPLE_WARMING]))
             earlier = [token for request in every[:-1] for token in request.prompt]
             for length in PROMPTS:
                 prompt = (*earlier * (length // len(earlier) + 1), *every[-1].prompt)[-length:]

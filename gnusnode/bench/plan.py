@@ -7,15 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gnusnode import __version__
-from gnusnode.bench import builtin_workload
 from gnusnode.bench.arms import Arm, needs_warming, own_arm
 from gnusnode.bench.results import Run, results_writer
 from gnusnode.bench.runner import BenchRunner
 from gnusnode.bench.temp_nodes import TempNodes, kept_snapshot
 from gnusnode.bench.workload import BenchError, prompt_digest
 from gnusnode.constants import Json
-from gnusnode.examples.example import Example, first_of_each
-from gnusnode.examples.reader import read_examples
+from gnusnode.examples.example import Example
 from gnusnode.model.files import cache
 from gnusnode.model.progress import Progress
 
@@ -73,12 +71,3 @@ class Plan:
             "machine": platform.machine(),
             "cores": os.cpu_count(),
         }
-
-
-def choose_cases(
-    files: Sequence[Path], warm_files: Sequence[Path], limit: int | None, warm_limit: int | None
-) -> tuple[list[Example], list[Example]]:
-    """What to measure and what to warm up on: the files' requests, or else the built-in ones."""
-    measured = read_examples(files) if files else builtin_workload.measured()
-    warm = read_examples(warm_files) if files or warm_files else builtin_workload.warming()
-    return first_of_each(measured, limit), first_of_each(warm, warm_limit)

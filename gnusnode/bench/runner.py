@@ -10,9 +10,10 @@ from gnusnode.bench.arms import Arm, Ask
 from gnusnode.bench.process import peak_memory_mb
 from gnusnode.bench.results import Keep, Measurement, Run
 from gnusnode.bench.temp_nodes import clients
-from gnusnode.bench.workload import digest, is_right, mixed, primers, prompt_digest
+from gnusnode.bench.workload import digest, mixed, primers, prompt_digest
 from gnusnode.examples.client import RequestFailed
 from gnusnode.examples.example import Example, by_family
+from gnusnode.examples.judge import judge
 from gnusnode.model.progress import Progress, unreported
 
 
@@ -62,7 +63,7 @@ class BenchRunner:
             case.family,
             prompt,
             answer=digest([reply.tool, reply.text]),
-            right=is_right(case, reply.message),
+            right=judge(case, reply.message).right if case.is_labelled else None,
             wall_ms=reply.wall_ms,
             decode_ms=reply.decode_ms,
             tokens=reply.tokens,

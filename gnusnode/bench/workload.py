@@ -1,23 +1,36 @@
-"""The requests of a benchmark, and what counts as a right answer to one that has no label."""
+"""The requests of a benchmark."""
 
 import hashlib
 import json
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from itertools import chain, zip_longest
+from pathlib import Path
 
-from gnusnode.constants import Json
 from gnusnode.errors import GnusError
-from gnusnode.examples.example import Example, by_family
-from gnusnode.examples.judge import judge, parsed
+from gnusnode.examples.example import Example, by_family, first_of_each
+from gnusnode.examples.reader import read_examples
 
+# The project wrote these. No edit is among the warming requests: it would teach the measured file.
+SAMPLE_MEASURED = Path(__file__).parent / "sample/measured.jsonl"
+SAMPLE_WARMING = Path(__file__).parent / "sample/warming.jsonl"
 PRIMER_TOKENS = 32  # an answer that ends among the tokens that a grammar forces reads no prompt
 
 
 class BenchError(GnusError):
     """The benchmark cannot go on: its input is wrong, or a server failed."""
+
+
+def choose_cases(
+    files: Sequence[Path] = (),
+    warm_files: Sequence[Path] = (),
+    limit: int | None = None,
+    warm_limit: int | None = None,
+) -> tuple[list[Example], list[Example]]:
+    """What to measure and what to warm up on: the files' requests, or else the built-in ones."""
+    measured = read_examples(files or [SAMPLE_MEASURED])
+    warm = read_examples(warm_files if files or warm_files else [SAMPLE_WARMING])
+    return first_of_each(measured, limit), first_of_each(warm, warm_limit)
 
 
 def digest(value: object) -> str:
@@ -49,26 +62,3 @@ def primers(cases: Sequence[Example]) -> list[Example]:
     every = [primer(case) for case in cases]
     uses = Counter(map(prompt_digest, every))
     return list({prompt_digest(c): c for c in every if uses[prompt_digest(c)] > 1}.values())
-
-
-def is_right(case: Example, message: Json) -> bool | None:
-    """None where nothing says what is right."""
-    if case.is_labelled:
-        return judge(case, message).right
-    if expect := _tool_named_by_id(case):
-        return judge(replace(case, expect=expect), message).right
-    match case.schema, parsed(message["content"]):
-        case {"properties": {"name": {"type": "string"}}}, {"name": str(name)} if name.strip():
-            return name.strip().casefold() in case.question.casefold()
-        case {"properties": {"name": {"type": "string"}}}, _:
-            return False
-    return None
-
-
-def _tool_named_by_id(case: Example) -> Json:
-    def letters(text: str) -> str:
-        return re.sub(r"[\W_]", "", text).casefold()
-
-    parts = {letters(part) for part in case.id.split("-")}
-    named = [tool["name"] for tool in case.tools if letters(tool["name"]) in parts]
-    return {"tool": named[0]} if len(named) == 1 else {}

@@ -5,16 +5,16 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from gnusnode.bench import builtin_workload
 from gnusnode.bench.client import Client
 from gnusnode.bench.external_server import adapted, external_arm
 from gnusnode.bench.runner import BenchRunner
+from gnusnode.bench.workload import choose_cases
 from gnusnode.examples.client import ServerError
 from gnusnode.examples.example import by_family
 from gnusnode.model.progress import unreported
 
 CALL = ['{"name": "start_timer", ', '"arguments": {"minutes": 3}}']
-COMMANDS = by_family(builtin_workload.warming())["toolcall"]
+COMMANDS = by_family(choose_cases()[1])["toolcall"]
 
 
 @pytest.fixture

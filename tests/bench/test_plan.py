@@ -4,16 +4,15 @@ import sys
 
 import pytest
 
-from gnusnode.bench import builtin_workload
 from gnusnode.bench.arms import arm_names
 from gnusnode.bench.plan import Plan
 from gnusnode.bench.results import read_runs
 from gnusnode.bench.temp_nodes import KEPT_SNAPSHOTS, TempNodes, kept_snapshot
-from gnusnode.bench.workload import BenchError
+from gnusnode.bench.workload import BenchError, choose_cases
 from gnusnode.examples.example import by_family
 from gnusnode.model.progress import unreported
 
-COMMANDS = by_family(builtin_workload.warming())["toolcall"]
+COMMANDS = by_family(choose_cases()[1])["toolcall"]
 
 
 def test_real_nodes_are_warmed_measured_and_compared(tmp_path, model_file):

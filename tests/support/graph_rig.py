@@ -7,8 +7,7 @@ from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
-from gnusnode.bench import builtin_workload
-from gnusnode.bench.workload import mixed
+from gnusnode.bench.workload import SAMPLE_MEASURED, SAMPLE_WARMING, mixed
 from gnusnode.engine.cost_profiler import FORMAT
 from gnusnode.examples.example import first_of_each
 from gnusnode.examples.reader import read_examples
@@ -26,8 +25,8 @@ TENANTS = {"default": Tenant("default", "keyed", KEY)}
 class Rig:
     def __init__(self, folder, options):
         self.folder, self.options = folder, options
-        self.warm = self._cases(options.warm, builtin_workload.warming, options.warm_count)
-        self.asked = self._cases(options.ask, builtin_workload.measured, options.ask_count)
+        self.warm = self._cases(options.warm, SAMPLE_WARMING, options.warm_count)
+        self.asked = self._cases(options.ask, SAMPLE_MEASURED, options.ask_count)
         self._costs = None
         (folder / "swarm.key").write_text(KEY.hex())
 
@@ -71,7 +70,7 @@ class Rig:
     def _cases(files, own, count):
         if files:
             return mixed(first_of_each(read_examples(files), count))
-        cases = first_of_each(own(), count)
+        cases = first_of_each(read_examples([own]), count)
         return mixed([case for case in cases if case.family in ("extract", "toolcall")])
 
 

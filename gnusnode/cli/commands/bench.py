@@ -58,9 +58,10 @@ def bench(
     from gnusnode.bench.arms import arm_names
     from gnusnode.bench.client import Client
     from gnusnode.bench.external_server import external_arm
-    from gnusnode.bench.plan import Plan, choose_cases
+    from gnusnode.bench.plan import Plan
     from gnusnode.bench.report import print_report
     from gnusnode.bench.results import read_runs
+    from gnusnode.bench.workload import choose_cases
 
     if report:
         if not files:

@@ -1,4 +1,4 @@
-"""`python -m gnusnode.bench.fleet_demo`: a fleet answers wrongly, is corrected, and is taught.
+"""`python -m benchmarks.fleet_demo`: a fleet answers wrongly, is corrected, and is taught.
 
 Real daemons on loopback, and the operator's real commands. It fails if any step has no effect.
 """

@@ -1,4 +1,4 @@
-"""`python -m gnusnode.bench.demo`: one node works, a fresh one joins it, and starts out faster.
+"""`python -m benchmarks.demo`: one node works, a fresh one joins it, and starts out faster.
 
 Its second half is `fleet_demo`.
 """
@@ -11,13 +11,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 
-from gnusnode.bench import builtin_workload, fleet_demo
+from benchmarks import fleet_demo
 from gnusnode.bench.aggregate import Series, gain, quotients, tabulate
 from gnusnode.bench.arms import own_arm
 from gnusnode.bench.runner import BenchRunner
 from gnusnode.bench.temp_nodes import TempNodes
+from gnusnode.bench.workload import choose_cases
 from gnusnode.errors import GnusError
-from gnusnode.examples.example import Example, first_of_each
+from gnusnode.examples.example import Example
 from gnusnode.model.files import cache
 from gnusnode.model.settings import DEFAULT_MODEL
 
@@ -29,10 +30,7 @@ _NODES = {
 
 
 def demonstrate(model: str, settings: Sequence[str], limit: int | None) -> None:
-    work, questions = (
-        _structured(builtin_workload.warming(), limit),
-        _structured(builtin_workload.measured(), limit),
-    )
+    questions, work = map(_structured, choose_cases(limit=limit, warm_limit=limit))
     print(f"The model is {model}. Its first use fetches it.", flush=True)
     cache.resolve(model)
     with tempfile.TemporaryDirectory(prefix="gnus-") as folder:
@@ -48,8 +46,8 @@ def demonstrate(model: str, settings: Sequence[str], limit: int | None) -> None:
         print(*_lines(arms), sep="\n")
 
 
-def _structured(cases: Sequence[Example], limit: int | None) -> list[Example]:
-    return [case for case in first_of_each(cases, limit) if case.family in ("extract", "toolcall")]
+def _structured(cases: Sequence[Example]) -> list[Example]:
+    return [case for case in cases if case.family in ("extract", "toolcall")]
 
 
 def _dots(stage: str, done: int, total: int) -> None:
