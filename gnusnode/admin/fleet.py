@@ -51,11 +51,10 @@ def fleet_controls(fleet: FleetServices, profile: Callable[[], Profile]) -> Cont
             await _catch_up(fleet)
         me, swarm = network.identity.peer_id, fleet.swarm
         known = {peer: each.announcement for peer, each in swarm.roster.members.items()}
-        # Release 0.1.0 announces no device, and takes no manifest.
         models = {
             peer: each.profile.fingerprint
             for peer, each in known.items()
-            if each and each.device and peer not in network.banned
+            if each and peer not in network.banned
         }
         return {
             "peer_id": me,

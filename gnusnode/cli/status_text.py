@@ -28,10 +28,9 @@ def print_status(home: Path | None, *, as_json: bool) -> None:
 
 def _node(report: Json) -> Iterator[Row]:
     yield "Node", f"gnusnode {report['version']}, up {duration(report['uptime_s'])}"
-    if name := report.get("name"):  # The daemon may be of an earlier release.
-        yield "Node", name + (f" ({', '.join(report['labels'])})" if report["labels"] else "")
+    yield "Node", report["name"] + (f" ({', '.join(report['labels'])})" if report["labels"] else "")
     yield "Node", report["peer_id"]
-    for fault in filter(None, report.get("faults", (report["trouble"], report["vtg"]["fault"]))):
+    for fault in report["faults"]:
         yield "Trouble", fault
     if report["safe_mode"]:
         yield "Safe mode", "no speculation, learning or swarm"
@@ -44,9 +43,9 @@ def _node(report: Json) -> Iterator[Row]:
     exact = "exact" if report["exact"] else "not exact: answers may depend on batch size"
     why = f" ({model['fallback']})" if model["fallback"] else ""
     yield "Kernels", f"{model['kernels']}{why}, {exact}"
-    if tool_format := model.get("tool_format"):
-        yield "Tools", f"format: {tool_format}"
-    for each in report.get("specialists", ()):
+    if model["tool_format"]:
+        yield "Tools", f"format: {model['tool_format']}"
+    for each in report["specialists"]:
         yield "Taught", f"{each['name']} v{each['version']}, for the tenant {each['tenant']}"
     yield "Requests", f"{engine['running']} running, {engine['queued']} queued"
 
@@ -56,8 +55,8 @@ def _traffic(traffic: Json) -> Iterator[Row]:
         yield "Answers", "none yet"
         return
     yield "Answers", f"{traffic['answers']:,}, with {traffic['tokens']:,} tokens"
-    if (clock := traffic.get("clock")) and clock["decode_ms"]:
-        yield from _by_the_clock(clock)
+    if traffic["clock"]["decode_ms"]:
+        yield from _by_the_clock(traffic["clock"])
     yield "Decoding", f"{_speed(traffic, 'priced_ms')} plain decoding, modelled on the cost curve"
     yield from _drafters("Drafts", traffic)
     if traffic["shadow"]:

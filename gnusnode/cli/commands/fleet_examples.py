@@ -39,7 +39,7 @@ def examples(
     operator = Operator(Home.find(home), operator_key)
     devices = get(operator.home, "/gnus/v1/fleet")["devices"]
     names = {each["peer_id"]: each["name"] for each in devices if not each["revoked"]}
-    online = [each["peer_id"] for each in devices if each["online"] and not each["too_old"]]
+    online = [each["peer_id"] for each in devices if each["online"]]
     lines, answered = [], set()
     for peer_id, reply in _gather(operator, tenant, online):
         answered.add(peer_id)

@@ -47,7 +47,7 @@ def _row(member: Json) -> tuple[str, ...]:
     profile, latency_ms = member["profile"], member["latency_ms"]
     return (
         member["peer_id"],
-        escape_controls(member.get("name") or "-"),
+        escape_controls(member["name"] or "-"),
         profile["model"] or "-",
         profile["device_class"] or "-",
         f"{profile['load']}/{profile['slots']}" if profile["serves_others"] else "-",

@@ -1,7 +1,6 @@
 """Keeps the ledger on disk, and runs both ends of `/gnus/manifest/1`."""
 
 import math
-import random
 from collections.abc import Callable
 
 import structlog
@@ -18,8 +17,6 @@ log = structlog.get_logger()
 
 MAX_CALLS = 16  # at once
 SAVE_AGAIN_S = 60.0  # if the disk refused
-FAR_CALLS = 8  # to members that are not neighbours, for each change
-FAR_DELAY_S = 2.0  # so that a newcomer has heard of them
 
 
 class ManifestExchange:
@@ -30,7 +27,7 @@ class ManifestExchange:
         self.on_change: Callable[[], None] = lambda: None
         self._network = network
         self._record = VersionedJsonFile(home.path / "manifest.json", 1)
-        self._wakeup, self._wake_far = Wakeup(), Wakeup()
+        self._wakeup = Wakeup()
         self._save_at = math.inf
         self._calls = trio.CapacityLimiter(MAX_CALLS)
         try:
@@ -43,7 +40,6 @@ class ManifestExchange:
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._call_past_released_nodes)
             task_status.started()
             while True:
                 while peer := self.ledger.next_call():
@@ -75,15 +71,12 @@ class ManifestExchange:
         for peer in self.neighbours():
             self.ledger.due.add(peer)
         self._wakeup.set()
-        self._wake_far.set()
         self.on_change()
 
     def _on_join(self, member: Member) -> None:
         if MANIFEST.name in member.protocols:
             self.ledger.meet(member.peer_id)
             self._wakeup.set()
-        else:
-            self._wake_far.set()
 
     async def _call_neighbour(self, peer: str) -> None:
         if peer in self.neighbours() and not await self._call(peer):
@@ -91,18 +84,6 @@ class ManifestExchange:
             self._wakeup.set()
         else:
             self.ledger.due.succeeded(peer)
-
-    async def _call_past_released_nodes(self) -> None:
-        """A node of release 0.1.0 passes no manifest on, so its neighbours call further."""
-        while True:
-            await self._wake_far.wait()
-            await trio.sleep(FAR_DELAY_S)
-            members = self._network.members()
-            far = [each.peer_id for each in members if not each.connected]
-            if len(members) - len(far) > len(self.neighbours()) and not self._network.near_cap:
-                async with trio.open_nursery() as nursery:
-                    for peer in random.sample(far, min(FAR_CALLS, len(far))):
-                        nursery.start_soon(self._call, peer)
 
     async def _call(self, peer: str) -> bool:
         try:

@@ -20,7 +20,6 @@ from gnusnode.swarm.protocol.wire import BadPeer, decode, encode
 
 State = Literal["online", "offline", "revoked", "unknown"]
 
-TOO_OLD = "It is too old to manage. Upgrade it."
 NO_ANSWER = "It is connected, and does not answer."
 _SEALED_AS = b"status"
 
@@ -41,7 +40,6 @@ def describe(
         "state": state,
         "online": state == "online",
         "revoked": state == "revoked",
-        "too_old": False,
         "last_contact_s": last_contact_s,
         "labels": list(device.labels),
         "release": device.release or None,
@@ -68,8 +66,6 @@ def describe_known(
         device = announcement.device or Device()
         entry |= {"name": device.name or None, "labels": list(device.labels)}
         entry |= {"release": device.release or None, "model": announcement.profile.model or None}
-        if not announcement.device:  # only release 0.1.0 announces none
-            entry |= {"too_old": True, "release": "0.1.0", "faults": [TOO_OLD]}
     return entry | {"faults": []} if state == "revoked" else entry
 
 

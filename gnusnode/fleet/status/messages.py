@@ -74,7 +74,6 @@ class Reply:
     nonce: Nonce
     report: Report
     neighbours: Peers = ()
-    too_old: Peers = ()  # its neighbours that cannot be asked
     # The members that it heard from last and that are no longer connected, with the seconds since.
     lost: Annotated[tuple[tuple[PublicKey, Count], ...], Meta(max_length=MAX_LOST)] = ()
 

@@ -1,28 +1,24 @@
 """Lists the fleet: the devices that answer now, and what is remembered of the others."""
 
-import random
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 
 import trio
 
 from gnusnode.constants import Json
 from gnusnode.fleet.status import devices
-from gnusnode.fleet.status.messages import ROSTER, STATUS, Report
+from gnusnode.fleet.status.messages import ROSTER, Report
 from gnusnode.fleet.status.streams import StatusStreams
 from gnusnode.fleet.status.survey import Survey
 from gnusnode.limits import RateLimiter
 from gnusnode.swarm.membership.roster import KnownMember
 from gnusnode.swarm.protocol.identity import peer_id_of, public_key_of
-from gnusnode.swarm.protocol.network import Unreachable
 from gnusnode.swarm.protocol.wire import encode
 from gnusnode.swarm.swarm import Swarm
 
 SURVEYS_PER_MINUTE = 120  # beyond it, the latest list is given again
 ROSTERS_ASKED = 3
-MAX_DIALS, DIAL_S = 16, 6.0
 NO_KEY = "This swarm has no key, so its members tell neither their names nor how they are."
 ALONE = "This node is in no swarm. Start it with --listen or --bootstrap."
 
@@ -75,10 +71,9 @@ async def _survey(swarm: Swarm, streams: StatusStreams) -> Survey:
     me = swarm.network.identity.public_key
     survey = Survey(streams, me, set(map(public_key_of, swarm.roster.members)))
     await survey.run()
-    if survey.too_old and await _dial_past_released(swarm, survey):
-        await survey.run()
     # Bootstrap nodes first, since every device connects to them.
-    asked = [peer for peer in swarm.network.directory.neighbours if _answered(survey, peer)]
+    neighbours = swarm.network.directory.neighbours
+    asked = [peer for peer in neighbours if public_key_of(peer) in survey.replies]
     asked.sort(key=lambda peer: peer not in swarm.address_book.bootstrap)
     with trio.move_on_after(2 * ROSTER.timeout_s):
         async with trio.open_nursery() as nursery:
@@ -92,42 +87,7 @@ async def _survey(swarm: Swarm, streams: StatusStreams) -> Survey:
         for lost, silent_s in reply.lost:
             if peer_id_of(lost) in roster.members:
                 roster.hear(peer_id_of(lost), silent_s)
-    # It is only a neighbour's word, so the device's own announcement must agree.
-    survey.too_old = {key for key in survey.too_old if _is_too_old(swarm, peer_id_of(key))}
-    for key in survey.too_old:
-        roster.hear(peer_id_of(key))
     return survey
-
-
-async def _dial_past_released(swarm: Swarm, survey: Survey) -> bool:
-    """A released node passes no query on, so dial those that may lie behind one."""
-    network = swarm.network
-
-    async def dial(peer_id: str) -> None:
-        with suppress(Unreachable):
-            async with network.open(peer_id, STATUS):
-                pass
-
-    unseen = [
-        peer
-        for peer in network.directory.current(time.monotonic())
-        if not (_answered(survey, peer) or public_key_of(peer) in survey.silent)
-        and not _is_too_old(swarm, peer)
-    ]
-    with trio.move_on_after(DIAL_S):
-        async with trio.open_nursery() as nursery:
-            for peer_id in random.sample(unseen, min(len(unseen), MAX_DIALS)):
-                nursery.start_soon(dial, peer_id)
-    return any(peer in network.directory.neighbours for peer in unseen)
-
-
-def _is_too_old(swarm: Swarm, peer_id: str) -> bool:
-    known = swarm.roster.members.get(peer_id)
-    return bool(known and known.announcement and not known.announcement.device)
-
-
-def _answered(survey: Survey, peer_id: str) -> bool:
-    return public_key_of(peer_id) in survey.replies
 
 
 def _describe_others(swarm: Swarm, survey: Survey | None) -> list[Json]:
@@ -135,8 +95,6 @@ def _describe_others(swarm: Swarm, survey: Survey | None) -> list[Json]:
     known = {*roster.members, *swarm.address_book.members, *swarm.revocations.kept, *revoked}
     silent = survey.silent if survey else set()
     replied = set(map(peer_id_of, survey.replies if survey else ()))
-    connected = map(peer_id_of, survey.too_old) if survey else swarm.network.directory.neighbours
-    online = set(connected)
     listed = []
     for peer_id in (known | replied) - {swarm.network.identity.peer_id}:
         key, silent_s = public_key_of(peer_id), roster.silent_s(peer_id)
@@ -148,10 +106,10 @@ def _describe_others(swarm: Swarm, survey: Survey | None) -> list[Json]:
         state: devices.State = "offline"
         if peer_id in revoked:
             state = "revoked"
-        elif peer_id in online:
+        elif survey is None and peer_id in swarm.network.directory.neighbours:
             state, silent_s = "online", 0
-        elif silent_s is None and (survey is None or survey.too_old):
-            state = "unknown"  # it may be connected only to nodes that cannot say so
+        elif survey is None and silent_s is None:
+            state = "unknown"  # a swarm with no key cannot be asked
         member = roster.members.get(peer_id) or KnownMember()
         listed.append(devices.describe_known(peer_id, state, member, keys, silent_s))
         if state == "offline" and key in silent:

@@ -49,8 +49,7 @@ class StatusStreams:
         return Reply(
             nonce,
             self._report(),
-            tuple(public_key_of(peer) for peer, each in neighbours.items() if each.protocols),
-            tuple(public_key_of(peer) for peer, each in neighbours.items() if not each.protocols),
+            tuple(public_key_of(peer) for peer in neighbours if self._can_ask(peer)),
             tuple((key, silent_s) for silent_s, key in lost[: messages.MAX_LOST]),
         )
 
@@ -83,9 +82,12 @@ class StatusStreams:
                         if self._roster.admits(record.announcement.signer):
                             self._adopt(record)
 
+    def _can_ask(self, peer_id: str) -> bool:
+        neighbour = self._network.directory.neighbours.get(peer_id)
+        return neighbour is not None and STATUS.name in neighbour.protocols
+
     async def _ask(self, key: bytes, query: Query, deliver: Deliver) -> None:
-        neighbour = self._network.directory.neighbours.get(peer_id_of(key))
-        if not (neighbour and neighbour.protocols):
+        if not self._can_ask(peer_id_of(key)):
             return
         with suppress(Unreachable, BadPeer):
             async with self._network.open(peer_id_of(key), STATUS) as stream:

@@ -40,7 +40,6 @@ class Survey:
     def __init__(self, streams: StatusStreams, me: bytes, known: Container[bytes]) -> None:
         """`known` devices are asked however many others a reply has made up."""
         self.replies: dict[bytes, Reply] = {}
-        self.too_old: set[bytes] = set()  # connected to a device that replied
         self._streams, self._me, self._known = streams, me, known
         self._nonce = secrets.token_bytes(NONCE_BYTES)
         self._pending: dict[bytes, _Pending] = {}
@@ -54,9 +53,6 @@ class Survey:
         return set(self._pending)
 
     async def run(self) -> None:
-        """Run it again to go on through neighbours that this node has gained since."""
-        for pending in self._pending.values():
-            pending.asking.clear()
         self._take(self._me, self._streams.reply(self._nonce), ())
         with trio.move_on_after(MAX_S) as scope:
             async with trio.open_nursery() as nursery:
@@ -91,7 +87,6 @@ class Survey:
 
     def _take(self, key: bytes, reply: Reply, route: Route) -> None:
         self.replies[key] = reply
-        self.too_old.update(filter(self._has_room_for, reply.too_old))
         for neighbour in reply.neighbours if len(route) <= MAX_HOPS else ():
             if neighbour not in self.replies and self._has_room_for(neighbour):
                 routes = self._pending.setdefault(neighbour, _Pending()).routes
@@ -101,5 +96,4 @@ class Survey:
         self._replied.set()
 
     def _has_room_for(self, key: bytes) -> bool:
-        count = len(self.replies) + len(self._pending) + len(self.too_old)
-        return count < MAX_PEERS or key in self._known
+        return len(self.replies) + len(self._pending) < MAX_PEERS or key in self._known

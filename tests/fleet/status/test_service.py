@@ -108,7 +108,7 @@ async def test_what_a_member_makes_up_about_others_is_not_listed_or_passed_on(fl
 
     async def lie(stream):
         reply = Reply(
-            (await stream.receive(Query)).nonce, Report(), (), (key, bytes(32)), ((key, 2**53 - 1),)
+            (await stream.receive(Query)).nonce, Report(), (key, bytes(32)), ((key, 2**53 - 1),)
         )
         await stream.send(sign(liar.network.identity, messages.DOMAIN, reply))
 
@@ -121,7 +121,7 @@ async def test_what_a_member_makes_up_about_others_is_not_listed_or_passed_on(fl
         "asker": True,
         "dead": False,
     }
-    assert len(listed) == 4 and not listed["dead"]["too_old"]
+    assert len(listed) == 4
 
 
 async def test_only_holders_of_a_tenants_key_learn_its_specialists(fleet):

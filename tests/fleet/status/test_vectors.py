@@ -23,7 +23,7 @@ NONCE = bytes(range(16))
 DEVICE = Device("0.2.0", "Kassa Zürich", ("north",))
 REPORT = Report(DEVICE, "smollm2-360m", 1, (), RolloutState(3, 3, "current"), 60, 9, 1, 250.0, 0.5)
 QUERY = Query(NONCE, (ALICE.public_key,), (BOB.public_key,))
-REPLY = Reply(NONCE, REPORT, (BOB.public_key,), (), ((bytes(32), 90),))
+REPLY = Reply(NONCE, REPORT, (BOB.public_key,), ((bytes(32), 90),))
 MESSAGES = {
     type(message).__name__: message
     for message in (
