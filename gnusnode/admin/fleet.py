@@ -1,6 +1,5 @@
 """The daemon's half of `gnusnode fleet`. The command signs, so the key never reaches the daemon."""
 
-import base64
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -12,8 +11,8 @@ from gnusnode.api.backend import Control
 from gnusnode.constants import Json
 from gnusnode.errors import BadRequest
 from gnusnode.fleet.service import FleetServices
+from gnusnode.fleet.status.service import FleetStatus
 from gnusnode.swarm.files.messages import FileId
-from gnusnode.swarm.protocol.network import Unreachable
 from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope
 
@@ -39,11 +38,12 @@ class Submission:
 @dataclass(frozen=True)
 class Gathering:
     tenant: str
-    order: Envelope
-    via: list[str]
+    orders: list[Envelope]
 
 
-def fleet_controls(fleet: FleetServices, profile: Callable[[], Profile]) -> Control:
+def fleet_controls(
+    fleet: FleetServices, status: FleetStatus, profile: Callable[[], Profile]
+) -> Control:
     network, ledger = fleet.network, fleet.manifests.ledger
 
     async def describe(arguments: Json) -> Json:
@@ -91,15 +91,8 @@ def fleet_controls(fleet: FleetServices, profile: Callable[[], Profile]) -> Cont
         sent = _read(arguments, Gathering)
         if sent.tenant not in network.keys.tenants:
             raise BadRequest(f"This node shares no tenant {sent.tenant!r}.")
-        try:
-            gathered = await fleet.examples.gather(sent.tenant, sent.order, sent.via)
-        except (Unreachable, BadPeer) as error:
-            return {"failed": str(error)}
-        return {
-            "boxes": [base64.b64encode(box).decode() for box in gathered.boxes],
-            "neighbours": gathered.neighbours,
-            "left_out_mb": gathered.left_out_mb,
-        }
+        answers = await fleet.examples.gather(sent.tenant, sent.orders, status.route_to)
+        return {"answers": msgspec.to_builtins(answers)}
 
     return {
         "fleet/describe": describe,

@@ -240,7 +240,7 @@ class Services:
         if peers:
             controls |= swarm_controls(peers.swarm, self.model)
         if fleet:
-            controls |= fleet_controls(fleet, self.profile)
+            controls |= fleet_controls(fleet, self._fleet, self.profile)
         if local:
             controls |= policy_controls(local.policy)
             controls |= specialist_controls(

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Annotated
 
+import trio
 from msgspec import Meta
 
 from gnusnode.constants import MB, Json
@@ -27,7 +28,6 @@ from gnusnode.swarm.protocol.wire import BadPeer, Count, Envelope, Name, decode,
 PAGE_BYTES = 1 << 18
 MAX_PAGES = 128  # from one device
 MAX_HOPS = 6
-MAX_NEIGHBOURS = 256
 MAX_ORDER_BYTES = 256
 EXAMPLES = StreamProtocol(
     "examples/1", PAGE_BYTES + 20_000, timeout_s=60, max_streams=16, per_minute=1200
@@ -55,7 +55,6 @@ class Page:
 
     data: bytes  # empty if the device lacks the tenant's key, or keeps nothing
     more: bool = False
-    neighbours: Annotated[tuple[Name, ...], Meta(max_length=MAX_NEIGHBOURS)] = ()  # in the last
     left_out: Count = 0  # bytes beyond `MAX_PAGES`
 
 
@@ -64,7 +63,6 @@ class Gathered:
     """One device's answer, which only the operator's key opens."""
 
     boxes: list[bytes]
-    neighbours: tuple[str, ...]
     left_out_mb: float
 
 
@@ -78,20 +76,34 @@ class ExampleExchange:
         self._answered: LruDict[bytes, None] = LruDict()
         network.serve(EXAMPLES, self._serve)
 
-    async def gather(self, tenant: str, envelope: Envelope, via: Sequence[str]) -> Gathered:
-        """Ask the order's device, through these members. Raises `Unreachable` or `BadPeer`."""
-        order, pages = self._open(envelope), list[Page]()
+    async def gather(
+        self, tenant: str, orders: Sequence[Envelope], route_to: Callable[[str], tuple[str, ...]]
+    ) -> dict[str, Gathered]:
+        """The answers that came, by device. One whose route fails or is too long is dialled."""
+        answers: dict[str, Gathered] = {}
+
+        async def ask(envelope: Envelope, device: str) -> None:
+            for route in dict.fromkeys([route_to(device), (device,)]):
+                if len(route) <= MAX_HOPS and device not in answers:
+                    with suppress(Unreachable, BadPeer):
+                        answers[device] = await self._fetch(tenant, Ask(envelope, route))
+
+        async with trio.open_nursery() as nursery:
+            for envelope in orders:
+                nursery.start_soon(ask, envelope, self._open(envelope).device)
+        return answers
+
+    async def _fetch(self, tenant: str, ask: Ask) -> Gathered:
+        nonce, pages = self._open(ask.order).nonce, list[Page]()
 
         async def take(each: Envelope) -> None:
             pages.append(decode(each.body, Page, EXAMPLES.max_bytes))
 
-        here = order.device == self._network.identity.peer_id
-        await self._carry_out(Ask(envelope, () if here else (*via, order.device)), take)
+        await self._carry_out(ask, take)
         if not pages or pages[-1].more:
             raise Unreachable("its answer broke off")
-        unseal, last = self._network.keys.unseal, pages[-1]
-        boxes = [unseal(tenant, each.data, order.nonce) for each in pages if each.data]
-        return Gathered(boxes, last.neighbours, last.left_out / MB)
+        boxes = [self._network.keys.unseal(tenant, each.data, nonce) for each in pages if each.data]
+        return Gathered(boxes, pages[-1].left_out / MB)
 
     async def _serve(self, stream: Stream) -> None:
         ask = await stream.receive(Ask)
@@ -134,10 +146,9 @@ class ExampleExchange:
         pages = [
             Page(network.keys.seal(tenant or "", box, order.nonce), more=True) for box in boxes
         ]
-        able = [each.peer_id for each in network.members() if EXAMPLES.name in each.protocols]
         last = pages.pop().data if pages else b""
         left_out = max(0, len(text) - MAX_PAGES * PAGE_BYTES)
-        pages.append(Page(last, False, tuple(able[:MAX_NEIGHBOURS]), left_out))
+        pages.append(Page(last, False, left_out))
         domain = self._domain(order)
         return [sign(network.identity, domain, page, at) for at, page in enumerate(pages)]
 

@@ -4,7 +4,15 @@ import secrets
 
 import pytest
 
-from gnusnode.fleet.examples import EXAMPLES, PAGE_BYTES, Ask, ExampleExchange, Order, open_boxes
+from gnusnode.fleet.examples import (
+    EXAMPLES,
+    MAX_HOPS,
+    PAGE_BYTES,
+    Ask,
+    ExampleExchange,
+    Order,
+    open_boxes,
+)
 from gnusnode.swarm.protocol.identity import Identity
 from gnusnode.swarm.protocol.network import Unreachable
 from gnusnode.swarm.protocol.wire import Envelope, sign
@@ -39,14 +47,20 @@ async def test_examples_pass_a_hub_without_the_key_and_only_the_operator_reads_t
         laptop, exchange = await start("laptop", hub, **portless)
         await until(lambda: len(neighbours(hub)) == 2 and neighbours(till) and neighbours(laptop))
 
-        def order(by):
-            wanted = Order(peer_id(till), till.network.keys.tag("acme"), secrets.token_bytes(16))
+        def order(by, device=till):
+            wanted = Order(peer_id(device), till.network.keys.tag("acme"), secrets.token_bytes(16))
             return sign(by, AUTHORITY.domain(EXAMPLES.name), wanted)
 
-        gathered = await exchange.gather("acme", used := order(OPERATOR), [peer_id(hub)])
-        assert (len(gathered.boxes), gathered.neighbours) == (2, (peer_id(hub),))
+        used, route = order(OPERATOR), (peer_id(hub), peer_id(till))
+        [gathered] = (await exchange.gather("acme", [used], lambda _: route)).values()
+        assert len(gathered.boxes) == 2
         assert open_boxes(OPERATOR, gathered.boxes) == LINES
         assert open_boxes(laptop.network.identity, gathered.boxes) == []
+
+        for useless in (peer_id(hub),) * (MAX_HOPS + 1), (Identity().peer_id, peer_id(hub)), ():
+            orders = [order(OPERATOR, hub), order(OPERATOR, till)]
+            dialled = await exchange.gather("acme", orders, lambda _, route=useless: route)
+            assert list(dialled) == [peer_id(hub)]  # the till has no port
 
         for refused in used, order(Identity()):
             with pytest.raises(Unreachable):

@@ -1,10 +1,8 @@
 """`gnusnode fleet examples`."""
 
-import base64
 import secrets
 import sys
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,13 +11,14 @@ import typer
 from gnusnode.cli.client import call, get
 from gnusnode.cli.options import HomeOption, OperatorKeyOption
 from gnusnode.cli.terminal import count, escape_controls
-from gnusnode.constants import DEFAULT_TENANT, Json
+from gnusnode.constants import DEFAULT_TENANT
 from gnusnode.home import Home
 
 if TYPE_CHECKING:
     from gnusnode.cli.operator import Operator
+    from gnusnode.fleet.examples import Gathered
 
-AT_ONCE = 8
+AT_ONCE = 8  # devices whose examples the node holds in memory
 
 
 def examples(
@@ -41,13 +40,12 @@ def examples(
     names = {each["peer_id"]: each["name"] for each in devices if not each["revoked"]}
     online = [each["peer_id"] for each in devices if each["online"]]
     lines, answered = [], set()
-    for peer_id, reply in _gather(operator, tenant, online):
+    for peer_id, gathered in _gather(operator, tenant, online):
         answered.add(peer_id)
         origin = {"origin": peer_id, "origin_name": names.get(peer_id)}
-        boxes = list(map(base64.b64decode, reply["boxes"]))
-        lines += [line | origin for line in open_boxes(operator.identity, boxes)]
-        if left_out := reply["left_out_mb"]:
-            _note(f"{names.get(peer_id) or peer_id} left out {left_out:.1f} MB.")
+        lines += [line | origin for line in open_boxes(operator.identity, gathered.boxes)]
+        if gathered.left_out_mb:
+            _note(f"{names.get(peer_id) or peer_id} left out {gathered.left_out_mb:.1f} MB.")
     lines.sort(key=lambda line: "answer" not in line)
     if file is None:
         sys.stdout.buffer.writelines(compact(line).encode() + b"\n" for line in lines)
@@ -66,40 +64,22 @@ def examples(
         _note(f"A device keeps corrections only with tenants.{tenant}.keep_feedback = true.")
 
 
-def _gather(operator: "Operator", tenant: str, online: list[str]) -> Iterator[tuple[str, Json]]:
-    """Breadth first over the connections that exist. Then whoever is left is dialled."""
+def _gather(
+    operator: "Operator", tenant: str, devices: list[str]
+) -> Iterator[tuple[str, "Gathered"]]:
+    """The node sends each order along the route by which that device has just reported."""
     import msgspec
 
-    from gnusnode.fleet.examples import EXAMPLES, MAX_HOPS, Order
+    from gnusnode.fleet.examples import EXAMPLES, Gathered, Order
     from gnusnode.swarm.protocol.wire import sign
 
     tag, domain = operator.tag(tenant), operator.authority.domain(EXAMPLES.name)
-
-    def ask(route: tuple[str, ...]) -> Json:
-        """A route starts at this node."""
-        order = sign(operator.identity, domain, Order(route[-1], tag, secrets.token_bytes(16)))
-        sent = {"tenant": tenant, "order": msgspec.to_builtins(order), "via": route[1:-1]}
-        return call(operator.home, "fleet/examples", sent)
-
-    me = operator.peer_id
-    routes: list[tuple[str, ...]] = [(me,)]
-    routed, unanswered, dialled = {me}, set(online), False
-    with ThreadPoolExecutor(AT_ONCE) as pool:
-        while routes:
-            onward: list[tuple[str, ...]] = []
-            for route, reply in zip(routes, pool.map(ask, routes), strict=True):
-                if "failed" in reply:
-                    continue
-                unanswered.discard(route[-1])
-                yield route[-1], reply
-                if len(route) <= MAX_HOPS:
-                    new = unanswered.intersection(reply["neighbours"]) - routed
-                    onward += [(*route, peer) for peer in new]
-                    routed |= new
-            if not (onward or dialled):
-                onward, dialled = [(me, peer) for peer in unanswered - {me}], True
-                routed |= unanswered
-            routes = onward
+    orders = [Order(device, tag, secrets.token_bytes(16)) for device in devices]
+    signed = [msgspec.to_builtins(sign(operator.identity, domain, each)) for each in orders]
+    for first in range(0, len(signed), AT_ONCE):
+        sent = {"tenant": tenant, "orders": signed[first : first + AT_ONCE]}
+        reply = call(operator.home, "fleet/examples", sent)
+        yield from msgspec.convert(reply["answers"], dict[str, Gathered]).items()
 
 
 def _note(line: str) -> None:

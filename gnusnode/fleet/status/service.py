@@ -10,7 +10,7 @@ from gnusnode.constants import Json
 from gnusnode.fleet.status import devices
 from gnusnode.fleet.status.messages import ROSTER, Report
 from gnusnode.fleet.status.streams import StatusStreams
-from gnusnode.fleet.status.survey import Survey
+from gnusnode.fleet.status.survey import Route, Survey
 from gnusnode.limits import RateLimiter
 from gnusnode.swarm.membership.roster import KnownMember
 from gnusnode.swarm.protocol.identity import peer_id_of, public_key_of
@@ -42,6 +42,7 @@ class FleetStatus:
         self._one_at_a_time = trio.Lock()
         self._rate = RateLimiter(SURVEYS_PER_MINUTE)
         self._others: list[Json] = []
+        self._routes: dict[bytes, Route] = {}
 
     async def gather(self) -> Json:
         swarm, began = self._swarm, time.monotonic()
@@ -49,6 +50,7 @@ class FleetStatus:
             if swarm and self._rate.allows(None, began):
                 survey = await _survey(swarm, self._streams) if self._streams else None
                 self._others = _describe_others(swarm, survey)
+                self._routes = survey.routes if survey else {}
         revoked = swarm and self._peer_id in swarm.revocations.revoked
         specialists = devices.summarize(self._specialists())
         state: devices.State = "revoked" if revoked else "online"
@@ -59,6 +61,10 @@ class FleetStatus:
         listed.sort(key=lambda each: (not each["name"], each["name"] or "", each["peer_id"]))
         note = ALONE if swarm is None else None if self._streams else NO_KEY
         return {"peer_id": self._peer_id, "note": note, "devices": listed}
+
+    def route_to(self, peer_id: str) -> tuple[str, ...]:
+        """The members through which the latest survey reached a device, and then the device."""
+        return tuple(map(peer_id_of, self._routes.get(public_key_of(peer_id), ())))
 
     def _sealed_report(self) -> Report:
         assert self._swarm

@@ -40,6 +40,7 @@ class Survey:
     def __init__(self, streams: StatusStreams, me: bytes, known: Container[bytes]) -> None:
         """`known` devices are asked however many others a reply has made up."""
         self.replies: dict[bytes, Reply] = {}
+        self.routes: dict[bytes, Route] = {}  # that each reply came by. One ends with its device
         self._streams, self._me, self._known = streams, me, known
         self._nonce = secrets.token_bytes(NONCE_BYTES)
         self._pending: dict[bytes, _Pending] = {}
@@ -86,7 +87,7 @@ class Survey:
             self._pending[key].asking.discard(route)
 
     def _take(self, key: bytes, reply: Reply, route: Route) -> None:
-        self.replies[key] = reply
+        self.replies[key], self.routes[key] = reply, route
         for neighbour in reply.neighbours if len(route) <= MAX_HOPS else ():
             if neighbour not in self.replies and self._has_room_for(neighbour):
                 routes = self._pending.setdefault(neighbour, _Pending()).routes

@@ -54,6 +54,8 @@ async def test_a_device_three_hops_away_answers_and_stays_listed_once_it_is_gone
         name: len(name) for name in ("near", "bridge", "far", "Kassa Zürich")
     }
     assert all(each["online"] and each["labels"] == ["shop"] for each in listed.values())
+    route = tuple(listed[name]["peer_id"] for name in ("bridge", "far", "Kassa Zürich"))
+    assert fleet.services[near].route_to(peer_id(till)) == route
 
     await fleet.hosts.stop(till)
     await until(lambda: peer_id(till) not in neighbours(far))
