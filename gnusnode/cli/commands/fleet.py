@@ -1,18 +1,291 @@
 """`gnusnode fleet`: see and change every device from any member."""
 
+import json
+import secrets
+import sys
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
-from gnusnode.cli.commands import fleet_change, fleet_examples, fleet_history, fleet_status
+from gnusnode.cli.client import call, get
+from gnusnode.cli.options import HomeOption, JsonOption, OperatorKeyOption
+from gnusnode.cli.terminal import columns, count, duration, escape_controls
+from gnusnode.constants import DEFAULT_TENANT, Json
+from gnusnode.home import Home
+
+if TYPE_CHECKING:
+    from gnusnode.cli.manifest_editor import ManifestEditor
+    from gnusnode.cli.operator import Operator
+    from gnusnode.fleet.examples import Gathered
+    from gnusnode.fleet.manifest.document import Entry, Stage
+
+HEADING = (
+    *("NAME", "STATE", "SEEN", "LABELS", "RELEASE", "MODEL", "SPECIALISTS", "MANIFEST"),
+    *("REQUESTS", "ERRORS", "LATENCY", "CONFIDENCE", "PEER"),
+)
+NAMED = 5  # of the devices that have the same fault
+AT_ONCE = 8  # devices whose examples the node holds in memory
+
+PercentOption = Annotated[
+    int | None, typer.Option(min=1, max=100, metavar="N", help="Only for this share of devices.")
+]
+LabelOption = Annotated[
+    str | None, typer.Option(metavar="L", help="Only for the devices with this in node.labels.")
+]
 
 app = typer.Typer(help="See and change every device from any member.", no_args_is_help=True)
-app.command()(fleet_status.status)
-app.command("set")(fleet_change.set_)
-for command in (
-    fleet_change.unset,
-    fleet_change.model,
-    fleet_change.publish,
-    fleet_change.rollback,
-    fleet_history.history,
-    fleet_examples.examples,
-):
-    app.command()(command)
+
+
+@app.command()
+def status(home: HomeOption = None, as_json: JsonOption = False) -> None:
+    """List every device: what it runs, how it is doing, and what is wrong with it."""
+    fleet = get(Home.find(home), "/gnus/v1/fleet")
+    if as_json:
+        typer.echo(json.dumps(fleet, indent=2))
+        return
+    devices = fleet["devices"]
+    rows = [[escape_controls(cell or "-") for cell in _device_row(each)] for each in devices]
+    states = Counter(each["state"] for each in devices)
+    tally = ", ".join(f"{number} {state}" for state, number in states.most_common())
+    typer.echo(f"{columns([HEADING, *rows])}\n\n{count(len(devices), 'device')}: {tally}.")
+    for line in filter(None, (*_faults(devices), fleet["note"])):
+        typer.echo(escape_controls(line))
+
+
+def _device_row(device: Json) -> tuple[str | None, ...]:
+    specialists = [f"{each['name']} v{each['version']}" for each in device["specialists"]]
+    if device["other_specialists"]:
+        specialists.append(f"{device['other_specialists']} of other tenants")
+    return (
+        device["name"],
+        device["state"],
+        _seen(device),
+        ",".join(device["labels"]),
+        device["release"],
+        device["model"],
+        ", ".join(specialists),
+        device["rollout"] and device["rollout"]["summary"],
+        _figure(device["requests"], "{:,}"),
+        _figure(device["errors"], "{:,}"),
+        _figure(device["latency_ms"], "{:,.0f} ms"),
+        _figure(device["mean_confidence"], "{:.0%}"),
+        device["peer_id"],
+    )
+
+
+def _seen(device: Json) -> str | None:
+    if device["online"]:
+        return "now"
+    silent_s = device["last_contact_s"]
+    return None if silent_s is None else f"{duration(silent_s)} ago"
+
+
+def _figure(value: float | None, form: str) -> str | None:
+    return None if value is None else form.format(value)
+
+
+def _faults(devices: list[Json]) -> Iterator[str]:
+    """Each fault once, with the devices that have it."""
+    names_by_fault = defaultdict[str, list[str]](list)
+    for device in devices:
+        for fault in device["faults"]:
+            names_by_fault[fault].append(device["name"] or device["peer_id"])
+    for fault, names in names_by_fault.items():
+        more = f" and {len(names) - NAMED} more" if len(names) > NAMED else ""
+        yield f"{', '.join(names[:NAMED])}{more}: {fault}"
+
+
+@app.command("set")
+def set_(
+    settings: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...")],
+    operator_key: OperatorKeyOption = None,
+    percent: PercentOption = None,
+    label: LabelOption = None,
+    home: HomeOption = None,
+) -> None:
+    """Change settings on every device that does not set them itself."""
+    _editor(home, operator_key, percent, label).set(settings)
+
+
+@app.command()
+def unset(
+    keys: Annotated[list[str], typer.Argument(metavar="KEY...")],
+    operator_key: OperatorKeyOption = None,
+    percent: PercentOption = None,
+    label: LabelOption = None,
+    home: HomeOption = None,
+) -> None:
+    """Take settings out of the manifest. `model.name` takes the model out."""
+    _editor(home, operator_key, percent, label).unset(keys)
+
+
+@app.command()
+def model(
+    name: Annotated[str, typer.Argument(metavar="NAME|FILE")],
+    operator_key: OperatorKeyOption = None,
+    percent: PercentOption = None,
+    label: LabelOption = None,
+    home: HomeOption = None,
+) -> None:
+    """Have the devices run a model, which they fetch from each other."""
+    _editor(home, operator_key, percent, label).model(name)
+
+
+@app.command()
+def publish(
+    specialist: Annotated[str, typer.Argument(help="One that this node serves, or a file of one.")],
+    operator_key: OperatorKeyOption = None,
+    percent: PercentOption = None,
+    label: LabelOption = None,
+    tenant: Annotated[str, typer.Option(help="Whose specialist.")] = DEFAULT_TENANT,
+    remove: Annotated[bool, typer.Option("--remove", help="Take it off the devices.")] = False,
+    home: HomeOption = None,
+) -> None:
+    """Give a specialist to every device that holds its tenant's key."""
+    editor = _editor(home, operator_key, percent, label)
+    (editor.withdraw if remove else editor.publish)(specialist, tenant)
+
+
+@app.command()
+def rollback(operator_key: OperatorKeyOption = None, home: HomeOption = None) -> None:
+    """Undo the last change, with all of its stages. A second rollback undoes the first."""
+    _editor(home, operator_key).roll_back()
+
+
+def _editor(
+    home: Path | None, key: Path | None, percent: int | None = None, label: str | None = None
+) -> "ManifestEditor":
+    from gnusnode.cli.manifest_editor import ManifestEditor
+    from gnusnode.cli.operator import Operator
+
+    return ManifestEditor(Operator(Home.find(home), key, to_change=True), percent, label)
+
+
+@app.command()
+def history(
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+    # Not needed. It is taken so that a script can pass the same flags to every fleet command.
+    operator_key: Annotated[Path | None, typer.Option(hidden=True)] = None,
+) -> None:
+    """Show the latest changes, and what the manifest holds now."""
+    from gnusnode.cli.operator import FleetView
+    from gnusnode.fleet.manifest import changes
+
+    fleet = FleetView(Home.find(home))
+    listed = [
+        {"number": each.number, "time": each.time, "change": each.summary, "lost": each.lost}
+        | _stage(each.stage)
+        for each in changes.history(fleet.heads)
+    ]
+    entries = [_entry(each) | _stage(each.stage) for each in fleet.entries]
+    number = fleet.heads[0].number if fleet.heads else 0
+    if as_json:
+        typer.echo(json.dumps({"number": number, "history": listed, "entries": entries}, indent=2))
+    elif not listed:
+        typer.echo("The fleet has no manifest yet. `gnusnode fleet set KEY=VALUE` makes one.")
+    else:
+        _print_table(("NUMBER", "WHEN", "FOR", "CHANGE"), list(map(_change_row, listed)))
+        typer.echo(f"\nManifest {number} holds{':' if entries else ' nothing.'}")
+        rows = [(each["key"], _audience(each), each["value"] or "(unset)") for each in entries]
+        _print_table(("KEY", "FOR", "VALUE"), rows)
+
+
+def _entry(entry: "Entry") -> Json:
+    if model := entry.model:
+        return {"key": entry.key, "value": model.name, "hash": model.file.hash}
+    if taught := entry.specialist:
+        value = f"v{taught.version}"
+        return {"key": f"specialist {taught.name}", "value": value, "hash": taught.file.hash}
+    return {"key": entry.key, "value": entry.text}
+
+
+def _stage(stage: "Stage | None") -> Json:
+    return {"percent": (stage and stage.percent) or None, "label": (stage and stage.label) or None}
+
+
+def _audience(row: Json) -> str:
+    if row["percent"]:
+        return f"{row['percent']}%"
+    return f"label {row['label']}" if row["label"] else "all"
+
+
+def _change_row(change: Json) -> tuple[str, ...]:
+    when = time.strftime("%Y-%m-%d %H:%M", time.localtime(change["time"]))
+    lost = " (lost in a conflict with another change, and not in effect)" * change["lost"]
+    return str(change["number"]), when, _audience(change), change["change"] + lost
+
+
+def _print_table(heading: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> None:
+    if rows:
+        typer.echo(escape_controls(columns([heading, *rows])))
+
+
+@app.command()
+def examples(
+    file: Annotated[
+        Path | None, typer.Argument(help="A new file, of JSON Lines. Default: standard output.")
+    ] = None,
+    operator_key: OperatorKeyOption = None,
+    tenant: Annotated[str, typer.Option(help="Whose examples.")] = DEFAULT_TENANT,
+    home: HomeOption = None,
+) -> None:
+    """Gather the corrections and unsure answers that devices keep, for `gnusnode teach`."""
+    from gnusnode.cli.operator import Operator
+    from gnusnode.examples.example import compact
+    from gnusnode.examples.writer import write_examples
+    from gnusnode.fleet.examples import open_boxes
+
+    operator = Operator(Home.find(home), operator_key)
+    devices = get(operator.home, "/gnus/v1/fleet")["devices"]
+    names = {each["peer_id"]: each["name"] for each in devices if not each["revoked"]}
+    online = [each["peer_id"] for each in devices if each["online"]]
+    lines, answered = [], set()
+    for peer_id, gathered in _gather(operator, tenant, online):
+        answered.add(peer_id)
+        origin = {"origin": peer_id, "origin_name": names.get(peer_id)}
+        lines += [line | origin for line in open_boxes(operator.identity, gathered.boxes)]
+        if gathered.left_out_mb:
+            _note(f"{names.get(peer_id) or peer_id} left out {gathered.left_out_mb:.1f} MB.")
+    lines.sort(key=lambda line: "answer" not in line)
+    if file is None:
+        sys.stdout.buffer.writelines(compact(line).encode() + b"\n" for line in lines)
+    elif lines:
+        write_examples(file, lines)
+    unsure = sum("answer" not in line for line in lines)
+    _note(
+        f"Asked {count(len(answered), 'device')}. Corrections: {len(lines) - unsure:,}. "
+        f"Unsure answers: {unsure:,}." + f" Wrote {file}." * bool(file and lines)
+    )
+    if missed := sorted(names[peer_id] or peer_id for peer_id in names.keys() - answered):
+        _note(f"No answer from: {', '.join(missed)}.")
+    if unsure:
+        _note("To teach from an unsure one, give its line an `answer`, or use --teacher.")
+    if not lines:
+        _note(f"A device keeps corrections only with tenants.{tenant}.keep_feedback = true.")
+
+
+def _gather(
+    operator: "Operator", tenant: str, devices: list[str]
+) -> Iterator[tuple[str, "Gathered"]]:
+    """The node sends each order along the route by which that device has just reported."""
+    import msgspec
+
+    from gnusnode.fleet.examples import EXAMPLES, Gathered, Order
+    from gnusnode.swarm.protocol.wire import sign
+
+    tag, domain = operator.tag(tenant), operator.authority.domain(EXAMPLES.name)
+    orders = [Order(device, tag, secrets.token_bytes(16)) for device in devices]
+    signed = [msgspec.to_builtins(sign(operator.identity, domain, each)) for each in orders]
+    for first in range(0, len(signed), AT_ONCE):
+        sent = {"tenant": tenant, "orders": signed[first : first + AT_ONCE]}
+        reply = call(operator.home, "fleet/examples", sent)
+        yield from msgspec.convert(reply["answers"], dict[str, Gathered]).items()
+
+
+def _note(line: str) -> None:
+    typer.echo(escape_controls(line), err=True)
