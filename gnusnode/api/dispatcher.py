@@ -11,11 +11,10 @@ from starlette.responses import Response
 from gnusnode.api.activity import Activity
 from gnusnode.api.backend import Backend
 from gnusnode.api.bodies import M, read_body
-from gnusnode.api.embedder import Embedder, Embeddings
+from gnusnode.api.embedder import EmbeddedTexts, Embedder
 from gnusnode.api.family_stats import FamilyStats
-from gnusnode.api.http.deadlines import Deadlines
 from gnusnode.api.http.errors import NotFound
-from gnusnode.api.job_response import JobResponse, Writer
+from gnusnode.api.job_response import Deadlines, JobResponse, Writer
 from gnusnode.api.metrics import Metrics
 from gnusnode.api.openai.schemas import ChatRequest, CompletionRequest, EmbeddingRequest
 from gnusnode.api.openai.to_jobs import (
@@ -94,7 +93,7 @@ class Dispatcher:
 
     async def embed(
         self, request: Request, body: EmbeddingRequest, *, truncate: bool = False
-    ) -> Embeddings:
+    ) -> EmbeddedTexts:
         tenant = self.defaults(request, body.gnus.tenant).tenant
         with self.deadlines.within(deadline_of(body.gnus, self.settings)):
             model = await self.embedder.model()

@@ -22,7 +22,7 @@ RETRY_S = 60.0  # after a model could not be loaded
 
 
 @dataclass(frozen=True)
-class Embeddings:
+class EmbeddedTexts:
     """The vectors of one request's texts."""
 
     model: str
@@ -88,7 +88,7 @@ class Embedder:
 
     async def embed(
         self, tenant: str, texts: Sequence[str], dimensions: int | None, *, truncate: bool
-    ) -> Embeddings:
+    ) -> EmbeddedTexts:
         model = await self.model()
         if (dimensions or 0) > model.dimensions:
             message = f"{model.name} has only {model.dimensions} dimensions."
@@ -109,7 +109,7 @@ class Embedder:
         finally:
             self._requests[tenant] -= 1
         vectors = [_shortened(each.vector, dimensions) for each in made]
-        return Embeddings(model.name, vectors, sum(each.tokens for each in made))
+        return EmbeddedTexts(model.name, vectors, sum(each.tokens for each in made))
 
 
 def _clipped(texts: Sequence[str], model: EmbeddingModel, *, truncate: bool) -> list[str]:

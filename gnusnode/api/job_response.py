@@ -1,7 +1,8 @@
-"""Runs a request's jobs, and sends their answers whole or as a stream, in any API's form."""
+"""Runs a request's jobs within its deadline, and sends their answers whole or as a stream."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Protocol
 
@@ -10,11 +11,11 @@ from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from gnusnode.api.http.deadlines import Deadlines
 from gnusnode.api.http.errors import ErrorResponse
 from gnusnode.api.openai.to_jobs import ParsedRequest
 from gnusnode.chat.job import Answer, Answerer, Delta, Job
 from gnusnode.constants import Json
+from gnusnode.errors import DeadlineExceeded, Unavailable
 
 EVENT_STREAM = "text/event-stream; charset=utf-8"
 _STREAM_HEADERS = [(b"cache-control", b"no-store"), (b"x-accel-buffering", b"no")]
@@ -35,6 +36,34 @@ class Writer(Protocol):
 
     def failure(self, error: ErrorResponse) -> bytes:
         """The end of a stream that has begun and cannot go on."""
+
+
+class Deadlines:
+    """The deadlines of running requests, which a node that is stopping brings forward."""
+
+    def __init__(self) -> None:
+        self.stopping = False
+        self._scopes: set[trio.CancelScope] = set()
+
+    @contextmanager
+    def within(self, seconds: float) -> Iterator[None]:
+        if self.stopping:
+            raise Unavailable("The node is stopping.")
+        with trio.move_on_after(seconds) as scope:
+            self._scopes.add(scope)
+            try:
+                yield
+            finally:
+                self._scopes.remove(scope)
+        if scope.cancelled_caught and self.stopping:
+            raise Unavailable("The node stopped before the answer was finished.")
+        if scope.cancelled_caught:
+            raise DeadlineExceeded(f"The answer was not finished within {seconds:g} s.")
+
+    def stop_in(self, seconds: float) -> None:
+        self.stopping = True
+        for scope in self._scopes:
+            scope.deadline = min(scope.deadline, trio.current_time() + seconds)
 
 
 class JobResponse(Response):

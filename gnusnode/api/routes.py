@@ -13,10 +13,9 @@ from starlette.routing import Route
 
 from gnusnode.api.bodies import read_json
 from gnusnode.api.dispatcher import Dispatcher
-from gnusnode.api.http.auth import Authenticator, Caller
+from gnusnode.api.http.auth import Authenticator, Caller, PagesMiddleware
 from gnusnode.api.http.errors import NotFound, WrongMethod
 from gnusnode.api.http.middleware import RequestMiddleware
-from gnusnode.api.http.pages import PagesMiddleware
 from gnusnode.api.metrics import CONTENT_TYPE
 from gnusnode.api.ollama.routes import OllamaRoutes
 from gnusnode.api.openai.routes import OpenAiRoutes

@@ -15,9 +15,8 @@ from gnusnode.chat.job import Answer, CallDelta, Delta, Job
 from gnusnode.chat.prompt.anchors import anchors_for
 from gnusnode.chat.prompt.answer_reader import joined
 from gnusnode.chat.prompt.builder import PreparedRequest, prepare
-from gnusnode.chat.prompt.history import repeats
+from gnusnode.chat.prompt.length import GrammarTrial
 from gnusnode.chat.specialist import attribute
-from gnusnode.chat.verification.trial import GrammarTrial
 from gnusnode.constants import Role, VerifierName
 from gnusnode.engine.engine import Engine
 from gnusnode.engine.stream import GenerationStream, Verdicts
@@ -143,7 +142,7 @@ class Attempt:
         return repeated if constraints.parameters.keys() - repeated else frozenset()
 
     def _new_calls(self, calls: Iterable[CallDelta]) -> tuple[CallDelta, ...]:
-        new = (call for call in calls if not repeats(_as_call(call), self._prepared.answered))
+        new = (call for call in calls if not _repeats(_as_call(call), self._prepared.answered))
         return tuple(replace(call, index=index) for index, call in enumerate(new))
 
     def _send(self, deltas: list[Delta]) -> Delta:
@@ -153,6 +152,12 @@ class Attempt:
 
 def _as_call(whole: CallDelta) -> ToolCall:
     return ToolCall(whole.id or "", whole.name or "", whole.arguments)
+
+
+def _repeats(call: ToolCall, earlier: Iterable[ToolCall]) -> bool:
+    """Whether the call is one of these, however its arguments are ordered or spaced."""
+    arguments = call.parsed_arguments()
+    return any(each.name == call.name and each.parsed_arguments() == arguments for each in earlier)
 
 
 @asynccontextmanager

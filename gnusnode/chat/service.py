@@ -7,16 +7,20 @@ from functools import partial
 
 import trio
 
+from gnusnode.chat import repair
 from gnusnode.chat.attempt import Attempt, JobContext, attempt
 from gnusnode.chat.job import Answer, Delta, Job
 from gnusnode.chat.prompt.conversations import RecentConversations
+from gnusnode.chat.prompt.length import GrammarTrial
 from gnusnode.chat.roles import role_of, verifiers_of
 from gnusnode.chat.specialist import choose
-from gnusnode.chat.verification import repair
-from gnusnode.chat.verification.holdback import StreamHoldback
-from gnusnode.chat.verification.judge import Answering, Judge
-from gnusnode.chat.verification.runner import VerificationResult, VerifierRunner
-from gnusnode.chat.verification.trial import GrammarTrial
+from gnusnode.chat.verification import (
+    Answering,
+    Judge,
+    StreamHoldback,
+    VerificationResult,
+    VerifierRunner,
+)
 from gnusnode.constants import Role
 from gnusnode.engine.engine import Engine
 from gnusnode.errors import BadRequest, Busy, Forbidden

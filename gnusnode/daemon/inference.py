@@ -8,7 +8,7 @@ import trio
 
 from gnusnode.chat.prompt.builder import tool_format_name
 from gnusnode.chat.service import ChatService
-from gnusnode.chat.verification.judge import Answering
+from gnusnode.chat.verification import Answering
 from gnusnode.config import Config
 from gnusnode.constants import DRAFTERS, MB, DrafterName, Json
 from gnusnode.daemon.judge_model import JudgeModel

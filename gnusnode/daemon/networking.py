@@ -6,7 +6,7 @@ import trio
 
 from gnusnode.api.metrics import MetricSource
 from gnusnode.chat.prompt.thinking import thought_marks
-from gnusnode.chat.verification.runner import VerifierRunner
+from gnusnode.chat.verification import VerifierRunner
 from gnusnode.config import Config
 from gnusnode.daemon.inference import InferenceServices
 from gnusnode.daemon.membership import Membership

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import trio
 
-from gnusnode.chat.verification.runner import VerifierRunner
+from gnusnode.chat.verification import VerifierRunner
 from gnusnode.examples.asking import Reply, ServerAsker
 from gnusnode.examples.check import wrong_use_of_tools
 from gnusnode.examples.client import ChatClient, ServerError

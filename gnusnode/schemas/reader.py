@@ -36,10 +36,10 @@ _STRING: Schema = {"type": ["string"]}
 
 def read_shapes(schema: Schema) -> Value:
     """Raises `SchemaError`, also if the work or the shortest answer would be out of all measure."""
-    return _Reader(schema).read()
+    return _ShapeReader(schema).read()
 
 
-class _Reader:
+class _ShapeReader:
     """Makes one `Value` for each set of schemas that meet at some place."""
 
     def __init__(self, root: Schema) -> None:

@@ -1,7 +1,7 @@
 """Ollama's routes, under `/api`."""
 
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from pydantic_core import to_json
@@ -12,11 +12,20 @@ from starlette.routing import Route
 from gnusnode import __version__
 from gnusnode.api.bodies import validate
 from gnusnode.api.dispatcher import Dispatcher
-from gnusnode.api.embedder import Embeddings
+from gnusnode.api.embedder import EmbeddedTexts
 from gnusnode.api.job_response import json_response
-from gnusnode.api.ollama import schemas, to_chat
-from gnusnode.api.ollama.models import ListedModel
-from gnusnode.api.ollama.writer import OllamaWriter
+from gnusnode.api.model_details import ModelDetails
+from gnusnode.api.ollama.request import (
+    EmbedRequest,
+    GenerateRequest,
+    ModelRequest,
+    OllamaChatRequest,
+    OllamaRequest,
+    chat_body,
+    generate_body,
+    raw_body,
+)
+from gnusnode.api.ollama.writer import OllamaWriter, timestamp
 from gnusnode.api.openai.schemas import ChatRequest, CompletionRequest, EmbeddingRequest
 from gnusnode.constants import Json
 from gnusnode.errors import BadRequest
@@ -31,6 +40,60 @@ _OPERATORS_COMMANDS = {
     "/api/copy": "the setting api.aliases",
     "/api/delete": "`gnusnode model remove NAME`, or `gnusnode specialist remove NAME`",
 }
+_NEVER = "2200-01-01T00:00:00Z"  # Ollama's commands show so far a date as "Forever"
+
+
+@dataclass(frozen=True)
+class ListedModel:
+    """The model, or an alias or a specialist of it, or the embedding model."""
+
+    name: str
+    details: ModelDetails
+    modified: float
+    parent: str = ""
+
+    def tag(self) -> Json:
+        name = self.name if ":" in self.name else f"{self.name}:latest"
+        return {
+            "name": name,
+            "model": name,
+            "modified_at": timestamp(self.modified),
+            "size": self.details.size_bytes,
+            "digest": self.details.digest,
+            "details": self._summary(),
+        }
+
+    def running(self) -> Json:
+        loaded = {"expires_at": _NEVER, "size_vram": 0, "context_length": self.details.context}
+        return {key: value for key, value in self.tag().items() if key != "modified_at"} | loaded
+
+    def shown(self) -> Json:
+        details, family = self.details, self.details.architecture
+        return {
+            "modelfile": f"FROM {self.name}\n",
+            "parameters": f"num_ctx {details.context}",
+            "template": "",  # Ollama's are in Go's language, and this model's is in Jinja
+            "details": self._summary(),
+            "model_info": {
+                "general.architecture": family,
+                "general.parameter_count": details.parameters,
+                f"{family}.context_length": details.context,
+                f"{family}.embedding_length": details.hidden_size,
+            },
+            "capabilities": details.capabilities,
+            "modified_at": timestamp(self.modified),
+        }
+
+    def _summary(self) -> Json:
+        details = self.details
+        return {
+            "parent_model": self.parent,
+            "format": "gguf",
+            "family": details.architecture,
+            "families": [details.architecture],
+            "parameter_size": f"{details.parameters / 1e6:.2f}M" if details.parameters else "",
+            "quantization_level": details.quantization,
+        }
 
 
 class OllamaRoutes:
@@ -55,23 +118,23 @@ class OllamaRoutes:
         ]
 
     async def ollama_chat(self, request: Request) -> Response:
-        body = await self._dispatcher.read(request, schemas.ChatRequest)
+        body = await self._dispatcher.read(request, OllamaChatRequest)
         if not body.messages:
             return self._load(request, body)
-        return await self._answer(request, body, ChatRequest, to_chat.chat_body(body))
+        return await self._answer(request, body, ChatRequest, chat_body(body))
 
     async def ollama_generate(self, request: Request) -> Response:
-        body = await self._dispatcher.read(request, schemas.GenerateRequest)
+        body = await self._dispatcher.read(request, GenerateRequest)
         if not body.prompt:
             return self._load(request, body)
         if body.raw:
-            raw = to_chat.raw_body(body, self._dispatcher.settings.max_tokens)
+            raw = raw_body(body, self._dispatcher.settings.max_tokens)
             return await self._answer(request, body, CompletionRequest, raw)
-        return await self._answer(request, body, ChatRequest, to_chat.generate_body(body))
+        return await self._answer(request, body, ChatRequest, generate_body(body))
 
     async def ollama_embed(self, request: Request) -> Response:
         started_ns = time.monotonic_ns()
-        body = await self._dispatcher.read(request, schemas.EmbedRequest)
+        body = await self._dispatcher.read(request, EmbedRequest)
         made = await self._embed(request, body)
         return json_response(
             {
@@ -84,12 +147,12 @@ class OllamaRoutes:
         )
 
     async def ollama_embeddings(self, request: Request) -> Response:
-        body = await self._dispatcher.read(request, schemas.EmbedRequest)
+        body = await self._dispatcher.read(request, EmbedRequest)
         made = await self._embed(request, body)
         return json_response({"embedding": made.vectors[0].tolist() if made.vectors else []})
 
     async def ollama_show(self, request: Request) -> Response:
-        body = await self._dispatcher.read(request, schemas.ModelRequest)
+        body = await self._dispatcher.read(request, ModelRequest)
         return json_response(self._find(request, body).shown())
 
     async def ollama_tags(self, request: Request) -> Response:
@@ -111,7 +174,7 @@ class OllamaRoutes:
     async def _answer(
         self,
         request: Request,
-        body: schemas.BaseRequest,
+        body: OllamaRequest,
         shape: type[ChatRequest | CompletionRequest],
         translated: Json,
     ) -> Response:
@@ -120,15 +183,15 @@ class OllamaRoutes:
         writer = OllamaWriter(body, self._dispatcher.ready().model)
         return self._dispatcher.answer(parsed, writer, partial(to_json, translated))
 
-    def _load(self, request: Request, body: schemas.BaseRequest) -> Response:
+    def _load(self, request: Request, body: OllamaRequest) -> Response:
         return json_response(OllamaWriter(body, self._find(request, body).name).loaded())
 
-    async def _embed(self, request: Request, body: schemas.EmbedRequest) -> Embeddings:
+    async def _embed(self, request: Request, body: EmbedRequest) -> EmbeddedTexts:
         same = {name: getattr(body, name) for name in ("input", "dimensions", "gnus")}
         asked = EmbeddingRequest.model_construct(model=body.untagged_model, **same)
         return await self._dispatcher.embed(request, asked, truncate=body.truncate)
 
-    def _find(self, request: Request, body: schemas.ModelRequest) -> ListedModel:
+    def _find(self, request: Request, body: ModelRequest) -> ListedModel:
         backend, name = self._dispatcher.ready(), body.untagged_model
         if found := self._listed(request).get(name):
             return found

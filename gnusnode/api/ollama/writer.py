@@ -8,11 +8,15 @@ from datetime import UTC, datetime
 
 from gnusnode.api.http.errors import ErrorResponse
 from gnusnode.api.job_response import json_line
-from gnusnode.api.ollama import context
-from gnusnode.api.ollama.schemas import BaseRequest, ChatRequest, GenerateRequest
-from gnusnode.api.ollama.to_chat import turns_of
+from gnusnode.api.ollama.request import (
+    GenerateRequest,
+    OllamaChatRequest,
+    OllamaRequest,
+    pack_context,
+    turns_of,
+)
 from gnusnode.api.openai import usage
-from gnusnode.api.openai.choices import logprob_entries
+from gnusnode.api.openai.writer import logprob_entries
 from gnusnode.chat.job import Answer, Delta
 from gnusnode.constants import Json
 from gnusnode.engine.request import Token
@@ -26,7 +30,7 @@ class OllamaWriter:
 
     stream_type = "application/x-ndjson"
 
-    def __init__(self, body: BaseRequest, model: str) -> None:
+    def __init__(self, body: OllamaRequest, model: str) -> None:
         self._body = body
         self._model = body.model or model
         self._started_ns = time.monotonic_ns()
@@ -65,7 +69,7 @@ class OllamaWriter:
     ) -> Json:
         reply: Json = {"model": self._model, "created_at": timestamp(time.time())}
         thinking = {"thinking": thought} if thought else {}
-        if isinstance(self._body, ChatRequest):
+        if isinstance(self._body, OllamaChatRequest):
             reply["message"] = {"role": "assistant", "content": text} | thinking
             if complete := list(_complete(calls)):
                 reply["message"]["tool_calls"] = complete
@@ -89,7 +93,7 @@ class OllamaWriter:
         }
         if isinstance(self._body, GenerateRequest) and not self._body.raw:
             reply = {"role": "assistant", "content": answer.content}
-            ending["context"] = context.pack([*turns_of(self._body), reply])
+            ending["context"] = pack_context([*turns_of(self._body), reply])
         return ending
 
 

@@ -9,9 +9,13 @@ from starlette.routing import Route
 
 from gnusnode.api.dispatcher import Dispatcher
 from gnusnode.api.job_response import json_response
-from gnusnode.api.openai.choices import ChatFormatter, ChoiceFormatter, TextFormatter
 from gnusnode.api.openai.schemas import ChatRequest, CompletionRequest, EmbeddingRequest
-from gnusnode.api.openai.writer import CompletionWriter
+from gnusnode.api.openai.writer import (
+    ChatFormatter,
+    ChoiceFormatter,
+    CompletionWriter,
+    TextFormatter,
+)
 from gnusnode.constants import Json
 from gnusnode.model.forward import Floats
 

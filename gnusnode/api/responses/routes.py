@@ -11,9 +11,8 @@ from gnusnode.api.bodies import validate
 from gnusnode.api.dispatcher import Dispatcher
 from gnusnode.api.job_response import json_response
 from gnusnode.api.openai.schemas import ChatRequest
-from gnusnode.api.responses.schemas import Item, ResponsesRequest
+from gnusnode.api.responses.request import Item, ResponsesRequest, chat_body, messages_of, resolved
 from gnusnode.api.responses.store import ResponseStore
-from gnusnode.api.responses.to_chat import chat_body, messages_of, resolved
 from gnusnode.api.responses.writer import ResponsesWriter
 from gnusnode.constants import Json
 

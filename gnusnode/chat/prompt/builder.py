@@ -7,14 +7,12 @@ from gnusnode.chat.job import Job
 from gnusnode.chat.prompt.answer_reader import AnswerReader
 from gnusnode.chat.prompt.conversations import conversation_of
 from gnusnode.chat.prompt.grammar import OutputConstraints
-from gnusnode.chat.prompt.history import last_question
 from gnusnode.chat.prompt.length import check_length
-from gnusnode.chat.prompt.native_format import native_format
 from gnusnode.chat.prompt.rendering import continued_text, render, shown_tools
 from gnusnode.chat.prompt.syntax.json_object import JsonSyntax
 from gnusnode.chat.prompt.thinking import thought_marks
-from gnusnode.chat.prompt.tool_fallback import ECHOES, PLAIN, next_tools
-from gnusnode.chat.prompt.tool_format import BareJsonFormat, ToolCallFormat
+from gnusnode.chat.prompt.tool_fallback import ECHOES, PLAIN, last_question, next_tools
+from gnusnode.chat.prompt.tool_format import BareJsonFormat, ToolCallFormat, native_format
 from gnusnode.constants import Role, VerifierName
 from gnusnode.engine.request import GenerationRequest
 from gnusnode.errors import BadRequest

@@ -1,24 +1,26 @@
 """A job's prompt: its messages, with whatever the node adds or leaves out, through the template."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from gnusnode.chat.job import Job
 from gnusnode.chat.prompt.grammar import OutputConstraints
 from gnusnode.chat.prompt.length import check_characters
-from gnusnode.chat.prompt.schema_note import schema_note
 from gnusnode.chat.prompt.thinking import ThoughtMarks, thought_marks
 from gnusnode.chat.prompt.tool_fallback import PLAIN, with_tools
 from gnusnode.chat.prompt.tool_format import ToolCallFormat
 from gnusnode.constants import Json
 from gnusnode.model.loading import Model
-from gnusnode.model.messages import Message, Omitted, Tool
+from gnusnode.model.messages import Message, Omitted, Schema, Tool
 from gnusnode.model.template import describe_tool
 
 # With no system message at all, many templates would write a long one of their own.
 SHORT_INSTRUCTIONS = "Task"
 ANSWER_ROOM = 512  # tokens of the context that a note about the schema must leave
+MAX_SHOWN = 6_000  # characters of a schema, which a small device takes many seconds to read
 
 
 def render(
@@ -28,7 +30,7 @@ def render(
     if job.prompt is not None:
         return _raw_prompt(job.prompt, model), None
     explains = omit is None and not constraints.tools  # it would talk a model out of its calls
-    if explains and job.schema and (note := schema_note(job.schema, job.messages)):
+    if explains and job.schema and (note := _schema_note(job.schema, job.messages)):
         noted = replace(job, messages=tuple(_with_instruction(list(job.messages), note)))
         prompt, thought = _chat_prompt(noted, model, constraints, omit)
         if len(prompt) + min(job.max_tokens or ANSWER_ROOM, ANSWER_ROOM) <= model.runtime.context:
@@ -145,3 +147,35 @@ def _raw_prompt(prompt: str | tuple[int, ...], model: Model) -> list[int]:
         if model.tokenizer.bos is not None and tokens[:1] != [model.tokenizer.bos]:
             tokens.insert(0, model.tokenizer.bos)
     return tokens
+
+
+def _schema_note(schema: Schema, messages: Sequence[Message]) -> str | None:
+    """None if the messages have all of the schema's names, choices and descriptions.
+
+    A grammar only forbids. A model that has not seen the choices takes whichever starts like the
+    word that it had in mind.
+    """
+    text = json.dumps(schema, ensure_ascii=False)
+    if len(text) > MAX_SHOWN:
+        return None
+    said = _plain(" ".join(m.content for m in messages if m.role in ("system", "user")))
+    if all(_plain(phrase) in said for phrase in _phrases(schema)):
+        return None
+    return f"Answer in JSON that fits this schema:\n{text}"
+
+
+def _phrases(node: Any) -> Iterator[str]:
+    if isinstance(node, dict):
+        for key, child in node.items():
+            if key in ("properties", "enum") and isinstance(child, dict | list):
+                yield from (each for each in child if isinstance(each, str))
+            elif key == "description" and isinstance(child, str):
+                yield child
+    if isinstance(node, dict | list):
+        for child in node.values() if isinstance(node, dict) else node:
+            yield from _phrases(child)
+
+
+def _plain(text: str) -> str:
+    """So that "price range" describes `price_range` and `priceRange`."""
+    return re.sub(r"[\W_]+", "", text).casefold()

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from gnusnode.chat.prompt.history import last_question
 from gnusnode.chat.prompt.syntax.json_object import JsonSyntax
 from gnusnode.chat.prompt.tool_format import ToolCallFormat
 from gnusnode.model.messages import Message, Tool, ToolCall
@@ -166,3 +165,10 @@ def _scores(question: str, tools: Sequence[Tool]) -> list[float]:
 
 def _stems(text: str) -> set[str]:
     return {word.lower()[:_STEM_LENGTH].removesuffix("s") for word in _WORD.findall(text)}
+
+
+def last_question(messages: Sequence[Message]) -> tuple[str, tuple[ToolCall, ...]]:
+    """The user's latest words, and the calls that have been made since."""
+    index = max((i for i, message in enumerate(messages) if message.role == "user"), default=-1)
+    calls = tuple(call for message in messages[index + 1 :] for call in message.tool_calls)
+    return messages[index].content if index >= 0 else "", calls

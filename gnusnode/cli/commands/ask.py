@@ -71,8 +71,8 @@ async def _ask_without_daemon(
     """Makes the same chunks that the daemon would send."""
     from gnusnode.api.bodies import validate
     from gnusnode.api.openai import schemas, usage
-    from gnusnode.api.openai.choices import ChatFormatter
     from gnusnode.api.openai.to_jobs import RequestDefaults, parse_chat
+    from gnusnode.api.openai.writer import ChatFormatter
     from gnusnode.chat.job import Answer
     from gnusnode.cli.progress import progress_bars
     from gnusnode.config import load_config

@@ -8,8 +8,7 @@ import trio
 
 from gnusnode.chat.job import Answer, Delta, Job
 from gnusnode.chat.roles import role_of, verifiers_of
-from gnusnode.chat.verification.holdback import StreamHoldback
-from gnusnode.chat.verification.runner import VerifierRunner
+from gnusnode.chat.verification import StreamHoldback, VerifierRunner
 from gnusnode.errors import BadRequest, Busy, RequestError, Unavailable
 from gnusnode.swarm.protocol.network import Unreachable
 from gnusnode.swarm.protocol.wire import BadPeer

@@ -8,7 +8,7 @@ import structlog
 import trio
 
 from gnusnode.chat.job import Answer, Answerer, Delta, Job
-from gnusnode.chat.verification.runner import VerifierRunner
+from gnusnode.chat.verification import VerifierRunner
 from gnusnode.errors import Busy, Unavailable
 from gnusnode.swarm.protocol.network import Network
 from gnusnode.swarm.protocol.profile import Profile

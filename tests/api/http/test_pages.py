@@ -4,7 +4,7 @@ import httpx2
 import pytest
 from starlette.datastructures import Headers
 
-from gnusnode.api.http.pages import AllowedOrigins
+from gnusnode.api.http.auth import AllowedOrigins
 from gnusnode.errors import SettingError
 from tests.support.apis import APIS, Ask
 from tests.support.http_clients import CHAT, user

@@ -6,9 +6,14 @@ from abc import abstractmethod
 from typing import Any
 
 from gnusnode.chat.prompt.rules import Rules, string
-from gnusnode.chat.prompt.syntax.base import ArgumentReader, ArgumentSyntax
 from gnusnode.chat.prompt.syntax.strings import BARE, text_terminal
-from gnusnode.chat.prompt.syntax.values import Key, ValueRules, ValueSyntax
+from gnusnode.chat.prompt.syntax.values import (
+    ArgumentReader,
+    ArgumentSyntax,
+    Key,
+    ValueRules,
+    ValueSyntax,
+)
 from gnusnode.constants import Json
 from gnusnode.schemas.shapes import Value
 
@@ -57,10 +62,10 @@ class BracketedSyntax(ArgumentSyntax, ValueSyntax):
         return f"{rules.either(*forms)} {string(self.end)}"
 
     def reader(self, schema: Value) -> ArgumentReader:
-        return _Reader(self)
+        return _BracketedReader(self)
 
 
-class _Reader(ArgumentReader):
+class _BracketedReader(ArgumentReader):
     """Rewrites each string, word and mark as JSON's, once it is whole."""
 
     def __init__(self, syntax: BracketedSyntax) -> None:

@@ -7,9 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from gnusnode.chat.prompt.rules import Rules, string
-from gnusnode.chat.prompt.syntax.base import ArgumentReader, ArgumentSyntax
 from gnusnode.chat.prompt.syntax.strings import ESCAPED, text_terminal
-from gnusnode.chat.prompt.syntax.values import Key, ValueRules, ValueSyntax
+from gnusnode.chat.prompt.syntax.values import (
+    ArgumentReader,
+    ArgumentSyntax,
+    Key,
+    ValueRules,
+    ValueSyntax,
+)
 from gnusnode.schemas.shapes import Text, Value
 
 MAX_WHITESPACE = 20
@@ -31,7 +36,7 @@ class JsonSyntax(ArgumentSyntax, ValueSyntax):
         return json.dumps(arguments, ensure_ascii=False, separators=self._separators)
 
     def reader(self, schema: Value) -> ArgumentReader:
-        return _Reader()
+        return _JsonReader()
 
     def constants_rule(self, values: Sequence[Any], rules: Rules) -> str:
         return rules.terminal(" | ".join(string(self.write(value)) for value in values))
@@ -59,7 +64,7 @@ class JsonSyntax(ArgumentSyntax, ValueSyntax):
         return f"{gap} {string(text.strip())} {gap}" if gap else string(text)
 
 
-class _Reader(ArgumentReader):
+class _JsonReader(ArgumentReader):
     """Finds the end of the object."""
 
     def __init__(self) -> None:

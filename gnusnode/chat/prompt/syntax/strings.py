@@ -53,7 +53,7 @@ def text_terminal(text: Text, spelling: Spelling, rules: Rules) -> str:
     """What may stand between the quotes."""
     if text.most == 0:
         return _EMPTY
-    writer = _Writer(spelling, rules)
+    writer = _TerminalWriter(spelling, rules)
     conditions, barred = (
         [rules.once((each, spelling), partial(writer.found, each)) for each in patterns]
         for patterns in (text.patterns, text.barred)
@@ -65,7 +65,7 @@ def text_terminal(text: Text, spelling: Spelling, rules: Rules) -> str:
     return rules.terminal(" & ".join([*conditions, *(f"~({each})" for each in barred)]))
 
 
-class _Writer:
+class _TerminalWriter:
     """Writes a pattern from its end to its start.
 
     So at a look-ahead all that follows is known, and can be intersected with it.

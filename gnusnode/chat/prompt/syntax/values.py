@@ -1,4 +1,4 @@
-"""Grammars of values, for JSON and for every syntax that nests as JSON does."""
+"""What each syntax of arguments provides, and grammars of values for those that nest like JSON."""
 
 import json
 from abc import ABC, abstractmethod
@@ -7,9 +7,36 @@ from typing import Any
 
 from gnusnode.chat.prompt.rules import MAX_UNORDERED, Rules
 from gnusnode.chat.prompt.syntax.numbers import number_rule
+from gnusnode.constants import Json
 from gnusnode.schemas.shapes import Array, Constants, Number, Object, Shape, Text, Value
 
 Key = str | Text  # a listed property, or a kind of name
+
+
+class ArgumentReader(ABC):
+    """Turns one call's arguments into JSON as they arrive. The grammar has checked them."""
+
+    closed = False
+
+    @abstractmethod
+    def read(self, text: str) -> tuple[str, int]:
+        """More of the JSON, and how much of the text it took. The rest must be offered again."""
+
+
+class ArgumentSyntax(ABC):
+    """A way to write arguments. It covers their closing bracket or tag, so a reader can end."""
+
+    name: str
+    markers: tuple[str, ...] = ()  # texts of its own that may be control tokens
+
+    @abstractmethod
+    def rule(self, schema: Value, rules: Rules) -> str: ...
+
+    @abstractmethod
+    def write(self, arguments: Json) -> str: ...
+
+    @abstractmethod
+    def reader(self, schema: Value) -> ArgumentReader: ...
 
 
 class ValueSyntax(ABC):

@@ -7,10 +7,15 @@ from functools import partial
 from typing import Any
 
 from gnusnode.chat.prompt.rules import Rules, string
-from gnusnode.chat.prompt.syntax.base import ArgumentReader, ArgumentSyntax
 from gnusnode.chat.prompt.syntax.json_object import JsonSyntax
 from gnusnode.chat.prompt.syntax.strings import BARE, text_terminal
-from gnusnode.chat.prompt.syntax.values import Key, ValueRules, members_rule
+from gnusnode.chat.prompt.syntax.values import (
+    ArgumentReader,
+    ArgumentSyntax,
+    Key,
+    ValueRules,
+    members_rule,
+)
 from gnusnode.constants import Json
 from gnusnode.schemas.shapes import Array, Constants, Number, Object, Shape, Text, Value
 
@@ -34,7 +39,7 @@ class XmlSyntax(ArgumentSyntax):
         return "".join(written) + _LAST
 
     def reader(self, schema: Value) -> ArgumentReader:
-        return _Reader(schema)
+        return _XmlReader(schema)
 
 
 def _member(values: ValueRules, rules: Rules, key: Key, value: Value) -> str:
@@ -81,7 +86,7 @@ def _read(text: str, shapes: list[Shape]) -> Any:
     return text
 
 
-class _Reader(ArgumentReader):
+class _XmlReader(ArgumentReader):
     """Gives each parameter once it is whole."""
 
     def __init__(self, schema: Value) -> None:

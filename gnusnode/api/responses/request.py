@@ -1,13 +1,24 @@
-"""From a body for `/v1/responses` to the chat completion that means the same."""
+"""A body for `/v1/responses`, and the chat completion that means the same."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
+from pydantic import BeforeValidator, Field
 from pydantic_core import from_json
 
-from gnusnode.api.bodies import validate
+from gnusnode.api.bodies import Arguments, Items, Schema, StrictModel, validate
 from gnusnode.api.http.middleware import MAX_BODY_BYTES
-from gnusnode.api.openai.schemas import Function, Samplers
-from gnusnode.api.responses.schemas import Item, Part, ResponsesRequest, TextFormat, ToolChoice
+from gnusnode.api.openai.schemas import (
+    Effort,
+    Function,
+    Name,
+    OpenAiRequest,
+    Samplers,
+    TokenLimit,
+    TopLogprobs,
+    as_choice,
+)
+from gnusnode.chat.job import MAX_MESSAGES, MAX_TOOLS
 from gnusnode.constants import Json
 from gnusnode.errors import BadRequest
 
@@ -22,6 +33,113 @@ _REQUIRED = {
     "reasoning": (),
     "item_reference": ("id",),
 }
+
+
+def _as_parts(value: Any) -> Any:
+    return [{"type": "input_text", "text": value}] if isinstance(value, str) else value
+
+
+def _as_items(value: Any) -> Any:
+    return [{"role": "user", "content": value}] if isinstance(value, str) else value
+
+
+def _not_hosted(tool: Any, own: tuple[str, ...] = ("function",)) -> Any:
+    if isinstance(tool, dict) and (kind := tool.get("type")) not in (None, *own):
+        raise ValueError(
+            f"This node has no hosted or built-in tools, such as {str(kind)[:40]}. It calls only "
+            "tools of the type `function`, which the client runs"
+        )
+    return tool
+
+
+def _as_choice(value: Any) -> Any:
+    return as_choice(_not_hosted(value, ("auto", "required", "none", "function", "allowed_tools")))
+
+
+class ItemPart(StrictModel):
+    """One part of an item's text."""
+
+    type: Literal["input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text"]
+    text: str = ""
+    refusal: str = ""
+
+
+Parts = Annotated[Items[ItemPart], BeforeValidator(_as_parts)]
+
+
+class Item(StrictModel):
+    """An entry of `input`. Its `type` says which of the other fields it has."""
+
+    type: Literal[
+        "message", "function_call", "function_call_output", "reasoning", "item_reference"
+    ] = "message"
+    id: Name | None = None
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: Parts | None = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: Arguments = "{}"
+    output: Parts | None = None
+
+
+FunctionTool = Annotated[Function, BeforeValidator(_not_hosted)]
+
+
+class ResponsesToolChoice(StrictModel):
+    """`tool_choice`, whose string forms become a `type`."""
+
+    type: Literal["auto", "required", "none", "function", "allowed_tools"]
+    name: Name | None = None
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[FunctionTool] = Field(default=[], max_length=MAX_TOOLS)
+
+
+class TextFormat(StrictModel):
+    """`text.format`."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    name: Name = "answer"
+    given: Schema | None = Field(default=None, alias="schema")
+
+
+class TextOptions(StrictModel):
+    """`text`."""
+
+    format: TextFormat = TextFormat(type="text")
+
+
+class Reasoning(StrictModel):
+    """`reasoning`. A thought is returned whole, so no summary is made."""
+
+    effort: Effort | None = None
+
+
+class ResponsesRequest(OpenAiRequest):
+    """The body of `/v1/responses`."""
+
+    input: Annotated[Items[Item], BeforeValidator(_as_items)] = Field([], max_length=MAX_MESSAGES)
+    instructions: str | None = None
+    previous_response_id: Name | None = None
+    store: bool = True
+    max_output_tokens: TokenLimit | None = None
+    text: TextOptions = TextOptions()
+    tools: Items[FunctionTool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Annotated[ResponsesToolChoice, BeforeValidator(_as_choice)] = ResponsesToolChoice(
+        type="auto"
+    )
+    parallel_tool_calls: bool | None = None
+    reasoning: Reasoning = Reasoning()
+    chat_template_kwargs: Schema = Field({})
+    include: Items[str] = Field([])
+    top_logprobs: TopLogprobs = 0
+    metadata: Schema = Field({})
+
+    # `max_tool_calls` counts hosted tools only. A prompt that is too long is refused, never cut.
+    ignored = OpenAiRequest.ignored - {"store", "metadata"} | {"max_tool_calls", "truncation"}
+    neutral: ClassVar = OpenAiRequest.neutral | {
+        "background": (False,),
+        "context_management": ([],),
+    }
 
 
 def chat_body(body: ResponsesRequest, conversation: list[Json]) -> Json:
@@ -86,7 +204,7 @@ def _assistant_turn(messages: list[Json], lacking: str | None = None) -> Json:
     return messages[-1]
 
 
-def _text(parts: Sequence[Part] | None) -> str:
+def _text(parts: Sequence[ItemPart] | None) -> str:
     return "\n".join(part.text or part.refusal for part in parts or ())
 
 
@@ -102,7 +220,7 @@ def _tool(function: Function) -> Json:
     return {"type": "function", "function": dict(function)}
 
 
-def _tool_choice(choice: ToolChoice) -> Json | str:
+def _tool_choice(choice: ResponsesToolChoice) -> Json | str:
     if choice.type == "allowed_tools":
         allowed = {"mode": choice.mode, "tools": [_tool(function) for function in choice.tools]}
         return {"type": choice.type, "allowed_tools": allowed}

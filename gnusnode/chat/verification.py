@@ -1,16 +1,27 @@
-"""Run the verifiers on a finished answer, and act on what they find."""
+"""Runs the verifiers on a finished answer, and decides what the client gets of it, and when."""
 
 import json
+import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, replace
 
 import trio
 
-from gnusnode.chat.job import Answer, Job, Verdict, VerdictName
-from gnusnode.chat.verification.judge import Judge
+from gnusnode.chat.job import (
+    MAX_TOP_LOGPROBS,
+    Answer,
+    CallDelta,
+    Delta,
+    Job,
+    JobOptions,
+    Verdict,
+    VerdictName,
+)
 from gnusnode.constants import VERIFIERS, VerifierName
-from gnusnode.errors import VerificationFailed
+from gnusnode.engine.request import SamplingParams
+from gnusnode.errors import Busy, Unavailable, VerificationFailed
 from gnusnode.model.messages import Message, ToolCall
 from gnusnode.verifiers.checker_process import CheckerProcess
 from gnusnode.verifiers.command_runner import CommandRunner
@@ -19,9 +30,43 @@ from gnusnode.verifiers.schema import SchemaVerifier
 from gnusnode.verifiers.settings import VerifySettings
 from gnusnode.verifiers.tool_dry_run import ToolDryRun
 from gnusnode.verifiers.verifier import CheckResult, Verifier, VerifierInput
-from gnusnode.verifiers.verifier_elm import VerifierElm
+from gnusnode.verifiers.verifier_elm import Odds, VerifierElm
 
+Answering = Callable[[Job], AbstractAsyncContextManager[AsyncIterator[Delta | Answer]]]
+
+_OPTIONS = JobOptions(
+    speculation="off", learn=False, role="verifier", verify=(), route="swarm", specialist=False
+)
 MAX_DETAIL = 500
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Asks a model a question, and returns the likeliest first tokens of its answer."""
+
+    model: Answering  # on this node
+    peers: Answering | None = None  # asked first, if the operator chose so
+
+    async def __call__(self, case: VerifierInput, question: tuple[Message, ...]) -> Odds:
+        job = Job(
+            secrets.token_hex(12),
+            SamplingParams(),
+            question,
+            max_tokens=1,
+            top_logprobs=MAX_TOP_LOGPROBS,
+            tenant=case.tenant,
+            options=_OPTIONS,
+        )
+        if self.peers is not None and not case.stay_home:
+            with suppress(Busy, Unavailable):
+                return await _first_token(self.peers, job)
+        return await _first_token(self.model, job)
+
+
+async def _first_token(answering: Answering, job: Job) -> Odds:
+    async with answering(job) as events:
+        tokens = [token async for event in events for token in event.tokens]
+    return tokens[0].top if tokens else ()
 
 
 @dataclass(frozen=True)
@@ -137,3 +182,56 @@ def _withhold(answer: Answer, bad: frozenset[int]) -> Answer:
 
 def _as_text(call: ToolCall) -> str:
     return f'{{"name": {json.dumps(call.name)}, "arguments": {call.arguments}}}'
+
+
+class StreamHoldback:
+    """A filter that holds deltas from the first tool call on, or all if a repair may follow.
+
+    It also holds text that comes with no tokens, which ends an answer. So the tokens that have
+    passed always say exactly what the client has, and another node can go on from them.
+    """
+
+    def __init__(self, job: Job, verifiers: Sequence[VerifierName]) -> None:
+        self._streams = job.stream
+        self._guards_calls = "tool_dry_run" in verifiers or "schema" in verifiers
+        self._guards_calls |= job.options.min_confidence is not None
+        self._closed = bool(verifiers) and job.options.on_failure == "repair"
+        self._held: list[Delta] = []
+        self._characters = self._reasoning = self._tokens = 0  # that the client has
+
+    def admits(self, delta: Delta) -> bool:
+        """Whether to send the delta now. If not, `rest` makes up for it."""
+        if not self._streams:
+            return False
+        self._closed |= bool(
+            (delta.calls and self._guards_calls)
+            or ((delta.content or delta.reasoning) and not delta.tokens)
+        )
+        if self._closed:
+            self._held.append(delta)
+        else:
+            self.skip(delta)
+        return not self._closed
+
+    def skip(self, delta: Delta) -> None:
+        """The client has this already."""
+        self._characters += len(delta.content)
+        self._reasoning += len(delta.reasoning)
+        self._tokens += len(delta.tokens)
+
+    def rest(self, written: Answer, final: Answer) -> list[Delta]:
+        """The deltas that bring the client from what it has to the final answer."""
+        if not self._streams or _words(written) == _words(final):
+            return self._held
+        calls = tuple(
+            CallDelta(index, call.arguments, call.id, call.name)
+            for index, call in enumerate(final.calls)
+        )
+        text = Delta(
+            final.content[self._characters :], calls, (), final.reasoning[self._reasoning :]
+        )
+        return [text, Delta("", (), final.tokens[self._tokens :])]
+
+
+def _words(answer: Answer) -> object:
+    return answer.content, answer.calls, answer.tokens

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from gnusnode.chat.job import Answer, Job
-from gnusnode.chat.verification.runner import VerificationResult
+from gnusnode.chat.verification import VerificationResult
 from gnusnode.model.messages import Message
 from gnusnode.verifiers.checker_process import CheckerProcess
 from gnusnode.verifiers.code_blocks import find_blocks

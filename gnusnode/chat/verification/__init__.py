@@ -1,1 +1,0 @@
-"""Running verifiers, holding back the stream, and repairing answers."""
