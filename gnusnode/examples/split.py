@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from gnusnode.examples.example import Example, text_of
-from gnusnode.examples.judge import normalised
 
 SHARE = 0.1
 SMALL_SHARE = 0.2  # of a small file, until that makes `ENOUGH`
@@ -58,12 +57,17 @@ def _path(example: Example) -> Conversation:
     said: list[str] = []
     instructions = ""
     for message in example.request["messages"]:
-        text = normalised(text_of(message.get("content")))
+        text = _hashed_text(text_of(message.get("content")))
         if message.get("role") == "user":
             said.append(text)
         elif message.get("role") in ("system", "developer"):
             instructions += text
     return (*said, instructions)
+
+
+def _hashed_text(text: str) -> str:
+    """This must never change: what a specialist was trained on would then be held back."""
+    return " ".join(text.lower().split()).strip(" .,!?'\"").removeprefix("the ")
 
 
 def _place(conversation: Conversation) -> float:

@@ -64,3 +64,20 @@ def test_worked_examples_in_every_prompt_do_not_make_all_conversations_one():
 def test_requests_may_differ_only_in_their_instructions():
     _, held = split([example("Go", "yes", system=f"Text {n}") for n in range(50)])
     assert 4 <= len(held) <= 20
+
+
+def test_the_held_back_set_is_that_of_release_0_2_0():
+    """The places are what that release's code computed."""
+    wordings = ["The parcel {}?", ".{} mm", '"Straße {}"', "¡Sí, {}!", "正常{}。"]
+    wordings += ["cafe\u0301  {}'", "it\u2019s \u2212{}", "İ {}!"]
+    texts = [wording.format(number) for number in range(25) for wording in wordings]
+
+    def held_back(examples):
+        return " ".join(str(examples.index(each)) for each in split(examples)[1])
+
+    assert held_back([example(text, "yes") for text in texts]) == (
+        "39 43 58 60 61 67 70 72 73 75 88 104 117 130 139 143 163 170 176 196 197"
+    )
+    assert held_back([example("Go", "yes", system=text) for text in texts]) == (
+        "6 8 14 26 57 58 76 79 80 86 93 98 102 121 125 140 145 150 165 168 174 195"
+    )

@@ -116,4 +116,4 @@ def _briefly(ask: Ask) -> Ask:
 
 
 def _words(text: str) -> list[str]:
-    return str(normalised(text)).split()
+    return normalised(text).split()
