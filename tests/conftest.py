@@ -5,12 +5,28 @@ from dataclasses import asdict
 
 import pytest
 
+from gnusnode import failures
 from gnusnode.engine.cost_profiler import FORMAT, cost_key
 from gnusnode.home import VersionedJsonFile
 from gnusnode.model.loading import load_model
 from gnusnode.model.settings import ModelSettings
 from tests.support.daemons import Daemon
 from tests.support.engines import COSTS
+
+
+@pytest.fixture
+def failed():
+    """Gives the counts of the bugs that this process has outlived, for a test that plants some."""
+    return failures.counts
+
+
+@pytest.fixture(autouse=True)
+def no_hidden_failure(request, monkeypatch):
+    """Drafting and learning outlive their bugs, which must not let a test pass."""
+    monkeypatch.setattr(failures, "_by_part", {})
+    yield
+    if "failed" not in request.fixturenames:
+        assert not [fault for fault in failures.describe() if "in a request" not in fault]
 
 
 @pytest.fixture(scope="session")

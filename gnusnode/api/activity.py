@@ -3,7 +3,9 @@
 import statistics
 import time
 from collections import deque
+from http import HTTPStatus
 
+from gnusnode.api.health import Health
 from gnusnode.chat.job import Answer
 from gnusnode.policy.outcome import ClockedStats
 
@@ -20,6 +22,7 @@ class Activity:
     def __init__(self) -> None:
         self.requests = 0
         self.errors = 0
+        self.health = Health()
         self._started = time.monotonic()
         self._latencies = deque[float](maxlen=RECENT_ANSWERS)
         self._confidences = deque[float](maxlen=RECENT_ANSWERS)
@@ -44,10 +47,13 @@ class Activity:
         """How many times longer decoding takes than the device's cost curve says."""
         return statistics.median(self._paces) if len(self._paces) >= MIN_PACES else None
 
-    def count_request(self, method: str, path: str, *, failed: bool) -> None:
+    def count_request(self, method: str, path: str, status: int | None, body: bytes) -> None:
+        """`status` is None if the client hung up."""
         if method == "POST" and not path.startswith(_NOT_REQUESTS):
             self.requests += 1
-            self.errors += failed
+            if status:
+                self.errors += status >= HTTPStatus.BAD_REQUEST
+                self.health.count(status, body)
 
     def count_answer(self, answer: Answer) -> None:
         timings, clocked = answer.timings, answer.account.clocked

@@ -52,6 +52,11 @@ class Dispatcher:
             raise Unavailable("The node is starting: its model is not loaded yet.", code="starting")
         return self.backend
 
+    async def trouble(self) -> str | None:
+        """Why /health should fail, if it should."""
+        backend = self.ready()
+        return backend.trouble() or await self.activity.health.trouble(backend, self.settings)
+
     async def read(self, request: Request, shape: type[M]) -> M:
         return await self.work_on(request, lambda: read_body(shape, request.state.body))
 

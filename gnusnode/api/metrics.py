@@ -18,7 +18,7 @@ from prometheus_client import (
 )
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from gnusnode import __version__
+from gnusnode import __version__, failures
 from gnusnode.chat.job import Answer
 from gnusnode.constants import Json
 
@@ -130,6 +130,10 @@ class Metrics:
         for each in self._specialists():
             held.add_metric([each["tenant"], each["name"], str(each["version"])], 1)
         yield held
+        bugs = CounterMetricFamily(f"{_PREFIX}_internal_errors", "Bugs met.", labels=["part"])
+        for part, count in failures.counts().items():
+            bugs.add_metric([part], count)
+        yield bugs
 
     def _count_drafts(self, answer: Answer) -> None:
         account = answer.account

@@ -91,7 +91,7 @@ class NodeRoutes:
 
     async def health(self, request: Request) -> Response:
         stopping = self._dispatcher.deadlines.stopping
-        if trouble := "The node is stopping." if stopping else self._ready().trouble():
+        if trouble := "The node is stopping." if stopping else await self._dispatcher.trouble():
             raise Unavailable(trouble)
         return JSONResponse({"status": "ok"})
 
@@ -104,7 +104,7 @@ class NodeRoutes:
         caller = request.state.caller
         status = {
             "uptime_s": self._dispatcher.activity.uptime_s,
-            "trouble": backend.trouble(),
+            "trouble": await self._dispatcher.trouble(),
             "traffic": self._dispatcher.traffic.describe(caller.sees),
         }
         return JSONResponse(status | _without_other_tenants(backend.status(), caller))

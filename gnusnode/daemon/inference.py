@@ -6,12 +6,14 @@ from functools import partial
 
 import trio
 
+from gnusnode import failures
 from gnusnode.chat.prompt.builder import tool_format_name
 from gnusnode.chat.service import ChatService
 from gnusnode.chat.verification import Answering
 from gnusnode.config import Config
 from gnusnode.constants import DRAFTERS, MB, DrafterName, Json
 from gnusnode.daemon.judge_model import JudgeModel
+from gnusnode.daemon.supervisor import keep_running
 from gnusnode.drafters.context_lookup import ContextLookup
 from gnusnode.drafters.frozen_micro_mtp import FrozenMicroMtp
 from gnusnode.drafters.heads.recent_answers import RecentAnswers
@@ -97,26 +99,29 @@ class InferenceServices:
 
     def _learn(self, finished: FinishedAnswer) -> None:
         """Everything that learns from an answer. Only the model's thread may write the graph."""
-        self.policy.observe(finished.outcome)
-        self._share_outcome(finished.outcome)
+        with failures.contain("the policy"):
+            self.policy.observe(finished.outcome)
+        with failures.contain("the swarm"):
+            self._share_outcome(finished.outcome)
         if (verified := finished.verified) is None:
             return
         if not finished.learn:
             # Nothing of the answer is kept, but a peer whose edges misled it must still be caught.
-            self.engine.defer(partial(self._graph.audit, verified))
+            self.engine.defer("the graph", partial(self._graph.audit, verified))
             return
-        self.engine.defer(partial(self._graph.learn, verified))
-        if not verified.topic.specialist:  # Heads are trained and judged on the bare model.
-            self.recent_answers.keep(verified)
-        self._mtp.learn(verified)
-        self._diffusion.learn(verified)
+        self.engine.defer("the graph", partial(self._graph.learn, verified))
+        with failures.contain("the heads"):
+            if not verified.topic.specialist:  # Heads are trained and judged on the bare model.
+                self.recent_answers.keep(verified)
+            self._mtp.learn(verified)
+            self._diffusion.learn(verified)
 
     def _warm_graph(self, specialist: Specialist) -> None:
         """Teach the graph the structure of a new specialist's examples. None of it is shared."""
         scope = GraphScope(specialist.tenant, "", "primary_draft", specialist=specialist.hash)
         for run in () if self._safe_mode else specialist.card.drafts:
             verified = VerifiedAnswer(scope, "", run, 1, frozenset(), shareable=False, promotion=1)
-            self.engine.defer(partial(self._graph.learn, verified))
+            self.engine.defer("the graph", partial(self._graph.learn, verified))
 
     @property
     def drafters(self) -> tuple[DrafterName, ...]:
@@ -133,7 +138,8 @@ class InferenceServices:
             if self._judge:
                 await nursery.start(self._judge.run)
             if not self._safe_mode:
-                await nursery.start(self.policy.run, lambda: engine.idle, engine.wait_idle)
+                learning = partial(self.policy.run, lambda: engine.idle, engine.wait_idle)
+                await nursery.start(keep_running, learning, "the policy")
             nursery.start_soon(self._save_calibration)
             task_status.started()
 
@@ -178,8 +184,9 @@ class InferenceServices:
             try:
                 await trio.sleep(CALIBRATION_SAVE_S)
             finally:
-                if (now := self.engine.calibration.dump()) != saved:
-                    saved = now if self._calibration.write(now) else saved
+                with failures.contain("calibration"):
+                    if (now := self.engine.calibration.dump()) != saved:
+                        saved = now if self._calibration.write(now) else saved
 
 
 def _restore(record: VersionedJsonFile) -> Calibration:

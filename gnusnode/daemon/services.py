@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 
 import trio
 
-from gnusnode import __version__
+from gnusnode import __version__, failures
 from gnusnode.admin.feedback import feedback_controls
 from gnusnode.admin.fleet import fleet_controls
 from gnusnode.admin.heads import head_controls
@@ -141,6 +141,7 @@ class Services:
             yield from filter(None, [other_models(profile, members)])
         if self.local and self.local.specialists.refused:
             yield "A specialist is not served. The device's log says why."
+        yield from failures.describe()
 
     def report(self) -> Report:
         """What this device tells its fleet."""

@@ -1,17 +1,17 @@
-"""Nothing that a peer provokes may end the node, so a task that fails is started again."""
+"""No bug in background work may end the node, so a task that fails is started again."""
 
 from collections.abc import Awaitable, Callable
 
-import structlog
 import trio
 
-log = structlog.get_logger()
+from gnusnode import failures
 
 RESTART_S = 5.0
 
 
 async def keep_running(
     run: Callable[..., Awaitable[None]],
+    part: str = "the swarm",
     task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
 ) -> None:
     """A failure of the first start is raised: that is the operator's mistake, not a peer's."""
@@ -24,8 +24,8 @@ async def keep_running(
                     started = True
                     task_status.started()
             return
-        except Exception:
+        except Exception as error:
             if not started:
                 raise
-            log.exception("a swarm task failed, and will restart")
+            failures.record(part, error)
             await trio.sleep(RESTART_S)

@@ -50,10 +50,10 @@ class VtgLookup:
             total = 1.0
             if favoured:
                 weighed.sort(key=itemgetter(0), reverse=True)
-                total += (MENTIONED - 1) * favoured + (UNKNOWN - 1) * (1 - known)
+                total += (MENTIONED - 1) * favoured + (UNKNOWN - 1) * max(1 - known, 0)
             proposed[weighed[0][3]] += 1
             return [
-                Guess(token, odds / total, case, from_peers=only_peers)
+                Guess(token, min(odds / total, 1.0), case, from_peers=only_peers)
                 for odds, token, case, _, only_peers in weighed[:OFFERED]
             ]
 

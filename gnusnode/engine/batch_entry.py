@@ -29,7 +29,7 @@ class BatchEntry:
         self._second: set[DraftPosition] = set()
 
     def draft(self) -> Iterator[DraftNode]:
-        with self.sequence.guard():
+        with self.sequence.guard_drafting():
             for node in self.sequence.draft(self.root) if self.chooses else ():
                 self._drawn.append(node)
                 yield node
@@ -73,7 +73,7 @@ class BatchEntry:
         while self.chooses and not sequence.output.reason:
             choice = sequence.choose(scores, self._lines.get(position))
             sequence.stats.narrow += _narrow(self._masks.get(position))
-            position.learn(choice.token)
+            sequence.calibrate(position, choice.token)
             node = next((node for node in position.kept() if node.tokens[0] == choice.token), None)
             committed = sequence.commit(choice, node.proposal.drafter if node else None)
             if node is None or committed != node.tokens:

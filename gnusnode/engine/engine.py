@@ -12,6 +12,7 @@ from typing import TypeVar
 import numpy as np
 import trio
 
+from gnusnode import failures
 from gnusnode.drafters.drafter import Drafter
 from gnusnode.engine.adapters import AdapterUsers
 from gnusnode.engine.decoding.grammar_cache import GrammarCache
@@ -64,12 +65,19 @@ class Engine:
         self._on_finished = on_finished
         self._grammars = GrammarCache(model)
         self._speculator = Speculator(
-            tuple(drafters), policy_service, calibration, costs, model.stop_tokens
+            tuple(drafters),
+            policy_service,
+            calibration,
+            costs,
+            model.stop_tokens,
+            model.runtime.vocab_size,
         )
         self._queue = WaitingQueue(settings.queue)
         self._batch = RunningBatch(model.runtime, self._speculator, self._queue, settings)
         self._thread = ModelThread(self._batch, self._queue)
-        self._adapters = AdapterUsers(lambda one: self.defer(partial(self._batch.unload, one)))
+        self._adapters = AdapterUsers(
+            lambda one: self.defer("the engine", partial(self._batch.unload, one))
+        )
         self._open = 0
         self._idle = Wakeup()
 
@@ -140,9 +148,9 @@ class Engine:
         """Keep an adapter loaded, for a caller that has chosen it and will `generate` later."""
         return self._adapters.using(adapter)
 
-    def defer(self, task: Callable[[], object]) -> None:
-        """Run `task` on the model's thread, before the next pass."""
-        self._thread.post(task)
+    def defer(self, part: str, task: Callable[[], object]) -> None:
+        """Run `task` on the model's thread, before the next pass. Its failures are `part`'s."""
+        self._thread.post(part, task)
 
     async def forget(self, tenant: str) -> None:
         """Drop a tenant's cached prompts, once all that was learned before now has been stored."""
@@ -203,6 +211,7 @@ class Engine:
                 raise BadRequest(message, param=param)
         return min(request.max_tokens or runtime.context, runtime.context - size)
 
+    @failures.contain("learning")
     def _finish(self, sequence: Sequence, result: GenerationResult, verdicts: Verdicts) -> None:
         request = sequence.request
         topic, start = request.topic, len(request.prompt)
@@ -227,7 +236,7 @@ class Engine:
             promotion=sequence.decisions.promotion,
         )
         if learn:
-            self.defer(partial(record_trace, sequence, self._speculator))
+            self.defer("tracing", partial(record_trace, sequence, self._speculator))
         self._on_finished(FinishedAnswer(outcome, None if request.resume else verified, learn))
 
     def _hidden_states(self, key: CacheKey, tokens: list[int], start: int) -> Floats | None:
@@ -264,6 +273,6 @@ class Engine:
                 result.set_exception(error)
             token.run_sync_soon(done.set)
 
-        self.defer(run)
+        self.defer("the engine", run)
         await done.wait()
         return result.result()

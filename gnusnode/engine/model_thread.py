@@ -5,13 +5,10 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-import structlog
-
+from gnusnode import failures
 from gnusnode.engine.queue import WaitingQueue
 from gnusnode.engine.step import RunningBatch
 from gnusnode.errors import Unavailable
-
-log = structlog.get_logger()
 
 
 class ModelThread:
@@ -22,12 +19,12 @@ class ModelThread:
         self.busy_since: float | None = None  # when the current step began
         self._batch = batch
         self._queue = queue
-        self._tasks: deque[Callable[[], object]] = deque()
+        self._tasks: deque[tuple[str, Callable[[], object]]] = deque()
         self._wake = threading.Event()
 
-    def post(self, task: Callable[[], object]) -> None:
-        """Run `task` before the next step."""
-        self._tasks.append(task)
+    def post(self, part: str, task: Callable[[], object]) -> None:
+        """Run `task` before the next step. If it raises, that is a failure of `part`."""
+        self._tasks.append((part, task))
         self.wake()
 
     def wake(self) -> None:
@@ -50,7 +47,7 @@ class ModelThread:
             try:
                 batch.step()
             except Exception as error:
-                log.exception("step failed")
+                failures.record("the engine", error)
                 batch.abort(error)
             self.busy_since = None
         self._run_tasks()
@@ -61,7 +58,6 @@ class ModelThread:
 
     def _run_tasks(self) -> None:
         while self._tasks:
-            try:
-                self._tasks.popleft()()
-            except Exception:
-                log.exception("task failed")
+            part, task = self._tasks.popleft()
+            with failures.contain(part):
+                task()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from gnusnode import failures
 from gnusnode.constants import DrafterName
 from gnusnode.drafters.schema_rule import GrammarState
 from gnusnode.engine.decoding.output import OutputState
@@ -15,6 +16,7 @@ from gnusnode.engine.stats import RequestTimer, SequenceStats
 from gnusnode.model.forward import Floats, PassOutput
 from gnusnode.model.loading import Model
 from gnusnode.policy.costs import AnswerShape
+from gnusnode.policy.decisions import MAX_BRANCHES
 from gnusnode.policy.outcome import SpeculationStats
 
 Update = TextChunk | GenerationResult | Exception
@@ -39,7 +41,7 @@ class Sequence:
         self.output = OutputState(request, rule.copy() if rule else None, model, limit)
         self.decisions = speculator.decide(request)
         self.hidden: dict[int, Floats] = {}
-        self.keeps_hidden = False
+        self.keeps_hidden = request.keep_hidden
         self.clock = RequestTimer()
         self._model = model
         self._speculator = speculator
@@ -48,23 +50,24 @@ class Sequence:
         self._runs_ahead = self._speculates and request.allows("schema_rule")
         self.stats = SequenceStats(speculator.costs)
         self._cached_tokens = 0
+        self._started = False
         self._drafting: DraftBuilder | None = None
 
     def start(self, slot: Slot) -> None:
         """Take a slot: a first one, or another after the last was taken away."""
         self.slot = slot
-        if self._drafting:
+        if self._started:
             return
+        self._started = True
         self.clock.begin()
         self._cached_tokens = len(slot.tokens)
         request, output = self.request, self.output
         learn = request.learn and self._speculates
-        self._drafting = self._speculator.open(
-            request, self.decisions, self.rule, output.limit, learn=learn
-        )
-        self.keeps_hidden = request.keep_hidden or (
-            request.speculation != "off" and self._drafting.ensemble.neural
-        )
+        with self.guard_drafting():
+            self._drafting = self._speculator.open(
+                request, self.decisions, self.rule, output.limit, learn=learn
+            )
+            self.keeps_hidden |= request.speculation != "off" and self._drafting.ensemble.neural
         if request.resume:
             output.resume(request.resume)
             self.deliver(output.release())
@@ -79,6 +82,15 @@ class Sequence:
         except Exception as error:
             self.dropped = True
             self.deliver(error)
+
+    @contextmanager
+    def guard_drafting(self) -> Iterator[None]:
+        """After a bug in drafting, the rest of the answer is decoded plainly."""
+        try:
+            yield
+        except Exception as error:
+            self._drafting = None
+            failures.record("drafting", error)
 
     @property
     def tokens(self) -> list[int]:
@@ -109,7 +121,7 @@ class Sequence:
             return self._drafting.grow(root, 2 * floor, branches=1)
         # A branch takes cells that the sequence does not own, which a full context lacks.
         roomy = len(self.tokens) + self.decisions.width < runtime.context
-        branches = self.decisions.branches if roomy else 1
+        branches = min(self.decisions.branches, MAX_BRANCHES) if roomy else 1
         return self._drafting.grow(root, floor, branches)
 
     def mask(self, position: DraftPosition) -> bytes | None:
@@ -118,8 +130,15 @@ class Sequence:
         Sampling, log-probabilities and scores are all over what the grammar allows. Call it after
         `draft`, which moves the drafting grammar to the end of the answer.
         """
-        wanted = self.rule and self._model.runtime.takes_masks
-        return self._drafting.mask(position) if wanted and self._drafting else None
+        if self.rule and self._model.runtime.takes_masks and self._drafting:
+            with self.guard_drafting():
+                return self._drafting.mask(position)
+        return None
+
+    def calibrate(self, position: DraftPosition, token: int) -> None:
+        if position.proposals and self._drafting:
+            with self.guard_drafting():
+                position.learn(token)
 
     def choose(self, scores: PassOutput, line: int | None) -> SampledToken:
         """The next token, from a line of the scores; a forced token needs none."""

@@ -61,8 +61,8 @@ class SequenceStats:
             if node.scheduled:
                 self._scheduled[node.proposal.drafter] += 1
                 self._by_position[depths[node], node in accepted] += 1
-                self._predicted[node in accepted] += node.proposal.guess.predicted
-                self._from_peers[node in accepted] += node.proposal.from_peers
+                self._predicted[node in accepted] += bool(node.proposal.guess.predicted)
+                self._from_peers[node in accepted] += bool(node.proposal.from_peers)
 
     def close(self, output: OutputState, shape: AnswerShape) -> SpeculationStats:
         costs, seen = self._costs, self._by_position

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from gnusnode import failures
 from gnusnode.engine.adapters import Rotation
 from gnusnode.engine.batch_entry import BatchEntry
 from gnusnode.engine.kv_cache import CacheKey, KvCache, common_prefix
@@ -161,8 +162,9 @@ class RunningBatch:
         if answers:
             room = min(runtime.max_rows - rows, runtime.max_scored - answers)
             costs = self._speculator.costs
-            for node in schedule(nodes, costs, rows=rows, answers=answers, room=room):
-                node.scheduled = True
+            with failures.contain("the scheduler"):
+                for node in schedule(nodes, costs, rows=rows, answers=answers, room=room):
+                    node.scheduled = True
 
     def _verify(self, entries: list[BatchEntry]) -> float:
         """Run the pass and let each request judge its draft. Returns the seconds for each row."""
@@ -218,8 +220,9 @@ class RunningBatch:
         if output.reason or sequence.request.stream:
             sequence.deliver(output.release())
         if output.reason:
-            timings = sequence.clock.stop()
-            shadow = shadow_of(sequence, self._speculator)
+            timings, shadow = sequence.clock.stop(), None
+            with failures.contain("tracing"):
+                shadow = shadow_of(sequence, self._speculator)
             self._retire(sequence)
             sequence.deliver(sequence.complete(timings, shadow))
 

@@ -33,3 +33,16 @@ class Decisions:
     head: Literal["role", "general"]
     rollback_weight: float  # what a rejected token costs, as a multiple of its measured time
     width: int  # most draft tokens in a pass on this class of device
+
+
+NO_GUESSES = Decisions(
+    drafters=frozenset({"schema_rule"}),
+    trust={},
+    depth=0,
+    threshold=1.0,
+    branches=1,
+    promotion=1.0,
+    head="role",
+    rollback_weight=1.0,
+    width=0,
+)

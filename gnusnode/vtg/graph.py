@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import trio
 
+from gnusnode import failures
 from gnusnode.constants import MB
 from gnusnode.errors import StorageError
 from gnusnode.tenants import Tenant
@@ -65,7 +66,8 @@ class Graph:
             self._peers.close(tenant)
         self._shard = ShardStore(folder, settings, (self._local, self._peers), self._lock, clock)
         self._shard.load()
-        self.rebuild_peer_edges()
+        with failures.contain("the graph"):
+            self.rebuild_peer_edges()
 
     # Drafting and learning.
 
@@ -145,11 +147,11 @@ class Graph:
         with self._rebuilding:
             with self._lock:
                 self._evict()
-                stale = self._peers.take_stale()
-            for tenant, fragments in stale.items():
+                stale = self._peers.stale()
+            for tenant, (fragments, inputs) in stale.items():
                 peer_edges = PeerEdges(fragments, self.preferences.accuracy.weight)
                 with self._lock:
-                    self._peers.set_peer_edges(tenant, peer_edges)
+                    self._peers.set_peer_edges(tenant, peer_edges, inputs)
 
     def prune(self) -> None:
         """Drop the fragments of origins that are now blocked."""
@@ -226,7 +228,8 @@ class Graph:
 
     def close(self) -> None:
         """Calling it again does no harm."""
-        self.flush()
+        with failures.contain("the graph"):
+            self.flush()
         self.release()
 
     def release(self) -> None:
@@ -240,8 +243,9 @@ class Graph:
             task_status.started()
             while True:
                 due = trio.current_time() + self.settings.flush_s
-                await trio.to_thread.run_sync(self.flush)
-                await trio.to_thread.run_sync(self.rebuild_peer_edges)
+                for upkeep in self.flush, self.rebuild_peer_edges:
+                    with failures.contain("the graph"):
+                        await trio.to_thread.run_sync(upkeep)
                 await trio.sleep_until(due)
         finally:
             with trio.CancelScope(shield=True):

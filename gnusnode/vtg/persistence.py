@@ -112,6 +112,13 @@ class ShardStore:
 
     def flush(self) -> None:
         """Never raises for a disk error: `fault` names it until a flush works again."""
+        try:
+            self._flush()
+        except Exception:
+            self._behind = True  # the changes that it took for the journal are in the tables only
+            raise
+
+    def _flush(self) -> None:
         with self._lock:
             changed, self._local.unsaved = self._local.unsaved, {}
             dumped = {_PEERS + name: blob for name, blob in self._peer_graph.dump().items()}

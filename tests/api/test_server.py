@@ -19,7 +19,7 @@ from gnusnode.api.settings import ApiSettings
 from gnusnode.chat.job import Delta
 from gnusnode.cli import client
 from gnusnode.daemon.reload_barrier import ReloadBarrier
-from gnusnode.errors import SettingError
+from gnusnode.errors import Busy, SettingError
 from gnusnode.home import Home
 from gnusnode.model.settings import ModelSettings
 from tests.support.apis import OLLAMA_CHAT, RESPONSES, Ask
@@ -94,10 +94,30 @@ async def test_a_bug_gets_500_and_its_message_reaches_nobody(tmp_path):
     with capture_logs() as logs:
         async with serving(tmp_path, Scripted(crash)) as (_, http):
             response = await http.post(CHAT, json=HELLO)
-            assert (await http.get("/health")).status_code == 200
+            assert (await http.get("/health")).status_code == 503
     assert response.status_code == 500
     assert "KeyError" in str(logs)
     assert "private" not in str(logs) + response.text
+
+
+async def test_only_many_different_requests_that_fail_outweigh_a_probe(tmp_path, monkeypatch):
+    class Picky:
+        """It refuses the probe, and has a bug that all else meets."""
+
+        def answer(self, job):
+            raise KeyError() if job.options.learn else Busy("Not now.")
+
+    async def health_after(bodies):
+        for body in bodies:
+            await http.post(CHAT, json=body)
+        return (await http.get("/health")).status_code
+
+    async with serving(tmp_path, Picky()) as (_, http):
+        assert await health_after({"messages": n} for n in range(9)) == 200
+        assert await health_after([HELLO] * 9) == 200
+        assert await health_after(HELLO | {"seed": n} for n in range(9)) == 503
+        monkeypatch.setattr("gnusnode.api.health.STREAK_S", 0)
+        assert await health_after([]) == 200
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -5,7 +5,7 @@ from gnusnode.daemon.supervisor import RESTART_S, keep_running
 from gnusnode.errors import SettingError, first_error
 
 
-async def test_a_task_that_fails_is_started_again_and_the_node_goes_on(autojump_clock):
+async def test_a_task_that_fails_is_started_again_and_the_node_goes_on(autojump_clock, failed):
     starts = []
 
     async def fragile(task_status):
@@ -18,6 +18,7 @@ async def test_a_task_that_fails_is_started_again_and_the_node_goes_on(autojump_
     async with trio.open_nursery() as nursery:
         await nursery.start(keep_running, fragile)
     assert starts == [0, 1 + RESTART_S, 2 * (1 + RESTART_S)]
+    assert failed() == {"the swarm": 2}
 
 
 async def test_a_task_that_cannot_start_stops_the_node():

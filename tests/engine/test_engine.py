@@ -130,20 +130,22 @@ async def test_leaving_drops_the_work_whether_queued_or_running(model):
         assert (engine.running, engine.queued, engine.idle) == (0, 0, True)
 
 
-async def test_a_bug_in_a_step_fails_its_request_and_the_engine_goes_on(model):
+async def test_a_bug_in_a_step_fails_its_request_and_the_engine_goes_on(model, monkeypatch, failed):
     request = request_for(model, "Hi", max_tokens=3)
-    async with running_engine(model, [Scripted(lambda answer: [1 // 0])]) as engine:
-        with pytest.raises(ZeroDivisionError):
+    async with running_engine(model) as engine:
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(model.runtime, "run", lambda rows, hidden: 1 // 0)
             await complete(engine, request)
-        assert (await complete(engine, request, speculation="off")).tokens
+        assert (await complete(engine, request)).tokens
+    assert failed() == {"the engine": 1}
 
 
 async def test_a_bug_that_one_request_meets_spares_those_that_share_its_pass(model):
     bystander = endless(model, QUESTIONS[0], max_tokens=12, stream=True, speculation="off")
-    buggy = Scripted(lambda answer: [1 // 0])
-    async with running_engine(model, [buggy]) as engine, engine.generate(bystander) as generation:
+    buggy = request_for(model, "Hi", stop_check=lambda: lambda token: 1 // 0)
+    async with running_engine(model) as engine, engine.generate(bystander) as generation:
         with pytest.raises(ZeroDivisionError):
-            await complete(engine, request_for(model, "Hi"))
+            await complete(engine, buggy)
         assert len([piece async for piece in generation]) == 12
 
 

@@ -66,7 +66,7 @@ async def running_engine(
         if finished is not None:
             finished.append(answer)
         if learn and answer.learn:
-            engine.defer(partial(learn, answer.verified))
+            engine.defer("the graph", partial(learn, answer.verified))
 
     engine = Engine(
         model,

@@ -1,15 +1,11 @@
 """Errors, as clients expect them."""
 
-import traceback
 from dataclasses import dataclass
 
-import structlog
 from starlette.responses import JSONResponse
 
-from gnusnode import errors
+from gnusnode import errors, failures
 from gnusnode.constants import Json
-
-log = structlog.get_logger()
 
 
 class Unauthorized(errors.RequestError):
@@ -67,7 +63,7 @@ class ErrorResponse:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         if not isinstance(error, errors.GnusError):
-            log_bug("request failed", error)
+            failures.record("a request", error)
             error = errors.GnusError("The node failed on this request. Its log says where.")
         _, status, kind, code = next(row for row in _KINDS if isinstance(error, row[0]))
         details = {
@@ -86,10 +82,3 @@ class ErrorResponse:
     def response(self, path: str) -> JSONResponse:
         body = self.brief_body if path.startswith("/api/") else self.body
         return JSONResponse(body, self.status, _HEADERS.get(self.status))
-
-
-def log_bug(event: str, error: BaseException) -> None:
-    """Say where it happened. The error's message may quote a prompt, so it is left out."""
-    frames = traceback.extract_tb(error.__traceback__)[-6:]
-    where = [f"{frame.filename}:{frame.lineno}" for frame in frames]
-    log.error(event, error=type(error).__name__, where=where)

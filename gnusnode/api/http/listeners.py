@@ -18,8 +18,8 @@ from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ConnectionState
 from starlette.types import ASGIApp
 
+from gnusnode import failures
 from gnusnode.api.http.auth import ConnectionOrigin, is_loopback
-from gnusnode.api.http.errors import log_bug
 from gnusnode.api.http.unix_socket import address_of, too_long
 from gnusnode.api.settings import ApiSettings
 from gnusnode.errors import SettingError
@@ -135,7 +135,7 @@ class ConnectionServer:
                 connection = cast(Any, _Connection(stream, nursery.cancel_scope))
                 await TCPServer(self._app, self._config, self._context, state, connection).run()
             except Exception as error:  # one connection must never end the node
-                log_bug("connection failed", error)
+                failures.record("a connection", error)
             nursery.cancel_scope.cancel()
 
 

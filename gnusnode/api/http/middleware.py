@@ -1,7 +1,6 @@
 """Every request passes here: admitted, read within limits, and dropped if its client leaves."""
 
 from collections.abc import Callable
-from http import HTTPStatus
 
 import trio
 from starlette.datastructures import Headers
@@ -54,9 +53,9 @@ class RequestMiddleware:
                 nursery.cancel_scope.cancel()
         finally:
             route = getattr(scope.get("endpoint"), "__name__", "none")
-            self._metrics.count_request(route, state["status"] if finished else HUNG_UP)
-            failed = finished and state["status"] >= HTTPStatus.BAD_REQUEST
-            self._activity.count_request(scope["method"], scope["path"], failed=failed)
+            status, body = state["status"] if finished else None, state.get("body", b"")
+            self._metrics.count_request(route, status or HUNG_UP)
+            self._activity.count_request(scope["method"], scope["path"], status, body)
 
     async def _respond(self, scope: Scope, upload: "_Upload", receive: Receive, send: Send) -> None:
         state = scope["state"]

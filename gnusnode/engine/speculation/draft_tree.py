@@ -6,7 +6,7 @@ from functools import partial
 
 from gnusnode.drafters.drafter import DraftContext
 from gnusnode.drafters.schema_rule import GrammarState
-from gnusnode.engine.speculation.ensemble import DrafterEnsemble, ScoredGuess
+from gnusnode.engine.speculation.ensemble import DrafterDropped, DrafterEnsemble, ScoredGuess
 from gnusnode.errors import BadRequest
 from gnusnode.model.forward import Floats
 from gnusnode.policy.decisions import Decisions
@@ -68,7 +68,8 @@ class DraftBuilder:
         self._end = end  # the most tokens that prompt and answer may have
         self._head_floor = head_floor  # the least survival after which a head is asked
         self._start = len(prompt)
-        self._path = DraftContext(list(prompt), len(prompt), 0, rule, None, 0)
+        self._rule = rule  # stays at the grammar's start
+        self._path = DraftContext(list(prompt), len(prompt), 0, rule and rule.copy(), None, 0)
         self._trail: list[DraftNode] = []
         self._broken = False
 
@@ -115,7 +116,7 @@ class DraftBuilder:
     ) -> None:
         self._walk(trail)
         heads = not trail or trail[-1].survival >= self._head_floor
-        position.proposals = self.ensemble.ask(self._path, heads=heads)
+        position.proposals = self._ask(heads=heads)
         branches = [
             proposal
             for proposal in position.proposals
@@ -130,6 +131,17 @@ class DraftBuilder:
                         parent=position, proposal=proposal, tokens=tokens, rollback_weight=weight
                     )
                 )
+
+    def _ask(self, *, heads: bool) -> list[ScoredGuess]:
+        path = self._path
+        while True:
+            try:
+                return self.ensemble.ask(path, heads=heads)
+            except DrafterDropped:
+                # The pass's masks come from this grammar, so a wrong one would change the answer.
+                if self._rule:
+                    path.rule = self._rule.copy()
+                    path.rule.follow(path.tokens[self._start :])
 
     def _run_after(self, token: int) -> tuple[int, ...]:
         """A guess and what it forces; or nothing if they end the answer, which needs no row."""

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from gnusnode import failures
 from gnusnode.constants import DrafterName
 from gnusnode.drafters.drafter import NEURAL, DraftContext, Guess, Guesser
+from gnusnode.errors import BadRequest
 from gnusnode.policy.calibration import Estimate, Estimator, sigmoid
 from gnusnode.policy.decisions import MAX_NEURAL_DEPTH, Decisions
 
@@ -22,14 +24,23 @@ class ScoredGuess:
     from_peers: bool = False  # the guess is, and no other drafter made it
 
 
+class DrafterDropped(Exception):
+    """A drafter failed, and is asked no more. It may have left the context's grammar anywhere."""
+
+
 class DrafterEnsemble:
     """One request's drafters, asked together."""
 
     def __init__(
-        self, guessers: dict[DrafterName, Guesser], estimator: Estimator, decisions: Decisions
+        self,
+        guessers: dict[DrafterName, Guesser],
+        estimator: Estimator,
+        decisions: Decisions,
+        vocab_size: int,
     ) -> None:
         self._guessers = sorted(guessers.items(), key=lambda item: item[0] in NEURAL)
         self._estimator = estimator
+        self._vocab_size = vocab_size
         self._trust = decisions.trust
         self.neural = not NEURAL.isdisjoint(guessers)
 
@@ -39,7 +50,14 @@ class DrafterEnsemble:
         for name, guesser in self._guessers:
             if name in NEURAL and not (heads and self._worth_asking(name, path, by_drafter)):
                 continue
-            guesses = [g for g in guesser(path) if not path.rule or path.rule.allows(g.token)]
+            try:
+                guesses = [guess for guess in guesser(path) if self._fits(guess, path)]
+            except Exception as error:
+                if path.rule and isinstance(error, BadRequest):
+                    raise  # the grammar's own limits
+                failures.record(name, error)
+                self._guessers.remove((name, guesser))
+                raise DrafterDropped from None
             if guesses:
                 by_drafter[name] = guesses
         proposals = [
@@ -48,6 +66,15 @@ class DrafterEnsemble:
             for guess in guesses[: 2 if name == "tiny_causal_tree" else 1]
         ]
         return sorted(proposals, key=lambda proposal: -proposal.chance)
+
+    def _fits(self, guess: Guess, path: DraftContext) -> bool:
+        """Whether the grammar allows it. What is no token at all would fail everyone's pass."""
+        token = guess.token
+        if not (isinstance(token, int) and 0 <= token < self._vocab_size):
+            raise ValueError("a guess is no token of this model")
+        if not 0 <= guess.chance <= 1:
+            raise ValueError("a guess has no valid chance")
+        return not path.rule or path.rule.allows(token)
 
     @staticmethod
     def _worth_asking(

@@ -3,6 +3,7 @@
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 
+from gnusnode import failures
 from gnusnode.constants import DrafterName
 from gnusnode.drafters.drafter import NEURAL, Drafter, DraftRequest, Guesser
 from gnusnode.drafters.schema_rule import GrammarState
@@ -12,7 +13,7 @@ from gnusnode.engine.speculation.ensemble import DrafterEnsemble
 from gnusnode.engine.speculation.timing import DrafterTimer
 from gnusnode.policy.calibration import Calibration
 from gnusnode.policy.costs import CostCurve
-from gnusnode.policy.decisions import Decisions, RequestFeatures
+from gnusnode.policy.decisions import NO_GUESSES, Decisions, RequestFeatures
 from gnusnode.policy.service import PolicyService
 
 
@@ -29,15 +30,18 @@ class Speculator:
     calibration: Calibration
     costs: CostCurve
     stop_tokens: frozenset[int]
+    vocab_size: int
     timer: DrafterTimer = field(default_factory=DrafterTimer)  # of live drafting
 
     def decide(self, request: GenerationRequest) -> Decisions:
         """A request that names its drafters overrides the policy, but not the operator's limits."""
-        decisions = self.policy_service.decide(situation_of(request))
-        if not request.picks_drafters:
-            return decisions
-        named = filter(request.allows, self.policy_service.allowed)
-        return replace(decisions, drafters=frozenset(named))
+        with failures.contain("the policy"):
+            decisions = self.policy_service.decide(situation_of(request))
+            if not request.picks_drafters:
+                return decisions
+            named = filter(request.allows, self.policy_service.allowed)
+            return replace(decisions, drafters=frozenset(named))
+        return NO_GUESSES
 
     def open(
         self,
@@ -65,7 +69,7 @@ class Speculator:
     ) -> bool:
         """Whether one of these could draft for the request, be it on or off."""
         draft_request = DraftRequest(request.topic, request.prompt, request.prediction, decisions)
-        return any(one.open(draft_request) for one in self.drafters if one.name in names)
+        return any(_open(one, draft_request) for one in self.drafters if one.name in names)
 
     def draft(
         self,
@@ -81,10 +85,11 @@ class Speculator:
         timed = {name: timer.timed(name, guesser) for name, guesser in guessers.items()}
         sampled = request.sampling.temperature > 0
         estimator = self.calibration.open(request.topic.family, sampled=sampled, learn=learn)
+        rule = rule if request.allows("schema_rule") else None
         return DraftBuilder(
             request.prompt,
-            DrafterEnsemble(timed, estimator, decisions),
-            rule.copy() if rule and request.allows("schema_rule") else None,
+            DrafterEnsemble(timed, estimator, decisions, self.vocab_size),
+            rule,
             decisions,
             self.stop_tokens,
             len(request.prompt) + limit,
@@ -98,9 +103,15 @@ class Speculator:
         guessers = {
             drafter.name: guesser
             for drafter in self.drafters
-            if drafter.name in decisions.drafters and (guesser := drafter.open(draft_request))
+            if drafter.name in decisions.drafters and (guesser := _open(drafter, draft_request))
         }
         if "frozen_micro_mtp" in guessers and "tiny_causal_tree" in guessers:
             # They do one job, as a chain or as a tree.
             del guessers["frozen_micro_mtp" if decisions.branches > 1 else "tiny_causal_tree"]
         return guessers
+
+
+def _open(drafter: Drafter, draft_request: DraftRequest) -> Guesser | None:
+    with failures.contain(drafter.name):
+        return drafter.open(draft_request)
+    return None

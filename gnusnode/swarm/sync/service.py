@@ -10,6 +10,7 @@ from random import Random
 import structlog
 import trio
 
+from gnusnode import failures
 from gnusnode.constants import MB
 from gnusnode.limits import HOUR_S, Backoff, TokenBucket
 from gnusnode.swarm.protocol.identity import peer_id_of
@@ -118,7 +119,8 @@ class SyncService:
         self._wake_puller.set()
         if kept:
             log.debug("fragments pulled", peer=peer, fragments=len(kept))
-            await trio.to_thread.run_sync(self._graph.restore, tenant, kept)
+            with failures.contain("the graph"):
+                await trio.to_thread.run_sync(self._graph.restore, tenant, kept)
             self._wake_publisher.set()
 
     async def _publish_loop(self, nursery: trio.Nursery) -> None:
@@ -152,9 +154,11 @@ class SyncService:
         for tenant, state in self._active().items() if learned else ():
             sign = partial(sign_label, self._network.identity, state.tag)
             # The clock only keeps numbers rising if the shard is lost. A wrong one does no harm.
-            if graph.publish(tenant, sign, floor=int(time.time())):
-                published.append(state)
-        graph.rebuild_peer_edges()
+            with failures.contain("the graph"):
+                if graph.publish(tenant, sign, floor=int(time.time())):
+                    published.append(state)
+        with failures.contain("the graph"):
+            graph.rebuild_peer_edges()
         return published, time.thread_time() - began
 
     async def _send_notices(self, nursery: trio.Nursery) -> None:

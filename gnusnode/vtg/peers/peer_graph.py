@@ -55,19 +55,19 @@ class PeerGraph:
             return len(self.peer_edges(tenant))
         return sum(each.label.length for each in self.peer_fragments(tenant))
 
-    def take_stale(self) -> dict[str, list[Fragment]]:
-        """The tenants whose peer edges the caller must now rebuild, each with its fragments."""
+    def stale(self) -> dict[str, tuple[list[Fragment], int]]:
+        """The tenants whose peer edges need rebuilding, with their fragments and `inputs`."""
         stale, weight = {}, self.preferences.accuracy.weight
         for tenant in self.stores:
             fragments = self.peer_fragments(tenant)
             inputs = hash(tuple((each.label, weight(each.label.origin)) for each in fragments))
             if self.preferences.model is not None and self._built_from.get(tenant) != inputs:
-                self._built_from[tenant], stale[tenant] = inputs, fragments
+                stale[tenant] = fragments, inputs
         return stale
 
-    def set_peer_edges(self, tenant: str, peer_edges: PeerEdges) -> None:
+    def set_peer_edges(self, tenant: str, peer_edges: PeerEdges, inputs: int) -> None:
         if tenant in self.stores:
-            self._peer_edges[tenant] = peer_edges
+            self._peer_edges[tenant], self._built_from[tenant] = peer_edges, inputs
 
     def audit(
         self, tenant: str, levels: list[BoundLevel], observations: list[Observation], now: int
