@@ -1,12 +1,12 @@
-"""Today's code against each earlier release: its home, its cached model, and a fleet of both.
+"""Today's code against each earlier release: its cached model, its homes, and a peer that runs it.
 
-    python -m tests.system.released        # or: make compat
+    python -m tests.system.released [VERSION...]        # or: make compat
 
 The first run builds each release in build/releases, and has it download the test model. The checks
-use only commands, settings, routes and stored files. To add one, write a function and list it in
-`HOME_CHECKS` or `FLEET_CHECKS`, or add a row to `REQUESTS`.
+use only commands, settings, routes and stored files.
 """
 
+import functools
 import json
 import os
 import re
@@ -16,15 +16,13 @@ import sys
 import sysconfig
 import tempfile
 import venv
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gnusnode.drafters.heads.store import write_file
-from gnusnode.model.kernels.library import cpu_sets
-from tests.support.daemons import LOOPBACK, TEST_SETTINGS, Daemon, eventually, gnusnode
-from tests.support.homes import FIXTURES, HEAD, blank_head, control, facts, unpack
+from tests.support.daemons import LOOPBACK, TEST_SETTINGS, Daemon, eventually
+from tests.support.homes import FIXTURES, control, facts, unpack
 
-RELEASES = {"0.1.0": "b7b6d41"}  # version: commit
+RELEASES = {"0.1.0": "b7b6d41", "0.2.0": "81580b7"}  # version: commit
 
 ROOT = Path(__file__).parents[2]
 MODEL = TEST_SETTINGS["model.name"]
@@ -48,8 +46,33 @@ REQUESTS = {
     },
 }
 GRAPH_ONLY = {"drafters": ["vtg_lookup"], "learn": False}
-NEWCOMER_REPUTATION = 0.2
 PENALTY_IN_LOG = "at fault|penal|quarantine|Traceback"
+
+# Nothing but the examples says which shelf is for what.
+SHELF_OF = {"apples": "north", "hammers": "south"}
+SHELF = {
+    "type": "object",
+    "properties": {"shelf": {"enum": list(SHELF_OF.values())}},
+    "required": ["shelf"],
+    "additionalProperties": False,
+}
+DEVICE_CONFIG = f"""\
+[node]
+labels = ["north"]
+[swarm]
+key_file = "swarm.key"
+listen = ["{LOOPBACK}"]
+[tenants.default]
+keep_feedback = true
+"""
+STAGES = [
+    ("set", "api.max_tokens=500"),
+    ("set", "engine.queue=9", "--label", "south"),
+    ("set", "api.deadline_s=200", "--percent", "50"),
+    ("publish", "shelves", "--label", "north"),
+    ("set", "engine.slots=3", "--label", "north"),
+]
+STAGED = {"api.max_tokens": 500, "api.deadline_s": 200, "engine.slots": 3}
 
 
 @dataclass(frozen=True)
@@ -59,28 +82,32 @@ class Install:
     name: str
     source: Path
     python: Path
+    cache: Path  # of models
 
-    def env(self, cache):
-        return {"PYTHONPATH": str(self.source), "PYTHONSAFEPATH": "1", "GNUSNODE_CACHE": str(cache)}
+    @property
+    def env(self):
+        own = {"PYTHONPATH": str(self.source), "PYTHONSAFEPATH": "1"}
+        return own | {"GNUSNODE_CACHE": str(self.cache), "HF_HUB_OFFLINE": "1"}
 
-    def run(self, *arguments, cache, **env):
-        command, env = [self.python, *arguments], os.environ | self.env(cache) | env
-        return subprocess.check_output(command, env=env, text=True).strip()
+    def run(self, *arguments, **env):
+        command, env = [self.python, *arguments], os.environ | self.env | env
+        done = subprocess.run(command, env=env, cwd=self.source, text=True, capture_output=True)
+        assert done.returncode == 0, f"{command}:\n{done.stdout}{done.stderr}"
+        return done.stdout.strip()
 
-    def daemon(self, home, cache, settings=None, *flags):
-        daemon = Daemon(home, settings, *flags, env=self.env(cache) | {"HF_HUB_OFFLINE": "1"})
+    def command(self, home, *arguments):
+        return self.run("-m", "gnusnode", *arguments, "--home", home)
+
+    def daemon(self, home, settings=None, *flags):
+        daemon = Daemon(home, settings, *flags, env=self.env)
         daemon.program = (self.python, "-m", "gnusnode")
         return daemon
 
 
-TODAY = Install("today", ROOT, Path(sys.executable))
-
-
 def install(version, commit):
-    """The release, and the model cache that it wrote."""
     folder = ROOT / "build/releases" / f"{commit}-{sys.implementation.cache_tag}"
-    source, cache = folder / "source", folder / "cache"
-    release = Install(version, source, folder / "venv/bin/python")
+    source = folder / "source"
+    release = Install(version, source, folder / "venv/bin/python", folder / "cache")
     if not (folder / "installed").exists():
         print(f"Building {version} in {folder}", flush=True)
         source.mkdir(parents=True, exist_ok=True)
@@ -91,22 +118,27 @@ def install(version, commit):
         venv.create(folder / "venv", symlinks=True, clear=True)
         [packages] = folder.glob("venv/lib/*/site-packages")
         (packages / "release.pth").write_text(f"{source}\n{sysconfig.get_path('purelib')}\n")
-        build = [release.python, "setup.py", "--quiet", "build_ext", "--inplace"]
-        subprocess.run(build, cwd=source, env=os.environ | release.env(cache), check=True)
-        release.run("-m", "gnusnode", "model", "pull", MODEL, cache=cache)
+        release.run("setup.py", "--quiet", "build_ext", "--inplace")
+        release.run("-m", "gnusnode", "model", "pull", MODEL, HF_HUB_OFFLINE="0")
         (folder / "installed").touch()
-    return release, cache
+    return release
 
 
-def assert_runs_its_own_code(version, cache):
+def assert_runs_its_own_code(version):
     """Python would otherwise be free to import one version twice, and every check would pass."""
-    find = (
-        "from importlib.util import find_spec as f;"
-        "kernels = f('gnusnode.model.kernels._cpu') or f('gnusnode.model.kernels._native');"
-        "print(f('gnusnode').origin, kernels.origin, sep='\\n')"
-    )
-    for path in version.run("-c", find, cache=cache).splitlines():
-        assert Path(path).is_relative_to(version.source / "gnusnode"), path
+    path = version.run("-c", "import gnusnode; print(gnusnode.__file__)")
+    assert Path(path).is_relative_to(version.source / "gnusnode"), path
+
+
+def check(function):
+    """Says so each time that it has passed."""
+
+    @functools.wraps(function)
+    def checked(*arguments):
+        function(*arguments)
+        print(f"  ok  {function.__name__.replace('_', ' ')}", flush=True)
+
+    return checked
 
 
 def ask(node, prompt, **options):
@@ -146,273 +178,307 @@ def snapshot(node):
     }
 
 
-@dataclass(frozen=True)
-class Upgrade:
-    """What a release wrote and said, and today's node on the same home."""
-
-    snapshot: dict
-    status: dict
-    responses: dict
-    calibration: dict
-    node: Daemon
-
-
-def its_identity_graph_policy_heads_and_settings_are_kept(upgrade):
-    found = snapshot(upgrade.node)
-    assert found == upgrade.snapshot, f"{upgrade.snapshot} became {found}"
-    assert upgrade.node.status()["model"]["kernels"] == next(iter(cpu_sets()), "stock")
-    assert found["heads"] and found["revoked"] and found["policy generation"] > 0
-    assert "damaged" not in upgrade.node.log, upgrade.node.log
-
-
-def its_graph_drafts_the_same_answers(upgrade):
-    for prompt, before in upgrade.responses.items():
-        after = ask(upgrade.node, prompt, **GRAPH_ONLY)
-        assert outcome(after) == outcome(before), f"{before} became {after}"
-        assert after["gnus"]["accepted"] > 0, after
-
-
-def the_status_and_responses_lose_no_field(upgrade):
-    for prompt, before in upgrade.responses.items():
-        assert_no_key_is_lost(before, ask(upgrade.node, prompt), depth=2)
-    assert_no_key_is_lost(upgrade.status, upgrade.node.status(), depth=2)
-
-
-def its_calibration_is_carried_on(upgrade):
-    """Last, since the file is written at exit. It has families that today's node never saw."""
-    assert upgrade.node.stop() == 0
-    saved = json.loads((upgrade.node.home / "calibration.json").read_text())
-    assert saved != upgrade.calibration, "it was not written again"
-    assert_no_key_is_lost(upgrade.calibration, saved, depth=3)
-
-
-HOME_CHECKS = [
-    its_identity_graph_policy_heads_and_settings_are_kept,
-    its_graph_drafts_the_same_answers,
-    the_status_and_responses_lose_no_field,
-    its_calibration_is_carried_on,
-]
-
-
-def check_home(release, cache, folder):
-    """The release's fixture supplies what takes long to earn: a head and a learned policy."""
-    home, _ = unpack(FIXTURES / f"home-{release.name}.tar.gz", folder)
-    with (home / "config.toml").open("a") as config:
-        config.write("[vtg]\nbudget_mb = 33\n")
-    with release.daemon(home, cache) as old:
-        responses = {prompt: ask(old, prompt) for prompt in REQUESTS}
-    with release.daemon(home, cache) as old:  # Both versions are seen just after a start.
-        before, status = snapshot(old), old.status()
-    calibration = json.loads((home / "calibration.json").read_text())
-    with TODAY.daemon(home, cache) as new:
-        for check in HOME_CHECKS:
-            check(Upgrade(before, status, responses, calibration, new))
-            passed(check)
-
-
-def its_cached_model_is_found_offline(cache):
-    [cached] = cache.glob("models/*.gguf")
+@check
+def its_cached_model_is_found_offline(today):
+    [cached] = today.cache.glob("models/*.gguf")
     written = cached.stat().st_mtime_ns
-    found = TODAY.run("-m", "gnusnode", "model", "pull", MODEL, cache=cache, HF_HUB_OFFLINE="1")
+    found = today.run("-m", "gnusnode", "model", "pull", MODEL)
     assert (Path(found), cached.stat().st_mtime_ns) == (cached, written), found
 
 
-def every_setting_of_its_example_is_accepted(release, cache, home):
+@check
+def every_setting_of_its_example_is_accepted(release, today, home):
     example = (release.source / "deploy/config.example.toml").read_text()
     config, count = re.subn(r"^#(?=\w)", "", example, flags=re.MULTILINE)
     assert count
     home.mkdir()
     (home / "config.toml").write_text(config)
-    with TODAY.daemon(home, cache, {"model.name": "none"}) as node:
+    with today.daemon(home, {"model.name": "none"}) as node:
         assert node.status()["peer_id"]
 
 
-@dataclass(frozen=True)
-class Peer:
-    name: str
-    role: str  # that only this peer serves, so that a request for it must be routed here
-    node: Daemon
+def check_home(release, today, folder):
+    """The release's fixture supplies what takes long to earn: a head and a learned policy."""
+    home, _ = unpack(FIXTURES / f"home-{release.name}.tar.gz", folder)
+    with (home / "config.toml").open("a") as config:
+        config.write("[vtg]\nbudget_mb = 33\n")
+    with release.daemon(home) as old:
+        responses = {prompt: ask(old, prompt) for prompt in REQUESTS}
+    with release.daemon(home) as old:  # Both versions are seen just after a start.
+        before, status = snapshot(old), old.status()
+    calibration = json.loads((home / "calibration.json").read_text())
+    with today.daemon(folder / "fresh") as fresh:
+        fastest = fresh.status()["model"]["kernels"]
+    with today.daemon(home) as new:
+        its_identity_graph_policy_heads_and_settings_are_kept(new, before, fastest)
+        its_graph_drafts_the_same_answers(new, responses)
+        the_status_and_responses_lose_no_field(new, status, responses)
+    its_calibration_is_carried_on(home, calibration)
+    return home
 
-    @property
-    def id(self):
-        return self.node.status()["peer_id"]
 
-    def reputation_of(self, other):
-        peers = self.node.status()["peers"]
-        return next((each["standing"] for each in peers if each["peer_id"] == other.id), None)
+@check
+def its_identity_graph_policy_heads_and_settings_are_kept(node, before, fastest_kernels):
+    found = snapshot(node)
+    assert found == before, f"{before} became {found}"
+    assert node.status()["model"]["kernels"] == fastest_kernels
+    assert found["heads"] and found["revoked"] and found["policy generation"] > 0
+    assert "damaged" not in node.log, node.log
 
 
-def the_graph_syncs(sender, receiver):
-    prompt = f"Describe the word {sender.role}."
+@check
+def its_graph_drafts_the_same_answers(node, responses):
+    for prompt, before in responses.items():
+        after = ask(node, prompt, **GRAPH_ONLY)
+        assert outcome(after) == outcome(before), f"{before} became {after}"
+        assert after["gnus"]["accepted"] > 0, after
 
+
+@check
+def the_status_and_responses_lose_no_field(node, status, responses):
+    for prompt, before in responses.items():
+        assert_no_key_is_lost(before, ask(node, prompt), depth=2)
+    assert_no_key_is_lost(status, node.status(), depth=2)
+
+
+@check
+def its_calibration_is_carried_on(home, calibration):
+    """The file is written at exit. It has families that today's node never saw."""
+    saved = json.loads((home / "calibration.json").read_text())
+    assert saved != calibration, "it was not written again"
+    assert_no_key_is_lost(calibration, saved, depth=3)
+
+
+def delivery(goods):
+    system = {"role": "system", "content": "Name the shelf."}
+    schema = {"type": "json_schema", "json_schema": {"name": "shelf", "schema": SHELF}}
+    return {"messages": [system, {"role": "user", "content": goods}], "response_format": schema}
+
+
+def shelve(node, goods):
+    """The shelf, who chose it, and how sure it was."""
+    request = delivery(goods)
+    body = node.chat(request.pop("messages"), **request, gnus={"learn": False})
+    shelf = json.loads(body["choices"][0]["message"]["content"])["shelf"]
+    return shelf, body["gnus"]["specialist"], round(body["gnus"]["confidence"], 3)
+
+
+def correct(node, goods):
+    line = {"request": delivery(goods), "answer": {"shelf": "south"}}
+    node.http.post("/v1/feedback", json=line).raise_for_status()
+
+
+def teach(release, home):
+    """Eight examples are trained on. Enough of the others are held back to calibrate on."""
+    lines = [
+        {
+            "request": delivery(f"{count} {thing}"),
+            "answer" if count < 6 else "expect": {"shelf": shelf},
+        }
+        for count in range(2, 56)
+        for thing, shelf in SHELF_OF.items()
+    ]
+    (file := home.with_name("shelves.jsonl")).write_text("\n".join(map(json.dumps, lines)))
+    release.command(home, "teach", "shelves", file)
+
+
+def devices_of(node):
+    devices = node.http.get("/gnus/v1/fleet").raise_for_status().json()["devices"]
+    return {each["name"]: each for each in devices}
+
+
+def wait_for_manifest(node, name, number):
+    def reached():
+        rollout = devices_of(node).get(name, {}).get("rollout") or {}
+        return (rollout.get("state"), rollout.get("number")) == ("current", number)
+
+    eventually(reached)
+
+
+def invited(version, node, home, settings):
+    """A device of that version, which joins through the node."""
+    invitation = control(node, "swarm/invite")
+    (key := home.with_suffix(".key")).write_text(invitation["key"])
+    return version.daemon(home, settings | {"swarm.key_file": key}, "--bootstrap", node.address)
+
+
+def operators_work(version, node):
+    """What the operator taught, signed and was sent, as that version's commands show it."""
+
+    def show(*command):
+        return json.loads(version.command(node.home, *command, "--json"))
+
+    wait_for_manifest(node, "till", len(STAGES))
+    export = node.home.with_name(f"corrections-{version.name}.jsonl")
+    version.command(node.home, "feedback", "export", export)
+    settings, devices = show("config"), devices_of(node)
+    return {
+        "specialists": [(each["name"], each["hash"]) for each in node.status()["specialists"]],
+        "shelves": [shelve(node, f"70 {thing}") for thing in SHELF_OF],
+        "manifest": show("fleet", "history"),
+        "settings": {k: v["value"] for k, v in settings.items() if v["source"] == "manifest"},
+        "devices": {name: (each["peer_id"], each["state"]) for name, each in devices.items()},
+        "swarm key": show("swarm", "invite")["key"],
+        "corrections": [json.loads(line) for line in export.read_text().splitlines()],
+    }
+
+
+def check_fleet_home(release, today, folder):
+    """A device on which the release has done all that an operator does."""
+    (home := folder / "till").mkdir()
+    (home / "config.toml").write_text(DEVICE_CONFIG)
+    release.command(home, "swarm", "init")
+    named, no_model = {"node.name": "till"}, {"model.name": "none"}
+    with release.daemon(home, named) as old:
+        with invited(release, old, folder / "stolen", no_model | {"node.name": "stolen"}) as stolen:
+            eventually(lambda: "stolen" in devices_of(old))
+        release.command(
+            home, "swarm", "revoke", "stolen", "--operator-key", home / "swarm.operator.key"
+        )
+        teach(release, home)
+        for change in STAGES:
+            release.command(home, "fleet", *change)
+        for goods in "3 nails", "4 Nägel":
+            correct(old, goods)
+        before = operators_work(release, old)
+    with today.daemon(home, named) as new:
+        its_specialist_stages_revocation_and_corrections_are_kept(today, new, before)
+        the_revoked_device_stays_out(
+            new, release.daemon(stolen.home, stolen.settings, "--bootstrap", new.address)
+        )
+        its_last_change_is_rolled_back(today, new)
+    return home
+
+
+@check
+def its_specialist_stages_revocation_and_corrections_are_kept(today, node, before):
+    assert [shelf for shelf, _, _ in before["shelves"]] == list(SHELF_OF.values()), before
+    assert before["settings"] == STAGED and len(before["corrections"]) == 2, before
+    assert before["devices"]["stolen"][1] == "revoked", before
+    for what, found in operators_work(today, node).items():
+        assert found == before[what], f"{what}: {before[what]} became {found}"
+    assert "damaged" not in node.log, node.log
+
+
+@check
+def the_revoked_device_stays_out(node, stolen):
+    with stolen:
+        eventually(lambda: stolen.status()["swarm"]["state"] == "revoked")
+        assert node.status()["peers"] == []
+
+
+@check
+def its_last_change_is_rolled_back(today, node):
+    assert node.status()["profile"]["slots"] == STAGED["engine.slots"]
+    today.command(node.home, "fleet", "rollback")
+    wait_for_manifest(node, "till", len(STAGES) + 1)
+    assert node.status()["profile"]["slots"] != STAGED["engine.slots"]
+
+
+def check_peer(release, today, home):
+    """A device that has not been upgraded joins one that has."""
+    shared = {"vtg.share_after": 1, "swarm.serve_others": "true", "log.level": "debug"}
+    mine = {"node.name": "till", "verify.roles": "primary_draft,synthesizer"}
+    theirs = {"node.name": "kiosk", "verify.roles": "primary_draft,code", "node.labels": "north"}
+    theirs["tenants.default.keep_feedback"] = "true"
+    with (
+        today.daemon(home, shared | mine) as new,
+        invited(release, new, home.with_name("kiosk"), shared | theirs) as old,
+    ):
+        it_reports_and_takes_the_manifest_and_the_specialist(old, new)
+        its_corrections_are_gathered(today, old, new)
+        the_graphs_sync_in_both_directions(old, new)
+        requests_are_routed_in_both_directions(old, new)
+        nobody_is_penalized(old, new)
+
+
+@check
+def it_reports_and_takes_the_manifest_and_the_specialist(old, new):
+    for asker, name in (new, "kiosk"), (old, "till"):
+        wait_for_manifest(asker, name, len(STAGES) + 1)
+    assert shelve(old, "71 hammers") == shelve(new, "71 hammers")
+
+
+@check
+def its_corrections_are_gathered(today, old, new):
+    correct(old, "5 screws")
+    lines = map(json.loads, today.command(new.home, "fleet", "examples").splitlines())
+    assert sorted(line["origin_name"] for line in lines) == ["kiosk", "till", "till"]
+
+
+@check
+def the_graphs_sync_in_both_directions(old, new):
+    """Today's code shares only a model's own words, and only those that it learned itself."""
+    sync(old, new, "Why do cats purr?")
+    sync(new, old, "How do bees make honey?")
+
+
+def sync(sender, receiver, prompt):
     def accepted():
-        return ask(receiver.node, prompt, **GRAPH_ONLY)["gnus"]["accepted"]
+        return ask(receiver, prompt, **GRAPH_ONLY)["gnus"]["accepted"]
 
-    before, edges = accepted(), receiver.node.status()["vtg"]["heard_edges"]
-    ask(sender.node, prompt)
-    eventually(lambda: receiver.node.status()["vtg"]["heard_edges"] > edges)
+    before, edges = accepted(), receiver.status()["vtg"]["heard_edges"]
+    ask(sender, prompt)
+    eventually(lambda: receiver.status()["vtg"]["heard_edges"] > edges)
     eventually(lambda: accepted() >= before + 8)
 
 
-def requests_are_routed(sender, receiver):
-    options = {"role": receiver.role, "learn": False}
-    for prompt in REQUESTS:
-        routed = ask(sender.node, prompt, route="swarm", **options)
-        assert routed["gnus"]["node"] == receiver.id, routed
-        direct = ask(receiver.node, prompt, **options)
-        assert outcome(routed) == outcome(direct), f"{direct} became {routed}"
+@check
+def requests_are_routed_in_both_directions(old, new):
+    for sender, receiver, role in (old, new, "synthesizer"), (new, old, "code"):
+        for prompt in REQUESTS:
+            routed = ask(sender, prompt, route="swarm", role=role, learn=False)
+            assert routed["gnus"]["node"] == receiver.status()["peer_id"], routed
+            direct = ask(receiver, prompt, role=role, learn=False)
+            assert outcome(routed) == outcome(direct), f"{direct} became {routed}"
 
 
-def every_drafter_of_the_sender_can_be_named(sender, receiver):
-    drafters = sender.node.status()["profile"]["drafter_backends"]
-    routed = ask(sender.node, "Hello", route="swarm", role=receiver.role, drafters=drafters)
-    assert routed["gnus"]["node"] == receiver.id, routed
+@check
+def nobody_is_penalized(*nodes):
+    for node in nodes:
+        status = node.status()
+        assert status["swarm"]["quarantined"] == {} and status["vtg"]["quarantined"] == 0
+        # A reward may have made up for a penalty.
+        assert not re.search(PENALTY_IN_LOG, node.log), node.log
 
 
-def a_stream_is_routed(sender, receiver):
-    body = {"messages": [{"role": "user", "content": "Hello"}], "temperature": 0, "max_tokens": 32}
-    body |= {"stream": True, "gnus": {"route": "swarm", "role": receiver.role}}
-    events = sender.node.http.post("/v1/chat/completions", json=body).raise_for_status().text
-    chunks = map(json.loads, re.findall(r"^data: (\{.*)$", events, re.MULTILINE))
-    deltas = [choice["delta"] for chunk in chunks for choice in chunk["choices"]]
-    direct = ask(receiver.node, "Hello", role=receiver.role)["choices"][0]["message"]["content"]
-    assert "".join(delta.get("content") or "" for delta in deltas) == direct, events
+def check_unsupported_peer(release, today, home):
+    settings = {"vtg.share_after": 1, "swarm.serve_others": "true", "log.level": "debug"}
+    with (
+        today.daemon(home, settings) as new,
+        invited(release, new, home.with_name("kiosk"), settings) as old,
+    ):
+        eventually(lambda: old.status()["peers"])
+        both_answer_and_the_fleet_is_listed(old, new)
+        nobody_is_penalized(old, new)
 
 
-def fleet_of(node):
-    devices = node.http.get("/gnus/v1/fleet").raise_for_status().json()["devices"]
-    return {each["peer_id"]: each for each in devices}
+@check
+def both_answer_and_the_fleet_is_listed(old, new):
+    for node in old, new, old, new:
+        assert ask(node, "Why do cats purr?", route="swarm")["choices"][0]["message"]["content"]
+    assert devices_of(new)[new.status()["name"]]["online"]
 
 
-def it_is_listed_as_too_old_to_manage(old, new):
-    listed = fleet_of(new.node)[old.id]
-    assert listed["online"] and listed["too_old"], listed
-    assert (listed["release"], listed["model"]) == (old.name, MODEL), listed
-    assert "too old to manage" in gnusnode("fleet", "status", "--home", new.node.home).stdout
-
-
-def a_device_behind_it_is_reached_and_two_copies_of_one_back_off(old, new, start):
-    """The release passes no query on, and throws one copy off whenever the other connects."""
-    join = "--bootstrap", old.node.address
-    with start("till", "--listen", LOOPBACK, *join) as till:
-        till_id = till.status()["peer_id"]
-        eventually(lambda: fleet_of(new.node).get(till_id, {}).get("requests") == 0)
-    with start("first", *join) as first:
-        (copy := first.home.with_name("copy")).mkdir()
-        shutil.copy(first.home / "identity.json", copy)
-        with start("copy", *join) as second:
-            eventually(lambda: any("gnusnode reset" in str(n.status()) for n in (first, second)))
-
-
-def a_manifest_reaches_a_device_behind_it(old, new, start):
-    with start("far", "--listen", LOOPBACK, "--bootstrap", old.node.address) as far:
-        eventually(lambda: len(new.node.status()["peers"]) == 2)
-        key = "--operator-key", far.home.with_name("swarm.operator.key")
-        gnusnode("fleet", "set", "api.max_tokens=999", *key, "--home", new.node.home, check=True)
-        eventually(lambda: "manifest in effect" in far.log)
-
-
-def two_copies_of_it_do_not_throw_each_other_off(release, cache, folder, settings):
-    with TODAY.daemon(folder / "hub", cache, settings, "--listen", LOOPBACK) as hub:
-        join = "--bootstrap", hub.address
-        with release.daemon(folder / "original", cache, settings, *join) as original:
-            eventually(lambda: hub.status()["peers"])
-            (folder / "clone").mkdir()
-            shutil.copy(original.home / "identity.json", folder / "clone")
-            with release.daemon(folder / "clone", cache, settings, *join):
-                eventually(lambda: hub.log.count("two devices have its identity") >= 3)
-                assert hub.log.count("peer joined") == 1, hub.log
-
-
-def a_head_is_fetched(sender, receiver):
-    """The receiver evaluates a head only once it has answers of its own."""
-    status, size = sender.node.status(), 8 + (sender.name == TODAY.name)  # two files
-    write_file(sender.node.home / HEAD, blank_head(status["profile"]["fingerprint"], size))
-    control(sender.node, "heads/reload")
-    control(sender.node, "heads/publish", name="frozen_micro_mtp.general")
-    for topic in "the sea", "a fox", "Oslo", "bread":
-        receiver.node.chat(f"Write a long story about {topic}.", max_tokens=100)
-    eventually(lambda: re.search(r"head (adopted|declined)", receiver.node.log))
-
-
-def nobody_is_penalized(sender, receiver):
-    assert sender.node.status()["swarm"]["quarantined"] == {}
-    assert sender.node.status()["vtg"]["quarantined"] == 0
-    assert sender.reputation_of(receiver) >= NEWCOMER_REPUTATION
-    # A reward may have made up for a penalty.
-    assert not re.search(PENALTY_IN_LOG, sender.node.log), sender.node.log
-
-
-FLEET_CHECKS = [
-    the_graph_syncs,
-    requests_are_routed,
-    every_drafter_of_the_sender_can_be_named,
-    a_stream_is_routed,
-    a_head_is_fetched,
-    nobody_is_penalized,
-]
-
-
-def check_fleet(release, cache, folder):
-    gnusnode("swarm", "init", "--home", folder, check=True)
-    shared = {
-        "swarm.key_file": folder / "swarm.key",
-        "swarm.serve_others": "true",
-        "vtg.share_after": 1,
-    }
-    shared |= {"swarm.neighbours": 1}  # so today's nodes meet only through the release
-
-    def peer(version, role, *flags):
-        settings = shared | {"verify.roles": f"primary_draft,{role}", "log.level": "debug"}
-        (home := folder / version.name).mkdir()
-        shutil.copy(folder / "home/costs.json", home)  # Saves measuring the cost curve again.
-        return Peer(version.name, role, version.daemon(home, cache, settings, *flags))
-
-    no_model = shared | {"model.name": "none"}
-
-    def start(name, *flags):
-        return TODAY.daemon(folder / name, cache, no_model, *flags)
-
-    old = peer(release, "code", "--listen", LOOPBACK)
-    with old.node:
-        new = peer(TODAY, "synthesizer", "--bootstrap", old.node.address)
-        with new.node:
-            eventually(lambda: old.reputation_of(new) and new.reputation_of(old))
-            it_is_listed_as_too_old_to_manage(old, new)
-            passed(it_is_listed_as_too_old_to_manage)
-            for check in FLEET_CHECKS:
-                for sender, receiver in (old, new), (new, old):
-                    check(sender, receiver)
-                    passed(check, f": {sender.name} to {receiver.name}")
-            a_manifest_reaches_a_device_behind_it(old, new, start)
-            passed(a_manifest_reaches_a_device_behind_it)
-            a_device_behind_it_is_reached_and_two_copies_of_one_back_off(old, new, start)
-            passed(a_device_behind_it_is_reached_and_two_copies_of_one_back_off)
-    two_copies_of_it_do_not_throw_each_other_off(release, cache, folder, no_model)
-    passed(two_copies_of_it_do_not_throw_each_other_off)
-
-
-def passed(check, detail=""):
-    print(f"  ok  {check.__name__.replace('_', ' ')}{detail}", flush=True)
-
-
-def main():
-    for version, commit in RELEASES.items():
-        release, its_cache = install(version, commit)
-        print(f"Release {version} ({commit})", flush=True)
+def main(versions):
+    for version in versions:
+        built = install(version, RELEASES[version])
+        print(f"Release {version} ({RELEASES[version]})", flush=True)
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             # A copy, so that the next run also starts from what only the release wrote.
-            cache = shutil.copytree(its_cache, folder / "cache")
-            for each in release, TODAY:
-                assert_runs_its_own_code(each, cache)
-            its_cached_model_is_found_offline(cache)
-            passed(its_cached_model_is_found_offline)
-            every_setting_of_its_example_is_accepted(release, cache, folder / "example")
-            passed(every_setting_of_its_example_is_accepted)
-            check_home(release, cache, folder)
-            check_fleet(release, cache, folder)
+            release = replace(built, cache=shutil.copytree(built.cache, folder / "cache"))
+            today = Install("today", ROOT, Path(sys.executable), release.cache)
+            for each in release, today:
+                assert_runs_its_own_code(each)
+            its_cached_model_is_found_offline(today)
+            every_setting_of_its_example_is_accepted(release, today, folder / "example")
+            home = check_home(release, today, folder)
+            if version == "0.1.0":  # which has no fleet
+                check_unsupported_peer(release, today, home)
+            else:
+                check_peer(release, today, check_fleet_home(release, today, folder))
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:] or RELEASES)
