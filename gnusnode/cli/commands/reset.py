@@ -1,9 +1,12 @@
 """`gnusnode reset`: make a home fit for a disk image."""
 
+import os
+from pathlib import Path
+
 import typer
 
 from gnusnode.cli.options import HomeOption
-from gnusnode.errors import StorageError
+from gnusnode.errors import SettingError, StorageError
 from gnusnode.home import Home
 
 # What belongs to one device. The next start makes each anew.
@@ -28,7 +31,8 @@ def reset(home: HomeOption = None) -> None:
     if not found.path.is_dir():
         raise StorageError(f"There is no home at {found.path}. Name it with --home.")
     with found.lock():
-        name = load_config(found).node.name
+        config = load_config(found)
+        _refuse_operator_key(found, config.swarm.key_file)
         # A home of release 0.1.0 knows its model only by its measurements.
         measured = MEASUREMENTS if (found.path / "model.json").exists() else ()
         for path in (found.path / each for each in (*PER_DEVICE, *measured)):
@@ -37,7 +41,18 @@ def reset(home: HomeOption = None) -> None:
             except OSError as error:
                 raise StorageError(f"Cannot remove {path}: {error.strerror}.") from None
     typer.echo(f"{found.path} gets a new identity at its next start. Copy the disk before that.")
-    if name:
+    if name := config.node.name:
         typer.echo(f"Every copy will be named {name}. Unset node.name to use their host names.")
     if any(found.path.glob("feedback/*/*")):
         typer.echo("The home holds feedback, which every copy will have: see `gnusnode feedback`.")
+
+
+def _refuse_operator_key(home: Home, swarm_key: Path | None) -> None:
+    """It looks where `swarm init` writes that key."""
+    for key_file in filter(None, (home.path / "swarm.key", swarm_key)):
+        operator_key = key_file.with_suffix(".operator.key")
+        if os.path.lexists(operator_key):
+            raise SettingError(
+                f"Move {operator_key} off this device first. Every copy of the disk would have "
+                "the key that commands the fleet."
+            )

@@ -98,6 +98,20 @@ def test_reset_leaves_a_home_that_each_copy_makes_its_own(tmp_path):
     assert load_identity(Home(home)) != before
 
 
+@pytest.mark.parametrize("key_file", ["home/swarm.key", "etc/shop.key"])
+def test_reset_refuses_while_the_operators_key_would_be_in_every_copy(tmp_path, key_file):
+    (home := tmp_path / "home").mkdir()
+    (home / "config.toml").write_text(f'[swarm]\nkey_file = "../{key_file}"\n')
+    gnusnode("swarm", "init", "--key-file", tmp_path / key_file)
+    identity = load_identity(Home(home))
+    with pytest.raises(GnusError, match=r"operator\.key off this device"):
+        gnusnode("reset", "--home", home)
+    assert load_identity(Home(home)) == identity
+    (tmp_path / key_file).with_suffix(".operator.key").unlink()
+    gnusnode("reset", "--home", home)
+    assert load_identity(Home(home)) != identity
+
+
 def test_a_mistyped_peer_id_is_named(tmp_path):
     with pytest.raises(GnusError, match="'12D3oops' is not a peer id"):
         gnusnode("swarm", "revoke", "12D3oops", "--operator-key", tmp_path / "key")
