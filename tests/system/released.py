@@ -8,24 +8,19 @@ use only commands, settings, routes and stored files.
 
 import functools
 import json
-import os
 import re
 import shutil
-import subprocess
 import sys
-import sysconfig
 import tempfile
-import venv
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
-from tests.support.daemons import LOOPBACK, TEST_SETTINGS, Daemon, eventually
+from tests.support.daemons import LOOPBACK, eventually
 from tests.support.homes import FIXTURES, control, facts, unpack
+from tests.support.releases import MODEL, ROOT, Install, assert_runs_its_own_code, install
 
 RELEASES = {"0.1.0": "b7b6d41", "0.2.0": "81580b7"}  # version: commit
 
-ROOT = Path(__file__).parents[2]
-MODEL = TEST_SETTINGS["model.name"]
 CITY = {
     "type": "object",
     "properties": {"city": {"type": "string", "maxLength": 20}},
@@ -73,61 +68,6 @@ STAGES = [
     ("set", "engine.slots=3", "--label", "north"),
 ]
 STAGED = {"api.max_tokens": 500, "api.deadline_s": 200, "engine.slots": 3}
-
-
-@dataclass(frozen=True)
-class Install:
-    """One version of gnusnode: its source, and an interpreter that imports it."""
-
-    name: str
-    source: Path
-    python: Path
-    cache: Path  # of models
-
-    @property
-    def env(self):
-        own = {"PYTHONPATH": str(self.source), "PYTHONSAFEPATH": "1"}
-        return own | {"GNUSNODE_CACHE": str(self.cache), "HF_HUB_OFFLINE": "1"}
-
-    def run(self, *arguments, **env):
-        command, env = [self.python, *arguments], os.environ | self.env | env
-        done = subprocess.run(command, env=env, cwd=self.source, text=True, capture_output=True)
-        assert done.returncode == 0, f"{command}:\n{done.stdout}{done.stderr}"
-        return done.stdout.strip()
-
-    def command(self, home, *arguments):
-        return self.run("-m", "gnusnode", *arguments, "--home", home)
-
-    def daemon(self, home, settings=None, *flags):
-        daemon = Daemon(home, settings, *flags, env=self.env)
-        daemon.program = (self.python, "-m", "gnusnode")
-        return daemon
-
-
-def install(version, commit):
-    folder = ROOT / "build/releases" / f"{commit}-{sys.implementation.cache_tag}"
-    source = folder / "source"
-    release = Install(version, source, folder / "venv/bin/python", folder / "cache")
-    if not (folder / "installed").exists():
-        print(f"Building {version} in {folder}", flush=True)
-        source.mkdir(parents=True, exist_ok=True)
-        archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
-        subprocess.run(["tar", "-x"], input=archive, cwd=source, check=True)
-        # A folder named in a .pth file lends its packages, but its own .pth files are not read.
-        # So the release gets the compiled llama.cpp, and not today's editable install.
-        venv.create(folder / "venv", symlinks=True, clear=True)
-        [packages] = folder.glob("venv/lib/*/site-packages")
-        (packages / "release.pth").write_text(f"{source}\n{sysconfig.get_path('purelib')}\n")
-        release.run("setup.py", "--quiet", "build_ext", "--inplace")
-        release.run("-m", "gnusnode", "model", "pull", MODEL, HF_HUB_OFFLINE="0")
-        (folder / "installed").touch()
-    return release
-
-
-def assert_runs_its_own_code(version):
-    """Python would otherwise be free to import one version twice, and every check would pass."""
-    path = version.run("-c", "import gnusnode; print(gnusnode.__file__)")
-    assert Path(path).is_relative_to(version.source / "gnusnode"), path
 
 
 def check(function):
