@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from gnusnode.swarm.membership.directory import REPEAT_S
+from gnusnode.swarm.membership.roster import REPEAT_S
 from gnusnode.swarm.p2p.libp2p_patches import KEEPALIVE_S
 from gnusnode.swarm.traffic_meter import BURST, MONTH_S
 from tests.support.daemons import Daemon, eventually

@@ -12,7 +12,7 @@ from gnusnode.constants import Json
 from gnusnode.errors import BadRequest
 from gnusnode.fleet.service import FleetServices
 from gnusnode.fleet.status.service import FleetStatus
-from gnusnode.swarm.files.messages import FileId
+from gnusnode.swarm.files.chunked_file import FileId
 from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope
 

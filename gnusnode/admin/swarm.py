@@ -34,14 +34,13 @@ def swarm_controls(
         }
 
     async def roster(_: Json) -> Json:
-        known = {me, *swarm.address_book.members, *swarm.roster.members, *swarm.revocations.kept}
         return {
             "peer_id": me,
             "operator": keys.swarm_key and keys.swarm_key[:LASTING_BYTES].hex(),
             "epoch": rank(swarm.revocations.latest)[0],
-            "members": sorted(known - swarm.revocations.revoked),
+            "members": sorted(swarm.known_members()),
             "revoked": sorted(swarm.revocations.revoked),
-            "neighbours": len(swarm.network.directory.neighbours),
+            "neighbours": len(swarm.roster.neighbours),
         }
 
     async def revoke(arguments: Json) -> Json:

@@ -16,7 +16,7 @@ from gnusnode.constants import Json
 from gnusnode.errors import StorageError
 from gnusnode.home import Home
 from gnusnode.swarm.protocol.keys import Keys
-from gnusnode.swarm.sync.signing import is_authentic
+from gnusnode.swarm.sync.messages import is_authentic
 from gnusnode.tenants import Tenant
 from gnusnode.vtg.edges import Edges
 from gnusnode.vtg.export import MAX_ARCHIVE_BYTES, open_archive, pack_archive

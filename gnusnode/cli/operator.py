@@ -13,8 +13,7 @@ from gnusnode.constants import MB, Json
 from gnusnode.errors import GnusError, SettingError, StorageError
 from gnusnode.fleet.manifest.document import Authority, Entry, Manifest
 from gnusnode.home import Home
-from gnusnode.swarm.files.chunked_file import ChunkedFile
-from gnusnode.swarm.files.messages import INDEX, MAX_FILE_BYTES, FileId
+from gnusnode.swarm.files.chunked_file import INDEX, MAX_FILE_BYTES, ChunkedFile, FileId
 from gnusnode.swarm.membership.revocation import lasting_half
 from gnusnode.swarm.protocol.identity import Identity
 from gnusnode.swarm.protocol.wire import Envelope, sign

@@ -20,10 +20,10 @@ from gnusnode.examples.example import compact
 from gnusnode.feedback.store import latest
 from gnusnode.fleet.manifest.document import Authority
 from gnusnode.limits import LruDict
-from gnusnode.swarm.files.messages import Tag
+from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.protocol.identity import Identity, encrypt_for
-from gnusnode.swarm.protocol.network import Network, Stream, StreamProtocol, Unreachable
-from gnusnode.swarm.protocol.wire import BadPeer, Count, Envelope, Name, decode, sign, verify
+from gnusnode.swarm.protocol.network import Stream, StreamProtocol, Unreachable
+from gnusnode.swarm.protocol.wire import BadPeer, Count, Envelope, Name, Tag, decode, sign, verify
 
 PAGE_BYTES = 1 << 18
 MAX_PAGES = 128  # from one device
@@ -70,7 +70,10 @@ class ExampleExchange:
     """Answers the operator's orders, passes them on, and sends them."""
 
     def __init__(
-        self, network: Network, authority: Authority, read: Callable[[str], Awaitable[list[Json]]]
+        self,
+        network: PeerNetwork,
+        authority: Authority,
+        read: Callable[[str], Awaitable[list[Json]]],
     ) -> None:
         self._network, self._authority, self._read = network, authority, read
         self._answered: LruDict[bytes, None] = LruDict()

@@ -51,10 +51,7 @@ class GossipCatchup:
                 await self._ask(peer_id)
 
     def _on_join(self, member: Member) -> None:
-        if (
-            len(self._network.directory.neighbours) <= NEIGHBOURS_ASKED
-            and not self._network.near_cap
-        ):
+        if len(self._network.roster.neighbours) <= NEIGHBOURS_ASKED and not self._network.near_cap:
             with suppress(trio.WouldBlock):
                 self._joined.send_nowait(member.peer_id)
 

@@ -1,54 +1,44 @@
-"""The `Network` implementation. It outlives the libp2p host, which may restart or never start."""
+"""The swarm, as its services use it. It outlives the libp2p host, which may restart or never start.
+
+Everything here happens on trio's thread. Handlers may be registered before the network runs, or
+while it does. A handler that raises `BadPeer` penalizes the peer; no exception ends the node.
+"""
 
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import structlog
 import trio
 
 from gnusnode.limits import RateLimiter
-from gnusnode.swarm.membership.directory import MemberDirectory
 from gnusnode.swarm.membership.reputation import PeerReputation
-from gnusnode.swarm.protocol.frames import MemberFrames, Pipe
+from gnusnode.swarm.membership.roster import Roster
 from gnusnode.swarm.protocol.gossip_validator import GossipValidator
-from gnusnode.swarm.protocol.identity import Identity
+from gnusnode.swarm.protocol.identity import Identity, Sequencer
 from gnusnode.swarm.protocol.keys import Keys
 from gnusnode.swarm.protocol.network import (
     MAX_GOSSIP_BYTES,
     GossipMessage,
     GossipTopic,
     Member,
+    Pipe,
     Stream,
     StreamProtocol,
     Unreachable,
 )
-from gnusnode.swarm.protocol.sequence_numbers import Sequencer
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope, encode, sign
 from gnusnode.swarm.traffic_meter import TrafficMeter
+
+if TYPE_CHECKING:
+    from gnusnode.swarm.p2p.transport import Libp2pTransport
 
 T = TypeVar("T")
 
 log = structlog.get_logger()
-
-
-class Transport(Protocol):
-    """What a running host does for `PeerNetwork`."""
-
-    def listen_for(self, domain: str) -> None: ...
-
-    def offer(self, service: StreamProtocol) -> None: ...
-
-    async def publish(self, domain: str, data: bytes) -> None: ...
-
-    def open(self, peer_id: str, service: StreamProtocol) -> AbstractAsyncContextManager[Pipe]: ...
-
-    def latency_ms(self, peer_id: str) -> float | None: ...
-
-    def hang_up(self, peer_id: str) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -67,20 +57,26 @@ class StreamRegistration:
 
 
 class PeerNetwork:
-    """Gossip, streams, members and reputation, over whichever `Transport` is attached."""
+    """Gossip, streams, members and reputation, over whichever transport is attached."""
 
     def __init__(
-        self, name: str, identity: Identity, keys: Keys, sequencer: Sequencer, meter: TrafficMeter
+        self,
+        name: str,
+        identity: Identity,
+        keys: Keys,
+        roster: Roster,
+        sequencer: Sequencer,
+        meter: TrafficMeter,
     ) -> None:
         self.name = name
         self.identity = identity
         self.keys = keys
-        self.directory = MemberDirectory()
+        self.roster = roster
         self.reputation = PeerReputation()
         self.banned: frozenset[str] = frozenset()
         self._sequencer = sequencer
         self._meter = meter
-        self._transport: Transport | None = None
+        self._transport: Libp2pTransport | None = None
         self._subscriptions: dict[str, Subscription[Any]] = {}
         self._registrations: dict[str, StreamRegistration] = {}
         self._join_listeners: list[Callable[[Member], None]] = []
@@ -88,14 +84,16 @@ class PeerNetwork:
 
     @property
     def size(self) -> int:
-        return self.directory.size
+        """About how many members there are, this one included. Stretch intervals by it."""
+        return self.roster.size
 
     @property
     def near_cap(self) -> bool:
+        """Whether traffic is running ahead of the monthly cap. Put off what can wait."""
         return self._meter.near_cap
 
     @contextmanager
-    def attached_to(self, transport: Transport) -> Iterator[None]:
+    def attached_to(self, transport: "Libp2pTransport") -> Iterator[None]:
         for domain in self._subscriptions:
             transport.listen_for(domain)
         for registration in self._registrations.values():
@@ -135,6 +133,7 @@ class PeerNetwork:
         return f"/gnus/{self.name}/{topic.name}"
 
     def subscribe(self, topic: GossipTopic[T], handler: Callable[[GossipMessage[T]], None]) -> None:
+        """The handler must be quick. It runs before forwarding, which `BadPeer` prevents."""
         domain = self.domain(topic)
         if domain not in self._subscriptions:
             self._subscriptions[domain] = Subscription(GossipValidator(topic, domain), [])
@@ -149,6 +148,7 @@ class PeerNetwork:
         return envelope
 
     async def publish(self, topic: GossipTopic[T], message: T) -> Envelope:
+        """Best effort: it never fails for want of peers, and this node does not receive it."""
         envelope = self.sign(topic, message)
         if self._transport:
             await self._transport.publish(self.domain(topic), encode(envelope))
@@ -180,6 +180,7 @@ class PeerNetwork:
     # Streams
 
     def serve(self, service: StreamProtocol, handler: Callable[[Stream], Awaitable[None]]) -> None:
+        """Only members get through. The stream closes when the handler returns."""
         self._registrations[service.name] = StreamRegistration(
             service, handler, RateLimiter(service.per_minute), Counter()
         )
@@ -201,7 +202,7 @@ class PeerNetwork:
         registration.running.add(scope := trio.CancelScope())
         try:
             with scope, self._guard(peer_id):
-                await registration.handler(MemberFrames(pipe, service, self.member(peer_id)))
+                await registration.handler(Stream(pipe, service, self.member(peer_id)))
         finally:
             registration.running.remove(scope)
             registration.streams.subtract([peer_id])
@@ -210,11 +211,12 @@ class PeerNetwork:
 
     @asynccontextmanager
     async def open(self, peer_id: str, service: StreamProtocol) -> AsyncIterator[Stream]:
+        """Raises `Unreachable`. A `BadPeer` that leaves the block is reported, then raised."""
         if self._transport is None:
             raise Unreachable("this node is offline")
         try:
             async with self._transport.open(peer_id, service) as pipe:
-                yield MemberFrames(pipe, service, self.member(peer_id))
+                yield Stream(pipe, service, self.member(peer_id))
         except BadPeer as error:
             self.penalize(peer_id, str(error))
             raise
@@ -222,17 +224,17 @@ class PeerNetwork:
     # Members
 
     def members(self) -> Sequence[Member]:
-        current = self.directory.current(time.monotonic())
-        return [self.member(peer_id) for peer_id in current if not self.blocks(peer_id)]
+        """The other members, bar those in quarantine and those whose profile has expired."""
+        return [self.member(peer) for peer in self.roster.present() if not self.blocks(peer)]
 
     def member(self, peer_id: str) -> Member:
-        entry = self.directory.entry(peer_id)
-        if entry is None:
+        known = self.roster.members.get(peer_id)
+        if not (known and known.announcement and self.roster.is_present(peer_id)):
             raise Unreachable("it has left")
-        neighbour = self.directory.neighbours.get(peer_id)
+        neighbour = self.roster.neighbours.get(peer_id)
         return Member(
             peer_id,
-            entry.profile,
+            known.announcement.profile,
             connected=neighbour is not None,
             tenants=neighbour.tenants if neighbour else frozenset(),
             latency_ms=self._transport.latency_ms(peer_id) if self._transport else None,
@@ -241,6 +243,7 @@ class PeerNetwork:
         )
 
     def on_join(self, listener: Callable[[Member], None]) -> None:
+        """Called when a member becomes a neighbour, or does again."""
         self._join_listeners.append(listener)
 
     def welcome(self, peer_id: str, sequence: int) -> None:
@@ -259,19 +262,21 @@ class PeerNetwork:
         return peer_id in self.banned or self.reputation.quarantined(peer_id, time.monotonic())
 
     def standing(self, peer_id: str) -> float:
+        """A peer's reputation with this node: 0 in quarantine, 0.2 if new, at most 1."""
         return 0.0 if peer_id in self.banned else self.reputation.of(peer_id, time.monotonic())
 
     def reward(self, peer_id: str, weight: float = 1) -> None:
         self.reputation.reward(peer_id, weight, time.monotonic())
 
     def penalize(self, peer_id: str, cause: str, weight: float = 1) -> None:
+        """A net weight of 5 puts a newcomer in quarantine."""
         log.debug("peer penalized", peer=peer_id, cause=cause)
         if self.reputation.penalize(peer_id, cause, weight, time.monotonic()):
             log.warning("peer quarantined", peer=peer_id, cause=cause)
             self.expel(peer_id)
 
     def expel(self, peer_id: str) -> None:
-        self.directory.drop(peer_id)
+        self.roster.leave(peer_id)
         if self._transport:
             self._transport.hang_up(peer_id)
         for listener in self._quarantine_listeners:

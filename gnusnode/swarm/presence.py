@@ -1,17 +1,15 @@
 """Announces this node's profile and addresses (§24.12), and records other members'."""
 
 import math
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import trio
 
 from gnusnode.swarm.membership.address_book import AddressBook
-from gnusnode.swarm.membership.directory import PROFILES, REPEAT_S, Announcement, Neighbour
-from gnusnode.swarm.membership.roster import Roster
+from gnusnode.swarm.membership.roster import PROFILES, REPEAT_S, Announcement, Neighbour
 from gnusnode.swarm.peer_network import PeerNetwork
-from gnusnode.swarm.protocol.address import MAX_ADDRESSES, Address, from_peer
+from gnusnode.swarm.protocol.address import MAX_ADDRESSES, Address
 from gnusnode.swarm.protocol.network import GossipMessage
 from gnusnode.swarm.protocol.profile import Device, Profile
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope, printable, verify
@@ -28,7 +26,6 @@ class Presence:
         self,
         network: PeerNetwork,
         address_book: AddressBook,
-        roster: Roster,
         profile: Callable[[], Profile],
         device: Callable[[], Device],
     ) -> None:
@@ -37,7 +34,7 @@ class Presence:
         self.on_change: Callable[[], None] = lambda: None
         self._network = network
         self._address_book = address_book
-        self._roster = roster
+        self._roster = network.roster
         self._profile, self._device = profile, device
         self._announced: Announcement | None = None
         self._announced_at = -math.inf
@@ -69,26 +66,23 @@ class Presence:
         return verify(envelope, self._network.domain(PROFILES), Announcement, PROFILES.max_bytes)
 
     def meet(self, neighbour: Neighbour, announcement: Announcement, envelope: Envelope) -> None:
-        self._network.directory.join(neighbour, announcement.profile, envelope)
-        self._address_book.remember(envelope.signer, from_peer(announcement.addresses))
+        self._roster.join(neighbour, announcement, envelope)
         self._address_book.dial_failures.pop(envelope.signer, None)
-        self._roster.announce(announcement, envelope)
-        self._roster.hear(envelope.signer)
 
     def part(self, peer_id: str) -> None:
-        self._network.directory.drop(peer_id)
+        self._roster.leave(peer_id)
         self.circuits.pop(peer_id, None)
         self._roster.hear(peer_id, parting=True)
 
     def others(self) -> Iterator[Envelope]:
-        return (
-            each.envelope for each in self._network.directory.current(time.monotonic()).values()
+        return filter(
+            None, (self._roster.members[peer].envelope for peer in self._roster.present())
         )
 
     async def run(self) -> None:
         while True:
             await trio.sleep(POLL_S)
-            if not self._network.directory.neighbours:
+            if not self._roster.neighbours:
                 self._announced = None
             elif self._due(announcement := self.announcement()):
                 self._announced, self._announced_at = announcement, trio.current_time()
@@ -105,10 +99,8 @@ class Presence:
         return announcement != announced and may_send_load
 
     def _on_announcement(self, received: GossipMessage[Announcement]) -> None:
-        if self._network.directory.update(
-            received.message.profile, received.envelope, time.monotonic()
-        ):
-            self._address_book.remember(received.signer, from_peer(received.message.addresses))
-            if self._roster.admits(received.signer):
-                self._roster.announce(received.message, received.envelope)
+        former_addresses = self._roster.addresses(received.signer)
+        if self._roster.update(received.message, received.envelope):
+            if self._roster.addresses(received.signer) != former_addresses:
+                self._address_book.dial_failures.pop(received.signer, None)
             self.on_change()

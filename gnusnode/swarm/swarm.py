@@ -17,19 +17,16 @@ from gnusnode.policy.outcome import Outcome
 from gnusnode.swarm.gossip_catchup import GossipCatchup
 from gnusnode.swarm.learning.outcome_events import EVENTS, OutcomeGossip, Seed
 from gnusnode.swarm.membership.address_book import AddressBook
-from gnusnode.swarm.membership.clones import ADVICE, CLONE, CloneWitness
-from gnusnode.swarm.membership.directory import PROFILES
-from gnusnode.swarm.membership.handshake import MAX_TENANTS, Handshake
+from gnusnode.swarm.membership.handshake import ADVICE, CLONE, MAX_TENANTS, CloneWitness, Handshake
 from gnusnode.swarm.membership.models import other_models
 from gnusnode.swarm.membership.revocation import RevocationStore
-from gnusnode.swarm.membership.roster import Roster
+from gnusnode.swarm.membership.roster import PROFILES, Roster
 from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.presence import Presence
 from gnusnode.swarm.protocol.address import Address, from_setting
-from gnusnode.swarm.protocol.identity import Identity, load_identity, renew_identity
+from gnusnode.swarm.protocol.identity import Identity, Sequencer, load_identity, renew_identity
 from gnusnode.swarm.protocol.keys import Keys, derive
 from gnusnode.swarm.protocol.profile import Device, Profile
-from gnusnode.swarm.protocol.sequence_numbers import Sequencer
 from gnusnode.swarm.protocol.wire import Envelope
 from gnusnode.swarm.settings import SwarmSettings
 from gnusnode.swarm.traffic_meter import TrafficMeter
@@ -65,18 +62,20 @@ class Swarm:
         self.settings = settings
         self.meter = TrafficMeter(home, settings.monthly_cap_mb)
         self.revocations = RevocationStore(home, identity, keys)
-        self.network = PeerNetwork(settings.name, identity, keys, Sequencer(home), self.meter)
+        stable_half = (keys.swarm_key or b"")[:LASTING_BYTES]
+        self.roster = Roster(home, derive(stable_half, b"roster", settings.name.encode(), 8).hex())
+        self.network = PeerNetwork(
+            settings.name, identity, keys, self.roster, Sequencer(home), self.meter
+        )
         self.network.banned = self.revocations.revoked
         bootstrap = [from_setting("bootstrap", each) for each in settings.bootstrap]
         self.address_book = AddressBook(
-            home, bootstrap, metered=settings.monthly_cap_mb is not None
+            self.roster, bootstrap, metered=settings.monthly_cap_mb is not None
         )
         self.events = OutcomeGossip(self.network, profile, seed)
         self.transport: Libp2pTransport | None = None
         self._listen = [from_setting("listen", each) for each in settings.listen]
         self._announce = [from_setting("announce", each) for each in settings.announce]
-        stable_half = (keys.swarm_key or b"")[:LASTING_BYTES]
-        self.roster = Roster(home, derive(stable_half, b"roster", settings.name.encode(), 8).hex())
         self.on_renewed: Callable[[], None] = lambda: None  # must build the swarm again
         self._home, self._profile = home, profile
         self._reputations = VersionedJsonFile(home.path / "reputation.json", 1)
@@ -86,7 +85,7 @@ class Swarm:
         self.network.on_quarantine(lambda peer_id: self._save_reputations())
         self._witness = CloneWitness(identity, self._renew_identity)
         self.network.serve(CLONE, self._witness.answer)
-        self._presence = Presence(self.network, self.address_book, self.roster, profile, device)
+        self._presence = Presence(self.network, self.address_book, profile, device)
         self._catchup = GossipCatchup(self.network)
         self._catchup.keep(PROFILES, self._presence.others)
         self._catchup.keep(EVENTS, self.events.kept)
@@ -100,6 +99,11 @@ class Swarm:
         peer_id = self.network.identity.peer_id
         return [str(replace(each, peer=peer_id)) for each in self._presence.addresses]
 
+    def known_members(self) -> set[str]:
+        """Every device of the fleet, present or not: this node too, and none that was revoked."""
+        known = {self.network.identity.peer_id, *self.roster.members, *self.revocations.kept}
+        return known - self.revocations.revoked
+
     def observe(self, outcome: Outcome) -> None:
         if not self.settings.alone:
             self.events.observe(outcome)
@@ -110,7 +114,6 @@ class Swarm:
             newly_revoked = self.revocations.revoked - self.network.banned
             self.network.banned = self.revocations.revoked
             for peer_id in newly_revoked:
-                self.address_book.forget(peer_id)
                 self.network.expel(peer_id)
             if self.transport:
                 self.transport.host.hang_up_on_all("the keys were replaced")
@@ -190,7 +193,7 @@ class Swarm:
             return "alone"
         if self.transport is None:
             return "capped" if self.meter.wait_s else "offline"
-        return "joined" if self.network.directory.neighbours else "searching"
+        return "joined" if self.roster.neighbours else "searching"
 
     async def _stay_online(self, ready: trio.Event) -> None:
         while True:
@@ -260,9 +263,8 @@ class Swarm:
             self._save()
 
     def _save(self) -> None:
-        for peer_id in self.network.directory.neighbours:
+        for peer_id in self.roster.neighbours:
             self.roster.hear(peer_id)
-        self.address_book.save()
         self.roster.save()
         self.revocations.save()
         self._save_reputations()

@@ -10,7 +10,8 @@ import pytest
 from gnusnode.fleet import examples
 from gnusnode.fleet.manifest.document import position
 from gnusnode.fleet.manifest.ledger import MANIFEST, Ledger, Update
-from gnusnode.swarm.files import messages as files
+from gnusnode.swarm.files import exchange as files
+from gnusnode.swarm.files.chunked_file import identify
 from gnusnode.swarm.protocol.identity import public_key_of
 from gnusnode.swarm.protocol.keys import Keys
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope, decode, encode, verify
@@ -29,17 +30,17 @@ def read(text, kind=Envelope):
 def test_a_file_is_named_asked_for_and_sealed_as_published():
     vector = VECTORS["files"]
     chunks = [b"a" * files.CHUNK_BYTES, b"bc"]
-    id, index = files.identify(chunks)
+    id, index = identify(chunks)
     assert msgspec.to_builtins(id) == vector["id"]
     assert index.hex() == vector["index"] == "".join(hashlib.sha256(c).hexdigest() for c in chunks)
     assert encode(files.Open(id.hash, KEYS.tag("default"))).hex() == vector["open"]
-    assert encode(files.Ask(1)).hex() == vector["ask"]
-    reply = read(vector["reply"], files.Reply)
+    assert encode(files.ChunkRequest(1)).hex() == vector["ask"]
+    reply = read(vector["reply"], files.ChunkReply)
     assert (files.from_bitmap(reply.held), files.from_bitmap(reply.spare)) == (0b11, 0b10)
     assert KEYS.unseal("default", reply.data, f"files/1 {id.hash} 1".encode()) == b"bc"
     for rejected in vector["rejected_asks"].values():
         with pytest.raises(BadPeer):
-            read(rejected, files.Ask)
+            read(rejected, files.ChunkRequest)
 
 
 def test_the_published_manifest_asks_each_device_what_the_vectors_say():

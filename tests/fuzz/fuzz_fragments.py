@@ -16,7 +16,7 @@ import atheris
 
 with atheris.instrument_imports(include=["gnusnode"]):
     from gnusnode.swarm.protocol.wire import BadPeer
-    from gnusnode.swarm.sync.signing import open_fragment, sign_label
+    from gnusnode.swarm.sync.messages import open_fragment, sign_label
     from gnusnode.vtg.peers.fragment import (
         LABEL,
         SHARED_EDGES,

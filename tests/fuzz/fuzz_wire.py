@@ -15,10 +15,10 @@ with atheris.instrument_imports(include=["gnusnode"]):
     from gnusnode.fleet import examples
     from gnusnode.fleet.manifest import document, ledger
     from gnusnode.fleet.status import messages as status
-    from gnusnode.swarm.files import messages as files
+    from gnusnode.swarm.files import exchange as files
     from gnusnode.swarm.learning import head_offers, policy_gossip
-    from gnusnode.swarm.membership import clones
-    from gnusnode.swarm.membership.directory import Announcement
+    from gnusnode.swarm.membership import handshake
+    from gnusnode.swarm.membership.roster import Announcement
     from gnusnode.swarm.protocol.address import from_peer
     from gnusnode.swarm.protocol.wire import BadPeer, decode, encode
     from gnusnode.swarm.routing import messages as routing
@@ -31,7 +31,7 @@ import msgspec
 from tests.support.peer_messages import MESSAGES
 
 LIMIT = 1_000_000
-MODULES = status, clones, head_offers, policy_gossip, routing, messages
+MODULES = status, handshake, head_offers, policy_gossip, routing, messages
 MODULES += files, document, ledger, examples
 
 

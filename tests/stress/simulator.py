@@ -13,7 +13,7 @@ from gnusnode.limits import HOUR_S
 from gnusnode.policy.learning.generations import MAX_SIGNERS
 from gnusnode.policy.settings import PolicySettings
 from gnusnode.swarm.learning.outcome_events import WINDOW_S, Batch, Event
-from gnusnode.swarm.membership.directory import REPEAT_S, Announcement
+from gnusnode.swarm.membership.roster import REPEAT_S, Announcement
 from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.swarm.protocol.wire import encode, sign
 from tests.support.graphs import identity

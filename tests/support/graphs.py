@@ -10,7 +10,7 @@ import numpy as np
 
 from gnusnode.swarm.protocol.identity import Identity
 from gnusnode.swarm.protocol.keys import Keys
-from gnusnode.swarm.sync.signing import sign_label
+from gnusnode.swarm.sync.messages import sign_label
 from gnusnode.tenants import Tenant
 from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.peers.fragment import SHARED_EDGES, Fragment, FragmentLabel, digest_of

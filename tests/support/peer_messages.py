@@ -2,9 +2,9 @@
 
 from gnusnode.swarm.gossip_catchup import Missed, Wanted
 from gnusnode.swarm.learning.outcome_events import Batch, Event
-from gnusnode.swarm.membership.directory import Announcement
 from gnusnode.swarm.membership.handshake import Greeting, Introduction, Proof
 from gnusnode.swarm.membership.revocation import Revocation
+from gnusnode.swarm.membership.roster import Announcement
 from gnusnode.swarm.protocol.identity import Identity
 from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.swarm.protocol.wire import sign
@@ -41,7 +41,8 @@ EVENT = Event(
     offset=0.25,
 )
 BATCH = Batch(1_700_000_000, "0123abcd", (EVENT,))
-ENVELOPE = sign(ALICE, "/gnus/gnus/profiles/1", ANNOUNCEMENT, 7)
+BODY = {"profile": ANNOUNCEMENT.profile, "addresses": ANNOUNCEMENT.addresses}  # with no device
+ENVELOPE = sign(ALICE, "/gnus/gnus/profiles/1", BODY, 7)
 
 MESSAGES = [
     ANNOUNCEMENT,

@@ -8,10 +8,10 @@ from typing import Annotated
 from msgspec import Meta
 
 from gnusnode.specialists.card import NAME
-from gnusnode.swarm.files.messages import Digest, FileId, Tag
+from gnusnode.swarm.files.chunked_file import Digest, FileId
 from gnusnode.swarm.membership.revocation import lasting_half
 from gnusnode.swarm.protocol.identity import public_key_of
-from gnusnode.swarm.protocol.wire import BadPeer, Count, Envelope, Name, verify
+from gnusnode.swarm.protocol.wire import BadPeer, Count, Envelope, Name, Tag, verify
 
 MAX_BYTES = 65_536
 MAX_ENTRIES = 128

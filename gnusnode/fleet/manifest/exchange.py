@@ -9,7 +9,8 @@ import trio
 from gnusnode.fleet.manifest.document import Authority
 from gnusnode.fleet.manifest.ledger import MANIFEST, ROUNDS, Ledger, Update
 from gnusnode.home import Home, VersionedJsonFile
-from gnusnode.swarm.protocol.network import Member, Network, Stream, Unreachable
+from gnusnode.swarm.peer_network import PeerNetwork
+from gnusnode.swarm.protocol.network import Member, Stream, Unreachable
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope, decode, encode
 from gnusnode.wakeup import Wakeup
 
@@ -22,7 +23,7 @@ SAVE_AGAIN_S = 60.0  # if the disk refused
 class ManifestExchange:
     """This node's copy of the manifest, kept equal to its neighbours'."""
 
-    def __init__(self, home: Home, network: Network, authority: Authority) -> None:
+    def __init__(self, home: Home, network: PeerNetwork, authority: Authority) -> None:
         self.ledger = Ledger(authority, trio.current_time)
         self.on_change: Callable[[], None] = lambda: None
         self._network = network

@@ -18,9 +18,8 @@ from gnusnode.errors import BadRequest, GnusError, StorageError
 from gnusnode.fleet.manifest.document import ModelFile, SpecialistFile
 from gnusnode.fleet.manifest.ledger import Ledger
 from gnusnode.model.files import cache
-from gnusnode.swarm.files.chunked_file import ChunkedFile
-from gnusnode.swarm.files.exchange import FileExchange
-from gnusnode.swarm.files.messages import INDEX, FileId, Open
+from gnusnode.swarm.files.chunked_file import INDEX, ChunkedFile, FileId
+from gnusnode.swarm.files.exchange import FileExchange, Open
 from gnusnode.swarm.protocol.keys import Keys
 
 log = structlog.get_logger()

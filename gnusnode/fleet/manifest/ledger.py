@@ -22,11 +22,10 @@ from gnusnode.fleet.manifest.document import (
     Manifest,
     SignedManifest,
 )
-from gnusnode.limits import LruDict
+from gnusnode.limits import LruDict, RetryQueue
 from gnusnode.swarm.protocol.gossip_validator import ENVELOPE_BYTES
 from gnusnode.swarm.protocol.network import StreamProtocol
 from gnusnode.swarm.protocol.wire import Count, Envelope
-from gnusnode.swarm.sync.retry_queue import RetryQueue
 
 MAX_HEADS = 4
 ROUNDS = 2  # of one conversation: the first compares, and the second delivers

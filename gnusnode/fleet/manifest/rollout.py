@@ -23,9 +23,9 @@ from gnusnode.home import Home
 from gnusnode.limits import Backoff
 from gnusnode.model.loading import Model
 from gnusnode.specialists.store import SpecialistStore
-from gnusnode.swarm.files.chunked_file import ChunkedFile
-from gnusnode.swarm.files.messages import FileId
-from gnusnode.swarm.protocol.network import Network, Unreachable
+from gnusnode.swarm.files.chunked_file import ChunkedFile, FileId
+from gnusnode.swarm.peer_network import PeerNetwork
+from gnusnode.swarm.protocol.network import Unreachable
 from gnusnode.wakeup import Wakeup
 
 log = structlog.get_logger()
@@ -69,7 +69,7 @@ class Rollout:
         self,
         home: Home,
         swarm_mark: str,
-        network: Network,
+        network: PeerNetwork,
         ledger: Ledger,
         files: FleetFiles,
         target: Target,

@@ -78,7 +78,7 @@ async def _survey(swarm: Swarm, streams: StatusStreams) -> Survey:
     survey = Survey(streams, me, set(map(public_key_of, swarm.roster.members)))
     await survey.run()
     # Bootstrap nodes first, since every device connects to them.
-    neighbours = swarm.network.directory.neighbours
+    neighbours = swarm.roster.neighbours
     asked = [peer for peer in neighbours if public_key_of(peer) in survey.replies]
     asked.sort(key=lambda peer: peer not in swarm.address_book.bootstrap)
     with trio.move_on_after(2 * ROSTER.timeout_s):
@@ -98,7 +98,7 @@ async def _survey(swarm: Swarm, streams: StatusStreams) -> Survey:
 
 def _describe_others(swarm: Swarm, survey: Survey | None) -> list[Json]:
     roster, keys, revoked = swarm.roster, swarm.network.keys, swarm.revocations.revoked
-    known = {*roster.members, *swarm.address_book.members, *swarm.revocations.kept, *revoked}
+    known = swarm.known_members() | revoked
     silent = survey.silent if survey else set()
     replied = set(map(peer_id_of, survey.replies if survey else ()))
     listed = []
@@ -112,7 +112,7 @@ def _describe_others(swarm: Swarm, survey: Survey | None) -> list[Json]:
         state: devices.State = "offline"
         if peer_id in revoked:
             state = "revoked"
-        elif survey is None and peer_id in swarm.network.directory.neighbours:
+        elif survey is None and peer_id in swarm.roster.neighbours:
             state, silent_s = "online", 0
         elif survey is None and silent_s is None:
             state = "unknown"  # a swarm with no key cannot be asked

@@ -18,8 +18,7 @@ from gnusnode.fleet.status.messages import (
     RosterQuery,
 )
 from gnusnode.limits import MAX_PEERS
-from gnusnode.swarm.membership.directory import PROFILES, Announcement
-from gnusnode.swarm.membership.roster import Roster
+from gnusnode.swarm.membership.roster import PROFILES, Announcement, Roster
 from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.protocol.identity import peer_id_of, public_key_of
 from gnusnode.swarm.protocol.network import Stream, Unreachable
@@ -40,7 +39,7 @@ class StatusStreams:
         network.serve(ROSTER, self._list_members)
 
     def reply(self, nonce: bytes) -> Reply:
-        neighbours, roster = self._network.directory.neighbours, self._roster
+        neighbours, roster = self._network.roster.neighbours, self._roster
         lost = sorted(
             (silent_s, public_key_of(peer))
             for peer in roster.members.keys() - neighbours.keys()
@@ -62,7 +61,7 @@ class StatusStreams:
         if identity.public_key in query.devices:
             reply = self.reply(query.nonce)
             await deliver(sign(identity, messages.DOMAIN, reply), reply)
-        neighbours = self._network.directory.neighbours
+        neighbours = self._network.roster.neighbours
         keys = [key for key in dict.fromkeys(query.devices) if peer_id_of(key) in neighbours]
         async with trio.open_nursery() as nursery:
             for number, key in enumerate(keys, 1):
@@ -83,7 +82,7 @@ class StatusStreams:
                             self._adopt(record)
 
     def _can_ask(self, peer_id: str) -> bool:
-        neighbour = self._network.directory.neighbours.get(peer_id)
+        neighbour = self._network.roster.neighbours.get(peer_id)
         return neighbour is not None and STATUS.name in neighbour.protocols
 
     async def _ask(self, key: bytes, query: Query, deliver: Deliver) -> None:

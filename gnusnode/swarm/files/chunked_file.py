@@ -9,18 +9,51 @@ import hashlib
 import os
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta
 
 from gnusnode.constants import MB
 from gnusnode.errors import StorageError
 from gnusnode.home import make_folder, replace_file
-from gnusnode.swarm.files.messages import CHUNK_BYTES, HASH_BYTES, INDEX, FileId, identify
 from gnusnode.swarm.files.schedule import Rations
 
+CHUNK_BYTES = 1 << 18
+HASH_BYTES = 32
+MAX_CHUNKS = CHUNK_BYTES // HASH_BYTES  # so that the index is no longer than a chunk
+MAX_FILE_BYTES = MAX_CHUNKS * CHUNK_BYTES
+INDEX = -1  # asked for as if it were a chunk
 SPARE_BYTES = 50 * MB  # that a large file leaves free on its disk, for the shard and the logs
+
+Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+
+
+@dataclass(frozen=True)
+class FileId:
+    """Names a file. Whoever trusts it can check each chunk, whichever peer sent that."""
+
+    hash: Digest  # the SHA-256 of the file
+    size: Annotated[int, Meta(ge=1, le=MAX_FILE_BYTES)]
+    index: Digest  # the SHA-256 of the index, which is the SHA-256 of each chunk in turn
+
+    @property
+    def chunks(self) -> int:
+        return -(-self.size // CHUNK_BYTES)
+
+
+def identify(chunks: Iterable[bytes]) -> tuple[FileId, bytes]:
+    """A file's id and its index."""
+    whole, index, size = hashlib.sha256(), bytearray(), 0
+    for chunk in chunks:
+        whole.update(chunk)
+        index += hashlib.sha256(chunk).digest()
+        size += len(chunk)
+    return FileId(whole.hexdigest(), size, hashlib.sha256(index).hexdigest()), bytes(index)
 
 
 def identify_file(path: Path) -> tuple[FileId, bytes]:

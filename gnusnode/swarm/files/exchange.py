@@ -1,29 +1,53 @@
-"""Both ends of `/gnus/files/1`."""
+"""Both ends of `/gnus/files/1` (protocols/files.md)."""
 
 import math
 from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
 from random import Random
+from typing import Annotated
 
 import trio
+from msgspec import Meta
 
 from gnusnode.errors import StorageError
-from gnusnode.swarm.files.chunked_file import ChunkedFile
-from gnusnode.swarm.files.messages import (
-    FILES,
-    INDEX,
-    Ask,
-    Open,
-    Reply,
-    from_bitmap,
-    sealing,
-    to_bitmap,
-)
-from gnusnode.swarm.files.schedule import Schedule
-from gnusnode.swarm.protocol.network import Member, Network, Stream, Unreachable
-from gnusnode.swarm.protocol.wire import BadPeer
+from gnusnode.swarm.files.chunked_file import CHUNK_BYTES, INDEX, MAX_CHUNKS, ChunkedFile, Digest
+from gnusnode.swarm.files.schedule import FetchSchedule
+from gnusnode.swarm.peer_network import PeerNetwork
+from gnusnode.swarm.protocol.keys import SEAL_OVERHEAD
+from gnusnode.swarm.protocol.network import Member, Stream, StreamProtocol, Unreachable
+from gnusnode.swarm.protocol.wire import BadPeer, Tag
 
 POLL_S = 0.1
 STUCK_POLL_S = 1.0
+
+Bitmap = Annotated[bytes, Meta(max_length=MAX_CHUNKS // 8)]
+
+FILES = StreamProtocol("files/1", CHUNK_BYTES + SEAL_OVERHEAD + 2200, timeout_s=30, max_streams=2)
+
+
+@dataclass(frozen=True)
+class Open:
+    """The first frame of a stream."""
+
+    hash: Digest
+    tenant: Tag | None = None  # whose key seals the file
+    stuck: bool = False  # the client has found no source, and asks the server to become one
+
+
+@dataclass(frozen=True)
+class ChunkRequest:
+    chunk: Annotated[int, Meta(ge=INDEX, lt=MAX_CHUNKS)] | None = None  # None: only the bitmaps
+    insist: bool = False  # send it even if it is not spare
+
+
+@dataclass(frozen=True)
+class ChunkReply:
+    """The answer to `Open`, and to each `ChunkRequest`."""
+
+    held: Bitmap
+    spare: Bitmap  # the held chunks that the server has not yet sent its share of
+    data: bytes | None = None
+
 
 # Given what a peer opens, the tenant whose key it has proved for that, and its peer id.
 Finder = Callable[[Open, str | None, str], Awaitable[ChunkedFile | None]]
@@ -32,10 +56,10 @@ Finder = Callable[[Open, str | None, str], Awaitable[ChunkedFile | None]]
 class FileExchange:
     """Serves the files that its `finders` know, and fetches files from whoever has them."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: PeerNetwork) -> None:
         self.finders: list[Finder] = []
         self._network = network
-        self._schedules: list[Schedule] = []
+        self._schedules: list[FetchSchedule] = []
         network.serve(FILES, self._serve)
         network.on_join(self._on_join)
 
@@ -54,7 +78,7 @@ class FileExchange:
         if not file.lacking:
             return
         await trio.to_thread.run_sync(file.check_room)
-        schedule = Schedule(trio.current_time, Random())
+        schedule = FetchSchedule(trio.current_time, Random())
         failures: list[StorageError] = []
 
         async def draw_on(peer: str) -> None:
@@ -97,7 +121,7 @@ class FileExchange:
             schedule.rejoined(member.peer_id)
 
     async def _download(
-        self, peer: str, file: ChunkedFile, tenant: str | None, schedule: Schedule
+        self, peer: str, file: ChunkedFile, tenant: str | None, schedule: FetchSchedule
     ) -> None:
         keys = self._network.keys
         async with self._network.open(peer, FILES) as stream:
@@ -105,20 +129,20 @@ class FileExchange:
                 return
             tag = keys.tag(tenant) if tenant else None
             await stream.send(Open(file.id.hash, tag, schedule.stuck))
-            reply = await stream.receive(Reply)
+            reply = await stream.receive(ChunkReply)
             while file.lacking and schedule.worth_keeping(peer) and not self._network.near_cap:
                 schedule.heard(peer, from_bitmap(reply.held), from_bitmap(reply.spare))
                 if not schedule.has_room:
                     await trio.sleep(POLL_S)
                     continue
                 if file.index is None:
-                    ask = Ask(INDEX if reply.held else None)
+                    ask = ChunkRequest(INDEX if reply.held else None)
                 else:
-                    ask = Ask(*schedule.choose(peer, file.lacking) or ())
+                    ask = ChunkRequest(*schedule.choose(peer, file.lacking) or ())
                 if ask.chunk is None:
                     await trio.sleep(STUCK_POLL_S if schedule.stuck else POLL_S)
                 await stream.send(ask)
-                reply = await stream.receive(Reply)
+                reply = await stream.receive(ChunkReply)
                 if ask.chunk is not None and (data := reply.data) is not None:
                     if tenant:
                         data = keys.unseal(tenant, data, sealing(file.id.hash, ask.chunk))
@@ -138,17 +162,19 @@ class FileExchange:
 
     async def _upload(self, stream: Stream, file: ChunkedFile, tenant: str | None) -> None:
         """A stream carries the file's worth of chunks at most, so finders can count streams."""
-        ask, left = Ask(), file.id.chunks + 1
+        ask, left = ChunkRequest(), file.id.chunks + 1
         while left and not self._network.near_cap:
             data = await self._chunk_for(ask, file, tenant)
             spare = file.held & ~file.rations.used_up
-            await stream.send(Reply(to_bitmap(file.held), to_bitmap(spare), data))
+            await stream.send(ChunkReply(to_bitmap(file.held), to_bitmap(spare), data))
             if data is None:
                 await trio.sleep(POLL_S / 2)  # so that empty asks cannot keep this node busy
             left -= data is not None
-            ask = await stream.receive(Ask)
+            ask = await stream.receive(ChunkRequest)
 
-    async def _chunk_for(self, ask: Ask, file: ChunkedFile, tenant: str | None) -> bytes | None:
+    async def _chunk_for(
+        self, ask: ChunkRequest, file: ChunkedFile, tenant: str | None
+    ) -> bytes | None:
         if (chunk := ask.chunk) is None:
             return None
         if chunk != INDEX and not (
@@ -165,3 +191,17 @@ def _store(file: ChunkedFile, chunk: int, data: bytes) -> None:
     if not file.matches(chunk, data):
         raise BadPeer("a chunk that does not match its hash")
     file.write(chunk, data)
+
+
+def to_bitmap(chunks: int) -> bytes:
+    """In memory, a set of chunks is an integer with one bit for each."""
+    return chunks.to_bytes(-(-chunks.bit_length() // 8), "little")
+
+
+def from_bitmap(bitmap: bytes) -> int:
+    return int.from_bytes(bitmap, "little")
+
+
+def sealing(hash: str, chunk: int) -> bytes:
+    """The associated data of a sealed chunk."""
+    return f"files/1 {hash} {chunk}".encode()

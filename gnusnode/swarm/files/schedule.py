@@ -54,7 +54,7 @@ class _Source:
     asked_at: float = 0
 
 
-class Schedule:
+class FetchSchedule:
     """One node's fetch of one file."""
 
     def __init__(self, clock: Callable[[], float], random: Random) -> None:

@@ -17,24 +17,24 @@ from gnusnode.drafters.heads.file_format import KINDS
 from gnusnode.drafters.heads.store import HeadKey, HeadStore
 from gnusnode.errors import GnusError, ModelError, StorageError, Unavailable
 from gnusnode.limits import DAY_S, SlidingWindow
-from gnusnode.swarm.files.chunked_file import ChunkedFile, identify_file
-from gnusnode.swarm.files.exchange import FileExchange
-from gnusnode.swarm.files.messages import CHUNK_BYTES, FILES, FileId, Open
+from gnusnode.swarm.files.chunked_file import CHUNK_BYTES, ChunkedFile, FileId, identify_file
+from gnusnode.swarm.files.exchange import FILES, FileExchange, Open
 from gnusnode.swarm.learning.head_offers import (
     HEADS,
     MAX_OFFER_BYTES,
     NOTICES,
-    Ask,
-    Listing,
-    Notice,
+    HeadNotice,
     Offer,
+    OfferListing,
+    OffersRequest,
     OfferStore,
-    Sealed,
+    SealedListing,
     offer_domain,
     sealing,
 )
+from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.protocol import wire
-from gnusnode.swarm.protocol.network import GossipMessage, Member, Network, Stream, Unreachable
+from gnusnode.swarm.protocol.network import GossipMessage, Member, Stream, Unreachable
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope
 from gnusnode.wakeup import Wakeup
 
@@ -67,7 +67,7 @@ class HeadExchange:
 
     def __init__(
         self,
-        network: Network,
+        network: PeerNetwork,
         files: FileExchange,
         heads: HeadStore,
         adoption: PeerHeadEvaluator,
@@ -123,7 +123,7 @@ class HeadExchange:
         self.offer_store.add(
             head_key.tenant, wire.sign(self._network.identity, offer_domain(tag), offer)
         )
-        await self._network.publish(NOTICES, Notice(tag, head.hash))
+        await self._network.publish(NOTICES, HeadNotice(tag, head.hash))
 
     def audience(self, tenant: str) -> str:
         """Who gets the tenant's heads. Raises `GnusError` if nobody can."""
@@ -139,7 +139,7 @@ class HeadExchange:
             for tenant in member.tenants:
                 self._queue_listing(member.peer_id, tenant)
 
-    def _on_notice(self, received: GossipMessage[Notice]) -> None:
+    def _on_notice(self, received: GossipMessage[HeadNotice]) -> None:
         tenant = self._network.keys.tenant_tagged(received.message.tenant)
         if tenant and not self.offer_store.knows(tenant, received.message.hash):
             self._queue_listing(received.signer, tenant)
@@ -150,13 +150,13 @@ class HeadExchange:
             self._wakeup.set()
 
     async def _serve(self, stream: Stream) -> None:
-        ask, keys = await stream.receive(Ask), self._network.keys
+        ask, keys = await stream.receive(OffersRequest), self._network.keys
         tenant = keys.tenant_tagged(ask.tenant)
         if tenant is None or tenant not in stream.member.tenants:
             return
         if ask.hash is None:
-            listing = wire.encode(Listing(tuple(self.offer_store.offers(tenant).values())))
-            await stream.send(Sealed(keys.seal(tenant, listing, sealing(None))))
+            listing = wire.encode(OfferListing(tuple(self.offer_store.offers(tenant).values())))
+            await stream.send(SealedListing(keys.seal(tenant, listing, sealing(None))))
             return
         # Release 0.1.0 has no `files/1`, and takes the same chunks in one run.
         if file := await self._find(Open(ask.hash), tenant, stream.member.peer_id):
@@ -164,7 +164,7 @@ class HeadExchange:
                 if (data := await trio.to_thread.run_sync(file.read, chunk)) is None:
                     return
                 context = sealing(ask.hash, chunk * CHUNK_BYTES)
-                await stream.send(Sealed(keys.seal(tenant, data, context)))
+                await stream.send(SealedListing(keys.seal(tenant, data, context)))
 
     async def _find(self, opened: Open, tenant: str | None, peer: str) -> ChunkedFile | None:
         head_key = tenant and self.offer_store.offered(tenant, opened.hash)
@@ -184,9 +184,9 @@ class HeadExchange:
         async with self._network.open(peer, HEADS) as stream:
             if tenant not in stream.member.tenants:
                 return
-            await stream.send(Ask(keys.tag(tenant)))
-            plain = keys.unseal(tenant, (await stream.receive(Sealed)).data, sealing(None))
-            for envelope in wire.decode(plain, Listing, HEADS.max_bytes).offers:
+            await stream.send(OffersRequest(keys.tag(tenant)))
+            plain = keys.unseal(tenant, (await stream.receive(SealedListing)).data, sealing(None))
+            for envelope in wire.decode(plain, OfferListing, HEADS.max_bytes).offers:
                 offer = wire.verify(
                     envelope, offer_domain(keys.tag(tenant)), Offer, MAX_OFFER_BYTES
                 )
@@ -259,9 +259,9 @@ class HeadExchange:
         keys, tenant, offer = self._network.keys, pending.head_key.tenant, pending.offer
         data = bytearray()
         async with self._network.open(peer, HEADS) as stream:
-            await stream.send(Ask(keys.tag(tenant), offer.hash))
+            await stream.send(OffersRequest(keys.tag(tenant), offer.hash))
             for at in range(0, offer.size, CHUNK_BYTES):
-                sealed = await stream.receive(Sealed)
+                sealed = await stream.receive(SealedListing)
                 data += keys.unseal(tenant, sealed.data, sealing(offer.hash, at))
             if hashlib.sha256(data).hexdigest() != offer.hash:
                 raise BadPeer("a head that does not match its hash")
@@ -294,7 +294,7 @@ class HeadExchange:
             self.offer_store.add(head_key.tenant, pending.envelope)
             if random.random() * self._network.size < ECHOES:
                 tag = self._network.keys.tag(head_key.tenant)
-                await self._network.publish(NOTICES, Notice(tag, offer.hash))
+                await self._network.publish(NOTICES, HeadNotice(tag, offer.hash))
         return on_trial
 
     def _on_trial(self) -> dict[HeadKey, Envelope]:

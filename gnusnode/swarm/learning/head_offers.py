@@ -10,11 +10,11 @@ from gnusnode.constants import ROLES
 from gnusnode.drafters.heads.file_format import KINDS, MAX_BYTES, Digest
 from gnusnode.drafters.heads.store import HeadKey, HeadStore
 from gnusnode.home import Home, VersionedJsonFile, set_aside
-from gnusnode.swarm.files.messages import CHUNK_BYTES, Tag
+from gnusnode.swarm.files.chunked_file import CHUNK_BYTES
 from gnusnode.swarm.protocol import wire
 from gnusnode.swarm.protocol.keys import SEAL_OVERHEAD
 from gnusnode.swarm.protocol.network import GossipTopic, StreamProtocol
-from gnusnode.swarm.protocol.wire import Envelope, Name
+from gnusnode.swarm.protocol.wire import Envelope, Name, Tag
 
 MAX_OFFER_BYTES = 512
 MAX_OFFERS = 32  # in a listing
@@ -41,7 +41,7 @@ class Offer:
 
 
 @dataclass(frozen=True)
-class Notice:
+class HeadNotice:
     """Gossip that says that its signer offers a head."""
 
     tenant: Tag
@@ -49,22 +49,22 @@ class Notice:
 
 
 @dataclass(frozen=True)
-class Ask:
+class OffersRequest:
     tenant: Tag
     hash: Digest | None = None  # None asks for the listing
 
 
 @dataclass(frozen=True)
-class Sealed:
+class SealedListing:
     data: bytes  # a listing, or one part of a head
 
 
 @dataclass(frozen=True)
-class Listing:
+class OfferListing:
     offers: Annotated[tuple[Envelope, ...], Meta(max_length=MAX_OFFERS)]
 
 
-NOTICES = GossipTopic("heads/1", Notice, max_bytes=256, per_minute=12)
+NOTICES = GossipTopic("heads/1", HeadNotice, max_bytes=256, per_minute=12)
 HEADS = StreamProtocol("heads/1", CHUNK_BYTES + SEAL_OVERHEAD + 64, timeout_s=30, per_minute=30)
 
 

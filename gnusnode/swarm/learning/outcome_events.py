@@ -12,7 +12,8 @@ from msgspec import Meta
 from gnusnode.constants import DRAFTERS, DrafterName
 from gnusnode.limits import LruDict
 from gnusnode.policy.outcome import Outcome
-from gnusnode.swarm.protocol.network import GossipMessage, GossipTopic, Network
+from gnusnode.swarm.peer_network import PeerNetwork
+from gnusnode.swarm.protocol.network import GossipMessage, GossipTopic
 from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.swarm.protocol.wire import Count, Envelope, Name
 from gnusnode.wakeup import Wakeup
@@ -105,7 +106,7 @@ def events_of(outcome: Outcome, profile: Profile) -> Iterable[Event]:
 class OutcomeGossip:
     """The publisher and receiver of outcome events on `events/1`."""
 
-    def __init__(self, network: Network, profile: Callable[[], Profile], seed: Seed) -> None:
+    def __init__(self, network: PeerNetwork, profile: Callable[[], Profile], seed: Seed) -> None:
         self.sent = 0
         self.received = 0
         self._network = network

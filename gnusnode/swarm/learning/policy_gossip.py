@@ -13,13 +13,13 @@ from gnusnode.policy.learning.consensus import NOTHING, CandidateElection
 from gnusnode.policy.learning.eggroll import PAIRS, PairScores
 from gnusnode.policy.learning.generations import MAX_SIGNERS, CandidatePolicy, GenerationTracker
 from gnusnode.policy.weights import POLICY_BYTES, Policy
+from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.protocol import wire
 from gnusnode.swarm.protocol.identity import Identity
 from gnusnode.swarm.protocol.network import (
     GossipMessage,
     GossipTopic,
     Member,
-    Network,
     Stream,
     StreamProtocol,
     Unreachable,
@@ -45,21 +45,21 @@ class Claim:
 
 
 @dataclass(frozen=True)
-class Ask:
+class CandidateRequest:
     held: HashOrNothing
     wanted: HashOrNothing = NOTHING
 
 
 @dataclass(frozen=True)
-class Recipe:
+class CandidateRecipe:
     parent: Annotated[bytes, Meta(min_length=POLICY_BYTES, max_length=POLICY_BYTES)]
     scores: Annotated[tuple[Envelope, ...], Meta(min_length=1, max_length=MAX_SIGNERS)]
 
 
 @dataclass(frozen=True)
-class Reply:
+class CandidateReply:
     held: HashOrNothing
-    recipe: Recipe | None = None
+    recipe: CandidateRecipe | None = None
 
 
 # Scores are signed apart from their gossip, so that they stay good if the swarm is renamed.
@@ -87,7 +87,7 @@ def unseal(envelope: Envelope) -> PairScores:
     return PairScores(scores.parent, envelope.signer, scores.votes, wire.encode(envelope))
 
 
-def recompute(recipe: Recipe, wanted: str) -> CandidatePolicy:
+def recompute(recipe: CandidateRecipe, wanted: str) -> CandidatePolicy:
     try:
         candidate = CandidatePolicy(Policy(recipe.parent), tuple(map(unseal, recipe.scores)))
     except ValueError as error:
@@ -100,7 +100,7 @@ def recompute(recipe: Recipe, wanted: str) -> CandidatePolicy:
 class PolicyGossip:
     """The exchange of scores and claims with peers, which adopts the winning candidate."""
 
-    def __init__(self, network: Network, generations: GenerationTracker) -> None:
+    def __init__(self, network: PeerNetwork, generations: GenerationTracker) -> None:
         self._network, self._generations = network, generations
         self._length_s = POLL_LENGTH * generations.generation_s
         self._election = CandidateElection(self._length_s, random.Random(), trio.current_time())
@@ -191,8 +191,8 @@ class PolicyGossip:
     async def _ask(self, peer_id: str, wanted: str) -> CandidatePolicy | None:
         with suppress(Unreachable, BadPeer), trio.move_on_after(FETCH.timeout_s):
             async with self._network.open(peer_id, FETCH) as stream:
-                await stream.send(Ask(self._held(), wanted))
-                reply = await stream.receive(Reply)
+                await stream.send(CandidateRequest(self._held(), wanted))
+                reply = await stream.receive(CandidateReply)
                 if wanted == NOTHING:
                     self._count_claim(peer_id, reply.held)
                 elif reply.recipe:
@@ -200,12 +200,12 @@ class PolicyGossip:
         return None
 
     async def _serve(self, stream: Stream) -> None:
-        ask = await stream.receive(Ask)
+        ask = await stream.receive(CandidateRequest)
         if ask.wanted == NOTHING:
             self._count_claim(stream.member.peer_id, ask.held)
-        await stream.send(Reply(self._held(), self._recipe(ask.wanted)))
+        await stream.send(CandidateReply(self._held(), self._recipe(ask.wanted)))
 
-    def _recipe(self, wanted: str) -> Recipe | None:
+    def _recipe(self, wanted: str) -> CandidateRecipe | None:
         """The previous candidate is served too, since a generation may close during a round."""
         identity = self._network.identity
         for candidate in self._generations.candidate, self._generations.previous:
@@ -213,5 +213,7 @@ class PolicyGossip:
             # Scores made under an identity since deleted cannot be signed any more.
             provable = all(one.proof or one.signer == identity.peer_id for one in scores)
             if candidate.hash == wanted and scores and provable:
-                return Recipe(candidate.parent.data, tuple(seal(one, identity) for one in scores))
+                return CandidateRecipe(
+                    candidate.parent.data, tuple(seal(one, identity) for one in scores)
+                )
         return None

@@ -1,12 +1,11 @@
-"""Where members can be reached, kept across restarts, and when to try each again."""
+"""Where to dial a peer, and when to try it again. No I/O."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from gnusnode.home import Home, VersionedJsonFile
 from gnusnode.limits import LruDict
-from gnusnode.swarm.protocol.address import Address, from_peer
-from gnusnode.swarm.protocol.identity import public_key_of
+from gnusnode.swarm.membership.roster import Roster
+from gnusnode.swarm.protocol.address import Address
 
 MAX_LEADS = 256
 FIRST_RETRY_S = 0.5
@@ -28,43 +27,29 @@ class DialFailure:
 class AddressBook:
     """Peers' addresses by source, and the backoff after failed dials."""
 
-    def __init__(self, home: Home, bootstrap: Iterable[Address], metered: bool = False) -> None:
+    def __init__(self, roster: Roster, bootstrap: Iterable[Address], metered: bool = False) -> None:
         self.bootstrap: dict[str, tuple[Address, ...]] = {}
-        # Those that signed an announcement, with or without an address. Revocation needs all.
-        self.members: LruDict[str, tuple[Address, ...]] = LruDict()
         self.dial_failures: LruDict[str, DialFailure] = LruDict()
         self._suggested: LruDict[str, tuple[Address, ...]] = LruDict(MAX_LEADS)
-        self._record = VersionedJsonFile(home.path / "peers.json", 1)
+        self._roster = roster
         self._bootstrap_s = LAST_METERED_BOOTSTRAP_RETRY_S if metered else LAST_BOOTSTRAP_RETRY_S
         for address in bootstrap:
             assert address.peer
             self.bootstrap[address.peer] = (*self.bootstrap.get(address.peer, ()), address)
-        self._load()
-        self._unsaved = False
 
     def addresses(self, peer_id: str) -> tuple[Address, ...]:
         """Configured addresses first, then the peer's own, then third parties'; relays last."""
-        tables = (self.bootstrap, self.members, self._suggested)
-        found = [replace(each, peer=peer_id) for table in tables for each in table.get(peer_id, ())]
+        known = self.bootstrap.get(peer_id, ()) + self._roster.addresses(peer_id)
+        found = [replace(each, peer=peer_id) for each in known + self._suggested.get(peer_id, ())]
         return tuple(sorted(dict.fromkeys(found), key=lambda each: each.relay is not None))
-
-    def remember(self, peer_id: str, addresses: tuple[Address, ...]) -> None:
-        if self.members.get(peer_id) != addresses:
-            self._unsaved = True
-            self.dial_failures.pop(peer_id, None)
-        self.members[peer_id] = addresses
 
     def suggest(self, peer_id: str, addresses: tuple[Address, ...]) -> None:
         if addresses:
             self._suggested[peer_id] = addresses
 
-    def forget(self, peer_id: str) -> None:
-        self._unsaved |= self.members.pop(peer_id, None) is not None
-        self._suggested.pop(peer_id, None)
-
     def reachable(self) -> list[str]:
-        tables = (self.bootstrap, self.members, self._suggested)
-        return list(dict.fromkeys(peer for each in tables for peer, at in each.items() if at))
+        members = (peer for peer, each in self._roster.members.items() if each.addresses)
+        return list(dict.fromkeys((*self.bootstrap, *members, *self._suggested)))
 
     def retry_at(self, peer_id: str) -> float:
         failure = self.dial_failures.get(peer_id)
@@ -79,16 +64,3 @@ class AddressBook:
             before.since, max(before.retry_at, now + wait_s), cause
         )
         return cause != before.cause
-
-    def save(self) -> None:
-        if self._unsaved:
-            members = {peer: list(map(str, at)) for peer, at in self.members.items()}
-            self._unsaved = not self._record.write({"members": members})
-
-    def _load(self) -> None:
-        try:
-            for peer_id, texts in (self._record.read() or {}).get("members", {}).items():
-                public_key_of(peer_id)
-                self.members[peer_id] = from_peer(texts)
-        except (AttributeError, TypeError, ValueError):
-            pass  # the rest is learned again from peers

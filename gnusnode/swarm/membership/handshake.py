@@ -2,23 +2,28 @@
 
 Both sides send, then read, three times: a Greeting, a Proof and an Introduction. Between the
 first two, the side that knows of a later revocation passes it on.
+
+It also finds clones: two devices with one identity, as when both were made from one disk image.
+Each run of a node has a random `instance`, and signs any instance but its own when asked. So a
+node's own instance, signed with its own key, proves that another device is running with that key.
+Nobody else can make such a proof, and none from an earlier run is of any use.
 """
 
 import hmac
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated
 
-from msgspec import UNSET, Meta, UnsetType
+from msgspec import Meta
 
 from gnusnode import __version__
 from gnusnode.errors import GnusError
-from gnusnode.swarm.membership.clones import Instance
 from gnusnode.swarm.membership.revocation import MAX_DECREE_BYTES, RevocationStore, rank
-from gnusnode.swarm.protocol.frames import Frames
+from gnusnode.swarm.protocol.identity import Identity
 from gnusnode.swarm.protocol.keys import PROOF_BYTES, Keys, prove
-from gnusnode.swarm.protocol.network import StreamProtocol
-from gnusnode.swarm.protocol.wire import Count, Envelope, Name
+from gnusnode.swarm.protocol.network import Frames, Stream, StreamProtocol
+from gnusnode.swarm.protocol.wire import BadPeer, Count, Envelope, Name, sign, verify
 from gnusnode.tenants import LASTING_BYTES
 
 VERSION = 1
@@ -29,6 +34,12 @@ HELLO = StreamProtocol("hello/1", max_bytes=MAX_DECREE_BYTES + 1000, max_streams
 
 MAX_PROTOCOLS = 64
 
+CLONE = StreamProtocol("clone/1", max_bytes=256, timeout_s=2, max_streams=4, per_minute=600)
+CLONE_DOMAIN = "/gnus/clone/1"
+INSTANCE_BYTES = 16
+ADVICE = "If this home is a copy of another device's, stop the node and run `gnusnode reset`"
+
+Instance = Annotated[bytes, Meta(min_length=INSTANCE_BYTES, max_length=INSTANCE_BYTES)]
 Digest = Annotated[bytes, Meta(max_length=PROOF_BYTES)]
 
 
@@ -58,9 +69,8 @@ class Introduction:
     members_known: Count = 1
     relays: bool = False
     crowded: bool = False  # it will hang up soon: find others through it, and go to them
-    # The stream protocols that it serves. Release 0.1.0 sends neither them nor its instance.
-    protocols: Annotated[tuple[Name, ...], Meta(max_length=MAX_PROTOCOLS)] | UnsetType = UNSET
-    instance: Instance | UnsetType = UNSET
+    protocols: Annotated[tuple[Name, ...], Meta(max_length=MAX_PROTOCOLS)] = ()  # that it serves
+    instance: Instance = bytes(INSTANCE_BYTES)
 
 
 @dataclass(frozen=True)
@@ -134,3 +144,41 @@ class Handshake:
     def _membership(self, prover: str, verifier: str) -> bytes:
         key = self.keys.swarm_key
         return prove(key, f"member {self.swarm}", prover, verifier) if key else b""
+
+
+@dataclass(frozen=True)
+class CloneClaim:
+    """Without a proof it asks for one. With one, it tells the receiver that it is a clone."""
+
+    instance: Instance
+    proof: Envelope | None = None
+
+
+class CloneWitness:
+    """The serving side of `/gnus/clone/1`."""
+
+    def __init__(self, identity: Identity, on_cloned: Callable[[], None]) -> None:
+        self.instance = secrets.token_bytes(INSTANCE_BYTES)
+        self._identity, self._on_cloned = identity, on_cloned
+
+    async def answer(self, stream: Stream) -> None:
+        claim = await stream.receive(CloneClaim)
+        if claim.proof is None:
+            if claim.instance != self.instance:
+                await stream.send(sign(self._identity, CLONE_DOMAIN, claim.instance))
+            return
+        _check(claim.proof, self._identity.peer_id, self.instance)
+        self._on_cloned()
+
+
+async def ask_for_proof(frames: Frames, peer_id: str, instance: bytes) -> CloneClaim:
+    """Have a connected peer sign the instance of a newcomer that has the same peer id."""
+    await frames.send(CloneClaim(instance))
+    proof = await frames.receive(Envelope)
+    _check(proof, peer_id, instance)
+    return CloneClaim(instance, proof)
+
+
+def _check(proof: Envelope, peer_id: str, instance: bytes) -> None:
+    if proof.signer != peer_id or verify(proof, CLONE_DOMAIN, bytes, CLONE.max_bytes) != instance:
+        raise BadPeer("a proof of a clone that proves nothing")

@@ -1,22 +1,59 @@
-"""Every member that this node has known, and when it was last heard from. It survives restarts.
+"""The table of members: all that this node has known, and which of them are present now.
+
+A neighbour is present for as long as its connection lasts. Others are known by gossip, and expire
+unless they announce themselves again. The rest of the table survives restarts.
 
 Times are monotonic. The wall clock only says how long the node was down, and only if it is set.
 """
 
 import base64
+import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Annotated
 
-from gnusnode.constants import CLOCK_SET_AFTER
+from msgspec import Meta
+
+from gnusnode.constants import CLOCK_SET_AFTER, Json
 from gnusnode.home import Home, VersionedJsonFile
-from gnusnode.limits import DAY_S, HOUR_S, LruDict
-from gnusnode.swarm.membership.directory import PROFILES, Announcement
+from gnusnode.limits import DAY_S, HOUR_S, MAX_PEERS
+from gnusnode.swarm.protocol.address import MAX_ADDRESSES, Address, from_peer
+from gnusnode.swarm.protocol.identity import public_key_of
+from gnusnode.swarm.protocol.network import GossipTopic
+from gnusnode.swarm.protocol.profile import Device, Profile
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope, decode, encode
 
+# A member repeats its announcement every REPEAT_S * swarm size, so a node receives one repeat an
+# hour in a swarm of any size.
+REPEAT_S = 3600.0
+REPEATS_MISSED = 2.5
 # Hearing from a member again is worth a write only this often, to limit flash wear.
 CONTACT_SAVE_S = 6 * HOUR_S
 MAX_SILENT_S = 3650 * DAY_S  # a peer may claim any number, and this node passes it on
+
+AddressText = Annotated[str, Meta(max_length=400)]
+
+
+@dataclass(frozen=True)
+class Announcement:
+    profile: Profile
+    addresses: Annotated[tuple[AddressText, ...], Meta(max_length=MAX_ADDRESSES)] = ()
+    device: Device = field(default_factory=Device)
+
+
+PROFILES = GossipTopic("profiles/1", Announcement, max_bytes=4096, per_minute=60)
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    """What a handshake established."""
+
+    tenants: frozenset[str]
+    members_known: int
+    protocols: tuple[str, ...] = ()
+    instance: bytes = b""
 
 
 @dataclass
@@ -25,6 +62,7 @@ class KnownMember:
 
     envelope: Envelope | None = None  # its latest announcement, as signed
     announcement: Announcement | None = None
+    addresses: tuple[Address, ...] = ()
     heard_at: float | None = None
     report: bytes = b""  # its latest answer to `fleet status`, encoded
 
@@ -33,21 +71,72 @@ class Roster:
     """The known members, by peer id. Those of another swarm are not loaded."""
 
     def __init__(self, home: Home, swarm: str, clock: Callable[[], float] = time.monotonic) -> None:
-        self.members: LruDict[str, KnownMember] = LruDict()
+        self.members: dict[str, KnownMember] = {}  # the one heard of least recently comes first
+        self.neighbours: dict[str, Neighbour] = {}
+        self._expiries: dict[str, float] = {}  # of the present members that are not neighbours
         self._swarm, self._clock = swarm, clock
         self._record = VersionedJsonFile(home.path / "roster.json", 1)
-        self._load()
+        self._former_record = VersionedJsonFile(home.path / "peers.json", 1)  # addresses alone
         self._unsaved, self._saved_at = False, clock()
+        # What cannot be read is learned again from peers.
+        with suppress(AttributeError, BadPeer, KeyError, TypeError, ValueError):
+            self._load()
+
+    # Who is present
+
+    @property
+    def present_count(self) -> int:
+        """This node included."""
+        return 1 + len(self.neighbours) + len(self._expiries)
+
+    @property
+    def size(self) -> int:
+        """A newcomer knows few members yet, so its neighbours' counts are used too."""
+        claims = [each.members_known for each in self.neighbours.values()] or [1]
+        return min(MAX_PEERS, max(self.present_count, statistics.median_low(claims)))
+
+    def present(self) -> list[str]:
+        """Neighbours first."""
+        now = self._clock()
+        self._expiries = {peer: at for peer, at in self._expiries.items() if at > now}
+        return [*self.neighbours, *self._expiries]
+
+    def is_present(self, peer_id: str) -> bool:
+        return peer_id in self.neighbours or peer_id in self._expiries
+
+    def join(self, neighbour: Neighbour, announcement: Announcement, envelope: Envelope) -> None:
+        self._expiries.pop(envelope.signer, None)
+        self.neighbours[envelope.signer] = neighbour
+        self.announce(announcement, envelope)
+        self.hear(envelope.signer)
+
+    def update(self, announcement: Announcement, envelope: Envelope) -> bool:
+        """Records gossip, unless a present member has sent later. Returns whether it did."""
+        peer_id = envelope.signer
+        held = self.members[peer_id].envelope if self.is_present(peer_id) else None
+        if (held and held.sequence >= envelope.sequence) or not self.admits(peer_id):
+            return False
+        self.announce(announcement, envelope)
+        if peer_id not in self.neighbours:
+            self._expiries[peer_id] = self._clock() + REPEATS_MISSED * REPEAT_S * self.size
+        return True
+
+    def leave(self, peer_id: str) -> None:
+        self.neighbours.pop(peer_id, None)
+        self._expiries.pop(peer_id, None)
+
+    # What is kept
 
     def admits(self, peer_id: str) -> bool:
         """Ask before adding a member that is no neighbour: made-up ones must not evict others."""
-        return peer_id in self.members or len(self.members) < self.members.capacity
+        return peer_id in self.members or len(self.members) < MAX_PEERS
 
     def announce(self, announcement: Announcement, envelope: Envelope) -> None:
-        member = self._member(envelope.signer)
+        member, addresses = self._member(envelope.signer), from_peer(announcement.addresses)
         held = member.announcement
         self._unsaved |= held is None or held.device != announcement.device
-        member.envelope, member.announcement = envelope, announcement
+        self._unsaved |= addresses != member.addresses
+        member.envelope, member.announcement, member.addresses = envelope, announcement, addresses
 
     def hear(self, peer_id: str, ago_s: float = 0, *, parting: bool = False) -> None:
         member, at = self._member(peer_id), self._clock() - ago_s
@@ -58,6 +147,9 @@ class Roster:
         self._member(peer_id).report = report
         self._unsaved = True
 
+    def addresses(self, peer_id: str) -> tuple[Address, ...]:
+        return self.members[peer_id].addresses if peer_id in self.members else ()
+
     def silent_s(self, peer_id: str) -> int | None:
         """Seconds since the member was last heard from; None if it never was."""
         member = self.members.get(peer_id)
@@ -67,8 +159,7 @@ class Roster:
 
     def name(self, peer_id: str) -> str | None:
         member = self.members.get(peer_id)
-        device = member and member.announcement and member.announcement.device
-        return (device and device.name) or None
+        return (member.announcement.device.name or None) if member and member.announcement else None
 
     def save(self) -> None:
         if not self._unsaved:
@@ -76,6 +167,7 @@ class Roster:
         members = {
             peer_id: {
                 "announcement": _text(encode(each.envelope) if each.envelope else b""),
+                "addresses": list(map(str, each.addresses)),
                 "report": _text(each.report),
                 "silent_s": self.silent_s(peer_id),
             }
@@ -83,29 +175,41 @@ class Roster:
         }
         contents = {"swarm": self._swarm, "saved": int(time.time()), "members": members}
         self._unsaved, self._saved_at = not self._record.write(contents), self._clock()
+        if not self._unsaved:
+            with suppress(OSError):
+                self._former_record.path.unlink()
 
     def _member(self, peer_id: str) -> KnownMember:
-        self.members[peer_id] = self.members.get(peer_id) or KnownMember()
-        return self.members[peer_id]
+        member = self.members[peer_id] = self.members.pop(peer_id, KnownMember())
+        if len(self.members) > MAX_PEERS:
+            oldest = next((each for each in self.members if each not in self.neighbours), None)
+            if oldest:
+                self.leave(oldest)
+                del self.members[oldest]
+        return member
 
     def _load(self) -> None:
-        stored = self._record.read()
-        if not stored or stored.get("swarm") != self._swarm:
+        stored, former = self._record.read(), self._former_record.read()
+        if stored and stored["swarm"] != self._swarm:
             return
-        try:
+        if stored:
             saved = stored["saved"]
             down_s = max(time.time() - saved, 0) if saved > CLOCK_SET_AFTER else 0
             for peer_id, each in stored["members"].items():
-                member = self._member(peer_id)
-                member.report = base64.b64decode(each["report"])
-                if each["silent_s"] is not None:
-                    member.heard_at = self._clock() - each["silent_s"] - down_s
-                if data := base64.b64decode(each["announcement"]):
-                    member.envelope = decode(data, Envelope, len(data))
-                    body = member.envelope.body
-                    member.announcement = decode(body, Announcement, PROFILES.max_bytes)
-        except (AttributeError, BadPeer, KeyError, TypeError, ValueError):
-            pass  # the rest is learned again from peers
+                self._restore(self._member(peer_id), each, down_s)
+        for peer_id, texts in former["members"].items() if former else ():
+            public_key_of(peer_id)
+            self._member(peer_id).addresses = from_peer(texts)
+            self._unsaved = True
+
+    def _restore(self, member: KnownMember, stored: Json, down_s: float) -> None:
+        member.report = base64.b64decode(stored["report"])
+        member.addresses = from_peer(stored.get("addresses", ()))
+        if stored["silent_s"] is not None:
+            member.heard_at = self._clock() - stored["silent_s"] - down_s
+        if data := base64.b64decode(stored["announcement"]):
+            member.envelope = decode(data, Envelope, len(data))
+            member.announcement = decode(member.envelope.body, Announcement, PROFILES.max_bytes)
 
 
 def _text(data: bytes) -> str:

@@ -12,8 +12,7 @@ from libp2p.utils.varint import encode_delim
 
 from gnusnode.swarm.p2p.libp2p_patches import MEMBER_UNREAD_BYTES, PatchedYamux
 from gnusnode.swarm.protocol.address import Address
-from gnusnode.swarm.protocol.frames import peer_timeout
-from gnusnode.swarm.protocol.network import Unreachable
+from gnusnode.swarm.protocol.network import Unreachable, peer_timeout
 
 NEGOTIATION_S = 10
 HUNG_UP = "it hung up"

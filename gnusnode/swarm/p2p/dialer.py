@@ -9,11 +9,11 @@ import structlog
 import trio
 
 from gnusnode.limits import Backoff, LruDict
-from gnusnode.swarm.membership import clones
 from gnusnode.swarm.membership.address_book import FIRST_RETRY_S, LAST_RETRY_S, AddressBook
-from gnusnode.swarm.p2p import kademlia, relay
+from gnusnode.swarm.membership.handshake import ADVICE
+from gnusnode.swarm.p2p import discovery
 from gnusnode.swarm.p2p.connection import HUNG_UP, PeerConnection
-from gnusnode.swarm.p2p.host import Host
+from gnusnode.swarm.p2p.host import HOP_S, Host, dial_through
 from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.protocol.address import Address
 from gnusnode.swarm.protocol.network import Unreachable
@@ -66,7 +66,7 @@ class Dialer:
             self._brief[link.peer_id] = brief
             wait_s = brief.next_s()
             if brief.tries > MAX_BRIEF:
-                self.missed(link.peer_id, f"it keeps hanging up. {clones.ADVICE}", wait_s)
+                self.missed(link.peer_id, f"it keeps hanging up. {ADVICE}", wait_s)
                 return
         self.missed(link.peer_id, link.cause)
 
@@ -94,7 +94,7 @@ class Dialer:
         """Ask a new neighbour for others. A random key keeps the graph from clustering."""
         if len(self._host.neighbours) <= self._wanted:
             with suppress(Unreachable):
-                found = await kademlia.find_nodes(link, secrets.token_bytes(32))
+                found = await discovery.find_nodes(link, secrets.token_bytes(32))
                 for peer_id, addresses in found.items():
                     self._address_book.suggest(peer_id, addresses)
                 self.wake()
@@ -157,7 +157,7 @@ class Dialer:
                 if not address.relay:
                     link = await self._host.dial(address)
                 elif relayed:
-                    link = await relay.dial_through(self._host, await self._relay(address), peer_id)
+                    link = await dial_through(self._host, await self._relay(address), peer_id)
                 else:
                     continue
             except Unreachable as error:
@@ -176,6 +176,6 @@ class Dialer:
                 address.relay, (Address(address.kind, address.host, address.port),)
             )
         # Peers that name each other as relays would wait on each other.
-        with trio.move_on_after(relay.TIMEOUT_S):
+        with trio.move_on_after(HOP_S):
             return await self.reach(address.relay, relayed=False)
         raise Unreachable("its relay does not answer")

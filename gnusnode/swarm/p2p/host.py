@@ -1,4 +1,8 @@
-"""A libp2p host with Noise and yamux alone, whose protocols are open to members only."""
+"""A libp2p host with Noise and yamux alone, whose protocols are open to members only.
+
+It connects directly, or by circuit relay v2. The two ends run Noise through a circuit, so a relay
+reads nothing.
+"""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -7,6 +11,7 @@ from weakref import WeakSet
 
 import trio
 from libp2p.abc import INetStream, IRawConnection
+from libp2p.connection_types import ConnectionType
 from libp2p.crypto import ed25519
 from libp2p.custom_types import TProtocol
 from libp2p.network.config import ConnectionConfig
@@ -16,22 +21,38 @@ from libp2p.network.exceptions import SwarmException
 from libp2p.network.stream.net_stream import NetStream
 from libp2p.peer.id import ID
 from libp2p.peer.peerstore import PeerStore
+from libp2p.relay.circuit_v2.pb.circuit_pb2 import HopMessage, PeerId
+from libp2p.relay.circuit_v2.protocol import PROTOCOL_ID as HOP
+from libp2p.relay.circuit_v2.protocol import STOP_PROTOCOL_ID as STOP
+from libp2p.relay.circuit_v2.protocol_buffer import StatusCode
+from libp2p.relay.circuit_v2.resources import RelayLimits
 from libp2p.tools.anyio_service import background_trio_service
+from libp2p.utils.varint import encode_varint_prefixed, read_varint_prefixed_bytes_limited
 from multiaddr import Multiaddr
 
 from gnusnode.swarm.p2p import tcp
-from gnusnode.swarm.p2p.connection import PeerConnection
-from gnusnode.swarm.p2p.libp2p_patches import GuardedHost, PatchedSwarm, PatchedYamux, Upgrader
+from gnusnode.swarm.p2p.connection import PeerConnection, StreamPipe, as_unreachable
+from gnusnode.swarm.p2p.libp2p_patches import (
+    GuardedHost,
+    PatchedRelay,
+    PatchedSwarm,
+    PatchedYamux,
+    Upgrader,
+)
 from gnusnode.swarm.protocol.address import Address
-from gnusnode.swarm.protocol.frames import peer_timeout
 from gnusnode.swarm.protocol.identity import Identity
-from gnusnode.swarm.protocol.network import Unreachable
+from gnusnode.swarm.protocol.network import Unreachable, peer_timeout
 from gnusnode.swarm.traffic_meter import TrafficMeter
 
 CONNECT_S = 5
 UPGRADE_S = 15
 MAX_UPGRADES = 64  # of inbound sockets, at once
 SPARE_CONNECTIONS = 32  # for strangers, and for newcomers to a node that is full
+MAX_CIRCUITS = 32  # to one peer
+MAX_HOP_BYTES = 4096
+HOP_S = 15  # for a relay to answer
+# A reservation lasts as long as its connection. An expiry would hang on the relay's wall clock.
+FOR_EVER_S = 2**40
 
 StreamHandler = Callable[[INetStream], Awaitable[None]]
 
@@ -192,3 +213,38 @@ def _why_no_upgrade(error: BaseException | None) -> str:
             return "a node with another peer id answers at that address"
         error = error.__cause__
     return "it is full, or it is no libp2p node that speaks Noise and yamux"
+
+
+def install_relay(host: Host, relays: bool, max_reservations: int) -> PatchedRelay:
+    limits = RelayLimits(0, 0, MAX_CIRCUITS, max_reservations, reservation_ttl=FOR_EVER_S)
+    circuits = PatchedRelay(host, limits, allow_hop=relays)
+    host.set_stream_handler(STOP, circuits.stop)
+    if relays:
+        host.set_stream_handler(HOP, circuits.hop)
+    return circuits
+
+
+async def reserve_circuit(relay: PeerConnection) -> None:
+    async with relay.open(HOP) as pipe:
+        await _ask_relay(pipe.stream, HopMessage(type=HopMessage.RESERVE))
+
+
+async def dial_through(host: Host, relay: PeerConnection, peer_id: str) -> PeerConnection:
+    stream = await relay.new_stream(HOP)
+    try:
+        peer = PeerId(id=ID.from_base58(peer_id).to_bytes())
+        await _ask_relay(stream, HopMessage(type=HopMessage.CONNECT, peer=peer))
+    except BaseException:
+        await StreamPipe(stream).end(reset=True)
+        raise
+    return await host.upgrade(RawConnection(stream, True, ConnectionType.RELAYED, []), peer_id)
+
+
+async def _ask_relay(stream: INetStream, request: HopMessage) -> None:
+    with as_unreachable(), peer_timeout(HOP_S):
+        await stream.write(encode_varint_prefixed(request.SerializeToString()))
+        reply = HopMessage.FromString(
+            await read_varint_prefixed_bytes_limited(stream, MAX_HOP_BYTES)
+        )
+        if (status := StatusCode(reply.status)) != StatusCode.OK:
+            raise Unreachable(f"its relay answered {status.name}")

@@ -15,19 +15,24 @@ from libp2p.tools.anyio_service import background_trio_service
 
 from gnusnode.limits import RateLimiter
 from gnusnode.swarm.membership.address_book import AddressBook
-from gnusnode.swarm.membership.clones import CLONE, ask_for_proof
-from gnusnode.swarm.membership.directory import Neighbour
-from gnusnode.swarm.membership.handshake import HELLO, Handshake, HandshakeRefused, Introduction
-from gnusnode.swarm.p2p import kademlia, mdns, relay
+from gnusnode.swarm.membership.handshake import (
+    CLONE,
+    HELLO,
+    Handshake,
+    HandshakeRefused,
+    Introduction,
+    ask_for_proof,
+)
+from gnusnode.swarm.membership.roster import Neighbour
+from gnusnode.swarm.p2p import discovery
 from gnusnode.swarm.p2p.connection import PeerConnection, StreamPipe, as_unreachable
 from gnusnode.swarm.p2p.dialer import Dialer
-from gnusnode.swarm.p2p.host import Host
+from gnusnode.swarm.p2p.host import Host, install_relay, reserve_circuit
 from gnusnode.swarm.p2p.libp2p_patches import PatchedGossipSub, PatchedPubsub
 from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.presence import Presence
 from gnusnode.swarm.protocol.address import Address
-from gnusnode.swarm.protocol.frames import Frames, Pipe, peer_timeout
-from gnusnode.swarm.protocol.network import StreamProtocol, Unreachable
+from gnusnode.swarm.protocol.network import Frames, Pipe, StreamProtocol, Unreachable, peer_timeout
 from gnusnode.swarm.protocol.wire import BadPeer
 from gnusnode.swarm.settings import SwarmSettings
 from gnusnode.swarm.traffic_meter import TrafficMeter
@@ -55,7 +60,7 @@ def _crossed(link: PeerConnection, existing: PeerConnection) -> bool:
 
 
 class Libp2pTransport:
-    """The `Transport` over py-libp2p. A new one is made each time the node goes online."""
+    """What carries a `PeerNetwork`. A new one is made each time the node goes online."""
 
     def __init__(
         self,
@@ -82,9 +87,9 @@ class Libp2pTransport:
         self.gossip = PatchedPubsub(
             self.host, self.router, network.on_gossip, self.host.neighbours.__contains__
         )
-        self._circuits = relay.install(self.host, settings.relay, settings.max_connections)
+        self._circuits = install_relay(self.host, settings.relay, settings.max_connections)
         self.host.set_open_handler(protocol_of(HELLO), self._accept_handshake)
-        self.host.set_stream_handler(kademlia.PROTOCOL, self._answer_lookup)
+        self.host.set_stream_handler(discovery.KADEMLIA, self._answer_lookup)
 
     async def run(
         self,
@@ -103,13 +108,15 @@ class Libp2pTransport:
                         self._nursery.start_soon(self.host.accept, listener)
                     if self._settings.mdns and local:
                         name = self._settings.name
-                        self._nursery.start_soon(mdns.discover, name, local, self.dialer.suggest)
+                        self._nursery.start_soon(
+                            discovery.browse_mdns, name, local, self.dialer.suggest
+                        )
                     ready()
                     await self.dialer.run()
         finally:
             self.gossip.seen_messages.stop()
 
-    # The Transport interface
+    # What `PeerNetwork` calls
 
     def listen_for(self, domain: str) -> None:
         self._nursery.start_soon(self.gossip.subscribe, domain)
@@ -126,7 +133,7 @@ class Libp2pTransport:
             link = await self.dialer.reach(peer_id)
         except Unreachable:
             if self._address_book.addresses(peer_id):
-                self._network.directory.drop(peer_id)  # until it announces itself again
+                self._network.roster.leave(peer_id)  # until it announces itself again
             raise
         async with link.open(protocol_of(service)) as pipe:
             yield pipe
@@ -145,7 +152,10 @@ class Libp2pTransport:
 
     async def _answer_lookup(self, stream: INetStream) -> None:
         allowed = self._lookups.allows(stream.muxed_conn.peer_id, time.monotonic())
-        await (kademlia.answer(self._address_book, stream) if allowed else stream.reset())
+        if allowed:
+            await discovery.answer_lookup(self._network, self._address_book, stream)
+        else:
+            await stream.reset()
 
     # The life of a connection
 
@@ -175,7 +185,6 @@ class Libp2pTransport:
         try:
             if self._network.reputation.quarantined(link.peer_id, time.monotonic()):
                 raise HandshakeRefused("it is in quarantine")
-            await self._refuse_released_clone(link)
             introduce = partial(self._introduce, link.peer_id)
             theirs = await self._handshake.exchange(Frames(pipe, HELLO), link.peer_id, introduce)
             await self._admit(link, theirs)
@@ -199,7 +208,7 @@ class Libp2pTransport:
         return Introduction(
             self._presence.sign(),
             self._network.keys.proofs(self._network.identity.peer_id, peer_id),
-            self._network.directory.known,
+            self._network.roster.present_count,
             relays=self._settings.relay,
             crowded=self._full,
             protocols=self._network.protocols,
@@ -208,14 +217,11 @@ class Libp2pTransport:
 
     async def _admit(self, link: PeerConnection, theirs: Introduction) -> None:
         """A peer has one link. A new one means that the old is dead, unless the two crossed."""
-        me, peer_id, key = (
-            self._network.identity.peer_id,
-            link.peer_id,
-            self._network.keys.swarm_key,
-        )
+        me, peer_id = self._network.identity.peer_id, link.peer_id
+        key = self._network.keys.swarm_key
         announcement = self._presence.check(theirs.announcement, peer_id)
         while existing := self.host.neighbours.get(peer_id):
-            await self._refuse_clone(link, existing, theirs.instance or b"")
+            await self._refuse_clone(link, existing, theirs.instance)
             if _crossed(link, existing) and existing.alive and existing.outbound == (me < peer_id):
                 raise Unreachable("it is connected already")
             existing.hang_up("it connected again")
@@ -225,8 +231,7 @@ class Libp2pTransport:
         if self._full:
             link.hang_up("this node is full", after_s=CROWDED_STAY_S)
         tenants = self._network.keys.proved(theirs.tenants, peer_id, me)
-        protocols, instance = theirs.protocols or (), theirs.instance or b""
-        neighbour = Neighbour(tenants, theirs.members_known, theirs.relays, protocols, instance)
+        neighbour = Neighbour(tenants, theirs.members_known, theirs.protocols, theirs.instance)
         self._presence.meet(neighbour, announcement, theirs.announcement)
         self._introductions[link] = theirs
         self.host.neighbours[peer_id] = link
@@ -236,8 +241,8 @@ class Libp2pTransport:
         self, link: PeerConnection, existing: PeerConnection, instance: bytes
     ) -> None:
         """If the peer's first link still answers, from another run, the newcomer is a clone."""
-        neighbour = self._network.directory.neighbours.get(link.peer_id)
-        if not (instance and neighbour and neighbour.instance not in (b"", instance)):
+        neighbour = self._network.roster.neighbours.get(link.peer_id)
+        if neighbour is None or neighbour.instance == instance:
             return
         try:
             with peer_timeout(CLONE.timeout_s):
@@ -253,15 +258,6 @@ class Libp2pTransport:
             async with link.open(protocol_of(CLONE)) as pipe:
                 await Frames(pipe, CLONE).send(claim)
         raise HandshakeRefused(TWO_DEVICES)
-
-    async def _refuse_released_clone(self, link: PeerConnection) -> None:
-        """A released node has no instance, and backs off only if the handshake fails."""
-        existing = self.host.neighbours.get(link.peer_id)
-        neighbour = self._network.directory.neighbours.get(link.peer_id)
-        if existing and neighbour and not neighbour.instance and not _crossed(link, existing):
-            with suppress(Unreachable), peer_timeout(CLONE.timeout_s):
-                async with existing.open(protocol_of(HELLO)):  # any answer shows that it is alive
-                    raise HandshakeRefused(TWO_DEVICES)
 
     async def _serve_member(self, link: PeerConnection) -> None:
         theirs = self._introductions[link]
@@ -284,7 +280,7 @@ class Libp2pTransport:
         direct = [each for each in self._address_book.addresses(link.peer_id) if not each.relay]
         if direct and len(self._presence.circuits) < MAX_RELAYS:
             with suppress(Unreachable):
-                await relay.reserve(link)
+                await reserve_circuit(link)
                 circuit = replace(direct[0], relay=link.peer_id, peer=None)
                 self._presence.circuits[link.peer_id] = circuit
 

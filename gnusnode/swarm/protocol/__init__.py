@@ -1,1 +1,1 @@
-"""Identity, keys, encoding, framing and the `Network` interface."""
+"""Identity, keys, addresses, encoding and framing."""

@@ -1,7 +1,11 @@
-"""A node's ed25519 key. Its peer id is the public key, spelt as libp2p spells it."""
+"""What a node signs with: its ed25519 key, and the sequence numbers of its messages.
+
+Its peer id is the public key, spelt as libp2p spells it.
+"""
 
 import json
 import secrets
+import time
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -13,11 +17,12 @@ from nacl.public import SealedBox
 from nacl.signing import SigningKey, VerifyKey
 
 from gnusnode.errors import StorageError
-from gnusnode.home import Home, replace_file
+from gnusnode.home import Home, VersionedJsonFile, replace_file
 
 FORMAT = 1
 KEY_BYTES = 32
 SIGNATURE_BYTES = 64
+BLOCK = 2**16  # sequence numbers reserved by one write
 # An identity multihash of 36 bytes, around libp2p's protobuf for an ed25519 key of 32.
 _PREFIX = bytes.fromhex("002408011220")
 
@@ -113,3 +118,22 @@ def _write_new(path: Path) -> None:
     made = Identity()
     stored = {"format": FORMAT, "peer_id": made.peer_id, "seed": made.seed.hex()}
     replace_file(path, json.dumps(stored).encode())
+
+
+class Sequencer:
+    """Numbers that rise across restarts, whatever the clock says. Blocks are reserved on disk."""
+
+    def __init__(self, home: Home) -> None:
+        self._record = VersionedJsonFile(home.path / "sequence.json", 1)
+        stored = (self._record.read() or {}).get("reserved")
+        # The clock only helps a node that has lost the record, or cannot write it.
+        by_clock = min(max(int(time.time()), 0), 2**36) * BLOCK
+        self._last = max(stored if isinstance(stored, int) and stored < 2**53 else 0, by_clock)
+        self._reserved = self._last
+
+    def next(self) -> int:
+        self._last += 1
+        if self._last > self._reserved:
+            self._reserved += BLOCK
+            self._record.write({"reserved": self._reserved})
+        return self._last

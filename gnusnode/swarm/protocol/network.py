@@ -1,23 +1,20 @@
-"""What sync, routing and learning need from the swarm, independent of libp2p.
+"""What members talk over: gossip topics, and streams of frames. Independent of libp2p."""
 
-Everything here happens on trio's thread. Handlers may be registered before the network runs, or
-while it does. A handler that raises `BadPeer` penalizes the peer; no exception ends the node.
-"""
-
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
+import trio
+
 from gnusnode.errors import GnusError
-from gnusnode.swarm.protocol.identity import Identity
-from gnusnode.swarm.protocol.keys import Keys
 from gnusnode.swarm.protocol.profile import Profile
-from gnusnode.swarm.protocol.wire import Envelope
+from gnusnode.swarm.protocol.wire import BadPeer, Envelope, decode, encode
 
 T = TypeVar("T")
 
 MAX_GOSSIP_BYTES = 65_536
+LENGTH_BYTES = 4
 
 
 class Unreachable(GnusError):
@@ -67,68 +64,56 @@ class Member:
     connected: bool  # a neighbour; the others are known by gossip, and `open` dials them
     tenants: frozenset[str]  # those whose key it proved to hold; empty unless connected
     latency_ms: float | None  # a round trip
-    standing: float  # its reputation, as `Network.standing`
-    protocols: tuple[str, ...] = ()  # that it serves; empty unless connected, and in release 0.1.0
+    standing: float  # its reputation, as `PeerNetwork.standing`
+    protocols: tuple[str, ...] = ()  # that it serves; empty unless connected
 
 
-class Stream(Protocol):
-    """Length-prefixed frames. Both methods raise `Unreachable`, also when the peer has closed."""
+class Pipe(Protocol):
+    """Both methods raise `Unreachable`."""
 
-    @property
-    def member(self) -> Member: ...
+    async def read(self, count: int) -> bytes:
+        """Exactly this many."""
 
-    async def send(self, message: object) -> None: ...
+    async def write(self, data: bytes) -> None: ...
+
+
+@contextmanager
+def peer_timeout(seconds: float) -> Iterator[None]:
+    """Raises `Unreachable` after this long. libp2p would wait for ever on a silent peer."""
+    with trio.move_on_after(seconds) as scope:
+        yield
+    if scope.cancelled_caught:
+        raise Unreachable(f"no answer in {seconds:g} s")
+
+
+class Frames:
+    """Four bytes of length, then msgpack. Both methods raise `Unreachable`, as after a close."""
+
+    def __init__(self, pipe: Pipe, service: StreamProtocol) -> None:
+        self._pipe = pipe
+        self._service = service
+
+    async def send(self, message: object) -> None:
+        data = encode(message)
+        if len(data) > self._service.max_bytes:
+            raise ValueError(f"{len(data)} bytes do not fit in a frame of {self._service.name}")
+        with peer_timeout(self._service.timeout_s):
+            await self._pipe.write(len(data).to_bytes(LENGTH_BYTES, "big") + data)
 
     async def receive(self, kind: type[T], timeout_s: float | None = None) -> T:
         """Raises `BadPeer` for a frame of the wrong size or shape."""
+        limit = self._service.max_bytes
+        with peer_timeout(self._service.timeout_s if timeout_s is None else timeout_s):
+            length = int.from_bytes(await self._pipe.read(LENGTH_BYTES), "big")
+            if length > limit:
+                raise BadPeer(f"a frame of {length} bytes, where {limit} is the limit")
+            data = await self._pipe.read(length)
+        return decode(data, kind, limit)
 
 
-class Network(Protocol):
-    """The swarm, as its services use it."""
+class Stream(Frames):
+    """The frames to and from a member."""
 
-    @property
-    def identity(self) -> Identity: ...
-
-    @property
-    def keys(self) -> Keys: ...
-
-    @property
-    def size(self) -> int:
-        """About how many members there are, this one included. Stretch intervals by it."""
-
-    @property
-    def near_cap(self) -> bool:
-        """Whether traffic is running ahead of the monthly cap. Put off what can wait."""
-
-    def domain(self, topic: GossipTopic[T]) -> str:
-        """What envelopes on this topic are signed as."""
-
-    def subscribe(self, topic: GossipTopic[T], handler: Callable[[GossipMessage[T]], None]) -> None:
-        """The handler must be quick. It runs before forwarding, which `BadPeer` prevents."""
-
-    async def publish(self, topic: GossipTopic[T], message: T) -> Envelope:
-        """Best effort: it never fails for want of peers, and this node does not receive it."""
-
-    def serve(self, service: StreamProtocol, handler: Callable[[Stream], Awaitable[None]]) -> None:
-        """Only members get through. The stream closes when the handler returns."""
-
-    def open(self, peer_id: str, service: StreamProtocol) -> AbstractAsyncContextManager[Stream]:
-        """Raises `Unreachable`. A `BadPeer` that leaves the block is reported, then raised."""
-
-    def members(self) -> Sequence[Member]:
-        """The other members, bar those in quarantine and those whose profile has expired."""
-
-    def on_join(self, listener: Callable[[Member], None]) -> None:
-        """Called when a member becomes a neighbour, or does again."""
-
-    def on_quarantine(self, listener: Callable[[str], None]) -> None:
-        """Called with a peer id, so that its data can be dropped."""
-
-    def standing(self, peer_id: str) -> float:
-        """A peer's reputation with this node: 0 in quarantine, 0.2 if new, at most 1."""
-
-    def reward(self, peer_id: str, weight: float = 1) -> None:
-        """This node checked something from the peer, and it was right."""
-
-    def penalize(self, peer_id: str, cause: str, weight: float = 1) -> None:
-        """It was wrong. A net weight of 5 puts a newcomer in quarantine."""
+    def __init__(self, pipe: Pipe, service: StreamProtocol, member: Member) -> None:
+        super().__init__(pipe, service)
+        self.member = member

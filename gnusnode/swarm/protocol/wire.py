@@ -26,6 +26,7 @@ MAX_CAUSE = 200
 
 Count = Annotated[int, Meta(ge=0, lt=2**53)]  # exact in JavaScript too
 Name = Annotated[str, Meta(max_length=128, pattern=r"\A[ -~]*\Z")]  # safe to log and to print
+Tag = Annotated[bytes, Meta(min_length=8, max_length=8)]  # of a tenant: see `Keys.tag`
 PublicKey = Annotated[bytes, Meta(min_length=KEY_BYTES, max_length=KEY_BYTES)]
 Signature = Annotated[bytes, Meta(min_length=SIGNATURE_BYTES, max_length=SIGNATURE_BYTES)]
 

@@ -7,7 +7,8 @@ import trio
 
 from gnusnode.chat.job import Answer, Delta
 from gnusnode.errors import GnusError
-from gnusnode.swarm.protocol.network import Network, Stream, StreamProtocol, Unreachable
+from gnusnode.swarm.peer_network import PeerNetwork
+from gnusnode.swarm.protocol.network import Stream, StreamProtocol, Unreachable
 from gnusnode.swarm.routing.messages import Ask, Refusal, Reply
 from gnusnode.swarm.routing.translation import Unsupported, from_delta, from_done
 
@@ -26,7 +27,7 @@ class PeerRefused(GnusError):
 
 
 async def ask(
-    network: Network,
+    network: PeerNetwork,
     peer_id: str,
     protocol: StreamProtocol,
     request: Ask,

@@ -10,7 +10,7 @@ import trio
 from gnusnode.chat.job import Answer, Answerer, Delta, Job
 from gnusnode.chat.verification import VerifierRunner
 from gnusnode.errors import Busy, Unavailable
-from gnusnode.swarm.protocol.network import Network
+from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.swarm.routing.messages import ROUTE, ROUTE_2
 from gnusnode.swarm.routing.routed_job import RoutedJob
@@ -31,7 +31,7 @@ class Router:
     def __init__(
         self,
         local: Answerer | None,
-        network: Network,
+        network: PeerNetwork,
         settings: SwarmSettings,
         profile: Callable[[], Profile],
         verifier_runner: VerifierRunner,

@@ -11,7 +11,7 @@ import trio
 from gnusnode.chat.job import MAX_TOP_LOGPROBS, Answer, Answerer, Job
 from gnusnode.engine.request import Token
 from gnusnode.errors import BadRequest, RequestError
-from gnusnode.swarm.protocol.network import Network
+from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.wakeup import Wakeup
 
 MAX_WAITING = 16
@@ -40,7 +40,7 @@ class Interrupted(Exception):
 class SpotChecks:
     """The queue of peers' answers to regenerate, and the task that checks them."""
 
-    def __init__(self, local: Answerer, network: Network, idle: Callable[[], bool]) -> None:
+    def __init__(self, local: Answerer, network: PeerNetwork, idle: Callable[[], bool]) -> None:
         self._local = local
         self._network = network
         self._idle = idle

@@ -8,7 +8,8 @@ import trio
 
 from gnusnode.chat.job import Answer, Answerer, Delta, Job
 from gnusnode.errors import Unavailable
-from gnusnode.swarm.protocol.network import Network, StreamProtocol, Unreachable
+from gnusnode.swarm.peer_network import PeerNetwork
+from gnusnode.swarm.protocol.network import StreamProtocol, Unreachable
 from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.swarm.protocol.wire import BadPeer
 from gnusnode.swarm.routing import client
@@ -27,7 +28,7 @@ class RouteTargets:
     def __init__(
         self,
         local: Answerer | None,
-        network: Network,
+        network: PeerNetwork,
         profile: Callable[[], Profile],
         pin: Callable[[Job], Job],
         model_thinks: bool,

@@ -1,14 +1,15 @@
-"""Sync's messages. `protocols/sync.md` specifies them."""
+"""Sync's messages, and how they are sealed and signed. `protocols/sync.md` specifies them."""
 
 from dataclasses import dataclass
 from typing import Annotated, TypeVar
 
 from msgspec import Meta
 
+from gnusnode.swarm.protocol.identity import Identity, signed_by
 from gnusnode.swarm.protocol.keys import Keys
-from gnusnode.swarm.protocol.network import GossipTopic, StreamProtocol, Unreachable
-from gnusnode.swarm.protocol.wire import BadPeer, Count, decode, encode
-from gnusnode.vtg.peers.fragment import LABEL, MAX_FRAGMENT_BYTES
+from gnusnode.swarm.protocol.network import GossipTopic, Stream, StreamProtocol, Unreachable
+from gnusnode.swarm.protocol.wire import BadPeer, Count, Tag, decode, encode
+from gnusnode.vtg.peers.fragment import LABEL, MAX_FRAGMENT_BYTES, Fragment, FragmentLabel
 from gnusnode.vtg.peers.fragment_store import MAX_FRAGMENTS
 
 T = TypeVar("T")
@@ -16,6 +17,7 @@ T = TypeVar("T")
 MAX_BATCH = 24  # fragments in one delivery
 MAX_FRAME = 262_144
 MAX_NOTICE = 256
+FRAGMENT_DOMAIN = b"gnus fragment 1\0"
 
 Eight = Annotated[bytes, Meta(min_length=8, max_length=8)]
 EightOrNone = Annotated[bytes, Meta(max_length=8)]
@@ -25,7 +27,7 @@ EightOrNone = Annotated[bytes, Meta(max_length=8)]
 class Sealed:
     """The encrypted wrapper of every other message."""
 
-    tenant: Eight  # its tag
+    tenant: Tag
     box: bytes
 
 
@@ -99,6 +101,30 @@ class SealedChannel:
             raise Unreachable("the peer does not hold this tenant's current key") from None
         return decode(plain, kind, MAX_FRAME)
 
+    async def receive(self, stream: Stream, kind: type[T]) -> T:
+        return self.open(await stream.receive(Sealed), kind)
+
 
 def _context(sender: str, receiver: str) -> bytes:
     return f"sync/1 {sender} {receiver}".encode()
+
+
+def sign_label(identity: Identity, tag: bytes, label: FragmentLabel) -> bytes:
+    """`tag` is the tenant's, so that nobody can move a fragment to another tenant."""
+    return identity.sign(FRAGMENT_DOMAIN + tag + label.pack())
+
+
+def is_authentic(fragment: Fragment, tag: bytes) -> bool:
+    label = fragment.label
+    return signed_by(label.origin, FRAGMENT_DOMAIN + tag + label.pack(), fragment.signature)
+
+
+def open_fragment(data: bytes, tag: bytes) -> Fragment:
+    """Honest nodes pass on only what they checked, so a bad fragment is its sender's fault."""
+    try:
+        fragment = Fragment.unpack(data)
+    except ValueError as error:
+        raise BadPeer(str(error)) from None
+    if not is_authentic(fragment, tag):
+        raise BadPeer("a wrong signature on a fragment")
+    return fragment

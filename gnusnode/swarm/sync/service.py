@@ -1,4 +1,4 @@
-"""The tasks that drive each tenant's `SyncState`."""
+"""One sync, in order: a node publishes, notifies, is pulled from. `SyncState` makes each choice."""
 
 import math
 import time
@@ -6,27 +6,40 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from random import Random
+from typing import TypeVar
 
 import structlog
 import trio
 
 from gnusnode import failures
 from gnusnode.constants import MB
-from gnusnode.limits import HOUR_S, Backoff, TokenBucket
+from gnusnode.limits import HOUR_S, Backoff, RetryQueue, TokenBucket
+from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.protocol.identity import peer_id_of
-from gnusnode.swarm.protocol.network import GossipMessage, Member, Network, Stream, Unreachable
+from gnusnode.swarm.protocol.network import GossipMessage, Member, Stream, Unreachable
 from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.swarm.protocol.wire import BadPeer
-from gnusnode.swarm.sync.messages import ANNOUNCEMENTS, NOTICE, SYNC, Notice, Sealed, SealedChannel
-from gnusnode.swarm.sync.retry_queue import RetryQueue
-from gnusnode.swarm.sync.signing import sign_label
-from gnusnode.swarm.sync.state import SyncState
-from gnusnode.swarm.sync.streams import SyncStreams
+from gnusnode.swarm.sync.messages import (
+    ANNOUNCEMENTS,
+    NOTICE,
+    SYNC,
+    Ask,
+    Delivery,
+    Listing,
+    Notice,
+    Sealed,
+    SealedChannel,
+    Want,
+    sign_label,
+)
+from gnusnode.swarm.sync.state import Pull, SyncState
 from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.peers.accuracy import AccuracyChange
-from gnusnode.vtg.peers.fragment import Fragment
+from gnusnode.vtg.peers.fragment import Fragment, FragmentLabel
 from gnusnode.vtg.states import short_hash
 from gnusnode.wakeup import Wakeup
+
+T = TypeVar("T")
 
 log = structlog.get_logger()
 
@@ -45,7 +58,7 @@ class SyncService:
 
     def __init__(
         self,
-        network: Network,
+        network: PeerNetwork,
         graph: Graph,
         *,
         wait_idle: Callable[[], Awaitable[object]] = trio.lowlevel.checkpoint,
@@ -65,7 +78,6 @@ class SyncService:
         for tenant in filter(graph.shares, graph.tenants):
             store, tag = graph.fragments(tenant), network.keys.tag(tenant)
             self._states[tenant] = SyncState(store, tag, intake, trio.current_time, self._random)
-        self._streams = SyncStreams(network, graph, self._states)
         graph.preferences.origin = network.identity.public_key
         graph.preferences.blocked = lambda origin: not network.standing(peer_id_of(origin))
         network.serve(SYNC, self._serve)
@@ -95,33 +107,11 @@ class SyncService:
             self._graph.on_learned.remove(on_learned)
             self._graph.on_accuracy_change.remove(on_accuracy_change)
 
-    async def _pull_loop(self, nursery: trio.Nursery) -> None:
-        while True:
-            due = (each.pulls.next_at for each in self._active().values())
-            await self._wake_puller.wait_until(min(due, default=math.inf))
-            await self._yield_to_requests()
-            for tenant, state in self._active().items():
-                wait_s = NEAR_CAP_WAIT_S if self._network.near_cap else state.intake.wait_s(1)
-                if wait_s > 0:
-                    await trio.sleep(wait_s)
-                elif peer := state.pulls.take():
-                    done = trio.Event()
-                    nursery.start_soon(self._pull, peer, tenant, done)
-                    with trio.move_on_after(EXCLUSIVE_S):
-                        await done.wait()
+    # The node that has learned
 
-    async def _pull(self, peer: str, tenant: str, done: trio.Event) -> None:
-        kept: list[Fragment] = []
-        with self._with_retry(self._states[tenant].pulls, peer):
-            await self._streams.pull(peer, tenant, kept)
-            self.last_pull = time.time()
-        done.set()
-        self._wake_puller.set()
-        if kept:
-            log.debug("fragments pulled", peer=peer, fragments=len(kept))
-            with failures.contain("the graph"):
-                await trio.to_thread.run_sync(self._graph.restore, tenant, kept)
-            self._wake_publisher.set()
+    def _on_learned(self) -> None:
+        self._learned = True
+        self._wake_publisher.set()
 
     async def _publish_loop(self, nursery: trio.Nursery) -> None:
         cpu = TokenBucket(CPU_S, CPU_PERIOD_S, trio.current_time)
@@ -161,6 +151,12 @@ class SyncService:
             graph.rebuild_peer_edges()
         return published, time.thread_time() - began
 
+    def _traits(self) -> bytes:
+        mine = self._profile()
+        traits = (mine.roles, self._policy_hash(), mine.device_class, mine.verification_modes)
+        texts = (each if isinstance(each, str) else ",".join(sorted(each)) for each in traits)
+        return bytes(short_hash(text.encode())[0] for text in texts)
+
     async def _send_notices(self, nursery: trio.Nursery) -> None:
         for tenant, state in self._active().items():
             neighbours = self._neighbours(tenant)
@@ -169,55 +165,29 @@ class SyncService:
                 nursery.start_soon(self._notify, peer, tenant)
             notice = state.announcement()
             if notice and self._network.size > len(neighbours) + 1:
-                await self._streams.announce(tenant, notice)
+                me = self._network.identity.peer_id
+                channel = SealedChannel(self._network.keys, tenant, me, "")
+                await self._network.publish(ANNOUNCEMENTS, channel.seal(notice))
 
     async def _notify(self, peer: str, tenant: str) -> None:
         queue = self._states[tenant].notices
         with self._with_retry(queue, peer):
-            await self._streams.notify(peer, tenant)
+            async with self._network.open(peer, NOTICE) as stream:
+                channel = self._channel(stream, tenant)
+                await stream.send(channel.seal(self._state(tenant).notice(peer)))
+                await stream.receive(bool)
             queue.succeeded(peer)
             return
         self._wake_publisher.set()
 
-    async def _search_loop(self) -> None:
-        """Pull from an unconnected member with the same model, soon at first and then hourly."""
-        searches = Backoff(FIRST_SEARCH_S, HOUR_S)
-        while True:
-            wait_s = searches.next_s()
-            await trio.sleep(wait_s)
-            model, members = self._profile().fingerprint, self._network.members()
-            same_model = [each for each in members if model and each.profile.fingerprint == model]
-            unconnected = [each.peer_id for each in same_model if not each.connected]
-            for tenant, state in self._active().items():
-                isolated = not any(tenant in each.tenants for each in same_model)
-                if unconnected and (isolated or wait_s == HOUR_S):
-                    state.pulls.add(self._random.choice(unconnected))
-                    self._wake_puller.set()
-
-    @contextmanager
-    def _with_retry(self, queue: RetryQueue, peer: str) -> Iterator[None]:
-        try:
-            with trio.fail_after(CONVERSATION_S):
-                yield
-        except (Unreachable, BadPeer, trio.TooSlowError) as error:
-            log.debug("sync failed", peer=peer, cause=str(error))
-            queue.failed(peer)
-            if not any(peer in self._neighbours(tenant) for tenant in self._states):
-                queue.drop(peer)  # if it comes back, it joins again
-
-    async def _yield_to_requests(self) -> None:
-        with trio.move_on_after(IDLE_TIMEOUT_S):
-            await self._wait_idle()
-
-    async def _serve(self, stream: Stream) -> None:
-        if not self._network.near_cap:
-            with suppress(Unreachable), trio.move_on_after(CONVERSATION_S):
-                await self._streams.serve(stream)
+    # The node that lacks it
 
     async def _serve_notice(self, stream: Stream) -> None:
         with suppress(Unreachable):
-            await self._streams.serve_notice(stream)
-        self._wake_puller.set()
+            channel, notice = await self._accept(stream, Notice)
+            self._state(channel.tenant).on_notice(channel.there, notice)
+            self._wake_puller.set()
+            await stream.send(True)
 
     def _on_announcement(self, gossip: GossipMessage[Sealed]) -> None:
         tenant = self._network.keys.tenant_tagged(gossip.message.tenant)
@@ -235,13 +205,76 @@ class SyncService:
         self._wake_publisher.set()
         self._wake_puller.set()
 
-    def _on_quarantine(self, peer: str) -> None:
-        self._graph.prune()
-        self._wake_publisher.set()
+    async def _search_loop(self) -> None:
+        """Pull from an unconnected member with the same model, soon at first and then hourly."""
+        searches = Backoff(FIRST_SEARCH_S, HOUR_S)
+        while True:
+            wait_s = searches.next_s()
+            await trio.sleep(wait_s)
+            model, members = self._profile().fingerprint, self._network.members()
+            same_model = [each for each in members if model and each.profile.fingerprint == model]
+            unconnected = [each.peer_id for each in same_model if not each.connected]
+            for tenant, state in self._active().items():
+                isolated = not any(tenant in each.tenants for each in same_model)
+                if unconnected and (isolated or wait_s == HOUR_S):
+                    state.pulls.add(self._random.choice(unconnected))
+                    self._wake_puller.set()
 
-    def _on_learned(self) -> None:
-        self._learned = True
-        self._wake_publisher.set()
+    async def _pull_loop(self, nursery: trio.Nursery) -> None:
+        while True:
+            due = (each.pulls.next_at for each in self._active().values())
+            await self._wake_puller.wait_until(min(due, default=math.inf))
+            await self._yield_to_requests()
+            for tenant, state in self._active().items():
+                wait_s = NEAR_CAP_WAIT_S if self._network.near_cap else state.intake.wait_s(1)
+                if wait_s > 0:
+                    await trio.sleep(wait_s)
+                elif peer := state.pulls.take():
+                    done = trio.Event()
+                    nursery.start_soon(self._pull, peer, tenant, done)
+                    with trio.move_on_after(EXCLUSIVE_S):
+                        await done.wait()
+
+    async def _pull(self, peer: str, tenant: str, done: trio.Event) -> None:
+        kept: list[Fragment] = []  # a pull that breaks off keeps what it got
+        with self._with_retry(self._states[tenant].pulls, peer):
+            async with self._network.open(peer, SYNC) as stream:
+                channel = self._channel(stream, tenant)
+                await stream.send(channel.seal(self._state(tenant).ask(peer)))
+                pull = Pull(self._state(tenant), await channel.receive(stream, Listing))
+                while pull.listing.labels:
+                    want = pull.want()
+                    await stream.send(channel.seal(want))
+                    if not want.places:
+                        break
+                    kept += pull.take(await channel.receive(stream, Delivery))
+                self._state(tenant).finish(peer, pull)
+            self.last_pull = time.time()
+        done.set()
+        self._wake_puller.set()
+        if kept:
+            log.debug("fragments pulled", peer=peer, fragments=len(kept))
+            with failures.contain("the graph"):
+                await trio.to_thread.run_sync(self._graph.restore, tenant, kept)
+            self._wake_publisher.set()
+
+    # The first node again
+
+    async def _serve(self, stream: Stream) -> None:
+        if self._network.near_cap:
+            return
+        with suppress(Unreachable), trio.move_on_after(CONVERSATION_S):
+            channel, ask = await self._accept(stream, Ask)
+            listing = self._state(channel.tenant).listing(channel.there, ask)
+            await stream.send(channel.seal(listing))
+            unsent = dict(enumerate(FragmentLabel.unpack_all(listing.labels)))
+            while listing.labels:
+                want = await channel.receive(stream, Want)
+                if not want.places:
+                    break
+                await stream.send(channel.seal(self._state(channel.tenant).delivery(unsent, want)))
+
+    # What answers show of an origin
 
     def _on_accuracy_change(self, origin: bytes, change: AccuracyChange) -> None:
         self._wake_publisher.set()
@@ -251,15 +284,46 @@ class SyncService:
         elif change == "suspended":
             self._network.penalize(peer, "its fragments keep failing", SUSPENSION_PENALTY)
 
+    def _on_quarantine(self, peer: str) -> None:
+        self._graph.prune()
+        self._wake_publisher.set()
+
+    # Shared steps
+
+    @contextmanager
+    def _with_retry(self, queue: RetryQueue, peer: str) -> Iterator[None]:
+        try:
+            with trio.fail_after(CONVERSATION_S):
+                yield
+        except (Unreachable, BadPeer, trio.TooSlowError) as error:
+            log.debug("sync failed", peer=peer, cause=str(error))
+            queue.failed(peer)
+            if not any(peer in self._neighbours(tenant) for tenant in self._states):
+                queue.drop(peer)  # if it comes back, it joins again
+
+    async def _yield_to_requests(self) -> None:
+        with trio.move_on_after(IDLE_TIMEOUT_S):
+            await self._wait_idle()
+
+    async def _accept(self, stream: Stream, kind: type[T]) -> tuple[SealedChannel, T]:
+        sealed = await stream.receive(Sealed)
+        channel = self._channel(stream, self._network.keys.tenant_tagged(sealed.tenant))
+        return channel, channel.open(sealed, kind)
+
+    def _channel(self, stream: Stream, tenant: str | None) -> SealedChannel:
+        if tenant is None or tenant not in stream.member.tenants:
+            raise Unreachable("the peer has not proved that it holds the tenant's key")
+        here = self._network.identity.peer_id
+        return SealedChannel(self._network.keys, tenant, here, stream.member.peer_id)
+
+    def _state(self, tenant: str) -> SyncState:
+        if not self._graph.shares(tenant):
+            raise Unreachable("the tenant was forgotten")
+        return self._states[tenant]
+
     def _active(self) -> dict[str, SyncState]:
         """The tenants that have not been forgotten."""
         return {tenant: each for tenant, each in self._states.items() if self._graph.shares(tenant)}
 
     def _neighbours(self, tenant: str) -> set[str]:
         return {each.peer_id for each in self._network.members() if tenant in each.tenants}
-
-    def _traits(self) -> bytes:
-        mine = self._profile()
-        traits = (mine.roles, self._policy_hash(), mine.device_class, mine.verification_modes)
-        texts = (each if isinstance(each, str) else ",".join(sorted(each)) for each in traits)
-        return bytes(short_hash(text.encode())[0] for text in texts)

@@ -13,14 +13,21 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from random import Random
 
-from gnusnode.limits import HOUR_S, LruDict, TokenBucket
+from gnusnode.limits import HOUR_S, LruDict, RetryQueue, TokenBucket
 from gnusnode.swarm.protocol.wire import BadPeer
-from gnusnode.swarm.sync.messages import MAX_BATCH, Ask, Delivery, Listing, Notice, Want
-from gnusnode.swarm.sync.retry_queue import MAX_PEERS, RetryQueue
-from gnusnode.swarm.sync.signing import open_fragment
+from gnusnode.swarm.sync.messages import (
+    MAX_BATCH,
+    Ask,
+    Delivery,
+    Listing,
+    Notice,
+    Want,
+    open_fragment,
+)
 from gnusnode.vtg.peers.fragment import Fragment, FragmentLabel
 from gnusnode.vtg.peers.fragment_store import FragmentStore
 
+MAX_FOLLOWERS = 256  # and peers that this node follows
 # Rounds of notices. The first go out at once; a steady flow is batched.
 ROUNDS_PER_MINUTE = 16
 ROUNDS_PER_HOUR = 240
@@ -54,8 +61,8 @@ class SyncState:
         self.pulls, self.notices = RetryQueue(clock), RetryQueue(clock)
         self.announce_at = math.inf
         self._clock, self._random = clock, random
-        self._cursors: LruDict[str, tuple[bytes, int]] = LruDict(MAX_PEERS)
-        self._followers: LruDict[str, Follower] = LruDict(MAX_PEERS)
+        self._cursors: LruDict[str, tuple[bytes, int]] = LruDict(MAX_FOLLOWERS)
+        self._followers: LruDict[str, Follower] = LruDict(MAX_FOLLOWERS)
         self._summary = (b"", -1), b""  # a cache: (model, the store's `changes`), and the summary
         self._rounds = [
             TokenBucket(ROUNDS_PER_MINUTE, 60, clock),

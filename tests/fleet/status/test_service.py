@@ -151,4 +151,4 @@ async def test_a_swarm_with_no_key_is_told_no_name_label_or_report(fleet):
         True,
     )
     assert listed["note"] == NO_KEY and STATUS.name not in till.network.protocols
-    assert b"till" not in other.network.directory.entry(peer_id(till)).envelope.body
+    assert b"till" not in other.roster.members[peer_id(till)].envelope.body

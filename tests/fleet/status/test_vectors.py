@@ -10,8 +10,7 @@ from gnusnode.fleet.rollout_state import RolloutState
 from gnusnode.fleet.status import messages
 from gnusnode.fleet.status.devices import open_specialists
 from gnusnode.fleet.status.messages import Query, Record, Records, Reply, Report, RosterQuery
-from gnusnode.swarm.membership import clones
-from gnusnode.swarm.membership.handshake import Introduction
+from gnusnode.swarm.membership.handshake import CLONE_DOMAIN, CloneClaim, Introduction
 from gnusnode.swarm.protocol.keys import Keys
 from gnusnode.swarm.protocol.profile import Device
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope, decode, sign
@@ -29,7 +28,7 @@ MESSAGES = {
     for message in (
         replace(ANNOUNCEMENT, device=DEVICE),
         Introduction(ENVELOPE, protocols=("clone/1", "status/1"), instance=NONCE),
-        clones.CloneClaim(NONCE, sign(ALICE, clones.DOMAIN, NONCE)),
+        CloneClaim(NONCE, sign(ALICE, CLONE_DOMAIN, NONCE)),
         QUERY,
         REPLY,
         RosterQuery((BOB.public_key,)),

@@ -9,9 +9,8 @@ import trio
 
 from gnusnode.errors import StorageError
 from gnusnode.swarm.files import chunked_file, schedule
-from gnusnode.swarm.files.chunked_file import ChunkedFile
-from gnusnode.swarm.files.exchange import FileExchange
-from gnusnode.swarm.files.messages import CHUNK_BYTES, FILES, Open, Reply
+from gnusnode.swarm.files.chunked_file import CHUNK_BYTES, ChunkedFile
+from gnusnode.swarm.files.exchange import FILES, ChunkReply, FileExchange, Open
 from gnusnode.swarm.protocol.network import Unreachable
 from gnusnode.tenants import Tenant
 from tests.support.hosts import hosts_in, neighbours, peer_id, until
@@ -45,7 +44,7 @@ async def test_a_liar_and_a_peer_that_stalls_cost_only_time(tmp_path, whole, mon
 
     async def stall(stream):
         await stream.receive(Open)
-        await stream.send(Reply(b"\xff\x0f", b"\xff\x0f"))
+        await stream.send(ChunkReply(b"\xff\x0f", b"\xff\x0f"))
         asked.set()
         await trio.sleep_forever()
 
@@ -91,7 +90,7 @@ async def test_a_tenants_file_is_sealed_and_only_for_holders_of_its_key(tmp_path
             with pytest.raises(Unreachable):
                 async with outsider.swarm.network.open(peer_id(holder.swarm), FILES) as stream:
                     await stream.send(Open(whole.id.hash, tag))
-                    await stream.receive(Reply)
+                    await stream.receive(ChunkReply)
         insider = await start(hosts, "insider", holder, **keyed(b"a"))
         await insider.files.fetch(ChunkedFile(tmp_path / "copy", whole.id), "acme")
     assert (tmp_path / "copy").read_bytes() == DATA

@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from gnusnode.swarm.files.schedule import PATIENCE_S, SHARE, Rations, Schedule
+from gnusnode.swarm.files.schedule import PATIENCE_S, SHARE, FetchSchedule, Rations
 
 STEP_S = 0.05
 
@@ -13,7 +13,7 @@ def copies_uploaded(devices, chunks, seed, meshed=True):
     """Node 0 holds a file and the others fetch it. Bitmaps are one step old, as on the wire."""
     now, random, every = 0.0, Random(seed), (1 << chunks) - 1
     held, rations = [every] + [0] * devices, [Rations() for _ in range(devices + 1)]
-    schedules = {node: Schedule(lambda: now, random) for node in range(1, devices + 1)}
+    schedules = {node: FetchSchedule(lambda: now, random) for node in range(1, devices + 1)}
     sources = {
         node: each.recruit([peer for peer in range(devices * meshed + 1) if peer != node], [])
         for node, each in schedules.items()
@@ -46,7 +46,7 @@ def test_devices_that_cannot_reach_each_other_all_get_the_file():
 
 def test_a_chunk_that_one_source_sits_on_is_asked_of_another():
     now = 0
-    schedule = Schedule(lambda: now, Random(1))
+    schedule = FetchSchedule(lambda: now, Random(1))
     for peer in schedule.recruit(["slow", "quick"], []):
         schedule.heard(peer, held=1, spare=1)
     assert schedule.choose("slow", lacking=1) == (0, False)
@@ -57,7 +57,7 @@ def test_a_chunk_that_one_source_sits_on_is_asked_of_another():
 
 def test_a_slow_link_carries_one_chunk_at_a_time_and_a_fast_one_many():
     now = 0
-    schedule = Schedule(lambda: now, Random(1))
+    schedule = FetchSchedule(lambda: now, Random(1))
     peers = schedule.recruit(list("abcdefgh"), [])
 
     def round_of(seconds):
@@ -76,7 +76,7 @@ def test_a_slow_link_carries_one_chunk_at_a_time_and_a_fast_one_many():
 def test_a_useless_source_is_asked_ever_less_often_until_it_rejoins():
     asked_at = []
     now = 0
-    schedule = Schedule(lambda: now, Random(1))
+    schedule = FetchSchedule(lambda: now, Random(1))
     for now in range(3600):
         if schedule.recruit(["empty"], []):
             asked_at.append(now)

@@ -19,11 +19,11 @@ from gnusnode.swarm.learning.head_exchange import HeadExchange
 from gnusnode.swarm.learning.head_offers import (
     HEADS,
     NOTICES,
-    Ask,
-    Notice,
+    HeadNotice,
     Offer,
+    OffersRequest,
     OfferStore,
-    Sealed,
+    SealedListing,
     offer_domain,
     sealing,
 )
@@ -206,8 +206,8 @@ async def test_a_member_without_the_tenants_key_gets_nothing(model, good, tmp_pa
         for hash in None, author.heads.held[MTP].hash:
             with pytest.raises(Unreachable):
                 async with outsider.swarm.network.open(peer_id(author.swarm), HEADS) as stream:
-                    await stream.send(Ask(tag, hash))
-                    await stream.receive(Sealed)
+                    await stream.send(OffersRequest(tag, hash))
+                    await stream.receive(SealedListing)
 
 
 async def test_peers_do_not_refill_a_tenant_that_was_forgotten(model, good, tmp_path):
@@ -258,10 +258,10 @@ def test_the_published_vectors_hold():
     assert (tag.hex(), offer_domain(tag)) == (vectors["tag"], vectors["domain"])
     envelope = wire.decode(bytes.fromhex(vectors["envelope"]), wire.Envelope, 1024)
     assert wire.verify(envelope, vectors["domain"], Offer, 512) == offer
-    assert wire.encode(Notice(tag, offer.hash)).hex() == vectors["notice"]
+    assert wire.encode(HeadNotice(tag, offer.hash)).hex() == vectors["notice"]
     assert len(vectors["notice"]) // 2 <= NOTICES.max_bytes
-    assert wire.encode(Ask(tag)).hex() == vectors["ask_for_listing"]
-    assert wire.encode(Ask(tag, offer.hash)).hex() == vectors["ask_for_head"]
+    assert wire.encode(OffersRequest(tag)).hex() == vectors["ask_for_listing"]
+    assert wire.encode(OffersRequest(tag, offer.hash)).hex() == vectors["ask_for_head"]
     part = keys.unseal("default", bytes.fromhex(vectors["sealed_part"]), sealing(offer.hash, 0))
     assert part.hex() == vectors["part"]
     for rejected in vectors["rejected_offers"].values():

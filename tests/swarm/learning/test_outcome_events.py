@@ -7,7 +7,7 @@ from gnusnode.policy.decisions import RequestFeatures
 from gnusnode.policy.outcome import DrafterStats, Outcome, SpeculationStats
 from gnusnode.swarm.learning import outcome_events
 from gnusnode.swarm.learning.outcome_events import EVENTS, WINDOW_S
-from gnusnode.swarm.membership.directory import PROFILES, Announcement
+from gnusnode.swarm.membership.roster import PROFILES, Announcement
 from gnusnode.swarm.protocol.identity import Identity
 from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.swarm.protocol.wire import sign

@@ -16,9 +16,9 @@ from gnusnode.policy.weights import MAX_GENERATION, Policy
 from gnusnode.swarm.learning.policy_gossip import (
     FETCH,
     SCORES_DOMAIN,
+    CandidateRecipe,
+    CandidateReply,
     PolicyGossip,
-    Recipe,
-    Reply,
     Scores,
     recompute,
     seal,
@@ -118,10 +118,10 @@ def test_scores_that_are_not_signs_are_refused(vote):
 )
 def test_a_candidate_that_does_not_follow_from_its_scores_is_refused(envelopes, cause):
     with pytest.raises(BadPeer, match=cause):
-        recompute(Recipe(START.data, envelopes), candidate_by(ALICE).hash)
+        recompute(CandidateRecipe(START.data, envelopes), candidate_by(ALICE).hash)
 
 
-HONEST = wire.encode(Reply("", Recipe(START.data, (scores(ALICE),))))
+HONEST = wire.encode(CandidateReply("", CandidateRecipe(START.data, (scores(ALICE),))))
 
 
 @settings(derandomize=True, deadline=None, max_examples=150)
@@ -130,7 +130,7 @@ def test_a_damaged_reply_gives_the_wanted_candidate_or_none(place, byte):
     wanted = candidate_by(ALICE)
     try:
         damaged = HONEST[:place] + bytes([byte]) + HONEST[place + 1 :]
-        recipe = wire.decode(damaged, Reply, FETCH.max_bytes).recipe
+        recipe = wire.decode(damaged, CandidateReply, FETCH.max_bytes).recipe
         assert recipe is None or recompute(recipe, wanted.hash) == wanted
     except BadPeer:
         pass
@@ -138,8 +138,8 @@ def test_a_damaged_reply_gives_the_wanted_candidate_or_none(place, byte):
 
 def test_the_largest_candidate_fits_one_frame():
     signers = [Identity(bytes([n]) * 32) for n in range(32)]
-    reply = Reply(START.hash, Recipe(START.data, tuple(map(scores, signers))))
-    assert wire.decode(wire.encode(reply), Reply, FETCH.max_bytes) == reply
+    reply = CandidateReply(START.hash, CandidateRecipe(START.data, tuple(map(scores, signers))))
+    assert wire.decode(wire.encode(reply), CandidateReply, FETCH.max_bytes) == reply
 
 
 def test_the_published_vectors():
@@ -158,5 +158,5 @@ def test_the_published_vectors():
             identity, SCORES_DOMAIN, Scores(parent.hash, each["votes"])
         )
         assert eggroll.directions(parent.hash, each["signer"])[0, 0].tolist() == each["first_row"]
-    child = recompute(Recipe(parent.data, tuple(envelopes)), vectors["child_hash"])
+    child = recompute(CandidateRecipe(parent.data, tuple(envelopes)), vectors["child_hash"])
     assert child.policy.data.hex() == vectors["child"]

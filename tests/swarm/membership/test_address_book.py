@@ -1,31 +1,24 @@
-import pytest
-
 from gnusnode.home import Home
 from gnusnode.swarm.membership.address_book import LAST_BOOTSTRAP_RETRY_S, LAST_RETRY_S, AddressBook
+from gnusnode.swarm.membership.roster import Roster
 from gnusnode.swarm.protocol.address import Address, from_peer
-from tests.support.peer_messages import ALICE, BOB
+from tests.support.peer_messages import ALICE, ANNOUNCEMENT, BOB, ENVELOPE
 
 ADDRESS = Address("ip4", "127.0.0.1", 4001, peer=ALICE.peer_id)
 
 
-def test_members_are_remembered_and_suggested_addresses_are_not(tmp_path):
-    address_book = AddressBook(Home(tmp_path), [])
-    address_book.remember(ALICE.peer_id, (ADDRESS,))
-    address_book.suggest(BOB.peer_id, (ADDRESS,))
-    address_book.save()
-    assert AddressBook(Home(tmp_path), []).reachable() == [ALICE.peer_id]
-
-
-@pytest.mark.parametrize(
-    "text", ["{", '{"format": 1, "members": 3}', '{"format": 1, "members": {"x": 1}}']
-)
-def test_a_damaged_address_book_starts_empty(tmp_path, text):
-    (tmp_path / "peers.json").write_text(text)
-    assert AddressBook(Home(tmp_path), []).reachable() == []
+def test_members_addresses_outlive_a_restart_and_suggested_ones_do_not(tmp_path):
+    roster = Roster(Home(tmp_path), "ours")
+    roster.update(ANNOUNCEMENT, ENVELOPE)
+    AddressBook(roster, []).suggest(BOB.peer_id, (ADDRESS,))
+    roster.save()
+    restarted = AddressBook(Roster(Home(tmp_path), "ours"), [])
+    assert restarted.reachable() == [ALICE.peer_id]
+    assert restarted.addresses(ALICE.peer_id) == (ADDRESS,)
 
 
 def test_retries_slow_down_but_never_stop(tmp_path):
-    address_book = AddressBook(Home(tmp_path), [ADDRESS])
+    address_book = AddressBook(Roster(Home(tmp_path), "ours"), [ADDRESS])
     for peer_id, slowest in (ALICE.peer_id, LAST_BOOTSTRAP_RETRY_S), (BOB.peer_id, LAST_RETRY_S):
         address_book.missed(peer_id, "refused", 0)
         assert address_book.retry_at(peer_id) < 1

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from gnusnode.swarm.membership.clones import CLONE, DOMAIN, CloneClaim
+from gnusnode.swarm.membership.handshake import CLONE, CLONE_DOMAIN, CloneClaim
 from gnusnode.swarm.p2p import dialer
 from gnusnode.swarm.p2p.transport import Libp2pTransport
 from gnusnode.swarm.protocol.identity import load_identity
@@ -41,9 +41,9 @@ async def test_no_other_member_can_make_a_node_give_up_its_identity(hosts):
     till = await hosts.start("till")
     liar = await hosts.start("liar", till)
     await until(lambda: neighbours(liar) and neighbours(till))
-    instance, other = liar.network.directory.neighbours[peer_id(till)].instance, bytes(16)
-    signed_by_till = sign(till.network.identity, DOMAIN, other)  # which anyone can ask for
-    for proof in sign(liar.network.identity, DOMAIN, instance), signed_by_till:
+    instance, other = liar.network.roster.neighbours[peer_id(till)].instance, bytes(16)
+    signed_by_till = sign(till.network.identity, CLONE_DOMAIN, other)  # which anyone can ask for
+    for proof in sign(liar.network.identity, CLONE_DOMAIN, instance), signed_by_till:
         before = till.network.standing(peer_id(liar))
         async with liar.network.open(peer_id(till), CLONE) as stream:
             await stream.send(CloneClaim(instance, proof))
@@ -54,10 +54,10 @@ async def test_no_other_member_can_make_a_node_give_up_its_identity(hosts):
 async def test_under_a_hub_that_cannot_tell_them_apart_they_back_off_and_say_why(
     hosts, monkeypatch
 ):
-    async def as_released(*_):
+    async def cannot_tell(*_):
         pass
 
-    monkeypatch.setattr(Libp2pTransport, "_refuse_clone", as_released)
+    monkeypatch.setattr(Libp2pTransport, "_refuse_clone", cannot_tell)
     monkeypatch.setattr(dialer, "MAX_BRIEF", 1)
     hub = await hosts.start("hub")
     till = await hosts.start("till", hub, settings={"listen": ()})

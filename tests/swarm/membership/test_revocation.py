@@ -78,7 +78,7 @@ async def test_a_stolen_device_is_shut_out_and_an_offline_one_rejoins(tmp_path):
         await until(lambda: len(neighbours(hub)) == len(neighbours(online)) == 3)
         await hosts.stop(offline)
 
-        hub.adopt(issue(OPERATOR, 1, [peer_id(hub), *hub.address_book.members], [peer_id(stolen)]))
+        hub.adopt(issue(OPERATOR, 1, hub.known_members(), [peer_id(stolen)]))
         offline, disguised = await start("off", hub), await start("disguised", hub)
         kept = {peer_id(each) for each in (hub, online, offline)}
         await until(

@@ -11,8 +11,8 @@ from libp2p.pubsub.pb import rpc_pb2
 from libp2p.stream_muxer.yamux import yamux
 from libp2p.utils.varint import encode_uvarint, encode_varint_prefixed
 
-from gnusnode.swarm.membership.directory import PROFILES
-from gnusnode.swarm.p2p import kademlia, libp2p_patches
+from gnusnode.swarm.membership.roster import PROFILES
+from gnusnode.swarm.p2p import discovery, libp2p_patches
 from gnusnode.swarm.p2p.host import SPARE_CONNECTIONS, Host
 from gnusnode.swarm.protocol.address import Address
 from gnusnode.swarm.protocol.network import GossipTopic, StreamProtocol, Unreachable
@@ -99,7 +99,7 @@ async def test_a_stranger_gets_no_gossip_no_lookup_and_no_service(tmp_path, monk
                         )
                     )
             with pytest.raises(Unreachable):
-                await kademlia.find_nodes(visit, b"key")
+                await discovery.find_nodes(visit, b"key")
             assert ALICE.peer_id not in str(node.transport.gossip.peer_topics)
             await visit.gone.wait()
 

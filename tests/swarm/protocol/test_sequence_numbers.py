@@ -3,7 +3,7 @@ import time
 import pytest
 
 from gnusnode.home import Home
-from gnusnode.swarm.protocol.sequence_numbers import BLOCK, Sequencer
+from gnusnode.swarm.protocol.identity import BLOCK, Sequencer
 
 
 @pytest.mark.parametrize("clocks", [(2e9, 0), (0, 0), (1e12, -5)])

@@ -19,7 +19,7 @@ from gnusnode.swarm.protocol.keys import Keys, prove
 from gnusnode.swarm.protocol.network import GossipTopic, StreamProtocol
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope, decode, encode, sign
 from gnusnode.tenants import Tenant
-from tests.support.peer_messages import ALICE, ANNOUNCEMENT, BOB, MESSAGES
+from tests.support.peer_messages import ALICE, BOB, BODY, MESSAGES
 
 PROTOCOLS = Path(__file__).parents[3] / "protocols"
 VECTORS = json.loads((PROTOCOLS / "vectors" / "core.json").read_text())
@@ -61,7 +61,7 @@ def test_an_envelope_is_signed_as_the_text_says():
     )
     assert signed.hex() == vector["signed_bytes"]
     VerifyKey(envelope["key"]).verify(signed, envelope["signature"])
-    assert encode(sign(ALICE, vector["domain"], ANNOUNCEMENT, 7)).hex() == vector["bytes"]
+    assert encode(sign(ALICE, vector["domain"], BODY, 7)).hex() == vector["bytes"]
 
 
 def test_keys_are_derived_as_the_text_says():

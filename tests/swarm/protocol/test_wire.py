@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gnusnode.swarm.learning.outcome_events import Event
-from gnusnode.swarm.membership.directory import Announcement
+from gnusnode.swarm.membership.roster import Announcement
 from gnusnode.swarm.protocol.address import from_peer
 from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.swarm.protocol.wire import BadPeer, decode, encode, printable, sign, verify

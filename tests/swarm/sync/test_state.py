@@ -21,8 +21,8 @@ from gnusnode.swarm.sync.messages import (
     Sealed,
     SealedChannel,
     Want,
+    open_fragment,
 )
-from gnusnode.swarm.sync.signing import open_fragment
 from gnusnode.swarm.sync.state import Pull, SyncState
 from gnusnode.vtg.peers.fragment import LABEL, FragmentLabel
 from gnusnode.vtg.peers.fragment_store import FetchPreferences, FragmentStore

@@ -12,8 +12,7 @@ from nacl.signing import SigningKey
 from gnusnode.swarm.protocol.keys import Keys
 from gnusnode.swarm.protocol.wire import BadPeer, decode, encode
 from gnusnode.swarm.sync import messages
-from gnusnode.swarm.sync.messages import MAX_FRAME, Notice, Sealed, SealedChannel
-from gnusnode.swarm.sync.signing import open_fragment
+from gnusnode.swarm.sync.messages import MAX_FRAME, Notice, Sealed, SealedChannel, open_fragment
 from gnusnode.tenants import Tenant
 from gnusnode.vtg.states import StateHasher, family_tag
 from gnusnode.vtg.types import Anchor, EdgeKind, GraphScope
