@@ -11,8 +11,7 @@ from statistics import median
 
 from matplotlib import pyplot
 
-from gnusnode.bench.aggregate import tabulate
-from gnusnode.bench.results import read_runs
+from gnusnode.bench.results import read_runs, tabulate
 
 CHART = Path(__file__).parents[1] / "docs/speed.svg"
 ARMS = {

@@ -12,9 +12,9 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import fleet_demo
-from gnusnode.bench.aggregate import Series, gain, quotients, tabulate
 from gnusnode.bench.arms import own_arm
-from gnusnode.bench.runner import BenchRunner
+from gnusnode.bench.plan import BenchRunner
+from gnusnode.bench.results import Series, gain, quotients, tabulate
 from gnusnode.bench.temp_nodes import TempNodes
 from gnusnode.bench.workload import choose_cases
 from gnusnode.errors import GnusError

@@ -14,12 +14,12 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from gnusnode.bench.client import Client
 from gnusnode.bench.process import serving_node
 from gnusnode.bench.temp_nodes import LOOPBACK
 from gnusnode.bench.workload import BenchError
 from gnusnode.constants import Json
 from gnusnode.errors import GnusError
+from gnusnode.examples.client import ChatClient
 from gnusnode.model.settings import AUTO
 
 MODEL = "smollm2-135m"  # the quickest to teach
@@ -59,7 +59,7 @@ class Shop(ExitStack):
     def __init__(self, folder: Path, settings: Sequence[str]) -> None:
         super().__init__()
         self.folder = folder
-        self.tills: dict[str, Client] = {}
+        self.tills: dict[str, ChatClient] = {}
         self._stops: dict[str, ExitStack] = {}
         self._settings = [f"swarm.key_file={folder}/swarm.key", "model.threads=1", *settings]
         self.command("swarm", "init", "--key-file", "swarm.key", quiet=True)
@@ -104,7 +104,7 @@ class Shop(ExitStack):
             passed += [name] * (right >= RIGHT * len(questions))
         return passed
 
-    def _start(self, name: str, model: str, flags: list[str]) -> Client:
+    def _start(self, name: str, model: str, flags: list[str]) -> ChatClient:
         settings, flags = [*self._settings, f"node.name={name}"], [*flags, "--listen", LOOPBACK]
         stop = self._stops[name] = self.enter_context(ExitStack())
         return stop.enter_context(serving_node(self.folder / name, model, settings, flags)).client

@@ -28,17 +28,16 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from gnusnode.bench.arms import Arm, ArmServer, arm_names
-from gnusnode.bench.client import TimedReply, timed_stream
-from gnusnode.bench.external_server import adapted, tools_as_schema, warm_up
-from gnusnode.bench.plan import Plan
+from gnusnode.bench.arms import Arm, ArmServer, adapted, arm_names, tools_as_schema, warm_up
+from gnusnode.bench.plan import BenchPlan, BenchRunner
 from gnusnode.bench.process import serving
 from gnusnode.bench.report import print_report
-from gnusnode.bench.runner import BenchRunner
 from gnusnode.bench.workload import choose_cases
 from gnusnode.cli.progress import progress_bars
 from gnusnode.constants import Json
 from gnusnode.errors import GnusError
+from gnusnode.examples.asking import ChatReply
+from gnusnode.examples.client import timed_stream
 from gnusnode.examples.example import Example, by_family, first_of_each
 from gnusnode.model.files import cache
 from gnusnode.model.progress import Progress
@@ -112,7 +111,7 @@ class Peer:
                 known["response_format"] = {"type": "json_object", "schema": schema}
             yield from llama.create_chat_completion(body["messages"], stream=True, **known)
 
-        def ask(body: Json) -> TimedReply:
+        def ask(body: Json) -> ChatReply:
             return timed_stream(chunks(body))
 
         threads = {"n_threads": self.threads, "n_threads_batch": self.threads}
@@ -150,7 +149,7 @@ def search(peer: Peer, measured: dict[str, list[Example]], tries: int) -> dict[s
     return {family: min(ms, key=ms.__getitem__) for family, ms in times.items()}
 
 
-def best_flags(peer: Peer, plan: Plan, options: argparse.Namespace) -> dict[str, str]:
+def best_flags(peer: Peer, plan: BenchPlan, options: argparse.Namespace) -> dict[str, str]:
     kept, families = options.best, by_family(plan.measured)
     best = json.loads(kept.read_text()) if kept and kept.exists() else {}
     if unknown := {family: cases for family, cases in families.items() if family not in best}:
@@ -160,7 +159,7 @@ def best_flags(peer: Peer, plan: Plan, options: argparse.Namespace) -> dict[str,
     return {family: best[family] for family in families}
 
 
-def rival_arms(peer: Peer, plan: Plan, options: argparse.Namespace) -> list[Arm]:
+def rival_arms(peer: Peer, plan: BenchPlan, options: argparse.Namespace) -> list[Arm]:
     best = best_flags(peer, plan, options)
     families = list(best)
     print("llama best:", json.dumps(best, indent=2))
@@ -203,7 +202,7 @@ def parse_options() -> argparse.Namespace:
 def main() -> None:
     options = parse_options()
     measured, warm = choose_cases(options.files, options.warm, options.limit, options.warm_limit)
-    plan = Plan(
+    plan = BenchPlan(
         measured,
         warm,
         arm_names(options.arms),

@@ -29,7 +29,7 @@ from gnusnode.chat.roles import role_of
 from gnusnode.config import load_config
 from gnusnode.constants import DEFAULT_TENANT, MB
 from gnusnode.examples.example import by_family, first_of_each
-from gnusnode.examples.reader import read_examples
+from gnusnode.examples.files import read_examples
 from gnusnode.home import Home
 from gnusnode.node import _without_daemon
 from gnusnode.train.requests import jobs_of

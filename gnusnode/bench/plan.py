@@ -1,25 +1,33 @@
-"""One benchmark, from its options to its runs."""
+"""One benchmark, from its options to its runs. Each run of ours has a new process and home."""
 
 import os
 import platform
+import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+import trio
+
 from gnusnode import __version__
-from gnusnode.bench.arms import Arm, needs_warming, own_arm
-from gnusnode.bench.results import Run, results_writer
-from gnusnode.bench.runner import BenchRunner
+from gnusnode.bench.arms import Arm, Ask, needs_warming, own_arm
+from gnusnode.bench.process import peak_memory_mb
+from gnusnode.bench.results import Keep, Measurement, Run, results_writer
 from gnusnode.bench.temp_nodes import TempNodes, kept_snapshot
-from gnusnode.bench.workload import BenchError, prompt_digest
+from gnusnode.bench.workload import BenchError, digest, mixed, primers, prompt_digest
 from gnusnode.constants import Json
-from gnusnode.examples.example import Example
+from gnusnode.examples.asking import ask_all, in_thread
+from gnusnode.examples.client import RequestFailed
+from gnusnode.examples.example import Example, by_family
+from gnusnode.examples.judge import judge
 from gnusnode.model.files import cache
-from gnusnode.model.progress import Progress
+from gnusnode.model.progress import Progress, unreported
 
 
 @dataclass(frozen=True)
-class Plan:
+class BenchPlan:
     """The model, requests and arms of one benchmark."""
 
     measured: Sequence[Example]
@@ -71,3 +79,68 @@ class Plan:
             "machine": platform.machine(),
             "cores": os.cpu_count(),
         }
+
+
+@dataclass(frozen=True)
+class BenchRunner:
+    """Sends the requests to each arm, and records the measurements."""
+
+    cases: Sequence[Example]
+    temperature: float = 0.0
+    keep: Keep | None = None
+    progress: Progress = unreported
+
+    def in_turns(self, arms: Sequence[Arm], runs: int) -> Iterator[Run]:
+        for number in range(1, runs + 1):
+            for arm in arms:
+                yield self.run(arm, f"Run {number} of {runs}: {arm.name}")
+
+    def run(self, arm: Arm, stage: str) -> Run:
+        cases = [case for case in self.cases if not arm.families or case.family in arm.families]
+        batches = [mixed(cases)] if arm.clients > 1 else list(by_family(cases).values())
+        samples: list[Measurement] = []
+        busy_s = 0.0
+
+        def progress(stage: str, done: int, _: int) -> None:
+            self.progress(stage, len(samples) + done, len(cases))
+
+        self.progress(stage, 0, len(cases))
+        with arm.open() as server:
+            for batch in batches:
+                # A server in service has its usual system prompts cached, cold or warm.
+                for primer in primers(batch):
+                    with suppress(RequestFailed):
+                        server.ask(primer.request)
+                start = time.perf_counter()
+                measure = partial(self._measure, server.ask)
+                samples += trio.run(ask_all, measure, batch, progress, stage, arm.clients)
+                busy_s += time.perf_counter() - start
+            peak_mb = peak_memory_mb(server.pid) if server.pid else None
+        run = Run(arm.name, arm.rival, arm.clients, busy_s, server.start_s, peak_mb, (*samples,))
+        if self.keep:
+            self.keep(run)
+        return run
+
+    async def _measure(self, ask: Ask, case: Example) -> Measurement:
+        prompt = prompt_digest(case)
+        request = {"seed": int(prompt[:7], 16)} | case.request | {"temperature": self.temperature}
+        try:
+            reply = await in_thread(ask, request)
+        except RequestFailed as refusal:
+            sample = Measurement(case.id, case.family, prompt, refusal=str(refusal))
+        else:
+            sample = Measurement(
+                case.id,
+                case.family,
+                prompt,
+                answer=digest([reply.tool, reply.text]),
+                right=judge(case, reply.message).right if case.is_labelled else None,
+                wall_ms=reply.ms,
+                decode_ms=reply.decode_ms or 0,
+                tokens=reply.tokens,
+                usage=reply.usage,
+                gnus=reply.gnus,
+            )
+        if self.keep:
+            self.keep(sample)
+        return sample

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from gnusnode.bench.client import Client
 from gnusnode.bench.workload import BenchError
 from gnusnode.constants import MB
 from gnusnode.errors import GnusError
+from gnusnode.examples.client import ChatClient, ServerError
 from gnusnode.home import Home
 
 _START_S = 300
@@ -28,14 +28,15 @@ _LOG_TAIL_BYTES = 1500
 class ServerProcess:
     """A running server, and how long it took to start."""
 
-    client: Client
+    client: ChatClient
     pid: int
     start_s: float  # until /health said yes
 
 
 @contextmanager
 def serving(command: Sequence[str], socket: Path) -> Iterator[ServerProcess]:
-    with tempfile.TemporaryFile() as log, closing(Client(str(socket))) as client:
+    """Its client tries no request again, which would count as the server's time."""
+    with tempfile.TemporaryFile() as log, closing(ChatClient(str(socket), retries=0)) as client:
         started = time.monotonic()
         try:
             process = subprocess.Popen(
@@ -44,7 +45,7 @@ def serving(command: Sequence[str], socket: Path) -> Iterator[ServerProcess]:
         except OSError as error:
             raise BenchError(f"Cannot run {command[0]}: {error.strerror}.") from None
         try:
-            while not client.is_ready():
+            while not _is_ready(client):
                 if process.poll() is not None or time.monotonic() > started + _START_S:
                     raise BenchError(f"The server did not start. Its log ends:\n{_tail(log)}")
                 time.sleep(_POLL_S)
@@ -92,6 +93,14 @@ def peak_memory_mb(pid: int) -> float | None:
         return None
     peak = re.search(r"VmHWM:\s*(\d+) kB", status)
     return int(peak[1]) * 1024 / MB if peak else None
+
+
+def _is_ready(client: ChatClient) -> bool:
+    try:
+        client.get("/health")
+    except ServerError:
+        return False
+    return True
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:

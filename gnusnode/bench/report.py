@@ -8,9 +8,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from gnusnode.bench.aggregate import Ratio, Series, gain, quotients, tabulate, whole_runs
 from gnusnode.bench.arms import SPLIT
-from gnusnode.bench.results import Run
+from gnusnode.bench.results import Ratio, Run, Series, gain, quotients, tabulate, whole_runs
 
 Families = Mapping[str, Mapping[str, Series]]
 Rows = Iterator[tuple[object, ...]]

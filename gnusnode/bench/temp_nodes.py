@@ -5,14 +5,16 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+
+import trio
 
 from gnusnode.bench.process import ServerProcess, run_command, serving_node
 from gnusnode.bench.workload import BenchError, digest, mixed, prompt_digest
 from gnusnode.constants import Json
 from gnusnode.engine.cost_profiler import FORMAT as COSTS_FORMAT
+from gnusnode.examples.asking import ask_all, in_thread
 from gnusnode.examples.client import RequestFailed
 from gnusnode.examples.example import Example
 from gnusnode.home import Home, VersionedJsonFile, replace_file
@@ -62,9 +64,9 @@ class TempNodes:
     def _answer(
         self, new: Sequence[Example], served: set[str], progress: Progress, train_minutes: float
     ) -> None:
-        def learn(case: Example) -> None:
+        async def learn(case: Example) -> None:
             try:
-                node.client.ask(case.request | {"temperature": 0})
+                await in_thread(node.client.ask, case.request | {"temperature": 0})
             except RequestFailed as error:
                 raise BenchError(f"The node refused {case.id}: {error}") from None
             served.add(prompt_digest(case))
@@ -72,12 +74,8 @@ class TempNodes:
         progress("Warming", 0, len(new))
         flags = ["--listen", LOOPBACK] if train_minutes else []  # only a member can publish
         try:
-            with (
-                self._running(self._snapshot, (), flags) as node,
-                clients(_WARMING_CLIENTS) as pool,
-            ):
-                for done, _ in enumerate(pool.map(learn, new), 1):
-                    progress("Warming", done, len(new))
+            with self._running(self._snapshot, (), flags) as node:
+                trio.run(ask_all, learn, new, progress, "Warming", _WARMING_CLIENTS)
                 if train_minutes:
                     progress("Training a head", 0, 1)
                     self._train(train_minutes)
@@ -177,16 +175,6 @@ def kept_snapshot(
             f"Cannot use {error.filename}: {error.strerror}. Try --snapshot."
         ) from None
     return snapshot
-
-
-@contextmanager
-def clients(count: int) -> Iterator[ThreadPoolExecutor]:
-    """Threads that drop the requests still waiting as soon as one fails, or on Ctrl-C."""
-    pool = ThreadPoolExecutor(count)
-    try:
-        yield pool
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _wait_for_a_peer(node: ServerProcess) -> None:

@@ -8,8 +8,8 @@ from itertools import chain, zip_longest
 from pathlib import Path
 
 from gnusnode.errors import GnusError
-from gnusnode.examples.example import Example, by_family, first_of_each
-from gnusnode.examples.reader import read_examples
+from gnusnode.examples.example import TOKEN_CAPS, Example, by_family, first_of_each
+from gnusnode.examples.files import read_examples
 
 # The project wrote these. No edit is among the warming requests: it would teach the measured file.
 SAMPLE_MEASURED = Path(__file__).parent / "sample/measured.jsonl"
@@ -54,7 +54,7 @@ def primers(cases: Sequence[Example]) -> list[Example]:
             m for m in case.request["messages"][:1] if m.get("role") in ("system", "developer")
         ]
         messages = [*system, {"role": "user", "content": "."}]
-        caps = [cap for cap in ("max_tokens", "max_completion_tokens") if cap in case.request]
+        caps = [cap for cap in TOKEN_CAPS if cap in case.request]
         limits = dict.fromkeys(caps or ["max_tokens"], PRIMER_TOKENS)
         request = case.request | {"messages": messages} | limits
         return Example(f"primer for {case.id}", case.family, request)

@@ -1,96 +1,94 @@
-"""Puts an example's request to a server, or to an answerer in this process."""
+"""Puts requests to a model, several at once. `client.py` has the asker for servers."""
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import trio
 
 from gnusnode.api.openai.to_jobs import RequestDefaults
 from gnusnode.chat.job import Answer, Answerer
 from gnusnode.constants import Json
-from gnusnode.errors import BadRequest, VerificationFailed
-from gnusnode.examples.client import ChatClient, RequestFailed, ServerError
-from gnusnode.examples.example import Example, assistant_message, calls_of, text_of
+from gnusnode.errors import BadRequest, VerificationFailed, first_error
+from gnusnode.examples.example import Example, assistant_message, calls_of
+from gnusnode.model.progress import Progress
 
-# The key, the model or the address is wrong, so the next request would fail too.
-_FATAL_STATUSES = (401, 403, 404, 405)
+T = TypeVar("T")
+
+# How servers say that an answer is whole.
+_WHOLE = ("stop", "tool_calls", "eos", "eos_token", "end_turn", "stop_sequence", "tool_use")
 
 
 @dataclass(frozen=True)
-class Reply:
+class ChatReply:
     """An answer, or the reason why there is none."""
 
-    message: Json
-    cut_short: bool = False  # by max_tokens or the context
+    message: Json = field(default_factory=lambda: assistant_message(""))
+    finish_reason: str = "stop"
     confidence: float | None = None
     logprob: float | None = None  # only from an answerer
     specialist: str | None = None  # its name and version
-    refusal: str | None = None
+    refusal: str | None = None  # the request cannot be answered as it stands
+    outage: str | None = None  # the server failed, which says nothing of its answers
+    # The rest is only from a server.
+    ms: float = 0.0  # of the try that was answered
+    decode_ms: float | None = None  # from the first token to the last
+    tokens: int = 0
+    usage: Json = field(default_factory=dict)
+    gnus: Json = field(default_factory=dict)
+
+    @property
+    def cut_short(self) -> bool:
+        """By max_tokens, the context or a filter."""
+        return self.finish_reason.lower() not in _WHOLE
+
+    @property
+    def tool(self) -> str | None:
+        """Of the first call."""
+        return next((call.name for call in calls_of(self.message)), None)
+
+    @property
+    def text(self) -> str:
+        """The calls' arguments, or else the content."""
+        calls = calls_of(self.message)
+        return "".join(call.arguments for call in calls) if calls else str(self.message["content"])
 
 
-Ask = Callable[[Example], Awaitable[Reply]]
+Ask = Callable[[Example], Awaitable[ChatReply]]
 
 
-class ServerAsker:
-    """An `Ask` that sends each request as it stands. A gnusnode is told not to learn from it."""
+async def ask_all(
+    ask: Callable[[Example], Awaitable[T]],
+    examples: Sequence[Example],
+    progress: Progress,
+    stage: str,
+    clients: int,
+) -> list[T]:
+    """What `ask` gives for each example, in their order. An error stops the others."""
+    results: dict[int, T] = {}
+    waiting = enumerate(examples)
 
-    def __init__(
-        self,
-        client: ChatClient,
-        model: str | None = None,
-        specialist: str | bool | None = None,
-        tenant: str | None = None,
-    ) -> None:
-        """`model` answers, else the request's if the server lists that, else its first."""
-        self._client = client
-        given = {"learn": False, "specialist": specialist, "tenant": tenant}
-        self._gnus = {key: value for key, value in given.items() if value is not None}
-        owners = self._models(required=model is None)
-        self._choices = [] if model else list(owners)
-        self.model = model or next(iter(owners), "")
-        self.is_node = "gnusnode" in owners.values()
-        if specialist and not self.is_node:
-            raise ServerError(f"{client.address} is not a gnusnode, so it has no specialists.")
+    async def client() -> None:
+        for index, example in waiting:
+            results[index] = await ask(example)
+            progress(stage, len(results), len(examples))
 
-    def _models(self, *, required: bool) -> dict[str, object]:
-        """Each one's name and owner."""
-        try:
-            listed = self._client.get("/v1/models")
-        except RequestFailed as error:
-            if required:
-                raise ServerError(f"{self._client.address} lists no models: {error}") from None
-            return {}
-        with self._client.as_server_errors():
-            return {model["id"]: model.get("owned_by") for model in listed.get("data") or ()}
+    progress(stage, 0, len(examples))
+    try:
+        async with trio.open_nursery() as nursery:
+            for _ in range(clients):
+                nursery.start_soon(client)
+    except BaseExceptionGroup as group:
+        if group.subgroup(KeyboardInterrupt):
+            raise KeyboardInterrupt from None
+        raise first_error(group) or group from None
+    return [results[index] for index in range(len(examples))]
 
-    async def __call__(self, example: Example) -> Reply:
-        return await trio.to_thread.run_sync(self._ask, example.request, abandon_on_cancel=True)
 
-    def _ask(self, request: Json) -> Reply:
-        try:
-            response = self._client.complete(self._body(request))
-        except RequestFailed as error:
-            if error.status in _FATAL_STATUSES:
-                raise ServerError(f"{self._client.address} answered {error}") from None
-            return _refused(error)
-        with self._client.as_server_errors():
-            choice, gnus = response["choices"][0], response.get("gnus") or {}
-            message, used = choice["message"], gnus.get("specialist")
-            return Reply(
-                assistant_message(text_of(message.get("content")), calls_of(message)),
-                cut_short=choice.get("finish_reason") == "length",
-                confidence=gnus.get("confidence"),
-                specialist=_title(used["name"], used["version"]) if used else None,
-            )
-
-    def _body(self, request: Json) -> Json:
-        if self.model and request.get("model") not in self._choices:
-            request = request | {"model": self.model}
-        if self.is_node:
-            return request | {"gnus": (request.get("gnus") or {}) | self._gnus}
-        # Other servers may refuse keys that only we, or only fine-tuning files, have.
-        messages = [_without(message, "weight") for message in request["messages"]]
-        return _without(request, "gnus") | {"messages": messages}
+async def in_thread(send: Callable[[Json], ChatReply], request: Json) -> ChatReply:
+    """Ctrl-C does not wait for it, and it does not wait for one of trio's 40 threads."""
+    own = trio.CapacityLimiter(1)
+    return await trio.to_thread.run_sync(send, request, abandon_on_cancel=True, limiter=own)
 
 
 @dataclass(frozen=True)
@@ -100,31 +98,19 @@ class LocalAsker:
     answerer: Answerer
     defaults: RequestDefaults
 
-    async def __call__(self, example: Example) -> Reply:
+    async def __call__(self, example: Example) -> ChatReply:
         job = example.job(self.defaults)
         job = replace(job, options=replace(job.options, learn=False))
         try:
             async with self.answerer.answer(job) as events:
                 [answer] = [event async for event in events if isinstance(event, Answer)]
         except (BadRequest, VerificationFailed) as error:
-            return _refused(error)
+            return ChatReply(refusal=str(error))
         used = answer.specialist
-        return Reply(
+        return ChatReply(
             assistant_message(answer.content, answer.calls),
-            cut_short=answer.finish_reason == "length",
-            confidence=answer.confidence,
-            logprob=answer.logprob,
-            specialist=_title(used.name, used.version) if used else None,
+            answer.finish_reason,
+            answer.confidence,
+            answer.logprob,
+            specialist=f"{used.name} v{used.version}" if used else None,
         )
-
-
-def _refused(error: Exception) -> Reply:
-    return Reply(assistant_message(""), refusal=str(error))
-
-
-def _title(name: str, version: object) -> str:
-    return f"{name} v{version}"
-
-
-def _without(fields: Json, key: str) -> Json:
-    return {name: value for name, value in fields.items() if name != key}

@@ -2,14 +2,11 @@
 
 import math
 import statistics
-import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-import trio
-
-from gnusnode.examples.asking import Ask, Reply
+from gnusnode.examples.asking import Ask, ChatReply, ask_all
 from gnusnode.examples.example import Example
 from gnusnode.examples.judge import Field, Judgement, judge
 from gnusnode.model.progress import Progress, unreported
@@ -50,30 +47,43 @@ class Result:
     """One example's reply, and its judgement."""
 
     example: Example
-    reply: Reply
-    judgement: Judgement  # with no fields if the request was refused
-    ms: float
+    reply: ChatReply
+    judgement: Judgement | None  # None if there is no answer
+
+    @classmethod
+    def of(cls, example: Example, reply: ChatReply) -> "Result":
+        is_answered = reply.refusal is None and reply.outage is None
+        return cls(example, reply, judge(example, reply.message) if is_answered else None)
+
+    @property
+    def fields(self) -> tuple[Field, ...]:
+        return self.judgement.fields if self.judgement else ()
 
     @property
     def right(self) -> bool:
-        return self.reply.refusal is None and self.judgement.right
+        return self.judgement is not None and self.judgement.right
 
 
 @dataclass(frozen=True)
-class Report:
+class Evaluation:
     """The results of an evaluation, in the order of its examples."""
 
     results: tuple[Result, ...]
 
     @property
     def right(self) -> Share:
-        return Share.of(result.right for result in self.results)
+        """Of the requests that met no outage."""
+        return Share.of(result.right for result in self.results if not result.reply.outage)
 
-    def by_family(self) -> dict[str, "Report"]:
+    @property
+    def outages(self) -> list[str]:
+        return [result.reply.outage for result in self.results if result.reply.outage]
+
+    def by_family(self) -> dict[str, "Evaluation"]:
         families: dict[str, list[Result]] = {}
         for result in self.results:
             families.setdefault(result.example.family, []).append(result)
-        return {family: Report(tuple(results)) for family, results in families.items()}
+        return {family: Evaluation(tuple(results)) for family, results in families.items()}
 
     def fields(self) -> dict[str, Share]:
         """The fields that are most often wrong come first."""
@@ -101,11 +111,11 @@ class Report:
 
     def latency_ms(self, share: float) -> float | None:
         """The time within which this share of the answered requests were whole."""
-        times = sorted(result.ms for result in self.results if result.reply.refusal is None)
+        times = sorted(result.reply.ms for result in self.results if result.judgement)
         return times[math.ceil(share * len(times)) - 1] if times else None
 
     def _fields(self) -> list[Field]:
-        return [field for result in self.results for field in result.judgement.fields]
+        return [field for result in self.results for field in result.fields]
 
     def _rated(self) -> list[tuple[float, bool]]:
         return [(c, r.right) for r in self.results if (c := r.reply.confidence) is not None]
@@ -118,22 +128,7 @@ async def evaluate(
     *,
     stage: str = "Asking",
     clients: int = 1,
-) -> Report:
+) -> Evaluation:
     """The examples must be labelled. A request that is refused counts as wrong."""
-    results: dict[int, Result] = {}
-    waiting = enumerate(examples)
-
-    async def client() -> None:
-        for index, example in waiting:
-            start = time.perf_counter()
-            reply = await ask(example)
-            ms = 1000 * (time.perf_counter() - start)
-            judgement = judge(example, reply.message) if reply.refusal is None else Judgement(())
-            results[index] = Result(example, reply, judgement, ms)
-            progress(stage, len(results), len(examples))
-
-    progress(stage, 0, len(examples))
-    async with trio.open_nursery() as nursery:
-        for _ in range(clients):
-            nursery.start_soon(client)
-    return Report(tuple(results[index] for index in range(len(examples))))
+    replies = await ask_all(ask, examples, progress, stage, clients)
+    return Evaluation(tuple(map(Result.of, examples, replies)))

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from gnusnode.api.bodies import read_body
 from gnusnode.api.openai import schemas
@@ -11,6 +12,10 @@ from gnusnode.chat.job import Job
 from gnusnode.constants import Json
 from gnusnode.errors import BadRequest, GnusError
 from gnusnode.model.messages import ToolCall
+
+TOKEN_CAPS = ("max_tokens", "max_completion_tokens")
+_TEXT_PARTS = ("text", "output_text")
+_THOUGHT_PARTS = ("thinking", "redacted_thinking", "reasoning")
 
 
 class ExampleError(GnusError):
@@ -97,9 +102,8 @@ class Example:
 
     def line(self) -> Json:
         """The line of a file that reads as this example."""
-        fields = {key: value for key, value in vars(self).items() if value is not None}
-        del fields["where"]
-        return fields
+        fields = without(vars(self), "where")
+        return {key: value for key, value in fields.items() if value is not None}
 
 
 def assistant_message(content: str, calls: Iterable[ToolCall] = ()) -> Json:
@@ -130,6 +134,29 @@ def text_of(content: object) -> str:
         case [{"type": "text", "text": str()}, *_]:
             return "\n".join(str(p.get("text", "")) for p in content if isinstance(p, dict))
     return compact(content)
+
+
+def texts_of_answer(content: Any) -> list[str]:
+    """The texts in an assistant's content, without its thinking parts."""
+    match content:
+        case [{"type": kind}, *_] if kind in (*_TEXT_PARTS, *_THOUGHT_PARTS, "refusal"):
+            check_parts(content)
+            return [part["text"] for part in content if _is_text(part) and not part.get("thought")]
+    return [text_of(content)]
+
+
+def check_parts(content: object) -> None:
+    for index, part in enumerate(content if isinstance(content, list) else ()):
+        if _is_text(part) and not isinstance(part.get("text"), str):
+            raise ExampleError(f"`content[{index}]` is a text part with no `text`.")
+
+
+def _is_text(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in _TEXT_PARTS
+
+
+def without(fields: Json, *keys: str) -> Json:
+    return {key: value for key, value in fields.items() if key not in keys}
 
 
 def compact(value: object) -> str:

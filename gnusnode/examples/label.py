@@ -8,18 +8,18 @@ import os
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import trio
 
 from gnusnode.chat.verification import VerifierRunner
-from gnusnode.examples.asking import Reply, ServerAsker
+from gnusnode.examples.asking import ChatReply, ask_all
 from gnusnode.examples.check import wrong_use_of_tools
-from gnusnode.examples.client import ChatClient, ServerError
-from gnusnode.examples.example import Example, ExampleError, text_of
+from gnusnode.examples.client import ChatClient, ServerAsker, ServerError
+from gnusnode.examples.example import TOKEN_CAPS, Example, ExampleError, text_of
+from gnusnode.examples.files import append_examples, parse_answer, read_examples
 from gnusnode.examples.judge import request_key
-from gnusnode.examples.reader import parse_answer, read_examples
-from gnusnode.examples.writer import append_examples
 from gnusnode.model.messages import Message, Tool
 from gnusnode.model.progress import Progress, unreported
 from gnusnode.verifiers.settings import VerifySettings
@@ -27,8 +27,8 @@ from gnusnode.verifiers.verifier import VerifierInput
 
 KEY_VARIABLE = "TEACHER_API_KEY"
 CLIENTS = 4
-RETRIES = 5
-MAX_REFUSALS = 8  # in a row: by then the fault is not one request's
+THINKING_TOKENS = 8192
+MAX_REFUSALS = 8  # before any answer: by then the fault is not one request's
 
 
 @dataclass(frozen=True)
@@ -51,12 +51,13 @@ async def label(
     if not lacking:
         return Labelled(list(examples), [])
     earlier = _saved(path)
-    refusals = []
+    remarks = []
     if new := [example for key, example in lacking.items() if key not in earlier]:
         append_examples(path, [])  # fail before anything is paid for
-        with closing(ChatClient(url, os.getenv(KEY_VARIABLE), RETRIES)) as client:
-            ask = await trio.to_thread.run_sync(ServerAsker, client, model, abandon_on_cancel=True)
-            refusals = await _Labeller(ask, path, progress).run(new)
+        with closing(ChatClient(url, os.getenv(KEY_VARIABLE))) as client:
+            connect = partial(ServerAsker, client, model, {"learn": False})
+            ask = await trio.to_thread.run_sync(connect, abandon_on_cancel=True)
+            remarks = await _Labeller(ask, path, is_proven=bool(earlier)).run(new, progress)
     saved = _saved(path)
     found = [saved[key] for key in lacking if key in saved]
     answered = [example for example in found if example.answer is not None]
@@ -69,48 +70,54 @@ async def label(
             f"Answers that failed a check: {len(rejected)}. Give such a line an `answer`, or "
             f"delete it to ask again. The first is {rejected[0].where}."
         )
-    if refusals:
-        notes.append(f"Requests that the teacher refused: {len(refusals)}. {refusals[0]}")
-    return Labelled([*(each for each in examples if each.is_labelled), *answered], notes)
+    return Labelled([*(each for each in examples if each.is_labelled), *answered], notes + remarks)
 
 
 class _Labeller:
     """Asks the teacher, verifies each answer, and saves it as it comes."""
 
-    def __init__(self, ask: ServerAsker, path: Path, progress: Progress) -> None:
-        self._ask, self._path, self._progress = ask, path, progress
+    def __init__(self, ask: ServerAsker, path: Path, *, is_proven: bool) -> None:
+        """`is_proven`: some requests have an answer already, so refusals are the others' fault."""
+        self._ask, self._path, self._is_proven = ask, path, is_proven
         self._verifiers = VerifierRunner(VerifySettings())
         self._refusals: list[str] = []
-        self._done = self._refused_in_a_row = 0
 
-    async def run(self, examples: Sequence[Example]) -> list[str]:
-        """The refusals."""
-        waiting, stage = iter(examples), f"Labelling with {self._ask.model or 'the teacher'}"
-
-        async def client() -> None:
-            for example in waiting:
-                await self._label(example)
-                self._done += 1
-                self._progress(stage, self._done, len(examples))
-
-        self._progress(stage, 0, len(examples))
+    async def run(self, examples: Sequence[Example], progress: Progress) -> list[str]:
+        """Sentences on the requests that got no answer."""
+        stage = f"Labelling with {self._ask.model or 'the teacher'}"
         try:
-            async with trio.open_nursery() as nursery:
-                for _ in range(CLIENTS):
-                    nursery.start_soon(client)
+            replies = await ask_all(self._label, examples, progress, stage, CLIENTS)
         finally:
             await self._verifiers.checker.aclose()
-        return self._refusals
+        notes = self._ask.notes
+        if self._refusals:
+            notes.append(
+                f"Requests that the teacher refused: {len(self._refusals)}. {self._refusals[0]}"
+            )
+        if outages := [reply.outage for reply in replies if reply.outage]:
+            note = (
+                f"The teacher failed on {len(outages)} requests, which the same command asks "
+                f"again. The first: {outages[0]}"
+            )
+            if self._ask.has_given_up or not self._is_proven:
+                raise ServerError(note)
+            notes.append(note)
+        return notes
 
-    async def _label(self, example: Example) -> None:
+    async def _label(self, example: Example) -> ChatReply:
         reply = await self._ask(example)
+        if reply.finish_reason == "length" and not reply.text.strip():
+            reply = await self._ask(_with_room_to_think(example))
         if reply.refusal is not None:
             self._refusals.append(f"{example.where}: {reply.refusal}")
-            self._refused_in_a_row += 1
-            if self._refused_in_a_row >= MAX_REFUSALS:
+            if len(self._refusals) >= MAX_REFUSALS and not self._is_proven:
                 raise ServerError(f"The teacher refuses every request. {self._refusals[-1]}")
-            return
-        self._refused_in_a_row = 0
+        elif reply.outage is None:
+            self._is_proven = True
+            await self._save(example, reply)
+        return reply
+
+    async def _save(self, example: Example, reply: ChatReply) -> None:
         answered = replace(
             example.last_turn_only(), answer=reply.message, model_labelled=self._ask.model or "yes"
         )
@@ -119,9 +126,9 @@ class _Labeller:
             line |= {"answer": None, "unsure_answer": reply.message, "problem": problem}
         append_examples(self._path, [line])
 
-    async def _problem(self, example: Example, reply: Reply) -> str | None:
+    async def _problem(self, example: Example, reply: ChatReply) -> str | None:
         if reply.cut_short:
-            return "It was cut short."
+            return f"It was cut short: {reply.finish_reason}."
         if not (example.calls or example.content.strip()):
             return "It is empty."
         if problem := wrong_use_of_tools(example):
@@ -135,6 +142,14 @@ class _Labeller:
         except ExampleError as error:
             return str(error)
         return None
+
+
+def _with_room_to_think(example: Example) -> Example:
+    """A cap that suits a small model's answer may be used up by the teacher's thought."""
+    request = example.request
+    caps = {cap: request[cap] for cap in TOKEN_CAPS if isinstance(request.get(cap), int)}
+    raised = {cap: tokens + THINKING_TOKENS for cap, tokens in caps.items()}
+    return replace(example, request=request | raised)
 
 
 def _verifier_input(example: Example) -> VerifierInput:

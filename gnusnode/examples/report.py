@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from gnusnode.constants import Json
-from gnusnode.examples.evaluation import SURE, Report, Result, Share
+from gnusnode.examples.evaluation import SURE, Evaluation, Result, Share
 from gnusnode.examples.judge import no_tool_fits
 
 SHOWN_FIELDS = 12
@@ -13,15 +13,16 @@ SHOWN_ANSWERS = 3
 _WIDTH = 100
 
 
-def as_json(report: Report) -> Json:
+def as_json(report: Evaluation) -> Json:
     families = {name: _figures(part) for name, part in report.by_family().items()}
     return _figures(report) | {"families": families, "answers": [*map(_answer, report.results)]}
 
 
-def _figures(report: Report) -> Json:
+def _figures(report: Evaluation) -> Json:
     rated = {"surer_half": _share(report.surer_half()), "sure": _share(report.sure())}
     return _share(report.right) | {
         "refused": sum(result.reply.refusal is not None for result in report.results),
+        "unanswered": len(report.outages),
         "cut_short": sum(result.reply.cut_short for result in report.results),
         "latency_ms": {"median": report.latency_ms(0.5), "p95": report.latency_ms(0.95)},
         "specialists": report.specialists(),
@@ -39,18 +40,19 @@ def _share(share: Share) -> Json:
 
 
 def _answer(result: Result) -> Json:
-    example = result.example
+    example, reply = result.example, result.reply
+    shown = ("message", "cut_short", "confidence", "specialist", "refusal", "outage")
     return {
         "id": example.id,
         "family": example.family,
-        "right": result.right,
-        "ms": round(result.ms, 1),
-        **{key: value for key, value in vars(result.reply).items() if key != "logprob"},
-        "wrong_fields": [field.name for field in result.judgement.fields if not field.right],
+        "right": None if reply.outage else result.right,
+        "ms": round(reply.ms, 1),
+        **{key: getattr(reply, key) for key in shown},
+        "wrong_fields": [field.name for field in result.fields if not field.right],
     }
 
 
-def as_text(report: Report) -> str:
+def as_text(report: Evaluation) -> str:
     """It quotes answers, so escape it for a terminal."""
     families = report.by_family()
     sections = ["\n".join(_section(name, part)) for name, part in families.items()]
@@ -62,6 +64,8 @@ def as_text(report: Report) -> str:
 
 
 def headline(share: Share) -> str:
+    if not share.total:
+        return "no answers"
     low, high = share.interval
     return (
         f"{share.value:.0%} wholly right "
@@ -69,9 +73,10 @@ def headline(share: Share) -> str:
     )
 
 
-def _section(name: str, report: Report) -> Iterator[str]:
+def _section(name: str, report: Evaluation) -> Iterator[str]:
     yield f"{name}: {headline(report.right)}"
     yield from (f"  {note}" for note in _notes(report))
+    wrong = [each for each in report.results if not (each.right or each.reply.outage)]
     blocks = {
         "Right, by field or argument": _field_rows(report),
         "Commonest confusions": [
@@ -80,9 +85,7 @@ def _section(name: str, report: Report) -> Iterator[str]:
             if count > 1
         ],
         "Some wrong answers": [
-            line
-            for result in [r for r in report.results if not r.right][:SHOWN_ANSWERS]
-            for line in _wrong_answer(result)
+            line for result in wrong[:SHOWN_ANSWERS] for line in _wrong_answer(result)
         ],
     }
     for title, lines in blocks.items():
@@ -90,7 +93,7 @@ def _section(name: str, report: Report) -> Iterator[str]:
             yield from ("", f"  {title}", *(f"    {line}" for line in lines))
 
 
-def _notes(report: Report) -> Iterator[str]:
+def _notes(report: Evaluation) -> Iterator[str]:
     results = report.results
     for specialist, count in report.specialists().items():
         yield f"The specialist {specialist} gave {count} of the answers."
@@ -101,15 +104,17 @@ def _notes(report: Report) -> Iterator[str]:
         yield f"Latency: median {median:,.0f} ms, 95% within {report.latency_ms(0.95):,.0f} ms."
     if refusals := [result.reply.refusal for result in results if result.reply.refusal]:
         yield f"Refused, so wrong: {len(refusals)}. The first: {_short(refusals[0], 200)}"
+    if outages := report.outages:
+        yield f"Not answered, so not counted: {len(outages)}. The first: {_short(outages[0], 200)}"
     if cut := sum(result.reply.cut_short for result in results):
-        yield f"Cut short by max_tokens or the context: {cut}."
+        yield f"Cut short by max_tokens, the context or a filter: {cut}."
     if declined := sum(no_tool_fits(result.example) for result in results):
         yield f"Right in any words, so long as no tool is called: {declined}."
     if unchecked := sum(bool(result.example.model_labelled) for result in results):
         yield f"Model-labelled, so right only means that the two models agree: {unchecked}."
 
 
-def _field_rows(report: Report) -> list[str]:
+def _field_rows(report: Evaluation) -> list[str]:
     fields = [(_short(name, 40), share) for name, share in report.fields().items()]
     width = max((len(name) for name, _ in fields[:SHOWN_FIELDS]), default=0)
     rows = [f"{name:<{width}}  {_fraction(share)}" for name, share in fields[:SHOWN_FIELDS]]
@@ -122,7 +127,7 @@ def _wrong_answer(result: Result) -> Iterator[str]:
     yield f"{result.example.where}: {_short(result.example.question, _WIDTH)}"
     if result.reply.refusal:
         yield f"  refused: {_short(result.reply.refusal, _WIDTH)}"
-    for field in result.judgement.fields:
+    for field in result.fields:
         if not field.right:
             yield f"  {field.name}: {_short(field.got, 60)}, should be {_short(field.wanted, 60)}"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gnusnode.constants import Json
 from gnusnode.errors import StorageError
-from gnusnode.examples.writer import append_lines
+from gnusnode.examples.files import append_lines
 from gnusnode.home import make_folder, replace_file
 
 FORMAT = 1

@@ -19,8 +19,8 @@ from gnusnode.chat.job import Answer, Job
 from gnusnode.constants import MB, Json
 from gnusnode.errors import BadRequest, Busy, Forbidden, StorageError, Unavailable
 from gnusnode.examples.example import Example, ExampleError, assistant_message, compact
+from gnusnode.examples.files import parse_example
 from gnusnode.examples.judge import request_key
-from gnusnode.examples.reader import parse_example
 from gnusnode.feedback.segments import SegmentedLog, longest_line
 from gnusnode.home import Home
 from gnusnode.limits import DAY_S, LruDict, SlidingWindow

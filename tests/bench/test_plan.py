@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from gnusnode.bench.arms import arm_names
-from gnusnode.bench.plan import Plan
+from gnusnode.bench.plan import BenchPlan
 from gnusnode.bench.results import read_runs
 from gnusnode.bench.temp_nodes import KEPT_SNAPSHOTS, TempNodes, kept_snapshot
 from gnusnode.bench.workload import BenchError, choose_cases
@@ -46,7 +46,7 @@ def test_a_node_that_does_not_start_is_explained(tmp_path, model_file):
 
 @pytest.mark.parametrize(("warm", "cause"), [(COMMANDS, "merely copy"), ([], "--warm")])
 def test_a_warm_arm_needs_prompts_other_than_those_measured(tmp_path, model_file, warm, cause):
-    plan = Plan(COMMANDS[:1], warm, ["warm"], str(model_file), snapshot=tmp_path)
+    plan = BenchPlan(COMMANDS[:1], warm, ["warm"], str(model_file), snapshot=tmp_path)
     with pytest.raises(BenchError, match=cause):
         list(plan.execute([], unreported))
 

@@ -89,6 +89,16 @@ def test_a_journal_gives_back_its_finished_runs(tmp_path):
     assert read_runs([path]) == [finished]
 
 
+def test_a_journal_replaces_a_journal_and_never_a_file_of_requests(tmp_path):
+    results_writer(path := tmp_path / "file.jsonl", {})(run("plain", 100))
+    results_writer(path, {})
+    assert read_runs([path]) == []
+    path.write_text('{"messages": []}')
+    with pytest.raises(BenchError, match="will not replace"):
+        results_writer(path, {})
+    assert path.read_text() == '{"messages": []}'
+
+
 @pytest.mark.parametrize(("line", "cause"), [('{"format": 2}', "newer"), ('{"a": 1}', "line 1")])
 def test_another_file_is_not_taken_for_a_journal(tmp_path, line, cause):
     (path := tmp_path / "other.jsonl").write_text(line)

@@ -3,8 +3,7 @@ from contextlib import closing
 import pytest
 import trio
 
-from gnusnode.examples.asking import ServerAsker
-from gnusnode.examples.client import ChatClient
+from gnusnode.examples.client import ChatClient, ServerAsker
 from gnusnode.examples.evaluation import Share, evaluate
 from gnusnode.examples.report import as_json, as_text
 from tests.support.examples import example, saying, scripted_server
@@ -58,7 +57,24 @@ def test_a_request_goes_as_it_stands_and_a_node_is_told_not_to_learn():
     messages = case.request["messages"]
     _, [theirs] = evaluated([case], saying)
     assert theirs == {"messages": messages, "model": "big"}
-    _, [ours] = evaluated([case], saying, "gnusnode", specialist=False)
+    _, [ours] = evaluated([case], saying, "gnusnode", gnus={"learn": False, "specialist": False})
     assert ours == theirs | {"gnus": {"role": "code", "learn": False, "specialist": False}}
     _, [listed] = evaluated([example("?", "yes", model="small")], saying)
     assert listed["model"] == "small"
+
+
+def test_a_server_that_is_busy_at_times_loses_no_point():
+    script = {"a": [529, 524], "b": [429, 429, 429], "c": [None], "d": [500, 408, 503]}
+    report, _ = evaluated(
+        [example(text, text) for text in script],
+        lambda text: script[text].pop() if script[text] else saying(text),
+    )
+    assert (report.right, report.outages) == (Share(4, 4), [])
+
+
+def test_a_server_that_stays_down_is_given_up_and_its_answers_are_kept():
+    examples = [example(text, "yes") for text in ["yes", "no", *map(str, range(40))]]
+    report, bodies = evaluated(examples, lambda text: 503 if text.isdigit() else saying(text))
+    assert (report.right, len(report.outages)) == (Share(1, 2), 40)
+    assert len({body["messages"][0]["content"] for body in bodies}) < 15
+    assert "Not answered, so not counted: 40. The first: 503" in as_text(report)

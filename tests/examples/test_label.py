@@ -4,8 +4,9 @@ import pytest
 import trio
 
 from gnusnode.errors import first_error
+from gnusnode.examples.client import ServerError
+from gnusnode.examples.files import read_examples
 from gnusnode.examples.label import label
-from gnusnode.examples.reader import read_examples
 from tests.support.examples import example, json_format, saying, scripted_server
 
 FORM = json_format(size={"type": "integer"})
@@ -64,3 +65,83 @@ def test_a_file_that_cannot_be_written_is_found_before_any_request(tmp_path):
     with scripted_server(sized) as (url, received), pytest.raises(Exception, match="Cannot write"):
         run(["a"], url, tmp_path / "absent" / "out")
     assert not received
+
+
+def ending(content, finish_reason="stop", **more):
+    return {"choices": [{"message": {"content": content, **more}, "finish_reason": finish_reason}]}
+
+
+def labels(response, path, question="Which river?"):
+    script = {question: response, "other": saying("Po")}
+    with scripted_server(script.get) as (url, _):
+        found = trio.run(label, [example(text) for text in script], url, path).examples
+    return [each.content for each in found if each.question == question]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        [{"type": "thinking", "thinking": [{"type": "text", "text": "Hm"}]}]
+        + [{"type": "text", "text": text} for text in ("Ni", "le")],
+        [{"type": "text", "text": "Nile"}, {"type": "reasoning", "text": "Hm"}],
+        "\n<think>\nHm\n</think>\n\nNile",
+        "<think>Hm</think> <think>Well</think>Nile",
+        "Hm\n</think>\n\nNile",
+        "[THINK]Hm[/THINK]Nile",
+    ],
+)
+def test_a_thought_is_no_part_of_a_label(tmp_path, content):
+    assert labels(ending(content, reasoning_content="Hm"), tmp_path / "out") == ["Nile"]
+
+
+@pytest.mark.parametrize(
+    ("question", "content"),
+    [("Which tags?", "Use <think> and </think>."), ("What is </think>?", "</think> ends one.")],
+)
+def test_a_mark_that_is_only_quoted_stays(tmp_path, question, content):
+    assert labels(ending(content), tmp_path / "out", question) == [content]
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        ending("The Ni", "content_filter"),
+        ending("The Ni", "model_length"),
+        ending("The Ni", "error"),
+        ending("<think>Perhaps the Nile"),
+        ending([{"type": "thinking", "thinking": "Nile"}]),
+        ending([{"type": "text", "value": "Nile"}]),
+        ending([]),
+        ending("Sorry.", refusal="Sorry."),
+        {"error": {"message": "The provider is down"}},
+    ],
+)
+def test_only_a_whole_answer_is_a_label(tmp_path, response):
+    assert labels(response, tmp_path / "out") == []
+
+
+def test_a_teacher_that_thinks_away_the_token_cap_gets_more(tmp_path):
+    script = [ending("<think>Hm", "length"), ending("<think>Hm</think>Nile")]
+    with scripted_server(lambda _: script.pop(0)) as (url, received):
+        [found] = trio.run(label, [example("?", max_tokens=5)], url, tmp_path / "out").examples
+    assert (found.content, found.request["max_tokens"]) == ("Nile", 5)
+    assert received[1][0]["max_tokens"] > 1000
+
+
+def test_requests_that_are_always_refused_do_not_stop_a_second_run(tmp_path):
+    with scripted_server(lambda text: 400 if text.isdigit() else sized(text)) as (url, _):
+        run(["a"], url, tmp_path / "out")
+        result = run(["a", *map(str, range(20))], url, tmp_path / "out")
+    assert "refused: 20." in result.notes[-1]
+
+
+def test_an_outage_stops_the_run_and_the_next_asks_only_what_is_missing(tmp_path):
+    texts = ["a", *map(str, range(30))]
+    with (
+        scripted_server(lambda text: 529 if text.isdigit() else sized(text)) as (url, _),
+        pytest.raises(ServerError, match=r"failed on 30 requests.*529"),
+    ):
+        run(texts, url, tmp_path / "out")
+    with scripted_server(sized) as (url, received):
+        assert len(run(texts, url, tmp_path / "out").examples) == 32
+    assert len(received) == 30

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from gnusnode.examples.reader import parse_example
+from gnusnode.examples.files import parse_example
 from gnusnode.examples.split import split
 from tests.support.examples import example, saying
 

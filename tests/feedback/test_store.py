@@ -10,7 +10,7 @@ from gnusnode.api.settings import ApiSettings
 from gnusnode.chat.job import Job, JobOptions
 from gnusnode.engine.request import SamplingParams
 from gnusnode.errors import BadRequest, Busy, Forbidden, StorageError, Unavailable
-from gnusnode.examples.reader import parse_example
+from gnusnode.examples.files import parse_example
 from gnusnode.feedback.segments import SegmentedLog
 from gnusnode.feedback.store import FLUSH_S, FeedbackStore
 from gnusnode.home import Home

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from gnusnode.examples.example import assistant_message
-from gnusnode.examples.reader import parse_example
+from gnusnode.examples.files import parse_example
 from gnusnode.model.messages import ToolCall
 
 
@@ -44,40 +44,58 @@ def write_lines(path, lines):
 
 
 @contextmanager
-def scripted_server(respond, owner="somebody"):
+def local_server(handler, tls=None):
+    """Its port."""
+    quiet = type("Quiet", (handler,), {"log_message": lambda *_: None})
+    with ThreadingHTTPServer(("127.0.0.1", 0), quiet) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield server.server_port
+        finally:
+            server.shutdown()
+
+
+@contextmanager
+def scripted_server(respond, owner="somebody", *, base="/v1", models=None, refuse=None, tls=None):
     """Its URL, and the (body, headers) that it got.
 
-    `respond(text of the last message)` gives an error's status, a message, or a whole response.
+    `respond(text of the last message)` gives an error's status, a message, a whole response, or
+    None to hang up. `models()` gives a status or a listing, and `refuse(body)` may give an error.
     """
     received = []
+    listing = {"data": [{"id": "big", "owned_by": owner}, {"id": "small"}]}
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.reply(200, {"data": [{"id": "big", "owned_by": owner}, {"id": "small"}]})
+            is_known = self.path.partition("?")[0] == f"{base}/models"
+            self.answer((models() if models else listing) if is_known else 404)
 
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if self.path.partition("?")[0] != f"{base}/chat/completions":
+                return self.answer(404)
+            self.headers["Path"] = self.path
             received.append((body, self.headers))
-            match respond(body["messages"][-1]["content"]):
+            if refuse and (error := refuse(body)):
+                return self.reply(400, {"error": error})
+            return self.answer(respond(body["messages"][-1]["content"]))
+
+        def answer(self, given):
+            match given:
                 case int(status):
                     self.reply(status, {"error": {"message": "not now"}})
                 case {"role": _} as message:
                     self.reply(200, {"choices": [{"message": message}]})
-                case response:
-                    self.reply(200, response)
+                case dict() | list():
+                    self.reply(200, given)
 
         def reply(self, status, body):
             self.send_response(status)
-            self.send_header("Retry-After", "0")
+            self.send_header("Retry-After", "0.001")
             self.end_headers()
             self.wfile.write(json.dumps(body).encode())
 
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}/v1", received
-        finally:
-            server.shutdown()
+    with local_server(Handler, tls) as port:
+        yield f"http{'s' if tls else ''}://127.0.0.1:{port}{base}", received

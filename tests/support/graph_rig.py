@@ -10,7 +10,7 @@ from pathlib import Path
 from gnusnode.bench.workload import SAMPLE_MEASURED, SAMPLE_WARMING, mixed
 from gnusnode.engine.cost_profiler import FORMAT
 from gnusnode.examples.example import first_of_each
-from gnusnode.examples.reader import read_examples
+from gnusnode.examples.files import read_examples
 from gnusnode.home import VersionedJsonFile
 from gnusnode.model.files import cache
 from gnusnode.tenants import Tenant

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
@@ -55,13 +55,12 @@ def bench(
     ] = False,
 ) -> None:
     """Measure speed, gain and accuracy on throwaway nodes. Your own node is not touched."""
-    from gnusnode.bench.arms import arm_names
-    from gnusnode.bench.client import Client
-    from gnusnode.bench.external_server import external_arm
-    from gnusnode.bench.plan import Plan
+    from gnusnode.bench.arms import arm_names, external_arm
+    from gnusnode.bench.plan import BenchPlan
     from gnusnode.bench.report import print_report
-    from gnusnode.bench.results import read_runs
-    from gnusnode.bench.workload import choose_cases
+    from gnusnode.bench.results import read_runs, tabulate
+    from gnusnode.bench.workload import BenchError, choose_cases
+    from gnusnode.examples.client import ChatClient
 
     if report:
         if not files:
@@ -72,7 +71,7 @@ def bench(
         require("torch")
     measured, warming = choose_cases(files or (), warm or (), limit, warm_limit)
     usual = "plain,cold,warm" if warming or snapshot else "plain,cold"
-    plan = Plan(
+    plan = BenchPlan(
         measured,
         warming,
         arm_names(usual if arms is None else arms),
@@ -92,10 +91,13 @@ def bench(
             progress = stack.enter_context(progress_bars())
             external = []
             if against:
-                client = stack.enter_context(closing(Client(against, os.getenv("RIVAL_API_KEY"))))
+                client = ChatClient(against, os.getenv("RIVAL_API_KEY"), retries=0)
+                stack.callback(client.close)
                 external.append(external_arm(client, against_model, warming, progress))
             for run in plan.execute(external, progress):
                 finished.append(run)
     finally:
         if finished:  # after an interruption too: the runs took long
             print_report(finished)
+    if finished and not tabulate(finished):
+        raise BenchError("No request was answered in every run, so nothing was compared.")

@@ -50,10 +50,9 @@ def evaluate(
     import trio
 
     from gnusnode.examples import evaluation, report
-    from gnusnode.examples.asking import ServerAsker
-    from gnusnode.examples.client import ChatClient
+    from gnusnode.examples.client import ChatClient, ServerAsker
     from gnusnode.examples.example import first_of_each
-    from gnusnode.examples.reader import read_examples
+    from gnusnode.examples.files import read_examples
 
     loads_model = model is not None and against is None
     if settings and not loads_model:
@@ -79,7 +78,11 @@ def evaluate(
         else:
             address, key = stack.enter_context(_running_node(home)), os.getenv("GNUS_API_KEY")
         server = stack.enter_context(closing(ChatClient(address, key)))
-        ask = ServerAsker(server, model if against else None, False if bare else specialist, tenant)
+        given = {"learn": False, "specialist": False if bare else specialist, "tenant": tenant}
+        gnus = {name: value for name, value in given.items() if value is not None}
+        ask = ServerAsker(server, model if against else None, gnus)
+        if specialist and not ask.is_node:
+            raise GnusError(f"{address} is not a gnusnode, so it has no specialists.")
         examples = first_of_each(labelled, limit)
         stage = escape_controls(f"Asking {ask.model or address}")
         results = trio.run(
@@ -89,10 +92,17 @@ def evaluate(
         first = results.results[0]
         refusal = escape_controls(f"{first.example.where}: {first.reply.refusal}")
         raise GnusError(f"Every request was refused. {refusal}")
+    for note in ask.notes:
+        print(note, file=sys.stderr)
     if as_json:
         print(json.dumps({"model": ask.model, "skipped": skipped} | report.as_json(results)))
     else:
         print(escape_controls(report.as_text(results)))
+    if outages := results.outages:
+        raise GnusError(
+            f"The server failed on {len(outages)} of {len(examples)} requests, so the figures "
+            f"leave those out. The first: {escape_controls(outages[0])}"
+        )
 
 
 @contextmanager

@@ -21,7 +21,7 @@ def export(
     overrides: SetOption = None,
 ) -> None:
     """Write a tenant's kept examples to a file for `gnusnode teach`."""
-    from gnusnode.examples.writer import write_examples
+    from gnusnode.examples.files import write_examples
 
     lines = _export(Home.find(home), overrides or [], {"tenant": tenant})["lines"]
     if not lines:

@@ -237,7 +237,7 @@ def examples(
     """Gather the corrections and unsure answers that devices keep, for `gnusnode teach`."""
     from gnusnode.cli.operator import Operator
     from gnusnode.examples.example import compact
-    from gnusnode.examples.writer import write_examples
+    from gnusnode.examples.files import write_examples
     from gnusnode.fleet.examples import open_boxes
 
     operator = Operator(Home.find(home), operator_key)

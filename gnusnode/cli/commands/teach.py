@@ -50,7 +50,7 @@ def teach(
     """Teach the node a job from examples. It is installed only if it answers them better."""
     deadline = time.monotonic() + 60 * minutes
     from gnusnode.examples.check import check
-    from gnusnode.examples.reader import read_examples
+    from gnusnode.examples.files import read_examples
     from gnusnode.specialists.card import NAME, NAME_RULE
     from gnusnode.train.extra import require
     from gnusnode.train.specialist.dataset import split_turns

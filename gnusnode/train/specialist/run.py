@@ -14,7 +14,7 @@ from gnusnode import __version__
 from gnusnode.constants import MB
 from gnusnode.drafters.heads.store import write_file
 from gnusnode.errors import GnusError
-from gnusnode.examples.evaluation import Report
+from gnusnode.examples.evaluation import Evaluation
 from gnusnode.examples.example import Example
 from gnusnode.home import Home
 from gnusnode.model.llama.gguf_header import read_header
@@ -47,8 +47,8 @@ class Candidate:
 
     card: Card
     weights: LoraWeights
-    before: Report
-    after: Report
+    before: Evaluation
+    after: Evaluation
     steps: int
     planned_steps: int
 
@@ -79,7 +79,7 @@ class Teaching:
         gc.collect()  # The network has cycles, and the engine needs its memory.
         card = self._card(dataset)
         scored = self._score_after(held_back, len(before.results), scorer, card, weights)
-        after = Report(scored.results[: len(before.results)])
+        after = Evaluation(scored.results[: len(before.results)])
         report = {
             "examples": len(dataset.sequences),
             "steps": steps,
@@ -143,7 +143,7 @@ class Teaching:
             self.say(note)
         return dataset
 
-    def _score_before(self, held_back: Sequence[Example], scorer: Scorer) -> Report:
+    def _score_before(self, held_back: Sequence[Example], scorer: Scorer) -> Evaluation:
         """A request with no family has to name its specialist, as a client's would."""
         known = self.name if self.name in self.served.specialists else None
         asked = [
@@ -190,7 +190,7 @@ class Teaching:
         scorer: Scorer,
         card: Card,
         weights: LoraWeights,
-    ) -> Report:
+    ) -> Evaluation:
         """The `least` that it is compared on, and as many more as time allows, to calibrate on."""
         write_specialist(self._candidate, card, weights)
         asked = [asking_for(example, self.name) for example in held_back]

@@ -14,8 +14,8 @@ from gnusnode.api.openai.to_jobs import RequestDefaults
 from gnusnode.config import Config
 from gnusnode.constants import DEFAULT_TENANT
 from gnusnode.drafters.heads.store import write_file
-from gnusnode.examples.asking import Ask, LocalAsker, Reply
-from gnusnode.examples.evaluation import Report, Result, evaluate
+from gnusnode.examples.asking import Ask, ChatReply, LocalAsker
+from gnusnode.examples.evaluation import Evaluation, Result, evaluate
 from gnusnode.examples.example import Example, compact
 from gnusnode.examples.judge import normalised
 from gnusnode.home import Home
@@ -48,7 +48,7 @@ class Scorer:
         specialists: Mapping[str, bytes],
         deadline: float,
         least: int = 1,
-    ) -> Report:
+    ) -> Evaluation:
         """The first examples, until the deadline and at least so many. `specialists` are files."""
         folder = self.home.tenant_folder(FOLDER, DEFAULT_TENANT)
         shutil.rmtree(folder, ignore_errors=True)
@@ -58,7 +58,7 @@ class Scorer:
 
     async def _score(
         self, stage: str, examples: Sequence[Example], deadline: float, least: int
-    ) -> Report:
+    ) -> Evaluation:
         results: list[Result] = []
         self.progress(stage, 0, len(examples))
         async with open_answerer(self.home, self.config) as answerer:
@@ -67,7 +67,7 @@ class Scorer:
                 some = examples[len(results) :][:_ROUND]
                 results += (await evaluate(ask, some, clients=self.config.engine.slots)).results
                 self.progress(stage, len(results), len(examples))
-        return Report(tuple(results))
+        return Evaluation(tuple(results))
 
 
 def asking_for(example: Example, specialist: str | None = None) -> Example:
@@ -80,12 +80,12 @@ def asking_for(example: Example, specialist: str | None = None) -> Example:
     return replace(example, request=request | {"gnus": kept | named})
 
 
-def is_better(after: Report, before: Report) -> bool:
+def is_better(after: Evaluation, before: Evaluation) -> bool:
     """Free text is seldom right to the letter, so its likeness to the examples breaks a tie."""
     return (after.right.right, likeness(after) or 0) > (before.right.right, likeness(before) or 0)
 
 
-def likeness(report: Report) -> float | None:
+def likeness(report: Evaluation) -> float | None:
     """The share of words, in order, that free-text answers have in common with their examples."""
     shares = [
         SequenceMatcher(None, _words(example.content), _words(reply.message["content"])).ratio()
@@ -95,7 +95,7 @@ def likeness(report: Report) -> float | None:
     return statistics.fmean(shares) if shares else None
 
 
-def calibration_of(report: Report) -> Calibration | None:
+def calibration_of(report: Evaluation) -> Calibration | None:
     """An answer that is cut short gets a confidence of 0 anyway, so it is left out."""
     whole = [result for result in report.results if not result.reply.cut_short]
     scored = [(p, result.right) for result in whole if (p := result.reply.logprob) is not None]
@@ -105,7 +105,7 @@ def calibration_of(report: Report) -> Calibration | None:
 def _briefly(ask: Ask) -> Ask:
     """An untaught model may go on for pages, long after its answer is known to be wrong."""
 
-    async def limited(example: Example) -> Reply:
+    async def limited(example: Example) -> ChatReply:
         request = dict(example.request)
         given = request.pop("max_completion_tokens", None) or request.get("max_tokens") or math.inf
         wanted = compact(example.answer or example.accept or example.expect)

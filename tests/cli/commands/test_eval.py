@@ -46,3 +46,24 @@ def test_with_no_node_the_other_ways_are_named(tmp_path, examples):
     assert done.returncode == 1
     assert "No node at" in done.stderr
     assert "--model NAME" in done.stderr
+
+
+def test_an_outage_is_reported_apart_and_fails_the_command(tmp_path):
+    lines = [{"request": chat(text), "answer": text} for text in ("up", "down")]
+    path = write_lines(tmp_path / "words.jsonl", lines)
+    with scripted_server(lambda text: 529 if text == "down" else saying(text)) as (url, _):
+        done = gnusnode("eval", path, "--against", url, "--json")
+    report = json.loads(done.stdout)
+    assert (report["right"], report["total"], report["unanswered"]) == (1, 1, 1)
+    assert [answer["right"] for answer in report["answers"]] == [True, None]
+    assert done.returncode == 1
+    assert "failed on 1 of 2 requests" in done.stderr
+
+
+def test_another_server_gets_no_key_but_its_own(examples, monkeypatch):
+    for name in "GNUS", "TEACHER", "OPENAI":
+        monkeypatch.setenv(f"{name}_API_KEY", "secret")
+    monkeypatch.setenv("RIVAL_API_KEY", "theirs")
+    with scripted_server(saying) as (url, received):
+        gnusnode("eval", examples, "--against", url, check=True)
+    assert {headers["Authorization"] for _, headers in received} == {"Bearer theirs"}

@@ -5,7 +5,7 @@ import pytest
 from gnusnode.api.openai.to_jobs import RequestDefaults
 from gnusnode.config import Config
 from gnusnode.examples.example import ExampleError
-from gnusnode.examples.reader import parse_example
+from gnusnode.examples.files import parse_example
 from gnusnode.model.progress import unreported
 from gnusnode.train.specialist.dataset import make_dataset, split_turns
 from tests.support.examples import calling, chat, example, json_format, saying, tool

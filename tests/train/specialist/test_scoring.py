@@ -1,6 +1,5 @@
-from gnusnode.examples.asking import Reply
-from gnusnode.examples.evaluation import Report, Result
-from gnusnode.examples.judge import judge
+from gnusnode.examples.asking import ChatReply
+from gnusnode.examples.evaluation import Evaluation, Result
 from gnusnode.train.specialist.scoring import is_better
 from tests.support.examples import example, saying
 
@@ -8,7 +7,7 @@ from tests.support.examples import example, saying
 def report(*answers):
     asked = example("Where is the lift?", saying("The lift is behind the stairs"))
     replies = map(saying, answers)
-    return Report(tuple(Result(asked, Reply(each), judge(asked, each), 0) for each in replies))
+    return Evaluation(tuple(Result.of(asked, ChatReply(each)) for each in replies))
 
 
 def test_more_right_answers_are_better_and_wording_only_breaks_a_tie():

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from gnusnode.examples import reader
+from gnusnode.examples import files
 from gnusnode.examples.example import Example, ExampleError, first_of_each
-from gnusnode.examples.reader import parse_example, read_examples
+from gnusnode.examples.files import parse_example, read_examples
 from tests.support.examples import calling, chat, saying, tool, write_lines
 
 ASKED = chat("Dim the café", tools=[tool("dim")])
@@ -44,6 +44,7 @@ def test_every_form_of_a_call_reads_alike_and_is_written_back_whole(line):
         {"role": "cook"},
         {"content": {"role": "cook"}},
         {"role": "assistant", "content": [{"type": "text", "text": '{"role": "cook"}'}]},
+        {"content": [{"type": "thinking"}, {"type": "text", "text": '{"role": "cook"}'}]},
         {"role": "assistant", "content": '{"role": "cook"}', "tool_calls": None},
     ],
 )
@@ -82,12 +83,15 @@ def test_a_conversation_has_a_turn_for_each_answer_with_weight():
         (b'{"messages": [{}], "expect": "x"}', "`expect`"),
         (b'{"messages": [{}], "accept": [{"name": "f", "arguments": {"a": 1}}]}', "`accept`"),
         (json.dumps(ASKED | {"answer": calling(dim=[3])}).encode(), "arguments of dim"),
+        (b'{"messages": [{"content": [{"type": "text", "value": "Hi"}]}]}', "no `text`"),
+        (b'{"messages": [{}, {"role": "assistant", "content": [{"type": "text"}]}]}', "no `text`"),
+        (b'{"messages": [{}], "answer": {"content": [{"type": "text", "text": 1}]}}', "no `text`"),
         (b" " * 9000, "longer than"),
     ],
     ids=lambda value: str(value)[:20],
 )
 def test_a_bad_line_is_named(tmp_path, monkeypatch, line, cause):
-    monkeypatch.setattr(reader, "MAX_LINE", 8000)
+    monkeypatch.setattr(files, "MAX_LINE", 8000)
     (path := tmp_path / "bad.jsonl").write_bytes(json.dumps(chat("ok")).encode() + b"\n\n" + line)
     with pytest.raises(ExampleError, match=rf"bad\.jsonl, line 3: .*{cause}"):
         read_examples([path])

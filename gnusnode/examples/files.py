@@ -1,6 +1,7 @@
-"""Reads examples from JSON Lines. docs/eval.md has the forms that a line may take."""
+"""Examples as JSON Lines. docs/eval.md has the forms that a line may take."""
 
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,11 @@ from gnusnode.examples.example import (
     ExampleError,
     assistant_message,
     calls_of,
+    check_parts,
     compact,
     text_of,
+    texts_of_answer,
+    without,
 )
 
 MAX_LINE = 4 * MB
@@ -72,7 +76,7 @@ def parse_example(line: Any, name: str = "", family: str = "", where: str = "") 
     """One line's example. `name` and `family` are for a line that has no `id` or `family`."""
     if not isinstance(line, dict):
         raise ExampleError("a line must be one object, with a list of `messages`.")
-    request = _request(line.get("request", {k: v for k, v in line.items() if k not in _LABELS}))
+    request = _request(line.get("request", without(line, *_LABELS)))
     answer, accept, expect = (line.get(key) for key in ("answer", "accept", "expect"))
     *before, last = request["messages"]
     if "request" not in line and answer is None and before and last.get("role") == "assistant":
@@ -107,6 +111,7 @@ def _request(request: Any) -> Json:
 
 def _in_api_form(message: Json) -> Json:
     """With text where the API wants JSON text, and a file may have the object itself."""
+    check_parts(message.get("content"))
     if isinstance(message.get("content"), dict):
         message = message | {"content": compact(message["content"])}
     if not (calls := message.get("tool_calls")):
@@ -132,6 +137,9 @@ def _names_a_function(entry: Any) -> bool:
 def parse_answer(answer: Any) -> Json:
     """An assistant message. Anything that is not a message is taken for its content."""
     if not isinstance(answer, dict) or not _is_message(answer):
+        match answer:
+            case [{"type": "text", "text": str()}, *_]:
+                check_parts(answer)
         return assistant_message(text_of(answer))
     if answer.get("function_call"):
         raise ExampleError("`function_call` is the old form of a call. Use `tool_calls`.")
@@ -145,7 +153,7 @@ def parse_answer(answer: Any) -> Json:
             raise ExampleError(
                 f"the arguments of {call.name} must be a JSON object ({cause})."
             ) from None
-    return assistant_message(text_of(answer.get("content")), calls)
+    return assistant_message("\n".join(texts_of_answer(answer.get("content"))), calls)
 
 
 def _is_message(answer: Json) -> bool:
@@ -164,3 +172,33 @@ def _accept(accept: Any) -> list[Json]:
             '`accept` must be a list, each like {"name": ..., "arguments": {"KEY": [VALUE, ...]}}.'
         )
     return accept
+
+
+def write_examples(path: Path, lines: Sequence[Json]) -> None:
+    """To a new file only, since an old one may hold a person's corrections."""
+    if path.is_file() and path.stat().st_size:
+        raise ExampleError(f"{path} exists. Choose another name, or delete it.")
+    append_examples(path, lines)
+
+
+def append_examples(path: Path, lines: Sequence[Json]) -> None:
+    try:
+        append_lines(path, [compact(line).encode() for line in lines])
+    except OSError as error:
+        raise ExampleError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def append_lines(path: Path, lines: Sequence[bytes]) -> None:
+    """Durably, and all or none if the disk is full. A new file is private. Raises `OSError`."""
+    with open(path, "a+b", 0, opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        size = file.seek(0, os.SEEK_END)
+        # An editor, or a power cut, may have left the last line open.
+        unended = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
+        data = b"".join(line + b"\n" for line in ([b"", *lines] if unended and lines else lines))
+        try:
+            while data:
+                data = data[file.write(data) :]
+            os.fsync(file.fileno())
+        except OSError:
+            file.truncate(size)
+            raise

@@ -1,17 +1,16 @@
 import json
-import threading
 from contextlib import closing
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 
-from gnusnode.bench.client import Client
-from gnusnode.bench.external_server import adapted, external_arm
-from gnusnode.bench.runner import BenchRunner
+from gnusnode.bench.arms import adapted, external_arm
+from gnusnode.bench.plan import BenchRunner
 from gnusnode.bench.workload import choose_cases
-from gnusnode.examples.client import ServerError
+from gnusnode.examples.client import ChatClient, ServerError
 from gnusnode.examples.example import by_family
 from gnusnode.model.progress import unreported
+from tests.support.examples import local_server
 
 CALL = ['{"name": "start_timer", ', '"arguments": {"minutes": 3}}']
 COMMANDS = by_family(choose_cases()[1])["toolcall"]
@@ -31,21 +30,16 @@ def simple_server():
             chunks = [{"choices": [{"delta": {"content": piece}}]} for piece in CALL]
             chunks.append({"choices": [], "usage": {"completion_tokens": 9}})
             stream = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
-            self.reply(stream + "data: [DONE]\n\n" if bodies[-1].get("stream") else "{}")
+            whole = json.dumps({"choices": [{"message": {"content": "Hi"}}]})
+            self.reply(stream + "data: [DONE]\n\n" if bodies[-1].get("stream") else whole)
 
         def reply(self, text):
             self.send_response(200)
             self.end_headers()
             self.wfile.write(text.encode())
 
-        def log_message(self, *_):
-            pass
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        with closing(Client(f"http://127.0.0.1:{server.server_port}/v1")) as client:
-            yield client, bodies
-        server.shutdown()
+    with local_server(Handler) as port, closing(ChatClient(f"http://127.0.0.1:{port}")) as client:
+        yield client, bodies
 
 
 def test_a_server_that_ignores_tool_choice_gets_the_equivalent_schema(simple_server):
@@ -73,6 +67,9 @@ def test_an_external_server_is_warmed_once(simple_server):
 
 
 def test_an_absent_server_is_named(tmp_path):
-    with closing(Client(f"{tmp_path}/absent.sock")) as client, pytest.raises(ServerError) as error:
+    with (
+        closing(ChatClient(f"{tmp_path}/absent.sock")) as client,
+        pytest.raises(ServerError) as error,
+    ):
         adapted(client)
     assert "absent.sock" in str(error.value)
