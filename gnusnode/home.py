@@ -4,14 +4,17 @@ import fcntl
 import json
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from gnusnode.errors import StorageError
+
+READ_ONLY = ContextVar("read_only", default=False)
 
 
 def _warn(event: str, **facts: object) -> None:
@@ -93,8 +96,47 @@ def replace_file(path: Path, data: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
+def write_output(path: Path, chunks: Iterable[bytes]) -> None:
+    """Write a file that the user named: private, whole or not at all, and touching no other.
+
+    A link is followed. A pipe or a device is written to, and stays what it is.
+    """
+    import tempfile  # `gnusnode status` has no use for it, and must start quickly.
+
+    try:
+        if path.exists() and not path.is_file():
+            with path.open("wb") as stream:
+                stream.writelines(chunks)
+            return
+        target = path.resolve()
+        descriptor, draft = tempfile.mkstemp(prefix=".gnusnode-", dir=target.parent)
+        try:
+            with open(descriptor, "wb") as file:
+                file.writelines(chunks)
+                file.flush()
+                os.fsync(descriptor)
+            Path(draft).replace(target)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+    except OSError as error:
+        raise StorageError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+@contextmanager
+def read_only() -> Iterator[None]:
+    """For a command that only looks: opening a store then makes and repairs nothing."""
+    token = READ_ONLY.set(True)
+    try:
+        yield
+    finally:
+        READ_ONLY.reset(token)
+
+
 def set_aside(path: Path, cause: str) -> None:
     """Move a damaged file out of the way, keeping the latest one for inspection."""
+    if READ_ONLY.get():
+        _warn("damaged file ignored", file=str(path), cause=cause)
+        return
     kept = path.with_name(path.name + ".damaged")
     _warn("damaged file set aside", file=str(path), kept=str(kept), cause=cause)
     try:

@@ -11,7 +11,7 @@ from typing import Literal
 from gnusnode.config_field import setting
 from gnusnode.constants import DEFAULT_TENANT
 from gnusnode.errors import SettingError, StorageError
-from gnusnode.home import Home, replace_file
+from gnusnode.home import READ_ONLY, Home, replace_file
 
 KEY_BYTES = 32
 # Revocation replaces only a key's second half, so hashes made with the first stay valid.
@@ -85,6 +85,8 @@ def _private_key(home: Home) -> bytes:
     path = home.path / "private.key"
     try:
         if not path.exists():
+            if READ_ONLY.get():
+                return secrets.token_bytes(KEY_BYTES)
             replace_file(path, secrets.token_hex(KEY_BYTES).encode() + b"\n")
         return read_key(path)
     except OSError as error:

@@ -1,44 +1,46 @@
-"""What several operator commands take: a tenant, and a file in chunks.
+"""The arguments of operator commands, which are checked against each command's own type."""
 
-Files travel inside the messages, since a daemon in a sandbox cannot reach the operator's folders.
-"""
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, get_type_hints
 
-import base64
-from collections.abc import Mapping
+import msgspec
 
-from gnusnode.constants import Json
+from gnusnode.api.backend import Control, Download, Upload
+from gnusnode.constants import DEFAULT_TENANT, Json
 from gnusnode.errors import BadRequest
 from gnusnode.tenants import Tenant
 
-
-def tenant_in(arguments: Json, tenants: Mapping[str, Tenant]) -> Tenant:
-    name = arguments.get("tenant")
-    if not isinstance(name, str) or name not in tenants:
-        raise BadRequest(f"No tenant {name!r}. This node has: {', '.join(tenants)}.")
-    return tenants[name]
+_Command = Callable[..., Awaitable[Json | Download]]
 
 
-class Upload:
-    """A file that arrives in chunks, in order, each with its `offset` and the file's `size`."""
+@dataclass(frozen=True, kw_only=True)
+class ForTenant:
+    tenant: str = DEFAULT_TENANT
 
-    def __init__(self, max_bytes: int, limit: str) -> None:
-        self._max_bytes, self._limit = max_bytes, limit
-        self._received = bytearray()
+    def among(self, tenants: Mapping[str, Tenant]) -> Tenant:
+        if self.tenant not in tenants:
+            raise BadRequest(f"No tenant {self.tenant!r}. This node has: {', '.join(tenants)}.")
+        return tenants[self.tenant]
 
-    def add(self, arguments: Json) -> bytes | None:
-        """The whole file, with its last chunk."""
-        offset, size = arguments.get("offset"), arguments.get("size")
-        if offset == 0:
-            self._received.clear()
-        if offset != len(self._received) or not isinstance(size, int):
-            raise BadRequest("A file comes in order, and each chunk gives its size.")
-        if size > self._max_bytes:
-            raise BadRequest(f"The file has {size:,} bytes, and {self._limit} {self._max_bytes:,}.")
-        try:
-            self._received += base64.b64decode(arguments.get("data", ""), validate=True)
-        except (ValueError, TypeError):
-            raise BadRequest("The data is not base64.", param="data") from None
-        if len(self._received) < size:
-            return None
-        data, self._received = bytes(self._received), bytearray()
-        return data
+
+@dataclass(frozen=True)
+class TenantsFile(ForTenant):
+    upload: Upload
+
+
+def typed(commands: Mapping[str, _Command]) -> Control:
+    """Each command takes nothing, or a dataclass named `arguments`."""
+    return {name: partial(_run, command) for name, command in commands.items()}
+
+
+async def _run(command: _Command, given: Json) -> Json | Download:
+    kind: Any = get_type_hints(command).get("arguments")
+    if kind is None:
+        return await command()
+    try:
+        arguments = msgspec.convert(given, kind)
+    except msgspec.ValidationError as error:
+        raise BadRequest(f"The arguments are wrong: {error}.") from None
+    return await command(arguments)

@@ -7,12 +7,12 @@ from typing import TypeVar
 import msgspec
 import trio
 
-from gnusnode.api.backend import Control
+from gnusnode.api.backend import Control, Upload
 from gnusnode.constants import Json
 from gnusnode.errors import BadRequest
 from gnusnode.fleet.service import FleetServices
 from gnusnode.fleet.status.service import FleetStatus
-from gnusnode.swarm.files.chunked_file import FileId
+from gnusnode.swarm.files.chunked_file import CHUNK_BYTES, FileId
 from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope
 
@@ -24,9 +24,10 @@ SPREAD_S = 3.0  # the longest that a change waits to reach the neighbours and to
 
 
 @dataclass(frozen=True)
-class Upload:
+class FileChunks:
     file: FileId
-    chunks: dict[int, bytes]
+    first: int  # the number of the upload's first chunk
+    upload: Upload
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,12 @@ def fleet_controls(
         }
 
     async def upload(arguments: Json) -> Json:
-        sent = _read(arguments, Upload)
-        return {"whole": not (await fleet.files.receive(sent.file, sent.chunks)).lacking}
+        sent = _read(arguments, FileChunks)
+        file, number = await fleet.files.open(sent.file), sent.first
+        while data := await sent.upload.read(CHUNK_BYTES):
+            await fleet.files.receive(sent.file, {number: data})
+            number += 1
+        return {"whole": not file.lacking}
 
     async def submit(arguments: Json) -> Json:
         sent = _read(arguments, Submission)

@@ -1,11 +1,13 @@
 """The operator's commands for heads, which `gnusnode train` sends."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import trio
 
-from gnusnode.admin.arguments import Upload, tenant_in
-from gnusnode.constants import DEFAULT_TENANT, Json
+from gnusnode.admin.arguments import ForTenant, TenantsFile, typed
+from gnusnode.api.backend import Control
+from gnusnode.constants import Json, Role
 from gnusnode.drafters.heads.file_format import MAX_BYTES
 from gnusnode.drafters.heads.recent_answers import RecentAnswers
 from gnusnode.drafters.heads.store import HeadStore
@@ -14,16 +16,25 @@ from gnusnode.swarm.learning.head_exchange import HeadExchange
 from gnusnode.tenants import Tenant
 
 
+@dataclass(frozen=True)
+class ForRole(ForTenant):
+    role: Role | None = None
+
+
+@dataclass(frozen=True)
+class NamedHead(ForTenant):
+    name: str
+
+
 def head_controls(
     heads: HeadStore,
     recent_answers: RecentAnswers,
     exchange: HeadExchange | None,
     tenants: Mapping[str, Tenant],
-) -> dict[str, Callable[[Json], Awaitable[Json]]]:
+) -> Control:
     """A node that is alone has no exchange."""
-    upload = Upload(MAX_BYTES, "a head may have")
 
-    async def listing(_: Json) -> Json:
+    async def listing() -> Json:
         held = [
             {
                 "tenant": head_key.tenant,
@@ -38,20 +49,18 @@ def head_controls(
         ]
         return {"heads": held, "refused": {str(path): why for path, why in heads.refused.items()}}
 
-    async def reload(arguments: Json) -> Json:
+    async def reload() -> Json:
         await trio.to_thread.run_sync(heads.reload)
-        return await listing(arguments)
+        return await listing()
 
-    async def import_chunk(arguments: Json) -> Json:
-        tenant, data = tenant_in(arguments, tenants), upload.add(arguments)
-        if data is not None:
-            await trio.to_thread.run_sync(heads.install, tenant.name, data)
+    async def import_(arguments: TenantsFile) -> Json:
+        tenant = arguments.among(tenants)
+        data = await arguments.upload.whole(MAX_BYTES, "a head may have")
+        await trio.to_thread.run_sync(heads.install, tenant.name, data)
         return {}
 
-    async def answers(arguments: Json) -> Json:
-        recent = recent_answers.recent(
-            arguments.get("tenant", DEFAULT_TENANT), arguments.get("role")
-        )
+    async def answers(arguments: ForRole) -> Json:
+        recent = recent_answers.recent(arguments.tenant, arguments.role)
         model = heads.model.fingerprint.hex()
         return {"model": model, "answers": [recorded.to_json() for recorded in recent]}
 
@@ -60,11 +69,11 @@ def head_controls(
             raise GnusError("This node is in no swarm. Start it with --listen or --bootstrap.")
         return exchange
 
-    async def audience(arguments: Json) -> Json:
-        return {"audience": sharing().audience(arguments.get("tenant", DEFAULT_TENANT))}
+    async def audience(arguments: ForTenant) -> Json:
+        return {"audience": sharing().audience(arguments.tenant)}
 
-    async def publish(arguments: Json) -> Json:
-        tenant, name = arguments.get("tenant", DEFAULT_TENANT), arguments.get("name")
+    async def publish(arguments: NamedHead) -> Json:
+        tenant, name = arguments.tenant, arguments.name
         readers = await audience(arguments)
         for head_key, head in heads.held.items():
             if (head_key.tenant, head_key.name) == (tenant, name):
@@ -72,11 +81,13 @@ def head_controls(
                 return {"hash": head.hash} | readers
         raise GnusError(f"Tenant {tenant} has no head named {name}. See `gnusnode train list`.")
 
-    return {
-        "heads/list": listing,
-        "heads/reload": reload,
-        "heads/import": import_chunk,
-        "heads/journal": answers,
-        "heads/audience": audience,
-        "heads/publish": publish,
-    }
+    return typed(
+        {
+            "heads/list": listing,
+            "heads/reload": reload,
+            "heads/import": import_,
+            "heads/journal": answers,
+            "heads/audience": audience,
+            "heads/publish": publish,
+        }
+    )

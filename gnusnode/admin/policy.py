@@ -1,8 +1,9 @@
 """The operator's commands: `policy/show`, `policy/history`, `policy/pin` and `policy/rollback`."""
 
-from collections.abc import Awaitable, Callable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 
+from gnusnode.admin.arguments import typed
+from gnusnode.api.backend import Control
 from gnusnode.constants import Json
 from gnusnode.errors import BadRequest
 from gnusnode.policy.decisions import RequestFeatures
@@ -13,10 +14,16 @@ from gnusnode.policy.weights import Policy
 MAX_FAMILIES = 16
 
 
-def policy_controls(policy_service: PolicyService) -> dict[str, Callable[[Json], Awaitable[Json]]]:
+@dataclass(frozen=True)
+class Pinning:
+    policy: str | None = None
+    off: bool = False
+
+
+def policy_controls(policy_service: PolicyService) -> Control:
     rollout = policy_service.rollout
 
-    async def show(_: Json) -> Json:
+    async def show() -> Json:
         settings = policy_service.device.settings
         return policy_service.status() | {
             "active_generation": rollout.active.generation,
@@ -27,25 +34,25 @@ def policy_controls(policy_service: PolicyService) -> dict[str, Callable[[Json],
             "decisions": [_described(policy_service, one) for one in _situations(policy_service)],
         }
 
-    async def history(_: Json) -> Json:
+    async def history() -> Json:
         return {"history": policy_service.status()["history"]}
 
-    async def pin(arguments: Json) -> Json:
-        if (name := arguments.get("policy")) is not None:
-            rollout.use(_find(policy_service, str(name)))
-        rollout.pinned = not arguments.get("off")
+    async def pin(arguments: Pinning) -> Json:
+        if arguments.policy is not None:
+            rollout.use(_find(policy_service, arguments.policy))
+        rollout.pinned = not arguments.off
         await policy_service.save()
-        return await show({})
+        return await show()
 
-    async def rollback(_: Json) -> Json:
+    async def rollback() -> Json:
         if rollout.active == rollout.start and not rollout.earlier:
             raise BadRequest("The starting policy is in use, and there is none before it.")
         rollout.step_back()
         # Unpinned, the node would soon promote nearly the policy that the operator rejected.
-        return await pin({})
+        return await pin(Pinning())
 
     commands = (show, history, pin, rollback)
-    return {f"policy/{command.__name__}": command for command in commands}
+    return typed({f"policy/{command.__name__}": command for command in commands})
 
 
 def _kept(policy_service: PolicyService) -> list[Policy]:

@@ -1,89 +1,96 @@
-"""What `gnusnode specialist` does in the node."""
+"""The operator's commands for specialists, and for the model that they are taught on."""
 
-import base64
-import re
 from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
 
 import msgspec
 import trio
 
-from gnusnode.admin.arguments import Upload, tenant_in
-from gnusnode.api.backend import Control
+from gnusnode.admin.arguments import ForTenant, TenantsFile, typed
+from gnusnode.api.backend import Control, Download
 from gnusnode.constants import Json
-from gnusnode.errors import BadRequest, StorageError
+from gnusnode.errors import StorageError
 from gnusnode.model.loading import Model
-from gnusnode.specialists.card import NAME, NAME_RULE
-from gnusnode.specialists.store import SpecialistStore
+from gnusnode.specialists.card import check_name
+from gnusnode.specialists.store import SpecialistStore, UnloadedModel
 from gnusnode.tenants import Tenant
 
-MODEL_CHUNK_BYTES = 8_000_000
+
+@dataclass(frozen=True)
+class NamedSpecialist(ForTenant):
+    name: str
 
 
 def specialist_controls(
-    store: SpecialistStore, model: Model, tenants: Mapping[str, Tenant]
+    store: SpecialistStore, model: Model | UnloadedModel | None, tenants: Mapping[str, Tenant]
 ) -> Control:
-    upload = Upload(store.budget_bytes, "specialists.budget_mb allows")
+    """With no daemon the model is not loaded, and a new home has none."""
 
-    def named(arguments: Json) -> tuple[str, str]:
-        return tenant_in(arguments, tenants).name, str(arguments.get("name"))
+    def named(arguments: NamedSpecialist) -> tuple[str, str]:
+        return arguments.among(tenants).name, arguments.name
 
-    async def listing(arguments: Json) -> Json:
-        if "tenant" in arguments:  # `teach` asks so, to hear of a wrong name before it trains.
-            tenant_in(arguments, tenants)
+    async def listing(arguments: ForTenant) -> Json:
+        arguments.among(tenants)  # `teach` hears of a wrong name before it trains.
         return {
             "specialists": store.describe(),
             "budget_bytes": store.budget_bytes,
             "refused": list(store.refused.values()),
-            "model": {
-                "name": model.name,
-                "path": str(model.path),
-                "fingerprint": model.fingerprint.hex(),
-                "bytes": model.size_bytes,
-                "template": model.template.source,
-                "settings": msgspec.to_builtins(model.settings, enc_hook=str),
-            },
+            "model": await describe_model() if model else None,
         }
 
-    async def model_chunk(arguments: Json) -> Json:
+    async def describe_model() -> Json:
+        assert model
+        return {
+            "name": model.name,
+            "path": str(model.path),
+            "fingerprint": model.fingerprint.hex(),
+            "bytes": model.size_bytes,
+            "template": model.template.source if isinstance(model, Model) else None,
+            "settings": msgspec.to_builtins(model.settings, enc_hook=str),
+        }
+
+    async def export_model() -> Download:
         """For teaching on a device whose service keeps its model where the operator cannot read."""
-        if not isinstance(offset := arguments.get("offset"), int) or offset < 0:
-            raise BadRequest("`offset` must be a whole number of bytes.", param="offset")
-        async with await trio.open_file(model.path, "rb") as file:
-            await file.seek(min(offset, model.size_bytes))
-            return {"data": base64.b64encode(await file.read(MODEL_CHUNK_BYTES)).decode()}
+        assert model
+        return _download(model.path, {})
 
-    async def next_version(arguments: Json) -> Json:
-        tenant, name = tenant_in(arguments, tenants), str(arguments.get("name"))
-        if not re.match(NAME, name):
-            raise BadRequest(f"A specialist's name has {NAME_RULE}. {name[:100]!r} does not.")
-        return {"version": await trio.to_thread.run_sync(store.next_version, tenant.name, name)}
+    async def next_version(arguments: NamedSpecialist) -> Json:
+        check_name(arguments.name)
+        return {"version": await trio.to_thread.run_sync(store.next_version, *named(arguments))}
 
-    async def import_chunk(arguments: Json) -> Json:
-        tenant, data = tenant_in(arguments, tenants), upload.add(arguments)
-        return {} if data is None else (await store.install(tenant.name, data)).describe()
+    async def import_(arguments: TenantsFile) -> Json:
+        tenant = arguments.among(tenants)
+        data = await arguments.upload.whole(store.budget_bytes, "specialists.budget_mb allows")
+        return (await store.install(tenant.name, data)).describe()
 
-    async def export(arguments: Json) -> Json:
-        specialist = store.get(*named(arguments))
-        path = store.path(specialist.tenant, specialist.card.name)
-        try:
-            data = await trio.Path(path).read_bytes()
-        except OSError as error:
-            raise StorageError(f"Cannot read {path}: {error.strerror}.") from None
-        return specialist.describe() | {"data": base64.b64encode(data).decode()}
+    async def export(arguments: NamedSpecialist) -> Download:
+        card = store.get(*named(arguments)).card
+        return _download(store.path(*named(arguments)), {"version": card.version})
 
-    async def rollback(arguments: Json) -> Json:
+    async def rollback(arguments: NamedSpecialist) -> Json:
         return (await store.rollback(*named(arguments))).describe()
 
-    async def remove(arguments: Json) -> Json:
+    async def remove(arguments: NamedSpecialist) -> Json:
         await store.remove(*named(arguments))
         return {}
 
-    return {
-        "specialist/list": listing,
-        "specialist/model": model_chunk,
-        "specialist/next-version": next_version,
-        "specialist/import": import_chunk,
-        "specialist/export": export,
-        "specialist/rollback": rollback,
-        "specialist/remove": remove,
-    }
+    return typed(
+        {
+            "model/describe": describe_model,
+            "model/export": export_model,
+            "specialist/list": listing,
+            "specialist/next-version": next_version,
+            "specialist/import": import_,
+            "specialist/export": export,
+            "specialist/rollback": rollback,
+            "specialist/remove": remove,
+        }
+    )
+
+
+def _download(path: Path, reply: Json) -> Download:
+    try:
+        return Download(path.open("rb"), reply)
+    except OSError as error:
+        raise StorageError(f"Cannot read {path}: {error.strerror}.") from None

@@ -1,19 +1,58 @@
 """What the node hands to the server once it has something to serve."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from functools import partial
+from typing import BinaryIO, Protocol
 
 from gnusnode.api.metrics import MetricSource
 from gnusnode.api.model_details import ModelDetails
 from gnusnode.api.openai.to_jobs import RequestDefaults
 from gnusnode.chat.job import Answer, Answerer, Job
-from gnusnode.constants import Json
+from gnusnode.constants import MB, Json
+from gnusnode.errors import BadRequest
 from gnusnode.model.sampling import RecommendedSampling
 from gnusnode.model.settings import ModelSettings
 
+
+class Upload:
+    """A file on its way to an operator command, which finds it in its arguments as `upload`.
+
+    Files cross the socket, since a daemon in a sandbox cannot reach the operator's folders.
+    """
+
+    def __init__(self, size: int, arriving: AsyncIterator[bytes]) -> None:
+        self.size, self._arriving = size, arriving
+        self._buffer = bytearray()
+
+    async def read(self, size: int) -> bytes:
+        """Fewer bytes only at the end."""
+        while len(self._buffer) < size and (data := await anext(self._arriving, None)) is not None:
+            self._buffer += data
+        data = bytes(memoryview(self._buffer)[:size])
+        del self._buffer[:size]
+        return data
+
+    async def whole(self, max_bytes: int, limit: str) -> bytes:
+        if self.size > max_bytes:
+            raise BadRequest(f"The file has {self.size:,} bytes, and {limit} {max_bytes:,}.")
+        return await self.read(self.size)
+
+
+@dataclass(frozen=True)
+class Download:
+    """The result of an operator command that gives a file."""
+
+    file: BinaryIO
+    reply: Json  # short, since it travels in a header
+
+    def chunks(self) -> Iterator[bytes]:
+        with self.file:
+            yield from iter(partial(self.file.read, MB), b"")
+
+
 # A `GnusError` reaches the operator as its message.
-Control = Mapping[str, Callable[[Json], Awaitable[Json]]]
+Control = Mapping[str, Callable[[Json], Awaitable[Json | Download]]]
 
 
 class Feedback(Protocol):

@@ -1,5 +1,6 @@
 """The application: each API's routes, and the node's own."""
 
+import json
 from collections.abc import Callable
 from importlib.resources import files
 from typing import NoReturn
@@ -8,9 +9,10 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
+from gnusnode.api.backend import Download, Upload
 from gnusnode.api.bodies import read_json
 from gnusnode.api.dispatcher import Dispatcher
 from gnusnode.api.http.auth import Authenticator, Caller, PagesMiddleware
@@ -72,7 +74,7 @@ class NodeRoutes:
             Route("/metrics", self.scrape),
             Route("/gnus/v1/status", self.status),
             Route("/gnus/v1/fleet", self.fleet),
-            Route("/gnus/v1/{name:path}", self.control, methods=["POST"]),
+            Route("/gnus/v1/{name:path}", self.control, methods=["POST", "PUT"]),
             *(Route(path, self.page) for path in _PAGE_PATHS),
         ]
 
@@ -123,7 +125,19 @@ class NodeRoutes:
         command = self._ready().control.get(name)
         if command is None:
             raise NotFound(f"This node has no command {name!r}.")
-        return JSONResponse(await command(read_json(request.state.body or b"{}")))
+        if request.method == "PUT":  # The body is a file.
+            size = int(request.headers.get("content-length", 0))
+            arguments = read_json(request.headers.get("gnus-arguments", "{}").encode())
+            arguments["upload"] = Upload(size, request.state.chunks)
+        else:
+            arguments = read_json(request.state.body or b"{}")
+        result = await command(arguments)
+        if request.method == "PUT":
+            request.state.chunks.close()  # Whatever is left unread would block the connection.
+        if isinstance(result, Download):
+            headers = {"Gnus-Reply": json.dumps(result.reply)}
+            return StreamingResponse(result.chunks(), headers=headers)
+        return JSONResponse(result)
 
     async def page(self, request: Request) -> Response:
         name = request.scope["path"].removeprefix("/") or "index.html"

@@ -1,25 +1,31 @@
-"""Talks to the daemon over its socket. Only the standard library, so that commands start fast."""
+"""The operator's channel to a node: its daemon's socket, or `offline` if no daemon runs.
 
-import base64
+It imports only the standard library until then, so that commands start fast.
+"""
+
 import http.client
 import json
 import os
 import socket
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from gnusnode.api.http.unix_socket import address_of
-from gnusnode.constants import Json
+from gnusnode.constants import MB, Json
 from gnusnode.errors import GnusError
-from gnusnode.home import Home
+from gnusnode.home import Home, write_output
+from gnusnode.model.progress import Progress, unreported
 
 SYSTEM_SOCKET = Path("/run/gnusnode/gnusnode.sock")
 SYSTEM_HOME = Path("/var/lib/gnusnode")
 TIMEOUT_S = 600
-CHUNK_BYTES = 1_000_000  # of a file, so that each fits in a request
 
-Sender = Callable[[str, Json], Json]  # runs an operator command
+_WORK_OFFLINE = ("vtg/", "specialist/", "model/", "feedback/")
+
+Overrides = Sequence[str] | None  # settings from `--set`, which apply only if no daemon runs
 
 
 class NoNode(GnusError):
@@ -31,44 +37,107 @@ def get(home: Home, path: str) -> Json:
         return _read(response)
 
 
-def call(home: Home, name: str, arguments: Json | None = None) -> Json:
-    """Run one of the daemon's operator commands, such as `vtg/stats`."""
-    with exchange(home, "POST", f"/gnus/v1/{name}", json.dumps(arguments or {}).encode()) as reply:
+def call(home: Home, name: str, arguments: Json | None = None, overrides: Overrides = ()) -> Json:
+    """Run an operator command, such as `vtg/stats`."""
+    body = json.dumps(arguments or {}).encode()
+    with _or_offline(name), exchange(home, "POST", f"/gnus/v1/{name}", body) as response:
+        return _read(response)
+    return dict(_run_offline(home, overrides, name, arguments or {}))
+
+
+def upload(
+    home: Home,
+    name: str,
+    arguments: Json,
+    file: BinaryIO,
+    overrides: Overrides = (),
+    progress: Progress = unreported,
+) -> Json:
+    """Run an operator command that takes a file."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+
+    def chunks() -> Iterator[bytes]:
+        while data := file.read(min(MB, size - file.tell())):
+            yield data
+            progress("Handing the file to the node", file.tell(), size)
+
+    headers = {"Content-Length": str(size), "Gnus-Arguments": json.dumps(arguments)}
+    with _or_offline(name), exchange(home, "PUT", f"/gnus/v1/{name}", chunks(), headers) as reply:
         return _read(reply)
+    from gnusnode.api.backend import Upload
+
+    async def arriving() -> AsyncIterator[bytes]:
+        for data in chunks():
+            yield data
+
+    arguments = arguments | {"upload": Upload(size, arriving())}
+    return dict(_run_offline(home, overrides, name, arguments))
 
 
-def upload(send: Sender, name: str, arguments: Json, data: bytes) -> Json:
-    """Run an operator command that takes a file, which goes in chunks."""
-    for offset in range(0, len(data) or 1, CHUNK_BYTES):
-        chunk = base64.b64encode(data[offset : offset + CHUNK_BYTES]).decode()
-        reply = send(name, arguments | {"offset": offset, "size": len(data), "data": chunk})
-    return reply
+def download(home: Home, name: str, arguments: Json, path: Path, overrides: Overrides = ()) -> Json:
+    """Run an operator command that gives a file, and write that to `path`."""
+    body = json.dumps(arguments).encode()
+    with _or_offline(name), exchange(home, "POST", f"/gnus/v1/{name}", body) as response:
+        if response.status != http.client.OK:
+            _read(response)
+        write_output(path, iter(partial(response.read, MB), b""))
+        return dict(json.loads(response.headers["Gnus-Reply"]))
+    result = _run_offline(home, overrides, name, arguments)
+    write_output(path, result.chunks())
+    return dict(result.reply)
 
 
-def events(home: Home, path: str, body: Json) -> Iterator[Json]:
-    """The chunks of a streamed answer."""
-    with exchange(home, "POST", path, json.dumps(body).encode()) as response:
+def chat(home: Home, body: Json, show: Callable[[Json], None], overrides: Overrides = ()) -> bool:
+    """Show each chunk of a streamed answer. Returns whether a daemon gave it."""
+    request = json.dumps(body).encode()
+    with suppress(NoNode), exchange(home, "POST", "/v1/chat/completions", request) as response:
         if response.status != http.client.OK:
             _read(response)
         for line in response:
             if line.strip() == b"data: [DONE]":
-                return
+                return True
             if line.startswith(b"data: "):
-                yield _unless_error(json.loads(line.removeprefix(b"data: ")))
+                show(_unless_error(json.loads(line.removeprefix(b"data: "))))
         raise GnusError("The node stopped before it finished the answer.")
+    import trio
+
+    from gnusnode.cli import offline
+
+    trio.run(offline.chat, home, overrides or (), body, show)
+    return False
+
+
+def _or_offline(name: str) -> suppress:
+    """Where no daemon runs, leave the block, if the command can do without one."""
+    ignored = [NoNode] if name.startswith(_WORK_OFFLINE) else []
+    return suppress(*ignored)
+
+
+def _run_offline(home: Home, overrides: Overrides, name: str, arguments: Json) -> Any:
+    import trio
+
+    from gnusnode.cli import offline
+
+    return trio.run(offline.run_command, home, overrides or (), name, arguments)
 
 
 @contextmanager
 def exchange(
-    home: Home, method: str, path: str, body: bytes | None = None
+    home: Home,
+    method: str,
+    path: str,
+    body: bytes | Iterable[bytes] | None = None,
+    more_headers: Mapping[str, str] | None = None,
 ) -> Iterator[http.client.HTTPResponse]:
-    headers = {"Content-Type": "application/json"}
+    headers = {"Content-Type": "application/json", **(more_headers or {})}
     if key := os.environ.get("GNUS_API_KEY"):
         headers["Authorization"] = f"Bearer {key.strip()}"
     with closing(http.client.HTTPConnection("localhost")) as connection:
-        connection.sock = _connect(find_socket(home))
+        connection.sock = _connect(home)
         try:
-            connection.request(method, path, body, headers)
+            with suppress(BrokenPipeError):  # A refusal may come before the whole body has gone.
+                connection.request(method, path, body, headers)
             yield connection.getresponse()
         except (ConnectionError, TimeoutError, http.client.HTTPException) as error:
             raise GnusError(f"The node did not answer: {error}.") from None
@@ -82,21 +151,18 @@ def find_socket(home: Home) -> Path:
     return home.socket
 
 
-def refuse_if_service_stopped(home: Home) -> None:
-    """For a command that would go on without a node, and so change the wrong home."""
+def refuse_beside_service(home: Home, cause: str) -> None:
+    """On a device with the system service, a command that names no home means the service's."""
     if _unchosen(home) and os.path.exists(SYSTEM_HOME):  # noqa: PTH110
-        raise GnusError(
-            "The system service is not running. Start it with `systemctl start gnusnode`, or set "
-            f"GNUSNODE_HOME={home.path} if you mean that home."
-        )
+        raise GnusError(f"{cause}, or set GNUSNODE_HOME={home.path} if you mean that home.")
 
 
 def _unchosen(home: Home) -> bool:
-    return "GNUSNODE_HOME" not in os.environ and home == Home.find()
+    return not os.environ.get("GNUSNODE_HOME") and home == Home.find()
 
 
-def _connect(path: Path) -> socket.socket:
-    connection = socket.socket(socket.AF_UNIX)
+def _connect(home: Home) -> socket.socket:
+    path, connection = find_socket(home), socket.socket(socket.AF_UNIX)
     connection.settimeout(TIMEOUT_S)
     try:
         with address_of(path) as address:
@@ -104,6 +170,9 @@ def _connect(path: Path) -> socket.socket:
     except OSError as error:
         connection.close()
         if isinstance(error, FileNotFoundError | ConnectionRefusedError):
+            refuse_beside_service(
+                home, "The system service is not running. Start it with `systemctl start gnusnode`"
+            )
             raise NoNode(f"No node at {path}. Start one with `gnusnode run`.") from None
         hint = " Join the socket's group, or use sudo." * isinstance(error, PermissionError)
         raise GnusError(f"Cannot reach the node at {path}: {error.strerror}.{hint}") from None

@@ -1,6 +1,5 @@
 """Checks a change to the manifest, has it signed, and says what it did."""
 
-import base64
 import re
 import tempfile
 import time
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import typer
 
-from gnusnode.cli.client import call, get
+from gnusnode.cli.client import download, get
 from gnusnode.cli.operator import Operator
 from gnusnode.cli.progress import progress_bars
 from gnusnode.cli.terminal import count, escape_controls
@@ -120,8 +119,8 @@ class ManifestEditor:
         status = get(home, "/gnus/v1/status")
         served = [each["name"] for each in status["specialists"] if each["tenant"] == tenant]
         if specialist in served:
-            reply = call(home, "specialist/export", {"tenant": tenant, "name": specialist})
-            (path := scratch / "specialist.gguf").write_bytes(base64.b64decode(reply["data"]))
+            path = scratch / "specialist.gguf"
+            download(home, "specialist/export", {"tenant": tenant, "name": specialist}, path)
             return path
         if (path := Path(specialist)).is_file():
             return path

@@ -1,25 +1,24 @@
 """The operator's side of the fleet: it signs, and hands the result to a node."""
 
-import base64
 import os
 from collections.abc import Sequence
+from io import BytesIO
 from pathlib import Path
 
 import msgspec
 
-from gnusnode.cli.client import call, get
+from gnusnode.cli.client import call, get, upload
 from gnusnode.cli.progress import progress_bars
 from gnusnode.constants import MB, Json
 from gnusnode.errors import GnusError, SettingError, StorageError
 from gnusnode.fleet.manifest.document import Authority, Entry, Manifest
 from gnusnode.home import Home
+from gnusnode.model.progress import unreported
 from gnusnode.swarm.files.chunked_file import INDEX, MAX_FILE_BYTES, ChunkedFile, FileId
 from gnusnode.swarm.membership.revocation import lasting_half
 from gnusnode.swarm.protocol.identity import Identity
 from gnusnode.swarm.protocol.wire import Envelope, sign
 from gnusnode.tenants import read_key
-
-CHUNKS_A_REQUEST = 4
 
 
 class FleetView:
@@ -82,23 +81,17 @@ class Operator(FleetView):
             file = ChunkedFile.of(path)
         except OSError as error:
             raise StorageError(f"Cannot read {path}: {error.strerror}.") from None
-        step, count = CHUNKS_A_REQUEST, file.id.chunks
-        with progress_bars() as progress:
-            batches = [[INDEX], *(range(at, min(at + step, count)) for at in range(0, count, step))]
-            for done, batch in enumerate(batches):
-                if self._send(file, batch):
-                    break
-                if size > 20 * MB:
-                    progress("Handing the file to the node", done + 1, len(batches))
+        about = {"file": msgspec.to_builtins(file.id)}
+        index = BytesIO(file.read(INDEX) or b"")
+        if not upload(self.home, "fleet/upload", about | {"first": INDEX}, index)["whole"]:
+            with progress_bars() as progress, path.open("rb") as whole:
+                shown = progress if size > 20 * MB else unreported
+                reply = upload(self.home, "fleet/upload", about | {"first": 0}, whole, (), shown)
+            if not reply["whole"]:
+                raise StorageError(f"{path} changed while it was read. Run the command again.")
         return file.id
 
     def submit(self, manifest: Manifest) -> Json:
         envelope = sign(self.identity, self.authority.domain(), manifest, manifest.number)
         sent = {"manifest": msgspec.to_builtins(envelope), "after": self._described["heads"]}
         return call(self.home, "fleet/submit", sent)
-
-    def _send(self, file: ChunkedFile, chunks: Sequence[int]) -> bool:
-        """Whether the node now has the whole file."""
-        data = {each: base64.b64encode(file.read(each) or b"").decode() for each in chunks}
-        sent = {"file": msgspec.to_builtins(file.id), "chunks": data}
-        return bool(call(self.home, "fleet/upload", sent)["whole"])

@@ -13,6 +13,7 @@ SetOption = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a setting. May be repeated."),
 ]
+TenantOption = Annotated[str, typer.Option("--tenant", metavar="NAME", help="Whose data it is.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 OperatorKeyOption = Annotated[
     Path | None,

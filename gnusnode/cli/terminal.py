@@ -1,7 +1,9 @@
 """Text for a terminal: made safe to print, and laid out in columns."""
 
 import re
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 # Control characters but tab and newline, and those that reorder what is shown.
 _ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -10,6 +12,11 @@ _ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 def escape_controls(text: str) -> str:
     """The text with its control characters escaped."""
     return _ACTIVE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def report_written(path: Path, text: str) -> None:
+    """Say what was written, but never into the file itself, as where that is /dev/stdout."""
+    print(text, file=sys.stdout if path.is_file() else sys.stderr)
 
 
 def columns(rows: Sequence[Sequence[str]]) -> str:

@@ -7,13 +7,13 @@ from dataclasses import asdict, replace
 import trio
 
 from gnusnode import __version__, failures
-from gnusnode.admin.feedback import feedback_controls
 from gnusnode.admin.fleet import fleet_controls
 from gnusnode.admin.heads import head_controls
 from gnusnode.admin.policy import policy_controls
 from gnusnode.admin.specialists import specialist_controls
 from gnusnode.admin.swarm import swarm_controls
-from gnusnode.admin.vtg import TenantStore, graph_controls, tenant_files
+from gnusnode.admin.tenant_data import TenantStore, feedback_controls, forget_controls
+from gnusnode.admin.vtg import graph_controls
 from gnusnode.api.activity import Activity
 from gnusnode.api.backend import Backend, Control
 from gnusnode.api.metrics import MetricSource
@@ -231,12 +231,11 @@ class Services:
         fleet = self._membership and self._membership.fleet
         stores = [
             *([fleet.files.forget] if fleet else []),
-            self.feedback.forget,
             *([local.forget] if local else []),
-            tenant_files(self.home),
             *more_stores,
         ]
-        controls = dict(graph_controls(self.graph, stores, self.home))
+        controls = dict(graph_controls(self.graph))
+        controls |= forget_controls(self.home, self.graph, self.feedback, stores)
         controls |= feedback_controls(self.feedback)
         if peers:
             controls |= swarm_controls(peers.swarm, self.model)

@@ -20,6 +20,7 @@ from gnusnode.examples.example import (
     texts_of_answer,
     without,
 )
+from gnusnode.home import write_output
 
 MAX_LINE = 4 * MB
 MAX_EXAMPLES = 100_000  # in one file
@@ -178,7 +179,7 @@ def write_examples(path: Path, lines: Sequence[Json]) -> None:
     """To a new file only, since an old one may hold a person's corrections."""
     if path.is_file() and path.stat().st_size:
         raise ExampleError(f"{path} exists. Choose another name, or delete it.")
-    append_examples(path, lines)
+    write_output(path, (compact(line).encode() + b"\n" for line in lines))
 
 
 def append_examples(path: Path, lines: Sequence[Json]) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 from msgspec import Meta
 
 from gnusnode.constants import Json
-from gnusnode.errors import ModelError
+from gnusnode.errors import BadRequest, ModelError
 from gnusnode.model.lora import LoraWeights, read_lora, write_lora
 from gnusnode.model.messages import Message, Omitted, Schema, Tool
 from gnusnode.specialists.confidence import Calibration
@@ -57,6 +58,11 @@ def family_key(
     if not any(marks):
         return None
     return hashlib.sha256(json.dumps(marks, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def check_name(name: str) -> None:
+    if not re.match(NAME, name):
+        raise BadRequest(f"A specialist's name has {NAME_RULE}. {name[:100]!r} does not.")
 
 
 def write_specialist(path: Path, card: Card, weights: LoraWeights) -> None:

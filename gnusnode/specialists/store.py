@@ -18,7 +18,11 @@ from gnusnode.drafters.heads.store import HeadStore
 from gnusnode.engine.engine import Engine
 from gnusnode.errors import BadRequest, ModelError, StorageError
 from gnusnode.home import Home, make_folder, replace_file
+from gnusnode.model.default import kept_model
+from gnusnode.model.files import cache
 from gnusnode.model.forward import Adapter
+from gnusnode.model.loading import public_name
+from gnusnode.model.settings import AUTO, ModelSettings
 from gnusnode.specialists.card import Card, read_specialist
 from gnusnode.specialists.settings import SpecialistSettings
 
@@ -35,7 +39,7 @@ class Specialist:
     card: Card
     hash: str  # the file's SHA-256, in hex
     size_bytes: int
-    adapter: Adapter
+    adapter: Adapter | None  # None in a store with no engine
     head: Head | None = None
 
     def describe(self) -> Json:
@@ -49,9 +53,30 @@ class Specialist:
             "created": card.created,
             "families": len(card.families),
             "calibrated": card.calibration is not None,
-            "has_head": self.head is not None,
+            "has_head": bool(self.head or card.head),
             "report": card.report,
         }
+
+
+@dataclass(frozen=True)
+class UnloadedModel:
+    """What can be known of a home's model without loading it."""
+
+    name: str
+    path: Path
+    size_bytes: int
+    fingerprint: bytes
+    settings: ModelSettings
+
+    @classmethod
+    def find(cls, home: Home, settings: ModelSettings) -> "UnloadedModel | None":
+        """None if the home has yet to choose one, or to pull it."""
+        name = kept_model(home) if settings.name == AUTO else settings.name
+        path = cache.find(name) if name and name != "none" else None
+        if not (name and path):
+            return None
+        size, fingerprint = path.stat().st_size, cache.fingerprint(path)
+        return cls(public_name(name), path, size, fingerprint, replace(settings, name=name))
 
 
 class SpecialistStore:
@@ -61,15 +86,17 @@ class SpecialistStore:
         self,
         home: Home,
         settings: SpecialistSettings,
-        engine: Engine,
+        engine: Engine | UnloadedModel | None,
         on_installed: Callable[[Specialist], None] = lambda specialist: None,
         heads: HeadStore | None = None,
     ) -> None:
+        """With no engine it checks and lists the files, and serves nothing."""
         self.held: Mapping[tuple[str, str], Specialist] = {}  # by tenant and name
         self.refused: dict[Path, str] = {}  # files in the home that are not served, and why
         self.budget_bytes = settings.budget_mb * MB
         self._home = home
-        self._engine = engine
+        self._engine = engine if isinstance(engine, Engine) else None
+        self._model = engine.model if isinstance(engine, Engine) else engine
         self._heads = heads
         self._on_installed = on_installed
         self._changing = trio.Lock()
@@ -175,8 +202,11 @@ class SpecialistStore:
         """Load a file, and serve it once the block has ended without an error."""
         card, digest, size = await trio.to_thread.run_sync(self._check, tenant, path)
         head = await trio.to_thread.run_sync(self._load_head, card, digest)
-        adapter = await self._engine.load_adapter(path)
-        specialist = Specialist(tenant, replace(card, head=None), digest, size, adapter, head)
+        adapter = None
+        if self._engine:
+            adapter = await self._engine.load_adapter(path)
+            card = replace(card, head=None)  # which is loaded now, and large
+        specialist = Specialist(tenant, card, digest, size, adapter, head)
         dropped: Specialist | None = specialist
         with trio.CancelScope(shield=True):  # The file and the adapter must change together.
             try:
@@ -185,15 +215,14 @@ class SpecialistStore:
                 self.held = {**self.held, (tenant, card.name): specialist}
                 self.refused.pop(self.path(tenant, card.name), None)
             finally:
-                if dropped:
-                    await self._engine.unload_adapter(dropped.adapter)
+                await self._free(dropped)
 
     def _check(self, tenant: str, path: Path) -> tuple[Card, str, int]:
-        model = self._engine.model
+        model = self._model
         card, _ = read_specialist(path)
         if card is None:
             raise ModelError(f"{path} is a plain LoRA. Add it with `gnusnode specialist import`.")
-        if card.model != model.fingerprint.hex():
+        if model and card.model != model.fingerprint.hex():
             raise ModelError(
                 f"{card.name} was taught on another model than {model.name}, or at another "
                 "precision. Teach it again on this one."
@@ -235,7 +264,10 @@ class SpecialistStore:
     async def _unload(self, tenant: str, name: str) -> None:
         dropped = self.held.get((tenant, name))
         self.held = {key: each for key, each in self.held.items() if each is not dropped}
-        if dropped:
+        await self._free(dropped)
+
+    async def _free(self, dropped: Specialist | None) -> None:
+        if self._engine and dropped and dropped.adapter:
             await self._engine.unload_adapter(dropped.adapter)
 
 

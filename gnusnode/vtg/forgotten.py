@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-from gnusnode.home import VersionedJsonFile
+from gnusnode.home import READ_ONLY, VersionedJsonFile
 
 _MARK = "forgotten-"
 
@@ -15,8 +15,9 @@ class ForgottenTenants:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._record = VersionedJsonFile(folder / "forgotten.json", version=1)
-        with suppress(OSError):  # now, since a folder does take a block
-            folder.mkdir(mode=0o700, exist_ok=True)
+        if not READ_ONLY.get():
+            with suppress(OSError):  # now, since a folder does take a block
+                folder.mkdir(mode=0o700, exist_ok=True)
 
     def read(self) -> list[str]:
         marked = [unquote(path.name.removeprefix(_MARK)) for path in self._marks()]

@@ -9,6 +9,6 @@ from gnusnode.home import Home
 def test_a_forget_that_names_no_tenant_erases_nothing(daemon, arguments):
     heads = daemon.home / "heads" / "default"
     heads.mkdir(parents=True, exist_ok=True)
-    with pytest.raises(GnusError, match="No tenant"):
+    with pytest.raises(GnusError, match="tenant"):
         call(Home(daemon.home), "vtg/forget", arguments)
     assert heads.exists()

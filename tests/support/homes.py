@@ -7,6 +7,7 @@ import json
 import tarfile
 import tempfile
 from dataclasses import asdict
+from io import BytesIO
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from gnusnode.drafters.heads import file_format
 from gnusnode.drafters.heads.architecture import HeadShape
 from gnusnode.drafters.heads.store import write_file
 from gnusnode.engine.cost_profiler import FORMAT
-from gnusnode.home import VersionedJsonFile
+from gnusnode.home import Home, VersionedJsonFile
 from gnusnode.model.lora import LoraWeights
 from gnusnode.policy import store
 from gnusnode.policy.learning.generations import CandidatePolicy
@@ -128,12 +129,7 @@ def live(node, peer_home):
     eventually((home / "rollout.json").exists)
     operator_key.unlink()
     specialist = blank_specialist(status["profile"]["fingerprint"])
-    upload(
-        lambda name, given: control(node, name, **given),
-        "specialist/import",
-        {"tenant": "kept"},
-        specialist,
-    )
+    upload(Home(home), "specialist/import", {"tenant": "kept"}, BytesIO(specialist))
     request = {"messages": [{"role": "user", "content": QUESTION}], "gnus": {"tenant": "kept"}}
     node.http.post("/v1/feedback", json={"request": request, "answer": "Wet."}).raise_for_status()
     for tenant in "default", "kept":

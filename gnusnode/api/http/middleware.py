@@ -1,6 +1,7 @@
 """Every request passes here: admitted, read within limits, and dropped if its client leaves."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import trio
 from starlette.datastructures import Headers
@@ -66,7 +67,10 @@ class RequestMiddleware:
                 public=scope["path"] == "/health",
                 allowed_page=state.get("allowed_page", False),
             )
-            state["body"] = await upload.read()
+            if scope["method"] == "PUT" and state["origin"].operator:
+                state["chunks"] = upload.chunks  # of a file, which its command bounds
+            else:
+                state["body"] = await upload.read()
             await self._app(scope, receive, send)
         except Exception as error:
             failure = ErrorResponse.of(error)
@@ -79,34 +83,30 @@ class _Upload:
     """All that a client sends: its body, and then its leaving."""
 
     def __init__(self) -> None:
-        self._body: bytearray | None = bytearray()  # None once it is not wanted
-        self._decided = trio.Event()
+        self._arrived, self.chunks = trio.open_memory_channel[bytes](0)
         self._ended = trio.Event()
 
     async def follow(self, receive: Receive, request: trio.CancelScope) -> None:
         while (message := await receive())["type"] == "http.request":
-            if self._body is not None:
-                self._body += message["body"]
-                if len(self._body) > MAX_BODY_BYTES:
-                    self._body = None
-                    self._decided.set()
+            with suppress(trio.BrokenResourceError):  # it is no longer wanted
+                await self._arrived.send(message["body"])
             if not message["more_body"]:
-                self._decided.set()
+                self._arrived.close()
                 self._ended.set()
         request.cancel()
 
     async def read(self) -> bytes:
+        body = bytearray()
         with trio.move_on_after(UPLOAD_S):
-            await self._decided.wait()
-        if not self._decided.is_set():
-            raise TooSlow(f"The body did not arrive within {UPLOAD_S} s.")
-        if self._body is None:
-            raise TooLarge(f"The body may take {MAX_BODY_BYTES} bytes at most.")
-        body, self._body = bytes(self._body), None
-        return body
+            async for chunk in self.chunks:
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise TooLarge(f"The body may take {MAX_BODY_BYTES} bytes at most.")
+            return bytes(body)
+        raise TooSlow(f"The body did not arrive within {UPLOAD_S} s.")
 
     async def discard(self) -> None:
         """Let the client finish: one that is cut off in mid-send may never read why."""
-        self._body = None
+        self.chunks.close()
         with trio.move_on_after(LINGER_S):
             await self._ended.wait()

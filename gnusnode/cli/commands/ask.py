@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Annotated
@@ -51,46 +50,10 @@ def ask(
         "stream": True,
         "gnus": {"explain": explain},
     }
-    place, printer = Home.find(home), _Printer(explain)
     flags = [*(overrides or ()), *([f"model.name={model}"] if model else ())]
-    try:
-        for chunk in client.events(place, "/v1/chat/completions", body):
-            if flags:
-                typer.echo("A daemon is answering, so --model and --set do not apply.", err=True)
-                flags = []
-            printer.show(chunk)
-    except client.NoNode:
-        import trio
-
-        trio.run(_ask_without_daemon, place, flags, body, printer)
-
-
-async def _ask_without_daemon(
-    home: Home, flags: Sequence[str], body: Json, printer: "_Printer"
-) -> None:
-    """Makes the same chunks that the daemon would send."""
-    from gnusnode.api.bodies import validate
-    from gnusnode.api.openai import schemas, usage
-    from gnusnode.api.openai.to_jobs import RequestDefaults, parse_chat
-    from gnusnode.api.openai.writer import ChatFormatter
-    from gnusnode.chat.job import Answer
-    from gnusnode.cli.progress import progress_bars
-    from gnusnode.config import load_config
-    from gnusnode.node import open_answerer
-
-    config = load_config(home, flags)
-    asked = validate(schemas.ChatRequest, body)
-    async with open_answerer(home, config, progress_bars) as chat:
-        recommended = chat.engine.model.sampling
-        defaults = RequestDefaults(config.api.tenant, config.api, config.model, recommended)
-        parsed = parse_chat(asked, defaults)
-        choice = ChatFormatter(parsed, 0)
-        async with chat.answer(parsed.jobs[0]) as events:
-            async for event in events:
-                if isinstance(event, Answer):
-                    printer.show({"choices": [choice.closing(event)]} | usage.of([event]))
-                else:
-                    printer.show({"choices": [choice.chunk(event)]})
+    by_daemon = client.chat(Home.find(home), body, _Printer(explain).show, flags)
+    if by_daemon and flags:
+        typer.echo("A daemon answered, so --model and --set did not apply.", err=True)
 
 
 def _question(words: list[str] | None) -> str:

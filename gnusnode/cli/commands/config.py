@@ -8,7 +8,7 @@ from gnusnode.cli.client import NoNode, call
 from gnusnode.cli.options import HomeOption, JsonOption, SetOption
 from gnusnode.cli.terminal import columns, escape_controls
 from gnusnode.constants import Json
-from gnusnode.home import Home
+from gnusnode.home import Home, read_only
 
 
 def config(
@@ -37,7 +37,8 @@ def _settings(home: Home, overrides: list[str]) -> Json:
             pass
     from gnusnode.config import read_sources
 
-    return read_sources(home, overrides).describe()
+    with read_only():
+        return read_sources(home, overrides).describe()
 
 
 def _text(value: object) -> str:

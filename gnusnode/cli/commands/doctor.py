@@ -4,11 +4,12 @@ import typer
 
 from gnusnode.cli.options import HomeOption, SetOption
 from gnusnode.cli.terminal import escape_controls
-from gnusnode.home import Home
+from gnusnode.home import Home, read_only
 
 COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
 
 
+@read_only()
 def doctor(home: HomeOption = None, overrides: SetOption = None) -> None:
     """Check this device, the settings and the bootstrap peers, and say how to fix what is wrong."""
     from gnusnode.cli.doctor_checks import run_checks

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import typer
 
+from gnusnode.cli.client import SYSTEM_HOME, refuse_beside_service
 from gnusnode.cli.options import HomeOption
 from gnusnode.errors import SettingError, StorageError
 from gnusnode.home import Home
@@ -28,6 +29,7 @@ def reset(home: HomeOption = None) -> None:
     from gnusnode.config import load_config
 
     found = Home.find(home)
+    refuse_beside_service(found, f"For the system service, stop it and give --home {SYSTEM_HOME}")
     if not found.path.is_dir():
         raise StorageError(f"There is no home at {found.path}. Name it with --home.")
     with found.lock():

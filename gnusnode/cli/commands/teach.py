@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,18 +14,20 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, BadParameter, Option
 
-from gnusnode.cli.commands.specialist import TenantOption, install, next_version, node
-from gnusnode.cli.options import HomeOption, SetOption
+from gnusnode.cli.client import Overrides, call, download
+from gnusnode.cli.commands.specialist import install, next_version
+from gnusnode.cli.options import HomeOption, SetOption, TenantOption
 from gnusnode.cli.progress import progress_bars
 from gnusnode.cli.terminal import escape_controls
 from gnusnode.constants import DEFAULT_TENANT
 from gnusnode.errors import GnusError
-from gnusnode.home import Home
+from gnusnode.home import Home, write_output
 from gnusnode.model.progress import Progress
 
 if TYPE_CHECKING:
     from gnusnode.examples.example import Example
     from gnusnode.train.specialist.run import Candidate
+    from gnusnode.train.specialist.served import Served
 
 LABELLING = 0.5  # of the time, at most
 
@@ -119,13 +122,11 @@ def _run(
 ) -> None:
     from gnusnode.specialists.card import write_specialist
     from gnusnode.train.specialist.scoring import is_better
-    from gnusnode.train.specialist.served import read_served
     from gnusnode.train.specialist.workspace import workspace
 
+    call(home, "specialist/list", {"tenant": tenant}, overrides)  # before anything is written
     with workspace(home, tenant, name) as space:
-        # No node is held while it trains, so one may start or stop meanwhile.
-        with node(home, overrides) as send:
-            served = read_served(send, tenant, space.scratch, progress)
+        served = _read_served(home, overrides, tenant, space.scratch, progress)
         from gnusnode.train.specialist.run import Teaching  # torch takes seconds to import
 
         candidate = Teaching(name, home, space, served, deadline, progress, _say).run(*sides)
@@ -133,13 +134,49 @@ def _run(
         if not is_better(candidate.after, candidate.before):
             typer.echo("Not installed: it is no better than what serves this job now.")
             return
-        with node(home, overrides) as send:
-            version = next_version(send, tenant, name)
-            card = replace(candidate.card, version=version, created=int(time.time()))
-            write_specialist(path := space.scratch / "specialist.gguf", card, candidate.weights)
-            install(send, path, tenant)
+        version, path = next_version(home, tenant, name, overrides), space.scratch / "final.gguf"
+        card = replace(candidate.card, version=version, created=int(time.time()))
+        write_specialist(path, card, candidate.weights)
+        install(home, path, tenant, overrides)
     reach = "like the examples, and those " * bool(card.families) + f"whose `model` is {name}"
     typer.echo(f"Installed {name}, version {version}. It answers requests {reach}.")
+
+
+def _read_served(
+    home: Home, overrides: Overrides, tenant: str, folder: Path, progress: Progress
+) -> "Served":
+    """Through the node's commands, since the operator may be unable to read the service's files."""
+    import msgspec
+
+    from gnusnode.model.files import cache
+    from gnusnode.model.settings import ModelSettings
+    from gnusnode.train.specialist.served import Served
+
+    model = call(home, "model/describe", {}, overrides)
+    settings = msgspec.convert(model["settings"], ModelSettings, dec_hook=lambda _, at: Path(at))
+    path = None
+    with suppress(GnusError, OSError):
+        if (own := cache.find(settings.name)) and cache.fingerprint(own).hex() == model[
+            "fingerprint"
+        ]:
+            path = own.absolute()
+    if path is None:
+        progress("Copying the node's model", 0, 1)
+        path = folder / "model.gguf"
+        download(home, "model/export", {}, path, overrides)
+        if cache.fingerprint(path).hex() != model["fingerprint"]:
+            raise GnusError("The node changed its model meanwhile. Run the command again.")
+    if settings.template_file and model["template"]:
+        settings = replace(settings, template_file=folder / "template.jinja")
+        write_output(folder / "template.jinja", [model["template"].encode()])
+    listing = call(home, "specialist/list", {}, overrides)
+    names = [each["name"] for each in listing["specialists"] if each["tenant"] == tenant]
+    files = {name: folder / f"{name}.served.gguf" for name in names}
+    for name, file in files.items():
+        download(home, "specialist/export", {"tenant": tenant, "name": name}, file, overrides)
+    free_bytes = listing["budget_bytes"] - sum(each["bytes"] for each in listing["specialists"])
+    specialists = {name: file.read_bytes() for name, file in files.items()}
+    return Served(replace(settings, name=str(path)), model["fingerprint"], specialists, free_bytes)
 
 
 def _describe(candidate: "Candidate") -> Iterator[str]:

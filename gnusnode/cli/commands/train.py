@@ -5,14 +5,14 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
+from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
 from gnusnode.cli.client import NoNode, call, get, upload
-from gnusnode.cli.options import HomeOption, JsonOption, SetOption
+from gnusnode.cli.options import HomeOption, JsonOption, SetOption, TenantOption
 from gnusnode.constants import DEFAULT_TENANT, MB, ROLES
 from gnusnode.errors import GnusError
 from gnusnode.home import Home
@@ -26,8 +26,6 @@ if TYPE_CHECKING:
 T = TypeVar("T", bound=str)
 
 app = typer.Typer(invoke_without_command=True)
-
-TenantOption = Annotated[str, typer.Option(metavar="NAME", help="Whose heads these are.")]
 
 
 @app.callback()
@@ -84,7 +82,7 @@ def train(
             recent_answers["model"],
         )
     else:
-        with suppress(GnusError):
+        with suppress(NoNode):
             served = get(place, "/gnus/v1/status")["profile"]["fingerprint"]
     from gnusnode.train.run import TrainingRun
 
@@ -144,7 +142,7 @@ def _run(home: Home, config: "Config", training_run: "TrainingRun") -> Iterator[
 def _give_to_node(home: Home, result: "TrainingResult") -> bool:
     """The system service has a home of its own. No trouble with the node may end the training."""
     try:
-        upload(partial(call, home), "heads/import", {"tenant": result.head_key.tenant}, result.data)
+        upload(home, "heads/import", {"tenant": result.head_key.tenant}, BytesIO(result.data))
     except NoNode:
         return False
     except GnusError as error:

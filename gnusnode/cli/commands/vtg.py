@@ -1,24 +1,21 @@
 """`gnusnode vtg`: inspect the shard, copy it to another device, or erase a tenant."""
 
-import base64
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from io import BytesIO
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from gnusnode.cli.client import NoNode, Sender, call, upload
-from gnusnode.cli.options import HomeOption, JsonOption, SetOption
+from gnusnode.cli.client import call, download, upload
+from gnusnode.cli.options import HomeOption, JsonOption, SetOption, TenantOption
+from gnusnode.cli.terminal import count, report_written
 from gnusnode.constants import DEFAULT_TENANT, MB, Json
 from gnusnode.errors import StorageError
-from gnusnode.home import Home, replace_file
+from gnusnode.home import Home
 
 app = typer.Typer(help="Inspect, copy and erase what the graph has learned.", no_args_is_help=True)
-
-TenantOption = Annotated[str, typer.Option("--tenant", help="Whose graph.")]
 
 
 @app.command()
@@ -26,8 +23,7 @@ def stats(
     home: HomeOption = None, overrides: SetOption = None, as_json: JsonOption = False
 ) -> None:
     """Show what the shard holds."""
-    with _node(Home.find(home), overrides) as send:
-        counts = send("vtg/stats", {})
+    counts = call(Home.find(home), "vtg/stats", {}, overrides)
     typer.echo(json.dumps(counts, indent=2) if as_json else "\n".join(_describe(counts)))
 
 
@@ -39,20 +35,16 @@ def export(
     overrides: SetOption = None,
 ) -> None:
     """Write a tenant's graph to a file that only the tenant's key opens."""
-    with _node(Home.find(home), overrides) as send:
-        reply = send("vtg/export", {"tenant": tenant})
-    try:
-        replace_file(file, base64.b64decode(reply["data"]))
-    except OSError as error:
-        raise StorageError(f"Cannot write {file}: {error.strerror}.") from None
-    typer.echo(f"Wrote {reply['edges']:,} edges of {tenant} to {file}.")
+    reply = download(Home.find(home), "vtg/export", {"tenant": tenant}, file, overrides)
+    report_written(file, f"Wrote {reply['edges']:,} edges of {tenant} to {file}.")
     if reply["scope"] == "private":
-        typer.echo(
+        report_written(
+            file,
             "This tenant has no shared key. Another device can import the file only with this "
-            "home's private.key, as its own or as its swarm.key_file."
+            "home's private.key, as its own or as its swarm.key_file.",
         )
     elif reply["scope"] == "public":
-        typer.echo("This tenant is public: anyone can open the file and extract its answers.")
+        report_written(file, "This tenant is public: anyone can extract its answers from the file.")
 
 
 @app.command("import")
@@ -64,11 +56,11 @@ def import_(
 ) -> None:
     """Add an exported graph to this node's."""
     try:
-        data = file.read_bytes()
+        with file.open("rb") as opened:
+            data = opened if opened.seekable() else BytesIO(opened.read())
+            reply = upload(Home.find(home), "vtg/import", {"tenant": tenant}, data, overrides)
     except OSError as error:
         raise StorageError(f"Cannot read {file}: {error.strerror}.") from None
-    with _node(Home.find(home), overrides) as send:
-        reply = upload(send, "vtg/import", {"tenant": tenant}, data)
     if reply["fault"]:
         raise StorageError(f"The import is not saved: {reply['fault']}.")
     typer.echo(f"Imported {reply['edges']:,} edges into {tenant}.")
@@ -86,48 +78,27 @@ def forget(
     home: HomeOption = None,
     overrides: SetOption = None,
 ) -> None:
-    """Erase all that the node keeps about a tenant, its specialists too, and stop syncing it."""
+    """Erase all that the node keeps about a tenant, specialists and corrections too."""
     if not (name := tenant or named):
         raise typer.BadParameter(f"name a tenant, such as `{DEFAULT_TENANT}`.")
-    with _node(Home.find(home), overrides) as send:
-        reply = send("vtg/forget", {"tenant": name, "refill": refill})
+    reply = call(Home.find(home), "vtg/forget", {"tenant": name, "refill": refill}, overrides)
     peers = "Peers may refill it after the next start." if refill else "Peers will not refill it."
-    typer.echo(f"Erased {name}: {reply['edges']:,} edges. {peers}")
-    if fault := reply.get("fault"):
-        typer.echo(f"The other tenants' edges are not saved: {fault}.")
+    typer.echo(f"Erased {name}: {', '.join(_erased(reply))}. {peers}")
+    if reply["fault"]:
+        typer.echo(f"The other tenants' edges are not saved: {reply['fault']}.")
 
 
-@contextmanager
-def _node(home: Home, overrides: list[str] | None) -> Iterator[Sender]:
-    """The daemon if one runs, else the home's files."""
-    try:
-        call(home, "vtg/stats")
-    except NoNode:
-        pass
-    else:
-        yield partial(call, home)
-        return
-    with home.lock(), _files(home, overrides or []) as send:
-        yield send
-
-
-@contextmanager
-def _files(home: Home, overrides: list[str]) -> Iterator[Sender]:
-    import trio
-
-    from gnusnode.admin.vtg import graph_controls, tenant_files
-    from gnusnode.config import load_config
-    from gnusnode.tenants import load_tenants
-    from gnusnode.vtg.graph import Graph
-
-    config = load_config(home, overrides)
-    tenants = load_tenants(home, config.tenants, config.swarm.key_file)
-    graph = Graph(home.path / "vtg", config.vtg, None, tenants)
-    controls = graph_controls(graph, [tenant_files(home)], home)
-    try:
-        yield lambda name, arguments: trio.run(controls[name], arguments)
-    finally:
-        graph.release()
+def _erased(reply: Json) -> Iterator[str]:
+    yield f"{reply['edges']:,} edges"
+    yield from (f"the specialist {name}" for name in reply["specialists"])
+    yield from (f"the unfinished teaching of {name}" for name in reply["teachings"])
+    nouns = {
+        "fleet_files": "published file",
+        "heads": "head",
+        "corrections": "correction",
+        "unsure": "unsure answer",
+    }
+    yield from (count(reply[key], noun) for key, noun in nouns.items() if reply[key])
 
 
 def _describe(stats: Json) -> Iterator[str]:

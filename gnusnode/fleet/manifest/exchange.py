@@ -6,7 +6,7 @@ from collections.abc import Callable
 import structlog
 import trio
 
-from gnusnode.fleet.manifest.document import Authority
+from gnusnode.fleet.manifest.document import MAX_BYTES, Authority, Manifest
 from gnusnode.fleet.manifest.ledger import MANIFEST, ROUNDS, Ledger, Update
 from gnusnode.home import Home, VersionedJsonFile
 from gnusnode.swarm.peer_network import PeerNetwork
@@ -27,13 +27,12 @@ class ManifestExchange:
         self.ledger = Ledger(authority, trio.current_time)
         self.on_change: Callable[[], None] = lambda: None
         self._network = network
-        self._record = VersionedJsonFile(home.path / "manifest.json", 1)
+        self._record = _record(home)
         self._wakeup = Wakeup()
         self._save_at = math.inf
         self._calls = trio.CapacityLimiter(MAX_CALLS)
         try:
-            stored = map(bytes.fromhex, (self._record.read() or {}).get("heads", ()))
-            self.ledger.add(decode(each, Envelope, MANIFEST.max_bytes) for each in stored)
+            self.ledger.add(_stored_heads(home))
         except (BadPeer, TypeError, ValueError) as error:
             log.warning("stored manifest not used", cause=str(error))
         network.serve(MANIFEST, self._serve)
@@ -108,3 +107,20 @@ class ManifestExchange:
         if self.ledger.hear(stream.member.peer_id, update):
             self._changed()
         return update
+
+
+def stored_manifests(home: Home) -> list[Manifest]:
+    """Without checking who signed them, which takes the swarm's key."""
+    try:
+        return [decode(each.body, Manifest, MAX_BYTES) for each in _stored_heads(home)]
+    except (BadPeer, TypeError, ValueError):
+        return []
+
+
+def _stored_heads(home: Home) -> list[Envelope]:
+    stored = map(bytes.fromhex, (_record(home).read() or {}).get("heads", ()))
+    return [decode(each, Envelope, MANIFEST.max_bytes) for each in stored]
+
+
+def _record(home: Home) -> VersionedJsonFile:
+    return VersionedJsonFile(home.path / "manifest.json", 1)

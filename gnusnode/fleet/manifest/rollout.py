@@ -104,7 +104,20 @@ class Rollout:
             cause = "It waits for swarm.monthly_cap_mb." if self._network.near_cap else ""
             done, size = file.held_bytes, file.id.size
             return replace(state, state="fetching", cause=cause, fetched=done, total=size)
+        if state.state == "current" and (tenant := self._forgotten_tenant()):
+            cause = (
+                f"The tenant {tenant} was erased here, and takes no specialist until "
+                f"`gnusnode vtg forget {tenant} --refill` and a restart."
+            )
+            return replace(state, state="refused", cause=as_cause(cause))
         return state
+
+    def _forgotten_tenant(self) -> str | None:
+        """One for which the manifest has a specialist that this device would otherwise serve."""
+        plan = self.plan()
+        wanted = plan.specialists if plan and self._target.model else ()
+        tenants = (self._network.keys.tenant_tagged(each.tenant) for each in wanted)
+        return next((each for each in tenants if each and not self._files.shares(each)), None)
 
     def wake(self) -> None:
         """The manifest has changed, or the device has."""

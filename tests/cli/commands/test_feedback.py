@@ -18,7 +18,7 @@ def test_a_correction_survives_a_kill_is_exported_and_is_forgotten(start_daemon,
         return gnusnode("feedback", "export", tmp_path / name, "--tenant=shop", "--home", node.home)
 
     assert (post("forgotten"), post("never kept", "default")) == (200, 403)
-    gnusnode("vtg", "forget", "shop", "--home", node.home, check=True)
+    assert "1 correction" in gnusnode("vtg", "forget", "shop", "--home", node.home).stdout
     assert post("kept") == 200
     assert "Corrections: 1." in exported("running").stdout
     assert "exists" in exported("running").stderr

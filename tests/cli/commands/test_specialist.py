@@ -2,12 +2,6 @@
 
 import json
 
-import pytest
-
-from gnusnode.cli import client
-from gnusnode.cli.commands.specialist import node as open_node
-from gnusnode.errors import GnusError
-from gnusnode.home import Home
 from tests.model.kernels.tiny import write_adapter
 from tests.support.daemons import gnusnode
 from tests.support.specialists import INSTRUCTIONS, random_specialist
@@ -63,12 +57,7 @@ def test_a_home_with_no_daemon_takes_a_specialist(new_home, model, tmp_path):
     assert done.returncode == 0, done.stderr
     listed = json.loads(specialist(home, "list", "--json").stdout)["specialists"]
     assert [(each["name"], each["families"]) for each in listed] == [("renamed", 1)]
-
-
-def test_a_stopped_system_service_is_not_mistaken_for_ones_own_home(tmp_path, monkeypatch):
-    monkeypatch.setattr(client, "SYSTEM_HOME", tmp_path)
-    monkeypatch.setattr(client, "SYSTEM_SOCKET", tmp_path / "run" / "gnusnode.sock")
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
-    monkeypatch.delenv("GNUSNODE_HOME", raising=False)
-    with pytest.raises(GnusError, match="system service is not running"), open_node(Home.find()):
-        pass
+    specialist(home, "export", "renamed", tmp_path / "copy.gguf")
+    assert (tmp_path / "copy.gguf").read_bytes() == next(home.glob("specialists/*/*")).read_bytes()
+    assert "Removed" in specialist(home, "remove", "renamed").stdout
+    assert not list(home.glob("specialists/*/*"))

@@ -1,5 +1,6 @@
 """`gnusnode teach`, from a file to a running node's answers."""
 
+import filecmp
 import json
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -7,9 +8,14 @@ import pytest
 from typer.testing import CliRunner
 
 from gnusnode.cli.app import app
+from gnusnode.cli.commands.teach import _read_served
+from gnusnode.errors import GnusError
+from gnusnode.home import Home
+from gnusnode.model.progress import unreported
 from tests.model.checkpoints import converted, write_checkpoint
 from tests.support.daemons import gnusnode
 from tests.support.examples import chat, json_format, saying, scripted_server, write_lines
+from tests.support.operators import run
 
 # Nothing but the examples says which shelf is for what.
 RULES, FORMAT = "Name the shelf.", json_format(shelf={"enum": ["north", "south", "west"]})
@@ -89,3 +95,21 @@ def test_a_mistake_is_named_before_anything_is_loaded(tmp_path, arguments, cause
     failed = gnusnode("teach", *arguments, file, "--home", tmp_path / "home")
     assert failed.returncode and cause in failed.stderr and "Traceback" not in failed.stderr
     assert not (tmp_path / "home").exists()
+
+
+def test_a_model_that_only_the_service_can_read_comes_through_its_socket(
+    daemon, model_file, tmp_path, monkeypatch
+):
+    asked = Home(daemon.home), (), "default", tmp_path, unreported
+    assert _read_served(*asked).model_path == model_file
+    monkeypatch.setenv("GNUSNODE_CACHE", str(tmp_path / "another-user"))
+    copied = _read_served(*asked).model_path
+    assert copied.parent == tmp_path and filecmp.cmp(copied, model_file, shallow=False)
+
+
+def test_an_unknown_tenant_is_named_before_any_training(daemon, tmp_path):
+    lines = [{"request": request(each), "answer": record(each)} for each in deliveries(range(9))]
+    file = write_lines(tmp_path / "shelves.jsonl", lines)
+    with pytest.raises(GnusError, match="No tenant 'acne'"):
+        run("teach", "shelves", file, "--tenant=acne", "--home", daemon.home)
+    assert not (daemon.home / "teaching").exists()

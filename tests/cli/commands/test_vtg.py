@@ -1,6 +1,7 @@
 """`gnusnode vtg`, on a home's files and through a running daemon."""
 
 import json
+import shutil
 
 import pytest
 from typer.testing import CliRunner
@@ -11,6 +12,8 @@ from gnusnode.home import Home
 from gnusnode.swarm.protocol.keys import rotate
 from gnusnode.tenants import load_tenants
 from tests.support.graphs import ANSWER, TENANTS, draft, graph_in, published_by, receive, teach
+from tests.support.operators import Fleet, all_reach
+from tests.support.specialists import random_specialist
 
 KEY = TENANTS["default"].key
 PEER_ANSWER = tuple(range(200, 220))
@@ -119,9 +122,10 @@ def test_a_bad_import_names_its_cause_and_changes_nothing(tmp_path, warm, key, s
 def test_forget_erases_edges_and_heads_and_refuses_a_name_it_does_not_know(warm):
     heads = warm / "heads" / "default"
     heads.mkdir(parents=True)
+    (heads / "frozen_micro_mtp.general.safetensors").touch()
     with pytest.raises(GnusError, match="This node has: default"):
         vtg(warm, "forget", "defualt")
-    assert "Peers will not refill it" in vtg(warm, "forget", "default")
+    assert "1 head. Peers will not refill it" in vtg(warm, "forget", "default")
     assert edges_in(warm) == 0
     assert not heads.exists()
     assert "forgotten" in vtg(warm, "stats")
@@ -144,3 +148,38 @@ def test_the_commands_reach_a_running_daemon(tmp_path, start_daemon):
     vtg(node.home, "import", file)
     assert node.status()["vtg"]["edges"] == edges
     assert accepted() > 0
+
+
+def test_a_published_specialist_is_erased_with_no_daemon_and_the_fleet_hears_why(
+    tmp_path, model, new_home
+):
+    (tmp_path / "acme.key").write_text("ac" * 32)
+    acme = {"tenants.acme.key_file": tmp_path / "acme.key"}
+    with Fleet(tmp_path) as fleet:
+        shutil.copytree(new_home(), tmp_path / "till")
+        till = fleet.start("till", settings=acme | {"model.name": "smollm2-135m"})
+        for version in 1, 2:
+            fleet.order(till, "publish", random_specialist(tmp_path, model, version=version))
+        others = random_specialist(tmp_path, model, "menus")
+        fleet.order(till, "publish", others, "--tenant=acme")
+        all_reach(till, 3, 1)
+        till.stop()
+
+        # The swarm's key was a flag of the daemon's, which this command does not have.
+        said = vtg(
+            till.home, "forget", "default", f"--set=tenants.acme.key_file={tmp_path}/acme.key"
+        )
+        assert "the specialist orders, 1 published file" in said
+        left = [*till.home.glob("fleet-files/*/data"), *till.home.glob("specialists/*/*")]
+        assert [path.read_bytes() for path in left] == [others.read_bytes()] * 2
+
+        till.start()
+        newer = random_specialist(tmp_path, model, version=3)
+        assert "vtg forget default --refill" in fleet.order(till, "publish", newer)
+        assert "vtg forget default --refill" in " ".join(till.status()["faults"])
+        assert "1 published file" in vtg(till.home, "forget", "default", "--refill")
+        till.stop()
+        till.start()
+        fleet.order(till, "publish", random_specialist(tmp_path, model, version=4))
+        all_reach(till, 5, 1)
+        assert {each["version"] for each in till.status()["specialists"]} == {1, 4}
