@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType
 from gnusnode.chat.prompt.thinking import thought_marks
 from gnusnode.errors import ModelError
 from gnusnode.model.embedding import EmbeddingModel
-from gnusnode.model.llama.gguf_header import read_header
+from gnusnode.model.llama.gguf_reader import read_header
 from gnusnode.model.loading import Model
 
 

@@ -1,6 +1,5 @@
 """Texts to vectors, by a model of their own."""
 
-import os
 import re
 import threading
 import unicodedata
@@ -12,11 +11,11 @@ import llama_cpp
 import numpy as np
 
 from gnusnode.errors import BadRequest, ModelError
-from gnusnode.model.files import cache
-from gnusnode.model.files.metadata import MAX_TOKENS_KEY, NORMALISE_KEY
+from gnusnode.model.files import architectures, cache
 from gnusnode.model.forward import Floats, Row
-from gnusnode.model.llama import log
+from gnusnode.model.llama import backend
 from gnusnode.model.llama.batch import LlamaBatch
+from gnusnode.model.llama.gguf_reader import read_header
 from gnusnode.model.llama.threads import default_threads
 from gnusnode.model.loading import public_name
 from gnusnode.model.progress import Progress
@@ -35,7 +34,7 @@ _POOLINGS = (
 
 @dataclass(frozen=True)
 class Embedding:
-    """One text's vector."""
+    """One text's vector, of length 1."""
 
     vector: Floats
     tokens: int  # that the model read, with those that it puts around a text
@@ -48,8 +47,8 @@ class EmbeddingModel:
         self.name, self.fingerprint, self.size_bytes = name, fingerprint, path.stat().st_size
         self.path = path
         self._lock = threading.Lock()
-        log.listen()
-        llama_cpp.llama_backend_init()
+        self._facts = read_header(path).metadata
+        self._prompt = self._facts.get(architectures.PROMPT_KEY, "")
         with ExitStack() as owned:
             self._load(path, owned)
             self._start(path, threads, owned)
@@ -61,6 +60,9 @@ class EmbeddingModel:
         cls, name: str, threads: int | None = None, progress: Progress | None = None
     ) -> "EmbeddingModel":
         """Pull the model if need be, and open it."""
+        path, _ = cache.resolve_sound(name, progress)
+        if architectures.NORMALISE_KEY in read_header(path).metadata:
+            cache.convert_again(name, progress)
         path, fingerprint = cache.resolve_sound(name, progress)
         return cls(public_name(name), path, fingerprint, threads or default_threads())
 
@@ -72,30 +74,26 @@ class EmbeddingModel:
         overrides[0].key = _STRIP_ACCENTS.encode()  # false, since `_prepared` does that
         overrides[0].tag = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_BOOL
         params.kv_overrides = overrides
-        model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
-        if not model:
-            raise ModelError(f"Cannot load {path}: {log.cause()}.")
-        owned.callback(llama_cpp.llama_model_free, model)
-        self._model = model
-        self.dimensions: int = llama_cpp.llama_model_n_embd_out(model)
-        trained = llama_cpp.llama_model_n_ctx_train(model) or MAX_CONTEXT
-        self.context: int = min(
-            int(self._metadata(MAX_TOKENS_KEY) or trained), trained, MAX_CONTEXT
-        )
-        # Files from elsewhere do not say, and other servers normalise all of them.
-        self._normalises = self._metadata(NORMALISE_KEY) != "false"
+        self._model = backend.load_weights(path, params, owned)
+        self._width = llama_cpp.llama_model_n_embd_out(self._model)
+        self.dimensions: int = self._facts.get(architectures.DIMENSIONS_KEY, self._width)
+        trained = llama_cpp.llama_model_n_ctx_train(self._model) or MAX_CONTEXT
+        declared = self._facts.get(architectures.MAX_TOKENS_KEY, trained)
+        self.context: int = min(declared, trained, MAX_CONTEXT)
 
     def _start(self, path: Path, threads: int, owned: ExitStack) -> None:
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = params.n_batch = params.n_ubatch = self.context
         params.n_threads = params.n_threads_batch = threads
         params.embeddings = params.no_perf = True
-        context = llama_cpp.llama_init_from_model(self._model, params)
-        if not context:
-            raise ModelError(f"Cannot run {path}: {log.cause()}.")
+        self._skips_prompt = self._facts.get(architectures.SKIP_PROMPT_KEY, False)
+        if self._skips_prompt:  # llama.cpp would pool every token
+            params.pooling_type = llama_cpp.LLAMA_POOLING_TYPE_NONE
+        context = backend.new_context(path, self._model, params)
         owned.callback(llama_cpp.llama_free, context)
         vocab = llama_cpp.llama_model_get_vocab(self._model)
-        if not vocab or llama_cpp.llama_pooling_type(context) not in _POOLINGS:
+        pools = self._skips_prompt or llama_cpp.llama_pooling_type(context) in _POOLINGS
+        if not (vocab and pools):
             raise ModelError(f"{self.name} is not an embedding model. `all-minilm` is one.")
         self._context, self._batch = context, LlamaBatch(self.context, 1)
         self._tokenizer = Tokenizer(vocab)
@@ -104,21 +102,21 @@ class EmbeddingModel:
         leading = int(self._tokenizer.bos is not None)
         self._before, self._after = around[:leading], around[leading:count]
 
+    def _encode(self, text: str) -> list[int]:
+        if self._facts.get(architectures.LOWERCASE_KEY):
+            text = text.lower()
+        if self._facts.get("tokenizer.ggml.model") == "bert":
+            text = self._prepared(text)
+        return self._tokenizer.encode(text)
+
     def _prepared(self, text: str) -> str:
         """Do what BERT's tokenizer does and llama.cpp's does not."""
-        if self._metadata("tokenizer.ggml.model") != "bert":
-            return text
-        lowercase = self._metadata("tokenizer.ggml.normalizer.lowercase")
-        if (self._metadata(_STRIP_ACCENTS) or lowercase) != "false":
+        lowercase = self._facts.get("tokenizer.ggml.normalizer.lowercase", True)
+        if self._facts.get(_STRIP_ACCENTS, lowercase):
             # llama.cpp would also drop most of Hangul, and the vowel signs of Indic scripts.
             decomposed = unicodedata.normalize("NFD", text)
             text = "".join(c for c in decomposed if unicodedata.category(c) != "Mn")
         return _LONG_WORD.sub(_UNKNOWN_WORD, text)
-
-    def _metadata(self, key: str) -> str:
-        text = bytes(16)
-        size = llama_cpp.llama_model_meta_val_str(self._model, key.encode(), text, len(text))
-        return text[: max(size, 0)].decode()
 
     def embed(self, text: str, truncate: bool = False) -> Embedding:
         """It blocks. A text past the context is refused, or with `truncate` cut to fit."""
@@ -126,13 +124,11 @@ class EmbeddingModel:
             if not self._open:
                 raise ModelError("The embedding model is closed.")
             tokens = self._tokens(text, truncate)
-            vector = self._pooled(tokens)
-        if self._normalises:
-            vector /= max(float(np.linalg.norm(vector)), 1e-12)
-        return Embedding(vector, len(tokens))
+            vector = self._pooled(tokens)[: self.dimensions]
+        return Embedding(vector / max(float(np.linalg.norm(vector)), 1e-12), len(tokens))
 
     def _tokens(self, text: str, truncate: bool) -> list[int]:
-        own = self._tokenizer.encode(self._prepared(text))
+        own = self._encode(self._prompt + text)
         added = len(self._before) + len(self._after)
         if len(own) + added > self.context and not truncate:
             raise BadRequest(
@@ -150,9 +146,15 @@ class EmbeddingModel:
             llama_cpp.llama_memory_clear(memory, False)
         rows = [Row(token, position, (0,), True) for position, token in enumerate(tokens)]
         if llama_cpp.llama_decode(self._context, self._batch.fill(rows)):
-            raise ModelError(f"A pass of the embedding model failed: {log.cause()}.")
-        values = llama_cpp.llama_get_embeddings_seq(self._context, 0)
-        return np.array(values[: self.dimensions], np.float32)
+            raise ModelError(f"A pass of the embedding model failed: {backend.cause()}.")
+        if not self._skips_prompt:
+            values = llama_cpp.llama_get_embeddings_seq(self._context, 0)
+            return np.array(values[: self._width], np.float32)
+        values = llama_cpp.llama_get_embeddings(self._context)
+        skipped = min(len(self._before) + len(self._encode(self._prompt)), len(tokens) - 1)
+        states = np.ctypeslib.as_array(values, (len(tokens), self._width))[skipped:]
+        is_mean = self._facts["bert.pooling_type"] == llama_cpp.LLAMA_POOLING_TYPE_MEAN
+        return np.array(states.mean(axis=0) if is_mean else states[0], np.float32)
 
     def close(self) -> None:
         """Waits for the text in hand."""

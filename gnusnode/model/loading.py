@@ -46,11 +46,6 @@ class Model:
         """What the model's file recommends."""
         return RecommendedSampling.read(self.runtime.metadata)
 
-    @property
-    def default_sampling(self) -> RecommendedSampling:
-        """The operator's settings, and the model's recommendation for the rest."""
-        return self.sampling.overridden(self.settings)
-
 
 def load_model(
     settings: ModelSettings,

@@ -4,14 +4,13 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
 
 import gguf
 import numpy as np
 
 from gnusnode.errors import ModelError
 from gnusnode.model.forward import Floats
-from gnusnode.model.llama.gguf_header import GgufHeader, TensorInfo, read_header
+from gnusnode.model.llama.gguf_reader import GgufHeader, read_header
 
 MAX_RANK = 256  # `MAX_LORA_RANK` in kernels/c/adapter.h
 _ARCHITECTURE, _TYPE = gguf.Keys.General.ARCHITECTURE, gguf.Keys.General.TYPE
@@ -27,9 +26,7 @@ class LoraWeights:
 
     architecture: str
     alpha: float  # 0 means a scale of 1, as in llama.cpp
-    tensors: Mapping[
-        str, tuple[Floats, Floats]
-    ]  # `blk.0.attn_q.weight`: a [rank, in], b [out, rank]
+    tensors: Mapping[str, tuple[Floats, Floats]]  # by weight: a [rank, in] and b [out, rank]
 
     def scale(self, name: str) -> float:
         return self.alpha / len(self.tensors[name][0]) if self.alpha else 1.0
@@ -58,17 +55,17 @@ def write_lora(path: Path, weights: LoraWeights, metadata: Mapping[str, str]) ->
 
 def read_lora(path: Path) -> tuple[LoraWeights, dict[str, str]]:
     """The weights as float32, and the text values that `write_lora` was given."""
-    header = _read_lora_header(path)
+    try:
+        with path.open("rb") as file, np.errstate(all="ignore"):  # `_check` names what is infinite
+            header = _read_lora_header(path)
+            read = {name: info.read(file) for name, info in header.tensors.items()}
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}.") from None
     names = dict.fromkeys(name.rpartition(".")[0] for name in header.tensors)
     if odd := sorted({name + end for name in names for end in _SUFFIXES} ^ header.tensors.keys()):
         stray = next((name for name in odd if name in header.tensors), None)
         fault = f"has {stray}, which is no LoRA matrix" if stray else f"lacks {odd[0]}"
         raise ModelError(f"{path} {fault}.")
-    try:
-        with path.open("rb") as file:
-            read = {name: _matrix(file, name, info) for name, info in header.tensors.items()}
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}.") from None
     weights = LoraWeights(
         str(header.metadata[_ARCHITECTURE]),
         float(header.metadata.get(_ALPHA) or 0),
@@ -101,11 +98,7 @@ def _own_metadata(header: GgufHeader) -> dict[str, str]:
 
 
 def _read_lora_header(path: Path) -> GgufHeader:
-    try:
-        size = path.stat().st_size
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}.") from None
-    header = read_header(path)
+    size, header = path.stat().st_size, read_header(path)
     values = header.metadata
     if (values.get(_TYPE), values.get(_KIND)) != (gguf.GGUFType.ADAPTER, "lora"):
         raise ModelError(f"{path} is a GGUF file, but not a LoRA adapter.")
@@ -117,17 +110,6 @@ def _read_lora_header(path: Path) -> GgufHeader:
     if any(info.offset + info.size > size for info in header.tensors.values()):
         raise ModelError(f"{path} is damaged: it ends before its weights do.")
     return header
-
-
-def _matrix(file: BinaryIO, name: str, info: TensorInfo) -> Floats:
-    file.seek(info.offset)
-    try:
-        rows = np.frombuffer(file.read(info.size), np.uint8).reshape(*info.shape[:-1], -1)
-        with np.errstate(all="ignore"):  # `_check` names what is not finite
-            values = gguf.dequantize(rows, gguf.GGMLQuantizationType(info.ggml_type))
-    except (NotImplementedError, ValueError) as error:
-        raise ModelError(f"Cannot read {name} in {file.name}: {error}.") from None
-    return np.array(values, np.float32)
 
 
 def _check(weights: LoraWeights, what: str) -> None:

@@ -8,7 +8,7 @@ from gguf.vocab import bytes_to_unicode
 from safetensors.numpy import save_file
 
 from gnusnode.model.files.convert import convert
-from gnusnode.model.files.precisions import PRECISIONS
+from gnusnode.model.files.names import PRECISIONS
 
 WIDTH, INNER, HEADS, KV_HEADS, THETA = 128, 96, 4, 2, 5000.0
 HEAD = WIDTH // HEADS

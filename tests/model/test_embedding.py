@@ -8,6 +8,7 @@ import pytest
 
 from gnusnode.errors import BadRequest, ModelError
 from gnusnode.model.embedding import EmbeddingModel
+from gnusnode.model.files import cache
 from tests.model.checkpoints import edit_json
 from tests.model.hubs import REPOSITORY
 from tests.model.networks import distance, randomise
@@ -43,11 +44,15 @@ def write_bert(folder, pooling="mean_tokens", modules=("Pooling", "Normalize")):
     return states
 
 
+def publish(hub, folder):
+    hub.files = {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*.*")}
+
+
 @pytest.fixture
 def pulled(hub, tmp_path):
     """A tiny BERT from the hub, and its reference."""
     states = write_bert(folder := tmp_path / "bert")
-    hub.files = {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*.*")}
+    publish(hub, folder)
     with closing(EmbeddingModel.load(f"{REPOSITORY}:f16", threads=1)) as model:
         yield model, states
 
@@ -80,10 +85,61 @@ def test_a_closed_model_says_so(pulled):
         pulled[0].embed("a")
 
 
-def test_pooling_and_length_are_as_the_checkpoint_declares(hub, tmp_path):
+def test_pooling_is_as_declared_and_the_length_is_1_without_a_normalize_module(hub, tmp_path):
     states = write_bert(tmp_path / "bert", "cls_token", modules=("Pooling",))
     with closing(EmbeddingModel.load(str(tmp_path / "bert"), threads=1)) as model:
-        assert distance(model.embed("a cafe").vector, states("a cafe")[0]) < 0.02
+        assert distance(model.embed("a cafe").vector, unit_mean(states("a cafe")[:1])) < 0.02
+
+
+def as_version_6(folder, **whole):
+    """Its limit is the tokenizer's, and it has a default prompt."""
+    (folder / "sentence_bert_config.json").write_text("{}")
+    edit_json(folder / "tokenizer_config.json", model_max_length=32)
+    whole |= {"prompts": {"query": "q! ", "document": "d! "}, "default_prompt_name": "query"}
+    edit_json(folder / "config_sentence_transformers.json", **whole)
+
+
+@pytest.mark.parametrize(
+    ("pooling", "pooled"),
+    [
+        ({"pooling_mode": "mean"}, slice(None)),
+        ({"pooling_mode": "mean", "include_prompt": False}, slice(3, None)),
+        ({"pooling_mode": "cls", "include_prompt": False}, slice(3, 4)),
+    ],
+)
+def test_the_default_prompt_and_each_declared_limit_apply(hub, tmp_path, pooling, pooled):
+    states = write_bert(folder := tmp_path / "bert")
+    as_version_6(folder, truncate_dim=48)
+    (folder / "1_Pooling/config.json").write_text(json.dumps(pooling))
+    with closing(EmbeddingModel.load(f"{folder}:f16", threads=1)) as model:
+        assert (model.context, model.dimensions) == (32, 48)
+        for text in "a cafe", "a b c " * 20:
+            expected = unit_mean(states(f"q! {text}")[pooled, :48])
+            assert distance(model.embed(text, truncate=True).vector, expected) < 0.005
+
+
+def test_an_older_conversion_is_replaced_from_its_own_commit_once_the_hub_answers(hub, tmp_path):
+    def vector():
+        with closing(EmbeddingModel.load(f"{REPOSITORY}:f16", threads=1)) as model:
+            return model.embed("a cafe").vector
+
+    states = write_bert(folder := tmp_path / "bert")
+    publish(hub, folder)
+    without_prompt = vector()
+    (entry,) = cache.entries()
+    entry.record.write({key: entry.fact(key) for key in ("name", "origin", "sha256")})
+    as_version_6(folder)
+    publish(hub, folder)
+
+    hub.refusals = {len(hub.paths): (404, {})}
+    assert np.array_equal(vector(), without_prompt)
+    hub.paths.clear()
+    hub.refusals.clear()
+    assert distance(vector(), unit_mean(states("q! a cafe"))) < 0.005
+    assert f"/revision/{hub.commit}" in hub.paths[0]
+    hub.paths.clear()
+    vector()
+    assert not hub.paths
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from gnusnode.chat.prompt.answer_reader import joined
 from gnusnode.drafters.schema_rule import GrammarState
 from gnusnode.engine.decoding.grammar_cache import GrammarCache
 from gnusnode.engine.request import Token
+from gnusnode.model.llama import backend
 from gnusnode.model.template import Template
 from gnusnode.model.tokenizer import Tokenizer
 
@@ -38,6 +39,7 @@ def write_vocabulary(path, controls, name="bytes"):
 
 @contextmanager
 def open_vocabulary(path):
+    backend.start()
     options = llama_cpp.llama_model_default_params()
     options.vocab_only = True
     handle = llama_cpp.llama_model_load_from_file(bytes(path), options)

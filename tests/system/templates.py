@@ -21,7 +21,7 @@ from types import SimpleNamespace
 from gnusnode.chat.prompt.builder import tool_format_name
 from gnusnode.chat.prompt.thinking import thought_marks
 from gnusnode.errors import GnusError
-from gnusnode.model.llama import log
+from gnusnode.model.llama import backend
 from gnusnode.model.loading import Model
 from gnusnode.model.messages import Message, Tool
 from gnusnode.model.settings import ModelSettings
@@ -146,7 +146,7 @@ def examine(template, tokenizer):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path)
-    log.listen()
+    backend.listen()
     rows, faults = defaultdict(list), []
     with tempfile.TemporaryDirectory() as scratch:
         for template in sorted(parser.parse_args().folder.glob("*.jinja")):

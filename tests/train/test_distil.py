@@ -12,10 +12,10 @@ from gnusnode.chat.roles import role_of
 from gnusnode.config import Config
 from gnusnode.drafters.heads import file_format
 from gnusnode.drafters.heads.architecture import CUE, HOLES
-from gnusnode.drafters.heads.embeddings import Embeddings
 from gnusnode.drafters.heads.recent_answers import RecordedAnswer, TrainingSample
 from gnusnode.drafters.heads.scoring import GuessResult, first_guesses, score_of
 from gnusnode.errors import GnusError
+from gnusnode.model.llama.gguf_reader import OutputLayer
 from gnusnode.model.progress import unreported
 from gnusnode.train.batches import batches
 from gnusnode.train.builtin_requests import builtin_requests
@@ -44,7 +44,7 @@ def test_every_head_learns_to_guess_answers_that_were_held_back(trained):
 def test_the_rows_read_from_the_file_are_the_models_output_layer(model, trained):
     sample = trained.samples[0]
     chosen = sample.recorded.tokens[sample.recorded.free]
-    logits = sample.hidden.astype(np.float32) @ Embeddings(model.path)(chosen).T
+    logits = sample.hidden.astype(np.float32) @ OutputLayer(model.path)(chosen).T
     assert (chosen[logits.argmax(axis=1)] == chosen).mean() > 0.9
 
 
@@ -60,7 +60,7 @@ def test_a_prompt_is_wholly_held_back_or_not_whatever_the_order(trained):
 
 @pytest.mark.parametrize("drafter", ["frozen_micro_mtp", "micro_diffusion"])
 def test_a_training_example_never_shows_its_own_answer(model, trained, drafter):
-    corpus = lay_out(trained.samples, Embeddings(model.path), 64, 100)
+    corpus = lay_out(trained.samples, OutputLayer(model.path), 64, 100)
     denoiser = drafter == "micro_diffusion"
     batch = next(batches(corpus, HYPERPARAMETERS[drafter], denoiser, np.random.default_rng(0)))
     first = slice(None, None, HOLES if denoiser else 1)

@@ -14,8 +14,7 @@ from typing import Any
 
 from gnusnode.chat.prompt.syntax.json_object import JsonSyntax
 from gnusnode.chat.prompt.tool_format import ToolCallFormat
-from gnusnode.model.messages import Message, Tool, ToolCall
-from gnusnode.model.turns import merged
+from gnusnode.model.messages import Message, Tool, ToolCall, merged
 
 _NO_TOOL = "ask something else"
 PLAIN = ToolCallFormat(

@@ -9,13 +9,13 @@ import numpy as np
 
 from gnusnode.drafters.heads import file_format
 from gnusnode.drafters.heads.architecture import matrices
-from gnusnode.drafters.heads.embeddings import Embeddings
 from gnusnode.drafters.heads.native import NativeHead
 from gnusnode.drafters.heads.recent_answers import Ints
 from gnusnode.errors import ModelError
 from gnusnode.model.forward import Floats
 from gnusnode.model.kernels.library import NoKernels
 from gnusnode.model.kernels.matrix import Matrix
+from gnusnode.model.llama.gguf_reader import OutputLayer
 
 _RARE_WORDS = 1024  # vectors kept for tokens beyond the shortlist
 _AT_ONCE = 128  # tokens to project, which bounds the memory that loading takes
@@ -26,7 +26,7 @@ class Head:
 
     xp = np
 
-    def __init__(self, data: bytes, fingerprint: bytes, embeddings: Embeddings) -> None:
+    def __init__(self, data: bytes, fingerprint: bytes, embeddings: OutputLayer) -> None:
         """Raises `ModelError`, as `file_format.decode` does."""
         self.label, tensors = file_format.decode(data)
         if self.label.model != fingerprint.hex():

@@ -7,20 +7,20 @@ from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 from weakref import WeakValueDictionary
 
 import structlog
 
 from gnusnode.constants import MB, DrafterName, Role
 from gnusnode.drafters.drafter import DraftRequest
-from gnusnode.drafters.heads.embeddings import Embeddings
 from gnusnode.drafters.heads.file_format import MAX_BYTES, DamagedHead, HeadKind
 from gnusnode.drafters.heads.head import Head
 from gnusnode.drafters.heads.settings import HeadSettings
 from gnusnode.errors import ModelError, StorageError
-from gnusnode.home import Home, replace_file, set_aside
+from gnusnode.home import Home, make_folder, replace_file, set_aside
 from gnusnode.model.heap import trim_heap
+from gnusnode.model.llama.gguf_reader import OutputLayer
 from gnusnode.model.loading import Model
 
 log = structlog.get_logger()
@@ -42,10 +42,6 @@ class HeadKey(NamedTuple):
         return f"{self.drafter}.{self.role or 'general'}"
 
 
-def tenant_folder(home: Home, tenant: str) -> Path:
-    return home.path / "heads" / quote(tenant, safe="").replace(".", "%2E")
-
-
 def read_file(path: Path) -> bytes:
     """Enough of a file to load it, or to see that it is too large."""
     try:
@@ -53,15 +49,6 @@ def read_file(path: Path) -> bytes:
             return file.read(MAX_BYTES + 1)
     except OSError as error:
         raise ModelError(f"it cannot be read: {error.strerror}") from None
-
-
-def make_folder(path: Path) -> None:
-    """Every folder that it makes is private, since training may be the first to make the home."""
-    try:
-        for folder in reversed([each for each in (path, *path.parents) if not each.exists()]):
-            folder.mkdir(mode=0o700, exist_ok=True)
-    except OSError as error:
-        raise StorageError(f"Cannot make {path}: {error.strerror}.") from None
 
 
 def write_file(path: Path, data: bytes) -> None:
@@ -90,8 +77,8 @@ class HeadStore:
         self.reload()
 
     @cached_property
-    def embeddings(self) -> Embeddings:
-        return Embeddings(self.model.path)
+    def embeddings(self) -> OutputLayer:
+        return OutputLayer(self.model.path)
 
     @property
     def loaded(self) -> frozenset[DrafterName]:
@@ -113,7 +100,7 @@ class HeadStore:
         return self.held.get(head_key) or self.held.get(head_key._replace(role=None))
 
     def path(self, head_key: HeadKey) -> Path:
-        return tenant_folder(self.home, head_key.tenant) / f"{head_key.name}.safetensors"
+        return self.home.tenant_folder("heads", head_key.tenant) / f"{head_key.name}.safetensors"
 
     def parse(self, data: bytes) -> Head:
         """A head that is loaded already is not loaded again."""
@@ -175,7 +162,7 @@ class HeadStore:
             self.held = {
                 head_key: head for head_key, head in self.held.items() if head_key.tenant != tenant
             }
-            shutil.rmtree(tenant_folder(self.home, tenant), ignore_errors=True)
+            shutil.rmtree(self.home.tenant_folder("heads", tenant), ignore_errors=True)
 
     def _load(self, path: Path) -> tuple[HeadKey, Head]:
         head = self.parse(read_file(path))

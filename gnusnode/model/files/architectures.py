@@ -1,18 +1,28 @@
-"""The architectures that can be converted, one row each."""
+"""The architectures that can be converted, one row each, and where their tensors go in GGUF."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
+from numpy.typing import NDArray
 
 from gnusnode.constants import Json
 from gnusnode.model.files.checkpoint import read_json, read_optional, unsupported
-from gnusnode.model.files.metadata import MAX_TOKENS_KEY, NORMALISE_KEY
 from gnusnode.model.forward import Floats
 
+Array = NDArray[Any]
 Describe = Callable[[gguf.GGUFWriter, Json, Path], None]  # takes config.json and its folder
+
+# Keys of our own, for what GGUF has no standard key for.
+NORMALISE_KEY = "gnusnode.embedding.normalise"  # only marks the file as ours: length is always 1
+MAX_TOKENS_KEY = "gnusnode.embedding.max_tokens"  # the longest text that it was trained to embed
+DIMENSIONS_KEY = "gnusnode.embedding.dimensions"  # that vectors are cut to
+LOWERCASE_KEY = "gnusnode.embedding.lowercase"  # whatever the tokenizer does
+PROMPT_KEY = "gnusnode.embedding.prompt"  # goes before every text
+SKIP_PROMPT_KEY = "gnusnode.embedding.skip_prompt"  # the prompt's tokens are not pooled
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,57 @@ class Architecture:
     def name(self) -> str:
         """As in a GGUF file's `general.architecture`."""
         return gguf.MODEL_ARCH_NAMES[self.gguf]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """One GGUF tensor, as a share of the rows of a transformers tensor."""
+
+    name: str
+    part: int  # which of `parts` equal runs of rows
+    parts: int
+    rotary_heads: int  # heads whose rows are interleaved; else 0
+
+    def take(self, whole: Array) -> Array:
+        """Its rows in GGUF's order. This serves a weight, a bias or a LoRA's B matrix."""
+        rows = np.split(whole, self.parts)[self.part]
+        if not self.rotary_heads:
+            return rows
+        # transformers rotates a head's first half with its second; llama.cpp rotates neighbours.
+        halves = rows.reshape(self.rotary_heads, 2, -1, *rows.shape[1:])
+        return halves.swapaxes(1, 2).reshape(rows.shape)
+
+    def restore(self, rows: Array) -> Array:
+        """Its rows in transformers' order."""
+        if not self.rotary_heads:
+            return rows
+        pairs = rows.reshape(self.rotary_heads, -1, 2, *rows.shape[1:])
+        return pairs.swapaxes(1, 2).reshape(rows.shape)
+
+
+class Layout:
+    """The map between one model's tensors in transformers and in GGUF.
+
+    It moves rows and changes no value, so `Architecture.norm_offset` is left to the caller.
+    """
+
+    def __init__(self, architecture: Architecture, layers: int, heads: int, kv_heads: int) -> None:
+        self.architecture = architecture
+        self._names = gguf.get_tensor_name_map(architecture.gguf, layers)
+        self._rotary = {"attn_q": heads, "attn_k": kv_heads} if architecture.interleaves else {}
+
+    def placements(self, key: str) -> list[Placement]:
+        """For a key such as `model.layers.0.self_attn.q_proj.weight`; none if it is unknown."""
+        keys = [key]
+        for module, known_as in self.architecture.aliases.items():
+            if f".{module}." in key:
+                keys = [key.replace(module, alias) for alias in known_as]
+        names = [self._names.get_name(each, try_suffixes=(".weight", ".bias")) for each in keys]
+        return [
+            Placement(name, part, len(names), self._rotary.get(name.split(".")[-2], 0))
+            for part, name in enumerate(names)
+            if name
+        ]
 
 
 def architecture_of(config: Json) -> Architecture:
@@ -135,25 +196,47 @@ _POOLINGS = {
 }
 
 
-def _sentence_embedding(writer: gguf.GGUFWriter, _: Json, folder: Path) -> None:
+def _sentence_embedding(writer: gguf.GGUFWriter, config: Json, folder: Path) -> None:
     """As sentence-transformers reads a checkpoint: one that declares no modules takes the mean."""
     listing = folder / "modules.json"
     listed = read_json(listing, list) if listing.exists() else []
     modules = {module["type"].rpartition(".")[2]: module["path"] for module in listed}
     if others := modules.keys() - {"Transformer", "Pooling", "Normalize"}:
         raise unsupported(f"an embedding model with a {min(others)} module")
-    pooling = "mean"
+    declared = {"pooling_mode": "mean"}
     if "Pooling" in modules:
         declared = read_json(folder / modules["Pooling"] / "config.json")
-        flags = [key for key, on in declared.items() if key.startswith("pooling_mode_") and on]
-        modes = " and ".join(flag.removeprefix("pooling_mode_") for flag in flags)
-        pooling = str(declared.get("pooling_mode") or modes)
+    flags = [key for key, on in declared.items() if key.startswith("pooling_mode_") and on]
+    modes = " and ".join(flag.removeprefix("pooling_mode_") for flag in flags)
+    pooling = str(declared.get("pooling_mode") or modes)
     if pooling not in _POOLINGS:
         raise unsupported(f"an embedding model that pools by {pooling!r}")
     writer.add_pooling_type(_POOLINGS[pooling])
     writer.add_bool(NORMALISE_KEY, "Normalize" in modules)
-    if limit := read_optional(folder / "sentence_bert_config.json").get("max_seq_length"):
-        writer.add_uint32(MAX_TOKENS_KEY, limit)
+
+    encoder = read_optional(folder / "sentence_bert_config.json")
+    whole = read_optional(folder / "config_sentence_transformers.json")
+    if limit := _max_tokens(encoder, folder):
+        writer.add_uint32(MAX_TOKENS_KEY, int(min(limit, config["max_position_embeddings"])))
+    if dimensions := whole.get("truncate_dim"):
+        writer.add_uint32(DIMENSIONS_KEY, min(dimensions, config["hidden_size"]))
+    if encoder.get("do_lower_case"):
+        writer.add_bool(LOWERCASE_KEY, True)
+    if prompt := (whole.get("prompts") or {}).get(whole.get("default_prompt_name")):
+        writer.add_string(PROMPT_KEY, prompt)
+        writer.add_bool(SKIP_PROMPT_KEY, not declared.get("include_prompt", True))
+
+
+def _max_tokens(encoder: Json, folder: Path) -> float | None:
+    """Since version 6, sentence-transformers saves its limit with the tokenizer."""
+    calls = encoder.get("processing_kwargs") or {}
+    limits = (
+        calls.get("text", {}).get("max_length"),
+        calls.get("common", {}).get("max_length"),
+        encoder.get("max_seq_length"),
+        read_json(folder / "tokenizer_config.json").get("model_max_length"),
+    )
+    return next(filter(None, limits), None)
 
 
 ARCHITECTURES = (

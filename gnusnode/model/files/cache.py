@@ -9,8 +9,8 @@ import hashlib
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import structlog
@@ -24,6 +24,7 @@ from gnusnode.model.progress import Progress, unreported
 log = structlog.get_logger()
 
 _FORMAT = 1
+_CONVERTER = "2"  # The first did not read an embedding model's prompt, or its tokenizer's limit.
 _MAX_REMEMBERED_FILES = 64
 
 
@@ -51,7 +52,7 @@ class CachedModel:
         return sum(file.stat().st_size for file in files if file.is_file())
 
     def fact(self, key: str) -> str:
-        """Its `name`, `origin` or `sha256`; empty if unknown."""
+        """Its `name`, `origin`, `converter` or `sha256`; empty if unknown."""
         return str((self.record.read() or {}).get(key, ""))
 
     def delete(self) -> None:
@@ -111,6 +112,24 @@ def resolve_sound(name: str, progress: Progress | None = None) -> tuple[Path, by
         return path, fingerprint(repair(name, progress))
 
 
+def convert_again(name: str, progress: Progress | None = None) -> None:
+    """Replace what an older converter made, from the same commit. It stays if that fails."""
+    source = names.parse(name)
+    if isinstance(source, Path) or source in names.known().values():
+        return
+    entry = _entry_for(source)
+    if entry.fact("converter") == _CONVERTER:
+        return
+    if isinstance(source, Repository):
+        commit = entry.fact("origin").partition("@")[2].partition(":")[0]
+        source = replace(source, revision=commit or source.revision)
+    try:
+        with _explained(name), _locked():
+            _pull(name, source, entry, progress or unreported)
+    except ModelError as error:
+        log.warning("cannot convert the model again until the next start", cause=str(error))
+
+
 def entries() -> list[CachedModel]:
     records = sorted((cache_folder() / "models").glob("*.json"))
     return [CachedModel(record.with_suffix(".gguf")) for record in records]
@@ -152,13 +171,11 @@ def _entry_for(source: Folder | Repository) -> CachedModel:
 
 
 def _pull(name: str, source: Folder | Repository, entry: CachedModel, progress: Progress) -> None:
-    # Imported here, so that finding a cached model loads neither numpy nor an HTTP client.
-    from gnusnode.model.files.pull import make_gguf
-
     entry.workspace.mkdir(exist_ok=True)
-    entry.record.write({"name": name})
+    if not entry.path.exists():
+        entry.record.write({"name": name})
     try:
-        made, origin = make_gguf(source, entry.workspace, progress)
+        made, origin = _make_gguf(source, entry.workspace, progress)
     except BaseException:
         if not entry.size_bytes:
             entry.delete()
@@ -169,7 +186,8 @@ def _pull(name: str, source: Folder | Repository, entry: CachedModel, progress: 
     except ModelError:
         entry.delete()
         raise
-    entry.record.write({"name": name, "origin": origin, "sha256": _sha256(made)})
+    facts = {"name": name, "origin": origin, "converter": _CONVERTER, "sha256": _sha256(made)}
+    entry.record.write(facts)
     with suppress(OSError):
         entry.record.path.chmod(0o644)  # a service may read what an administrator pulled
     made.replace(entry.path)
@@ -177,6 +195,22 @@ def _pull(name: str, source: Folder | Repository, entry: CachedModel, progress: 
     for older in entries():
         if older != entry and older.fact("name") == name:
             older.delete()
+
+
+def _make_gguf(source: Folder | Repository, folder: Path, progress: Progress) -> tuple[Path, str]:
+    """A GGUF file somewhere in `folder`, and where it came from."""
+    # Imported here, so that finding a cached model loads neither numpy nor an HTTP client.
+    from gnusnode.model.files import convert, hub
+
+    if isinstance(source, Folder):
+        found, origin = source.path, str(source.path)
+    else:
+        found, origin = hub.download(source, folder, progress)
+    if found.is_file():
+        return found, origin
+    made = folder / "converted"
+    convert.convert(found, made, names.PRECISIONS[names.precision(source.variant)], progress)
+    return made, origin
 
 
 def _checked(path: Path) -> Path:
@@ -196,20 +230,27 @@ def _differs_from_pull(path: Path, digest: str) -> bool:
 
 
 @contextmanager
+def flocked(folder: Path, how: int) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, how)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
 def _locked() -> Iterator[None]:
     """Wait until no other process is changing the cache."""
     models = cache_folder() / "models"
     models.mkdir(parents=True, exist_ok=True)
-    folder = os.open(models, os.O_RDONLY | os.O_DIRECTORY)
-    try:
+    with ExitStack() as held:
         try:
-            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            held.enter_context(flocked(models, fcntl.LOCK_EX | fcntl.LOCK_NB))
         except BlockingIOError:
             log.info("waiting for another pull", cache=str(models))
-            fcntl.flock(folder, fcntl.LOCK_EX)
+            held.enter_context(flocked(models, fcntl.LOCK_EX))
         yield
-    finally:
-        os.close(folder)
 
 
 @contextmanager

@@ -14,6 +14,9 @@ from gnusnode.constants import Json
 from gnusnode.errors import ModelError
 from gnusnode.model.files.architectures import (
     Architecture,
+    Array,
+    Layout,
+    Placement,
     architecture_of,
     computed_tensors,
     head_counts,
@@ -25,8 +28,7 @@ from gnusnode.model.files.checkpoint import (
     read_optional,
     unsupported,
 )
-from gnusnode.model.files.layout import Array, Layout, Placement
-from gnusnode.model.files.precisions import PRECISIONS, Recipe, TensorType
+from gnusnode.model.files.names import PRECISIONS, Recipe, TensorType
 from gnusnode.model.files.quantise import BLOCK, quantise
 from gnusnode.model.files.vocabulary import describe_tokenizer
 from gnusnode.model.progress import Progress, unreported
@@ -63,6 +65,9 @@ def convert(folder: Path, target: Path, recipe: Recipe, progress: Progress = unr
             describe_tokenizer(writer, folder, config, (config | generation).get("eos_token_id"))
             _describe_sampling(writer, generation)
             _write_tensors(writer, _plan(folder, config, architecture), recipe, progress)
+    except BaseException:
+        target.unlink(missing_ok=True)
+        raise
     finally:
         writer.close()
 

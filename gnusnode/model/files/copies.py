@@ -44,13 +44,13 @@ def _hold_copy(source: Path, fingerprint: bytes, held: ExitStack) -> Path:
     copies = cache.cache_folder() / "copies"
     copy = copies / fingerprint.hex()[:32] / source.name
     copies.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with _locked(copies, fcntl.LOCK_EX):
+    with cache.flocked(copies, fcntl.LOCK_EX):
         if not (copy.exists() and cache.fingerprint(copy) == fingerprint):
             _delete_unheld(copies)
             _write(source, copy)
             if cache.fingerprint(copy) != fingerprint:
                 raise ModelError(f"{source} changed while it was read. Try again once it is whole.")
-        held.enter_context(_locked(copy.parent, fcntl.LOCK_SH))
+        held.enter_context(cache.flocked(copy.parent, fcntl.LOCK_SH))
     return copy
 
 
@@ -70,15 +70,5 @@ def _write(source: Path, copy: Path) -> None:
 
 def _delete_unheld(copies: Path) -> None:
     for folder in copies.iterdir():
-        with suppress(OSError), _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
+        with suppress(OSError), cache.flocked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
             shutil.rmtree(folder)
-
-
-@contextmanager
-def _locked(folder: Path, how: int) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(descriptor, how)
-        yield
-    finally:
-        os.close(descriptor)

@@ -6,6 +6,7 @@ was interrupted, so the transfer itself is done here.
 
 import hashlib
 import re
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -23,15 +24,16 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 )
 
 from gnusnode.errors import ModelError
-from gnusnode.model.files.names import Repository
+from gnusnode.model.files.convert import read_config
+from gnusnode.model.files.names import Repository, precision
 from gnusnode.model.progress import Progress
 
 log = structlog.get_logger()
 
 _CHECKPOINT_FILE = re.compile(
     r"tokenizer(_config)?\.json|generation_config\.json|chat_template\.jinja"
-    r"|modules\.json|sentence_bert_config\.json|\d+_Pooling/config\.json"
-    r"|model[\w-]*\.safetensors"
+    r"|modules\.json|sentence_bert_config\.json|config_sentence_transformers\.json"
+    r"|\d+_Pooling/config\.json|model[\w-]*\.safetensors"
 )
 _PREFERRED_GGUF = ("q5_0", "q4_0", "q8_0", "q4_k_m")
 _SPLIT_GGUF = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
@@ -97,7 +99,30 @@ class Snapshot:
         return partial.replace(target)
 
 
-def look_up(source: Repository) -> Snapshot:
+def download(source: Repository, workspace: Path, progress: Progress) -> tuple[Path, str]:
+    """A GGUF file or a checkpoint's folder somewhere in `workspace`, and where it came from."""
+    snapshot = _look_up(source)
+    origin = f"{snapshot.repository}@{snapshot.commit}"
+    folder = workspace / snapshot.commit
+    if not folder.exists():  # the branch may have moved since an interrupted pull
+        shutil.rmtree(workspace)
+        folder.mkdir(parents=True)
+    if file := snapshot.gguf_file(source.variant):
+        return snapshot.fetch(file, folder, progress), f"{origin}:{file}"
+    # Refuse what cannot be converted before the weights are fetched.
+    precision(source.variant)
+    config = snapshot.fetch("config.json", folder, progress)
+    try:
+        read_config(folder)
+    except ModelError:
+        config.unlink()
+        raise
+    for file in snapshot.checkpoint_files():
+        snapshot.fetch(file, folder, progress)
+    return folder, origin
+
+
+def _look_up(source: Repository) -> Snapshot:
     with _explained(source.id):
         info = _retried(lambda: _model_info(source, _LOOKUP_TIMEOUT_S))
     if not re.fullmatch("[0-9a-f]{40}", info.sha or ""):

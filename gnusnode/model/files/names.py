@@ -1,17 +1,45 @@
-"""What a model's name stands for."""
+"""What a model's name stands for: a source, and the precision that it is converted to."""
 
 import hashlib
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from gnusnode.errors import ModelError
-from gnusnode.model.files.precisions import DEFAULT_PRECISION, PRECISIONS
 
 # Not raised when the converter changes: a cached model keeps its fingerprint until it is removed.
 _KEY_VERSION = 1
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
+
+TensorType = Literal["F16", "Q8_0", "Q5_0", "Q4_0"]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The tensor types of one precision. Its `repr` is part of every cache key."""
+
+    layers: TensorType
+    embeddings: TensorType  # the output layer too
+    spared: tuple[str, ...] = ()  # kinds of matrix in the layers that are kept at Q8_0
+
+    def type_of(self, tensor: str) -> TensorType:
+        """The type for a matrix with a GGUF name, such as `blk.3.attn_v.weight`."""
+        if not tensor.startswith("blk."):
+            return self.embeddings
+        return "Q8_0" if tensor.split(".")[2] in self.spared else self.layers
+
+
+PRECISIONS = {
+    "f16": Recipe("F16", "F16"),
+    "q8_0": Recipe("Q8_0", "Q8_0"),
+    "q5_0_l": Recipe("Q5_0", "Q8_0", spared=("attn_k", "attn_v", "ffn_down")),
+    "q5_0_m": Recipe("Q5_0", "Q8_0", spared=("attn_k", "attn_v")),
+    "q5_0": Recipe("Q5_0", "Q8_0"),
+    "q4_0": Recipe("Q4_0", "Q8_0"),
+}
+DEFAULT_PRECISION = "q5_0_m"
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,10 @@ import numpy as np
 
 from gnusnode.constants import Json
 from gnusnode.errors import ModelError
-from gnusnode.model.files.architectures import ARCHITECTURES
+from gnusnode.model.files.architectures import ARCHITECTURES, Layout
 from gnusnode.model.files.checkpoint import damage_explained, open_shard, read_json
-from gnusnode.model.files.layout import Layout
 from gnusnode.model.forward import Floats
-from gnusnode.model.llama.gguf_header import GgufHeader, read_header
+from gnusnode.model.llama.gguf_reader import GgufHeader, read_header
 from gnusnode.model.lora import MAX_RANK, LoraWeights
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

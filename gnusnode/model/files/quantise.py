@@ -11,7 +11,7 @@ import numpy as np
 from gguf import GGMLQuantizationType, quants
 from numpy.typing import NDArray
 
-from gnusnode.model.files.precisions import TensorType
+from gnusnode.model.files.names import TensorType
 from gnusnode.model.forward import Floats
 
 BLOCK = 32

@@ -1,16 +1,36 @@
-"""Python's end of `c/plan.h`: the kernels' share of one context's graph."""
+"""Python's end of `c/plan.h` and `c/adapter.h`: the kernels' share of one context's graph."""
 
 import ctypes
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import llama_cpp
-from llama_cpp._ggml import libggml
+import numpy as np
+from numpy.typing import NDArray
 
-from gnusnode.model.kernels.adapter import Segment
-from gnusnode.model.kernels.library import NoKernels, load
+from gnusnode.model.forward import Floats
+from gnusnode.model.kernels.library import Library, NoKernels, load
+from gnusnode.model.kernels.matrix import CACHE_LINE, aligned_bytes, pack_floats
+from gnusnode.model.llama import backend
+from gnusnode.model.lora import LoraWeights
 
 LLAMA_VERSION = "0.3.38"  # the one whose ABI c/ggml_abi.h describes
+_STRIP = 16
+
+
+class _LowRank(ctypes.Structure):
+    _fields_ = (("a", ctypes.c_void_p), ("b", ctypes.c_void_p), ("scale", ctypes.c_float))
+
+
+class Segment(ctypes.Structure):
+    """Consecutive rows of a pass that have one adapter."""
+
+    _fields_ = (
+        ("changes", ctypes.POINTER(_LowRank)),
+        ("weights", ctypes.c_int),
+        ("first", ctypes.c_int),
+        ("rows", ctypes.c_int),
+    )
 
 
 class _Adapters(ctypes.Structure):
@@ -43,10 +63,8 @@ def check(kernels: str) -> None:
     if llama_cpp.__version__ != LLAMA_VERSION:
         raise NoKernels(f"they need llama-cpp-python {LLAMA_VERSION}, not {llama_cpp.__version__}")
     # A BLAS back end would split the graph, and run its parts before the hook has seen the rest.
-    llama_cpp.llama_backend_init()
-    find_backend = libggml.ggml_backend_reg_by_name
-    find_backend.restype = ctypes.c_void_p
-    if find_backend(b"BLAS"):
+    backend.start()
+    if backend.ggml.ggml_backend_reg_by_name(b"BLAS"):
         raise NoKernels("llama.cpp was built with BLAS")
 
 
@@ -96,3 +114,30 @@ class KernelPlan:
 
     def close(self) -> None:
         self.library.plan_free(self._plan)
+
+
+class PackedAdapter:
+    """An adapter's matrices: A in 8 bits and B in 16, in the order of their use."""
+
+    def __init__(self, library: Library, weights: LoraWeights, indices: Mapping[str, int]) -> None:
+        """`indices` has the plan's index of each weight that the adapter changes."""
+        names = sorted(indices, key=indices.__getitem__)
+        pairs = [weights.tensors[name] for name in names]
+        parts = [part for a, b in pairs for part in (pack_floats(library, a), _strips(b))]
+        # One block, which is large enough for numpy to ask for huge pages.
+        self._memory = aligned_bytes(sum(map(len, parts)))
+        np.concatenate(parts, out=self._memory)
+        starts = (np.cumsum([0, *map(len, parts[:-1])]) + self._memory.ctypes.data).tolist()
+        self._changes = (_LowRank * (indices[names[-1]] + 1))()
+        for name, a, b in zip(names, starts[::2], starts[1::2], strict=True):
+            self._changes[indices[name]] = _LowRank(a, b, weights.scale(name))
+
+    def segment(self, first: int, rows: int) -> Segment:
+        return Segment(self._changes, len(self._changes), first, rows)
+
+
+def _strips(b: Floats) -> NDArray[np.uint8]:
+    """In whole cache lines."""
+    padded = np.pad(b.astype(np.float16), ((0, -len(b) % _STRIP), (0, 0)))
+    data = padded.reshape(-1, _STRIP, b.shape[1]).transpose(0, 2, 1).flatten().view(np.uint8)
+    return np.pad(data, (0, -len(data) % CACHE_LINE))

@@ -15,10 +15,9 @@ import llama_cpp
 
 from gnusnode.errors import ModelError
 from gnusnode.model.forward import Adapter, Row
-from gnusnode.model.kernels.adapter import PackedAdapter, Segment
-from gnusnode.model.kernels.plan import KernelPlan
-from gnusnode.model.llama import log
-from gnusnode.model.llama.gguf_header import GgufHeader
+from gnusnode.model.kernels.plan import KernelPlan, PackedAdapter, Segment
+from gnusnode.model.llama import backend
+from gnusnode.model.llama.gguf_reader import GgufHeader
 from gnusnode.model.lora import check_fit, read_lora
 
 
@@ -48,10 +47,10 @@ class LoadedAdapters:
             adapter = Adapter(path.name, shares_passes=self._rows_in_order)
             self._packed[adapter] = PackedAdapter(self._plan.library, weights, indices)
             return adapter
-        log.listen()
+        backend.listen()
         loaded = llama_cpp.llama_adapter_lora_init(self._model, os.fsencode(path))
         if not loaded:
-            raise ModelError(f"Cannot load {path}: {log.cause()}.")
+            raise ModelError(f"Cannot load {path}: {backend.cause()}.")
         adapter = Adapter(path.name, shares_passes=False)
         self._stock[adapter] = loaded
         return adapter

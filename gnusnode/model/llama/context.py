@@ -1,7 +1,6 @@
 """llama.cpp's model and context. One thread uses it at a time."""
 
 import ctypes
-import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,10 +13,10 @@ from gnusnode.constants import MB
 from gnusnode.errors import ModelError
 from gnusnode.model.forward import Adapter, CacheFull, Floats, PassOutput, Row
 from gnusnode.model.kernels.plan import KernelPlan
-from gnusnode.model.llama import log
+from gnusnode.model.llama import backend
 from gnusnode.model.llama.adapters import LoadedAdapters
 from gnusnode.model.llama.batch import LlamaBatch
-from gnusnode.model.llama.gguf_header import read_header
+from gnusnode.model.llama.gguf_reader import read_header
 from gnusnode.model.llama.mapped_file import MappedFile
 from gnusnode.model.llama.threads import default_threads
 from gnusnode.model.settings import ModelSettings
@@ -48,8 +47,6 @@ class LlamaContext:
         self.plan: KernelPlan | None = None
         self._batch = LlamaBatch(self.max_rows, sequences)
         self._open = False
-        log.listen()
-        llama_cpp.llama_backend_init()
         with ExitStack() as owned:
             self.file = MappedFile(path)
             owned.callback(self.file.close)
@@ -68,10 +65,7 @@ class LlamaContext:
             params.devices = ctypes.addressof(_NO_DEVICES)
         if ours:  # the plan packs the weights its own way, and lets the file's pages go
             params.use_extra_bufts, params.load_mode = False, llama_cpp.LLAMA_LOAD_MODE_MMAP
-        model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
-        if not model:
-            raise ModelError(f"Cannot load {path}: {log.cause()}.")
-        owned.callback(llama_cpp.llama_model_free, model)
+        model = backend.load_weights(path, params, owned)
         vocab = llama_cpp.llama_model_get_vocab(model)
         if not vocab or llama_cpp.llama_model_has_encoder(model):
             raise ModelError(f"Cannot use {path}: it is not a decoder-only language model.")
@@ -131,11 +125,8 @@ class LlamaContext:
     def _make_context(self, sequences: int) -> None:
         self._free_context()
         self.sequences = self._params.n_seq_max = sequences
-        context = llama_cpp.llama_init_from_model(self._model, self._params)
-        if not context:
-            raise ModelError(f"Cannot run {self._path}: {log.cause()}.")
-        self._context = context
-        cache = llama_cpp.llama_get_memory(context)
+        self._context = backend.new_context(self._path, self._model, self._params)
+        cache = llama_cpp.llama_get_memory(self._context)
         if not cache:
             raise ModelError(f"Cannot use {self._path}: it does not generate text.")
         self._cache = cache
@@ -253,7 +244,7 @@ class LlamaContext:
         if status == 1:
             raise CacheFull
         if status:
-            raise ModelError(f"A model pass failed: {log.cause()}.")
+            raise ModelError(f"A model pass failed: {backend.cause()}.")
 
     def truncate(self, sequence: int, length: int) -> None:
         """Keep the first `length` positions. Unless `can_rewind`, that must be all or none."""
@@ -281,6 +272,7 @@ class LlamaContext:
 
 
 def offloads(settings: ModelSettings) -> bool:
+    backend.start()
     return settings.gpu_layers != 0 and llama_cpp.llama_supports_gpu_offload()
 
 

@@ -1,19 +1,23 @@
 """Which kernels run a model. They round differently, so a node keeps its choice."""
 
+import hashlib
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 
 import llama_cpp
+import numpy as np
 import structlog
 
 import gnusnode
 from gnusnode.home import VersionedJsonFile
+from gnusnode.model.forward import Floats, Row
 from gnusnode.model.kernels import plan
 from gnusnode.model.kernels.library import NoKernels
 from gnusnode.model.llama.context import LlamaContext, offloads
-from gnusnode.model.llama.self_test import SelfTestResult, probe
 from gnusnode.model.settings import ModelSettings
 
 log = structlog.get_logger()
@@ -21,6 +25,27 @@ log = structlog.get_logger()
 MAX_DISTANCE = 0.3  # rounding gives about a quarter of this, and a wrong kernel about 1
 CLEARLY_FASTER = 1.2
 _TIMINGS = 5
+_CUTS = (0, 1, 3, 8)  # passes of 1, 2 and 5 rows, as in decoding
+_SCORED = _CUTS[-1]
+
+
+@dataclass(frozen=True)
+class SelfTestResult:
+    """The logits and the time of a few fixed passes."""
+
+    logits: Floats
+    exact: bool  # whether one long pass and several short ones gave the same bytes
+    seconds: float  # for the short ones, of this thread's time, which other programs hardly change
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.logits.tobytes()).hexdigest()
+
+    def distance(self, reference: "SelfTestResult") -> float:
+        """The difference, as a share of what tells the reference's rows apart. NaN if broken."""
+        with np.errstate(all="ignore"):
+            error = _centred(self.logits - reference.logits)
+            return float(error.std() / _centred(reference.logits).std())
 
 
 @dataclass(frozen=True)
@@ -153,3 +178,23 @@ def _confirm(context: LlamaContext, kept: KernelChoice) -> KernelChoice:
 def _slower(context: LlamaContext, first: SelfTestResult, reference: SelfTestResult) -> bool:
     limit = reference.seconds * CLEARLY_FASTER
     return first.seconds > limit and all(probe(context).seconds > limit for _ in range(_TIMINGS))
+
+
+def probe(context: LlamaContext, *, thorough: bool = False) -> SelfTestResult:
+    """Uses sequence 0, and leaves it empty. A thorough probe runs the longest pass there is."""
+    length = context.max_rows if thorough else _SCORED
+    rows = [Row((1000 + 37 * i) % context.vocab_size, i, (0,), i < _SCORED) for i in range(length)]
+    whole = context.run(rows).logits.copy()
+    context.truncate(0, 0)
+    started = time.thread_time()
+    parts = [context.run(rows[first:end]).logits.copy() for first, end in pairwise(_CUTS)]
+    seconds = time.thread_time() - started
+    context.truncate(0, 0)
+    return SelfTestResult(whole, np.concatenate(parts).tobytes() == whole.tobytes(), seconds)
+
+
+def _centred(logits: Floats) -> Floats:
+    """Without each row's level, which softmax ignores, or each token's, which needs no context."""
+    by_row: Floats = logits - logits.mean(axis=1, keepdims=True)
+    centred: Floats = by_row - by_row.mean(axis=0)
+    return centred

@@ -8,19 +8,16 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import gguf
-import numpy as np
 import torch
 import transformers
 
 from gnusnode.constants import MB, Json
 from gnusnode.errors import ModelError
-from gnusnode.model.files.architectures import ARCHITECTURES, Architecture
-from gnusnode.model.files.layout import Layout
+from gnusnode.model.files.architectures import ARCHITECTURES, Architecture, Layout
 from gnusnode.model.forward import Floats
-from gnusnode.model.llama.gguf_header import GgufHeader, TensorInfo, read_header
+from gnusnode.model.llama.gguf_reader import GgufHeader, TensorInfo, read_header
 
 _OVERHEAD = 1500 * MB  # the libraries, the activations and the adapter
-_ROWS_AT_ONCE = 4096  # Dequantising takes several times the memory of its result.
 _ROPE_FACTORS, _OUTPUT, _EMBEDDINGS = "rope_freqs.weight", "output.weight", "token_embd.weight"
 TEACHABLE = {row.name: row for row in ARCHITECTURES if row.gguf != gguf.MODEL_ARCH.BERT}
 
@@ -169,17 +166,7 @@ class _TensorReader:
         return torch.from_numpy(values)
 
     def take(self, name: str) -> Floats:
-        info = self.unread.pop(name)
-        kind = gguf.GGMLQuantizationType(info.ggml_type)
-        self._file.seek(info.offset)
-        stored = np.frombuffer(self._file.read(info.size), np.uint8).reshape(info.shape[0], -1)
-        values = np.empty(info.shape, np.float32)
-        try:
-            for first in range(0, len(values), _ROWS_AT_ONCE):
-                rows = slice(first, first + _ROWS_AT_ONCE)
-                values[rows] = gguf.dequantize(stored[rows], kind)
-        except NotImplementedError:
-            raise _unteachable(f"a model with weights of type {kind.name}") from None
+        values = self.unread.pop(name).read(self._file)
         return values[0] if len(values) == 1 else values
 
 

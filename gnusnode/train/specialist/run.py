@@ -17,7 +17,7 @@ from gnusnode.errors import GnusError
 from gnusnode.examples.evaluation import Evaluation
 from gnusnode.examples.example import Example
 from gnusnode.home import Home
-from gnusnode.model.llama.gguf_header import read_header
+from gnusnode.model.llama.gguf_reader import read_header
 from gnusnode.model.llama.threads import default_threads
 from gnusnode.model.loading import load_model
 from gnusnode.model.lora import LoraWeights

@@ -6,7 +6,7 @@ import peft
 import torch
 
 from gnusnode.drafters.heads.file_format import Tensors
-from gnusnode.model.llama.gguf_header import GgufHeader
+from gnusnode.model.llama.gguf_reader import GgufHeader
 from gnusnode.model.lora import LoraWeights
 from gnusnode.train.specialist.base_model import BaseModel
 from gnusnode.train.specialist.loss import choice_loss

@@ -10,7 +10,7 @@ import safetensors.numpy
 
 from gnusnode.drafters.drafter import DraftRequest
 from gnusnode.drafters.heads import file_format
-from gnusnode.drafters.heads.store import HeadKey, tenant_folder
+from gnusnode.drafters.heads.store import HeadKey
 from gnusnode.errors import ModelError
 from gnusnode.home import Home
 from gnusnode.vtg.types import GraphScope
@@ -112,7 +112,7 @@ def test_a_tenant_of_any_name_keeps_its_heads_in_the_home_until_it_is_forgotten(
     model, trained, tmp_path
 ):
     heads_in(tmp_path, model, trained.files["micro_diffusion"], tenant="../a b")
-    assert tenant_folder(Home(tmp_path), "../a b").parent == tmp_path / "heads"
+    assert Home(tmp_path).tenant_folder("heads", "../a b").parent == tmp_path / "heads"
     heads = heads_in(tmp_path, model)
     assert [head_key.tenant for head_key in heads.held] == ["../a b"]
     heads.forget("../a b")

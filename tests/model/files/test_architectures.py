@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from gnusnode.model.files.architectures import ARCHITECTURES, head_counts
+from gnusnode.model.files.architectures import ARCHITECTURES, Layout, head_counts
 from gnusnode.model.files.convert import read_config
-from gnusnode.model.files.layout import Layout
 from tests.model.checkpoints import CONFIG, THETA, converted, edit_json
 from tests.model.networks import (
     LLAMA3_ROPE,
@@ -50,4 +49,5 @@ def test_the_layout_gives_back_the_tensors_that_it_took(tmp_path):
     config, architecture = read_config(tmp_path / "tiny")
     layout = Layout(architecture, config["num_hidden_layers"], *head_counts(config))
     for key, weights in load_file(tmp_path / "tiny/model.safetensors").items():
-        assert np.array_equal(layout.from_gguf(key, layout.to_gguf(key, weights)), weights)
+        parts = [place.restore(place.take(weights)) for place in layout.placements(key)]
+        assert np.array_equal(np.concatenate(parts), weights)

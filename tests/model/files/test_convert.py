@@ -5,7 +5,7 @@ from gguf import GGUFReader
 from safetensors.numpy import load_file, save_file
 
 from gnusnode.errors import ModelError
-from gnusnode.model.llama.gguf_header import read_header
+from gnusnode.model.llama.gguf_reader import read_header
 from tests.model.checkpoints import converted, write_checkpoint
 
 

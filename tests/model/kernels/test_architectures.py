@@ -7,6 +7,7 @@ import llama_cpp
 import numpy as np
 import pytest
 
+from gnusnode.model.llama import backend
 from gnusnode.model.llama.kernel_selection import open_context
 from gnusnode.model.settings import ModelSettings
 from tests.model.kernels import tiny
@@ -82,6 +83,7 @@ def test_a_model_in_k_quants_runs_on_our_kernels(tmp_path):
     source = tiny.write_model(tmp_path / "f16.gguf", Shape("llama", 4, 2, 64, "F16"))
     path, params = tmp_path / "model.gguf", llama_cpp.llama_model_quantize_default_params()
     params.ftype, params.nthread = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_K_M, 1
+    backend.start()
     assert llama_cpp.llama_model_quantize(bytes(source), bytes(path), params) == 0
     assert {"Q4_K", "Q6_K"} <= {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
     with opened(path) as ours, opened(path, kernels="stock") as stock:

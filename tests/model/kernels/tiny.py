@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 
 from gnusnode.model.forward import Row
-from gnusnode.model.llama.gguf_header import read_header
+from gnusnode.model.llama.gguf_reader import read_header
 from gnusnode.model.lora import LoraWeights, write_lora
 
 VOCAB = 203  # fills no whole band of 8 lines

@@ -11,7 +11,7 @@ import pytest
 
 from gnusnode.errors import ModelError
 from gnusnode.model.files.convert import convert
-from gnusnode.model.files.precisions import PRECISIONS
+from gnusnode.model.files.names import PRECISIONS
 from gnusnode.model.forward import CacheFull, Row
 from gnusnode.model.kernels import plan
 from gnusnode.model.kernels.library import NoKernels

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from gnusnode.errors import ModelError
-from gnusnode.model.llama.gguf_header import read_header
+from gnusnode.model.llama.gguf_reader import read_header
 from gnusnode.model.lora import write_lora
 from gnusnode.train.specialist import loss, trainer
 from gnusnode.train.specialist.base_model import check_teachable, load_base_model

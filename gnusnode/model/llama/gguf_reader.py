@@ -1,22 +1,27 @@
-"""The header of a GGUF file, through ggml's own reader.
+"""Reads GGUF files: the header through ggml's own reader, and tensors as floats.
 
 The `gguf` package's reader takes seconds over a vocabulary, and never returns from a damaged count.
 """
 
 import ctypes
 import os
+import weakref
 from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from llama_cpp._ggml import libggml
+import gguf
+import numpy as np
+from numpy.typing import ArrayLike
 
 from gnusnode.errors import ModelError
-from gnusnode.model.llama import log
+from gnusnode.model.forward import Floats
+from gnusnode.model.llama import backend
 
 _UINT32, _FLOAT32, _BOOL, _STRING, _ARRAY = 4, 6, 7, 8, 9  # `enum gguf_type`
 _MAX_DIMENSIONS = 4
+_ROWS_AT_ONCE = 4096  # Dequantising takes several times the memory of its result.
 
 
 @dataclass(frozen=True)
@@ -28,13 +33,51 @@ class TensorInfo:
     offset: int
     size: int  # in bytes
 
+    def read(self, file: BinaryIO) -> Floats:
+        file.seek(self.offset)
+        return self.dequantise(file.read(self.size), self.shape[0])
+
+    def dequantise(self, data: bytes, count: int) -> Floats:
+        """`count` of its rows, from their bytes."""
+        values = np.empty((count, *self.shape[1:]), np.float32)
+        try:
+            kind = gguf.GGMLQuantizationType(self.ggml_type)
+            stored = np.frombuffer(data, np.uint8).reshape(count, self.size // self.shape[0])
+            for first in range(0, count, _ROWS_AT_ONCE):
+                rows = slice(first, first + _ROWS_AT_ONCE)
+                values[rows] = gguf.dequantize(stored[rows], kind).reshape(values[rows].shape)
+        except (NotImplementedError, ValueError, ZeroDivisionError) as error:
+            raise ModelError(f"Cannot read the weights: {error}.") from None
+        return values
+
 
 @dataclass(frozen=True)
 class GgufHeader:
     """A file's metadata and its list of tensors."""
 
-    metadata: dict[str, Any]  # text, uint32, float32 and lists of bools; None for any other type
+    metadata: dict[str, Any]  # text, uint32, float32, bools and lists of them; else None
     tensors: dict[str, TensorInfo]
+
+
+class OutputLayer:
+    """Reads rows of a model's output layer. Heads reuse it, and so need not carry it.
+
+    It does not map the file: the kernels keep their own copy of the layer, and a mapping would
+    make all of it resident a second time.
+    """
+
+    def __init__(self, path: Path) -> None:
+        tensors = read_header(path).tensors
+        # A model with tied weights has only the second.
+        self._info = tensors.get("output.weight") or tensors["token_embd.weight"]
+        self.count, self.width = self._info.shape
+        self._file = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._file)
+
+    def __call__(self, tokens: ArrayLike) -> Floats:
+        start, size = self._info.offset, self._info.size // self.count
+        rows = [os.pread(self._file, size, start + size * at) for at in np.asarray(tokens).tolist()]
+        return self._info.dequantise(b"".join(rows), len(rows))
 
 
 class _Params(ctypes.Structure):
@@ -42,10 +85,10 @@ class _Params(ctypes.Structure):
 
 
 def read_header(path: Path) -> GgufHeader:
-    log.listen()
+    backend.listen()
     file = c_void_p(_call("init_from_file", c_void_p, os.fsencode(path), _Params(no_alloc=True)))
     if not file:
-        raise ModelError(f"{path} is damaged, or is not a GGUF file: {log.cause()}.")
+        raise ModelError(f"{path} is damaged, or is not a GGUF file: {backend.cause()}.")
     try:
         keys, tensors = (range(_call(f"get_n_{what}", c_int64, file)) for what in ("kv", "tensors"))
         return GgufHeader(
@@ -62,6 +105,8 @@ def _entry(file: c_void_p, index: c_int64) -> tuple[str, Any]:
         return key, _text("get_val_str", file, index)
     if kind == _UINT32:
         return key, _call("get_val_u32", c_uint32, file, index)
+    if kind == _BOOL:
+        return key, _call("get_val_bool", c_bool, file, index)
     if kind == _ARRAY and _call("get_arr_type", c_int, file, index) == _BOOL:
         count = _call("get_arr_n", c_size_t, file, index)
         return key, tuple(_call("get_arr_data", POINTER(c_bool), file, index)[:count])
@@ -86,6 +131,6 @@ def _text(name: str, file: c_void_p, index: c_int64) -> str:
 
 
 def _call(name: str, result: Any, *arguments: object) -> Any:
-    function = getattr(libggml, f"gguf_{name}")
+    function = getattr(backend.ggml, f"gguf_{name}")
     function.restype = result
     return function(*arguments)
