@@ -1,6 +1,8 @@
 """What the routes of every API share: tenants, model names, deadlines and counting."""
 
+import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
@@ -10,12 +12,13 @@ from starlette.responses import Response
 
 from gnusnode.api.activity import Activity
 from gnusnode.api.backend import Backend
-from gnusnode.api.bodies import M, read_body
+from gnusnode.api.bodies import M, read_body, validate
 from gnusnode.api.embedder import EmbeddedTexts, Embedder
 from gnusnode.api.family_stats import FamilyStats
 from gnusnode.api.http.errors import NotFound
 from gnusnode.api.job_response import Deadlines, JobResponse, Writer
 from gnusnode.api.metrics import Metrics
+from gnusnode.api.model_details import ListedModel
 from gnusnode.api.openai.schemas import ChatRequest, CompletionRequest, EmbeddingRequest
 from gnusnode.api.openai.to_jobs import (
     ParsedRequest,
@@ -45,6 +48,7 @@ class Dispatcher:
         self.deadlines = Deadlines()
         self.traffic = FamilyStats()
         self.embedder = Embedder()
+        self._started = time.time()
         self._large_bodies = trio.CapacityLimiter(1)
 
     def ready(self) -> Backend:
@@ -76,10 +80,15 @@ class Dispatcher:
         defaults = self.defaults(request, body.gnus.tenant)
         if body.model and body.model == self.settings.embedding_model:
             raise BadRequest(f"{body.model} makes embeddings, and writes no text.", param="model")
-        self.check_model(body.model, (defaults.tenant,))
+        self.find(body.model, (defaults.tenant,))
         if isinstance(body, ChatRequest):
             return parse_chat(body, defaults)
         return parse_completion(body, defaults)
+
+    async def parse_translated(
+        self, request: Request, shape: type[ChatRequest | CompletionRequest], body: Json
+    ) -> ParsedRequest:
+        return self.parse(request, await self.work_on(request, lambda: validate(shape, body)))
 
     def answer(self, parsed: ParsedRequest, writer: Writer, body: Callable[[], bytes]) -> Response:
         """`body` gives the request in OpenAI's form, which is how feedback keeps it."""
@@ -101,29 +110,37 @@ class Dispatcher:
     ) -> EmbeddedTexts:
         tenant = self.defaults(request, body.gnus.tenant).tenant
         with self.deadlines.within(deadline_of(body.gnus, self.settings)):
-            model = await self.embedder.model()
-            if body.model not in (model.name, self.settings.embedding_model):
-                self.check_model(body.model, ())
+            await self.embedder.model()  # it is listed once it has loaded
+            if body.model != self.settings.embedding_model:
+                self.find(body.model, ())
             made = await self.embedder.embed(tenant, body.input, body.dimensions, truncate=truncate)
         self.metrics.count_embedded(made.tokens)
         return made
 
-    def model_names(self) -> list[str]:
+    def listed(self, tenants: Sequence[str]) -> dict[str, ListedModel]:
+        """The model, its aliases, the tenants' specialists and the embedding model."""
         backend = self.ready()
         aliases = [alias for alias in self.settings.aliases if "*" not in alias]
-        return list(dict.fromkeys([backend.model, *aliases])) if backend.answerer else []
+        names = [backend.model, *aliases] if backend.answerer else []
+        listed = [ListedModel(name, backend.details, self._started) for name in names]
+        for each in backend.specialists():
+            if each["tenant"] in tenants:
+                details = replace(backend.details, digest=each["hash"], size_bytes=each["bytes"])
+                taught = each["created"], backend.model, each["version"]
+                listed.append(ListedModel(each["name"], details, *taught))
+        if embedding := self.embedder.details:
+            listed.append(ListedModel(embedding.name, embedding, self._started))
+        return {model.name: model for model in listed}
 
-    def specialists(self, tenants: Sequence[str]) -> dict[str, Json]:
-        entries = self.ready().specialists()
-        return {entry["name"]: entry for entry in entries if entry["tenant"] in tenants}
-
-    def check_model(self, name: str | None, tenants: Sequence[str]) -> None:
-        model = self.ready().model
-        if not name or name == model or any(fnmatchcase(name, a) for a in self.settings.aliases):
-            return
-        if name not in self.specialists(tenants):
-            raise NotFound(
-                f"This node serves {model}, not {name[:100]!r}. api.aliases adds names for it.",
-                param="model",
-                code="model_not_found",
-            )
+    def find(self, name: str | None, tenants: Sequence[str]) -> ListedModel:
+        backend = self.ready()
+        name = name or backend.model
+        if found := self.listed(tenants).get(name):
+            return found
+        if name == backend.model or any(fnmatchcase(name, a) for a in self.settings.aliases):
+            return ListedModel(name, backend.details, self._started)
+        raise NotFound(
+            f"This node serves {backend.model}, not {name[:100]!r}. api.aliases adds names for it.",
+            param="model",
+            code="model_not_found",
+        )

@@ -1,9 +1,8 @@
 """Runs a request's jobs within its deadline, and sends their answers whole or as a stream."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Protocol
 
 import trio
@@ -18,6 +17,7 @@ from gnusnode.constants import Json
 from gnusnode.errors import DeadlineExceeded, Unavailable
 
 EVENT_STREAM = "text/event-stream; charset=utf-8"
+_JSON = "application/json"
 _STREAM_HEADERS = [(b"cache-control", b"no-store"), (b"x-accel-buffering", b"no")]
 
 
@@ -26,7 +26,7 @@ class Writer(Protocol):
 
     stream_type: str
 
-    def whole(self, answers: Sequence[Answer]) -> Json: ...
+    def whole(self, answers: Sequence[Answer]) -> Iterable[bytes]: ...
 
     def opening(self) -> bytes: ...
 
@@ -109,11 +109,11 @@ class JobResponse(Response):
         if self._parsed.stream:
             await self._begin(send)
             await send({"type": "http.response.body", "body": self._writer.closing(answers)})
-            return
-        respond = partial(json_response, self._writer.whole(answers))
-        large = self._parsed.jobs[0].top_logprobs  # they can take tens of megabytes
-        response = await trio.to_thread.run_sync(respond) if large else respond()
-        await response(scope, receive, send)
+        elif self._parsed.jobs[0].top_logprobs:  # they can take tens of megabytes
+            await _send_in_parts(iter(self._writer.whole(answers)), send)
+        else:
+            whole = b"".join(self._writer.whole(answers))
+            await Response(whole, media_type=_JSON)(scope, receive, send)
 
     async def _answer(self, index: int, send: Send, task_status: trio.TaskStatus[None]) -> None:
         job = self._parsed.jobs[index]
@@ -140,18 +140,34 @@ class JobResponse(Response):
     async def _begin(self, send: Send) -> None:
         if not self._streaming:
             self._streaming = True
-            headers = [(b"content-type", self._writer.stream_type.encode()), *_STREAM_HEADERS]
-            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await _send_head(self._writer.stream_type, send)
             await _send_part(self._writer.opening(), send)
 
 
 def json_response(data: Json) -> Response:
-    return Response(to_json(data, inf_nan_mode="null"), media_type="application/json")
+    return Response(json_bytes(data), media_type=_JSON)
+
+
+def json_bytes(data: Json) -> bytes:
+    return to_json(data, inf_nan_mode="null")
 
 
 def json_line(data: Json) -> bytes:
     # In ASCII, because some clients also break lines at Unicode's separators.
     return to_json(data, ensure_ascii=True, inf_nan_mode="null") + b"\n"
+
+
+async def _send_in_parts(parts: Iterator[bytes], send: Send) -> None:
+    """Each is made once the one before it has been sent."""
+    await _send_head(_JSON, send)
+    while part := await trio.to_thread.run_sync(next, parts, b""):
+        await _send_part(part, send)
+    await send({"type": "http.response.body"})
+
+
+async def _send_head(content_type: str, send: Send) -> None:
+    headers = [(b"content-type", content_type.encode()), *_STREAM_HEADERS]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
 
 
 async def _send_part(body: bytes, send: Send) -> None:

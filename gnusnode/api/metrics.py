@@ -94,7 +94,7 @@ class Metrics:
         self._requests.labels(route, status).inc()
 
     def count_answer(self, tenant: str, answer: Answer) -> None:
-        self._answers.labels(answer.finish_reason).inc()
+        self._answers.labels(answer.ending).inc()
         self._repairs.inc(answer.repairs)
         for verifier, verdict in answer.verdicts.items():
             self._invalid.labels(verifier).inc(not verdict.ok)
@@ -116,9 +116,12 @@ class Metrics:
         return generate_latest(_Visible(self._registry, sees))
 
     def write(self, path: Path) -> None:
-        """For node_exporter, which must never see half a file."""
+        """For node_exporter, which runs as another user, and must never see half a file."""
+        draft = path.with_name(f".{path.name}.draft")
         try:
-            write_to_textfile(str(path), self._registry)
+            write_to_textfile(str(draft), self._registry)
+            draft.chmod(0o644)  # whatever the umask
+            draft.replace(path)
         except OSError as error:
             log.warning("cannot write metrics", file=str(path), cause=error.strerror)
 

@@ -53,3 +53,14 @@ class ModelDetails:
         return replace(
             self, architecture=architecture, parameters=weights.total(), quantization=quantization
         )
+
+
+@dataclass(frozen=True)
+class ListedModel:
+    """The model, or an alias or a specialist of it, or the embedding model."""
+
+    name: str
+    details: ModelDetails
+    created: float
+    parent: str = ""  # of a specialist, as is the version
+    version: int = 0

@@ -25,6 +25,9 @@ class ApiSettings:
     )
     embedding_model: str | None = setting(None, "Serve embeddings from this, such as `all-minilm`.")
     allowed_origins: tuple[str, ...] = setting((), "Origins of web pages that may use the port.")
+    allowed_hosts: tuple[str, ...] = setting(
+        (), "More names by which clients reach a loopback port, such as `host.docker.internal`."
+    )
     deadline_s: float = setting(300.0, "Seconds that a request may take, queueing included.", 0.01)
     metrics_file: Path | None = setting(None, "Also write /metrics here, for node_exporter.")
     metrics_file_s: float = setting(60.0, "Seconds between writes of `metrics_file`.", 0.1)

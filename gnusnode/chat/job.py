@@ -1,6 +1,6 @@
 """What a client asks and what it gets, free of HTTP and of any one model's tokens."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
@@ -136,6 +136,17 @@ class Answer:
     logprob: float | None = None  # of the whole answer, if a specialist wrote it
     specialist: SpecialistId | None = None
     confidence: float | None = None  # the chance that the whole answer is right
+    withheld: tuple[ToolCall, ...] = ()  # calls that failed a check on this node
+
+    @property
+    def ending(self) -> Literal["stop", "length", "tool_calls", "content_filter"]:
+        """`finish_reason` as clients get it: `content_filter` if every call was withheld."""
+        withheld = self.finish_reason == "tool_calls" and not self.calls
+        return "content_filter" if withheld else self.finish_reason
+
+
+def call_deltas(calls: Iterable[ToolCall]) -> tuple[CallDelta, ...]:
+    return tuple(CallDelta(i, call.arguments, call.id, call.name) for i, call in enumerate(calls))
 
 
 class Answerer(Protocol):

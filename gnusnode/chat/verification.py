@@ -1,6 +1,5 @@
 """Runs the verifiers on a finished answer, and decides what the client gets of it, and when."""
 
-import json
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -12,17 +11,17 @@ import trio
 from gnusnode.chat.job import (
     MAX_TOP_LOGPROBS,
     Answer,
-    CallDelta,
     Delta,
     Job,
     JobOptions,
     Verdict,
     VerdictName,
+    call_deltas,
 )
 from gnusnode.constants import VERIFIERS, VerifierName
 from gnusnode.engine.request import SamplingParams
 from gnusnode.errors import Busy, Unavailable, VerificationFailed
-from gnusnode.model.messages import Message, ToolCall
+from gnusnode.model.messages import Message
 from gnusnode.verifiers.checker_process import CheckerProcess
 from gnusnode.verifiers.command_runner import CommandRunner
 from gnusnode.verifiers.compiler import Compiler
@@ -88,8 +87,20 @@ class VerificationResult:
             if not (verdict.ok or advisory) and job.options.on_failure == "error":
                 message = f"The answer failed the {name} verifier. {verdict.detail}"
                 raise VerificationFailed(message, code="verification_failed")
+        return self._without_failed_calls()
+
+    def _without_failed_calls(self) -> Answer:
+        """A client runs any call that it is handed, and shows or speaks any content."""
+        answer = self.answer
         bad = frozenset[int]().union(*(failure.bad_calls for failure in self.failures.values()))
-        return _withhold(self.answer, bad) if bad else self.answer
+        if not bad:
+            return answer
+        return replace(
+            answer,
+            content="" if "confidence" in self.failures else answer.content,
+            calls=tuple(call for index, call in enumerate(answer.calls) if index not in bad),
+            withheld=tuple(answer.calls[index] for index in sorted(bad)),
+        )
 
 
 class VerifierRunner:
@@ -171,21 +182,8 @@ def _shorten(detail: str) -> str:
     return detail if len(detail) <= MAX_DETAIL else f"{detail[: half - 1]}…{detail[-half:]}"
 
 
-def _withhold(answer: Answer, bad: frozenset[int]) -> Answer:
-    """A client runs any call that it is handed, so one that failed comes back as text."""
-    good = tuple(call for position, call in enumerate(answer.calls) if position not in bad)
-    texts = [_as_text(answer.calls[position]) for position in sorted(bad)]
-    content = "\n".join([answer.content, *texts] if answer.content else texts)
-    reason = "stop" if answer.finish_reason == "tool_calls" and not good else answer.finish_reason
-    return replace(answer, content=content, calls=good, finish_reason=reason)
-
-
-def _as_text(call: ToolCall) -> str:
-    return f'{{"name": {json.dumps(call.name)}, "arguments": {call.arguments}}}'
-
-
 class StreamHoldback:
-    """A filter that holds deltas from the first tool call on, or all if a repair may follow.
+    """A filter that holds deltas from the first tool call on, or all if the text may change.
 
     It also holds text that comes with no tokens, which ends an answer. So the tokens that have
     passed always say exactly what the client has, and another node can go on from them.
@@ -194,8 +192,9 @@ class StreamHoldback:
     def __init__(self, job: Job, verifiers: Sequence[VerifierName]) -> None:
         self._streams = job.stream
         self._guards_calls = "tool_dry_run" in verifiers or "schema" in verifiers
-        self._guards_calls |= job.options.min_confidence is not None
-        self._closed = bool(verifiers) and job.options.on_failure == "repair"
+        may_repair = bool(verifiers) and job.options.on_failure == "repair"
+        may_withhold_all = bool(job.tools) and job.options.min_confidence is not None
+        self._closed = may_repair or may_withhold_all
         self._held: list[Delta] = []
         self._characters = self._reasoning = self._tokens = 0  # that the client has
 
@@ -223,13 +222,8 @@ class StreamHoldback:
         """The deltas that bring the client from what it has to the final answer."""
         if not self._streams or _words(written) == _words(final):
             return self._held
-        calls = tuple(
-            CallDelta(index, call.arguments, call.id, call.name)
-            for index, call in enumerate(final.calls)
-        )
-        text = Delta(
-            final.content[self._characters :], calls, (), final.reasoning[self._reasoning :]
-        )
+        content, reasoning = final.content[self._characters :], final.reasoning[self._reasoning :]
+        text = Delta(content, call_deltas(final.calls), (), reasoning)
         return [text, Delta("", (), final.tokens[self._tokens :])]
 
 

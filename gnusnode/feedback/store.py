@@ -110,7 +110,7 @@ class FeedbackStore:
         except ExampleError:  # it has no messages
             return
         # Not as `answer`: a specialist must not be taught its own guesses.
-        guess = assistant_message(answer.content, answer.calls)
+        guess = assistant_message(answer.content, answer.calls + answer.withheld)
         data = _encoded(example, unsure_answer=guess, confidence=round(answer.confidence, 3))
         if (request := (tenant, request_key(example))) in self._seen:
             return

@@ -42,5 +42,6 @@ def kiosk(new_home):
     """A daemon with a port, a page that may use it, embeddings, and short greedy answers."""
     settings = {"api.port": 0, "api.max_tokens": 40, "model.temperature": 0}
     settings |= {"api.embedding_model": "all-minilm", "api.allowed_origins": "http://*.shop.test"}
+    settings |= {"api.allowed_hosts": "host.docker.internal"}
     with Daemon(new_home(), settings) as running:
         yield running

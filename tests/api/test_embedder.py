@@ -40,6 +40,12 @@ def test_every_route_and_encoding_gives_the_same_vectors(kiosk, embed):
         assert np.array_equal(client.embeddings("all-minilm", TEXTS[1]).embedding, expected[1])
 
 
+def test_vectors_come_under_the_name_of_the_model_that_made_them(kiosk):
+    for route in "/v1/embeddings", "/api/embed", "/api/embeddings":
+        made = kiosk.http.post(route, json={"model": "nomic-embed-text", "input": "Hello"})
+        assert made.json()["model"] == "all-minilm"
+
+
 def test_fewer_dimensions_are_the_first_ones_made_a_unit_again(embed):
     start = vectors(embed(TEXTS[0]))[0, :8]
     assert np.allclose(vectors(embed(TEXTS[0], dimensions=8))[0], start / np.linalg.norm(start))

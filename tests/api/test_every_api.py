@@ -41,9 +41,30 @@ def test_the_same_request_gives_the_same_tokens_through_each_api(daemon, name):
             assert (other, other.gnus["family"]) == (plain, plain.gnus["family"]), (api, stream)
 
 
-@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("api", [CHAT, OLLAMA_CHAT])
 def test_a_last_message_from_the_assistant_is_gone_on_with(daemon, api):
     assert reply(daemon, api, Ask(COUNTING, max_tokens=1, samplers=GREEDY)).text == " four"
+
+
+@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_withheld_call_leaves_no_content_and_a_reason_that_a_client_can_test(daemon, api, stream):
+    ask = Ask(OSLO, [WEATHER], gnus={"min_confidence": 0.9}, stream=stream)
+    response = daemon.http.post(api, json=ask.body(api))
+    withheld = reply_of(api, response)
+    assert (withheld.text, withheld.calls) == ("", ())
+    assert [call["name"] for call in withheld.gnus["withheld"]] == ["get_weather"]
+    key = {CHAT: "finish_reason", RESPONSES: "reason", OLLAMA_CHAT: "done_reason"}[api]
+    assert f'"{key}":"content_filter"' in response.text
+
+
+@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("role", ["user", "system", "assistant"])
+def test_a_part_with_no_text_is_refused_by_name(daemon, api, role):
+    messages = [{"role": role, "content": [{"type": "text", "value": "Name a river"}]}]
+    response = daemon.http.post(api, json=Ask(messages).body(api))
+    named = "[0].content`" if api == OLLAMA_CHAT else "[0].content[0].text` is required"
+    assert response.status_code == 400 and named in response.text
 
 
 def test_a_repeat_penalty_changes_the_answer_within_its_window(daemon):

@@ -72,7 +72,8 @@ async def test_a_call_that_fails_its_dry_run_never_reaches_the_client_as_a_call(
         allowed = await answer_of(chat, deletion("scratch.txt", stream=stream))
     assert not refused.verdicts["tool_dry_run"].ok
     assert not refused.calls and not any(delta.calls for delta in deltas)
-    assert refused.finish_reason == "stop" and json.loads(refused.content)["name"] == "delete_file"
+    assert (refused.ending, refused.content) == ("content_filter", "")
+    assert "/etc/passwd" in refused.withheld[0].arguments
     assert allowed.verdicts["tool_dry_run"].ok and allowed.finish_reason == "tool_calls"
 
 
@@ -84,7 +85,8 @@ async def test_a_schema_check_that_cannot_run_costs_neither_the_call_nor_its_dry
         cut = await answer_of(chat, deletion("a.txt", tools=(unusable,), max_tokens=11))
     assert allowed.calls and "Not checked" in allowed.verdicts["tool_dry_run"].detail
     assert not allowed.verdicts["tool_dry_run"].ok
-    assert not refused.calls and not cut.calls and "delete_file" in cut.content
+    assert not refused.calls and not cut.calls
+    assert (cut.ending, cut.content, cut.withheld[0].name) == ("length", "", "delete_file")
 
 
 async def test_a_grammar_with_patterns_is_tried_once_and_refused_if_it_is_too_costly(model):

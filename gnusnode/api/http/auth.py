@@ -74,6 +74,7 @@ class Authenticator:
         if settings.tenant not in tenants:
             raise SettingError(f"api.tenant is {settings.tenant!r}; choose from {list(tenants)}.")
         self.allowed_origins = AllowedOrigins(settings.allowed_origins)
+        self._allowed_hosts = {_host_name(host.split("://")[-1]) for host in settings.allowed_hosts}
         self._keys: dict[bytes, tuple[str, ...]] = {}
         for name, tenant in tenants.items():
             for key in _read_keys(tenant.api_key_file) if tenant.api_key_file else ():
@@ -95,7 +96,7 @@ class Authenticator:
     ) -> Caller:
         """A `public` route holds nothing of any tenant's, and needs no key."""
         if origin.kind == "loopback":
-            _refuse_foreign_host(headers)
+            self._refuse_foreign_host(_host_name(headers.get("host", "")))
         if origin.kind != "socket" and not allowed_page:
             _refuse_foreign_page(headers)
         if public:
@@ -111,6 +112,14 @@ class Authenticator:
             raise Unauthorized("This address needs an API key: `Authorization: Bearer KEY`.")
         return Caller(origin, self._keyless)
 
+    def _refuse_foreign_host(self, host: str) -> None:
+        """A page's own name can be made to lead to this port."""
+        if not is_loopback(host) and host not in self._allowed_hosts:
+            raise Forbidden(
+                f"On a loopback port, Host must be localhost, a loopback address or in "
+                f"api.allowed_hosts, and not {host[:100]!r}."
+            )
+
 
 def is_loopback(host: str) -> bool:
     try:
@@ -119,11 +128,9 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def _refuse_foreign_host(headers: Headers) -> None:
-    """A page's own name can be made to lead to this port."""
-    host = headers.get("host", "")
-    if not is_loopback(host if host.endswith("]") else host.rsplit(":", 1)[0]):
-        raise Forbidden("On a loopback port, Host must be localhost or a loopback address.")
+def _host_name(host: str) -> str:
+    """Without its port."""
+    return (host if host.endswith("]") else host.rsplit(":", 1)[0]).lower()
 
 
 def _refuse_foreign_page(headers: Headers) -> None:

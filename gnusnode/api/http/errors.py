@@ -77,7 +77,9 @@ class ErrorResponse:
     @property
     def brief_body(self) -> Json:
         """Ollama's shape."""
-        return {"error": self.body["error"]["message"]}
+        error = self.body["error"]
+        too_long = error["code"] == "context_length_exceeded" and error["param"] == "messages"
+        return {"error": error["message"] + (" `num_ctx` has no effect here." if too_long else "")}
 
     def response(self, path: str) -> JSONResponse:
         body = self.brief_body if path.startswith("/api/") else self.body

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 from pydantic_core import from_json
 
 from gnusnode.api.bodies import WHOLE, Items, Schema, StrictModel
@@ -28,6 +28,10 @@ from gnusnode.constants import Json
 from gnusnode.errors import BadRequest
 
 _NO_LIMIT = -1
+# What Ollama reads into structs, in a body and in a tool's parameters. The rest are maps.
+_STRUCTS = ("messages", "tools", "tool_calls", "function")
+_KEYWORDS = ("type", "properties", "required", "description", "enum", "items", "anyOf", "$defs")
+_KEYWORD_OF = {keyword.lower(): keyword for keyword in _KEYWORDS}
 
 
 def _as_schema(value: Any) -> Any:
@@ -44,19 +48,40 @@ def _lowered(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
 
+def _with_usual_case(node: Any) -> Any:
+    """Go matches the fields of a struct in any case, and clients in C# send `Messages`."""
+    if isinstance(node, list):
+        return list(map(_with_usual_case, node))
+    if not isinstance(node, dict):
+        return node
+    fields = {key.lower(): value for key, value in node.items()}
+    fields.pop("type", None)  # every tool is a function, whatever it says
+    if "parameters" in fields:
+        fields["parameters"] = _with_usual_keywords(fields["parameters"])
+    return fields | {key: _with_usual_case(fields[key]) for key in _STRUCTS if key in fields}
+
+
+def _with_usual_keywords(schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        return schema
+    schema = {_KEYWORD_OF.get(key.lower(), key): value for key, value in schema.items()}
+    if isinstance(properties := schema.get("properties"), dict):
+        schema["properties"] = {name: _with_usual_keywords(p) for name, p in properties.items()}
+    return schema
+
+
 class OllamaOptions(Samplers):
-    """`options`. Those that size or place a model, such as `num_ctx`, are the operator's here."""
+    """`options`. Others are ignored: those that load a model, and samplers that this node lacks."""
 
     num_predict: Annotated[int, Field(lt=2**31), WHOLE] | None = None
-    mirostat: None = None
-    tfs_z: None = None
-    typical_p: None = None
 
 
 class OllamaMessage(StrictModel):
     """An entry of `messages`."""
 
-    role: Annotated[Literal["system", "user", "assistant", "tool"], BeforeValidator(_lowered)]
+    role: Annotated[
+        Literal["system", "developer", "user", "assistant", "tool"], BeforeValidator(_lowered)
+    ]
     content: str = ""
     thinking: str = ""
     tool_calls: Items[ToolCallParam] = Field([], max_length=MAX_TOOLS)
@@ -74,6 +99,11 @@ class ModelRequest(StrictModel):
     gnus: GnusOptions = GnusOptions()
 
     neutral: ClassVar = {"model": ("",)}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_any_case(cls, data: Any) -> Any:
+        return _with_usual_case(data)
 
     @property
     def untagged_model(self) -> str:

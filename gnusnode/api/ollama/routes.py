@@ -1,7 +1,6 @@
 """Ollama's routes, under `/api`."""
 
 import time
-from dataclasses import dataclass, replace
 from functools import partial
 
 from pydantic_core import to_json
@@ -10,11 +9,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from gnusnode import __version__
-from gnusnode.api.bodies import validate
 from gnusnode.api.dispatcher import Dispatcher
 from gnusnode.api.embedder import EmbeddedTexts
 from gnusnode.api.job_response import json_response
-from gnusnode.api.model_details import ModelDetails
+from gnusnode.api.model_details import ListedModel
 from gnusnode.api.ollama.request import (
     EmbedRequest,
     GenerateRequest,
@@ -40,60 +38,8 @@ _OPERATORS_COMMANDS = {
     "/api/copy": "the setting api.aliases",
     "/api/delete": "`gnusnode model remove NAME`, or `gnusnode specialist remove NAME`",
 }
-_NEVER = "2200-01-01T00:00:00Z"  # Ollama's commands show so far a date as "Forever"
-
-
-@dataclass(frozen=True)
-class ListedModel:
-    """The model, or an alias or a specialist of it, or the embedding model."""
-
-    name: str
-    details: ModelDetails
-    modified: float
-    parent: str = ""
-
-    def tag(self) -> Json:
-        name = self.name if ":" in self.name else f"{self.name}:latest"
-        return {
-            "name": name,
-            "model": name,
-            "modified_at": timestamp(self.modified),
-            "size": self.details.size_bytes,
-            "digest": self.details.digest,
-            "details": self._summary(),
-        }
-
-    def running(self) -> Json:
-        loaded = {"expires_at": _NEVER, "size_vram": 0, "context_length": self.details.context}
-        return {key: value for key, value in self.tag().items() if key != "modified_at"} | loaded
-
-    def shown(self) -> Json:
-        details, family = self.details, self.details.architecture
-        return {
-            "modelfile": f"FROM {self.name}\n",
-            "parameters": f"num_ctx {details.context}",
-            "template": "",  # Ollama's are in Go's language, and this model's is in Jinja
-            "details": self._summary(),
-            "model_info": {
-                "general.architecture": family,
-                "general.parameter_count": details.parameters,
-                f"{family}.context_length": details.context,
-                f"{family}.embedding_length": details.hidden_size,
-            },
-            "capabilities": details.capabilities,
-            "modified_at": timestamp(self.modified),
-        }
-
-    def _summary(self) -> Json:
-        details = self.details
-        return {
-            "parent_model": self.parent,
-            "format": "gguf",
-            "family": details.architecture,
-            "families": [details.architecture],
-            "parameter_size": f"{details.parameters / 1e6:.2f}M" if details.parameters else "",
-            "quantization_level": details.quantization,
-        }
+# Ollama's commands show so far a date as "Forever".
+_LOADED = {"expires_at": "2200-01-01T00:00:00Z", "size_vram": 0}
 
 
 class OllamaRoutes:
@@ -101,7 +47,6 @@ class OllamaRoutes:
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
-        self._started = time.time()
 
     def routes(self) -> list[Route]:
         managing = ["POST", "DELETE", "HEAD"]
@@ -138,7 +83,7 @@ class OllamaRoutes:
         made = await self._embed(request, body)
         return json_response(
             {
-                "model": body.model or made.model,
+                "model": body.model if body.untagged_model == made.model else made.model,
                 "embeddings": [vector.tolist() for vector in made.vectors],
                 "total_duration": time.monotonic_ns() - started_ns,
                 "load_duration": 0,
@@ -149,19 +94,26 @@ class OllamaRoutes:
     async def ollama_embeddings(self, request: Request) -> Response:
         body = await self._dispatcher.read(request, EmbedRequest)
         made = await self._embed(request, body)
-        return json_response({"embedding": made.vectors[0].tolist() if made.vectors else []})
+        vector = made.vectors[0].tolist() if made.vectors else []
+        return json_response({"embedding": vector, "model": made.model})
 
     async def ollama_show(self, request: Request) -> Response:
         body = await self._dispatcher.read(request, ModelRequest)
-        return json_response(self._find(request, body).shown())
+        return json_response(_shown(self._find(request, body)))
 
     async def ollama_tags(self, request: Request) -> Response:
-        return json_response({"models": [model.tag() for model in self._listed(request).values()]})
+        listed = self._dispatcher.listed(request.state.caller.tenants).values()
+        tags = [_tag(model) | {"modified_at": timestamp(model.created)} for model in listed]
+        return json_response({"models": tags})
 
     async def ollama_ps(self, request: Request) -> Response:
-        aliases = self._dispatcher.model_names()[1:]
-        running = [model for name, model in self._listed(request).items() if name not in aliases]
-        return json_response({"models": [model.running() for model in running]})
+        aliases = set(self._dispatcher.settings.aliases) - {self._dispatcher.ready().model}
+        running = [
+            _tag(model) | _LOADED | {"context_length": model.details.context}
+            for model in self._dispatcher.listed(request.state.caller.tenants).values()
+            if model.name not in aliases
+        ]
+        return json_response({"models": running})
 
     async def ollama_version(self, request: Request) -> Response:
         return json_response({"version": OLLAMA_VERSION, "gnusnode": __version__})
@@ -178,8 +130,7 @@ class OllamaRoutes:
         shape: type[ChatRequest | CompletionRequest],
         translated: Json,
     ) -> Response:
-        checked = await self._dispatcher.work_on(request, partial(validate, shape, translated))
-        parsed = self._dispatcher.parse(request, checked)
+        parsed = await self._dispatcher.parse_translated(request, shape, translated)
         writer = OllamaWriter(body, self._dispatcher.ready().model)
         return self._dispatcher.answer(parsed, writer, partial(to_json, translated))
 
@@ -192,18 +143,40 @@ class OllamaRoutes:
         return await self._dispatcher.embed(request, asked, truncate=body.truncate)
 
     def _find(self, request: Request, body: ModelRequest) -> ListedModel:
-        backend, name = self._dispatcher.ready(), body.untagged_model
-        if found := self._listed(request).get(name):
-            return found
-        self._dispatcher.check_model(name, ())
-        return ListedModel(name or backend.model, backend.details, self._started)
+        return self._dispatcher.find(body.untagged_model, request.state.caller.tenants)
 
-    def _listed(self, request: Request) -> dict[str, ListedModel]:
-        dispatcher, backend = self._dispatcher, self._dispatcher.ready()
-        listed = [ListedModel(n, backend.details, self._started) for n in dispatcher.model_names()]
-        for name, entry in dispatcher.specialists(request.state.caller.tenants).items():
-            details = replace(backend.details, digest=entry["hash"], size_bytes=entry["bytes"])
-            listed.append(ListedModel(name, details, entry["created"], backend.model))
-        if embedding := dispatcher.embedder.details:
-            listed.append(ListedModel(embedding.name, embedding, self._started))
-        return {model.name: model for model in listed}
+
+def _tag(model: ListedModel) -> Json:
+    name = model.name if ":" in model.name else f"{model.name}:latest"
+    file = {"size": model.details.size_bytes, "digest": model.details.digest}
+    return {"name": name, "model": name} | file | {"details": _summary(model)}
+
+
+def _shown(model: ListedModel) -> Json:
+    details, family = model.details, model.details.architecture
+    return {
+        "modelfile": f"FROM {model.name}\n",
+        "parameters": f"num_ctx {details.context}",
+        "template": "",  # Ollama's are in Go's language, and this model's is in Jinja
+        "details": _summary(model),
+        "model_info": {
+            "general.architecture": family,
+            "general.parameter_count": details.parameters,
+            f"{family}.context_length": details.context,
+            f"{family}.embedding_length": details.hidden_size,
+        },
+        "capabilities": details.capabilities,
+        "modified_at": timestamp(model.created),
+    }
+
+
+def _summary(model: ListedModel) -> Json:
+    details = model.details
+    return {
+        "parent_model": model.parent,
+        "format": "gguf",
+        "family": details.architecture,
+        "families": [details.architecture],
+        "parameter_size": f"{details.parameters / 1e6:.2f}M" if details.parameters else "",
+        "quantization_level": details.quantization,
+    }

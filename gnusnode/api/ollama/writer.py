@@ -7,7 +7,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 
 from gnusnode.api.http.errors import ErrorResponse
-from gnusnode.api.job_response import json_line
+from gnusnode.api.job_response import json_bytes, json_line
 from gnusnode.api.ollama.request import (
     GenerateRequest,
     OllamaChatRequest,
@@ -39,10 +39,10 @@ class OllamaWriter:
         """The reply to a request with no prompt, by which a client has Ollama load a model."""
         return self._reply() | {"done": True, "done_reason": "load"}
 
-    def whole(self, answers: Sequence[Answer]) -> Json:
+    def whole(self, answers: Sequence[Answer]) -> list[bytes]:
         (answer,) = answers
         reply = self._reply(answer.content, answer.reasoning, answer.calls, answer.tokens)
-        return reply | self._ending(answer)
+        return [json_bytes(reply | self._ending(answer))]
 
     def opening(self) -> bytes:
         return b""
@@ -82,7 +82,7 @@ class OllamaWriter:
     def _ending(self, answer: Answer) -> Json:
         ending = {
             "done": True,
-            "done_reason": "length" if answer.finish_reason == "length" else "stop",
+            "done_reason": "stop" if answer.ending == "tool_calls" else answer.ending,
             "total_duration": time.monotonic_ns() - self._started_ns,
             "load_duration": 0,
             "prompt_eval_count": answer.prompt_tokens,

@@ -1,7 +1,6 @@
 """OpenAI's completions, embeddings and list of models."""
 
 import base64
-import time
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -9,6 +8,7 @@ from starlette.routing import Route
 
 from gnusnode.api.dispatcher import Dispatcher
 from gnusnode.api.job_response import json_response
+from gnusnode.api.model_details import ListedModel
 from gnusnode.api.openai.schemas import ChatRequest, CompletionRequest, EmbeddingRequest
 from gnusnode.api.openai.writer import (
     ChatFormatter,
@@ -25,7 +25,6 @@ class OpenAiRoutes:
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
-        self._started = int(time.time())
 
     def routes(self) -> list[Route]:
         return [
@@ -56,13 +55,12 @@ class OpenAiRoutes:
         return json_response({"object": "list", "data": data, "model": made.model, "usage": usage})
 
     async def models(self, request: Request) -> Response:
-        return json_response({"object": "list", "data": list(self._listed(request).values())})
+        listed = self._dispatcher.listed(request.state.caller.tenants).values()
+        return json_response({"object": "list", "data": list(map(_described, listed))})
 
     async def model(self, request: Request) -> Response:
-        name, listed = request.path_params["name"], self._listed(request)
-        if name not in listed:
-            self._dispatcher.check_model(name, ())
-        return json_response(listed.get(name) or self._describe(name))
+        found = self._dispatcher.find(request.path_params["name"], request.state.caller.tenants)
+        return json_response(_described(found))
 
     def _complete(
         self,
@@ -74,21 +72,11 @@ class OpenAiRoutes:
         writer = CompletionWriter(parsed, formatter, self._dispatcher.ready().model)
         return self._dispatcher.answer(parsed, writer, lambda: request.state.body)
 
-    def _listed(self, request: Request) -> dict[str, Json]:
-        dispatcher = self._dispatcher
-        listed = {name: self._describe(name) for name in dispatcher.model_names()}
-        for name, entry in dispatcher.specialists(request.state.caller.tenants).items():
-            listed[name] = self._describe(name) | {
-                "created": int(entry["created"]),
-                "parent": dispatcher.ready().model,
-                "specialist": {"name": name, "version": entry["version"]},
-            }
-        if embedding := dispatcher.embedder.details:
-            listed[embedding.name] = self._describe(embedding.name)
-        return listed
 
-    def _describe(self, name: str) -> Json:
-        return {"id": name, "object": "model", "created": self._started, "owned_by": "gnusnode"}
+def _described(model: ListedModel) -> Json:
+    entry = {"id": model.name, "object": "model", "created": int(model.created)}
+    taught = {"parent": model.parent, "specialist": {"name": model.name, "version": model.version}}
+    return entry | {"owned_by": "gnusnode"} | (taught if model.parent else {})
 
 
 def _base64(vector: Floats) -> str:

@@ -77,8 +77,7 @@ class ContentPart(StrictModel):
     """One part of a message's `content`."""
 
     type: Literal["text", "refusal"]
-    text: str = ""
-    refusal: str = ""
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
 Content = Annotated[Items[ContentPart], BeforeValidator(_as_parts)]

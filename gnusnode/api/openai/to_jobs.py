@@ -180,7 +180,7 @@ def _message(message: schemas.MessageParam, index: int) -> Message:
 
 
 def _text(parts: Sequence[schemas.ContentPart]) -> str:
-    return "\n".join(part.text or part.refusal for part in parts)
+    return "\n".join(part.text for part in parts)
 
 
 def _with_tools(job: Job, body: schemas.ChatRequest) -> Job:

@@ -102,6 +102,8 @@ def _gnus(answers: Sequence[Answer]) -> Json:
     }
     if first.specialist:
         report["specialist"] = {"name": first.specialist.name, "version": first.specialist.version}
+    if withheld := [call for answer in answers for call in answer.withheld]:
+        report["withheld"] = [{"name": c.name, "arguments": c.arguments} for c in withheld]
     if confidences := [answer.confidence for answer in answers if answer.confidence is not None]:
         report["confidence"] = min(confidences)
     if shadows := [answer.shadow for answer in answers if answer.shadow]:

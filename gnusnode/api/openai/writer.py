@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar
 
 from gnusnode.api.http.errors import ErrorResponse
-from gnusnode.api.job_response import EVENT_STREAM, json_line
+from gnusnode.api.job_response import EVENT_STREAM, json_bytes, json_line
 from gnusnode.api.openai import usage
 from gnusnode.api.openai.to_jobs import ParsedRequest
 from gnusnode.chat.job import Answer, CallDelta, Delta
@@ -41,7 +41,7 @@ class ChoiceFormatter(ABC):
     def chunk(self, delta: Delta, finish_reason: str | None = None) -> Json: ...
 
     def closing(self, answer: Answer) -> Json:
-        return self.chunk(Delta("", (), ()), answer.finish_reason)
+        return self.chunk(Delta("", (), ()), answer.ending)
 
     @abstractmethod
     def _logprobs(self, tokens: Sequence[Token]) -> Json: ...
@@ -77,7 +77,7 @@ class ChatFormatter(ChoiceFormatter):
         if answer.calls:
             message["content"] = answer.content or None
             message["tool_calls"] = [_call(c.id, c.name, c.arguments) for c in answer.calls]
-        return self._choice({"message": message}, answer.tokens, answer.finish_reason)
+        return self._choice({"message": message}, answer.tokens, answer.ending)
 
     def opening(self) -> list[Json]:
         content = None if self._job.tools else ""
@@ -109,7 +109,7 @@ class TextFormatter(ChoiceFormatter):
 
     def whole(self, answer: Answer) -> Json:
         text = self._echo + answer.content
-        return self._choice({"text": text}, answer.tokens, answer.finish_reason)
+        return self._choice({"text": text}, answer.tokens, answer.ending)
 
     def opening(self) -> list[Json]:
         return [self._choice({"text": self._echo}, (), None)] if self._echo else []
@@ -179,9 +179,11 @@ class CompletionWriter:
             "model": model,
         }
 
-    def whole(self, answers: Sequence[Answer]) -> Json:
-        choices = [one.whole(answer) for one, answer in zip(self._choices, answers, strict=True)]
-        return self._head | {"choices": choices} | self._reports(answers, with_usage=True)
+    def whole(self, answers: Sequence[Answer]) -> Iterator[bytes]:
+        yield json_bytes(self._head).removesuffix(b"}") + b',"choices":['
+        for index, (choice, answer) in enumerate(zip(self._choices, answers, strict=True)):
+            yield (b"," if index else b"") + json_bytes(choice.whole(answer))
+        yield b"]," + json_bytes(self._reports(answers, with_usage=True)).removeprefix(b"{")
 
     def opening(self) -> bytes:
         return b"".join(_event(self._chunk(c)) for one in self._choices for c in one.opening())

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 from pydantic_core import from_json
 
 from gnusnode.api.bodies import Arguments, Items, Schema, StrictModel, validate
@@ -26,6 +26,7 @@ _SAME_IN_CHAT = {
     *Samplers.model_fields,
     *("model", "stream", "gnus", "parallel_tool_calls", "chat_template_kwargs"),
 }
+_NEW_TURN = {"role": "user", "content": "Go on."}
 _REQUIRED = {
     "message": ("role", "content"),
     "function_call": ("call_id", "name"),
@@ -52,6 +53,10 @@ def _not_hosted(tool: Any, own: tuple[str, ...] = ("function",)) -> Any:
     return tool
 
 
+def _function_or_namespace(tool: Any) -> Any:
+    return _not_hosted(tool, ("function", "namespace"))
+
+
 def _as_choice(value: Any) -> Any:
     return as_choice(_not_hosted(value, ("auto", "required", "none", "function", "allowed_tools")))
 
@@ -60,8 +65,7 @@ class ItemPart(StrictModel):
     """One part of an item's text."""
 
     type: Literal["input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text"]
-    text: str = ""
-    refusal: str = ""
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
 Parts = Annotated[Items[ItemPart], BeforeValidator(_as_parts)]
@@ -78,11 +82,19 @@ class Item(StrictModel):
     content: Parts | None = None
     call_id: str | None = None
     name: str | None = None
+    namespace: str = ""
     arguments: Arguments = "{}"
     output: Parts | None = None
 
 
 FunctionTool = Annotated[Function, BeforeValidator(_not_hosted)]
+
+
+class ResponsesTool(Function):
+    """An entry of `tools`: a function, or a namespace of them."""
+
+    type: Literal["function", "namespace"] = "function"
+    tools: Items[FunctionTool] = Field([], max_length=MAX_TOOLS)
 
 
 class ResponsesToolChoice(StrictModel):
@@ -123,7 +135,9 @@ class ResponsesRequest(OpenAiRequest):
     store: bool = True
     max_output_tokens: TokenLimit | None = None
     text: TextOptions = TextOptions()
-    tools: Items[FunctionTool] = Field([], max_length=MAX_TOOLS)
+    tools: Items[Annotated[ResponsesTool, BeforeValidator(_function_or_namespace)]] = Field(
+        [], max_length=MAX_TOOLS
+    )
     tool_choice: Annotated[ResponsesToolChoice, BeforeValidator(_as_choice)] = ResponsesToolChoice(
         type="auto"
     )
@@ -135,22 +149,41 @@ class ResponsesRequest(OpenAiRequest):
     metadata: Schema = Field({})
 
     # `max_tool_calls` counts hosted tools only. A prompt that is too long is refused, never cut.
-    ignored = OpenAiRequest.ignored - {"store", "metadata"} | {"max_tool_calls", "truncation"}
+    ignored = OpenAiRequest.ignored - {"store", "metadata"} | {
+        "max_tool_calls",
+        "truncation",
+        "client_metadata",
+    }
     neutral: ClassVar = OpenAiRequest.neutral | {
         "background": (False,),
         "context_management": ([],),
     }
+
+    def functions(self) -> Iterator[tuple[str, Function]]:
+        """Each function, after its namespace or the empty string."""
+        for tool in self.tools:
+            if tool.type == "function":
+                yield "", tool
+            else:
+                yield from ((tool.name, function) for function in tool.tools)
+
+
+def qualified(namespace: str, name: str | None) -> str | None:
+    """A function's name in a chat, which has no namespaces."""
+    return f"{namespace}.{name}" if namespace else name
 
 
 def chat_body(body: ResponsesRequest, conversation: list[Json]) -> Json:
     if not conversation and not body.instructions:
         raise BadRequest("`input` is required.", param="input", code="missing_required_parameter")
     system = [{"role": "system", "content": body.instructions}] if body.instructions else []
+    if conversation and conversation[-1]["role"] == "assistant":
+        conversation = [*conversation, _NEW_TURN]  # or a chat would continue that message
     return body.model_dump(include=_SAME_IN_CHAT, exclude_unset=True) | {
         "messages": system + conversation,
         "max_tokens": body.max_output_tokens,
         "response_format": _response_format(body.text.format),
-        "tools": [_tool(function) for function in body.tools],
+        "tools": [_tool(function, namespace) for namespace, function in body.functions()],
         "tool_choice": _tool_choice(body.tool_choice),
         "reasoning_effort": body.reasoning.effort,
         "logprobs": body.top_logprobs > 0 or "message.output_text.logprobs" in body.include,
@@ -182,7 +215,7 @@ def messages_of(items: Iterable[Item]) -> list[Json]:
     messages: list[Json] = []
     for item in items:
         if item.type == "function_call":
-            function = {"name": item.name, "arguments": item.arguments}
+            function = {"name": qualified(item.namespace, item.name), "arguments": item.arguments}
             call = {"id": item.call_id, "type": "function", "function": function}
             _assistant_turn(messages).setdefault("tool_calls", []).append(call)
         elif item.type == "function_call_output":
@@ -205,7 +238,7 @@ def _assistant_turn(messages: list[Json], lacking: str | None = None) -> Json:
 
 
 def _text(parts: Sequence[ItemPart] | None) -> str:
-    return "\n".join(part.text or part.refusal for part in parts or ())
+    return "\n".join(part.text for part in parts or ())
 
 
 def _response_format(form: TextFormat) -> Json:
@@ -216,8 +249,11 @@ def _response_format(form: TextFormat) -> Json:
     return {"type": form.type, "json_schema": {"name": form.name, "schema": form.given}}
 
 
-def _tool(function: Function) -> Json:
-    return {"type": "function", "function": dict(function)}
+def _tool(function: Function, namespace: str = "") -> Json:
+    return {
+        "type": "function",
+        "function": dict(function, name=qualified(namespace, function.name)),
+    }
 
 
 def _tool_choice(choice: ResponsesToolChoice) -> Json | str:

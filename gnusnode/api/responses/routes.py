@@ -15,6 +15,7 @@ from gnusnode.api.responses.request import Item, ResponsesRequest, chat_body, me
 from gnusnode.api.responses.store import ResponseStore
 from gnusnode.api.responses.writer import ResponsesWriter
 from gnusnode.constants import Json
+from gnusnode.errors import BadRequest
 
 
 class ResponsesRoutes:
@@ -27,6 +28,10 @@ class ResponsesRoutes:
     def routes(self) -> list[Route]:
         return [
             Route("/v1/responses", self.responses, methods=["POST"]),
+            Route("/v1/responses/compact", self.unsupported, methods=["POST"]),
+            Route("/v1/responses/input_tokens", self.unsupported, methods=["POST"]),
+            Route("/v1/responses/{id}/cancel", self.unsupported, methods=["POST"]),
+            Route("/v1/responses/{id}/input_items", self.unsupported),
             Route("/v1/responses/{id}", self.stored_response, methods=["GET", "DELETE"]),
         ]
 
@@ -35,8 +40,7 @@ class ResponsesRoutes:
         tenant = request.state.caller.tenant(body.gnus.tenant)
         conversation = self._conversation(body, tenant)
         chat = chat_body(body, conversation)
-        checked = await self._dispatcher.work_on(request, partial(validate, ChatRequest, chat))
-        parsed = self._dispatcher.parse(request, checked)
+        parsed = await self._dispatcher.parse_translated(request, ChatRequest, chat)
 
         def keep(response: Json) -> None:
             if body.store:
@@ -52,7 +56,14 @@ class ResponsesRoutes:
         if request.method == "DELETE":
             self._store.delete(tenant, response_id)
             return json_response({"id": response_id, "object": "response", "deleted": True})
+        if request.query_params.get("stream", "").lower() in ("true", "1"):
+            message = "This node does not support `stream` for a stored response. Get it whole."
+            raise BadRequest(message, param="stream", code="unsupported_parameter")
         return Response(self._store.response(tenant, response_id), media_type="application/json")
+
+    async def unsupported(self, request: Request) -> Response:
+        feature = request.scope["path"].rpartition("/")[2]
+        raise BadRequest(f"This node does not support `{feature}`.", code="unsupported_route")
 
     def _conversation(self, body: ResponsesRequest, tenant: str) -> list[Json]:
         previous = body.previous_response_id

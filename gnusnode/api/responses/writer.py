@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, chain, count
 
 from gnusnode.api.http.errors import ErrorResponse
-from gnusnode.api.job_response import EVENT_STREAM, json_line
+from gnusnode.api.job_response import EVENT_STREAM, json_bytes, json_line
 from gnusnode.api.openai import usage
+from gnusnode.api.openai.schemas import Function
 from gnusnode.api.openai.writer import logprob_entries
-from gnusnode.api.responses.request import ResponsesRequest
-from gnusnode.chat.job import Answer, CallDelta, Delta, Job
+from gnusnode.api.responses.request import ResponsesRequest, ResponsesTool, qualified
+from gnusnode.chat.job import Answer, CallDelta, Delta, Job, call_deltas
 from gnusnode.constants import Json
+
+_INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
 class ResponsesWriter:
@@ -21,7 +24,7 @@ class ResponsesWriter:
     def __init__(
         self, body: ResponsesRequest, job: Job, model: str, keep: Callable[[Json], None]
     ) -> None:
-        self._output = Output(job)
+        self._output = Output(body, job)
         self._keep = keep
         self._numbers = count()
         self._response: Json = {
@@ -36,11 +39,13 @@ class ResponsesWriter:
             "usage": None,
         } | _settings(body, job)
 
-    def whole(self, answers: Sequence[Answer]) -> Json:
+    def whole(self, answers: Sequence[Answer]) -> list[bytes]:
         (answer,) = answers
-        for _ in chain(self._output.feed(_as_delta(answer)), self._output.finish(_status(answer))):
+        tokens = answer.tokens[_reasoning_tokens(answer) :]
+        delta = Delta(answer.content, call_deltas(answer.calls), tokens, answer.reasoning)
+        for _ in chain(self._output.feed(delta), self._output.finish(answer)):
             pass  # only a stream needs the events
-        return self._finished(answer)
+        return [json_bytes(self._finished(answer))]
 
     def opening(self) -> bytes:
         return self._events([self._state("created"), self._state("in_progress")])
@@ -50,7 +55,7 @@ class ResponsesWriter:
 
     def closing(self, answers: Sequence[Answer]) -> bytes:
         (answer,) = answers
-        last_item = self._events(self._output.finish(_status(answer)))
+        last_item = self._events(self._output.finish(answer))
         return last_item + self._events([self._state(self._finished(answer)["status"])])
 
     def failure(self, error: ErrorResponse) -> bytes:
@@ -62,8 +67,8 @@ class ResponsesWriter:
 
     def _finished(self, answer: Answer) -> Json:
         self._response |= {"status": _status(answer), "usage": _usage(answer)} | usage.of([answer])
-        if answer.finish_reason == "length":
-            self._response["incomplete_details"] = {"reason": "max_output_tokens"}
+        if answer.ending in _INCOMPLETE:
+            self._response["incomplete_details"] = {"reason": _INCOMPLETE[answer.ending]}
         self._keep(self._response)
         return self._response
 
@@ -96,21 +101,22 @@ def _settings(body: ResponsesRequest, job: Job) -> Json:
         "top_p": job.sampling.top_p,
         "reasoning": {"effort": body.reasoning.effort, "summary": None},
         "text": {"format": text_format if text_format["schema"] else {"type": text_format["type"]}},
-        "tools": [{"type": "function", "strict": True} | dict(tool) for tool in body.tools],
+        "tools": list(map(_echoed, body.tools)),
         "tool_choice": named if choice.type in ("function", "allowed_tools") else choice.type,
         "parallel_tool_calls": job.parallel_tool_calls is not False,
         "truncation": "disabled",
     }
 
 
-def _as_delta(answer: Answer) -> Delta:
-    calls = tuple(CallDelta(i, c.arguments, c.id, c.name) for i, c in enumerate(answer.calls))
-    tokens = answer.tokens[_reasoning_tokens(answer) :]
-    return Delta(answer.content, calls, tokens, answer.reasoning)
+def _echoed(tool: Function) -> Json:
+    about = {"name": tool.name, "description": tool.description}
+    if isinstance(tool, ResponsesTool) and tool.type == "namespace":
+        return about | {"type": "namespace", "tools": list(map(_echoed, tool.tools))}
+    return about | {"type": "function", "strict": True, "parameters": tool.parameters}
 
 
 def _status(answer: Answer) -> str:
-    return "incomplete" if answer.finish_reason == "length" else "completed"
+    return "incomplete" if answer.ending in _INCOMPLETE else "completed"
 
 
 def _usage(answer: Answer) -> Json:
@@ -137,8 +143,13 @@ class Output:
     Only the last item can be open, and an event is to be sent as it is yielded.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, body: ResponsesRequest, job: Job) -> None:
         self.items: list[Json] = []
+        self._namespaced = {
+            qualified(namespace, function.name): {"namespace": namespace, "name": function.name}
+            for namespace, function in body.functions()
+            if namespace
+        }
         self._job = job
         self._open: Json | None = None
         self._logprobs: list[Json] = []  # of tokens whose text has not come yet
@@ -155,10 +166,10 @@ class Output:
         for call in delta.calls:
             yield from self._more_call(call)
 
-    def finish(self, status: str) -> Iterator[Json]:
-        if all(item["type"] == "reasoning" for item in self.items) and status == "completed":
+    def finish(self, answer: Answer) -> Iterator[Json]:
+        if all(item["type"] == "reasoning" for item in self.items) and answer.ending != "length":
             yield from self._more_text("", [])  # agents ask again until they get a message
-        yield from self._close(status)
+        yield from self._close(_status(answer))
 
     def _more_reasoning(self, text: str) -> Iterator[Json]:
         if not self._is_open("reasoning"):
@@ -180,6 +191,7 @@ class Output:
     def _more_call(self, call: CallDelta) -> Iterator[Json]:
         if call.id is not None:
             fields = {"call_id": call.id, "name": call.name, "arguments": ""}
+            fields |= self._namespaced.get(call.name, {})
             yield from self._add("fc", {"type": "function_call"} | fields)
         if call.arguments:
             self.items[-1]["arguments"] += call.arguments

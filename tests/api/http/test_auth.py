@@ -1,3 +1,4 @@
+import os
 import signal
 import stat
 
@@ -8,6 +9,7 @@ from structlog.testing import capture_logs
 
 from gnusnode.api.http.auth import Authenticator, ConnectionOrigin
 from gnusnode.api.http.errors import Unauthorized
+from gnusnode.api.metrics import Metrics
 from gnusnode.api.settings import ApiSettings
 from gnusnode.errors import SettingError
 from gnusnode.tenants import TenantSettings
@@ -130,6 +132,15 @@ def test_metrics_are_also_written_to_a_file(guarded):
     guarded.chat("Hello", max_tokens=1)
     path = guarded.home / "gnusnode.prom"
     assert eventually(lambda: metric(path.read_text(), "requests_total", route="chat"))
+
+
+def test_the_metrics_file_is_readable_under_a_services_umask(tmp_path):
+    usual = os.umask(0o077)
+    try:
+        Metrics().write(tmp_path / "node.prom")
+    finally:
+        os.umask(usual)
+    assert {f.name: f.stat().st_mode & 0o777 for f in tmp_path.iterdir()} == {"node.prom": 0o644}
 
 
 def test_an_address_beyond_loopback_needs_a_key(keyed):

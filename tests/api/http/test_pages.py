@@ -71,3 +71,13 @@ def test_an_origin_is_matched_as_a_browser_writes_it(listed, origin, admitted):
 def test_what_is_no_origin_is_refused_with_an_example(listed):
     with pytest.raises(SettingError, match="such as http://localhost:3000"):
         AllowedOrigins([listed])
+
+
+@pytest.mark.parametrize(
+    ("host", "status"),
+    [("Host.Docker.Internal:11434", 200), ("host.docker.internal.example", 403)],
+)
+def test_a_listed_host_may_name_the_loopback_port(kiosk, host, status):
+    response = httpx2.get(f"{kiosk.url}/api/tags", headers={"Host": host}, trust_env=False)
+    assert response.status_code == status
+    assert ("api.allowed_hosts" in response.text) == (status == 403)

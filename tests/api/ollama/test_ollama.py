@@ -5,8 +5,8 @@ import json
 import ollama
 import pytest
 
-from tests.support.apis import OLLAMA_CHAT
-from tests.support.http_clients import user
+from tests.support.apis import OLLAMA_CHAT, reply_of
+from tests.support.http_clients import WEATHER, user
 
 GENERATE = "/api/generate"
 SHORT = {"temperature": 0, "num_predict": 6}
@@ -53,12 +53,32 @@ def test_a_raw_prompt_is_a_text_completion(kiosk, client):
     assert raw.response == text["choices"][0]["text"]
 
 
-def test_options_that_place_a_model_change_nothing(client):
-    idle = {"num_ctx": 8192, "num_gpu": 1, "num_thread": 8, "mirostat": 0, "typical_p": 1.0}
+def test_options_that_place_a_model_or_that_the_node_lacks_change_nothing(client):
+    idle = {"num_ctx": 8192, "num_gpu": 1, "num_thread": 8, "penalize_newline": True}
+    idle |= {"mirostat": 2, "typical_p": 0.7, "tfs_z": 0.5}
     plain = client.chat("any", user("Hi"), options=SHORT)
     assert (
         client.chat("any", user("Hi"), options=SHORT | idle, keep_alive=0).message == plain.message
     )
+
+
+def test_a_body_is_read_as_loosely_as_ollama_reads_it(kiosk):
+    question, function = "What is the weather in Oslo?", WEATHER["function"]
+    city = function["parameters"]["properties"]["city"]
+    parameters = capitalized(function["parameters"]) | {"Properties": {"city": capitalized(city)}}
+    tool = {"Type": "", "Function": capitalized(function) | {"Parameters": parameters}}
+    turns = [{"role": "Developer", "content": "Be brief."}, *user(question)]
+    loose = {"Messages": list(map(capitalized, turns)), "Tools": [tool], "STREAM": False}
+    usual = {"messages": [turns[0] | {"role": "system"}, turns[1]], "tools": [WEATHER]}
+    responses = [kiosk.http.post(OLLAMA_CHAT, json=body) for body in (loose, usual)]
+    replies = [reply_of(OLLAMA_CHAT, response) for response in responses]
+    assert replies[0].calls and replies[0] == replies[1]
+    assert responses[0].json()["done"]
+
+
+def capitalized(fields):
+    kept = "additionalProperties"
+    return {key if key == kept else key.title(): value for key, value in fields.items()}
 
 
 def test_a_request_with_no_prompt_only_loads(client):
@@ -99,7 +119,7 @@ def test_a_route_that_manages_models_names_the_command(client, method, arguments
         ({"suffix": "}"}, "suffix"),
         ({"context": [1, 4093, 198]}, "context"),
         ({"context": [2**40]}, "context"),
-        ({"options": {"mirostat": 2}}, "options.mirostat"),
+        ({"prompt": "sea " * 5000, "options": {"num_ctx": 8192}}, "model.context. `num_ctx`"),
         ({"options": {"temperature": "hot"}}, "options.temperature"),
         ({"model": "all-minilm:latest"}, "embeddings"),
     ],

@@ -144,7 +144,7 @@ def test_a_call_that_is_cut_off_in_its_arguments_is_withheld(daemon):
     cut = daemon.chat(QUESTION, **options, max_tokens=whole["usage"]["completion_tokens"] - 3)
     (choice,) = cut["choices"]
     assert choice["finish_reason"] == "length" and "tool_calls" not in choice["message"]
-    assert '"city"' in choice["message"]["content"]
+    assert not choice["message"]["content"] and '"city"' in cut["gnus"]["withheld"][0]["arguments"]
 
 
 def test_the_model_answers_from_a_result(daemon):

@@ -69,6 +69,42 @@ def test_a_previous_response_stands_for_its_conversation_without_its_instruction
         client.responses.create(input=question, previous_response_id=first.id, **SHORT)
 
 
+def test_input_that_ends_with_an_answer_gets_a_new_turn(client):
+    first = client.responses.create(input="Say hello.", **SHORT | {"max_output_tokens": 64})
+    assert first.status == "completed"
+    again = {"instructions": "Translate the last answer into French."} | SHORT
+    handed_on = client.responses.create(input=[*user("Say hello."), *first.output], **again)
+    by_id = client.responses.create(previous_response_id=first.id, **again)
+    assert handed_on.output_text.strip() and handed_on.output_text == by_id.output_text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_function_is_called_and_answered_in_its_namespace(daemon, client, stream):
+    tools = [{"type": "namespace", "name": "sky", "description": "Forecasts.", "tools": TOOLS}]
+    asked = SHORT | {"tools": tools, "max_output_tokens": 32}
+    body = {"input": "What is the weather in Oslo?", "tool_choice": "required", "stream": stream}
+    response = daemon.http.post(RESPONSES, json=asked | body)
+    first = events_of(response)[-1].response if stream else Response(**response.json())
+    call = first.output[0]
+    assert (call.namespace, call.name, first.tools[0].type) == ("sky", "get_weather", "namespace")
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "It is snowing."}
+    second = client.responses.create(input=[result], previous_response_id=first.id, **asked)
+    assert "snow" in second.output_text
+
+
+def test_what_a_stored_response_cannot_do_is_named(client):
+    kept = client.responses.create(input="Hi", **SHORT).id
+    for feature, ask in {
+        "stream": lambda: client.responses.retrieve(kept, stream=True),
+        "input_items": lambda: client.responses.input_items.list(kept),
+        "cancel": lambda: client.responses.cancel(kept),
+        "compact": lambda: client.responses.compact(model="any", previous_response_id=kept),
+        "input_tokens": lambda: client.responses.input_tokens.count(input="Hi"),
+    }.items():
+        with pytest.raises(openai.BadRequestError, match=f"does not support `{feature}`"):
+            ask()
+
+
 def test_a_response_is_kept_for_its_tenant_alone_until_that_is_forgotten(guarded):
     def send(key, **fields):
         body = {"input": "Hello", "max_output_tokens": 1} | fields
@@ -90,6 +126,7 @@ def test_fields_that_cannot_change_the_answer_are_ignored(daemon):
         "reasoning": {"summary": "auto"},
         "text": {"verbosity": "low"},
         "truncation": "auto",
+        "client_metadata": {"x-codex-installation-id": "1"},
         "background": False,
         "stream_options": {"include_obfuscation": False},
         "input": [{"type": "reasoning", "summary": [], "encrypted_content": "x"}, *user("Hi")],
@@ -104,6 +141,11 @@ def test_fields_that_cannot_change_the_answer_are_ignored(daemon):
         ({"tools": [{"type": "web_search"}]}, "tools[0]", "hosted"),
         ({"tools": [*TOOLS, {"type": "mcp", "server_label": "a"}]}, "tools[1]", "mcp"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice", "hosted"),
+        (
+            {"tools": [{"type": "namespace", "name": "a", "tools": [{"type": "custom"}]}]},
+            "tools[0].tools[0]",
+            "custom",
+        ),
         ({"input": None}, "input", "required"),
         ({"input": [{"type": "function_call_output", "output": ""}]}, "input[0].call_id", "requ"),
         ({"input": user([{"type": "input_image"}])}, "input[0].content[0].type", "input_image"),
