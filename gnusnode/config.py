@@ -130,6 +130,10 @@ class Sources:
     def runs_first_model(self) -> bool:
         return self._origins.get("model.name") == SWARM
 
+    def read_again(self, flags: Sequence[str]) -> "Sources":
+        new = replace(read_sources(self.home, flags), first_model=self.first_model)
+        return replace(new, fleet=self.fleet) if new.swarm == self.swarm else new
+
     def describe(self) -> Json:
         """Each setting's value and source, by key."""
         return {

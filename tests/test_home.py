@@ -9,8 +9,7 @@ import lmdb
 import pytest
 
 from gnusnode.config import load_config
-from gnusnode.daemon.membership import Membership
-from gnusnode.daemon.networking import SwarmServices
+from gnusnode.daemon.membership import Membership, read_keys
 from gnusnode.daemon.services import Services
 from gnusnode.engine.cost_profiler import FORMAT, cost_key
 from gnusnode.errors import GnusError
@@ -90,12 +89,8 @@ def home(tmp_path, model):
 def read_all(home, model):
     """As a start does, short of running anything."""
     config = load_config(home)
-    parts = Services(home, config, model)
-    try:
-        membership = Membership(home, config, parts.keys, target=None, nursery=None)
-        SwarmServices(membership, config, parts.graph, parts.local, parts.profile)
-    finally:
-        parts.graph.close()
+    Services(home, config, model).graph.close()
+    Membership(home, config, read_keys(home, config), target=None, nursery=None, on_renewed=None)
 
 
 def test_these_tests_know_every_file_of_a_home(home):

@@ -1,5 +1,6 @@
 """The daemon's life: start, reload and stop."""
 
+import json
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -94,6 +95,50 @@ def test_reloads_change_the_model_and_safe_mode_and_lose_no_request(
     edges = daemon.status()["vtg"]["edges"]
     assert daemon.chat("Count to nine.", max_tokens=12)["gnus"]["drafted"] == 0
     assert (daemon.status()["vtg"]["edges"], daemon.status()["addresses"]) == (edges, [])
+
+
+def test_reloads_serve_new_requests_at_once_and_finish_the_answers_under_way(
+    start_daemon, tmp_path
+):
+    """A dry run holds each long answer until the reloads are over, and then has it repaired."""
+    started, gate = tmp_path / "started", tmp_path / "gate"
+    waits = f"echo >> {started}; until [ -e {gate} ]; do sleep 0.05; done; exit 1"
+    dry_run = json.dumps(["sh", "-c", f"[ -e {gate} ] || {{ {waits}; }}"])
+    (key := tmp_path / "swarm.key").write_text("ab" * 32)
+    slow = {"verify.dry_runs.ping": dry_run, "verify.command_timeout_s": 200}
+    worker = start_daemon(
+        slow | {"swarm.key_file": key, "swarm.serve_others": True}, "--listen", LOOPBACK
+    )
+    front = start_daemon(
+        {"model.name": "none", "swarm.key_file": key, "swarm.route": "swarm"},
+        "--bootstrap",
+        worker.address,
+    )
+    eventually(lambda: front.status()["peers"])
+    ping = {"name": "ping", "parameters": {"type": "object", "properties": {}}}
+    long = {"tools": [{"type": "function", "function": ping}], "tool_choice": "required"}
+    with ThreadPoolExecutor(2) as pool:
+        try:
+            answers = []
+            for node in worker, front:
+                answers.append(
+                    pool.submit(node.chat, "Ping.", gnus={"on_failure": "repair"}, **long)
+                )
+                eventually(lambda: started.exists() and started.stat().st_size == len(answers))
+            reload(front, "vtg.half_life = 9", "] ready")
+            reload(worker, "engine.speculation = 'off'", "] ready")
+            assert worker.chat(COPY, max_tokens=12)["gnus"]["drafted"] == 0
+            reload(worker, "engine.slots = 3", "] ready")
+            assert worker.status()["profile"]["slots"] == 3
+            assert text(front.chat("Hello", max_tokens=2))
+            assert not any(answer.done() for answer in answers)
+        finally:
+            gate.touch()
+        for answer in answers:
+            assert answer.result()["choices"][0]["finish_reason"] == "tool_calls"
+    assert answers[0].result()["gnus"]["repairs"] == 1
+    reload(worker, "model.top_k = 5", "] ready")  # which waits until the old model has been closed
+    assert text(worker.chat("Hello", max_tokens=2))
 
 
 def test_a_refused_reload_changes_nothing_and_a_lost_key_file_does_not_end_the_node(

@@ -1,11 +1,11 @@
 """What the node hands to the server once it has something to serve."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import BinaryIO, Protocol
 
-from gnusnode.api.metrics import MetricSource
+from gnusnode.api.metrics import NodeStatus
 from gnusnode.api.model_details import ModelDetails
 from gnusnode.api.openai.to_jobs import RequestDefaults
 from gnusnode.chat.job import Answer, Answerer, Job
@@ -76,12 +76,10 @@ class Backend:
     answerer: Answerer | None  # None on a node that has no model and routes nothing
     model: str
     defaults: ModelSettings
-    status: Callable[[], Json]
+    status: Callable[[], NodeStatus]
     trouble: Callable[[], str | None]  # why /health should fail, if it should
     fleet: Callable[[], Awaitable[Json]] = _no_fleet
     control: Control = field(default_factory=dict)
-    kernels: str = "none"
-    metric_sources: Sequence[MetricSource] = ()
     recommended: RecommendedSampling = field(default_factory=RecommendedSampling)
     specialists: Callable[[], list[Json]] = list  # name, version, tenant, hash, bytes and created
     has_specialist: Callable[[Job], bool] = lambda _: False  # whether one would answer it

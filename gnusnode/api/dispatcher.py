@@ -43,7 +43,7 @@ class Dispatcher:
     def __init__(self, settings: ApiSettings) -> None:
         self.settings = settings
         self.backend: Backend | None = None
-        self.metrics = Metrics()
+        self.metrics = Metrics(lambda: self.backend.status() if self.backend else {})
         self.activity = Activity()
         self.deadlines = Deadlines()
         self.traffic = FamilyStats()

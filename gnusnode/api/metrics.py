@@ -1,22 +1,22 @@
 """`/metrics`. No label holds anything that a client wrote."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypedDict
 
 import structlog
 from prometheus_client import (
     CollectorRegistry,
     Counter,
     Histogram,
-    Info,
     Metric,
     ProcessCollector,
     disable_created_metrics,
     generate_latest,
     write_to_textfile,
 )
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily
 
 from gnusnode import __version__, failures
 from gnusnode.chat.job import Answer
@@ -31,27 +31,40 @@ _SPECIALIST = ("tenant", "specialist", "version")
 _CONFIDENCES = (0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.99)
 
 
-@dataclass(frozen=True)
-class MetricSource:
-    """A figure that another part keeps, read at each scrape and shown as `gnusnode_NAME`."""
+class NodeStatus(TypedDict, total=False):
+    """The services' part of `GET /gnus/v1/status`. The gauges and the fleet's report read it."""
 
+    version: str
+    peer_id: str
     name: str
-    doc: str
-    read: Callable[[], float]
-    counter: bool = False
+    labels: tuple[str, ...]
+    faults: list[str]
+    safe_mode: bool
+    profile: Json
+    vtg: Json
+    specialists: list[Json]
+    # None on a node with no model
+    exact: bool | None
+    model: Json | None
+    engine: Json | None
+    policy: Json | None
+    # Empty on a node that is in no swarm, and `swarm` is left out
+    addresses: list[str]
+    peers: list[Json]
+    events: Json
+    last_sync: float | None
+    swarm: Json
 
 
 class Metrics:
     """The Prometheus registry, and the counters that requests raise."""
 
-    def __init__(self) -> None:
+    def __init__(self, status: Callable[[], NodeStatus]) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._metric_sources: Sequence[MetricSource] = ()
-        self._specialists: Callable[[], list[Json]] = list
+        self._status = status
         self._registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(namespace=_PREFIX, registry=registry)
-        self._info = Info(f"{_PREFIX}_build", "Version, model and kernels.", registry=registry)
         self._requests = self._counter("requests", "Requests; 499 is a hang-up.", "route", "status")
         self._answers = self._counter("answers", "Answers; `length` was cut off.", "finish_reason")
         self._invalid = self._counter("invalid_answers", "Answers that failed.", "verifier")
@@ -78,17 +91,6 @@ class Metrics:
             buckets=_CONFIDENCES,
             registry=registry,
         )
-        self.describe_node("none", "none", (), list)
-
-    def describe_node(
-        self,
-        model: str,
-        kernels: str,
-        metric_sources: Sequence[MetricSource],
-        specialists: Callable[[], list[Json]],
-    ) -> None:
-        self._info.info({"version": __version__, "model": model, "kernels": kernels})
-        self._metric_sources, self._specialists = metric_sources, specialists
 
     def count_request(self, route: str, status: int) -> None:
         self._requests.labels(route, status).inc()
@@ -126,11 +128,14 @@ class Metrics:
             log.warning("cannot write metrics", file=str(path), cause=error.strerror)
 
     def collect(self) -> Iterator[Metric]:
-        for source in self._metric_sources:
-            family = CounterMetricFamily if source.counter else GaugeMetricFamily
-            yield family(f"{_PREFIX}_{source.name}", source.doc, source.read())
+        status = self._status()
+        model = status.get("model") or {"name": "none", "kernels": "none"}
+        build = {"version": __version__, "model": model["name"], "kernels": model["kernels"]}
+        yield InfoMetricFamily(f"{_PREFIX}_build", "Version, model and kernels.", build)
+        for family, name, doc, value in _figures(status):
+            yield family(f"{_PREFIX}_{name}", doc, value)
         held = GaugeMetricFamily(f"{_PREFIX}_specialist_info", "Installed.", labels=_SPECIALIST)
-        for each in self._specialists():
+        for each in status.get("specialists", ()):
             held.add_metric([each["tenant"], each["name"], str(each["version"])], 1)
         yield held
         bugs = CounterMetricFamily(f"{_PREFIX}_internal_errors", "Bugs met.", labels=["part"])
@@ -172,6 +177,23 @@ class _Visible:
                 if "tenant" not in sample.labels or self.sees(sample.labels["tenant"])
             ]
             yield family
+
+
+def _figures(status: NodeStatus) -> Iterator[tuple[Callable[..., Metric], str, str, float]]:
+    gauge, counter = GaugeMetricFamily, CounterMetricFamily
+    if vtg := status.get("vtg"):
+        yield gauge, "vtg_edges", "Edges in use.", vtg["edges"]
+        yield gauge, "vtg_bytes", "The shard's size on disk.", vtg["bytes"]
+        yield gauge, "vtg_budget_bytes", "The shard's budget.", vtg["budget_bytes"]
+        yield counter, "disk_written_bytes", "By the shard.", vtg["written_bytes"]
+    if engine := status.get("engine"):
+        yield gauge, "running_requests", "Requests that have a slot.", engine["running"]
+        yield gauge, "queued_requests", "Requests that wait for one.", engine["queued"]
+    if swarm := status.get("swarm"):
+        yield gauge, "peers", "Members that this node knows.", len(status["peers"])
+        yield gauge, "last_sync_timestamp_seconds", "0 if never.", status["last_sync"] or 0
+        yield counter, "network_sent_bytes", "To peers.", swarm["bytes_sent"]
+        yield counter, "network_received_bytes", "From peers.", swarm["bytes_received"]
 
 
 def _count_stages(counter: Counter, label: str, drafted: int, accepted: int) -> None:

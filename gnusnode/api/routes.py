@@ -109,7 +109,7 @@ class NodeRoutes:
             "trouble": await self._dispatcher.trouble(),
             "traffic": self._dispatcher.traffic.describe(caller.sees),
         }
-        return JSONResponse(status | _without_other_tenants(backend.status(), caller))
+        return JSONResponse(status | _without_other_tenants(dict(backend.status()), caller))
 
     async def fleet(self, request: Request) -> Response:
         fleet, caller = await self._ready().fleet(), request.state.caller

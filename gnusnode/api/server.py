@@ -52,9 +52,6 @@ class Server:
     def serve(self, backend: Backend) -> None:
         """Answer with this from now on. Requests under way keep the backend that they had."""
         self._dispatcher.backend = backend
-        self._dispatcher.metrics.describe_node(
-            backend.model, backend.kernels, backend.metric_sources, backend.specialists
-        )
         self._choose_embedding_model()
 
     def reload(self, settings: ApiSettings, tenants: Mapping[str, TenantSettings]) -> None:

@@ -15,7 +15,7 @@ from gnusnode.config import Config, load_config
 from gnusnode.constants import CLOCK_SET_AFTER, MB, Json
 from gnusnode.errors import GnusError
 from gnusnode.home import Home
-from gnusnode.model.default import with_chosen_model
+from gnusnode.model.default import choose_model
 from gnusnode.model.files import cache
 from gnusnode.model.kernels import library
 from gnusnode.model.llama.threads import cpu_quotas
@@ -45,7 +45,7 @@ class DoctorContext:
 def run_checks(home: Home, overrides: Sequence[str]) -> Iterator[tuple[str, Diagnosis]]:
     try:
         config = load_config(home, overrides)
-        config = replace(config, model=with_chosen_model(config.model, home))
+        config = replace(config, model=choose_model(config.model, home))
     except GnusError as error:
         config = Config()
         yield "Settings", Diagnosis("fail", f"{error} The checks below assume the defaults.")

@@ -1,22 +1,26 @@
-"""Which model a new device runs, if it joins a swarm and names none.
+"""How a new device that joins a swarm gets a model, if it names none.
 
-It is the manifest's; else `model.default`; else the one that most members run; else the default.
-The node joins first, with no model, and is unhealthy until it has one.
+It joins first, with no model, to hear of the manifest's and of the one that most members run. It is
+unhealthy until it has one.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Protocol
 
 import structlog
 import trio
 
-from gnusnode.daemon.reloader import NO_MODEL, Reloader
+from gnusnode.config import Sources
 from gnusnode.errors import GnusError
+from gnusnode.fleet.manifest.rollout import Rollout
 from gnusnode.limits import Backoff
-from gnusnode.model.default import record_model, with_chosen_model
+from gnusnode.model.default import choose_model, record_model
 from gnusnode.model.files import cache
-from gnusnode.model.settings import AUTO
+from gnusnode.model.progress import Bars
+from gnusnode.model.settings import AUTO, NO_MODEL
 from gnusnode.swarm.membership.models import usual_model
 from gnusnode.swarm.protocol.network import Member
 
@@ -29,70 +33,79 @@ SPECIALISTS_S = 30.0  # the longest that a node with a model stays unhealthy for
 FIRST_RETRY_S, LAST_RETRY_S = 5.0, 600.0
 
 
-async def find_first_model(reloader: Reloader) -> None:
-    if reloader.sources.first_model is None:
-        return
+class NewNode(Protocol):
+    sources: Sources
+    bars: Bars
+    waiting: str | None
+
+    @property
+    def rollout(self) -> Rollout | None: ...
+
+    def members(self) -> Sequence[Member]: ...
+
+    async def change(self, edit: Callable[[Sources], Sources]) -> None: ...
+
+
+async def find_first_model(node: NewNode) -> None:
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(_choose, reloader)
-        await _until(lambda: reloader.model or not reloader.sources.first_model)
-        await _until(lambda: not _rolling_out(reloader), SPECIALISTS_S)
-        reloader.waiting = None
+        nursery.start_soon(_choose, node)
+        await _until(lambda: node.sources.config.model.name != NO_MODEL or _named(node))
+        await _until(lambda: not _rolling_out(node), SPECIALISTS_S)
+        node.waiting = None
 
 
-async def _choose(reloader: Reloader) -> None:
+async def _choose(node: NewNode) -> None:
     wait_s, retries = JOIN_S, Backoff(FIRST_RETRY_S, LAST_RETRY_S)
     while True:
-        await _until(lambda: _members(reloader) or _chosen_otherwise(reloader), wait_s)
-        if met := bool(_members(reloader)):
+        await _until(lambda: node.members() or _named(node), wait_s)
+        met = bool(node.members())
+        if met:
             await trio.sleep(SETTLE_S)
-        await _until(lambda: _chosen_otherwise(reloader) or not _manifest_has_model(reloader))
+        await _until(lambda: _named(node) or not _manifest_has_model(node))
         try:
-            if _chosen_otherwise(reloader):
-                await reloader.change(lambda sources: replace(sources, first_model=None))
-                return
-            # A pull can take minutes, and resumes next time, so a stop need not wait for it.
-            name = await trio.to_thread.run_sync(
-                _pull, reloader, usual_model(_members(reloader)), abandon_on_cancel=True
-            )
-            await reloader.change(lambda sources: replace(sources, first_model=name))  # noqa: B023
+            name = None if _named(node) else await _pull(node)
+            await node.change(partial(replace, first_model=name))
         except GnusError as error:
             log.warning("no model yet", cause=str(error))
-            if reloader.sources.first_model == NO_MODEL and reloader.waiting:
-                reloader.waiting = f"This node has no model. `fleet model` gives it one. {error}"
-            await _until(lambda: _chosen_otherwise(reloader), retries.next_s())
+            if node.sources.first_model == NO_MODEL and node.waiting:
+                node.waiting = f"This node has no model. `fleet model` gives it one. {error}"
+            await _until(lambda: _named(node), retries.next_s())
             continue
-        if reloader.rollout:
-            reloader.rollout.wake()
-        if met or reloader.sources.config.model.default:
-            record_model(reloader.sources.home, name)
+        if name is None:
+            return
+        if node.rollout:
+            node.rollout.wake()
+        if met or node.sources.config.model.default:
+            record_model(node.sources.home, name)
             return
         wait_s = math.inf
 
 
-def _pull(reloader: Reloader, usual: str | None) -> str:
-    settings = replace(reloader.sources.config.model, name=AUTO)
-    name = with_chosen_model(settings, reloader.sources.home, usual).name
-    with reloader.bars() as progress:
-        cache.resolve(name, progress)
-    return name
+async def _pull(node: NewNode) -> str:
+    settings, usual = replace(node.sources.config.model, name=AUTO), usual_model(node.members())
+
+    def pull() -> str:
+        name = choose_model(settings, node.sources.home, usual).name
+        with node.bars() as progress:
+            cache.resolve(name, progress)
+        return name
+
+    # A pull can take minutes, and resumes next time, so a stop need not wait for it.
+    return await trio.to_thread.run_sync(pull, abandon_on_cancel=True)
 
 
-def _members(reloader: Reloader) -> Sequence[Member]:
-    return reloader.membership.swarm.network.members() if reloader.membership else ()
+def _named(node: NewNode) -> bool:
+    """Whether the manifest has named a model, or the device's own settings have."""
+    return not node.sources.runs_first_model
 
 
-def _chosen_otherwise(reloader: Reloader) -> bool:
-    """By the manifest, or by a change to the device's own settings."""
-    return not reloader.sources.runs_first_model
-
-
-def _manifest_has_model(reloader: Reloader) -> bool:
-    plan = reloader.rollout and reloader.rollout.plan()
+def _manifest_has_model(node: NewNode) -> bool:
+    plan = node.rollout and node.rollout.plan()
     return bool(plan and plan.model)
 
 
-def _rolling_out(reloader: Reloader) -> bool:
-    return reloader.rollout is not None and reloader.rollout.state().state in ("fetching", "trying")
+def _rolling_out(node: NewNode) -> bool:
+    return node.rollout is not None and node.rollout.state().state in ("fetching", "trying")
 
 
 async def _until(condition: Callable[[], object], limit_s: float = math.inf) -> None:

@@ -1,18 +1,18 @@
 """Everything that answers a request on this device: the model, its drafters and its verifiers."""
 
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 
 import trio
 
 from gnusnode import failures
+from gnusnode.api.metrics import NodeStatus
 from gnusnode.chat.prompt.builder import tool_format_name
 from gnusnode.chat.service import ChatService
 from gnusnode.chat.verification import Answering
 from gnusnode.config import Config
-from gnusnode.constants import DRAFTERS, MB, DrafterName, Json
-from gnusnode.daemon.judge_model import JudgeModel
+from gnusnode.constants import DRAFTERS, MB, DrafterName
 from gnusnode.daemon.supervisor import keep_running
 from gnusnode.drafters.context_lookup import ContextLookup
 from gnusnode.drafters.frozen_micro_mtp import FrozenMicroMtp
@@ -24,12 +24,14 @@ from gnusnode.drafters.vtg_lookup import VtgLookup
 from gnusnode.engine.cost_profiler import cost_key, load_costs
 from gnusnode.engine.engine import Engine
 from gnusnode.engine.request import FinishedAnswer
+from gnusnode.errors import ModelError
 from gnusnode.home import Home, VersionedJsonFile, set_aside
-from gnusnode.model.loading import Model
+from gnusnode.model.loading import Model, load_model
 from gnusnode.policy.calibration import Calibration
 from gnusnode.policy.outcome import Outcome
 from gnusnode.policy.service import PolicyService
 from gnusnode.specialists.store import Specialist, SpecialistStore
+from gnusnode.verifiers.settings import VerifySettings
 from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.types import GraphScope, VerifiedAnswer
 
@@ -86,16 +88,36 @@ class InferenceServices:
         self.specialists = SpecialistStore(
             home, config.specialists, self.engine, self._warm_graph, self.heads
         )
-        self._judge = JudgeModel.load(self.engine, graph.tenants, config, node)
+        self._judge = self._load_judge(config, node)
         self.chat = ChatService(
             self.engine,
             graph.tenants,
             config.verify,
             node,
             specialists=self.specialists,
-            judge_model=self._judge.chat.answer if self._judge else None,
+            judge_model=self._judge.answer if self._judge else None,
             judge_peer=ask_peer if config.verify.judge == "peer" else None,
         )
+
+    def _load_judge(self, config: Config, node: str) -> ChatService | None:
+        """The second model that `verify.judge` may name, which only answers `verifier_elm`."""
+        name = config.verify.judge
+        if name in ("loaded", "peer"):
+            return None
+        try:
+            model = load_model(replace(config.model, name=name, template_file=None, stop_tokens=()))
+        except ModelError as error:
+            raise ModelError(f"verify.judge: {error}") from None
+        # It writes one token and drafts none, so the first model's costs and policy never matter.
+        engine = Engine(
+            model,
+            config.engine,
+            drafters=(),
+            policy_service=self.policy,
+            calibration=Calibration(),
+            costs=self.engine.costs,
+        )
+        return ChatService(engine, self._graph.tenants, VerifySettings(), node)
 
     def _learn(self, finished: FinishedAnswer) -> None:
         """Everything that learns from an answer. Only the model's thread may write the graph."""
@@ -130,20 +152,30 @@ class InferenceServices:
         return tuple(name for name in DRAFTERS if name in loaded)
 
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        """The tasks that answer."""
+        try:
+            async with trio.open_nursery() as nursery:
+                await nursery.start(self.engine.run)
+                await self.specialists.load_all(self._graph.tenants)
+                await nursery.start(self.chat.run)
+                if self._judge:
+                    await nursery.start(self._judge.engine.run)
+                task_status.started()
+        finally:
+            if self._judge:
+                self._judge.engine.model.runtime.close()
+
+    async def upkeep(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        """The tasks that write to the home."""
         engine = self.engine
         async with trio.open_nursery() as nursery:
-            await nursery.start(engine.run)
-            await self.specialists.load_all(self._graph.tenants)
-            await nursery.start(self.chat.run)
-            if self._judge:
-                await nursery.start(self._judge.run)
             if not self._safe_mode:
                 learning = partial(self.policy.run, lambda: engine.idle, engine.wait_idle)
                 await nursery.start(keep_running, learning, "the policy")
             nursery.start_soon(self._save_calibration)
             task_status.started()
 
-    def status(self) -> Json:
+    def status(self) -> NodeStatus:
         engine, model = self.engine, self.engine.model
         runtime = model.runtime
         return {
@@ -164,7 +196,6 @@ class InferenceServices:
                 "costs": {"for": cost_key(model)} | asdict(engine.costs),
             },
             "policy": self.policy.status(),
-            "specialists": self.specialists.describe(),
         }
 
     async def forget(self, tenant: str) -> None:
@@ -172,7 +203,7 @@ class InferenceServices:
         await self.specialists.forget(tenant)
         await self.engine.forget(tenant)
         if self._judge:
-            await self._judge.chat.engine.forget(tenant)
+            await self._judge.engine.forget(tenant)
         self.policy.forget(tenant)
         self.recent_answers.forget(tenant)
         self.chat.conversations.forget(tenant)

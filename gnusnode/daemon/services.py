@@ -1,8 +1,11 @@
-"""The services of one configuration, with their status, profile, commands and metrics."""
+"""The services of one configuration, with their status, profile and commands."""
 
+import math
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing, nullcontext
-from dataclasses import asdict, replace
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
+from dataclasses import asdict
+from functools import partial
+from typing import cast
 
 import trio
 
@@ -16,14 +19,17 @@ from gnusnode.admin.tenant_data import TenantStore, feedback_controls, forget_co
 from gnusnode.admin.vtg import graph_controls
 from gnusnode.api.activity import Activity
 from gnusnode.api.backend import Backend, Control
-from gnusnode.api.metrics import MetricSource
+from gnusnode.api.metrics import NodeStatus
 from gnusnode.api.model_details import ModelDetails
 from gnusnode.chat.job import Answer, Answerer, Delta, Job
+from gnusnode.chat.prompt.thinking import thought_marks
+from gnusnode.chat.verification import VerifierRunner
 from gnusnode.config import Config
 from gnusnode.constants import MB, VERIFIERS, Json
 from gnusnode.daemon.inference import InferenceServices
-from gnusnode.daemon.membership import LocalNode, Membership, read_keys
-from gnusnode.daemon.networking import SwarmServices
+from gnusnode.daemon.membership import Membership, read_keys
+from gnusnode.daemon.supervisor import Stop, keep_running, start_stoppable
+from gnusnode.drafters.heads.adoption import PeerHeadEvaluator
 from gnusnode.errors import Unavailable
 from gnusnode.feedback.store import FeedbackStore
 from gnusnode.fleet.rollout_state import RolloutState, as_cause
@@ -33,26 +39,48 @@ from gnusnode.fleet.status.service import FleetStatus
 from gnusnode.home import Home
 from gnusnode.model.loading import Model
 from gnusnode.model.sampling import RecommendedSampling
+from gnusnode.policy.learning.generations import CandidatePolicy, GenerationTracker
 from gnusnode.policy.outcome import Outcome
+from gnusnode.policy.weights import Policy
+from gnusnode.swarm.learning.head_exchange import HeadExchange
+from gnusnode.swarm.learning.head_offers import NOTICES
+from gnusnode.swarm.learning.policy_gossip import PolicyGossip
 from gnusnode.swarm.membership.models import is_outnumbered, other_models
-from gnusnode.swarm.protocol.profile import Profile
+from gnusnode.swarm.protocol.profile import Device, Profile
 from gnusnode.swarm.protocol.wire import printable
+from gnusnode.swarm.routing.router import Router
+from gnusnode.swarm.sync.service import SyncService
 from gnusnode.vtg.graph import Graph
+from gnusnode.wakeup import Wakeup
 
 
 class Services:
-    """The graph, the inference services if there is a model, and the swarm's if there is one."""
+    """The graph, the inference services if there is a model, and the swarm's protocols if any.
+
+    Their tasks are of two kinds. Those that answer run to the end. The upkeep, which writes to the
+    home and serves peers, ends at `retire`, so that the next services can take it over.
+    """
 
     def __init__(
-        self, home: Home, config: Config, model: Model | None, activity: Activity | None = None
+        self,
+        home: Home,
+        config: Config,
+        model: Model | None,
+        *,
+        membership: Membership | None = None,
+        activity: Activity | None = None,
+        rollout_state: Callable[[], RolloutState] = RolloutState,
+        waiting: Callable[[], str | None] = lambda: None,
     ) -> None:
-        """It reads the home and may measure the model, so call it in a thread."""
+        """It reads the home and may measure the model, so call it in a thread.
+
+        `waiting` says why the node has no model yet.
+        """
         self.home, self.config, self.model = home, config, model
         self.keys = read_keys(home, config)
         self.identity = self.keys.identity
         self.activity = activity or Activity()
-        self.rollout_state: Callable[[], RolloutState] = RolloutState
-        self.waiting: Callable[[], str | None] = lambda: None  # why it has no model yet
+        self.rollout_state, self.waiting = rollout_state, waiting
         self.feedback = FeedbackStore(home, config.tenants)
         fingerprint = model.fingerprint if model else None
         self.graph = Graph(home.path / "vtg", config.vtg, fingerprint, self.keys.tenants)
@@ -71,50 +99,140 @@ class Services:
         except BaseException:
             self.graph.close()
             raise
-        self.peers: SwarmServices | None = None
-        self._membership: Membership | None = None
+        self._membership = membership
+        self._swarm = membership.swarm if membership else None
+        self._router: Router | None = None
+        self._sync: SyncService | None = None
+        self._head_exchange: HeadExchange | None = None
+        self._stop_upkeep: Stop | None = None
+        self._retired = False
+        self._jobs = 0
+        self._job_ended = Wakeup()
 
-    @asynccontextmanager
-    async def running(self, membership: Membership | None = None) -> AsyncIterator[None]:
-        with closing(self.graph):
+    # Tasks
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        try:
+            async with trio.open_nursery() as nursery:
+                if self.local:
+                    await nursery.start(self.local.run)
+                self._stop_upkeep = await start_stoppable(nursery, partial(self._upkeep, nursery))
+                task_status.started()
+        finally:
+            if not self._retired:  # after which the shard is the next services'
+                self.graph.close()
+
+    async def retire(self) -> None:
+        """Save all, and write no more. Jobs are still answered, but teach the node nothing."""
+        if self._stop_upkeep:
+            await self._stop_upkeep()
+        self._retired = True
+
+    async def _upkeep(self, answering: trio.Nursery, task_status: trio.TaskStatus[None]) -> None:
+        membership = self._membership
+        with membership.serving(self) if membership else nullcontext():
             async with trio.open_nursery() as nursery:
                 await nursery.start(self.graph.run)
                 await nursery.start(self.feedback.run)
                 if self.local:
-                    await nursery.start(self.local.run)
-                with membership.serving(self._as_member()) if membership else nullcontext():
-                    await self._connect(membership, nursery)
-                    yield
-                nursery.cancel_scope.cancel()
+                    await nursery.start(self.local.upkeep)
+                peer_id, specialists = self.identity.peer_id, self._specialists
+                self._fleet = FleetStatus(peer_id, self._swarm, self.report, specialists)
+                if membership:
+                    await self._serve_peers(membership, answering, nursery)
+                task_status.started()
 
-    async def _connect(self, membership: Membership | None, nursery: trio.Nursery) -> None:
-        self._membership = membership
-        specialists = self.local.specialists.describe if self.local else list
-        swarm = membership.swarm if membership else None
-        self._fleet = FleetStatus(self.identity.peer_id, swarm, self.report, specialists)
-        if membership:
-            self.peers = SwarmServices(
-                membership, self.config, self.graph, self.local, self.profile
+    async def _serve_peers(
+        self, membership: Membership, answering: trio.Nursery, upkeep: trio.Nursery
+    ) -> None:
+        """Start the protocols that use the graph or the model. With no model there are fewer."""
+        config, local, graph, network = (
+            self.config,
+            self.local,
+            self.graph,
+            membership.swarm.network,
+        )
+        if local:
+            engine, chat = local.engine, local.chat
+            self._router = Router(
+                self,
+                network,
+                config.swarm,
+                self.profile,
+                chat.verifier_runner,
+                chat.pin,
+                model_thinks=thought_marks(engine.model.template.source) is not None,
             )
-            await membership.go_online()
-            await nursery.start(self.peers.run)
+            self._sync = SyncService(
+                network,
+                graph,
+                wait_idle=engine.wait_idle,
+                profile=self.profile,
+                policy_hash=lambda: local.policy.hash,
+            )
+            adoption = PeerHeadEvaluator(local.heads, local.recent_answers, engine.states)
+            self._head_exchange = HeadExchange(
+                network, membership.files, local.heads, adoption, graph.shares
+            )
+            generations = local.policy.generations
+        else:
+            verifier_runner = VerifierRunner(config.verify)
+            await answering.start(keep_running, verifier_runner.run)
+            self._router = Router(None, network, config.swarm, self.profile, verifier_runner)
+            self._sync = SyncService(network, graph, profile=self.profile)
+            # It has no use for heads, but gossip passes only through nodes that subscribe.
+            network.subscribe(NOTICES, lambda message: None)
+            # It follows the candidate, so that members who meet only through it still agree.
+            start = CandidatePolicy(Policy.of(config.policy.start))
+            generations = GenerationTracker(
+                start, self.identity.peer_id, config.policy.generation_s
+            )
+        gossip = PolicyGossip(network, generations)
+        await membership.go_online()
+        await answering.start(keep_running, self._router.run)
+        for protocol in self._sync, self._head_exchange, gossip:
+            if protocol:
+                await upkeep.start(keep_running, protocol.run)
 
-    def _as_member(self) -> LocalNode:
-        member = LocalNode(self.profile, self.config.node, self.feedback.read, self.graph.shares)
-        return replace(member, seed=self.local.engine.calibration.seed) if self.local else member
-
-    def _share_outcome(self, outcome: Outcome) -> None:
-        if self.peers:
-            self.peers.swarm.observe(outcome)
-
-    def _ask_peer(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Delta | Answer]]:
-        if self.peers is None:
-            raise Unavailable("This node has no peers to ask.")
-        return self.peers.router.answer_elsewhere(job)
+    # Jobs
 
     @property
     def answerer(self) -> Answerer | None:
-        return self.peers.router if self.peers else self.local.chat if self.local else None
+        return self._router or (self.local.chat if self.local else None)
+
+    @asynccontextmanager
+    async def answer(self, job: Job) -> AsyncIterator[AsyncIterator[Delta | Answer]]:
+        """With this node's model, for the router. A peer's job thus counts as a client's does."""
+        assert self.local
+        with self.busy():
+            async with self.local.chat.answer(job) as events:
+                yield events
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        self._jobs += 1
+        try:
+            yield
+        finally:
+            self._jobs -= 1
+            self._job_ended.set()
+
+    async def becomes_idle(self, limit_s: float = math.inf) -> bool:
+        with trio.move_on_after(limit_s):
+            while self._jobs:
+                await self._job_ended.wait()
+        return not self._jobs
+
+    def _share_outcome(self, outcome: Outcome) -> None:
+        if self._swarm:
+            self._swarm.observe(outcome)
+
+    def _ask_peer(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Delta | Answer]]:
+        if self._router is None:
+            raise Unavailable("This node has no peers to ask.")
+        return self._router.answer_elsewhere(job)
+
+    # What the node says of itself
 
     @property
     def stalled(self) -> bool:
@@ -136,7 +254,7 @@ class Services:
         if fault := self.graph.stats().fault:
             yield f"The graph is not saved: {fault}."
         yield from speed_faults(self.activity.slowdown)
-        members, profile = self.peers.swarm.network.members() if self.peers else [], self.profile()
+        members, profile = self._swarm.network.members() if self._swarm else [], self.profile()
         if is_outnumbered(profile, members):
             yield from filter(None, [other_models(profile, members)])
         if self.local and self.local.specialists.refused:
@@ -145,17 +263,17 @@ class Services:
 
     def report(self) -> Report:
         """What this device tells its fleet."""
-        activity = self.activity
+        status, activity = self.status(), self.activity
         return Report(
-            self.config.node.device(),
-            printable(self.profile().model),
+            Device(status["version"], status["name"], status["labels"]),
+            printable(status["profile"]["model"]),
             rollout=self.rollout_state(),
             uptime_s=activity.uptime_s,
             requests=activity.requests,
             errors=activity.errors,
             latency_ms=activity.latency_ms,
             mean_confidence=activity.mean_confidence,
-            faults=tuple(map(as_cause, self.faults()))[:MAX_FAULTS],
+            faults=tuple(map(as_cause, status["faults"]))[:MAX_FAULTS],
         )
 
     def backend(self, answerer: Answerer, server_store: TenantStore) -> Backend:
@@ -169,10 +287,8 @@ class Services:
             trouble=self.trouble,
             fleet=self._fleet.gather,
             control=self.controls(server_store),
-            kernels=model.runtime.kernels if model else "none",
-            metric_sources=self.metric_sources(),
             recommended=model.sampling if model else RecommendedSampling(),
-            specialists=local.specialists.describe if local else list,
+            specialists=self._specialists,
             has_specialist=local.chat.has_specialist if local else lambda _: False,
             feedback=self.feedback,
             details=ModelDetails.of(model) if model else ModelDetails(),
@@ -202,32 +318,38 @@ class Services:
             load=engine.running + engine.queued,
         )
 
-    def status(self) -> Json:
+    def status(self) -> NodeStatus:
         device = self.config.node.device()
-        status: Json = {
-            "version": __version__,
-            "peer_id": self.identity.peer_id,
-            "name": device.name,
-            "labels": device.labels,
-            "faults": list(self.faults()),
-            "safe_mode": self.config.safe_mode,
-            "profile": asdict(self.profile()),
-            "vtg": asdict(self.graph.stats()),
-            "addresses": [],
-            "peers": [],
-            "events": {"sent": 0, "received": 0},
-            "exact": None,
-            "model": None,
-            "engine": None,
-            "policy": None,
-            "specialists": [],
-        }
+        status = NodeStatus(
+            version=__version__,
+            peer_id=self.identity.peer_id,
+            name=device.name,
+            labels=device.labels,
+            faults=list(self.faults()),
+            safe_mode=self.config.safe_mode,
+            profile=asdict(self.profile()),
+            vtg=asdict(self.graph.stats()),
+            addresses=[],
+            peers=[],
+            events={"sent": 0, "received": 0},
+            last_sync=self._sync.last_pull if self._sync else None,
+            exact=None,
+            model=None,
+            engine=None,
+            policy=None,
+            specialists=self._specialists(),
+        )
         if self.local:
             status |= self.local.status()
-        return status | self.peers.swarm.status() if self.peers else status
+        if self._swarm:
+            status |= cast(NodeStatus, self._swarm.status())
+        return status
+
+    def _specialists(self) -> list[Json]:
+        return self.local.specialists.describe() if self.local else []
 
     def controls(self, *more_stores: TenantStore) -> Control:
-        local, peers = self.local, self.peers
+        local = self.local
         fleet = self._membership and self._membership.fleet
         stores = [
             *([fleet.files.forget] if fleet else []),
@@ -237,8 +359,8 @@ class Services:
         controls = dict(graph_controls(self.graph))
         controls |= forget_controls(self.home, self.graph, self.feedback, stores)
         controls |= feedback_controls(self.feedback)
-        if peers:
-            controls |= swarm_controls(peers.swarm, self.model)
+        if self._swarm:
+            controls |= swarm_controls(self._swarm, self.model)
         if fleet:
             controls |= fleet_controls(fleet, self._fleet, self.profile)
         if local:
@@ -247,28 +369,6 @@ class Services:
                 local.specialists, local.engine.model, self.keys.tenants
             )
             controls |= head_controls(
-                local.heads, local.recent_answers, peers.heads if peers else None, self.keys.tenants
+                local.heads, local.recent_answers, self._head_exchange, self.keys.tenants
             )
         return controls
-
-    def metric_sources(self) -> list[MetricSource]:
-        stats = self.graph.stats
-        sources = [
-            MetricSource("vtg_edges", "Edges in use.", lambda: stats().edges),
-            MetricSource("vtg_bytes", "The shard's size on disk.", lambda: stats().bytes),
-            MetricSource("vtg_budget_bytes", "The shard's budget.", lambda: stats().budget_bytes),
-            MetricSource(
-                "disk_written_bytes", "By the shard.", lambda: stats().written_bytes, True
-            ),
-        ]
-        if self.local:
-            engine = self.local.engine
-            sources += [
-                MetricSource(
-                    "running_requests", "Requests that have a slot.", lambda: engine.running
-                ),
-                MetricSource(
-                    "queued_requests", "Requests that wait for one.", lambda: engine.queued
-                ),
-            ]
-        return sources + self.peers.metric_sources() if self.peers else sources

@@ -26,17 +26,19 @@ class FleetServices:
         exchange: FileExchange,
         target: Target,
         read_examples: Callable[[str], Awaitable[list[Json]]],
+        shares: Callable[[str], bool],
     ) -> None:
         self.swarm, self.network, settings = swarm, swarm.network, swarm.settings
         self.authority = Authority(settings.name, swarm_key[:LASTING_BYTES])
-        self.manifests = ManifestExchange(home, self.network, self.authority)
+        self.manifests = ManifestExchange(
+            home, self.network, self.authority, on_change=lambda: self.rollout.wake()
+        )
         ledger = self.manifests.ledger
         carries = bool(settings.listen) and settings.monthly_cap_mb is None
         self.files = FleetFiles(
-            home.fleet_files, ledger, exchange, self.network.keys, carries=carries
+            home.fleet_files, ledger, exchange, self.network.keys, carries=carries, shares=shares
         )
         mark = swarm_mark(settings.name, swarm_key)
-        self.rollout = Rollout(home, mark, self.network, ledger, self.files, target)
-        self.manifests.on_change = self.rollout.wake
+        self.rollout: Rollout = Rollout(home, mark, self.network, ledger, self.files, target)
         self.examples = ExampleExchange(self.network, self.authority, read_examples)
         self.tasks = self.manifests.run, self.files.run, self.rollout.run

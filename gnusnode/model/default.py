@@ -6,6 +6,7 @@ the default has become since.
 
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import structlog
 
@@ -20,22 +21,36 @@ FORMER_DEFAULT = "smollm2-360m"  # of release 0.1.0
 _FORMAT = 1
 
 
-def choose_model(name: str, home: Home, fleet: str | None = None) -> str:
-    """`name`, or what `auto` stands for. `fleet` is the model that the home's fleet runs.
+def choose_model(settings: ModelSettings, home: Home, usual: str | None = None) -> ModelSettings:
+    """The settings, with a model in place of `auto`. `usual` is the one that most members run.
 
-    It blocks, since a new home may have to find out whether the hub can be reached.
+    A manifest's model is a setting, and so comes before all of these. The call blocks, since a new
+    home may have to find out whether the hub can be reached.
     """
-    if name != AUTO:
-        return name
-    return kept_model(home) or _from_fleet(fleet) or _cached_if_offline() or DEFAULT_MODEL
+    if settings.name != AUTO:
+        return settings
+    name = kept_model(home) or settings.default or _if_safe(usual) or _cached_if_offline()
+    return replace(settings, name=name or DEFAULT_MODEL)
 
 
-def with_chosen_model(
-    settings: ModelSettings, home: Home, fleet: str | None = None
-) -> ModelSettings:
-    if settings.name == AUTO and settings.default and not kept_model(home):
-        return replace(settings, name=settings.default)
-    return replace(settings, name=choose_model(settings.name, home, fleet))
+def has_model(home: Home) -> bool:
+    """Whether `auto` stands for a model that is on the disk."""
+    kept = kept_model(home)
+    return kept is not None and cache.find(kept) is not None
+
+
+def is_from_manifest(home: Home, name: str | None) -> bool:
+    return name is not None and Path(name).is_relative_to(home.fleet_files)
+
+
+def keep_model(home: Home, name: str) -> None:
+    """Make `auto` stand for the model that is served.
+
+    A manifest's never displaces the home's own, which is thus there again after a rollback.
+    """
+    has_own = has_model(home) and not is_from_manifest(home, kept_model(home))
+    if not (has_own and is_from_manifest(home, name)):
+        record_model(home, name)
 
 
 def kept_model(home: Home) -> str | None:
@@ -79,7 +94,7 @@ def _inferred(home: Home) -> str | None:
     return FORMER_DEFAULT  # which that release would run now
 
 
-def _from_fleet(name: str | None) -> str | None:
+def _if_safe(name: str | None) -> str | None:
     """A peer's word is not enough to open a path or to download from any repository."""
     if name is None or name in names.known() or name in _cached():
         return name

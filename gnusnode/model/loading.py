@@ -1,8 +1,7 @@
 """From settings to a model that is ready to run."""
 
-import weakref
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -11,7 +10,7 @@ import structlog
 from gnusnode.constants import MB
 from gnusnode.errors import ModelError, SettingError
 from gnusnode.home import Home
-from gnusnode.model.default import kept_model, record_model, with_chosen_model
+from gnusnode.model.default import choose_model, is_from_manifest, kept_model, record_model
 from gnusnode.model.files import cache
 from gnusnode.model.files.copies import unchanging
 from gnusnode.model.llama.context import LlamaContext
@@ -25,6 +24,7 @@ from gnusnode.model.tokenizer import Tokenizer
 log = structlog.get_logger()
 
 ENVELOPE_MB = 350  # §24.2
+_KERNELS = "kernels.json"
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Model:
     tokenizer: Tokenizer
     template: Template
     stop_tokens: frozenset[int]
+    held: ExitStack  # a lock that keeps `path` from being deleted, until it is collected
 
     @cached_property
     def sampling(self) -> RecommendedSampling:
@@ -69,7 +70,6 @@ def load_model(
     except ModelError as error:
         held.close()
         raise ModelError(str(error).replace(str(path), str(named))) from None
-    weakref.finalize(runtime, held.close)
     try:
         tokenizer = Tokenizer(runtime.vocab)
         source = own_template or runtime.metadata("tokenizer.chat_template") or ""
@@ -77,28 +77,32 @@ def load_model(
         stops = tokenizer.ends | {_stop_token(text, tokenizer) for text in settings.stop_tokens}
     except BaseException:
         runtime.close()
+        held.close()
         raise
     name = public_name(settings.name)
-    return Model(name, path, size_bytes, fingerprint, settings, runtime, tokenizer, template, stops)
+    return Model(
+        name, path, size_bytes, fingerprint, settings, runtime, tokenizer, template, stops, held
+    )
 
 
-def load_in_home(
-    home: Home,
-    settings: ModelSettings,
-    *,
-    fleet: str | None = None,
-    progress: Progress | None = None,
-) -> Model:
+def load_in_home(home: Home, settings: ModelSettings, progress: Progress | None = None) -> Model:
     """As `load_model`, for a name that may be `auto`. A named model does not become the home's."""
     kept = kept_model(home)  # before loading rewrites what a released home's is inferred from
-    chosen = with_chosen_model(settings, home, fleet)
-    path, record = Path(chosen.name), home.path / "kernels.json"
-    fetched = path.is_relative_to(home.fleet_files)
+    chosen = choose_model(settings, home)
+    path, fetched = Path(chosen.name), is_from_manifest(home, chosen.name)
     if fetched and cache.fingerprint(path).hex() != path.parent.name:
         raise ModelError(f"{path} is damaged.")
-    model = load_model(chosen, record=record, progress=progress, in_place=fetched)
+    model = load_model(chosen, record=home.path / _KERNELS, progress=progress, in_place=fetched)
     record_model(home, chosen.name if settings.name == AUTO else kept)
     return model
+
+
+def load_again(home: Home, model: Model) -> Model:
+    """A second instance, from the same bytes, whatever has become of the files that were named."""
+    runtime = open_context(model.path, model.settings, record=home.path / _KERNELS)
+    tokenizer = Tokenizer(runtime.vocab)
+    template = Template(model.template.source, tokenizer)
+    return replace(model, runtime=runtime, tokenizer=tokenizer, template=template)
 
 
 def public_name(name: str) -> str:

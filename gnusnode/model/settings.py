@@ -7,6 +7,7 @@ from typing import Literal
 from gnusnode.config_field import setting
 
 DEFAULT_MODEL = "granite-4.0-350m"
+NO_MODEL = "none"
 AUTO = "auto"  # the name that `choose_model` replaces
 
 

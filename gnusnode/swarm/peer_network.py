@@ -124,8 +124,9 @@ class PeerNetwork:
             for name, registration in self._registrations.items():
                 if registration is not registrations.get(name):
                     self._registrations[name] = replace(registration, handler=None)
-                    for scope in registration.running:
-                        scope.cancel()
+                    if not registration.service.outlasts_reload:
+                        for scope in registration.running:
+                            scope.cancel()
 
     # Gossip
 

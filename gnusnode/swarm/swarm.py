@@ -56,6 +56,7 @@ class Swarm:
         profile: Callable[[], Profile],
         seed: Seed = lambda family, drafter, offset: None,
         device: Callable[[], Device] = Device,
+        on_renewed: Callable[[], None] = lambda: None,
     ) -> None:
         keys = Keys(tenants, read_key(settings.key_file) if settings.key_file else None)
         _check(settings, keys)
@@ -76,7 +77,7 @@ class Swarm:
         self.transport: Libp2pTransport | None = None
         self._listen = [from_setting("listen", each) for each in settings.listen]
         self._announce = [from_setting("announce", each) for each in settings.announce]
-        self.on_renewed: Callable[[], None] = lambda: None  # must build the swarm again
+        self.on_renewed = on_renewed  # must build the swarm again
         self._home, self._profile = home, profile
         self._reputations = VersionedJsonFile(home.path / "reputation.json", 1)
         with suppress(AttributeError, KeyError, TypeError, ValueError):

@@ -24,7 +24,7 @@ from gnusnode.drafters.heads.store import HeadStore
 from gnusnode.engine.engine import Engine
 from gnusnode.errors import GnusError, SettingError
 from gnusnode.home import Home, make_folder
-from gnusnode.model.default import with_chosen_model
+from gnusnode.model.default import choose_model
 from gnusnode.model.files.cache import resolve_sound
 from gnusnode.model.loading import Model
 from gnusnode.model.progress import Progress
@@ -62,7 +62,7 @@ def train(
     home: Home, config: Config, training_run: TrainingRun, progress: Progress
 ) -> Iterator[TrainingResult]:
     """Whatever can be refused is refused before the long work begins."""
-    config = replace(config, model=with_chosen_model(config.model, home))
+    config = replace(config, model=choose_model(config.model, home))
     _check(config, training_run)
     jobs, requests = _jobs(config, training_run)
     began = time.monotonic()

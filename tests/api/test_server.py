@@ -18,7 +18,6 @@ from gnusnode.api.server import Server
 from gnusnode.api.settings import ApiSettings
 from gnusnode.chat.job import Delta
 from gnusnode.cli import client
-from gnusnode.daemon.reload_barrier import ReloadBarrier
 from gnusnode.errors import Busy, SettingError
 from gnusnode.home import Home
 from gnusnode.model.settings import ModelSettings
@@ -168,29 +167,6 @@ async def test_choices_that_have_not_been_prepared_by_the_deadline_never_are(tmp
     async with serving(tmp_path, answerer) as (_, http):
         response = await http.post(CHAT, json=HELLO | {"n": 16, "gnus": {"deadline_s": 0.05}})
     assert (response.status_code, answerer.prepared) == (504, 1)
-
-
-async def test_a_reload_between_two_choices_holds_up_neither(tmp_path, nursery):
-    async def one_word():
-        yield Delta("Hello", (), ())
-
-    async def reload():
-        await barrier.close()
-        barrier.open(None)
-
-    class Reloading(Scripted):
-        @asynccontextmanager
-        async def answer(self, job):
-            nursery.start_soon(reload)
-            await trio.testing.wait_all_tasks_blocked()
-            async with super().answer(job) as events:
-                yield events
-
-    barrier = ReloadBarrier()
-    barrier.open(Reloading(one_word))
-    async with serving(tmp_path, barrier) as (_, http):
-        body = HELLO | {"n": 2, "stream": True, "gnus": {"deadline_s": 3}}
-        assert (await http.post(CHAT, json=body)).status_code == 503  # the new node has no model
 
 
 async def test_a_client_that_stops_reading_is_dropped(tmp_path, monkeypatch):

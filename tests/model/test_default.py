@@ -6,10 +6,10 @@ import pytest
 from huggingface_hub import constants
 
 from gnusnode.home import Home
-from gnusnode.model.default import choose_model, kept_model, record_model, with_chosen_model
+from gnusnode.model.default import choose_model, keep_model, kept_model, record_model
 from gnusnode.model.files import cache, names
 from gnusnode.model.loading import load_in_home
-from gnusnode.model.settings import AUTO, DEFAULT_MODEL, ModelSettings
+from gnusnode.model.settings import DEFAULT_MODEL, ModelSettings
 from tests.model.checkpoints import write_checkpoint
 from tests.model.hubs import REPOSITORY
 
@@ -31,6 +31,10 @@ def released(home, tmp_path):
     return home
 
 
+def chosen(home, usual=None, **settings):
+    return choose_model(ModelSettings(**settings), home, usual).name
+
+
 def put_in_cache(name, sha256="f" * 64):
     key = names.cache_key(names.parse(name))
     entry = cache.CachedModel(cache.cache_folder() / "models" / f"{key}.gguf")
@@ -40,26 +44,26 @@ def put_in_cache(name, sha256="f" * 64):
 
 
 def test_a_new_home_takes_the_default_without_asking_the_hub(home, hub):
-    assert choose_model(AUTO, home) == DEFAULT_MODEL == "granite-4.0-350m"
+    assert chosen(home) == DEFAULT_MODEL == "granite-4.0-350m"
     assert not hub.paths
 
 
 def test_a_name_beats_the_homes_model_which_beats_the_fleets(home):
-    assert choose_model(AUTO, home, fleet="smollm2-360m:q8_0") == "smollm2-360m:q8_0"
+    assert chosen(home, usual="smollm2-360m:q8_0") == "smollm2-360m:q8_0"
     record_model(home, "smollm2-135m")
-    assert choose_model(AUTO, home, fleet="smollm2-360m") == "smollm2-135m"
-    assert choose_model("none", home, fleet="smollm2-360m") == "none"
+    assert chosen(home, usual="smollm2-360m") == "smollm2-135m"
+    assert chosen(home, "smollm2-360m", name="none") == "none"
 
 
 def test_a_fleet_cannot_name_a_path_or_a_repository_that_is_not_cached(home):
-    assert choose_model(AUTO, home, fleet=__file__) == DEFAULT_MODEL
-    assert choose_model(AUTO, home, fleet=REPOSITORY) == DEFAULT_MODEL
+    assert chosen(home, usual=__file__) == DEFAULT_MODEL
+    assert chosen(home, usual=REPOSITORY) == DEFAULT_MODEL
     put_in_cache(REPOSITORY)
-    assert choose_model(AUTO, home, fleet=REPOSITORY) == REPOSITORY
+    assert chosen(home, usual=REPOSITORY) == REPOSITORY
 
 
 def test_a_released_home_keeps_its_model_even_with_an_empty_cache(released):
-    assert choose_model(AUTO, released, fleet=DEFAULT_MODEL) == "smollm2-135m"
+    assert chosen(released, usual=DEFAULT_MODEL) == "smollm2-135m"
 
 
 def test_a_released_homes_model_is_found_by_its_fingerprint_or_else_was_the_default(released):
@@ -70,7 +74,7 @@ def test_a_released_homes_model_is_found_by_its_fingerprint_or_else_was_the_defa
 
 
 @pytest.mark.parametrize(
-    ("cached", "chosen"),
+    ("cached", "expected"),
     [
         (["smollm2-360m", "smollm2-135m"], "smollm2-360m"),
         (["smollm2-135m", "all-minilm"], "smollm2-135m"),
@@ -78,18 +82,18 @@ def test_a_released_homes_model_is_found_by_its_fingerprint_or_else_was_the_defa
         (["all-minilm"], DEFAULT_MODEL),
     ],
 )
-def test_an_offline_device_uses_what_it_has_cached(home, monkeypatch, cached, chosen):
+def test_an_offline_device_uses_what_it_has_cached(home, monkeypatch, cached, expected):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     for name in cached:
         put_in_cache(name)
-    assert choose_model(AUTO, home) == chosen
+    assert chosen(home) == expected
 
 
 def test_a_new_home_takes_the_default_only_if_the_hub_has_it(home, hub):
     put_in_cache("smollm2-360m")
-    assert choose_model(AUTO, home) == "smollm2-360m"
+    assert chosen(home) == "smollm2-360m"
     hub.repository = names.KNOWN[DEFAULT_MODEL].id
-    assert choose_model(AUTO, home) == DEFAULT_MODEL
+    assert chosen(home) == DEFAULT_MODEL
 
 
 def test_a_model_whose_folder_is_gone_is_not_kept(home, tmp_path):
@@ -103,7 +107,7 @@ def test_loading_records_a_chosen_model_and_not_a_named_one(home):
     cache.resolve(REPOSITORY)
     load_in_home(home, ModelSettings(name=REPOSITORY, threads=1)).runtime.close()
     assert kept_model(home) is None
-    load_in_home(home, ModelSettings(name=AUTO, threads=1), fleet=REPOSITORY).runtime.close()
+    load_in_home(home, ModelSettings(default=REPOSITORY, threads=1)).runtime.close()
     assert kept_model(home) == REPOSITORY
 
 
@@ -113,7 +117,18 @@ def test_trying_another_model_in_a_released_home_leaves_it_its_own(released):
 
 
 def test_an_invites_model_is_only_for_a_home_that_has_run_none(home):
-    invited = ModelSettings(default=REPOSITORY)
-    assert with_chosen_model(invited, home, fleet="smollm2-360m").name == REPOSITORY
+    assert chosen(home, "smollm2-360m", default=REPOSITORY) == REPOSITORY
     record_model(home, "smollm2-135m")
-    assert with_chosen_model(invited, home).name == "smollm2-135m"
+    assert chosen(home, default=REPOSITORY) == "smollm2-135m"
+
+
+def test_a_manifests_model_becomes_the_homes_only_if_it_has_none_of_its_own(home):
+    published = home.fleet_files / "hash" / "model.gguf"
+    published.parent.mkdir(parents=True)
+    published.write_bytes(b"GGUF")
+    keep_model(home, str(published))
+    assert chosen(home) == str(published)
+    put_in_cache("smollm2-135m")
+    keep_model(home, "smollm2-135m")
+    keep_model(home, str(published))
+    assert chosen(home) == "smollm2-135m"

@@ -26,8 +26,9 @@ def pull(name: Name = AUTO, home: HomeOption = None) -> None:
     from gnusnode.home import Home
     from gnusnode.model.default import choose_model
     from gnusnode.model.files import cache
+    from gnusnode.model.settings import ModelSettings
 
-    name = choose_model(name, Home.find(home))
+    name = choose_model(ModelSettings(name=name), Home.find(home)).name
     with progress_bars() as progress:
         path = cache.repair(name, progress)
     typer.echo(path)

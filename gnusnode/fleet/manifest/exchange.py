@@ -23,9 +23,11 @@ SAVE_AGAIN_S = 60.0  # if the disk refused
 class ManifestExchange:
     """This node's copy of the manifest, kept equal to its neighbours'."""
 
-    def __init__(self, home: Home, network: PeerNetwork, authority: Authority) -> None:
+    def __init__(
+        self, home: Home, network: PeerNetwork, authority: Authority, on_change: Callable[[], None]
+    ) -> None:
         self.ledger = Ledger(authority, trio.current_time)
-        self.on_change: Callable[[], None] = lambda: None
+        self._on_change = on_change
         self._network = network
         self._record = _record(home)
         self._wakeup = Wakeup()
@@ -71,7 +73,7 @@ class ManifestExchange:
         for peer in self.neighbours():
             self.ledger.due.add(peer)
         self._wakeup.set()
-        self.on_change()
+        self._on_change()
 
     def _on_join(self, member: Member) -> None:
         if MANIFEST.name in member.protocols:

@@ -33,11 +33,18 @@ class FleetFiles:
     """The folder of the manifest's files."""
 
     def __init__(
-        self, folder: Path, ledger: Ledger, exchange: FileExchange, keys: Keys, *, carries: bool
+        self,
+        folder: Path,
+        ledger: Ledger,
+        exchange: FileExchange,
+        keys: Keys,
+        *,
+        carries: bool,
+        shares: Callable[[str], bool],
     ) -> None:
         """A node that `carries` also fetches what a neighbour can get from nobody else."""
         self.folder = folder
-        self.shares: Callable[[str], bool] = lambda tenant: True  # false once it is forgotten
+        self.shares = shares  # whether a tenant's files are exchanged: not once it is forgotten
         self._ledger, self._exchange, self._keys, self._carries = ledger, exchange, keys, carries
         self._files: dict[str, ChunkedFile] = {}
         self._opening = trio.Lock()

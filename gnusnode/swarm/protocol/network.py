@@ -53,6 +53,7 @@ class StreamProtocol:
     timeout_s: float = 10  # for each frame; the handler bounds how many there are
     max_streams: int = 4  # served at once for one peer
     per_minute: int = 120  # streams served for one peer
+    outlasts_reload: bool = False  # whether a stream under way goes on after its handler's removal
 
 
 @dataclass(frozen=True)

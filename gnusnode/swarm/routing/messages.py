@@ -30,7 +30,12 @@ from gnusnode.swarm.protocol.network import StreamProtocol
 from gnusnode.swarm.protocol.wire import Count, Name
 
 ROUTE = StreamProtocol(
-    "route/1", max_bytes=2_000_000, timeout_s=10, max_streams=32, per_minute=3000
+    "route/1",
+    max_bytes=2_000_000,
+    timeout_s=10,
+    max_streams=32,
+    per_minute=3000,
+    outlasts_reload=True,
 )
 ROUTE_2 = replace(ROUTE, name="route/2")
 KEEP_ALIVE_S = 2.0
