@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -64,6 +65,12 @@ def serving_node(
 ) -> AbstractContextManager[ServerProcess]:
     """`settings` are KEY=VALUE."""
     return serving(_command("run", home, settings, [*flags, "--model", model]), Home(home).socket)
+
+
+def interrupt_on_sigterm() -> None:
+    """As Ctrl-C does, so that our servers are stopped too. Trio has its own handler for that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
 
 
 def run_command(name: str, home: Path, settings: Sequence[str], flags: Sequence[str]) -> None:

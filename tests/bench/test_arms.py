@@ -10,7 +10,8 @@ from gnusnode.bench.workload import choose_cases
 from gnusnode.examples.client import ChatClient, ServerError
 from gnusnode.examples.example import by_family
 from gnusnode.model.progress import unreported
-from tests.support.examples import local_server
+from tests.support.daemons import gnusnode
+from tests.support.examples import chat, local_server, saying, scripted_server, write_lines
 
 CALL = ['{"name": "start_timer", ', '"arguments": {"minutes": 3}}']
 COMMANDS = by_family(choose_cases()[1])["toolcall"]
@@ -64,6 +65,16 @@ def test_an_external_server_is_warmed_once(simple_server):
     assert [len(run.samples) for run in runs] == [1, 1]
     assert [body["temperature"] for body in bodies] == [0, 0, 1, 1]
     assert bodies[2]["seed"] == bodies[3]["seed"]
+
+
+def test_a_benchmark_that_could_compare_nothing_fails(tmp_path, model_file):
+    path = write_lines(tmp_path / "test.jsonl", [chat("down", max_tokens=2)])
+    flags = ["--model", model_file, "--set", "model.threads=1", "--arms", "plain", "--runs", 1]
+    whole = {"choices": [{"message": saying("Hi")}], "timings": {"predicted_ms": 1}}
+    with scripted_server(lambda text: 529 if text == "down" else whole) as (url, _):
+        done = gnusnode("bench", path, *flags, "--against", url)
+    assert "rival refused test.jsonl:1: 529" in done.stdout
+    assert (done.returncode, "nothing was compared" in done.stderr) == (1, True)
 
 
 def test_an_absent_server_is_named(tmp_path):

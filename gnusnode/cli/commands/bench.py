@@ -1,7 +1,6 @@
 """`gnusnode bench`: measure real nodes on a file of requests."""
 
 import os
-import signal
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
@@ -14,7 +13,8 @@ from gnusnode.train.extra import require
 
 _ARMS = (
     "With commas: plain, stock, cold, warm, shadow, newcomer, clients, or split (uncached, "
-    "stock, plain, rules, context, graph and warm). Default: plain, cold and, if it can be, warm."
+    "stock, plain, rules, context, graph, heads and warm). Default: plain, cold and, if it can "
+    "be, warm."
 )
 
 
@@ -57,6 +57,7 @@ def bench(
     """Measure speed, gain and accuracy on throwaway nodes. Your own node is not touched."""
     from gnusnode.bench.arms import arm_names, external_arm
     from gnusnode.bench.plan import BenchPlan
+    from gnusnode.bench.process import interrupt_on_sigterm
     from gnusnode.bench.report import print_report
     from gnusnode.bench.results import read_runs, tabulate
     from gnusnode.bench.workload import BenchError, choose_cases
@@ -84,7 +85,7 @@ def bench(
         json_file=json_file,
         train_minutes=train_minutes,
     )
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the nodes are stopped too
+    interrupt_on_sigterm()
     finished = []
     try:
         with ExitStack() as stack:

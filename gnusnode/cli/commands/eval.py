@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -49,6 +48,7 @@ def evaluate(
     """Measure how often the running node, a model or another server gives the right answer."""
     import trio
 
+    from gnusnode.bench.process import interrupt_on_sigterm
     from gnusnode.examples import evaluation, report
     from gnusnode.examples.client import ChatClient, ServerAsker
     from gnusnode.examples.example import first_of_each
@@ -68,7 +68,7 @@ def evaluate(
     if skipped := len(every) - len(labelled):
         print(f"Lines left out for having no answer: {skipped}.", file=sys.stderr)
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that our node is stopped too
+    interrupt_on_sigterm()
     with ExitStack() as stack:
         progress = stack.enter_context(progress_bars())
         if against:

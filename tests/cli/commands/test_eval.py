@@ -1,6 +1,9 @@
 """`gnusnode eval`, on a real node and a real model."""
 
 import json
+import subprocess
+import sys
+import threading
 
 import pytest
 
@@ -67,3 +70,18 @@ def test_another_server_gets_no_key_but_its_own(examples, monkeypatch):
     with scripted_server(saying) as (url, received):
         gnusnode("eval", examples, "--against", url, check=True)
     assert {headers["Authorization"] for _, headers in received} == {"Bearer theirs"}
+
+
+def test_sigterm_stops_it_quietly_in_the_middle_of_a_request(examples):
+    ended = threading.Event()
+
+    def respond(_):
+        process.terminate()
+        ended.wait(60)
+
+    with scripted_server(respond) as (url, _):
+        command = [sys.executable, "-m", "gnusnode", "eval", examples, "--against", url]
+        process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+        _, errors = process.communicate()
+        ended.set()
+    assert (process.returncode, errors.strip()) == (130, "Asking big")
