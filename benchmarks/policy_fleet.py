@@ -8,10 +8,9 @@ import random
 import numpy as np
 import structlog
 
-from gnusnode.policy.device import Device
+from gnusnode.policy.costs import DeviceTraits
 from gnusnode.policy.learning import eggroll
-from gnusnode.policy.learning.evaluation import HeldOutEvaluation
-from gnusnode.policy.learning.fitness import ReplaySample, assess, score
+from gnusnode.policy.learning.fitness import HeldOutEvaluation, ReplaySample, assess, score
 from gnusnode.policy.learning.generations import CandidatePolicy, GenerationTracker
 from gnusnode.policy.learning.replay_buffer import ReplayBuffer
 from gnusnode.policy.learning.rollout import PolicyRollout
@@ -26,7 +25,7 @@ structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
 
 
 def device_with(costs):
-    return Device(costs, model_mb=276, vtg_mb=64, settings=PolicySettings())
+    return DeviceTraits(costs, model_mb=276, vtg_mb=64, settings=PolicySettings())
 
 
 def buffer_of(traces, device):

@@ -17,11 +17,11 @@ import numpy as np
 
 from benchmarks import policy_fleet as fleet
 from benchmarks.policy_fleet import Honest, TestSet, buffer_of, device_with, evolve
-from gnusnode.policy.decide import DecisionBatch, decide
+from gnusnode.policy.decide import decide
 from gnusnode.policy.learning.fitness import speed
 from gnusnode.policy.replay.single import replay
 from gnusnode.policy.weights import Policy
-from tests.support.traces import CURVES, OPEN
+from tests.support.traces import CURVES, OPEN, batch_of
 
 FIXED = Policy.of("fixed")
 GRID = {
@@ -75,7 +75,7 @@ def grid(corpus, given):
         alternatives = [replace(OPEN, **setting) for setting in settings]
         each = []
         for one in TestSet(corpus["test"], device).samples:
-            choices = DecisionBatch.of([*alternatives, decide(learned, one.situation, device)])
+            choices = batch_of([*alternatives, decide(learned, one.situation, device)])
             ms = one.cost(choices, device.costs).ms
             each.append(speed(one.plain_ms, ms, device.costs))
         *fixed, ours = np.exp(np.mean(each, axis=0))

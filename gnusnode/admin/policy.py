@@ -6,8 +6,7 @@ from gnusnode.admin.arguments import typed
 from gnusnode.api.backend import Control
 from gnusnode.constants import Json
 from gnusnode.errors import BadRequest
-from gnusnode.policy.decisions import RequestFeatures
-from gnusnode.policy.roles import ROLE_ROWS
+from gnusnode.policy.decisions import ROLE_ROWS, RequestFeatures
 from gnusnode.policy.service import PolicyService
 from gnusnode.policy.weights import Policy
 

@@ -5,9 +5,9 @@ import time
 from collections import deque
 from http import HTTPStatus
 
+from gnusnode.api.family_stats import AnswerSum
 from gnusnode.api.health import Health
 from gnusnode.chat.job import Answer
-from gnusnode.policy.outcome import ClockedStats
 
 RECENT_ANSWERS = 256  # that latency and confidence are taken over
 PACES, MIN_PACES = 7, 3  # samples of decoding, whose median says how slow the node is
@@ -27,7 +27,7 @@ class Activity:
         self._latencies = deque[float](maxlen=RECENT_ANSWERS)
         self._confidences = deque[float](maxlen=RECENT_ANSWERS)
         self._paces = deque[float](maxlen=PACES)
-        self._sample = ClockedStats()
+        self._sample = AnswerSum()
 
     @property
     def uptime_s(self) -> int:
@@ -56,7 +56,7 @@ class Activity:
                 self.health.count(status, body)
 
     def count_answer(self, answer: Answer) -> None:
-        timings, clocked = answer.timings, answer.account.clocked
+        timings, clocked = answer.timings, AnswerSum.clocked(answer)
         self._latencies.append(timings.queue_ms + timings.prompt_ms + timings.decode_ms)
         if answer.confidence is not None:
             self._confidences.append(answer.confidence)
@@ -64,4 +64,4 @@ class Activity:
             self._sample += clocked
         if self._sample.priced_ms >= SAMPLE_MS:
             self._paces.append(self._sample.decode_ms / self._sample.priced_ms)
-            self._sample = ClockedStats()
+            self._sample = AnswerSum()

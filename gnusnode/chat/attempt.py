@@ -19,7 +19,7 @@ from gnusnode.chat.prompt.length import GrammarTrial
 from gnusnode.chat.specialist import attribute
 from gnusnode.constants import Role, VerifierName
 from gnusnode.engine.engine import Engine
-from gnusnode.engine.stream import GenerationStream, Verdicts
+from gnusnode.engine.request import GenerationStream, Verdicts
 from gnusnode.model.messages import ToolCall
 from gnusnode.specialists.store import Specialist
 from gnusnode.tenants import Tenant

@@ -6,7 +6,7 @@ from gnusnode.chat.job import Answer, Job
 from gnusnode.chat.verification import VerificationResult
 from gnusnode.model.messages import Message
 from gnusnode.verifiers.checker_process import CheckerProcess
-from gnusnode.verifiers.code_blocks import find_blocks
+from gnusnode.verifiers.compiler import find_blocks
 from gnusnode.verifiers.verifier import CheckResult
 from gnusnode.vtg.types import Anchor, EdgeKind
 

@@ -4,7 +4,7 @@ import re
 
 from gnusnode.chat.job import Job
 from gnusnode.constants import VERIFIERS, Role, VerifierName
-from gnusnode.policy.roles import ROLE_ROWS
+from gnusnode.policy.decisions import ROLE_ROWS
 
 SCANNED_LENGTH = 600  # characters read at each end of a message: instructions stand first or last
 

@@ -5,26 +5,36 @@ Each step denoises every hole, and lays the best fills that the grammar allows a
 which shows the next step what stands before each. Sure fills settle, and the rest are masked again.
 """
 
+import ast
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from gnusnode.constants import DrafterName
 from gnusnode.drafters.drafter import DraftContext, DraftRequest, Guess, Guesser
 from gnusnode.drafters.heads.architecture import CUE, HOLES
-from gnusnode.drafters.heads.fill_patterns import FillPatterns
-from gnusnode.drafters.heads.inference import HeadSession, Hole
-from gnusnode.drafters.heads.python_syntax import breaks_python
+from gnusnode.drafters.heads.inference import HeadSession, Hole, TokenProbability
 from gnusnode.drafters.heads.store import HeadStore
 from gnusnode.model.forward import Floats
 from gnusnode.model.tokenizer import Tokenizer
 from gnusnode.vtg.graph import Graph
-from gnusnode.vtg.types import VerifiedAnswer
+from gnusnode.vtg.types import Anchor, EdgeKind, GraphScope, VerifiedAnswer
 
 STEPS = 4  # for one block. A step is taken only when the engine asks for an unsettled hole
 MIN_CONFIDENCE = 0.8
 MIN_SURVIVAL = 0.05  # the block ends where its chance of surviving falls below this
 
 _PATTERN, _CUED, _UNCUED = range(3)  # what a fill came from
+
+MAX_HOLES = 64  # learned from one answer
+_SKELETON = 4  # tokens that name a hole, such as a key and its colon
+
+MAX_CHARACTERS = 2000  # beyond this, parsing Python would cost more than a rejected row
+
+_OPEN_FENCE = re.compile(r"```(?:python3?|py)\n((?:(?!```).)*)\Z", re.DOTALL)
+_ESCAPE = re.compile(r"\\.")
+_ALLOW_INCOMPLETE = 0x4000 | 0x200  # as `codeop` asks, which is not safe on threads
+_UNFINISHED = ("incomplete input", "never closed", "unterminated triple", "expected an indented")
 
 
 class MicroDiffusion:
@@ -49,6 +59,26 @@ class MicroDiffusion:
     def learn(self, verified: VerifiedAnswer) -> None:
         if "micro_diffusion" in self._heads.loaded:
             self._patterns.learn(verified)
+
+
+class FillPatterns:
+    """The graph's record (§24.7) of the token that usually follows each run of forced tokens."""
+
+    def __init__(self, graph: Graph, vocab_size: int) -> None:
+        self._graph = graph
+        self._vocab_size = vocab_size  # a peer may name any number as a token
+
+    def usual(self, topic: GraphScope, cue: Sequence[int]) -> TokenProbability | None:
+        for token, accepts, rejects in self._graph.recall(topic, _anchor(topic, cue)):
+            if token < self._vocab_size:
+                return TokenProbability(token, accepts / (accepts + rejects + 1))
+        return None
+
+    def learn(self, verified: VerifiedAnswer) -> None:
+        tokens, forced = verified.tokens, verified.forced
+        holes = sorted(at + 1 for at in forced if at + 1 not in forced and at + 1 < len(tokens))
+        for at in holes[:MAX_HOLES]:
+            self._graph.note(verified, _anchor(verified.topic, tokens[:at]), tokens[at])
 
 
 @dataclass(slots=True)
@@ -157,3 +187,29 @@ class _Denoiser:
                 self._slots[index:] = [_Slot(slot.cue, settled=True)]
                 return
             answer += slot.run
+
+
+def _anchor(topic: GraphScope, before: Sequence[int]) -> Anchor:
+    return Anchor(EdgeKind.FILL_PATTERN, f"{topic.family} {list(before[-_SKELETON:])}")
+
+
+def breaks_python(answer: str, addition: str) -> bool:
+    """Whether `addition` ends a line that is the first error in the answer's open code block."""
+    block = _OPEN_FENCE.search(answer + addition)
+    if not block or len(block[1]) > MAX_CHARACTERS:
+        return False
+    lines = block[1].rpartition("\n")[0]
+    return not _may_go_on(lines) and _may_go_on(lines.rpartition("\n")[0])
+
+
+def _may_go_on(code: str) -> bool:
+    """The code is parsed, and never run."""
+    # An odd escape would make the parser print a warning that quotes the answer.
+    source = _ESCAPE.sub("__", code) + "\n"
+    try:
+        compile(source, "<draft>", "exec", ast.PyCF_ONLY_AST | _ALLOW_INCOMPLETE, dont_inherit=True)
+    except SyntaxError as error:
+        return any(sign in error.msg for sign in _UNFINISHED)
+    except (ValueError, MemoryError, RecursionError):
+        return False
+    return True

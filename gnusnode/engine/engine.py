@@ -1,6 +1,8 @@
-"""The engine as trio sees it: a request goes in, and its text comes out in chunks."""
+"""The engine as trio sees it, and the thread that owns the model. Text comes out in chunks."""
 
+import threading
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, asynccontextmanager
@@ -17,14 +19,20 @@ from gnusnode.drafters.drafter import Drafter
 from gnusnode.engine.adapters import AdapterUsers
 from gnusnode.engine.decoding.grammar_cache import GrammarCache
 from gnusnode.engine.kv_cache import CacheKey
-from gnusnode.engine.model_thread import ModelThread
 from gnusnode.engine.queue import WaitingQueue
-from gnusnode.engine.request import FinishedAnswer, GenerationRequest, GenerationResult
-from gnusnode.engine.sequence import Sequence, Update
+from gnusnode.engine.request import (
+    FinishedAnswer,
+    GenerationRequest,
+    GenerationResult,
+    GenerationStream,
+    Update,
+    UpdateQueue,
+    Verdicts,
+)
+from gnusnode.engine.sequence import Sequence
 from gnusnode.engine.settings import EngineSettings
 from gnusnode.engine.speculation.speculator import Speculator, situation_of
 from gnusnode.engine.step import RunningBatch
-from gnusnode.engine.stream import GenerationStream, UpdateQueue, Verdicts
 from gnusnode.engine.trace_recorder import record_trace
 from gnusnode.errors import BadRequest, Unavailable
 from gnusnode.model.forward import Adapter, Floats, Row
@@ -276,3 +284,55 @@ class Engine:
         self.defer("the engine", run)
         await done.wait()
         return result.result()
+
+
+class ModelThread:
+    """The loop that runs steps. Other threads reach it through the queue and `post`."""
+
+    def __init__(self, batch: RunningBatch, queue: WaitingQueue) -> None:
+        self.stopping = False
+        self.busy_since: float | None = None  # when the current step began
+        self._batch = batch
+        self._queue = queue
+        self._tasks: deque[tuple[str, Callable[[], object]]] = deque()
+        self._wake = threading.Event()
+
+    def post(self, part: str, task: Callable[[], object]) -> None:
+        """Run `task` before the next step. If it raises, that is a failure of `part`."""
+        self._tasks.append((part, task))
+        self.wake()
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def stop(self) -> None:
+        self.stopping = True
+        self.wake()
+
+    def run(self) -> None:
+        batch = self._batch
+        while not self.stopping:
+            self._wake.clear()
+            if not (self._tasks or batch.running or len(self._queue)):
+                if not self.stopping:
+                    self._wake.wait()
+                continue
+            self.busy_since = time.monotonic()
+            self._run_tasks()
+            try:
+                batch.step()
+            except Exception as error:
+                failures.record("the engine", error)
+                batch.abort(error)
+            self.busy_since = None
+        self._run_tasks()
+        while sequence := self._queue.peek([]):
+            self._queue.remove(sequence)
+            batch.running.append(sequence)
+        batch.close(Unavailable("The node is stopping."))
+
+    def _run_tasks(self) -> None:
+        while self._tasks:
+            part, task = self._tasks.popleft()
+            with failures.contain(part):
+                task()

@@ -9,8 +9,8 @@ from gnusnode.constants import DRAFTERS, DrafterName
 from gnusnode.drafters.drafter import NEURAL
 from gnusnode.engine.sequence import Sequence
 from gnusnode.engine.speculation.draft_tree import DraftBuilder, DraftNode, DraftPosition
+from gnusnode.engine.speculation.ensemble import DrafterTimer
 from gnusnode.engine.speculation.speculator import Speculator, situation_of
-from gnusnode.engine.speculation.timing import DrafterTimer
 from gnusnode.policy.decisions import MAX_BLOCK, MAX_BRANCHES, Decisions
 from gnusnode.policy.outcome import SpeculationStats
 from gnusnode.policy.replay.single import DENOISER, replay

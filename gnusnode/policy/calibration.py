@@ -23,8 +23,8 @@ def sigmoid(odds: float) -> float:
     return 0.5 + 0.5 * math.tanh(odds / 2)
 
 
-def log_odds(chance: float) -> float:
-    chance = min(max(chance, 0.002), 0.998)
+def log_odds(chance: float, least: float = 0.002) -> float:
+    chance = min(max(chance, least), 1 - least)
     return math.log(chance / (1 - chance))
 
 

@@ -1,11 +1,13 @@
-"""What a model pass costs on this device."""
+"""What a model pass costs on this device, and the class of device that follows from it."""
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 import numpy as np
 from numpy.typing import NDArray
+
+from gnusnode.policy.settings import PolicySettings
 
 # A head's guess is right about half the time, and takes time. So a head is asked only where
 # survival >= HEAD_MARGIN * (cost of a row) / (cost of a step).
@@ -15,6 +17,12 @@ FETCH_ROWS = 0.7  # reading a position's keys and values costs as much as this m
 GRAMMAR_MS = 0.2  # masks, and walking the grammar, for each scored row
 
 Count = TypeVar("Count", int, NDArray[np.int64])
+
+DeviceClass = Literal["flat", "gentle", "steep"]
+DEVICE_CLASSES: tuple[DeviceClass, ...] = get_args(DeviceClass)
+
+# A pass of four rows, in single steps. A GPU is near 1, our kernels 1.6 and llama.cpp's 2.1.
+FLAT_BELOW, GENTLE_BELOW = 1.25, 1.85
 
 
 @dataclass(frozen=True)
@@ -88,3 +96,19 @@ class CostCurve:
     @cached_property
     def _table(self) -> list[float]:
         return [0.0, *np.interp(range(1, self.rows[-1] + 1), self.rows, self.ms).tolist()]
+
+
+@dataclass(frozen=True)
+class DeviceTraits:
+    """The policy's inputs that are fixed for a node: cost curve, budgets and limits."""
+
+    costs: CostCurve
+    model_mb: float
+    vtg_mb: float
+    settings: PolicySettings
+
+    @property
+    def kind(self) -> DeviceClass:
+        """The class depends on the shape of the cost curve, and not on absolute speed."""
+        steps = self.costs(4) / self.costs(1)
+        return "flat" if steps < FLAT_BELOW else "gentle" if steps < GENTLE_BELOW else "steep"

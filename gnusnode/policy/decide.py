@@ -3,16 +3,14 @@
 An output of 0 leaves its decision at the start value. A yes/no decision flips beyond ±1.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gnusnode.policy.calibration import log_odds
-from gnusnode.policy.decisions import MAX_BLOCK, Decisions, RequestFeatures
-from gnusnode.policy.device import Device
-from gnusnode.policy.roles import ROLE_ROWS
+from gnusnode.policy.costs import DeviceTraits
+from gnusnode.policy.decisions import MAX_BLOCK, ROLE_ROWS, Decisions, RequestFeatures
 from gnusnode.policy.settings import Start
 from gnusnode.policy.weights import GUESSERS, OUTPUTS, UNIT, Integers, Policy, Reals, features
 
@@ -38,20 +36,6 @@ class DecisionBatch:
     rollback_weight: Reals
     width: Integers
 
-    @classmethod
-    def of(cls, each: Sequence[Decisions]) -> "DecisionBatch":
-        return cls(
-            enabled=np.array([[name in one.drafters for name in GUESSERS] for one in each]),
-            trust=np.array([[one.trust.get(name, 0.0) for name in GUESSERS] for one in each]),
-            depth=np.array([one.depth for one in each]),
-            threshold=np.array([one.threshold for one in each]),
-            branches=np.array([one.branches for one in each]),
-            promotion=np.array([one.promotion for one in each]),
-            general_head=np.array([one.head == "general" for one in each]),
-            rollback_weight=np.array([one.rollback_weight for one in each]),
-            width=np.array([one.width for one in each]),
-        )
-
     def decisions(self, line: int) -> Decisions:
         enabled = [name for name, on in zip(GUESSERS, self.enabled[line], strict=True) if on]
         return Decisions(
@@ -68,7 +52,7 @@ class DecisionBatch:
 
 
 def choose(
-    start: Start, weights: Integers, situation: RequestFeatures, device: Device
+    start: Start, weights: Integers, situation: RequestFeatures, device: DeviceTraits
 ) -> DecisionBatch:
     """What each of a stack of weights decides, within the operator's limits."""
     outputs = features(situation, device) @ weights / UNIT
@@ -95,7 +79,7 @@ def choose(
     )
 
 
-def decide(policy: Policy, situation: RequestFeatures, device: Device) -> Decisions:
+def decide(policy: Policy, situation: RequestFeatures, device: DeviceTraits) -> Decisions:
     return choose(policy.start, policy.weights[None], situation, device).decisions(0)
 
 

@@ -1,9 +1,9 @@
 """What speculation did for one request. Metrics, events and the policy all start from this."""
 
-import operator
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
+from typing import Self
 
 from gnusnode.constants import DRAFTERS, DrafterName, VerifierName
 from gnusnode.policy.costs import CostCurve
@@ -18,6 +18,11 @@ class DrafterStats:
     scheduled: int = 0
     accepted: int = 0
     saved_ms: float = 0.0
+
+    @classmethod
+    def priced(cls, proposed: int, scheduled: int, accepted: int, costs: CostCurve) -> Self:
+        """An accepted token saves a step, and a scheduled one costs a row."""
+        return cls(proposed, scheduled, accepted, accepted * costs(1) - scheduled * costs.row_ms)
 
     def __add__(self, other: "DrafterStats") -> "DrafterStats":
         return DrafterStats(
@@ -34,50 +39,11 @@ def tallies(
     accepted: Counter[DrafterName],
     costs: CostCurve,
 ) -> dict[DrafterName, DrafterStats]:
-    """An accepted token saves a step, and a scheduled one costs a row."""
     return {
-        name: DrafterStats(
-            proposed[name],
-            scheduled[name],
-            accepted[name],
-            accepted[name] * costs(1) - scheduled[name] * costs.row_ms,
-        )
+        name: DrafterStats.priced(proposed[name], scheduled[name], accepted[name], costs)
         for name in DRAFTERS
         if proposed[name]
     }
-
-
-@dataclass(frozen=True)
-class ClockedStats:
-    """Decoding by the clock, of answers that had this node's model to themselves."""
-
-    answers: int = 0
-    tokens: int = 0
-    decode_ms: float = 0.0
-    priced_ms: float = 0.0  # the same passes on the cost curve
-    plain_ms: float = 0.0
-    peer_tokens: int = 0  # accepted guesses that only peers' edges made
-    peer_ms: float = 0.0  # what all such guesses saved on the cost curve
-
-    def __add__(self, other: "ClockedStats") -> "ClockedStats":
-        return ClockedStats(*map(operator.add, astuple(self), astuple(other)))
-
-    @property
-    def speed(self) -> float:
-        """Over plain decoding at the device's best pace: its cost curve's, or the present one."""
-        slower = max(self.decode_ms, self.priced_ms)
-        return self.plain_ms / slower if slower else 1.0
-
-    @property
-    def saved_ms(self) -> float:
-        return max(self.speed - 1, 0) * self.decode_ms
-
-    @property
-    def swarm_saved_ms(self) -> float:
-        """The share of `saved_ms` that peers' guesses have on the cost curve."""
-        if not self.saved_ms:
-            return 0.0
-        return self.saved_ms * min(max(self.peer_ms / (self.plain_ms - self.priced_ms), 0), 1)
 
 
 @dataclass(frozen=True)
@@ -91,7 +57,8 @@ class SpeculationStats:
     priced_ms: float  # each pass as if alone, on the cost curve, less the prompt's own cost
     plain_ms: float  # plain decoding of the same tokens, priced the same way
     shared: int = 0  # passes that carried other requests too, where fewer guesses pay
-    clocked: ClockedStats = field(default=ClockedStats(), compare=False)  # never sent to peers
+    # The guesses that only peers' edges made. None unless this node's model wrote the answer.
+    from_peers: DrafterStats | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,9 @@ import trio
 
 from gnusnode.constants import DrafterName
 from gnusnode.policy import store
-from gnusnode.policy.costs import CostCurve
+from gnusnode.policy.costs import CostCurve, DeviceTraits
 from gnusnode.policy.decide import decide
 from gnusnode.policy.decisions import Decisions, RequestFeatures
-from gnusnode.policy.device import Device
 from gnusnode.policy.idle import IdleRunner
 from gnusnode.policy.learning.fitness import speed
 from gnusnode.policy.learning.generations import GenerationTracker
@@ -47,7 +46,7 @@ class PolicyService:
         vtg_mb: float,
         signer: str,
     ) -> None:
-        self.device = device = Device(costs, model_mb, vtg_mb, settings)
+        self.device = device = DeviceTraits(costs, model_mb, vtg_mb, settings)
         self.device_class: str = device.kind
         self._folder = folder
         self._saved = saved = store.load(folder, Policy.of(settings.start))

@@ -7,8 +7,8 @@ from typing import Any
 
 from gnusnode.home import VersionedJsonFile, set_aside
 from gnusnode.policy.learning.eggroll import PairScores
-from gnusnode.policy.learning.evaluation import GenerationRecord
 from gnusnode.policy.learning.generations import CandidatePolicy
+from gnusnode.policy.learning.learner import GenerationRecord
 from gnusnode.policy.weights import Policy
 
 FORMAT = 1

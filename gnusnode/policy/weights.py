@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gnusnode.constants import DRAFTERS, ROLES, VERIFIERS, DrafterName
+from gnusnode.policy.costs import DEVICE_CLASSES, DeviceTraits
 from gnusnode.policy.decisions import RequestFeatures
-from gnusnode.policy.device import DEVICE_CLASSES, Device
 from gnusnode.policy.settings import Start
 
 Integers = NDArray[np.int64]
@@ -88,7 +88,7 @@ class Policy:
         return hashlib.sha256(b"gnus policy 1\0" + self.data).hexdigest()[:32]
 
 
-def features(situation: RequestFeatures, device: Device) -> Reals:
+def features(situation: RequestFeatures, device: DeviceTraits) -> Reals:
     values = {
         "always": 1.0,
         f"role {situation.role}": 1.0,

@@ -3,14 +3,15 @@ from dataclasses import replace
 
 from gnusnode.api.activity import Activity
 from gnusnode.fleet.status.faults import speed_faults
-from gnusnode.policy.outcome import ClockedStats
+from gnusnode.policy.outcome import DrafterStats
 from tests.swarm.routing.vectors import DONE
 
 
 def faults_after(activity, answers, slowdown):
-    clocked = ClockedStats(1, 8, decode_ms=10 * slowdown, priced_ms=10)
+    account = replace(DONE.account, priced_ms=10, shared=0, from_peers=DrafterStats())
+    timings = replace(DONE.timings, decode_ms=10 * slowdown)
     for _ in range(answers):
-        activity.count_answer(replace(DONE, account=replace(DONE.account, clocked=clocked)))
+        activity.count_answer(replace(DONE, account=account, timings=timings))
     return "".join(speed_faults(activity.slowdown))
 
 

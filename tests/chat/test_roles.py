@@ -5,7 +5,7 @@ import pytest
 from gnusnode.chat.roles import role_of, verifiers_of
 from gnusnode.constants import ROLES
 from gnusnode.model.messages import Tool
-from gnusnode.policy.roles import ROLE_ROWS
+from gnusnode.policy.decisions import ROLE_ROWS
 from tests.support.chat import job_for
 
 TOOLS = (Tool("ping", "", {}),)

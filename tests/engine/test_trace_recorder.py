@@ -7,7 +7,7 @@ import pytest
 
 from gnusnode.drafters.drafter import Guess
 from gnusnode.engine import trace_recorder
-from gnusnode.engine.speculation import timing
+from gnusnode.engine.speculation import ensemble
 from gnusnode.policy.replay.single import DENOISER, LOOKUPS, replay
 from tests.support import engines
 from tests.support.engines import FixedGovernor, complete, ids, request_for, running_engine
@@ -127,9 +127,9 @@ def test_a_guess_is_charged_what_it_took_live_once_that_is_known(monkeypatch):
             watch.timed(name, guesser)(None)
 
     monkeypatch.setattr(time, "thread_time", lambda: now)
-    live, traced = timing.DrafterTimer(), timing.DrafterTimer()
+    live, traced = ensemble.DrafterTimer(), ensemble.DrafterTimer()
     ask(traced, "tiny_causal_tree", 0.2, 5)
     ask(live, HEAD, 0.8, 1)
     assert traced.guess_ms(live) == {"tiny_causal_tree": pytest.approx(0.2)}
-    ask(live, HEAD, 0.8, timing.MIN_LIVE)
+    ask(live, HEAD, 0.8, ensemble.MIN_LIVE)
     assert traced.guess_ms(live) == {"tiny_causal_tree": pytest.approx(0.8)}

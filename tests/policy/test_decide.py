@@ -5,8 +5,7 @@ import pytest
 
 from gnusnode.constants import ROLES
 from gnusnode.policy.decide import decide
-from gnusnode.policy.decisions import RequestFeatures
-from gnusnode.policy.roles import ROLE_ROWS
+from gnusnode.policy.decisions import ROLE_ROWS, RequestFeatures
 from gnusnode.policy.weights import FEATURES, MAX_WEIGHT, OUTPUTS, SHAPE, UNIT, Policy
 from tests.support.traces import CURVES, SITUATION, device, policy_with
 

@@ -6,16 +6,16 @@ import random
 import numpy as np
 
 from gnusnode.constants import DRAFTERS
-from gnusnode.policy.costs import CostCurve
+from gnusnode.policy.costs import CostCurve, DeviceTraits
+from gnusnode.policy.decide import DecisionBatch
 from gnusnode.policy.decisions import Decisions, RequestFeatures
-from gnusnode.policy.device import Device
 from gnusnode.policy.learning.fitness import ReplaySample
 from gnusnode.policy.replay.shard_simulator import ShardSimulator
 from gnusnode.policy.replay.single import LOOKUPS
 from gnusnode.policy.replay.trace import Trace, TracedGuess, TracedPosition
 from gnusnode.policy.service import PolicyService
 from gnusnode.policy.settings import PolicySettings
-from gnusnode.policy.weights import FEATURES, OUTPUTS, SHAPE, UNIT, Policy
+from gnusnode.policy.weights import FEATURES, GUESSERS, OUTPUTS, SHAPE, UNIT, Policy
 
 # The 360M model on two cores, with our kernels and with llama.cpp's; and a curve like a GPU's.
 CURVES = {
@@ -29,7 +29,7 @@ OPEN = Decisions(frozenset(DRAFTERS), {}, 32, 0.0, 2, 1.0, "role", 1.0, 32)
 
 
 def device(costs=COSTS, model_mb=200, vtg_mb=64, **settings):
-    return Device(costs, model_mb, vtg_mb, PolicySettings(**settings))
+    return DeviceTraits(costs, model_mb, vtg_mb, PolicySettings(**settings))
 
 
 def policy_service(folder, signer="me", **settings):
@@ -37,6 +37,20 @@ def policy_service(folder, signer="me", **settings):
     fast = {"start": "fixed", "generation_s": 0.1, "cpu_share": 1.0} | settings
     return PolicyService(
         folder, PolicySettings(**fast), COSTS, model_mb=200, vtg_mb=64, signer=signer
+    )
+
+
+def batch_of(each):
+    return DecisionBatch(
+        enabled=np.array([[name in one.drafters for name in GUESSERS] for one in each]),
+        trust=np.array([[one.trust.get(name, 0.0) for name in GUESSERS] for one in each]),
+        depth=np.array([one.depth for one in each]),
+        threshold=np.array([one.threshold for one in each]),
+        branches=np.array([one.branches for one in each]),
+        promotion=np.array([one.promotion for one in each]),
+        general_head=np.array([one.head == "general" for one in each]),
+        rollback_weight=np.array([one.rollback_weight for one in each]),
+        width=np.array([one.width for one in each]),
     )
 
 

@@ -5,9 +5,8 @@ import socket
 
 import pytest
 
+from gnusnode.verifiers.checks.code import check_python, check_sql
 from gnusnode.verifiers.checks.json_text import check_json, mend_json
-from gnusnode.verifiers.checks.python import check_python
-from gnusnode.verifiers.checks.sql import check_sql
 
 TABLES = """Use these tables.
 CREATE TABLE singer (id INT PRIMARY KEY, name VARCHAR(20) DEFAULT ':)', age INT)

@@ -1,9 +1,8 @@
 import pytest
 
 from gnusnode.model.messages import Message
-from gnusnode.verifiers.code_blocks import CodeBlock, find_blocks
 from gnusnode.verifiers.command_runner import CommandRunner
-from gnusnode.verifiers.compiler import Compiler
+from gnusnode.verifiers.compiler import CodeBlock, Compiler, find_blocks
 from gnusnode.verifiers.settings import CompilerSettings, VerifySettings
 from gnusnode.verifiers.verifier import VerifierInput
 

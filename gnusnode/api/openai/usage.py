@@ -1,50 +1,11 @@
 """What a response says about its answers: `usage`, llama-server's `timings`, and our `gnus`."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict
 
+from gnusnode.api.family_stats import AnswerSum
 from gnusnode.chat.job import Answer, Job
 from gnusnode.constants import Json
-from gnusnode.policy.outcome import DrafterStats, SpeculationStats
-
-
-@dataclass
-class StatsTotal:
-    """The sum of several answers' `SpeculationStats`."""
-
-    tokens: int = 0
-    passes: int = 0
-    priced_ms: float = 0.0
-    plain_ms: float = 0.0
-    by_drafter: dict[str, DrafterStats] = field(default_factory=lambda: defaultdict(DrafterStats))
-
-    @classmethod
-    def of(cls, parts: Iterable["SpeculationStats | StatsTotal"]) -> "StatsTotal":
-        total = cls()
-        for part in parts:
-            total.tokens += part.tokens
-            total.passes += part.passes
-            total.priced_ms += part.priced_ms
-            total.plain_ms += part.plain_ms
-            for drafter, stats in part.by_drafter.items():
-                total.by_drafter[drafter] += stats
-        return total
-
-    def describe(self, cost: str = "priced_ms") -> Json:
-        every = sum(self.by_drafter.values(), DrafterStats())
-        return {
-            "passes": self.passes,
-            "drafted": every.scheduled,
-            "accepted": every.accepted,
-            "by_drafter": {
-                name: {"drafted": t.scheduled, "accepted": t.accepted, "saved_ms": _ms(t.saved_ms)}
-                for name, t in self.by_drafter.items()
-                if t.scheduled
-            },
-            cost: _ms(self.priced_ms),
-            "plain_ms": _ms(self.plain_ms),
-        }
 
 
 def usage(jobs: Sequence[Job], answers: Sequence[Answer]) -> Json:
@@ -65,21 +26,21 @@ def usage(jobs: Sequence[Job], answers: Sequence[Answer]) -> Json:
 
 
 def of(answers: Sequence[Answer]) -> Json:
-    return {"timings": _timings(answers), "gnus": _gnus(answers)}
+    drafts = sum((AnswerSum.of(one, one.account) for one in answers), AnswerSum()).describe_drafts()
+    return {"timings": _timings(answers, drafts), "gnus": drafts | _gnus(answers)}
 
 
-def _timings(answers: Sequence[Answer]) -> Json:
+def _timings(answers: Sequence[Answer], drafts: Json) -> Json:
     """Choices run side by side, so their tokens add up and their times do not."""
     cached = sum(answer.cached_tokens for answer in answers)
     read = sum(answer.prompt_tokens for answer in answers) - cached
     written = sum(len(answer.tokens) for answer in answers)
-    drafts = sum((t for a in answers for t in a.account.by_drafter.values()), DrafterStats())
     return {
         "cache_n": cached,
         **_rates("prompt", read, max(answer.timings.prompt_ms for answer in answers)),
         **_rates("predicted", written, max(answer.timings.decode_ms for answer in answers)),
-        "draft_n": drafts.scheduled,
-        "draft_n_accepted": drafts.accepted,
+        "draft_n": drafts["drafted"],
+        "draft_n_accepted": drafts["accepted"],
     }
 
 
@@ -90,7 +51,7 @@ def _gnus(answers: Sequence[Answer]) -> Json:
         (item for answer in answers for item in answer.verdicts.items()), key=lambda i: not i[1].ok
     )
     repairs = sum(answer.repairs for answer in answers)
-    report = StatsTotal.of(answer.account for answer in answers).describe() | {
+    report: Json = {
         "queue_ms": _ms(first.timings.queue_ms),
         "role": first.role,
         "family": first.family,
@@ -106,9 +67,10 @@ def _gnus(answers: Sequence[Answer]) -> Json:
         report["withheld"] = [{"name": c.name, "arguments": c.arguments} for c in withheld]
     if confidences := [answer.confidence for answer in answers if answer.confidence is not None]:
         report["confidence"] = min(confidences)
-    if shadows := [answer.shadow for answer in answers if answer.shadow]:
-        report["shadow"] = StatsTotal.of(shadows).describe("predicted_ms") | {
-            "verifier_ms": _ms(sum(verdict.ms for _, verdict in verdicts))
+    shadow = sum((AnswerSum.of(answer, answer.shadow) for answer in answers), AnswerSum())
+    if shadow.answers:
+        report["shadow"] = shadow.describe_drafts("predicted_ms") | {
+            "verifier_ms": _ms(shadow.verifier_ms)
         }
     return report
 

@@ -1,7 +1,6 @@
 """A loaded head: its weights quantised, and its token vectors taken from the model."""
 
 import hashlib
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -16,7 +15,9 @@ from gnusnode.model.forward import Floats
 from gnusnode.model.kernels.library import NoKernels
 from gnusnode.model.kernels.matrix import Matrix
 from gnusnode.model.llama.gguf_reader import OutputLayer
+from gnusnode.policy.calibration import log_odds, sigmoid
 
+LEAST_PROBABILITY = 1e-4  # that a head's stored calibration tells from 0, or from 1
 _RARE_WORDS = 1024  # vectors kept for tokens beyond the shortlist
 _AT_ONCE = 128  # tokens to project, which bounds the memory that loading takes
 
@@ -87,8 +88,8 @@ class Head:
 
     def calibrated(self, probability: float) -> float:
         """The chance of being right: sigmoid(slope * logit(probability) + offset)."""
-        odds = self._slope * log_odds(probability) + self._offset
-        return 0.5 + 0.5 * math.tanh(odds / 2)
+        odds = self._slope * log_odds(probability, LEAST_PROBABILITY) + self._offset
+        return sigmoid(odds)
 
     def _rare_vectors(self, tokens: list[int]) -> list[Floats]:
         if len(self._rare) >= _RARE_WORDS:
@@ -102,8 +103,3 @@ class Head:
         parts = (tokens[at : at + _AT_ONCE] for at in range(0, len(tokens), _AT_ONCE))
         mean = self["word.mean"]
         return np.concatenate([self._basis @ (self._embeddings(part) - mean) for part in parts])
-
-
-def log_odds(chance: float) -> float:
-    chance = min(max(chance, 1e-4), 1 - 1e-4)
-    return math.log(chance / (1 - chance))

@@ -9,8 +9,7 @@ from gnusnode.drafters.drafter import NEURAL, Drafter, DraftRequest, Guesser
 from gnusnode.drafters.schema_rule import GrammarState
 from gnusnode.engine.request import GenerationRequest
 from gnusnode.engine.speculation.draft_tree import DraftBuilder
-from gnusnode.engine.speculation.ensemble import DrafterEnsemble
-from gnusnode.engine.speculation.timing import DrafterTimer
+from gnusnode.engine.speculation.ensemble import DrafterEnsemble, DrafterTimer
 from gnusnode.policy.calibration import Calibration
 from gnusnode.policy.costs import CostCurve
 from gnusnode.policy.decisions import NO_GUESSES, Decisions, RequestFeatures

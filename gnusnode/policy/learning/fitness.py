@@ -4,25 +4,33 @@ Fitness is a logarithm, 0 for plain decoding, so that a mean over requests is a 
 penalties are constants: `Decisions.rollback_weight` steers the scheduler, and never the score.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from gnusnode.policy.costs import CostCurve
+from gnusnode.policy.costs import CostCurve, DeviceTraits
 from gnusnode.policy.decide import DecisionBatch, choose
 from gnusnode.policy.decisions import RequestFeatures
-from gnusnode.policy.device import Device
 from gnusnode.policy.idle import Pause, no_pause
 from gnusnode.policy.learning import eggroll
-from gnusnode.policy.replay.packed_trace import PackedTrace
 from gnusnode.policy.replay.shard_simulator import LEVELS, ShardSimulator
 from gnusnode.policy.replay.single import DENOISER, plain_ms
 from gnusnode.policy.replay.trace import Trace, TracedPosition
-from gnusnode.policy.replay.vectorized import ReplayCost, asks_heads, replay_batch
+from gnusnode.policy.replay.vectorized import PackedTrace, ReplayCost, asks_heads, replay_batch
 from gnusnode.policy.weights import GUESSERS, Policy, Reals
 
 ROLLBACK_PENALTY = 0.005  # for one rejected row a token
+
+MIN_HELD_BACK = 3
+# Every generation brings a new candidate, so one that merely got lucky must not pass.
+STANDARD_ERRORS = 2.0
+# Nor one whose gain is steady but tiny: traffic that no trace shows could undo that.
+MIN_GAIN = 0.002
+# No family may lose more than FAMILY_TOLERANCE / √n, for its n traces.
+FAMILY_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +98,7 @@ def speed(plain: float, priced: Reals, costs: CostCurve) -> Reals:
 
 
 def assess(
-    policy: Policy, samples: Sequence[ReplaySample], device: Device, pause: Pause = no_pause
+    policy: Policy, samples: Sequence[ReplaySample], device: DeviceTraits, pause: Pause = no_pause
 ) -> Reals:
     """A policy's fitness on each sample."""
     each = [
@@ -106,7 +114,7 @@ def score(
     parent: Policy,
     signer: str,
     samples: Sequence[ReplaySample],
-    device: Device,
+    device: DeviceTraits,
     pause: Pause = no_pause,
 ) -> eggroll.PairScores:
     """Replay the same samples under both halves of each of a signer's pairs."""
@@ -116,3 +124,48 @@ def score(
         for one in samples
     ]
     return eggroll.vote(parent, signer, np.mean(each, axis=0))
+
+
+@dataclass(frozen=True, eq=False)
+class HeldOutEvaluation:
+    """A policy's fitness on each held-back trace."""
+
+    policy: Policy
+    families: tuple[str, ...]  # of each sample
+    each: Reals
+
+    @classmethod
+    def of(
+        cls,
+        policy: Policy,
+        held_back: Sequence[ReplaySample],
+        device: DeviceTraits,
+        pause: Pause = no_pause,
+    ) -> "HeldOutEvaluation":
+        families = tuple(one.situation.family for one in held_back)
+        return cls(policy, families, assess(policy, held_back, device, pause))
+
+    @property
+    def fitness(self) -> float:
+        return float(self.each.mean())
+
+    @cached_property
+    def by_family(self) -> Mapping[str, Reals]:
+        families = np.array(self.families)
+        return {name: self.each[families == name] for name in set(self.families)}
+
+    def beats(self, other: "HeldOutEvaluation") -> bool:
+        """Both must have been evaluated on the same samples."""
+        if len(self.each) < MIN_HELD_BACK:
+            return False
+        gains = self.each - other.each
+        return gains.mean() >= MIN_GAIN + margin(gains, len(gains)) and all(
+            (ours - other.by_family[family]).mean() >= -FAMILY_TOLERANCE / math.sqrt(len(ours))
+            for family, ours in self.by_family.items()
+        )
+
+
+def margin(samples: Reals, *counts: int) -> float:
+    """The confidence margin of a mean, or a difference of means: t * √(variance * Σ 1 / count)."""
+    errors = STANDARD_ERRORS + 4 / (len(samples) - 1)  # close to Student's t, for few samples
+    return errors * math.sqrt(samples.var(ddof=1) * sum(1 / count for count in counts))

@@ -2,19 +2,19 @@
 
 import math
 import random
+from dataclasses import dataclass
 from functools import partial
 
 import trio
 
-from gnusnode.policy.device import Device
+from gnusnode.policy.costs import DeviceTraits
 from gnusnode.policy.idle import IdleRunner, Pause
-from gnusnode.policy.learning.evaluation import (
+from gnusnode.policy.learning.fitness import (
     MIN_HELD_BACK,
-    GenerationRecord,
     HeldOutEvaluation,
-    with_record,
+    ReplaySample,
+    score,
 )
-from gnusnode.policy.learning.fitness import ReplaySample, score
 from gnusnode.policy.learning.generations import GenerationTracker
 from gnusnode.policy.learning.replay_buffer import ReplayBuffer
 from gnusnode.policy.learning.rollout import PolicyRollout
@@ -24,6 +24,21 @@ MIN_TRAINING = 2
 MAX_OPENINGS = 3  # generations that a node may open after its last new trace
 # After this many generations with no progress, a node waits ever longer before it opens another.
 PATIENCE, PROGRESS, MAX_BACKOFF = 24, 0.01, 90
+MAX_HISTORY = 120
+
+
+@dataclass(frozen=True)
+class GenerationRecord:
+    """One line of the policy's history: how a candidate did on this node."""
+
+    generation: int
+    hash: str
+    signers: int
+    promoted: bool
+    # Replayed speed against plain decoding, less the penalties. All are on the same traces.
+    candidate: float
+    active: float
+    start: float
 
 
 class Learner:
@@ -31,7 +46,7 @@ class Learner:
 
     def __init__(
         self,
-        device: Device,
+        device: DeviceTraits,
         buffer: ReplayBuffer,
         generations: GenerationTracker,
         rollout: PolicyRollout,
@@ -119,4 +134,5 @@ class Learner:
         self._evaluated, self._evaluated_at = (candidate.hash, held_back), trio.current_time()
         speeds = (round(math.exp(evaluation.fitness), 4) for evaluation in (new, now_active, start))
         facts = new.policy.generation, candidate.hash, len(candidate.scores), now_active is new
-        self.history = with_record(self.history, GenerationRecord(*facts, *speeds))
+        others = [record for record in self.history if record.hash != candidate.hash]
+        self.history = (*others, GenerationRecord(*facts, *speeds))[-MAX_HISTORY:]

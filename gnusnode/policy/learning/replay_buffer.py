@@ -5,7 +5,7 @@ import threading
 from collections import Counter, deque
 from itertools import zip_longest
 
-from gnusnode.policy.device import Device
+from gnusnode.policy.costs import DeviceTraits
 from gnusnode.policy.idle import Pause, no_pause
 from gnusnode.policy.learning.fitness import ReplaySample
 from gnusnode.policy.replay.shard_simulator import ShardSimulator
@@ -28,7 +28,7 @@ _GOLDEN = 0.6180339887  # its multiples spread evenly, whatever the period of th
 class ReplayBuffer:
     """A bounded store of traces, split into training and held-back samples. It is thread-safe."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: DeviceTraits) -> None:
         self.training: tuple[ReplaySample, ...] = ()
         self.held_back: tuple[ReplaySample, ...] = ()  # never used for scoring
         self.entered = 0  # samples ever added

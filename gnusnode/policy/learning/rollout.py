@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import structlog
 
-from gnusnode.policy.learning.evaluation import HeldOutEvaluation, margin
+from gnusnode.policy.learning.fitness import HeldOutEvaluation, margin
 from gnusnode.policy.weights import Policy, Reals
 
 log = structlog.get_logger()

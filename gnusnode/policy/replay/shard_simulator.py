@@ -9,7 +9,7 @@ from collections import OrderedDict
 
 import numpy as np
 
-from gnusnode.policy.device import Device
+from gnusnode.policy.costs import DeviceTraits
 from gnusnode.policy.idle import Pause
 from gnusnode.policy.replay.trace import Trace
 from gnusnode.policy.weights import Reals
@@ -22,7 +22,7 @@ MEMORY_PENALTY = 0.002  # fitness lost for one new edge a token
 class ShardSimulator:
     """One simulated shard for each level of promotion."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: DeviceTraits) -> None:
         capacity = min(max(int(device.vtg_mb * EDGES_PER_MB), 1), MAX_EDGES)
         self._shards = [_Shard(level, capacity) for level in LEVELS]
         self._saving = 1 - device.costs.row_ms / device.costs(1)

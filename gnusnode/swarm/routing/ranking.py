@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from gnusnode.chat.job import Job
 from gnusnode.chat.roles import role_of, verifiers_of
 from gnusnode.constants import DRAFTERS
-from gnusnode.policy.roles import ROLE_ROWS
+from gnusnode.policy.decisions import ROLE_ROWS
 from gnusnode.swarm.protocol.network import StreamProtocol
 from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.swarm.routing.messages import ROUTE_2

@@ -1,6 +1,7 @@
 """The checker's process: a line of JSON in, a line of JSON out, until its input ends."""
 
 import json
+import re
 import resource
 import signal
 import sys
@@ -8,10 +9,8 @@ from collections.abc import Callable
 from dataclasses import astuple
 
 from gnusnode.constants import MB
-from gnusnode.verifiers.checks.grammar import compile_grammar
+from gnusnode.verifiers.checks.code import check_python, check_sql
 from gnusnode.verifiers.checks.json_text import check_json, mend_json
-from gnusnode.verifiers.checks.python import check_python
-from gnusnode.verifiers.checks.sql import check_sql
 from gnusnode.verifiers.verifier import CheckResult
 
 CPU_S = 1.0
@@ -22,6 +21,16 @@ CHECKS: dict[str, Callable[[str, str], CheckResult]] = {
     "python": check_python,
     "sql": check_sql,
 }
+
+
+def compile_grammar(grammar: str) -> bool:
+    """Meet this process's limits before the engine does. Bytes stand in for the vocabulary."""
+    from llguidance import LLMatcher, LLTokenizer  # only schemas with patterns need it
+
+    any_control = re.sub(r"<\[\d+]>", "<[0]>", grammar)
+    matcher = LLMatcher(LLTokenizer("byte"), any_control, log_level=0)
+    matcher.compute_bitmask()
+    return not matcher.is_error()
 
 
 def reply(task: str, text: str, context: str) -> object:

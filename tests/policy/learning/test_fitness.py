@@ -3,16 +3,26 @@ from dataclasses import replace
 
 import pytest
 
-from gnusnode.policy.decide import DecisionBatch, decide
+from gnusnode.policy.decide import decide
 from gnusnode.policy.learning import eggroll
 from gnusnode.policy.learning.fitness import assess, score
 from gnusnode.policy.replay.trace import TracedPosition
 from gnusnode.policy.weights import Policy
-from tests.support.traces import COSTS, OPEN, SITUATION, answer, chain, device, samples, trace_of
+from tests.support.traces import (
+    COSTS,
+    OPEN,
+    SITUATION,
+    answer,
+    batch_of,
+    chain,
+    device,
+    samples,
+    trace_of,
+)
 
 
 def fitness(sample, **changes):
-    return sample.fitness(DecisionBatch.of([replace(OPEN, **changes)]), COSTS)[0]
+    return sample.fitness(batch_of([replace(OPEN, **changes)]), COSTS)[0]
 
 
 def learn(training, start="default", generations=10, signers="abcd"):

@@ -1,6 +1,6 @@
 import numpy as np
 
-from gnusnode.policy.learning.evaluation import HeldOutEvaluation
+from gnusnode.policy.learning.fitness import HeldOutEvaluation
 from gnusnode.policy.learning.rollout import COOL_OFF, MIN_OUTCOMES, PolicyRollout
 from gnusnode.policy.weights import Policy
 

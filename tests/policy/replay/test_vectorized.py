@@ -4,15 +4,13 @@ from dataclasses import replace
 import pytest
 
 from gnusnode.policy.costs import AnswerShape, CostCurve
-from gnusnode.policy.decide import DecisionBatch
 from gnusnode.policy.decisions import Decisions
 from gnusnode.policy.idle import no_pause
-from gnusnode.policy.replay.packed_trace import PackedTrace
 from gnusnode.policy.replay.single import LOOKUPS, replay
 from gnusnode.policy.replay.trace import TracedGuess, TracedPosition
-from gnusnode.policy.replay.vectorized import replay_batch
+from gnusnode.policy.replay.vectorized import PackedTrace, replay_batch
 from gnusnode.policy.weights import GUESSERS
-from tests.support.traces import CURVES, OPEN, chain, samples, trace_of
+from tests.support.traces import CURVES, OPEN, batch_of, chain, samples, trace_of
 
 BUMPY = CostCurve((1, 2, 3, 4, 8, 16), (10.0, 15.0, 15.2, 15.4, 30.0, 50.0), 1.0, 0.3, 0.002)
 
@@ -72,11 +70,11 @@ def test_a_batch_prices_each_policy_as_plain_replay_does(seed):
     shape = AnswerShape(chance.randint(9, 999), chance.random() < 0.5, chance.choice([0, 0.6, 1]))
     trace = replace(trace, shape=shape)
     policies = [any_decisions(chance) for _ in range(24)]
-    cost = samples([trace])[0].cost(DecisionBatch.of(policies), costs)
+    cost = samples([trace])[0].cost(batch_of(policies), costs)
     assert cost.ms == pytest.approx([replay(trace, one, costs).priced_ms for one in policies])
 
 
 def test_only_the_rows_of_passes_that_happen_count_as_rejected():
     skipped = chain(False, False, False)
     packed = PackedTrace.of((chain(True, False), skipped, chain(False)), {}, no_pause)
-    assert replay_batch(packed, DecisionBatch.of([OPEN]), CURVES["flat"], no_pause).rejected == [2]
+    assert replay_batch(packed, batch_of([OPEN]), CURVES["flat"], no_pause).rejected == [2]

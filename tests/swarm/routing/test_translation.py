@@ -43,7 +43,7 @@ WIRE_CLASSES = {
 # job gets the default, so the field must be one that a client can do without.
 NOT_SENT = {
     chat.Answer: {"logprob", "reasoning"},  # The deltas carry the reasoning.
-    SpeculationStats: {"clocked"},
+    SpeculationStats: {"from_peers"},
 }
 
 

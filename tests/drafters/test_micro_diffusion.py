@@ -1,6 +1,6 @@
 import pytest
 
-from gnusnode.drafters.heads.python_syntax import breaks_python
+from gnusnode.drafters.micro_diffusion import breaks_python
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,12 @@
-"""SQL: have SQLite prepare it against the prompt's tables. Only declarations are ever run."""
+"""Code is compiled and never run: Python to byte code, and SQL against the prompt's tables.
+
+SQLite runs only the declarations.
+"""
 
 import difflib
 import re
 import sqlite3
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
@@ -14,6 +18,19 @@ _TABLE = re.compile(
 )
 _COMMENTS = re.compile(r"--[^\n]*|/\*.*?\*/", re.S)
 _DECLARATION = re.compile(r"(CREATE\s+(TEMP\w*\s+)?(TABLE|VIEW)|ALTER\s+TABLE)\b", re.I)
+
+
+def check_python(code: str, _prompt: str) -> CheckResult:
+    try:
+        compile(textwrap.dedent(code), "<answer>", "exec", dont_inherit=True)
+    except SyntaxError as error:
+        kind = error.msg.partition(" (")[0].partition(" on line")[0]
+        return CheckResult(False, f"Python, line {error.lineno}: {error.msg}.", f"python {kind}")
+    except (ValueError, RecursionError, MemoryError) as error:
+        return CheckResult(
+            False, f"Python: {str(error) or 'nested too deeply'}.", "python unreadable"
+        )
+    return CheckResult(True, "Python compiles.")
 
 
 def check_sql(code: str, prompt: str) -> CheckResult:
