@@ -22,7 +22,6 @@ from gnusnode.api.backend import Backend, Control
 from gnusnode.api.metrics import NodeStatus
 from gnusnode.api.model_details import ModelDetails
 from gnusnode.chat.job import Answer, Answerer, Delta, Job
-from gnusnode.chat.prompt.thinking import thought_marks
 from gnusnode.chat.verification import VerifierRunner
 from gnusnode.config import Config
 from gnusnode.constants import MB, VERIFIERS, Json
@@ -161,7 +160,6 @@ class Services:
                 self.profile,
                 chat.verifier_runner,
                 chat.pin,
-                model_thinks=thought_marks(engine.model.template.source) is not None,
             )
             self._sync = SyncService(
                 network,

@@ -1,21 +1,23 @@
-"""The frames of routing, and what makes them well formed. See protocols/routing.md.
+"""The frames of routing (protocols/routing.md), and the jobs and answers in them. No I/O.
 
-These classes are the wire format, and do not follow changes to the node's own `Job` and `Answer`.
-Any name is well formed here. `translation.py` decides what to do with an unknown one.
-A field whose default is `UNSET` came with `/gnus/route/2`, and is left out unless it is set.
+A part of a job or an answer travels as it is, unless it has a name from a list that a later release
+may extend. Its `Wire` class then reads any name. An unknown one is dropped if it cannot change the
+answer, and raises `Unsupported` otherwise.
 """
 
 import json
 import math
 import re
-from dataclasses import astuple, dataclass, replace
-from typing import Annotated
+from dataclasses import astuple, dataclass, fields, replace
+from typing import Annotated, TypeVar, get_args
 
-from msgspec import UNSET, Meta, UnsetType
+import msgspec
+from msgspec import Meta, structs
 
 from gnusnode.chat.job import (
     MAX_BIAS,
     MAX_BIASES,
+    MAX_MESSAGES,
     MAX_PENALTY,
     MAX_REPEAT_PENALTY,
     MAX_STOP_LENGTH,
@@ -24,132 +26,90 @@ from gnusnode.chat.job import (
     MAX_TOOLS,
     MAX_TOP_LOGPROBS,
     TOOL_NAME,
+    Answer,
+    CallDelta,
+    Delta,
+    Job,
+    Verdict,
 )
-from gnusnode.constants import Json
+from gnusnode.constants import DRAFTERS, ROLES, VERIFIERS, Json, Speculation
+from gnusnode.engine.request import SamplingParams, Timings
+from gnusnode.errors import Unavailable
+from gnusnode.model.messages import Tool, ToolCall
+from gnusnode.policy.outcome import DrafterStats
+from gnusnode.swarm.protocol import wire
 from gnusnode.swarm.protocol.network import StreamProtocol
 from gnusnode.swarm.protocol.wire import Count, Name
 
-ROUTE = StreamProtocol(
-    "route/1",
-    max_bytes=2_000_000,
-    timeout_s=10,
-    max_streams=32,
-    per_minute=3000,
-    outlasts_reload=True,
-)
-ROUTE_2 = replace(ROUTE, name="route/2")
-KEEP_ALIVE_S = 2.0
+T = TypeVar("T")
 
+ROUTE = StreamProtocol(
+    "route/2", max_bytes=2_000_000, max_streams=32, per_minute=3000, outlasts_reload=True
+)
+KEEP_ALIVE_S = 2.0
 MAX_TOKENS = 32_768
 MAX_TEXT = 500
 
 Text = Annotated[str, Meta(max_length=MAX_TEXT)]
+Id = Annotated[str, Meta(max_length=128)]
+Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
-
-# The only names that may be sent. Release 0.1.0 penalizes any other, so these lists never grow.
-DRAFTERS = (
-    "schema_rule",
-    "context_lookup",
-    "vtg_lookup",
-    "frozen_micro_mtp",
-    "tiny_causal_tree",
-    "micro_diffusion",
-)
-VERIFIERS = ("schema", "tool_dry_run", "compiler", "verifier_elm")
-ROLES = (
-    "formatter",
-    "tool_support",
-    "code",
-    "primary_draft",
-    "verifier",
-    "grounding",
-    "synthesizer",
-)
-SPECULATION_MODES = ("on", "off", "shadow")
-FAILURE_MODES = ("report", "error", "repair")
-ROUTES = ("local_only", "swarm")
-MESSAGE_ROLES = ("system", "user", "assistant", "tool")
-TOOL_CHOICES = ("auto", "required", "none", "named")
-FINISH_REASONS = ("stop", "length", "tool_calls")
+Amount = Annotated[int, Meta(ge=0, lt=2**32)]
+SignedMs = Annotated[float, Meta(gt=-(2**32), lt=2**32)]
 
 
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    logit_bias: tuple[tuple[int, float], ...] = ()
-    seed: int = 0
-    choice: int = 0
-    repeat_penalty: Annotated[float, Meta(gt=0, le=MAX_REPEAT_PENALTY)] | UnsetType = UNSET
-    repeat_last_n: Annotated[int, Meta(ge=-1, lt=2**31)] | UnsetType = UNSET
+class Unsupported(Unavailable):
+    """A job or an answer that this protocol cannot carry. No peer is penalized for it."""
 
 
-@dataclass(frozen=True)
-class Call:
-    id: str
-    name: str
-    arguments: str
+class Wire(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Defaults are left out, since a peer may refuse nil for a key that is optional."""
 
 
-@dataclass(frozen=True)
-class ChatMessage:
+class WireMessage(Wire, frozen=True):
     role: Name
     content: str
-    tool_calls: tuple[Call, ...] = ()
+    tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
-    reasoning: str | UnsetType = UNSET
+    reasoning: str = ""
 
 
-@dataclass(frozen=True)
-class ToolSpec:
-    name: str
-    description: str
-    parameters: Json
-
-
-@dataclass(frozen=True)
-class Options:
+class WireOptions(Wire, frozen=True):
     speculation: Name | None = None
-    drafters: tuple[Name, ...] = DRAFTERS
+    drafters: tuple[Name, ...] | None = None
     learn: bool = True
     role: Name | None = None
     verify: tuple[Name, ...] | None = None
     on_failure: Name = "report"
-    route: Name | None = None
-    specialist: Text | bool | UnsetType = UNSET
-    min_confidence: Probability | UnsetType = UNSET
+    specialist: Text | bool | None = None
+    min_confidence: Probability | None = None
 
 
-@dataclass(frozen=True)
-class WireJob:
-    id: str
-    sampling: Sampling
-    messages: tuple[ChatMessage, ...] = ()
+class WireJob(Wire, frozen=True):
+    id: Id
+    sampling: SamplingParams
+    messages: tuple[WireMessage, ...] = ()
     prompt: str | tuple[int, ...] | None = None
-    tools: tuple[ToolSpec, ...] = ()
+    tools: Annotated[tuple[Tool, ...], Meta(max_length=MAX_TOOLS)] = ()
     tool_choice: Name = "auto"
     named_tool: str | None = None
     parallel_tool_calls: bool | None = True
     schema: Json | None = None
-    max_tokens: int | None = None
-    stop: tuple[str, ...] = ()
-    top_logprobs: int | None = None
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    stop: Annotated[tuple[Stop, ...], Meta(max_length=MAX_STOPS)] = ()
+    top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
     prediction: str = ""
     stream: bool = False
-    tenant: str = "default"
-    options: Options = Options()
-    resume: tuple[int, ...] = ()
-    model: str | UnsetType = UNSET
-    reasoning_effort: Name | UnsetType = UNSET
-    template_args: Json | UnsetType = UNSET
+    tenant: Id = "default"
+    options: WireOptions = WireOptions()
+    resume: Annotated[tuple[int, ...], Meta(max_length=MAX_TOKENS)] = ()
+    model: str | None = None
+    reasoning_effort: Name | None = None
+    template_args: Json = msgspec.field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Ask:
+class RouteRequest:
     """The requester's only frame. It hangs up by closing the stream."""
 
     job: WireJob
@@ -159,93 +119,62 @@ class Ask:
         _check_job(self.job)
 
 
-@dataclass(frozen=True)
-class WireToken:
-    id: int
+class WireToken(Wire, frozen=True):
+    id: Annotated[int, Meta(ge=0, lt=2**31)]
     piece: bytes
     drafter: Name | None
     logprob: float | None = None
-    top: tuple[tuple[bytes, float], ...] = ()
+    top: Annotated[tuple[tuple[bytes, float], ...], Meta(max_length=MAX_TOP_LOGPROBS)] = ()
+
+    def __post_init__(self) -> None:
+        logprobs = [self.logprob or 0, *(logprob for _, logprob in self.top)]
+        _require(all(map(math.isfinite, logprobs)), "a log-probability that is not finite")
 
 
-@dataclass(frozen=True)
-class CallPart:
-    index: int
-    arguments: str
-    id: str | None = None
-    name: str | None = None
-
-
-@dataclass(frozen=True)
-class WireDelta:
+class WireDelta(Wire, frozen=True):
     content: str
-    calls: tuple[CallPart, ...]
+    calls: tuple[CallDelta, ...]
     tokens: tuple[WireToken, ...]
-    reasoning: str | UnsetType = UNSET
+    reasoning: str = ""
 
 
-@dataclass(frozen=True)
-class WireTimings:
-    queue_ms: float
-    prompt_ms: float
-    decode_ms: float
+class WireStats(Wire, frozen=True):
+    tokens: Amount
+    passes: Amount
+    by_drafter: dict[Name, DrafterStats]
+    by_position: Annotated[tuple[tuple[Amount, Amount], ...], Meta(max_length=64)]
+    priced_ms: SignedMs
+    plain_ms: SignedMs
+    shared: Amount = 0
 
 
-@dataclass(frozen=True)
-class WireDrafterStats:
-    proposed: int = 0
-    scheduled: int = 0
-    accepted: int = 0
-    saved_ms: float = 0.0
-
-
-@dataclass(frozen=True)
-class WireStats:
-    tokens: int
-    passes: int
-    by_drafter: dict[Name, WireDrafterStats]
-    by_position: tuple[tuple[int, int], ...]
-    priced_ms: float
-    plain_ms: float
-    shared: int = 0
-
-
-@dataclass(frozen=True)
-class WireVerdict:
-    ok: bool
-    detail: str
-    ms: float
-
-
-@dataclass(frozen=True)
-class WireSpecialist:
+class WireSpecialist(Wire, frozen=True):
     name: Name
     version: Count
     hash: Name
 
 
-@dataclass(frozen=True)
-class Done:
+class WireAnswer(Wire, frozen=True):
     """An answer's figures. `content`, `calls` and `tokens` are empty: the deltas carried them."""
 
     content: str
-    calls: tuple[Call, ...]
+    calls: tuple[ToolCall, ...]
     finish_reason: Name
     tokens: tuple[WireToken, ...]
-    prompt_tokens: int
-    cached_tokens: int
-    prediction: tuple[int, int]
-    timings: WireTimings
+    prompt_tokens: Amount
+    cached_tokens: Amount
+    prediction: tuple[Amount, Amount]
+    timings: Timings
     account: WireStats
     shadow: WireStats | None
     role: Name
-    family: str
-    verdicts: dict[Name, WireVerdict]
-    repairs: int
-    policy_hash: str
-    node: str
-    specialist: WireSpecialist | UnsetType = UNSET
-    confidence: Probability | UnsetType = UNSET
+    family: Name
+    verdicts: dict[Name, Verdict]
+    repairs: Amount
+    policy_hash: Name
+    node: Name
+    specialist: WireSpecialist | None = None
+    confidence: Probability | None = None
 
 
 @dataclass(frozen=True)
@@ -256,45 +185,107 @@ class Refusal:
 
 
 @dataclass(frozen=True)
-class Reply:
+class RouteReply:
     """More of the answer, and perhaps its end. An empty one is a keep-alive."""
 
     deltas: tuple[WireDelta, ...] = ()
-    done: Done | None = None
+    done: WireAnswer | None = None
     refusal: Refusal | None = None
 
     def __post_init__(self) -> None:
         _require(self.done is None or self.refusal is None, "both done and refused")
-        tokens = (token for delta in self.deltas for token in delta.tokens)
-        _require(all(map(_valid_token, tokens)), "a token out of range")
         if self.done is not None:
             _check_answer(self.done)
+
+
+def to_request(job: Job, fingerprint: str) -> RouteRequest:
+    """Raises `Unsupported` unless the server would read the frame as this same job."""
+    try:
+        sent = msgspec.convert(job, WireJob, from_attributes=True)
+        request = RouteRequest(sent, fingerprint)
+        # Half a frame, to leave room for `resume`.
+        unresumed = RouteRequest(structs.replace(sent, resume=()), fingerprint)
+        wire.decode(wire.encode(unresumed), RouteRequest, ROUTE.max_bytes // 2)
+    except (wire.BadPeer, msgspec.ValidationError, ValueError, OverflowError, RecursionError):
+        raise Unsupported("The request is beyond the peer protocol's limits.") from None
+    read = from_request(request)
+    job = replace(job, options=replace(job.options, drafters=read.options.drafters, route=None))
+    for field in fields(job):
+        if getattr(job, field.name) != getattr(read, field.name):
+            raise Unsupported(f"The peer protocol cannot carry this request's `{field.name}`.")
+    return request
+
+
+def from_request(request: RouteRequest) -> Job:
+    job, options = request.job, request.job.options
+    if len(job.messages) > MAX_MESSAGES:
+        raise Unsupported(f"A job may have at most {MAX_MESSAGES} messages.")
+    named = DRAFTERS if options.drafters is None else options.drafters
+    drafters = tuple(name for name in DRAFTERS if name in named)
+    options = structs.replace(
+        options,
+        speculation=options.speculation if options.speculation in get_args(Speculation) else None,
+        drafters=None if drafters == DRAFTERS else drafters,  # all of them is the policy's choice
+    )
+    return _read(structs.replace(job, options=options), Job)
+
+
+def to_delta(delta: Delta) -> WireDelta:
+    return msgspec.convert(delta, WireDelta, from_attributes=True)
+
+
+def from_delta(delta: WireDelta) -> Delta:
+    tokens = tuple(
+        each if each.drafter in DRAFTERS else structs.replace(each, drafter=None)
+        for each in delta.tokens
+    )
+    return _read(structs.replace(delta, tokens=tokens), Delta)
+
+
+def to_done(answer: Answer) -> WireAnswer:
+    figures = replace(answer, content="", calls=(), tokens=())
+    return msgspec.convert(figures, WireAnswer, from_attributes=True)
+
+
+def from_done(done: WireAnswer) -> Answer:
+    known = structs.replace(
+        done,
+        account=_of_known_drafters(done.account),
+        shadow=done.shadow and _of_known_drafters(done.shadow),
+        role=done.role if done.role in ROLES else "primary_draft",  # requesters ignore it
+        verdicts={name: each for name, each in done.verdicts.items() if name in VERIFIERS},
+    )
+    return _read(known, Answer)
+
+
+def _read(received: Wire, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(received, kind, from_attributes=True)
+    except msgspec.ValidationError as error:
+        raise Unsupported(f"The peer protocol has a name that is unknown here: {error}.") from None
+
+
+def _of_known_drafters(stats: WireStats) -> WireStats:
+    known = {name: each for name, each in stats.by_drafter.items() if name in DRAFTERS}
+    return structs.replace(stats, by_drafter=known)
 
 
 def _check_job(job: WireJob) -> None:
     names = [tool.name for tool in job.tools]
     _require(bool(job.messages) != (job.prompt is not None), "both messages and prompt, or neither")
-    _require(len(job.id) <= 128 and len(job.tenant) <= 128, "a long id or tenant")
-    _require(
-        len(names) <= MAX_TOOLS and len(set(names)) == len(names), "too many or repeated tools"
-    )
+    _require(len(set(names)) == len(names), "repeated tools")
     _require(all(re.fullmatch(TOOL_NAME, name) for name in names), "a bad tool name")
     _require(job.tool_choice != "named" or job.named_tool in names, "an unknown named tool")
     _require(job.tool_choice != "required" or bool(names), "a call required, but no tools")
-    _require(job.max_tokens is None or job.max_tokens >= 1, "max_tokens below 1")
-    _require(0 <= (job.top_logprobs or 0) <= MAX_TOP_LOGPROBS, "top_logprobs out of range")
-    _require(len(job.stop) <= MAX_STOPS, "too many stop strings")
-    _require(all(len(stop) <= MAX_STOP_LENGTH for stop in job.stop), "a long stop string")
-    _require(len(job.resume) <= MAX_TOKENS, "resume too long")
     _require(_in_range(job.sampling), "sampling out of range")
     try:
         parameters = [tool.parameters for tool in job.tools]
-        json.dumps([job.schema, parameters, job.template_args or None], allow_nan=False)
+        json.dumps([job.schema, parameters, job.template_args], allow_nan=False)
     except (TypeError, RecursionError):
         raise ValueError("a schema that is not JSON") from None
 
 
-def _in_range(sampling: Sampling) -> bool:
+def _in_range(sampling: SamplingParams) -> bool:
     return (
         0 <= sampling.temperature <= MAX_TEMPERATURE
         and 0 <= sampling.top_p <= 1
@@ -302,33 +293,19 @@ def _in_range(sampling: Sampling) -> bool:
         and sampling.top_k >= 0
         and abs(sampling.frequency_penalty) <= MAX_PENALTY
         and abs(sampling.presence_penalty) <= MAX_PENALTY
+        and 0 < sampling.repeat_penalty <= MAX_REPEAT_PENALTY
+        and -1 <= sampling.repeat_last_n < 2**31
         and len(sampling.logit_bias) <= MAX_BIASES
         and all(abs(bias) <= MAX_BIAS for _, bias in sampling.logit_bias)
     )
 
 
-def _valid_token(token: WireToken) -> bool:
-    logprobs = [token.logprob or 0, *(logprob for _, logprob in token.top)]
-    return (
-        0 <= token.id < 2**31
-        and len(token.top) <= MAX_TOP_LOGPROBS
-        and all(map(math.isfinite, logprobs))
-    )
-
-
-def _check_answer(answer: Done) -> None:
+def _check_answer(answer: WireAnswer) -> None:
     """Its figures reach this node's responses and metrics."""
     _require(not (answer.content or answer.calls or answer.tokens), "text outside the deltas")
-    labels = (answer.family, answer.policy_hash, answer.node)
-    _require(all(re.fullmatch(r"[ -~]{0,128}", label) for label in labels), "a bad label")
     _require(all(len(each.detail) <= MAX_TEXT for each in answer.verdicts.values()), "long detail")
-    amounts: list[float] = [answer.prompt_tokens, answer.cached_tokens, answer.repairs]
-    amounts += answer.prediction
-    amounts += [*astuple(answer.timings), *(each.ms for each in answer.verdicts.values())]
+    amounts = [*astuple(answer.timings), *(each.ms for each in answer.verdicts.values())]
     for account in filter(None, (answer.account, answer.shadow)):
-        _require(len(account.by_position) <= 64, "too many positions")
-        amounts += [account.tokens, account.passes, abs(account.priced_ms), abs(account.plain_ms)]
-        amounts += [account.shared, *(count for pair in account.by_position for count in pair)]
         for stats in account.by_drafter.values():
             amounts += [stats.proposed, stats.scheduled, stats.accepted, abs(stats.saved_ms)]
     _require(all(0 <= amount < 2**32 for amount in amounts), "a figure out of range")

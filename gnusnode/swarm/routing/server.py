@@ -7,22 +7,23 @@ from dataclasses import replace
 import trio
 
 from gnusnode.chat.job import Delta, Job
-from gnusnode.chat.roles import role_of
 from gnusnode.errors import BadRequest, Busy, RequestError
 from gnusnode.limits import HOUR_S, SlidingWindow
 from gnusnode.swarm.protocol.network import Stream, Unreachable
-from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.swarm.protocol.wire import BadPeer
-from gnusnode.swarm.routing.messages import KEEP_ALIVE_S, MAX_TEXT, Ask, Refusal, Reply, WireDelta
-from gnusnode.swarm.routing.ranking import characters
-from gnusnode.swarm.routing.targets import RouteTargets
-from gnusnode.swarm.routing.translation import (
+from gnusnode.swarm.routing.messages import (
+    KEEP_ALIVE_S,
+    MAX_TEXT,
+    Refusal,
+    RouteReply,
+    RouteRequest,
     Unsupported,
-    answered_as_released,
-    from_ask,
+    WireDelta,
+    from_request,
     to_delta,
     to_done,
 )
+from gnusnode.swarm.routing.targets import RouteTargets, characters
 from gnusnode.swarm.settings import SwarmSettings
 from gnusnode.wakeup import Wakeup
 
@@ -37,7 +38,7 @@ class ReplyBatcher:
         self._stream = stream
         self._interval_s = interval_s
         self._deltas: list[WireDelta] = []
-        self._last: Reply | None = None
+        self._last: RouteReply | None = None
         self._wakeup, self._ended = Wakeup(), trio.Event()
 
     def put(self, *deltas: Delta) -> None:
@@ -45,7 +46,7 @@ class ReplyBatcher:
         self._deltas += map(to_delta, deltas)
         self._wakeup.set()
 
-    def end(self, last: Reply) -> None:
+    def end(self, last: RouteReply) -> None:
         self._last = last
         self._wakeup.set()
         self._ended.set()
@@ -56,7 +57,7 @@ class ReplyBatcher:
             await self._wakeup.wait(KEEP_ALIVE_S)
             deltas, last = tuple(self._deltas), self._last
             self._deltas = []
-            await self._stream.send(replace(last or Reply(), deltas=deltas))
+            await self._stream.send(replace(last or RouteReply(), deltas=deltas))
             if last is not None:
                 return
             with trio.move_on_after(self._interval_s if deltas else 0):
@@ -72,20 +73,18 @@ class RouteServer:
         self._quota = SlidingWindow(settings.quota_tokens, HOUR_S)
         self._running = 0
 
-    async def serve(self, stream: Stream, *, first_version: bool = False) -> None:
+    async def serve(self, stream: Stream) -> None:
         if not self._opted_in or not stream.member.tenants:
-            await stream.send(Reply(refusal=Refusal("unable", "It does not serve this node.")))
+            await stream.send(RouteReply(refusal=Refusal("unable", "It does not serve this node.")))
             return
-        request = await stream.receive(Ask)
+        request = await stream.receive(RouteRequest)
         try:
-            job = from_ask(request)
-            if first_version:
-                job = self._for_released(job, stream.member.profile)
+            job = from_request(request)
             refusal = self._refusal(job, request.fingerprint, stream.member.tenants)
         except Unsupported as error:
             refusal = _refusal_for(error)
         if refusal:
-            await stream.send(Reply(refusal=refusal))
+            await stream.send(RouteReply(refusal=refusal))
             return
         replies = ReplyBatcher(stream, STREAMED_S if job.stream else UNSTREAMED_S)
         self._running += 1
@@ -98,15 +97,6 @@ class RouteServer:
                 nursery.cancel_scope.cancel()
         finally:
             self._running -= 1
-
-    def _for_released(self, job: Job, requester: Profile) -> Job:
-        """A 0.1.0 node that can answer a job itself spot-checks it, and expects its own tokens."""
-        same_model = requester.fingerprint == self._targets.profile().fingerprint
-        if not (same_model and role_of(job) in requester.roles):
-            return job
-        if not answered_as_released(job, self._targets.model_thinks):
-            raise Unsupported("Its release treats tools, schemas and thoughts differently.")
-        return replace(job, options=replace(job.options, specialist=False))
 
     def _refusal(self, job: Job, fingerprint: str, proved: frozenset[str]) -> Refusal | None:
         profile = self._targets.profile()
@@ -132,9 +122,9 @@ class RouteServer:
                     charged += self._charge(len(event.tokens))
                     replies.put(event)
             self._charge((event.prompt_tokens + len(event.tokens)) * (1 + event.repairs) - charged)
-            replies.end(Reply(done=to_done(event)))
+            replies.end(RouteReply(done=to_done(event)))
         except RequestError as error:
-            replies.end(Reply(refusal=_refusal_for(error)))
+            replies.end(RouteReply(refusal=_refusal_for(error)))
 
     def _charge(self, tokens: int) -> int:
         self._quota.spend(tokens, trio.current_time())
@@ -143,7 +133,7 @@ class RouteServer:
 
 async def _watch_for_hang_up(stream: Stream, work: trio.CancelScope) -> None:
     with suppress(Unreachable, BadPeer):
-        await stream.receive(Reply, timeout_s=math.inf)
+        await stream.receive(RouteReply, timeout_s=math.inf)
     work.cancel()
 
 

@@ -99,7 +99,6 @@ class Fleet:
         verify=None,
         profile=None,
         specialists=None,
-        thinks=False,
         **given,
     ):
         """A node that routes to the swarm and serves it, once it knows all the others."""
@@ -125,7 +124,6 @@ class Fleet:
             lambda: own,
             chat.verifier_runner,
             chat.pin,
-            model_thinks=thinks,
         )
         await self.hosts.run(swarm)
         for run in chat.run, router.run:

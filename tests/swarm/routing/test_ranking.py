@@ -2,8 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from gnusnode.swarm.routing.loads import Load
-from gnusnode.swarm.routing.ranking import RouteCandidate, rank
+from gnusnode.swarm.routing.targets import Load, RouteCandidate, rank
 from tests.support.chat import job_for
 from tests.swarm.routing.fleets import PROFILE
 

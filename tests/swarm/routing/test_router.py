@@ -2,17 +2,16 @@ from dataclasses import replace
 
 import pytest
 import trio
+from msgspec import structs
 
 from gnusnode.chat.job import Answer
 from gnusnode.engine.request import SamplingParams
 from gnusnode.errors import BadRequest, Busy, Unavailable, VerificationFailed
 from gnusnode.home import Home
-from gnusnode.model.messages import Tool
 from gnusnode.specialists.settings import SpecialistSettings
 from gnusnode.specialists.store import SpecialistStore
 from gnusnode.swarm.routing import client, spot_checks
-from gnusnode.swarm.routing.messages import ROUTE, Refusal, Reply
-from gnusnode.swarm.routing.translation import to_ask
+from gnusnode.swarm.routing.messages import ROUTE, Refusal, RouteReply, to_request
 from gnusnode.tenants import Tenant
 from tests.chat.test_service import NOT_IN_ETC, choosing, deletion
 from tests.support.chat import answer_of, events_of, job_for
@@ -89,7 +88,7 @@ async def test_text_goes_only_where_the_tenants_key_is_proved_both_ways(fleet):
     with pytest.raises(Unavailable, match="holds the key of the tenant default"):
         await answer_of(home, STORY)
     async with home.swarm.network.open(stranger.id, ROUTE) as stream:
-        assert (await stream.receive(Reply)).refusal.cause == "unable"
+        assert (await stream.receive(RouteReply)).refusal.cause == "unable"
     assert not stranger.local.jobs
 
 
@@ -97,20 +96,20 @@ async def test_the_key_of_one_tenant_gets_no_answer_for_another(fleet):
     tenants = STRANGERS | {"clinic": Tenant("clinic", "keyed", bytes(32))}
     home, peer = await fleet.add(tenants=STRANGERS), await fleet.add(tenants=tenants)
     async with home.swarm.network.open(peer.id, ROUTE) as stream:
-        await stream.send(to_ask(replace(STORY, tenant="clinic"), PROFILE.fingerprint))
-        assert "no proof" in (await stream.receive(Reply)).refusal.message
+        await stream.send(to_request(replace(STORY, tenant="clinic"), PROFILE.fingerprint))
+        assert "no proof" in (await stream.receive(RouteReply)).refusal.message
     assert not peer.local.jobs
 
 
 async def test_a_later_releases_names_cost_it_no_reputation(fleet):
     home, peer = await fleet.add(model=False), await fleet.add()
-    ask, at_first = to_ask(STORY, PROFILE.fingerprint), peer.swarm.network.standing(home.id)
+    ask, at_first = to_request(STORY, PROFILE.fingerprint), peer.swarm.network.standing(home.id)
 
     async def last_reply(**options):
-        job = replace(ask.job, options=replace(ask.job.options, **options))
+        job = structs.replace(ask.job, options=structs.replace(ask.job.options, **options))
         async with home.swarm.network.open(peer.id, ROUTE) as stream:
             await stream.send(replace(ask, job=job))
-            while not ((reply := await stream.receive(Reply)).done or reply.refusal):
+            while not ((reply := await stream.receive(RouteReply)).done or reply.refusal):
                 pass
         return reply
 
@@ -118,24 +117,6 @@ async def test_a_later_releases_names_cost_it_no_reputation(fleet):
     assert (await last_reply(drafters=("oracle",))).done.finish_reason == "length"
     assert peer.swarm.network.standing(home.id) == at_first
     assert client.PeerRefused(Refusal("asleep", "")).cause == "unable"
-
-
-async def test_the_first_version_is_refused_a_job_whose_spot_check_would_fail(fleet):
-    """Release 0.1.0 prompts tools differently, and checks any answer that it could have given."""
-    able, front, peer = await fleet.add(), await fleet.add(model=False), await fleet.add()
-
-    async def first_reply(requester, job, peer=peer):
-        async with requester.swarm.network.open(peer.id, ROUTE) as stream:
-            await stream.send(to_ask(job, PROFILE.fingerprint, first_version=True))
-            return await stream.receive(Reply)
-
-    with_tools = replace(STORY, tools=(Tool("ping", "Send a ping.", {}),))
-    assert (await first_reply(able, with_tools)).refusal.cause == "unable"
-    assert (await first_reply(front, with_tools)).refusal is None
-    assert (await first_reply(able, STORY)).refusal is None
-    assert (await first_reply(able, STORY, await fleet.add(thinks=True))).refusal.cause == "unable"
-    await until(lambda: len(peer.local.jobs) == 2)
-    assert [job.options.specialist for job in peer.local.jobs] == [None, False]
 
 
 async def test_a_job_that_the_protocol_cannot_carry_is_answered_at_home_or_refused(fleet):

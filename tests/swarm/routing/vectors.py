@@ -5,14 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import msgspec
+from msgspec import structs
 
 from gnusnode.chat.job import Answer, CallDelta, Delta, Job, Verdict
 from gnusnode.engine.request import SamplingParams, Timings, Token
 from gnusnode.model.messages import Message, Tool
 from gnusnode.policy.outcome import DrafterStats, SpeculationStats
 from gnusnode.swarm.protocol.wire import encode
-from gnusnode.swarm.routing.messages import Refusal, Reply, Sampling, WireTimings
-from gnusnode.swarm.routing.translation import to_ask, to_delta, to_done
+from gnusnode.swarm.routing.messages import Refusal, RouteReply, to_delta, to_done, to_request
 
 FILE = Path(__file__).parents[3] / "protocols" / "vectors" / "routing.json"
 
@@ -46,34 +46,35 @@ DONE = Answer(
 )
 TOKEN = Token(17, b"{}", "schema_rule", -0.25, ((b"{}", -0.25),))
 DELTA = Delta("", (CallDelta(0, "{}", "call_1", "ping"),), (TOKEN,))
-ASK = to_ask(JOB, "ab" * 32)
+ASK = to_request(JOB, "ab" * 32)
 
 VALID = {
     "ask": ASK,
-    "keep-alive": Reply(),
-    "delta": Reply((to_delta(DELTA),)),
-    "done": Reply(done=to_done(DONE)),
-    "refusal": Reply(refusal=Refusal("quota", "It has spent its quota for this hour.")),
+    "keep-alive": RouteReply(),
+    "delta": RouteReply((to_delta(DELTA),)),
+    "done": RouteReply(done=to_done(DONE)),
+    "refusal": RouteReply(refusal=Refusal("quota", "It has spent its quota for this hour.")),
 }
 
 
 def _asking(**changes):
-    return "Ask", {"job": replace(ASK.job, **changes), "fingerprint": ASK.fingerprint}
+    return "Ask", {"job": structs.replace(ASK.job, **changes), "fingerprint": ASK.fingerprint}
 
 
 INVALID = {
     "both messages and a prompt": _asking(prompt="Ping"),
     "a named tool that is not offered": _asking(tool_choice="named", named_tool="pong"),
-    "a temperature that is not a number": _asking(sampling=Sampling(float("nan"))),
+    "a temperature that is not a number": _asking(sampling=SamplingParams(float("nan"))),
+    "a repeat penalty of 0": _asking(sampling=SamplingParams(repeat_penalty=0)),
     "a schema that is not JSON": _asking(schema={"const": b"bytes"}),
     "no tokens allowed": _asking(max_tokens=0),
     "both done and refused": ("Reply", {"done": to_done(DONE), "refusal": Refusal("busy", "")}),
-    "a negative token": ("Reply", {"deltas": [to_delta(Delta("", (), (replace(TOKEN, id=-1),)))]}),
-    "text outside the deltas": ("Reply", {"done": replace(to_done(DONE), content="Pong")}),
-    "a negative count": ("Reply", {"done": replace(to_done(DONE), prompt_tokens=-1)}),
+    "a negative token": ("Reply", {"deltas": [Delta("", (), (replace(TOKEN, id=-1),))]}),
+    "text outside the deltas": ("Reply", {"done": structs.replace(to_done(DONE), content="Pong")}),
+    "a negative count": ("Reply", {"done": structs.replace(to_done(DONE), prompt_tokens=-1)}),
     "an endless time": (
         "Reply",
-        {"done": replace(to_done(DONE), timings=WireTimings(0, 0, float("inf")))},
+        {"done": structs.replace(to_done(DONE), timings=Timings(0, 0, float("inf")))},
     ),
 }
 
@@ -82,7 +83,7 @@ def vectors():
     valid = [
         {
             "name": name,
-            "kind": type(frame).__name__,
+            "kind": "Reply" if isinstance(frame, RouteReply) else "Ask",
             "fields": json.loads(msgspec.json.encode(frame)),
             "hex": encode(frame).hex(),
         }
@@ -92,7 +93,7 @@ def vectors():
         {"name": name, "kind": kind, "hex": encode(frame).hex()}
         for name, (kind, frame) in INVALID.items()
     ]
-    return {"protocol": "/gnus/route/1", "valid": valid, "invalid": invalid}
+    return {"protocol": "/gnus/route/2", "valid": valid, "invalid": invalid}
 
 
 if __name__ == "__main__":
