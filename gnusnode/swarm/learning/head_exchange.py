@@ -17,12 +17,13 @@ from gnusnode.drafters.heads.file_format import KINDS
 from gnusnode.drafters.heads.store import HeadKey, HeadStore
 from gnusnode.errors import GnusError, ModelError, StorageError, Unavailable
 from gnusnode.limits import DAY_S, SlidingWindow
-from gnusnode.swarm.files.chunked_file import CHUNK_BYTES, ChunkedFile, FileId, identify_file
-from gnusnode.swarm.files.exchange import FILES, FileExchange, Open
+from gnusnode.swarm.files.chunked_file import ChunkedFile, FileId, identify_file
+from gnusnode.swarm.files.exchange import FileExchange, Open
 from gnusnode.swarm.learning.head_offers import (
     HEADS,
     MAX_OFFER_BYTES,
     NOTICES,
+    SEALED_AS,
     HeadNotice,
     Offer,
     OfferListing,
@@ -30,7 +31,6 @@ from gnusnode.swarm.learning.head_offers import (
     OfferStore,
     SealedListing,
     offer_domain,
-    sealing,
 )
 from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.protocol import wire
@@ -152,19 +152,10 @@ class HeadExchange:
     async def _serve(self, stream: Stream) -> None:
         ask, keys = await stream.receive(OffersRequest), self._network.keys
         tenant = keys.tenant_tagged(ask.tenant)
-        if tenant is None or tenant not in stream.member.tenants:
+        if tenant is None or tenant not in stream.member.tenants or ask.hash:
             return
-        if ask.hash is None:
-            listing = wire.encode(OfferListing(tuple(self.offer_store.offers(tenant).values())))
-            await stream.send(SealedListing(keys.seal(tenant, listing, sealing(None))))
-            return
-        # Release 0.1.0 has no `files/1`, and takes the same chunks in one run.
-        if file := await self._find(Open(ask.hash), tenant, stream.member.peer_id):
-            for chunk in range(file.id.chunks):
-                if (data := await trio.to_thread.run_sync(file.read, chunk)) is None:
-                    return
-                context = sealing(ask.hash, chunk * CHUNK_BYTES)
-                await stream.send(SealedListing(keys.seal(tenant, data, context)))
+        listing = wire.encode(OfferListing(tuple(self.offer_store.offers(tenant).values())))
+        await stream.send(SealedListing(keys.seal(tenant, listing, SEALED_AS)))
 
     async def _find(self, opened: Open, tenant: str | None, peer: str) -> ChunkedFile | None:
         head_key = tenant and self.offer_store.offered(tenant, opened.hash)
@@ -185,7 +176,7 @@ class HeadExchange:
             if tenant not in stream.member.tenants:
                 return
             await stream.send(OffersRequest(keys.tag(tenant)))
-            plain = keys.unseal(tenant, (await stream.receive(SealedListing)).data, sealing(None))
+            plain = keys.unseal(tenant, (await stream.receive(SealedListing)).data, SEALED_AS)
             for envelope in wire.decode(plain, OfferListing, HEADS.max_bytes).offers:
                 offer = wire.verify(
                     envelope, offer_domain(keys.tag(tenant)), Offer, MAX_OFFER_BYTES
@@ -194,7 +185,7 @@ class HeadExchange:
 
     def _add_pending(self, tenant: str, offer: Offer, envelope: Envelope, source: str) -> None:
         head_key, key = offer.head_key(tenant), (tenant, offer.hash)
-        if not head_key or offer.model != self._heads.model.fingerprint.hex():
+        if not (head_key and offer.index) or offer.model != self._heads.model.fingerprint.hex():
             return
         pending = self._pending.setdefault(key, PendingOffer(head_key, offer, envelope))
         if len(pending.sources) < MAX_SOURCES:
@@ -230,14 +221,10 @@ class HeadExchange:
                     self.offer_store.mark_evaluated(head_key.tenant, offer.hash)
 
     async def _fetch(self, pending: PendingOffer) -> bytes:
-        """It uses up the sources that it tries."""
-        offer, members = pending.offer, self._network.members()
-        sources = pending.sources & {
-            each.peer_id for each in members if FILES.name in each.protocols
-        }
-        if not (offer.index and sources):
-            return await self._fetch_in_one_run(pending, pending.sources.pop())
-        pending.sources -= sources
+        """It uses up the offer's sources."""
+        offer, sources = pending.offer, set(pending.sources)
+        assert offer.index
+        pending.sources.clear()
         folder = self._heads.home.path / "incoming-head"
         file = ChunkedFile(folder / "head", FileId(offer.hash, offer.size, offer.index))
         try:
@@ -254,19 +241,6 @@ class HeadExchange:
             raise Unreachable("its chunks are not the head")
         return data
 
-    async def _fetch_in_one_run(self, pending: PendingOffer, peer: str) -> bytes:
-        """Where the author or the source is of release 0.1.0."""
-        keys, tenant, offer = self._network.keys, pending.head_key.tenant, pending.offer
-        data = bytearray()
-        async with self._network.open(peer, HEADS) as stream:
-            await stream.send(OffersRequest(keys.tag(tenant), offer.hash))
-            for at in range(0, offer.size, CHUNK_BYTES):
-                sealed = await stream.receive(SealedListing)
-                data += keys.unseal(tenant, sealed.data, sealing(offer.hash, at))
-            if hashlib.sha256(data).hexdigest() != offer.hash:
-                raise BadPeer("a head that does not match its hash")
-        return bytes(data)
-
     async def _take(self, pending: PendingOffer, data: bytes) -> bool:
         """Adopt a fetched head, or decline it. Returns whether it still awaits its evaluation."""
         head_key, offer, author = pending.head_key, pending.offer, pending.envelope.signer
@@ -278,6 +252,8 @@ class HeadExchange:
             log.warning("head refused", hash=offer.hash[:12], author=author, cause=str(error))
             self._network.penalize(author, "an unusable head", 2)
             return False
+        # First, or a crash could leave a head that looks like this node's own, and is never tried.
+        self.offer_store.add(head_key.tenant, pending.envelope)
         on_trial = not self._evaluator.can_judge(head_key)
         try:
             if not on_trial:
@@ -290,11 +266,10 @@ class HeadExchange:
         except (ModelError, StorageError) as error:
             log.warning("cannot adopt a head", hash=offer.hash[:12], cause=str(error))
             return False
-        if self._heads.held.get(head_key) and self._heads.held[head_key].hash == offer.hash:
-            self.offer_store.add(head_key.tenant, pending.envelope)
-            if random.random() * self._network.size < ECHOES:
-                tag = self._network.keys.tag(head_key.tenant)
-                await self._network.publish(NOTICES, HeadNotice(tag, offer.hash))
+        adopted = self.offer_store.offered(head_key.tenant, offer.hash)
+        if adopted and random.random() * self._network.size < ECHOES:
+            tag = self._network.keys.tag(head_key.tenant)
+            await self._network.publish(NOTICES, HeadNotice(tag, offer.hash))
         return on_trial
 
     def _on_trial(self) -> dict[HeadKey, Envelope]:

@@ -19,6 +19,7 @@ from gnusnode.swarm.protocol.wire import Envelope, Name, Tag
 MAX_OFFER_BYTES = 512
 MAX_OFFERS = 32  # in a listing
 MAX_JUDGED = 256
+SEALED_AS = b"heads/1 listing"  # the associated data
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,9 @@ class Offer:
     model: Digest
     drafter: Name
     role: Name | None
-    index: Digest | None = None  # of its `FileId`. Release 0.1.0 gives none
+    index: Digest | None = (
+        None  # of its `FileId`. A stored offer may lack it, and cannot be fetched
+    )
 
     def head_key(self, tenant: str) -> HeadKey | None:
         """None for a drafter or a role that only a later release knows."""
@@ -51,12 +54,12 @@ class HeadNotice:
 @dataclass(frozen=True)
 class OffersRequest:
     tenant: Tag
-    hash: Digest | None = None  # None asks for the listing
+    hash: Digest | None = None  # a request for the head itself, which is declined
 
 
 @dataclass(frozen=True)
 class SealedListing:
-    data: bytes  # a listing, or one part of a head
+    data: bytes
 
 
 @dataclass(frozen=True)
@@ -71,11 +74,6 @@ HEADS = StreamProtocol("heads/1", CHUNK_BYTES + SEAL_OVERHEAD + 64, timeout_s=30
 def offer_domain(tag: bytes) -> str:
     """An offer is good for one tenant only."""
     return f"heads/1 offer {tag.hex()}"
-
-
-def sealing(hash: str | None, offset: int = 0) -> bytes:
-    """The associated data of a sealed frame."""
-    return f"heads/1 {hash} {offset}".encode() if hash else b"heads/1 listing"
 
 
 @dataclass
@@ -120,8 +118,10 @@ class OfferStore:
         return (tenant, hash) in self._state.judged or hash in self._held(tenant)
 
     def add(self, tenant: str, envelope: Envelope) -> None:
+        """It may come before its head, and counts once that is held."""
         hash = wire.decode(envelope.body, Offer, MAX_OFFER_BYTES).hash
-        self._state.offers[tenant] = self.offers(tenant) | {hash: envelope}
+        latest = dict(list(self._state.offers.get(tenant, {}).items())[-MAX_OFFERS:])
+        self._state.offers[tenant] = latest | self.offers(tenant) | {hash: envelope}
         self._record.write(msgspec.to_builtins(self._state))
 
     def mark_evaluated(self, tenant: str, hash: str) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest.mock import Mock
@@ -25,7 +26,6 @@ from gnusnode.swarm.learning.head_offers import (
     OfferStore,
     SealedListing,
     offer_domain,
-    sealing,
 )
 from gnusnode.swarm.protocol import wire
 from gnusnode.swarm.protocol.keys import Keys
@@ -37,6 +37,7 @@ from tests.support.hosts import gossips, hosts_in, peer_id, until
 from tests.support.trained_heads import heads_in, trained_heads
 
 MTP = HeadKey("default", "frozen_micro_mtp", None)
+DIFFUSION = MTP._replace(drafter="micro_diffusion")
 VECTORS = Path(__file__).parents[3] / "protocols" / "vectors" / "heads.json"
 
 
@@ -49,6 +50,11 @@ class Peer:
 
     def has_judged(self, data):
         return self.exchange.offer_store.knows("default", hashlib.sha256(data).hexdigest())
+
+    async def ask(self, other, request):
+        async with self.swarm.network.open(peer_id(other.swarm), HEADS) as stream:
+            await stream.send(request)
+            return await stream.receive(SealedListing)
 
     def holds(self, data):
         return MTP in self.heads.held and self.heads.path(MTP).read_bytes() == data
@@ -72,8 +78,7 @@ class Fleet:
 
         swarm = self.hosts.build(name, *(p.swarm for p in bootstrap), profile=profile, **options)
         adoption = PeerHeadEvaluator(heads, recent_answers, self.states)
-        # A released node has no `files/1`.
-        files = FileExchange(Mock() if name.startswith("released") else swarm.network)
+        files = FileExchange(swarm.network)
         exchange = HeadExchange(
             swarm.network, files, heads, adoption, lambda _: name not in self.forgot
         )
@@ -83,6 +88,17 @@ class Fleet:
             self.serve_traffic(peer)
         if bootstrap:
             await until(lambda: gossips(swarm) and gossips(bootstrap[0].swarm))
+        return peer
+
+    async def start_waiting(self, name, author, own):
+        """A peer with a head of its own and no answers, that has seen the author's offer.
+
+        The author's second head shows that: it is listed last, and is taken at once, on trial.
+        """
+        await author.exchange.publish(MTP)
+        await author.exchange.publish(DIFFUSION)
+        peer = await self.start(name, author, files=[own], traffic=False)
+        await until(lambda: DIFFUSION in peer.heads.held)
         return peer
 
     def serve_traffic(self, peer):
@@ -126,24 +142,48 @@ async def test_a_head_on_trial_displaces_none_and_goes_if_it_fails(model, good, 
     async with hosts_in(tmp_path) as hosts:
         fleet = Fleet(hosts, model)
         useless = fleet.trained.useless()
-        author = await fleet.start("author", files=[useless])
+        author = await fleet.start(
+            "author", files=[useless, fleet.trained.files["micro_diffusion"]]
+        )
         fresh = await fleet.start("fresh", author, traffic=False)
-        owner = await fleet.start("owner", author, files=[good], traffic=False)
-        await author.exchange.publish(MTP)
-        await until(lambda: fresh.holds(useless) and owner.exchange._pending)
+        owner = await fleet.start_waiting("owner", author, good)
+        await until(lambda: fresh.holds(useless))
         fleet.serve_traffic(fresh)
-        await until(lambda: not fresh.heads.loaded and fresh.has_judged(useless))
+        await until(lambda: MTP not in fresh.heads.held and fresh.has_judged(useless))
         assert not fresh.heads.path(MTP).exists()
         assert owner.holds(good) and author.holds(useless)
 
 
-async def test_a_head_comes_from_a_peer_without_the_file_protocol(model, good, tmp_path):
+async def test_a_head_is_still_on_trial_after_a_crash_as_it_was_installed(model, good, tmp_path):
     async with hosts_in(tmp_path) as hosts:
         fleet = Fleet(hosts, model)
-        author = await fleet.start("released", files=[good])
-        taker = await fleet.start("taker", author)
+        author = await fleet.start("author", files=[good])
+        taker = await fleet.start("taker", author, traffic=False)
+        install = taker.heads.install
+
+        def install_and_copy_the_home(*head, **options):
+            install(*head, **options)
+            shutil.copytree(tmp_path / "taker", tmp_path / "copying")
+            (tmp_path / "copying").rename(tmp_path / "crashed")
+
+        taker.heads.install = install_and_copy_the_home
         await author.exchange.publish(MTP)
-        await until(lambda: taker.holds(good))
+        await until((tmp_path / "crashed").exists)
+    heads = heads_in(tmp_path / "crashed", model)
+    [(head_key, envelope)] = OfferStore(heads.home, heads).unevaluated()
+    assert (head_key, envelope.signer) == (MTP, peer_id(author.swarm))
+
+
+async def test_a_request_for_a_head_itself_is_declined_at_no_cost(model, good, tmp_path):
+    async with hosts_in(tmp_path) as hosts:
+        fleet = Fleet(hosts, model)
+        author = await fleet.start("author", files=[good])
+        asker, network = await fleet.start("asker", author), author.swarm.network
+        tag, standing = network.keys.tag("default"), network.standing(peer_id(asker.swarm))
+        assert await asker.ask(author, OffersRequest(tag))
+        with pytest.raises(Unreachable):
+            await asker.ask(author, OffersRequest(tag, author.heads.held[MTP].hash))
+        assert network.standing(peer_id(asker.swarm)) == standing
 
 
 async def test_a_head_that_loses_here_is_declined_and_a_broken_one_costs_its_author(
@@ -154,18 +194,9 @@ async def test_a_head_that_loses_here_is_declined_and_a_broken_one_costs_its_aut
         useless = fleet.trained.useless()
         author = await fleet.start("author", files=[useless])
         judge = await fleet.start("judge", author)
-        network, verdicts = judge.swarm.network, []
-        consider = judge.exchange._evaluator.consider
-
-        async def watched(*case):
-            verdicts.append(await consider(*case))
-            return verdicts[-1]
-
-        judge.exchange._evaluator.consider = watched
+        network = judge.swarm.network
         await author.exchange.publish(MTP)
-        await until(lambda: verdicts)
-        assert judge.has_judged(useless)
-        assert not verdicts[0].adopted
+        await until(lambda: judge.has_judged(useless))
         assert not judge.heads.loaded
 
         standing = network.standing(peer_id(author.swarm))
@@ -203,23 +234,18 @@ async def test_a_member_without_the_tenants_key_gets_nothing(model, good, tmp_pa
         outsider = await fleet.start("outsider", author, tenants=tenants(b"b" * 32))
         await author.exchange.publish(MTP)
         tag = author.swarm.network.keys.tag("default")  # any member can read it from the notice
-        for hash in None, author.heads.held[MTP].hash:
-            with pytest.raises(Unreachable):
-                async with outsider.swarm.network.open(peer_id(author.swarm), HEADS) as stream:
-                    await stream.send(OffersRequest(tag, hash))
-                    await stream.receive(SealedListing)
+        with pytest.raises(Unreachable):
+            await outsider.ask(author, OffersRequest(tag))
 
 
 async def test_peers_do_not_refill_a_tenant_that_was_forgotten(model, good, tmp_path):
     async with hosts_in(tmp_path) as hosts:
         fleet = Fleet(hosts, model)
-        author = await fleet.start("author", files=[good])
-        peer = await fleet.start("peer", author, files=[fleet.trained.useless()], traffic=False)
-        await author.exchange.publish(MTP)
-        await until(lambda: peer.exchange._pending)
+        author = await fleet.start("author", files=[good, fleet.trained.files["micro_diffusion"]])
+        peer = await fleet.start_waiting("peer", author, fleet.trained.useless())
         fleet.forgot.add("peer")
         fleet.serve_traffic(peer)
-        await until(lambda: not peer.exchange._pending)
+        await until(lambda: not peer.exchange.offer_store.unevaluated())  # offers come first
         assert not peer.has_judged(good)
 
 
@@ -261,9 +287,6 @@ def test_the_published_vectors_hold():
     assert wire.encode(HeadNotice(tag, offer.hash)).hex() == vectors["notice"]
     assert len(vectors["notice"]) // 2 <= NOTICES.max_bytes
     assert wire.encode(OffersRequest(tag)).hex() == vectors["ask_for_listing"]
-    assert wire.encode(OffersRequest(tag, offer.hash)).hex() == vectors["ask_for_head"]
-    part = keys.unseal("default", bytes.fromhex(vectors["sealed_part"]), sealing(offer.hash, 0))
-    assert part.hex() == vectors["part"]
     for rejected in vectors["rejected_offers"].values():
         with pytest.raises(wire.BadPeer):
             wire.decode(bytes.fromhex(rejected), Offer, 512)
