@@ -303,7 +303,7 @@ def its_specialist_stages_revocation_and_corrections_are_kept(today, node, befor
 @check
 def the_revoked_device_stays_out(node, stolen):
     with stolen:
-        eventually(lambda: stolen.status()["swarm"]["state"] == "revoked")
+        eventually(lambda: "has revoked this node" in str(stolen.status()["swarm"]["unreachable"]))
         assert node.status()["peers"] == []
 
 
@@ -318,8 +318,12 @@ def its_last_change_is_rolled_back(today, node):
 def check_peer(release, today, home):
     """A device that has not been upgraded joins one that has."""
     shared = {"vtg.share_after": 1, "swarm.serve_others": "true", "log.level": "debug"}
-    mine = {"node.name": "till", "verify.roles": "primary_draft,synthesizer"}
-    theirs = {"node.name": "kiosk", "verify.roles": "primary_draft,code", "node.labels": "north"}
+    mine = {"node.name": "till", "verify.roles": "primary_draft,formatter,synthesizer"}
+    theirs = {
+        "node.name": "kiosk",
+        "verify.roles": "primary_draft,formatter,code",
+        "node.labels": "north",
+    }
     theirs["tenants.default.keep_feedback"] = "true"
     with (
         today.daemon(home, shared | mine) as new,
