@@ -15,17 +15,8 @@ from gnusnode.cli.terminal import count, escape_controls
 from gnusnode.config import check_fleet_settings
 from gnusnode.constants import MB
 from gnusnode.errors import ModelError, SettingError
-from gnusnode.fleet.manifest import changes
-from gnusnode.fleet.manifest.document import (
-    MAX_VALUE,
-    MODEL,
-    Entry,
-    Manifest,
-    ModelFile,
-    SpecialistFile,
-    Stage,
-    specialist_key,
-)
+from gnusnode.fleet.manifest import document
+from gnusnode.fleet.manifest.document import MAX_VALUE, MODEL, Entry, Manifest, Stage
 from gnusnode.fleet.settings import NodeSettings
 from gnusnode.model.loading import load_model
 from gnusnode.model.settings import AUTO, ModelSettings
@@ -78,7 +69,7 @@ class ManifestEditor:
         model.runtime.close()
         # Devices store it under this name.
         shown = re.sub(r"[^A-Za-z0-9 .:+@_-]", "-", model.name)[-128:].lstrip(" .:+@_-") or "model"
-        file = ModelFile(shown, self._operator.upload(model.path))
+        file = document.ModelFile(shown, self._operator.upload(model.path))
         self._amend([Entry(MODEL, self._stage(serving=True), model=file)], f"model {shown}")
         for each in (entry.specialist for entry in self._operator.entries):
             if each and each.model != file.file.hash:
@@ -99,20 +90,20 @@ class ManifestEditor:
                     f"{card.name} was taught on another model than the manifest gives these "
                     "devices. Teach it again, or run `gnusnode fleet model` first."
                 )
-            file = SpecialistFile(
+            file = document.SpecialistFile(
                 card.name, self._operator.upload(path), tag, card.version, card.model
             )
-        entry = Entry(specialist_key(tag, card.name), stage, specialist=file)
+        entry = Entry(document.specialist_key(tag, card.name), stage, specialist=file)
         self._amend([entry], f"publish {card.name} v{card.version}")
 
     def withdraw(self, name: str, tenant: str) -> None:
-        key = specialist_key(self._operator.tag(tenant), name)
+        key = document.specialist_key(self._operator.tag(tenant), name)
         if not any(each.key == key for each in self._operator.entries):
             raise SettingError(f"The manifest has no specialist {name!r} of the tenant {tenant}.")
         self._amend([Entry(key, self._stage(serving=True))], f"remove {name}")
 
     def roll_back(self) -> None:
-        self._submit(changes.roll_back(self._operator.heads, int(time.time())))
+        self._submit(document.roll_back(self._operator.heads, int(time.time())))
 
     def _specialist_file(self, specialist: str, tenant: str, scratch: Path) -> Path:
         home = self._operator.home
@@ -138,13 +129,13 @@ class ManifestEditor:
         if serving and others:
             self._counted = others
         counted = self._counted if self._operator.knows_most else ()
-        return changes.percent_stage(
+        return document.percent_stage(
             self._percent or 0, counted, self._operator.online & {*counted}
         )
 
     def _amend(self, edits: Sequence[Entry], summary: str) -> None:
         heads = self._operator.heads
-        manifest = changes.amend(heads, edits, summary, int(time.time()))
+        manifest = document.amend(heads, edits, summary, int(time.time()))
         if len(heads) == 1 and {*manifest.entries} == {*heads[0].entries} and not edits[0].stage:
             _say(f"Manifest {heads[0].number} says that already. Nothing has changed.")
             return

@@ -44,7 +44,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Ask:
+class RoutedOrder:
     order: Envelope
     onward: Annotated[tuple[Name, ...], Meta(max_length=MAX_HOPS)] = ()  # ends with the device
 
@@ -89,41 +89,43 @@ class ExampleExchange:
             for route in dict.fromkeys([route_to(device), (device,)]):
                 if len(route) <= MAX_HOPS and device not in answers:
                     with suppress(Unreachable, BadPeer):
-                        answers[device] = await self._fetch(tenant, Ask(envelope, route))
+                        answers[device] = await self._fetch(tenant, RoutedOrder(envelope, route))
 
         async with trio.open_nursery() as nursery:
             for envelope in orders:
                 nursery.start_soon(ask, envelope, self._open(envelope).device)
         return answers
 
-    async def _fetch(self, tenant: str, ask: Ask) -> Gathered:
-        nonce, pages = self._open(ask.order).nonce, list[Page]()
+    async def _fetch(self, tenant: str, routed: RoutedOrder) -> Gathered:
+        nonce, pages = self._open(routed.order).nonce, list[Page]()
 
         async def take(each: Envelope) -> None:
             pages.append(decode(each.body, Page, EXAMPLES.max_bytes))
 
-        await self._carry_out(ask, take)
+        await self._carry_out(routed, take)
         if not pages or pages[-1].more:
             raise Unreachable("its answer broke off")
         boxes = [self._network.keys.unseal(tenant, each.data, nonce) for each in pages if each.data]
         return Gathered(boxes, pages[-1].left_out / MB)
 
     async def _serve(self, stream: Stream) -> None:
-        ask = await stream.receive(Ask)
-        self._open(ask.order)
+        routed = await stream.receive(RoutedOrder)
+        self._open(routed.order)
         if not self._network.near_cap:
             with suppress(BadPeer):  # the next member's fault, which `open` has penalized
-                await self._carry_out(ask, stream.send)
+                await self._carry_out(routed, stream.send)
 
-    async def _carry_out(self, ask: Ask, deliver: Callable[[Envelope], Awaitable[None]]) -> None:
+    async def _carry_out(
+        self, routed: RoutedOrder, deliver: Callable[[Envelope], Awaitable[None]]
+    ) -> None:
         """Every member on the way checks the pages, so a bad one is its sender's fault."""
-        order = self._open(ask.order)
-        if not ask.onward:
-            for page in await self._answer(order, ask.order.key):
+        order = self._open(routed.order)
+        if not routed.onward:
+            for page in await self._answer(order, routed.order.key):
                 await deliver(page)
             return
-        async with self._network.open(ask.onward[0], EXAMPLES) as stream:
-            await stream.send(replace(ask, onward=ask.onward[1:]))
+        async with self._network.open(routed.onward[0], EXAMPLES) as stream:
+            await stream.send(replace(routed, onward=routed.onward[1:]))
             for number in range(MAX_PAGES):
                 page = await stream.receive(Envelope)
                 if (page.signer, page.sequence) != (order.device, number):

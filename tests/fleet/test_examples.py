@@ -8,9 +8,9 @@ from gnusnode.fleet.examples import (
     EXAMPLES,
     MAX_HOPS,
     PAGE_BYTES,
-    Ask,
     ExampleExchange,
     Order,
+    RoutedOrder,
     open_boxes,
 )
 from gnusnode.swarm.protocol.identity import Identity
@@ -65,5 +65,5 @@ async def test_examples_pass_a_hub_without_the_key_and_only_the_operator_reads_t
         for refused in used, order(Identity()):
             with pytest.raises(Unreachable):
                 async with hub.network.open(peer_id(till), EXAMPLES) as stream:
-                    await stream.send(Ask(refused))
+                    await stream.send(RoutedOrder(refused))
                     await stream.receive(Envelope)

@@ -9,7 +9,7 @@ import pytest
 
 from gnusnode.fleet import examples
 from gnusnode.fleet.manifest.document import position
-from gnusnode.fleet.manifest.ledger import MANIFEST, Ledger, Update
+from gnusnode.fleet.manifest.exchange import MANIFEST, Ledger, Update
 from gnusnode.swarm.files import exchange as files
 from gnusnode.swarm.files.chunked_file import identify
 from gnusnode.swarm.protocol.identity import public_key_of
@@ -66,7 +66,7 @@ def test_the_published_bad_manifests_are_rejected(why):
 
 def test_the_published_page_opens_with_the_tenants_key_and_the_operators():
     vector, domain = VECTORS["examples"], "/gnus/gnus/examples/1"
-    order = verify(read(vector["ask"], examples.Ask).order, domain, examples.Order, 256)
+    order = verify(read(vector["ask"], examples.RoutedOrder).order, domain, examples.Order, 256)
     envelope = read(vector["page"])
     page = verify(envelope, f"{domain} {order.nonce.hex()}", examples.Page, 10_000)
     box = KEYS.unseal("default", page.data, order.nonce)

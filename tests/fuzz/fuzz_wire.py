@@ -13,7 +13,8 @@ import atheris
 
 with atheris.instrument_imports(include=["gnusnode"]):
     from gnusnode.fleet import examples
-    from gnusnode.fleet.manifest import document, ledger
+    from gnusnode.fleet.manifest import document
+    from gnusnode.fleet.manifest import exchange as manifests
     from gnusnode.fleet.status import messages as status
     from gnusnode.swarm.files import exchange as files
     from gnusnode.swarm.learning import head_offers, policy_gossip
@@ -32,7 +33,7 @@ from tests.support.peer_messages import MESSAGES
 
 LIMIT = 1_000_000
 MODULES = status, handshake, head_offers, policy_gossip, routing, messages
-MODULES += files, document, ledger, examples
+MODULES += files, document, manifests, examples
 
 
 def kinds_in(module):

@@ -174,13 +174,13 @@ def history(
 ) -> None:
     """Show the latest changes, and what the manifest holds now."""
     from gnusnode.cli.operator import FleetView
-    from gnusnode.fleet.manifest import changes
+    from gnusnode.fleet.manifest import document
 
     fleet = FleetView(Home.find(home))
     listed = [
         {"number": each.number, "time": each.time, "change": each.summary, "lost": each.lost}
         | _stage(each.stage)
-        for each in changes.history(fleet.heads)
+        for each in document.history(fleet.heads)
     ]
     entries = [_entry(each) | _stage(each.stage) for each in fleet.entries]
     number = fleet.heads[0].number if fleet.heads else 0

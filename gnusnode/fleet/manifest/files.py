@@ -16,7 +16,7 @@ import trio
 
 from gnusnode.errors import BadRequest, GnusError, StorageError
 from gnusnode.fleet.manifest.document import ModelFile, SpecialistFile
-from gnusnode.fleet.manifest.ledger import Ledger
+from gnusnode.fleet.manifest.exchange import Ledger
 from gnusnode.model.files import cache
 from gnusnode.swarm.files.chunked_file import INDEX, ChunkedFile, FileId
 from gnusnode.swarm.files.exchange import FileExchange, Open

@@ -1,8 +1,12 @@
-"""Makes this device run what the manifest asks of it: check, fetch, try, and report."""
+"""Makes this device run what the manifest asks of it: check, fetch, try, and report.
+
+A device may have a specialist of its own under a published name, as where `teach` ran. That is kept
+aside when the manifest's replaces it, and comes back when the manifest no longer names one.
+"""
 
 import math
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,13 +17,12 @@ import trio
 
 from gnusnode.constants import MB
 from gnusnode.errors import GnusError, ModelError, SettingError, StorageError, first_error
-from gnusnode.fleet.manifest import specialists
 from gnusnode.fleet.manifest.applied import Applied, FleetLayer, Placed, read_applied, write_applied
 from gnusnode.fleet.manifest.document import MODEL, Manifest, Plan, SpecialistFile
+from gnusnode.fleet.manifest.exchange import Ledger
 from gnusnode.fleet.manifest.files import FleetFiles
-from gnusnode.fleet.manifest.ledger import Ledger
 from gnusnode.fleet.rollout_state import MAX_OVERRIDDEN, RolloutState, as_cause
-from gnusnode.home import Home
+from gnusnode.home import Home, replace_file
 from gnusnode.limits import Backoff
 from gnusnode.model.loading import Model
 from gnusnode.specialists.store import SpecialistStore
@@ -196,7 +199,7 @@ class Rollout:
         for key in placed.keys() - wanted.keys():
             async with self._target.specialists() as store:
                 if store:
-                    await specialists.withdraw(store, placed[key])
+                    await _withdraw(store, placed[key])
                     self._applied.specialists.remove(placed[key])
                     self._save()
         for key in wanted.keys() - placed.keys():
@@ -220,14 +223,14 @@ class Rollout:
         async with self._target.specialists() as store:
             if store is None:
                 return
-            needed = specialists.needs(store, placed, hash)
+            needed = _needs(store, placed, hash)
             if needed and wanted.file.size > store.budget_bytes:
                 raise ModelError(f"{wanted.name} is larger than specialists.budget_mb.")
         file = await self._fetch(wanted, placed.tenant, give_up_s) if needed else None
         async with self._target.specialists() as store:
             if store and file:
                 with self._counting_tries():
-                    await specialists.install(store, placed, hash, file, self._save)
+                    await _install(store, placed, hash, file, self._save)
             held = store and store.held.get((placed.tenant, placed.name))
         if held and held.hash != hash:
             overridden = (*self._state.overridden, f"specialist {wanted.name}")
@@ -288,3 +291,44 @@ class Rollout:
 
 class _Superseded(Exception):
     """There is a newer plan than the one that was being followed."""
+
+
+def _needs(store: SpecialistStore, placed: Placed, hash: str) -> bool:
+    """Not if the device has replaced this very file since, since the manifest lies beneath it."""
+    held = store.held.get((placed.tenant, placed.name))
+    return held is None or hash not in (held.hash, placed.asked)
+
+
+async def _install(
+    store: SpecialistStore, placed: Placed, hash: str, file: Path, save: Callable[[], None]
+) -> None:
+    key = placed.tenant, placed.name
+    held = store.held.get(key)
+    try:
+        if held and held.hash not in placed.installed:
+            own = await trio.Path(store.path(*key)).read_bytes()
+            await trio.to_thread.run_sync(replace_file, _aside(store, placed), own)
+        data = await trio.Path(file).read_bytes()
+    except OSError as error:
+        raise StorageError(f"Cannot install {placed.name}: {error.strerror}.") from None
+    # Saved first, so that after a kill the file is not taken for the device's own.
+    placed.installed = [each for each in placed.installed if held and each == held.hash] + [hash]
+    save()
+    await store.install(placed.tenant, data)
+
+
+async def _withdraw(store: SpecialistStore, placed: Placed) -> None:
+    key, aside = (placed.tenant, placed.name), trio.Path(_aside(store, placed))
+    held = store.held.get(key)
+    refused = placed.installed and store.path(*key) in store.refused
+    if refused or (held and held.hash in placed.installed):
+        if held and await aside.exists():
+            await store.install(placed.tenant, await aside.read_bytes())
+        else:
+            await store.remove(*key)
+    if held:
+        await aside.unlink(missing_ok=True)
+
+
+def _aside(store: SpecialistStore, placed: Placed) -> Path:
+    return store.path(placed.tenant, placed.name).with_suffix(".own.gguf")

@@ -68,7 +68,7 @@ class Report:
 
 
 @dataclass(frozen=True)
-class Reply:
+class StatusReply:
     """A device's report, and whom else can be asked through it. It travels signed."""
 
     nonce: Nonce
@@ -98,9 +98,9 @@ class Records:
     records: Annotated[tuple[Record, ...], Meta(max_length=MAX_RECORDS)] = ()
 
 
-def open_reply(envelope: Envelope, query: Query) -> Reply:
+def open_reply(envelope: Envelope, query: Query) -> StatusReply:
     """Raises `BadPeer`. The nonce keeps a dead device's old reply from passing for a new one."""
-    reply = verify(envelope, DOMAIN, Reply, STATUS.max_bytes)
+    reply = verify(envelope, DOMAIN, StatusReply, STATUS.max_bytes)
     if reply.nonce != query.nonce or envelope.key not in query.devices:
         raise BadPeer("a report that was not asked for")
     return reply

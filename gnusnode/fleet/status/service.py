@@ -1,26 +1,40 @@
 """Lists the fleet: the devices that answer now, and what is remembered of the others."""
 
 import time
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from typing import Literal
 
 import trio
 
 from gnusnode.constants import Json
-from gnusnode.fleet.status import devices
-from gnusnode.fleet.status.messages import ROSTER, Report
-from gnusnode.fleet.status.streams import StatusStreams
-from gnusnode.fleet.status.survey import Route, Survey
+from gnusnode.fleet.status.messages import (
+    MAX_SPECIALISTS,
+    ROSTER,
+    STATUS,
+    Report,
+    SealedSpecialist,
+    SpecialistName,
+)
+from gnusnode.fleet.status.survey import Route, StatusStreams, Survey
 from gnusnode.limits import RateLimiter
 from gnusnode.swarm.membership.roster import KnownMember
 from gnusnode.swarm.protocol.identity import peer_id_of, public_key_of
-from gnusnode.swarm.protocol.wire import encode
+from gnusnode.swarm.protocol.keys import Keys
+from gnusnode.swarm.protocol.profile import Device
+from gnusnode.swarm.protocol.wire import BadPeer, decode, encode
 from gnusnode.swarm.swarm import Swarm
 
 SURVEYS_PER_MINUTE = 120  # beyond it, the latest list is given again
 ROSTERS_ASKED = 3
 NO_KEY = "This swarm has no key, so its members tell neither their names nor how they are."
 ALONE = "This node is in no swarm. Start it with --listen or --bootstrap."
+
+State = Literal["online", "offline", "revoked", "unknown"]
+
+NO_ANSWER = "It is connected, and does not answer."
+_SEALED_AS = b"status"
 
 
 class FleetStatus:
@@ -38,7 +52,7 @@ class FleetStatus:
         self._report, self._specialists = report, specialists
         self._streams: StatusStreams | None = None
         if swarm and swarm.network.keys.swarm_key:
-            self._streams = StatusStreams(swarm.network, swarm.roster, self._sealed_report)
+            self._streams = StatusStreams(swarm.network, self._sealed_report)
         self._one_at_a_time = trio.Lock()
         self._rate = RateLimiter(SURVEYS_PER_MINUTE)
         self._others: list[Json] = []
@@ -52,10 +66,10 @@ class FleetStatus:
                 self._others = _describe_others(swarm, survey)
                 self._routes = survey.routes if survey else {}
         revoked = swarm and self._peer_id in swarm.revocations.revoked
-        specialists = devices.summarize(self._specialists())
-        state: devices.State = "revoked" if revoked else "online"
+        specialists = _summarize(self._specialists())
+        state: State = "revoked" if revoked else "online"
         listed = [
-            devices.describe(self._peer_id, state, self._report(), specialists),
+            _describe(self._peer_id, state, self._report(), specialists),
             *self._others,
         ]
         listed.sort(key=lambda each: (not each["name"], each["name"] or "", each["peer_id"]))
@@ -69,7 +83,7 @@ class FleetStatus:
     def _sealed_report(self) -> Report:
         assert self._swarm
         held = self._specialists()
-        sealed = devices.seal_specialists(held, self._swarm.network.keys)
+        sealed = _seal_specialists(held, self._swarm.network.keys)
         return replace(self._report(), specialist_count=len(held), specialists=sealed)
 
 
@@ -106,10 +120,10 @@ def _describe_others(swarm: Swarm, survey: Survey | None) -> list[Json]:
         key, silent_s = public_key_of(peer_id), roster.silent_s(peer_id)
         if survey and peer_id in replied and peer_id not in revoked:
             report = survey.replies[key].report
-            specialists = devices.open_specialists(report, keys)
-            listed.append(devices.describe(peer_id, "online", report, specialists))
+            specialists = open_specialists(report, keys)
+            listed.append(_describe(peer_id, "online", report, specialists))
             continue
-        state: devices.State = "offline"
+        state: State = "offline"
         if peer_id in revoked:
             state = "revoked"
         elif survey is None and peer_id in swarm.roster.neighbours:
@@ -117,7 +131,81 @@ def _describe_others(swarm: Swarm, survey: Survey | None) -> list[Json]:
         elif survey is None and silent_s is None:
             state = "unknown"  # a swarm with no key cannot be asked
         member = roster.members.get(peer_id) or KnownMember()
-        listed.append(devices.describe_known(peer_id, state, member, keys, silent_s))
+        listed.append(_describe_known(peer_id, state, member, keys, silent_s))
         if state == "offline" and key in silent:
-            listed[-1]["faults"].append(devices.NO_ANSWER)
+            listed[-1]["faults"].append(NO_ANSWER)
     return listed
+
+
+def _describe(
+    peer_id: str,
+    state: State,
+    report: Report | None = None,
+    specialists: Sequence[Json] = (),
+    last_contact_s: int | None = 0,
+) -> Json:
+    """With no report, every figure is None."""
+    device = report.device if report else Device()
+    figures = ("uptime_s", "requests", "errors", "latency_ms", "mean_confidence")
+    return {
+        "name": device.name or None,
+        "peer_id": peer_id,
+        "state": state,
+        "online": state == "online",
+        "revoked": state == "revoked",
+        "last_contact_s": last_contact_s,
+        "labels": list(device.labels),
+        "release": device.release or None,
+        "model": (report and report.model) or None,
+        "specialists": list(specialists),
+        "other_specialists": max(report.specialist_count - len(specialists), 0) if report else 0,
+        "manifest": report and report.rollout.number,
+        "rollout": report and asdict(report.rollout) | {"summary": report.rollout.summary},
+        **{name: report and getattr(report, name) for name in figures},
+        "faults": list(report.faults) if report else [],
+    }
+
+
+def _describe_known(
+    peer_id: str, state: State, member: KnownMember, keys: Keys, last_contact_s: int | None
+) -> Json:
+    """A device that gave no report now: its last one, under its latest announcement."""
+    report = None
+    with suppress(BadPeer):
+        report = decode(member.report, Report, STATUS.max_bytes)
+    specialists = open_specialists(report, keys) if report else []
+    entry = _describe(peer_id, state, report, specialists, last_contact_s) | {"uptime_s": None}
+    if announcement := member.announcement:
+        device = announcement.device or Device()
+        entry |= {"name": device.name or None, "labels": list(device.labels)}
+        entry |= {"release": device.release or None, "model": announcement.profile.model or None}
+    return entry | {"faults": []} if state == "revoked" else entry
+
+
+def _summarize(specialists: Iterable[Json]) -> list[Json]:
+    """What the fleet is told of a node's specialists."""
+    fields = ("name", "version", "tenant", "hash")
+    return [{name: each[name] for name in fields} for each in specialists]
+
+
+def _seal_specialists(specialists: Iterable[Json], keys: Keys) -> tuple[SealedSpecialist, ...]:
+    """Those of a tenant with no key are left out."""
+    shared = [each for each in specialists if each["tenant"] in keys.tenants]
+    return tuple(_seal(each, keys) for each in shared[:MAX_SPECIALISTS])
+
+
+def open_specialists(report: Report, keys: Keys) -> list[Json]:
+    opened = []
+    for each in report.specialists:
+        if tenant := keys.tenant_tagged(each.tag):
+            with suppress(BadPeer):  # it was sealed before a revocation
+                plain = keys.unseal(tenant, each.sealed, _SEALED_AS)
+                named = decode(plain, SpecialistName, len(plain))
+                opened.append(asdict(named) | {"tenant": tenant})
+    return _summarize(opened)
+
+
+def _seal(specialist: Json, keys: Keys) -> SealedSpecialist:
+    tenant = specialist["tenant"]
+    plain = encode(SpecialistName(specialist["name"], specialist["version"], specialist["hash"]))
+    return SealedSpecialist(keys.tag(tenant), keys.seal(tenant, plain, _SEALED_AS))

@@ -6,9 +6,8 @@ import pytest
 import trio
 
 from gnusnode.fleet.status import messages, survey
-from gnusnode.fleet.status.devices import NO_ANSWER
-from gnusnode.fleet.status.messages import STATUS, Query, Reply, Report
-from gnusnode.fleet.status.service import NO_KEY, FleetStatus
+from gnusnode.fleet.status.messages import STATUS, Query, Report, StatusReply
+from gnusnode.fleet.status.service import NO_ANSWER, NO_KEY, FleetStatus
 from gnusnode.swarm.protocol.identity import Identity
 from gnusnode.swarm.protocol.profile import Device
 from gnusnode.swarm.protocol.wire import sign
@@ -86,7 +85,9 @@ async def test_a_device_that_hangs_or_replays_holds_up_no_other_and_is_not_onlin
 
     async def replay(stream):
         await stream.receive(Query)
-        await stream.send(sign(liar.network.identity, messages.DOMAIN, Reply(bytes(16), Report())))
+        await stream.send(
+            sign(liar.network.identity, messages.DOMAIN, StatusReply(bytes(16), Report()))
+        )
 
     hung.network.serve(STATUS, hang)
     liar.network.serve(STATUS, replay)
@@ -109,7 +110,7 @@ async def test_what_a_member_makes_up_about_others_is_not_listed_or_passed_on(fl
     key = dead.network.identity.public_key
 
     async def lie(stream):
-        reply = Reply(
+        reply = StatusReply(
             (await stream.receive(Query)).nonce, Report(), (key, bytes(32)), ((key, 2**53 - 1),)
         )
         await stream.send(sign(liar.network.identity, messages.DOMAIN, reply))

@@ -8,8 +8,8 @@ import pytest
 
 from gnusnode.fleet.rollout_state import RolloutState
 from gnusnode.fleet.status import messages
-from gnusnode.fleet.status.devices import open_specialists
-from gnusnode.fleet.status.messages import Query, Record, Records, Reply, Report, RosterQuery
+from gnusnode.fleet.status.messages import Query, Record, Records, Report, RosterQuery, StatusReply
+from gnusnode.fleet.status.service import open_specialists
 from gnusnode.swarm.membership.handshake import CLONE_DOMAIN, CloneClaim, Introduction
 from gnusnode.swarm.protocol.keys import Keys
 from gnusnode.swarm.protocol.profile import Device
@@ -22,7 +22,7 @@ NONCE = bytes(range(16))
 DEVICE = Device("0.2.0", "Kassa Zürich", ("north",))
 REPORT = Report(DEVICE, "smollm2-360m", 1, (), RolloutState(3, 3, "current"), 60, 9, 1, 250.0, 0.5)
 QUERY = Query(NONCE, (ALICE.public_key,), (BOB.public_key,))
-REPLY = Reply(NONCE, REPORT, (BOB.public_key,), ((bytes(32), 90),))
+REPLY = StatusReply(NONCE, REPORT, (BOB.public_key,), ((bytes(32), 90),))
 MESSAGES = {
     type(message).__name__: message
     for message in (
@@ -74,5 +74,5 @@ def test_these_bytes_are_rejected(vectors):
 
 def test_the_pages_name_every_field():
     pages = "".join((PROTOCOLS / f"{n}.md").read_text() for n in ("status", "membership"))
-    for kind in Introduction, Query, Reply, Report, RolloutState, Record:
+    for kind in Introduction, Query, StatusReply, Report, RolloutState, Record:
         assert [each.name for each in fields(kind) if f"`{each.name}`" not in pages] == []

@@ -7,7 +7,7 @@ import pytest
 
 from gnusnode.config import entries
 from gnusnode.errors import SettingError
-from gnusnode.fleet.manifest import changes
+from gnusnode.fleet.manifest import document
 from gnusnode.fleet.manifest.allowed import ALLOWED
 from gnusnode.fleet.manifest.document import MAX_ENTRIES, Entry, Stage, position
 from gnusnode.swarm.protocol.identity import Identity
@@ -21,9 +21,9 @@ def made(*steps):
     heads = []
     for step in steps:
         if step == "rollback":
-            heads = [changes.roll_back(heads, 0)]
+            heads = [document.roll_back(heads, 0)]
         else:
-            heads = [changes.amend(heads, [Entry("engine.slots", *step)], "", 0)]
+            heads = [document.amend(heads, [Entry("engine.slots", *step)], "", 0)]
     return heads[0]
 
 
@@ -43,7 +43,7 @@ def test_stages_by_label_stand_side_by_side_until_a_change_for_all():
 def test_a_percentage_is_exact_and_a_wider_one_keeps_the_same_devices():
     chosen = set()
     for percent, count in (1, 1), (10, 4), (11, 5), (50, 20), (99, 40):
-        manifest = made((changes.percent_stage(percent, DEVICES), "2"))
+        manifest = made((document.percent_stage(percent, DEVICES), "2"))
         before, chosen = chosen, {each for each in DEVICES if slots(manifest, device=each)}
         assert len(chosen) == count
         assert before < chosen
@@ -51,13 +51,13 @@ def test_a_percentage_is_exact_and_a_wider_one_keeps_the_same_devices():
 
 def test_a_stage_reaches_a_device_that_is_online_and_few_that_are_unknown():
     first, second, *_ = ordered = sorted(DEVICES, key=position)
-    assert changes.percent_stage(1, DEVICES, online=ordered[1:]).below == position(second) + 1
-    assert changes.percent_stage(10, [first]).below == position(first) + 1
-    assert changes.percent_stage(25, []).below == 2**30
+    assert document.percent_stage(1, DEVICES, online=ordered[1:]).below == position(second) + 1
+    assert document.percent_stage(10, [first]).below == position(first) + 1
+    assert document.percent_stage(25, []).below == 2**30
 
 
 def test_a_rollback_undoes_a_whole_rollout_and_a_second_one_undoes_that():
-    tenth, half = (changes.percent_stage(percent, DEVICES) for percent in (10, 50))
+    tenth, half = (document.percent_stage(percent, DEVICES) for percent in (10, 50))
     steps = (None, "1"), (tenth, "2"), (half, "2"), (None, "2"), "rollback"
     assert {slots(made(*steps), device=each) for each in DEVICES} == {"1"}
     assert {slots(made(*steps, "rollback"), device=each) for each in DEVICES} == {"2"}

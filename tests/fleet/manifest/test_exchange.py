@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from gnusnode.fleet.manifest import changes
+from gnusnode.fleet.manifest import document
 from gnusnode.fleet.manifest.document import WINDOW
-from gnusnode.fleet.manifest.ledger import Ledger
+from gnusnode.fleet.manifest.exchange import Ledger
 from gnusnode.swarm.protocol.identity import Identity
 from gnusnode.swarm.protocol.wire import BadPeer
 from tests.support.manifests import AUTHORITY, after, churning_fleet, signed
@@ -55,7 +55,7 @@ def test_the_sides_of_a_partition_settle_on_one_and_the_history_names_what_lost(
     assert heads_after(east, west) == heads_after(west, east)
     settled = after(further, east)
     assert heads_after(further, east, settled, east) == [settled]
-    assert [each.summary for each in changes.history([settled]) if each.lost] == ["slots 3"]
+    assert [each.summary for each in document.history([settled]) if each.lost] == ["slots 3"]
 
 
 @pytest.mark.parametrize("seed", range(2))
