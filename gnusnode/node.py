@@ -41,7 +41,7 @@ from gnusnode.engine.engine import Engine
 from gnusnode.errors import GnusError, SettingError, first_error
 from gnusnode.fleet.manifest.applied import FleetLayer
 from gnusnode.fleet.manifest.rollout import Checked, Rollout
-from gnusnode.fleet.rollout_state import RolloutState, as_cause
+from gnusnode.fleet.status.messages import RolloutState, as_cause
 from gnusnode.home import Home
 from gnusnode.logs import configure_logs
 from gnusnode.model.default import has_model, is_from_manifest, keep_model, kept_model, record_model

@@ -71,7 +71,7 @@ def fleet_controls(
         sent = _read(arguments, FileChunks)
         file, number = await fleet.files.open(sent.file), sent.first
         while data := await sent.upload.read(CHUNK_BYTES):
-            await fleet.files.receive(sent.file, {number: data})
+            await fleet.files.receive(sent.file, number, data)
             number += 1
         return {"whole": not file.lacking}
 

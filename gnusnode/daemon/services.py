@@ -31,9 +31,8 @@ from gnusnode.daemon.supervisor import Stop, keep_running, start_stoppable
 from gnusnode.drafters.heads.adoption import PeerHeadEvaluator
 from gnusnode.errors import Unavailable
 from gnusnode.feedback.store import FeedbackStore
-from gnusnode.fleet.rollout_state import RolloutState, as_cause
 from gnusnode.fleet.status.faults import disk_faults, rollout_faults, speed_faults
-from gnusnode.fleet.status.messages import MAX_FAULTS, Report
+from gnusnode.fleet.status.messages import MAX_FAULTS, Report, RolloutState, as_cause
 from gnusnode.fleet.status.service import FleetStatus
 from gnusnode.home import Home
 from gnusnode.model.loading import Model

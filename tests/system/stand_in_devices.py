@@ -6,8 +6,7 @@ from unittest.mock import patch
 
 import trio
 
-from gnusnode.fleet.rollout_state import RolloutState
-from gnusnode.fleet.status.messages import Report
+from gnusnode.fleet.status.messages import Report, RolloutState
 from gnusnode.fleet.status.service import FleetStatus
 from gnusnode.logs import configure_logs
 from gnusnode.swarm.p2p.transport import Libp2pTransport

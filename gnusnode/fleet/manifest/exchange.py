@@ -33,12 +33,11 @@ from gnusnode.swarm.protocol.network import Member, Stream, StreamProtocol, Unre
 from gnusnode.swarm.protocol.wire import BadPeer, Count, Envelope, decode, encode
 from gnusnode.wakeup import Wakeup
 
+log = structlog.get_logger()
+
 MAX_HEADS = 4
 ROUNDS = 2  # of one conversation: the first compares, and the second delivers
 MANIFEST = StreamProtocol("manifest/1", MAX_HEADS * (MAX_BYTES + ENVELOPE_BYTES) + 256)
-
-log = structlog.get_logger()
-
 MAX_CALLS = 16  # at once
 SAVE_AGAIN_S = 60.0  # if the disk refused
 

@@ -85,18 +85,16 @@ class FleetFiles:
         except OSError as error:
             raise StorageError(f"Cannot store the model: {error.strerror}.") from None
 
-    async def receive(self, id: FileId, chunks: dict[int, bytes]) -> ChunkedFile:
-        """Take some chunks from the operator, the index first."""
+    async def receive(self, id: FileId, chunk: int, data: bytes) -> None:
+        """Take a chunk from the operator, who sends the index first."""
         self._uploaded = id.hash
         file = await self.open(id)
-        for chunk, data in sorted(chunks.items()):
-            if not file.matches(chunk, data):
-                raise BadRequest("A chunk does not match its hash. Did the file change?")
-            if chunk == INDEX:
-                await trio.to_thread.run_sync(file.check_room)
-            if chunk == INDEX or file.lacking >> chunk & 1:
-                await trio.to_thread.run_sync(file.write, chunk, data)
-        return file
+        if not file.matches(chunk, data):
+            raise BadRequest("A chunk does not match its hash. Did the file change?")
+        if chunk == INDEX:
+            await trio.to_thread.run_sync(file.check_room)
+        if chunk == INDEX or file.lacking >> chunk & 1:
+            await trio.to_thread.run_sync(file.write, chunk, data)
 
     async def prune(self, in_use: Collection[str]) -> None:
         """Delete all but those hashes, and the files of the manifest and of its rollback."""

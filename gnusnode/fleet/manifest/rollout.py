@@ -21,7 +21,7 @@ from gnusnode.fleet.manifest.applied import Applied, FleetLayer, Placed, read_ap
 from gnusnode.fleet.manifest.document import MODEL, Manifest, Plan, SpecialistFile
 from gnusnode.fleet.manifest.exchange import Ledger
 from gnusnode.fleet.manifest.files import FleetFiles
-from gnusnode.fleet.rollout_state import MAX_OVERRIDDEN, RolloutState, as_cause
+from gnusnode.fleet.status.messages import MAX_OVERRIDDEN, RolloutState, as_cause
 from gnusnode.home import Home, replace_file
 from gnusnode.limits import Backoff
 from gnusnode.model.loading import Model

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gnusnode.constants import MB
-from gnusnode.fleet.rollout_state import RolloutState
+from gnusnode.fleet.status.messages import RolloutState
 
 FULL_BYTES = 1 * MB
 SLOW = 3.0  # times its cost curve. A full context alone can make a pass twice as slow

@@ -30,11 +30,10 @@ SURVEYS_PER_MINUTE = 120  # beyond it, the latest list is given again
 ROSTERS_ASKED = 3
 NO_KEY = "This swarm has no key, so its members tell neither their names nor how they are."
 ALONE = "This node is in no swarm. Start it with --listen or --bootstrap."
-
-State = Literal["online", "offline", "revoked", "unknown"]
-
 NO_ANSWER = "It is connected, and does not answer."
 _SEALED_AS = b"status"
+
+State = Literal["online", "offline", "revoked", "unknown"]
 
 
 class FleetStatus:
@@ -88,18 +87,16 @@ class FleetStatus:
 
 
 async def _survey(swarm: Swarm, streams: StatusStreams) -> Survey:
-    me = swarm.network.identity.public_key
-    survey = Survey(streams, me, set(map(public_key_of, swarm.roster.members)))
+    me, roster = swarm.network.identity.public_key, swarm.roster
+    survey = Survey(streams, me, set(map(public_key_of, roster.members)))
     await survey.run()
     # Bootstrap nodes first, since every device connects to them.
-    neighbours = swarm.roster.neighbours
-    asked = [peer for peer in neighbours if public_key_of(peer) in survey.replies]
+    asked = [peer for peer in roster.neighbours if public_key_of(peer) in survey.replies]
     asked.sort(key=lambda peer: peer not in swarm.address_book.bootstrap)
     with trio.move_on_after(2 * ROSTER.timeout_s):
         async with trio.open_nursery() as nursery:
             for peer_id in asked[:ROSTERS_ASKED]:
                 nursery.start_soon(streams.recall, peer_id, survey.replies.keys())
-    roster = swarm.roster
     for key, reply in survey.replies.items():
         if key != me and roster.admits(peer_id_of(key)):
             roster.hear(peer_id_of(key))
@@ -126,7 +123,7 @@ def _describe_others(swarm: Swarm, survey: Survey | None) -> list[Json]:
         state: State = "offline"
         if peer_id in revoked:
             state = "revoked"
-        elif survey is None and peer_id in swarm.roster.neighbours:
+        elif survey is None and peer_id in roster.neighbours:
             state, silent_s = "online", 0
         elif survey is None and silent_s is None:
             state = "unknown"  # a swarm with no key cannot be asked

@@ -6,9 +6,16 @@ from pathlib import Path
 
 import pytest
 
-from gnusnode.fleet.rollout_state import RolloutState
 from gnusnode.fleet.status import messages
-from gnusnode.fleet.status.messages import Query, Record, Records, Report, RosterQuery, StatusReply
+from gnusnode.fleet.status.messages import (
+    Query,
+    Record,
+    Records,
+    Report,
+    RolloutState,
+    RosterQuery,
+    StatusReply,
+)
 from gnusnode.fleet.status.service import open_specialists
 from gnusnode.swarm.membership.handshake import CLONE_DOMAIN, CloneClaim, Introduction
 from gnusnode.swarm.protocol.keys import Keys
