@@ -102,7 +102,8 @@ class BenchRunner:
         busy_s = 0.0
 
         def progress(stage: str, done: int, _: int) -> None:
-            self.progress(stage, len(samples) + done, len(cases))
+            if done:
+                self.progress(stage, len(samples) + done, len(cases))
 
         self.progress(stage, 0, len(cases))
         with arm.open() as server:

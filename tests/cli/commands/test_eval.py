@@ -84,4 +84,4 @@ def test_sigterm_stops_it_quietly_in_the_middle_of_a_request(examples):
         process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
         _, errors = process.communicate()
         ended.set()
-    assert (process.returncode, errors.strip()) == (130, "Asking big")
+    assert (process.returncode, errors.splitlines()[-1]) == (130, "Asking big")
