@@ -9,7 +9,6 @@ come after an answer, and are not counted.
 
 import argparse
 import gc
-import json
 import shutil
 import tempfile
 import time
@@ -92,7 +91,7 @@ async def node(options, *settings):
             graph = services.graph
 
             def requests(cases):
-                lines = [(case.id, json.dumps(case.request).encode()) for case in cases]
+                lines = [(case.id, case.request) for case in cases]
                 jobs = jobs_of(lines, config, DEFAULT_TENANT)
                 tenant, model = graph.tenants[DEFAULT_TENANT], local.engine.model
                 made = [prepare(job, model, tenant, role=role_of(job)).request for job in jobs]

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 from gnusnode.api.http.unix_socket import address_of
 from gnusnode.constants import MB, Json
-from gnusnode.errors import GnusError
+from gnusnode.errors import GnusError, first_error
 from gnusnode.home import Home, write_output
 from gnusnode.model.progress import Progress, unreported
 
@@ -119,7 +119,10 @@ def _run_offline(home: Home, overrides: Overrides, name: str, arguments: Json) -
 
     from gnusnode.cli import offline
 
-    return trio.run(offline.run_command, home, overrides or (), name, arguments)
+    try:
+        return trio.run(offline.run_command, home, overrides or (), name, arguments)
+    except ExceptionGroup as group:  # Callers catch the same errors as a daemon would give.
+        raise first_error(group) or group from None
 
 
 @contextmanager

@@ -3,9 +3,10 @@
 The two kinds have a log each, so that unsure answers, which are many, never push out a correction.
 """
 
+import json
 import shutil
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TypeVar
@@ -19,10 +20,9 @@ from gnusnode.chat.job import Answer, Job
 from gnusnode.constants import MB, Json
 from gnusnode.errors import BadRequest, Busy, Forbidden, StorageError, Unavailable
 from gnusnode.examples.example import Example, ExampleError, assistant_message, compact
-from gnusnode.examples.files import parse_example
+from gnusnode.examples.files import append_lines, parse_example
 from gnusnode.examples.judge import request_key
-from gnusnode.feedback.segments import SegmentedLog, longest_line
-from gnusnode.home import Home
+from gnusnode.home import Home, make_folder, replace_file
 from gnusnode.limits import DAY_S, LruDict, SlidingWindow
 from gnusnode.tenants import TenantSettings
 
@@ -41,6 +41,60 @@ _KEPT_FIELDS = frozenset(
 
 log = structlog.get_logger()
 T = TypeVar("T")
+
+FORMAT = 1
+SEGMENTS = 8  # in a full log, so that dropping the oldest loses little
+_HEADER = json.dumps({"format": FORMAT}).encode() + b"\n"
+
+
+@dataclass(frozen=True)
+class SegmentedLog:
+    """A bounded log in the files NAME-NUMBER.jsonl. Each line is written once, and never moved.
+
+    Its methods block, and raise `OSError`.
+    """
+
+    folder: Path
+    name: str
+
+    def append(self, lines: Sequence[bytes], budget: int) -> None:
+        """Each line must fit in a segment. The oldest segments go, to keep `budget` bytes."""
+        make_folder(self.folder)
+        segments = self._segments()
+        number = max(segments, default=0)
+        room = budget // SEGMENTS - segments[number].stat().st_size if segments else 0
+        if segments:
+            _check_format(segments[number])
+        batches: dict[int, list[bytes]] = {}
+        for line in lines:
+            if len(line) >= room:
+                number, room = number + 1, budget // SEGMENTS - len(_HEADER)
+            batches.setdefault(number, []).append(line)
+            room -= len(line) + 1
+        for number, batch in batches.items():
+            path = segments.get(number) or self.folder / f"{self.name}-{number:08}.jsonl"
+            if number not in segments:
+                replace_file(path, _HEADER)
+            append_lines(path, batch)
+        self._trim(budget)
+
+    def _trim(self, budget: int) -> None:
+        for path in reversed(self._segments().values()):
+            if (budget := budget - path.stat().st_size) < 0:
+                _check_format(path)
+                path.unlink()
+
+    def read(self) -> Iterator[Json]:
+        """Oldest first, without any line that a power cut tore."""
+        for path in self._segments().values():
+            _check_format(path)
+            for text in path.read_bytes().splitlines()[1:]:
+                if line := _object(text):
+                    yield line
+
+    def _segments(self) -> dict[int, Path]:
+        paths = sorted(self.folder.glob(f"{self.name}-{'[0-9]' * 8}.jsonl"))
+        return {int(path.stem.rpartition("-")[2]): path for path in paths}
 
 
 class FeedbackStore:
@@ -214,3 +268,24 @@ def _encoded(example: Example, **more: object) -> bytes:
     line = {key: value for key, value in example.line().items() if value != ""}
     kept_at = datetime.now(UTC).isoformat(timespec="seconds")
     return compact(line | more | {"kept_at": kept_at}).encode()
+
+
+def longest_line(budget: int) -> int:
+    return budget // SEGMENTS - len(_HEADER) - 1
+
+
+def _check_format(path: Path) -> None:
+    with open(path, "rb") as file:
+        version = _object(file.readline(1024)).get("format")
+    if isinstance(version, int) and version > FORMAT:
+        raise StorageError(
+            f"{path} has format {version}, from a newer gnusnode; this one reads up to {FORMAT}."
+        )
+
+
+def _object(text: bytes) -> Json:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}

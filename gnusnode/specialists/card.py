@@ -3,7 +3,8 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
@@ -16,16 +17,22 @@ from gnusnode.constants import Json
 from gnusnode.errors import BadRequest, ModelError
 from gnusnode.model.lora import LoraWeights, read_lora, write_lora
 from gnusnode.model.messages import Message, Omitted, Schema, Tool
-from gnusnode.specialists.confidence import Calibration
-from gnusnode.specialists.drafts import MAX_RUN_TOKENS, MAX_RUNS
+from gnusnode.specialists.confidence import ConfidenceCurve
 
 FORMAT = 1
 CARD_KEY, CHECKSUM_KEY = "gnusnode.specialist", "gnusnode.checksum"
 NAME = r"\A[A-Za-z0-9][A-Za-z0-9_-]{0,63}\Z"
 NAME_RULE = "1 to 64 letters, digits, `-` and `_`, and starts with a letter or a digit"
 MAX_FAMILIES = 1024
+MAX_RUNS = 256
+MAX_RUN_TOKENS = 128
+MIN_ANSWERS = 3  # what fewer answers have is one example's text, and not structure
+_NGRAM = 3
 
 _Run = Annotated[tuple[Annotated[int, Meta(ge=0, lt=2**31)], ...], Meta(max_length=MAX_RUN_TOKENS)]
+
+
+Tokens = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -37,7 +44,7 @@ class Card:
     model: str  # the fingerprint of the model that it was trained on, in hex
     families: Annotated[tuple[str, ...], Meta(max_length=MAX_FAMILIES)] = ()  # of `family_key`
     omitted: Omitted | None = None  # what it was trained without
-    calibration: Calibration | None = None
+    calibration: ConfidenceCurve | None = None
     drafts: Annotated[tuple[_Run, ...], Meta(max_length=MAX_RUNS)] = ()
     head: bytes | None = None  # the file of its own MTP head
     report: Json = field(default_factory=dict)  # how it did on its held-back examples
@@ -94,3 +101,27 @@ def _checksum(card: str, weights: LoraWeights) -> str:
         for matrix in pair:
             digest.update(matrix.astype("<f2").tobytes())
     return digest.hexdigest()
+
+
+def recurring_runs(answers: Sequence[Sequence[int]]) -> tuple[Tokens, ...]:
+    """A card's `drafts`: the runs in which every trigram occurs in several different answers."""
+    distinct = dict.fromkeys(map(tuple, answers))
+    counts = Counter(ngram for answer in distinct for ngram in set(_ngrams(answer)))
+    runs = [run[:MAX_RUN_TOKENS] for answer in distinct for run in _runs(answer, counts)]
+    return tuple(runs[:: -(-len(runs) // MAX_RUNS) or 1])  # evenly, since a file may be sorted
+
+
+def _ngrams(answer: Tokens) -> list[Tokens]:
+    return [answer[at : at + _NGRAM] for at in range(len(answer) - _NGRAM + 1)]
+
+
+def _runs(answer: Tokens, counts: Counter[Tokens]) -> Iterator[Tokens]:
+    run: Tokens = ()
+    for ngram in _ngrams(answer):
+        if counts[ngram] >= MIN_ANSWERS:
+            run = (*run, ngram[-1]) if run else ngram
+        elif run:
+            yield run
+            run = ()
+    if run:
+        yield run

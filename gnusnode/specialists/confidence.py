@@ -8,40 +8,47 @@ from numpy.typing import ArrayLike, NDArray
 
 MIN_EXAMPLES = 10  # fewer held-back examples calibrate nothing
 _NEAREST_TO_ONE = -1e-4  # log-probabilities above this differ only by rounding
-_PRIOR = np.array([1.0, 0.0])  # the model's own probability, unchanged
-_PRIOR_WEIGHT = np.diag([1.0, 0.1])
+UNCORRECTED = np.array([1.0, 0.0])  # the slope and offset that leave a probability as it is
 _STEPS = 200
 
 
 @dataclass(frozen=True)
-class Calibration:
+class ConfidenceCurve:
     """Platt scaling: confidence = sigmoid(slope * logit(p) + offset), for an answer's p."""
 
     slope: float
     offset: float
 
     @classmethod
-    def fit(cls, logprobs: Sequence[float], rights: Sequence[bool]) -> "Calibration | None":
+    def fit(cls, logprobs: Sequence[float], rights: Sequence[bool]) -> "ConfidenceCurve | None":
         """A logistic regression on held-back answers. None if there are too few of them."""
         if len(logprobs) < MIN_EXAMPLES:
             return None
-        features = np.column_stack([_logit(logprobs), np.ones(len(logprobs))])
         # Platt's targets stay short of 0 and 1, so a small sample never gives certainty.
         right, wrong = sum(rights), len(rights) - sum(rights)
         targets = np.where(rights, (right + 1) / (right + 2), 1 / (wrong + 2))
-        # Newton's method, with the Hessian's upper bound in its place: that cannot overshoot.
-        curvature = features.T @ features / 4 + _PRIOR_WEIGHT
-        weights = _PRIOR
-        for _ in range(_STEPS):
-            errors = _sigmoid(features @ weights) - targets
-            gradient = features.T @ errors + _PRIOR_WEIGHT @ (weights - _PRIOR)
-            weights = weights - np.linalg.solve(curvature, gradient)
-        if weights[0] < 0:  # A likelier answer must never count as less sure.
+        slope, offset = fit_platt(_logit(logprobs), targets, penalty=(1.0, 0.1))
+        if slope < 0:  # A likelier answer must never count as less sure.
             return cls(0.0, float(_logit(np.log(targets.mean()))))
-        return cls(float(weights[0]), float(weights[1]))
+        return cls(float(slope), float(offset))
 
     def confidence(self, logprob: float) -> float:
         return round(float(_sigmoid(self.slope * _logit(logprob) + self.offset)), 4)
+
+
+def fit_platt(
+    log_odds: ArrayLike, targets: ArrayLike, penalty: tuple[float, float]
+) -> NDArray[np.float64]:
+    """The best slope and offset, with an L2 penalty that draws each towards no correction."""
+    features = np.column_stack([log_odds, np.ones_like(log_odds)])
+    # Newton's method, with the Hessian's upper bound in its place: that cannot overshoot.
+    curvature = features.T @ features / 4 + np.diag(penalty)
+    line = UNCORRECTED
+    for _ in range(_STEPS):
+        errors = _sigmoid(features @ line) - np.asarray(targets)
+        gradient = features.T @ errors + np.diag(penalty) @ (line - UNCORRECTED)
+        line = line - np.linalg.solve(curvature, gradient)
+    return line
 
 
 def _logit(logprobs: ArrayLike) -> NDArray[np.float64]:

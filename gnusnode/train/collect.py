@@ -20,7 +20,7 @@ from gnusnode.errors import BadRequest
 from gnusnode.model.forward import Adapter
 from gnusnode.model.progress import Progress
 from gnusnode.tenants import KEY_BYTES, Tenant
-from gnusnode.train.checkpoints import Checkpoints
+from gnusnode.train.workspace import Checkpoints
 from gnusnode.vtg.types import GraphScope
 
 log = structlog.get_logger()

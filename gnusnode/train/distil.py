@@ -11,16 +11,24 @@ from gnusnode.constants import Role
 from gnusnode.drafters.heads import file_format
 from gnusnode.drafters.heads.architecture import HeadShape
 from gnusnode.drafters.heads.file_format import HeadKind, HeadMetadata, Tensors
+from gnusnode.drafters.heads.head import LEAST_PROBABILITY
 from gnusnode.drafters.heads.recent_answers import TrainingSample
-from gnusnode.drafters.heads.scoring import HeadScore, first_guesses, score, score_of
+from gnusnode.drafters.heads.scoring import GuessResult, HeadScore, first_guesses, score, score_of
 from gnusnode.drafters.heads.store import HeadKey, HeadStore
 from gnusnode.errors import GnusError
 from gnusnode.model.progress import Progress
-from gnusnode.train.calibrate import UNCORRECTED, calibrate
-from gnusnode.train.checkpoints import CHECKPOINT_S, WEIGHTS, Checkpoints
+from gnusnode.policy.calibration import log_odds
+from gnusnode.specialists.confidence import UNCORRECTED, fit_platt
 from gnusnode.train.corpus import Corpus, lay_out
-from gnusnode.train.fit import MIN_STEPS, Optimizer
-from gnusnode.train.hyperparameters import HYPERPARAMETERS, RANK, SHORTLIST, hyperparameters_for
+from gnusnode.train.fit import (
+    HYPERPARAMETERS,
+    MIN_STEPS,
+    RANK,
+    SHORTLIST,
+    Optimizer,
+    hyperparameters_for,
+)
+from gnusnode.train.workspace import WEIGHTS, Checkpoints
 
 MIN_CHOICES = 200
 HELD_OUT = 0.05  # of the choices
@@ -80,9 +88,11 @@ class Distiller:
                 corpus, learned = None, {}
             corpus = corpus or lay_out(training, self.heads.embeddings, RANK, SHORTLIST)
             label = self._label(drafter, corpus)
-            fit, done = self._start(label, corpus, learned)
+            fit = self._start(label, corpus, learned)
             setup_s = max(setup_s, self.clock() - began)
-            self._fit(fit, done, _checkpoint(label, corpus), share, deadline)
+            self.checkpoints.train(
+                _checkpoint(label, corpus), self._steps(fit, share, deadline), fit.state
+            )
             learned, planned = fit.weights, fit.planned_steps
             del fit  # with its moments and its hold on the corpus
             yield self._score_and_install(label, corpus, learned, planned, held_out)
@@ -93,30 +103,24 @@ class Distiller:
         )
         return HeadMetadata(drafter, self.role, self.heads.model.fingerprint.hex(), shape)
 
-    def _start(
-        self, label: HeadMetadata, corpus: Corpus, sibling: Tensors
-    ) -> tuple[Optimizer, float]:
-        """An optimizer, and the share of the head's training that is done."""
+    def _start(self, label: HeadMetadata, corpus: Corpus, sibling: Tensors) -> Optimizer:
         saved = self.checkpoints.load(_checkpoint(label, corpus))
         plan = hyperparameters_for(label.drafter, from_scratch=not sibling)
-        fit = Optimizer(label, corpus, plan, saved or {**sibling, "steps": np.array(0)})
-        return fit, float(saved.get("done", 0))
+        return Optimizer(label, corpus, plan, saved or {**sibling, "steps": np.array(0)})
 
-    def _fit(self, fit: Optimizer, done: float, name: str, share: float, deadline: float) -> None:
+    def _steps(self, fit: Optimizer, share: float, deadline: float) -> Iterator[float]:
         """Until it has had its share of the time left, or all its planned steps."""
-        began = checkpoint = self.clock()
-        earlier, left = done, max(deadline - began, 0.001)
+        began = self.clock()
+        earlier, left = fit.done, max(deadline - began, 0.001)
         stage = f"Training {fit.label.drafter}"
-        while done < 1:
-            self.progress(stage, int(1000 * done), 1000)
-            fit.step(done)
-            now = self.clock()
-            spent = (now - began) / left
+        while fit.done < 1:
+            self.progress(stage, int(1000 * fit.done), 1000)
+            fit.step()
+            seconds = self.clock() - began
+            spent = seconds / left
             of_share = min(earlier + spent / share, fit.steps / MIN_STEPS)
-            done = max(of_share, earlier + (1 - earlier) * spent, fit.steps / fit.planned_steps)
-            if now - checkpoint > CHECKPOINT_S or done >= 1:
-                self.checkpoints.save(name, {**fit.weights, "done": np.array(done)})
-                checkpoint = now
+            fit.done = max(of_share, earlier + (1 - earlier) * spent, fit.steps / fit.planned_steps)
+            yield seconds
         self.progress(stage, 1000, 1000)
 
     def _score_and_install(
@@ -164,6 +168,12 @@ def split(samples: Sequence[TrainingSample]) -> tuple[list[TrainingSample], list
     while len(groups) > 1 and _choices(held_out) < min(HELD_OUT * total, MAX_HELD_OUT):
         held_out += groups.pop()
     return [sample for group in groups for sample in group], held_out
+
+
+def calibrate(results: Sequence[GuessResult]) -> np.ndarray:
+    """A head is overconfident on text that it has not seen."""
+    claimed = [log_odds(result.probability, LEAST_PROBABILITY) for result in results]
+    return fit_platt(claimed, [result.first for result in results], penalty=(2.0, 2.0))
 
 
 def _structured(samples: Sequence[TrainingSample]) -> list[TrainingSample]:

@@ -11,8 +11,7 @@ from gnusnode.chat.job import Job, JobOptions
 from gnusnode.engine.request import SamplingParams
 from gnusnode.errors import BadRequest, Busy, Forbidden, StorageError, Unavailable
 from gnusnode.examples.files import parse_example
-from gnusnode.feedback.segments import SegmentedLog
-from gnusnode.feedback.store import FLUSH_S, FeedbackStore
+from gnusnode.feedback.store import FLUSH_S, FeedbackStore, SegmentedLog
 from gnusnode.home import Home
 from gnusnode.limits import DAY_S
 from gnusnode.model.settings import ModelSettings

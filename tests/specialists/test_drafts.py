@@ -1,4 +1,4 @@
-from gnusnode.specialists.drafts import MAX_RUNS, recurring_runs
+from gnusnode.specialists.card import MAX_RUNS, recurring_runs
 
 
 def test_shared_structure_is_kept_and_each_answers_own_text_is_not():

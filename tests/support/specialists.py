@@ -3,7 +3,7 @@
 from gnusnode.model.lora import read_lora
 from gnusnode.model.messages import Message
 from gnusnode.specialists.card import Card, family_key, write_specialist
-from gnusnode.specialists.confidence import Calibration
+from gnusnode.specialists.confidence import ConfidenceCurve
 from tests.model.kernels.tiny import write_adapter
 
 INSTRUCTIONS = "You take orders in a bakery. Answer politely, and always name the price."
@@ -16,6 +16,6 @@ def random_specialist(folder, model, /, name="orders", version=1, gain=2, **fiel
     write_adapter(path, model.path, rank=4, seed=version, gain=gain, only="ffn_down")
     weights, _ = read_lora(path)
     usual = {"model": model.fingerprint.hex(), "families": (FAMILY,)}
-    usual["calibration"] = Calibration(1.0, 0.0)
+    usual["calibration"] = ConfidenceCurve(1.0, 0.0)
     write_specialist(path, Card(name, version, **usual | fields), weights)
     return path

@@ -1,6 +1,6 @@
 """Training sequences that need no tokenizer."""
 
-from gnusnode.train.specialist.sequences import Choice, TrainingSequence
+from gnusnode.train.specialist.dataset import Choice, TrainingSequence
 
 
 def sequence(prompt, answer):

@@ -1,6 +1,5 @@
 """Heads that were really trained, briefly, on the 135M model. One set serves every test."""
 
-import json
 import tempfile
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -21,10 +20,10 @@ from gnusnode.drafters.tiny_causal_tree import TinyCausalTree
 from gnusnode.home import Home
 from gnusnode.model.progress import unreported
 from gnusnode.tenants import Tenant
-from gnusnode.train.checkpoints import Checkpoints
 from gnusnode.train.collect import answer_all
 from gnusnode.train.distil import Distiller
 from gnusnode.train.requests import jobs_of
+from gnusnode.train.workspace import Checkpoints
 from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.settings import VtgSettings
 from gnusnode.vtg.types import VerifiedAnswer
@@ -67,7 +66,7 @@ TRAINING_REQUESTS += [record(person, CITIES[index % 5]) for index, person in enu
 
 
 def jobs(bodies):
-    return jobs_of([("test", json.dumps(each).encode()) for each in bodies], Config(), "default")
+    return jobs_of([("test", each) for each in bodies], Config(), "default")
 
 
 def request(model, given):

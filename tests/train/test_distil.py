@@ -17,16 +17,12 @@ from gnusnode.drafters.heads.scoring import GuessResult, first_guesses, score_of
 from gnusnode.errors import GnusError
 from gnusnode.model.llama.gguf_reader import OutputLayer
 from gnusnode.model.progress import unreported
-from gnusnode.train.batches import batches
-from gnusnode.train.builtin_requests import builtin_requests
-from gnusnode.train.calibrate import calibrate
-from gnusnode.train.checkpoints import Checkpoints
 from gnusnode.train.collect import answer_all
-from gnusnode.train.corpus import lay_out
-from gnusnode.train.distil import CHECKPOINT_S, Distiller, _checkpoint, _structured, split
-from gnusnode.train.hyperparameters import HYPERPARAMETERS, RANK, SHORTLIST
-from gnusnode.train.loss import first_weights
-from gnusnode.train.requests import jobs_of, read_requests
+from gnusnode.train.corpus import batches, lay_out
+from gnusnode.train.distil import Distiller, _checkpoint, _structured, calibrate, split
+from gnusnode.train.fit import HYPERPARAMETERS, RANK, SHORTLIST, first_weights
+from gnusnode.train.requests import builtin_requests, jobs_of, read_requests
+from gnusnode.train.workspace import CHECKPOINT_S, Checkpoints
 from tests.support.engines import running_engine
 from tests.support.trained_heads import TRAINING_REQUESTS, body, heads_in, jobs, trained_heads
 
@@ -62,7 +58,9 @@ def test_a_prompt_is_wholly_held_back_or_not_whatever_the_order(trained):
 def test_a_training_example_never_shows_its_own_answer(model, trained, drafter):
     corpus = lay_out(trained.samples, OutputLayer(model.path), 64, 100)
     denoiser = drafter == "micro_diffusion"
-    batch = next(batches(corpus, HYPERPARAMETERS[drafter], denoiser, np.random.default_rng(0)))
+    batch = next(
+        batches(corpus, HYPERPARAMETERS[drafter].depths, denoiser, np.random.default_rng(0))
+    )
     first = slice(None, None, HOLES if denoiser else 1)
     last_seen = np.take_along_axis(batch.text, batch.seen + CUE - 1, axis=1)
     assert (last_seen == batch.cues[..., 0])[:, first].all()

@@ -2,9 +2,12 @@
 
 import codecs
 import json
+import subprocess
+import sys
 import time
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from gnusnode.config import load_config
@@ -12,6 +15,7 @@ from gnusnode.errors import GnusError
 from gnusnode.home import Home
 from gnusnode.model.progress import unreported
 from gnusnode.train.run import TrainingRun, train
+from gnusnode.train.workspace import workspace
 from tests.support.daemons import TEST_SETTINGS
 from tests.support.trained_heads import code
 
@@ -32,7 +36,7 @@ def run(folder, text=GOOD, settings=None, **changes):
 REFUSED = {
     "no requests in": {"text": codecs.BOM_UTF8 + b"\r\n"},
     "line 2: ": {"text": GOOD + b"\r\n" + b"".join(b"{%d\r\n" % n for n in range(30))},
-    "line 1: It is longer": {"text": bytes(5 * 10**6)},
+    "line 1: longer than": {"text": bytes(5 * 10**6)},
     "role verifier; there are 1 code": {"text": GOOD + b"\n" + GOOD, "role": "verifier"},
     "remembers no answers": {"traffic": []},
     "node's model is not": {"served": "0" * 64},
@@ -55,3 +59,20 @@ def test_a_second_run_leaves_the_first_alone(model_file, tmp_path):
     with Home(folder).lock(), pytest.raises(GnusError, match="Another gnusnode"):
         run(tmp_path)
     assert (folder / "first").exists()
+
+
+def test_a_workspace_keeps_checkpoints_after_a_failure_and_nothing_else(tmp_path):
+    folder = tmp_path / "training"
+    (folder / "2-where-an-earlier-release-kept-answers").mkdir(parents=True)
+    with pytest.raises(KeyboardInterrupt), workspace(Home(tmp_path), folder) as space:
+        space.checkpoints(b"run").save("weights", {"step": np.array(7)})
+        raise KeyboardInterrupt
+    assert [path.name for path in folder.iterdir()] == ["checkpoints"]
+    with workspace(Home(tmp_path), folder) as space:
+        assert space.checkpoints(b"run").load("weights")["step"] == 7
+    assert not folder.exists()
+
+
+def test_the_frame_of_a_training_needs_no_torch():
+    check = "import sys, gnusnode.train.workspace; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0

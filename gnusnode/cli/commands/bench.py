@@ -7,9 +7,9 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
+from gnusnode.cli.commands.train import require
 from gnusnode.cli.progress import progress_bars
 from gnusnode.model.settings import DEFAULT_MODEL
-from gnusnode.train.extra import require
 
 _ARMS = (
     "With commas: plain, stock, cold, warm, shadow, newcomer, clients, or split (uncached, "

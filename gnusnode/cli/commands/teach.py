@@ -16,6 +16,7 @@ from typer import Argument, BadParameter, Option
 
 from gnusnode.cli.client import Overrides, call, download
 from gnusnode.cli.commands.specialist import install, next_version
+from gnusnode.cli.commands.train import require
 from gnusnode.cli.options import HomeOption, SetOption, TenantOption
 from gnusnode.cli.progress import progress_bars
 from gnusnode.cli.terminal import escape_controls
@@ -26,8 +27,7 @@ from gnusnode.model.progress import Progress
 
 if TYPE_CHECKING:
     from gnusnode.examples.example import Example
-    from gnusnode.train.specialist.run import Candidate
-    from gnusnode.train.specialist.served import Served
+    from gnusnode.train.specialist.run import Candidate, Served
 
 LABELLING = 0.5  # of the time, at most
 
@@ -55,7 +55,6 @@ def teach(
     from gnusnode.examples.check import check
     from gnusnode.examples.files import read_examples
     from gnusnode.specialists.card import NAME, NAME_RULE
-    from gnusnode.train.extra import require
     from gnusnode.train.specialist.dataset import split_turns
 
     if not re.match(NAME, name):
@@ -65,7 +64,8 @@ def teach(
     if teacher_model and not teacher:
         raise BadParameter("it needs --teacher", param_hint="--teacher-model")
     require("torch", "transformers", "peft")
-    examples = read_examples(files)
+    examples, place = read_examples(files), Home.find(home)
+    call(place, "specialist/list", {"tenant": tenant}, overrides)  # A wrong home or tenant shows.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with progress_bars() as progress:
@@ -78,7 +78,7 @@ def teach(
                 _say(f"Warning: {warning}")
             sides = split_turns(examples)
             _say(f"Examples: {len(sides[0])} to train on, and {len(sides[1])} held back.")
-            _run(name, tenant, Home.find(home), overrides, sides, deadline, progress)
+            _run(name, tenant, place, overrides, sides, deadline, progress)
     except* KeyboardInterrupt:
         raise GnusError("Interrupted. The same command goes on from the last checkpoint.") from None
     if warnings:
@@ -121,15 +121,13 @@ def _run(
     progress: Progress,
 ) -> None:
     from gnusnode.specialists.card import write_specialist
+    from gnusnode.train.specialist.run import Teaching
     from gnusnode.train.specialist.scoring import is_better
-    from gnusnode.train.specialist.workspace import workspace
+    from gnusnode.train.workspace import workspace
 
-    call(home, "specialist/list", {"tenant": tenant}, overrides)  # before anything is written
-    with workspace(home, tenant, name) as space:
-        served = _read_served(home, overrides, tenant, space.scratch, progress)
-        from gnusnode.train.specialist.run import Teaching  # torch takes seconds to import
-
-        candidate = Teaching(name, home, space, served, deadline, progress, _say).run(*sides)
+    with workspace(home, home.tenant_folder("teaching", tenant) / name) as space:
+        served = _read_served(home, overrides, tenant, name, space.scratch, progress)
+        candidate = Teaching(name, space, served, deadline, progress, _say).run(*sides)
         typer.echo(escape_controls("\n".join(_describe(candidate))))
         if not is_better(candidate.after, candidate.before):
             typer.echo("Not installed: it is no better than what serves this job now.")
@@ -143,40 +141,40 @@ def _run(
 
 
 def _read_served(
-    home: Home, overrides: Overrides, tenant: str, folder: Path, progress: Progress
+    home: Home, overrides: Overrides, tenant: str, taught: str, folder: Path, progress: Progress
 ) -> "Served":
     """Through the node's commands, since the operator may be unable to read the service's files."""
     import msgspec
 
     from gnusnode.model.files import cache
     from gnusnode.model.settings import ModelSettings
-    from gnusnode.train.specialist.served import Served
+    from gnusnode.train.specialist.run import Served
 
     model = call(home, "model/describe", {}, overrides)
     settings = msgspec.convert(model["settings"], ModelSettings, dec_hook=lambda _, at: Path(at))
-    path = None
+    path, fingerprint = None, bytes.fromhex(model["fingerprint"])
     with suppress(GnusError, OSError):
-        if (own := cache.find(settings.name)) and cache.fingerprint(own).hex() == model[
-            "fingerprint"
-        ]:
+        if (own := cache.find(settings.name)) and cache.fingerprint(own) == fingerprint:
             path = own.absolute()
     if path is None:
         progress("Copying the node's model", 0, 1)
         path = folder / "model.gguf"
         download(home, "model/export", {}, path, overrides)
-        if cache.fingerprint(path).hex() != model["fingerprint"]:
+        if cache.fingerprint(path) != fingerprint:
             raise GnusError("The node changed its model meanwhile. Run the command again.")
     if settings.template_file and model["template"]:
         settings = replace(settings, template_file=folder / "template.jinja")
         write_output(folder / "template.jinja", [model["template"].encode()])
     listing = call(home, "specialist/list", {}, overrides)
-    names = [each["name"] for each in listing["specialists"] if each["tenant"] == tenant]
-    files = {name: folder / f"{name}.served.gguf" for name in names}
-    for name, file in files.items():
-        download(home, "specialist/export", {"tenant": tenant, "name": name}, file, overrides)
-    free_bytes = listing["budget_bytes"] - sum(each["bytes"] for each in listing["specialists"])
-    specialists = {name: file.read_bytes() for name, file in files.items()}
-    return Served(replace(settings, name=str(path)), model["fingerprint"], specialists, free_bytes)
+    files, free_bytes = {}, listing["budget_bytes"]
+    for each in listing["specialists"]:
+        name = each["name"]
+        if (each["tenant"], name) != (tenant, taught):
+            free_bytes -= each["bytes"]
+        if each["tenant"] == tenant:
+            files[name], named = folder / f"{name}.served.gguf", {"tenant": tenant, "name": name}
+            download(home, "specialist/export", named, files[name], overrides)
+    return Served(replace(settings, name=str(path)), model["fingerprint"], files, free_bytes)
 
 
 def _describe(candidate: "Candidate") -> Iterator[str]:

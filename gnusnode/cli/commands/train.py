@@ -2,9 +2,12 @@
 
 import json
 import math
+import shlex
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from importlib.util import find_spec
 from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
@@ -16,7 +19,6 @@ from gnusnode.cli.options import HomeOption, JsonOption, SetOption, TenantOption
 from gnusnode.constants import DEFAULT_TENANT, MB, ROLES
 from gnusnode.errors import GnusError
 from gnusnode.home import Home
-from gnusnode.train.extra import require
 
 if TYPE_CHECKING:
     from gnusnode.config import Config
@@ -120,23 +122,29 @@ def publish(
         typer.echo(f"Published {name} ({reply['hash'][:12]}) to {reply['audience']}.")
 
 
+def require(*packages: str) -> None:
+    """Serving needs none of the packages that training does, so they may be missing."""
+    if missing := [name for name in packages if find_spec(name) is None]:
+        raise GnusError(
+            f"Training needs {', '.join(missing)}. In gnusnode's source folder, run "
+            f"`deploy/install-training.sh {shlex.quote(sys.executable)}`. It takes torch's CPU "
+            "build unless this machine has an NVIDIA GPU."
+        )
+
+
 def _run(home: Home, config: "Config", training_run: "TrainingRun") -> Iterator[tuple[str, bool]]:
     """The name of each head that is installed, and whether the running node has loaded it."""
     from gnusnode.cli.progress import progress_bars
     from gnusnode.train.run import train
 
-    untrained = dict.fromkeys(training_run.drafters)
     try:
         with progress_bars() as progress:
             for result in train(home, config, training_run, progress):
-                del untrained[result.head_key.drafter]
                 typer.echo(_describe(result))
                 if result.installed:
                     yield result.head_key.name, _give_to_node(home, result)
     except* KeyboardInterrupt:
         raise GnusError("Interrupted. The same command goes on from the last checkpoint.") from None
-    if untrained:
-        raise GnusError(f"No time was left for {', '.join(untrained)}. Give it more --minutes.")
 
 
 def _give_to_node(home: Home, result: "TrainingResult") -> bool:

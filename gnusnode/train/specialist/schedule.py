@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import TypeVar
 
-from gnusnode.train.specialist.sequences import TrainingSequence
+from gnusnode.train.specialist.dataset import TrainingSequence
 
 RATE = 1.5e-3
 WARM_UP = 5  # steps

@@ -1,73 +1,39 @@
 """The held-back examples, answered by the real engine on the quantised model."""
 
 import math
-import shutil
 import statistics
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from difflib import SequenceMatcher
 
-import trio
-
-from gnusnode.api.openai.to_jobs import RequestDefaults
-from gnusnode.config import Config
-from gnusnode.constants import DEFAULT_TENANT
-from gnusnode.drafters.heads.store import write_file
-from gnusnode.examples.asking import Ask, ChatReply, LocalAsker
+from gnusnode.examples.asking import Ask, ChatReply
 from gnusnode.examples.evaluation import Evaluation, Result, evaluate
 from gnusnode.examples.example import Example, compact
 from gnusnode.examples.judge import normalised
-from gnusnode.home import Home
 from gnusnode.model.progress import Progress
-from gnusnode.node import open_answerer
-from gnusnode.specialists.confidence import Calibration
-from gnusnode.specialists.store import FOLDER
+from gnusnode.specialists.confidence import ConfidenceCurve
 
 _ROUND = 8  # examples between looks at the clock
 _SPARE_TOKENS = 32
 
 
-@dataclass(frozen=True)
-class Scorer:
-    """A scratch node that answers examples with whichever specialists it is given."""
-
-    home: Home
-    config: Config
-    progress: Progress
-
-    @property
-    def defaults(self) -> RequestDefaults:
-        greedy = replace(self.config.model, temperature=0)
-        return RequestDefaults(DEFAULT_TENANT, self.config.api, greedy)
-
-    def score(
-        self,
-        stage: str,
-        examples: Sequence[Example],
-        specialists: Mapping[str, bytes],
-        deadline: float,
-        least: int = 1,
-    ) -> Evaluation:
-        """The first examples, until the deadline and at least so many. `specialists` are files."""
-        folder = self.home.tenant_folder(FOLDER, DEFAULT_TENANT)
-        shutil.rmtree(folder, ignore_errors=True)
-        for name, data in specialists.items():
-            write_file(folder / f"{name}.gguf", data)
-        return trio.run(self._score, stage, examples, deadline, least)
-
-    async def _score(
-        self, stage: str, examples: Sequence[Example], deadline: float, least: int
-    ) -> Evaluation:
-        results: list[Result] = []
-        self.progress(stage, 0, len(examples))
-        async with open_answerer(self.home, self.config) as answerer:
-            ask = _briefly(LocalAsker(answerer, self.defaults))
-            while len(results) < (len(examples) if time.monotonic() < deadline else least):
-                some = examples[len(results) :][:_ROUND]
-                results += (await evaluate(ask, some, clients=self.config.engine.slots)).results
-                self.progress(stage, len(results), len(examples))
-        return Evaluation(tuple(results))
+async def score(
+    stage: str,
+    ask: Ask,
+    examples: Sequence[Example],
+    deadline: float,
+    least: int,
+    progress: Progress,
+) -> Evaluation:
+    """The first examples, until the deadline and at least so many."""
+    results: list[Result] = []
+    progress(stage, 0, len(examples))
+    while len(results) < (len(examples) if time.monotonic() < deadline else least):
+        some = examples[len(results) :][:_ROUND]
+        results += (await evaluate(_briefly(ask), some, clients=_ROUND)).results
+        progress(stage, len(results), len(examples))
+    return Evaluation(tuple(results))
 
 
 def asking_for(example: Example, specialist: str | None = None) -> Example:
@@ -95,11 +61,11 @@ def likeness(report: Evaluation) -> float | None:
     return statistics.fmean(shares) if shares else None
 
 
-def calibration_of(report: Evaluation) -> Calibration | None:
+def calibration_of(report: Evaluation) -> ConfidenceCurve | None:
     """An answer that is cut short gets a confidence of 0 anyway, so it is left out."""
     whole = [result for result in report.results if not result.reply.cut_short]
     scored = [(p, result.right) for result in whole if (p := result.reply.logprob) is not None]
-    return Calibration.fit([logprob for logprob, _ in scored], [right for _, right in scored])
+    return ConfidenceCurve.fit([logprob for logprob, _ in scored], [right for _, right in scored])
 
 
 def _briefly(ask: Ask) -> Ask:

@@ -5,7 +5,7 @@ import threading
 import httpx2
 import pytest
 
-from gnusnode.cli.dashboard_proxy import DashboardProxy
+from gnusnode.cli.commands.dashboard import DashboardProxy
 from gnusnode.home import Home
 from tests.support.http_clients import HELLO, chunks_of, content_of
 

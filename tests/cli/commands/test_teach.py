@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from gnusnode.cli.app import app
 from gnusnode.cli.commands.teach import _read_served
-from gnusnode.errors import GnusError
+from gnusnode.errors import GnusError, first_error
 from gnusnode.home import Home
 from gnusnode.model.progress import unreported
 from tests.model.checkpoints import converted, write_checkpoint
@@ -82,7 +82,7 @@ def test_only_a_better_version_with_enough_examples_replaces_a_specialist(tmp_pa
 
     assert "version 1" in teach("north", 16).stdout
     assert "Not installed" in teach("north", 16).stdout
-    assert "Give the earlier files too" in str(teach("south", 5).exception)
+    assert "Give the earlier files too" in str(first_error(teach("south", 5).exception))
     assert "version 2" in teach("south", 16).stdout
 
 
@@ -100,7 +100,7 @@ def test_a_mistake_is_named_before_anything_is_loaded(tmp_path, arguments, cause
 def test_a_model_that_only_the_service_can_read_comes_through_its_socket(
     daemon, model_file, tmp_path, monkeypatch
 ):
-    asked = Home(daemon.home), (), "default", tmp_path, unreported
+    asked = Home(daemon.home), (), "default", "shelves", tmp_path, unreported
     assert _read_served(*asked).model_path == model_file
     monkeypatch.setenv("GNUSNODE_CACHE", str(tmp_path / "another-user"))
     copied = _read_served(*asked).model_path

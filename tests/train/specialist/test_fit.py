@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from gnusnode.model.progress import unreported
-from gnusnode.train.checkpoints import Checkpoints
 from gnusnode.train.specialist.base_model import load_base_model
 from gnusnode.train.specialist.fit import Fitter
 from gnusnode.train.specialist.schedule import RATE, Schedule, rate_at
 from gnusnode.train.specialist.trainer import Trainer
+from gnusnode.train.workspace import Checkpoints
 from tests.model.checkpoints import converted, write_checkpoint
 from tests.support.teaching import sequence
 

@@ -1,12 +1,14 @@
 import math
+import time
 
-from gnusnode.home import Home
+import trio
+
 from gnusnode.model.progress import unreported
-from gnusnode.train.scratch import scratch_config, scratch_home
 from gnusnode.train.specialist import head
-from gnusnode.train.specialist.sequences import Choice, TrainingSequence
+from gnusnode.train.specialist.dataset import Choice, TrainingSequence
 from tests.model.kernels.tiny import write_adapter
 from tests.support.daemons import gnusnode
+from tests.support.engines import running_engine
 from tests.support.specialists import random_specialist
 from tests.support.trained_heads import code, trained_heads
 
@@ -20,12 +22,17 @@ def sequence_of(recorded):
 def test_a_specialists_head_drafts_for_it_alone(model, start_daemon, tmp_path, monkeypatch):
     sequences = [sequence_of(sample.recorded) for sample in trained_heads(model).samples[:8]]
     adapter = write_adapter(tmp_path / "lora.gguf", model.path, rank=4, gain=0.1, only="ffn_down")
-    scratch = scratch_home(Home(tmp_path), tmp_path / "scratch")
-    given = adapter, sequences, scratch, scratch_config(model.settings)
-    assert head.train_head(*given, math.inf, unreported) is None  # too few examples
+
+    async def read(seconds):
+        async with running_engine(model) as engine:
+            deadline = time.monotonic() + seconds
+            return await head.read_answers(engine, adapter, sequences, deadline, unreported)
+
+    assert not trio.run(read, 1e6)  # too few examples
+    assert head.train_head([], model, tmp_path, math.inf, unreported) is None
     monkeypatch.setattr(head, "MIN_CHOICES", 200)
-    assert head.train_head(*given, 0, unreported) is None  # no time
-    data = head.train_head(*given, math.inf, unreported)
+    assert not trio.run(read, 0)  # no time
+    data = head.train_head(trio.run(read, 1e6), model, tmp_path, math.inf, unreported)
 
     node = start_daemon()
     for name, file in ("taught", data), ("broken", data[:-1]):

@@ -7,11 +7,10 @@ import torch
 from gnusnode.errors import ModelError
 from gnusnode.model.llama.gguf_reader import read_header
 from gnusnode.model.lora import write_lora
-from gnusnode.train.specialist import loss, trainer
+from gnusnode.train.specialist import trainer
 from gnusnode.train.specialist.base_model import check_teachable, load_base_model
-from gnusnode.train.specialist.packing import packs
-from gnusnode.train.specialist.sequences import Choice
-from gnusnode.train.specialist.trainer import Trainer, adapter_bytes
+from gnusnode.train.specialist.dataset import Choice
+from gnusnode.train.specialist.trainer import Trainer, adapter_bytes, packs
 from tests.model.checkpoints import converted, edit_json, write_checkpoint
 from tests.model.networks import NETWORKS, TEXT, distance, our_logits, write_network
 from tests.support.teaching import sequence
@@ -72,5 +71,5 @@ def test_the_loss_is_the_cross_entropy_among_the_allowed_tokens(allowed):
     mask = np.packbits(np.isin(np.arange(3000), allowed)).tobytes()
     logits = (hidden @ output.T)[0]
     expected = logits[list(allowed)].logsumexp(0) - logits[7]
-    found = loss.choice_loss(hidden, [Choice(0, 7, mask)], output)
+    found = trainer.choice_loss(hidden, [Choice(0, 7, mask)], output)
     assert float(found) == pytest.approx(float(expected), abs=0.01)
