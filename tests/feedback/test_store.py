@@ -34,7 +34,7 @@ async def post(store, text, answer="right", tenant="shop", **more):
 
 def serve(store, text, confidence, tenant="shop", learn=True):
     job = Job("", SamplingParams(), tenant=tenant, options=JobOptions(learn=learn))
-    answer = SimpleNamespace(content="guess", calls=(), confidence=confidence)
+    answer = SimpleNamespace(content="guess", calls=(), withheld=(), confidence=confidence)
     store.observe(json.dumps(chat(text)).encode(), job, answer)
 
 
