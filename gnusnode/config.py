@@ -4,19 +4,18 @@ Flags beat `GNUSNODE_*` variables, which beat the home's `config.toml`, which be
 """
 
 import difflib
-import math
 import os
 import tomllib
-import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, cast, get_args, get_origin, get_type_hints
 
 import msgspec
 import structlog
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from gnusnode.api.settings import ApiSettings
 from gnusnode.config_field import FieldRule, setting
@@ -24,7 +23,6 @@ from gnusnode.constants import Json
 from gnusnode.drafters.heads.settings import HeadSettings
 from gnusnode.engine.settings import EngineSettings
 from gnusnode.errors import SettingError
-from gnusnode.fleet.manifest.allowed import ALLOWED
 from gnusnode.fleet.manifest.applied import FleetLayer, read_applied, swarm_mark
 from gnusnode.fleet.settings import NodeSettings
 from gnusnode.home import Home
@@ -45,6 +43,16 @@ NOT_SETTINGS = ("GNUSNODE_HOME", "GNUSNODE_CACHE")
 NAME = "NAME"  # stands in a key for any name that the operator chooses
 MANIFEST, SWARM = "manifest", "the swarm"  # as sources
 _MODEL_NAMES = ("model.name", "model.default", "verify.judge")  # each is a name or a path
+_MUST_BE = {  # by the start of the type of pydantic's error
+    "greater": "at least {low}",
+    "less": "at most {high}",
+    "int": "a whole number",
+    "float": "a number",
+    "finite": "a number",
+    "bool": "true or false",
+    "tuple": "a list",
+    "literal": "one of {choices}; the nearest is {nearest}",
+}
 
 
 @dataclass(frozen=True)
@@ -52,9 +60,9 @@ class LogSettings:
     """The `[log]` table."""
 
     level: Literal["debug", "info", "warning", "error"] = setting(
-        "info", "The least that is logged."
+        "info", "The lowest level that is logged.", manifest=True
     )
-    format: Literal["text", "json"] = setting("text", "How lines are written to standard error.")
+    format: Literal["text", "json"] = setting("text", "The format of the log, on standard error.")
 
 
 @dataclass(frozen=True)
@@ -77,6 +85,7 @@ class Config:
 
 
 Key = tuple[str, ...]
+_CONFIG = TypeAdapter(Config)
 
 
 @dataclass(frozen=True)
@@ -87,6 +96,16 @@ class SettingSpec:
     kind: Any
     default: Any
     rule: FieldRule
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.key)
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        """Those of a Literal, or of a tuple's items."""
+        kind = get_args(self.kind)[0] if get_origin(self.kind) is tuple else self.kind
+        return get_args(kind) if get_origin(kind) is Literal else ()
 
     def matches(self, key: Key) -> bool:
         return len(key) == len(self.key) and all(
@@ -103,6 +122,10 @@ class RawSetting:
     source: str
     folder: Path  # where a relative path starts
 
+    @property
+    def name(self) -> str:
+        return ".".join(self.key)
+
 
 @dataclass(frozen=True)
 class Sources:
@@ -113,6 +136,7 @@ class Sources:
     fleet: FleetLayer = field(default_factory=FleetLayer)
     swarm: str = ""  # the mark of the swarm whose manifest may set `fleet`
     first_model: str | None = None  # stands for `auto` in a new home that joins a swarm
+    after_restart: Json = field(default_factory=dict)  # values that a reload could not apply
 
     @cached_property
     def config(self) -> Config:
@@ -123,7 +147,7 @@ class Sources:
     @cached_property
     def overridden(self) -> frozenset[str]:
         """What the manifest sets, and the device's own configuration beats."""
-        asked = (".".join(each.key) for each in self._from_fleet())
+        asked = (each.name for each in self._from_fleet())
         return frozenset(key for key in asked if self._origins[key] != MANIFEST)
 
     @property
@@ -131,23 +155,34 @@ class Sources:
         return self._origins.get("model.name") == SWARM
 
     def read_again(self, flags: Sequence[str]) -> "Sources":
+        """For a reload, which keeps the settings that only a restart can change."""
         new = replace(read_sources(self.home, flags), first_model=self.first_model)
-        return replace(new, fleet=self.fleet) if new.swarm == self.swarm else new
+        if new.swarm == self.swarm:
+            new = replace(new, fleet=self.fleet)
+        fixed = {entry.key: entry.name for entry in entries() if entry.rule.restart}
+        kept = [each for each in self.own if each.key in fixed]
+        fresh = [each for each in new.own if each.key not in fixed]
+        now, asked = _values(self.config), _values(new.config)
+        later = {name: asked[name] for name in fixed.values() if asked[name] != now[name]}
+        if later:
+            log.warning("some settings change only with a restart", settings=list(later))
+        return replace(new, own=(*fresh, *kept), after_restart=later)
 
     def describe(self) -> Json:
         """Each setting's value and source, by key."""
-        return {
-            key: {
-                "value": msgspec.to_builtins(value, enc_hook=str),
-                "source": self._origins.get(key, "default"),
-            }
-            | ({"overrides": MANIFEST} if key in self.overridden else {})
-            for key, value in _settings_in(self.config)
+        described = {
+            key: {"value": value, "source": self._origins.get(key, "default")}
+            for key, value in _values(self.config).items()
         }
+        for key in self.overridden:
+            described[key]["overrides"] = MANIFEST
+        for key, value in self.after_restart.items():
+            described[key]["after_restart"] = value
+        return described
 
     @cached_property
     def _origins(self) -> dict[str, str]:
-        return {".".join(each.key): each.source for each in self._given}
+        return {each.name: each.source for each in self._given}
 
     @property
     def _given(self) -> list[RawSetting]:
@@ -171,7 +206,7 @@ def load_config(home: Home, overrides: Sequence[str] = ()) -> Config:
 
 
 def read_sources(home: Home, overrides: Sequence[str] = ()) -> Sources:
-    given = *_from_file(home.config), *_from_environment(list(entries())), *_from_flags(overrides)
+    given = *_from_file(home.config), *_from_environment(), *_from_flags(overrides)
     sources = Sources(home, given)
     swarm = sources.config.swarm
     with suppress(SettingError):  # whoever needs the key says what is wrong with it
@@ -189,69 +224,65 @@ def read_sources(home: Home, overrides: Sequence[str] = ()) -> Sources:
 
 
 def check_fleet_settings(settings: Mapping[str, str], source: str) -> None:
-    for key in settings:
-        if key not in ALLOWED:
-            if not any(entry.matches(tuple(key.split("."))) for entry in entries()):
-                hint = _nearest(key, ALLOWED)
-                raise SettingError(f"{source}: there is no setting {key}. Did you mean {hint}?")
+    given = [RawSetting(tuple(k.split(".")), v, source, Path()) for k, v in settings.items()]
+    allowed = [entry for entry in entries() if entry.rule.manifest]
+    for each in given:
+        if not _entry_for(each, hints=allowed).rule.manifest:
             raise SettingError(
-                f"{source}: only the device itself may set {key}. A manifest never sets a command, "
-                "a path, a key, an address or a privacy setting, nor what could cut a device off."
+                f"{source}: only the device itself may set {each.name}. A manifest never sets a "
+                "command, a path, a key, an address or a privacy setting, nor what could cut a "
+                "device off."
             )
-    _configure(RawSetting(tuple(k.split(".")), v, source, Path()) for k, v in settings.items())
+    _configure(given)
 
 
-def entries(section: Any = Config, prefix: Key = ()) -> Iterator[SettingSpec]:
+@cache
+def entries(section: Any = Config, prefix: Key = ()) -> tuple[SettingSpec, ...]:
+    found: list[SettingSpec] = []
     kinds, defaults = get_type_hints(section), section()
     for each in fields(section):
         key, kind, default = (*prefix, each.name), kinds[each.name], getattr(defaults, each.name)
         if get_origin(kind) is Mapping:
             key, kind, default = (*key, NAME), get_args(kind)[1], None
         if is_dataclass(kind):
-            yield from entries(kind, key)
+            found += entries(cast(type, kind), key)
         else:
-            yield SettingSpec(key, kind, default, each.metadata["rule"])
+            found.append(SettingSpec(key, kind, default, each.metadata["rule"]))
+    return tuple(found)
 
 
-def _settings_in(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The key and value of each setting in a `Config`."""
+def _entry_for(given: RawSetting, hints: Iterable[SettingSpec]) -> SettingSpec:
+    for entry in entries():
+        if entry.matches(given.key):
+            return entry
+    hint = _nearest(given.name, (entry.name for entry in hints))
+    raise SettingError(f"{given.source}: there is no setting {given.name}. Did you mean {hint}?")
+
+
+def _values(section: Any, prefix: str = "") -> Json:
+    """Each setting of a `Config`, as JSON, by key."""
+    values: Json = {}
     for name, value in (section if isinstance(section, Mapping) else vars(section)).items():
         if is_dataclass(value) or isinstance(value, Mapping):
-            yield from _settings_in(value, f"{prefix}{name}.")
+            values |= _values(value, f"{prefix}{name}.")
         else:
-            yield prefix + name, value
+            values[prefix + name] = msgspec.to_builtins(value, enc_hook=str)
+    return values
 
 
 def _configure(settings: Iterable[RawSetting]) -> Config:
-    known = list(entries())
-    values: dict[str, Any] = {}
+    values: Json = {}
     for given in settings:
-        entry = next((entry for entry in known if entry.matches(given.key)), None)
-        name = ".".join(given.key)
-        if entry is None:
-            hint = _nearest(name, (".".join(entry.key) for entry in known))
-            raise SettingError(f"{given.source}: there is no setting {name}. Did you mean {hint}?")
         try:
-            value = _convert(given.value, entry.kind, entry.rule, given.folder)
+            value = _convert(given, _entry_for(given, hints=entries()))
         except ValueError as error:
-            raise SettingError(f"{given.source}: {name} is {given.value!r}, but {error}.") from None
-        if name in _MODEL_NAMES:
-            value = names.locate(value, given.folder)
+            message = f"{given.source}: {given.name} is {given.value!r}, but {error}."
+            raise SettingError(message) from None
         table = values
         for part in given.key[:-1]:
             table = table.setdefault(part, {})
         table[given.key[-1]] = value
-    config: Config = _build(Config, values)
-    return config
-
-
-def _build(kind: Any, value: Any) -> Any:
-    if get_origin(kind) is Mapping:
-        return {name: _build(get_args(kind)[1], item) for name, item in value.items()}
-    if isinstance(kind, type) and is_dataclass(kind):
-        kinds = get_type_hints(kind)
-        return kind(**{name: _build(kinds[name], item) for name, item in value.items()})
-    return value
+    return _CONFIG.validate_python(values)
 
 
 def _from_file(path: Path) -> Iterator[RawSetting]:
@@ -280,9 +311,9 @@ def _from_file(path: Path) -> Iterator[RawSetting]:
     yield from walk(document, ())
 
 
-def _from_environment(known: list[SettingSpec]) -> Iterator[RawSetting]:
+def _from_environment() -> Iterator[RawSetting]:
     """`GNUSNODE_MODEL_THREADS`; or, with a chosen name, `GNUSNODE_TENANTS__ACME__KEY_FILE`."""
-    keys = {PREFIX + "_".join(entry.key).upper(): entry.key for entry in known}
+    keys = {PREFIX + "_".join(entry.key).upper(): entry.key for entry in entries()}
     for name, value in os.environ.items():
         if not name.startswith(PREFIX) or name in NOT_SETTINGS:
             continue
@@ -301,71 +332,42 @@ def _from_flags(overrides: Sequence[str]) -> Iterator[RawSetting]:
         yield RawSetting(tuple(name.strip().split(".")), value, "--set", Path.cwd())
 
 
-def _convert(value: Any, kind: Any, rule: FieldRule, folder: Path) -> Any:
+def _convert(given: RawSetting, entry: SettingSpec) -> Any:
     """A value of the declared type, from TOML or from text. A ValueError says what it must be."""
-    value = value.strip() if isinstance(value, str) else value
-    origin, options = get_origin(kind), get_args(kind)
-    if origin in (Union, types.UnionType):
-        return None if value == "" else _convert(value, options[0], rule, folder)
-    if origin is tuple:
-        # A command's arguments are kept exactly as they were written.
-        keep = options[0] is str
-        return tuple(
-            item if keep and isinstance(item, str) else _convert(item, options[0], rule, folder)
-            for item in _items(value)
-        )
-    if origin is Literal:
-        if value not in options:
-            nearest = _nearest(str(value), options)
-            raise ValueError(f"must be one of {', '.join(options)}; the nearest is {nearest}")
-        return value
-    if kind is bool:
-        return _flag(value)
-    if kind in (int, float):
-        return _number(value, kind, rule)
-    if not isinstance(value, str):
-        raise ValueError("must be text in quotes")
-    if "\0" in value:
-        raise ValueError("must not hold a null character")
+    value, low, high = given.value, entry.rule.low, entry.rule.high
+    if isinstance(value, str):
+        value = _from_text(value.strip(), entry.kind)
+    elif low is not None:
+        value = str(value)  # or pydantic would take `true` for 1
+    kind: Any = Annotated[entry.kind, Field(ge=low, le=high)]
     try:
-        return folder / Path(value).expanduser() if kind is Path else value
+        value = TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False)).validate_python(value)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        must = _MUST_BE.get(error["type"].split("_")[0], "text in quotes")
+        choices, nearest = ", ".join(entry.choices), _nearest(str(error["input"]), entry.choices)
+        must = must.format(low=low, high=high, choices=choices, nearest=nearest)
+        raise ValueError(f"must be {must}") from None
+    if given.name in _MODEL_NAMES:
+        return value and names.locate(value, given.folder)
+    try:
+        return given.folder / value.expanduser() if isinstance(value, Path) else value
     except RuntimeError:
         raise ValueError("starts at the home of an unknown user") from None
 
 
-def _items(value: Any) -> list[Any]:
-    if isinstance(value, str) and value.startswith("["):
-        try:
-            value = tomllib.loads(f"items = {value}")["items"]
-        except tomllib.TOMLDecodeError:
-            raise ValueError('must be a list such as ["a", "b"], or a,b') from None
-    if isinstance(value, str):
-        return [item.strip() for item in value.split(",") if item.strip()]
-    if not isinstance(value, list):
-        raise ValueError("must be a list")
-    return value
-
-
-def _flag(value: Any) -> bool:
-    word = str(value).lower()
-    if word not in ("true", "on", "yes", "1", "false", "off", "no", "0"):
-        raise ValueError("must be true or false")
-    return word in ("true", "on", "yes", "1")
-
-
-def _number(value: Any, kind: type[float], rule: FieldRule) -> float:
+def _from_text(text: str, kind: Any) -> Any:
+    if "\0" in text:
+        raise ValueError("must not hold a null character")
+    if get_origin(kind) is not tuple:
+        return None if text == "" and type(None) in get_args(kind) else text
+    if not text.startswith("["):
+        return [item.strip() for item in text.split(",") if item.strip()]
     try:
-        number = kind(str(value))
-    except ValueError:
-        number = math.nan
-    if not -math.inf < number < math.inf:
-        raise ValueError("must be a whole number" if kind is int else "must be a number")
-    if rule.low is not None and number < rule.low:
-        raise ValueError(f"must be at least {rule.low}")
-    if rule.high is not None and number > rule.high:
-        raise ValueError(f"must be at most {rule.high}")
-    return number
+        return tomllib.loads(f"items = {text}")["items"]
+    except tomllib.TOMLDecodeError:
+        raise ValueError('must be a list such as ["a", "b"], or a,b') from None
 
 
 def _nearest(word: str, choices: Iterable[str]) -> str:
-    return difflib.get_close_matches(word, list(choices), n=1, cutoff=0)[0]
+    return "".join(difflib.get_close_matches(word, list(choices), n=1, cutoff=0))

@@ -24,14 +24,18 @@ Scope = Literal["private", "keyed", "public"]
 class TenantSettings:
     """A `[tenants.NAME]` table."""
 
-    key_file: Path | None = setting(None, "64 hex digits. Peers that hold them share the graph.")
+    key_file: Path | None = setting(
+        None, "A file of 64 hex digits. Its holders share the tenant's graph."
+    )
     public: bool = setting(False, "Share this tenant's graph with every peer, with no key.")
-    api_key_file: Path | None = setting(None, "API keys that act for this tenant, one a line.")
+    api_key_file: Path | None = setting(None, "A file of the tenant's API keys, one a line.")
     keep_feedback: bool = setting(False, "Keep the corrections that are posted to `/v1/feedback`.")
     keep_below_confidence: float = setting(
-        0.0, "Keep each request whose answer has less confidence than this. 0 keeps none.", 0, 1
+        0.0, "Keep requests whose answers have less confidence than this.", 0, 1
     )
-    feedback_mb: float = setting(16.0, "What those two may take on disk together.", 0.1, 256)
+    feedback_mb: float = setting(
+        16.0, "Disk space for the tenant's kept corrections and requests.", 0.1, 256
+    )
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,24 @@ import itertools
 import json
 import textwrap
 from pathlib import Path
-from typing import Literal, get_args, get_origin
 
 from gnusnode.config import FORMAT, NAME, entries
-from gnusnode.fleet.manifest.allowed import ALLOWED
 from scripts import limits_page
 
 ROOT = Path(__file__).parents[1]
-MARK = "## Settings\n"
+MARK = "### Most used\n"
+MOST_USED = (
+    "model.name",
+    "model.threads",
+    "model.context",
+    "api.port",
+    "api.host",
+    "tenants.NAME.api_key_file",
+    "node.name",
+    "swarm.listen",
+    "swarm.bootstrap",
+    "swarm.key_file",
+)
 
 
 def sections():
@@ -20,20 +30,18 @@ def sections():
 
 def allowed(entry):
     low, high = entry.rule.low, entry.rule.high
-    if get_origin(entry.kind) is Literal:
-        return ", ".join(get_args(entry.kind))
     if low is None:
-        return ""
-    return f"{low} or more" if high is None else f"{low} to {high}"
+        return "" if entry.choices == entry.default else ", ".join(entry.choices)
+    return f"≥{low}" if high is None else f"{low}-{high}"
 
 
-def table():
-    rows = ["| Key | Default | Values | Manifest | Meaning |", "|---|---|---|---|---|"]
-    for entry in entries():
-        default = "" if entry.default is None else f"`{json.dumps(entry.default)}`"
-        key = ".".join(entry.key)
-        cells = f"`{key}`", default, allowed(entry), "yes" * (key in ALLOWED), entry.rule.doc
-        rows.append(f"| {' | '.join(cells)} |")
+def table(settings):
+    rows = ["| Key | Default | Meaning (values) |", "|---|---|---|"]
+    for entry in settings:
+        default = "" if entry.default in (None, (), "") else f"`{json.dumps(entry.default)}`"
+        key = f"`{entry.name}`" + "†" * entry.rule.manifest
+        values = allowed(entry) and f" ({allowed(entry)})"
+        rows.append(f"| {key} | {default} | {entry.rule.doc}{values} |")
     return "\n".join(rows) + "\n"
 
 
@@ -62,8 +70,10 @@ def example():
 def pages():
     manual = ROOT / "docs/configuration.md"
     prose = manual.read_text().partition(MARK)[0]
+    by_name = {entry.name: entry for entry in entries()}
+    first = [by_name.pop(name) for name in MOST_USED]
     return {
-        manual: f"{prose}{MARK}\n{table()}",
+        manual: f"{prose}{MARK}\n{table(first)}\n### The rest\n\n{table(by_name.values())}",
         ROOT / "deploy/config.example.toml": example(),
         ROOT / "docs/limits.md": limits_page.page(),
     }

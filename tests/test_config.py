@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from gnusnode.config import Config, load_config
+from gnusnode.config import Config, load_config, read_sources
 from gnusnode.errors import SettingError
 from gnusnode.home import Home
 from gnusnode.tenants import read_key
@@ -73,6 +73,10 @@ def test_a_key_file_reads_the_same_however_it_was_saved(tmp_path, saved):
         ("[model]\nthreads = true", "whole number"),
         ("[model]\ntemperature = nan", "must be a number"),
         ("[model]\nkernels = 'stok'", "the nearest is stock"),
+        ("[vtg]\ndaily_write_mb = inf", "must be a number"),
+        ("[vtg]\nbudget_mb = 1001", "must be at most 1000"),
+        ("[verify]\nroles = ['code', 'formater']", "the nearest is formatter"),
+        ("[swarm]\nkey_file = 3", "text in quotes"),
         ("[model]\nname = 3", "text in quotes"),
         ('[swarm]\nkey_file = "a\\u0000"', "null character"),
         ("[swarm]\nkey_file = '~nobody-here/k'", "unknown user"),
@@ -86,6 +90,23 @@ def test_a_key_file_reads_the_same_however_it_was_saved(tmp_path, saved):
 def test_a_mistake_is_named_with_its_file(load, text, cause):
     with pytest.raises(SettingError, match=f"config.toml.*{cause}"):
         load(text)
+
+
+def test_a_reload_keeps_an_open_port_in_its_settings_so_that_it_still_needs_keys(tmp_path):
+    (tmp_path / "config.toml").write_text("api = {host = '0.0.0.0', port = 80}")
+    started = read_sources(Home(tmp_path))
+    (tmp_path / "config.toml").write_text("")
+    reloaded = started.read_again(()).read_again(())
+    assert reloaded.config == started.config
+    assert reloaded.after_restart == {"api.host": "127.0.0.1", "api.port": None}
+
+
+def test_a_home_whose_path_is_not_utf8_has_settings_like_any_other(tmp_path):
+    (home := tmp_path / "caf\udce9").mkdir()
+    (home / "mine.gguf").touch()
+    (home / "config.toml").write_text("model = {name = 'mine.gguf', template_file = 't'}")
+    model = load_config(Home(home)).model
+    assert (model.name, model.template_file) == (str(home / "mine.gguf"), home / "t")
 
 
 def test_a_flag_with_no_value_is_explained(load):

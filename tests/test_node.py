@@ -1,10 +1,12 @@
 """The daemon's life: start, reload and stop."""
 
 import json
+import re
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import psutil
 import pytest
 
@@ -158,6 +160,24 @@ def test_a_refused_reload_changes_nothing_and_a_lost_key_file_does_not_end_the_n
     reload(daemon, keyed + "api.aliases = ['lost']\nsafe_mode = true", "reload refused")
     assert knows("kept") and not knows("lost")
     assert daemon.stop() == 0
+
+
+def test_config_shows_the_port_in_effect_after_a_reload(start_daemon, new_home):
+    def shown(*flags):
+        return gnusnode("config", "--home", home, *flags, check=True).stdout
+
+    home = new_home()
+    (home / "config.toml").write_text("api.port = 0")
+    daemon = start_daemon({"model.name": "none"}, home=home)
+    reload(daemon, "api = {port = 1, socket = 'elsewhere', max_tokens = 7}", "reloaded")
+    reload(daemon, "api.max_tokens = 8\nswarm.key_file = 'missing.key'", "reload refused")
+    settings = json.loads(shown("--json"))
+    source = str(home / "config.toml")
+    assert settings["api.port"] == {"value": 0, "source": source, "after_restart": 1}
+    assert settings["api.socket"]["value"] is settings["swarm.key_file"]["value"] is None
+    assert settings["api.max_tokens"] == {"value": 7, "source": source}
+    assert re.search(r"api.port +\S+, until a restart +0", shown())
+    assert httpx.get(f"{daemon.url}/v1/models", trust_env=False).status_code == 200
 
 
 def test_a_refused_reload_leaves_the_log_as_it_was(start_daemon):

@@ -44,9 +44,8 @@ class Embedder:
         self._requests = Counter[str]()
 
     def use(self, name: str | None, threads: int | None) -> None:
-        self._threads = threads
-        if name != self._name:
-            self._name = name
+        if (name, threads) != (self._name, self._threads):
+            self._name, self._threads = name, threads
             self._changed.set()
             if self._settled.is_set():
                 self._settled = trio.Event()

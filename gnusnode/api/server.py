@@ -14,6 +14,7 @@ from gnusnode.api.routes import application
 from gnusnode.api.settings import ApiSettings
 from gnusnode.home import Home
 from gnusnode.tenants import TenantSettings
+from gnusnode.wakeup import Wakeup
 
 _LAST_WRITE_S = 1
 
@@ -26,6 +27,7 @@ class Server:
     ) -> None:
         self.addresses: list[str] = []  # the socket's path, then the port's URL if there is one
         self._home = home
+        self._reloaded = Wakeup()
         self._authenticator = Authenticator(settings, tenants)
         self._dispatcher = Dispatcher(settings)
         self.activity = self._dispatcher.activity
@@ -58,6 +60,7 @@ class Server:
         """Take new keys, aliases and defaults, or raise and keep the old. Addresses stay."""
         self._authenticator = Authenticator(settings, tenants)
         self._dispatcher.settings = settings
+        self._reloaded.set()
         self._choose_embedding_model()
 
     async def forget(self, tenant: str) -> None:
@@ -79,4 +82,4 @@ class Server:
         while True:
             if path := self._dispatcher.settings.metrics_file:
                 self._dispatcher.metrics.write(path)
-            await trio.sleep(self._dispatcher.settings.metrics_file_s)
+            await self._reloaded.wait(self._dispatcher.settings.metrics_file_s)

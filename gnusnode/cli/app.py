@@ -8,7 +8,7 @@ from gnusnode import __version__
 from gnusnode.cli.commands import (
     ask,
     bench,
-    config,
+    daemon,
     dashboard,
     doctor,
     eval,
@@ -18,9 +18,7 @@ from gnusnode.cli.commands import (
     peers,
     policy,
     reset,
-    run,
     specialist,
-    status,
     swarm,
     teach,
     train,
@@ -29,11 +27,11 @@ from gnusnode.cli.commands import (
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
-    run.run,
+    daemon.run,
     ask.ask,
-    status.status,
+    daemon.status,
     peers.peers,
-    config.config,
+    daemon.config,
     dashboard.dashboard,
     doctor.doctor,
     reset.reset,

@@ -10,10 +10,14 @@ from gnusnode.constants import Speculation
 class EngineSettings:
     """The `[engine]` table."""
 
-    speculation: Speculation = setting("on", "Used where a request gives none.")
-    slots: int = setting(8, "Requests that share a pass.", 1, 16)
-    queue: int = setting(64, "Requests of one tenant that may wait for a slot.", 0, 4096)
+    speculation: Speculation = setting(
+        "on", "Default for a request's `gnus.speculation`.", manifest=True
+    )
+    slots: int = setting(8, "Requests that share a pass.", 1, 16, manifest=True)
+    queue: int = setting(
+        64, "Requests of one tenant that may wait for a slot.", 0, 4096, manifest=True
+    )
     cached_prefixes: int = setting(
-        16, "Prompts kept for reuse, in whatever part of `model.context` is free.", 0, 32
+        16, "Prompts kept in the free part of the KV cache.", 0, 32, manifest=True
     )
     stall_s: float = setting(60.0, "A pass that takes longer makes the node unhealthy.", 0.1)

@@ -15,15 +15,17 @@ AUTO = "auto"  # the name that `choose_model` replaces
 class ModelSettings:
     """The `[model]` table."""
 
-    name: str = setting(
-        AUTO, "A known name, hub id, folder or GGUF file; `none`; or `auto`, for the home's own."
+    name: str = setting(AUTO, "A known name, hub id, folder or GGUF file; `none`; or `auto`.")
+    default: str | None = setting(None, "What `auto` means in a home that has run no model.")
+    budget_mb: int | None = setting(
+        None, "Refuse a larger model. Unset, one over 350 MB logs a warning.", 1, manifest=True
     )
-    default: str | None = setting(
-        None, "What `auto` means in a home that has run no model. Unset, the fleet's, if any."
+    threads: int | None = setting(
+        None, "Threads for a pass. Unset, one a core, up to 8.", 1, 256, manifest=True
     )
-    budget_mb: int | None = setting(None, "Refuse a larger model. Unset, over 350 warns.", 1)
-    threads: int | None = setting(None, "Threads for a pass. Unset, one a core, up to 8.", 1, 256)
-    context: int = setting(4096, "Tokens of KV cache, shared by all requests.", 64, 1 << 20)
+    context: int = setting(
+        4096, "Tokens of KV cache, shared by all requests.", 64, 1 << 20, manifest=True
+    )
     kernels: Literal[
         "auto",
         "stock",
@@ -34,18 +36,20 @@ class ModelSettings:
         "neon",
         "neon-dotprod",
         "neon-i8mm",
-    ] = setting("auto", "`stock` runs llama.cpp's own kernels. The others name one set of ours.")
-    gpu_layers: int = setting(0, "Layers to offload to a GPU; -1 for all.", -1)
-    template_file: Path | None = setting(None, "A Jinja chat template to use instead.")
-    stop_tokens: tuple[str, ...] = setting((), "More tokens that end an answer.")
+    ] = setting("auto", "Our kernels' instruction set, or `stock` for llama.cpp's.", manifest=True)
+    gpu_layers: int = setting(0, "Layers to offload to a GPU; -1 for all.", -1, manifest=True)
+    template_file: Path | None = setting(None, "A Jinja chat template to replace the model's.")
+    stop_tokens: tuple[str, ...] = setting((), "More tokens that end an answer.", manifest=True)
     temperature: float | None = setting(
-        None, "Used where a request gives none. Unset, the model's; 0 for JSON and tools.", 0, 2
+        None, "Default temperature. Unset, the model's; 0 for JSON and tools.", 0, 2, manifest=True
     )
-    top_p: float | None = setting(
-        None, "Used where a request gives none. Unset, the model's.", 0, 1
+    top_p: float | None = setting(None, "Default `top_p`. Unset, the model's.", 0, 1, manifest=True)
+    top_k: int | None = setting(
+        None, "Default `top_k`; 0 keeps every token. Unset, the model's.", 0, manifest=True
     )
-    top_k: int | None = setting(None, "Likewise; 0 keeps every token.", 0)
-    min_p: float | None = setting(None, "Likewise.", 0, 1)
+    min_p: float | None = setting(None, "Default `min_p`. Unset, the model's.", 0, 1, manifest=True)
     json_whitespace: Literal["spaced", "compact", "flexible"] = setting(
-        "spaced", "Between JSON's parts: one space, none, or a bounded run of the model's choice."
+        "spaced",
+        "Whitespace in JSON answers: one space, none, or the model's choice.",
+        manifest=True,
     )

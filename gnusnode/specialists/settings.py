@@ -10,5 +10,5 @@ class SpecialistSettings:
     """The `[specialists]` table."""
 
     budget_mb: int = setting(
-        100, "All loaded specialists together, by file size; 0 loads none.", 0, 1000
+        100, "The size limit of all loaded specialists together.", 0, 1000, manifest=True
     )

@@ -10,13 +10,13 @@ from gnusnode.config_field import setting
 @dataclass(frozen=True)
 class SwarmSettings:
     name: str = setting("gnus", "Nodes join only a swarm of the same name.")
-    key_file: Path | None = setting(None, "64 hex digits. Only their holders are members.")
+    key_file: Path | None = setting(None, "A file of 64 hex digits. Only its holders are members.")
     listen: tuple[str, ...] = setting((), "Multiaddrs on which to accept peers. Port 0 picks one.")
     announce: tuple[str, ...] = setting(
-        (), "Multiaddrs to give to peers in place of `listen`, as behind a forwarded port."
+        (), "Multiaddrs to advertise instead of `swarm.listen`, as behind a forwarded port."
     )
     bootstrap: tuple[str, ...] = setting((), "Members to join through, each ending in /p2p/ID.")
-    mdns: bool = setting(False, "Also look for members on the local network. Needs `listen`.")
+    mdns: bool = setting(False, "Find members on the local network. Needs `swarm.listen`.")
     relay: bool = setting(False, "Carry traffic between members that accept no connections.")
     neighbours: int = setting(8, "How many members this node dials.", 1, 64)
     max_connections: int = setting(128, "Connections beyond this many are refused.", 1, 4096)
@@ -24,11 +24,11 @@ class SwarmSettings:
         None, "The most swarm traffic in 30 days, both directions together.", 0.01
     )
     route: Literal["local_only", "swarm"] = setting(
-        "local_only", "Where a request may run, unless it says."
+        "local_only", "Default for where a request may run."
     )
     serve_others: bool = setting(False, "Answer requests from peers that hold the tenant's key.")
     quota_tokens: int = setting(
-        200_000, "Tokens read and written for other nodes in an hour, at most.", 0
+        200_000, "Tokens read and written for other nodes in an hour, at most.", 0, manifest=True
     )
 
     @property

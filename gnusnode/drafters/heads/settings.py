@@ -9,8 +9,12 @@ from gnusnode.config_field import setting
 class HeadSettings:
     """The memory budgets for heads, and whether to adopt those of peers."""
 
-    budget_mb: int = setting(50, "All loaded heads together, by file size; 0 loads none.", 0, 1000)
-    adopt: bool = setting(True, "Fetch heads that peers publish, and keep those that win here.")
+    budget_mb: int = setting(
+        50, "The size limit of all loaded heads together.", 0, 1000, manifest=True
+    )
+    adopt: bool = setting(
+        True, "Fetch peers' heads, and keep those that draft better here.", manifest=True
+    )
     journal_tokens: int = setting(
-        250_000, "Recent traffic kept in memory, to train heads and to judge them.", 0, 4_000_000
+        250_000, "Recent tokens kept in memory, to train and judge heads.", 0, 4_000_000
     )

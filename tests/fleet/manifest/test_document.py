@@ -8,7 +8,6 @@ import pytest
 from gnusnode.config import entries
 from gnusnode.errors import SettingError
 from gnusnode.fleet.manifest import document
-from gnusnode.fleet.manifest.allowed import ALLOWED
 from gnusnode.fleet.manifest.document import MAX_ENTRIES, Entry, Stage, position
 from gnusnode.swarm.protocol.identity import Identity
 
@@ -73,10 +72,11 @@ def test_a_manifest_past_its_limit_is_not_made():
         made(*((Stage(f"shop {number}"), str(number)) for number in range(MAX_ENTRIES + 1)))
 
 
-def test_what_a_manifest_may_set_exists_and_is_no_path_and_no_free_text():
-    kinds = {".".join(each.key): each.kind for each in entries()}
-    parts = {key: {kinds[key], *get_args(kinds[key])} for key in ALLOWED}
-    assert {key for key in ALLOWED if parts[key] & {str, Path}} == {
+def test_what_a_manifest_may_set_is_no_path_and_no_free_text():
+    kinds = {
+        each.name: {each.kind, *get_args(each.kind)} for each in entries() if each.rule.manifest
+    }
+    assert {name for name in kinds if kinds[name] & {str, Path}} == {
         "api.aliases",
         "model.stop_tokens",
     }
