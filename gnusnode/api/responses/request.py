@@ -26,7 +26,7 @@ _SAME_IN_CHAT = {
     *Samplers.model_fields,
     *("model", "stream", "gnus", "parallel_tool_calls", "chat_template_kwargs"),
 }
-_NEW_TURN = {"role": "user", "content": "Go on."}
+_NEW_TURN = {"role": "assistant", "content": ""}
 _REQUIRED = {
     "message": ("role", "content"),
     "function_call": ("call_id", "name"),
