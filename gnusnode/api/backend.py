@@ -82,6 +82,6 @@ class Backend:
     control: Control = field(default_factory=dict)
     recommended: RecommendedSampling = field(default_factory=RecommendedSampling)
     specialists: Callable[[], list[Json]] = list  # name, version, tenant, hash, bytes and created
-    has_specialist: Callable[[Job], bool] = lambda _: False  # whether one would answer it
+    specialist_for: Callable[[Job], str | None] = lambda _: None  # of a job that names none
     feedback: Feedback | None = None
     details: ModelDetails = field(default_factory=ModelDetails)

@@ -1,6 +1,5 @@
 """Runs a request's jobs within its deadline, and sends their answers whole or as a stream."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
@@ -83,8 +82,7 @@ class JobResponse(Response):
         self._deadlines = deadlines
         self._count = count
         self._answers: dict[int, Answer] = {}
-        self._all_accepted = False
-        self._unsent: deque[tuple[int, Delta]] = deque()
+        self._all_accepted = trio.Event()
         self._streaming = False
         self._write_lock = trio.Lock()
 
@@ -96,8 +94,7 @@ class JobResponse(Response):
                     # One by one, since building a prompt and a grammar cannot be cancelled.
                     for index in indexes:
                         await nursery.start(self._answer, index, send)
-                    self._all_accepted = True
-                    await self._flush(send)
+                    self._all_accepted.set()
         except Exception as error:
             if not self._streaming:
                 raise
@@ -124,18 +121,13 @@ class JobResponse(Response):
                     self._answers[index] = event
                     self._count(job, event)
                 elif self._parsed.stream:
-                    self._unsent.append((index, event))
-                    await self._flush(send)
+                    await self._send_delta(index, event, send)
 
-    async def _flush(self, send: Send) -> None:
-        """Deltas wait until every choice is accepted, so that a refusal still gets its status.
-
-        The jobs do not wait: a reload accepts no more until those under way have ended.
-        """
+    async def _send_delta(self, index: int, delta: Delta, send: Send) -> None:
+        await self._all_accepted.wait()  # so that a later choice's refusal still gets its status
         async with self._write_lock:
-            while self._all_accepted and self._unsent:
-                await self._begin(send)
-                await _send_part(self._writer.delta(*self._unsent.popleft()), send)
+            await self._begin(send)
+            await _send_part(self._writer.delta(index, delta), send)
 
     async def _begin(self, send: Send) -> None:
         if not self._streaming:

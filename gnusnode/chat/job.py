@@ -73,6 +73,10 @@ class Job:
     reasoning_effort: str | None = None
     template_args: Json = field(default_factory=dict)  # more variables for the chat template
 
+    @property
+    def may_call(self) -> bool:
+        return bool(self.tools) and self.tool_choice != "none"
+
 
 @dataclass(frozen=True)
 class CallDelta:

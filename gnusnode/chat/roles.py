@@ -33,7 +33,7 @@ def role_of(job: Job) -> Role:
     """The role that the job names, else the one that its shape or its instructions suggest."""
     if job.options.role is not None:
         return job.options.role
-    if _may_call(job):
+    if job.may_call:
         return "tool_support"
     if job.schema is not None:
         return "formatter"
@@ -50,13 +50,9 @@ def verifiers_of(job: Job, role: Role) -> tuple[VerifierName, ...]:
         wanted.discard("verifier_elm")  # a guess about the role must not cost a model pass
     if job.schema is not None:
         wanted.add("schema")
-    if _may_call(job):
+    if job.may_call:
         wanted.add("tool_dry_run")
     return tuple(name for name in VERIFIERS if name in wanted)
-
-
-def _may_call(job: Job) -> bool:
-    return bool(job.tools) and job.tool_choice != "none"
 
 
 def _instructions(job: Job) -> str:

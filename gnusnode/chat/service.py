@@ -59,8 +59,12 @@ class ChatService:
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         await self.verifier_runner.run(task_status)
 
-    def has_specialist(self, job: Job) -> bool:
-        return choose(job, self._specialists) is not None
+    def specialist_for(self, job: Job) -> str | None:
+        """The name of the one that suits a job which leaves the choice to the node."""
+        if isinstance(job.options.specialist, str):
+            return None
+        chosen = choose(job, self._specialists)
+        return chosen.card.name if chosen else None
 
     def pin(self, job: Job) -> Job:
         """The job with the choice of specialist written in, so that a peer uses the same file."""

@@ -286,7 +286,7 @@ class Services:
             control=self.controls(server_store),
             recommended=model.sampling if model else RecommendedSampling(),
             specialists=self._specialists,
-            has_specialist=local.chat.has_specialist if local else lambda _: False,
+            specialist_for=local.chat.specialist_for if local else lambda _: None,
             feedback=self.feedback,
             details=ModelDetails.of(model) if model else ModelDetails(),
         )

@@ -37,7 +37,7 @@ class RequestDefaults:
     api: ApiSettings
     model: ModelSettings
     recommended: RecommendedSampling = field(default_factory=RecommendedSampling)  # by the model
-    has_specialist: Callable[[Job], bool] = lambda _: False
+    specialist_for: Callable[[Job], str | None] = lambda _: None
 
 
 def parse_chat(body: schemas.ChatRequest, defaults: RequestDefaults) -> ParsedRequest:
@@ -80,9 +80,17 @@ def deadline_of(gnus: schemas.GnusOptions, settings: ApiSettings) -> float:
 def _parsed_request(
     body: schemas.BaseRequest, jobs: Sequence[Job], defaults: RequestDefaults, *, echo: bool
 ) -> ParsedRequest:
-    sampling = _sampling(body, jobs[0], defaults)
+    options = jobs[0].options
+    if name := defaults.specialist_for(jobs[0]):
+        options = replace(options, specialist=name)  # Later layers, and peers, go by the name.
+    sampling = _sampling(body, replace(jobs[0], options=options), defaults)
     choices = tuple(
-        replace(job, id=secrets.token_hex(12), sampling=replace(sampling, choice=choice))
+        replace(
+            job,
+            id=secrets.token_hex(12),
+            options=options,
+            sampling=replace(sampling, choice=choice),
+        )
         for job in jobs
         for choice in range(body.n)
     )
@@ -124,7 +132,7 @@ def _limit(body: schemas.BaseRequest, preferred: int | None, default: int) -> in
 
 def _sampling(body: schemas.BaseRequest, job: Job, defaults: RequestDefaults) -> SamplingParams:
     usual = defaults.recommended.overridden(defaults.model)
-    if not _wants_variety(body, defaults.model) and _has_one_right_answer(job, defaults):
+    if not _wants_variety(body, defaults.model) and _has_one_right_answer(job):
         usual = replace(usual, temperature=0.0)
     window = -1 if body.repetition_penalty not in (None, 1) else SamplingParams.repeat_last_n
     unseeded = body.seed is None or body.seed == _RANDOM_SEED
@@ -142,12 +150,9 @@ def _sampling(body: schemas.BaseRequest, job: Job, defaults: RequestDefaults) ->
     )
 
 
-def _has_one_right_answer(job: Job, defaults: RequestDefaults) -> bool:
+def _has_one_right_answer(job: Job) -> bool:
     """Sampling such an answer only makes it wrong now and then."""
-    if job.schema is not None or (job.tools and job.tool_choice != "none"):
-        return True
-    # One that is named may be a peer's, and not this node's.
-    return isinstance(job.options.specialist, str) or defaults.has_specialist(job)
+    return job.schema is not None or job.may_call or isinstance(job.options.specialist, str)
 
 
 def _wants_variety(body: schemas.BaseRequest, settings: ModelSettings) -> bool:
