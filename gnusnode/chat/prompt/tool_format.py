@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from gnusnode.chat.prompt.rules import Rules, string
-from gnusnode.chat.prompt.syntax.gemma import GemmaSyntax
+from gnusnode.chat.prompt.syntax.bracketed import GemmaSyntax, PythonSyntax
 from gnusnode.chat.prompt.syntax.json_object import MAX_WHITESPACE, JsonSyntax
-from gnusnode.chat.prompt.syntax.python import PythonSyntax
 from gnusnode.chat.prompt.syntax.values import ArgumentSyntax
 from gnusnode.chat.prompt.syntax.xml import XmlSyntax
 from gnusnode.chat.prompt.thinking import thought_marks
