@@ -70,7 +70,7 @@ async def _probe_fails(backend: Backend, settings: ApiSettings) -> bool:
         with trio.move_on_after(PROBE_S):
             async with backend.answerer.answer(parsed.jobs[0]) as events:
                 answers = [event async for event in events if isinstance(event, Answer)]
-            CompletionWriter(parsed, ChatFormatter, backend.model).whole(answers)
+            list(CompletionWriter(parsed, ChatFormatter, backend.model).whole(answers))
     except Exception as error:
         if not isinstance(first_error(error), RequestError):
             failures.record("a request", error)
