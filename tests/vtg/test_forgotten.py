@@ -38,3 +38,12 @@ def test_a_tenant_that_is_forgotten_on_a_full_disk_stays_forgotten(tmp_path, roo
     again.forget("acme", refill=True)
     again.close()
     assert graph_in(tmp_path).shares("acme")
+
+
+def test_a_tenant_stays_forgotten_when_the_list_is_damaged(tmp_path):
+    graph = graph_in(tmp_path)
+    graph.forget("acme")
+    graph.close()
+    (listing,) = tmp_path.rglob("forgotten.json")
+    listing.write_text("{")
+    assert not graph_in(tmp_path).shares("acme")
