@@ -1,9 +1,5 @@
-PYTHON ?= python3
+export PYTHON ?= python3
 BIN := .venv/bin
-
-# llama.cpp's vision tools and its common library are of no use here, and are most of its build.
-export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
-export SKBUILD_CMAKE_DEFINE ?= CMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/deploy/lean.cmake
 
 .PHONY: install run demo test lint compat lock
 
@@ -36,10 +32,11 @@ compat: .venv/installed-dev
 lock:
 	$(BIN)/python -m scripts.lock > constraints.txt
 
-.venv/installed: pyproject.toml constraints.txt setup.py $(wildcard gnusnode/model/kernels/c/*)
-	PYTHON=$(PYTHON) deploy/build-tools.sh
+.venv/installed: pyproject.toml constraints.txt setup.py deploy/llama.cmake $(wildcard gnusnode/model/kernels/c/*)
+	deploy/build-tools.sh
 	$(PYTHON) -m venv .venv
-	@echo "The first install compiles llama.cpp, which takes several minutes."
+	@# By force, since pip takes any build of the same version for this one.
+	wheel=$$(deploy/llama-wheel.sh) && $(BIN)/pip install --quiet --force-reinstall --no-deps "$$wheel"
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
 	$(BIN)/python -m compileall -q gnusnode
 	touch $@

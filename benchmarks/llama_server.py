@@ -40,6 +40,7 @@ from gnusnode.examples.asking import ChatReply
 from gnusnode.examples.client import timed_stream
 from gnusnode.examples.example import Example, by_family, first_of_each
 from gnusnode.model.files import cache
+from gnusnode.model.llama import backend
 from gnusnode.model.progress import Progress
 from gnusnode.model.settings import DEFAULT_MODEL, ModelSettings
 
@@ -116,6 +117,7 @@ class Peer:
 
         threads = {"n_threads": self.threads, "n_threads_batch": self.threads}
         lookup = LlamaPromptLookupDecoding(num_pred_tokens=2)  # its documentation's advice for CPUs
+        backend.start()
         llama = Llama(
             str(self.model),
             n_ctx=CONTEXT,

@@ -18,27 +18,15 @@ fi
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
-# llama.cpp for the architecture's oldest CPU. Our kernels, which do most of a pass, look at the
-# CPU when they start.
-export CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_NATIVE=OFF -DGGML_OPENMP=OFF"
-for extension in SSE42 AVX AVX2 BMI2 FMA F16C; do
-    CMAKE_ARGS="$CMAKE_ARGS -DGGML_$extension=OFF"
-done
-export SKBUILD_CMAKE_DEFINE="CMAKE_PROJECT_llama.cpp_INCLUDE=$source/deploy/lean.cmake"
-
-PYTHON=$python "$source/deploy/build-tools.sh"
+"$source/deploy/build-tools.sh"
+# Without OpenMP, whose library a device may lack.
+llama=$(CMAKE_ARGS="-DGGML_OPENMP=OFF ${CMAKE_ARGS:-}" "$source/deploy/llama-wheel.sh")
 "$python" -m venv "$work/venv"
 "$source/deploy/copy-source.sh" "$work/source"
 mkdir -p "$out/wheels"
 
-# Not pip's cache, whose llama.cpp was built for this very CPU.
-wheels() {
-    "$work/venv/bin/pip" wheel --quiet --no-cache-dir --find-links "$out/wheels" \
-        --constraint "$source/constraints.txt" --wheel-dir "$@"
-}
-echo "A new bundle compiles llama.cpp, which takes several minutes."
-wheels "$out/wheels" --no-deps llama-cpp-python # by itself, so that no later failure loses it
-wheels "$work/wheels" "$work/source" pip
+"$work/venv/bin/pip" wheel --quiet --no-cache-dir --find-links "$out/wheels" \
+    --constraint "$source/constraints.txt" --wheel-dir "$work/wheels" "$llama" "$work/source" pip
 "$work/venv/bin/pip" install --quiet --no-compile --no-index --find-links "$work/wheels" gnusnode
 GNUSNODE_CACHE=$work "$work/venv/bin/gnusnode" model pull "$model"
 

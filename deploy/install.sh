@@ -16,7 +16,7 @@ BACKUP=$STATE.before-upgrade
 UNIT=/etc/systemd/system/gnusnode.service
 SOURCE=$(cd "$(dirname "$0")/.." && pwd)
 # Not the first on PATH, which may lie under /home or /root, where the service cannot see it.
-PYTHON=${PYTHON:-/usr/bin/python3}
+export PYTHON="${PYTHON:-/usr/bin/python3}"
 
 fail() {
     echo "install.sh: $*" >&2
@@ -30,11 +30,10 @@ build() {
             "$1/bin/python" "$(echo "$SOURCE"/wheels/pip-*.whl)/pip" install --quiet \
                 --no-index --find-links "$SOURCE/wheels" gnusnode
     else
-        export SKBUILD_CMAKE_DEFINE="CMAKE_PROJECT_llama.cpp_INCLUDE=$SOURCE/deploy/lean.cmake"
-        PYTHON=$PYTHON "$SOURCE/deploy/build-tools.sh" && "$PYTHON" -m venv "$1" &&
-            "$SOURCE/deploy/copy-source.sh" "$1/source" &&
-            CMAKE_ARGS=${CMAKE_ARGS:--DLLAVA_BUILD=OFF} "$1/bin/pip" install --quiet \
-                --constraint "$SOURCE/constraints.txt" "$1/source" && rm -r "$1/source"
+        "$SOURCE/deploy/build-tools.sh" && llama=$("$SOURCE/deploy/llama-wheel.sh") &&
+            "$PYTHON" -m venv "$1" && "$SOURCE/deploy/copy-source.sh" "$1/source" &&
+            "$1/bin/pip" install --quiet --constraint "$SOURCE/constraints.txt" "$llama" "$1/source" &&
+            rm -r "$1/source"
     fi && cp "$SOURCE/systemd/gnusnode.service" "$1"
 }
 

@@ -1,10 +1,13 @@
 """What `gnusnode doctor` looks at. It changes nothing, and works with a daemon or without one."""
 
+import multiprocessing
 import os
 import platform
 import shutil
+import signal
 import socket
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -86,6 +89,36 @@ def _cpu(context: DoctorContext) -> Iterator[Diagnosis]:
         yield Diagnosis("warn", f"{threads} threads on {cores} cores. {fix}")
     else:
         yield Diagnosis("ok", f"{platform.machine()}, {cores} cores.")
+
+
+def _build(context: DoctorContext) -> Iterator[Diagnosis]:
+    """A build for another CPU kills the process that runs it, so a child tries it first."""
+    child = multiprocessing.get_context("fork").Process(target=_try_build, args=[context.config])
+    child.start()
+    child.join()
+    fix = "Build it again: run `make`, or `pip install --force-reinstall --no-deps` the file that "
+    fix += "deploy/llama-wheel.sh prints."
+    if child.exitcode == -signal.SIGILL:
+        yield Diagnosis("fail", f"It was built for a newer CPU, and dies on this one. {fix}")
+        return
+    from gnusnode.model.llama import backend
+
+    backend.start()
+    if backend.is_portable():
+        yield Diagnosis("ok", "It picks its code for the CPU that it starts on.")
+    else:
+        yield Diagnosis("warn", f"It was built for one CPU, and dies on older ones. {fix}")
+
+
+def _try_build(config: Config) -> None:
+    from gnusnode.model.llama import backend
+    from gnusnode.model.llama.context import LlamaContext
+    from gnusnode.model.llama.kernel_selection import probe
+
+    with suppress(GnusError):  # other checks name these
+        backend.start()
+        if not backend.is_portable() and (path := cache.find(config.model.name)):
+            probe(LlamaContext(path, replace(config.model, threads=1, gpu_layers=0), 1, ours=False))
 
 
 def _kernels(context: DoctorContext) -> Iterator[Diagnosis]:
@@ -191,6 +224,7 @@ def _bootstrap(context: DoctorContext) -> Iterator[Diagnosis]:
 CHECKS: dict[str, Callable[[DoctorContext], Iterator[Diagnosis]]] = {
     "Faults": _faults,
     "CPU": _cpu,
+    "llama.cpp": _build,
     "Kernels": _kernels,
     "Model": _model,
     "Budgets": _budgets,

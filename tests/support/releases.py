@@ -8,6 +8,7 @@ import venv
 from dataclasses import dataclass
 from pathlib import Path
 
+from gnusnode.model.llama import backend
 from tests.support.daemons import TEST_SETTINGS, Daemon
 
 ROOT = Path(__file__).parents[2]
@@ -26,6 +27,8 @@ class Install:
     @property
     def env(self):
         own = {"PYTHONPATH": str(self.source), "PYTHONSAFEPATH": "1"}
+        if self.source != ROOT:  # it borrows today's llama.cpp, but loads no back end by itself
+            own["GGML_BACKEND_PATH"] = cpu_backend()
         return own | {"GNUSNODE_CACHE": str(self.cache), "HF_HUB_OFFLINE": "1"}
 
     def run(self, *arguments, **env):
@@ -41,6 +44,12 @@ class Install:
         daemon = Daemon(home, settings, *flags, env=self.env)
         daemon.program = (self.python, "-m", "gnusnode")
         return daemon
+
+
+def cpu_backend():
+    backend.start()
+    mapped = Path("/proc/self/maps").read_text().splitlines()
+    return next(line.split(maxsplit=5)[5] for line in mapped if "/libggml-cpu" in line)
 
 
 def install(version, commit):

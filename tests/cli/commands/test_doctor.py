@@ -1,5 +1,10 @@
+import os
+import shutil
 import socket
+import subprocess
+from pathlib import Path
 
+import llama_cpp
 import pytest
 
 from gnusnode.cli.doctor_checks import run_checks
@@ -53,3 +58,26 @@ def test_each_bootstrap_peer_is_tried(tmp_path):
         report = findings(tmp_path, f"swarm.bootstrap={live},{dead}")
     assert f"ok Bootstrap: {live}" in report
     assert f"fail Bootstrap: {dead}: Connection refused" in report
+
+
+@pytest.mark.parametrize(
+    ("dies", "code", "expected"),
+    [(False, 0, "built for one CPU"), (True, 1, "built for a newer CPU")],
+)
+def test_a_llama_cpp_that_was_built_for_one_cpu_does_not_pass(
+    tmp_path, model, dies, code, expected
+):
+    assert "ok llama.cpp" in findings(tmp_path)
+    installed, folder = Path(llama_cpp.__file__).parent / "lib", tmp_path / "lib"
+    shutil.copytree(installed, folder, ignore=shutil.ignore_patterns("libggml-cpu-*"))
+    backend = folder / "libggml-cpu.so"
+    if dies:
+        illegal = 'void ggml_backend_init(void) { __asm__(".long 0x0b0f"); }'  # on x86 and on Arm
+        subprocess.run(["cc", "-shared", "-xc", "-o", backend, "-"], input=illegal.encode())
+    else:
+        (oldest,) = [*installed.glob("*-sse42.so"), *installed.glob("*-armv8.0_1.so")]
+        shutil.copy(oldest, backend)
+    options = "--home", tmp_path, "--set=model.name=smollm2-135m"
+    run = gnusnode("doctor", *options, env=os.environ | {"LLAMA_CPP_LIB_PATH": str(folder)})
+    assert run.returncode == code
+    assert expected in run.stdout
