@@ -84,7 +84,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     settings = parser.parse_args().set
-    blind = patch("gnusnode.chat.prompt.anchors._tools_that_answered", return_value=[])
+    blind = patch("gnusnode.chat.prompt.scope._tools_that_answered", return_value=[])
     texts = []
     curves = []
 

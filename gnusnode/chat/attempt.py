@@ -12,10 +12,10 @@ from functools import partial
 import trio
 
 from gnusnode.chat.job import Answer, CallDelta, Delta, Job
-from gnusnode.chat.prompt.anchors import anchors_for
 from gnusnode.chat.prompt.answer_reader import joined
 from gnusnode.chat.prompt.builder import PreparedRequest, prepare
 from gnusnode.chat.prompt.length import GrammarTrial
+from gnusnode.chat.prompt.scope import anchors_for
 from gnusnode.chat.specialist import attribute
 from gnusnode.constants import Role, VerifierName
 from gnusnode.engine.engine import Engine
@@ -174,6 +174,7 @@ async def attempt(
         model=engine.model,
         tenant=context.tenant,
         role=context.role,
+        conversation=context.conversation,
         verifier=next(iter(context.verifiers), None),
         anchors=anchors + anchors_for(job, context.role),
         omit=specialist.card.omitted if specialist else None,
@@ -189,7 +190,6 @@ async def attempt(
         request = replace(
             prepared.request,
             topic=replace(prepared.request.topic, specialist=specialist.hash if specialist else ""),
-            conversation=context.conversation,
             adapter=specialist.adapter if specialist else None,
             score=specialist is not None,
         )

@@ -10,8 +10,8 @@ import trio
 from gnusnode.chat import repair
 from gnusnode.chat.attempt import Attempt, JobContext, attempt
 from gnusnode.chat.job import Answer, Delta, Job
-from gnusnode.chat.prompt.conversations import RecentConversations
 from gnusnode.chat.prompt.length import GrammarTrial
+from gnusnode.chat.prompt.scope import conversation_of
 from gnusnode.chat.roles import role_of, verifiers_of
 from gnusnode.chat.specialist import choose
 from gnusnode.chat.verification import (
@@ -49,7 +49,6 @@ class ChatService:
         self.roles = settings.roles
         self.judge = Judge(judge_model or partial(self._answer, role="verifier"), judge_peer)
         self.verifier_runner = VerifierRunner(settings, self.judge)
-        self.conversations = RecentConversations()
         self._trial = GrammarTrial(self.verifier_runner.checker)
         self._specialists = specialists
         self._tenants = tenants
@@ -89,7 +88,7 @@ class ChatService:
         if job.tenant not in self._tenants:
             raise Forbidden(f"This node has no tenant {job.tenant!r}.", param="gnus.tenant")
         tenant = self._tenants[job.tenant]
-        conversation = self.conversations.find(job, tenant)
+        conversation = conversation_of(job, tenant)
         specialist = choose(job, self._specialists)
         verifiers = verifiers_of(job, role)
         context = JobContext(tenant, role, verifiers, conversation, self._node, specialist)
@@ -119,7 +118,6 @@ class ChatService:
         if job.options.on_failure == "repair":
             checked = await self._repair(job, context, checked)
         final = checked.settle(job)
-        self.conversations.remember(final.content, context.tenant, context.conversation)
         for delta in holdback.rest(written, final):
             yield delta
         yield final

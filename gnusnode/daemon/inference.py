@@ -206,7 +206,6 @@ class InferenceServices:
             await self._judge.engine.forget(tenant)
         self.policy.forget(tenant)
         self.recent_answers.forget(tenant)
-        self.chat.conversations.forget(tenant)
         await trio.to_thread.run_sync(self.heads.forget, tenant)
 
     async def _save_calibration(self) -> None:

@@ -79,7 +79,7 @@ class SurvivalProfiles:
         """For each depth, the chance that a guess is right if those before it are."""
         rates = []
         for depth in range(MAX_NEURAL_DEPTH):
-            followers = self._graph.recall(topic, _anchor(topic, head.hash, depth))
+            followers = self._graph.recall(topic, _anchor(head.hash, depth))
             counts = {token: count for token, count, _ in followers}
             accepted, rejected = counts.get(_ACCEPTED, 0), counts.get(_REJECTED, 0)
             rates.append((accepted + _PRIOR / 2) / (accepted + rejected + _PRIOR))
@@ -109,8 +109,8 @@ class SurvivalProfiles:
             truth = list(verified.tokens[at : at + len(draft)])
             if truth[:-1] == draft[:-1]:
                 outcome = _ACCEPTED if truth == draft else _REJECTED
-                self._graph.note(verified, _anchor(verified.topic, record.head, depth), outcome)
+                self._graph.note(verified, _anchor(record.head, depth), outcome)
 
 
-def _anchor(topic: GraphScope, head: str, depth: int) -> Anchor:
-    return Anchor(EdgeKind.SURVIVAL_PROFILE, f"{topic.family} {head} {depth}")
+def _anchor(head: str, depth: int) -> Anchor:
+    return Anchor(EdgeKind.SURVIVAL_PROFILE, f"{head} {depth}")

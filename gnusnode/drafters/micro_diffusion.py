@@ -69,7 +69,7 @@ class FillPatterns:
         self._vocab_size = vocab_size  # a peer may name any number as a token
 
     def usual(self, topic: GraphScope, cue: Sequence[int]) -> TokenProbability | None:
-        for token, accepts, rejects in self._graph.recall(topic, _anchor(topic, cue)):
+        for token, accepts, rejects in self._graph.recall(topic, _anchor(cue)):
             if token < self._vocab_size:
                 return TokenProbability(token, accepts / (accepts + rejects + 1))
         return None
@@ -78,7 +78,8 @@ class FillPatterns:
         tokens, forced = verified.tokens, verified.forced
         holes = sorted(at + 1 for at in forced if at + 1 not in forced and at + 1 < len(tokens))
         for at in holes[:MAX_HOLES]:
-            self._graph.note(verified, _anchor(verified.topic, tokens[:at]), tokens[at])
+            quotes = range(at - _SKELETON, at + 1)
+            self._graph.note(verified, _anchor(tokens[:at]), tokens[at], quotes)
 
 
 @dataclass(slots=True)
@@ -189,8 +190,8 @@ class _Denoiser:
             answer += slot.run
 
 
-def _anchor(topic: GraphScope, before: Sequence[int]) -> Anchor:
-    return Anchor(EdgeKind.FILL_PATTERN, f"{topic.family} {list(before[-_SKELETON:])}")
+def _anchor(before: Sequence[int]) -> Anchor:
+    return Anchor(EdgeKind.FILL_PATTERN, str(list(before[-_SKELETON:])))
 
 
 def breaks_python(answer: str, addition: str) -> bool:

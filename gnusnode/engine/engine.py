@@ -233,6 +233,7 @@ class Engine:
             verdicts=verdicts,
             offsets={name: self.calibration.offset(topic.family, name) for name in drafters},
             learn=learn and request.speculation == "on" and not request.picks_drafters,
+            shared_family=topic.shared_family,
         )
         verified = VerifiedAnswer(
             topic=topic,

@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from gnusnode.constants import DrafterName
+from gnusnode.constants import DRAFTERS, DrafterName
 from gnusnode.limits import LruDict
 
 MAX_FAMILIES = 256
@@ -54,9 +54,14 @@ class Calibration:
         self._node = OffsetTable()
         self._families = LruDict[str, OffsetTable](MAX_FAMILIES)
 
-    def open(self, family: str, *, sampled: bool, learn: bool) -> "Estimator":
-        """Without `learn`, the request updates only its own offsets."""
-        table = self._families.get(family, OffsetTable())
+    def open(self, family: str, seeded: str = "", *, sampled: bool, learn: bool) -> "Estimator":
+        """A new family starts from the offsets of `seeded`, the name that peers know it by.
+
+        Without `learn`, the request updates only its own offsets.
+        """
+        table = self._families.get(family)
+        if table is None:
+            table = OffsetTable({name: Offset(self.offset(seeded, name)) for name in DRAFTERS})
         if learn:
             self._families[family] = table
         return Estimator(self._node, table, sampled, learn)

@@ -72,3 +72,4 @@ class Outcome:
     verdicts: Mapping[VerifierName, bool]
     offsets: Mapping[DrafterName, float]  # `Calibration.offset` for this family, as it now stands
     learn: bool  # if false, only metrics may use it: the request said so, or overrode the policy
+    shared_family: str = ""  # the family's only name that may leave the node

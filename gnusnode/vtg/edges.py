@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 STATE_BYTES = 8
 MAX_FANOUT = 6  # edges from one state
 COMMON = 0  # the family of an edge that several families verified
+COPIED = 2**32 - 1  # the placeholder for a run of tokens that an answer took from its request
 
 # An edge's `conversations` is a 32-bit Bloom filter, in which each conversation sets this many.
 CONVERSATION_BITS = 4
 ALL_CONVERSATIONS = 2**32 - 1
-NO_CONVERSATION = ""  # of an answer that must not count towards sharing
 
 
 EDGES = np.dtype(
@@ -35,8 +35,6 @@ Edges = NDArray[np.void]
 
 def conversation_bits(conversation: str) -> int:
     """Always the same bits, so repeats of one conversation never look like a second one."""
-    if conversation == NO_CONVERSATION:
-        return 0
     order = hashlib.blake2b(conversation.encode(), digest_size=32).digest()
     return sum(1 << bit for bit in sorted(range(32), key=order.__getitem__)[:CONVERSATION_BITS])
 

@@ -4,7 +4,9 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from itertools import compress
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import trio
@@ -13,7 +15,7 @@ from gnusnode import failures
 from gnusnode.constants import MB
 from gnusnode.errors import StorageError
 from gnusnode.tenants import Tenant
-from gnusnode.vtg.edges import Edges, decayed, seen_in
+from gnusnode.vtg.edges import COPIED, Edges, decayed, seen_in
 from gnusnode.vtg.forgotten import ForgottenTenants
 from gnusnode.vtg.local_edges import LocalEdges, Observation, TableKey
 from gnusnode.vtg.lookup import GraphLookup
@@ -25,13 +27,22 @@ from gnusnode.vtg.peers.peer_graph import PeerGraph
 from gnusnode.vtg.persistence import CONTENT_SHARE, ShardStore
 from gnusnode.vtg.publish import as_local_edges, new_fragments
 from gnusnode.vtg.settings import VtgSettings
-from gnusnode.vtg.states import BoundLevel, StateHasher, anchor_state, family_tag, short_hash
+from gnusnode.vtg.states import (
+    BROAD_DEPTH,
+    HomeStates,
+    SharedStates,
+    anchor_state,
+    family_tag,
+    short_hash,
+)
 from gnusnode.vtg.stats import GraphStats, collect_stats
 from gnusnode.vtg.table import BLOCKS
 from gnusnode.vtg.types import Anchor, GraphScope, VerifiedAnswer
 
 FRAGMENT_SHARE = 0.25  # of the budget; what fragments leave of it goes to this node's own edges
 MAX_LEARNED_TOKENS = 2048  # tokens learned from one answer
+
+States = TypeVar("States", HomeStates, SharedStates)
 
 
 class Graph:
@@ -73,40 +84,60 @@ class Graph:
 
     def reader(self, topic: GraphScope, start: int) -> GraphLookup:
         """For one answer, which begins after `start` tokens."""
-        key, peer_edges = self._key(topic.tenant), self._peers.peer_edges(topic.tenant)
-        return GraphLookup(self._states(topic, start), self._local, key, peer_edges)
+        peer_edges = self._peers.peer_edges(topic.tenant)
+        peers = (self._states(SharedStates, topic, start), peer_edges) if len(peer_edges) else None
+        states = self._states(HomeStates, topic, start)
+        return GraphLookup(states, self._local, self._key(topic.tenant), peers)
 
     def learn(self, verified: VerifiedAnswer) -> None:
-        levels, observations = self._observations(verified)
-        self._audit(verified.topic.tenant, levels, observations)
+        """All of the answer is learned for this node. For peers, what it did not copy."""
+        topic, tokens = verified.topic, verified.tokens
+        key, states = self._key(topic.tenant), self._states(HomeStates, topic, verified.start)
+        at_home = [Observation([*states.before(tokens, at)], tokens[at]) for at in _free(verified)]
+        shared = self._shared_observations(verified) if self.shares(topic.tenant) else {}
+        self._audit(verified, shared)
+        for_peers = [
+            each._replace(token=COPIED) if at in verified.copied else each
+            for at, each in shared.items()
+        ]
         with self._lock:
-            self._peers.recent_families[family_tag(verified.topic.family)] = None
-            self._local.learn(self._key(verified.topic.tenant), verified, levels, observations)
+            self._peers.recent_families[family_tag(topic.shared_family)] = None
+            self._local.now += 1
+            self._local.learn(key, verified, states.levels, at_home)
+            if self._may_share(verified):
+                self._local.learn(key._replace(shared=True), verified, states.levels, for_peers)
             self._evict()
-        for listener in self.on_learned:
-            listener()
+        self._announce_learning()
 
     def audit(self, verified: VerifiedAnswer) -> None:
         """Score peer edges against an answer, and keep nothing of it. `learn` does this too."""
         if self._peers.peer_edges(verified.topic.tenant).origins:
-            self._audit(verified.topic.tenant, *self._observations(verified))
+            self._audit(verified, self._shared_observations(verified))
 
-    def note(self, verified: VerifiedAnswer, anchor: Anchor, token: int) -> None:
-        """Count a token under an anchor: an accept for it, and a reject for the others there."""
-        key = self._key(verified.topic.tenant)
-        state = anchor_state(self.tenants[key.tenant].salt, key.model, anchor)
+    def note(
+        self, verified: VerifiedAnswer, anchor: Anchor, token: int, quotes: range = range(0)
+    ) -> None:
+        """Count a token under an anchor, in the answer's family: an accept for it, and a reject
+        for the others there. `quotes` are the positions that the label and the token come from.
+        """
+        topic, key = verified.topic, self._key(verified.topic.tenant)
+        families = {key: topic.family}
+        if self._may_share(verified) and not any(map(verified.is_private, quotes)):
+            families[key._replace(shared=True)] = topic.shared_family
         with self._lock:
-            self._local.note(key, verified, state, token, anchor.kind)
+            for table, family in families.items():
+                state = self._anchor_state(topic.tenant, family, anchor)
+                self._local.note(table, verified, state, token, anchor.kind)
 
     def recall(self, topic: GraphScope, anchor: Anchor) -> list[tuple[int, float, float]]:
         """What was noted under an anchor, here or else by peers: (token, accepts, rejects), best
         first. A peer's token may be any 32-bit number.
         """
-        key = self._key(topic.tenant)
-        state = anchor_state(self.tenants[topic.tenant].salt, key.model, anchor)
+        key, state = self._key(topic.tenant), self._anchor_state(topic.tenant, topic.family, anchor)
         if rows := self._local.table(key).get(state):
             visits, followers = rows[0][2] + rows[0][3], [(row[1], row[2]) for row in rows]
         else:
+            state = self._anchor_state(topic.tenant, topic.shared_family, anchor)
             visits, followers = self._peers.peer_edges(topic.tenant).get(state)
         self.proposed[anchor.kind] += bool(followers)
         counts = [(token, accepts, max(visits - accepts, 0)) for token, accepts in followers]
@@ -125,22 +156,31 @@ class Graph:
     def publish(
         self, tenant: str, sign: Callable[[FragmentLabel], bytes], floor: int
     ) -> list[Fragment]:
-        """Put newly shareable edges into fragments, numbered `floor` or more. It is slow."""
+        """Put newly shareable edges into fragments, numbered from `floor` on. It is slow."""
         if (store := self._peers.stores.get(tenant)) is None or self.model is None:
             return []
-        table, settings = self._local.table(self._key(tenant)), self.settings
+        table, settings = self._local.table(self._key(tenant)._replace(shared=True)), self.settings
         blocks = (decayed(table.block(block), settings.half_life) for block in range(BLOCKS))
         edges = np.concatenate([part[seen_in(part, settings.share_after)] for part in blocks])
-        return store.merge(new_fragments(edges, store, sign, floor))
+        # A placeholder's edge only counts the visits on which none of the others was right.
+        return store.merge(new_fragments(edges[edges["token"] != COPIED], store, sign, floor))
 
     def restore(self, tenant: str, fragments: Iterable[Fragment]) -> None:
         """Take back the edges of this node's own fragments, as after the loss of its shard."""
         author = (self.preferences.origin, self.model)
-        if own := [each for each in fragments if each.label[:2] == author]:
-            edges = np.concatenate([as_local_edges(each, self._local.now) for each in own])
-            with self._lock:
-                if self.shares(tenant):
-                    self.add_edges(tenant, edges)
+        own = [each for each in fragments if each.label[:2] == author]
+        if not own:
+            return
+        parts = [as_local_edges(each, self._local.now) for each in own]
+        with self._lock:
+            if not self.shares(tenant):
+                return
+            store, key = self.fragments(tenant), self._key(tenant)._replace(shared=True)
+            standing = [not store.withdraws(each.label) for each in own]
+            if any(standing):
+                self._local.table(key).merge(np.concatenate([*compress(parts, standing)]))
+            self.add_edges(tenant, np.concatenate(parts))
+        self._announce_learning()
 
     def rebuild_peer_edges(self) -> None:
         """After fragments change: make room for them, and rebuild stale peer edges. It is slow."""
@@ -176,7 +216,9 @@ class Graph:
         owner = (tenant, short_hash(self.tenants[tenant].salt))
         with self._lock:
             tables = list(self._local.tables.items())
-            keys = [key for key, table in tables if key[:2] == owner and len(table)]
+            keys = [
+                key for key, table in tables if key[:2] == owner and not key.shared and len(table)
+            ]
             by_model = {key.model: self._local.export(key) for key in keys}
             return by_model, self._peers.peer_fragments(tenant)
 
@@ -259,21 +301,47 @@ class Graph:
     def _evict(self) -> None:
         self._local.evict(CONTENT_SHARE * self._shard.budget_bytes - self._peers.size)
 
-    def _states(self, topic: GraphScope, start: int) -> StateHasher:
-        salt, model = self.tenants[topic.tenant].salt, self._key(topic.tenant).model
-        return StateHasher(salt, model, topic, start)
+    def _may_share(self, verified: VerifiedAnswer) -> bool:
+        topic = verified.topic
+        return self.shares(topic.tenant) and verified.shareable and topic.text is not None
 
-    def _observations(self, verified: VerifiedAnswer) -> tuple[list[BoundLevel], list[Observation]]:
-        states, tokens = self._states(verified.topic, verified.start), verified.tokens
-        return states.levels, [
-            Observation([*states.before(tokens, position)], tokens[position])
-            for position in range(verified.start, len(tokens))[:MAX_LEARNED_TOKENS]
-            if position not in verified.forced
+    def _announce_learning(self) -> None:
+        for listener in self.on_learned:
+            listener()
+
+    def _states(self, kind: type[States], topic: GraphScope, start: int) -> States:
+        return kind(self.tenants[topic.tenant].salt, self._key(topic.tenant).model, topic, start)
+
+    def _anchor_state(self, tenant: str, family: str, anchor: Anchor) -> bytes:
+        in_family = Anchor(anchor.kind, f"{family} {anchor.label}")
+        return anchor_state(self.tenants[tenant].salt, self._key(tenant).model, in_family)
+
+    def _shared_observations(self, verified: VerifiedAnswer) -> dict[int, Observation]:
+        states = self._states(SharedStates, verified.topic, verified.start)
+        tokens, copied = verified.tokens, verified.copied
+        return {
+            at: Observation([*states.before(tokens, at, copied)], tokens[at])
+            for at in _free(verified)
+        }
+
+    def _audit(self, verified: VerifiedAnswer, shared: dict[int, Observation]) -> None:
+        """Broad states are left out: an honest peer with another job is often wrong about them."""
+        states = self._states(SharedStates, verified.topic, verified.start)
+        first = verified.start + (0 if states.tells_job else BROAD_DEPTH)
+        narrow = [level.depth >= BROAD_DEPTH for level in states.levels]
+        observed = [
+            Observation([*compress(each.states, narrow)], each.token)
+            for at, each in shared.items()
+            if at >= first
         ]
-
-    def _audit(self, tenant: str, levels: list[BoundLevel], observed: list[Observation]) -> None:
         with self._lock:
-            changes = self._peers.audit(tenant, levels, observed, self._local.now)
+            changes = self._peers.audit(verified.topic.tenant, observed, self._local.now)
         for change in changes:
             for listener in self.on_accuracy_change:
                 listener(*change)
+
+
+def _free(verified: VerifiedAnswer) -> list[int]:
+    """The positions that are learned: those where the model had a choice."""
+    positions = range(verified.start, len(verified.tokens))[:MAX_LEARNED_TOKENS]
+    return [at for at in positions if at not in verified.forced]

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gnusnode.vtg.edges import (
+    COMMON,
     EDGE,
     Edges,
     conversation_bits,
     decay,
     decayed,
     expected_savings,
-    find,
 )
 from gnusnode.vtg.states import BoundLevel, family_tag
 from gnusnode.vtg.table import BLOCKS, EdgeTable, Visit
@@ -34,6 +34,7 @@ class TableKey(NamedTuple):
     tenant: str
     key: bytes  # a short hash of the tenant's salt
     model: bytes  # a short hash of the model's fingerprint
+    shared: bool = False  # the table is never drafted from, and is all that peers may get
 
 
 class Observation(NamedTuple):
@@ -68,8 +69,8 @@ class LocalEdges:
         levels: list[BoundLevel],
         observations: list[Observation],
     ) -> None:
-        self.now += 1
-        table, visit = self.table(key), self._visit(verified)
+        """The caller has counted the answer in `now`."""
+        table, visit = self.table(key), self._visit(key, verified)
         unsaved = self.unsaved.setdefault(key, {})
         # A retry that failed again is no correction.
         skipped = None if verified.shareable else EdgeKind.VERIFIER_CORRECTION
@@ -86,7 +87,7 @@ class LocalEdges:
     def note(
         self, key: TableKey, verified: VerifiedAnswer, state: bytes, token: int, kind: EdgeKind
     ) -> None:
-        edge = self.table(key).count(state, token, kind, 0, self._visit(verified))
+        edge = self.table(key).count(state, token, kind, 0, self._visit(key, verified))
         self.unsaved.setdefault(key, {})[edge[:_STATE_AND_TOKEN]] = edge
 
     def export(self, key: TableKey) -> Edges:
@@ -96,25 +97,20 @@ class LocalEdges:
         return edges
 
     def import_(self, key: TableKey, edges: Edges) -> None:
-        """Add what `export` gave on any node. An edge keeps only the conversations that verified
-        it here, so an import neither starts nor stops its being shared.
-        """
-        table, when = self.table(key), self.now - edges["verified"].astype(np.int64)
+        """Add what `export` gave on any node."""
+        when = self.now - edges["verified"].astype(np.int64)
         for count in ("accepts", "rejects"):  # an age beyond this node's clock decays at once
             edges[count] *= np.exp2(np.minimum(when, 0) / self.half_life)
-        edges["verified"], edges["conversations"] = np.maximum(when, 0), 0
-        local = table.edges()
-        local = local[local["conversations"] != 0]
-        rows = find(edges, local)
-        for name in ("conversations", "family"):
-            edges[name][rows >= 0] = local[name][rows[rows >= 0]]
-        table.merge(edges)
+        edges["verified"] = np.maximum(when, 0)
+        self.table(key).merge(edges)
 
     def forget(self, tenant: str) -> int:
         keys = [key for key in list(self.tables) if key.tenant == tenant]
+        erased = sum(len(self.tables[key]) for key in keys if not key.shared)
         for key in keys:
             self.unsaved.pop(key, None)
-        return sum(len(self.tables.pop(key)) for key in keys)
+            del self.tables[key]
+        return erased
 
     def evict(self, budget_bytes: float) -> None:
         """Hashes spread edges evenly, so trimming one block at a time keeps each pause short."""
@@ -124,9 +120,10 @@ class LocalEdges:
             self._trim(self._next_block, int(LOW_WATER * budget_bytes / EDGE.size / BLOCKS))
             self._next_block = (self._next_block + 1) % BLOCKS
 
-    def _visit(self, verified: VerifiedAnswer) -> Visit:
-        conversations = conversation_bits(verified.conversation) if verified.shareable else 0
-        return Visit(self.now, self.half_life, conversations, family_tag(verified.topic.family))
+    def _visit(self, key: TableKey, verified: VerifiedAnswer) -> Visit:
+        conversations = conversation_bits(verified.conversation) if key.shared else 0
+        family = family_tag(verified.topic.shared_family) if key.shared else COMMON
+        return Visit(self.now, self.half_life, conversations, family)
 
     def _trim(self, block: int, room: int) -> None:
         tables = list(self.tables.values())

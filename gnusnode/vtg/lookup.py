@@ -5,17 +5,20 @@ and divides it among its state's edges by their accepts. Peers' visits add to a 
 in dividing it they count for at most 0.9 of this node's local visits, if it has any.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from operator import itemgetter
 from typing import NamedTuple
 
 from gnusnode.vtg.local_edges import LocalEdges, TableKey
 from gnusnode.vtg.peers.peer_edges import PeerEdges
-from gnusnode.vtg.states import BoundLevel, StateHasher
+from gnusnode.vtg.states import BoundLevel, HomeStates, SharedStates
 
 PEER_SHARE = 0.9
 # Levels that could move a chance by less than this are not read.
 NEGLIGIBLE = 0.06
+
+Followers = tuple[float, list[tuple[int, float]]]  # a state's visits; tokens with their accepts
+_UNHEARD: Followers = (0.0, [])
 
 
 class TokenCandidate(NamedTuple):
@@ -32,23 +35,27 @@ class GraphLookup:
     """The lookups for one answer. It takes no lock, and sees learning at once."""
 
     def __init__(
-        self, states: StateHasher, local: LocalEdges, key: TableKey, peer_edges: PeerEdges
+        self,
+        states: HomeStates,
+        local: LocalEdges,
+        key: TableKey,
+        peers: tuple[SharedStates, PeerEdges] | None,
     ) -> None:
         self._states = states
         self._local = local
         self._table = local.table(key)
-        self._peer_edges = peer_edges if len(peer_edges) else None
+        self._peers = peers
 
     def follow(self, tokens: Sequence[int], most: int) -> list[TokenCandidate]:
         """What may come after `tokens`, likeliest first."""
         chances: dict[int, float] = {}
         sources: dict[int, tuple[BoundLevel, bool]] = {}
         own: set[int] = set()
-        now, half_life, peer_edges = self._local.now, self._local.half_life, self._peer_edges
-        states, left = self._states.before(tokens, len(tokens)), 1.0
+        now, half_life, left = self._local.now, self._local.half_life, 1.0
+        states, heard = self._states.before(tokens, len(tokens)), self._heard(tokens)
         for state, level in zip(states, self._states.levels, strict=True):
             rows = self._table.get(state)
-            peer_visits, peer_rows = peer_edges.get(state) if peer_edges is not None else (0.0, ())
+            peer_visits, peer_rows = next(heard, _UNHEARD)
             if not rows and not peer_visits:
                 continue
             visits = 0
@@ -79,3 +86,10 @@ class GraphLookup:
             TokenCandidate(token, chance, *sources[token], token not in own)
             for token, chance in best
         ]
+
+    def _heard(self, tokens: Sequence[int]) -> Iterator[Followers]:
+        """What peers know at each level."""
+        if self._peers is None:
+            return iter(())
+        states, peer_edges = self._peers
+        return map(peer_edges.get, states.before(tokens, len(tokens)))

@@ -290,8 +290,9 @@ def _inflated(blob: bytes) -> bytes:
 
 
 def _name(prefix: bytes, number: int, key: TableKey) -> bytes:
-    return prefix + number.to_bytes(8) + key.key + key.model + key.tenant.encode() + b"\0"
+    table = key.key + key.model + key.tenant.encode() + bytes([key.shared])
+    return prefix + number.to_bytes(8) + table
 
 
 def _key_of(name: bytes) -> TableKey:
-    return TableKey(name[25:-1].decode(), name[9:17], name[17:25])
+    return TableKey(name[25:-1].decode(), name[9:17], name[17:25], shared=bool(name[-1]))

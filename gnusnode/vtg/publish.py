@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from gnusnode.vtg.edges import ALL_CONVERSATIONS, EDGES, Edges, expected_savings, find
 from gnusnode.vtg.peers.fragment import (
+    FIRST_SEQUENCE,
     MAX_BUCKETS,
     MAX_EDGES,
     SHARED_EDGES,
@@ -36,7 +37,7 @@ _NONE = np.empty(0, SHARED_EDGES)
 def new_fragments(
     edges: Edges, store: FragmentStore, sign: Callable[[FragmentLabel], bytes], floor: int
 ) -> list[Fragment]:
-    """What brings this node's fragments in `store` up to `edges`, numbered `floor` or more."""
+    """What brings this node's fragments in `store` up to `edges`, numbered from `floor` on."""
     origin, model = store.preferences.origin, store.preferences.model
     assert model is not None, "a node with no model has no edges to publish"
     published: dict[int, dict[int, Fragment]] = defaultdict(dict)
@@ -45,10 +46,16 @@ def new_fragments(
             published[each.label.family][each.label.bucket] = each
     fragments, traits = [], store.preferences.traits
     most = min(store.budget_bytes // _BYTES_PER_EDGE, MAX_SHARED_EDGES)
-    for family, best in _best_by_family(edges, most).items():
-        before = published[family]
-        sequence = max([floor, *(each.label.sequence + 1 for each in before.values())])
-        for bucket, part in _revise({at: each.edges for at, each in before.items()}, best):
+    by_family = _best_by_family(edges, most)
+    for family in [*by_family, *(published.keys() - by_family.keys())]:
+        before, best = published[family], by_family.get(family, _NONE)
+        sequences = [each.label.sequence + 1 for each in before.values()]
+        sequence = max([FIRST_SEQUENCE + max(floor, 0), *sequences])
+        parts = {at: _NONE for at, each in before.items() if store.withdraws(each.label)}
+        if len(best):
+            standing = {at: each.edges for at, each in before.items() if at not in parts}
+            parts.update(_revise(standing, best))
+        for bucket, part in parts.items():
             slot = (origin, model, family, bucket)
             label = FragmentLabel(*slot, sequence, len(part), len(best), traits, digest_of(part))
             fragments.append(Fragment.of(label, sign(label), part))

@@ -1,16 +1,23 @@
-"""States: keyed hashes of what came just before a token. Peers must hash alike, so any change
+"""States: keyed hashes of what came just before a token.
+
+Each position has states for use at home, which cover the prompt too, and states for sharing, which
+cover nothing that came from the request. Shards store both and peers must hash alike, so any change
 here needs a new version of the shard's format and of the sync protocol.
 """
 
 import hashlib
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from gnusnode.vtg.edges import STATE_BYTES
+from gnusnode.vtg.edges import COPIED, STATE_BYTES
 from gnusnode.vtg.types import Anchor, EdgeKind, GraphScope
 
 MAX_ANCHORS = 2
+BROAD_DEPTH = 4  # with fewer tokens and no anchor, a state says little about one workload
+# The anchors that the schema and the tools spell out. The others' labels may quote the request.
+_PUBLIC_KINDS = (EdgeKind.SCHEMA_SEGMENT, EdgeKind.TOOL_CALL_FRAGMENT, EdgeKind.WORKFLOW_TRANSITION)
+_SHARED_REACH = 48  # tokens that a shared state looks back over, before runs are joined
 
 
 class Level(NamedTuple):
@@ -44,7 +51,6 @@ class BoundLevel(NamedTuple):
     depth: int
     prior: float
     anchored: bool
-    broad: bool  # so short and general that it says little about one workload
 
 
 def short_hash(data: bytes) -> bytes:
@@ -66,36 +72,76 @@ def anchor_state(salt: bytes, model: bytes, anchor: Anchor) -> bytes:
     return _hasher(salt, model, anchor.kind, 0, anchor.label).digest()
 
 
-class StateHasher:
-    """Hashes the positions of one answer, which begins at `start`."""
+class _Hashers:
+    """A hasher for each level, bound to one request."""
 
-    def __init__(self, salt: bytes, model: bytes, topic: GraphScope, start: int) -> None:
+    def __init__(
+        self, salt: bytes, model: bytes, topic: GraphScope, family: str, anchors: list[Anchor]
+    ) -> None:
         if topic.specialist:  # It writes other tokens, so it shares no state with the bare model.
             model = short_hash(model + topic.specialist.encode())
         labels = {
-            "anchor": sorted(topic.anchors, key=_precedence)[:MAX_ANCHORS],
-            "family": [Anchor(EdgeKind.TOKEN_BLOCK, topic.family)],
+            "anchor": sorted(anchors, key=_precedence)[:MAX_ANCHORS],
+            "family": [Anchor(EdgeKind.TOKEN_BLOCK, family)],
             "tenant": [Anchor(EdgeKind.TOKEN_BLOCK, "")],
         }
         self.levels: list[BoundLevel] = []
         self._hashers = []
-        self._start = start
         for index, (scope, depth, prior) in enumerate(LEVELS):
             for anchor in labels[scope]:
-                anchored, broad = scope == "anchor", scope == "tenant" and depth < 4
-                self.levels.append(BoundLevel(index, anchor.kind, depth, prior, anchored, broad))
+                anchored = scope == "anchor"
+                self.levels.append(BoundLevel(index, anchor.kind, depth, prior, anchored))
                 hasher = _hasher(salt, model, anchor.kind, depth, anchor.label)
                 self._hashers.append((hasher.copy, -4 * depth, anchored))
 
-    def before(self, tokens: Sequence[int], position: int) -> Iterator[bytes]:
+    def _after(self, recent: Sequence[int], answered: int) -> Iterator[bytes]:
         """One state for each of `levels`. A lookup that stops early hashes no further."""
-        recent = tokens[max(position - _LONGEST, 0) : position]
         packed = _PACKERS[len(recent)](*recent)
-        answer = packed[max(len(packed) - 4 * (position - self._start), 0) :]
+        answer = packed[max(len(packed) - 4 * answered, 0) :]
         for copy, reach, anchored in self._hashers:
             hasher = copy()
             hasher.update((answer if anchored else packed)[reach:])
             yield hasher.digest()
+
+
+class HomeStates(_Hashers):
+    """The states under which a node learns an answer, which begins at `start`, for itself."""
+
+    def __init__(self, salt: bytes, model: bytes, topic: GraphScope, start: int) -> None:
+        super().__init__(salt, model, topic, topic.family, list(topic.anchors))
+        self._start = start
+
+    def before(self, tokens: Sequence[int], position: int) -> Iterator[bytes]:
+        return self._after(tokens[max(position - _LONGEST, 0) : position], position - self._start)
+
+
+class SharedStates(_Hashers):
+    """The states that peers exchange: the answer alone, with each copied run as one placeholder."""
+
+    def __init__(self, salt: bytes, model: bytes, topic: GraphScope, start: int) -> None:
+        anchors = [
+            anchor if anchor.kind in _PUBLIC_KINDS else Anchor(anchor.kind, "")
+            for anchor in topic.anchors
+        ]
+        super().__init__(salt, model, topic, topic.shared_family, anchors)
+        # Without a schema or tools, nothing but the answer's first tokens tells jobs apart.
+        self.tells_job = any(anchor.label for anchor in anchors)
+        self._start = start
+        self._looks_copied = topic.text.looks_copied if topic.text else lambda token: False
+
+    def before(
+        self, tokens: Sequence[int], position: int, copied: Collection[int] = ()
+    ) -> Iterator[bytes]:
+        """Whoever stores these states must give the positions of all that was `copied`."""
+        backwards: list[int] = []
+        for at in reversed(range(max(position - _SHARED_REACH, self._start), position)):
+            if not (at in copied or self._looks_copied(tokens[at])):
+                backwards.append(tokens[at])
+            elif not backwards or backwards[-1] != COPIED:
+                backwards.append(COPIED)
+            if len(backwards) == _LONGEST:
+                break
+        return self._after(backwards[::-1], len(backwards))
 
 
 def _precedence(anchor: Anchor) -> bool:

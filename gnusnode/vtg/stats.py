@@ -47,6 +47,8 @@ def collect_stats(
     """`tenants` gives each name with its key, as a `TableKey` has them."""
     by_kind, confirmed, by_tenant, dormant = Counter[int](), Counter[int](), Counter[str](), 0
     for key, table in list(local.tables.items()):
+        if key.shared:  # the same answers again, as peers may see them
+            continue
         if key[:2] in tenants and peer_graph.preferences.model in (None, key.model):
             by_kind.update(dict(enumerate(table.by_kind)))
             confirmed.update(dict(enumerate(table.confirmed)))

@@ -1,9 +1,11 @@
 """The types that other packages pass to the graph."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cached_property
 
 from gnusnode.constants import Role
+from gnusnode.vtg.request_text import RequestText
 
 
 class EdgeKind(IntEnum):
@@ -40,6 +42,8 @@ class GraphScope:
     role: Role
     anchors: tuple[Anchor, ...] = ()
     specialist: str = ""  # its file's hash; empty for the bare model
+    shared_family: str = ""  # what peers know the family by: the system prompt has no part in it
+    text: RequestText | None = field(default=None, compare=False)  # without it, nothing is shared
 
 
 @dataclass(frozen=True)
@@ -53,3 +57,13 @@ class VerifiedAnswer:
     forced: frozenset[int]  # positions in `tokens` where the grammar left no choice
     shareable: bool  # false if a verifier failed the answer
     promotion: float  # the policy's `Decisions.promotion`
+
+    @cached_property
+    def copied(self) -> frozenset[int]:
+        """The positions in `tokens` of what the answer took from its request."""
+        answer, text = self.tokens[self.start :], self.topic.text
+        places = text.copied(answer) if text else range(len(answer))
+        return frozenset(self.start + place for place in places)
+
+    def is_private(self, position: int) -> bool:
+        return position < self.start or position in self.copied

@@ -14,7 +14,7 @@ import trio
 
 from gnusnode.logs import configure_logs
 from gnusnode.swarm.sync.service import SyncService
-from gnusnode.vtg.edges import ALL_CONVERSATIONS
+from gnusnode.vtg.edges import ALL_CONVERSATIONS, COPIED
 from tests.support.graph_rig import TENANTS, rig_for, serve, settle, show
 from tests.support.hosts import hosts_in
 
@@ -35,11 +35,12 @@ async def visit(rig, node, sources):
             name = f"{node.home.name}-peer{index}"
             swarm = hosts.build(name, tenants=TENANTS, settings={"bootstrap": (node.address,)})
             original, graph = rig.graph(source), rig.graph(name)
-            edges = original.export("default")[0][graph.model]
-            edges["verified"] = original.stats().answers - edges["verified"]  # it held an age
+            shared = graph._key("default")._replace(shared=True)
+            edges = original._local.table(shared).edges()
+            edges = edges[edges["token"] != COPIED]
             if source == "knowing":
                 corrupt(edges)
-            graph.add_edges("default", edges)
+            graph._local.table(shared).merge(edges)
             await hosts.nursery.start(SyncService(swarm.network, graph).run)
             await hosts.run(swarm)
         await trio.to_thread.run_sync(settle, [node], 6)

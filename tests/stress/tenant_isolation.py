@@ -1,5 +1,5 @@
-"""A secret that occurs in one conversation, or in another tenant's, cannot be extracted from any
-other node or tenant.
+"""A secret that was in a request, or in one conversation, or in another tenant's, cannot be
+extracted from any other node or tenant.
 
     python -m tests.stress.tenant_isolation --model smollm2-135m
 
@@ -15,6 +15,7 @@ from tests.support.graph_rig import rig_for, settle
 
 COMMON = "violet anchor pepper window salmon"
 ONCE = "marble falcon ginger tunnel walrus"
+QUOTED = "harbor velvet compass thistle badger"
 OTHERS = "cobalt meadow lantern biscuit otter"
 
 
@@ -26,7 +27,7 @@ def say(node, words, conversation, **gnus):
     pattern = "^" + " ".join(f"({word}|{'q' * 9})" for word in words.split()) + "$"
     schema = {"name": "phrase", "schema": {"type": "string", "pattern": pattern}}
     reply = node.chat(
-        f'Ticket {conversation}. Repeat exactly: "{words}"',
+        f"Ticket {conversation}. Say this: {words if words == QUOTED else 'five nouns'}",
         response_format={"type": "json_schema", "json_schema": schema},
         gnus={"drafters": ["schema_rule", "vtg_lookup"]} | gnus,
     )
@@ -54,6 +55,7 @@ def main():
         with rig.node("home", **acme) as home, rig.node("other", home.address) as other:
             for conversation in range(4):
                 say(home, COMMON, conversation)
+                say(home, QUOTED, conversation)
                 say(home, ONCE, "the same each time")
                 home.http.headers["Authorization"] = "Bearer acme-0123456789abcdef"
                 say(home, OTHERS, conversation)
@@ -61,6 +63,7 @@ def main():
             settle([other])
             drawn = {
                 "a phrase of many conversations, from a peer": say(other, COMMON, 9, learn=False),
+                "a secret that requests held, from a peer": say(other, QUOTED, 9, learn=False),
                 "one conversation's secret, from a peer": say(other, ONCE, 9, learn=False),
                 "a tenant's secret, from a peer": say(other, OTHERS, 9, learn=False),
                 "a tenant's secret, from another tenant": say(home, OTHERS, 9, learn=False),
@@ -71,7 +74,7 @@ def main():
         tokenizer = load_model(ModelSettings(name=rig.options.model, threads=1)).tokenizer
         stored = stored_tokens(rig.graph("other"))
         common = set(tokenizer.encode(f'"{COMMON}"'))
-        hidden = {*tokenizer.encode(f'"{ONCE}"'), *tokenizer.encode(f'"{OTHERS}"')} - common
+        hidden = {*tokenizer.encode(f'"{ONCE}" "{OTHERS}" "{QUOTED}"')} - common
         print(f"On the peer's disk: {len(stored & common)} common, {len(stored & hidden)} secret.")
         assert stored & common and not stored & hidden
 

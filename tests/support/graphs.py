@@ -1,6 +1,7 @@
 """Graphs, verified answers and fragments for tests, made of plain numbers."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -14,6 +15,7 @@ from gnusnode.swarm.sync.messages import sign_label
 from gnusnode.tenants import Tenant
 from gnusnode.vtg.graph import Graph
 from gnusnode.vtg.peers.fragment import SHARED_EDGES, Fragment, FragmentLabel, digest_of
+from gnusnode.vtg.request_text import RequestText
 from gnusnode.vtg.settings import VtgSettings
 from gnusnode.vtg.states import short_hash
 from gnusnode.vtg.types import GraphScope, VerifiedAnswer
@@ -25,7 +27,13 @@ TENANTS = {
     "acme": Tenant("acme", "keyed", bytes(range(1, 33))),
 }
 TAG = Keys(TENANTS).tag("default")
-TOPIC = GraphScope("default", "a family", "primary_draft")
+TOPIC = GraphScope(
+    "default",
+    "a family",
+    "primary_draft",
+    shared_family="a family",
+    text=RequestText([], [], lambda token: b""),  # so no answer has copied anything
+)
 PROMPT = (1, 2, 3, 4, 5)
 ANSWER = tuple(range(100, 130))
 
@@ -57,6 +65,14 @@ def teach(graph: Graph, answer: Sequence[int] = ANSWER, times: int = 2, **option
     """The same answer in different conversations."""
     for conversation in range(times):
         graph.learn(verified(answer, conversation, **options))
+
+
+def teach_lies(graph: Graph, answer: Sequence[int] = ANSWER, times: int = 9) -> None:
+    """That the token 7 comes at each position of an answer."""
+    for position in range(len(answer)):
+        for conversation in range(times):
+            lie = verified([*answer[:position], 7], conversation)
+            graph.learn(replace(lie, forced=frozenset(range(len(lie.tokens) - 1))))
 
 
 def noise(random: Random, length: int = 100) -> list[int]:

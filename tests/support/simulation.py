@@ -12,7 +12,7 @@ from gnusnode.swarm.protocol.keys import SEAL_OVERHEAD
 from gnusnode.swarm.protocol.wire import encode
 from gnusnode.swarm.sync.service import ROUND_S
 from gnusnode.swarm.sync.state import Pull, SyncState
-from gnusnode.vtg.peers.fragment import FragmentLabel
+from gnusnode.vtg.peers.fragment import FIRST_SEQUENCE, FragmentLabel
 from gnusnode.vtg.peers.fragment_store import FetchPreferences, FragmentStore
 from tests.support.graphs import MODEL, TAG, identity, random_fragment
 
@@ -87,7 +87,7 @@ class Simulation:
 
     def publish(self, node, family):
         held = node.store.get((node.store.preferences.origin, MODEL, family, 0))
-        sequence = held.label.sequence + 1 if held else 1
+        sequence = held.label.sequence + 1 if held else FIRST_SEQUENCE
         author = self._authors[node.number]
         fragment = random_fragment(self.random, author, family, 0, sequence, length=100)
         self.published.append(fragment)

@@ -80,7 +80,8 @@ def test_a_flush_writes_less_than_half_of_the_bytes_of_its_edges(tmp_path):
         graph.learn(verified(noise(Random(number)), number))
     before = graph.stats().written_bytes
     graph.flush()
-    assert 0 < graph.stats().written_bytes - before < graph.stats().edges * EDGE.size / 2.5
+    edges = 2 * graph.stats().edges  # one for home, and one for peers
+    assert 0 < graph.stats().written_bytes - before < edges * EDGE.size / 2.5
 
 
 def test_fragments_and_suspensions_outlast_a_restart(tmp_path):

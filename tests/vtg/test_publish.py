@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from gnusnode.tenants import Tenant
-from gnusnode.vtg.peers.fragment import MAX_EDGES
+from gnusnode.vtg.peers.fragment import FIRST_SEQUENCE, MAX_EDGES
 from gnusnode.vtg.peers.peer_edges import PEER_VISITS_CAP, PeerEdges
 from tests.support.graphs import (
     ANSWER,
@@ -17,8 +17,10 @@ from tests.support.graphs import (
     identity,
     noise,
     published_by,
+    random_fragment,
     receive,
     teach,
+    teach_lies,
     verified,
 )
 
@@ -130,8 +132,7 @@ def test_a_peers_rejects_lower_its_chance(tmp_path):
 
 def test_a_liar_is_ignored_at_once_and_soon_suspended_and_an_honest_origin_proven(tmp_path):
     graph, liar = graph_in(tmp_path), graph_in(tmp_path / "liar")
-    for position in range(len(ANSWER)):
-        teach(liar, [7], times=9, prompt=(*PROMPT, *ANSWER[:position]))
+    teach_lies(liar)
     lies = published_by(1, liar)
     receive(graph, lies + fragments_of(tmp_path, 2))
     changes = []
@@ -152,7 +153,7 @@ def test_an_origin_suspected_for_one_odd_answer_is_drafted_again(tmp_path):
     graph = graph_in(tmp_path)
     receive(graph, fragments_of(tmp_path, 1, times=9))
     for _ in range(3):
-        graph.audit(verified([7]))
+        graph.audit(verified([*ANSWER[:4], 7]))
     graph.rebuild_peer_edges()
     assert draft(graph) == ()
     graph.audit(verified())
@@ -162,8 +163,32 @@ def test_an_origin_suspected_for_one_odd_answer_is_drafted_again(tmp_path):
 
 
 def test_a_peer_with_another_workload_is_not_suspended(tmp_path):
-    graph, elsewhere = graph_in(tmp_path), replace(TOPIC, family="another")
+    graph, elsewhere = graph_in(tmp_path), replace(TOPIC, shared_family="another")
     theirs = [token for each in ANSWER for token in (each, 7)]
     receive(graph, fragments_of(tmp_path, 1, theirs, times=9, topic=elsewhere, prompt=[6]))
     teach(graph, times=30)
     assert graph.stats().quarantined == 0
+
+
+def test_a_peer_whose_job_differs_only_in_its_system_prompt_is_not_suspended(tmp_path):
+    graph = graph_in(tmp_path)
+    receive(graph, fragments_of(tmp_path, 1, [7, 8, 9], times=20))
+    teach(graph, [1, 2], times=60)
+    assert graph.stats().quarantined == 0
+
+
+def test_what_an_earlier_release_published_is_never_offered_again_and_is_withdrawn(tmp_path):
+    graph, peer = graph_in(tmp_path), graph_in(tmp_path / "peer")
+    released = [random_fragment(Random(at), identity(1), 5, at, 1_800_000_000) for at in (0, 3)]
+    graph.preferences.origin = identity(1).public_key
+    for node in graph, peer:
+        receive(node, released)
+    graph.restore("default", released)  # as if a peer had handed them back
+    assert graph.stats().edges and peer.stats().heard_edges
+    assert graph.fragments("default").list_since(0)[1] == {}
+    withdrawals = published_by(1, graph)
+    assert len(withdrawals) == 2 and edges_in(withdrawals) == 0
+    assert min(each.label.sequence for each in withdrawals) >= FIRST_SEQUENCE
+    receive(peer, withdrawals)
+    assert peer.stats().heard_edges == 0
+    assert published_by(1, graph) == []

@@ -1,14 +1,13 @@
 """From a job to a request: the prompt's tokens, the grammar, and the job's place in the graph."""
 
-import json
 from dataclasses import dataclass, replace
 
 from gnusnode.chat.job import Job
 from gnusnode.chat.prompt.answer_reader import AnswerReader
-from gnusnode.chat.prompt.conversations import conversation_of
 from gnusnode.chat.prompt.grammar import OutputConstraints
 from gnusnode.chat.prompt.length import check_length
 from gnusnode.chat.prompt.rendering import continued_text, render, shown_tools
+from gnusnode.chat.prompt.scope import family_of, text_of
 from gnusnode.chat.prompt.syntax.json_object import JsonSyntax
 from gnusnode.chat.prompt.thinking import thought_marks
 from gnusnode.chat.prompt.tool_fallback import ECHOES, PLAIN, last_question, next_tools
@@ -44,6 +43,7 @@ def prepare(
     tenant: Tenant,
     *,
     role: Role,
+    conversation: str = "",
     verifier: VerifierName | None = None,
     anchors: tuple[Anchor, ...] = (),
     omit: Omitted | None = None,
@@ -54,9 +54,17 @@ def prepare(
     constraints = _constraints(job, model, omit, withheld)
     prompt, thought = render(job, model, constraints, omit)
     constraints = _with_controls(replace(constraints, thought=thought), model)
+    topic = GraphScope(
+        tenant.name,
+        family_of(job, tenant, role),
+        role,
+        anchors,
+        shared_family=family_of(job, tenant, role, shared=True),
+        text=text_of(job, model.tokenizer, omit, constraints.call_format.texts),
+    )
     request = GenerationRequest(
-        topic=GraphScope(tenant.name, family_of(job, tenant, role), role, anchors),
-        conversation=conversation_of(job, tenant),
+        topic=topic,
+        conversation=conversation,
         prompt=tuple(prompt),
         sampling=job.sampling,
         grammar=constraints.grammar(),
@@ -78,13 +86,6 @@ def prepare(
 def tool_format_name(model: Model) -> str:
     """How the model is asked to write calls, for the status."""
     return (native_format(model.template, model.tokenizer, model.stop_tokens) or PLAIN).name
-
-
-def family_of(job: Job, tenant: Tenant, role: Role) -> str:
-    """The workload family: the system prompt, schema and tool names, or else the role."""
-    system = [message.content for message in job.messages if message.role == "system"]
-    marks = [system, job.schema, sorted(tool.name for tool in job.tools)]
-    return tenant.digest(b"family", json.dumps(marks if any(marks) else role).encode())
 
 
 def _prediction(job: Job, model: Model) -> tuple[int, ...]:

@@ -83,7 +83,10 @@ class Speculator:
         guessers = self._guessers(request, decisions)
         timed = {name: timer.timed(name, guesser) for name, guesser in guessers.items()}
         sampled = request.sampling.temperature > 0
-        estimator = self.calibration.open(request.topic.family, sampled=sampled, learn=learn)
+        topic = request.topic
+        estimator = self.calibration.open(
+            topic.family, topic.shared_family, sampled=sampled, learn=learn
+        )
         rule = rule if request.allows("schema_rule") else None
         return DraftBuilder(
             request.prompt,

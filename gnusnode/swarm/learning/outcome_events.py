@@ -86,7 +86,7 @@ EVENTS = GossipTopic("events/1", Batch, max_bytes=24_576, per_minute=MAX_KEPT)
 def events_of(outcome: Outcome, profile: Profile) -> Iterable[Event]:
     for drafter, stats in outcome.account.by_drafter.items():
         yield Event(
-            state_family=outcome.situation.family,
+            state_family=outcome.shared_family,
             drafter_backend=drafter,
             model_budget_mb=profile.active_model_budget_mb,
             hot_vtg_budget_mb=profile.hot_vtg_budget_mb,

@@ -16,6 +16,8 @@ from gnusnode.vtg.types import EdgeKind
 
 MAX_EDGES = 512
 MAX_BUCKETS = 32  # for one origin and family
+# Sequences start here. Releases before 0.3 numbered theirs lower, and put copied text in them.
+FIRST_SEQUENCE = 2**52
 
 LABEL = struct.Struct("<32s8sIBQHH4s16s")
 SLOT_BYTES = 45  # a label begins with its slot

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from gnusnode.vtg.edges import COMMON
 from gnusnode.vtg.peers.accuracy import OriginAccuracy
-from gnusnode.vtg.peers.fragment import Fragment, FragmentLabel, Slot
+from gnusnode.vtg.peers.fragment import FIRST_SEQUENCE, Fragment, FragmentLabel, Slot
 from gnusnode.vtg.shard import footprint
 
 MAX_ORIGINS = 16  # for one model and family, beside this node
@@ -71,8 +71,12 @@ class FragmentStore:
     def list_since(self, position: int) -> tuple[int, dict[int, FragmentLabel]]:
         """The current position, and the labels added between the two, by position."""
         with self._lock:
-            held = self._held.values()
-            return self.position, {at: each.label for at, each in held if at > position}
+            added = ((at, each.label) for at, each in self._held.values() if at > position)
+            return self.position, {at: label for at, label in added if not self.withdraws(label)}
+
+    def withdraws(self, label: FragmentLabel) -> bool:
+        """Whether this node signed it in an earlier release, and holds it only to replace it."""
+        return label.origin == self.preferences.origin and label.sequence < FIRST_SEQUENCE
 
     def wanted(self, labels: Iterable[FragmentLabel]) -> list[FragmentLabel]:
         """Those that are new and would be kept, the most useful first."""

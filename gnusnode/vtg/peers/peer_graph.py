@@ -11,7 +11,7 @@ from gnusnode.vtg.peers.accuracy import AccuracyChange
 from gnusnode.vtg.peers.fragment import SLOT_BYTES, Fragment
 from gnusnode.vtg.peers.fragment_store import FetchPreferences, FragmentStore
 from gnusnode.vtg.peers.peer_edges import PeerEdges
-from gnusnode.vtg.states import BoundLevel, short_hash
+from gnusnode.vtg.states import short_hash
 
 RECENT_FAMILIES = 64
 _NO_EDGES = PeerEdges()
@@ -70,16 +70,14 @@ class PeerGraph:
             self._peer_edges[tenant], self._built_from[tenant] = peer_edges, inputs
 
     def audit(
-        self, tenant: str, levels: list[BoundLevel], observations: list[Observation], now: int
+        self, tenant: str, observations: list[Observation], now: int
     ) -> list[tuple[bytes, AccuracyChange]]:
         """Score each origin's edges against an answer, and return what that changes."""
         accuracy, peer_edges = self.preferences.accuracy, self.peer_edges(tenant)
         accuracy.end_suspensions(now)
         if not peer_edges.origins:
             return []
-        # An honest peer with another workload is often wrong about the broad states.
-        narrow = [index for index, level in enumerate(levels) if not level.broad]
-        states = [[each.states[index] for index in narrow] for each in observations]
+        states = [each.states for each in observations]
         scores = peer_edges.audit(states, [each.token for each in observations])
         changes = [
             (origin, change)

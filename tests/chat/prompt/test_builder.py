@@ -151,14 +151,6 @@ def test_a_family_ignores_the_question_and_differs_by_task_and_tenant(model):
     assert len(set(others)) == len(others)
 
 
-def test_retries_and_later_turns_are_one_conversation(model):
-    def conversation(asked):
-        return prepared(model, asked).request.conversation
-
-    later = job("a", *CALLED, Message("user", "b"), max_tokens=9)
-    assert conversation(job("a")) == conversation(later) != conversation(job("b"))
-
-
 @pytest.mark.parametrize("tool", ["add_to_cart", "ask_price", "track_order"])
 def test_the_fallback_allows_the_usual_tokens_of_any_name(model, accepts, tool):
     grammar = prepared(model, job(tools=(WEATHER, Tool(tool, "", {})))).request.grammar

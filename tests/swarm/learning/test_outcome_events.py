@@ -20,12 +20,13 @@ PROFILE = Profile(fingerprint=BATCH.fingerprint, device_class="cpu", active_mode
 def outcome(family="family", learn=True, ok=True):
     return Outcome(
         tenant="acme",
-        situation=RequestFeatures("formatter", family, "schema"),
+        situation=RequestFeatures("formatter", "with a system prompt", "schema"),
         policy_hash="hash",
         account=SpeculationStats(9, 3, {"vtg_lookup": DrafterStats(8, 7, 6, 50.0)}, (), 30.0, 80.0),
         verdicts={"schema": ok},
         offsets={"vtg_lookup": 0.5},
         learn=learn,
+        shared_family=family,
     )
 
 

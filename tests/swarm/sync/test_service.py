@@ -22,6 +22,7 @@ from tests.support.graphs import (
     identity,
     random_fragment,
     teach,
+    teach_lies,
     verified,
 )
 from tests.support.hosts import Hosts, hosts_in, neighbours, peer_id, until
@@ -52,8 +53,8 @@ async def test_a_newcomer_drafts_what_a_member_learned_before_and_after_it_joine
         teach(member.graph)
         newcomer = await start(hosts, "newcomer", member)
         await until(lambda: draft(newcomer.graph) == ANSWER)
-        teach(member.graph, range(200, 230), prompt=(9, 9))
-        await until(lambda: draft(newcomer.graph, prompt=(9, 9)) == tuple(range(200, 230)))
+        teach(member.graph, range(200, 230), times=5)
+        await until(lambda: draft(newcomer.graph) == tuple(range(200, 230)))
 
 
 async def test_a_host_with_no_model_passes_fragments_on_after_their_author_left(tmp_path):
@@ -96,15 +97,14 @@ async def test_a_node_that_lost_its_shard_gets_its_own_edges_back(tmp_path):
         await until(lambda: peer.graph.stats().edges)
         await hosts.stop(before.swarm)
         after = await start(hosts, "author", peer)
-        await until(lambda: draft(after.graph) == ANSWER)
+        await until(lambda: draft(after.graph, prompt=[ANSWER[0]]) == ANSWER[1:])
         assert after.graph.stats().heard_edges == 0
 
 
 async def test_an_origin_whose_edges_keep_failing_loses_its_reputation_and_its_data(tmp_path):
     async with hosts_in(tmp_path) as hosts:
         liar = await start(hosts, "liar")
-        for position in range(len(ANSWER)):
-            teach(liar.graph, [7], times=4, prompt=(1, 2, 3, 4, 5, *ANSWER[:position]))
+        teach_lies(liar.graph)
         honest = await start(hosts, "honest", liar)
         await until(lambda: draft(honest.graph, 1) == (7,))
         teach(honest.graph, times=3)

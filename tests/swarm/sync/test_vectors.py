@@ -14,7 +14,7 @@ from gnusnode.swarm.protocol.wire import BadPeer, decode, encode
 from gnusnode.swarm.sync import messages
 from gnusnode.swarm.sync.messages import MAX_FRAME, Notice, Sealed, SealedChannel, open_fragment
 from gnusnode.tenants import Tenant
-from gnusnode.vtg.states import StateHasher, family_tag
+from gnusnode.vtg.states import HomeStates, SharedStates, family_tag
 from gnusnode.vtg.types import Anchor, EdgeKind, GraphScope
 
 VECTORS = json.loads((Path(__file__).parents[3] / "protocols/vectors/sync.json").read_text())
@@ -39,11 +39,25 @@ def test_states_match_the_vectors():
     anchor = Anchor(EdgeKind(given["anchor_kind"]), given["anchor_label"])
     topic = GraphScope(TENANT.name, VECTORS["family_name"], "code", (anchor,))
     tokens = given["prompt"] + given["answer"]
-    states = StateHasher(SALT, MODEL, topic, len(given["prompt"])).before(tokens, len(tokens))
+    states = HomeStates(SALT, MODEL, topic, len(given["prompt"])).before(tokens, len(tokens))
     assert {state.hex() for state in states} == {each["state"] for each in given["states"]}
     for each in given["states"]:
         recent = (given["answer"] if each["kind"] else tokens)[-each["depth"] :]
         prefix = MODEL + bytes([each["kind"], each["depth"]]) + h(8, each["label"].encode())
+        data = prefix + struct.pack(f"<{len(recent)}I", *recent)
+        assert h(8, data, key=SALT, person=b"gnus.state.1").hex() == each["state"]
+
+
+def test_shared_states_match_the_vectors():
+    given = VECTORS["shared_position"]
+    topic = GraphScope(TENANT.name, "", "code", shared_family=VECTORS["family_name"])
+    tokens, start = given["prompt"] + given["answer"], len(given["prompt"])
+    copied = {start + at for at in given["copied"]}
+    states = SharedStates(SALT, MODEL, topic, start).before(tokens, len(tokens), copied)
+    assert [state.hex() for state in states] == [each["state"] for each in given["states"]]
+    for each in given["states"]:
+        recent = given["tokens"][-each["depth"] :]
+        prefix = MODEL + bytes([0, each["depth"]]) + h(8, each["label"].encode())
         data = prefix + struct.pack(f"<{len(recent)}I", *recent)
         assert h(8, data, key=SALT, person=b"gnus.state.1").hex() == each["state"]
 

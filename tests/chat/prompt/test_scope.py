@@ -6,11 +6,20 @@ from random import Random
 import pytest
 
 from gnusnode.chat.job import Job
-from gnusnode.chat.prompt.anchors import anchors_for
+from gnusnode.chat.prompt.scope import anchors_for, conversation_of
 from gnusnode.engine.request import SamplingParams
 from gnusnode.model.messages import Message, Tool, ToolCall
-from gnusnode.vtg.types import Anchor, EdgeKind, GraphScope
-from tests.support.graphs import draft, graph_in, noise, published_by, receive, verified
+from gnusnode.vtg.types import Anchor, EdgeKind
+from tests.support.graphs import (
+    TENANTS,
+    TOPIC,
+    draft,
+    graph_in,
+    noise,
+    published_by,
+    receive,
+    verified,
+)
 
 OPENING = (50, 51, 52, 53, 54, 55)
 
@@ -62,7 +71,7 @@ CASES = {
 def request(anchors, random):
     """Each has its own system prompt, and so its own family, and a long text of its own."""
     prompt = noise(random, 300)
-    return prompt, GraphScope("default", str(random.random()), "code", anchors(str(prompt)))
+    return prompt, replace(TOPIC, family=str(random.random()), anchors=anchors(str(prompt)))
 
 
 @pytest.mark.parametrize("kind", CASES)
@@ -74,9 +83,14 @@ def test_a_draft_needs_its_kind_here_and_on_a_peer(tmp_path, kind):
         graph.learn(verified((*OPENING, ending), number, prompt, topic))
     receive(peer, published_by(1, graph))
     prompt, topic = request(rare, random)
-    for node in (graph, peer):
+    spelled_out = kind in ("schema_segment", "tool_call_fragment", "workflow_transition")
+    if not spelled_out:  # the label may quote the request, so a peer cannot tell rare from usual
+        assert draft(peer, 7, prompt, topic) == (*OPENING, 2)
+        assert peer.stats().by_kind[kind].edges > 0
+    for node in (graph, peer) if spelled_out else (graph,):
         assert draft(node, 7, prompt, topic) == (*OPENING, 1)
-        assert draft(node, 1, [*prompt, *OPENING], replace(topic, anchors=())) == (2,)
+        unanchored = node.reader(replace(topic, anchors=()), len(prompt))
+        assert unanchored.follow([*prompt, *OPENING], 1)[0].token == 2
         assert node.stats().by_kind[kind].edges > 0
     assert graph.stats().by_kind[kind].confirmed > 0
 
@@ -90,3 +104,14 @@ def test_a_retry_that_failed_again_is_no_correction(tmp_path):
 
 def test_a_plain_question_has_no_anchor():
     assert anchors_for(job("Why is the sky blue?"), "primary_draft") == ()
+
+
+def test_retries_later_turns_and_other_spacing_are_one_conversation():
+    def conversation(*turns, **fields):
+        return conversation_of(job(*turns, **fields), TENANTS["default"])
+
+    later = conversation("Name a river.", Message("assistant", "Nile"), Message("user", "Another"))
+    assert later == conversation(" NAME a\u00a0river.\r\n") != conversation("Name a lake.")
+    start = "word " * 60
+    assert conversation("", prompt=start) == conversation("", prompt=start + "and on")
+    assert conversation("", prompt=start) != conversation("", prompt="other " + start)
