@@ -44,7 +44,7 @@ from gnusnode.swarm.learning.head_exchange import HeadExchange
 from gnusnode.swarm.learning.head_offers import NOTICES
 from gnusnode.swarm.learning.policy_gossip import PolicyGossip
 from gnusnode.swarm.membership.models import is_outnumbered, other_models
-from gnusnode.swarm.protocol.profile import Device, Profile
+from gnusnode.swarm.protocol.profile import DeviceInfo, Profile
 from gnusnode.swarm.protocol.wire import printable
 from gnusnode.swarm.routing.router import Router
 from gnusnode.swarm.sync.service import SyncService
@@ -262,7 +262,7 @@ class Services:
         """What this device tells its fleet."""
         status, activity = self.status(), self.activity
         return Report(
-            Device(status["version"], status["name"], status["labels"]),
+            DeviceInfo(status["version"], status["name"], status["labels"]),
             printable(status["profile"]["model"]),
             rollout=self.rollout_state(),
             uptime_s=activity.uptime_s,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from gnusnode import __version__
 from gnusnode.config_field import setting
 from gnusnode.errors import SettingError
-from gnusnode.swarm.protocol.profile import MAX_LABEL_BYTES, MAX_LABELS, MAX_NAME_LENGTH, Device
+from gnusnode.swarm.protocol.profile import MAX_LABEL_BYTES, MAX_LABELS, MAX_NAME_LENGTH, DeviceInfo
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,9 @@ class NodeSettings:
         object.__setattr__(self, "name", _clean("name", self.name))
         object.__setattr__(self, "labels", tuple(labels))
 
-    def device(self) -> Device:
+    def device(self) -> DeviceInfo:
         name = self.name or "".join(filter(str.isprintable, socket.gethostname()))
-        return Device(__version__, name[:MAX_NAME_LENGTH], self.labels)
+        return DeviceInfo(__version__, name[:MAX_NAME_LENGTH], self.labels)
 
 
 def normalized(name: str) -> str:

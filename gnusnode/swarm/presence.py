@@ -11,7 +11,7 @@ from gnusnode.swarm.membership.roster import PROFILES, REPEAT_S, Announcement, N
 from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.protocol.address import MAX_ADDRESSES, Address
 from gnusnode.swarm.protocol.network import GossipMessage
-from gnusnode.swarm.protocol.profile import Device, Profile
+from gnusnode.swarm.protocol.profile import DeviceInfo, Profile
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope, printable, verify
 
 POLL_S = 1.0
@@ -27,7 +27,7 @@ class Presence:
         network: PeerNetwork,
         address_book: AddressBook,
         profile: Callable[[], Profile],
-        device: Callable[[], Device],
+        device: Callable[[], DeviceInfo],
     ) -> None:
         self.direct: tuple[Address, ...] = ()
         self.circuits: dict[str, Address] = {}  # by relay
@@ -51,7 +51,7 @@ class Presence:
         announced = replace(profile, model=printable(profile.model), load=load)
         device = self._device()
         if not self._network.keys.swarm_key:  # anyone can join
-            device = Device(device.release)
+            device = DeviceInfo(device.release)
         return Announcement(announced, tuple(map(str, self.addresses)), device)
 
     def sign(self) -> Envelope:

@@ -26,7 +26,7 @@ from gnusnode.swarm.presence import Presence
 from gnusnode.swarm.protocol.address import Address, from_setting
 from gnusnode.swarm.protocol.identity import Identity, Sequencer, load_identity, renew_identity
 from gnusnode.swarm.protocol.keys import Keys, derive
-from gnusnode.swarm.protocol.profile import Device, Profile
+from gnusnode.swarm.protocol.profile import DeviceInfo, Profile
 from gnusnode.swarm.protocol.wire import Envelope
 from gnusnode.swarm.settings import SwarmSettings
 from gnusnode.swarm.traffic_meter import TrafficMeter
@@ -55,7 +55,7 @@ class Swarm:
         tenants: Mapping[str, Tenant],
         profile: Callable[[], Profile],
         seed: Seed = lambda family, drafter, offset: None,
-        device: Callable[[], Device] = Device,
+        device: Callable[[], DeviceInfo] = DeviceInfo,
         on_renewed: Callable[[], None] = lambda: None,
     ) -> None:
         keys = Keys(tenants, read_key(settings.key_file) if settings.key_file else None)

@@ -38,7 +38,8 @@ MODULES += files, document, manifests, examples
 
 def kinds_in(module):
     for kind in vars(module).values():
-        if is_dataclass(kind) and kind.__module__ == module.__name__:
+        is_struct = isinstance(kind, type) and issubclass(kind, msgspec.Struct)
+        if (is_dataclass(kind) or is_struct) and kind.__module__ == module.__name__:
             with suppress(TypeError):  # a dataclass that never travels
                 msgspec.msgpack.Decoder(kind)
                 yield kind
@@ -67,7 +68,9 @@ def seeds():
     # The other kinds start from their field names, with a value of each plain type.
     for index, kind in enumerate(KINDS):
         for value in 1, "a", bytes(8), [], {}:
-            yield bytes([index]) + encode(dict.fromkeys(kind.__dataclass_fields__, value))
+            yield bytes([index]) + encode(
+                dict.fromkeys(kind.__match_args__ or kind.__annotations__, value)
+            )
 
 
 if __name__ == "__main__":

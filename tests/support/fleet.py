@@ -15,13 +15,13 @@ import structlog
 import trio
 
 from gnusnode import __version__
-from gnusnode.swarm.protocol.profile import Device, Profile
+from gnusnode.swarm.protocol.profile import DeviceInfo, Profile
 from gnusnode.swarm.sync.service import SyncService
 from tests.support.graphs import TENANTS, draft, graph_in, teach
 from tests.support.hosts import hosts_in, neighbours
 
 SUBNET = "10.77.0"
-DEVICE = Device(__version__, "till-104-manchester", ("north", "grocery", "canary"))
+DEVICE = DeviceInfo(__version__, "till-104-manchester", ("north", "grocery", "canary"))
 
 
 class WorkerHosts:

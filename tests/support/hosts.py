@@ -10,7 +10,7 @@ import trio
 
 from gnusnode.home import Home
 from gnusnode.swarm.protocol.identity import load_identity
-from gnusnode.swarm.protocol.profile import Device, Profile
+from gnusnode.swarm.protocol.profile import DeviceInfo, Profile
 from gnusnode.swarm.settings import SwarmSettings
 from gnusnode.swarm.swarm import Swarm
 from gnusnode.tenants import Tenant, load_tenants
@@ -55,7 +55,7 @@ class Hosts:
         profile: Callable[[], Profile] = Profile,
         seed: Any = lambda *_: None,
         settings: Mapping[str, Any] | None = None,
-        device: Callable[[], Device] = Device,
+        device: Callable[[], DeviceInfo] = DeviceInfo,
     ) -> Swarm:
         """The same name gives the same home, and so the same node again."""
         home = Home(self.folder / name)

@@ -10,7 +10,7 @@ from gnusnode.fleet.status.messages import Report, RolloutState
 from gnusnode.fleet.status.service import FleetStatus
 from gnusnode.logs import configure_logs
 from gnusnode.swarm.p2p.transport import Libp2pTransport
-from gnusnode.swarm.protocol.profile import Device, Profile
+from gnusnode.swarm.protocol.profile import DeviceInfo, Profile
 from tests.support.hosts import hosts_in, neighbours, peer_id, until
 
 MARKUP_NAME = "<img src=x onerror=document.title=1>"
@@ -21,7 +21,7 @@ def report_of(number):
     """Every tenth has a full disk, and every third is in Zürich."""
     name = MARKUP_NAME if number == 1 else f"till-{number}"
     return Report(
-        Device("9.9.9", name, ("north" if number % 3 else "Zürich", "shop")),
+        DeviceInfo("9.9.9", name, ("north" if number % 3 else "Zürich", "shop")),
         "granite-4.0-350m",
         rollout=RolloutState(7, 7, "current"),
         requests=number * 37 % 1009 * 11,

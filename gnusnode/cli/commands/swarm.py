@@ -1,4 +1,4 @@
-"""`gnusnode swarm`: make a swarm's keys, let a device in, shut one out."""
+"""`gnusnode swarm` and `gnusnode peers`: who is in the swarm, and letting a device in or out."""
 
 import json
 import os
@@ -11,7 +11,7 @@ import typer
 
 from gnusnode.cli.client import call, get
 from gnusnode.cli.options import HomeOption, JsonOption
-from gnusnode.cli.terminal import escape_controls
+from gnusnode.cli.terminal import columns, escape_controls
 from gnusnode.constants import Json
 from gnusnode.errors import GnusError, SettingError
 from gnusnode.home import Home
@@ -20,6 +20,13 @@ from gnusnode.tenants import read_key
 app = typer.Typer(help="Make a swarm's keys, invite a device, revoke one.", no_args_is_help=True)
 
 _PEER_ID_START = "12D3"
+HEADING = ("PEER", "NAME", "MODEL", "DEVICE", "LOAD", "LATENCY", "STANDING", "TENANTS", "DRAFTERS")
+STATES = {
+    "alone": "This node is in no swarm. Start it with --listen or --bootstrap.",
+    "capped": "This node is offline until swarm.monthly_cap_mb allows more traffic.",
+    "offline": "This node's network is restarting. Its log says why.",
+    "searching": "No member is connected yet.",
+}
 
 
 @app.command()
@@ -158,7 +165,7 @@ def _peer_id_of(given: str, devices: list[Json]) -> str:
 
 def _ask(home: Path | None, name: str) -> Json:
     if "swarm" not in get(Home.find(home), "/gnus/v1/status"):
-        raise GnusError("This node is in no swarm. Start it with --listen or --bootstrap.")
+        raise GnusError(STATES["alone"])
     return call(Home.find(home), name)
 
 
@@ -194,3 +201,38 @@ def _write_key(path: Path, key: bytes) -> None:
             os.fsync(file.fileno())
     except OSError as error:
         raise SettingError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def peers(home: HomeOption = None, as_json: JsonOption = False) -> None:
+    """List the swarm's members, with name, profile, load, latency and standing."""
+    status = get(Home.find(home), "/gnus/v1/status")
+    swarm = status.get("swarm", {"state": "alone", "quarantined": {}, "unreachable": {}})
+    if as_json:
+        typer.echo(json.dumps({"peers": status["peers"]} | swarm, indent=2))
+        return
+    if status["peers"]:
+        typer.echo(columns([HEADING, *map(_row, status["peers"])]))
+    if swarm["state"] in STATES:
+        typer.echo(STATES[swarm["state"]])
+    names = swarm.get("names", {})
+    for heading, kind in ("In quarantine", "quarantined"), ("Not connected", "unreachable"):
+        for peer_id, cause in swarm[kind].items():
+            name = f" ({names[peer_id]})" if peer_id in names else ""
+            typer.echo(escape_controls(f"{heading}: {peer_id}{name}: {cause}."))
+    if others := swarm.get("other_models"):
+        typer.echo(others)
+
+
+def _row(member: Json) -> tuple[str, ...]:
+    profile, latency_ms = member["profile"], member["latency_ms"]
+    return (
+        member["peer_id"],
+        escape_controls(member["name"] or "-"),
+        profile["model"] or "-",
+        profile["device_class"] or "-",
+        f"{profile['load']}/{profile['slots']}" if profile["serves_others"] else "-",
+        "-" if latency_ms is None else f"{latency_ms:.0f} ms",
+        f"{member['standing']:.2f}",
+        ",".join(member["tenants"]) or "-",
+        ",".join(profile["drafter_backends"]) or "-",
+    )

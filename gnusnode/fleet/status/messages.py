@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from gnusnode.limits import MAX_PEERS
 from gnusnode.swarm.protocol.network import StreamProtocol
-from gnusnode.swarm.protocol.profile import Device
+from gnusnode.swarm.protocol.profile import DeviceInfo
 from gnusnode.swarm.protocol.wire import BadPeer, Count, Envelope, Name, PublicKey, verify
 
 STATUS = StreamProtocol("status/1", 200_000, timeout_s=3, max_streams=32, per_minute=1200)
@@ -87,7 +87,7 @@ class SealedSpecialist:
 class Report:
     """What a device says of itself. Counts are since it started."""
 
-    device: Device = field(default_factory=Device)
+    device: DeviceInfo = field(default_factory=DeviceInfo)
     model: Name = ""
     specialist_count: Count = 0  # those of tenants with no key too
     specialists: Annotated[tuple[SealedSpecialist, ...], Meta(max_length=MAX_SPECIALISTS)] = ()

@@ -22,7 +22,7 @@ from gnusnode.limits import RateLimiter
 from gnusnode.swarm.membership.roster import KnownMember
 from gnusnode.swarm.protocol.identity import peer_id_of, public_key_of
 from gnusnode.swarm.protocol.keys import Keys
-from gnusnode.swarm.protocol.profile import Device
+from gnusnode.swarm.protocol.profile import DeviceInfo
 from gnusnode.swarm.protocol.wire import BadPeer, decode, encode
 from gnusnode.swarm.swarm import Swarm
 
@@ -142,7 +142,7 @@ def _describe(
     last_contact_s: int | None = 0,
 ) -> Json:
     """With no report, every figure is None."""
-    device = report.device if report else Device()
+    device = report.device if report else DeviceInfo()
     figures = ("uptime_s", "requests", "errors", "latency_ms", "mean_confidence")
     return {
         "name": device.name or None,
@@ -173,7 +173,7 @@ def _describe_known(
     specialists = open_specialists(report, keys) if report else []
     entry = _describe(peer_id, state, report, specialists, last_contact_s) | {"uptime_s": None}
     if announcement := member.announcement:
-        device = announcement.device or Device()
+        device = announcement.device or DeviceInfo()
         entry |= {"name": device.name or None, "labels": list(device.labels)}
         entry |= {"release": device.release or None, "model": announcement.profile.model or None}
     return entry | {"faults": []} if state == "revoked" else entry

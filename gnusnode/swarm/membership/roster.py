@@ -22,7 +22,7 @@ from gnusnode.limits import DAY_S, HOUR_S, MAX_PEERS
 from gnusnode.swarm.protocol.address import MAX_ADDRESSES, Address, from_peer
 from gnusnode.swarm.protocol.identity import public_key_of
 from gnusnode.swarm.protocol.network import GossipTopic
-from gnusnode.swarm.protocol.profile import Device, Profile
+from gnusnode.swarm.protocol.profile import DeviceInfo, Profile
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope, decode, encode
 
 # A member repeats its announcement every REPEAT_S * swarm size, so a node receives one repeat an
@@ -40,7 +40,7 @@ AddressText = Annotated[str, Meta(max_length=400)]
 class Announcement:
     profile: Profile
     addresses: Annotated[tuple[AddressText, ...], Meta(max_length=MAX_ADDRESSES)] = ()
-    device: Device = field(default_factory=Device)
+    device: DeviceInfo = field(default_factory=DeviceInfo)
 
 
 PROFILES = GossipTopic("profiles/1", Announcement, max_bytes=4096, per_minute=60)

@@ -1,7 +1,7 @@
 """Subclasses and patches that fix the py-libp2p bugs that matter to a long-running daemon.
 
 What overrides the library's internals is here. Its version is pinned: recheck all on an upgrade.
-Sockets, redialling and discovery are replaced outright: see tcp.py, dialer.py and kademlia.py.
+Sockets, redialling and discovery are replaced outright: see tcp.py, dialer.py and discovery.py.
 """
 
 import logging

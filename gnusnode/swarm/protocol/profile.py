@@ -15,7 +15,7 @@ Label = Annotated[str, Meta(max_length=MAX_NAME_LENGTH, pattern=r"\A[^\x00-\x1f\
 
 
 @dataclass(frozen=True)
-class Device:
+class DeviceInfo:
     """How the operator knows a node. A swarm with no key is told only the release."""
 
     release: Name = ""

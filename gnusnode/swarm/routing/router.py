@@ -110,7 +110,7 @@ class RoutedJob:
         # A node that could answer by itself takes no other model's answer.
         self._fingerprint = own.fingerprint if self._allow_local else None
         self._context = own.context if self._allow_local else 0
-        self._allow_peers = not (self._allow_local and targets.near_cap)
+        self._allow_peers = not (self._allow_local and targets.near_cap)  # saves traffic
         self._tried: set[str | None] = set()
         self._released: list[Delta] = []  # to the client, so the next node resumes from them
         self._taken = trio.Event()

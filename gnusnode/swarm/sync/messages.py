@@ -40,7 +40,7 @@ class Notice:
 
 
 @dataclass(frozen=True)
-class Ask:
+class ListingRequest:
     """A request for the labels of the fragments added since a position."""
 
     model: EightOrNone  # empty for every model
@@ -51,7 +51,7 @@ class Ask:
 
 @dataclass(frozen=True)
 class Listing:
-    """The reply to an `Ask`: the labels, and the position to ask from next time."""
+    """The reply to a `ListingRequest`: the labels, and the position to ask from next time."""
 
     epoch: Eight
     position: Count

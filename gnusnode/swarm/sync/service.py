@@ -23,9 +23,9 @@ from gnusnode.swarm.sync.messages import (
     ANNOUNCEMENTS,
     NOTICE,
     SYNC,
-    Ask,
     Delivery,
     Listing,
+    ListingRequest,
     Notice,
     Sealed,
     SealedChannel,
@@ -264,7 +264,7 @@ class SyncService:
         if self._network.near_cap:
             return
         with suppress(Unreachable), trio.move_on_after(CONVERSATION_S):
-            channel, ask = await self._accept(stream, Ask)
+            channel, ask = await self._accept(stream, ListingRequest)
             listing = self._state(channel.tenant).listing(channel.there, ask)
             await stream.send(channel.seal(listing))
             unsent = dict(enumerate(FragmentLabel.unpack_all(listing.labels)))

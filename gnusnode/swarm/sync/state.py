@@ -17,9 +17,9 @@ from gnusnode.limits import HOUR_S, LruDict, RetryQueue, TokenBucket
 from gnusnode.swarm.protocol.wire import BadPeer
 from gnusnode.swarm.sync.messages import (
     MAX_BATCH,
-    Ask,
     Delivery,
     Listing,
+    ListingRequest,
     Notice,
     Want,
     open_fragment,
@@ -119,8 +119,10 @@ class SyncState:
         if peer not in neighbours and (not has_source or self._random.random() * size < RESPONDERS):
             self.on_notice(peer, notice, GRACE_S * self._random.uniform(has_source, 2))
 
-    def ask(self, peer: str) -> Ask:
-        return Ask(self.model, self.summary(self.model), *self._cursors.get(peer, (b"", 0)))
+    def ask(self, peer: str) -> ListingRequest:
+        return ListingRequest(
+            self.model, self.summary(self.model), *self._cursors.get(peer, (b"", 0))
+        )
 
     def finish(self, peer: str, pull: "Pull") -> None:
         self.pulls.succeeded(peer)
@@ -131,7 +133,7 @@ class SyncState:
 
     # Serving peers.
 
-    def listing(self, peer: str, ask: Ask) -> Listing:
+    def listing(self, peer: str, ask: ListingRequest) -> Listing:
         since = ask.position if ask.epoch == self.store.epoch else 0
         position, labels = self._packed_labels(ask.model, since)
         self._followers[peer] = Follower(ask.model, position)

@@ -9,7 +9,7 @@ from gnusnode.fleet.status import messages, survey
 from gnusnode.fleet.status.messages import STATUS, Query, Report, StatusReply
 from gnusnode.fleet.status.service import NO_ANSWER, NO_KEY, FleetStatus
 from gnusnode.swarm.protocol.identity import Identity
-from gnusnode.swarm.protocol.profile import Device
+from gnusnode.swarm.protocol.profile import DeviceInfo
 from gnusnode.swarm.protocol.wire import sign
 from gnusnode.tenants import Tenant
 from tests.support.hosts import hosts_in, neighbours, peer_id, until
@@ -22,7 +22,7 @@ class Fleet:
         self.hosts, self.services = hosts, {}
 
     async def start(self, name, *bootstrap, specialists=(), **options):
-        device = Device("9.9", name, ("shop",))
+        device = DeviceInfo("9.9", name, ("shop",))
         swarm = self.hosts.build(name, *bootstrap, device=lambda: device, **options)
         report = Report(device, "model", requests=len(name))
         service = FleetStatus(peer_id(swarm), swarm, lambda: report, lambda: list(specialists))

@@ -19,14 +19,14 @@ from gnusnode.fleet.status.messages import (
 from gnusnode.fleet.status.service import open_specialists
 from gnusnode.swarm.membership.handshake import CLONE_DOMAIN, CloneClaim, Introduction
 from gnusnode.swarm.protocol.keys import Keys
-from gnusnode.swarm.protocol.profile import Device
+from gnusnode.swarm.protocol.profile import DeviceInfo
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope, decode, sign
 from gnusnode.tenants import Tenant
 from tests.support.peer_messages import ALICE, ANNOUNCEMENT, BOB, ENVELOPE
 
 PROTOCOLS = Path(__file__).parents[3] / "protocols"
 NONCE = bytes(range(16))
-DEVICE = Device("0.2.0", "Kassa Zürich", ("north",))
+DEVICE = DeviceInfo("0.2.0", "Kassa Zürich", ("north",))
 REPORT = Report(DEVICE, "smollm2-360m", 1, (), RolloutState(3, 3, "current"), 60, 9, 1, 250.0, 0.5)
 QUERY = Query(NONCE, (ALICE.public_key,), (BOB.public_key,))
 REPLY = StatusReply(NONCE, REPORT, (BOB.public_key,), ((bytes(32), 90),))

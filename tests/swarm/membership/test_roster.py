@@ -8,7 +8,7 @@ from gnusnode.home import Home
 from gnusnode.swarm.membership import roster as module
 from gnusnode.swarm.membership.roster import REPEAT_S, Neighbour, Roster
 from gnusnode.swarm.protocol.identity import Identity
-from gnusnode.swarm.protocol.profile import Device
+from gnusnode.swarm.protocol.profile import DeviceInfo
 from gnusnode.swarm.protocol.wire import sign
 from tests.support.peer_messages import ALICE, ANNOUNCEMENT, BOB, ENVELOPE
 
@@ -18,7 +18,7 @@ TODAY, NEVER_SET = 1_800_000_000, 60
 def saved_roster(home, clock):
     roster, announcement = (
         Roster(home, "ours", clock),
-        replace(ANNOUNCEMENT, device=Device("1", "a")),
+        replace(ANNOUNCEMENT, device=DeviceInfo("1", "a")),
     )
     roster.announce(announcement, sign(ALICE, "domain", announcement))
     roster.hear(ALICE.peer_id, 40)
@@ -46,7 +46,7 @@ def test_the_members_of_another_swarm_are_not_listed(tmp_path):
 
 
 def announced(identity, sequence=1):
-    announcement = replace(ANNOUNCEMENT, device=Device(name=f"at {sequence}"))
+    announcement = replace(ANNOUNCEMENT, device=DeviceInfo(name=f"at {sequence}"))
     return announcement, sign(identity, "domain", announcement, sequence)
 
 
@@ -106,4 +106,4 @@ def test_a_stored_announcement_with_no_device_loads(tmp_path):
     roster.announce(ANNOUNCEMENT, ENVELOPE)
     roster.save()
     stored = Roster(Home(tmp_path), "ours").members[ALICE.peer_id].announcement
-    assert (stored.profile, stored.device) == (ANNOUNCEMENT.profile, Device())
+    assert (stored.profile, stored.device) == (ANNOUNCEMENT.profile, DeviceInfo())

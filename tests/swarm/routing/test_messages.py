@@ -1,6 +1,6 @@
 import json
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 import msgspec
 import pytest
@@ -102,6 +102,19 @@ def with_options(job, **options):
 )
 def test_a_job_survives_the_round_trip(job):
     assert from_request(sent(to_request(job, "model"))) == job
+
+
+@pytest.mark.parametrize(
+    ("own", "wire", "not_sent"),
+    [
+        (Delta, messages.WireDelta, set()),
+        (type(TOKEN), messages.WireToken, set()),
+        (type(DONE), messages.WireAnswer, {"logprob", "reasoning", "withheld"}),
+        (type(DONE.account), messages.WireStats, {"from_peers"}),
+    ],
+)
+def test_each_field_of_an_answer_is_sent_unless_a_client_can_do_without_it(own, wire, not_sent):
+    assert {each.name for each in fields(own)} - set(wire.__struct_fields__) == not_sent
 
 
 def test_an_answer_survives_the_round_trip():

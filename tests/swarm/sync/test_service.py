@@ -8,7 +8,15 @@ import trio
 
 from gnusnode.swarm.protocol.network import Unreachable
 from gnusnode.swarm.swarm import Swarm
-from gnusnode.swarm.sync.messages import SYNC, Ask, Delivery, Listing, Sealed, SealedChannel, Want
+from gnusnode.swarm.sync.messages import (
+    SYNC,
+    Delivery,
+    Listing,
+    ListingRequest,
+    Sealed,
+    SealedChannel,
+    Want,
+)
 from gnusnode.swarm.sync.service import SyncService
 from gnusnode.tenants import Tenant
 from gnusnode.vtg.graph import Graph
@@ -85,7 +93,7 @@ async def test_a_member_without_a_tenants_key_gets_nothing_of_that_tenant(tmp_pa
         stolen = SealedChannel(holder.swarm.network.keys, "acme", here, there)
         with pytest.raises(Unreachable):
             async with outsider.swarm.network.open(there, SYNC) as stream:
-                await stream.send(stolen.seal(Ask(b"", bytes(8), b"", 0)))
+                await stream.send(stolen.seal(ListingRequest(b"", bytes(8), b"", 0)))
                 await stream.receive(Sealed)
 
 
@@ -122,7 +130,7 @@ async def test_a_forged_fragment_is_refused_and_its_sender_penalized(tmp_path):
             channel = SealedChannel(
                 forger.network.keys, "default", peer_id(forger), stream.member.peer_id
             )
-            channel.open(await stream.receive(Sealed), Ask)
+            channel.open(await stream.receive(Sealed), ListingRequest)
             await stream.send(channel.seal(Listing(bytes(8), 1, real.label.pack())))
             channel.open(await stream.receive(Sealed), Want)
             await stream.send(channel.seal(Delivery((forged,))))

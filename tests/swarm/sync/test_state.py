@@ -14,9 +14,9 @@ from gnusnode.swarm.protocol.network import Unreachable
 from gnusnode.swarm.protocol.wire import BadPeer, decode, encode
 from gnusnode.swarm.sync.messages import (
     MAX_FRAME,
-    Ask,
     Delivery,
     Listing,
+    ListingRequest,
     Notice,
     Sealed,
     SealedChannel,
@@ -183,7 +183,7 @@ def test_any_edges_that_an_origin_signs_can_be_merged_and_read(seed):
     [
         Sealed(TAG, bytes(60)),
         Notice(MODEL, bytes(8)),
-        Ask(MODEL, bytes(8), bytes(8), 7),
+        ListingRequest(MODEL, bytes(8), bytes(8), 7),
         Listing(bytes(8), 2, FRAGMENTS[0].label.pack() + FRAGMENTS[1].label.pack()),
         Want((0, 1)),
         Delivery((random_fragment(Random(1), identity(1), length=1).data,)),
@@ -193,9 +193,11 @@ def test_any_edges_that_an_origin_signs_can_be_merged_and_read(seed):
 def test_an_altered_message_is_handled_or_raises_bad_peer(message):
     node = sync_state(FRAGMENTS[:1])
     handle = {
-        Sealed: lambda sealed: SealedChannel(Keys(TENANTS), "default", "a", "b").open(sealed, Ask),
+        Sealed: lambda sealed: SealedChannel(Keys(TENANTS), "default", "a", "b").open(
+            sealed, ListingRequest
+        ),
         Notice: lambda notice: node.on_announcement("peer", notice, (), 2),
-        Ask: lambda ask: node.listing("peer", ask),
+        ListingRequest: lambda ask: node.listing("peer", ask),
         Listing: lambda listing: Pull(node, listing).want(),
         Want: lambda want: node.delivery({0: FRAGMENTS[0].label, 1: FRAGMENTS[1].label}, want),
         Delivery: Pull(node, Listing(bytes(8), 0, bytes(LABEL.size))).take,
