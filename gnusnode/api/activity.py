@@ -11,6 +11,7 @@ from gnusnode.chat.job import Answer
 
 RECENT_ANSWERS = 256  # that latency and confidence are taken over
 PACES, MIN_PACES = 7, 3  # samples of decoding, whose median says how slow the node is
+PACE_S = 3600  # an older sample says nothing of now
 # On the cost curve. A shorter answer's time is mostly overhead, and short ones share a sample.
 MIN_ANSWER_MS, SAMPLE_MS = 4, 20
 _NOT_REQUESTS = ("/gnus/", "/v1/feedback", "/api/show")
@@ -26,7 +27,7 @@ class Activity:
         self._started = time.monotonic()
         self._latencies = deque[float](maxlen=RECENT_ANSWERS)
         self._confidences = deque[float](maxlen=RECENT_ANSWERS)
-        self._paces = deque[float](maxlen=PACES)
+        self._paces = deque[tuple[float, float]](maxlen=PACES)  # with when each was taken
         self._sample = AnswerSum()
 
     @property
@@ -44,8 +45,9 @@ class Activity:
 
     @property
     def slowdown(self) -> float | None:
-        """How many times longer decoding takes than the device's cost curve says."""
-        return statistics.median(self._paces) if len(self._paces) >= MIN_PACES else None
+        """How many times longer decoding takes than the device's cost curve says, lately."""
+        paces = [pace for at, pace in self._paces if at > time.monotonic() - PACE_S]
+        return statistics.median(paces) if len(paces) >= MIN_PACES else None
 
     def count_request(self, method: str, path: str, status: int | None, body: bytes) -> None:
         """`status` is None if the client hung up."""
@@ -63,5 +65,5 @@ class Activity:
         if clocked.priced_ms >= MIN_ANSWER_MS:
             self._sample += clocked
         if self._sample.priced_ms >= SAMPLE_MS:
-            self._paces.append(self._sample.decode_ms / self._sample.priced_ms)
+            self._paces.append((time.monotonic(), self._sample.decode_ms / self._sample.priced_ms))
             self._sample = AnswerSum()

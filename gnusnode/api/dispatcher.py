@@ -10,6 +10,7 @@ import trio
 from starlette.requests import Request
 from starlette.responses import Response
 
+from gnusnode import failures
 from gnusnode.api.activity import Activity
 from gnusnode.api.backend import Backend
 from gnusnode.api.bodies import M, read_body, validate
@@ -96,6 +97,7 @@ class Dispatcher:
         if backend.answerer is None:
             raise Unavailable("This node has no model. Set model.name.", code="no_model")
 
+        @failures.contain("statistics and feedback")
         def count(job: Job, answer: Answer) -> None:
             self.metrics.count_answer(job.tenant, answer)
             self.activity.count_answer(answer)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import structlog
 import trio
 
+from gnusnode import failures
 from gnusnode.limits import RateLimiter
 from gnusnode.swarm.membership.reputation import PeerReputation
 from gnusnode.swarm.membership.roster import Roster
@@ -296,5 +297,5 @@ class PeerNetwork:
             self.penalize(peer_id, str(error))
         except* Unreachable:
             pass
-        except* Exception:
-            log.exception("a swarm handler failed", peer=peer_id)
+        except* Exception as error:
+            failures.record("the swarm", error)

@@ -27,3 +27,11 @@ def test_uptime_ignores_a_step_of_the_clock(monkeypatch):
     activity = Activity()
     monkeypatch.undo()
     assert activity.uptime_s < 3600
+
+
+def test_a_node_that_was_slow_long_ago_is_not_said_to_be(monkeypatch):
+    activity = Activity()
+    assert faults_after(activity, 8, 6)
+    later = time.monotonic() + 3601
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    assert not faults_after(activity, 0, 6)

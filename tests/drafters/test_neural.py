@@ -1,17 +1,22 @@
 """Each head, trained briefly on the real model, drafts for requests that it has not seen."""
 
 from dataclasses import replace
+from itertools import product
 
 import pytest
 
 from gnusnode.drafters.drafter import DraftContext, DraftRequest
 from gnusnode.drafters.frozen_micro_mtp import FrozenMicroMtp
+from gnusnode.drafters.heads.adoption import replay
 from gnusnode.drafters.heads.file_format import KINDS
 from gnusnode.drafters.heads.inference import HeadSession
+from gnusnode.drafters.heads.recent_answers import RecentAnswers
+from gnusnode.drafters.heads.scoring import score
 from gnusnode.drafters.micro_diffusion import STEPS, MicroDiffusion
 from gnusnode.drafters.tiny_causal_tree import TinyCausalTree
 from gnusnode.engine.request import SamplingParams
-from tests.support.engines import DECISIONS, complete, ids
+from tests.support.engines import DECISIONS, complete, endless, ids
+from tests.support.graphs import verified
 from tests.support.trained_heads import (
     code,
     heads_in,
@@ -138,3 +143,21 @@ def test_a_long_text_reads_the_same_whether_it_was_followed_or_met_at_once(
         path = DraftContext(text[:end], end, 0, None, start.hidden, end - 1)
         follower.guess(after(path, *range(100, 130)))
         assert follower.guess(path) == HeadSession(head, 10).guess(path)
+
+
+@pytest.mark.parametrize("drafter", KINDS)
+async def test_heads_draft_for_and_are_scored_on_the_shortest_texts(
+    model, trained, tmp_path, drafter
+):
+    head = heads_in(tmp_path / "scored", model).parse(trained.files[drafter])
+    recent = RecentAnswers(100)
+    async with neural_engine(model, tmp_path, [trained.files[drafter]]) as (engine, _):
+        for prompt, length in product((1, 2), (1, 2, 3)):
+            asked = endless(model, "", max_tokens=length)
+            asked = replace(asked, prompt=asked.prompt[-prompt:])
+            plain = await complete(engine, asked, speculation="off", learn=False)
+            assert ids(await complete(engine, asked)) == ids(plain)
+            recent.keep(verified(ids(plain), prompt=asked.prompt, topic=asked.topic))
+            kept = recent.recent("default")
+            samples = [await replay(recorded, engine.states) for recorded in kept]
+            assert score(head, samples).positions == sum(each.guessable for each in kept)

@@ -172,3 +172,15 @@ async def test_a_correction_teaches_none_of_the_nodes_earlier_answers(store):
     await post(store, "", messages=[*said, {"role": "assistant", "content": "wrong"}, *said])
     [line] = await store.read("shop")
     assert [turn.content for turn in parse_example(line).turns()] == ["right"]
+
+
+@pytest.mark.parametrize("unsure", [0, 1, 2])
+@pytest.mark.parametrize("corrected", [0, 1, 2])
+async def test_a_store_of_few_lines_gives_them_all_back(store, corrected, unsure):
+    for number in range(corrected):
+        await post(store, f"corrected {number}")
+    for number in range(unsure):
+        serve(store, f"unsure {number}", 0.1)
+    assert len(await kept(store)) == corrected + unsure
+    await store.forget("shop")
+    assert not await kept(store)

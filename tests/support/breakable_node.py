@@ -4,6 +4,7 @@ import os
 from functools import wraps
 from pathlib import Path
 
+from gnusnode.api.family_stats import FamilyStats
 from gnusnode.chat.attempt import Attempt
 from gnusnode.cli.main import main
 from gnusnode.daemon.inference import InferenceServices
@@ -44,6 +45,7 @@ PARTS = {
     (PolicyService, "wants_trace"): "tracing",
     (Learner, "_may_vote"): "the policy",
     (InferenceServices, "_learn"): "learning",
+    (FamilyStats, "add"): "statistics and feedback",
 }
 ESSENTIAL = (Attempt, "answer")
 

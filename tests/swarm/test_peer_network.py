@@ -53,7 +53,7 @@ async def test_gossip_sent_with_no_pause_crosses_a_line_of_three(tmp_path):
         assert neighbours(far) == {peer_id(middle)}
 
 
-async def test_bad_gossip_is_not_forwarded_and_ends_in_quarantine(tmp_path):
+async def test_bad_gossip_is_not_forwarded_and_ends_in_quarantine(tmp_path, failed):
     async with hosts_in(tmp_path) as hosts:
         near, middle, far, ear = await line_of_three(hosts)
         dropped = []
@@ -94,7 +94,7 @@ async def test_load_is_announced_only_by_a_node_that_serves_others(tmp_path):
         assert watcher.network.member(peer_id(shy)).profile.load == 0
 
 
-async def test_a_stream_survives_every_way_that_another_can_end(tmp_path):
+async def test_a_stream_survives_every_way_that_another_can_end(tmp_path, failed):
     hung_up = trio.Event()
 
     async def answer(stream):

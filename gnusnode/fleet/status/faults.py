@@ -35,6 +35,6 @@ def rollout_faults(rollout: RolloutState) -> Iterator[str]:
 def speed_faults(slowdown: float | None) -> Iterator[str]:
     if slowdown and slowdown >= SLOW:
         yield (
-            f"Decoding is {slowdown:.1f} times slower than this device's own record. Look for "
-            "other load, a CPU limit, swapping or heat."
+            f"Within the last hour, decoding was {slowdown:.1f} times slower than this device's "
+            "own record. Look for other load, a CPU limit, swapping or heat."
         )

@@ -62,16 +62,15 @@ class ReplayBuffer:
                 self._waiting.append(trace)
 
     def prepare_next(self, pause: Pause = no_pause) -> None:
-        """Turn the oldest waiting trace into a sample."""
+        """Turn the oldest waiting trace into a sample. One that raises is not tried again."""
         with self._lock:
             if not self._waiting:
                 return
-            trace, shards = self._waiting[0], self._shards
+            trace, shards = self._waiting.popleft(), self._shards
         sample = ReplaySample.of(trace, self._device.costs, shards, pause)
         with self._lock:
-            if not self._waiting or self._waiting[0] is not trace:
-                return  # it was forgotten meanwhile
-            self._waiting.popleft()
+            if shards is not self._shards:
+                return  # a tenant was forgotten meanwhile, and it may be this trace's
             self.entered += 1
             if self.entered * _GOLDEN % 1 < HELD_BACK_SHARE:
                 self.held_back = _with(self.held_back, sample, MAX_HELD_BACK)

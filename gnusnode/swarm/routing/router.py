@@ -8,6 +8,7 @@ from dataclasses import replace
 import structlog
 import trio
 
+from gnusnode import failures
 from gnusnode.chat.job import Answer, Answerer, Delta, Job
 from gnusnode.chat.roles import role_of, verifiers_of
 from gnusnode.chat.verification import StreamHoldback, VerifierRunner
@@ -87,11 +88,8 @@ class Router:
 
 
 async def _run(routed_job: "RoutedJob", scope: trio.CancelScope) -> None:
-    with scope:
-        try:
-            await routed_job.run()
-        except Exception:
-            log.exception("routing failed")  # one request's bug must not end the others
+    with scope, failures.contain("routing"):  # one request's bug must not end the others
+        await routed_job.run()
 
 
 class RoutedJob:

@@ -276,6 +276,7 @@ class SyncService:
 
     # What answers show of an origin
 
+    @failures.contain("the swarm")  # trio does not outlive an error in `run_sync_soon`
     def _on_accuracy_change(self, origin: bytes, change: AccuracyChange) -> None:
         self._wake_publisher.set()
         peer = peer_id_of(origin)
