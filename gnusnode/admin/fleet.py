@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
 import msgspec
 import trio
 
+from gnusnode.admin.arguments import typed
 from gnusnode.api.backend import Control, Upload
 from gnusnode.constants import Json
 from gnusnode.errors import BadRequest
@@ -16,11 +16,14 @@ from gnusnode.swarm.files.chunked_file import CHUNK_BYTES, FileId
 from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope
 
-T = TypeVar("T")
-
 POLL_S = 0.05
 CATCH_UP_S = 5.0
 SPREAD_S = 3.0  # the longest that a change waits to reach the neighbours and to take effect here
+
+
+@dataclass(frozen=True)
+class Purpose:
+    to_change: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,8 +50,8 @@ def fleet_controls(
 ) -> Control:
     network, ledger = fleet.network, fleet.manifests.ledger
 
-    async def describe(arguments: Json) -> Json:
-        if arguments.get("to_change"):
+    async def describe(arguments: Purpose) -> Json:
+        if arguments.to_change:
             await _catch_up(fleet)
         me, swarm = network.identity.peer_id, fleet.swarm
         known = {peer: each.announcement for peer, each in swarm.roster.members.items()}
@@ -67,20 +70,18 @@ def fleet_controls(
             "knows_most": len(known) > 0 and 2 * (1 + len(known)) > network.size,
         }
 
-    async def upload(arguments: Json) -> Json:
-        sent = _read(arguments, FileChunks)
-        file, number = await fleet.files.open(sent.file), sent.first
-        while data := await sent.upload.read(CHUNK_BYTES):
-            await fleet.files.receive(sent.file, number, data)
+    async def upload(arguments: FileChunks) -> Json:
+        file, number = await fleet.files.open(arguments.file), arguments.first
+        while data := await arguments.upload.read(CHUNK_BYTES):
+            await fleet.files.receive(arguments.file, number, data)
             number += 1
         return {"whole": not file.lacking}
 
-    async def submit(arguments: Json) -> Json:
-        sent = _read(arguments, Submission)
-        if sent.after != [each.envelope for each in ledger.heads]:
+    async def submit(arguments: Submission) -> Json:
+        if arguments.after != [each.envelope for each in ledger.heads]:
             raise BadRequest("Another change came first. Run the command again.")
         try:
-            fleet.manifests.submit(sent.manifest)
+            fleet.manifests.submit(arguments.manifest)
         except BadPeer as error:
             raise BadRequest(f"Not a manifest for this swarm: {error}.") from None
 
@@ -92,19 +93,20 @@ def fleet_controls(
                 await trio.sleep(POLL_S)
         return {"neighbours": sum(told()), "refused": fleet.rollout.state().cause}
 
-    async def examples(arguments: Json) -> Json:
-        sent = _read(arguments, Gathering)
-        if sent.tenant not in network.keys.tenants:
-            raise BadRequest(f"This node shares no tenant {sent.tenant!r}.")
-        answers = await fleet.examples.gather(sent.tenant, sent.orders, status.route_to)
+    async def examples(arguments: Gathering) -> Json:
+        if arguments.tenant not in network.keys.tenants:
+            raise BadRequest(f"This node shares no tenant {arguments.tenant!r}.")
+        answers = await fleet.examples.gather(arguments.tenant, arguments.orders, status.route_to)
         return {"answers": msgspec.to_builtins(answers)}
 
-    return {
-        "fleet/describe": describe,
-        "fleet/upload": upload,
-        "fleet/submit": submit,
-        "fleet/examples": examples,
-    }
+    return typed(
+        {
+            "fleet/describe": describe,
+            "fleet/upload": upload,
+            "fleet/submit": submit,
+            "fleet/examples": examples,
+        }
+    )
 
 
 async def _catch_up(fleet: FleetServices) -> None:
@@ -120,10 +122,3 @@ async def _catch_up(fleet: FleetServices) -> None:
             "This node has never reached its swarm, so a change could overwrite the fleet's "
             "manifest. `gnusnode peers` says why."
         )
-
-
-def _read(arguments: Json, kind: type[T]) -> T:
-    try:
-        return msgspec.convert(arguments, kind, str_keys=True)
-    except msgspec.ValidationError as error:
-        raise BadRequest(f"The arguments are wrong: {error}.") from None
