@@ -4,7 +4,7 @@ import os
 import platform
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -48,14 +48,15 @@ class BenchPlan:
             model, self.settings, self.warm, self.train_minutes
         )
         nodes = TempNodes(self.model, self.settings, snapshot)
-        keep = results_writer(self.json_file, self._setup(model)) if self.json_file else None
-        if needs_warming(self.arms):
-            self._check_warm_set(nodes.served)
-            nodes.warm(self.warm, progress, self.train_minutes)
-        arms = [*(own_arm(nodes, name, self.clients) for name in self.arms), *external]
-        yield from BenchRunner(self.measured, self.temperature, keep, progress).in_turns(
-            arms, self.runs
-        )
+        path = self.json_file
+        with results_writer(path, self._setup(model)) if path else nullcontext() as keep:
+            if needs_warming(self.arms):
+                self._check_warm_set(nodes.served)
+                nodes.warm(self.warm, progress, self.train_minutes)
+            arms = [*(own_arm(nodes, name, self.clients) for name in self.arms), *external]
+            yield from BenchRunner(self.measured, self.temperature, keep, progress).in_turns(
+                arms, self.runs
+            )
 
     def _check_warm_set(self, served: set[str]) -> None:
         known = served | {prompt_digest(case) for case in self.warm}

@@ -1,7 +1,8 @@
 """What a benchmark measured: its samples, the file that keeps them, and their figures."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -50,24 +51,29 @@ class Run:
 Keep = Callable[[Measurement | Run], None]
 
 
-def results_writer(path: Path, setup: Json) -> Keep:
+@contextmanager
+def results_writer(path: Path, setup: Json) -> Iterator[Keep]:
     """Start a file with a line for the setup. Each sample adds one, and one closes each run."""
 
-    def write(line: Json, mode: str) -> None:
+    def write(line: Json) -> None:
         try:
-            with open(path, mode, encoding="utf-8") as file:
-                print(json.dumps(line), file=file)
+            file.write(json.dumps(line).encode() + b"\n")
         except OSError as error:
             raise BenchError(f"Cannot write {path}: {error.strerror}.") from None
 
     def keep(item: Measurement | Run) -> None:
-        write({"run" if isinstance(item, Run) else "sample": without(vars(item), "samples")}, "a")
+        write({"run" if isinstance(item, Run) else "sample": without(vars(item), "samples")})
 
     first_lines = islice(read_lines(path), 1) if path.is_file() else ()
     if not all(isinstance(line, dict) and "setup" in line for _, line in first_lines):
         raise BenchError(f"{path} holds no results, so --json will not replace it.")
-    write({"format": FORMAT, "setup": setup}, "w")
-    return keep
+    try:
+        file = path.open("wb", buffering=0)  # only once, since it may be a pipe
+    except OSError as error:
+        raise BenchError(f"Cannot write {path}: {error.strerror}.") from None
+    with file:
+        write({"format": FORMAT, "setup": setup})
+        yield keep
 
 
 def read_runs(paths: Iterable[Path]) -> list[Run]:

@@ -1,3 +1,5 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -82,20 +84,30 @@ def test_a_refused_request_is_named_and_counts_for_no_arm(capsys):
 
 
 def test_a_journal_gives_back_its_finished_runs(tmp_path):
-    keep = results_writer(path := tmp_path / "runs.jsonl", {})
     finished = run("plain", 100)
-    for item in *finished.samples, finished, finished.samples[0]:
-        keep(item)
+    with results_writer(path := tmp_path / "runs.jsonl", {}) as keep:
+        for item in *finished.samples, finished, finished.samples[0]:
+            keep(item)
     assert read_runs([path]) == [finished]
 
 
+def test_a_pipe_gets_the_whole_journal(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with ThreadPoolExecutor() as pool:
+        reading = pool.submit(pipe.read_text)
+        with results_writer(pipe, {}) as keep:
+            keep(run("plain", 100))
+    assert len(reading.result().splitlines()) == 2
+
+
 def test_a_journal_replaces_a_journal_and_never_a_file_of_requests(tmp_path):
-    results_writer(path := tmp_path / "file.jsonl", {})(run("plain", 100))
-    results_writer(path, {})
-    assert read_runs([path]) == []
+    with results_writer(path := tmp_path / "file.jsonl", {}) as keep:
+        keep(run("plain", 100))
+    with results_writer(path, {}):
+        assert read_runs([path]) == []
     path.write_text('{"messages": []}')
-    with pytest.raises(BenchError, match="will not replace"):
-        results_writer(path, {})
+    with pytest.raises(BenchError, match="will not replace"), results_writer(path, {}):
+        pass
     assert path.read_text() == '{"messages": []}'
 
 
