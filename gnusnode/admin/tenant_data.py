@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -12,13 +12,15 @@ import trio
 
 from gnusnode.admin.arguments import ForTenant, typed
 from gnusnode.api.backend import Control
-from gnusnode.constants import Json
+from gnusnode.constants import DEFAULT_TENANT, Json
 from gnusnode.errors import BadRequest, StorageError
 from gnusnode.feedback.store import FeedbackStore
+from gnusnode.fleet.manifest.applied import read_applied
 from gnusnode.fleet.manifest.document import SpecialistFile
 from gnusnode.fleet.manifest.exchange import stored_manifests
 from gnusnode.home import Home
 from gnusnode.swarm.protocol.keys import Keys
+from gnusnode.tenants import Tenant
 from gnusnode.vtg.graph import Graph
 
 TenantStore = Callable[[str], Awaitable[None]]  # erases what one service holds of a tenant
@@ -54,7 +56,7 @@ def forget_controls(
         tenant = arguments.tenant
         if not (tenant in graph.stored_tenants or _folders(home, tenant)):
             ForTenant(tenant=tenant).among(graph.tenants)
-        published = [*_fleet_files(home, Keys(graph.tenants), tenant)]
+        published = [*_fleet_files(home, _keys(home, graph.tenants), tenant)]
         erased = await _inventory(home, feedback, tenant) | {"fleet_files": len(published)}
         for erase in *services, feedback.forget:
             await erase(tenant)
@@ -87,6 +89,14 @@ async def _inventory(home: Home, feedback: FeedbackStore, tenant: str) -> Json:
 def _folders(home: Home, tenant: str) -> list[Path]:
     every = (home.tenant_folder(kind, tenant) for kind in _FOLDERS if tenant)
     return [folder for folder in every if os.path.isdir(folder)]  # noqa: PTH112  (never raises)
+
+
+def _keys(home: Home, tenants: Mapping[str, Tenant]) -> Keys:
+    """The swarm's key may be a flag that only the daemon had. The rollout keeps enough of it."""
+    lasting = bytes.fromhex(read_applied(home).swarm.rpartition(" ")[2])
+    if lasting and tenants[DEFAULT_TENANT].scope == "private":
+        tenants = {**tenants, DEFAULT_TENANT: Tenant(DEFAULT_TENANT, "keyed", lasting)}
+    return Keys(tenants)
 
 
 def _fleet_files(home: Home, keys: Keys, tenant: str) -> Iterator[Path]:

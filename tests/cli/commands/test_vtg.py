@@ -166,9 +166,10 @@ def test_a_published_specialist_is_erased_with_no_daemon_and_the_fleet_hears_why
         till.stop()
 
         # The swarm's key was a flag of the daemon's, which this command does not have.
-        said = vtg(
-            till.home, "forget", "default", f"--set=tenants.acme.key_file={tmp_path}/acme.key"
-        )
+        flags = [f"--set={key}={value}" for key, value in acme.items()]
+        flags.append("--set=tenants.shop.keep_feedback=true")
+        assert "published" not in vtg(till.home, "forget", "shop", *flags)
+        said = vtg(till.home, "forget", "default", *flags)
         assert "the specialist orders, 1 published file" in said
         left = [*till.home.glob("fleet-files/*/data"), *till.home.glob("specialists/*/*")]
         assert [path.read_bytes() for path in left] == [others.read_bytes()] * 2
