@@ -68,7 +68,7 @@ def test_a_stopped_service_is_not_mistaken_for_ones_own_home(tmp_path, monkeypat
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("command", ["config", "specialist list", "vtg stats", *EXPORTS])
+@pytest.mark.parametrize("command", ["config", "doctor", "specialist list", "vtg stats", *EXPORTS])
 def test_a_command_that_reads_changes_nothing_and_loads_no_model(
     home, tmp_path, monkeypatch, command
 ):

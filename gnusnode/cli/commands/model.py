@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
-from gnusnode.cli.options import HomeOption
+from gnusnode.cli.options import HomeOption, JsonOption
 from gnusnode.cli.progress import progress_bars
+from gnusnode.cli.terminal import columns
 from gnusnode.constants import MB
 from gnusnode.model.settings import AUTO
 
@@ -35,13 +36,8 @@ def pull(name: Name = AUTO, home: HomeOption = None) -> None:
 
 
 @app.command("list")
-def list_models(
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-) -> None:
+def list_models(as_json: JsonOption = False) -> None:
     """Show what the cache holds."""
-    from rich.console import Console
-    from rich.table import Column, Table
-
     from gnusnode.model.files import cache
 
     models = [
@@ -60,12 +56,11 @@ def list_models(
     elif not models:
         typer.echo(f"No models in {cache.cache_folder()}. Fetch one with `gnusnode model pull`.")
     else:
-        columns = Column("Name", overflow="fold"), Column("MB", justify="right")
-        table = Table(*columns, Column("From", overflow="fold"), box=None)
+        rows = [("Name", "MB", "From")]
         for entry in cache.entries():
             origin = entry.fact("origin") if entry.path.exists() else "interrupted; pull it again"
-            table.add_row(entry.fact("name"), f"{entry.size_bytes / MB:.0f}", origin)
-        Console(markup=False, emoji=False).print(table)
+            rows.append((entry.fact("name"), f"{entry.size_bytes / MB:.0f}", origin))
+        typer.echo(columns(rows))
 
 
 @app.command()

@@ -16,6 +16,8 @@ import typer
 
 from gnusnode.cli.client import NoNode, call, get, upload
 from gnusnode.cli.options import HomeOption, JsonOption, SetOption, TenantOption
+from gnusnode.cli.progress import progress_bars
+from gnusnode.cli.terminal import columns
 from gnusnode.constants import DEFAULT_TENANT, MB, ROLES
 from gnusnode.errors import GnusError
 from gnusnode.home import Home
@@ -134,7 +136,6 @@ def require(*packages: str) -> None:
 
 def _run(home: Home, config: "Config", training_run: "TrainingRun") -> Iterator[tuple[str, bool]]:
     """The name of each head that is installed, and whether the running node has loaded it."""
-    from gnusnode.cli.progress import progress_bars
     from gnusnode.train.run import train
 
     try:
@@ -189,14 +190,10 @@ def _show(state: dict[str, Any], as_json: bool) -> None:
     if as_json:
         typer.echo(json.dumps(state, indent=2))
         return
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    table = Table("Tenant", Column("Head", overflow="fold"), "MB", "Hash", "Offered", box=None)
+    rows = [("Tenant", "Head", "MB", "Hash", "Offered")]
     for head in state["heads"]:
         size, offered = f"{head['bytes'] / MB:.1f}", "yes" if head["offered"] else "no"
-        table.add_row(head["tenant"], head["name"], size, head["hash"][:12], offered)
-    empty = "No heads. `gnusnode train` makes some."
-    Console(markup=False, emoji=False).print(table if state["heads"] else empty)
+        rows.append((head["tenant"], head["name"], size, head["hash"][:12], offered))
+    typer.echo(columns(rows) if state["heads"] else "No heads. `gnusnode train` makes some.")
     for path, cause in state["refused"].items():
         typer.echo(f"{path} is refused: {cause}.")
