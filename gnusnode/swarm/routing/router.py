@@ -172,7 +172,7 @@ class RoutedJob:
         if self._allow_peers and len(self._tried - {None}) < MAX_PEERS_TRIED:
             targets += self._targets.peers(self._job.tenant)
         untried = [target for target in targets if target.peer_id not in self._tried]
-        ranked = rank(self._job, untried, self._fingerprint, self._context)
+        ranked = rank(self._job, self._role, untried, self._fingerprint, self._context)
         return next(iter(ranked), None)
 
     async def _run_locally(self, target: RouteCandidate) -> None:
@@ -191,8 +191,10 @@ class RoutedJob:
             raise Unavailable(message, code="peer_lost") from None
 
     async def _run_on_peer(self, target: RouteCandidate, peer_id: str) -> None:
-        asked = self._targets.pin(self._remainder()) if self._allow_local else self._remainder()
-        job = replace(asked, stream=True)
+        pinned = self._targets.pin(self._remainder()) if self._allow_local else self._remainder()
+        # This node checks the confidence, and needs the calls to say what it withheld.
+        asked = replace(pinned, options=replace(pinned.options, min_confidence=None))
+        job = replace(pinned, stream=True)
         accumulator, holdback = AnswerAccumulator(job), StreamHoldback(job, self._verifiers)
         for delta in self._released:
             accumulator.add(delta)
@@ -207,7 +209,7 @@ class RoutedJob:
         request = to_request(asked, target.profile.fingerprint)
         done = await self._targets.run_on_peer(peer_id, request, self._taken.set, take)
         written = replace(accumulator.complete(done), role=self._role)
-        self._targets.record(target, job, written)
+        self._targets.record(target, asked, written)
         # The peer is not trusted, and has not got this operator's dry runs and compilers.
         own = [name for name in self._verifiers if name != "verifier_elm"]
         final = (await self._verifier_runner.review(job, written, own)).settle(job)

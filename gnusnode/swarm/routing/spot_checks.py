@@ -147,6 +147,6 @@ def _gap(ours: Token, theirs: Token) -> float:
 def _same_text(sample: SpotCheckSample, ours: Answer) -> bool:
     theirs = sample.answer
     withheld = bool(ours.calls) and not all(verdict.ok for verdict in theirs.verdicts.values())
-    if withheld:  # the calls that failed came back as text
+    if withheld:  # the calls that failed were left out
         return len(ours.tokens) == len(theirs.tokens) and set(theirs.calls) <= set(ours.calls)
     return (ours.content, ours.calls) == (theirs.content, theirs.calls)

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 import trio
 
 from gnusnode.chat.job import Answer, Answerer, Delta, Job
-from gnusnode.chat.roles import role_of, verifiers_of
-from gnusnode.constants import DRAFTERS
+from gnusnode.chat.roles import verifiers_of
+from gnusnode.constants import DRAFTERS, Role
 from gnusnode.errors import Unavailable
 from gnusnode.limits import LruDict
 from gnusnode.policy.decisions import ROLE_ROWS
@@ -41,10 +41,13 @@ class RouteCandidate:
 
 
 def rank(
-    job: Job, candidates: Iterable[RouteCandidate], fingerprint: str | None, own_context: int
+    job: Job,
+    role: Role,
+    candidates: Iterable[RouteCandidate],
+    fingerprint: str | None,
+    own_context: int,
 ) -> list[RouteCandidate]:
     """Those that can do the job, soonest done first. A fingerprint admits only that model."""
-    role = role_of(job)
     verifiers = set(verifiers_of(job, role))
     named = job.options.drafters
     drafters = ROLE_ROWS[role].drafters.intersection(DRAFTERS if named is None else named)

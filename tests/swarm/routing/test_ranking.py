@@ -14,7 +14,8 @@ def candidate(name, load=0, token_ms=10.0, latency_ms=1.0, **profile):
 
 
 def order(*candidates):
-    return [each.peer_id for each in rank(JOB, candidates, PROFILE.fingerprint, PROFILE.context)]
+    ranked = rank(JOB, "formatter", candidates, PROFILE.fingerprint, PROFILE.context)
+    return [each.peer_id for each in ranked]
 
 
 @pytest.mark.parametrize(

@@ -197,6 +197,13 @@ async def test_a_peers_tool_call_must_pass_this_nodes_own_dry_run(fleet):
     assert (await answer_of(home, deletion("scratch.txt", stream=True))).calls
 
 
+async def test_a_peers_call_below_min_confidence_is_withheld_here(fleet):
+    home, _ = await fleet.add(model=False), await fleet.add()
+    _, answer = await events_of(home, deletion("scratch.txt", stream=True, min_confidence=0.9))
+    assert (answer.ending, answer.content, answer.calls) == ("content_filter", "", ())
+    assert answer.withheld[0].name == "delete_file"
+
+
 async def test_a_role_that_this_node_lacks_goes_to_a_peer_that_has_it(fleet):
     home = await fleet.add(profile={"roles": ("code",)}, verify={"roles": ("code",)})
     await fleet.add(profile={"roles": ("formatter",)})
