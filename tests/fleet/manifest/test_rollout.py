@@ -39,7 +39,7 @@ def test_a_new_device_fetches_the_model_and_then_serves(shop, model):
 
 
 def test_a_staged_setting_lies_beneath_the_devices_own_and_costs_no_connection(shop):
-    before = shop.till.address, shop.till.log.count("peer left")
+    address = shop.till.address
     shop.order(shop.office, "set", "engine.slots=3", "engine.queue=9", "--label", "north")
     settle(shop)
     assert shop.till.status()["profile"]["slots"] == 3
@@ -48,7 +48,8 @@ def test_a_staged_setting_lies_beneath_the_devices_own_and_costs_no_connection(s
     assert setting(shop.till, "engine.queue") == own
     assert setting(shop.office, "engine.slots")["source"] == "default"
     assert rollouts(shop.office)["office"]["left_out"]
-    assert (shop.till.address, shop.till.log.count("peer left")) == before
+    _, since_it_came = shop.till.log.split("set engine.slots=3")
+    assert shop.till.address == address and "peer left" not in since_it_came
 
 
 def test_a_percentage_is_of_the_devices_that_there_are(shop):
