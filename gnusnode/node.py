@@ -167,12 +167,13 @@ class Node:
 
     async def _first_setup(self) -> tuple[Sources, Model | None]:
         """If it must, a device starts without the manifest's part, and fetches that again."""
-        sources, swarm = self.sources, self.sources.config.swarm
-        if sources.fleet == FleetLayer():
-            return await self._setup(sources, joins=bool(swarm.bootstrap or swarm.mdns))
+        sources = self.sources
+        joins = bool(sources.config.swarm.bootstrap or sources.config.swarm.mdns)
         try:
-            return await self._setup(sources, joins=bool(swarm.bootstrap or swarm.mdns))
+            return await self._setup(sources, joins=joins)
         except GnusError as error:
+            if sources.fleet == FleetLayer():
+                raise
             log.error("cannot start with the manifest", cause=str(error))
         if is_from_manifest(self._home, kept_model(self._home)):
             record_model(self._home, None)
@@ -251,7 +252,8 @@ class Node:
         if self.rollout and self._membership is not membership:
             self.rollout.wake()
         backend = services.backend(self._reloader, self.server.forget)
-        self.server.serve(replace(backend, control={**backend.control, "config": self._describe}))
+        control = {**backend.control, "config": self._describe}
+        self.server.serve(replace(backend, control=control, settled=self._reloader.settled))
         where = {"api": self.server.addresses, "addresses": services.status()["addresses"]}
         kernels = model.runtime.kernels if model else "none"
         log.info("ready", model=backend.model, kernels=kernels, **where)

@@ -1,10 +1,11 @@
 """The daemon's life: start, reload and stop."""
 
 import json
+import os
 import re
 import signal
 import socket
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import httpx
 import psutil
@@ -160,6 +161,25 @@ def test_a_refused_reload_changes_nothing_and_a_lost_key_file_does_not_end_the_n
     reload(daemon, keyed + "api.aliases = ['lost']\nsafe_mode = true", "reload refused")
     assert knows("kept") and not knows("lost")
     assert daemon.stop() == 0
+
+
+def test_a_tenant_that_is_forgotten_during_a_reload_stays_forgotten(start_daemon):
+    daemon = start_daemon()
+    daemon.chat("Describe the sea.")
+    eventually(lambda: daemon.status()["vtg"]["edges"])
+    (daemon.home / "config.toml").write_text("vtg.half_life = 9")
+    (costs := daemon.home / "costs.json").unlink(missing_ok=True)
+    os.mkfifo(costs)  # The new services read it after the shard, and wait there.
+    daemon.process.send_signal(signal.SIGHUP)
+    with ThreadPoolExecutor(1) as pool:
+        with costs.open("w"):
+            forget = pool.submit(
+                daemon.http.post, "/gnus/v1/vtg/forget", json={"tenant": "default"}
+            )
+            wait([forget], timeout=0.5)
+        assert forget.result().status_code == 200
+    eventually(lambda: daemon.log.count("] ready") == 2)
+    assert daemon.status()["vtg"]["edges"] == 0
 
 
 def test_config_shows_the_port_in_effect_after_a_reload(start_daemon, new_home):

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import BinaryIO, Protocol
 
+import trio
+
 from gnusnode.api.metrics import NodeStatus
 from gnusnode.api.model_details import ModelDetails
 from gnusnode.api.openai.to_jobs import RequestDefaults
@@ -80,6 +82,7 @@ class Backend:
     trouble: Callable[[], str | None]  # why /health should fail, if it should
     fleet: Callable[[], Awaitable[Json]] = _no_fleet
     control: Control = field(default_factory=dict)
+    settled: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint  # waits out a reload
     recommended: RecommendedSampling = field(default_factory=RecommendedSampling)
     specialists: Callable[[], list[Json]] = list  # name, version, tenant, hash, bytes and created
     specialist_for: Callable[[Job], str | None] = lambda _: None  # of a job that names none

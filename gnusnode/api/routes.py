@@ -122,6 +122,7 @@ class NodeRoutes:
         if "origin" in request.headers:  # a proxy may have brought it to the socket
             raise Forbidden("Web pages may not do this.")
         name = request.path_params["name"]
+        await self._ready().settled()
         command = self._ready().control.get(name)
         if command is None:
             raise NotFound(f"This node has no command {name!r}.")

@@ -47,6 +47,11 @@ class Reloader:
             async with self._services.answerer.answer(job) as events:
                 yield events
 
+    async def settled(self) -> None:
+        """Wait while the services change, since retired ones must not write to the home."""
+        while self._holding or self._services.retired:
+            await self._changed.wait()
+
     async def wait_for_old_model(self) -> None:
         """Call it before loading a model, so that no more than two are in memory."""
         while self._old_models:
@@ -56,9 +61,10 @@ class Reloader:
         self, model: Model | None, build: Callable[[Model | None], Awaitable[Services]]
     ) -> Services:
         """If this raises, the old services are retired: replace them with their like."""
-        old, stop_old = self._services if self._stop else None, self._stop
+        stop_old = self._stop
+        old = self._services if stop_old else None
         old_model = old.model if old else None
-        if old and model and model is old_model:
+        if model and model is old_model:
             model = await self._free_or_second(model)
         if old:
             await old.retire()

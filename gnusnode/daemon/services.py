@@ -27,7 +27,7 @@ from gnusnode.config import Config
 from gnusnode.constants import MB, VERIFIERS, Json
 from gnusnode.daemon.inference import InferenceServices
 from gnusnode.daemon.membership import Membership, read_keys
-from gnusnode.daemon.supervisor import Stop, keep_running, start_stoppable
+from gnusnode.daemon.supervisor import keep_running, start_stoppable
 from gnusnode.drafters.heads.adoption import PeerHeadEvaluator
 from gnusnode.errors import Unavailable
 from gnusnode.feedback.store import FeedbackStore
@@ -102,8 +102,7 @@ class Services:
         self._router: Router | None = None
         self._sync: SyncService | None = None
         self._head_exchange: HeadExchange | None = None
-        self._stop_upkeep: Stop | None = None
-        self._retired = False
+        self.retired = False
         self._jobs = 0
         self._job_ended = Wakeup()
 
@@ -117,14 +116,13 @@ class Services:
                 self._stop_upkeep = await start_stoppable(nursery, partial(self._upkeep, nursery))
                 task_status.started()
         finally:
-            if not self._retired:  # after which the shard is the next services'
+            if not self.retired:  # after which the shard is the next services'
                 self.graph.close()
 
     async def retire(self) -> None:
         """Save all, and write no more. Jobs are still answered, but teach the node nothing."""
-        if self._stop_upkeep:
-            await self._stop_upkeep()
-        self._retired = True
+        self.retired = True
+        await self._stop_upkeep()
 
     async def _upkeep(self, answering: trio.Nursery, task_status: trio.TaskStatus[None]) -> None:
         membership = self._membership
@@ -144,21 +142,12 @@ class Services:
         self, membership: Membership, answering: trio.Nursery, upkeep: trio.Nursery
     ) -> None:
         """Start the protocols that use the graph or the model. With no model there are fewer."""
-        config, local, graph, network = (
-            self.config,
-            self.local,
-            self.graph,
-            membership.swarm.network,
-        )
+        config, local, graph = self.config, self.local, self.graph
+        network = membership.swarm.network
         if local:
             engine, chat = local.engine, local.chat
             self._router = Router(
-                self,
-                network,
-                config.swarm,
-                self.profile,
-                chat.verifier_runner,
-                chat.pin,
+                self, network, config.swarm, self.profile, chat.verifier_runner, chat.pin
             )
             self._sync = SyncService(
                 network,
