@@ -45,7 +45,7 @@ class Model:
     @cached_property
     def sampling(self) -> RecommendedSampling:
         """What the model's file recommends."""
-        return RecommendedSampling.read(self.runtime.metadata)
+        return RecommendedSampling.read(self.runtime.header.metadata)
 
 
 def load_model(
@@ -72,7 +72,7 @@ def load_model(
         raise ModelError(str(error).replace(str(path), str(named))) from None
     try:
         tokenizer = Tokenizer(runtime.vocab)
-        source = own_template or runtime.metadata("tokenizer.chat_template") or ""
+        source = own_template or runtime.header.metadata.get("tokenizer.chat_template") or ""
         template = Template(source, tokenizer)
         stops = tokenizer.ends | {_stop_token(text, tokenizer) for text in settings.stop_tokens}
     except BaseException:

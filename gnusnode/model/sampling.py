@@ -1,7 +1,6 @@
 """How a model is sampled where a request does not say."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,13 +25,13 @@ class RecommendedSampling:
     min_p: float = 0.0
 
     @classmethod
-    def read(cls, metadata: Callable[[str], str | None]) -> "RecommendedSampling":
+    def read(cls, metadata: Mapping[str, Any]) -> "RecommendedSampling":
         """From a GGUF file's metadata, leaving out any value that a request could not give."""
         found: dict[str, Any] = {}
         for name, (key, kind, most) in _METADATA.items():
-            with suppress(ValueError):
-                if 0 <= (value := kind(metadata(f"general.sampling.{key}") or "")) <= most:
-                    found[name] = value
+            value: Any = metadata.get(f"general.sampling.{key}")
+            if type(value) in (int, kind) and 0 <= value <= most:
+                found[name] = round(value, 6)  # as it was written, before float32 held it
         return cls(**found)
 
     def overridden(self, settings: ModelSettings) -> "RecommendedSampling":

@@ -52,8 +52,9 @@ class LlamaContext:
             owned.callback(self.file.close)
             self._load(path, settings, ours, owned)
             self._start(sequences, settings.kernels if ours else None, owned)
+            self.header = read_header(path)
             self._adapters = LoadedAdapters(
-                self._model, read_header(path), self.plan, rows_in_order=self.can_rewind
+                self._model, self.header, self.plan, rows_in_order=self.can_rewind
             )
             self._owned = owned.pop_all()
         self._open = True
@@ -147,14 +148,6 @@ class LlamaContext:
     @property
     def kernels(self) -> str:
         return self.plan.library.name if self.plan else "gpu" if self.on_gpu else "stock"
-
-    def metadata(self, key: str) -> str | None:
-        size = llama_cpp.llama_model_meta_val_str(self._model, key.encode(), b"", 0)
-        if size < 0:
-            return None
-        text = bytes(size + 1)
-        llama_cpp.llama_model_meta_val_str(self._model, key.encode(), text, len(text))
-        return text[:size].decode(errors="replace")
 
     def load_adapter(self, path: Path) -> Adapter:
         """Load a GGUF LoRA for rows to name. Raises `ModelError` if it does not fit the model."""

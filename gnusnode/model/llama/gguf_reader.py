@@ -19,7 +19,8 @@ from gnusnode.errors import ModelError
 from gnusnode.model.forward import Floats
 from gnusnode.model.llama import backend
 
-_UINT32, _FLOAT32, _BOOL, _STRING, _ARRAY = 4, 6, 7, 8, 9  # `enum gguf_type`
+_BOOL, _STRING, _ARRAY = 7, 8, 9  # `enum gguf_type`
+_SCALARS = {4: ("u32", c_uint32), 5: ("i32", c_int), 6: ("f32", c_float), _BOOL: ("bool", c_bool)}
 _MAX_DIMENSIONS = 4
 _ROWS_AT_ONCE = 4096  # Dequantising takes several times the memory of its result.
 
@@ -55,7 +56,7 @@ class TensorInfo:
 class GgufHeader:
     """A file's metadata and its list of tensors."""
 
-    metadata: dict[str, Any]  # text, uint32, float32, bools and lists of them; else None
+    metadata: dict[str, Any]  # text, 32-bit numbers, bools and lists of them; else None
     tensors: dict[str, TensorInfo]
 
 
@@ -103,14 +104,13 @@ def _entry(file: c_void_p, index: c_int64) -> tuple[str, Any]:
     key, kind = _text("get_key", file, index), _call("get_kv_type", c_int, file, index)
     if kind == _STRING:
         return key, _text("get_val_str", file, index)
-    if kind == _UINT32:
-        return key, _call("get_val_u32", c_uint32, file, index)
-    if kind == _BOOL:
-        return key, _call("get_val_bool", c_bool, file, index)
+    if kind in _SCALARS:
+        suffix, result = _SCALARS[kind]
+        return key, _call(f"get_val_{suffix}", result, file, index)
     if kind == _ARRAY and _call("get_arr_type", c_int, file, index) == _BOOL:
         count = _call("get_arr_n", c_size_t, file, index)
         return key, tuple(_call("get_arr_data", POINTER(c_bool), file, index)[:count])
-    return key, _call("get_val_f32", c_float, file, index) if kind == _FLOAT32 else None
+    return key, None
 
 
 def _tensor(file: c_void_p, index: c_int64) -> tuple[str, TensorInfo]:

@@ -166,8 +166,7 @@ def test_a_bad_pass_names_its_cause(either):
 
 
 def test_metadata_is_text_or_missing(either):
-    assert either.metadata("general.architecture") == "llama"
-    assert either.metadata("no.such.key") is None
+    assert either.header.metadata["general.architecture"] == "llama"
 
 
 def test_the_context_is_no_longer_than_the_model_was_trained_for(small):
