@@ -137,7 +137,7 @@ def test_metrics_are_also_written_to_a_file(guarded):
 def test_the_metrics_file_is_readable_under_a_services_umask(tmp_path):
     usual = os.umask(0o077)
     try:
-        Metrics().write(tmp_path / "node.prom")
+        Metrics(dict).write(tmp_path / "node.prom")
     finally:
         os.umask(usual)
     assert {f.name: f.stat().st_mode & 0o777 for f in tmp_path.iterdir()} == {"node.prom": 0o644}
