@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from gnusnode.schemas.patterns import Node, read_pattern
+from gnusnode.schemas.patterns import Regex, read_pattern
 
 _LEAP_YEAR = r"(?:\d\d(?:0[48]|[2468][048]|[13579][26])|(?:0[48]|[2468][048]|[13579][26])00)"
 _YEAR = r"(?:[1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
@@ -64,11 +64,11 @@ _FORMATS = {
 _FORMATS |= {f"uuid{version}": _uuid(str(version), "[89abAB]") for version in range(1, 9)}
 
 
-def format_pattern(name: str) -> Node | None:
+def format_pattern(name: str) -> Regex | None:
     """None for a format that is left to the verifier, or that nobody checks."""
     return _read(name) if name in _FORMATS else None
 
 
 @cache
-def _read(name: str) -> Node:
+def _read(name: str) -> Regex:
     return read_pattern(f"^(?:{_FORMATS[name]})$").tree

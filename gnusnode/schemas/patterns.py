@@ -38,11 +38,11 @@ _REPEATS = {"*": "0,", "+": "1,", "?": "0,1"}
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
+class Regex:
     """Part of a pattern. Back-references share their group's node, so count before walking."""
 
     kind: Literal["one", "sequence", "choice", "repeat", "start", "end", "ahead", "not ahead"]
-    parts: tuple["Node", ...] = ()
+    parts: tuple["Regex", ...] = ()
     characters: Characters = ANYTHING  # of "one"
     least: int = 1
     most: int | None = 1
@@ -72,7 +72,7 @@ class Node:
         return self.kind in ("start", "end", "ahead", "not ahead")
 
 
-EMPTY, END = Node("sequence"), Node("end")
+EMPTY, END = Regex("sequence"), Regex("end")
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Pattern:
     portable: str  # the same, in the syntax that the verifier's engine shares with this reader
     # What a grammar can hold. It has no look-behinds or word boundaries, and takes a
     # back-reference for any text that its group could match.
-    tree: Node
+    tree: Regex
 
 
 def read_pattern(source: str) -> Pattern:
@@ -124,7 +124,7 @@ class _Parser:
     def __init__(self, source: str) -> None:
         self._tokens = _TOKEN.finditer(source)
         self._written: list[str] = []
-        self._groups: list[Node] = []
+        self._groups: list[Regex] = []
         self._numbers: dict[str, int] = {}
         self._look_aheads = 0
 
@@ -132,9 +132,9 @@ class _Parser:
         tree = self._choice(flags="", depth=0)
         return Pattern("".join(self._written), tree)
 
-    def _choice(self, flags: str, depth: int) -> Node:
+    def _choice(self, flags: str, depth: int) -> Regex:
         """Up to the bracket that closes this depth."""
-        options: list[list[Node]] = [[]]
+        options: list[list[Regex]] = [[]]
         for token in self._tokens:
             if token[0] == ")":
                 if not depth:
@@ -156,7 +156,7 @@ class _Parser:
                 raise ValueError("a group is not closed")
         return _joined("choice", [_joined("sequence", each) for each in options])
 
-    def _repeat(self, before: list[Node], text: str) -> Node:
+    def _repeat(self, before: list[Regex], text: str) -> Regex:
         if not before or self._written[-1][0] in "*+?{":
             raise ValueError(f"{text} has nothing to repeat")
         low, comma, high = _REPEATS.get(text[0], text.strip("{}?+")).partition(",")
@@ -164,9 +164,9 @@ class _Parser:
         if most is not None and most < least:
             raise ValueError(f"{text} runs backwards")
         self._written.append(text)
-        return Node("repeat", (before[-1],), least=least, most=most)
+        return Regex("repeat", (before[-1],), least=least, most=most)
 
-    def _group(self, opening: str, flags: str, depth: int) -> Node:
+    def _group(self, opening: str, flags: str, depth: int) -> Regex:
         if depth > MAX_NESTING:
             raise ValueError(f"its groups nest over {MAX_NESTING} deep")
         number, captures = len(self._groups), opening[-1] in "(>"
@@ -181,15 +181,15 @@ class _Parser:
             self._groups[number] = inside
         if opening in ("(?=", "(?!") and self._look_aheads < MAX_HELD_LOOK_AHEADS:
             self._look_aheads += 1
-            return Node("ahead" if opening == "(?=" else "not ahead", (inside,))
+            return Regex("ahead" if opening == "(?=" else "not ahead", (inside,))
         return inside if captures or flagged else EMPTY
 
-    def _atom(self, token: re.Match[str], flags: str) -> Node:
+    def _atom(self, token: re.Match[str], flags: str) -> Regex:
         text = token[0]
         if token["edge"]:
             starts = text in ("^", r"\A")
             self._written.append("^" if starts else "$")
-            return Node("start") if starts else END
+            return Regex("start") if starts else END
         if token["boundary"]:
             self._written.append(text)
             return EMPTY
@@ -204,9 +204,9 @@ class _Parser:
         if "i" in flags:
             characters = replace(characters, any_case=True)
         self._written.append(str(characters))
-        return Node("one", characters=characters)
+        return Regex("one", characters=characters)
 
-    def _reference(self, text: str) -> Node:
+    def _reference(self, text: str) -> Regex:
         name = re.split("[<=]", text[:-1])[-1]
         number = int(text[1:]) if text[1].isdigit() else self._numbers.get(name)
         if not number or number > len(self._groups):
@@ -215,5 +215,5 @@ class _Parser:
         return self._groups[number - 1]
 
 
-def _joined(kind: Literal["sequence", "choice"], parts: list[Node]) -> Node:
-    return parts[0] if len(parts) == 1 else Node(kind, tuple(parts))
+def _joined(kind: Literal["sequence", "choice"], parts: list[Regex]) -> Regex:
+    return parts[0] if len(parts) == 1 else Regex(kind, tuple(parts))

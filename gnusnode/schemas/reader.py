@@ -16,7 +16,7 @@ from gnusnode.model.messages import Schema
 from gnusnode.schemas import SchemaError
 from gnusnode.schemas.dialects import BOUNDS, TYPES, types_of
 from gnusnode.schemas.formats import format_pattern
-from gnusnode.schemas.patterns import Node, read_pattern
+from gnusnode.schemas.patterns import Regex, read_pattern
 from gnusnode.schemas.shapes import Array, Constants, Number, Object, Shape, Text, Value
 
 MAX_SHORTEST = 16_384  # characters. Finding forced tokens takes quadratic time in their number
@@ -189,7 +189,7 @@ class _ShapeReader:
 
     def _unlisted(
         self, nodes: Nodes, *, is_open: bool
-    ) -> Iterator[tuple[tuple[Node, ...], tuple[Node, ...], Value]]:
+    ) -> Iterator[tuple[tuple[Regex, ...], tuple[Regex, ...], Value]]:
         """Each kind of unlisted property: the patterns that its name has and lacks, its value."""
         by_pattern = {k: v for each in _each(nodes, "patternProperties") for k, v in each.items()}
         if len(by_pattern) > MAX_NAME_PATTERNS:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from gnusnode.schemas.patterns import Node
+from gnusnode.schemas.patterns import Regex
 
 
 @dataclass(eq=False)
@@ -51,10 +51,10 @@ class Number:
 class Text:
     """A string in which each of the patterns is found."""
 
-    patterns: tuple[Node, ...] = ()
+    patterns: tuple[Regex, ...] = ()
     least: int = 0
     most: int | None = None
-    barred: tuple[Node, ...] = ()  # patterns that must not be found
+    barred: tuple[Regex, ...] = ()  # patterns that must not be found
     excluded: tuple[str, ...] = ()  # strings that it must not be
 
     @property

@@ -8,7 +8,7 @@ from functools import partial
 
 from gnusnode.chat.prompt.rules import ANY, Rules, string
 from gnusnode.schemas.characters import Characters
-from gnusnode.schemas.patterns import EMPTY, END, Node
+from gnusnode.schemas.patterns import EMPTY, END, Regex
 from gnusnode.schemas.shapes import Text
 
 MAX_DIGIT_RUN = 24  # where a pattern sets no limit, as \d+ does not
@@ -76,14 +76,14 @@ class _TerminalWriter:
         self._any = f"/{spelling.anything}*/"
         self._looking = False
 
-    def found(self, tree: Node) -> str:
+    def found(self, tree: Regex) -> str:
         """Any text in which the pattern is found."""
         anchored = tree.kind == "sequence" and any(each.kind == "start" for each in tree.parts)
         later = None if anchored else self._match(tree, self._any, at_start=False)
         first = self._match(tree, self._any, at_start=True) if tree.assertions else None
         return self._either([first, later and f"{self._any} {later}"]) or _NOTHING
 
-    def _match(self, node: Node, then: str, *, at_start: bool) -> str | None:
+    def _match(self, node: Regex, then: str, *, at_start: bool) -> str | None:
         """The node and `then` what follows it. None if it cannot match here."""
         if not node.assertions:
             return self._rules.terminal(f"/({self._regex(node)})/ {then}")
@@ -104,20 +104,20 @@ class _TerminalWriter:
                 return self._rules.terminal(f"/({self._regex(node)})/ {then}")
         return self._look_ahead(node, then, at_start=at_start)
 
-    def _sequence(self, parts: tuple[Node, ...], then: str, *, at_start: bool) -> str | None:
-        runs: list[list[Node]] = []
+    def _sequence(self, parts: tuple[Regex, ...], then: str, *, at_start: bool) -> str | None:
+        runs: list[list[Regex]] = []
         for part in parts:
             if part.assertions or not runs or runs[-1][0].assertions:
                 runs.append([])
             runs[-1].append(part)
-        steps = [run[0] if len(run) == 1 else Node("sequence", tuple(run)) for run in runs]
+        steps = [run[0] if len(run) == 1 else Regex("sequence", tuple(run)) for run in runs]
         rest: str | None = then
         for index, step in reversed(list(enumerate(steps))):
             leads = at_start and all(each.is_assertion or each is EMPTY for each in steps[:index])
             rest = rest and self._match(step, rest, at_start=leads)
         return rest
 
-    def _look_ahead(self, node: Node, then: str, *, at_start: bool) -> str | None:
+    def _look_ahead(self, node: Regex, then: str, *, at_start: bool) -> str | None:
         looking, self._looking = self._looking, True
         ahead = self._match(node.parts[0], ANY, at_start=at_start) or _NOTHING
         self._looking = looking
@@ -127,7 +127,7 @@ class _TerminalWriter:
         possible = dict.fromkeys(filter(None, options))
         return self._rules.terminal(" | ".join(possible)) if possible else None
 
-    def _regex(self, node: Node) -> str:
+    def _regex(self, node: Regex) -> str:
         parts = [self._regex(part) for part in node.parts if not node.is_assertion]
         match node.kind:
             case "one":
@@ -143,16 +143,16 @@ class _TerminalWriter:
         return "".join(parts)
 
 
-def _ended_alike(options: tuple[Node, ...]) -> list[Node]:
+def _ended_alike(options: tuple[Regex, ...]) -> list[Regex]:
     r"""In `\d{0,3}|\d{0,3}\.\d{0,2}$`, as pydantic has it, the `$` is meant for both."""
 
-    def last(node: Node) -> Node:
+    def last(node: Regex) -> Regex:
         return node.parts[-1] if node.kind == "sequence" and node.parts else node
 
     if not any(last(option) is END for option in options):
         return list(options)
     counted = [last(each).kind == "repeat" and last(each).most is not None for each in options]
-    return [Node("sequence", (o, END)) if c else o for o, c in zip(options, counted, strict=True)]
+    return [Regex("sequence", (o, END)) if c else o for o, c in zip(options, counted, strict=True)]
 
 
 def _times(least: int, most: int | None) -> str:
