@@ -15,7 +15,7 @@ FILE_BYTES = 64_000_000
 def main() -> None:
     memory, seconds, *command = sys.argv[1:]
     limits = {
-        resource.RLIMIT_DATA: int(memory),  # not address space, of which Regex and Go reserve GBs
+        resource.RLIMIT_DATA: int(memory),  # not address space, of which Node and Go reserve GBs
         resource.RLIMIT_CPU: int(seconds),  # ends even a child that has left the process group
         resource.RLIMIT_FSIZE: FILE_BYTES,
         resource.RLIMIT_CORE: 0,
