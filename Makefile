@@ -32,7 +32,7 @@ compat: .venv/installed-dev
 lock:
 	$(BIN)/python -m scripts.lock > constraints.txt
 
-.venv/installed: pyproject.toml constraints.txt setup.py deploy/llama.cmake $(wildcard gnusnode/model/kernels/c/*)
+.venv/installed: pyproject.toml constraints.txt setup.py deploy/llama.cmake $(wildcard gnusnode/inference/model/kernels/c/*)
 	deploy/build-tools.sh
 	$(PYTHON) -m venv .venv
 	@# By force, since pip takes any build of the same version for this one.

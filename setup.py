@@ -6,7 +6,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-SOURCES = Path("gnusnode/model/kernels/c")
+SOURCES = Path("gnusnode/inference/model/kernels/c")
 CPU = SOURCES / "cpu.c"  # chooses among the sets below, and must know their names and needs
 
 # No contraction: a compiler that fused a multiply and an add in one copy of a loop and not in
@@ -33,7 +33,7 @@ SETS = {
 def library(name: str, sources: set[Path], flags: list[str]) -> Extension:
     """A plain shared library, which ctypes loads."""
     return Extension(
-        f"gnusnode.model.kernels._{name.replace('-', '_')}",
+        f"gnusnode.inference.model.kernels._{name.replace('-', '_')}",
         sources=sorted(map(str, sources)),
         depends=sorted(map(str, SOURCES.glob("*.h"))),
         extra_compile_args=COMMON + flags,

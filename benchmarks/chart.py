@@ -11,7 +11,7 @@ from statistics import median
 
 from matplotlib import pyplot
 
-from gnusnode.bench.results import read_runs, tabulate
+from gnusnode.cli.bench.results import read_runs, tabulate
 
 CHART = Path(__file__).parents[1] / "docs/speed.svg"
 ARMS = {

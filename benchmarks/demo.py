@@ -12,15 +12,15 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import fleet_demo
-from gnusnode.bench.arms import own_arm
-from gnusnode.bench.plan import BenchRunner
-from gnusnode.bench.results import Series, gain, quotients, tabulate
-from gnusnode.bench.temp_nodes import TempNodes
-from gnusnode.bench.workload import choose_cases
-from gnusnode.errors import GnusError
-from gnusnode.examples.example import Example
-from gnusnode.model.files import cache
-from gnusnode.model.settings import DEFAULT_MODEL
+from gnusnode.base.errors import GnusError
+from gnusnode.cli.bench.arms import own_arm
+from gnusnode.cli.bench.plan import BenchRunner
+from gnusnode.cli.bench.results import Series, gain, quotients, tabulate
+from gnusnode.cli.bench.temp_nodes import TempNodes
+from gnusnode.cli.bench.workload import choose_cases
+from gnusnode.inference.model.files import cache
+from gnusnode.inference.model.settings import DEFAULT_MODEL
+from gnusnode.teaching.examples.example import Example
 
 _NODES = {
     "cold": "a fresh node, alone",

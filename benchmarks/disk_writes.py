@@ -13,11 +13,11 @@ from random import Random
 
 import numpy as np
 
-from gnusnode.constants import MB
-from gnusnode.limits import DAY_S
-from gnusnode.vtg.edges import EDGE, EDGES
-from gnusnode.vtg.graph import Graph
-from gnusnode.vtg.settings import VtgSettings
+from gnusnode.base.constants import MB
+from gnusnode.base.limits import DAY_S
+from gnusnode.inference.vtg.edges import EDGE, EDGES
+from gnusnode.inference.vtg.graph import Graph
+from gnusnode.inference.vtg.settings import VtgSettings
 from tests.support.graphs import FINGERPRINT, TENANTS, noise, verified
 
 GAP_S = 10

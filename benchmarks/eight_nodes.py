@@ -6,7 +6,7 @@ node that served them all.
 
 from contextlib import ExitStack
 
-from gnusnode.examples.example import by_family
+from gnusnode.teaching.examples.example import by_family
 from tests.support.graph_rig import rig_for, serve, settle, share_of_gain, show
 
 

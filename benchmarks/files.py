@@ -13,9 +13,9 @@ from pathlib import Path
 
 import psutil
 
-from gnusnode.constants import MB
-from gnusnode.model.files import cache
-from gnusnode.model.settings import DEFAULT_MODEL
+from gnusnode.base.constants import MB
+from gnusnode.inference.model.files import cache
+from gnusnode.inference.model.settings import DEFAULT_MODEL
 from tests.support.daemons import eventually
 from tests.support.fleet import verdict
 from tests.support.operators import Fleet, all_reach, rollouts

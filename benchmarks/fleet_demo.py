@@ -14,13 +14,13 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from gnusnode.bench.process import serving_node
-from gnusnode.bench.temp_nodes import LOOPBACK
-from gnusnode.bench.workload import BenchError
-from gnusnode.constants import Json
-from gnusnode.errors import GnusError
-from gnusnode.examples.client import ChatClient
-from gnusnode.model.settings import AUTO
+from gnusnode.base.constants import Json
+from gnusnode.base.errors import GnusError
+from gnusnode.cli.bench.process import serving_node
+from gnusnode.cli.bench.temp_nodes import LOOPBACK
+from gnusnode.cli.bench.workload import BenchError
+from gnusnode.inference.model.settings import AUTO
+from gnusnode.teaching.examples.client import ChatClient
 
 MODEL = "smollm2-135m"  # the quickest to teach
 MINUTES = 3.0

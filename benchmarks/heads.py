@@ -20,18 +20,18 @@ import trio
 from rich.console import Console
 from rich.table import Table
 
-from gnusnode.chat.prompt.builder import prepare
-from gnusnode.chat.roles import role_of
-from gnusnode.config import load_config
-from gnusnode.constants import DEFAULT_TENANT
-from gnusnode.drafters.heads.scoring import score
-from gnusnode.drafters.heads.store import HeadStore
-from gnusnode.home import Home
-from gnusnode.node import open_engine
-from gnusnode.policy.costs import CostCurve
-from gnusnode.tenants import load_tenants
-from gnusnode.train.collect import answer
-from gnusnode.train.requests import jobs_of, read_requests
+from gnusnode.base.constants import DEFAULT_TENANT
+from gnusnode.base.home import Home
+from gnusnode.base.tenants import load_tenants
+from gnusnode.inference.chat.prompt.builder import prepare
+from gnusnode.inference.chat.roles import role_of
+from gnusnode.inference.drafters.heads.scoring import score
+from gnusnode.inference.drafters.heads.store import HeadStore
+from gnusnode.inference.policy.costs import CostCurve
+from gnusnode.node.config import load_config
+from gnusnode.node.node import open_engine
+from gnusnode.teaching.heads.collect import answer
+from gnusnode.teaching.heads.requests import jobs_of, read_requests
 
 RULE = ("schema_rule",)
 LOOKUPS = (*RULE, "context_lookup", "vtg_lookup")

@@ -13,12 +13,12 @@ from itertools import cycle, islice
 
 import trio
 
-from gnusnode.model.loading import load_model
-from gnusnode.model.messages import Message
-from gnusnode.model.settings import DEFAULT_MODEL, ModelSettings
-from gnusnode.verifiers.settings import VerifySettings
-from gnusnode.verifiers.verifier import VerifierInput
-from gnusnode.verifiers.verifier_elm import chance_of_yes, question
+from gnusnode.inference.model.loading import load_model
+from gnusnode.inference.model.messages import Message
+from gnusnode.inference.model.settings import DEFAULT_MODEL, ModelSettings
+from gnusnode.inference.verifiers.settings import VerifySettings
+from gnusnode.inference.verifiers.verifier import VerifierInput
+from gnusnode.inference.verifiers.verifier_elm import chance_of_yes, question
 from tests.support.chat import running_chat
 
 NAMES = ["Amara", "Boris", "Chen", "Dalia", "Emil", "Farid", "Greta", "Hugo", "Ines", "Jonas"]

@@ -28,21 +28,21 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from gnusnode.bench.arms import Arm, ArmServer, adapted, arm_names, tools_as_schema, warm_up
-from gnusnode.bench.plan import BenchPlan, BenchRunner
-from gnusnode.bench.process import serving
-from gnusnode.bench.report import print_report
-from gnusnode.bench.workload import choose_cases
+from gnusnode.base.constants import Json
+from gnusnode.base.errors import GnusError
+from gnusnode.cli.bench.arms import Arm, ArmServer, adapted, arm_names, tools_as_schema, warm_up
+from gnusnode.cli.bench.plan import BenchPlan, BenchRunner
+from gnusnode.cli.bench.process import serving
+from gnusnode.cli.bench.report import print_report
+from gnusnode.cli.bench.workload import choose_cases
 from gnusnode.cli.progress import progress_bars
-from gnusnode.constants import Json
-from gnusnode.errors import GnusError
-from gnusnode.examples.asking import ChatReply
-from gnusnode.examples.client import timed_stream
-from gnusnode.examples.example import Example, by_family, first_of_each
-from gnusnode.model.files import cache
-from gnusnode.model.llama import backend
-from gnusnode.model.progress import Progress
-from gnusnode.model.settings import DEFAULT_MODEL, ModelSettings
+from gnusnode.inference.model.files import cache
+from gnusnode.inference.model.llama import backend
+from gnusnode.inference.model.progress import Progress
+from gnusnode.inference.model.settings import DEFAULT_MODEL, ModelSettings
+from gnusnode.teaching.examples.asking import ChatReply
+from gnusnode.teaching.examples.client import timed_stream
+from gnusnode.teaching.examples.example import Example, by_family, first_of_each
 
 CONTEXT = ModelSettings().context
 NGRAMS = "-fa off --spec-type ngram-mod"

@@ -22,17 +22,17 @@ import numpy as np
 import trio
 
 from benchmarks.heads import complete
-from gnusnode.bench.workload import SAMPLE_MEASURED, SAMPLE_WARMING
-from gnusnode.chat.prompt.builder import prepare
-from gnusnode.chat.roles import role_of
-from gnusnode.config import load_config
-from gnusnode.constants import DEFAULT_TENANT, MB
-from gnusnode.examples.example import by_family, first_of_each
-from gnusnode.examples.files import read_examples
-from gnusnode.home import Home
-from gnusnode.node import _without_daemon
-from gnusnode.train.requests import jobs_of
-from gnusnode.vtg.edges import EDGES
+from gnusnode.base.constants import DEFAULT_TENANT, MB
+from gnusnode.base.home import Home
+from gnusnode.cli.bench.workload import SAMPLE_MEASURED, SAMPLE_WARMING
+from gnusnode.inference.chat.prompt.builder import prepare
+from gnusnode.inference.chat.roles import role_of
+from gnusnode.inference.vtg.edges import EDGES
+from gnusnode.node.config import load_config
+from gnusnode.node.node import _without_daemon
+from gnusnode.teaching.examples.example import by_family, first_of_each
+from gnusnode.teaching.examples.files import read_examples
+from gnusnode.teaching.heads.requests import jobs_of
 
 RUNS = 3
 SHARDS_MB = 10, 100

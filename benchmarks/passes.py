@@ -14,12 +14,12 @@ from statistics import median
 
 import gguf
 
-from gnusnode.model.files import cache
-from gnusnode.model.forward import Row
-from gnusnode.model.llama.context import LlamaContext
-from gnusnode.model.settings import DEFAULT_MODEL, ModelSettings
-from tests.model.kernels.compiling import compile_c
-from tests.model.kernels.tiny import rows_of, tokens, write_adapter
+from gnusnode.inference.model.files import cache
+from gnusnode.inference.model.forward import Row
+from gnusnode.inference.model.llama.context import LlamaContext
+from gnusnode.inference.model.settings import DEFAULT_MODEL, ModelSettings
+from tests.inference.model.kernels.compiling import compile_c
+from tests.inference.model.kernels.tiny import rows_of, tokens, write_adapter
 
 # Prints one core's multiply-adds a second: bytes into 32-bit sums, with nothing to load.
 PEAK = r"""

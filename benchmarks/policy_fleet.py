@@ -8,15 +8,20 @@ import random
 import numpy as np
 import structlog
 
-from gnusnode.policy.costs import DeviceTraits
-from gnusnode.policy.learning import eggroll
-from gnusnode.policy.learning.fitness import HeldOutEvaluation, ReplaySample, assess, score
-from gnusnode.policy.learning.generations import CandidatePolicy, GenerationTracker
-from gnusnode.policy.learning.replay_buffer import ReplayBuffer
-from gnusnode.policy.learning.rollout import PolicyRollout
-from gnusnode.policy.replay.shard_simulator import ShardSimulator
-from gnusnode.policy.settings import PolicySettings
-from gnusnode.policy.weights import Policy
+from gnusnode.inference.policy.costs import DeviceTraits
+from gnusnode.inference.policy.learning import eggroll
+from gnusnode.inference.policy.learning.fitness import (
+    HeldOutEvaluation,
+    ReplaySample,
+    assess,
+    score,
+)
+from gnusnode.inference.policy.learning.generations import CandidatePolicy, GenerationTracker
+from gnusnode.inference.policy.learning.replay_buffer import ReplayBuffer
+from gnusnode.inference.policy.learning.rollout import PolicyRollout
+from gnusnode.inference.policy.replay.shard_simulator import ShardSimulator
+from gnusnode.inference.policy.settings import PolicySettings
+from gnusnode.inference.policy.weights import Policy
 from gnusnode.swarm.learning.policy_gossip import SCORES_DOMAIN, Scores, seal, unseal
 from gnusnode.swarm.protocol import wire
 from gnusnode.swarm.protocol.identity import Identity

@@ -26,7 +26,7 @@ import trio
 
 from benchmarks.policy_fleet import learn
 from benchmarks.policy_traces import add_serving_options, collect, drill_chat, jobs_of
-from gnusnode.policy.weights import Policy
+from gnusnode.inference.policy.weights import Policy
 from tests.support.chat import answer_of
 
 COLUMNS = {

@@ -17,10 +17,10 @@ import numpy as np
 
 from benchmarks import policy_fleet as fleet
 from benchmarks.policy_fleet import Honest, TestSet, buffer_of, device_with, evolve
-from gnusnode.policy.decide import decide
-from gnusnode.policy.learning.fitness import speed
-from gnusnode.policy.replay.single import replay
-from gnusnode.policy.weights import Policy
+from gnusnode.inference.policy.decide import decide
+from gnusnode.inference.policy.learning.fitness import speed
+from gnusnode.inference.policy.replay.single import replay
+from gnusnode.inference.policy.weights import Policy
 from tests.support.traces import CURVES, OPEN, batch_of
 
 FIXED = Policy.of("fixed")

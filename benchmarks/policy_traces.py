@@ -15,9 +15,9 @@ from pathlib import Path
 
 import trio
 
-from gnusnode.config import load_config
-from gnusnode.home import Home
-from gnusnode.node import open_answerer
+from gnusnode.base.home import Home
+from gnusnode.node.config import load_config
+from gnusnode.node.node import open_answerer
 from tests.support.chat import answer_of, jobs_in
 
 

@@ -13,11 +13,11 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
-from gnusnode.constants import MB
-from gnusnode.model.forward import Floats, Row
-from gnusnode.model.loading import Model, load_model
-from gnusnode.model.messages import Message
-from gnusnode.model.settings import ModelSettings
+from gnusnode.base.constants import MB
+from gnusnode.inference.model.forward import Floats, Row
+from gnusnode.inference.model.loading import Model, load_model
+from gnusnode.inference.model.messages import Message
+from gnusnode.inference.model.settings import ModelSettings
 
 
 def first_conversation(file: Path) -> list[Message]:

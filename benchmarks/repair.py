@@ -12,8 +12,8 @@ from pathlib import Path
 
 import trio
 
-from gnusnode.model.loading import load_model
-from gnusnode.model.settings import DEFAULT_MODEL, ModelSettings
+from gnusnode.inference.model.loading import load_model
+from gnusnode.inference.model.settings import DEFAULT_MODEL, ModelSettings
 from tests.support.chat import answer_of, jobs_in, running_chat
 
 AT_ONCE = 6

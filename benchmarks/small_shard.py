@@ -9,8 +9,8 @@ that the shard is full of edges that eviction values.
 
 from random import Random
 
-from gnusnode.constants import MB
-from gnusnode.vtg.edges import EDGE
+from gnusnode.base.constants import MB
+from gnusnode.inference.vtg.edges import EDGE
 from tests.support.graph_rig import ask, rig_for, share_of_gain, show
 from tests.support.graphs import noise, verified
 

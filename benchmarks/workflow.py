@@ -16,13 +16,13 @@ from unittest.mock import patch
 
 import trio
 
-from gnusnode.chat.job import Job, JobOptions
-from gnusnode.config import load_config
-from gnusnode.engine.cost_profiler import load_costs
-from gnusnode.engine.request import SamplingParams
-from gnusnode.home import Home
-from gnusnode.model.messages import Message, Tool
-from gnusnode.node import open_answerer
+from gnusnode.base.home import Home
+from gnusnode.inference.chat.job import Job, JobOptions
+from gnusnode.inference.engine.cost_profiler import load_costs
+from gnusnode.inference.engine.request import SamplingParams
+from gnusnode.inference.model.messages import Message, Tool
+from gnusnode.node.config import load_config
+from gnusnode.node.node import open_answerer
 
 WARM, ASKED = 12, 8
 NAMES = ("Ada", "Bo", "Chen", "Dara", "Emil", "Farah", "Gus", "Hana")
@@ -84,7 +84,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     settings = parser.parse_args().set
-    blind = patch("gnusnode.chat.prompt.scope._tools_that_answered", return_value=[])
+    blind = patch("gnusnode.inference.chat.prompt.scope._tools_that_answered", return_value=[])
     texts = []
     curves = []
 
@@ -92,7 +92,7 @@ def main():
         curves.append(curves[0] if curves else load_costs(model, path))
         return curves[0]
 
-    with patch("gnusnode.daemon.inference.load_costs", one_curve):
+    with patch("gnusnode.node.inference.load_costs", one_curve):
         for name, arm in ("without", blind), ("with", nullcontext()):
             with arm, tempfile.TemporaryDirectory() as folder:
                 answers = trio.run(serve, Home(Path(folder)), settings)

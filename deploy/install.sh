@@ -40,7 +40,8 @@ build() {
 check_key() {
     [ -z "$key" ] || "$1/bin/python" -I -c '
 import pathlib, sys
-from gnusnode import errors, tenants
+from gnusnode.base import errors
+from gnusnode.base import tenants
 try:
     tenants.read_key(pathlib.Path(sys.argv[1]))
 except errors.GnusError as error:

@@ -10,7 +10,7 @@ set(GGML_NATIVE OFF)
 
 if(CMAKE_SYSTEM_NAME STREQUAL Linux AND CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|aarch64)$")
     # The CPU's back end is built once for each of several CPUs, and a node loads the best that it
-    # can run: see gnusnode/model/llama/backend.py.
+    # can run: see gnusnode/inference/model/llama/backend.py.
     set(GGML_BACKEND_DL ON)
     set(GGML_CPU_ALL_VARIANTS ON)
     set(CMAKE_INSTALL_BINDIR llama_cpp/lib)

@@ -13,7 +13,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from gnusnode.config import entries
+from gnusnode.node.config import entries
 
 ROOT = Path(__file__).parents[1]
 FIGURE = re.compile(r"\{([^{}|]+)(?:\|([^{}]+))?\}")

@@ -5,7 +5,7 @@ import json
 import textwrap
 from pathlib import Path
 
-from gnusnode.config import FORMAT, NAME, entries
+from gnusnode.node.config import FORMAT, NAME, entries
 from scripts import limits_page
 
 ROOT = Path(__file__).parents[1]

@@ -5,11 +5,11 @@ from dataclasses import asdict
 
 import pytest
 
-from gnusnode import failures
-from gnusnode.engine.cost_profiler import FORMAT, cost_key
-from gnusnode.home import VersionedJsonFile
-from gnusnode.model.loading import load_model
-from gnusnode.model.settings import ModelSettings
+from gnusnode.base import failures
+from gnusnode.base.home import VersionedJsonFile
+from gnusnode.inference.engine.cost_profiler import FORMAT, cost_key
+from gnusnode.inference.model.loading import load_model
+from gnusnode.inference.model.settings import ModelSettings
 from tests.support.daemons import Daemon
 from tests.support.engines import COSTS
 

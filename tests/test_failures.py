@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 from structlog.testing import capture_logs
 
-from gnusnode import failures
+from gnusnode.base import failures
 from tests.support.breakable_node import ESSENTIAL, PARTS, SECRET, name_of
 from tests.support.daemons import LOOPBACK, Daemon, eventually, gnusnode
 from tests.support.hosts import KEY

@@ -8,15 +8,15 @@ from functools import partial
 import lmdb
 import pytest
 
-from gnusnode.config import load_config
-from gnusnode.daemon.membership import Membership, read_keys
-from gnusnode.daemon.services import Services
-from gnusnode.engine.cost_profiler import FORMAT, cost_key
-from gnusnode.errors import GnusError
-from gnusnode.home import Home, VersionedJsonFile
-from gnusnode.model.default import kept_model
-from gnusnode.model.files.cache import cache_folder
-from gnusnode.model.loading import load_model
+from gnusnode.base.errors import GnusError
+from gnusnode.base.home import Home, VersionedJsonFile
+from gnusnode.inference.engine.cost_profiler import FORMAT, cost_key
+from gnusnode.inference.model.default import kept_model
+from gnusnode.inference.model.files.cache import cache_folder
+from gnusnode.inference.model.loading import load_model
+from gnusnode.node.config import load_config
+from gnusnode.node.membership import Membership, read_keys
+from gnusnode.node.services import Services
 from tests.support.daemons import gnusnode
 from tests.support.engines import COSTS
 from tests.support.homes import (

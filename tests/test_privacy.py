@@ -8,12 +8,12 @@ from random import Random
 import numpy as np
 import pytest
 
-from gnusnode.chat.job import Job
-from gnusnode.chat.prompt.builder import prepare
-from gnusnode.chat.prompt.scope import anchors_for
-from gnusnode.engine.request import SamplingParams
-from gnusnode.model.messages import Message, Omitted, ToolCall
-from gnusnode.vtg.types import Anchor, EdgeKind, VerifiedAnswer
+from gnusnode.inference.chat.job import Job
+from gnusnode.inference.chat.prompt.builder import prepare
+from gnusnode.inference.chat.prompt.scope import anchors_for
+from gnusnode.inference.engine.request import SamplingParams
+from gnusnode.inference.model.messages import Message, Omitted, ToolCall
+from gnusnode.inference.vtg.types import Anchor, EdgeKind, VerifiedAnswer
 from tests.support.daemons import LOOPBACK, eventually
 from tests.support.graphs import TENANTS, graph_in, published_by, receive
 from tests.support.hosts import KEY

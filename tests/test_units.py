@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from gnusnode.base.home import Home
 from gnusnode.cli.client import SYSTEM_SOCKET
-from gnusnode.config import load_config
-from gnusnode.home import Home
+from gnusnode.node.config import load_config
 
 ROOT = Path(__file__).parents[1]
 SYSTEM, USER = ROOT / "systemd/gnusnode.service", ROOT / "systemd/user/gnusnode.service"

@@ -59,6 +59,6 @@ def _root(
         print(f"gnusnode {__version__}")
         raise typer.Exit
     if context.invoked_subcommand != "peers":  # Scripts poll it.
-        from gnusnode.logs import configure_logs
+        from gnusnode.base.logs import configure_logs
 
         configure_logs()

@@ -13,11 +13,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from gnusnode.api.http.unix_socket import address_of
-from gnusnode.constants import MB, Json
-from gnusnode.errors import GnusError, first_error
-from gnusnode.home import Home, write_output
-from gnusnode.model.progress import Progress, unreported
+from gnusnode.base.constants import MB, Json
+from gnusnode.base.errors import GnusError, first_error
+from gnusnode.base.home import Home, write_output
+from gnusnode.inference.api.http.unix_socket import address_of
+from gnusnode.inference.model.progress import Progress, unreported
 
 SYSTEM_SOCKET = Path("/run/gnusnode/gnusnode.sock")
 SYSTEM_HOME = Path("/var/lib/gnusnode")
@@ -65,7 +65,7 @@ def upload(
     headers = {"Content-Length": str(size), "Gnus-Arguments": json.dumps(arguments)}
     with _or_offline(name), exchange(home, "PUT", f"/gnus/v1/{name}", chunks(), headers) as reply:
         return _read(reply)
-    from gnusnode.api.backend import Upload
+    from gnusnode.inference.api.backend import Upload
 
     async def arriving() -> AsyncIterator[bytes]:
         for data in chunks():

@@ -13,17 +13,17 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from gnusnode.base.constants import CLOCK_SET_AFTER, MB, Json
+from gnusnode.base.errors import GnusError
+from gnusnode.base.home import Home
+from gnusnode.base.tenants import read_key
 from gnusnode.cli.client import NoNode, get
-from gnusnode.config import Config, load_config
-from gnusnode.constants import CLOCK_SET_AFTER, MB, Json
-from gnusnode.errors import GnusError
-from gnusnode.home import Home
-from gnusnode.model.default import choose_model
-from gnusnode.model.files import cache
-from gnusnode.model.kernels import library
-from gnusnode.model.llama.threads import cpu_quotas
+from gnusnode.inference.model.default import choose_model
+from gnusnode.inference.model.files import cache
+from gnusnode.inference.model.kernels import library
+from gnusnode.inference.model.llama.threads import cpu_quotas
+from gnusnode.node.config import Config, load_config
 from gnusnode.swarm.protocol.address import from_setting
-from gnusnode.tenants import read_key
 
 RUNTIME_MB = 350  # what a node needs beside its model, with the default context
 DIAL_S = 5
@@ -101,7 +101,7 @@ def _build(context: DoctorContext) -> Iterator[Diagnosis]:
     if child.exitcode == -signal.SIGILL:
         yield Diagnosis("fail", f"It was built for a newer CPU, and dies on this one. {fix}")
         return
-    from gnusnode.model.llama import backend
+    from gnusnode.inference.model.llama import backend
 
     backend.start()
     if backend.is_portable():
@@ -111,9 +111,9 @@ def _build(context: DoctorContext) -> Iterator[Diagnosis]:
 
 
 def _try_build(config: Config) -> None:
-    from gnusnode.model.llama import backend
-    from gnusnode.model.llama.context import LlamaContext
-    from gnusnode.model.llama.kernel_selection import probe
+    from gnusnode.inference.model.llama import backend
+    from gnusnode.inference.model.llama.context import LlamaContext
+    from gnusnode.inference.model.llama.kernel_selection import probe
 
     with suppress(GnusError):  # other checks name these
         backend.start()

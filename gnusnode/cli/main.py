@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from gnusnode.errors import first_error
+from gnusnode.base.errors import first_error
 
 
 def main() -> None:

@@ -8,19 +8,19 @@ from pathlib import Path
 
 import typer
 
+from gnusnode.base.constants import MB
+from gnusnode.base.errors import ModelError, SettingError
 from gnusnode.cli.client import download, get
 from gnusnode.cli.operator import Operator
 from gnusnode.cli.progress import progress_bars
 from gnusnode.cli.terminal import count, escape_controls
-from gnusnode.config import check_fleet_settings
-from gnusnode.constants import MB
-from gnusnode.errors import ModelError, SettingError
 from gnusnode.fleet.manifest import document
 from gnusnode.fleet.manifest.document import MAX_VALUE, MODEL, Entry, Manifest, Stage
 from gnusnode.fleet.settings import NodeSettings
-from gnusnode.model.loading import load_model
-from gnusnode.model.settings import AUTO, ModelSettings
-from gnusnode.specialists.card import read_specialist
+from gnusnode.inference.model.loading import load_model
+from gnusnode.inference.model.settings import AUTO, ModelSettings
+from gnusnode.node.config import check_fleet_settings
+from gnusnode.teaching.specialists.card import read_specialist
 
 
 class ManifestEditor:

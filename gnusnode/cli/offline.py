@@ -4,24 +4,24 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from typing import Any
 
-from gnusnode.admin.specialists import specialist_controls
-from gnusnode.admin.tenant_data import feedback_controls, forget_controls
-from gnusnode.admin.vtg import graph_controls
-from gnusnode.api.backend import Control
-from gnusnode.api.bodies import validate
-from gnusnode.api.openai import schemas, usage
-from gnusnode.api.openai.to_jobs import RequestDefaults, parse_chat
-from gnusnode.api.openai.writer import ChatFormatter
-from gnusnode.chat.job import Answer
+from gnusnode.base.constants import Json
+from gnusnode.base.home import Home, read_only
+from gnusnode.base.tenants import load_tenants
 from gnusnode.cli.progress import progress_bars
-from gnusnode.config import load_config
-from gnusnode.constants import Json
-from gnusnode.feedback.store import FeedbackStore
-from gnusnode.home import Home, read_only
-from gnusnode.node import open_answerer, open_controls
-from gnusnode.specialists.store import SpecialistStore, UnloadedModel
-from gnusnode.tenants import load_tenants
-from gnusnode.vtg.graph import Graph
+from gnusnode.inference.api.backend import Control
+from gnusnode.inference.api.bodies import validate
+from gnusnode.inference.api.openai import schemas, usage
+from gnusnode.inference.api.openai.to_jobs import RequestDefaults, parse_chat
+from gnusnode.inference.api.openai.writer import ChatFormatter
+from gnusnode.inference.chat.job import Answer
+from gnusnode.inference.vtg.graph import Graph
+from gnusnode.node.admin.specialists import specialist_controls
+from gnusnode.node.admin.tenant_data import feedback_controls, forget_controls
+from gnusnode.node.admin.vtg import graph_controls
+from gnusnode.node.config import load_config
+from gnusnode.node.node import open_answerer, open_controls
+from gnusnode.teaching.feedback import FeedbackStore
+from gnusnode.teaching.specialists.store import SpecialistStore, UnloadedModel
 
 # Only the engine can tell whether an adapter fits. Any command that is in neither set only reads.
 _NEED_THE_MODEL = {"specialist/import", "specialist/rollback"}

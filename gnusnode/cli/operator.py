@@ -7,18 +7,18 @@ from pathlib import Path
 
 import msgspec
 
+from gnusnode.base.constants import MB, Json
+from gnusnode.base.errors import GnusError, SettingError, StorageError
+from gnusnode.base.home import Home
+from gnusnode.base.tenants import read_key
 from gnusnode.cli.client import call, get, upload
 from gnusnode.cli.progress import progress_bars
-from gnusnode.constants import MB, Json
-from gnusnode.errors import GnusError, SettingError, StorageError
 from gnusnode.fleet.manifest.document import Authority, Entry, Manifest
-from gnusnode.home import Home
-from gnusnode.model.progress import unreported
+from gnusnode.inference.model.progress import unreported
 from gnusnode.swarm.files.chunked_file import INDEX, MAX_FILE_BYTES, ChunkedFile, FileId
 from gnusnode.swarm.membership.revocation import lasting_half
 from gnusnode.swarm.protocol.identity import Identity
 from gnusnode.swarm.protocol.wire import Envelope, sign
-from gnusnode.tenants import read_key
 
 
 class FleetView:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gnusnode.model.progress import Progress
+from gnusnode.inference.model.progress import Progress
 
 
 @contextmanager

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from gnusnode.base.constants import MB, Json
+from gnusnode.base.home import Home
 from gnusnode.cli.client import get
 from gnusnode.cli.terminal import count, duration, escape_controls
-from gnusnode.constants import MB, Json
-from gnusnode.home import Home
 
 Row = tuple[str, str]
 _SHOWN_FAMILIES = 8

@@ -14,16 +14,16 @@ from typing import Annotated
 import trio
 from msgspec import Meta
 
-from gnusnode.constants import MB, Json
-from gnusnode.errors import StorageError
-from gnusnode.examples.example import compact
-from gnusnode.feedback.store import latest
+from gnusnode.base.constants import MB, Json
+from gnusnode.base.errors import StorageError
+from gnusnode.base.limits import LruDict
 from gnusnode.fleet.manifest.document import Authority
-from gnusnode.limits import LruDict
 from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.protocol.identity import Identity, encrypt_for
 from gnusnode.swarm.protocol.network import Stream, StreamProtocol, Unreachable
 from gnusnode.swarm.protocol.wire import BadPeer, Count, Envelope, Name, Tag, decode, sign, verify
+from gnusnode.teaching.examples.example import compact
+from gnusnode.teaching.feedback import latest
 
 PAGE_BYTES = 1 << 18
 MAX_PAGES = 128  # from one device

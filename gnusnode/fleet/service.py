@@ -2,17 +2,17 @@
 
 from collections.abc import Awaitable, Callable
 
-from gnusnode.constants import Json
+from gnusnode.base.constants import Json
+from gnusnode.base.home import Home
+from gnusnode.base.tenants import LASTING_BYTES
 from gnusnode.fleet.examples import ExampleExchange
 from gnusnode.fleet.manifest.applied import swarm_mark
 from gnusnode.fleet.manifest.document import Authority
 from gnusnode.fleet.manifest.exchange import ManifestExchange
 from gnusnode.fleet.manifest.files import FleetFiles
 from gnusnode.fleet.manifest.rollout import Rollout, Target
-from gnusnode.home import Home
 from gnusnode.swarm.files.exchange import FileExchange
 from gnusnode.swarm.swarm import Swarm
-from gnusnode.tenants import LASTING_BYTES
 
 
 class FleetServices:

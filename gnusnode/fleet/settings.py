@@ -5,8 +5,8 @@ import unicodedata
 from dataclasses import dataclass
 
 from gnusnode import __version__
-from gnusnode.config_field import setting
-from gnusnode.errors import SettingError
+from gnusnode.base.config_field import setting
+from gnusnode.base.errors import SettingError
 from gnusnode.swarm.protocol.profile import MAX_LABEL_BYTES, MAX_LABELS, MAX_NAME_LENGTH, DeviceInfo
 
 

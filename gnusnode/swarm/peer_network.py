@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import structlog
 import trio
 
-from gnusnode import failures
-from gnusnode.limits import RateLimiter
+from gnusnode.base import failures
+from gnusnode.base.limits import RateLimiter
 from gnusnode.swarm.membership.reputation import PeerReputation
 from gnusnode.swarm.membership.roster import Roster
 from gnusnode.swarm.protocol.gossip_validator import GossipValidator

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from gnusnode.config_field import setting
+from gnusnode.base.config_field import setting
 
 
 @dataclass(frozen=True)

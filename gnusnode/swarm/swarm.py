@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 import structlog
 import trio
 
-from gnusnode.errors import SettingError
-from gnusnode.home import Home, VersionedJsonFile
-from gnusnode.limits import Backoff
-from gnusnode.policy.outcome import Outcome
+from gnusnode.base.errors import SettingError
+from gnusnode.base.home import Home, VersionedJsonFile
+from gnusnode.base.limits import Backoff
+from gnusnode.base.tenants import LASTING_BYTES, Tenant, read_key
+from gnusnode.inference.policy.outcome import Outcome
 from gnusnode.swarm.gossip_catchup import GossipCatchup
 from gnusnode.swarm.learning.outcome_events import EVENTS, OutcomeGossip, Seed
 from gnusnode.swarm.membership.address_book import AddressBook
@@ -30,7 +31,6 @@ from gnusnode.swarm.protocol.profile import DeviceInfo, Profile
 from gnusnode.swarm.protocol.wire import Envelope
 from gnusnode.swarm.settings import SwarmSettings
 from gnusnode.swarm.traffic_meter import TrafficMeter
-from gnusnode.tenants import LASTING_BYTES, Tenant, read_key
 
 if TYPE_CHECKING:
     from gnusnode.swarm.p2p.transport import Libp2pTransport

@@ -8,9 +8,9 @@ import math
 import time
 from collections.abc import Callable
 
-from gnusnode.constants import MB
-from gnusnode.home import Home, VersionedJsonFile
-from gnusnode.limits import DAY_S, TokenBucket
+from gnusnode.base.constants import MB
+from gnusnode.base.home import Home, VersionedJsonFile
+from gnusnode.base.limits import DAY_S, TokenBucket
 
 MONTH_S = 30 * DAY_S
 BURST = 0.1  # of the cap

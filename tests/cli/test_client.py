@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gnusnode.base.errors import GnusError
+from gnusnode.base.home import Home
 from gnusnode.cli import client
-from gnusnode.errors import GnusError
-from gnusnode.home import Home
-from gnusnode.vtg.export import MAX_ARCHIVE_BYTES
-from tests.model.checkpoints import converted, write_checkpoint
+from gnusnode.inference.vtg.export import MAX_ARCHIVE_BYTES
+from tests.inference.model.checkpoints import converted, write_checkpoint
 from tests.support.examples import chat, write_lines
 from tests.support.homes import FIXTURES, unpack
 from tests.support.operators import run
@@ -72,7 +72,7 @@ def test_a_stopped_service_is_not_mistaken_for_ones_own_home(tmp_path, monkeypat
 def test_a_command_that_reads_changes_nothing_and_loads_no_model(
     home, tmp_path, monkeypatch, command
 ):
-    monkeypatch.setattr("gnusnode.model.loading.open_context", None)
+    monkeypatch.setattr("gnusnode.inference.model.loading.open_context", None)
     for name in "rollout.json", "vtg/shard.mdb":
         (home / name).write_text("damaged")
     for name in "private.key", "model.json":

@@ -4,6 +4,7 @@ import secrets
 
 import pytest
 
+from gnusnode.base.tenants import Tenant
 from gnusnode.fleet.examples import (
     EXAMPLES,
     MAX_HOPS,
@@ -16,7 +17,6 @@ from gnusnode.fleet.examples import (
 from gnusnode.swarm.protocol.identity import Identity
 from gnusnode.swarm.protocol.network import Unreachable
 from gnusnode.swarm.protocol.wire import Envelope, sign
-from gnusnode.tenants import Tenant
 from tests.support.hosts import hosts_in, neighbours, peer_id, until
 from tests.support.manifests import AUTHORITY, OPERATOR
 

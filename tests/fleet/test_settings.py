@@ -2,9 +2,9 @@ import socket
 
 import pytest
 
-from gnusnode.config import load_config
-from gnusnode.errors import SettingError
-from gnusnode.home import Home
+from gnusnode.base.errors import SettingError
+from gnusnode.base.home import Home
+from gnusnode.node.config import load_config
 
 
 def test_names_and_labels_have_one_spelling(tmp_path):

@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from gnusnode.base.tenants import Tenant
 from gnusnode.fleet import examples
 from gnusnode.fleet.manifest.document import position
 from gnusnode.fleet.manifest.exchange import MANIFEST, Ledger, Update
@@ -15,7 +16,6 @@ from gnusnode.swarm.files.chunked_file import identify
 from gnusnode.swarm.protocol.identity import public_key_of
 from gnusnode.swarm.protocol.keys import Keys
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope, decode, encode, verify
-from gnusnode.tenants import Tenant
 from tests.support.manifests import AUTHORITY, OPERATOR
 
 PROTOCOLS = Path(__file__).parents[2] / "protocols"

@@ -15,9 +15,7 @@ from random import Random
 import atheris
 
 with atheris.instrument_imports(include=["gnusnode"]):
-    from gnusnode.swarm.protocol.wire import BadPeer
-    from gnusnode.swarm.sync.messages import open_fragment, sign_label
-    from gnusnode.vtg.peers.fragment import (
+    from gnusnode.inference.vtg.peers.fragment import (
         LABEL,
         SHARED_EDGES,
         SIGNATURE_BYTES,
@@ -25,8 +23,10 @@ with atheris.instrument_imports(include=["gnusnode"]):
         FragmentLabel,
         digest_of,
     )
-    from gnusnode.vtg.peers.fragment_store import FetchPreferences, FragmentStore
-    from gnusnode.vtg.peers.peer_edges import PEER_VISITS_CAP, PeerEdges
+    from gnusnode.inference.vtg.peers.fragment_store import FetchPreferences, FragmentStore
+    from gnusnode.inference.vtg.peers.peer_edges import PEER_VISITS_CAP, PeerEdges
+    from gnusnode.swarm.protocol.wire import BadPeer
+    from gnusnode.swarm.sync.messages import open_fragment, sign_label
 
 import numpy as np
 

@@ -12,9 +12,9 @@ from random import Random
 
 import trio
 
-from gnusnode.logs import configure_logs
+from gnusnode.base.logs import configure_logs
+from gnusnode.inference.vtg.edges import ALL_CONVERSATIONS, COPIED
 from gnusnode.swarm.sync.service import SyncService
-from gnusnode.vtg.edges import ALL_CONVERSATIONS, COPIED
 from tests.support.graph_rig import TENANTS, rig_for, serve, settle, show
 from tests.support.hosts import hosts_in
 

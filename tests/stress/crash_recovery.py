@@ -18,8 +18,8 @@ from random import Random
 
 import httpx2
 
-from gnusnode.policy import store
-from gnusnode.policy.weights import Policy
+from gnusnode.inference.policy import store
+from gnusnode.inference.policy.weights import Policy
 from tests.support.daemons import LOOPBACK, Daemon
 from tests.support.traffic import new_key, prompt
 

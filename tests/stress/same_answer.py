@@ -13,7 +13,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from gnusnode.examples.files import read_examples
+from gnusnode.teaching.examples.files import read_examples
 from tests.support.daemons import Daemon
 
 CLIENTS = 8

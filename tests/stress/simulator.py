@@ -8,10 +8,10 @@ modelled for an hour in which every node is busy, from their real messages and w
 
 import sys
 
-from gnusnode.constants import DRAFTERS, ROLES
-from gnusnode.limits import HOUR_S
-from gnusnode.policy.learning.generations import MAX_SIGNERS
-from gnusnode.policy.settings import PolicySettings
+from gnusnode.base.constants import DRAFTERS, ROLES
+from gnusnode.base.limits import HOUR_S
+from gnusnode.inference.policy.learning.generations import MAX_SIGNERS
+from gnusnode.inference.policy.settings import PolicySettings
 from gnusnode.swarm.learning.outcome_events import WINDOW_S, Batch, Event
 from gnusnode.swarm.membership.roster import REPEAT_S, Announcement
 from gnusnode.swarm.protocol.profile import Profile

@@ -9,8 +9,8 @@ reading every edge and fragment on the other node's disk.
 
 import secrets
 
-from gnusnode.model.loading import load_model
-from gnusnode.model.settings import ModelSettings
+from gnusnode.inference.model.loading import load_model
+from gnusnode.inference.model.settings import ModelSettings
 from tests.support.graph_rig import rig_for, settle
 
 COMMON = "violet anchor pepper window salmon"

@@ -4,20 +4,20 @@ import os
 from functools import wraps
 from pathlib import Path
 
-from gnusnode.api.family_stats import FamilyStats
-from gnusnode.chat.attempt import Attempt
 from gnusnode.cli.main import main
-from gnusnode.daemon.inference import InferenceServices
-from gnusnode.drafters.context_lookup import ContextLookup, NgramIndex
-from gnusnode.drafters.heads.recent_answers import RecentAnswers
-from gnusnode.drafters.heads.store import HeadStore
-from gnusnode.engine.speculation.draft_tree import DraftBuilder
-from gnusnode.policy.calibration import Calibration, Estimate, Estimator
-from gnusnode.policy.costs import CostCurve
-from gnusnode.policy.learning.learner import Learner
-from gnusnode.policy.service import PolicyService
-from gnusnode.vtg.graph import Graph
-from gnusnode.vtg.lookup import GraphLookup
+from gnusnode.inference.api.family_stats import FamilyStats
+from gnusnode.inference.chat.attempt import Attempt
+from gnusnode.inference.drafters.context_lookup import ContextLookup, NgramIndex
+from gnusnode.inference.drafters.heads.recent_answers import RecentAnswers
+from gnusnode.inference.drafters.heads.store import HeadStore
+from gnusnode.inference.engine.speculation.draft_tree import DraftBuilder
+from gnusnode.inference.policy.calibration import Calibration, Estimate, Estimator
+from gnusnode.inference.policy.costs import CostCurve
+from gnusnode.inference.policy.learning.learner import Learner
+from gnusnode.inference.policy.service import PolicyService
+from gnusnode.inference.vtg.graph import Graph
+from gnusnode.inference.vtg.lookup import GraphLookup
+from gnusnode.node.inference import InferenceServices
 
 SECRET = "words of a prompt"
 

@@ -6,17 +6,17 @@ from dataclasses import fields, replace
 
 import trio
 
-from gnusnode.api.bodies import read_body
-from gnusnode.api.openai.schemas import ChatRequest
-from gnusnode.api.openai.to_jobs import RequestDefaults, parse_chat
-from gnusnode.api.settings import ApiSettings
-from gnusnode.chat.job import Job, JobOptions
-from gnusnode.chat.service import ChatService
-from gnusnode.engine.request import SamplingParams
-from gnusnode.model.messages import Message
-from gnusnode.model.settings import ModelSettings
-from gnusnode.tenants import Tenant
-from gnusnode.verifiers.settings import VerifySettings
+from gnusnode.base.tenants import Tenant
+from gnusnode.inference.api.bodies import read_body
+from gnusnode.inference.api.openai.schemas import ChatRequest
+from gnusnode.inference.api.openai.to_jobs import RequestDefaults, parse_chat
+from gnusnode.inference.api.settings import ApiSettings
+from gnusnode.inference.chat.job import Job, JobOptions
+from gnusnode.inference.chat.service import ChatService
+from gnusnode.inference.engine.request import SamplingParams
+from gnusnode.inference.model.messages import Message
+from gnusnode.inference.model.settings import ModelSettings
+from gnusnode.inference.verifiers.settings import VerifySettings
 from tests.support.engines import running_engine
 
 TENANTS = {"default": Tenant("default", "keyed", bytes(range(32)))}

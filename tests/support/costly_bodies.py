@@ -5,8 +5,8 @@ import random
 from contextlib import suppress
 from functools import reduce
 
-from gnusnode.api.bodies import MAX_SCHEMA_BYTES
-from gnusnode.api.http.middleware import MAX_BODY_BYTES
+from gnusnode.inference.api.bodies import MAX_SCHEMA_BYTES
+from gnusnode.inference.api.http.middleware import MAX_BODY_BYTES
 from tests.support.apis import APIS, OLLAMA_CHAT, RESPONSES, Ask, tool_turns
 from tests.support.http_clients import CHAT, WEATHER, function, user
 

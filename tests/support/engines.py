@@ -8,17 +8,17 @@ from functools import partial
 import trio
 from llguidance import LLMatcher
 
-from gnusnode.constants import DRAFTERS
-from gnusnode.drafters.context_lookup import ContextLookup
-from gnusnode.drafters.drafter import Guess
-from gnusnode.engine.engine import Engine
-from gnusnode.engine.request import GenerationRequest, SamplingParams
-from gnusnode.engine.settings import EngineSettings
-from gnusnode.model.messages import Message
-from gnusnode.policy.calibration import Calibration
-from gnusnode.policy.costs import CostCurve
-from gnusnode.policy.decisions import Decisions
-from gnusnode.vtg.types import GraphScope
+from gnusnode.base.constants import DRAFTERS
+from gnusnode.inference.drafters.context_lookup import ContextLookup
+from gnusnode.inference.drafters.drafter import Guess
+from gnusnode.inference.engine.engine import Engine
+from gnusnode.inference.engine.request import GenerationRequest, SamplingParams
+from gnusnode.inference.engine.settings import EngineSettings
+from gnusnode.inference.model.messages import Message
+from gnusnode.inference.policy.calibration import Calibration
+from gnusnode.inference.policy.costs import CostCurve
+from gnusnode.inference.policy.decisions import Decisions
+from gnusnode.inference.vtg.types import GraphScope
 
 COSTS = CostCurve((1, 2, 4, 8, 16, 32), (10.0, 11.5, 15.0, 23.0, 39.0, 71.0), 1.0)
 DECISIONS = Decisions(frozenset(DRAFTERS), {}, 32, 0.0, 2, 1.0, "role", 1.0, 32)

@@ -5,9 +5,9 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from gnusnode.examples.example import assistant_message
-from gnusnode.examples.files import parse_example
-from gnusnode.model.messages import ToolCall
+from gnusnode.inference.model.messages import ToolCall
+from gnusnode.teaching.examples.example import assistant_message
+from gnusnode.teaching.examples.files import parse_example
 
 
 def chat(user, /, system=None, **more):

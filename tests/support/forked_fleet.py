@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from gnusnode.cli.main import main
 from tests.support.daemons import LOOPBACK, Daemon, gnusnode
 
-_SLOW_IMPORTS = ("gnusnode.cli.app", "gnusnode.node", "gnusnode.swarm.p2p.transport")
+_SLOW_IMPORTS = ("gnusnode.cli.app", "gnusnode.node.node", "gnusnode.swarm.p2p.transport")
 
 
 class _Forked(multiprocessing.get_context("fork").Process):

@@ -7,15 +7,15 @@ from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
-from gnusnode.bench.workload import SAMPLE_MEASURED, SAMPLE_WARMING, mixed
-from gnusnode.engine.cost_profiler import FORMAT
-from gnusnode.examples.example import first_of_each
-from gnusnode.examples.files import read_examples
-from gnusnode.home import VersionedJsonFile
-from gnusnode.model.files import cache
-from gnusnode.tenants import Tenant
-from gnusnode.vtg.graph import Graph
-from gnusnode.vtg.settings import VtgSettings
+from gnusnode.base.home import VersionedJsonFile
+from gnusnode.base.tenants import Tenant
+from gnusnode.cli.bench.workload import SAMPLE_MEASURED, SAMPLE_WARMING, mixed
+from gnusnode.inference.engine.cost_profiler import FORMAT
+from gnusnode.inference.model.files import cache
+from gnusnode.inference.vtg.graph import Graph
+from gnusnode.inference.vtg.settings import VtgSettings
+from gnusnode.teaching.examples.example import first_of_each
+from gnusnode.teaching.examples.files import read_examples
 from tests.support.daemons import LOOPBACK, Daemon
 from tests.support.hosts import KEY
 

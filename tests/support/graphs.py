@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from gnusnode.base.tenants import Tenant
+from gnusnode.inference.vtg.graph import Graph
+from gnusnode.inference.vtg.peers.fragment import SHARED_EDGES, Fragment, FragmentLabel, digest_of
+from gnusnode.inference.vtg.request_text import RequestText
+from gnusnode.inference.vtg.settings import VtgSettings
+from gnusnode.inference.vtg.states import short_hash
+from gnusnode.inference.vtg.types import GraphScope, VerifiedAnswer
 from gnusnode.swarm.protocol.identity import Identity
 from gnusnode.swarm.protocol.keys import Keys
 from gnusnode.swarm.sync.messages import sign_label
-from gnusnode.tenants import Tenant
-from gnusnode.vtg.graph import Graph
-from gnusnode.vtg.peers.fragment import SHARED_EDGES, Fragment, FragmentLabel, digest_of
-from gnusnode.vtg.request_text import RequestText
-from gnusnode.vtg.settings import VtgSettings
-from gnusnode.vtg.states import short_hash
-from gnusnode.vtg.types import GraphScope, VerifiedAnswer
 
 FINGERPRINT = b"a model"
 MODEL = short_hash(FINGERPRINT)

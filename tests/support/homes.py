@@ -13,19 +13,19 @@ from pathlib import Path
 import numpy as np
 
 from gnusnode import __version__
+from gnusnode.base.home import Home, VersionedJsonFile
 from gnusnode.cli.client import upload
-from gnusnode.drafters.heads import file_format
-from gnusnode.drafters.heads.architecture import HeadShape
-from gnusnode.drafters.heads.store import write_file
-from gnusnode.engine.cost_profiler import FORMAT
-from gnusnode.home import Home, VersionedJsonFile
-from gnusnode.model.lora import LoraWeights
-from gnusnode.policy import store
-from gnusnode.policy.learning.generations import CandidatePolicy
-from gnusnode.policy.weights import SHAPE, Policy
-from gnusnode.specialists.card import Card, write_specialist
+from gnusnode.inference.drafters.heads import file_format
+from gnusnode.inference.drafters.heads.architecture import HeadShape
+from gnusnode.inference.drafters.heads.store import write_file
+from gnusnode.inference.engine.cost_profiler import FORMAT
+from gnusnode.inference.model.lora import LoraWeights
+from gnusnode.inference.policy import store
+from gnusnode.inference.policy.learning.generations import CandidatePolicy
+from gnusnode.inference.policy.weights import SHAPE, Policy
 from gnusnode.swarm.membership.reputation import PeerReputation
 from gnusnode.swarm.protocol.identity import Identity
+from gnusnode.teaching.specialists.card import Card, write_specialist
 from tests.support.daemons import LOOPBACK, Daemon, eventually, gnusnode
 from tests.support.engines import COSTS
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import trio
 
-from gnusnode.home import Home
+from gnusnode.base.home import Home
+from gnusnode.base.tenants import Tenant, load_tenants
 from gnusnode.swarm.protocol.identity import load_identity
 from gnusnode.swarm.protocol.profile import DeviceInfo, Profile
 from gnusnode.swarm.settings import SwarmSettings
 from gnusnode.swarm.swarm import Swarm
-from gnusnode.tenants import Tenant, load_tenants
 
 KEY = bytes(range(32))
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"

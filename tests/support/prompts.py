@@ -2,11 +2,11 @@
 
 import json
 
-from gnusnode.chat.job import Job
-from gnusnode.chat.prompt.builder import prepare
-from gnusnode.engine.request import SamplingParams
-from gnusnode.model.messages import Message, Tool, ToolCall
-from gnusnode.tenants import Tenant
+from gnusnode.base.tenants import Tenant
+from gnusnode.inference.chat.job import Job
+from gnusnode.inference.chat.prompt.builder import prepare
+from gnusnode.inference.engine.request import SamplingParams
+from gnusnode.inference.model.messages import Message, Tool, ToolCall
 from tests.support.vocabularies import spelt
 
 ACME = Tenant("acme", "private", bytes(32))

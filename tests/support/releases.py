@@ -8,7 +8,7 @@ import venv
 from dataclasses import dataclass
 from pathlib import Path
 
-from gnusnode.model.llama import backend
+from gnusnode.inference.model.llama import backend
 from tests.support.daemons import TEST_SETTINGS, Daemon
 
 ROOT = Path(__file__).parents[2]

@@ -7,13 +7,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 from random import Random
 
-from gnusnode.limits import HOUR_S, TokenBucket
+from gnusnode.base.limits import HOUR_S, TokenBucket
+from gnusnode.inference.vtg.peers.fragment import FIRST_SEQUENCE, FragmentLabel
+from gnusnode.inference.vtg.peers.fragment_store import FetchPreferences, FragmentStore
 from gnusnode.swarm.protocol.keys import SEAL_OVERHEAD
 from gnusnode.swarm.protocol.wire import encode
 from gnusnode.swarm.sync.service import ROUND_S
 from gnusnode.swarm.sync.state import Pull, SyncState
-from gnusnode.vtg.peers.fragment import FIRST_SEQUENCE, FragmentLabel
-from gnusnode.vtg.peers.fragment_store import FetchPreferences, FragmentStore
 from tests.support.graphs import MODEL, TAG, identity, random_fragment
 
 BUDGET_BYTES, INTAKE_BYTES = 16_000_000, 40_000_000

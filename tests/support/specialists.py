@@ -1,10 +1,10 @@
 """Specialists with random weights: they change every answer, and need no training."""
 
-from gnusnode.model.lora import read_lora
-from gnusnode.model.messages import Message
-from gnusnode.specialists.card import Card, family_key, write_specialist
-from gnusnode.specialists.confidence import ConfidenceCurve
-from tests.model.kernels.tiny import write_adapter
+from gnusnode.inference.model.lora import read_lora
+from gnusnode.inference.model.messages import Message
+from gnusnode.teaching.specialists.card import Card, family_key, write_specialist
+from gnusnode.teaching.specialists.confidence import ConfidenceCurve
+from tests.inference.model.kernels.tiny import write_adapter
 
 INSTRUCTIONS = "You take orders in a bakery. Answer politely, and always name the price."
 FAMILY = family_key([Message("system", INSTRUCTIONS)], (), None)

@@ -5,17 +5,17 @@ import random
 
 import numpy as np
 
-from gnusnode.constants import DRAFTERS
-from gnusnode.policy.costs import CostCurve, DeviceTraits
-from gnusnode.policy.decide import DecisionBatch
-from gnusnode.policy.decisions import Decisions, RequestFeatures
-from gnusnode.policy.learning.fitness import ReplaySample
-from gnusnode.policy.replay.shard_simulator import ShardSimulator
-from gnusnode.policy.replay.single import LOOKUPS
-from gnusnode.policy.replay.trace import Trace, TracedGuess, TracedPosition
-from gnusnode.policy.service import PolicyService
-from gnusnode.policy.settings import PolicySettings
-from gnusnode.policy.weights import FEATURES, GUESSERS, OUTPUTS, SHAPE, UNIT, Policy
+from gnusnode.base.constants import DRAFTERS
+from gnusnode.inference.policy.costs import CostCurve, DeviceTraits
+from gnusnode.inference.policy.decide import DecisionBatch
+from gnusnode.inference.policy.decisions import Decisions, RequestFeatures
+from gnusnode.inference.policy.learning.fitness import ReplaySample
+from gnusnode.inference.policy.replay.shard_simulator import ShardSimulator
+from gnusnode.inference.policy.replay.single import LOOKUPS
+from gnusnode.inference.policy.replay.trace import Trace, TracedGuess, TracedPosition
+from gnusnode.inference.policy.service import PolicyService
+from gnusnode.inference.policy.settings import PolicySettings
+from gnusnode.inference.policy.weights import FEATURES, GUESSERS, OUTPUTS, SHAPE, UNIT, Policy
 
 # The 360M model on two cores, with our kernels and with llama.cpp's; and a curve like a GPU's.
 CURVES = {

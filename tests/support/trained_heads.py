@@ -8,25 +8,25 @@ from pathlib import Path
 import numpy as np
 import trio
 
-from gnusnode.chat.prompt.builder import prepare
-from gnusnode.chat.roles import role_of
-from gnusnode.config import Config
-from gnusnode.drafters.frozen_micro_mtp import FrozenMicroMtp
-from gnusnode.drafters.heads import file_format
-from gnusnode.drafters.heads.settings import HeadSettings
-from gnusnode.drafters.heads.store import HeadStore
-from gnusnode.drafters.micro_diffusion import MicroDiffusion
-from gnusnode.drafters.tiny_causal_tree import TinyCausalTree
-from gnusnode.home import Home
-from gnusnode.model.progress import unreported
-from gnusnode.tenants import Tenant
-from gnusnode.train.collect import answer_all
-from gnusnode.train.distil import Distiller
-from gnusnode.train.requests import jobs_of
-from gnusnode.train.workspace import Checkpoints
-from gnusnode.vtg.graph import Graph
-from gnusnode.vtg.settings import VtgSettings
-from gnusnode.vtg.types import VerifiedAnswer
+from gnusnode.base.home import Home
+from gnusnode.base.tenants import Tenant
+from gnusnode.inference.chat.prompt.builder import prepare
+from gnusnode.inference.chat.roles import role_of
+from gnusnode.inference.drafters.frozen_micro_mtp import FrozenMicroMtp
+from gnusnode.inference.drafters.heads import file_format
+from gnusnode.inference.drafters.heads.settings import HeadSettings
+from gnusnode.inference.drafters.heads.store import HeadStore
+from gnusnode.inference.drafters.micro_diffusion import MicroDiffusion
+from gnusnode.inference.drafters.tiny_causal_tree import TinyCausalTree
+from gnusnode.inference.model.progress import unreported
+from gnusnode.inference.vtg.graph import Graph
+from gnusnode.inference.vtg.settings import VtgSettings
+from gnusnode.inference.vtg.types import VerifiedAnswer
+from gnusnode.node.config import Config
+from gnusnode.teaching.heads.collect import answer_all
+from gnusnode.teaching.heads.distil import Distiller
+from gnusnode.teaching.heads.requests import jobs_of
+from gnusnode.teaching.workspace import Checkpoints
 from tests.support.engines import FixedGovernor, running_engine
 
 TENANT = Tenant("default", "private", bytes(32))

@@ -9,13 +9,13 @@ import llama_cpp
 from gguf.vocab import bytes_to_unicode
 from llguidance import LLMatcher
 
-from gnusnode.chat.prompt.answer_reader import joined
-from gnusnode.drafters.schema_rule import GrammarState
-from gnusnode.engine.decoding.grammar_cache import GrammarCache
-from gnusnode.engine.request import Token
-from gnusnode.model.llama import backend
-from gnusnode.model.template import Template
-from gnusnode.model.tokenizer import Tokenizer
+from gnusnode.inference.chat.prompt.answer_reader import joined
+from gnusnode.inference.drafters.schema_rule import GrammarState
+from gnusnode.inference.engine.decoding.grammar_cache import GrammarCache
+from gnusnode.inference.engine.request import Token
+from gnusnode.inference.model.llama import backend
+from gnusnode.inference.model.template import Template
+from gnusnode.inference.model.tokenizer import Tokenizer
 
 
 def write_vocabulary(path, controls, name="bytes"):

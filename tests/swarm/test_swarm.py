@@ -6,7 +6,7 @@ import time
 import pytest
 import trio
 
-from gnusnode.errors import SettingError
+from gnusnode.base.errors import SettingError
 from gnusnode.swarm.gossip_catchup import BACKLOG, Missed, Wanted
 from gnusnode.swarm.membership import handshake
 from gnusnode.swarm.protocol.network import StreamProtocol, Unreachable

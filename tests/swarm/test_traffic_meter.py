@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from gnusnode.home import Home
+from gnusnode.base.home import Home
 from gnusnode.swarm.traffic_meter import MONTH_S, TrafficMeter
 
 CAP = 50_000_000

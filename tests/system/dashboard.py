@@ -16,9 +16,9 @@ from pathlib import Path
 
 from playwright.sync_api import expect, sync_playwright
 
-from gnusnode.model.loading import load_model
-from gnusnode.model.settings import ModelSettings
-from gnusnode.tenants import read_key
+from gnusnode.base.tenants import read_key
+from gnusnode.inference.model.loading import load_model
+from gnusnode.inference.model.settings import ModelSettings
 from tests.support.daemons import LOOPBACK, Daemon, eventually, gnusnode
 from tests.support.http_clients import MUSIC, WEATHER, json_schema
 from tests.support.specialists import random_specialist

@@ -12,8 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from gnusnode.model.kernels.library import cpu_sets
-from tests.model.kernels.compiling import CHECK, DIGESTS, SETS, as_one_unit, compile_c
+from gnusnode.inference.model.kernels.library import cpu_sets
+from tests.inference.model.kernels.compiling import CHECK, DIGESTS, SETS, as_one_unit, compile_c
 
 COMPILERS = {"x86_64": "cc", "aarch64": "aarch64-linux-gnu-gcc"}
 # Optimising it takes minutes.

@@ -165,7 +165,7 @@ def spoil(bundle):
     with zipfile.ZipFile(wheel) as good:
         files = {name: good.read(name) for name in good.namelist()}
     with zipfile.ZipFile(wheel, "w") as bad:
-        for name, data in (files | {"gnusnode/node.py": BAD_RELEASE}).items():
+        for name, data in (files | {"gnusnode/node/node.py": BAD_RELEASE}).items():
             bad.writestr(name, data)
 
 

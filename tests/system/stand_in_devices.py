@@ -6,9 +6,9 @@ from unittest.mock import patch
 
 import trio
 
+from gnusnode.base.logs import configure_logs
 from gnusnode.fleet.status.messages import Report, RolloutState
 from gnusnode.fleet.status.service import FleetStatus
-from gnusnode.logs import configure_logs
 from gnusnode.swarm.p2p.transport import Libp2pTransport
 from gnusnode.swarm.protocol.profile import DeviceInfo, Profile
 from tests.support.hosts import hosts_in, neighbours, peer_id, until

@@ -18,13 +18,13 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
-from gnusnode.chat.prompt.builder import tool_format_name
-from gnusnode.chat.prompt.thinking import thought_marks
-from gnusnode.errors import GnusError
-from gnusnode.model.llama import backend
-from gnusnode.model.loading import Model
-from gnusnode.model.messages import Message, Tool
-from gnusnode.model.settings import ModelSettings
+from gnusnode.base.errors import GnusError
+from gnusnode.inference.chat.prompt.builder import tool_format_name
+from gnusnode.inference.chat.prompt.thinking import thought_marks
+from gnusnode.inference.model.llama import backend
+from gnusnode.inference.model.loading import Model
+from gnusnode.inference.model.messages import Message, Tool
+from gnusnode.inference.model.settings import ModelSettings
 from tests.support.prompts import ORDER, call, calls_in, exchange, job, prepared, prompt_of
 from tests.support.schemas import LOOSE, with_property
 from tests.support.vocabularies import Player, open_vocabulary, with_template, write_vocabulary

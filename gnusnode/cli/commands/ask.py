@@ -9,12 +9,12 @@ from typing import Annotated
 
 import typer
 
+from gnusnode.base.constants import DRAFTERS, Json
+from gnusnode.base.errors import GnusError
+from gnusnode.base.home import Home
 from gnusnode.cli import client
 from gnusnode.cli.options import HomeOption, SetOption
 from gnusnode.cli.terminal import escape_controls
-from gnusnode.constants import DRAFTERS, Json
-from gnusnode.errors import GnusError
-from gnusnode.home import Home
 
 _COLOURS = dict(zip(DRAFTERS, ("blue", "green", "magenta", "yellow", "cyan", "red"), strict=True))
 

@@ -9,7 +9,7 @@ from typer import Argument, BadParameter, Option
 
 from gnusnode.cli.commands.train import require
 from gnusnode.cli.progress import progress_bars
-from gnusnode.model.settings import DEFAULT_MODEL
+from gnusnode.inference.model.settings import DEFAULT_MODEL
 
 _ARMS = (
     "With commas: plain, stock, cold, warm, shadow, newcomer, clients, or split (uncached, "
@@ -55,13 +55,13 @@ def bench(
     ] = False,
 ) -> None:
     """Measure speed, gain and accuracy on throwaway nodes. Your own node is not touched."""
-    from gnusnode.bench.arms import arm_names, external_arm
-    from gnusnode.bench.plan import BenchPlan
-    from gnusnode.bench.process import interrupt_on_sigterm
-    from gnusnode.bench.report import print_report
-    from gnusnode.bench.results import read_runs, tabulate
-    from gnusnode.bench.workload import BenchError, choose_cases
-    from gnusnode.examples.client import ChatClient
+    from gnusnode.cli.bench.arms import arm_names, external_arm
+    from gnusnode.cli.bench.plan import BenchPlan
+    from gnusnode.cli.bench.process import interrupt_on_sigterm
+    from gnusnode.cli.bench.report import print_report
+    from gnusnode.cli.bench.results import read_runs, tabulate
+    from gnusnode.cli.bench.workload import BenchError, choose_cases
+    from gnusnode.teaching.examples.client import ChatClient
 
     if report:
         if not files:

@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
+from gnusnode.base.constants import Json
+from gnusnode.base.home import Home, read_only
 from gnusnode.cli.client import NoNode, call
 from gnusnode.cli.options import HomeOption, JsonOption, SetOption
 from gnusnode.cli.status_text import print_status
 from gnusnode.cli.terminal import columns, escape_controls
-from gnusnode.constants import Json
-from gnusnode.home import Home, read_only
 
 
 def run(
@@ -30,7 +30,7 @@ def run(
     import trio
 
     from gnusnode.cli.progress import progress_bars
-    from gnusnode.node import serve
+    from gnusnode.node.node import serve
 
     place, flags = Home.find(home), list(overrides or ())
     if model:
@@ -67,7 +67,7 @@ def _settings(home: Home, overrides: list[str]) -> Json:
             return call(home, "config")
         except NoNode:
             pass
-    from gnusnode.config import read_sources
+    from gnusnode.node.config import read_sources
 
     with read_only():
         return read_sources(home, overrides).describe()

@@ -14,10 +14,10 @@ from typing import Annotated
 
 import typer
 
+from gnusnode.base.errors import GnusError
+from gnusnode.base.home import Home
 from gnusnode.cli.client import exchange, get
 from gnusnode.cli.options import HomeOption
-from gnusnode.errors import GnusError
-from gnusnode.home import Home
 
 MAX_BODY_BYTES = 1_000_000
 # What the page needs. Operator commands are not among them.

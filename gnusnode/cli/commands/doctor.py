@@ -2,9 +2,9 @@
 
 import typer
 
+from gnusnode.base.home import Home, read_only
 from gnusnode.cli.options import HomeOption, SetOption
 from gnusnode.cli.terminal import escape_controls
-from gnusnode.home import Home, read_only
 
 COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
 

@@ -11,14 +11,14 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from gnusnode.api.http.unix_socket import address_of
+from gnusnode.base.errors import GnusError
+from gnusnode.base.home import Home
 from gnusnode.cli import client
 from gnusnode.cli.options import HomeOption, JsonOption, SetOption
 from gnusnode.cli.progress import progress_bars
 from gnusnode.cli.terminal import escape_controls
-from gnusnode.errors import GnusError
-from gnusnode.home import Home
-from gnusnode.model.progress import Progress
+from gnusnode.inference.api.http.unix_socket import address_of
+from gnusnode.inference.model.progress import Progress
 
 
 def evaluate(
@@ -48,11 +48,11 @@ def evaluate(
     """Measure how often the running node, a model or another server gives the right answer."""
     import trio
 
-    from gnusnode.bench.process import interrupt_on_sigterm
-    from gnusnode.examples import evaluation, report
-    from gnusnode.examples.client import ChatClient, ServerAsker
-    from gnusnode.examples.example import first_of_each
-    from gnusnode.examples.files import read_examples
+    from gnusnode.cli.bench.process import interrupt_on_sigterm
+    from gnusnode.teaching.examples import evaluation, report
+    from gnusnode.teaching.examples.client import ChatClient, ServerAsker
+    from gnusnode.teaching.examples.example import first_of_each
+    from gnusnode.teaching.examples.files import read_examples
 
     loads_model = model is not None and against is None
     if settings and not loads_model:
@@ -120,8 +120,8 @@ def _running_node(given: Path | None) -> Iterator[str]:
 def _own_node(model: str, settings: Sequence[str], progress: Progress) -> Iterator[str]:
     from tempfile import TemporaryDirectory
 
-    from gnusnode.bench.process import serving_node
-    from gnusnode.model.files import cache
+    from gnusnode.cli.bench.process import serving_node
+    from gnusnode.inference.model.files import cache
 
     cache.resolve(model, progress)  # here, so that a download shows its progress
     progress("Loading the model", 0, 1)

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
+from gnusnode.base.constants import DEFAULT_TENANT
+from gnusnode.base.home import Home
 from gnusnode.cli.client import call
 from gnusnode.cli.options import HomeOption, SetOption, TenantOption
 from gnusnode.cli.terminal import report_written
-from gnusnode.constants import DEFAULT_TENANT
-from gnusnode.home import Home
 
 app = typer.Typer(help="Corrections and unsure answers that this node keeps.", no_args_is_help=True)
 
@@ -22,7 +22,7 @@ def export(
     overrides: SetOption = None,
 ) -> None:
     """Write a tenant's kept examples to a file for `gnusnode teach`."""
-    from gnusnode.examples.files import write_examples
+    from gnusnode.teaching.examples.files import write_examples
 
     lines = call(Home.find(home), "feedback/export", {"tenant": tenant}, overrides)["lines"]
     if not lines:

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gnusnode.base.constants import DEFAULT_TENANT, Json
+from gnusnode.base.home import Home
 from gnusnode.cli.client import call, get
 from gnusnode.cli.options import HomeOption, JsonOption, OperatorKeyOption
 from gnusnode.cli.terminal import columns, count, duration, escape_controls
-from gnusnode.constants import DEFAULT_TENANT, Json
-from gnusnode.home import Home
 
 if TYPE_CHECKING:
     from gnusnode.cli.manifest_editor import ManifestEditor
@@ -236,9 +236,9 @@ def examples(
 ) -> None:
     """Gather the corrections and unsure answers that devices keep, for `gnusnode teach`."""
     from gnusnode.cli.operator import Operator
-    from gnusnode.examples.example import compact
-    from gnusnode.examples.files import write_examples
     from gnusnode.fleet.examples import open_boxes
+    from gnusnode.teaching.examples.example import compact
+    from gnusnode.teaching.examples.files import write_examples
 
     operator = Operator(Home.find(home), operator_key)
     devices = get(operator.home, "/gnus/v1/fleet")["devices"]

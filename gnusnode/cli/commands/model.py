@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
+from gnusnode.base.constants import MB
 from gnusnode.cli.options import HomeOption, JsonOption
 from gnusnode.cli.progress import progress_bars
 from gnusnode.cli.terminal import columns
-from gnusnode.constants import MB
-from gnusnode.model.settings import AUTO
+from gnusnode.inference.model.settings import AUTO
 
 app = typer.Typer(help="Manage the cache of models, which all homes share.", no_args_is_help=True)
 
@@ -24,10 +24,10 @@ def pull(name: Name = AUTO, home: HomeOption = None) -> None:
 
     With no name, it is the model that the home last ran, or else the default.
     """
-    from gnusnode.home import Home
-    from gnusnode.model.default import choose_model
-    from gnusnode.model.files import cache
-    from gnusnode.model.settings import ModelSettings
+    from gnusnode.base.home import Home
+    from gnusnode.inference.model.default import choose_model
+    from gnusnode.inference.model.files import cache
+    from gnusnode.inference.model.settings import ModelSettings
 
     name = choose_model(ModelSettings(name=name), Home.find(home)).name
     with progress_bars() as progress:
@@ -38,7 +38,7 @@ def pull(name: Name = AUTO, home: HomeOption = None) -> None:
 @app.command("list")
 def list_models(as_json: JsonOption = False) -> None:
     """Show what the cache holds."""
-    from gnusnode.model.files import cache
+    from gnusnode.inference.model.files import cache
 
     models = [
         {
@@ -66,6 +66,6 @@ def list_models(as_json: JsonOption = False) -> None:
 @app.command()
 def remove(name: Name) -> None:
     """Delete a model, or an interrupted pull, from the cache."""
-    from gnusnode.model.files import cache
+    from gnusnode.inference.model.files import cache
 
     typer.echo(f"Removed {name}, freeing {cache.remove(name) / MB:.0f} MB.")

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
+from gnusnode.base.constants import Json
+from gnusnode.base.home import Home
 from gnusnode.cli.client import call
 from gnusnode.cli.options import HomeOption, JsonOption
-from gnusnode.constants import Json
-from gnusnode.home import Home
 
 app = typer.Typer(help="See and steer the learned speculation policy.", no_args_is_help=True)
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import typer
 
+from gnusnode.base.errors import SettingError, StorageError
+from gnusnode.base.home import Home
 from gnusnode.cli.client import SYSTEM_HOME, refuse_beside_service
 from gnusnode.cli.options import HomeOption
-from gnusnode.errors import SettingError, StorageError
-from gnusnode.home import Home
 
 # What belongs to one device. The next start makes each anew.
 PER_DEVICE = (
@@ -26,7 +26,7 @@ def reset(home: HomeOption = None) -> None:
 
     Settings, keys, the model, specialists and the graph stay. Stop the node first.
     """
-    from gnusnode.config import load_config
+    from gnusnode.node.config import load_config
 
     found = Home.find(home)
     refuse_beside_service(found, f"For the system service, stop it and give --home {SYSTEM_HOME}")

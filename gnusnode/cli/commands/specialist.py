@@ -10,12 +10,12 @@ from typing import Annotated
 
 import typer
 
+from gnusnode.base.constants import DEFAULT_TENANT, MB, Json
+from gnusnode.base.errors import BadRequest, GnusError
+from gnusnode.base.home import Home
 from gnusnode.cli.client import Overrides, call, download, upload
 from gnusnode.cli.options import HomeOption, JsonOption, SetOption, TenantOption
 from gnusnode.cli.terminal import columns, escape_controls, report_written
-from gnusnode.constants import DEFAULT_TENANT, MB, Json
-from gnusnode.errors import BadRequest, GnusError
-from gnusnode.home import Home
 
 app = typer.Typer(help="Manage what the node has been taught.", no_args_is_help=True)
 
@@ -120,8 +120,14 @@ def _with_card(
     source: Path, name: str | None, tenant: str, home: Home, overrides: Overrides, scratch: Path
 ) -> Path:
     """The source itself if it needs no change; else a specialist's file made from it."""
-    from gnusnode.model.files.peft import read_peft
-    from gnusnode.specialists.card import NAME, NAME_RULE, Card, read_specialist, write_specialist
+    from gnusnode.inference.model.files.peft import read_peft
+    from gnusnode.teaching.specialists.card import (
+        NAME,
+        NAME_RULE,
+        Card,
+        read_specialist,
+        write_specialist,
+    )
 
     model = call(home, "model/describe", {}, overrides)
     if source.is_dir():

@@ -9,13 +9,13 @@ from typing import Annotated
 
 import typer
 
+from gnusnode.base.constants import Json
+from gnusnode.base.errors import GnusError, SettingError
+from gnusnode.base.home import Home
+from gnusnode.base.tenants import read_key
 from gnusnode.cli.client import call, get
 from gnusnode.cli.options import HomeOption, JsonOption
 from gnusnode.cli.terminal import columns, escape_controls
-from gnusnode.constants import Json
-from gnusnode.errors import GnusError, SettingError
-from gnusnode.home import Home
-from gnusnode.tenants import read_key
 
 app = typer.Typer(help="Make a swarm's keys, invite a device, revoke one.", no_args_is_help=True)
 

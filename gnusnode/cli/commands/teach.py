@@ -14,20 +14,20 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, BadParameter, Option
 
+from gnusnode.base.constants import DEFAULT_TENANT
+from gnusnode.base.errors import GnusError
+from gnusnode.base.home import Home, write_output
 from gnusnode.cli.client import Overrides, call, download
 from gnusnode.cli.commands.specialist import install, next_version
 from gnusnode.cli.commands.train import require
 from gnusnode.cli.options import HomeOption, SetOption, TenantOption
 from gnusnode.cli.progress import progress_bars
 from gnusnode.cli.terminal import escape_controls
-from gnusnode.constants import DEFAULT_TENANT
-from gnusnode.errors import GnusError
-from gnusnode.home import Home, write_output
-from gnusnode.model.progress import Progress
+from gnusnode.inference.model.progress import Progress
 
 if TYPE_CHECKING:
-    from gnusnode.examples.example import Example
-    from gnusnode.train.specialist.run import Candidate, Served
+    from gnusnode.teaching.adapter.run import Candidate, Served
+    from gnusnode.teaching.examples.example import Example
 
 LABELLING = 0.5  # of the time, at most
 
@@ -52,10 +52,10 @@ def teach(
 ) -> None:
     """Teach the node a job from examples. It is installed only if it answers them better."""
     deadline = time.monotonic() + 60 * minutes
-    from gnusnode.examples.check import check
-    from gnusnode.examples.files import read_examples
-    from gnusnode.specialists.card import NAME, NAME_RULE
-    from gnusnode.train.specialist.dataset import split_turns
+    from gnusnode.teaching.adapter.dataset import split_turns
+    from gnusnode.teaching.examples.check import check
+    from gnusnode.teaching.examples.files import read_examples
+    from gnusnode.teaching.specialists.card import NAME, NAME_RULE
 
     if not re.match(NAME, name):
         raise BadParameter(f"a specialist's name has {NAME_RULE}", param_hint="NAME")
@@ -95,7 +95,7 @@ def _label(
 ) -> list["Example"]:
     import trio
 
-    from gnusnode.examples.label import Labelled, label
+    from gnusnode.teaching.examples.label import Labelled, label
 
     async def in_time() -> Labelled:
         with trio.move_on_after(seconds):
@@ -120,10 +120,10 @@ def _run(
     deadline: float,
     progress: Progress,
 ) -> None:
-    from gnusnode.specialists.card import write_specialist
-    from gnusnode.train.specialist.run import Teaching
-    from gnusnode.train.specialist.scoring import is_better
-    from gnusnode.train.workspace import workspace
+    from gnusnode.teaching.adapter.run import Teaching
+    from gnusnode.teaching.adapter.scoring import is_better
+    from gnusnode.teaching.specialists.card import write_specialist
+    from gnusnode.teaching.workspace import workspace
 
     with workspace(home, home.tenant_folder("teaching", tenant) / name) as space:
         served = _read_served(home, overrides, tenant, name, space.scratch, progress)
@@ -146,9 +146,9 @@ def _read_served(
     """Through the node's commands, since the operator may be unable to read the service's files."""
     import msgspec
 
-    from gnusnode.model.files import cache
-    from gnusnode.model.settings import ModelSettings
-    from gnusnode.train.specialist.run import Served
+    from gnusnode.inference.model.files import cache
+    from gnusnode.inference.model.settings import ModelSettings
+    from gnusnode.teaching.adapter.run import Served
 
     model = call(home, "model/describe", {}, overrides)
     settings = msgspec.convert(model["settings"], ModelSettings, dec_hook=lambda _, at: Path(at))
@@ -178,9 +178,9 @@ def _read_served(
 
 
 def _describe(candidate: "Candidate") -> Iterator[str]:
-    from gnusnode.examples.report import headline
-    from gnusnode.specialists.confidence import MIN_EXAMPLES
-    from gnusnode.train.specialist.scoring import likeness
+    from gnusnode.teaching.adapter.scoring import likeness
+    from gnusnode.teaching.examples.report import headline
+    from gnusnode.teaching.specialists.confidence import MIN_EXAMPLES
 
     for label, report in ("Before", candidate.before), ("After", candidate.after):
         line = f"{label + ':':7} {headline(report.right)}"

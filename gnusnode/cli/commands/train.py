@@ -14,18 +14,18 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
+from gnusnode.base.constants import DEFAULT_TENANT, MB, ROLES
+from gnusnode.base.errors import GnusError
+from gnusnode.base.home import Home
 from gnusnode.cli.client import NoNode, call, get, upload
 from gnusnode.cli.options import HomeOption, JsonOption, SetOption, TenantOption
 from gnusnode.cli.progress import progress_bars
 from gnusnode.cli.terminal import columns
-from gnusnode.constants import DEFAULT_TENANT, MB, ROLES
-from gnusnode.errors import GnusError
-from gnusnode.home import Home
 
 if TYPE_CHECKING:
-    from gnusnode.config import Config
-    from gnusnode.train.distil import TrainingResult
-    from gnusnode.train.run import TrainingRun
+    from gnusnode.node.config import Config
+    from gnusnode.teaching.heads.distil import TrainingResult
+    from gnusnode.teaching.heads.run import TrainingRun
 
 T = TypeVar("T", bound=str)
 
@@ -68,9 +68,9 @@ def train(
     if not math.isfinite(minutes):
         raise GnusError(f"--minutes must be a number; not {minutes}.")
     require("torch")
-    from gnusnode.config import load_config
-    from gnusnode.drafters.heads.file_format import KINDS
-    from gnusnode.drafters.heads.recent_answers import RecordedAnswer
+    from gnusnode.inference.drafters.heads.file_format import KINDS
+    from gnusnode.inference.drafters.heads.recent_answers import RecordedAnswer
+    from gnusnode.node.config import load_config
 
     place = Home.find(home)
     config = load_config(place, overrides or ())
@@ -88,7 +88,7 @@ def train(
     else:
         with suppress(NoNode):
             served = get(place, "/gnus/v1/status")["profile"]["fingerprint"]
-    from gnusnode.train.run import TrainingRun
+    from gnusnode.teaching.heads.run import TrainingRun
 
     sources = requests or (), answers, served
     training_run = TrainingRun(tenant, for_role, drafters, began, 60 * minutes, *sources)
@@ -136,7 +136,7 @@ def require(*packages: str) -> None:
 
 def _run(home: Home, config: "Config", training_run: "TrainingRun") -> Iterator[tuple[str, bool]]:
     """The name of each head that is installed, and whether the running node has loaded it."""
-    from gnusnode.train.run import train
+    from gnusnode.teaching.heads.run import train
 
     try:
         with progress_bars() as progress:

@@ -8,12 +8,12 @@ from typing import Annotated
 
 import typer
 
+from gnusnode.base.constants import DEFAULT_TENANT, MB, Json
+from gnusnode.base.errors import StorageError
+from gnusnode.base.home import Home
 from gnusnode.cli.client import call, download, upload
 from gnusnode.cli.options import HomeOption, JsonOption, SetOption, TenantOption
 from gnusnode.cli.terminal import count, report_written
-from gnusnode.constants import DEFAULT_TENANT, MB, Json
-from gnusnode.errors import StorageError
-from gnusnode.home import Home
 
 app = typer.Typer(help="Inspect, copy and erase what the graph has learned.", no_args_is_help=True)
 

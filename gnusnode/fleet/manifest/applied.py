@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from gnusnode.home import Home, VersionedJsonFile, set_aside
-from gnusnode.tenants import LASTING_BYTES
+from gnusnode.base.home import Home, VersionedJsonFile, set_aside
+from gnusnode.base.tenants import LASTING_BYTES
 
 
 @dataclass(frozen=True)

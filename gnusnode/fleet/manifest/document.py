@@ -11,12 +11,12 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from gnusnode.errors import SettingError
-from gnusnode.specialists.card import NAME
+from gnusnode.base.errors import SettingError
 from gnusnode.swarm.files.chunked_file import Digest, FileId
 from gnusnode.swarm.membership.revocation import lasting_half
 from gnusnode.swarm.protocol.identity import public_key_of
 from gnusnode.swarm.protocol.wire import BadPeer, Count, Envelope, Name, Tag, encode, verify
+from gnusnode.teaching.specialists.card import NAME
 
 MAX_BYTES = 65_536
 MAX_ENTRIES = 128

@@ -17,6 +17,9 @@ import structlog
 import trio
 from msgspec import Meta
 
+from gnusnode.base.home import Home, VersionedJsonFile
+from gnusnode.base.limits import LruDict, RetryQueue
+from gnusnode.base.wakeup import Wakeup
 from gnusnode.fleet.manifest.document import (
     MAX_BYTES,
     WINDOW,
@@ -25,13 +28,10 @@ from gnusnode.fleet.manifest.document import (
     Manifest,
     SignedManifest,
 )
-from gnusnode.home import Home, VersionedJsonFile
-from gnusnode.limits import LruDict, RetryQueue
 from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.protocol.gossip_validator import ENVELOPE_BYTES
 from gnusnode.swarm.protocol.network import Member, Stream, StreamProtocol, Unreachable
 from gnusnode.swarm.protocol.wire import BadPeer, Count, Envelope, decode, encode
-from gnusnode.wakeup import Wakeup
 
 log = structlog.get_logger()
 

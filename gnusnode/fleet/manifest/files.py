@@ -14,10 +14,10 @@ from pathlib import Path
 import structlog
 import trio
 
-from gnusnode.errors import BadRequest, GnusError, StorageError
+from gnusnode.base.errors import BadRequest, GnusError, StorageError
 from gnusnode.fleet.manifest.document import ModelFile, SpecialistFile
 from gnusnode.fleet.manifest.exchange import Ledger
-from gnusnode.model.files import cache
+from gnusnode.inference.model.files import cache
 from gnusnode.swarm.files.chunked_file import INDEX, ChunkedFile, FileId
 from gnusnode.swarm.files.exchange import FileExchange, Open
 from gnusnode.swarm.protocol.keys import Keys

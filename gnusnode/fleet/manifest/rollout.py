@@ -15,21 +15,21 @@ from typing import NamedTuple, Protocol
 import structlog
 import trio
 
-from gnusnode.constants import MB
-from gnusnode.errors import GnusError, ModelError, SettingError, StorageError, first_error
+from gnusnode.base.constants import MB
+from gnusnode.base.errors import GnusError, ModelError, SettingError, StorageError, first_error
+from gnusnode.base.home import Home, replace_file
+from gnusnode.base.limits import Backoff
+from gnusnode.base.wakeup import Wakeup
 from gnusnode.fleet.manifest.applied import Applied, FleetLayer, Placed, read_applied, write_applied
 from gnusnode.fleet.manifest.document import MODEL, Manifest, Plan, SpecialistFile
 from gnusnode.fleet.manifest.exchange import Ledger
 from gnusnode.fleet.manifest.files import FleetFiles
 from gnusnode.fleet.status.messages import MAX_OVERRIDDEN, RolloutState, as_cause
-from gnusnode.home import Home, replace_file
-from gnusnode.limits import Backoff
-from gnusnode.model.loading import Model
-from gnusnode.specialists.store import SpecialistStore
+from gnusnode.inference.model.loading import Model
 from gnusnode.swarm.files.chunked_file import ChunkedFile, FileId
 from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.protocol.network import Unreachable
-from gnusnode.wakeup import Wakeup
+from gnusnode.teaching.specialists.store import SpecialistStore
 
 log = structlog.get_logger()
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from gnusnode.constants import MB
+from gnusnode.base.constants import MB
 from gnusnode.fleet.status.messages import RolloutState
 
 FULL_BYTES = 1 * MB

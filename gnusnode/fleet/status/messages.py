@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from gnusnode.limits import MAX_PEERS
+from gnusnode.base.limits import MAX_PEERS
 from gnusnode.swarm.protocol.network import StreamProtocol
 from gnusnode.swarm.protocol.profile import DeviceInfo
 from gnusnode.swarm.protocol.wire import BadPeer, Count, Envelope, Name, PublicKey, verify

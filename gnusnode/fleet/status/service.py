@@ -8,7 +8,8 @@ from typing import Literal
 
 import trio
 
-from gnusnode.constants import Json
+from gnusnode.base.constants import Json
+from gnusnode.base.limits import RateLimiter
 from gnusnode.fleet.status.messages import (
     MAX_SPECIALISTS,
     ROSTER,
@@ -18,7 +19,6 @@ from gnusnode.fleet.status.messages import (
     SpecialistName,
 )
 from gnusnode.fleet.status.survey import Route, StatusStreams, Survey
-from gnusnode.limits import RateLimiter
 from gnusnode.swarm.membership.roster import KnownMember
 from gnusnode.swarm.protocol.identity import peer_id_of, public_key_of
 from gnusnode.swarm.protocol.keys import Keys

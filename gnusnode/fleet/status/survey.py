@@ -13,6 +13,8 @@ from dataclasses import dataclass, field, replace
 
 import trio
 
+from gnusnode.base.limits import MAX_PEERS
+from gnusnode.base.wakeup import Wakeup
 from gnusnode.fleet.status import messages
 from gnusnode.fleet.status.messages import (
     ROSTER,
@@ -23,13 +25,11 @@ from gnusnode.fleet.status.messages import (
     Report,
     StatusReply,
 )
-from gnusnode.limits import MAX_PEERS
 from gnusnode.swarm.membership.roster import PROFILES, Announcement
 from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.protocol.identity import peer_id_of, public_key_of
 from gnusnode.swarm.protocol.network import Stream, Unreachable
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope, sign, verify
-from gnusnode.wakeup import Wakeup
 
 Deliver = Callable[[Envelope, StatusReply], Awaitable[None]]
 

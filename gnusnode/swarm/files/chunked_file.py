@@ -18,9 +18,9 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from gnusnode.constants import MB
-from gnusnode.errors import StorageError
-from gnusnode.home import make_folder, replace_file
+from gnusnode.base.constants import MB
+from gnusnode.base.errors import StorageError
+from gnusnode.base.home import make_folder, replace_file
 from gnusnode.swarm.files.schedule import Rations
 
 CHUNK_BYTES = 1 << 18

@@ -9,7 +9,7 @@ from typing import Annotated
 import trio
 from msgspec import Meta
 
-from gnusnode.errors import StorageError
+from gnusnode.base.errors import StorageError
 from gnusnode.swarm.files.chunked_file import CHUNK_BYTES, INDEX, MAX_CHUNKS, ChunkedFile, Digest
 from gnusnode.swarm.files.schedule import FetchSchedule
 from gnusnode.swarm.peer_network import PeerNetwork

@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from random import Random
 
-from gnusnode.limits import Backoff, LruDict
+from gnusnode.base.limits import Backoff, LruDict
 
 SHARE = 2
 MAX_SOURCES = 8  # at once

@@ -12,11 +12,12 @@ from functools import partial
 import structlog
 import trio
 
-from gnusnode.drafters.heads.adoption import AdoptionResult, PeerHeadEvaluator
-from gnusnode.drafters.heads.file_format import KINDS
-from gnusnode.drafters.heads.store import HeadKey, HeadStore
-from gnusnode.errors import GnusError, ModelError, StorageError, Unavailable
-from gnusnode.limits import DAY_S, SlidingWindow
+from gnusnode.base.errors import GnusError, ModelError, StorageError, Unavailable
+from gnusnode.base.limits import DAY_S, SlidingWindow
+from gnusnode.base.wakeup import Wakeup
+from gnusnode.inference.drafters.heads.adoption import AdoptionResult, PeerHeadEvaluator
+from gnusnode.inference.drafters.heads.file_format import KINDS
+from gnusnode.inference.drafters.heads.store import HeadKey, HeadStore
 from gnusnode.swarm.files.chunked_file import ChunkedFile, FileId, identify_file
 from gnusnode.swarm.files.exchange import FileExchange, Open
 from gnusnode.swarm.learning.head_offers import (
@@ -36,7 +37,6 @@ from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.protocol import wire
 from gnusnode.swarm.protocol.network import GossipMessage, Member, Stream, Unreachable
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope
-from gnusnode.wakeup import Wakeup
 
 log = structlog.get_logger()
 

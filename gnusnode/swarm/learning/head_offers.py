@@ -6,10 +6,10 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from gnusnode.constants import ROLES
-from gnusnode.drafters.heads.file_format import KINDS, MAX_BYTES, Digest
-from gnusnode.drafters.heads.store import HeadKey, HeadStore
-from gnusnode.home import Home, VersionedJsonFile, set_aside
+from gnusnode.base.constants import ROLES
+from gnusnode.base.home import Home, VersionedJsonFile, set_aside
+from gnusnode.inference.drafters.heads.file_format import KINDS, MAX_BYTES, Digest
+from gnusnode.inference.drafters.heads.store import HeadKey, HeadStore
 from gnusnode.swarm.files.chunked_file import CHUNK_BYTES
 from gnusnode.swarm.protocol import wire
 from gnusnode.swarm.protocol.keys import SEAL_OVERHEAD

@@ -9,14 +9,14 @@ from typing import Annotated
 import trio
 from msgspec import Meta
 
-from gnusnode.constants import DRAFTERS, DrafterName
-from gnusnode.limits import LruDict
-from gnusnode.policy.outcome import Outcome
+from gnusnode.base.constants import DRAFTERS, DrafterName
+from gnusnode.base.limits import LruDict
+from gnusnode.base.wakeup import Wakeup
+from gnusnode.inference.policy.outcome import Outcome
 from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.protocol.network import GossipMessage, GossipTopic
 from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.swarm.protocol.wire import Count, Envelope, Name
-from gnusnode.wakeup import Wakeup
 
 GATHER_S = 1.0
 WINDOW_S = 5.0  # times the swarm's size, so the whole swarm sends about one batch in this long

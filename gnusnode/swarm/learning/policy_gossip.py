@@ -9,10 +9,14 @@ import structlog
 import trio
 from msgspec import Meta
 
-from gnusnode.policy.learning.consensus import NOTHING, CandidateElection
-from gnusnode.policy.learning.eggroll import PAIRS, PairScores
-from gnusnode.policy.learning.generations import MAX_SIGNERS, CandidatePolicy, GenerationTracker
-from gnusnode.policy.weights import POLICY_BYTES, Policy
+from gnusnode.inference.policy.learning.consensus import NOTHING, CandidateElection
+from gnusnode.inference.policy.learning.eggroll import PAIRS, PairScores
+from gnusnode.inference.policy.learning.generations import (
+    MAX_SIGNERS,
+    CandidatePolicy,
+    GenerationTracker,
+)
+from gnusnode.inference.policy.weights import POLICY_BYTES, Policy
 from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.protocol import wire
 from gnusnode.swarm.protocol.identity import Identity

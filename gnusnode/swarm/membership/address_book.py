@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from gnusnode.limits import LruDict
+from gnusnode.base.limits import LruDict
 from gnusnode.swarm.membership.roster import Roster
 from gnusnode.swarm.protocol.address import Address
 

@@ -18,13 +18,13 @@ from typing import Annotated
 from msgspec import Meta
 
 from gnusnode import __version__
-from gnusnode.errors import GnusError
+from gnusnode.base.errors import GnusError
+from gnusnode.base.tenants import LASTING_BYTES
 from gnusnode.swarm.membership.revocation import MAX_DECREE_BYTES, RevocationStore, rank
 from gnusnode.swarm.protocol.identity import Identity
 from gnusnode.swarm.protocol.keys import PROOF_BYTES, Keys, prove
 from gnusnode.swarm.protocol.network import Frames, Stream, StreamProtocol
 from gnusnode.swarm.protocol.wire import BadPeer, Count, Envelope, Name, sign, verify
-from gnusnode.tenants import LASTING_BYTES
 
 VERSION = 1
 MAX_TENANTS = 256

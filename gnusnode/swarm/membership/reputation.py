@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from gnusnode.constants import Json
-from gnusnode.limits import LruDict
+from gnusnode.base.constants import Json
+from gnusnode.base.limits import LruDict
 
 NEWCOMER = 0.2  # identities cost nothing, so a new one weighs little
 BEST_SCORE = 20.0  # a long good record buys only this much credit

@@ -16,8 +16,9 @@ from msgspec import Meta
 from nacl.exceptions import CryptoError
 from nacl.secret import Aead
 
-from gnusnode.home import Home, VersionedJsonFile
-from gnusnode.limits import MAX_PEERS
+from gnusnode.base.home import Home, VersionedJsonFile
+from gnusnode.base.limits import MAX_PEERS
+from gnusnode.base.tenants import KEY_BYTES, LASTING_BYTES
 from gnusnode.swarm.protocol.identity import (
     Identity,
     can_encrypt_for,
@@ -27,7 +28,6 @@ from gnusnode.swarm.protocol.identity import (
 )
 from gnusnode.swarm.protocol.keys import Keys, derive, rotate
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope, PublicKey, decode, encode, sign, verify
-from gnusnode.tenants import KEY_BYTES, LASTING_BYTES
 
 log = structlog.get_logger()
 

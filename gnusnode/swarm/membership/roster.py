@@ -16,9 +16,9 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from gnusnode.constants import CLOCK_SET_AFTER, Json
-from gnusnode.home import Home, VersionedJsonFile
-from gnusnode.limits import DAY_S, HOUR_S, MAX_PEERS
+from gnusnode.base.constants import CLOCK_SET_AFTER, Json
+from gnusnode.base.home import Home, VersionedJsonFile
+from gnusnode.base.limits import DAY_S, HOUR_S, MAX_PEERS
 from gnusnode.swarm.protocol.address import MAX_ADDRESSES, Address, from_peer
 from gnusnode.swarm.protocol.identity import public_key_of
 from gnusnode.swarm.protocol.network import GossipTopic

@@ -8,7 +8,8 @@ from contextlib import suppress
 import structlog
 import trio
 
-from gnusnode.limits import Backoff, LruDict
+from gnusnode.base.limits import Backoff, LruDict
+from gnusnode.base.wakeup import Wakeup
 from gnusnode.swarm.membership.address_book import FIRST_RETRY_S, LAST_RETRY_S, AddressBook
 from gnusnode.swarm.membership.handshake import ADVICE
 from gnusnode.swarm.p2p import discovery
@@ -17,7 +18,6 @@ from gnusnode.swarm.p2p.host import HOP_S, Host, dial_through
 from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.protocol.address import Address
 from gnusnode.swarm.protocol.network import Unreachable
-from gnusnode.wakeup import Wakeup
 
 log = structlog.get_logger()
 

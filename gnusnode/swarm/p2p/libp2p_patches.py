@@ -35,7 +35,7 @@ from libp2p.stream_muxer.yamux import yamux
 from libp2p.transport.upgrader import TransportUpgrader
 from libp2p.utils.varint import read_varint_prefixed_bytes_limited
 
-from gnusnode.limits import RateLimiter
+from gnusnode.base.limits import RateLimiter
 from gnusnode.swarm.protocol.network import MAX_GOSSIP_BYTES
 
 log = structlog.get_logger()

@@ -14,7 +14,7 @@ import trio
 from libp2p.io.abc import ReadWriteCloser
 from libp2p.io.exceptions import ConnectionClosedError
 
-from gnusnode.errors import SettingError
+from gnusnode.base.errors import SettingError
 from gnusnode.swarm.protocol.address import Address
 from gnusnode.swarm.protocol.network import Unreachable
 from gnusnode.swarm.traffic_meter import HEADER_BYTES, TrafficMeter, on_the_wire

@@ -13,7 +13,7 @@ from libp2p.custom_types import TProtocol
 from libp2p.peer.id import ID
 from libp2p.tools.anyio_service import background_trio_service
 
-from gnusnode.limits import RateLimiter
+from gnusnode.base.limits import RateLimiter
 from gnusnode.swarm.membership.address_book import AddressBook
 from gnusnode.swarm.membership.handshake import (
     CLONE,

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from gnusnode.errors import SettingError
+from gnusnode.base.errors import SettingError
 from gnusnode.swarm.protocol.identity import public_key_of
 
 MAX_ADDRESSES = 6  # for one peer

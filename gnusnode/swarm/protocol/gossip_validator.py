@@ -7,7 +7,7 @@ Ignored, by returning None: a replay or an excess, which an honest forwarder may
 import bisect
 from typing import Generic, TypeVar
 
-from gnusnode.limits import LruDict, RateLimiter
+from gnusnode.base.limits import LruDict, RateLimiter
 from gnusnode.swarm.protocol.network import GossipTopic
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope, decode, verify
 

@@ -16,8 +16,8 @@ from nacl.exceptions import CryptoError
 from nacl.public import SealedBox
 from nacl.signing import SigningKey, VerifyKey
 
-from gnusnode.errors import StorageError
-from gnusnode.home import Home, VersionedJsonFile, replace_file
+from gnusnode.base.errors import StorageError
+from gnusnode.base.home import Home, VersionedJsonFile, replace_file
 
 FORMAT = 1
 KEY_BYTES = 32

@@ -7,8 +7,8 @@ from collections.abc import Collection, Mapping
 from nacl.exceptions import CryptoError
 from nacl.secret import Aead
 
+from gnusnode.base.tenants import KEY_BYTES, LASTING_BYTES, Tenant
 from gnusnode.swarm.protocol.wire import BadPeer
-from gnusnode.tenants import KEY_BYTES, LASTING_BYTES, Tenant
 
 SEAL_OVERHEAD = Aead.NONCE_SIZE + Aead.MACBYTES
 PROOF_BYTES = 16

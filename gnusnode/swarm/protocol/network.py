@@ -7,7 +7,7 @@ from typing import Generic, Protocol, TypeVar
 
 import trio
 
-from gnusnode.errors import GnusError
+from gnusnode.base.errors import GnusError
 from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope, decode, encode
 

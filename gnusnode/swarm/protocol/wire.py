@@ -11,7 +11,7 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta
 
-from gnusnode.errors import GnusError
+from gnusnode.base.errors import GnusError
 from gnusnode.swarm.protocol.identity import (
     KEY_BYTES,
     SIGNATURE_BYTES,

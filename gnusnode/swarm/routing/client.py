@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import trio
 
-from gnusnode.chat.job import Answer, CallDelta, Delta, Job
-from gnusnode.engine.request import Token
-from gnusnode.errors import GnusError
-from gnusnode.model.messages import ToolCall
+from gnusnode.base.errors import GnusError
+from gnusnode.inference.chat.job import Answer, CallDelta, Delta, Job
+from gnusnode.inference.engine.request import Token
+from gnusnode.inference.model.messages import ToolCall
 from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.protocol.network import Stream, Unreachable
 from gnusnode.swarm.protocol.wire import BadPeer

@@ -14,7 +14,9 @@ from typing import Annotated, TypeVar, get_args
 import msgspec
 from msgspec import Meta, structs
 
-from gnusnode.chat.job import (
+from gnusnode.base.constants import DRAFTERS, ROLES, VERIFIERS, Json, Speculation
+from gnusnode.base.errors import Unavailable
+from gnusnode.inference.chat.job import (
     MAX_BIAS,
     MAX_BIASES,
     MAX_MESSAGES,
@@ -32,11 +34,9 @@ from gnusnode.chat.job import (
     Job,
     Verdict,
 )
-from gnusnode.constants import DRAFTERS, ROLES, VERIFIERS, Json, Speculation
-from gnusnode.engine.request import SamplingParams, Timings
-from gnusnode.errors import Unavailable
-from gnusnode.model.messages import Tool, ToolCall
-from gnusnode.policy.outcome import DrafterStats
+from gnusnode.inference.engine.request import SamplingParams, Timings
+from gnusnode.inference.model.messages import Tool, ToolCall
+from gnusnode.inference.policy.outcome import DrafterStats
 from gnusnode.swarm.protocol import wire
 from gnusnode.swarm.protocol.network import StreamProtocol
 from gnusnode.swarm.protocol.wire import Count, Name

@@ -8,11 +8,11 @@ from dataclasses import replace
 import structlog
 import trio
 
-from gnusnode import failures
-from gnusnode.chat.job import Answer, Answerer, Delta, Job
-from gnusnode.chat.roles import role_of, verifiers_of
-from gnusnode.chat.verification import StreamHoldback, VerifierRunner
-from gnusnode.errors import BadRequest, Busy, RequestError, Unavailable
+from gnusnode.base import failures
+from gnusnode.base.errors import BadRequest, Busy, RequestError, Unavailable
+from gnusnode.inference.chat.job import Answer, Answerer, Delta, Job
+from gnusnode.inference.chat.roles import role_of, verifiers_of
+from gnusnode.inference.chat.verification import StreamHoldback, VerifierRunner
 from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.protocol.network import Unreachable
 from gnusnode.swarm.protocol.profile import Profile

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import trio
 
-from gnusnode.chat.job import Delta, Job
-from gnusnode.errors import BadRequest, Busy, RequestError
-from gnusnode.limits import HOUR_S, SlidingWindow
+from gnusnode.base.errors import BadRequest, Busy, RequestError
+from gnusnode.base.limits import HOUR_S, SlidingWindow
+from gnusnode.base.wakeup import Wakeup
+from gnusnode.inference.chat.job import Delta, Job
 from gnusnode.swarm.protocol.network import Stream, Unreachable
 from gnusnode.swarm.protocol.wire import BadPeer
 from gnusnode.swarm.routing.messages import (
@@ -25,7 +26,6 @@ from gnusnode.swarm.routing.messages import (
 )
 from gnusnode.swarm.routing.targets import RouteTargets, characters
 from gnusnode.swarm.settings import SwarmSettings
-from gnusnode.wakeup import Wakeup
 
 CHARACTERS_A_TOKEN = 4
 STREAMED_S, UNSTREAMED_S = 0.1, 0.5  # between frames; the second only bounds what a crash loses

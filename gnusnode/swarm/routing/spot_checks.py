@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 import trio
 
-from gnusnode.chat.job import MAX_TOP_LOGPROBS, Answer, Answerer, Job
-from gnusnode.engine.request import Token
-from gnusnode.errors import BadRequest, RequestError
+from gnusnode.base.errors import BadRequest, RequestError
+from gnusnode.base.wakeup import Wakeup
+from gnusnode.inference.chat.job import MAX_TOP_LOGPROBS, Answer, Answerer, Job
+from gnusnode.inference.engine.request import Token
 from gnusnode.swarm.peer_network import PeerNetwork
-from gnusnode.wakeup import Wakeup
 
 MAX_WAITING = 16
 SHARE_IF_NEW, SHARE_IF_TRUSTED = 0.1, 0.02

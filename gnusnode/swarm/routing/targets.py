@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 
 import trio
 
-from gnusnode.chat.job import Answer, Answerer, Delta, Job
-from gnusnode.chat.roles import verifiers_of
-from gnusnode.constants import DRAFTERS, Role
-from gnusnode.errors import Unavailable
-from gnusnode.limits import LruDict
-from gnusnode.policy.decisions import ROLE_ROWS
-from gnusnode.policy.outcome import SpeculationStats
+from gnusnode.base.constants import DRAFTERS, Role
+from gnusnode.base.errors import Unavailable
+from gnusnode.base.limits import LruDict
+from gnusnode.inference.chat.job import Answer, Answerer, Delta, Job
+from gnusnode.inference.chat.roles import verifiers_of
+from gnusnode.inference.policy.decisions import ROLE_ROWS
+from gnusnode.inference.policy.outcome import SpeculationStats
 from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.protocol.network import Unreachable
 from gnusnode.swarm.protocol.profile import Profile

@@ -5,12 +5,12 @@ from typing import Annotated, TypeVar
 
 from msgspec import Meta
 
+from gnusnode.inference.vtg.peers.fragment import LABEL, MAX_FRAGMENT_BYTES, Fragment, FragmentLabel
+from gnusnode.inference.vtg.peers.fragment_store import MAX_FRAGMENTS
 from gnusnode.swarm.protocol.identity import Identity, signed_by
 from gnusnode.swarm.protocol.keys import Keys
 from gnusnode.swarm.protocol.network import GossipTopic, Stream, StreamProtocol, Unreachable
 from gnusnode.swarm.protocol.wire import BadPeer, Count, Tag, decode, encode
-from gnusnode.vtg.peers.fragment import LABEL, MAX_FRAGMENT_BYTES, Fragment, FragmentLabel
-from gnusnode.vtg.peers.fragment_store import MAX_FRAGMENTS
 
 T = TypeVar("T")
 

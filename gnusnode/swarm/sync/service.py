@@ -11,9 +11,14 @@ from typing import TypeVar
 import structlog
 import trio
 
-from gnusnode import failures
-from gnusnode.constants import MB
-from gnusnode.limits import HOUR_S, Backoff, RetryQueue, TokenBucket
+from gnusnode.base import failures
+from gnusnode.base.constants import MB
+from gnusnode.base.limits import HOUR_S, Backoff, RetryQueue, TokenBucket
+from gnusnode.base.wakeup import Wakeup
+from gnusnode.inference.vtg.graph import Graph
+from gnusnode.inference.vtg.peers.accuracy import AccuracyChange
+from gnusnode.inference.vtg.peers.fragment import Fragment, FragmentLabel
+from gnusnode.inference.vtg.states import short_hash
 from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.protocol.identity import peer_id_of
 from gnusnode.swarm.protocol.network import GossipMessage, Member, Stream, Unreachable
@@ -33,11 +38,6 @@ from gnusnode.swarm.sync.messages import (
     sign_label,
 )
 from gnusnode.swarm.sync.state import Pull, SyncState
-from gnusnode.vtg.graph import Graph
-from gnusnode.vtg.peers.accuracy import AccuracyChange
-from gnusnode.vtg.peers.fragment import Fragment, FragmentLabel
-from gnusnode.vtg.states import short_hash
-from gnusnode.wakeup import Wakeup
 
 T = TypeVar("T")
 

@@ -13,7 +13,9 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from random import Random
 
-from gnusnode.limits import HOUR_S, LruDict, RetryQueue, TokenBucket
+from gnusnode.base.limits import HOUR_S, LruDict, RetryQueue, TokenBucket
+from gnusnode.inference.vtg.peers.fragment import Fragment, FragmentLabel
+from gnusnode.inference.vtg.peers.fragment_store import FragmentStore
 from gnusnode.swarm.protocol.wire import BadPeer
 from gnusnode.swarm.sync.messages import (
     MAX_BATCH,
@@ -24,8 +26,6 @@ from gnusnode.swarm.sync.messages import (
     Want,
     open_fragment,
 )
-from gnusnode.vtg.peers.fragment import Fragment, FragmentLabel
-from gnusnode.vtg.peers.fragment_store import FragmentStore
 
 MAX_FOLLOWERS = 256  # and peers that this node follows
 # Rounds of notices. The first go out at once; a steady flow is batched.

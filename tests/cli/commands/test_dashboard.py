@@ -5,8 +5,8 @@ import threading
 import httpx2
 import pytest
 
+from gnusnode.base.home import Home
 from gnusnode.cli.commands.dashboard import DashboardProxy
-from gnusnode.home import Home
 from tests.support.http_clients import HELLO, chunks_of, content_of
 
 

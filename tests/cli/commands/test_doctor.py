@@ -7,8 +7,8 @@ from pathlib import Path
 import llama_cpp
 import pytest
 
+from gnusnode.base.home import Home
 from gnusnode.cli.doctor_checks import run_checks
-from gnusnode.home import Home
 from gnusnode.swarm.protocol.identity import load_identity
 from tests.support.daemons import gnusnode
 

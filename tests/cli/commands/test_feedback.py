@@ -1,6 +1,6 @@
 """Feedback, from a real node's route to a file, and `vtg forget`."""
 
-from gnusnode.examples.files import read_examples
+from gnusnode.teaching.examples.files import read_examples
 from tests.support.daemons import gnusnode
 from tests.support.examples import chat
 

@@ -1,6 +1,6 @@
-from gnusnode.admin.policy import policy_controls
+from gnusnode.base.constants import ROLES
 from gnusnode.cli.commands.policy import describe, format_history
-from gnusnode.constants import ROLES
+from gnusnode.node.admin.policy import policy_controls
 from tests.support.daemons import gnusnode
 from tests.support.traces import policy_service
 

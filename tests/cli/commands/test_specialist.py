@@ -2,7 +2,7 @@
 
 import json
 
-from tests.model.kernels.tiny import write_adapter
+from tests.inference.model.kernels.tiny import write_adapter
 from tests.support.daemons import gnusnode
 from tests.support.specialists import INSTRUCTIONS, random_specialist
 

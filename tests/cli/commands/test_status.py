@@ -2,8 +2,8 @@ import json
 import os
 import subprocess
 
+from gnusnode.base.home import Home
 from gnusnode.cli import client
-from gnusnode.home import Home
 from tests.support.daemons import gnusnode
 
 HEAVY = ("numpy", "libp2p", "llama_cpp", "httpx2", "openai", "starlette", "typer")

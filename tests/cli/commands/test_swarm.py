@@ -7,9 +7,9 @@ import shutil
 import pytest
 from typer.testing import CliRunner
 
+from gnusnode.base.errors import GnusError
+from gnusnode.base.home import Home
 from gnusnode.cli.app import app
-from gnusnode.errors import GnusError
-from gnusnode.home import Home
 from gnusnode.swarm.protocol.identity import load_identity
 from tests.support.daemons import LOOPBACK, eventually
 from tests.support.homes import FIXTURES, unpack

@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 from typer.testing import CliRunner
 
+from gnusnode.base.errors import GnusError, first_error
+from gnusnode.base.home import Home
 from gnusnode.cli.app import app
 from gnusnode.cli.commands.teach import _read_served
-from gnusnode.errors import GnusError, first_error
-from gnusnode.home import Home
-from gnusnode.model.progress import unreported
-from tests.model.checkpoints import converted, write_checkpoint
+from gnusnode.inference.model.progress import unreported
+from tests.inference.model.checkpoints import converted, write_checkpoint
 from tests.support.daemons import gnusnode
 from tests.support.examples import chat, json_format, saying, scripted_server, write_lines
 from tests.support.operators import run

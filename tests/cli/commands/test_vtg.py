@@ -6,11 +6,11 @@ import shutil
 import pytest
 from typer.testing import CliRunner
 
+from gnusnode.base.errors import GnusError
+from gnusnode.base.home import Home
+from gnusnode.base.tenants import load_tenants
 from gnusnode.cli.commands.vtg import app
-from gnusnode.errors import GnusError
-from gnusnode.home import Home
 from gnusnode.swarm.protocol.keys import rotate
-from gnusnode.tenants import load_tenants
 from tests.support.graphs import ANSWER, TENANTS, draft, graph_in, published_by, receive, teach
 from tests.support.operators import Fleet, all_reach
 from tests.support.specialists import random_specialist

@@ -5,10 +5,10 @@ from typing import get_args
 
 import pytest
 
-from gnusnode.config import entries
-from gnusnode.errors import SettingError
+from gnusnode.base.errors import SettingError
 from gnusnode.fleet.manifest import document
 from gnusnode.fleet.manifest.document import MAX_ENTRIES, Entry, Stage, position
+from gnusnode.node.config import entries
 from gnusnode.swarm.protocol.identity import Identity
 
 DEVICES = [Identity(bytes([number]) * 32).peer_id for number in range(40)]

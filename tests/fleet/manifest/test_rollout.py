@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from gnusnode.errors import GnusError
+from gnusnode.base.errors import GnusError
 from tests.support.daemons import eventually
 from tests.support.operators import Fleet, all_reach, rollouts, run, setting
 from tests.support.specialists import INSTRUCTIONS, random_specialist

@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 import trio
 
+from gnusnode.base.tenants import Tenant
 from gnusnode.fleet.status import messages, survey
 from gnusnode.fleet.status.messages import STATUS, Query, Report, StatusReply
 from gnusnode.fleet.status.service import NO_ANSWER, NO_KEY, FleetStatus
 from gnusnode.swarm.protocol.identity import Identity
 from gnusnode.swarm.protocol.profile import DeviceInfo
 from gnusnode.swarm.protocol.wire import sign
-from gnusnode.tenants import Tenant
 from tests.support.hosts import hosts_in, neighbours, peer_id, until
 
 DIAL_ONLY = {"listen": ()}

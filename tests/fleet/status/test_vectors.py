@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from gnusnode.base.tenants import Tenant
 from gnusnode.fleet.status import messages
 from gnusnode.fleet.status.messages import (
     Query,
@@ -21,7 +22,6 @@ from gnusnode.swarm.membership.handshake import CLONE_DOMAIN, CloneClaim, Introd
 from gnusnode.swarm.protocol.keys import Keys
 from gnusnode.swarm.protocol.profile import DeviceInfo
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope, decode, sign
-from gnusnode.tenants import Tenant
 from tests.support.peer_messages import ALICE, ANNOUNCEMENT, BOB, ENVELOPE
 
 PROTOCOLS = Path(__file__).parents[3] / "protocols"

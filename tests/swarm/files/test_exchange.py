@@ -7,12 +7,12 @@ from contextlib import suppress
 import pytest
 import trio
 
-from gnusnode.errors import StorageError
+from gnusnode.base.errors import StorageError
+from gnusnode.base.tenants import Tenant
 from gnusnode.swarm.files import chunked_file, schedule
 from gnusnode.swarm.files.chunked_file import CHUNK_BYTES, ChunkedFile
 from gnusnode.swarm.files.exchange import FILES, ChunkReply, FileExchange, Open
 from gnusnode.swarm.protocol.network import Unreachable
-from gnusnode.tenants import Tenant
 from tests.support.hosts import hosts_in, neighbours, peer_id, until
 
 DATA = random.Random(1).randbytes(11 * CHUNK_BYTES + 1000)

@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 import trio
 
-from gnusnode.drafters.heads.adoption import PeerHeadEvaluator
-from gnusnode.drafters.heads.recent_answers import RecentAnswers, RecordedAnswer
-from gnusnode.drafters.heads.store import HeadKey, HeadStore
-from gnusnode.errors import GnusError, Unavailable
+from gnusnode.base.errors import GnusError, Unavailable
+from gnusnode.base.tenants import Tenant
+from gnusnode.inference.drafters.heads.adoption import PeerHeadEvaluator
+from gnusnode.inference.drafters.heads.recent_answers import RecentAnswers, RecordedAnswer
+from gnusnode.inference.drafters.heads.store import HeadKey, HeadStore
 from gnusnode.swarm.files.exchange import FileExchange
 from gnusnode.swarm.learning.head_exchange import HeadExchange
 from gnusnode.swarm.learning.head_offers import (
@@ -32,7 +33,6 @@ from gnusnode.swarm.protocol.keys import Keys
 from gnusnode.swarm.protocol.network import Unreachable
 from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.swarm.swarm import Swarm
-from gnusnode.tenants import Tenant
 from tests.support.hosts import gossips, hosts_in, peer_id, until
 from tests.support.trained_heads import heads_in, trained_heads
 

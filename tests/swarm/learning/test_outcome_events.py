@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 import trio
 
-from gnusnode.policy.decisions import RequestFeatures
-from gnusnode.policy.outcome import DrafterStats, Outcome, SpeculationStats
+from gnusnode.inference.policy.decisions import RequestFeatures
+from gnusnode.inference.policy.outcome import DrafterStats, Outcome, SpeculationStats
 from gnusnode.swarm.learning import outcome_events
 from gnusnode.swarm.learning.outcome_events import EVENTS, WINDOW_S
 from gnusnode.swarm.membership.roster import PROFILES, Announcement

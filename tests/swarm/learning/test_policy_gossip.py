@@ -9,10 +9,10 @@ import trio
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gnusnode.policy.learning import eggroll
-from gnusnode.policy.learning.eggroll import PAIRS, PairScores
-from gnusnode.policy.learning.generations import CandidatePolicy, GenerationTracker
-from gnusnode.policy.weights import MAX_GENERATION, Policy
+from gnusnode.inference.policy.learning import eggroll
+from gnusnode.inference.policy.learning.eggroll import PAIRS, PairScores
+from gnusnode.inference.policy.learning.generations import CandidatePolicy, GenerationTracker
+from gnusnode.inference.policy.weights import MAX_GENERATION, Policy
 from gnusnode.swarm.learning.policy_gossip import (
     FETCH,
     SCORES_DOMAIN,

@@ -1,4 +1,4 @@
-from gnusnode.home import Home
+from gnusnode.base.home import Home
 from gnusnode.swarm.membership.address_book import LAST_BOOTSTRAP_RETRY_S, LAST_RETRY_S, AddressBook
 from gnusnode.swarm.membership.roster import Roster
 from gnusnode.swarm.protocol.address import Address, from_peer

@@ -1,12 +1,12 @@
 import pytest
 from nacl.bindings import crypto_core_ed25519_add
 
-from gnusnode.home import Home
+from gnusnode.base.home import Home
+from gnusnode.base.tenants import Tenant
 from gnusnode.swarm.membership.revocation import RevocationStore, issue, new_swarm_key
 from gnusnode.swarm.protocol.identity import Identity, peer_id_of
 from gnusnode.swarm.protocol.keys import Keys
 from gnusnode.swarm.protocol.wire import BadPeer
-from gnusnode.tenants import Tenant
 from tests.support.hosts import hosts_in, neighbours, peer_id, until
 from tests.support.peer_messages import ALICE, BOB
 

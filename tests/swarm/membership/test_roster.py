@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from gnusnode.home import Home
+from gnusnode.base.home import Home
 from gnusnode.swarm.membership import roster as module
 from gnusnode.swarm.membership.roster import REPEAT_S, Neighbour, Roster
 from gnusnode.swarm.protocol.identity import Identity

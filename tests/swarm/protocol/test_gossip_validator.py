@@ -1,6 +1,6 @@
 import pytest
 
-from gnusnode.limits import LruDict, RateLimiter
+from gnusnode.base.limits import LruDict, RateLimiter
 from gnusnode.swarm.protocol.gossip_validator import WINDOW, GossipValidator
 from gnusnode.swarm.protocol.network import GossipTopic
 from gnusnode.swarm.protocol.wire import BadPeer, encode, sign

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from gnusnode.errors import StorageError
-from gnusnode.home import Home
+from gnusnode.base.errors import StorageError
+from gnusnode.base.home import Home
 from gnusnode.swarm.protocol.identity import Identity, encrypt_for, load_identity, public_key_of
 
 
@@ -52,7 +52,7 @@ def test_only_the_addressee_can_decrypt():
 def test_a_lone_node_never_imports_libp2p(tmp_path):
     program = """
 import pathlib, sys, trio
-from gnusnode.home import Home
+from gnusnode.base.home import Home
 from gnusnode.swarm.swarm import Identity, Profile, Swarm, SwarmSettings
 swarm = Swarm(Home(pathlib.Path(sys.argv[1])), SwarmSettings(), Identity(), {}, Profile)
 trio.run(swarm.run)

@@ -1,8 +1,8 @@
 import pytest
 
+from gnusnode.base.tenants import Tenant
 from gnusnode.swarm.protocol.keys import Keys
 from gnusnode.swarm.protocol.wire import BadPeer
-from gnusnode.tenants import Tenant
 
 ACME = Tenant("acme", "keyed", bytes(range(32)))
 OTHER_ACME = Tenant("acme", "keyed", bytes(range(1, 33)))

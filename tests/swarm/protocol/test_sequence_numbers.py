@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from gnusnode.home import Home
+from gnusnode.base.home import Home
 from gnusnode.swarm.protocol.identity import BLOCK, Sequencer
 
 

@@ -11,14 +11,14 @@ import pytest
 from nacl.signing import VerifyKey
 
 from gnusnode import swarm
-from gnusnode.home import Home
+from gnusnode.base.home import Home
+from gnusnode.base.tenants import Tenant
 from gnusnode.swarm.membership.handshake import HELLO
 from gnusnode.swarm.membership.revocation import RevocationStore, lasting_half
 from gnusnode.swarm.protocol.identity import Identity
 from gnusnode.swarm.protocol.keys import Keys, prove
 from gnusnode.swarm.protocol.network import GossipTopic, StreamProtocol
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope, decode, encode, sign
-from gnusnode.tenants import Tenant
 from tests.support.peer_messages import ALICE, BOB, BODY, MESSAGES
 
 PROTOCOLS = Path(__file__).parents[3] / "protocols"

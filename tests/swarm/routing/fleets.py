@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 
 import trio
 
-from gnusnode.chat.service import ChatService
-from gnusnode.constants import DRAFTERS, ROLES, VERIFIERS
+from gnusnode.base.constants import DRAFTERS, ROLES, VERIFIERS
+from gnusnode.inference.chat.service import ChatService
+from gnusnode.inference.verifiers.settings import VerifySettings
 from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.swarm.routing.router import Router
 from gnusnode.swarm.settings import SwarmSettings
-from gnusnode.verifiers.settings import VerifySettings
 from tests.support.chat import TENANTS
 from tests.support.engines import running_engine
 from tests.support.hosts import hosts_in, neighbours, peer_id, until

@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import structs
 
-from gnusnode.chat import job as chat
-from gnusnode.chat.job import CallDelta, Delta
-from gnusnode.constants import DRAFTERS, ROLES, VERIFIERS
-from gnusnode.engine.request import SamplingParams
-from gnusnode.policy.outcome import DrafterStats
+from gnusnode.base.constants import DRAFTERS, ROLES, VERIFIERS
+from gnusnode.inference.chat import job as chat
+from gnusnode.inference.chat.job import CallDelta, Delta
+from gnusnode.inference.engine.request import SamplingParams
+from gnusnode.inference.policy.outcome import DrafterStats
 from gnusnode.swarm.protocol.wire import BadPeer, decode, encode
 from gnusnode.swarm.routing import messages
 from gnusnode.swarm.routing.client import AnswerAccumulator

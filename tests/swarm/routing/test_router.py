@@ -4,16 +4,16 @@ import pytest
 import trio
 from msgspec import structs
 
-from gnusnode.chat.job import Answer
-from gnusnode.engine.request import SamplingParams
-from gnusnode.errors import BadRequest, Busy, Unavailable, VerificationFailed
-from gnusnode.home import Home
-from gnusnode.specialists.settings import SpecialistSettings
-from gnusnode.specialists.store import SpecialistStore
+from gnusnode.base.errors import BadRequest, Busy, Unavailable, VerificationFailed
+from gnusnode.base.home import Home
+from gnusnode.base.tenants import Tenant
+from gnusnode.inference.chat.job import Answer
+from gnusnode.inference.engine.request import SamplingParams
 from gnusnode.swarm.routing import client, spot_checks
 from gnusnode.swarm.routing.messages import ROUTE, Refusal, RouteReply, to_request
-from gnusnode.tenants import Tenant
-from tests.chat.test_service import NOT_IN_ETC, choosing, deletion
+from gnusnode.teaching.specialists.settings import SpecialistSettings
+from gnusnode.teaching.specialists.store import SpecialistStore
+from tests.inference.chat.test_service import NOT_IN_ETC, choosing, deletion
 from tests.support.chat import answer_of, events_of, job_for
 from tests.support.daemons import LOOPBACK, eventually
 from tests.support.hosts import until

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from gnusnode.engine.request import SamplingParams
+from gnusnode.inference.engine.request import SamplingParams
 from gnusnode.swarm.routing.spot_checks import Interrupted, SpotCheckSample, is_honest
 from tests.support.chat import answer_of, job_for, running_chat
 

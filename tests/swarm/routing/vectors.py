@@ -7,10 +7,10 @@ from pathlib import Path
 import msgspec
 from msgspec import structs
 
-from gnusnode.chat.job import Answer, CallDelta, Delta, Job, Verdict
-from gnusnode.engine.request import SamplingParams, Timings, Token
-from gnusnode.model.messages import Message, Tool
-from gnusnode.policy.outcome import DrafterStats, SpeculationStats
+from gnusnode.inference.chat.job import Answer, CallDelta, Delta, Job, Verdict
+from gnusnode.inference.engine.request import SamplingParams, Timings, Token
+from gnusnode.inference.model.messages import Message, Tool
+from gnusnode.inference.policy.outcome import DrafterStats, SpeculationStats
 from gnusnode.swarm.protocol.wire import encode
 from gnusnode.swarm.routing.messages import Refusal, RouteReply, to_delta, to_done, to_request
 

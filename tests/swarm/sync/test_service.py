@@ -6,6 +6,8 @@ from random import Random
 import pytest
 import trio
 
+from gnusnode.base.tenants import Tenant
+from gnusnode.inference.vtg.graph import Graph
 from gnusnode.swarm.protocol.network import Unreachable
 from gnusnode.swarm.swarm import Swarm
 from gnusnode.swarm.sync.messages import (
@@ -18,8 +20,6 @@ from gnusnode.swarm.sync.messages import (
     Want,
 )
 from gnusnode.swarm.sync.service import SyncService
-from gnusnode.tenants import Tenant
-from gnusnode.vtg.graph import Graph
 from tests.support.graphs import (
     ANSWER,
     FINGERPRINT,

@@ -8,7 +8,10 @@ from random import Random
 
 import pytest
 
-from gnusnode.limits import HOUR_S, TokenBucket
+from gnusnode.base.limits import HOUR_S, TokenBucket
+from gnusnode.inference.vtg.peers.fragment import LABEL, FragmentLabel
+from gnusnode.inference.vtg.peers.fragment_store import FetchPreferences, FragmentStore
+from gnusnode.inference.vtg.peers.peer_edges import PeerEdges
 from gnusnode.swarm.protocol.keys import Keys
 from gnusnode.swarm.protocol.network import Unreachable
 from gnusnode.swarm.protocol.wire import BadPeer, decode, encode
@@ -24,9 +27,6 @@ from gnusnode.swarm.sync.messages import (
     open_fragment,
 )
 from gnusnode.swarm.sync.state import Pull, SyncState
-from gnusnode.vtg.peers.fragment import LABEL, FragmentLabel
-from gnusnode.vtg.peers.fragment_store import FetchPreferences, FragmentStore
-from gnusnode.vtg.peers.peer_edges import PeerEdges
 from tests.support.graphs import MODEL, TAG, TENANTS, identity, random_fragment
 from tests.support.simulation import busy_swarm, converge
 

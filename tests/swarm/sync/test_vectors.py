@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 from nacl.signing import SigningKey
 
+from gnusnode.base.tenants import Tenant
+from gnusnode.inference.vtg.states import HomeStates, SharedStates, family_tag
+from gnusnode.inference.vtg.types import Anchor, EdgeKind, GraphScope
 from gnusnode.swarm.protocol.keys import Keys
 from gnusnode.swarm.protocol.wire import BadPeer, decode, encode
 from gnusnode.swarm.sync import messages
 from gnusnode.swarm.sync.messages import MAX_FRAME, Notice, Sealed, SealedChannel, open_fragment
-from gnusnode.tenants import Tenant
-from gnusnode.vtg.states import HomeStates, SharedStates, family_tag
-from gnusnode.vtg.types import Anchor, EdgeKind, GraphScope
 
 VECTORS = json.loads((Path(__file__).parents[3] / "protocols/vectors/sync.json").read_text())
 TENANT = Tenant(VECTORS["tenant"], "keyed", bytes.fromhex(VECTORS["tenant_key"]))

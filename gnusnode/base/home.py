@@ -1,0 +1,191 @@
+"""Where a node keeps its state, and how small files are written there."""
+
+import fcntl
+import json
+import os
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from gnusnode.base.errors import StorageError
+
+READ_ONLY = ContextVar("read_only", default=False)
+
+
+def _warn(event: str, **facts: object) -> None:
+    import structlog  # It would double the time of `gnusnode status`, which logs nothing.
+
+    structlog.get_logger().warning(event, **facts)
+
+
+@dataclass(frozen=True)
+class Home:
+    """The folder that holds a node's state."""
+
+    path: Path
+
+    @classmethod
+    def find(cls, given: Path | None = None) -> "Home":
+        """The flag, else `GNUSNODE_HOME`, else the XDG state folder."""
+        state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state")
+        path = given or os.environ.get("GNUSNODE_HOME") or state / "gnusnode"
+        return cls(Path(path).expanduser().absolute())
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.toml"
+
+    @property
+    def socket(self) -> Path:
+        return self.path / "gnusnode.sock"
+
+    @property
+    def fleet_files(self) -> Path:
+        """Holds each of the manifest's files, in a folder that is named for its hash."""
+        return self.path / "fleet-files"
+
+    def tenant_folder(self, kind: str, tenant: str) -> Path:
+        """Where a tenant's files of one kind are, such as its `heads`."""
+        return self.path / kind / quote(tenant, safe="").replace(".", "%2E")
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Make the home if need be, and keep every other process out of it."""
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # Locking the folder itself needs no write, so it works on a read-only disk.
+            folder = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+        except OSError as error:
+            raise StorageError(f"Cannot use {self.path} as a home: {error.strerror}.") from None
+        try:
+            try:
+                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise StorageError(
+                    f"Another gnusnode is using {self.path}. Stop it, or choose another --home."
+                ) from None
+            yield
+        finally:
+            os.close(folder)
+
+
+def make_folder(path: Path) -> None:
+    """Every folder that it makes is private, since it may be the first to make the home."""
+    try:
+        for folder in reversed([each for each in (path, *path.parents) if not each.exists()]):
+            folder.mkdir(mode=0o700, exist_ok=True)
+    except OSError as error:
+        raise StorageError(f"Cannot make {path}: {error.strerror}.") from None
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    """Write a private file so that a power cut leaves the old bytes or the new."""
+    draft = path.with_name(path.name + ".new")
+    try:
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_output(path: Path, chunks: Iterable[bytes]) -> None:
+    """Write a file that the user named: private, whole or not at all, and touching no other.
+
+    A link is followed. A pipe or a device is written to, and stays what it is.
+    """
+    import tempfile  # `gnusnode status` has no use for it, and must start quickly.
+
+    try:
+        if path.exists() and not path.is_file():
+            with path.open("wb") as stream:
+                stream.writelines(chunks)
+            return
+        target = path.resolve()
+        descriptor, draft = tempfile.mkstemp(prefix=".gnusnode-", dir=target.parent)
+        try:
+            with open(descriptor, "wb") as file:
+                file.writelines(chunks)
+                file.flush()
+                os.fsync(descriptor)
+            Path(draft).replace(target)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+    except OSError as error:
+        raise StorageError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+@contextmanager
+def read_only() -> Iterator[None]:
+    """For a command that only looks: opening a store then makes and repairs nothing."""
+    token = READ_ONLY.set(True)
+    try:
+        yield
+    finally:
+        READ_ONLY.reset(token)
+
+
+def set_aside(path: Path, cause: str) -> None:
+    """Move a damaged file out of the way, keeping the latest one for inspection."""
+    if READ_ONLY.get():
+        _warn("damaged file ignored", file=str(path), cause=cause)
+        return
+    kept = path.with_name(path.name + ".damaged")
+    _warn("damaged file set aside", file=str(path), kept=str(kept), cause=cause)
+    try:
+        path.replace(kept)
+    except OSError as error:
+        _warn("cannot move damaged file", file=str(path), cause=error.strerror)
+
+
+@dataclass(frozen=True)
+class VersionedJsonFile:
+    """A small JSON file with a format version, whose contents the node can rebuild.
+
+    Damage may leave valid JSON, so it has a checksum too. Whoever edits one by hand deletes that.
+    """
+
+    path: Path
+    version: int
+
+    def read(self) -> dict[str, Any] | None:
+        """The contents; None if the file is missing, or was damaged and is now set aside."""
+        try:
+            contents: dict[str, Any] = json.loads(self.path.read_bytes())
+            newer = contents["format"] > self.version
+            if "crc" in contents and contents.pop("crc") != _checksum(contents):
+                raise ValueError("its checksum is wrong")
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise StorageError(f"Cannot read {self.path}: {error.strerror}.") from None
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            set_aside(self.path, repr(error))
+            return None
+        if newer:
+            raise StorageError(
+                f"{self.path} has format {contents['format']}, from a newer gnusnode; this one "
+                f"reads up to {self.version}. Upgrade, or choose another --home."
+            )
+        return contents
+
+    def write(self, contents: dict[str, Any]) -> bool:
+        """Whether it was stored. A full or read-only disk is logged, and stops nothing."""
+        stored = {"format": self.version} | contents
+        try:
+            replace_file(self.path, json.dumps({"crc": _checksum(stored)} | stored).encode())
+        except OSError as error:
+            _warn("cannot save", file=str(self.path), cause=error.strerror)
+            return False
+        return True
+
+
+def _checksum(contents: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(contents).encode())

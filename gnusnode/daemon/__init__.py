@@ -1,1 +1,0 @@
-"""Builds and connects the services of one configuration."""

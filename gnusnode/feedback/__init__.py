@@ -1,1 +1,0 @@
-"""Corrections and unsure answers that a node keeps, as examples for the next teaching."""

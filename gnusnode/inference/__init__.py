@@ -1,0 +1,1 @@
+"""The inference server: from an HTTP request to the model's tokens, with drafts on the way."""

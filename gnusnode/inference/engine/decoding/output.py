@@ -1,0 +1,94 @@
+"""An answer as it grows: the one place that decides what the next token is and when it ends.
+
+Speculative and plain decoding both go through `choose` and `commit`, a token at a time. That is
+why a draft can change how soon a token arrives, and never which token it is.
+"""
+
+from collections import deque
+from typing import Literal
+
+from gnusnode.base.constants import DrafterName
+from gnusnode.base.errors import BadRequest
+from gnusnode.inference.drafters.schema_rule import GrammarState
+from gnusnode.inference.engine.decoding.detokenizer import Detokenizer
+from gnusnode.inference.engine.decoding.sampler import SampledToken, Sampler, logprob_of
+from gnusnode.inference.engine.request import GenerationRequest, TextChunk, Token
+from gnusnode.inference.model.forward import Floats
+from gnusnode.inference.model.loading import Model
+
+
+class OutputState:
+    """The tokens and the text of an answer so far."""
+
+    def __init__(
+        self, request: GenerationRequest, rule: GrammarState | None, model: Model, limit: int
+    ) -> None:
+        self.limit = limit
+        self.ids: list[int] = []
+        self.tokens: list[Token] = []
+        self.forced: set[int] = set()  # indices into `ids`
+        self.reason: Literal["stop", "length"] | None = None
+        self.logprob = 0.0 if request.score and not request.resume else None
+        self._rule = rule
+        self._piece = model.tokenizer.piece
+        self._stop_tokens = model.stop_tokens
+        self._sampler = Sampler(request.sampling, request.top_logprobs, request.prompt)
+        self._transcript = Detokenizer(request.stop)
+        self._stops_at = request.stop_check() if request.stop_check else None
+        self._owed = deque(rule.force() if rule else ())
+        self._released = 0
+
+    @property
+    def text(self) -> str:
+        return self._transcript.text
+
+    @property
+    def owing(self) -> bool:
+        """Whether the grammar forces the next token."""
+        return bool(self._owed) and self.reason is None
+
+    def choose(self, logits: Floats | None) -> SampledToken:
+        """The next token, which the caller must then commit."""
+        if self._owed:
+            return self._sampler.forced(self._owed[0])
+        assert logits is not None
+        choice = self._sampler.choose(logits, self.ids, self._rule)
+        if self.logprob is not None:
+            self.logprob += logprob_of(choice.token, logits, self._rule)
+        return choice
+
+    def commit(self, choice: SampledToken, drafter: DrafterName | None) -> None:
+        token = choice.token
+        ends = token in self._stop_tokens
+        if self._owed:
+            self._owed.popleft()
+            self.forced.add(len(self.ids))
+        elif self._rule and not ends:
+            self._owed.extend(self._rule.advance(token))
+        piece = b"" if ends else self._piece(token)
+        top = tuple((self._piece(rival), logprob) for rival, logprob in choice.top)
+        self.ids.append(token)
+        self.tokens.append(Token(token, piece, drafter, choice.logprob, top))
+        self._transcript.add(piece)
+        complete = self._rule and not self._owed and self._rule.complete
+        stopped = self._transcript.stopped or (self._stops_at and self._stops_at(self.tokens[-1]))
+        if ends or complete or stopped:
+            self.reason = "stop"
+        elif len(self.ids) >= self.limit:
+            self.reason = "length"
+
+    def commit_forced(self) -> None:
+        while self.owing:
+            self.commit(self.choose(None), "schema_rule")
+
+    def resume(self, tokens: tuple[int, ...]) -> None:
+        """Take the answer's start as given."""
+        for token in tokens:
+            if self.reason or (self._owed and self._owed[0] != token):
+                raise BadRequest("The tokens to resume from do not fit this request.")
+            self.commit(SampledToken(token), None)
+
+    def release(self) -> TextChunk:
+        """What the client has not had yet."""
+        tokens, self._released = self.tokens[self._released :], len(self.tokens)
+        return TextChunk(self._transcript.release(final=self.reason is not None), tuple(tokens))

@@ -1,0 +1,147 @@
+"""Choosing a token from logits.
+
+The randomness is a function of seed, choice and position, never of how many draws came before.
+So a position gets the same token whether it was reached by a draft or by plain decoding.
+"""
+
+import hashlib
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gnusnode.inference.drafters.schema_rule import GrammarState
+from gnusnode.inference.engine.request import SamplingParams
+from gnusnode.inference.model.forward import Floats
+
+BLOCK = 256
+# Tokens this far below the chosen one add under 0.0003 to its log-probability, be they 100,000.
+NEGLIGIBLE = 20
+
+
+class SampledToken(NamedTuple):
+    """A token, with log-probabilities if the request wants them."""
+
+    token: int
+    logprob: float | None = None
+    top: tuple[tuple[int, float], ...] = ()
+
+
+class Sampler:
+    """One request's sampling, with its penalties and biases."""
+
+    def __init__(
+        self, sampling: SamplingParams, top_logprobs: int | None, prompt: tuple[int, ...] = ()
+    ) -> None:
+        self._sampling = sampling
+        self._top_logprobs = top_logprobs
+        self._prompt = prompt
+        self._repeats = sampling.repeat_penalty != 1 and sampling.repeat_last_n != 0
+        self._penalised = bool(sampling.frequency_penalty or sampling.presence_penalty)
+
+    def forced(self, token: int) -> SampledToken:
+        """A forced token has probability 1."""
+        if self._top_logprobs is None:
+            return SampledToken(token)
+        return SampledToken(token, 0.0, ((token, 0.0),)[: self._top_logprobs])
+
+    def choose(self, logits: Floats, answer: list[int], rule: GrammarState | None) -> SampledToken:
+        """The token that follows `answer`."""
+        logits = self._adjust(logits, answer)
+        greedy = self._sampling.temperature == 0
+        if greedy and self._top_logprobs is None:
+            best = int(logits.argmax())
+            if rule is None or rule.allows(best):  # Far cheaper than the whole mask.
+                return SampledToken(best)
+        tokens = np.arange(len(logits)) if rule is None else rule.allowed(len(logits))
+        if rule is not None:
+            logits = logits[tokens]
+        index = int(logits.argmax()) if greedy else self._draw(logits, len(answer))
+        if self._top_logprobs is None:
+            return SampledToken(int(tokens[index]))
+        shifted = logits - logits.max()
+        logprobs = shifted - np.log(np.exp(shifted).sum())
+        top = [(int(tokens[i]), float(logprobs[i])) for i in _best(logprobs, self._top_logprobs)]
+        return SampledToken(int(tokens[index]), float(logprobs[index]), tuple(top))
+
+    def _adjust(self, logits: Floats, answer: list[int]) -> Floats:
+        sampling = self._sampling
+        if not (sampling.logit_bias or self._repeats or self._penalised):
+            return logits
+        logits = logits.copy()
+        for token, bias in sampling.logit_bias:
+            logits[token] += bias
+        if self._repeats:
+            recent, penalty = self._recent(answer), np.float32(sampling.repeat_penalty)
+            seen = logits[recent]
+            logits[recent] = np.where(seen > 0, seen / penalty, seen * penalty)
+        if self._penalised and answer:
+            counts = Counter(answer)
+            times = np.fromiter(counts.values(), np.float32)
+            logits[list(counts)] -= times * sampling.frequency_penalty + sampling.presence_penalty
+        return logits
+
+    def _recent(self, answer: list[int]) -> NDArray[np.intp]:
+        last = self._sampling.repeat_last_n
+        window = slice(-last if last > 0 else 0, None)
+        return np.array([*self._prompt[window], *answer[window]][window], np.intp)
+
+    def _draw(self, logits: Floats, position: int) -> int:
+        sampling = self._sampling
+        weights = np.exp((logits - logits.max()) / np.float32(max(sampling.temperature, 1e-6)))
+        point = uniform(sampling.seed, sampling.choice, position)
+        if not sampling.top_k and not sampling.min_p and sampling.top_p >= 1:
+            return _invert(weights, point)
+        kept = self._shortlist(weights)
+        return int(kept[_invert(weights[kept], point)])
+
+    def _shortlist(self, weights: Floats) -> NDArray[np.intp]:
+        """The tokens that `top_k`, then `top_p`, then `min_p` keep. The best has weight 1."""
+        sampling = self._sampling
+        if sampling.top_k:
+            kept = _best(weights, sampling.top_k)
+            total = weights[kept].sum()
+        else:
+            # Tokens this unlikely cannot fill the tail that top_p cuts, so they need no sorting.
+            light = max((1 - sampling.top_p) / len(weights), sampling.min_p)
+            kept = np.flatnonzero(weights >= light)
+            kept = kept[np.argsort(-weights[kept], kind="stable")]
+            total = weights.sum()
+        kept = kept[: np.searchsorted(weights[kept].cumsum(), sampling.top_p * total) + 1]
+        return kept[weights[kept] >= sampling.min_p]
+
+
+def logprob_of(token: int, logits: Floats, rule: GrammarState | None) -> float:
+    """At temperature 1, among the tokens that the grammar allows."""
+    rivals = logits if rule is None else logits[rule.allowed(len(logits))]
+    rivals = rivals[rivals > logits[token] - NEGLIGIBLE]
+    best = rivals.max()
+    return float(logits[token] - best - np.log(np.exp(rivals - best).sum()))
+
+
+def uniform(seed: int, choice: int, position: int) -> float:
+    digest = hashlib.blake2b(f"{seed} {choice} {position}".encode(), digest_size=8).digest()
+    return (int.from_bytes(digest) >> 11) / (1 << 53)
+
+
+def _best(values: Floats, count: int) -> NDArray[np.intp]:
+    """The indices of the `count` largest, largest first; among equals, the lowest."""
+    last = min(max(count, 1), len(values))
+    contenders = np.flatnonzero(values >= np.partition(values, -last)[-last])
+    return contenders[np.argsort(-values[contenders], kind="stable")][:count]
+
+
+def _invert(weights: Floats, point: float) -> int:
+    """The index at `point` of the cumulative weight. Finding its block first is much quicker."""
+    blocks = np.add.reduceat(weights, np.arange(0, len(weights), BLOCK))
+    block, point = _locate(blocks, point)
+    return block * BLOCK + _locate(weights[block * BLOCK : (block + 1) * BLOCK], point)[0]
+
+
+def _locate(weights: Floats, point: float) -> tuple[int, float]:
+    """The index at `point`, and how far into that index's share the point lies."""
+    ends = weights.cumsum(dtype=np.float64)
+    target = min(point, 1 - 1e-12) * ends[-1]
+    index = int(np.searchsorted(ends, target, side="right"))
+    return index, max(1 - (ends[index] - target) / float(weights[index]), 0.0)

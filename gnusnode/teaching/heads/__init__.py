@@ -1,0 +1,1 @@
+"""Train the heads that draft, from the model's own answers."""

@@ -1,0 +1,127 @@
+"""A specialist's file: a standard GGUF LoRA, with a card in its metadata that says what it is."""
+
+import hashlib
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import numpy as np
+from msgspec import Meta
+
+from gnusnode.base.constants import Json
+from gnusnode.base.errors import BadRequest, ModelError
+from gnusnode.inference.model.lora import LoraWeights, read_lora, write_lora
+from gnusnode.inference.model.messages import Message, Omitted, Schema, Tool
+from gnusnode.teaching.specialists.confidence import ConfidenceCurve
+
+FORMAT = 1
+CARD_KEY, CHECKSUM_KEY = "gnusnode.specialist", "gnusnode.checksum"
+NAME = r"\A[A-Za-z0-9][A-Za-z0-9_-]{0,63}\Z"
+NAME_RULE = "1 to 64 letters, digits, `-` and `_`, and starts with a letter or a digit"
+MAX_FAMILIES = 1024
+MAX_RUNS = 256
+MAX_RUN_TOKENS = 128
+MIN_ANSWERS = 3  # what fewer answers have is one example's text, and not structure
+_NGRAM = 3
+
+_Run = Annotated[tuple[Annotated[int, Meta(ge=0, lt=2**31)], ...], Meta(max_length=MAX_RUN_TOKENS)]
+
+
+Tokens = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Card:
+    """What a specialist is for, and how it is served."""
+
+    name: Annotated[str, Meta(pattern=NAME)]
+    version: Annotated[int, Meta(ge=1, lt=2**31)]
+    model: str  # the fingerprint of the model that it was trained on, in hex
+    families: Annotated[tuple[str, ...], Meta(max_length=MAX_FAMILIES)] = ()  # of `family_key`
+    omitted: Omitted | None = None  # what it was trained without
+    calibration: ConfidenceCurve | None = None
+    drafts: Annotated[tuple[_Run, ...], Meta(max_length=MAX_RUNS)] = ()
+    head: bytes | None = None  # the file of its own MTP head
+    report: Json = field(default_factory=dict)  # how it did on its held-back examples
+    # Unix time. Of two specialists for one family, the later one serves it.
+    created: Annotated[int, Meta(ge=0, lt=2**35)] = 0
+    format: int = FORMAT
+
+
+def family_key(
+    messages: Sequence[Message], tools: Sequence[Tool], schema: Schema | None
+) -> str | None:
+    """A hash of the system prompt, schema and tool names; None for a request with none of them.
+
+    It has no key, so that a specialist's file works for any tenant that installs it.
+    """
+    system = [message.content for message in messages if message.role == "system"]
+    marks = [system, schema, sorted(tool.name for tool in tools)]
+    if not any(marks):
+        return None
+    return hashlib.sha256(json.dumps(marks, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def check_name(name: str) -> None:
+    if not re.match(NAME, name):
+        raise BadRequest(f"A specialist's name has {NAME_RULE}. {name[:100]!r} does not.")
+
+
+def write_specialist(path: Path, card: Card, weights: LoraWeights) -> None:
+    text = msgspec.json.encode(card).decode()
+    write_lora(path, weights, {CARD_KEY: text, CHECKSUM_KEY: _checksum(text, weights)})
+
+
+def read_specialist(path: Path) -> tuple[Card | None, LoraWeights]:
+    """A LoRA that was made elsewhere has no card. Raises `ModelError`."""
+    weights, metadata = read_lora(path)
+    if not {CARD_KEY, CHECKSUM_KEY} & metadata.keys():
+        return None, weights
+    text = metadata.get(CARD_KEY, "")
+    if metadata.get(CHECKSUM_KEY) != _checksum(text, weights):
+        raise ModelError(f"{path} is damaged: its checksum is wrong.")
+    try:
+        if (version := msgspec.json.decode(text, type=dict).get("format")) != FORMAT:
+            raise ModelError(f"{path} has format {version!r}; this gnusnode reads format {FORMAT}.")
+        return msgspec.json.decode(text, type=Card), weights
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ModelError(f"{path} has a card that cannot be read: {error}.") from None
+
+
+def _checksum(card: str, weights: LoraWeights) -> str:
+    """Every format keeps this rule, or older releases would call a newer file damaged."""
+    digest = hashlib.sha256(card.encode() + np.float32(weights.alpha).tobytes())
+    for name, pair in sorted(weights.tensors.items()):
+        digest.update(name.encode())
+        for matrix in pair:
+            digest.update(matrix.astype("<f2").tobytes())
+    return digest.hexdigest()
+
+
+def recurring_runs(answers: Sequence[Sequence[int]]) -> tuple[Tokens, ...]:
+    """A card's `drafts`: the runs in which every trigram occurs in several different answers."""
+    distinct = dict.fromkeys(map(tuple, answers))
+    counts = Counter(ngram for answer in distinct for ngram in set(_ngrams(answer)))
+    runs = [run[:MAX_RUN_TOKENS] for answer in distinct for run in _runs(answer, counts)]
+    return tuple(runs[:: -(-len(runs) // MAX_RUNS) or 1])  # evenly, since a file may be sorted
+
+
+def _ngrams(answer: Tokens) -> list[Tokens]:
+    return [answer[at : at + _NGRAM] for at in range(len(answer) - _NGRAM + 1)]
+
+
+def _runs(answer: Tokens, counts: Counter[Tokens]) -> Iterator[Tokens]:
+    run: Tokens = ()
+    for ngram in _ngrams(answer):
+        if counts[ngram] >= MIN_ANSWERS:
+            run = (*run, ngram[-1]) if run else ngram
+        elif run:
+            yield run
+            run = ()
+    if run:
+        yield run

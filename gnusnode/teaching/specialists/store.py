@@ -1,0 +1,278 @@
+"""The specialists that a node holds: their files in the home, and their adapters in the engine.
+
+A tenant's folder has NAME.gguf, which is served, and NAME.previous.gguf, which `rollback` restores.
+"""
+
+import hashlib
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import structlog
+import trio
+
+from gnusnode.base.constants import MB, Json
+from gnusnode.base.errors import BadRequest, ModelError, StorageError
+from gnusnode.base.home import Home, make_folder, replace_file
+from gnusnode.inference.drafters.heads.head import Head
+from gnusnode.inference.drafters.heads.store import HeadStore
+from gnusnode.inference.engine.engine import Engine
+from gnusnode.inference.model.default import kept_model
+from gnusnode.inference.model.files import cache
+from gnusnode.inference.model.forward import Adapter
+from gnusnode.inference.model.loading import public_name
+from gnusnode.inference.model.settings import AUTO, ModelSettings
+from gnusnode.teaching.specialists.card import Card, read_specialist
+from gnusnode.teaching.specialists.settings import SpecialistSettings
+
+log = structlog.get_logger()
+
+FOLDER = "specialists"
+
+
+@dataclass(frozen=True)
+class Specialist:
+    """A loaded specialist."""
+
+    tenant: str
+    card: Card
+    hash: str  # the file's SHA-256, in hex
+    size_bytes: int
+    adapter: Adapter | None  # None in a store with no engine
+    head: Head | None = None
+
+    def describe(self) -> Json:
+        card = self.card
+        return {
+            "name": card.name,
+            "version": card.version,
+            "tenant": self.tenant,
+            "hash": self.hash,
+            "bytes": self.size_bytes,
+            "created": card.created,
+            "families": len(card.families),
+            "calibrated": card.calibration is not None,
+            "has_head": bool(self.head or card.head),
+            "report": card.report,
+        }
+
+
+@dataclass(frozen=True)
+class UnloadedModel:
+    """What can be known of a home's model without loading it."""
+
+    name: str
+    path: Path
+    size_bytes: int
+    fingerprint: bytes
+    settings: ModelSettings
+
+    @classmethod
+    def find(cls, home: Home, settings: ModelSettings) -> "UnloadedModel | None":
+        """None if the home has yet to choose one, or to pull it."""
+        name = kept_model(home) if settings.name == AUTO else settings.name
+        path = cache.find(name) if name and name != "none" else None
+        if not (name and path):
+            return None
+        size, fingerprint = path.stat().st_size, cache.fingerprint(path)
+        return cls(public_name(name), path, size, fingerprint, replace(settings, name=name))
+
+
+class SpecialistStore:
+    """Loads, installs and removes specialists. Requests go on while it does."""
+
+    def __init__(
+        self,
+        home: Home,
+        settings: SpecialistSettings,
+        engine: Engine | UnloadedModel | None,
+        on_installed: Callable[[Specialist], None] = lambda specialist: None,
+        heads: HeadStore | None = None,
+    ) -> None:
+        """With no engine it checks and lists the files, and serves nothing."""
+        self.held: Mapping[tuple[str, str], Specialist] = {}  # by tenant and name
+        self.refused: dict[Path, str] = {}  # files in the home that are not served, and why
+        self.budget_bytes = settings.budget_mb * MB
+        self._home = home
+        self._engine = engine if isinstance(engine, Engine) else None
+        self._model = engine.model if isinstance(engine, Engine) else engine
+        self._heads = heads
+        self._on_installed = on_installed
+        self._changing = trio.Lock()
+
+    def of(self, tenant: str) -> list[Specialist]:
+        """A tenant's specialists, the latest taught first."""
+        own = (each for each in self.held.values() if each.tenant == tenant)
+        return sorted(own, key=lambda each: (each.card.created, each.card.name), reverse=True)
+
+    def describe(self) -> list[Json]:
+        return [self.held[key].describe() for key in sorted(self.held)]
+
+    def get(self, tenant: str, name: str) -> Specialist:
+        if (tenant, name) not in self.held:
+            names = ", ".join(each.card.name for each in self.of(tenant)) or "none"
+            message = f"There is no specialist {name[:100]!r}. The tenant {tenant} has: {names}."
+            raise BadRequest(message, param="gnus.specialist", code="specialist_not_found")
+        return self.held[tenant, name]
+
+    def path(self, tenant: str, name: str) -> Path:
+        return self._home.tenant_folder(FOLDER, tenant) / f"{name}.gguf"
+
+    def previous(self, tenant: str, name: str) -> Path:
+        return self.path(tenant, name).with_suffix(".previous.gguf")
+
+    def next_version(self, tenant: str, name: str) -> int:
+        """Above the previous version's too, which is the higher one after a rollback."""
+        versions = [0]
+        for path in self.path(tenant, name), self.previous(tenant, name):
+            with suppress(ModelError):
+                card, _ = read_specialist(path)
+                versions.append(card.version if card else 0)
+        return max(versions) + 1
+
+    async def load_all(self, tenants: Iterable[str]) -> None:
+        """A file that cannot be served stays where it is, and is listed in `refused`."""
+        for tenant in tenants:
+            for path in sorted(self._home.tenant_folder(FOLDER, tenant).glob("*.gguf")):
+                if "." in path.stem:
+                    continue
+                try:
+                    async with self._swap_in(tenant, path) as specialist:
+                        if path != (proper := self.path(tenant, specialist.card.name)):
+                            raise ModelError(f"{path} must be named {proper.name}.")
+                except ModelError as error:
+                    self.refused[path] = str(error)
+                    log.warning("specialist refused", cause=str(error))
+
+    async def install(self, tenant: str, data: bytes) -> Specialist:
+        """Serve a file in place of the specialist of its name, which is kept for a rollback.
+
+        Raises `ModelError` or `StorageError`, and then nothing has changed.
+        """
+        incoming = self._home.tenant_folder(FOLDER, tenant) / "incoming.tmp"
+        async with self._changing:
+            try:
+                await trio.to_thread.run_sync(make_folder, incoming.parent)
+                await trio.to_thread.run_sync(replace_file, incoming, data)
+                async with self._swap_in(tenant, incoming) as specialist:
+                    await trio.to_thread.run_sync(self._put_in_place, specialist, incoming)
+            except OSError as error:
+                raise StorageError(f"Cannot write {incoming.parent}: {error.strerror}.") from None
+            except ModelError as error:
+                raise ModelError(str(error).replace(str(incoming), "The file")) from None
+            finally:
+                await trio.to_thread.run_sync(_delete, incoming)
+        self._on_installed(specialist)
+        return specialist
+
+    async def rollback(self, tenant: str, name: str) -> Specialist:
+        """Serve the previous version. A second rollback undoes the first."""
+        self._require_file(tenant, name)
+        try:
+            data = await trio.Path(self.previous(tenant, name)).read_bytes()
+        except FileNotFoundError:
+            raise BadRequest(
+                f"{name} has no earlier version. `gnusnode specialist remove {name}` gives its "
+                "requests back to the bare model."
+            ) from None
+        return await self.install(tenant, data)
+
+    async def remove(self, tenant: str, name: str) -> None:
+        """Delete both versions, also of a specialist that was refused."""
+        async with self._changing:
+            self._require_file(tenant, name)
+            for path in self.previous(tenant, name), self.path(tenant, name):
+                await trio.to_thread.run_sync(_delete, path)
+            self.refused.pop(self.path(tenant, name), None)
+            await self._unload(tenant, name)
+
+    async def forget(self, tenant: str) -> None:
+        """Unload a tenant's specialists, whose folder is about to be erased."""
+        async with self._changing:
+            for specialist in self.of(tenant):
+                await self._unload(tenant, specialist.card.name)
+            folder = self._home.tenant_folder(FOLDER, tenant)
+            self.refused = {
+                path: why for path, why in self.refused.items() if path.parent != folder
+            }
+
+    @asynccontextmanager
+    async def _swap_in(self, tenant: str, path: Path) -> AsyncIterator[Specialist]:
+        """Load a file, and serve it once the block has ended without an error."""
+        card, digest, size = await trio.to_thread.run_sync(self._check, tenant, path)
+        head = await trio.to_thread.run_sync(self._load_head, card, digest)
+        adapter = None
+        if self._engine:
+            adapter = await self._engine.load_adapter(path)
+            card = replace(card, head=None)  # which is loaded now, and large
+        specialist = Specialist(tenant, card, digest, size, adapter, head)
+        dropped: Specialist | None = specialist
+        with trio.CancelScope(shield=True):  # The file and the adapter must change together.
+            try:
+                yield specialist
+                dropped = self.held.get((tenant, card.name))
+                self.held = {**self.held, (tenant, card.name): specialist}
+                self.refused.pop(self.path(tenant, card.name), None)
+            finally:
+                await self._free(dropped)
+
+    def _check(self, tenant: str, path: Path) -> tuple[Card, str, int]:
+        model = self._model
+        card, _ = read_specialist(path)
+        if card is None:
+            raise ModelError(f"{path} is a plain LoRA. Add it with `gnusnode specialist import`.")
+        if model and card.model != model.fingerprint.hex():
+            raise ModelError(
+                f"{card.name} was taught on another model than {model.name}, or at another "
+                "precision. Teach it again on this one."
+            )
+        size = path.stat().st_size
+        others = (each for key, each in self.held.items() if key != (tenant, card.name))
+        if size + sum(each.size_bytes for each in others) > self.budget_bytes:
+            raise ModelError(
+                f"{card.name} takes {size / MB:.1f} MB, which would exceed specialists.budget_mb "
+                f"({self.budget_bytes // MB}). Remove a specialist, or raise the budget."
+            )
+        with path.open("rb") as file:
+            return card, hashlib.file_digest(file, "sha256").hexdigest(), size
+
+    def _load_head(self, card: Card, digest: str) -> Head | None:
+        """A head changes only the speed, so a specialist is served without one that is refused."""
+        if not (card.head and self._heads):
+            return None
+        try:
+            return self._heads.of_specialists.setdefault(digest, self._heads.parse(card.head))
+        except ModelError as error:
+            log.warning("head refused", specialist=card.name, cause=str(error))
+            return None
+
+    def _put_in_place(self, specialist: Specialist, incoming: Path) -> None:
+        """In an order that leaves a whole file under the served name at every moment."""
+        key = specialist.tenant, specialist.card.name
+        path, previous = self.path(*key), self.previous(*key)
+        # A file that was refused may be sound, or may not be: it displaces no previous version.
+        kept = key in self.held or not previous.exists()
+        if kept and path.exists() and (data := path.read_bytes()) != incoming.read_bytes():
+            replace_file(previous, data)
+        incoming.replace(path)
+
+    def _require_file(self, tenant: str, name: str) -> None:
+        if self.path(tenant, name) not in self.refused:
+            self.get(tenant, name)
+
+    async def _unload(self, tenant: str, name: str) -> None:
+        dropped = self.held.get((tenant, name))
+        self.held = {key: each for key, each in self.held.items() if each is not dropped}
+        await self._free(dropped)
+
+    async def _free(self, dropped: Specialist | None) -> None:
+        if self._engine and dropped and dropped.adapter:
+            await self._engine.unload_adapter(dropped.adapter)
+
+
+def _delete(path: Path) -> None:
+    try:
+        path.unlink(missing_ok=True)
+    except OSError as error:
+        raise StorageError(f"Cannot delete {path}: {error.strerror}.") from None

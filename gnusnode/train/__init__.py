@@ -1,1 +1,0 @@
-"""Training: heads here, and specialists in `specialist/`. Only this package imports torch."""

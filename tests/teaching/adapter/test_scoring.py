@@ -1,0 +1,17 @@
+from gnusnode.teaching.adapter.scoring import is_better
+from gnusnode.teaching.examples.asking import ChatReply
+from gnusnode.teaching.examples.evaluation import Evaluation, Result
+from tests.support.examples import example, saying
+
+
+def report(*answers):
+    asked = example("Where is the lift?", saying("The lift is behind the stairs"))
+    replies = map(saying, answers)
+    return Evaluation(tuple(Result.of(asked, ChatReply(each)) for each in replies))
+
+
+def test_more_right_answers_are_better_and_wording_only_breaks_a_tie():
+    right, close, far = "The lift is behind the stairs.", "It is behind the stairs.", "Ask Bob."
+    assert is_better(report(right, far), report(close, close))
+    assert is_better(report(right, close), report(right, far))
+    assert not is_better(report(right, close), report(right, close))
