@@ -2,8 +2,8 @@
 
 import re
 import sys
-import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from random import Random
 
 import pytest
 from structlog.testing import capture_logs
@@ -11,6 +11,8 @@ from structlog.testing import capture_logs
 from gnusnode.base import failures
 from tests.support.breakable_node import ESSENTIAL, PARTS, SECRET, name_of
 from tests.support.daemons import LOOPBACK, Daemon, eventually, gnusnode
+from tests.support.graph_rig import TENANTS
+from tests.support.graphs import graph_in, identity, random_fragment, receive
 from tests.support.hosts import KEY
 from tests.support.http_clients import CHAT, HELLO
 
@@ -35,9 +37,14 @@ class BreakableDaemon(Daemon):
 
 
 @pytest.fixture(scope="module")
-def pair(new_home):
-    """Two fresh nodes of one swarm. The first can be broken."""
+def pair(new_home, model):
+    """Two nodes of one swarm that have answered nothing. The first can be broken.
+
+    It starts with exactly one edge from a peer, which once failed every request.
+    """
     home = new_home()
+    with closing(graph_in(home / "vtg", model.fingerprint, TENANTS)) as graph:
+        receive(graph, [random_fragment(Random(0), identity(1), length=1, model=graph.model)])
     (home / "broken").touch()
     (home / "swarm.key").write_text(KEY.hex())
     keyed = {"swarm.key_file": home / "swarm.key"}
@@ -57,12 +64,12 @@ def text_of(daemon, prompt=ASKED, **fields):
 
 def test_a_fresh_node_answers_after_its_peers_first_few_edges(pair):
     first, second = pair
+    assert first.status()["vtg"]["heard_edges"] == 1
     first.chat("Repeat exactly: the quick brown fox jumps over the lazy dog.")
     first.chat("Repeat exactly: Good morning to you all.")
-    deadline = time.monotonic() + 3  # the two answers may have nothing in common to share
-    eventually(lambda: second.status()["vtg"]["heard_edges"] or time.monotonic() > deadline)
+    eventually(lambda: "last_sync_timestamp_seconds 0.0" not in second.http.get("/metrics").text)
     assert text_of(second, "Say hello.") == text_of(first, "Say hello.")
-    assert not [fault for fault in second.status()["faults"] if "Internal" in fault]
+    assert "Internal error" not in str([node.status()["faults"] for node in pair])
 
 
 @pytest.fixture(scope="module")

@@ -14,6 +14,7 @@ from gnusnode.inference.vtg.peers.fragment_store import FetchPreferences, Fragme
 from gnusnode.inference.vtg.peers.peer_edges import PEER_VISITS_CAP, PeerEdges
 from gnusnode.inference.vtg.shard import PAGE, Shard, read_shard
 from gnusnode.inference.vtg.table import EdgeTable
+from gnusnode.inference.vtg.types import Anchor, EdgeKind
 from tests.support.graphs import (
     ANSWER,
     MODEL,
@@ -116,8 +117,7 @@ def test_a_shard_gives_back_blobs_of_any_small_length(tmp_path, count):
 
 @pytest.mark.parametrize(("local", "length"), PAIRS)
 def test_a_graph_survives_a_restart_an_export_and_the_loss_of_its_shard(tmp_path, local, length):
-    random = Random(3 * local + length)
-    edges, fragments = some_edges(random, local), some_fragments(random, 1, length)
+    fragments = some_fragments(Random(3 * local + length), 1, length)
 
     def contents(graph):
         by_model, held = graph.export("default")
@@ -125,11 +125,14 @@ def test_a_graph_survives_a_restart_an_export_and_the_loss_of_its_shard(tmp_path
 
     with closing(graph_in(tmp_path / "a")) as graph:
         graph.preferences.origin = identity(9).public_key
-        graph.add_edges("default", edges)
+        for token, conversation in product(range(local), "ab"):
+            graph.note(
+                verified(conversation=conversation), Anchor(EdgeKind.FILL_PATTERN, ""), token
+            )
         receive(graph, fragments)
         own, before = published_by(9, graph), contents(graph)
-    assert before == (pairs_in(edges), fragments, len(pairs_in(fragments[0].edges)))
-    assert pairs_in(*(each.edges for each in own)) == pairs_in(edges)
+    assert before[1:] == (fragments, len(pairs_in(fragments[0].edges)))
+    assert len(before[0]) == sum(each.label.length for each in own) == local
     with closing(graph_in(tmp_path / "a")) as graph, closing(graph_in(tmp_path / "b")) as other:
         assert contents(graph) == before
         archive = pack_archive(TENANTS["default"], *graph.export("default"))
@@ -139,7 +142,7 @@ def test_a_graph_survives_a_restart_an_export_and_the_loss_of_its_shard(tmp_path
     with closing(graph_in(tmp_path / "c")) as emptied:
         emptied.preferences.origin = identity(9).public_key
         emptied.restore("default", own)
-        assert contents(emptied)[0] == before[0]
+        assert contents(emptied)[0] == pairs_in(*(each.edges for each in own))
 
 
 @pytest.mark.parametrize(("prompt", "tokens"), PAIRS)
