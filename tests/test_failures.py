@@ -5,14 +5,19 @@ import sys
 from contextlib import closing, contextmanager
 from random import Random
 
+import numpy as np
 import pytest
 from structlog.testing import capture_logs
 
 from gnusnode.base import failures
+from gnusnode.inference.vtg.peers.fragment import SHARED_EDGES, Fragment, digest_of
+from gnusnode.inference.vtg.states import SharedStates
+from gnusnode.swarm.protocol.keys import Keys
+from gnusnode.swarm.sync.messages import sign_label
 from tests.support.breakable_node import ESSENTIAL, PARTS, SECRET, name_of
 from tests.support.daemons import LOOPBACK, Daemon, eventually, gnusnode
 from tests.support.graph_rig import TENANTS
-from tests.support.graphs import graph_in, identity, random_fragment, receive
+from tests.support.graphs import TOPIC, graph_in, identity, random_fragment, receive
 from tests.support.hosts import KEY
 from tests.support.http_clients import CHAT, HELLO
 
@@ -36,6 +41,15 @@ class BreakableDaemon(Daemon):
         return int(counted[1]) if counted else 0
 
 
+def edge_that_every_answer_meets(model):
+    """A fragment with one edge, from the broadest state of an answer's start."""
+    *_, state = SharedStates(TENANTS["default"].salt, model, TOPIC, 0).before([], 0)
+    edges = np.array([(int.from_bytes(state, "little"), 100, 2, 0, 0)], SHARED_EDGES)
+    like = random_fragment(Random(0), identity(1), length=1, model=model)
+    label = like.label._replace(digest=digest_of(edges))
+    return Fragment.of(label, sign_label(identity(1), Keys(TENANTS).tag("default"), label), edges)
+
+
 @pytest.fixture(scope="module")
 def pair(new_home, model):
     """Two nodes of one swarm that have answered nothing. The first can be broken.
@@ -44,7 +58,7 @@ def pair(new_home, model):
     """
     home = new_home()
     with closing(graph_in(home / "vtg", model.fingerprint, TENANTS)) as graph:
-        receive(graph, [random_fragment(Random(0), identity(1), length=1, model=graph.model)])
+        receive(graph, [edge_that_every_answer_meets(graph.model)])
     (home / "broken").touch()
     (home / "swarm.key").write_text(KEY.hex())
     keyed = {"swarm.key_file": home / "swarm.key"}
