@@ -32,6 +32,7 @@ from gnusnode.node.config import load_config
 from gnusnode.node.node import open_engine
 from gnusnode.teaching.heads.collect import answer
 from gnusnode.teaching.heads.requests import jobs_of, read_requests
+from gnusnode.teaching.workspace import greedy_defaults
 
 RULE = ("schema_rule",)
 LOOKUPS = (*RULE, "context_lookup", "vtg_lookup")
@@ -156,7 +157,7 @@ async def benchmark(options, home):
     tenant = load_tenants(home, config.tenants, config.swarm.key_file)[DEFAULT_TENANT]
 
     def jobs(path, count):
-        return jobs_of(read_requests(path), config, DEFAULT_TENANT)[:count]
+        return jobs_of(read_requests(path), greedy_defaults(config.model))[:count]
 
     async with open_engine(home, config) as engine:
 

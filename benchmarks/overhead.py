@@ -33,6 +33,7 @@ from gnusnode.node.node import _without_daemon
 from gnusnode.teaching.examples.example import by_family, first_of_each
 from gnusnode.teaching.examples.files import read_examples
 from gnusnode.teaching.heads.requests import jobs_of
+from gnusnode.teaching.workspace import greedy_defaults
 
 RUNS = 3
 SHARDS_MB = 10, 100
@@ -92,7 +93,7 @@ async def node(options, *settings):
 
             def requests(cases):
                 lines = [(case.id, case.request) for case in cases]
-                jobs = jobs_of(lines, config, DEFAULT_TENANT)
+                jobs = jobs_of(lines, greedy_defaults(config.model))
                 tenant, model = graph.tenants[DEFAULT_TENANT], local.engine.model
                 made = [prepare(job, model, tenant, role=role_of(job)).request for job in jobs]
                 return [replace(request, learn=False) for request in made]

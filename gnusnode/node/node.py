@@ -19,7 +19,7 @@ import faulthandler
 import signal
 import sys
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -49,6 +49,7 @@ from gnusnode.inference.model.forward import Row
 from gnusnode.inference.model.loading import Model, load_in_home
 from gnusnode.inference.model.progress import Bars
 from gnusnode.inference.model.settings import AUTO, NO_MODEL, ModelSettings
+from gnusnode.inference.policy.settings import PolicySettings
 from gnusnode.node.config import Config, Sources, read_sources
 from gnusnode.node.first_model import find_first_model
 from gnusnode.node.inference import InferenceServices
@@ -58,6 +59,7 @@ from gnusnode.node.services import Services
 from gnusnode.node.supervisor import feed_watchdog, notify
 from gnusnode.swarm.protocol.network import Member
 from gnusnode.swarm.settings import SwarmSettings
+from gnusnode.teaching.specialists.settings import SpecialistSettings
 from gnusnode.teaching.specialists.store import SpecialistStore
 
 log = structlog.get_logger()
@@ -329,6 +331,13 @@ async def open_answerer(
 ) -> AsyncIterator[ChatService]:
     async with _without_daemon(home, config, bars) as (_, local):
         yield local.chat
+
+
+def open_scratch_node(home: Home, model: ModelSettings) -> AbstractAsyncContextManager[ChatService]:
+    """For a training: with none of the real node's keys, tenants or verifiers."""
+    roomy = SpecialistSettings(budget_mb=1000)  # for whatever the real node holds
+    config = Config(model=model, policy=PolicySettings(learn=False), specialists=roomy)
+    return open_answerer(home, config)
 
 
 @asynccontextmanager

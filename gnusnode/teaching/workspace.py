@@ -4,7 +4,7 @@ import hashlib
 import shutil
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,14 +16,11 @@ from gnusnode.base.constants import DEFAULT_TENANT
 from gnusnode.base.errors import StorageError
 from gnusnode.base.home import Home, make_folder
 from gnusnode.inference.api.openai.to_jobs import RequestDefaults
+from gnusnode.inference.api.settings import ApiSettings
 from gnusnode.inference.chat.service import ChatService
 from gnusnode.inference.drafters.heads.file_format import Tensors
 from gnusnode.inference.drafters.heads.store import write_file
 from gnusnode.inference.model.settings import ModelSettings
-from gnusnode.inference.policy.settings import PolicySettings
-from gnusnode.node.config import Config
-from gnusnode.node.node import open_answerer
-from gnusnode.teaching.specialists.settings import SpecialistSettings
 from gnusnode.teaching.specialists.store import FOLDER as SPECIALISTS
 
 log = structlog.get_logger()
@@ -32,6 +29,8 @@ FORMAT = 2  # each file is a CRC-32, then safetensors
 WEIGHTS = "weights"  # the name of a network's checkpoint begins with this
 CHECKPOINT_S = 30
 _CHECKPOINTS = "checkpoints"
+
+OpenNode = Callable[[Home, ModelSettings], AbstractAsyncContextManager[ChatService]]
 
 
 class Checkpoints:
@@ -91,6 +90,7 @@ class Workspace:
 
     home: Home
     path: Path
+    open_node: OpenNode
 
     @property
     def scratch(self) -> Path:
@@ -105,7 +105,7 @@ class Workspace:
     ) -> AsyncIterator[ChatService]:
         """One of its own: the real node may hold the home, and must learn nothing from this.
 
-        It has none of that node's keys, tenants or verifiers, and starts with its measurements.
+        It starts with that node's measurements.
         """
         own = Home(self.scratch / "home")
         folder = own.tenant_folder(SPECIALISTS, DEFAULT_TENANT)
@@ -116,16 +116,14 @@ class Workspace:
                 shutil.copy(self.home.path / name, own.path)
         for name, path in specialists.items():
             write_file(folder / f"{name}.gguf", path.read_bytes())
-        roomy = SpecialistSettings(budget_mb=1000)  # for whatever the real node holds
-        config = Config(model=model, policy=PolicySettings(learn=False), specialists=roomy)
-        async with open_answerer(own, config) as answerer:
+        async with self.open_node(own, model) as answerer:
             yield answerer
 
 
 @contextmanager
-def workspace(home: Home, path: Path) -> Iterator[Workspace]:
+def workspace(home: Home, path: Path, open_node: OpenNode) -> Iterator[Workspace]:
     """A run that fails or is interrupted leaves its checkpoints. One that ends leaves nothing."""
-    space = Workspace(home, path)
+    space = Workspace(home, path, open_node)
     make_folder(path)
     with Home(path).lock():  # Two runs would delete each other's checkpoints.
         for left in path.iterdir():
@@ -139,9 +137,9 @@ def workspace(home: Home, path: Path) -> Iterator[Workspace]:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def greedy_defaults(config: Config, tenant: str = DEFAULT_TENANT) -> RequestDefaults:
+def greedy_defaults(model: ModelSettings, api: ApiSettings | None = None) -> RequestDefaults:
     """What a request gets in training, where it says nothing itself."""
-    return RequestDefaults(tenant, config.api, replace(config.model, temperature=0))
+    return RequestDefaults(DEFAULT_TENANT, api or ApiSettings(), replace(model, temperature=0))
 
 
 def _checksum(data: bytes) -> bytes:

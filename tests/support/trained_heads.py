@@ -26,7 +26,7 @@ from gnusnode.node.config import Config
 from gnusnode.teaching.heads.collect import answer_all
 from gnusnode.teaching.heads.distil import Distiller
 from gnusnode.teaching.heads.requests import jobs_of
-from gnusnode.teaching.workspace import Checkpoints
+from gnusnode.teaching.workspace import Checkpoints, greedy_defaults
 from tests.support.engines import FixedGovernor, running_engine
 
 TENANT = Tenant("default", "private", bytes(32))
@@ -66,7 +66,7 @@ TRAINING_REQUESTS += [record(person, CITIES[index % 5]) for index, person in enu
 
 
 def jobs(bodies):
-    return jobs_of([("test", each) for each in bodies], Config(), "default")
+    return jobs_of([("test", each) for each in bodies], greedy_defaults(Config().model))
 
 
 def request(model, given):

@@ -120,12 +120,13 @@ def _run(
     deadline: float,
     progress: Progress,
 ) -> None:
+    from gnusnode.node.node import open_scratch_node
     from gnusnode.teaching.adapter.run import Teaching
     from gnusnode.teaching.adapter.scoring import is_better
     from gnusnode.teaching.specialists.card import write_specialist
     from gnusnode.teaching.workspace import workspace
 
-    with workspace(home, home.tenant_folder("teaching", tenant) / name) as space:
+    with workspace(home, home.tenant_folder("teaching", tenant) / name, open_scratch_node) as space:
         served = _read_served(home, overrides, tenant, name, space.scratch, progress)
         candidate = Teaching(name, space, served, deadline, progress, _say).run(*sides)
         typer.echo(escape_controls("\n".join(_describe(candidate))))

@@ -136,11 +136,13 @@ def require(*packages: str) -> None:
 
 def _run(home: Home, config: "Config", training_run: "TrainingRun") -> Iterator[tuple[str, bool]]:
     """The name of each head that is installed, and whether the running node has loaded it."""
-    from gnusnode.teaching.heads.run import train
+    from gnusnode.node.node import open_scratch_node
+    from gnusnode.teaching.heads.run import TrainingSettings, train
 
+    settings = TrainingSettings(config.model, config.api, config.heads, config.tenants)
     try:
         with progress_bars() as progress:
-            for result in train(home, config, training_run, progress):
+            for result in train(home, settings, training_run, open_scratch_node, progress):
                 typer.echo(_describe(result))
                 if result.installed:
                     yield result.head_key.name, _give_to_node(home, result)

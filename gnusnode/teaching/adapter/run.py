@@ -18,7 +18,6 @@ from gnusnode.inference.model.llama.threads import default_threads
 from gnusnode.inference.model.lora import LoraWeights
 from gnusnode.inference.model.progress import Progress
 from gnusnode.inference.model.settings import ModelSettings
-from gnusnode.node.config import Config
 from gnusnode.teaching.adapter.base_model import check_teachable, load_base_model
 from gnusnode.teaching.adapter.dataset import Dataset, family_of, make_dataset
 from gnusnode.teaching.adapter.fit import Fitter
@@ -58,7 +57,7 @@ class Served:
 
     @property
     def defaults(self) -> RequestDefaults:
-        return greedy_defaults(Config(model=self.settings))
+        return greedy_defaults(self.settings)
 
 
 @dataclass(frozen=True)

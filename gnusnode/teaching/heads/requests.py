@@ -17,9 +17,7 @@ from gnusnode.inference.api.bodies import read_body
 from gnusnode.inference.api.openai import schemas
 from gnusnode.inference.api.openai.to_jobs import RequestDefaults, parse_chat, parse_completion
 from gnusnode.inference.chat.job import Job
-from gnusnode.node.config import Config
 from gnusnode.teaching.examples.files import read_lines
-from gnusnode.teaching.workspace import greedy_defaults
 
 MAX_REQUESTS = 20_000  # from one file
 MAX_ANSWER = 256  # tokens. Many short answers teach more than a few long ones
@@ -33,9 +31,9 @@ def read_requests(path: Path) -> Iterator[tuple[str, Any]]:
         yield f"{path}, line {number}", line
 
 
-def jobs_of(lines: Iterable[tuple[str, Any]], config: Config, tenant: str) -> list[Job]:
-    """A line is a request's body, or holds one under `request`. It is greedy unless it says not."""
-    defaults, jobs = greedy_defaults(config, tenant), []
+def jobs_of(lines: Iterable[tuple[str, Any]], defaults: RequestDefaults) -> list[Job]:
+    """A line is a request's body, or holds one under `request`."""
+    jobs = []
     for name, line in lines:
         try:
             jobs.append(_job(line, defaults))

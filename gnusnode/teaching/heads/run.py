@@ -5,7 +5,7 @@ import math
 import random
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,23 +15,35 @@ import trio
 from gnusnode.base.constants import DEFAULT_TENANT, Json, Role
 from gnusnode.base.errors import GnusError, SettingError
 from gnusnode.base.home import Home
+from gnusnode.inference.api.settings import ApiSettings
 from gnusnode.inference.chat.job import Job
 from gnusnode.inference.chat.roles import role_of
 from gnusnode.inference.drafters.heads.file_format import HeadKind
 from gnusnode.inference.drafters.heads.recent_answers import RecordedAnswer, TrainingSample
+from gnusnode.inference.drafters.heads.settings import HeadSettings
 from gnusnode.inference.drafters.heads.store import HeadStore
 from gnusnode.inference.model.default import choose_model
 from gnusnode.inference.model.files.cache import resolve_sound
 from gnusnode.inference.model.loading import Model
 from gnusnode.inference.model.progress import Progress
-from gnusnode.node.config import Config
+from gnusnode.inference.model.settings import ModelSettings
 from gnusnode.teaching.heads.collect import answer_all, replay_all
 from gnusnode.teaching.heads.distil import Distiller, TooLittle, TrainingResult
 from gnusnode.teaching.heads.requests import builtin_requests, jobs_of, read_requests
-from gnusnode.teaching.workspace import workspace
+from gnusnode.teaching.workspace import OpenNode, greedy_defaults, workspace
 
 GATHERING = 0.7  # of the time, at most. Heads are short of data sooner than of training
 MIN_BUDGET_MB = 5  # one head
+
+
+@dataclass(frozen=True)
+class TrainingSettings:
+    """What a training needs of its home's configuration."""
+
+    model: ModelSettings
+    api: ApiSettings
+    heads: HeadSettings
+    tenants: Collection[str]
 
 
 @dataclass(frozen=True)
@@ -53,7 +65,7 @@ class TrainingRun:
 
 
 def train(
-    home: Home, config: Config, run: TrainingRun, progress: Progress
+    home: Home, config: TrainingSettings, run: TrainingRun, open_node: OpenNode, progress: Progress
 ) -> Iterator[TrainingResult]:
     """Whatever can be refused is refused before the long work begins."""
     config = replace(config, model=choose_model(config.model, home))
@@ -67,7 +79,7 @@ def train(
             f"The running node's model is not {config.model.name}. `gnusnode status` names it; "
             "give that name with --set model.name=NAME."
         )
-    with workspace(home, home.tenant_folder("heads", run.tenant) / "training") as space:
+    with workspace(home, home.tenant_folder("heads", run.tenant) / "training", open_node) as space:
         checkpoints = space.checkpoints(fingerprint + json.dumps([run.role, requests]).encode())
 
         async def gather() -> tuple[Model, list[TrainingSample]]:
@@ -100,7 +112,7 @@ def train(
         raise late
 
 
-def _check(config: Config, run: TrainingRun) -> None:
+def _check(config: TrainingSettings, run: TrainingRun) -> None:
     if config.model.name == "none":
         raise SettingError("Training needs a model, and model.name is `none`.")
     if run.tenant not in {DEFAULT_TENANT, *config.tenants}:
@@ -125,7 +137,7 @@ def _gathering_time(run: TrainingRun) -> float:
     return GATHERING * run.seconds_left
 
 
-def _jobs(config: Config, run: TrainingRun) -> tuple[list[Job], list[Json]]:
+def _jobs(config: TrainingSettings, run: TrainingRun) -> tuple[list[Job], list[Json]]:
     """The distinct requests of the run's role, and all the lines that were read."""
     if run.traffic is not None:
         return [], []
@@ -134,7 +146,8 @@ def _jobs(config: Config, run: TrainingRun) -> tuple[list[Job], list[Json]]:
         raise GnusError(f"There are no requests in {', '.join(map(str, run.files))}.")
     lines = lines or list(builtin_requests())
     bodies = [body for _, body in lines]
-    made = zip(map(json.dumps, bodies), jobs_of(lines, config, DEFAULT_TENANT), strict=True)
+    defaults = greedy_defaults(config.model, config.api)
+    made = zip(map(json.dumps, bodies), jobs_of(lines, defaults), strict=True)
     jobs = list(dict(made).values())
     roles = Counter(map(role_of, jobs))
     if run.role and not roles[run.role]:

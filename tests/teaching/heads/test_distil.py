@@ -22,7 +22,7 @@ from gnusnode.teaching.heads.corpus import batches, lay_out
 from gnusnode.teaching.heads.distil import Distiller, _checkpoint, _structured, calibrate, split
 from gnusnode.teaching.heads.fit import HYPERPARAMETERS, RANK, SHORTLIST, first_weights
 from gnusnode.teaching.heads.requests import builtin_requests, jobs_of, read_requests
-from gnusnode.teaching.workspace import CHECKPOINT_S, Checkpoints
+from gnusnode.teaching.workspace import CHECKPOINT_S, Checkpoints, greedy_defaults
 from tests.support.engines import running_engine
 from tests.support.trained_heads import TRAINING_REQUESTS, body, heads_in, jobs, trained_heads
 
@@ -194,13 +194,13 @@ def test_a_bad_request_is_named_by_its_line(tmp_path):
         f'{json.dumps({"request": TRAINING_REQUESTS[0]})}\n\n{{"prompt": "a"}}\n{{"n": 1}}\n'
     )
     with pytest.raises(GnusError, match=r"requests\.jsonl, line 4: .*messages"):
-        jobs_of(read_requests(path), Config(), "default")
+        jobs_of(read_requests(path), greedy_defaults(Config().model))
 
 
 def test_the_builtin_requests_are_valid_varied_and_the_same_each_time():
     lines = list(itertools.islice(builtin_requests(), 300))
     assert lines == list(itertools.islice(builtin_requests(), 300))
-    made = jobs_of(lines, Config(), "default")
+    made = jobs_of(lines, greedy_defaults(Config().model))
     assert {"code", "formatter", "tool_support", "primary_draft"} <= set(map(role_of, made))
     assert len({job.messages[-1].content for job in made}) > 250
     assert not any("{" in job.messages[-1].content for job in made)

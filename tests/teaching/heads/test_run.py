@@ -14,6 +14,7 @@ from gnusnode.base.errors import GnusError
 from gnusnode.base.home import Home
 from gnusnode.inference.model.progress import unreported
 from gnusnode.node.config import load_config
+from gnusnode.node.node import open_scratch_node
 from gnusnode.teaching.heads.run import TrainingRun, train
 from gnusnode.teaching.workspace import workspace
 from tests.support.daemons import TEST_SETTINGS
@@ -30,7 +31,9 @@ def run(folder, text=GOOD, settings=None, **changes):
     training_run = TrainingRun(
         "default", None, ["frozen_micro_mtp"], time.monotonic(), 3600, [path]
     )
-    return list(train(home, config, replace(training_run, **changes), unreported))
+    return list(
+        train(home, config, replace(training_run, **changes), open_scratch_node, unreported)
+    )
 
 
 REFUSED = {
@@ -64,11 +67,14 @@ def test_a_second_run_leaves_the_first_alone(model_file, tmp_path):
 def test_a_workspace_keeps_checkpoints_after_a_failure_and_nothing_else(tmp_path):
     folder = tmp_path / "training"
     (folder / "2-where-an-earlier-release-kept-answers").mkdir(parents=True)
-    with pytest.raises(KeyboardInterrupt), workspace(Home(tmp_path), folder) as space:
+    with (
+        pytest.raises(KeyboardInterrupt),
+        workspace(Home(tmp_path), folder, open_scratch_node) as space,
+    ):
         space.checkpoints(b"run").save("weights", {"step": np.array(7)})
         raise KeyboardInterrupt
     assert [path.name for path in folder.iterdir()] == ["checkpoints"]
-    with workspace(Home(tmp_path), folder) as space:
+    with workspace(Home(tmp_path), folder, open_scratch_node) as space:
         assert space.checkpoints(b"run").load("weights")["step"] == 7
     assert not folder.exists()
 
