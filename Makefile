@@ -16,7 +16,8 @@ demo: install
 test: lint
 	$(BIN)/gnusnode model pull smollm2-135m
 	$(BIN)/gnusnode model pull all-minilm
-	$(BIN)/pytest
+	@# A file stays on one worker, so its fixtures are made once. Each worker has one core.
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -61,7 +61,7 @@ def test_a_member_whose_key_takes_no_box_cannot_hold_up_a_revocation(tmp_path):
     assert device(tmp_path, ALICE, decree)[0] != KEY
 
 
-@pytest.mark.parametrize("key", [KEY, None])
+@pytest.mark.parametrize("key", [KEY, None], ids=lambda key: "keyed" if key else "keyless")
 def test_nobody_but_the_operator_can_revoke(tmp_path, key):
     with pytest.raises(BadPeer, match="did not sign"):
         device(tmp_path, ALICE, issue(BOB, 1, [ALICE.peer_id], []), key=key)
