@@ -1,4 +1,4 @@
-"""Write the settings' reference, the example configuration and the limits from the code."""
+"""Write the commands, the settings, the example configuration and the limits from the code."""
 
 import itertools
 import json
@@ -6,7 +6,7 @@ import textwrap
 from pathlib import Path
 
 from gnusnode.node.config import FORMAT, NAME, entries
-from scripts import limits_page
+from scripts import commands_page, limits_page
 
 ROOT = Path(__file__).parents[1]
 MARK = "### Most used\n"
@@ -75,6 +75,7 @@ def pages():
     return {
         manual: f"{prose}{MARK}\n{table(first)}\n### The rest\n\n{table(by_name.values())}",
         ROOT / "deploy/config.example.toml": example(),
+        ROOT / "docs/commands.md": commands_page.page(),
         ROOT / "docs/limits.md": limits_page.page(),
     }
 

@@ -39,7 +39,9 @@ def ask(
     home: HomeOption = None,
     overrides: SetOption = None,
 ) -> None:
-    """Ask the model a question. It works with a daemon and without one."""
+    """Ask the model, with a daemon or without. It is greedy by default, and prints control
+    characters as escapes.
+    """
     messages = [{"role": "system", "content": system}] if system else []
     body = {
         "messages": [*messages, {"role": "user", "content": _question(question)}],
