@@ -33,6 +33,7 @@ from gnusnode.inference.vtg.graph import Graph
 from gnusnode.inference.vtg.types import GraphScope, VerifiedAnswer
 from gnusnode.node.config import Config
 from gnusnode.node.supervisor import keep_running
+from gnusnode.teaching.specialists.choice import SpecialistChooser
 from gnusnode.teaching.specialists.store import Specialist, SpecialistStore
 
 CALIBRATION_FORMAT = 1
@@ -94,7 +95,7 @@ class InferenceServices:
             graph.tenants,
             config.verify,
             node,
-            specialists=self.specialists,
+            specialists=SpecialistChooser(self.specialists),
             judge_model=self._judge.answer if self._judge else None,
             judge_peer=ask_peer if config.verify.judge == "peer" else None,
         )

@@ -276,7 +276,7 @@ class Services:
             control=self.controls(server_store),
             recommended=model.sampling if model else RecommendedSampling(),
             specialists=self._specialists,
-            specialist_for=local.chat.specialist_for if local else lambda _: None,
+            assign=local.chat.assign if local else lambda job: job,
             feedback=self.feedback,
             details=ModelDetails.of(model) if model else ModelDetails(),
         )

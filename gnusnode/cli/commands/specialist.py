@@ -130,10 +130,9 @@ def _with_card(
     )
 
     model = call(home, "model/describe", {}, overrides)
+    card, weights = (None, None) if source.is_dir() else read_specialist(source)
     if source.is_dir():
-        card, weights = None, read_peft(source, Path(model["path"]))
-    else:
-        card, weights = read_specialist(source)
+        weights = read_peft(source, Path(model["path"]))
     if card and name in (None, card.name):
         return source
     name = name or source.resolve().name.removesuffix(".gguf")

@@ -85,6 +85,6 @@ class Backend:
     settled: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint  # waits out a reload
     recommended: RecommendedSampling = field(default_factory=RecommendedSampling)
     specialists: Callable[[], list[Json]] = list  # name, version, tenant, hash, bytes and created
-    specialist_for: Callable[[Job], str | None] = lambda _: None  # of a job that names none
+    assign: Callable[[Job], Job] = lambda job: job  # writes in a job's specialist
     feedback: Feedback | None = None
     details: ModelDetails = field(default_factory=ModelDetails)

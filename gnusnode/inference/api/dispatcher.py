@@ -74,7 +74,7 @@ class Dispatcher:
     def defaults(self, request: Request, named_tenant: str | None) -> RequestDefaults:
         tenant, backend = request.state.caller.tenant(named_tenant), self.ready()
         return RequestDefaults(
-            tenant, self.settings, backend.defaults, backend.recommended, backend.specialist_for
+            tenant, self.settings, backend.defaults, backend.recommended, backend.assign
         )
 
     def parse(self, request: Request, body: ChatRequest | CompletionRequest) -> ParsedRequest:

@@ -18,12 +18,11 @@ from gnusnode.inference.chat.prompt.answer_reader import joined
 from gnusnode.inference.chat.prompt.builder import PreparedRequest, prepare
 from gnusnode.inference.chat.prompt.length import GrammarTrial
 from gnusnode.inference.chat.prompt.scope import anchors_for
-from gnusnode.inference.chat.specialist import attribute
+from gnusnode.inference.chat.specialist import ChosenSpecialist
 from gnusnode.inference.engine.engine import Engine
 from gnusnode.inference.engine.request import GenerationStream, Verdicts
 from gnusnode.inference.model.messages import ToolCall
 from gnusnode.inference.vtg.types import Anchor
-from gnusnode.teaching.specialists.store import Specialist
 
 # Starts a generation without the named tools, from the tokens that the client already has.
 Start = Callable[
@@ -40,7 +39,7 @@ class JobContext:
     verifiers: tuple[VerifierName, ...]
     conversation: str  # a retry's prompt differs, but must not count as a second conversation
     node: str
-    specialist: Specialist | None = None  # that answers in place of the bare model
+    specialist: ChosenSpecialist | None = None  # that answers in place of the bare model
 
 
 class Attempt:
@@ -100,7 +99,8 @@ class Attempt:
             node=self._context.node,
             logprob=completion.logprob,
         )
-        return attribute(answer, self._context.specialist)
+        specialist = self._context.specialist
+        return specialist.attribute(answer) if specialist else answer
 
     def conclude(self, verdicts: Verdicts) -> None:
         self._generation.conclude(verdicts)
@@ -177,7 +177,7 @@ async def attempt(
         conversation=context.conversation,
         verifier=next(iter(context.verifiers), None),
         anchors=anchors + anchors_for(job, context.role),
-        omit=specialist.card.omitted if specialist else None,
+        omit=specialist.omitted if specialist else None,
     )
 
     async def start(
@@ -187,12 +187,10 @@ async def attempt(
             partial(build, replace(job, resume=resume), withheld=withheld)
         )
         await trial.check(job, prepared.request.grammar)
-        request = replace(
-            prepared.request,
-            topic=replace(prepared.request.topic, specialist=specialist.hash if specialist else ""),
-            adapter=specialist.adapter if specialist else None,
-            score=specialist is not None,
-        )
+        request = prepared.request
+        if specialist:
+            topic = replace(request.topic, specialist=specialist.id.hash)
+            request = replace(request, topic=topic, adapter=specialist.adapter, score=True)
         return prepared, await generations.enter_async_context(engine.generate(request))
 
     async with AsyncExitStack() as generations:

@@ -16,7 +16,7 @@ from gnusnode.inference.chat.job import Answer, Delta, Job
 from gnusnode.inference.chat.prompt.length import GrammarTrial
 from gnusnode.inference.chat.prompt.scope import conversation_of
 from gnusnode.inference.chat.roles import role_of, verifiers_of
-from gnusnode.inference.chat.specialist import choose
+from gnusnode.inference.chat.specialist import ChosenSpecialist, Specialists
 from gnusnode.inference.chat.verification import (
     Answering,
     Judge,
@@ -27,7 +27,6 @@ from gnusnode.inference.chat.verification import (
 from gnusnode.inference.engine.engine import Engine
 from gnusnode.inference.verifiers.settings import VerifySettings
 from gnusnode.inference.verifiers.verifier import CheckResult
-from gnusnode.teaching.specialists.store import SpecialistStore
 
 
 class ChatService:
@@ -40,7 +39,7 @@ class ChatService:
         settings: VerifySettings,
         node: str,
         *,
-        specialists: SpecialistStore | None = None,
+        specialists: Specialists | None = None,
         judge_model: Answering | None = None,
         judge_peer: Answering | None = None,
     ) -> None:
@@ -58,21 +57,22 @@ class ChatService:
     async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         await self.verifier_runner.run(task_status)
 
-    def specialist_for(self, job: Job) -> str | None:
-        """The name of the one that suits a job which leaves the choice to the node."""
-        if isinstance(job.options.specialist, str):
-            return None
-        chosen = choose(job, self._specialists)
-        return chosen.card.name if chosen else None
+    def assign(self, job: Job) -> Job:
+        return self._specialists.assign(job) if self._specialists else job
 
     def pin(self, job: Job) -> Job:
         """The job with the choice of specialist written in, so that a peer uses the same file."""
-        chosen = choose(job, self._specialists)
-        pinned = f"{chosen.card.name}@{chosen.hash}" if chosen else False
+        chosen = self._choose(job)
+        pinned = f"{chosen.id.name}@{chosen.id.hash}" if chosen else False
         return replace(job, model=None, options=replace(job.options, specialist=pinned))
+
+    def _choose(self, job: Job) -> ChosenSpecialist | None:
+        return self._specialists.choose(job) if self._specialists else None
 
     @asynccontextmanager
     async def answer(self, job: Job) -> AsyncIterator[AsyncIterator[Delta | Answer]]:
+        specialist = self._choose(job)
+        job = specialist.job if specialist else job
         if (role := role_of(job)) not in self.roles:
             raise BadRequest(
                 f"This request has the role {role}, and this node serves only: "
@@ -80,16 +80,17 @@ class ChatService:
                 param="gnus.role",
                 code="role_not_served",
             )
-        async with self._answer(job, role) as events:
+        async with self._answer(job, role, specialist) as events:
             yield events
 
     @asynccontextmanager
-    async def _answer(self, job: Job, role: Role) -> AsyncIterator[AsyncIterator[Delta | Answer]]:
+    async def _answer(
+        self, job: Job, role: Role, specialist: ChosenSpecialist | None = None
+    ) -> AsyncIterator[AsyncIterator[Delta | Answer]]:
         if job.tenant not in self._tenants:
             raise Forbidden(f"This node has no tenant {job.tenant!r}.", param="gnus.tenant")
         tenant = self._tenants[job.tenant]
         conversation = conversation_of(job, tenant)
-        specialist = choose(job, self._specialists)
         verifiers = verifiers_of(job, role)
         context = JobContext(tenant, role, verifiers, conversation, self._node, specialist)
         # A new version may be installed while the job runs.

@@ -34,7 +34,7 @@ class LoraWeights:
 
 def write_lora(path: Path, weights: LoraWeights, metadata: Mapping[str, str]) -> None:
     """In half precision. Equal arguments give equal bytes. Empty metadata values are left out."""
-    _check(weights, "The adapter")
+    _check(weights, metadata, "The adapter")
     writer = gguf.GGUFWriter(path, weights.architecture)
     writer.add_type(gguf.GGUFType.ADAPTER)
     writer.add_string(_KIND, "lora")
@@ -71,8 +71,9 @@ def read_lora(path: Path) -> tuple[LoraWeights, dict[str, str]]:
         float(header.metadata.get(_ALPHA) or 0),
         {name: (read[name + _SUFFIXES[0]], read[name + _SUFFIXES[1]]) for name in names},
     )
-    _check(weights, str(path))
-    return weights, _own_metadata(header)
+    metadata = _own_metadata(header)
+    _check(weights, metadata, str(path))
+    return weights, metadata
 
 
 def check_fit(weights: LoraWeights, model: GgufHeader, what: str) -> None:
@@ -112,8 +113,8 @@ def _read_lora_header(path: Path) -> GgufHeader:
     return header
 
 
-def _check(weights: LoraWeights, what: str) -> None:
-    if not weights.tensors:
+def _check(weights: LoraWeights, metadata: Mapping[str, str], what: str) -> None:
+    if not weights.tensors and not any(key.startswith("gnusnode.") for key in metadata):
         raise ModelError(f"{what} has no weights.")
     if not math.isfinite(weights.alpha):
         raise ModelError(f"{what} has an alpha of {weights.alpha}.")

@@ -1,1 +1,1 @@
-"""Specialists: LoRA adapters that teach the model one job of one tenant."""
+"""Specialists: small parts that teach the model one job of one tenant."""

@@ -18,8 +18,9 @@ from gnusnode.base.errors import BadRequest, ModelError
 from gnusnode.inference.model.lora import LoraWeights, read_lora, write_lora
 from gnusnode.inference.model.messages import Message, Omitted, Schema, Tool
 from gnusnode.teaching.specialists.confidence import ConfidenceCurve
+from gnusnode.teaching.specialists.job import TaughtJob
 
-FORMAT = 1
+FORMAT = 2  # Format 1 has no `job`, and always an adapter.
 CARD_KEY, CHECKSUM_KEY = "gnusnode.specialist", "gnusnode.checksum"
 NAME = r"\A[A-Za-z0-9][A-Za-z0-9_-]{0,63}\Z"
 NAME_RULE = "1 to 64 letters, digits, `-` and `_`, and starts with a letter or a digit"
@@ -28,6 +29,7 @@ MAX_RUNS = 256
 MAX_RUN_TOKENS = 128
 MIN_ANSWERS = 3  # what fewer answers have is one example's text, and not structure
 _NGRAM = 3
+_NO_ADAPTER = LoraWeights("none", 0.0, {})
 
 _Run = Annotated[tuple[Annotated[int, Meta(ge=0, lt=2**31)], ...], Meta(max_length=MAX_RUN_TOKENS)]
 
@@ -50,6 +52,7 @@ class Card:
     report: Json = field(default_factory=dict)  # how it did on its held-back examples
     # Unix time. Of two specialists for one family, the later one serves it.
     created: Annotated[int, Meta(ge=0, lt=2**35)] = 0
+    job: TaughtJob | None = None
     format: int = FORMAT
 
 
@@ -72,13 +75,14 @@ def check_name(name: str) -> None:
         raise BadRequest(f"A specialist's name has {NAME_RULE}. {name[:100]!r} does not.")
 
 
-def write_specialist(path: Path, card: Card, weights: LoraWeights) -> None:
+def write_specialist(path: Path, card: Card, weights: LoraWeights | None) -> None:
+    weights = weights or _NO_ADAPTER
     text = msgspec.json.encode(card).decode()
     write_lora(path, weights, {CARD_KEY: text, CHECKSUM_KEY: _checksum(text, weights)})
 
 
-def read_specialist(path: Path) -> tuple[Card | None, LoraWeights]:
-    """A LoRA that was made elsewhere has no card. Raises `ModelError`."""
+def read_specialist(path: Path) -> tuple[Card | None, LoraWeights | None]:
+    """A LoRA that was made elsewhere has no card; a card needs no LoRA. Raises `ModelError`."""
     weights, metadata = read_lora(path)
     if not {CARD_KEY, CHECKSUM_KEY} & metadata.keys():
         return None, weights
@@ -86,9 +90,10 @@ def read_specialist(path: Path) -> tuple[Card | None, LoraWeights]:
     if metadata.get(CHECKSUM_KEY) != _checksum(text, weights):
         raise ModelError(f"{path} is damaged: its checksum is wrong.")
     try:
-        if (version := msgspec.json.decode(text, type=dict).get("format")) != FORMAT:
-            raise ModelError(f"{path} has format {version!r}; this gnusnode reads format {FORMAT}.")
-        return msgspec.json.decode(text, type=Card), weights
+        version = msgspec.json.decode(text, type=dict).get("format")
+        if version not in range(1, FORMAT + 1):
+            raise ModelError(f"{path} has format {version!r}; this gnusnode reads up to {FORMAT}.")
+        return msgspec.json.decode(text, type=Card), weights if weights.tensors else None
     except (msgspec.DecodeError, RecursionError) as error:
         raise ModelError(f"{path} has a card that cannot be read: {error}.") from None
 

@@ -39,7 +39,7 @@ class Specialist:
     card: Card
     hash: str  # the file's SHA-256, in hex
     size_bytes: int
-    adapter: Adapter | None  # None in a store with no engine
+    adapter: Adapter | None  # None if the file has none, or the store no engine
     head: Head | None = None
 
     def describe(self) -> Json:
@@ -200,11 +200,11 @@ class SpecialistStore:
     @asynccontextmanager
     async def _swap_in(self, tenant: str, path: Path) -> AsyncIterator[Specialist]:
         """Load a file, and serve it once the block has ended without an error."""
-        card, digest, size = await trio.to_thread.run_sync(self._check, tenant, path)
+        card, digest, size, has_adapter = await trio.to_thread.run_sync(self._check, tenant, path)
         head = await trio.to_thread.run_sync(self._load_head, card, digest)
         adapter = None
         if self._engine:
-            adapter = await self._engine.load_adapter(path)
+            adapter = await self._engine.load_adapter(path) if has_adapter else None
             card = replace(card, head=None)  # which is loaded now, and large
         specialist = Specialist(tenant, card, digest, size, adapter, head)
         dropped: Specialist | None = specialist
@@ -217,9 +217,9 @@ class SpecialistStore:
             finally:
                 await self._free(dropped)
 
-    def _check(self, tenant: str, path: Path) -> tuple[Card, str, int]:
+    def _check(self, tenant: str, path: Path) -> tuple[Card, str, int, bool]:
         model = self._model
-        card, _ = read_specialist(path)
+        card, weights = read_specialist(path)
         if card is None:
             raise ModelError(f"{path} is a plain LoRA. Add it with `gnusnode specialist import`.")
         if model and card.model != model.fingerprint.hex():
@@ -235,7 +235,8 @@ class SpecialistStore:
                 f"({self.budget_bytes // MB}). Remove a specialist, or raise the budget."
             )
         with path.open("rb") as file:
-            return card, hashlib.file_digest(file, "sha256").hexdigest(), size
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        return card, digest, size, weights is not None
 
     def _load_head(self, card: Card, digest: str) -> Head | None:
         """A head changes only the speed, so a specialist is served without one that is refused."""

@@ -11,6 +11,7 @@ from gnusnode.inference.chat.job import Answer
 from gnusnode.inference.engine.request import SamplingParams
 from gnusnode.swarm.routing import client, spot_checks
 from gnusnode.swarm.routing.messages import ROUTE, Refusal, RouteReply, to_request
+from gnusnode.teaching.specialists.choice import SpecialistChooser
 from gnusnode.teaching.specialists.settings import SpecialistSettings
 from gnusnode.teaching.specialists.store import SpecialistStore
 from tests.inference.chat.test_service import NOT_IN_ETC, choosing, deletion
@@ -71,7 +72,7 @@ async def test_a_taught_job_is_answered_only_by_a_peer_with_the_same_file(fleet,
         await store.install(
             "default", random_specialist(tmp_path, model, version=version).read_bytes()
         )
-        return await fleet.add(specialists=store, **more)
+        return await fleet.add(specialists=SpecialistChooser(store), **more)
 
     home, _ = await add(1, profile={"slots": 1}), await add(2)
     job = job_for("Describe the shop.", INSTRUCTIONS, max_tokens=4)

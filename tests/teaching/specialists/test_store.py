@@ -14,6 +14,8 @@ from gnusnode.inference.chat.service import ChatService
 from gnusnode.inference.drafters.heads.store import write_file
 from gnusnode.inference.model.messages import Omitted, Tool
 from gnusnode.inference.verifiers.settings import VerifySettings
+from gnusnode.teaching.specialists.card import Card, write_specialist
+from gnusnode.teaching.specialists.choice import SpecialistChooser
 from gnusnode.teaching.specialists.settings import SpecialistSettings
 from gnusnode.teaching.specialists.store import SpecialistStore
 from tests.support.chat import TENANTS, answer_of, events_of, job_for
@@ -37,7 +39,8 @@ def node(model, tmp_path):
         async with running_engine(model) as engine, trio.open_nursery() as nursery:
             store = SpecialistStore(Home(tmp_path / "home"), SpecialistSettings(**settings), engine)
             await store.load_all(tenants)
-            chat = ChatService(engine, tenants, VerifySettings(), "here", specialists=store)
+            chooser = SpecialistChooser(store)
+            chat = ChatService(engine, tenants, VerifySettings(), "here", specialists=chooser)
             await nursery.start(chat.run)
             yield store, chat
             nursery.cancel_scope.cancel()
@@ -160,6 +163,15 @@ async def test_a_file_that_was_refused_is_kept_when_another_replaces_it(node, fi
         assert store.previous("default", "orders").read_bytes() == foreign
 
 
+async def test_a_specialist_without_an_adapter_is_served(node, model, tmp_path):
+    write_specialist(tmp_path / "bare.gguf", Card("orders", 1, model.fingerprint.hex()), None)
+    async with node() as (store, chat):
+        await store.install("default", (tmp_path / "bare.gguf").read_bytes())
+        named, bare = [await answer_of(chat, order(model=name)) for name in ("orders", None)]
+    assert (named.specialist.name, bare.specialist) == ("orders", None)
+    assert ids(named) == ids(bare)
+
+
 def flipped(data):
     return data[:-99] + bytes([data[-99] ^ 1]) + data[-98:]
 
@@ -171,7 +183,7 @@ def flipped(data):
         (lambda file: file(version=2)[:-500], "damaged"),
         (lambda file: b"", "GGUF"),
         (lambda file: file(version=2, model="00"), "orders was taught on another model"),
-        (lambda file: file(version=2, format=2), "format 2"),
+        (lambda file: file(version=2, format=3), "format 3"),
         (lambda file: file(name="second"), "second takes .* specialists.budget_mb"),
     ],
 )

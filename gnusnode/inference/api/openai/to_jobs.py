@@ -37,7 +37,7 @@ class RequestDefaults:
     api: ApiSettings
     model: ModelSettings
     recommended: RecommendedSampling = field(default_factory=RecommendedSampling)  # by the model
-    specialist_for: Callable[[Job], str | None] = lambda _: None
+    assign: Callable[[Job], Job] = lambda job: job  # writes in a job's specialist
 
 
 def parse_chat(body: schemas.ChatRequest, defaults: RequestDefaults) -> ParsedRequest:
@@ -80,17 +80,10 @@ def deadline_of(gnus: schemas.GnusOptions, settings: ApiSettings) -> float:
 def _parsed_request(
     body: schemas.BaseRequest, jobs: Sequence[Job], defaults: RequestDefaults, *, echo: bool
 ) -> ParsedRequest:
-    options = jobs[0].options
-    if name := defaults.specialist_for(jobs[0]):
-        options = replace(options, specialist=name)  # Later layers, and peers, go by the name.
-    sampling = _sampling(body, replace(jobs[0], options=options), defaults)
+    jobs = [defaults.assign(job) for job in jobs]  # Later layers, and peers, go by the name.
+    sampling = _sampling(body, jobs[0], defaults)
     choices = tuple(
-        replace(
-            job,
-            id=secrets.token_hex(12),
-            options=options,
-            sampling=replace(sampling, choice=choice),
-        )
+        replace(job, id=secrets.token_hex(12), sampling=replace(sampling, choice=choice))
         for job in jobs
         for choice in range(body.n)
     )
