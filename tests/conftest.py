@@ -7,7 +7,7 @@ import pytest
 
 from gnusnode.base import failures
 from gnusnode.base.home import VersionedJsonFile
-from gnusnode.inference.engine.cost_profiler import FORMAT, cost_key
+from gnusnode.inference.engine.cost_profiler import cost_key
 from gnusnode.inference.model.loading import load_model
 from gnusnode.inference.model.settings import ModelSettings
 from tests.support.daemons import Daemon
@@ -48,9 +48,7 @@ def new_home(tmp_path_factory, model):
 
     def make():
         home = tmp_path_factory.mktemp("home")
-        VersionedJsonFile(home / "costs.json", FORMAT).write(
-            {"for": cost_key(model)} | asdict(COSTS)
-        )
+        VersionedJsonFile(home / "costs.json", dict).write({"for": cost_key(model)} | asdict(COSTS))
         return home
 
     return make

@@ -10,13 +10,14 @@ import pytest
 
 from gnusnode.base.errors import GnusError
 from gnusnode.base.home import Home, VersionedJsonFile
-from gnusnode.inference.engine.cost_profiler import FORMAT, cost_key
+from gnusnode.inference.engine.cost_profiler import cost_key
 from gnusnode.inference.model.default import kept_model
 from gnusnode.inference.model.files.cache import cache_folder
 from gnusnode.inference.model.loading import load_model
 from gnusnode.node.config import load_config
 from gnusnode.node.membership import Membership, read_keys
 from gnusnode.node.services import Services
+from gnusnode.swarm.learning.head_offers import OfferStore
 from tests.support.daemons import gnusnode
 from tests.support.engines import COSTS
 from tests.support.homes import (
@@ -74,7 +75,7 @@ def post_date(path):
         with lmdb.open(str(path), subdir=False, lock=False) as env, env.begin(write=True) as txn:
             txn.put(b"format", b"99")
     elif path.name not in IRREPLACEABLE:
-        VersionedJsonFile(path, 99).write({"anything": "else"})
+        VersionedJsonFile(path, dict, 99).write({"anything": "else"})
     else:
         path.write_text(re.sub(r"(format\W+)\d+", r"\g<1>99", path.read_text(), count=1))
 
@@ -82,14 +83,16 @@ def post_date(path):
 @pytest.fixture
 def home(tmp_path, model):
     home, _ = unpack(CURRENT, tmp_path)
-    VersionedJsonFile(home / "costs.json", FORMAT).write({"for": cost_key(model)} | asdict(COSTS))
+    VersionedJsonFile(home / "costs.json", dict).write({"for": cost_key(model)} | asdict(COSTS))
     return home
 
 
 def read_all(home, model):
     """As a start does, short of running anything."""
     config = load_config(home)
-    Services(home, config, model).graph.close()
+    services = Services(home, config, model)
+    services.graph.close()
+    OfferStore(home, services.local.heads)
     Membership(home, config, read_keys(home, config), target=None, nursery=None, on_renewed=None)
 
 
@@ -121,8 +124,8 @@ def test_damaged_files_are_set_aside_and_named_and_the_node_starts(
         cache / "models" / f"{model.path.stem}.json",
     ]
     for path in cached:  # Written anew, since an earlier release may have made the real cache.
-        VersionedJsonFile(path, 1).write(
-            VersionedJsonFile(cache_folder() / path.relative_to(cache), 1).read()
+        VersionedJsonFile(path, dict).write(
+            VersionedJsonFile(cache_folder() / path.relative_to(cache), dict).read()
         )
     paths = [home / name for name in (*REBUILT, *cached)]
     for path in paths:
@@ -166,6 +169,12 @@ def test_a_refusal_ends_the_daemon_with_its_cause_and_no_traceback(home):
     assert run.stderr.startswith(f"gnusnode: The identity in {home}/identity.json is damaged.")
 
 
+def test_a_record_of_the_wrong_shape_is_set_aside(tmp_path):
+    (tmp_path / "traffic.json").write_text('{"format": 1, "balance": "much"}')
+    assert VersionedJsonFile(tmp_path / "traffic.json", dict[str, int]).read() is None
+    assert [path.name for path in tmp_path.iterdir()] == ["traffic.json.damaged"]
+
+
 def test_a_record_that_was_edited_by_hand_needs_no_checksum(tmp_path):
     (tmp_path / "costs.json").write_text('{"format": 1, "logits_ms": 2}')
-    assert VersionedJsonFile(tmp_path / "costs.json", 1).read() == {"format": 1, "logits_ms": 2}
+    assert VersionedJsonFile(tmp_path / "costs.json", dict).read() == {"logits_ms": 2}

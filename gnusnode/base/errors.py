@@ -1,5 +1,8 @@
 """Errors that are not bugs. Each message names the cause and, where there is one, the fix."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class GnusError(Exception):
     """Shown to a person as it is, with no traceback."""
@@ -48,6 +51,15 @@ class DeadlineExceeded(RequestError):
 
 class VerificationFailed(RequestError):
     """The answer failed a verifier, and the client asked for an error in that case."""
+
+
+@contextmanager
+def explained(failure: str, kind: type[GnusError] = StorageError) -> Iterator[None]:
+    """Turn an `OSError` into a message such as `Cannot read PATH: Permission denied.`"""
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"{failure}: {error.strerror or error}.") from None
 
 
 def first_error(error: BaseException) -> GnusError | None:

@@ -9,10 +9,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 from urllib.parse import quote
 
-from gnusnode.base.errors import StorageError
+from gnusnode.base.errors import StorageError, explained
+
+T = TypeVar("T")
 
 READ_ONLY = ContextVar("read_only", default=False)
 
@@ -56,12 +58,10 @@ class Home:
     @contextmanager
     def lock(self) -> Iterator[None]:
         """Make the home if need be, and keep every other process out of it."""
-        try:
+        with explained(f"Cannot use {self.path} as a home"):
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             # Locking the folder itself needs no write, so it works on a read-only disk.
             folder = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
-        except OSError as error:
-            raise StorageError(f"Cannot use {self.path} as a home: {error.strerror}.") from None
         try:
             try:
                 fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -76,50 +76,42 @@ class Home:
 
 def make_folder(path: Path) -> None:
     """Every folder that it makes is private, since it may be the first to make the home."""
-    try:
+    with explained(f"Cannot make {path}"):
         for folder in reversed([each for each in (path, *path.parents) if not each.exists()]):
             folder.mkdir(mode=0o700, exist_ok=True)
-    except OSError as error:
-        raise StorageError(f"Cannot make {path}: {error.strerror}.") from None
 
 
 def replace_file(path: Path, data: bytes) -> None:
     """Write a private file so that a power cut leaves the old bytes or the new."""
-    draft = path.with_name(path.name + ".new")
+    _write_and_rename(path.with_name(path.name + ".new"), path, [data], 0o600)
+
+
+def write_output(path: Path, chunks: Iterable[bytes], mode: int = 0o600) -> None:
+    """Write a file that the user named: whole or not at all, and touching no other.
+
+    A link is followed. A pipe or a device is written to, and stays what it is.
+    """
+    with explained(f"Cannot write {path}"):
+        if path.exists() and not path.is_file():
+            with path.open("wb") as stream:
+                stream.writelines(chunks)
+        else:
+            target = path.resolve()
+            draft = target.with_name(f".gnusnode-{os.urandom(8).hex()}")
+            _write_and_rename(draft, target, chunks, mode)
+
+
+def _write_and_rename(draft: Path, path: Path, chunks: Iterable[bytes], mode: int) -> None:
     try:
         with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(data)
+            if mode != 0o600:  # Some file systems refuse any change of mode.
+                os.fchmod(file.fileno(), mode)  # whatever the umask
+            file.writelines(chunks)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-
-
-def write_output(path: Path, chunks: Iterable[bytes]) -> None:
-    """Write a file that the user named: private, whole or not at all, and touching no other.
-
-    A link is followed. A pipe or a device is written to, and stays what it is.
-    """
-    import tempfile  # `gnusnode status` has no use for it, and must start quickly.
-
-    try:
-        if path.exists() and not path.is_file():
-            with path.open("wb") as stream:
-                stream.writelines(chunks)
-            return
-        target = path.resolve()
-        descriptor, draft = tempfile.mkstemp(prefix=".gnusnode-", dir=target.parent)
-        try:
-            with open(descriptor, "wb") as file:
-                file.writelines(chunks)
-                file.flush()
-                os.fsync(descriptor)
-            Path(draft).replace(target)
-        finally:
-            Path(draft).unlink(missing_ok=True)
-    except OSError as error:
-        raise StorageError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 @contextmanager
@@ -146,39 +138,44 @@ def set_aside(path: Path, cause: str) -> None:
 
 
 @dataclass(frozen=True)
-class VersionedJsonFile:
+class VersionedJsonFile(Generic[T]):
     """A small JSON file with a format version, whose contents the node can rebuild.
 
     Damage may leave valid JSON, so it has a checksum too. Whoever edits one by hand deletes that.
     """
 
     path: Path
-    version: int
+    kind: type[T]  # whatever msgspec can convert a JSON object to
+    version: int = 1
 
-    def read(self) -> dict[str, Any] | None:
+    def read(self) -> T | None:
         """The contents; None if the file is missing, or was damaged and is now set aside."""
-        try:
-            contents: dict[str, Any] = json.loads(self.path.read_bytes())
-            newer = contents["format"] > self.version
-            if "crc" in contents and contents.pop("crc") != _checksum(contents):
-                raise ValueError("its checksum is wrong")
-        except FileNotFoundError:
-            return None
-        except OSError as error:
-            raise StorageError(f"Cannot read {self.path}: {error.strerror}.") from None
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
-            set_aside(self.path, repr(error))
-            return None
-        if newer:
-            raise StorageError(
-                f"{self.path} has format {contents['format']}, from a newer gnusnode; this one "
-                f"reads up to {self.version}. Upgrade, or choose another --home."
-            )
-        return contents
+        import msgspec  # `gnusnode status` has no use for it, and must start quickly.
 
-    def write(self, contents: dict[str, Any]) -> bool:
+        with explained(f"Cannot read {self.path}"):
+            try:
+                stored = json.loads(self.path.read_bytes())
+                newer = stored["format"] > self.version
+                if "crc" in stored and stored.pop("crc") != _checksum(stored):
+                    raise ValueError("its checksum is wrong")
+                version = stored.pop("format")
+                if not newer:
+                    return msgspec.convert(stored, self.kind)
+            except FileNotFoundError:
+                return None
+            except (ValueError, KeyError, TypeError, RecursionError, msgspec.DecodeError) as error:
+                set_aside(self.path, repr(error))
+                return None
+        raise StorageError(
+            f"{self.path} has format {version}, from a newer gnusnode; this one reads up to "
+            f"{self.version}. Upgrade, or choose another --home."
+        )
+
+    def write(self, contents: T) -> bool:
         """Whether it was stored. A full or read-only disk is logged, and stops nothing."""
-        stored = {"format": self.version} | contents
+        import msgspec
+
+        stored = {"format": self.version} | msgspec.to_builtins(contents)
         try:
             replace_file(self.path, json.dumps({"crc": _checksum(stored)} | stored).encode())
         except OSError as error:

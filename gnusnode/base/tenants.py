@@ -10,7 +10,7 @@ from typing import Literal
 
 from gnusnode.base.config_field import setting
 from gnusnode.base.constants import DEFAULT_TENANT
-from gnusnode.base.errors import SettingError, StorageError
+from gnusnode.base.errors import SettingError, StorageError, explained
 from gnusnode.base.home import READ_ONLY, Home, replace_file
 
 KEY_BYTES = 32
@@ -58,10 +58,8 @@ class Tenant:
 
 
 def read_key(path: Path) -> bytes:
-    try:
+    with explained(f"Cannot read the key file {path}", SettingError):
         text = "".join(path.read_text(encoding="utf-8-sig", errors="replace").split())
-    except OSError as error:
-        raise SettingError(f"Cannot read the key file {path}: {error.strerror}.") from None
     if not re.fullmatch(r"[0-9a-fA-F]{64}", text):
         raise SettingError(f"{path} must hold 64 hex digits. `gnusnode swarm init` makes a key.")
     return bytes.fromhex(text)

@@ -74,7 +74,9 @@ async def chat(
     asked = validate(schemas.ChatRequest, body)
     async with open_answerer(home, config, progress_bars) as answerer:
         recommended = answerer.engine.model.sampling
-        defaults = RequestDefaults(config.api.tenant, config.api, config.model, recommended)
+        defaults = RequestDefaults(
+            config.api.tenant, config.api, config.model, recommended, answerer.specialist_for
+        )
         parsed = parse_chat(asked, defaults)
         choice = ChatFormatter(parsed, 0)
         async with answerer.answer(parsed.jobs[0]) as events:

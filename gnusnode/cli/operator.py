@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from gnusnode.base.constants import MB, Json
-from gnusnode.base.errors import GnusError, SettingError, StorageError
+from gnusnode.base.errors import GnusError, SettingError, StorageError, explained
 from gnusnode.base.home import Home
 from gnusnode.base.tenants import read_key
 from gnusnode.cli.client import call, get, upload
@@ -72,15 +72,13 @@ class Operator(FleetView):
 
     def upload(self, path: Path) -> FileId:
         """Give the node a file to pass on. It may find the same file in its cache of models."""
-        try:
+        with explained(f"Cannot read {path}"):
             if (size := path.stat().st_size) > MAX_FILE_BYTES:
                 raise SettingError(
                     f"{path} has {size // MB:,} MB, and a fleet's file at most "
                     f"{MAX_FILE_BYTES // MB:,}."
                 )
             file = ChunkedFile.of(path)
-        except OSError as error:
-            raise StorageError(f"Cannot read {path}: {error.strerror}.") from None
         about = {"file": msgspec.to_builtins(file.id)}
         index = BytesIO(file.read(INDEX) or b"")
         if not upload(self.home, "fleet/upload", about | {"first": INDEX}, index)["whole"]:

@@ -9,7 +9,7 @@ import trio
 from gnusnode.base import failures
 from gnusnode.base.constants import DRAFTERS, MB, DrafterName
 from gnusnode.base.errors import ModelError
-from gnusnode.base.home import Home, VersionedJsonFile, set_aside
+from gnusnode.base.home import Home, VersionedJsonFile
 from gnusnode.inference.api.metrics import NodeStatus
 from gnusnode.inference.chat.prompt.builder import tool_format_name
 from gnusnode.inference.chat.service import ChatService
@@ -25,7 +25,7 @@ from gnusnode.inference.engine.cost_profiler import cost_key, load_costs
 from gnusnode.inference.engine.engine import Engine
 from gnusnode.inference.engine.request import FinishedAnswer
 from gnusnode.inference.model.loading import Model, load_model
-from gnusnode.inference.policy.calibration import Calibration
+from gnusnode.inference.policy.calibration import Calibration, StoredCalibration
 from gnusnode.inference.policy.outcome import Outcome
 from gnusnode.inference.policy.service import PolicyService
 from gnusnode.inference.verifiers.settings import VerifySettings
@@ -36,7 +36,6 @@ from gnusnode.node.supervisor import keep_running
 from gnusnode.teaching.specialists.choice import SpecialistChooser
 from gnusnode.teaching.specialists.store import Specialist, SpecialistStore
 
-CALIBRATION_FORMAT = 1
 CALIBRATION_SAVE_S = 1800
 
 
@@ -69,7 +68,7 @@ class InferenceServices:
         self._graph, self._share_outcome, self._safe_mode = graph, share_outcome, config.safe_mode
         self._mtp = FrozenMicroMtp(self.heads, graph)
         self._diffusion = MicroDiffusion(self.heads, graph, model.tokenizer)
-        self._calibration = VersionedJsonFile(home.path / "calibration.json", CALIBRATION_FORMAT)
+        self._calibration = VersionedJsonFile(home.path / "calibration.json", StoredCalibration)
         self.engine = Engine(
             model,
             config.engine,
@@ -81,7 +80,7 @@ class InferenceServices:
                 self._diffusion,
             ],
             policy_service=self.policy,
-            calibration=_restore(self._calibration),
+            calibration=Calibration(self._calibration.read()),
             costs=costs,
             safe_mode=config.safe_mode,
             on_finished=self._learn,
@@ -218,12 +217,3 @@ class InferenceServices:
                 with failures.contain("calibration"):
                     if (now := self.engine.calibration.dump()) != saved:
                         saved = now if self._calibration.write(now) else saved
-
-
-def _restore(record: VersionedJsonFile) -> Calibration:
-    try:
-        stored = record.read()
-        return Calibration.restore(stored) if stored else Calibration()
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        set_aside(record.path, repr(error))
-        return Calibration()

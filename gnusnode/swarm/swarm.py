@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +20,7 @@ from gnusnode.swarm.learning.outcome_events import EVENTS, OutcomeGossip, Seed
 from gnusnode.swarm.membership.address_book import AddressBook
 from gnusnode.swarm.membership.handshake import ADVICE, CLONE, MAX_TENANTS, CloneWitness, Handshake
 from gnusnode.swarm.membership.models import other_models
+from gnusnode.swarm.membership.reputation import StoredReputations
 from gnusnode.swarm.membership.revocation import RevocationStore
 from gnusnode.swarm.membership.roster import PROFILES, Roster
 from gnusnode.swarm.peer_network import PeerNetwork
@@ -79,9 +80,9 @@ class Swarm:
         self._announce = [from_setting("announce", each) for each in settings.announce]
         self.on_renewed = on_renewed  # must build the swarm again
         self._home, self._profile = home, profile
-        self._reputations = VersionedJsonFile(home.path / "reputation.json", 1)
-        with suppress(AttributeError, KeyError, TypeError, ValueError):
-            self.network.reputation.restore(self._reputations.read() or {}, time.monotonic())
+        self._reputations = VersionedJsonFile(home.path / "reputation.json", StoredReputations)
+        if stored := self._reputations.read():
+            self.network.reputation.restore(stored, time.monotonic())
         self._saved_reputations = self.network.reputation.dump(time.monotonic())
         self.network.on_quarantine(lambda peer_id: self._save_reputations())
         self._witness = CloneWitness(identity, self._renew_identity)

@@ -33,11 +33,11 @@ class TrafficMeter:
     ) -> None:
         self.sent = 0
         self.received = 0
-        self._record = VersionedJsonFile(home.path / "traffic.json", 1)
+        self._record = VersionedJsonFile(home.path / "traffic.json", dict[str, int])
         self._saved = math.inf
         self._bucket = None if cap_mb is None else TokenBucket(cap_mb * MB, MONTH_S, clock, BURST)
-        if self._bucket and isinstance(stored := (self._record.read() or {}).get("balance"), int):
-            self._bucket.resume(stored)
+        if self._bucket and "balance" in (stored := self._record.read() or {}):
+            self._bucket.resume(stored["balance"])
 
     @property
     def balance(self) -> float:

@@ -10,7 +10,6 @@ from pathlib import Path
 from gnusnode.base.home import VersionedJsonFile
 from gnusnode.base.tenants import Tenant
 from gnusnode.cli.bench.workload import SAMPLE_MEASURED, SAMPLE_WARMING, mixed
-from gnusnode.inference.engine.cost_profiler import FORMAT
 from gnusnode.inference.model.files import cache
 from gnusnode.inference.vtg.graph import Graph
 from gnusnode.inference.vtg.settings import VtgSettings
@@ -36,7 +35,7 @@ class Rig:
         home = self.folder / name
         home.mkdir(exist_ok=True)
         if self._costs:
-            VersionedJsonFile(home / "costs.json", FORMAT).write(self._costs)
+            VersionedJsonFile(home / "costs.json", dict).write(self._costs)
         usual = {
             "model.name": self.options.model,
             "model.threads": self.options.threads,

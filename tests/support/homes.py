@@ -18,7 +18,6 @@ from gnusnode.cli.client import upload
 from gnusnode.inference.drafters.heads import file_format
 from gnusnode.inference.drafters.heads.architecture import HeadShape
 from gnusnode.inference.drafters.heads.store import write_file
-from gnusnode.inference.engine.cost_profiler import FORMAT
 from gnusnode.inference.model.lora import LoraWeights
 from gnusnode.inference.policy import store
 from gnusnode.inference.policy.learning.generations import CandidatePolicy
@@ -103,7 +102,7 @@ def prepare(home):
     (home / "config.toml").write_text(CONFIG)
     gnusnode("swarm", "init", "--home", home, check=True)
     (reputation := PeerReputation()).reward(Identity().peer_id, 3, 0)
-    VersionedJsonFile(home / "reputation.json", 1).write(reputation.dump(0))
+    VersionedJsonFile(home / "reputation.json", dict).write(reputation.dump(0))
     start, learned = Policy.of("default"), Policy.of("default", 3, np.full(SHAPE, 7))
     store.save(
         home,
@@ -137,7 +136,7 @@ def live(node, peer_home):
     node.chat("Repeat this: one two three, one two three, one two three")
     control(node, "vtg/forget", tenant="gone")
     costs = status["engine"]["costs"] | asdict(COSTS)  # A busy machine's curve is not kept.
-    VersionedJsonFile(home / "costs.json", FORMAT).write(costs)
+    VersionedJsonFile(home / "costs.json", dict).write(costs)
 
 
 def anonymous(member):

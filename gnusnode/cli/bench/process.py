@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO
 
 from gnusnode.base.constants import MB
-from gnusnode.base.errors import GnusError
+from gnusnode.base.errors import GnusError, explained
 from gnusnode.base.home import Home
 from gnusnode.cli.bench.workload import BenchError
 from gnusnode.teaching.examples.client import ChatClient, ServerError
@@ -39,12 +39,10 @@ def serving(command: Sequence[str], socket: Path) -> Iterator[ServerProcess]:
     """Its client tries no request again, which would count as the server's time."""
     with tempfile.TemporaryFile() as log, closing(ChatClient(str(socket), retries=0)) as client:
         started = time.monotonic()
-        try:
+        with explained(f"Cannot run {command[0]}", BenchError):
             process = subprocess.Popen(
                 command, env=_environment(), stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
-        except OSError as error:
-            raise BenchError(f"Cannot run {command[0]}: {error.strerror}.") from None
         try:
             while not _is_ready(client):
                 if process.poll() is not None or time.monotonic() > started + _START_S:

@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import median
 
 from gnusnode.base.constants import Json
+from gnusnode.base.errors import explained
 from gnusnode.cli.bench.workload import BenchError
 from gnusnode.teaching.examples.example import without
 from gnusnode.teaching.examples.files import read_lines
@@ -56,10 +57,8 @@ def results_writer(path: Path, setup: Json) -> Iterator[Keep]:
     """Start a file with a line for the setup. Each sample adds one, and one closes each run."""
 
     def write(line: Json) -> None:
-        try:
+        with explained(f"Cannot write {path}", BenchError):
             file.write(json.dumps(line).encode() + b"\n")
-        except OSError as error:
-            raise BenchError(f"Cannot write {path}: {error.strerror}.") from None
 
     def keep(item: Measurement | Run) -> None:
         write({"run" if isinstance(item, Run) else "sample": without(vars(item), "samples")})
@@ -67,10 +66,8 @@ def results_writer(path: Path, setup: Json) -> Iterator[Keep]:
     first_lines = islice(read_lines(path), 1) if path.is_file() else ()
     if not all(isinstance(line, dict) and "setup" in line for _, line in first_lines):
         raise BenchError(f"{path} holds no results, so --json will not replace it.")
-    try:
+    with explained(f"Cannot write {path}", BenchError):
         file = path.open("wb", buffering=0)  # only once, since it may be a pipe
-    except OSError as error:
-        raise BenchError(f"Cannot write {path}: {error.strerror}.") from None
     with file:
         write({"format": FORMAT, "setup": setup})
         yield keep

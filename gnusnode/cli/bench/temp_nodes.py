@@ -14,7 +14,6 @@ from gnusnode.base.constants import Json
 from gnusnode.base.home import Home, VersionedJsonFile, replace_file
 from gnusnode.cli.bench.process import ServerProcess, run_command, serving_node
 from gnusnode.cli.bench.workload import BenchError, digest, mixed, prompt_digest
-from gnusnode.inference.engine.cost_profiler import FORMAT as COSTS_FORMAT
 from gnusnode.inference.model.files import cache
 from gnusnode.inference.model.progress import Progress
 from gnusnode.inference.policy.store import FILE as POLICY_FILE
@@ -42,7 +41,7 @@ class TempNodes:
         self._model = model
         self._settings = tuple(settings)
         self._snapshot = snapshot.absolute()
-        self._served = VersionedJsonFile(self._snapshot / "warmed.json", 1)
+        self._served = VersionedJsonFile(self._snapshot / "warmed.json", dict[str, list[str]])
         self._curves: dict[tuple[str, ...], Json] = {}
 
     @property
@@ -125,9 +124,7 @@ class TempNodes:
     ) -> Iterator[ServerProcess]:
         """Nodes on the same kernels get the first one's cost curve, so prices compare."""
         device = tuple(setting for setting in settings if setting.startswith("model."))
-        own, kept = (
-            VersionedJsonFile(folder / _COSTS, COSTS_FORMAT) for folder in (home, self._snapshot)
-        )
+        own, kept = (VersionedJsonFile(folder / _COSTS, Json) for folder in (home, self._snapshot))
         first = device not in self._curves
         if curve := kept.read() if first else self._curves[device]:
             own.write(curve)

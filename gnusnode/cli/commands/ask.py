@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from gnusnode.base.constants import DRAFTERS, Json
-from gnusnode.base.errors import GnusError
+from gnusnode.base.errors import GnusError, explained
 from gnusnode.base.home import Home
 from gnusnode.cli import client
 from gnusnode.cli.options import HomeOption, SetOption
@@ -70,9 +70,8 @@ def _question(words: list[str] | None) -> str:
 
 def _response_format(path: Path) -> Json:
     try:
-        schema = json.loads(path.read_bytes())
-    except OSError as error:
-        raise GnusError(f"Cannot read {path}: {error.strerror}.") from None
+        with explained(f"Cannot read {path}", GnusError):
+            schema = json.loads(path.read_bytes())
     except ValueError as error:
         raise GnusError(f"{path} is not JSON: {error}.") from None
     return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}

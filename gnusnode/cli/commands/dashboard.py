@@ -14,7 +14,7 @@ from typing import Annotated
 
 import typer
 
-from gnusnode.base.errors import GnusError
+from gnusnode.base.errors import GnusError, explained
 from gnusnode.base.home import Home
 from gnusnode.cli.client import exchange, get
 from gnusnode.cli.options import HomeOption
@@ -50,10 +50,8 @@ class DashboardProxy(ThreadingHTTPServer):
     """An HTTP proxy from a loopback port to the daemon's socket."""
 
     def __init__(self, home: Home, port: int) -> None:
-        try:
+        with explained(f"Cannot listen on port {port}", GnusError):
             super().__init__(("127.0.0.1", port), _Handler)
-        except OSError as error:
-            raise GnusError(f"Cannot listen on port {port}: {error.strerror}.") from None
         self.home = home
         self.session = secrets.token_urlsafe(16)
         self._token = secrets.token_urlsafe(16)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import typer
 
-from gnusnode.base.errors import SettingError, StorageError
+from gnusnode.base.errors import SettingError, StorageError, explained
 from gnusnode.base.home import Home
 from gnusnode.cli.client import SYSTEM_HOME, refuse_beside_service
 from gnusnode.cli.options import HomeOption
@@ -38,10 +38,8 @@ def reset(home: HomeOption = None) -> None:
         # A home of release 0.1.0 knows its model only by its measurements.
         measured = MEASUREMENTS if (found.path / "model.json").exists() else ()
         for path in (found.path / each for each in (*PER_DEVICE, *measured)):
-            try:
+            with explained(f"Cannot remove {path}"):
                 path.unlink(missing_ok=True)
-            except OSError as error:
-                raise StorageError(f"Cannot remove {path}: {error.strerror}.") from None
     typer.echo(f"{found.path} gets a new identity at its next start. Copy the disk before that.")
     if name := config.node.name:
         typer.echo(f"Every copy will be named {name}. Unset node.name to use their host names.")

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from gnusnode.base.constants import Json
-from gnusnode.base.errors import GnusError, SettingError
+from gnusnode.base.errors import GnusError, SettingError, explained
 from gnusnode.base.home import Home
 from gnusnode.base.tenants import read_key
 from gnusnode.cli.client import call, get
@@ -171,10 +171,8 @@ def _ask(home: Path | None, name: str) -> Json:
 
 def _read_peer_ids(path: Path) -> list[str]:
     """Other text is skipped, so that an inventory or an edited --dry-run will do."""
-    try:
+    with explained(f"Cannot read {path}", SettingError):
         peer_ids = re.findall(rf"{_PEER_ID_START}\w+", path.read_text(errors="replace"))
-    except OSError as error:
-        raise SettingError(f"Cannot read {path}: {error.strerror}.") from None
     if not peer_ids:
         raise SettingError(f"{path} holds no peer id.")
     return peer_ids
@@ -193,14 +191,12 @@ def _check_peer_ids(peer_ids: list[str]) -> None:
 
 
 def _write_key(path: Path, key: bytes) -> None:
-    try:
+    with explained(f"Cannot write {path}", SettingError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(key.hex() + "\n")
             file.flush()
             os.fsync(file.fileno())
-    except OSError as error:
-        raise SettingError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def peers(home: HomeOption = None, as_json: JsonOption = False) -> None:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from gnusnode.base.constants import DEFAULT_TENANT, MB, Json
-from gnusnode.base.errors import StorageError
+from gnusnode.base.errors import StorageError, explained
 from gnusnode.base.home import Home
 from gnusnode.cli.client import call, download, upload
 from gnusnode.cli.options import HomeOption, JsonOption, SetOption, TenantOption
@@ -55,12 +55,9 @@ def import_(
     overrides: SetOption = None,
 ) -> None:
     """Add an exported graph to this node's."""
-    try:
-        with file.open("rb") as opened:
-            data = opened if opened.seekable() else BytesIO(opened.read())
-            reply = upload(Home.find(home), "vtg/import", {"tenant": tenant}, data, overrides)
-    except OSError as error:
-        raise StorageError(f"Cannot read {file}: {error.strerror}.") from None
+    with explained(f"Cannot read {file}"), file.open("rb") as opened:
+        data = opened if opened.seekable() else BytesIO(opened.read())
+        reply = upload(Home.find(home), "vtg/import", {"tenant": tenant}, data, overrides)
     if reply["fault"]:
         raise StorageError(f"The import is not saved: {reply['fault']}.")
     typer.echo(f"Imported {reply['edges']:,} edges into {tenant}.")

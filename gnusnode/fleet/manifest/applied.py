@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass, field
 
-import msgspec
-
-from gnusnode.base.home import Home, VersionedJsonFile, set_aside
+from gnusnode.base.home import Home, VersionedJsonFile
 from gnusnode.base.tenants import LASTING_BYTES
 
 
@@ -43,17 +41,12 @@ def swarm_mark(name: str, key: bytes) -> str:
 
 
 def read_applied(home: Home) -> Applied:
-    record = _record(home)
-    try:
-        return msgspec.convert(record.read() or {}, Applied)
-    except msgspec.ValidationError as error:
-        set_aside(record.path, str(error))
-        return Applied()
+    return _record(home).read() or Applied()
 
 
 def write_applied(home: Home, applied: Applied) -> None:
-    _record(home).write(msgspec.to_builtins(applied))
+    _record(home).write(applied)
 
 
-def _record(home: Home) -> VersionedJsonFile:
-    return VersionedJsonFile(home.path / "rollout.json", 1)
+def _record(home: Home) -> VersionedJsonFile[Applied]:
+    return VersionedJsonFile(home.path / "rollout.json", Applied)

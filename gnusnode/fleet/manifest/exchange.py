@@ -128,7 +128,7 @@ class ManifestExchange:
         self._calls = trio.CapacityLimiter(MAX_CALLS)
         try:
             self.ledger.add(_stored_heads(home))
-        except (BadPeer, TypeError, ValueError) as error:
+        except (BadPeer, ValueError) as error:
             log.warning("stored manifest not used", cause=str(error))
         network.serve(MANIFEST, self._serve)
         network.on_join(self._on_join)
@@ -208,7 +208,7 @@ def stored_manifests(home: Home) -> list[Manifest]:
     """Without checking who signed them, which takes the swarm's key."""
     try:
         return [decode(each.body, Manifest, MAX_BYTES) for each in _stored_heads(home)]
-    except (BadPeer, TypeError, ValueError):
+    except (BadPeer, ValueError):
         return []
 
 
@@ -217,5 +217,5 @@ def _stored_heads(home: Home) -> list[Envelope]:
     return [decode(each, Envelope, MANIFEST.max_bytes) for each in stored]
 
 
-def _record(home: Home) -> VersionedJsonFile:
-    return VersionedJsonFile(home.path / "manifest.json", 1)
+def _record(home: Home) -> VersionedJsonFile[dict[str, list[str]]]:
+    return VersionedJsonFile(home.path / "manifest.json", dict[str, list[str]])

@@ -14,7 +14,7 @@ from pathlib import Path
 import structlog
 import trio
 
-from gnusnode.base.errors import BadRequest, GnusError, StorageError
+from gnusnode.base.errors import BadRequest, GnusError, explained
 from gnusnode.fleet.manifest.document import ModelFile, SpecialistFile
 from gnusnode.fleet.manifest.exchange import Ledger
 from gnusnode.inference.model.files import cache
@@ -79,11 +79,8 @@ class FleetFiles:
 
     async def fetch_model(self, model: ModelFile) -> None:
         await self.fetch(model.file, None)
-        try:
-            with suppress(FileExistsError):
-                await trio.Path(self.folder / model.path).symlink_to(DATA)
-        except OSError as error:
-            raise StorageError(f"Cannot store the model: {error.strerror}.") from None
+        with explained("Cannot store the model"), suppress(FileExistsError):
+            await trio.Path(self.folder / model.path).symlink_to(DATA)
 
     async def receive(self, id: FileId, chunk: int, data: bytes) -> None:
         """Take a chunk from the operator, who sends the index first."""

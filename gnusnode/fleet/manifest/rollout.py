@@ -16,7 +16,14 @@ import structlog
 import trio
 
 from gnusnode.base.constants import MB
-from gnusnode.base.errors import GnusError, ModelError, SettingError, StorageError, first_error
+from gnusnode.base.errors import (
+    GnusError,
+    ModelError,
+    SettingError,
+    StorageError,
+    explained,
+    first_error,
+)
 from gnusnode.base.home import Home, replace_file
 from gnusnode.base.limits import Backoff
 from gnusnode.base.wakeup import Wakeup
@@ -304,13 +311,11 @@ async def _install(
 ) -> None:
     key = placed.tenant, placed.name
     held = store.held.get(key)
-    try:
+    with explained(f"Cannot install {placed.name}"):
         if held and held.hash not in placed.installed:
             own = await trio.Path(store.path(*key)).read_bytes()
             await trio.to_thread.run_sync(replace_file, _aside(store, placed), own)
         data = await trio.Path(file).read_bytes()
-    except OSError as error:
-        raise StorageError(f"Cannot install {placed.name}: {error.strerror}.") from None
     # Saved first, so that after a kill the file is not taken for the device's own.
     placed.installed = [each for each in placed.installed if held and each == held.hash] + [hash]
     save()

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TypedDict
 
 import structlog
+import trio
 from prometheus_client import (
     CollectorRegistry,
     Counter,
@@ -14,13 +15,14 @@ from prometheus_client import (
     ProcessCollector,
     disable_created_metrics,
     generate_latest,
-    write_to_textfile,
 )
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily
 
 from gnusnode import __version__
 from gnusnode.base import failures
 from gnusnode.base.constants import Json
+from gnusnode.base.errors import StorageError
+from gnusnode.base.home import write_output
 from gnusnode.inference.chat.job import Answer
 
 log = structlog.get_logger()
@@ -118,15 +120,14 @@ class Metrics:
     def render(self, sees: Callable[[str], bool]) -> bytes:
         return generate_latest(_Visible(self._registry, sees))
 
-    def write(self, path: Path) -> None:
+    async def write(self, path: Path) -> None:
         """For node_exporter, which runs as another user, and must never see half a file."""
-        draft = path.with_name(f".{path.name}.draft")
+        text = generate_latest(self._registry)
         try:
-            write_to_textfile(str(draft), self._registry)
-            draft.chmod(0o644)  # whatever the umask
-            draft.replace(path)
-        except OSError as error:
-            log.warning("cannot write metrics", file=str(path), cause=error.strerror)
+            # A pipe blocks until it has a reader.
+            await trio.to_thread.run_sync(write_output, path, [text], 0o644, abandon_on_cancel=True)
+        except StorageError as error:
+            log.warning("cannot write metrics", cause=str(error))
 
     def collect(self) -> Iterator[Metric]:
         status = self._status()

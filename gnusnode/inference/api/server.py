@@ -81,5 +81,5 @@ class Server:
     async def _write_metrics(self) -> None:
         while True:
             if path := self._dispatcher.settings.metrics_file:
-                self._dispatcher.metrics.write(path)
+                await self._dispatcher.metrics.write(path)
             await self._reloaded.wait(self._dispatcher.settings.metrics_file_s)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import structlog
 
+from gnusnode.base.constants import Json
 from gnusnode.base.home import VersionedJsonFile
 from gnusnode.inference.model.forward import Row
 from gnusnode.inference.model.llama.context import LlamaContext
@@ -18,7 +19,6 @@ from gnusnode.inference.policy.costs import CONTEXT, FETCH_ROWS, CostCurve
 
 log = structlog.get_logger()
 
-FORMAT = 1
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 ROUNDS, SMALL = 6, 8  # Small passes are cheap and matter most, so they are timed the most.
 ENGINE_MS, ENGINE_ROW_MS = 0.2, 0.1  # drafting and sampling, beside the pass itself
@@ -29,7 +29,7 @@ def cost_key(model: Model) -> str:
 
 
 def load_costs(model: Model, path: Path) -> CostCurve:
-    record = VersionedJsonFile(path, FORMAT)
+    record = VersionedJsonFile(path, Json)
     with suppress(KeyError, TypeError, ValueError):
         if (stored := record.read()) and stored["for"] == cost_key(model):
             parts = stored["logits_ms"], stored["forced_ms"], stored["position_ms"]

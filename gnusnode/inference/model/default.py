@@ -9,7 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import structlog
+from msgspec import Struct
 
+from gnusnode.base.constants import Json
 from gnusnode.base.errors import ModelError
 from gnusnode.base.home import Home, VersionedJsonFile
 from gnusnode.inference.model.files import cache, names
@@ -18,7 +20,12 @@ from gnusnode.inference.model.settings import AUTO, DEFAULT_MODEL, ModelSettings
 log = structlog.get_logger()
 
 FORMER_DEFAULT = "smollm2-360m"  # of release 0.1.0
-_FORMAT = 1
+
+
+class KeptModel(Struct):
+    """The contents of `model.json`."""
+
+    name: str | None = None
 
 
 def choose_model(settings: ModelSettings, home: Home, usual: str | None = None) -> ModelSettings:
@@ -56,8 +63,8 @@ def keep_model(home: Home, name: str) -> None:
 def kept_model(home: Home) -> str | None:
     """The model that the home last ran; None if it has run none, or that one's file is gone."""
     record = _record(home).read()
-    name = _inferred(home) if record is None else record.get("name")
-    if not isinstance(name, str):
+    name = _inferred(home) if record is None else record.name
+    if name is None:
         return None
     try:
         names.parse(name)
@@ -70,17 +77,18 @@ def kept_model(home: Home) -> str | None:
 def record_model(home: Home, name: str | None) -> None:
     """None records that the home has no model yet, whichever ones commands have tried in it."""
     record = _record(home)
-    if record.read() != {"format": _FORMAT, "name": name}:
-        record.write({"name": name})
+    if record.read() != KeptModel(name):
+        record.write(KeptModel(name))
 
 
-def _record(home: Home) -> VersionedJsonFile:
-    return VersionedJsonFile(home.path / "model.json", _FORMAT)
+def _record(home: Home) -> VersionedJsonFile[KeptModel]:
+    return VersionedJsonFile(home.path / "model.json", KeptModel)
 
 
 def _inferred(home: Home) -> str | None:
     """Release 0.1.0 noted only the model's file name and fingerprint, beside its measurements."""
-    kernels, costs = (VersionedJsonFile(home.path / f"{n}.json", 1) for n in ("kernels", "costs"))
+    kernels = VersionedJsonFile(home.path / "kernels.json", Json)
+    costs = VersionedJsonFile(home.path / "costs.json", Json)
     if not (kernels.path.exists() or costs.path.exists()):
         return None
     cached = [entry for entry in cache.entries() if entry.fact("sha256")]

@@ -8,7 +8,7 @@ from pathlib import Path
 import structlog
 
 from gnusnode.base.constants import MB
-from gnusnode.base.errors import ModelError, SettingError
+from gnusnode.base.errors import ModelError, SettingError, explained
 from gnusnode.base.home import Home
 from gnusnode.inference.model.default import (
     choose_model,
@@ -132,9 +132,8 @@ def _check_budget(settings: ModelSettings, size_bytes: int) -> None:
 
 def _read_template(path: Path) -> str:
     try:
-        source = path.expanduser().read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise SettingError(f"Cannot read model.template_file {path}: {error.strerror}.") from None
+        with explained(f"Cannot read model.template_file {path}", SettingError):
+            source = path.expanduser().read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise SettingError(f"model.template_file {path} is not UTF-8 text.") from None
     if not source.strip():

@@ -8,7 +8,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from gnusnode.base.errors import ModelError
+from gnusnode.base.errors import ModelError, explained
 from gnusnode.inference.model.forward import Floats
 from gnusnode.inference.model.llama.gguf_reader import GgufHeader, read_header
 
@@ -44,23 +44,19 @@ def write_lora(path: Path, weights: LoraWeights, metadata: Mapping[str, str]) ->
     for name, pair in sorted(weights.tensors.items()):
         for suffix, matrix in zip(_SUFFIXES, pair, strict=True):
             writer.add_tensor(name + suffix, np.ascontiguousarray(matrix, np.float16))
-    try:
+    with explained(f"Cannot write {path}", ModelError):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
-    except OSError as error:
-        raise ModelError(f"Cannot write {path}: {error.strerror or error}.") from None
 
 
 def read_lora(path: Path) -> tuple[LoraWeights, dict[str, str]]:
     """The weights as float32, and the text values that `write_lora` was given."""
-    try:
-        with path.open("rb") as file, np.errstate(all="ignore"):  # `_check` names what is infinite
-            header = _read_lora_header(path)
+    with explained(f"Cannot read {path}", ModelError), path.open("rb") as file:
+        header = _read_lora_header(path)
+        with np.errstate(all="ignore"):  # `_check` names what is infinite
             read = {name: info.read(file) for name, info in header.tensors.items()}
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}.") from None
     names = dict.fromkeys(name.rpartition(".")[0] for name in header.tensors)
     if odd := sorted({name + end for name in names for end in _SUFFIXES} ^ header.tensors.keys()):
         stray = next((name for name in odd if name in header.tensors), None)

@@ -7,7 +7,7 @@ new family starts from what the node knows, and one odd request does not mislead
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TypedDict
 
 from gnusnode.base.constants import DRAFTERS, DrafterName
 from gnusnode.base.limits import LruDict
@@ -47,12 +47,26 @@ class OffsetTable(dict[str, Offset]):
         return self.setdefault(feature, Offset())
 
 
+StoredTable = dict[str, tuple[float, float]]  # each feature's value and precision
+
+
+class StoredCalibration(TypedDict):
+    node: StoredTable
+    families: dict[str, StoredTable]
+
+
+def _table(stored: StoredTable) -> OffsetTable:
+    return OffsetTable({feature: Offset(*pair) for feature, pair in stored.items()})
+
+
 class Calibration:
     """The learned offsets of the node and of its most recent families."""
 
-    def __init__(self) -> None:
-        self._node = OffsetTable()
+    def __init__(self, stored: StoredCalibration | None = None) -> None:
+        stored = stored or {"node": {}, "families": {}}
+        self._node = _table(stored["node"])
         self._families = LruDict[str, OffsetTable](MAX_FAMILIES)
+        self._families.update({name: _table(one) for name, one in stored["families"].items()})
 
     def open(self, family: str, seeded: str = "", *, sampled: bool, learn: bool) -> "Estimator":
         """A new family starts from the offsets of `seeded`, the name that peers know it by.
@@ -77,8 +91,8 @@ class Calibration:
             if known.precision == START_PRECISION:
                 known.value = min(max(offset, -2.0), 2.0)
 
-    def dump(self) -> dict[str, Any]:
-        def plain(table: OffsetTable) -> dict[str, tuple[float, float]]:
+    def dump(self) -> StoredCalibration:
+        def plain(table: OffsetTable) -> StoredTable:
             return {
                 feature: (round(offset.value, 3), round(offset.precision, 2))
                 for feature, offset in list(table.items())
@@ -87,16 +101,6 @@ class Calibration:
 
         families = {name: plain(table) for name, table in list(self._families.items())}
         return {"node": plain(self._node), "families": families}
-
-    @classmethod
-    def restore(cls, dumped: dict[str, Any]) -> "Calibration":
-        def table(plain: dict[str, tuple[float, float]]) -> OffsetTable:
-            return OffsetTable({key: Offset(float(a), float(b)) for key, (a, b) in plain.items()})
-
-        calibration = cls()
-        calibration._node = table(dumped["node"])
-        calibration._families.update({name: table(one) for name, one in dumped["families"].items()})
-        return calibration
 
 
 @dataclass(slots=True)

@@ -1,9 +1,9 @@
 """What a node keeps of its policies across restarts. Traces are never stored."""
 
-from base64 import b64decode, b64encode
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+
+from msgspec import Struct
 
 from gnusnode.base.home import VersionedJsonFile, set_aside
 from gnusnode.inference.policy.learning.eggroll import PairScores
@@ -11,13 +11,12 @@ from gnusnode.inference.policy.learning.generations import CandidatePolicy
 from gnusnode.inference.policy.learning.learner import GenerationRecord
 from gnusnode.inference.policy.weights import Policy
 
-FORMAT = 1
 FILE = "policy.json"
 
 
 @dataclass(frozen=True)
 class PolicyState:
-    """The contents of `policy.json`."""
+    """The policies that a node keeps."""
 
     start: Policy
     active: Policy
@@ -28,53 +27,49 @@ class PolicyState:
     history: tuple[GenerationRecord, ...]
 
 
+class _StoredPolicies(Struct):
+    """The contents of `policy.json`."""
+
+    start: bytes
+    active: bytes
+    good: bytes
+    earlier: list[bytes]
+    pinned: bool
+    parent: bytes
+    ballots: list[tuple[str, tuple[int, ...], bytes]]  # signer, votes and proof
+    history: tuple[GenerationRecord, ...]
+
+
 def load(folder: Path, start: Policy) -> PolicyState:
     """What was saved; or a fresh state, if nothing was or the operator chose another start."""
-    if stored := VersionedJsonFile(folder / FILE, FORMAT).read():
+    stored = VersionedJsonFile(folder / FILE, _StoredPolicies).read()
+    if stored and stored.start == start.data:
         try:
-            if (saved := _parse(stored)).start == start:
-                return saved
-        except (KeyError, TypeError, ValueError) as error:
+            parent = Policy(stored.parent)
+            scores = tuple(PairScores(parent.hash, *ballot) for ballot in stored.ballots)
+            return PolicyState(
+                start=start,
+                active=Policy(stored.active),
+                good=Policy(stored.good),
+                earlier=tuple(map(Policy, stored.earlier)),
+                pinned=stored.pinned,
+                candidate=CandidatePolicy(parent, scores),
+                history=stored.history,
+            )
+        except ValueError as error:
             set_aside(folder / FILE, repr(error))
     return PolicyState(start, start, start, (), False, CandidatePolicy(start), ())
 
 
 def save(folder: Path, saved: PolicyState) -> bool:
-    scores = saved.candidate.scores
-    return VersionedJsonFile(folder / FILE, FORMAT).write(
-        {
-            "start": _text(saved.start.data),
-            "active": _text(saved.active.data),
-            "good": _text(saved.good.data),
-            "earlier": [_text(policy.data) for policy in saved.earlier],
-            "pinned": saved.pinned,
-            "parent": _text(saved.candidate.parent.data),
-            "ballots": [[one.signer, one.votes, _text(one.proof)] for one in scores],
-            "history": [asdict(record) for record in saved.history],
-        }
+    stored = _StoredPolicies(
+        start=saved.start.data,
+        active=saved.active.data,
+        good=saved.good.data,
+        earlier=[policy.data for policy in saved.earlier],
+        pinned=saved.pinned,
+        parent=saved.candidate.parent.data,
+        ballots=[(one.signer, one.votes, one.proof) for one in saved.candidate.scores],
+        history=saved.history,
     )
-
-
-def _parse(stored: dict[str, Any]) -> PolicyState:
-    parent = _policy(stored["parent"])
-    scores = tuple(
-        PairScores(parent.hash, str(signer), tuple(votes), b64decode(proof))
-        for signer, votes, proof in stored["ballots"]
-    )
-    return PolicyState(
-        start=_policy(stored["start"]),
-        active=_policy(stored["active"]),
-        good=_policy(stored["good"]),
-        earlier=tuple(_policy(text) for text in stored["earlier"]),
-        pinned=bool(stored["pinned"]),
-        candidate=CandidatePolicy(parent, scores),
-        history=tuple(GenerationRecord(**record) for record in stored["history"]),
-    )
-
-
-def _text(data: bytes) -> str:
-    return b64encode(data).decode()
-
-
-def _policy(text: str) -> Policy:
-    return Policy(b64decode(text, validate=True))
+    return VersionedJsonFile(folder / FILE, _StoredPolicies).write(stored)

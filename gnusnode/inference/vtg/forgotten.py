@@ -14,7 +14,7 @@ class ForgottenTenants:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._record = VersionedJsonFile(folder / "forgotten.json", version=1)
+        self._record = VersionedJsonFile(folder / "forgotten.json", dict[str, list[str]])
         if not READ_ONLY.get():
             with suppress(OSError):  # now, since a folder does take a block
                 folder.mkdir(mode=0o700, exist_ok=True)

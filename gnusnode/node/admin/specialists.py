@@ -8,7 +8,7 @@ import msgspec
 import trio
 
 from gnusnode.base.constants import Json
-from gnusnode.base.errors import StorageError
+from gnusnode.base.errors import explained
 from gnusnode.base.tenants import Tenant
 from gnusnode.inference.api.backend import Control, Download
 from gnusnode.inference.model.loading import Model
@@ -90,7 +90,5 @@ def specialist_controls(
 
 
 def _download(path: Path, reply: Json) -> Download:
-    try:
+    with explained(f"Cannot read {path}"):
         return Download(path.open("rb"), reply)
-    except OSError as error:
-        raise StorageError(f"Cannot read {path}: {error.strerror}.") from None

@@ -11,7 +11,7 @@ from pathlib import Path
 import trio
 
 from gnusnode.base.constants import DEFAULT_TENANT, Json
-from gnusnode.base.errors import BadRequest, StorageError
+from gnusnode.base.errors import BadRequest, StorageError, explained
 from gnusnode.base.home import Home
 from gnusnode.base.tenants import Tenant
 from gnusnode.fleet.manifest.applied import read_applied
@@ -116,7 +116,5 @@ def _fleet_files(home: Home, keys: Keys, tenant: str) -> Iterator[Path]:
 
 def _erase(folders: Sequence[Path]) -> None:
     for folder in filter(Path.is_dir, folders):
-        try:
+        with explained(f"Cannot erase {folder}"):
             shutil.rmtree(folder)
-        except OSError as error:
-            raise StorageError(f"Cannot erase {folder}: {error.strerror}.") from None

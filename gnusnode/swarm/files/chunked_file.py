@@ -19,7 +19,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from gnusnode.base.constants import MB
-from gnusnode.base.errors import StorageError
+from gnusnode.base.errors import StorageError, explained
 from gnusnode.base.home import make_folder, replace_file
 from gnusnode.swarm.files.schedule import Rations
 
@@ -159,7 +159,5 @@ class ChunkedFile:
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        try:
+        with explained("Cannot store a file from peers"):
             yield
-        except OSError as error:
-            raise StorageError(f"Cannot store a file from peers: {error.strerror}.") from None

@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-import msgspec
 from msgspec import Meta
 
 from gnusnode.base.constants import ROLES
-from gnusnode.base.home import Home, VersionedJsonFile, set_aside
+from gnusnode.base.home import Home, VersionedJsonFile
 from gnusnode.inference.drafters.heads.file_format import KINDS, MAX_BYTES, Digest
 from gnusnode.inference.drafters.heads.store import HeadKey, HeadStore
 from gnusnode.swarm.files.chunked_file import CHUNK_BYTES
@@ -31,9 +30,7 @@ class Offer:
     model: Digest
     drafter: Name
     role: Name | None
-    index: Digest | None = (
-        None  # of its `FileId`. A stored offer may lack it, and cannot be fetched
-    )
+    index: Digest | None = None  # of its `FileId`. A stored offer without it cannot be fetched
 
     def head_key(self, tenant: str) -> HeadKey | None:
         """None for a drafter or a role that only a later release knows."""
@@ -87,13 +84,8 @@ class OfferStore:
 
     def __init__(self, home: Home, heads: HeadStore) -> None:
         self._heads = heads
-        self._record = VersionedJsonFile(home.path / "head-offers.json", 1)
-        self._state = _StoredOffers({}, [])
-        if stored := self._record.read():
-            try:
-                self._state = msgspec.convert(stored, _StoredOffers)
-            except msgspec.ValidationError as error:
-                set_aside(self._record.path, str(error))
+        self._record = VersionedJsonFile(home.path / "head-offers.json", _StoredOffers)
+        self._state = self._record.read() or _StoredOffers({}, [])
         if any(not path.exists() for path in heads.refused):
             self._state.judged = []  # One was damaged and set aside, and peers may have it whole.
 
@@ -122,11 +114,11 @@ class OfferStore:
         hash = wire.decode(envelope.body, Offer, MAX_OFFER_BYTES).hash
         latest = dict(list(self._state.offers.get(tenant, {}).items())[-MAX_OFFERS:])
         self._state.offers[tenant] = latest | self.offers(tenant) | {hash: envelope}
-        self._record.write(msgspec.to_builtins(self._state))
+        self._record.write(self._state)
 
     def mark_evaluated(self, tenant: str, hash: str) -> None:
         self._state.judged = [*self._state.judged, (tenant, hash)][-MAX_JUDGED:]
-        self._record.write(msgspec.to_builtins(self._state))
+        self._record.write(self._state)
 
     def _held(self, tenant: str) -> dict[str, HeadKey]:
         return {

@@ -1,8 +1,8 @@
 """Each peer's reputation, from this node's own observations only. No I/O."""
 
 from dataclasses import dataclass
+from typing import TypedDict
 
-from gnusnode.base.constants import Json
 from gnusnode.base.limits import LruDict
 
 NEWCOMER = 0.2  # identities cost nothing, so a new one weighs little
@@ -15,6 +15,16 @@ QUARANTINE_S = 3600.0
 class Quarantine:
     until: float
     cause: str
+
+
+class StoredQuarantine(TypedDict):
+    left_s: float
+    cause: str
+
+
+class StoredReputations(TypedDict):
+    scores: dict[str, float]
+    quarantines: dict[str, StoredQuarantine]
 
 
 class PeerReputation:
@@ -54,18 +64,18 @@ class PeerReputation:
     def causes(self, now: float) -> dict[str, str]:
         return {peer: held.cause for peer, held in self._quarantines.items() if now < held.until}
 
-    def dump(self, now: float) -> Json:
+    def dump(self, now: float) -> StoredReputations:
         """A quarantine is kept as the time that it has left, so a restart does not shorten it."""
         held = {
-            peer: {"left_s": round(each.until - now), "cause": each.cause}
+            peer: StoredQuarantine(left_s=round(each.until - now), cause=each.cause)
             for peer, each in self._quarantines.items()
             if now < each.until
         }
         return {"scores": dict(self._scores), "quarantines": held}
 
-    def restore(self, dumped: Json, now: float) -> None:
+    def restore(self, dumped: StoredReputations, now: float) -> None:
         for peer, score in dumped["scores"].items():
-            self._scores[peer] = min(max(float(score), WORST_SCORE), BEST_SCORE)
+            self._scores[peer] = min(max(score, WORST_SCORE), BEST_SCORE)
         for peer, each in dumped["quarantines"].items():
             until = now + min(each["left_s"], QUARANTINE_S)
-            self._quarantines[peer] = Quarantine(until, str(each["cause"]))
+            self._quarantines[peer] = Quarantine(until, each["cause"])

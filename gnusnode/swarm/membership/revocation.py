@@ -85,13 +85,13 @@ class RevocationStore:
         self._identity = identity
         self._keys = keys
         self._key_in_file = keys.swarm_key
-        self._record = VersionedJsonFile(home.path / "decree.json", 1)
+        self._record = VersionedJsonFile(home.path / "decree.json", dict[str, str])
         self._unsaved = False
         if stored := self._record.read():
             try:
                 envelope = decode(bytes.fromhex(stored["decree"]), Envelope, MAX_DECREE_BYTES)
                 self._apply(envelope, self._check(envelope), bytes.fromhex(stored["secret"]))
-            except (BadPeer, KeyError, TypeError, ValueError) as error:
+            except (BadPeer, KeyError, ValueError) as error:
                 log.warning("stored revocation not used", cause=str(error))
 
     def adopt(self, envelope: Envelope) -> bool:

@@ -6,7 +6,6 @@ unless they announce themselves again. The rest of the table survives restarts.
 Times are monotonic. The wall clock only says how long the node was down, and only if it is set.
 """
 
-import base64
 import statistics
 import time
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from gnusnode.base.constants import CLOCK_SET_AFTER, Json
 from gnusnode.base.home import Home, VersionedJsonFile
@@ -67,6 +66,19 @@ class KnownMember:
     report: bytes = b""  # its latest answer to `fleet status`, encoded
 
 
+class _StoredMember(Struct, kw_only=True):
+    announcement: bytes
+    addresses: tuple[str, ...] = ()
+    report: bytes
+    silent_s: float | None
+
+
+class _StoredRoster(Struct):
+    swarm: str
+    saved: int
+    members: dict[str, _StoredMember]
+
+
 class Roster:
     """The known members, by peer id. Those of another swarm are not loaded."""
 
@@ -75,8 +87,8 @@ class Roster:
         self.neighbours: dict[str, Neighbour] = {}
         self._expiries: dict[str, float] = {}  # of the present members that are not neighbours
         self._swarm, self._clock = swarm, clock
-        self._record = VersionedJsonFile(home.path / "roster.json", 1)
-        self._former_record = VersionedJsonFile(home.path / "peers.json", 1)  # addresses alone
+        self._record = VersionedJsonFile(home.path / "roster.json", _StoredRoster)
+        self._former_record = VersionedJsonFile(home.path / "peers.json", Json)  # addresses alone
         self._unsaved, self._saved_at = False, clock()
         # What cannot be read is learned again from peers.
         with suppress(AttributeError, BadPeer, KeyError, TypeError, ValueError):
@@ -165,15 +177,15 @@ class Roster:
         if not self._unsaved:
             return
         members = {
-            peer_id: {
-                "announcement": _text(encode(each.envelope) if each.envelope else b""),
-                "addresses": list(map(str, each.addresses)),
-                "report": _text(each.report),
-                "silent_s": self.silent_s(peer_id),
-            }
+            peer_id: _StoredMember(
+                announcement=encode(each.envelope) if each.envelope else b"",
+                addresses=tuple(map(str, each.addresses)),
+                report=each.report,
+                silent_s=self.silent_s(peer_id),
+            )
             for peer_id, each in self.members.items()
         }
-        contents = {"swarm": self._swarm, "saved": int(time.time()), "members": members}
+        contents = _StoredRoster(self._swarm, int(time.time()), members)
         self._unsaved, self._saved_at = not self._record.write(contents), self._clock()
         if not self._unsaved:
             with suppress(OSError):
@@ -190,27 +202,22 @@ class Roster:
 
     def _load(self) -> None:
         stored, former = self._record.read(), self._former_record.read()
-        if stored and stored["swarm"] != self._swarm:
+        if stored and stored.swarm != self._swarm:
             return
         if stored:
-            saved = stored["saved"]
-            down_s = max(time.time() - saved, 0) if saved > CLOCK_SET_AFTER else 0
-            for peer_id, each in stored["members"].items():
+            down_s = max(time.time() - stored.saved, 0) if stored.saved > CLOCK_SET_AFTER else 0
+            for peer_id, each in stored.members.items():
                 self._restore(self._member(peer_id), each, down_s)
         for peer_id, texts in former["members"].items() if former else ():
             public_key_of(peer_id)
             self._member(peer_id).addresses = from_peer(texts)
             self._unsaved = True
 
-    def _restore(self, member: KnownMember, stored: Json, down_s: float) -> None:
-        member.report = base64.b64decode(stored["report"])
-        member.addresses = from_peer(stored.get("addresses", ()))
-        if stored["silent_s"] is not None:
-            member.heard_at = self._clock() - stored["silent_s"] - down_s
-        if data := base64.b64decode(stored["announcement"]):
-            member.envelope = decode(data, Envelope, len(data))
+    def _restore(self, member: KnownMember, stored: _StoredMember, down_s: float) -> None:
+        member.report = stored.report
+        member.addresses = from_peer(stored.addresses)
+        if stored.silent_s is not None:
+            member.heard_at = self._clock() - stored.silent_s - down_s
+        if stored.announcement:
+            member.envelope = decode(stored.announcement, Envelope, len(stored.announcement))
             member.announcement = decode(member.envelope.body, Announcement, PROFILES.max_bytes)
-
-
-def _text(data: bytes) -> str:
-    return base64.b64encode(data).decode()

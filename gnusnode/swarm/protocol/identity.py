@@ -124,11 +124,11 @@ class Sequencer:
     """Numbers that rise across restarts, whatever the clock says. Blocks are reserved on disk."""
 
     def __init__(self, home: Home) -> None:
-        self._record = VersionedJsonFile(home.path / "sequence.json", 1)
-        stored = (self._record.read() or {}).get("reserved")
+        self._record = VersionedJsonFile(home.path / "sequence.json", dict[str, int])
+        stored = (self._record.read() or {}).get("reserved", 0)
         # The clock only helps a node that has lost the record, or cannot write it.
         by_clock = min(max(int(time.time()), 0), 2**36) * BLOCK
-        self._last = max(stored if isinstance(stored, int) and stored < 2**53 else 0, by_clock)
+        self._last = max(stored if stored < 2**53 else 0, by_clock)
         self._reserved = self._last
 
     def next(self) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from gnusnode.base.constants import MB, Json
+from gnusnode.base.errors import explained
 from gnusnode.base.home import write_output
 from gnusnode.teaching.examples.example import (
     Example,
@@ -52,15 +53,15 @@ def read_examples(paths: Iterable[Path]) -> list[Example]:
 
 def read_lines(path: Path) -> Iterator[tuple[int, Any]]:
     """Each line's number and JSON value, without the blank lines."""
-    try:
-        with open(path, encoding="utf-8", errors="surrogateescape") as file:
-            for number, line in enumerate(iter(partial(file.readline, MAX_LINE + 1), ""), 1):
-                if len(line) > MAX_LINE:
-                    raise ExampleError(f"{path}, line {number}: longer than {MAX_LINE // MB} MB.")
-                if text := line.removeprefix("\ufeff").strip():  # files get joined, BOMs and all
-                    yield number, _json(text, f"{path}, line {number}")
-    except OSError as error:
-        raise ExampleError(f"Cannot read {path}: {error.strerror}.") from None
+    with (
+        explained(f"Cannot read {path}", ExampleError),
+        open(path, encoding="utf-8", errors="surrogateescape") as file,
+    ):
+        for number, line in enumerate(iter(partial(file.readline, MAX_LINE + 1), ""), 1):
+            if len(line) > MAX_LINE:
+                raise ExampleError(f"{path}, line {number}: longer than {MAX_LINE // MB} MB.")
+            if text := line.removeprefix("\ufeff").strip():  # files get joined, BOMs and all
+                yield number, _json(text, f"{path}, line {number}")
 
 
 def _json(text: str, where: str) -> Any:
@@ -183,10 +184,8 @@ def write_examples(path: Path, lines: Sequence[Json]) -> None:
 
 
 def append_examples(path: Path, lines: Sequence[Json]) -> None:
-    try:
+    with explained(f"Cannot write {path}", ExampleError):
         append_lines(path, [compact(line).encode() for line in lines])
-    except OSError as error:
-        raise ExampleError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def append_lines(path: Path, lines: Sequence[bytes]) -> None:

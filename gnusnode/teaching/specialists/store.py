@@ -13,7 +13,7 @@ import structlog
 import trio
 
 from gnusnode.base.constants import MB, Json
-from gnusnode.base.errors import BadRequest, ModelError, StorageError
+from gnusnode.base.errors import BadRequest, ModelError, StorageError, explained
 from gnusnode.base.home import Home, make_folder, replace_file
 from gnusnode.inference.drafters.heads.head import Head
 from gnusnode.inference.drafters.heads.store import HeadStore
@@ -273,7 +273,5 @@ class SpecialistStore:
 
 
 def _delete(path: Path) -> None:
-    try:
+    with explained(f"Cannot delete {path}"):
         path.unlink(missing_ok=True)
-    except OSError as error:
-        raise StorageError(f"Cannot delete {path}: {error.strerror}.") from None

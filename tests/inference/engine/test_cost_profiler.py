@@ -37,7 +37,7 @@ def test_no_noise_makes_a_pass_free_or_a_larger_one_cheaper():
 
 
 def test_a_stored_curve_is_used_only_for_the_same_model_kernels_and_threads(model, tmp_path):
-    record = VersionedJsonFile(tmp_path / "costs.json", 1)
+    record = VersionedJsonFile(tmp_path / "costs.json", dict)
     stored = {"rows": [1, 2, 4], "ms": [1, 2, 4], "logits_ms": 0, "forced_ms": 0, "position_ms": 0}
     record.write(stored | {"for": cost_key(model)})
     assert load_costs(model, record.path).rows == (1, 2, 4)

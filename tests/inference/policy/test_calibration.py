@@ -33,7 +33,7 @@ def test_a_new_family_starts_from_what_the_node_knows_but_sampling_does_not(taug
 
 
 def test_it_survives_being_stored(taught):
-    restored = Calibration.restore(json.loads(json.dumps(taught.dump())))
+    restored = Calibration(json.loads(json.dumps(taught.dump())))
     assert chance(restored) == pytest.approx(chance(taught), abs=0.001)
 
 

@@ -90,4 +90,4 @@ def test_calibration_is_restored_as_it_was_dumped(families, guesses):
         for _ in range(guesses):
             estimator.estimate("vtg_lookup", random.choice([0, 0.5, 0.9]), []).learn(True)
     dumped = calibration.dump()
-    assert Calibration.restore(json.loads(json.dumps(dumped))).dump() == dumped
+    assert Calibration(json.loads(json.dumps(dumped))).dump() == dumped

@@ -14,7 +14,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gnusnode.base.constants import DEFAULT_TENANT
-from gnusnode.base.errors import Forbidden, SettingError
+from gnusnode.base.errors import Forbidden, SettingError, explained
 from gnusnode.base.tenants import TenantSettings
 from gnusnode.inference.api.http.errors import Unauthorized
 from gnusnode.inference.api.settings import ApiSettings
@@ -144,10 +144,8 @@ def _refuse_foreign_page(headers: Headers) -> None:
 
 
 def _read_keys(path: Path) -> set[str]:
-    try:
+    with explained(f"Cannot read the API keys in {path}", SettingError):
         lines = path.expanduser().read_text(encoding="utf-8-sig", errors="replace").splitlines()
-    except OSError as error:
-        raise SettingError(f"Cannot read the API keys in {path}: {error.strerror}.") from None
     keys = set()
     for number, line in enumerate(lines, 1):
         if not (key := _COMMENT.sub("", line).strip()):

@@ -19,7 +19,7 @@ from hypercorn.typing import ConnectionState
 from starlette.types import ASGIApp
 
 from gnusnode.base import failures
-from gnusnode.base.errors import SettingError
+from gnusnode.base.errors import SettingError, explained
 from gnusnode.base.home import Home
 from gnusnode.inference.api.http.auth import ConnectionOrigin, is_loopback
 from gnusnode.inference.api.http.unix_socket import address_of, too_long
@@ -37,14 +37,12 @@ def open_socket(home: Home, settings: ApiSettings) -> Iterator[socket.socket]:
     path = settings.socket or home.socket
     group = _group_id(settings.group) if settings.group else None
     with socket.socket(socket.AF_UNIX) as listener:
-        try:
+        with explained(f"Cannot listen at {path}", SettingError):
             _bind(listener, path)
             # Nobody can connect before `listen`, so there is no moment at which it is too open.
             path.chmod(0o600 if group is None else 0o660)
             os.chown(path, -1, -1 if group is None else group)
             listener.listen(MAX_CONNECTIONS)
-        except OSError as error:
-            raise SettingError(f"Cannot listen at {path}: {error.strerror or error}.") from None
         if too_long(path):
             log.warning("only gnusnode's commands reach so long a path", set="api.socket")
         if path != home.socket:

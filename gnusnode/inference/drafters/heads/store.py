@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 import structlog
 
 from gnusnode.base.constants import MB, DrafterName, Role
-from gnusnode.base.errors import ModelError, StorageError
+from gnusnode.base.errors import ModelError, StorageError, explained
 from gnusnode.base.home import Home, make_folder, replace_file, set_aside
 from gnusnode.inference.drafters.drafter import DraftRequest
 from gnusnode.inference.drafters.heads.file_format import MAX_BYTES, DamagedHead, HeadKind
@@ -53,10 +53,8 @@ def read_file(path: Path) -> bytes:
 
 def write_file(path: Path, data: bytes) -> None:
     make_folder(path.parent)
-    try:
+    with explained(f"Cannot write {path}"):
         replace_file(path, data)
-    except OSError as error:
-        raise StorageError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 class HeadStore:

@@ -23,7 +23,6 @@ from gnusnode.inference.model.progress import Progress, unreported
 
 log = structlog.get_logger()
 
-_FORMAT = 1
 _CONVERTER = "2"  # The first did not read an embedding model's prompt, or its tokenizer's limit.
 _MAX_REMEMBERED_FILES = 64
 
@@ -39,8 +38,8 @@ class CachedModel:
     path: Path
 
     @property
-    def record(self) -> VersionedJsonFile:
-        return VersionedJsonFile(self.path.with_suffix(".json"), _FORMAT)
+    def record(self) -> VersionedJsonFile[dict[str, str]]:
+        return VersionedJsonFile(self.path.with_suffix(".json"), dict[str, str])
 
     @property
     def workspace(self) -> Path:
@@ -53,7 +52,7 @@ class CachedModel:
 
     def fact(self, key: str) -> str:
         """Its `name`, `origin`, `converter` or `sha256`; empty if unknown."""
-        return str((self.record.read() or {}).get(key, ""))
+        return (self.record.read() or {}).get(key, "")
 
     def delete(self) -> None:
         self.path.unlink(missing_ok=True)
@@ -154,8 +153,9 @@ def fingerprint(path: Path) -> bytes:
     with _explained(str(path)):
         status = path.stat()
         stamp = f"{status.st_dev} {status.st_ino} {status.st_size} {status.st_ctime_ns}"
-        record = VersionedJsonFile(cache_folder() / f"fingerprints-{os.getuid()}.json", _FORMAT)
-        known: dict[str, str] = (record.read() or {}).get("files", {})
+        file = cache_folder() / f"fingerprints-{os.getuid()}.json"
+        record = VersionedJsonFile(file, dict[str, dict[str, str]])
+        known = (record.read() or {}).get("files", {})
         digest = known.get(stamp) or _sha256(path)
     if _differs_from_pull(path, digest):
         raise DamagedModel(f"{path} has changed since its pull. `gnusnode model pull` repairs it.")

@@ -12,16 +12,15 @@ import ml_dtypes  # noqa: F401 (teaches numpy bfloat16)
 from safetensors import SafetensorError, safe_open
 
 from gnusnode.base.constants import Json
-from gnusnode.base.errors import ModelError
+from gnusnode.base.errors import ModelError, explained
 
 open_shard: Callable[[Path, str], Any] = safe_open
 
 
 def read_json(path: Path, shape: type = dict) -> Any:
     try:
-        contents = json.loads(path.read_bytes())
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}.") from None
+        with explained(f"Cannot read {path}", ModelError):
+            contents = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{path} is not JSON: {error}.") from None
     if not isinstance(contents, shape):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gnusnode.base.constants import Json
-from gnusnode.base.errors import ModelError
+from gnusnode.base.errors import ModelError, explained
 from gnusnode.inference.model.files.architectures import ARCHITECTURES, Layout
 from gnusnode.inference.model.files.checkpoint import damage_explained, open_shard, read_json
 from gnusnode.inference.model.forward import Floats
@@ -94,14 +94,11 @@ def _read_matrices(folder: Path) -> dict[str, tuple[Floats, Floats]]:
     path = folder / _WEIGHTS
     if not path.is_file():
         raise ModelError(f"{folder} has no {_WEIGHTS}. Save the adapter as safetensors.")
-    try:
-        with open_shard(path, "np") as file:
-            modules = dict.fromkeys(_module_of(key, path) for key in file.keys())  # noqa: SIM118
-            if not modules:
-                raise ValueError("it has no weights")
-            return {module: _read_pair(file, module) for module in modules}
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror or error}.") from None
+    with explained(f"Cannot read {path}", ModelError), open_shard(path, "np") as file:
+        modules = dict.fromkeys(_module_of(key, path) for key in file.keys())  # noqa: SIM118
+        if not modules:
+            raise ValueError("it has no weights")
+        return {module: _read_pair(file, module) for module in modules}
 
 
 def _module_of(key: str, path: Path) -> str:

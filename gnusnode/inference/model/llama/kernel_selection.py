@@ -4,7 +4,7 @@ import hashlib
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -55,6 +55,7 @@ class KernelChoice:
     fallback: str | None  # why our kernels do not run
     exact: bool
     digest: str = ""  # of the probe's logits on our kernels, which passed the self-test
+    circumstances: tuple[object, ...] = ()
 
 
 def open_context(
@@ -63,11 +64,14 @@ def open_context(
     """Load a model on the best kernels for it. `record` keeps the choice across restarts."""
     obstacle = _obstacle(settings)
     circumstances = _circumstances(path, settings, obstacle)
-    file = VersionedJsonFile(record, version=1) if record else None
-    kept = _recall(file, circumstances)
+    file = VersionedJsonFile(record, KernelChoice) if record else None
+    kept = file.read() if file else None
+    if kept and kept.circumstances != circumstances:
+        kept = None
     context, choice = _Chooser(path, settings, sequences, timed=bool(file)).open(obstacle, kept)
+    choice = replace(choice, circumstances=circumstances)
     if file and choice != kept:
-        file.write({"circumstances": circumstances} | asdict(choice))
+        file.write(choice)
     if settings.gpu_layers and not context.on_gpu:
         log.warning("model.gpu_layers is ignored: llama.cpp finds no GPU, or was built for none")
     context.release_file()
@@ -87,26 +91,14 @@ def _obstacle(settings: ModelSettings) -> str | None:
     return None
 
 
-def _circumstances(path: Path, settings: ModelSettings, obstacle: str | None) -> list[object]:
+def _circumstances(path: Path, settings: ModelSettings, obstacle: str | None) -> tuple[object, ...]:
     """If any of these changes, the choice is made anew."""
     try:
         size = path.stat().st_size
     except OSError:
         size = 0  # loading it will name the cause
     versions = [gnusnode.__version__, llama_cpp.__version__]
-    return [path.name, size, settings.kernels, settings.gpu_layers, obstacle, *versions]
-
-
-def _recall(file: VersionedJsonFile | None, circumstances: list[object]) -> KernelChoice | None:
-    match file.read() if file else None:
-        case {
-            "circumstances": before,
-            "fallback": str() | None as fallback,
-            "exact": bool(exact),
-            "digest": str(digest),
-        } if before == circumstances:
-            return KernelChoice(fallback, exact, digest)
-    return None
+    return (path.name, size, settings.kernels, settings.gpu_layers, obstacle, *versions)
 
 
 @dataclass(frozen=True)

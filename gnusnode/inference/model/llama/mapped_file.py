@@ -4,7 +4,7 @@ import os
 import weakref
 from pathlib import Path
 
-from gnusnode.base.errors import ModelError
+from gnusnode.base.errors import ModelError, explained
 
 
 class MappedFile:
@@ -12,10 +12,8 @@ class MappedFile:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        try:
+        with explained(f"Cannot load {path}", ModelError):
             self._descriptor = os.open(path, os.O_RDONLY)
-        except OSError as error:
-            raise ModelError(f"Cannot load {path}: {error.strerror}.") from None
         self.close = weakref.finalize(self, os.close, self._descriptor)
         self._loaded = self._stamp()
 

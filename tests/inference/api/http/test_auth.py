@@ -4,6 +4,7 @@ import stat
 
 import httpx2
 import pytest
+import trio
 from starlette.datastructures import Headers
 from structlog.testing import capture_logs
 
@@ -134,13 +135,25 @@ def test_metrics_are_also_written_to_a_file(guarded):
     assert eventually(lambda: metric(path.read_text(), "requests_total", route="chat"))
 
 
-def test_the_metrics_file_is_readable_under_a_services_umask(tmp_path):
+async def test_the_metrics_file_is_readable_under_a_services_umask(tmp_path):
     usual = os.umask(0o077)
     try:
-        Metrics(dict).write(tmp_path / "node.prom")
+        await Metrics(dict).write(tmp_path / "node.prom")
     finally:
         os.umask(usual)
     assert {f.name: f.stat().st_mode & 0o777 for f in tmp_path.iterdir()} == {"node.prom": 0o644}
+
+
+async def test_a_link_or_a_pipe_at_the_metrics_path_stays_what_it_is(tmp_path):
+    link, pipe = tmp_path / "link.prom", tmp_path / "pipe.prom"
+    link.symlink_to("real.prom")
+    await Metrics(dict).write(link)
+    assert link.is_symlink() and "gnusnode_build" in (tmp_path / "real.prom").read_text()
+    os.mkfifo(pipe)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(Metrics(dict).write, pipe)
+        assert "gnusnode_build" in await trio.Path(pipe).read_text()
+    assert pipe.is_fifo()
 
 
 def test_an_address_beyond_loopback_needs_a_key(keyed):
