@@ -180,7 +180,7 @@ class Dataset:
 
 def split_turns(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:
     """An example for each assistant turn: those to train on, and those held back."""
-    training, held_back = map(_turns, split([each for each in examples if each.is_labelled]))
+    training, held_back = map(_turns, split([each for each in examples if each.turns()]))
     training = [example for example in training if example.answer is not None]
     trained = set(map(request_key, training))
     held_back = [example for example in held_back if request_key(example) not in trained]

@@ -16,7 +16,7 @@ MAX_DEPTH = 12  # of the search for enums, since a schema may refer to itself
 
 def check(examples: Sequence[Example]) -> list[str]:
     """Warnings, each a sentence or two. They quote the file, so escape them for a terminal."""
-    turns = [turn for each in examples if each.answer is not None for turn in each.turns()]
+    turns = [turn for each in examples for turn in each.turns() if turn.answer is not None]
     return [
         *_without_answers(examples),
         *_too_few(turns),
@@ -28,7 +28,7 @@ def check(examples: Sequence[Example]) -> list[str]:
 
 
 def _without_answers(examples: Sequence[Example]) -> Iterator[str]:
-    if lacking := [example for example in examples if example.answer is None]:
+    if lacking := [each for each in examples if not any(turn.answer for turn in each.turns())]:
         yield f"Lines with no `answer` to learn: {len(lacking)}. The first is {lacking[0].where}."
 
 

@@ -75,7 +75,10 @@ class Example:
             raise ExampleError(f"{self.where}: {error}") from None
 
     def turns(self) -> list["Example"]:
-        """An example for each earlier assistant message whose `weight` is not 0, then this one."""
+        """An example for each earlier assistant message whose `weight` is not 0, then this one.
+
+        Only those with a label: a line may end with a masked turn, or with a tool's result.
+        """
         messages = self.request["messages"]
         earlier = [
             Example(
@@ -90,7 +93,15 @@ class Example:
             and message.get("weight") != 0
             and any(before.get("role") == "user" for before in messages[:index])
         ]
-        return [*earlier, self]
+        return [*earlier, self] if self.is_labelled else earlier
+
+    def instructed(self, instructions: str) -> "Example":
+        """With this system prompt, unless it has one."""
+        messages = self.request["messages"]
+        if any(message.get("role") in ("system", "developer") for message in messages):
+            return self
+        system = {"role": "system", "content": instructions}
+        return replace(self, request=self.request | {"messages": [system, *messages]})
 
     def last_turn_only(self) -> "Example":
         """With a `weight` of 0 on its earlier answers, which nobody has said are right."""

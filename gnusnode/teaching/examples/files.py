@@ -1,16 +1,22 @@
-"""Examples as JSON Lines. docs/eval.md has the forms that a line may take."""
+"""Files of examples: chat requests as JSON, and tables. docs/examples.md has their forms."""
 
 import os
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from io import BufferedReader, TextIOWrapper
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic_core import from_json
 
 from gnusnode.base.constants import MB, Json
 from gnusnode.base.errors import explained
 from gnusnode.base.home import write_output
+from gnusnode.inference.api.openai.schemas import ChatRequest
+from gnusnode.teaching.examples import formats
 from gnusnode.teaching.examples.example import (
     Example,
     ExampleError,
@@ -22,6 +28,10 @@ from gnusnode.teaching.examples.example import (
     texts_of_answer,
     without,
 )
+from gnusnode.teaching.examples.table import Table, read_delimited, read_workbook, table_of_records
+from gnusnode.teaching.examples.table_job import ExampleSet, TableJob, TableOptions, read_tables
+
+T = TypeVar("T")
 
 MAX_LINE = 4 * MB
 MAX_EXAMPLES = 100_000  # in one file
@@ -31,37 +41,128 @@ _LABELS = frozenset(
     {"id", "family", "answer", "accept", "expect", "model_labelled"}
     | {"unsure_answer", "problem", "confidence", "kept_at", "origin"}
 )
+_REQUEST_KEYS = ChatRequest.model_fields.keys() | ChatRequest.ignored | ChatRequest.neutral.keys()
+_OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers", ".parquet")
 
 
 def read_examples(paths: Iterable[Path]) -> list[Example]:
-    examples = []
+    return read_files(paths).examples
+
+
+def read_files(
+    paths: Iterable[Path],
+    options: TableOptions | None = None,
+    known: TableJob | None = None,
+    *,
+    widen: bool = True,
+) -> ExampleSet:
+    """The examples of files of any kind, those of tables last.
+
+    Tables are read as the `known` job's, which `widen` lets their new labels change.
+    """
+    options = options or TableOptions()
+    examples, tables, notes = list[Example](), list[Table](), list[str]()
     for path in paths:
-        count = 0
-        for count, (number, line) in enumerate(read_lines(path), 1):
-            if count > MAX_EXAMPLES:
-                raise ExampleError(f"{path} holds more than {MAX_EXAMPLES:,} lines.")
-            where = f"{path}, line {number}"
-            try:
-                name, family = f"{path.name}:{number}", path.name.split(".")[0]
-                examples.append(parse_example(line, name, family, where))
-            except ExampleError as error:
-                raise ExampleError(f"{where}: {error}") from None
-        if not count:
-            raise ExampleError(f"{path} holds no requests.")
-    return examples
+        if _is_json(path):
+            lines = _at_most(read_lines(path), path)  # A pipe can be read only once.
+            if not lines:
+                raise ExampleError(f"{path} holds no requests.")
+            if formats.is_chat(lines[0][1], names_columns=bool(options.inputs or options.outputs)):
+                examples += [_example_at(path, number, line) for number, line in lines]
+                notes += _unread_keys(path, [line for _, line in lines])
+                continue
+            table = table_of_records(path, partial(iter, lines))
+        else:
+            table = open_table(path)
+        tables.append(replace(table, rows=partial(iter, _at_most(table.rows(), path))))
+    if options.instructions:
+        examples = [example.instructed(options.instructions) for example in examples]
+    if not tables:
+        if options.inputs or options.outputs:
+            raise ExampleError("--input and --output name columns, and no file is a table.")
+        return ExampleSet(examples, None, notes)
+    read = read_tables(tables, options, known, widen=widen)
+    return ExampleSet(examples + read.examples, read.job, notes + read.notes)
+
+
+def open_table(path: Path) -> Table:
+    """Its rows are not held in memory: each call of `rows` reads the file again."""
+    if _is_json(path):
+        return table_of_records(path, partial(read_lines, path))
+    if path.suffix.lower() in _OTHER_SPREADSHEETS:
+        raise ExampleError(f"Cannot read {path}: save it as xlsx or CSV.")
+    with explained(f"Cannot read {path}", ExampleError):
+        is_workbook = path.suffix.lower() in (".xlsx", ".xlsm")
+        return read_workbook(path) if is_workbook else read_delimited(path)
+
+
+def _is_json(path: Path) -> bool:
+    suffix = path.suffix.lower()
+    if suffix in (".csv", ".tsv"):
+        return False
+    if suffix in (".json", ".jsonl", ".ndjson") or not path.is_file():
+        return True
+    with explained(f"Cannot read {path}", ExampleError), open(path, "rb") as file:
+        return _first_byte(file) in (b"{", b"[", b"")
+
+
+def _first_byte(file: BufferedReader) -> bytes:
+    """Of the text, which stays to be read."""
+    if file.peek().startswith(BOM_UTF8):
+        file.read(len(BOM_UTF8))
+    return file.peek().lstrip()[:1]
+
+
+def _at_most(items: Iterable[T], path: Path) -> list[T]:
+    listed = list(islice(items, MAX_EXAMPLES + 1))
+    if len(listed) > MAX_EXAMPLES:
+        raise ExampleError(f"{path} holds more than {MAX_EXAMPLES:,} lines.")
+    return listed
+
+
+def _example_at(path: Path, number: int, line: Any) -> Example:
+    where = f"{path}, line {number}"
+    try:
+        return parse_example(line, f"{path.name}:{number}", path.name.split(".")[0], where)
+    except ExampleError as error:
+        raise ExampleError(f"{where}: {error}") from None
+
+
+def _unread_keys(path: Path, lines: Sequence[Json]) -> list[str]:
+    read = _LABELS | _REQUEST_KEYS | formats.KEYS | {"request"}
+    unread = {
+        f"`{key[:40]}`": None
+        for line in lines
+        for key, value in line.items()
+        if key not in read and not (key == "label" and isinstance(value, bool))
+    }
+    return [f"{path}: keys that were not read: {', '.join([*unread][:12])}."] if unread else []
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, Any]]:
-    """Each line's number and JSON value, without the blank lines."""
-    with (
-        explained(f"Cannot read {path}", ExampleError),
-        open(path, encoding="utf-8", errors="surrogateescape") as file,
-    ):
+    """Each line's number and JSON value, without the blank lines; or each item of a JSON array."""
+    with explained(f"Cannot read {path}", ExampleError), open(path, "rb") as data:
+        if _first_byte(data) == b"[":
+            yield from _items(data, path)
+            return
+        file = TextIOWrapper(data, encoding="utf-8", errors="surrogateescape")
         for number, line in enumerate(iter(partial(file.readline, MAX_LINE + 1), ""), 1):
             if len(line) > MAX_LINE:
                 raise ExampleError(f"{path}, line {number}: longer than {MAX_LINE // MB} MB.")
             if text := line.removeprefix("\ufeff").strip():  # files get joined, BOMs and all
                 yield number, _json(text, f"{path}, line {number}")
+
+
+def _items(data: BufferedReader, path: Path) -> Iterator[tuple[int, Any]]:
+    import ijson
+
+    number = 0
+    try:
+        for number, item in enumerate(ijson.items(data, "item", use_float=True), 1):
+            yield number, item
+    except (ijson.JSONError, UnicodeError) as error:
+        cause = str(error).splitlines()[0][:100]
+        raise ExampleError(f"{path}: not a JSON array after item {number} ({cause}).") from None
 
 
 def _json(text: str, where: str) -> Any:
@@ -78,18 +179,20 @@ def parse_example(line: Any, name: str = "", family: str = "", where: str = "") 
     """One line's example. `name` and `family` are for a line that has no `id` or `family`."""
     if not isinstance(line, dict):
         raise ExampleError("a line must be one object, with a list of `messages`.")
-    request = _request(line.get("request", without(line, *_LABELS)))
+    line = formats.in_our_form(line)
+    request = _request(line.get("request", {k: v for k, v in line.items() if k in _REQUEST_KEYS}))
     answer, accept, expect = (line.get(key) for key in ("answer", "accept", "expect"))
     *before, last = request["messages"]
     if "request" not in line and answer is None and before and last.get("role") == "assistant":
-        request, answer = request | {"messages": before}, None if last.get("weight") == 0 else last
+        request, answer = request | {"messages": before}, last
+    tools = request.get("tools") or []
     if not isinstance(expect, dict | None):
         raise ExampleError("`expect` must be an object.")
     return Example(
         id=str(line.get("id", name)),
         family=str(line.get("family") or family),
         request=request,
-        answer=None if answer is None else parse_answer(answer),
+        answer=None if answer is None or _is_masked(answer) else parse_answer(answer, tools),
         accept=None if accept is None else _accept(accept),
         expect=expect,
         model_labelled=str(line.get("model_labelled") or "") or None,
@@ -101,18 +204,20 @@ def _request(request: Any) -> Json:
     """Checks only what this package reads. A server, or `Example.job`, judges the rest."""
     match request:
         case {"messages": [_, *_] as messages} if all(isinstance(m, dict) for m in messages):
-            tools = request.get("tools") or []
+            tools = formats.tools_of(request.get("tools") or [])
         case _:
             raise ExampleError("a request must be an object with a list of `messages`.")
     if not isinstance(tools, list) or not all(map(_names_a_function, tools)):
         raise ExampleError('`tools` must be a list, each like {"function": {"name": ...}}.')
     if not isinstance(request.get("gnus") or {}, dict):
         raise ExampleError("`gnus` must be an object.")
-    return {**request, "messages": [_in_api_form(message) for message in messages]}
+    request = request | {"messages": [_in_api_form(message, tools) for message in messages]}
+    return request | {"tools": tools} if tools else without(request, "tools")
 
 
-def _in_api_form(message: Json) -> Json:
+def _in_api_form(message: Json, tools: Sequence[Json]) -> Json:
     """With text where the API wants JSON text, and a file may have the object itself."""
+    message = formats.message_of(message)
     check_parts(message.get("content"))
     if isinstance(message.get("content"), dict):
         message = message | {"content": compact(message["content"])}
@@ -122,9 +227,10 @@ def _in_api_form(message: Json) -> Json:
         raise ExampleError(
             '`tool_calls` must be a list, each like {"function": {"name": ..., "arguments": ...}}.'
         )
+    calls = [formats.without_padding(call, tools) for call in calls]
     written = [
         call | {"function": {"name": read.name, "arguments": read.arguments}}
-        for call, read in zip(calls, calls_of(message), strict=True)
+        for call, read in zip(calls, calls_of({"tool_calls": calls}), strict=True)
     ]
     return message | {"tool_calls": written}
 
@@ -136,7 +242,7 @@ def _names_a_function(entry: Any) -> bool:
     return False
 
 
-def parse_answer(answer: Any) -> Json:
+def parse_answer(answer: Any, tools: Sequence[Json] = ()) -> Json:
     """An assistant message. Anything that is not a message is taken for its content."""
     if not isinstance(answer, dict) or not _is_message(answer):
         match answer:
@@ -145,7 +251,7 @@ def parse_answer(answer: Any) -> Json:
         return assistant_message(text_of(answer))
     if answer.get("function_call"):
         raise ExampleError("`function_call` is the old form of a call. Use `tool_calls`.")
-    calls = calls_of(_in_api_form(answer))
+    calls = calls_of(_in_api_form(answer, tools))
     for call in calls:
         try:
             if not isinstance(from_json(call.arguments, allow_inf_nan=False), dict):
@@ -156,6 +262,10 @@ def parse_answer(answer: Any) -> Json:
                 f"the arguments of {call.name} must be a JSON object ({cause})."
             ) from None
     return assistant_message("\n".join(texts_of_answer(answer.get("content"))), calls)
+
+
+def _is_masked(answer: Any) -> bool:
+    return formats.is_masked(answer) and _is_message(answer)
 
 
 def _is_message(answer: Json) -> bool:

@@ -1,0 +1,238 @@
+"""A table as a spreadsheet saves it, or as flat JSON records. Its rows are read one at a time."""
+
+import codecs
+import csv
+import re
+import unicodedata
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from datetime import datetime, time
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gnusnode.base.constants import MB
+from gnusnode.teaching.examples.example import ExampleError, compact
+
+HEAD_ROWS = 50  # in which the separator and the header are looked for
+# A spreadsheet runs a CSV cell that starts so, unless an apostrophe comes first.
+FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]")  # noqa: RUF001
+
+_SEPARATORS = ",;\t|"
+_ONE_COLUMN = "\x1f"  # a separator that no text has
+_CODE_PAGES = [
+    *(f"cp{page}" for page in (1252, 1250, 1251, *range(1253, 1259), 874, 932, 949, 950))
+]
+
+
+class Cell(NamedTuple):
+    value: Any = None  # as the file has it
+    format: str = "General"  # how a workbook shows it
+
+    @property
+    def text(self) -> str:
+        """What the user sees, with dates in ISO's form and numbers unrounded."""
+        match self.value:
+            case None:
+                return ""
+            case str(text):
+                escaped = text.startswith("'") and FORMULA.match(text, 1)
+                return unicodedata.normalize("NFC", text[1:] if escaped else text).strip()
+            case bool() | list() | dict():
+                return compact(self.value)
+            case int() | float() if self.format.endswith("%"):
+                return f"{self.value * 100:.15g}%"
+            case int() if not self.format.strip("0"):  # as in a postcode
+                return str(self.value).zfill(len(self.format))
+            case float():
+                return f"{self.value:.15g}"
+            case datetime() if self.value.time() == time():
+                return self.value.date().isoformat()
+            case datetime() | time():
+                return re.sub(r"(:\d\d):00$", r"\1", str(self.value))
+        return str(self.value)
+
+
+@dataclass(frozen=True)
+class Row:
+    number: int  # of its line, or its place in a JSON array
+    where: str  # "FILE, line N", for messages
+    cells: dict[str, Cell]
+
+    def text(self, column: str) -> str:
+        return self.cells.get(column, Cell()).text
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    columns: tuple[str, ...]
+    rows: Callable[[], Iterator[Row]]  # without the empty ones
+    separator: str | None = None  # if it is a text file
+    notes: tuple[str, ...] = ()  # what had to be guessed
+
+    def find(self, name: str) -> str | None:
+        """The column of this name, whatever its case and spacing."""
+        alike = (column for column in self.columns if _key(column) == _key(name))
+        return name if name in self.columns else next(alike, None)
+
+    def column(self, name: str) -> str:
+        found = self.find(name)
+        if found is None:
+            raise ExampleError(f"{self.path} has no column `{name}`. {self.listing}")
+        return found
+
+    @property
+    def listing(self) -> str:
+        return f"Its columns are {', '.join(f'`{name[:60]}`' for name in self.columns[:50])}."
+
+
+_Line = tuple[int, Sequence[Cell]]
+
+
+def _key(name: str) -> str:
+    return " ".join(name.casefold().split())
+
+
+def table_of_records(path: Path, records: Callable[[], Iterable[tuple[int, Any]]]) -> Table:
+    def rows() -> Iterator[Row]:
+        for number, record in records():
+            where = f"{path}, line {number}"
+            if not isinstance(record, dict):
+                raise ExampleError(f"{where}: each row must be one object, as the first is.")
+            yield Row(number, where, {key: Cell(value) for key, value in record.items()})
+
+    return Table(path, tuple({key: None for row in rows() for key in row.cells}), rows)
+
+
+def read_workbook(path: Path) -> Table:
+    """The sheet that was open when it was saved, with each formula's last value."""
+    import openpyxl
+
+    def opened() -> Any:
+        with warnings.catch_warnings(action="ignore"):  # of styles and such that it cannot keep
+            return closing(openpyxl.load_workbook(path, read_only=True, data_only=True))
+
+    def lines() -> Iterator[_Line]:
+        try:
+            with opened() as book:
+                book.active.reset_dimensions()  # some programs write wrong ones
+                for number, cells in enumerate(book.active.iter_rows(), 1):
+                    yield number, [Cell(c.value, c.number_format or "General") for c in cells]
+        except Exception as error:  # it raises whatever zipfile, zlib and its XML parser do
+            raise ExampleError(f"Cannot read {path} as a workbook: {error}.") from None
+
+    head = list(islice(lines(), HEAD_ROWS))
+    with opened() as book:
+        notes = [f"{path} has several sheets. Only `{book.active.title}` was read."]
+        return _below_header(path, head, lines, None, notes if len(book.sheetnames) > 1 else [])
+
+
+def read_delimited(path: Path) -> Table:
+    encoding = _encoding(path)
+
+    def lines(separator: str, *, strict: bool = True) -> Iterator[_Line]:
+        with open(path, encoding=encoding, newline="") as file:
+            reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=strict)
+            number = 1
+            try:
+                for cells in reader:
+                    yield number, [*map(Cell, cells)]
+                    number = reader.line_num + 1
+            except csv.Error as error:
+                raise ExampleError(f"{path}, line {number}: check its quotes ({error}).") from None
+            except UnicodeError:
+                raise ExampleError(f"{path} mixes encodings. Save it as UTF-8.") from None
+
+    def evenness(separator: str) -> tuple[float, int]:
+        """The share of the first lines that it cuts into one number of cells, and that number."""
+        head = islice(lines(separator, strict=False), HEAD_ROWS)
+        widths = Counter(len(cells) for _, cells in head if _filled(cells))
+        shares = [(count / widths.total(), width) for width, count in widths.items() if width > 1]
+        return max(shares, default=(0, 0))
+
+    separator = max(_SEPARATORS, key=evenness)
+    first = next(lines(separator, strict=False), (0, ()))[1]
+    if len(first) < 2 and evenness(separator)[0] <= 0.5:
+        separator = _ONE_COLUMN
+    notes = []
+    if not encoding.startswith("utf"):
+        notes.append(f"{path} was read as {encoding}. If its letters look wrong, save it as UTF-8.")
+    head = list(islice(lines(separator), HEAD_ROWS))
+    written = separator.replace(_ONE_COLUMN, ",")
+    return _below_header(path, head, partial(lines, separator), written, notes)
+
+
+def _encoding(path: Path) -> str:
+    """That of the first megabyte that is not UTF-8."""
+    from charset_normalizer import from_bytes
+
+    with open(path, "rb") as file:
+        for data in iter(lambda: file.read(MB) + file.readline(MB), b""):
+            if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                return "utf-16"
+            if data.decode(errors="ignore").encode() != data:
+                found = from_bytes(data, cp_isolation=[*_CODE_PAGES, "gb18030"]).best()
+                if found is None:
+                    raise ExampleError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+                return found.encoding
+    return "utf-8-sig"
+
+
+def _below_header(
+    path: Path,
+    head: Sequence[_Line],
+    lines: Callable[[], Iterator[_Line]],
+    separator: str | None,
+    notes: list[str],
+) -> Table:
+    if not any(_filled(cells) for _, cells in head):
+        raise ExampleError(f"{path} holds no rows.")
+    start = _header_index([cells for _, cells in head])
+    header_number, header = head[start]
+    if any(_filled(cells) for _, cells in head[:start]):
+        notes.append(f"{path}: the header is line {header_number}. What is above it was left out.")
+    titles = [" ".join(cell.text.split()) for cell in header]
+    if repeated := [title for title, count in Counter(titles).items() if title and count > 1]:
+        raise ExampleError(
+            f"{path}, line {header_number}: two columns are named `{repeated[0][:60]}`. "
+            "The header must give each a name of its own."
+        )
+    used = {at for _, cells in islice(lines(), start, None) for at in _filled(cells)}
+    names = {at: "".join(titles[at : at + 1]) or f"column {at + 1}" for at in sorted(used)}
+
+    def rows() -> Iterator[Row]:
+        for number, cells in islice(lines(), start + 1, None):
+            where, filled = f"{path}, line {number}", _filled(cells)
+            if not filled or cells == header:  # files get joined, headers and all
+                continue
+            if separator and filled[-1] >= len(header):
+                raise ExampleError(
+                    f"{where} has more cells than the header. "
+                    f"Put double quotes around a text that holds {separator!r}."
+                )
+            yield Row(number, where, {names[at]: c for at, c in enumerate(cells) if at in names})
+
+    return Table(path, tuple(names.values()), rows, separator, tuple(notes))
+
+
+def _header_index(head: Sequence[Sequence[Cell]]) -> int:
+    """Titles and details of the export are narrower than the table, or have a colon."""
+    counts = [len(_filled(cells)) for cells in head]
+    for at, cells in enumerate(head):
+        if counts[at] and cells[0].text.endswith(":") and counts[at + 1 : at + 6].count(0):
+            counts[at] = 1
+    widest, *others = sorted(counts, reverse=True)
+    width = max([min(widest, 2), *others])  # One row may have a remark beside it.
+    full = next(at for at, count in enumerate(counts) if count >= width)
+    # The header may leave a column unnamed, and so come before the first full row.
+    block = max((at + 1 for at in range(full) if not counts[at]), default=0)
+    return next((at for at in range(block, full) if counts[at] > max(1, width / 2)), full)
+
+
+def _filled(cells: Sequence[Cell]) -> list[int]:
+    return [at for at, cell in enumerate(cells) if cell.text]

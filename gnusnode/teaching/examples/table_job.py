@@ -1,0 +1,299 @@
+"""The job that a table shows: a row's inputs are a request, and its outputs a JSON answer.
+
+The request's schema holds all that was worked out, so a specialist that carries the schema reads
+later tables as it read the first.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+from gnusnode.base.constants import Json
+from gnusnode.teaching.examples import columns
+from gnusnode.teaching.examples.example import (
+    Example,
+    ExampleError,
+    assistant_message,
+    compact,
+    text_of,
+)
+from gnusnode.teaching.examples.table import Row, Table
+
+INPUTS = "x-inputs"  # in the schema: the names of the input columns
+INSTRUCTIONS = (
+    "Fill in these fields for the user's text, as JSON. "
+    "Leave a field empty if the text does not give it."
+)
+SAMPLE_ROWS = 1000  # by which the input column is told
+SHOWN_LABELS = 8
+
+_KINDS = {"number": "a number", "boolean": "a yes or no", "text": "text", "choice": "a choice"}
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!)")
+
+
+@dataclass(frozen=True)
+class TableOptions:
+    """What `--input`, `--output` and `--instructions` say."""
+
+    inputs: Sequence[str] = ()
+    outputs: Sequence[str] = ()
+    instructions: str | None = None
+
+
+@dataclass(frozen=True)
+class TableJob:
+    """The system prompt and the schema of a job. Any specialist's will do."""
+
+    system: str | None
+    schema: Json | None
+
+    @classmethod
+    def of(cls, example: Example) -> "TableJob":
+        first = example.request["messages"][0]
+        system = text_of(first.get("content")) if first.get("role") == "system" else None
+        return cls(system, example.schema)
+
+    @property
+    def inputs(self) -> list[str]:
+        """Empty for a job that was not taught from a table."""
+        return list((self.schema or {}).get(INPUTS, ()))
+
+    @property
+    def outputs(self) -> dict[str, Json]:
+        fields = (self.schema or {}).get("properties", {})
+        return {name: field if isinstance(field, dict) else {} for name, field in fields.items()}
+
+    def request(self, text: str) -> Json:
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        request: Json = {"messages": [*system, {"role": "user", "content": text}], "temperature": 0}
+        if self.schema is not None:
+            form = {"name": "answer", "schema": self.schema}
+            request["response_format"] = {"type": "json_schema", "json_schema": form}
+        return request
+
+    def restated(self, example: Example) -> Example:
+        """An earlier example of this table, under the job as it has been widened since."""
+        if not self.inputs or TableJob.of(example).inputs != self.inputs:
+            return example
+        return replace(example, request=self.request(example.question))
+
+    def changed(self, outputs: dict[str, Json], instructions: str | None) -> "TableJob":
+        """The prompt of a table's job ends with a list of its outputs, which changes with them."""
+        system = instructions or self.system
+        if self.inputs:
+            kept = (self.system or INSTRUCTIONS).removesuffix(_listed(self.outputs))
+            system = (instructions or kept) + _listed(outputs)
+        schema = {"required": list(outputs)} | (self.schema or {}) | {"properties": outputs}
+        return TableJob(system, schema)
+
+
+@dataclass(frozen=True)
+class ExampleSet:
+    """What some files hold."""
+
+    examples: list[Example]
+    job: TableJob | None  # if there was a table among them
+    notes: list[str]  # what was worked out or left out. Escape them for a terminal
+
+
+def input_columns(table: Table, options: TableOptions, job: TableJob | None) -> dict[str, str]:
+    """Each input's name in the job, and in this table."""
+    taught = job.inputs if job else []
+    if options.inputs:
+        given = [table.column(name) for name in options.inputs]
+        if taught and len(taught) != len(given):
+            raise ExampleError(f"Give --input once for each of the job's: {', '.join(taught)}.")
+        by_name = {name: table.find(name) or "" for name in taught}
+        is_reordered = set(by_name.values()) == set(given)
+        return by_name if is_reordered else dict(zip(taught or given, given, strict=True))
+    if len(taught) > 1 or (taught and table.find(taught[0])):
+        return {name: table.column(name) for name in taught}
+    outputs = {table.find(name) for name in (*options.outputs, *(job.outputs if job else ()))}
+    rows = list(islice(table.rows(), SAMPLE_ROWS))
+    if not rows:
+        raise ExampleError(f"{table.path} has no rows below its header.")
+    others = {name: [r.text(name) for r in rows] for name in table.columns if name not in outputs}
+    found = columns.input_column(others)
+    if found is None:
+        raise ExampleError(
+            f"Cannot tell which column of {table.path} is the input. {table.listing} "
+            "Name it with --input COLUMN, once for each."
+        )
+    return {taught[0] if taught else found: found}
+
+
+def input_text(row: Row, inputs: dict[str, str]) -> str:
+    """The user's message: the cell, or of several a line for each that is filled."""
+    texts = {name: row.text(column) for name, column in inputs.items()}
+    if len(texts) == 1:
+        return "".join(texts.values())
+    return "\n".join(f"{name}: {text}" for name, text in texts.items() if text)
+
+
+def read_tables(
+    tables: Sequence[Table], options: TableOptions, known: TableJob | None, *, widen: bool
+) -> ExampleSet:
+    """The first table names the columns of a new job, and all of them show its types."""
+    if known and not known.outputs:
+        raise ExampleError(
+            f"{tables[0].path} is a table, and this job's answers have no fields for its columns. "
+            "Give examples as chat requests."
+        )
+    notes = [note for table in tables for note in table.notes]
+    inputs = input_columns(tables[0], options, known)
+    blank = {"type": "object", "additionalProperties": False, INPUTS: [*inputs]}
+    base = known or TableJob(None, blank)
+    parts = [_Part.read(table, options, base, notes) for table in tables]
+    texts = [text for part in parts for text in part.texts]
+    names = list(base.outputs) if known else _output_names(parts[0], options, notes)
+    found_columns = [tables[0].find(name) for name in names]
+    if unknown := [name for name in options.outputs if tables[0].column(name) not in found_columns]:
+        raise ExampleError(f"The job has no output `{unknown[0]}`. Teach it anew to add one.")
+    outputs, answers = {}, [dict[str, Any]() for _ in texts]
+    for name in names:
+        outputs[name], values = _read_output(name, base.outputs.get(name), parts, notes, widen)
+        for answer, value in zip(answers, values, strict=True):
+            answer[name] = value
+    job = base.changed(outputs, options.instructions) if widen or not known else base
+    lines = [(part.table.path, row) for part in parts for row in part.rows]
+    examples = [
+        Example(
+            f"{path.name}:{row.number}",
+            path.name.split(".")[0],
+            job.request(text),
+            assistant_message(compact(answer)) if _is_answer(answer, job) else None,
+            where=row.where,
+        )
+        for (path, row), text, answer in zip(lines, texts, answers, strict=True)
+    ]
+    found = [f"Input: {', '.join(inputs.values())}."]
+    found += _describe(job, answers) if job != known else ()
+    return ExampleSet(examples, job, [*found, *notes])
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One table's usable rows, and the input of each."""
+
+    table: Table
+    inputs: dict[str, str]
+    rows: list[Row]
+    texts: list[str]
+
+    @classmethod
+    def read(cls, table: Table, options: TableOptions, job: TableJob, notes: list[str]) -> "_Part":
+        inputs = input_columns(table, options, job)
+        rows, left_out = [], []
+        for row in table.rows():
+            is_broken = any(_SPREADSHEET_ERROR.fullmatch(c.text) for c in row.cells.values())
+            (rows if input_text(row, inputs) and not is_broken else left_out).append(row)
+        if not rows:
+            raise ExampleError(f"{table.path} has no row with an input.")
+        if left_out:
+            notes.append(
+                f"Rows left out for an empty input, or an error such as #N/A: {len(left_out)}. "
+                f"The first is {left_out[0].where}."
+            )
+        return cls(table, inputs, rows, [input_text(row, inputs) for row in rows])
+
+    def cells(self, name: str) -> list[str]:
+        column = self.table.column(name)
+        return [row.text(column) for row in self.rows]
+
+    def decimal_mark(self, name: str) -> str | None:
+        """None if the column is not of numbers."""
+        cells = self.cells(name)
+        marks = columns.decimal_marks(cells)
+        if len(marks) < 2:
+            return marks[0] if marks else None
+        for row, cell in zip(self.rows, cells, strict=True):
+            # Only where the comma is the decimal mark do spreadsheets separate with another.
+            is_plain = "," not in cell and self.table.separator in (",", None)
+            if columns.number(cell, ".") != columns.number(cell, ",") and not is_plain:
+                raise ExampleError(
+                    f"{row.where}: is {cell} in `{name}` {columns.number(cell, '.')} or "
+                    f"{columns.number(cell, ',')}? Save the table as xlsx, or write the column "
+                    "with no mark between thousands and not with three decimals."
+                )
+        return "."
+
+
+def _output_names(part: _Part, options: TableOptions, notes: list[str]) -> list[str]:
+    others = [name for name in part.table.columns if name not in part.inputs.values()]
+    if options.outputs:
+        names = list(dict.fromkeys(map(part.table.column, options.outputs)))
+        if both := [name for name in names if name not in others]:
+            raise ExampleError(f"The column `{both[0]}` cannot be both an input and an output.")
+        return names
+    reasons = {name: columns.why_unlearnable(name, part.cells(name), part.texts) for name in others}
+    left_out = [
+        f"Left out: {name}, since {reason}. --output takes it all the same."
+        for name, reason in reasons.items()
+        if reason
+    ]
+    if len(left_out) == len(others):
+        raise ExampleError(
+            " ".join([f"{part.table.path} has no column to learn.", part.table.listing, *left_out])
+        )
+    notes += left_out
+    return [name for name in others if not reasons[name]]
+
+
+def _read_output(
+    name: str, field: Json | None, parts: Sequence[_Part], notes: list[str], widen: bool
+) -> tuple[Json, list[Any]]:
+    """The column's schema, and its value in each row."""
+    cells = [cell for part in parts for cell in part.cells(name)]
+    rows = [row for part in parts for row in part.rows]
+    is_new = field is None
+    if field is None:
+        texts = [text for part in parts for text in part.texts]
+        is_numeric = all(columns.decimal_marks(part.cells(name)) for part in parts)
+        field = columns.type_of(cells, texts, is_numeric=is_numeric)
+    kind = columns.kind_of(field)
+    if kind == "number":
+        values = [
+            value
+            for part in parts
+            for value in columns.values_of(field, part.cells(name), part.decimal_mark(name))
+        ]
+    else:
+        values = columns.values_of(field, cells)
+    for row, cell, value in zip(rows, cells, values, strict=True):
+        if kind in ("number", "boolean") and isinstance(value, str):
+            raise ExampleError(f"{row.where}: `{name}` is {_KINDS[kind]}, and not {cell[:60]!r}.")
+    if kind == "choice":
+        merged = {cell: value for cell, value in zip(cells, values, strict=True) if cell != value}
+        if merged:
+            shown = [f"{cell!r} as {value!r}" for cell, value in merged.items()][:SHOWN_LABELS]
+            notes.append(f"In {name}, read {', '.join(shown)}.")
+    if is_new and kind in ("choice", "text"):
+        odd = [at for at, cell in enumerate(cells) if not columns.decimal_marks([cell])]
+        if 0 < len(odd) <= 0.2 * sum(map(bool, cells)):
+            where, cell = rows[odd[0]].where, cells[odd[0]][:60]
+            notes.append(f"{name} is not taken for a number, since {where} has {cell!r}.")
+    return columns.widened(field, values) if widen or is_new else field, values
+
+
+def _is_answer(answer: Json, job: TableJob) -> bool:
+    """A row with no output is unlabelled, unless the job may answer so."""
+    is_empty = all(value in ("", None) for value in answer.values())
+    return not is_empty or all(map(columns.may_be_empty, job.outputs.values()))
+
+
+def _listed(outputs: dict[str, Json]) -> str:
+    labels = {name: [*filter(None, field.get("enum", ()))] for name, field in outputs.items()}
+    return "".join(f"\n- {name}: {', '.join(labels[name])}".removesuffix(": ") for name in outputs)
+
+
+def _describe(job: TableJob, answers: Sequence[Json]) -> Iterator[str]:
+    for name, field in job.outputs.items():
+        kind = _KINDS[columns.kind_of(field)]
+        if labels := [str(label)[:40] for label in field.get("enum", ()) if label]:
+            more = ", ..." * (len(labels) > SHOWN_LABELS)
+            kind += f" of {len(labels)} labels ({', '.join(labels[:SHOWN_LABELS])}{more})"
+        empty = sum(answer[name] in ("", None) for answer in answers)
+        may_be_empty = f", which may be empty, as in {empty} of {len(answers)} rows" * bool(empty)
+        yield f"Output: {name}, {kind}{may_be_empty}."
