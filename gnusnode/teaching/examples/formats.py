@@ -32,6 +32,8 @@ def in_our_form(line: Json) -> Json:
     line = {key: value for key, value in line.items() if value is not None}
     if "request" in line:
         line = _from_log(line)
+    elif "messages" in line and "response" in line:
+        line = {"answer": _answer_in(line["response"])} | line
     elif "messages" not in line:
         line = _with_messages(line)
     elif line.get("system") and isinstance(line["messages"], list):  # as Anthropic's API has it
@@ -69,8 +71,8 @@ def without_padding(call: Json, tools: Sequence[Json]) -> Json:
     function = call["function"]
     if not isinstance(function.get("arguments"), dict):
         return call
-    schemas = (tool["function"] for tool in tools if tool["function"]["name"] == function["name"])
-    arguments = _unpadded_value(function["arguments"], next(schemas, {}).get("parameters"))
+    schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
+    arguments = _unpadded_value(function["arguments"], schemas.get(function["name"]))
     return call | {"function": function | {"arguments": arguments}}
 
 
@@ -99,21 +101,27 @@ def _unpadded(schema: Any) -> Any:
 
 
 def _from_log(line: Json) -> Json:
-    request, response = _from_text(line["request"]), _from_text(line.get("response"))
+    request = _from_text(line["request"])
     if isinstance(request, dict) and "messages" not in request:
         request = _from_text(request.get("body", request))
     elif isinstance(request, str):
         request = {"messages": _messages("user", request)}
+    return {"answer": _answer_in(line.get("response"))} | line | {"request": request}
+
+
+def _answer_in(response: Any) -> Any:
+    """None for a failure, an answer that was cut short, or an API that is not known here."""
+    response = _from_text(response)
     if isinstance(response, dict) and "body" in response:  # as a batch's results have it
         response = _from_text(response["body"])
     match response:
         case {"choices": [{"finish_reason": "length" | "content_filter"}, *_]} | {"error": dict()}:
-            response = None
+            return None
         case {"choices": [{"message": message}, *_]} | {"message": dict() as message}:
-            response = message
+            return message
         case {"choices": _} | {"error": str()} | {"object": "response"} | {"type": "message"}:
-            response = None
-    return {"answer": response} | line | {"request": request}
+            return None
+    return response
 
 
 def _with_messages(line: Json) -> Json:
@@ -143,9 +151,7 @@ def _messages(role: str, value: Any) -> list[Any]:
             return list(value)
         case {"from": _, "value": _}:
             return [_sharegpt_turn(value)]
-    return [
-        {"role": role, "content": value if isinstance(value, str | dict) else json.dumps(value)}
-    ]
+    return [{"role": role, "content": text_of(value)}]
 
 
 def _sharegpt_turn(turn: Any) -> Any:

@@ -185,7 +185,7 @@ class _Part:
     @classmethod
     def read(cls, table: Table, options: TableOptions, job: TableJob, notes: list[str]) -> "_Part":
         inputs = input_columns(table, options, job)
-        rows, left_out = [], []
+        rows, left_out = list[Row](), list[Row]()
         for row in table.rows():
             is_broken = any(_SPREADSHEET_ERROR.fullmatch(c.text) for c in row.cells.values())
             (rows if input_text(row, inputs) and not is_broken else left_out).append(row)
