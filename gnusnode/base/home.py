@@ -5,7 +5,7 @@ import json
 import os
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,20 +58,27 @@ class Home:
     @contextmanager
     def lock(self) -> Iterator[None]:
         """Make the home if need be, and keep every other process out of it."""
-        with explained(f"Cannot use {self.path} as a home"):
-            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            # Locking the folder itself needs no write, so it works on a read-only disk.
-            folder = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            try:
-                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise StorageError(
-                    f"Another gnusnode is using {self.path}. Stop it, or choose another --home."
-                ) from None
+        with ExitStack() as held:
+            with explained(f"Cannot use {self.path} as a home"):
+                self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+                try:
+                    held.enter_context(flocked(self.path, fcntl.LOCK_EX | fcntl.LOCK_NB))
+                except BlockingIOError:
+                    raise StorageError(
+                        f"Another gnusnode is using {self.path}. Stop it, or choose another --home."
+                    ) from None
             yield
-        finally:
-            os.close(folder)
+
+
+@contextmanager
+def flocked(folder: Path, how: int) -> Iterator[None]:
+    """Locking the folder itself needs no write, so it works on a read-only disk."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, how)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def make_folder(path: Path) -> None:
@@ -124,6 +131,14 @@ def read_only() -> Iterator[None]:
         READ_ONLY.reset(token)
 
 
+def refuse_newer(path: Path, found: int, known: int) -> None:
+    if found > known:
+        raise StorageError(
+            f"{path} has format {found}, from a newer gnusnode; this one reads up to {known}. "
+            "Upgrade, or choose another --home."
+        )
+
+
 def set_aside(path: Path, cause: str) -> None:
     """Move a damaged file out of the way, keeping the latest one for inspection."""
     if READ_ONLY.get():
@@ -155,21 +170,16 @@ class VersionedJsonFile(Generic[T]):
         with explained(f"Cannot read {self.path}"):
             try:
                 stored = json.loads(self.path.read_bytes())
-                newer = stored["format"] > self.version
                 if "crc" in stored and stored.pop("crc") != _checksum(stored):
                     raise ValueError("its checksum is wrong")
-                version = stored.pop("format")
-                if not newer:
-                    return msgspec.convert(stored, self.kind)
+                refuse_newer(self.path, stored["format"], self.version)
+                del stored["format"]
+                return msgspec.convert(stored, self.kind)
             except FileNotFoundError:
                 return None
-            except (ValueError, KeyError, TypeError, RecursionError, msgspec.DecodeError) as error:
+            except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
                 set_aside(self.path, repr(error))
                 return None
-        raise StorageError(
-            f"{self.path} has format {version}, from a newer gnusnode; this one reads up to "
-            f"{self.version}. Upgrade, or choose another --home."
-        )
 
     def write(self, contents: T) -> bool:
         """Whether it was stored. A full or read-only disk is logged, and stops nothing."""

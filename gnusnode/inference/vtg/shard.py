@@ -18,6 +18,7 @@ from pathlib import Path
 import lmdb
 
 from gnusnode.base.errors import StorageError
+from gnusnode.base.home import refuse_newer
 
 FORMAT = 2  # 1 had no deflated blobs
 PAGE = mmap.PAGESIZE
@@ -119,11 +120,7 @@ def _probe(path: Path) -> None:
 def _check_format(path: Path, stored: bytes | None) -> None:
     if not stored or not stored.isdigit():
         raise Damaged("it names no format")
-    if int(stored) > FORMAT:
-        raise StorageError(
-            f"{path} has format {int(stored)}, from a newer gnusnode; this one reads up to "
-            f"{FORMAT}. Upgrade, or choose another --home."
-        )
+    refuse_newer(path, int(stored), FORMAT)
 
 
 def _checksum(name: bytes, blob: bytes) -> bytes:

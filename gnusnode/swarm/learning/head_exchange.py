@@ -12,7 +12,7 @@ from functools import partial
 import structlog
 import trio
 
-from gnusnode.base.errors import GnusError, ModelError, StorageError, Unavailable
+from gnusnode.base.errors import GnusError, ModelError, StorageError, Unavailable, explained
 from gnusnode.base.limits import DAY_S, SlidingWindow
 from gnusnode.base.wakeup import Wakeup
 from gnusnode.inference.drafters.heads.adoption import AdoptionResult, PeerHeadEvaluator
@@ -112,10 +112,9 @@ class HeadExchange:
     async def publish(self, head_key: HeadKey) -> None:
         keys, head = self._network.keys, self._heads.held[head_key]
         self.audience(head_key.tenant)
-        try:
-            id, _ = await trio.to_thread.run_sync(identify_file, self._heads.path(head_key))
-        except OSError as error:
-            raise StorageError(f"Cannot read {error.filename}: {error.strerror}.") from None
+        path = self._heads.path(head_key)
+        with explained(f"Cannot read {path}"):
+            id, _ = await trio.to_thread.run_sync(identify_file, path)
         offer = Offer(
             head.hash, head.size_bytes, head.label.model, head_key.drafter, head_key.role, id.index
         )

@@ -17,7 +17,7 @@ from nacl.public import SealedBox
 from nacl.signing import SigningKey, VerifyKey
 
 from gnusnode.base.errors import StorageError
-from gnusnode.base.home import Home, VersionedJsonFile, replace_file
+from gnusnode.base.home import Home, VersionedJsonFile, refuse_newer, replace_file
 
 FORMAT = 1
 KEY_BYTES = 32
@@ -92,8 +92,7 @@ def load_identity(home: Home) -> Identity:
         if not path.exists():
             _write_new(path)
         contents = json.loads(path.read_bytes())
-        if contents["format"] > FORMAT:
-            raise StorageError(f"{path} is from a newer gnusnode. Upgrade, or use another --home.")
+        refuse_newer(path, contents["format"], FORMAT)
         identity = Identity(bytes.fromhex(contents["seed"]))
         if identity.peer_id != contents["peer_id"]:
             raise ValueError("the key does not match the peer id")

@@ -59,11 +59,8 @@ def open_socket(home: Home, settings: ApiSettings) -> Iterator[socket.socket]:
 
 def open_port(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
+    with explained(f"Cannot listen on api.host {host}, api.port {port}", SettingError):
         return socket.create_server((host.strip("[]"), port), family=family)
-    except OSError as error:
-        cause = error.strerror or error
-        raise SettingError(f"Cannot listen on api.host {host}, api.port {port}: {cause}.") from None
 
 
 def _bind(listener: socket.socket, path: Path) -> None:

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 import structlog
 
 from gnusnode.base.constants import MB, DrafterName, Role
-from gnusnode.base.errors import ModelError, StorageError, explained
+from gnusnode.base.errors import ModelError, explained
 from gnusnode.base.home import Home, make_folder, replace_file, set_aside
 from gnusnode.inference.drafters.drafter import DraftRequest
 from gnusnode.inference.drafters.heads.file_format import MAX_BYTES, DamagedHead, HeadKind
@@ -128,12 +128,8 @@ class HeadStore:
         """Delete a head, unless another has taken its place."""
         with self._changing:
             if self.held.get(head_key) is head:
-                try:
+                with explained(f"Cannot delete {self.path(head_key)}"):
                     self.path(head_key).unlink(missing_ok=True)
-                except OSError as error:
-                    raise StorageError(
-                        f"Cannot delete {error.filename}: {error.strerror}."
-                    ) from None
                 self.held = {key: each for key, each in self.held.items() if key != head_key}
 
     def reload(self) -> None:

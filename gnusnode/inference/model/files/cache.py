@@ -16,7 +16,7 @@ from pathlib import Path
 import structlog
 
 from gnusnode.base.errors import ModelError
-from gnusnode.base.home import VersionedJsonFile
+from gnusnode.base.home import VersionedJsonFile, flocked
 from gnusnode.inference.model.files import names
 from gnusnode.inference.model.files.names import Folder, Repository
 from gnusnode.inference.model.progress import Progress, unreported
@@ -227,16 +227,6 @@ def _sha256(path: Path) -> str:
 
 def _differs_from_pull(path: Path, digest: str) -> bool:
     return CachedModel(path) in entries() and CachedModel(path).fact("sha256") not in ("", digest)
-
-
-@contextmanager
-def flocked(folder: Path, how: int) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(descriptor, how)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager
