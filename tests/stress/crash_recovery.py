@@ -52,7 +52,7 @@ def work_until_killed(node, peer, random):
 
 
 def restart(node, peer_id, answers):
-    policy = store.load(node.home, Policy.of("fixed")).active.hash
+    policy = store.load(node.home, Policy.of("fixed"))[0].active.hash
     status = node.start().status()
     assert not list(node.home.rglob("*.damaged")), node.log
     assert (status["peer_id"], status["policy"]["hash"]) == (peer_id, policy)

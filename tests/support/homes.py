@@ -21,6 +21,7 @@ from gnusnode.inference.drafters.heads.store import write_file
 from gnusnode.inference.model.lora import LoraWeights
 from gnusnode.inference.policy import store
 from gnusnode.inference.policy.learning.generations import CandidatePolicy
+from gnusnode.inference.policy.learning.rollout import PolicyRollout
 from gnusnode.inference.policy.weights import SHAPE, Policy
 from gnusnode.swarm.membership.reputation import PeerReputation
 from gnusnode.swarm.protocol.identity import Identity
@@ -104,10 +105,8 @@ def prepare(home):
     (reputation := PeerReputation()).reward(Identity().peer_id, 3, 0)
     VersionedJsonFile(home / "reputation.json", dict).write(reputation.dump(0))
     start, learned = Policy.of("default"), Policy.of("default", 3, np.full(SHAPE, 7))
-    store.save(
-        home,
-        store.PolicyState(start, learned, learned, (start,), True, CandidatePolicy(learned), ()),
-    )
+    rollout = PolicyRollout(start, learned, learned, True, [start])
+    store.StoredPolicies.of(rollout, CandidatePolicy(learned), ()).save(home)
 
 
 def live(node, peer_home):

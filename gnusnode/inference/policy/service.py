@@ -19,7 +19,6 @@ from gnusnode.inference.policy.learning.fitness import speed
 from gnusnode.inference.policy.learning.generations import GenerationTracker
 from gnusnode.inference.policy.learning.learner import TICKS, Learner
 from gnusnode.inference.policy.learning.replay_buffer import ReplayBuffer
-from gnusnode.inference.policy.learning.rollout import PolicyRollout
 from gnusnode.inference.policy.outcome import Outcome
 from gnusnode.inference.policy.replay.trace import Trace
 from gnusnode.inference.policy.settings import PolicySettings
@@ -49,15 +48,13 @@ class PolicyService:
         self.device = device = DeviceTraits(costs, model_mb, vtg_mb, settings)
         self.device_class: str = device.kind
         self._folder = folder
-        self._saved = saved = store.load(folder, Policy.of(settings.start))
+        self.rollout, candidate, history = store.load(folder, Policy.of(settings.start))
         self._saving = trio.Lock()
         self._decide = lru_cache(MAX_DECISIONS)(partial(decide, device=device))
         self.buffer = ReplayBuffer(device)
-        self.generations = GenerationTracker(saved.candidate, signer, settings.generation_s)
-        self.rollout = PolicyRollout(
-            saved.start, saved.active, saved.good, saved.pinned, [*saved.earlier]
-        )
-        self._learner = Learner(device, self.buffer, self.generations, self.rollout, saved.history)
+        self.generations = GenerationTracker(candidate, signer, settings.generation_s)
+        self._learner = Learner(device, self.buffer, self.generations, self.rollout, history)
+        self._saved = store.StoredPolicies.of(self.rollout, candidate, history)
 
     @property
     def hash(self) -> str:
@@ -125,14 +122,11 @@ class PolicyService:
     async def save(self) -> bool:
         """Whether there was anything new to write. What the disk refuses is tried again."""
         async with self._saving:
-            rollout = self.rollout
-            policies = rollout.start, rollout.active, rollout.good, tuple(rollout.earlier)
-            now = store.PolicyState(
-                *policies, rollout.pinned, self.generations.candidate, self._learner.history
-            )
+            candidate, history = self.generations.candidate, self._learner.history
+            now = store.StoredPolicies.of(self.rollout, candidate, history)
             if now == self._saved:
                 return False
-            if await trio.to_thread.run_sync(store.save, self._folder, now):
+            if await trio.to_thread.run_sync(now.save, self._folder):
                 self._saved = now
             return True
 

@@ -1,7 +1,7 @@
 """What a node keeps of its policies across restarts. Traces are never stored."""
 
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from msgspec import Struct
 
@@ -9,25 +9,15 @@ from gnusnode.base.home import VersionedJsonFile, set_aside
 from gnusnode.inference.policy.learning.eggroll import PairScores
 from gnusnode.inference.policy.learning.generations import CandidatePolicy
 from gnusnode.inference.policy.learning.learner import GenerationRecord
+from gnusnode.inference.policy.learning.rollout import PolicyRollout
 from gnusnode.inference.policy.weights import Policy
 
 FILE = "policy.json"
 
-
-@dataclass(frozen=True)
-class PolicyState:
-    """The policies that a node keeps."""
-
-    start: Policy
-    active: Policy
-    good: Policy
-    earlier: tuple[Policy, ...]
-    pinned: bool
-    candidate: CandidatePolicy
-    history: tuple[GenerationRecord, ...]
+History = tuple[GenerationRecord, ...]
 
 
-class _StoredPolicies(Struct):
+class StoredPolicies(Struct):
     """The contents of `policy.json`."""
 
     start: bytes
@@ -37,39 +27,35 @@ class _StoredPolicies(Struct):
     pinned: bool
     parent: bytes
     ballots: list[tuple[str, tuple[int, ...], bytes]]  # signer, votes and proof
-    history: tuple[GenerationRecord, ...]
+    history: History
+
+    @classmethod
+    def of(cls, rollout: PolicyRollout, candidate: CandidatePolicy, history: History) -> Self:
+        return cls(
+            start=rollout.start.data,
+            active=rollout.active.data,
+            good=rollout.good.data,
+            earlier=[policy.data for policy in rollout.earlier],
+            pinned=rollout.pinned,
+            parent=candidate.parent.data,
+            ballots=[(one.signer, one.votes, one.proof) for one in candidate.scores],
+            history=history,
+        )
+
+    def save(self, folder: Path) -> bool:
+        return VersionedJsonFile(folder / FILE, StoredPolicies).write(self)
 
 
-def load(folder: Path, start: Policy) -> PolicyState:
+def load(folder: Path, start: Policy) -> tuple[PolicyRollout, CandidatePolicy, History]:
     """What was saved; or a fresh state, if nothing was or the operator chose another start."""
-    stored = VersionedJsonFile(folder / FILE, _StoredPolicies).read()
+    stored = VersionedJsonFile(folder / FILE, StoredPolicies).read()
     if stored and stored.start == start.data:
         try:
-            parent = Policy(stored.parent)
+            active, good, parent = map(Policy, (stored.active, stored.good, stored.parent))
+            earlier = [Policy(data) for data in stored.earlier]
             scores = tuple(PairScores(parent.hash, *ballot) for ballot in stored.ballots)
-            return PolicyState(
-                start=start,
-                active=Policy(stored.active),
-                good=Policy(stored.good),
-                earlier=tuple(map(Policy, stored.earlier)),
-                pinned=stored.pinned,
-                candidate=CandidatePolicy(parent, scores),
-                history=stored.history,
-            )
+            rollout = PolicyRollout(start, active, good, stored.pinned, earlier)
+            return rollout, CandidatePolicy(parent, scores), stored.history
         except ValueError as error:
             set_aside(folder / FILE, repr(error))
-    return PolicyState(start, start, start, (), False, CandidatePolicy(start), ())
-
-
-def save(folder: Path, saved: PolicyState) -> bool:
-    stored = _StoredPolicies(
-        start=saved.start.data,
-        active=saved.active.data,
-        good=saved.good.data,
-        earlier=[policy.data for policy in saved.earlier],
-        pinned=saved.pinned,
-        parent=saved.candidate.parent.data,
-        ballots=[(one.signer, one.votes, one.proof) for one in saved.candidate.scores],
-        history=saved.history,
-    )
-    return VersionedJsonFile(folder / FILE, _StoredPolicies).write(stored)
+    return PolicyRollout(start, start, start), CandidatePolicy(start), ()

@@ -65,10 +65,9 @@ def test_a_generation_of_few_signers_closes_and_is_stored(tmp_path, count):
     tracker.advance(now=2)
     assert tracker.candidate.policy.generation == min(count, 1)
     history = (GenerationRecord(1, "a", count, False, 1.0, 1.0, 1.0),) * count
-    saved = store.PolicyState(
-        START, START, START, (START,) * count, False, tracker.candidate, history
-    )
-    assert store.save(tmp_path, saved) and store.load(tmp_path, START) == saved
+    saved = PolicyRollout(START, START, START, False, [START] * count), tracker.candidate, history
+    assert store.StoredPolicies.of(*saved).save(tmp_path)
+    assert store.load(tmp_path, START) == saved
 
 
 @pytest.mark.parametrize("count", [1, 2])
