@@ -77,6 +77,11 @@ class Job:
     def may_call(self) -> bool:
         return bool(self.tools) and self.tool_choice != "none"
 
+    @property
+    def characters(self) -> int:
+        """Of the prompt, or of the messages' contents."""
+        return len(self.prompt or "") + sum(len(message.content) for message in self.messages)
+
 
 @dataclass(frozen=True)
 class CallDelta:

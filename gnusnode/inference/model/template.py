@@ -97,8 +97,7 @@ class Template:
             tokens = self._tokenize_quoted(prompt)
         else:
             tokens = tokenizer.encode(prompt, special=True)
-        bos = tokenizer.bos
-        return tokens if bos is None or tokens[:1] == [bos] else [bos, *tokens]
+        return tokenizer.with_bos(tokens)
 
     def _tokenize_quoted(self, prompt: str) -> list[int]:
         parts = self._quoting.control.split(prompt)

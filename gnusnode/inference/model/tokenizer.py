@@ -61,6 +61,9 @@ class Tokenizer:
             text = text.rstrip(_SPACE)
         return self.encode(text)
 
+    def with_bos(self, tokens: list[int]) -> list[int]:
+        return tokens if self.bos is None or tokens[:1] == [self.bos] else [self.bos, *tokens]
+
     def piece(self, token: int) -> bytes:
         """What the token adds to an answer: maybe part of a character; nothing for a control."""
         return self._pieces[token]

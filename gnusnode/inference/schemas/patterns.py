@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from gnusnode.inference.schemas import SchemaError
+from gnusnode.inference.schemas import SchemaError, keywords_in
 from gnusnode.inference.schemas.characters import (
     ANYTHING,
     CLASS,
@@ -105,17 +105,11 @@ def read_pattern(source: str) -> Pattern:
 
 def patterns_in(schema: Any) -> Iterator[str]:
     """Unread, from anywhere in the schema."""
-    waiting = [schema]
-    while waiting:
-        node = waiting.pop()
-        if isinstance(node, list):
-            waiting += node
-        elif isinstance(node, dict):
-            waiting += node.values()
-            if isinstance(node.get("pattern"), str):
-                yield node["pattern"]
-            if isinstance(node.get("patternProperties"), dict):
-                yield from node["patternProperties"]
+    for keyword, value in keywords_in(schema):
+        if keyword == "pattern" and isinstance(value, str):
+            yield value
+        elif keyword == "patternProperties" and isinstance(value, dict):
+            yield from value
 
 
 class _Parser:

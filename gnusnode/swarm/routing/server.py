@@ -24,7 +24,7 @@ from gnusnode.swarm.routing.messages import (
     to_delta,
     to_done,
 )
-from gnusnode.swarm.routing.targets import RouteTargets, characters
+from gnusnode.swarm.routing.targets import RouteTargets
 from gnusnode.swarm.settings import SwarmSettings
 
 CHARACTERS_A_TOKEN = 4
@@ -146,7 +146,7 @@ def _for_serving(job: Job) -> Job:
 
 
 def _guess_tokens(job: Job) -> int:
-    return characters(job) // CHARACTERS_A_TOKEN + len(job.resume)
+    return job.characters // CHARACTERS_A_TOKEN + len(job.resume)
 
 
 def _refusal_for(error: RequestError) -> Refusal:

@@ -79,12 +79,8 @@ def rank(
 
 def _least_context(job: Job, own_context: int) -> int:
     """A peer must be able to hold the prompt, and must not cut an answer that we would finish."""
-    dense, sparse = (characters(job) // each for each in CHARACTERS_A_TOKEN)
+    dense, sparse = (job.characters // each for each in CHARACTERS_A_TOKEN)
     return max(sparse, min(own_context, dense + (job.max_tokens or own_context)))
-
-
-def characters(job: Job) -> int:
-    return len(job.prompt or "") + sum(len(message.content) for message in job.messages)
 
 
 @dataclass

@@ -22,8 +22,7 @@ def check_length(job: Job, context: int) -> None:
     turns = len(job.messages) + len(calls)
     if turns * MIN_TURN_TOKENS > context:
         raise _too_long(f"{turns} messages and tool calls", context)
-    characters = len(job.prompt or "") + sum(len(m.content) for m in job.messages)
-    check_characters(characters + sum(len(c.name) + len(c.arguments) for c in calls), context)
+    check_characters(job.characters + sum(len(c.name) + len(c.arguments) for c in calls), context)
     _check_schemas(job)
 
 

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from gnusnode.base.constants import Json
 from gnusnode.inference.chat.job import Job
@@ -16,6 +15,7 @@ from gnusnode.inference.chat.prompt.tool_format import ToolCallFormat
 from gnusnode.inference.model.loading import Model
 from gnusnode.inference.model.messages import Message, Omitted, Schema, Tool
 from gnusnode.inference.model.template import describe_tool
+from gnusnode.inference.schemas import keywords_in
 
 # With no system message at all, many templates would write a long one of their own.
 SHORT_INSTRUCTIONS = "Task"
@@ -140,13 +140,9 @@ def _template_arguments(job: Job, *, may_think: bool) -> Json:
 
 def _raw_prompt(prompt: str | tuple[int, ...], model: Model) -> list[int]:
     if isinstance(prompt, tuple):
-        tokens = list(prompt)
-    else:
-        # Whoever sends a raw prompt writes the template too, control tokens and all.
-        tokens = model.tokenizer.encode(prompt, special=True)
-        if model.tokenizer.bos is not None and tokens[:1] != [model.tokenizer.bos]:
-            tokens.insert(0, model.tokenizer.bos)
-    return tokens
+        return list(prompt)
+    # Whoever sends a raw prompt writes the template too, control tokens and all.
+    return model.tokenizer.with_bos(model.tokenizer.encode(prompt, special=True))
 
 
 def _schema_note(schema: Schema, messages: Sequence[Message]) -> str | None:
@@ -164,16 +160,12 @@ def _schema_note(schema: Schema, messages: Sequence[Message]) -> str | None:
     return f"Answer in JSON that fits this schema:\n{text}"
 
 
-def _phrases(node: Any) -> Iterator[str]:
-    if isinstance(node, dict):
-        for key, child in node.items():
-            if key in ("properties", "enum") and isinstance(child, dict | list):
-                yield from (each for each in child if isinstance(each, str))
-            elif key == "description" and isinstance(child, str):
-                yield child
-    if isinstance(node, dict | list):
-        for child in node.values() if isinstance(node, dict) else node:
-            yield from _phrases(child)
+def _phrases(schema: Schema) -> Iterator[str]:
+    for keyword, value in keywords_in(schema):
+        if keyword in ("properties", "enum") and isinstance(value, dict | list):
+            yield from (each for each in value if isinstance(each, str))
+        elif keyword == "description" and isinstance(value, str):
+            yield value
 
 
 def _plain(text: str) -> str:

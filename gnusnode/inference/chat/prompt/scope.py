@@ -10,6 +10,7 @@ from gnusnode.base.tenants import Tenant
 from gnusnode.inference.chat.job import Job
 from gnusnode.inference.model.messages import Message, Omitted
 from gnusnode.inference.model.tokenizer import Tokenizer
+from gnusnode.inference.schemas import keywords_in
 from gnusnode.inference.vtg.request_text import RequestText
 from gnusnode.inference.vtg.types import Anchor, EdgeKind
 
@@ -61,24 +62,19 @@ def text_of(
 
 def _spelled_out(schema: Any) -> Iterator[str]:
     """The keys and the fixed values of a schema."""
-    if isinstance(schema, list):
-        for each in schema:
-            yield from _spelled_out(each)
-    elif isinstance(schema, dict):
-        for keyword, value in schema.items():
-            if keyword == "properties" and isinstance(value, dict):
-                yield from value
-            elif keyword in ("enum", "const"):
-                values = value if isinstance(value, list) else [value]
-                yield from (each for each in values if isinstance(each, str))
-            yield from _spelled_out(value)
+    for keyword, value in keywords_in(schema):
+        if keyword == "properties" and isinstance(value, dict):
+            yield from value
+        elif keyword in ("enum", "const"):
+            values = value if isinstance(value, list) else [value]
+            yield from (each for each in values if isinstance(each, str))
 
 
 def anchors_for(job: Job, role: Role) -> tuple[Anchor, ...]:
     """What best says how an answer will go, beyond its last few tokens. Each is a kind of §24.7."""
     if tools := _tools_that_answered(job.messages):
         return (Anchor(EdgeKind.WORKFLOW_TRANSITION, json.dumps(tools)),)
-    if job.tools and job.tool_choice != "none":
+    if job.may_call:
         offered = [job.named_tool] if job.named_tool else sorted(tool.name for tool in job.tools)
         return (Anchor(EdgeKind.TOOL_CALL_FRAGMENT, json.dumps(offered)),)
     if job.schema is not None:
