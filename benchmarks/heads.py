@@ -29,7 +29,7 @@ from gnusnode.inference.drafters.heads.scoring import score
 from gnusnode.inference.drafters.heads.store import HeadStore
 from gnusnode.inference.policy.costs import CostCurve
 from gnusnode.node.config import load_config
-from gnusnode.node.node import open_engine
+from gnusnode.node.node import open_answerer
 from gnusnode.teaching.heads.collect import answer
 from gnusnode.teaching.heads.requests import jobs_of, read_requests
 from gnusnode.teaching.workspace import greedy_defaults
@@ -159,7 +159,8 @@ async def benchmark(options, home):
     def jobs(path, count):
         return jobs_of(read_requests(path), greedy_defaults(config.model))[:count]
 
-    async with open_engine(home, config) as engine:
+    async with open_answerer(home, config) as chat:
+        engine = chat.engine
 
         def requests(path, count):
             made = jobs(path, count)

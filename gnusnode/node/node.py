@@ -37,7 +37,6 @@ from gnusnode.fleet.status.messages import RolloutState, as_cause
 from gnusnode.inference.api.backend import Control
 from gnusnode.inference.api.server import Server
 from gnusnode.inference.chat.service import ChatService
-from gnusnode.inference.engine.engine import Engine
 from gnusnode.inference.model.default import (
     has_model,
     is_from_manifest,
@@ -259,9 +258,9 @@ class Node:
             keep_model(self._home, model.settings.name)
         if self.rollout and self._membership is not membership:
             self.rollout.wake()
-        backend = services.backend(self._reloader, self.server.forget)
-        control = {**backend.control, "config": self._describe}
-        self.server.serve(replace(backend, control=control, settled=self._reloader.settled))
+        control = {**services.controls(self.server.forget), "config": self._describe}
+        backend = services.backend(self._reloader, self._reloader.settled, control)
+        self.server.serve(backend)
         where = {"api": self.server.addresses, "addresses": services.status()["addresses"]}
         kernels = model.runtime.kernels if model else "none"
         log.info("ready", model=backend.model, kernels=kernels, **where)
@@ -338,14 +337,6 @@ def open_scratch_node(home: Home, model: ModelSettings) -> AbstractAsyncContextM
     roomy = SpecialistSettings(budget_mb=1000)  # for whatever the real node holds
     config = Config(model=model, policy=PolicySettings(learn=False), specialists=roomy)
     return open_answerer(home, config)
-
-
-@asynccontextmanager
-async def open_engine(
-    home: Home, config: Config, bars: Bars = nullcontext
-) -> AsyncIterator[Engine]:
-    async with _without_daemon(home, config, bars) as (_, local):
-        yield local.engine
 
 
 @asynccontextmanager

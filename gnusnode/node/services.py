@@ -1,7 +1,7 @@
 """The services of one configuration, with their status, profile and commands."""
 
 import math
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
@@ -263,7 +263,9 @@ class Services:
             faults=tuple(map(as_cause, status["faults"]))[:MAX_FAULTS],
         )
 
-    def backend(self, answerer: Answerer, server_store: TenantStore) -> Backend:
+    def backend(
+        self, answerer: Answerer, settled: Callable[[], Awaitable[None]], control: Control
+    ) -> Backend:
         """What the HTTP server serves. `answerer` passes its jobs on to `self.answerer`."""
         model, local = self.model, self.local
         return Backend(
@@ -273,7 +275,8 @@ class Services:
             status=self.status,
             trouble=self.trouble,
             fleet=self._fleet.gather,
-            control=self.controls(server_store),
+            control=control,
+            settled=settled,
             recommended=model.sampling if model else RecommendedSampling(),
             specialists=self._specialists,
             assign=local.chat.assign if local else lambda job: job,

@@ -1,11 +1,9 @@
 """What the node hands to the server once it has something to serve."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import BinaryIO, Protocol
-
-import trio
 
 from gnusnode.base.constants import MB, Json
 from gnusnode.base.errors import BadRequest
@@ -67,10 +65,6 @@ class Feedback(Protocol):
         """Is shown every answer, with its request as a chat body, and may keep an unsure one."""
 
 
-async def _no_fleet() -> Json:
-    return {"devices": []}
-
-
 @dataclass(frozen=True)
 class Backend:
     """What the routes need of the services that run now."""
@@ -80,11 +74,11 @@ class Backend:
     defaults: ModelSettings
     status: Callable[[], NodeStatus]
     trouble: Callable[[], str | None]  # why /health should fail, if it should
-    fleet: Callable[[], Awaitable[Json]] = _no_fleet
-    control: Control = field(default_factory=dict)
-    settled: Callable[[], Awaitable[None]] = trio.lowlevel.checkpoint  # waits out a reload
-    recommended: RecommendedSampling = field(default_factory=RecommendedSampling)
-    specialists: Callable[[], list[Json]] = list  # name, version, tenant, hash, bytes and created
-    assign: Callable[[Job], Job] = lambda job: job  # writes in a job's specialist
-    feedback: Feedback | None = None
-    details: ModelDetails = field(default_factory=ModelDetails)
+    fleet: Callable[[], Awaitable[Json]]
+    control: Control
+    settled: Callable[[], Awaitable[None]]  # waits out a reload
+    recommended: RecommendedSampling
+    specialists: Callable[[], list[Json]]  # name, version, tenant, hash, bytes and created
+    assign: Callable[[Job], Job]  # writes in a job's specialist
+    feedback: Feedback
+    details: ModelDetails

@@ -102,8 +102,7 @@ class Dispatcher:
             self.metrics.count_answer(job.tenant, answer)
             self.activity.count_answer(answer)
             self.traffic.add(job.tenant, answer)
-            if feedback := self.ready().feedback:
-                feedback.observe(body(), job, answer)
+            self.ready().feedback.observe(body(), job, answer)
 
         return JobResponse(parsed, writer, backend.answerer, self.deadlines, count)
 

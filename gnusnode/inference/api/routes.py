@@ -80,15 +80,12 @@ class NodeRoutes:
 
     async def feedback(self, request: Request) -> Response:
         line = await self._dispatcher.work_on(request, lambda: read_json(request.state.body))
-        backend = self._ready()
-        if backend.feedback is None:
-            raise NotFound("This node keeps no feedback.")
         match line:
             case {"request": {"gnus": {"tenant": str(named)}}} | {"gnus": {"tenant": str(named)}}:
                 defaults = self._dispatcher.defaults(request, named)
             case _:
                 defaults = self._dispatcher.defaults(request, None)
-        await backend.feedback.correct(line, defaults)
+        await self._ready().feedback.correct(line, defaults)
         return JSONResponse({"object": "feedback", "kept": True})
 
     async def health(self, request: Request) -> Response:

@@ -18,7 +18,6 @@ from gnusnode.inference.model.llama.batch import LlamaBatch
 from gnusnode.inference.model.llama.gguf_reader import read_header
 from gnusnode.inference.model.llama.threads import default_threads
 from gnusnode.inference.model.loading import public_name
-from gnusnode.inference.model.progress import Progress
 from gnusnode.inference.model.tokenizer import Tokenizer
 
 MAX_CONTEXT = 2048  # a text is one pass, whose memory grows with the square of its length
@@ -56,14 +55,12 @@ class EmbeddingModel:
         self._open = True
 
     @classmethod
-    def load(
-        cls, name: str, threads: int | None = None, progress: Progress | None = None
-    ) -> "EmbeddingModel":
+    def load(cls, name: str, threads: int | None = None) -> "EmbeddingModel":
         """Pull the model if need be, and open it."""
-        path, _ = cache.resolve_sound(name, progress)
+        path, _ = cache.resolve_sound(name)
         if architectures.NORMALISE_KEY in read_header(path).metadata:
-            cache.convert_again(name, progress)
-        path, fingerprint = cache.resolve_sound(name, progress)
+            cache.convert_again(name)
+        path, fingerprint = cache.resolve_sound(name)
         return cls(public_name(name), path, fingerprint, threads or default_threads())
 
     def _load(self, path: Path, owned: ExitStack) -> None:

@@ -6,6 +6,7 @@ import re
 import tomllib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from importlib import resources
 from itertools import islice
 from pathlib import Path
@@ -59,7 +60,8 @@ def builtin_requests() -> Iterator[tuple[str, Json]]:
     """
     source = resources.files(__package__) / "builtin_requests.toml"
     writer = _RequestWriter(tomllib.loads(source.read_text(encoding="utf-8")))
-    kinds = [writer.code, writer.math, writer.prose] * 2 + [writer.code, writer.record, writer.call]
+    code, math, prose = (partial(writer.chat, kind) for kind in ("code", "math", "prose"))
+    kinds = [code, math, prose, code, math, prose, code, writer.record, writer.call]
     for number in range(BUILTIN_REQUESTS):
         yield f"starter request {number}", kinds[number % len(kinds)]()
 
@@ -68,15 +70,6 @@ class _RequestWriter:
     def __init__(self, tables: dict[str, Any]) -> None:
         self._tables = tables
         self._random = random.Random(0)
-
-    def code(self) -> Json:
-        return self._chat("code")
-
-    def math(self) -> Json:
-        return self._chat("math")
-
-    def prose(self) -> Json:
-        return self._chat("prose")
 
     def record(self) -> Json:
         name, schema, text = self._form()
@@ -91,7 +84,7 @@ class _RequestWriter:
         text = self._random.choice(forms)[2]
         return _messages("", text) | {"tools": tools, "tool_choice": "required"}
 
-    def _chat(self, kind: str) -> Json:
+    def chat(self, kind: str) -> Json:
         table = self._tables[kind]
         text = self._random.choice(table["user"])
         return _messages(self._random.choice(table["system"]), self._expand(text, {}))

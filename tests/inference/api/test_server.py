@@ -6,6 +6,7 @@ import socket
 import stat
 import time
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import httpx2
 import pytest
@@ -17,9 +18,11 @@ from gnusnode.base.home import Home
 from gnusnode.cli import client
 from gnusnode.inference.api.backend import Backend
 from gnusnode.inference.api.http import listeners, middleware
+from gnusnode.inference.api.model_details import ModelDetails
 from gnusnode.inference.api.server import Server
 from gnusnode.inference.api.settings import ApiSettings
 from gnusnode.inference.chat.job import Delta
+from gnusnode.inference.model.sampling import RecommendedSampling
 from gnusnode.inference.model.settings import ModelSettings
 from tests.support.apis import OLLAMA_CHAT, RESPONSES, Ask
 from tests.support.http_clients import CHAT, HELLO, send_only
@@ -54,7 +57,21 @@ async def a_flood():
 
 
 def service(answerer=None, trouble=None):
-    return Backend(answerer, "tiny", ModelSettings(), dict, lambda: trouble)
+    return Backend(
+        answerer,
+        "tiny",
+        ModelSettings(),
+        status=dict,
+        trouble=lambda: trouble,
+        fleet=None,
+        control={},
+        settled=trio.lowlevel.checkpoint,
+        recommended=RecommendedSampling(),
+        specialists=list,
+        assign=lambda job: job,
+        feedback=SimpleNamespace(observe=lambda *_: None),
+        details=ModelDetails(),
+    )
 
 
 @asynccontextmanager
