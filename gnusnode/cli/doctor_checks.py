@@ -56,9 +56,8 @@ def run_checks(home: Home, overrides: Sequence[str]) -> Iterator[tuple[str, Diag
     yield "Daemon", diagnosis
     for subject, check in CHECKS.items():
         try:
-            yield from (
-                (subject, diagnosis) for diagnosis in check(DoctorContext(home, config, status))
-            )
+            for diagnosis in check(DoctorContext(home, config, status)):
+                yield subject, diagnosis
         except (GnusError, OSError) as error:
             yield subject, Diagnosis("fail", str(error))
 

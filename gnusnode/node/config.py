@@ -345,10 +345,8 @@ def _convert(given: RawSetting, entry: SettingSpec) -> Any:
     except ValidationError as invalid:
         error = invalid.errors()[0]
         must = _MUST_BE.get(error["type"].split("_")[0], "text in quotes")
-        choices, nearest = (
-            ", ".join(entry.choices),
-            _nearest(str(error["input"]).lower(), entry.choices),
-        )
+        choices = ", ".join(entry.choices)
+        nearest = _nearest(str(error["input"]).lower(), entry.choices)
         must = must.format(low=low, high=high, choices=choices, nearest=nearest)
         raise ValueError(f"must be {must}") from None
     if given.name in _MODEL_NAMES:

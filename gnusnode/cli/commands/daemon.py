@@ -1,6 +1,7 @@
 """`gnusnode run`, `status` and `config`."""
 
 import json
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -63,10 +64,8 @@ def config(
 
 def _settings(home: Home, overrides: list[str]) -> Json:
     if not overrides:
-        try:
+        with suppress(NoNode):
             return call(home, "config")
-        except NoNode:
-            pass
     from gnusnode.node.config import read_sources
 
     with read_only():

@@ -81,10 +81,8 @@ def train(
     answers = served = None
     if traffic:
         recent_answers = call(place, "heads/journal", {"tenant": tenant, "role": role})
-        answers, served = (
-            [*map(RecordedAnswer.from_json, recent_answers["answers"])],
-            recent_answers["model"],
-        )
+        answers = [RecordedAnswer.from_json(each) for each in recent_answers["answers"]]
+        served = recent_answers["model"]
     else:
         with suppress(NoNode):
             served = get(place, "/gnus/v1/status")["profile"]["fingerprint"]

@@ -107,10 +107,8 @@ class FamilyStats:
 
     def add(self, tenant: str, answer: Answer) -> None:
         served, shadow = AnswerSum.of(answer, answer.account), AnswerSum.of(answer, answer.shadow)
-        key, sums = (
-            (tenant, answer.family, answer.role),
-            (served, shadow, AnswerSum.clocked(answer)),
-        )
+        sums = served, shadow, AnswerSum.clocked(answer)
+        key = tenant, answer.family, answer.role
         self._families[key] = _total(self._families.get(key, _NO_ANSWERS), sums)
         self._tenants[tenant] = _total(self._tenants.get(tenant, _NO_ANSWERS), sums)
 

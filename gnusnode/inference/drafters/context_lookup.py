@@ -80,9 +80,8 @@ def _likeliest(followers: list[tuple[int, int]], length: int) -> list[Guess]:
         sources[token] = max(sources.get(token, PROMPT), source)
     guesses = []
     for token in sorted(counts, key=counts.__getitem__, reverse=True)[:2]:
-        chance = (
-            (1 - (1 - CHANCES[length]) ** counts[token] ** 0.5) * counts[token] / len(followers)
-        )
+        undisputed = 1 - (1 - CHANCES[length]) ** counts[token] ** 0.5
+        chance = undisputed * counts[token] / len(followers)
         evidence = length * 6 + sources[token] * 2 + (len(counts) > 1)
         guesses.append(Guess(token, chance, evidence, sources[token] == PREDICTION))
     return guesses

@@ -49,12 +49,8 @@ class MicroDiffusion:
     def open(self, draft_request: DraftRequest) -> Guesser | None:
         if not (head := self._heads.choose("micro_diffusion", draft_request)):
             return None
-        return _Denoiser(
-            draft_request,
-            HeadSession(head, len(draft_request.prompt)),
-            self._patterns,
-            self._tokenizer,
-        )
+        session = HeadSession(head, len(draft_request.prompt))
+        return _Denoiser(draft_request, session, self._patterns, self._tokenizer)
 
     def learn(self, verified: VerifiedAnswer) -> None:
         if "micro_diffusion" in self._heads.loaded:
@@ -169,15 +165,13 @@ class _Denoiser:
         usual = self._patterns.usual(self._draft_request.topic, cue) if rule else None
         if rule and usual and usual.probability >= MIN_CONFIDENCE and rule.allows(usual.token):
             return _Slot(cue, Guess(*usual, HOLES * _PATTERN + index), settled=True)
-        if probabilities is None or not (
-            choices := self._session.choose(probabilities[index], 1, rule)
-        ):
+        choices = probabilities is not None and self._session.choose(probabilities[index], 1, rule)
+        if not choices:
             return _Slot(cue)
         chance = self._session.head.calibrated(choices[0].probability)
         evidence = HOLES * (_CUED if old.cue == cue else _UNCUED) + index
-        return _Slot(
-            cue, Guess(choices[0].token, chance, evidence), settled=chance >= MIN_CONFIDENCE
-        )
+        guess = Guess(choices[0].token, chance, evidence)
+        return _Slot(cue, guess, settled=chance >= MIN_CONFIDENCE)
 
     def _prune(self, path: DraftContext, first: int) -> None:
         """End the block before the line break of a line that Python's compiler refuses."""

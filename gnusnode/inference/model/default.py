@@ -114,9 +114,7 @@ def _cached_if_offline() -> str | None:
     cached = _cached()
     if not cached or cache.find(DEFAULT_MODEL):
         return None
-    from gnusnode.inference.model.files import (
-        hub,  # only here, since its HTTP client is slow to import
-    )
+    from gnusnode.inference.model.files import hub  # Its HTTP client is slow to import.
 
     if hub.is_reachable(names.KNOWN[DEFAULT_MODEL]):
         return None

@@ -119,9 +119,8 @@ class HeadExchange:
             head.hash, head.size_bytes, head.label.model, head_key.drafter, head_key.role, id.index
         )
         tag = keys.tag(head_key.tenant)
-        self.offer_store.add(
-            head_key.tenant, wire.sign(self._network.identity, offer_domain(tag), offer)
-        )
+        envelope = wire.sign(self._network.identity, offer_domain(tag), offer)
+        self.offer_store.add(head_key.tenant, envelope)
         await self._network.publish(NOTICES, HeadNotice(tag, head.hash))
 
     def audience(self, tenant: str) -> str:
@@ -158,11 +157,8 @@ class HeadExchange:
 
     async def _find(self, opened: Open, tenant: str | None, peer: str) -> ChunkedFile | None:
         head_key = tenant and self.offer_store.offered(tenant, opened.hash)
-        if (
-            head_key
-            and not self._network.near_cap
-            and self._uploads.allows(peer, trio.current_time())
-        ):
+        now = trio.current_time()
+        if head_key and not self._network.near_cap and self._uploads.allows(peer, now):
             with suppress(OSError):
                 file = await trio.to_thread.run_sync(ChunkedFile.of, self._heads.path(head_key))
                 # It may have been replaced by one that nobody published.
@@ -176,10 +172,9 @@ class HeadExchange:
                 return
             await stream.send(OffersRequest(keys.tag(tenant)))
             plain = keys.unseal(tenant, (await stream.receive(SealedListing)).data, SEALED_AS)
+            domain = offer_domain(keys.tag(tenant))
             for envelope in wire.decode(plain, OfferListing, HEADS.max_bytes).offers:
-                offer = wire.verify(
-                    envelope, offer_domain(keys.tag(tenant)), Offer, MAX_OFFER_BYTES
-                )
+                offer = wire.verify(envelope, domain, Offer, MAX_OFFER_BYTES)
                 self._add_pending(tenant, offer, envelope, peer)
 
     def _add_pending(self, tenant: str, offer: Offer, envelope: Envelope, source: str) -> None:
@@ -190,9 +185,8 @@ class HeadExchange:
         if len(pending.sources) < MAX_SOURCES:
             pending.sources.add(source)
         if len(self._pending) > MAX_LEADS:
-            del self._pending[
-                min(self._pending, key=lambda each: self._reputation(self._pending[each]))
-            ]
+            worst = min(self._pending, key=lambda each: self._reputation(self._pending[each]))
+            del self._pending[worst]
 
     def _reputation(self, pending: PendingOffer) -> float:
         return self._network.standing(pending.envelope.signer)
@@ -201,9 +195,8 @@ class HeadExchange:
         """Fetch a head only once it could be kept: after an evaluation, or else on trial."""
         head_key, offer, author = pending.head_key, pending.offer, pending.envelope.signer
         known = self.offer_store.knows(head_key.tenant, offer.hash)
-        if known or not (
-            pending.sources and self._reputation(pending) and self._shares(head_key.tenant)
-        ):
+        wanted = pending.sources and self._reputation(pending) and self._shares(head_key.tenant)
+        if known or not wanted:
             del self._pending[head_key.tenant, offer.hash]
             return
         if (

@@ -125,9 +125,8 @@ class OutcomeGossip:
             return
         for event in events_of(outcome, self._profile()):
             key = (event.state_family, event.drafter_backend, event.verification_mode)
-            self._pending[key] = (
-                event.added_to(self._pending[key]) if key in self._pending else event
-            )
+            earlier = self._pending.get(key)
+            self._pending[key] = event.added_to(earlier) if earlier else event
         self._wakeup.set()
 
     def kept(self) -> Iterable[Envelope]:
@@ -142,9 +141,8 @@ class OutcomeGossip:
             await trio.sleep(GATHER_S)
             await self._send()
             window_s = WINDOW_S * self._network.size
-            await trio.sleep(
-                max(window_s, NEAR_CAP_WINDOW_S) if self._network.near_cap else window_s
-            )
+            least_s = NEAR_CAP_WINDOW_S if self._network.near_cap else 0
+            await trio.sleep(max(window_s, least_s))
 
     async def _send(self) -> None:
         busiest = sorted(self._pending, key=lambda key: -self._pending[key].count)[:MAX_BATCH]

@@ -135,9 +135,8 @@ class PolicyGossip:
         network, generations = self._network, self._generations
         generations.advance(trio.current_time())  # a node with no model has nothing else that would
         generations.swarm_size, generations.muted = network.size, network.near_cap
-        if (
-            pair_scores := generations.scores.get(generations.signer)
-        ) and pair_scores != self._sent:
+        pair_scores = generations.scores.get(generations.signer)
+        if pair_scores and pair_scores != self._sent:
             self._sent = pair_scores
             await network.publish(SCORES, seal(pair_scores, network.identity))
         held = self._held()
@@ -217,7 +216,6 @@ class PolicyGossip:
             # Scores made under an identity since deleted cannot be signed any more.
             provable = all(one.proof or one.signer == identity.peer_id for one in scores)
             if candidate.hash == wanted and scores and provable:
-                return CandidateRecipe(
-                    candidate.parent.data, tuple(seal(one, identity) for one in scores)
-                )
+                sealed = tuple(seal(one, identity) for one in scores)
+                return CandidateRecipe(candidate.parent.data, sealed)
         return None

@@ -3,6 +3,7 @@
 import ipaddress
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from gnusnode.base.errors import SettingError
@@ -74,8 +75,6 @@ def from_peer(texts: Iterable[str]) -> tuple[Address, ...]:
     """Those that are worth dialling. A later release may send kinds that this one cannot use."""
     addresses = []
     for text in texts:
-        try:
+        with suppress(ValueError):
             addresses.append(Address.parse(text))
-        except ValueError:
-            continue
     return tuple(each for each in addresses if each.dialable)[:MAX_ADDRESSES]

@@ -66,9 +66,8 @@ async def answer_all(
             topic = GraphScope(job.tenant, "", role_of(job))
             recorded = RecordedAnswer(topic, stored["tokens"], int(stored["start"]), stored["free"])
             collector.add(number, TrainingSample(recorded, stored["hidden"]))
-    if (
-        checkpoints.has_weights and collector.samples
-    ):  # More answers would spoil half-trained weights.
+    # More answers would spoil half-trained weights.
+    if checkpoints.has_weights and collector.samples:
         return collector.in_order()
     waiting = (number for number in range(len(jobs)) if number not in collector.samples)
     errors: list[str] = []

@@ -84,9 +84,8 @@ class Distiller:
         waiting = [drafter for drafter in HYPERPARAMETERS if drafter in drafters]
         setup_s = 0.0  # the longest that a head took to get ready
         while waiting and (began := self.clock()) + setup_s < deadline:
-            share = HYPERPARAMETERS[waiting[0]].share / sum(
-                HYPERPARAMETERS[each].share for each in waiting
-            )
+            shares = [HYPERPARAMETERS[each].share for each in waiting]
+            share = shares[0] / sum(shares)
             drafter = waiting.pop(0)
             self.progress(f"Preparing {drafter}", 0, 1)
             if drafter == "micro_diffusion":
@@ -96,17 +95,15 @@ class Distiller:
             label = self._label(drafter, corpus)
             fit = self._start(label, corpus, learned)
             setup_s = max(setup_s, self.clock() - began)
-            self.checkpoints.train(
-                _checkpoint(label, corpus), self._steps(fit, share, deadline), fit.state
-            )
+            steps = self._steps(fit, share, deadline)
+            self.checkpoints.train(_checkpoint(label, corpus), steps, fit.state)
             learned, planned = fit.weights, fit.planned_steps
-            del fit  # with its moments and its hold on the corpus
+            del fit, steps  # with its moments and its hold on the corpus
             yield self._score_and_install(label, corpus, learned, planned, held_out)
 
     def _label(self, drafter: HeadKind, corpus: Corpus) -> HeadMetadata:
-        shape = HeadShape(
-            self.heads.embeddings.width, RANK, HYPERPARAMETERS[drafter].width, corpus.shortlist
-        )
+        width = HYPERPARAMETERS[drafter].width
+        shape = HeadShape(self.heads.embeddings.width, RANK, width, corpus.shortlist)
         return HeadMetadata(drafter, self.role, self.heads.model.fingerprint.hex(), shape)
 
     def _start(self, label: HeadMetadata, corpus: Corpus, sibling: Tensors) -> Optimizer:
@@ -144,15 +141,13 @@ class Distiller:
         head, head_key = self.heads.parse(data), HeadKey(self.tenant, label.drafter, self.role)
         own, incumbent = score_of(head, results), self.heads.incumbent(head_key)
         # A resumed run meets the very head that it installed before.
-        incumbent_score = (
-            score(incumbent, held_out) if incumbent and incumbent is not head else None
-        )
-        if installed := own.beats(incumbent_score):
+        rival = score(incumbent, held_out) if incumbent and incumbent is not head else None
+        if installed := own.beats(rival):
             self.heads.install(self.tenant, data)
         steps = int(learned["steps"])
         cut_short = steps < max(planned_steps / 4, MIN_STEPS)
         return TrainingResult(
-            head_key, data, len(corpus.at), steps, cut_short, own, incumbent_score, installed
+            head_key, data, len(corpus.at), steps, cut_short, own, rival, installed
         )
 
 

@@ -49,11 +49,8 @@ def _chat_prompt(
     text = template.write(messages, tools, arguments, write_calls)
     marks = thought_marks(template.source)
     has_switch = "enable_thinking" in template.source
-    if (
-        marks
-        and arguments.get("enable_thinking") is False
-        and not (has_switch and _shut(marks, text))
-    ):
+    must_not_think = arguments.get("enable_thinking") is False
+    if marks and must_not_think and not (has_switch and _shut(marks, text)):
         text = marks.skipped(text)
     text += template.quote(begun)
     check_characters(len(text), model.runtime.context)
@@ -89,10 +86,8 @@ def _turns(
     if continued_text(job) or messages[-1:] == [Message("assistant", "")]:
         messages = messages[:-1] or [Message("user", "")]
     if omit is not None:
-        known, short = (
-            Message("system", omit.instructions or ""),
-            Message("system", SHORT_INSTRUCTIONS),
-        )
+        known = Message("system", omit.instructions or "")
+        short = Message("system", SHORT_INSTRUCTIONS)
         messages = [short if message == known else message for message in messages]
         if job.tools == omit.tools:
             tools = offered = ()
@@ -107,17 +102,8 @@ def _turns(
 def _tool_list(tools: Sequence[Tool], call_format: ToolCallFormat) -> str:
     lines = [json.dumps(describe_tool(tool), ensure_ascii=False) for tool in tools]
     example = call_format.write([("function_name", {"argument_name": "value"})])
-    return "\n".join(
-        [
-            "Functions that you may call:",
-            "<tools>",
-            *lines,
-            "</tools>",
-            "",
-            "Write each call like this:",
-            example,
-        ]
-    )
+    listed = "\n".join(["Functions that you may call:", "<tools>", *lines, "</tools>"])
+    return f"{listed}\n\nWrite each call like this:\n{example}"
 
 
 def _with_instruction(messages: list[Message], text: str) -> list[Message]:

@@ -119,10 +119,8 @@ def _words(text: str) -> set[str]:
 
 
 def _signature(tool: Tool) -> str:
-    properties, required = (
-        tool.parameters.get("properties", {}),
-        tool.parameters.get("required", []),
-    )
+    properties = tool.parameters.get("properties", {})
+    required = tool.parameters.get("required", [])
     arguments, notes = [], []
     for name, given in properties.items() if isinstance(properties, dict) else ():
         schema: dict[str, Any] = given if isinstance(given, dict) else {}

@@ -54,14 +54,12 @@ class PeerHeadEvaluator:
         samples = await self._samples(head_key)
         incumbent = self._heads.incumbent(head_key)
         own = await trio.to_thread.run_sync(score, head, samples)
-        incumbent_score = (
-            await trio.to_thread.run_sync(score, incumbent, samples) if incumbent else None
-        )
+        rival = await trio.to_thread.run_sync(score, incumbent, samples) if incumbent else None
         # The tenant may have been forgotten meanwhile.
-        adopted = own.beats(incumbent_score) and self.can_judge(head_key)
+        adopted = own.beats(rival) and self.can_judge(head_key)
         if adopted:
             await trio.to_thread.run_sync(self._heads.install, head_key.tenant, data)
-        return AdoptionResult(adopted, own, incumbent_score)
+        return AdoptionResult(adopted, own, rival)
 
     async def review(self, head_key: HeadKey, head: Head) -> AdoptionResult:
         """Remove a head that was taken on trial, unless it beats `MIN_GAIN`."""

@@ -171,9 +171,8 @@ def _retried(attempt: Callable[[], T], reached: Callable[[], int] = lambda: 0) -
         try:
             return attempt()
         except _FAULTS as error:
-            if not (
-                isinstance(error, httpx2.TransportError) or _status(error) in _PASSING_STATUSES
-            ):
+            cut_off = isinstance(error, httpx2.TransportError)
+            if not cut_off and _status(error) not in _PASSING_STATUSES:
                 raise
             if reached() > furthest:
                 furthest, pauses = reached(), iter(_PAUSES_S)

@@ -28,11 +28,7 @@ class CandidatePolicy:
     scores: tuple[PairScores, ...] = ()
 
     def __post_init__(self) -> None:
-        signers = {
-            pair_scores.signer
-            for pair_scores in self.scores
-            if pair_scores.parent == self.parent.hash
-        }
+        signers = {one.signer for one in self.scores if one.parent == self.parent.hash}
         if len(signers) != len(self.scores) or len(signers) > MAX_SIGNERS:
             raise ValueError("a candidate holds one set of scores for its parent from each signer")
 
@@ -76,10 +72,8 @@ class GenerationTracker:
         return now >= max(fresh_since, self.changed_at) + turn
 
     def late(self, now: float) -> bool:
-        return (
-            self._opened_at is not None
-            and now > self._opened_at + SCORING_WINDOW * self.generation_s
-        )
+        window_s = SCORING_WINDOW * self.generation_s
+        return self._opened_at is not None and now > self._opened_at + window_s
 
     def take(self, pair_scores: PairScores, now: float) -> None:
         """The scores that are kept do not depend on the order in which they came."""

@@ -87,12 +87,9 @@ class Learner:
         if not self._device.settings.learn or len(self._buffer.training) < MIN_TRAINING:
             return False
         backoff = generations.generation_s * min(max(self._stale - PATIENCE, 0), MAX_BACKOFF)
-        since = (
-            max(self._fresh_since, generations.changed_at + backoff)
-            if self._openings_left
-            else None
-        )
-        return generations.may_vote(trio.current_time(), fresh_since=since)
+        since = max(self._fresh_since, generations.changed_at + backoff)
+        fresh_since = since if self._openings_left else None
+        return generations.may_vote(trio.current_time(), fresh_since=fresh_since)
 
     async def _vote(self, work: IdleRunner) -> None:
         generations, batch = self._generations, self._buffer.batch(self._rng)
@@ -109,9 +106,8 @@ class Learner:
         if len(self._buffer.held_back) < MIN_HELD_BACK:
             return False
         due = trio.current_time() > self._evaluated_at + self._generations.generation_s
-        return evaluated != self._generations.candidate.hash or (
-            due and held_back != self._buffer.held_back
-        )
+        is_new = evaluated != self._generations.candidate.hash
+        return is_new or (due and held_back != self._buffer.held_back)
 
     async def _evaluate(self, work: IdleRunner) -> None:
         candidate, rollout = self._generations.candidate, self._rollout
