@@ -75,7 +75,7 @@ async def chat(
     async with open_answerer(home, config, progress_bars) as answerer:
         recommended = answerer.engine.model.sampling
         defaults = RequestDefaults(
-            config.api.tenant, config.api, config.model, recommended, answerer.specialist_for
+            config.api.tenant, config.api, config.model, recommended, answerer.assign
         )
         parsed = parse_chat(asked, defaults)
         choice = ChatFormatter(parsed, 0)

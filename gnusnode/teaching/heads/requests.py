@@ -4,7 +4,7 @@ import json
 import random
 import re
 import tomllib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from importlib import resources
@@ -61,6 +61,7 @@ def builtin_requests() -> Iterator[tuple[str, Json]]:
     source = resources.files(__package__) / "builtin_requests.toml"
     writer = _RequestWriter(tomllib.loads(source.read_text(encoding="utf-8")))
     code, math, prose = (partial(writer.chat, kind) for kind in ("code", "math", "prose"))
+    kinds: list[Callable[[], Json]]
     kinds = [code, math, prose, code, math, prose, code, writer.record, writer.call]
     for number in range(BUILTIN_REQUESTS):
         yield f"starter request {number}", kinds[number % len(kinds)]()
