@@ -24,4 +24,4 @@ if [ "$(uname)" = Linux ] && [ "${TORCH:-}" != usual ] && ! has_torch && ! nvidi
         install --no-deps --index-url "$index" --retries 1 --timeout 30 "$cpu_build" ||
         echo "Taking the usual torch instead. It also runs without a GPU, but takes gigabytes." >&2
 fi
-install torch transformers peft
+install torch transformers

@@ -70,7 +70,7 @@ def run(tmp_path, script, *arguments, **variables):
 def test_training_takes_torchs_cpu_build_wherever_it_is_or_else_the_usual_one(
     tmp_path, indexes, tool, holder, expected
 ):
-    for name in "transformers", "peft", "sympy":
+    for name in "transformers", "sympy":
         publish(tmp_path / "pypi", name, PINS[name])
     publish(tmp_path / "pypi", "torch", USUAL, ["sympy"])
     publish(tmp_path / "pytorch", "sympy", "1.0")  # its copies of other packages lag behind
@@ -93,7 +93,7 @@ def test_training_takes_torchs_cpu_build_wherever_it_is_or_else_the_usual_one(
 
     assert result.returncode == 0, result.stderr
     installed = {each.name: each.version for each in distributions(path=[str(packages)])}
-    others = {name: PINS[name] for name in ("transformers", "peft", "sympy")}
+    others = {name: PINS[name] for name in ("transformers", "sympy")}
     assert installed == {"torch": expected} | others
     assert ("usual torch" in result.stderr) == (expected == USUAL)
 

@@ -25,7 +25,7 @@ from gnusnode.teaching.specialists.store import FOLDER as SPECIALISTS
 
 log = structlog.get_logger()
 
-FORMAT = 2  # each file is a CRC-32, then safetensors
+FORMAT = 3  # each file is a CRC-32, then safetensors
 WEIGHTS = "weights"  # the name of a network's checkpoint begins with this
 CHECKPOINT_S = 30
 _CHECKPOINTS = "checkpoints"

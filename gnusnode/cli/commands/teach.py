@@ -63,7 +63,7 @@ def teach(
         raise BadParameter("it must be a number", param_hint="--minutes")
     if teacher_model and not teacher:
         raise BadParameter("it needs --teacher", param_hint="--teacher-model")
-    require("torch", "transformers", "peft")
+    require("torch", "transformers")
     examples, place = read_examples(files), Home.find(home)
     call(place, "specialist/list", {"tenant": tenant}, overrides)  # A wrong home or tenant shows.
     signal.signal(signal.SIGTERM, signal.default_int_handler)

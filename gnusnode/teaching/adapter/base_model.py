@@ -1,7 +1,6 @@
 """The served GGUF file as a frozen transformers model, so that training needs no other download."""
 
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,7 @@ from gnusnode.base.errors import ModelError
 from gnusnode.inference.model.files.architectures import ARCHITECTURES, Architecture, Layout
 from gnusnode.inference.model.forward import Floats
 from gnusnode.inference.model.llama.gguf_reader import GgufHeader, TensorInfo, read_header
+from gnusnode.inference.model.llama.threads import usable_memory
 
 _OVERHEAD = 1500 * MB  # the libraries, the activations and the adapter
 _ROPE_FACTORS, _OUTPUT, _EMBEDDINGS = "rope_freqs.weight", "output.weight", "token_embd.weight"
@@ -32,8 +32,10 @@ class BaseModel:
     layout: Layout
 
 
-def load_base_model(path: Path, device: torch.device) -> BaseModel:
-    """In float32, with the values that the engine computes with. Raises `ModelError`."""
+def load_base_model(
+    path: Path, device: torch.device, dtype: torch.dtype = torch.float32
+) -> BaseModel:
+    """With the values that the engine computes with, rounded to `dtype`. Raises `ModelError`."""
     header = read_header(path)
     architecture = _architecture(header)
     facts = _facts(header, architecture)
@@ -49,12 +51,14 @@ def load_base_model(path: Path, device: torch.device) -> BaseModel:
         decoder = decoder_class(config)
     with path.open("rb") as file:
         reader = _TensorReader(file, header.tensors)
-        weights = {key: reader.weight(key, layout).to(device) for key in decoder.state_dict()}
+        weights = {
+            key: reader.weight(key, layout).to(device, dtype) for key in decoder.state_dict()
+        }
         decoder.load_state_dict(weights, assign=True)
         _make_buffers(decoder, reader)
         output = weights["embed_tokens.weight"]
         if _OUTPUT in header.tensors:
-            output = torch.from_numpy(reader.take(_OUTPUT)).to(device)
+            output = torch.from_numpy(reader.take(_OUTPUT)).to(device, dtype)
     if reader.unread:
         raise _unteachable(f"a model with the tensor {min(reader.unread)}")
     decoder = decoder.to(device).requires_grad_(False)
@@ -65,10 +69,10 @@ def check_teachable(header: GgufHeader) -> None:
     """Raises `ModelError` for a kind of model that cannot be taught, or one too large to be."""
     _architecture(header)
     needed = _OVERHEAD + 4 * sum(math.prod(info.shape) for info in header.tensors.values())
-    if needed > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
+    if needed > (memory := usable_memory()):
         raise ModelError(
-            f"Teaching this model takes about {needed / 1e9:.1f} GB of memory, and this machine "
-            f"has {memory / 1e9:.1f}. Teach on a larger one, and copy the result with "
+            f"An adapter for this model takes about {needed / 1e9:.1f} GB of memory, and there "
+            f"are {memory / 1e9:.1f}. Teach on a larger machine, and copy the result with "
             "`gnusnode specialist export` and `import`."
         )
 
@@ -111,7 +115,6 @@ def _facts(header: GgufHeader, architecture: Architecture) -> Json:
         "rope_parameters": _rope(own.get("rope.freq_base", 10_000.0)),
         "attention_bias": "blk.0.attn_output.bias" in header.tensors,
         "use_cache": False,
-        "attn_implementation": "sdpa",
     } | dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
     if architecture.gguf == gguf.MODEL_ARCH.GRANITE:
         return facts | _granite(own, head_size)

@@ -22,6 +22,7 @@ from gnusnode.teaching.adapter.base_model import check_teachable, load_base_mode
 from gnusnode.teaching.adapter.dataset import Dataset, family_of, make_dataset
 from gnusnode.teaching.adapter.fit import Fitter
 from gnusnode.teaching.adapter.head import read_answers, train_head
+from gnusnode.teaching.adapter.layers import Arithmetic
 from gnusnode.teaching.adapter.schedule import Schedule
 from gnusnode.teaching.adapter.scoring import asking_for, calibration_of, is_better, score
 from gnusnode.teaching.adapter.trainer import Trainer, adapter_bytes
@@ -165,7 +166,9 @@ class Teaching:
         self.progress(f"Loading the model for training on the {device.type.upper()}", 0, 1)
         torch.set_flush_denormal(True)
         try:
-            trainer = Trainer(load_base_model(self.served.model_path, device))
+            arithmetic = Arithmetic.fastest(device)
+            base = load_base_model(self.served.model_path, device, arithmetic.dtype)
+            trainer = Trainer(base, arithmetic.int8_gradients)
             fitter = Fitter(trainer, schedule, checkpoints, self.progress, self.say)
             steps = fitter.run(until)
         except torch.OutOfMemoryError:

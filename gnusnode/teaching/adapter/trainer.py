@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-import peft
 import torch
 from numpy.typing import NDArray
 
@@ -13,11 +12,10 @@ from gnusnode.inference.model.llama.gguf_reader import GgufHeader
 from gnusnode.inference.model.lora import LoraWeights
 from gnusnode.teaching.adapter.base_model import BaseModel
 from gnusnode.teaching.adapter.dataset import Choice, TrainingSequence
+from gnusnode.teaching.adapter.layers import ALPHA, RANK, AdaptedLinear
 
 _ROOT = -1
 
-RANK = 16
-ALPHA = 32
 MAX_ROWS = 288  # of a pass that keeps its activations; a longer one computes them twice
 _CHOICES_AT_ONCE = 128  # Each may take a whole row of logits.
 
@@ -97,7 +95,7 @@ def adapter_bytes(model: GgufHeader) -> int:
 class Trainer:
     """The adapter and its optimiser."""
 
-    def __init__(self, base: BaseModel) -> None:
+    def __init__(self, base: BaseModel, int8_gradients: bool = False) -> None:
         self._base, decoder = base, base.decoder
         self._layers = {
             name: base.layout.placements(f"model.{name}.weight")[0]
@@ -105,8 +103,8 @@ class Trainer:
             if isinstance(module, torch.nn.Linear)
         }
         torch.manual_seed(0)
-        config = peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=list(self._layers))
-        peft.inject_adapter_in_model(config, decoder)
+        for name in self._layers:
+            decoder.set_submodule(name, AdaptedLinear(decoder.get_submodule(name), int8_gradients))
         decoder.activation_checkpointing_enable()
         decoder.disable_input_require_grads()
         self._weights = {name: w for name, w in decoder.named_parameters() if w.requires_grad}
@@ -122,13 +120,16 @@ class Trainer:
     def hidden_states(self, pack: Pack) -> torch.Tensor:
         """For each row, what the output layer turns into logits."""
         decoder, device = self._base.decoder, self._base.output.device
-        decoder.train(len(pack.tokens) > MAX_ROWS)  # This only switches checkpointing on.
+        is_long = len(pack.tokens) > MAX_ROWS
+        decoder.train(is_long)  # This only switches checkpointing on.
+        # Whole score matrices are faster on a CPU, but grow with the square of the rows.
+        decoder.set_attn_implementation("sdpa" if is_long else "eager")
         positions = torch.tensor(pack.positions, device=device)
         visible = torch.from_numpy(pack.visible()).to(device)[None, None]
-        mask: object = visible
+        mask: object = self._additive(visible)
         if "sliding_attention" in (getattr(decoder.config, "layer_types", None) or ()):
             near = positions[:, None] - positions < decoder.config.sliding_window
-            mask = {"full_attention": visible, "sliding_attention": visible & near}
+            mask = {"full_attention": mask, "sliding_attention": self._additive(visible & near)}
         tokens = torch.tensor([pack.tokens], device=device)
         states = decoder(tokens, attention_mask=mask, position_ids=positions[None])
         hidden: torch.Tensor = states.last_hidden_state[0]
@@ -145,7 +146,7 @@ class Trainer:
     def adapter(self) -> LoraWeights:
         tensors = {}
         for layer, place in self._layers.items():
-            a, b = (self._weights[f"{layer}.lora_{side}.default.weight"] for side in "AB")
+            a, b = (self._weights[f"{layer}.{side}"] for side in "ab")
             tensors[place.name] = a.numpy(force=True), place.take(b.numpy(force=True))
         return LoraWeights(self._base.layout.architecture.name, ALPHA, tensors)
 
@@ -160,6 +161,9 @@ class Trainer:
         torch.autograd.backward(hidden, cut.grad)
         return total
 
+    def _additive(self, visible: torch.Tensor) -> torch.Tensor:
+        return torch.where(visible, 0, -torch.inf).to(self._base.output.dtype)
+
     def _tensors(self) -> dict[str, torch.Tensor]:
         momenta = self._optimiser.momenta
         return self._weights | {f"{name}.momentum": each for name, each in momenta.items()}
@@ -170,8 +174,8 @@ def choice_loss(
 ) -> torch.Tensor:
     """Cross-entropy among the allowed tokens, summed. `hidden @ output.T` would be the logits."""
     tokens = _contenders(hidden, choices, output)
-    logits = (output[tokens] @ hidden[:, :, None])[..., 0].masked_fill(tokens < 0, -torch.inf)
-    return -logits.log_softmax(dim=-1)[:, 0].sum()
+    logits = (output[tokens].float() @ hidden.float()[:, :, None])[..., 0]
+    return -logits.masked_fill(tokens < 0, -torch.inf).log_softmax(dim=-1)[:, 0].sum()
 
 
 @torch.no_grad()

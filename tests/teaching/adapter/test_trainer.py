@@ -64,6 +64,15 @@ def test_a_pass_that_is_too_long_to_keep_its_activations_learns_the_same(tiny, m
     assert kept[-1] < 0.9 * kept[0]
 
 
+def test_coarser_arithmetic_learns_as_float32_does_even_from_small_steps(tiny):
+    def gains(dtype, int8_gradients):
+        learner = Trainer(load_base_model(tiny, CPU, dtype), int8_gradients)
+        losses = np.array([learner.step(BATCH, rate=0.002) for _ in range(6)])
+        return losses[0] - losses[2:]
+
+    assert gains(torch.bfloat16, True) == pytest.approx(gains(torch.float32, False), rel=0.1)
+
+
 @pytest.mark.parametrize("allowed", [[3, 7, 2999], range(3000)])
 def test_the_loss_is_the_cross_entropy_among_the_allowed_tokens(allowed):
     torch.manual_seed(0)

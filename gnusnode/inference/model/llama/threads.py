@@ -1,4 +1,4 @@
-"""How many threads a pass should take when the operator names no number."""
+"""The cores and the memory that this process may use, and so how many threads a pass takes."""
 
 import os
 from collections.abc import Iterator
@@ -25,17 +25,30 @@ def cpu_quotas(
 
     Threads spin while they wait for each other, so more of them than this are throttled.
     """
+    for folder in _cgroups("cpu", system, groups):
+        files = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"  # version 2's, then version 1's
+        match " ".join(_read(folder / each) for each in files).split():
+            case [allowed, period] if allowed.isdigit():
+                yield max(1, int(allowed) // int(period))
+
+
+def usable_memory(system: Path = Path("/sys"), groups: Path = Path("/proc/self/cgroup")) -> int:
+    """The machine's bytes, or the limit of this process's unit, slice or container."""
+    limits = [
+        _read(folder / name).strip()
+        for folder in _cgroups("memory", system, groups)
+        for name in ("memory.max", "memory.limit_in_bytes")
+    ]
+    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([installed, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def _cgroups(controller: str, system: Path, groups: Path) -> Iterator[Path]:
     for line in "0::/", *_read(groups).splitlines():
         _, controllers, name = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        own = Path(name.lstrip("/"))
-        for group in own, *own.parents:
-            folder = system / "fs/cgroup" / controllers / group
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            match " ".join(_read(folder / each) for each in files).split():
-                case [allowed, period] if allowed.isdigit():
-                    yield max(1, int(allowed) // int(period))
+        if not controllers or controller in controllers.split(","):
+            own = Path(name.lstrip("/"))
+            yield from (system / "fs/cgroup" / controllers / each for each in (own, *own.parents))
 
 
 def _read(path: Path) -> str:

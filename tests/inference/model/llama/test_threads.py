@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from gnusnode.inference.model.llama.threads import default_threads
+from gnusnode.inference.model.llama.threads import default_threads, usable_memory
 
 
 @pytest.mark.parametrize(
@@ -58,3 +58,13 @@ def test_the_quota_of_a_unit_or_of_its_slice_bounds_the_threads(
         (path := tmp_path / "fs/cgroup" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"{contents}\n")
     assert default_threads(tmp_path, tmp_path / "groups") == wanted
+
+
+@pytest.mark.parametrize("file", ["memory.max", "memory/system.slice/memory.limit_in_bytes"])
+def test_a_containers_limit_bounds_the_memory(tmp_path, file):
+    (groups := tmp_path / "groups").write_text(f"4:memory:/{UNIT}\n0::/\n")
+    (path := tmp_path / "fs/cgroup" / file).parent.mkdir(parents=True)
+    path.write_text("max\n")
+    assert usable_memory(tmp_path, groups) > 10**8
+    path.write_text("2000000\n")
+    assert usable_memory(tmp_path, groups) == 2_000_000
