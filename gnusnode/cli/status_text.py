@@ -47,6 +47,8 @@ def _node(report: Json) -> Iterator[Row]:
         yield "Tools", f"format: {model['tool_format']}"
     for each in report["specialists"]:
         yield "Taught", f"{each['name']} v{each['version']}, for the tenant {each['tenant']}"
+        counts = "{named} by name, {exact} exact, {near} near; {missed} like it got the bare model"
+        yield "", counts.format_map(each)
     yield "Requests", f"{engine['running']} running, {engine['queued']} queued"
 
 

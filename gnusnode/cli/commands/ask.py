@@ -24,6 +24,9 @@ def ask(
         list[str] | None, typer.Argument(help="The question. Default: standard input.")
     ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
+    specialist: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Ask this specialist, which knows its job.")
+    ] = None,
     schema: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A JSON Schema for the answer.")
     ] = None,
@@ -50,7 +53,7 @@ def ask(
         "seed": seed,
         "max_tokens": max_tokens,
         "stream": True,
-        "gnus": {"explain": explain},
+        "gnus": {"explain": explain, "specialist": specialist},
     }
     flags = [*(overrides or ()), *([f"model.name={model}"] if model else ())]
     by_daemon = client.chat(Home.find(home), body, _Printer(explain).show, flags)
@@ -94,6 +97,8 @@ class _Printer:
                 )
         else:
             self._write(escape_controls(choice["delta"].get("content") or ""))
+        for call in () if self._explain else choice["delta"].get("tool_calls") or ():
+            self._write_call(call["index"], call["function"])
         if choice["finish_reason"]:
             self._write("\n")
             for note in self._notes(choice["finish_reason"], chunk["gnus"], chunk["timings"]):
@@ -101,6 +106,12 @@ class _Printer:
 
     def _write(self, text: str) -> None:
         typer.echo(text, nl=False, color=self._colour)
+
+    def _write_call(self, index: int, part: Json) -> None:
+        """A line for each call: the tool's name, and then the arguments."""
+        if part.get("name"):
+            self._write(("\n" if index else "") + escape_controls(part["name"]) + " ")
+        self._write(escape_controls(part.get("arguments") or ""))
 
     def _mark(self, text: str, drafter: str | None) -> str:
         if drafter not in _COLOURS or not text:
@@ -114,6 +125,8 @@ class _Printer:
             for name, verdict in gnus["verdicts"].items()
             if not verdict["ok"]
         ]
+        if "confidence" in gnus:
+            notes.append(f"Confidence: {gnus['confidence']:.2f}")
         if self._explain:
             notes.append(
                 f"\n{timings['predicted_n']} tokens in {gnus['passes']} passes, "

@@ -6,16 +6,19 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from gnusnode.base.constants import DEFAULT_TENANT, MB, Json
-from gnusnode.base.errors import BadRequest, GnusError
+from gnusnode.base.errors import BadRequest, GnusError, ModelError
 from gnusnode.base.home import Home
 from gnusnode.cli.client import Overrides, call, download, upload
 from gnusnode.cli.options import HomeOption, JsonOption, SetOption, TenantOption
 from gnusnode.cli.terminal import columns, escape_controls, report_written
+
+if TYPE_CHECKING:
+    from gnusnode.teaching.specialists.card import Card
 
 app = typer.Typer(help="Manage what the node has been taught.", no_args_is_help=True)
 
@@ -30,7 +33,8 @@ def list_(
         typer.echo(json.dumps(listing, indent=2))
         return
     if listing["specialists"]:
-        heading = ("NAME", "VERSION", "TENANT", "SIZE", "SERVES", "TAUGHT")
+        heading = ["NAME", "VERSION", "TENANT", "SIZE", "SERVES", "TAUGHT"]
+        heading += ("NAMED", "EXACT", "NEAR", "MISSED")
         typer.echo(columns([heading, *map(_row, listing["specialists"])]))
     else:
         typer.echo("No specialists. `gnusnode teach NAME FILE` makes one.")
@@ -116,6 +120,16 @@ def next_version(home: Home, tenant: str, name: str, overrides: Overrides) -> in
     return int(call(home, "specialist/next-version", named, overrides)["version"])
 
 
+def served_cards(home: Home, tenant: str, overrides: Overrides) -> list["Card"]:
+    """The outlines of the tenant's specialists, for `leave_to_owners`."""
+    import msgspec
+
+    from gnusnode.teaching.specialists.card import Card
+
+    listing = call(home, "specialist/jobs", {"tenant": tenant}, overrides)
+    return msgspec.convert(listing["cards"], list[Card])
+
+
 def _with_card(
     source: Path, name: str | None, tenant: str, home: Home, overrides: Overrides, scratch: Path
 ) -> Path:
@@ -128,19 +142,31 @@ def _with_card(
         read_specialist,
         write_specialist,
     )
+    from gnusnode.teaching.specialists.matching import leave_to_owners
 
     model = call(home, "model/describe", {}, overrides)
-    card, weights = (None, None) if source.is_dir() else read_specialist(source)
+    if source.suffix == ".safetensors":
+        raise ModelError(
+            f"{source} has only an adapter's weights, and its scale is in adapter_config.json. "
+            "Import the folder that has both."
+        )
+    own, weights = (None, None) if source.is_dir() else read_specialist(source)
     if source.is_dir():
         weights = read_peft(source, Path(model["path"]))
-    if card and name in (None, card.name):
-        return source
-    name = name or source.resolve().name.removesuffix(".gguf")
+    name = name or (own.name if own else source.resolve().name.removesuffix(".gguf"))
     if not re.match(NAME, name):
         raise BadRequest(f"A specialist's name has {NAME_RULE}. {name!r} does not; give --name.")
     version = next_version(home, tenant, name, overrides)
-    card = card or Card(name, version, model["fingerprint"], created=int(time.time()))
-    write_specialist(scratch / "specialist.gguf", replace(card, name=name), weights)
+    card = own or Card(name, version, model["fingerprint"], created=int(time.time()))
+    card, owners = leave_to_owners(replace(card, name=name), served_cards(home, tenant, overrides))
+    if owners:
+        typer.echo(
+            f"{name} was also taught requests that {' and '.join(owners)} answers, and will not "
+            "take them over. To hand them over, remove that first and import this again."
+        )
+    if card == own:
+        return source
+    write_specialist(scratch / "specialist.gguf", card, weights)
     return scratch / "specialist.gguf"
 
 
@@ -153,4 +179,5 @@ def _row(specialist: Json) -> tuple[str, ...]:
         f"{specialist['bytes'] / MB:.1f} MB",
         f"{families} {'family' if families == 1 else 'families'}" if families else "by name",
         time.strftime("%Y-%m-%d %H:%M", time.localtime(specialist["created"])),
+        *(str(specialist[match]) for match in ("named", "exact", "near", "missed")),
     )

@@ -203,6 +203,9 @@ class Rollout:
             return
         wanted = {(tenant, each.name): each for tenant, each in self._mine(plan)}
         placed = {(each.tenant, each.name): each for each in self._applied.specialists}
+        async with self._target.specialists() as store:
+            if store:
+                store.awaited = set(wanted)
         for key in placed.keys() - wanted.keys():
             async with self._target.specialists() as store:
                 if store:

@@ -73,6 +73,10 @@ class SpecialistName:
     name: Name
     version: Count
     hash: Name
+    named: Count = 0  # requests that named it
+    exact: Count = 0  # that had its job
+    near: Count = 0  # that had its job, with small edits
+    missed: Count = 0  # that resembled its job, and got the bare model
 
 
 @dataclass(frozen=True)

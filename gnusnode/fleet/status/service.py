@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Literal
 
+import msgspec
 import trio
 
 from gnusnode.base.constants import Json
@@ -181,8 +182,11 @@ def _describe_known(
 
 def _summarize(specialists: Iterable[Json]) -> list[Json]:
     """What the fleet is told of a node's specialists."""
-    fields = ("name", "version", "tenant", "hash")
-    return [{name: each[name] for name in fields} for each in specialists]
+    return [asdict(_name_of(each)) | {"tenant": each["tenant"]} for each in specialists]
+
+
+def _name_of(specialist: Json) -> SpecialistName:
+    return msgspec.convert(specialist, SpecialistName)
 
 
 def _seal_specialists(specialists: Iterable[Json], keys: Keys) -> tuple[SealedSpecialist, ...]:
@@ -199,10 +203,10 @@ def open_specialists(report: Report, keys: Keys) -> list[Json]:
                 plain = keys.unseal(tenant, each.sealed, _SEALED_AS)
                 named = decode(plain, SpecialistName, len(plain))
                 opened.append(asdict(named) | {"tenant": tenant})
-    return _summarize(opened)
+    return opened
 
 
 def _seal(specialist: Json, keys: Keys) -> SealedSpecialist:
     tenant = specialist["tenant"]
-    plain = encode(SpecialistName(specialist["name"], specialist["version"], specialist["hash"]))
+    plain = encode(_name_of(specialist))
     return SealedSpecialist(keys.tag(tenant), keys.seal(tenant, plain, _SEALED_AS))

@@ -136,7 +136,9 @@ class Dispatcher:
     def find(self, name: str | None, tenants: Sequence[str]) -> ListedModel:
         backend = self.ready()
         name = name or backend.model
-        if found := self.listed(tenants).get(name):
+        listed = self.listed(tenants)
+        taught = {each.name.lower(): each for each in listed.values() if each.parent}
+        if found := listed.get(name) or taught.get(name.lower().removesuffix(":latest")):
             return found
         if name == backend.model or any(fnmatchcase(name, a) for a in self.settings.aliases):
             return ListedModel(name, backend.details, self._started)

@@ -137,9 +137,16 @@ class Metrics:
         for family, name, doc, value in _figures(status):
             yield family(f"{_PREFIX}_{name}", doc, value)
         held = GaugeMetricFamily(f"{_PREFIX}_specialist_info", "Installed.", labels=_SPECIALIST)
+        matches = CounterMetricFamily(
+            f"{_PREFIX}_specialist_requests",
+            "Requests for its job. Those that it missed got the bare model.",
+            labels=["tenant", "specialist", "match"],
+        )
         for each in status.get("specialists", ()):
             held.add_metric([each["tenant"], each["name"], str(each["version"])], 1)
-        yield held
+            for match in ("named", "exact", "near", "missed"):
+                matches.add_metric([each["tenant"], each["name"], match], each[match])
+        yield from (held, matches)
         bugs = CounterMetricFamily(f"{_PREFIX}_internal_errors", "Bugs met.", labels=["part"])
         for part, count in failures.counts().items():
             bugs.add_metric([part], count)

@@ -11,7 +11,7 @@ from functools import partial
 
 import trio
 
-from gnusnode.base.constants import Role, VerifierName
+from gnusnode.base.constants import Json, Role, VerifierName
 from gnusnode.base.tenants import Tenant
 from gnusnode.inference.chat.job import Answer, CallDelta, Delta, Job
 from gnusnode.inference.chat.prompt.answer_reader import joined
@@ -146,8 +146,13 @@ class Attempt:
         return tuple(replace(call, index=index) for index, call in enumerate(new))
 
     def _send(self, deltas: list[Delta]) -> Delta:
-        self._sent.append(joined(deltas))
-        return self._sent[-1]
+        delta, specialist = joined(deltas), self._context.specialist
+        if specialist and delta.calls and specialist.tools != specialist.job.tools:
+            so_far = {call.index: call for call in joined([*self._sent, delta]).calls}
+            calls = tuple(specialist.padded(part, so_far[part.index]) for part in delta.calls)
+            delta = replace(delta, calls=calls)
+        self._sent.append(delta)
+        return delta
 
 
 def _as_call(whole: CallDelta) -> ToolCall:
@@ -156,8 +161,12 @@ def _as_call(whole: CallDelta) -> ToolCall:
 
 def _repeats(call: ToolCall, earlier: Iterable[ToolCall]) -> bool:
     """Whether the call is one of these, however its arguments are ordered or spaced."""
-    arguments = call.parsed_arguments()
-    return any(each.name == call.name and each.parsed_arguments() == arguments for each in earlier)
+    arguments = _given(call)
+    return any(each.name == call.name and _given(each) == arguments for each in earlier)
+
+
+def _given(call: ToolCall) -> Json:
+    return {name: value for name, value in call.parsed_arguments().items() if value is not None}
 
 
 @asynccontextmanager
@@ -169,6 +178,8 @@ async def attempt(
     anchors: tuple[Anchor, ...] = (),
 ) -> AsyncIterator[Attempt]:
     specialist = context.specialist
+    if specialist:
+        job = replace(job, tools=specialist.tools)
     build = partial(
         prepare,
         model=engine.model,

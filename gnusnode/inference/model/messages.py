@@ -54,6 +54,7 @@ class Omitted:
 
     instructions: str | None = None  # a system message
     tools: tuple[Tool, ...] = ()
+    note: str = ""  # what one request adds to these, such as the date, which the prompt must show
 
 
 def alternating(messages: Sequence[Message]) -> list[Message]:

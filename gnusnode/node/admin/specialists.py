@@ -13,7 +13,7 @@ from gnusnode.base.tenants import Tenant
 from gnusnode.inference.api.backend import Control, Download
 from gnusnode.inference.model.loading import Model
 from gnusnode.node.admin.arguments import ForTenant, TenantsFile, typed
-from gnusnode.teaching.specialists.card import check_name
+from gnusnode.teaching.specialists.card import check_name, outline
 from gnusnode.teaching.specialists.store import SpecialistStore, UnloadedModel
 
 
@@ -38,6 +38,10 @@ def specialist_controls(
             "refused": list(store.refused.values()),
             "model": await describe_model() if model else None,
         }
+
+    async def jobs(arguments: ForTenant) -> Json:
+        cards = store.cards(arguments.among(tenants).name)
+        return {"cards": msgspec.to_builtins([*map(outline, cards)])}
 
     async def describe_model() -> Json:
         assert model
@@ -80,6 +84,7 @@ def specialist_controls(
             "model/describe": describe_model,
             "model/export": export_model,
             "specialist/list": listing,
+            "specialist/jobs": jobs,
             "specialist/next-version": next_version,
             "specialist/import": import_,
             "specialist/export": export,

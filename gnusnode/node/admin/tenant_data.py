@@ -25,7 +25,7 @@ from gnusnode.teaching.feedback import FeedbackStore
 
 TenantStore = Callable[[str], Awaitable[None]]  # erases what one service holds of a tenant
 
-_FOLDERS = ("heads", "specialists", "teaching", "feedback")
+_FOLDERS = ("heads", "specialists", "jobs", "teaching", "feedback")
 
 
 @dataclass(frozen=True)

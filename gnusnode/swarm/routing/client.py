@@ -87,6 +87,11 @@ class AnswerAccumulator:
         self._size = 0
         self._limit = min(job.max_tokens or MAX_TOKENS, MAX_TOKENS)
         self._tools = {tool.name for tool in job.tools if job.tool_choice != "none"}
+        # A node with no model does not know the tools that a named specialist carries.
+        wanted = job.options.specialist
+        named = job.model if wanted is None else wanted
+        leaves_tools = isinstance(named, str) and "@" not in named and job.tool_choice == "auto"
+        self._carrier = str(named).lower() if leaves_tools and not job.tools else None
 
     def add(self, delta: Delta) -> None:
         """Raises `BadPeer`, and then nothing has been added."""
@@ -103,11 +108,15 @@ class AnswerAccumulator:
 
     def complete(self, done: Answer) -> Answer:
         content, calls = "".join(self._content), tuple(self._calls)
+        name = done.specialist.name.lower() if done.specialist else ""
+        if calls and self._carrier and self._carrier.removesuffix(":latest") != name:
+            raise BadPeer("a call of a tool that was not offered")
         done = replace(done, reasoning="".join(self._reasoning))
         return replace(done, content=content, calls=calls, tokens=tuple(self.tokens))
 
     def _extend(self, calls: list[ToolCall], part: CallDelta) -> None:
-        if part.index == len(calls) and part.id and part.name and part.name in self._tools:
+        offered = self._carrier or part.name in self._tools
+        if part.index == len(calls) and part.id and part.name and offered:
             calls.append(ToolCall(part.id, part.name, part.arguments))
         elif calls and part.index == len(calls) - 1 and part.id is None and part.name is None:
             calls[-1] = replace(calls[-1], arguments=calls[-1].arguments + part.arguments)

@@ -15,6 +15,7 @@ from msgspec import Meta
 
 from gnusnode.base.constants import Json
 from gnusnode.base.errors import BadRequest, ModelError
+from gnusnode.inference.model.llama.gguf_reader import read_header
 from gnusnode.inference.model.lora import LoraWeights, read_lora, write_lora
 from gnusnode.inference.model.messages import Message, Omitted, Schema, Tool
 from gnusnode.teaching.specialists.confidence import ConfidenceCurve
@@ -68,6 +69,21 @@ def family_key(
     if not any(marks):
         return None
     return hashlib.sha256(json.dumps(marks, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def read_outline(path: Path) -> Card | None:
+    """The card of a file that may be damaged, only to know which requests were meant for it."""
+    try:
+        text = read_header(path).metadata.get(CARD_KEY)
+        return outline(msgspec.json.decode(text, type=Card)) if isinstance(text, str) else None
+    except (ModelError, OSError, msgspec.DecodeError, RecursionError):
+        return None
+
+
+def outline(card: Card) -> Card:
+    """Only what tells its job."""
+    names = card.name, card.version, card.model
+    return Card(*names, card.families, card.omitted, created=card.created, job=card.job)
 
 
 def check_name(name: str) -> None:

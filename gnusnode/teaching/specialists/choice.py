@@ -1,58 +1,111 @@
-"""Which specialist answers a request."""
+"""Which specialist answers a request: the one that it names, else the one that was taught its job.
 
+If that one cannot be served, the request gets an error and never the bare model.
+"""
+
+import re
 from dataclasses import replace
 
-from gnusnode.base.errors import BadRequest
+from gnusnode.base.errors import BadRequest, Unavailable
 from gnusnode.inference.chat.job import Job, SpecialistId
 from gnusnode.inference.chat.specialist import ChosenSpecialist
-from gnusnode.teaching.specialists.card import family_key
-from gnusnode.teaching.specialists.store import Specialist, SpecialistStore
+from gnusnode.inference.model.messages import Message
+from gnusnode.teaching.specialists.card import Card
+from gnusnode.teaching.specialists.matching import JobMatcher
+from gnusnode.teaching.specialists.store import Match, Specialist, SpecialistStore
+
+_TEMPLATE_MARK = re.compile(r"<\|\w{1,32}\|>|<start_of_turn>|\[INST\]")
 
 
 class SpecialistChooser:
-    """The one that a job names, else the one that was taught it, else none."""
+    """Chooses among a store's specialists, and counts how clients' requests reach them."""
 
     def __init__(self, store: SpecialistStore) -> None:
         self._store = store
 
     def assign(self, job: Job) -> Job:
-        if isinstance(job.options.specialist, str):
+        found = self._find(job)
+        if found is None:
+            self._count_missed(job)
             return job
-        specialist = self._find(job)
-        if specialist is None:
-            return job
-        return replace(job, options=replace(job.options, specialist=specialist.card.name))
+        specialist, match = found
+        self._store.matches[job.tenant, specialist.card.name][match] += 1
+        name = job.options.specialist if isinstance(job.options.specialist, str) else None
+        options = replace(job.options, specialist=name or specialist.card.name)
+        return replace(self._completed(job, specialist.card), options=options)
 
     def choose(self, job: Job) -> ChosenSpecialist | None:
-        specialist = self._find(job)
-        if specialist is None:
+        found = self._find(job)
+        if found is None:
             return None
+        specialist, _ = found
         card = specialist.card
+        matcher = JobMatcher(self._completed(job, card), self._store.is_word)
+        job, tools, omitted = matcher.as_taught(card)
         return ChosenSpecialist(
             SpecialistId(card.name, card.version, specialist.hash),
-            card.job.complete(job) if card.job else job,
-            card.omitted,
+            job,
+            tools,
+            omitted,
             specialist.adapter,
             card.calibration.confidence if card.calibration else None,
         )
 
-    def _find(self, job: Job) -> Specialist | None:
-        wanted = job.options.specialist
+    def _find(self, job: Job) -> tuple[Specialist, Match] | None:
+        wanted, tenant = job.options.specialist, job.tenant
         if wanted is False:
             return None
         if isinstance(wanted, str):
-            return self._named(wanted, job.tenant)
-        if not (held := self._store.of(job.tenant)):
+            name, _, digest = wanted.partition("@")
+            specialist = self._served(tenant, self._known_as(tenant, name) or name)
+            if not specialist.hash.startswith(digest):
+                message = f"This node has another version of the specialist {name}."
+                raise BadRequest(message, param="gnus.specialist", code="specialist_not_found")
+            return specialist, "named"
+        if known := self._known_as(tenant, job.model or ""):
+            return self._served(tenant, known), "named"
+        cards = self._store.cards(tenant)
+        if not cards or job.prompt is not None:
             return None
-        by_name = (each for each in held if each.card.name == job.model)
-        family = family_key(job.messages, job.tools, job.schema) if job.prompt is None else None
-        by_family = (each for each in held if family in each.card.families)
-        return next(by_name, None) or next(by_family, None)
+        matcher = JobMatcher(job, self._store.is_word)
+        if card := matcher.exact(cards):
+            return self._served(tenant, card.name), "exact"
+        if card := matcher.near(cards):
+            return self._served(tenant, card.name), "near"
+        return None
 
-    def _named(self, wanted: str, tenant: str) -> Specialist:
-        name, _, digest = wanted.partition("@")
-        specialist = self._store.get(tenant, name)
-        if not specialist.hash.startswith(digest):
-            message = f"This node has another version of the specialist {name}."
-            raise BadRequest(message, param="gnus.specialist", code="specialist_not_found")
-        return specialist
+    def _known_as(self, tenant: str, given: str) -> str | None:
+        """Clients change a name's case, and Ollama's list adds a tag."""
+        names, name = self._store.names(tenant), given.removesuffix(":latest")
+        if name in names:
+            return name
+        return next((each for each in sorted(names) if each.lower() == name.lower()), None)
+
+    def _served(self, tenant: str, name: str) -> Specialist:
+        store = self._store
+        if (tenant, name) in store.held or name not in store.names(tenant):
+            return store.get(tenant, name)
+        if store.path(tenant, name) in store.refused:
+            why = "its file is refused. `gnusnode specialist list` says why"
+        else:
+            why = "the fleet's manifest names it, and it is not installed yet"
+        message = f"This request is for the specialist {name}, which cannot answer: {why}."
+        raise Unavailable(message, code="specialist_unavailable")
+
+    def _count_missed(self, job: Job) -> None:
+        if job.options.specialist is False:
+            return
+        matcher = JobMatcher(job)
+        for each in self._store.of(job.tenant):
+            if matcher.resembles(each.card):
+                self._store.matches[job.tenant, each.card.name]["missed"] += 1
+
+    def _completed(self, job: Job, card: Card) -> Job:
+        """A request that names its specialist may leave the job to it."""
+        if card.job is None:
+            return job
+        if isinstance(job.prompt, str) and not _TEMPLATE_MARK.search(job.prompt):
+            job = replace(job, prompt=None, messages=(Message("user", job.prompt),))
+        matcher = JobMatcher(job, self._store.is_word)
+        has_a_job = matcher.exact([card]) or matcher.near([card])  # which may be a second one
+        return job if has_a_job else card.job.complete(job)

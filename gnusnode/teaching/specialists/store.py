@@ -1,14 +1,18 @@
 """The specialists that a node holds: their files in the home, and their adapters in the engine.
 
 A tenant's folder has NAME.gguf, which is served, and NAME.previous.gguf, which `rollback` restores.
+Each card's outline is kept apart too, so that a file's job is still known if the file is destroyed.
 """
 
 import hashlib
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal, get_args
 
+import msgspec
 import structlog
 import trio
 
@@ -23,12 +27,17 @@ from gnusnode.inference.model.files import cache
 from gnusnode.inference.model.forward import Adapter
 from gnusnode.inference.model.loading import public_name
 from gnusnode.inference.model.settings import AUTO, ModelSettings
-from gnusnode.teaching.specialists.card import Card, read_specialist
+from gnusnode.teaching.specialists.card import Card, outline, read_outline, read_specialist
+from gnusnode.teaching.specialists.matching import leave_to_owners
 from gnusnode.teaching.specialists.settings import SpecialistSettings
 
 log = structlog.get_logger()
 
 FOLDER = "specialists"
+OUTLINES = "jobs"
+
+# How a request reached a specialist; or that it resembled the job and got the bare model.
+Match = Literal["named", "exact", "near", "missed"]
 
 
 @dataclass(frozen=True)
@@ -93,6 +102,9 @@ class SpecialistStore:
         """With no engine it checks and lists the files, and serves nothing."""
         self.held: Mapping[tuple[str, str], Specialist] = {}  # by tenant and name
         self.refused: dict[Path, str] = {}  # files in the home that are not served, and why
+        self.awaited: set[tuple[str, str]] = set()  # that the fleet's manifest names
+        self.matches: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+        self._refused_cards: dict[Path, Card] = {}
         self.budget_bytes = settings.budget_mb * MB
         self._home = home
         self._engine = engine if isinstance(engine, Engine) else None
@@ -107,7 +119,28 @@ class SpecialistStore:
         return sorted(own, key=lambda each: (each.card.created, each.card.name), reverse=True)
 
     def describe(self) -> list[Json]:
-        return [self.held[key].describe() for key in sorted(self.held)]
+        none: Json = dict.fromkeys(get_args(Match), 0)
+        return [self.held[key].describe() | none | self.matches[key] for key in sorted(self.held)]
+
+    def names(self, tenant: str) -> set[str]:
+        """Of those that are refused or awaited too."""
+        folder = self._home.tenant_folder(FOLDER, tenant)
+        refused = {path.stem for path in self.refused if path.parent == folder}
+        return refused | {name for owner, name in (*self.held, *self.awaited) if owner == tenant}
+
+    def cards(self, tenant: str) -> list[Card]:
+        """The latest taught first, with those of refused files."""
+        folder, cards = self._home.tenant_folder(FOLDER, tenant), self._refused_cards
+        found = [cards[path] for path in cards.keys() & self.refused if path.parent == folder]
+        found += [each.card for each in self.of(tenant)]
+        return sorted(found, key=lambda card: (card.created, card.name), reverse=True)
+
+    def is_word(self, text: str) -> bool:
+        """The model's vocabulary serves as a dictionary: a common word is one token of it."""
+        if self._engine is None:
+            return False
+        encode = self._engine.model.tokenizer.encode
+        return any(len(encode(f" {form}")) == 1 for form in (text, text.title()))
 
     def get(self, tenant: str, name: str) -> Specialist:
         if (tenant, name) not in self.held:
@@ -143,6 +176,8 @@ class SpecialistStore:
                             raise ModelError(f"{path} must be named {proper.name}.")
                 except ModelError as error:
                     self.refused[path] = str(error)
+                    if card := await trio.to_thread.run_sync(self._read_outline, tenant, path):
+                        self._refused_cards[path] = replace(card, name=path.stem)
                     log.warning("specialist refused", cause=str(error))
 
     async def install(self, tenant: str, data: bytes) -> Specialist:
@@ -156,6 +191,7 @@ class SpecialistStore:
                 await trio.to_thread.run_sync(make_folder, incoming.parent)
                 await trio.to_thread.run_sync(replace_file, incoming, data)
                 async with self._swap_in(tenant, incoming) as specialist:
+                    self._refuse_takeover(specialist)
                     await trio.to_thread.run_sync(self._put_in_place, specialist, incoming)
             except OSError as error:
                 raise StorageError(f"Cannot write {incoming.parent}: {error.strerror}.") from None
@@ -182,7 +218,8 @@ class SpecialistStore:
         """Delete both versions, also of a specialist that was refused."""
         async with self._changing:
             self._require_file(tenant, name)
-            for path in self.previous(tenant, name), self.path(tenant, name):
+            key = tenant, name
+            for path in self.previous(*key), self.path(*key), self._outline(*key):
                 await trio.to_thread.run_sync(_delete, path)
             self.refused.pop(self.path(tenant, name), None)
             await self._unload(tenant, name)
@@ -214,8 +251,38 @@ class SpecialistStore:
                 dropped = self.held.get((tenant, card.name))
                 self.held = {**self.held, (tenant, card.name): specialist}
                 self.refused.pop(self.path(tenant, card.name), None)
+                if self._engine:
+                    await trio.to_thread.run_sync(self._keep_outline, specialist)
             finally:
                 await self._free(dropped)
+
+    def _refuse_takeover(self, specialist: Specialist) -> None:
+        card = specialist.card
+        served = [each.card for each in self.of(specialist.tenant)]
+        _, owners = leave_to_owners(card, served)
+        for other in served:
+            if other.name in owners and (other.created, other.name) < (card.created, card.name):
+                raise ModelError(
+                    f"{card.name} would take over requests that {other.name} answers. "
+                    f"Remove {other.name} first."
+                )
+
+    def _outline(self, tenant: str, name: str) -> Path:
+        return self._home.tenant_folder(OUTLINES, tenant) / f"{name}.json"
+
+    def _keep_outline(self, specialist: Specialist) -> None:
+        path = self._outline(specialist.tenant, specialist.card.name)
+        data = msgspec.json.encode(outline(specialist.card))
+        with suppress(OSError):  # A full disk must not stop a specialist that is whole.
+            if not (path.exists() and path.read_bytes() == data):
+                make_folder(path.parent)
+                replace_file(path, data)
+
+    def _read_outline(self, tenant: str, path: Path) -> Card | None:
+        try:
+            return msgspec.json.decode(self._outline(tenant, path.stem).read_bytes(), type=Card)
+        except (OSError, msgspec.DecodeError):
+            return read_outline(path)
 
     def _check(self, tenant: str, path: Path) -> tuple[Card, str, int, bool]:
         model = self._model
@@ -264,6 +331,7 @@ class SpecialistStore:
 
     async def _unload(self, tenant: str, name: str) -> None:
         dropped = self.held.get((tenant, name))
+        self.matches.pop((tenant, name), None)
         self.held = {key: each for key, each in self.held.items() if each is not dropped}
         await self._free(dropped)
 

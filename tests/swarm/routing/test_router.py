@@ -9,9 +9,11 @@ from gnusnode.base.home import Home
 from gnusnode.base.tenants import Tenant
 from gnusnode.inference.chat.job import Answer
 from gnusnode.inference.engine.request import SamplingParams
+from gnusnode.inference.model.messages import Tool
 from gnusnode.swarm.routing import client, spot_checks
 from gnusnode.swarm.routing.messages import ROUTE, Refusal, RouteReply, to_request
 from gnusnode.teaching.specialists.choice import SpecialistChooser
+from gnusnode.teaching.specialists.job import TaughtJob
 from gnusnode.teaching.specialists.settings import SpecialistSettings
 from gnusnode.teaching.specialists.store import SpecialistStore
 from tests.inference.chat.test_service import NOT_IN_ETC, choosing, deletion
@@ -82,6 +84,18 @@ async def test_a_taught_job_is_answered_only_by_a_peer_with_the_same_file(fleet,
         routed = await answer_of(home, job)
     assert (at_home.node, routed.node) == (home.id, twin.id)
     assert (routed.content, routed.specialist) == (at_home.content, at_home.specialist)
+
+
+async def test_a_node_with_no_model_gets_the_call_of_a_tool_that_a_specialist_carries(
+    fleet, model, tmp_path
+):
+    carried = TaughtJob(INSTRUCTIONS, tools=(Tool("bake", "", {}),), must_call=True, one_call=True)
+    store = SpecialistStore(Home(tmp_path / "taught"), SpecialistSettings(), fleet.engine)
+    await store.install("default", random_specialist(tmp_path, model, job=carried).read_bytes())
+    home = await fleet.add(model=False)
+    await fleet.add(specialists=SpecialistChooser(store))
+    answer = await answer_of(home, job_for("A roll.", model="orders", max_tokens=40))
+    assert (answer.specialist.name, answer.calls[0].name) == ("orders", "bake")
 
 
 async def test_text_goes_only_where_the_tenants_key_is_proved_both_ways(fleet):

@@ -1,21 +1,24 @@
 """The store and the chat service, on the real engine."""
 
 import math
+import shutil
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
 import pytest
 import trio
 
-from gnusnode.base.errors import BadRequest, ModelError, VerificationFailed
+from gnusnode.base.errors import BadRequest, ModelError, Unavailable, VerificationFailed
 from gnusnode.base.home import Home
 from gnusnode.base.tenants import Tenant
 from gnusnode.inference.chat.service import ChatService
 from gnusnode.inference.drafters.heads.store import write_file
+from gnusnode.inference.engine.request import SamplingParams
 from gnusnode.inference.model.messages import Omitted, Tool
 from gnusnode.inference.verifiers.settings import VerifySettings
 from gnusnode.teaching.specialists.card import Card, write_specialist
 from gnusnode.teaching.specialists.choice import SpecialistChooser
+from gnusnode.teaching.specialists.job import TaughtJob
 from gnusnode.teaching.specialists.settings import SpecialistSettings
 from gnusnode.teaching.specialists.store import SpecialistStore
 from tests.support.chat import TENANTS, answer_of, events_of, job_for
@@ -71,13 +74,49 @@ async def test_only_its_family_and_its_name_reach_a_specialist(node, file):
     assert [each.specialist for each in named] == [taught.specialist] * 2
 
 
-async def test_the_prompt_leaves_out_only_text_that_equals_what_was_taught(node, file):
+async def test_the_prompt_leaves_out_only_text_that_says_what_was_taught(node, file):
     async with node() as (store, chat):
         await store.install("default", file(omitted=Omitted(INSTRUCTIONS)))
         short, whole = [await answer_of(chat, order(specialist=each)) for each in (None, False)]
-        changed = await answer_of(chat, order(system=INSTRUCTIONS + "!", model="orders"))
+        changed = await answer_of(chat, order(system=INSTRUCTIONS + " Shout.", model="orders"))
+        edited = await answer_of(
+            chat, order(system=INSTRUCTIONS.replace("price", "prise") + "\r\n")
+        )
+        dated = await answer_of(chat, order(system=f"Today is 2 May 2031. {INSTRUCTIONS}"))
     assert short.prompt_tokens < whole.prompt_tokens - 10
     assert changed.prompt_tokens >= whole.prompt_tokens
+    assert (edited.prompt_tokens, ids(edited)) == (short.prompt_tokens, ids(short))
+    assert dated.specialist and short.prompt_tokens + 8 < dated.prompt_tokens < whole.prompt_tokens
+
+
+async def test_a_strict_client_gets_the_taught_call_with_nulls_for_what_it_lacks(node, file):
+    size = {"size": {"enum": ["s", "l"]}}
+    closed = {"type": "object", "additionalProperties": False}
+    optional = {"properties": size | {"rush": {"type": "boolean"}}, "required": ["size"]}
+    strict = {"properties": size | {"rush": {"type": ["boolean", "null"]}}}
+    bake = Tool("bake", "Bake.", closed | optional)
+    strict_bake = Tool("bake", "Bake.", closed | strict | {"required": ["size", "rush"]})
+    wrap = Tool("wrap", "Wrap.", closed | {"properties": size})
+    taught = TaughtJob(INSTRUCTIONS, tools=(bake,), must_call=True, one_call=True)
+    call = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 60}
+    async with node() as (store, chat):
+        await store.install(
+            "default", file(gain=0, job=taught, omitted=Omitted(INSTRUCTIONS, (bake,)))
+        )
+        close = SamplingParams(logit_bias=((chat.engine.model.tokenizer.encode('"}')[0], 100),))
+        call["sampling"] = close
+        plain = await answer_of(
+            chat, order(system=None, model="orders", max_tokens=60, sampling=close)
+        )
+        deltas, padded = await events_of(chat, order(tools=(strict_bake,), stream=True, **call))
+        call |= {"tool_choice": "named", "named_tool": "wrap"}
+        added = await answer_of(chat, order(tools=(bake, wrap), **call))
+    [written], [given] = plain.calls, padded.calls
+    assert (ids(padded), padded.prompt_tokens) == (ids(plain), plain.prompt_tokens)
+    assert "rush" not in written.arguments
+    assert given.parsed_arguments() == written.parsed_arguments() | {"rush": None}
+    assert "".join(part.arguments for each in deltas for part in each.calls) == given.arguments
+    assert added.specialist and added.calls[0].name == "wrap"
 
 
 async def test_confidence_is_the_same_with_speculation_on_and_off(node, file):
@@ -154,6 +193,25 @@ async def test_of_two_specialists_for_one_family_the_later_taught_serves(node, f
             await answer_of(chat, order(specialist="later@" + "0" * 64))
 
 
+async def test_a_new_specialist_does_not_take_over_the_job_of_another(node, file):
+    async with node() as (store, chat):
+        await store.install("default", file(created=1))
+        with pytest.raises(ModelError, match="faults would take over requests that orders answers"):
+            await store.install("default", file(name="faults", created=2))
+        await store.install("default", file(version=2, created=3))
+        assert chat.pin(order()).options.specialist.startswith("orders@")
+        assert store.names("default") == {"orders"}
+
+
+async def test_one_that_the_fleet_has_yet_to_deliver_gives_an_error(node, file):
+    async with node() as (store, chat):
+        store.awaited = {("default", "orders")}
+        with pytest.raises(Unavailable, match="not installed yet"):
+            await answer_of(chat, order(model="orders"))
+        await store.install("default", file())
+        assert (await answer_of(chat, order(model="orders"))).specialist
+
+
 async def test_a_file_that_was_refused_is_kept_when_another_replaces_it(node, file):
     async with node() as (store, _):
         path = store.path("default", "orders")
@@ -198,14 +256,26 @@ async def test_a_bad_file_is_refused_with_its_cause_and_nothing_changes(node, fi
         ]
 
 
-async def test_a_file_that_was_damaged_in_the_home_is_listed_and_can_be_rolled_back(node, file):
+@pytest.mark.parametrize(
+    ("spoil", "was_loaded"), [(flipped, True), (flipped, False), (lambda data: b"", True)]
+)
+async def test_a_damaged_file_gives_its_requests_an_error_until_it_is_rolled_back(
+    node, file, tmp_path, spoil, was_loaded
+):
     async with node() as (store, _):
         for version in 1, 2:
             await store.install("default", file(version=version))
         path = store.path("default", "orders")
-    path.write_bytes(flipped(path.read_bytes()))
+    path.write_bytes(spoil(path.read_bytes()))
+    if not was_loaded:
+        shutil.rmtree(tmp_path / "home/jobs")
+    named = [order(system=None, model=name) for name in ("orders", "Orders", "orders:latest")]
     async with node() as (store, chat):
-        assert "orders.gguf is damaged" in store.refused[path]
-        assert (await answer_of(chat, order(max_tokens=1))).specialist is None
+        assert "orders.gguf" in store.refused[path]
+        for job in order(), order(system=f"{INSTRUCTIONS}\n"), order(specialist="orders"), *named:
+            with pytest.raises(Unavailable, match="specialist orders, which cannot answer"):
+                await answer_of(chat, job)
+        assert (await answer_of(chat, order(system="Be brief.", max_tokens=1))).specialist is None
         assert (await store.rollback("default", "orders")).card.version == 1
         assert not store.refused
+        assert all(chat.assign(job).options.specialist == "orders" for job in named)

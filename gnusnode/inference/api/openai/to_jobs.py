@@ -53,7 +53,7 @@ def parse_chat(body: schemas.ChatRequest, defaults: RequestDefaults) -> ParsedRe
         reasoning_effort=body.reasoning_effort,
         template_args=body.chat_template_kwargs,
     )
-    return _parsed_request(body, [_with_tools(job, body)], defaults, echo=False)
+    return _parsed_request(body, [defaults.assign(_with_tools(job, body))], defaults, echo=False)
 
 
 def parse_completion(body: schemas.CompletionRequest, defaults: RequestDefaults) -> ParsedRequest:
@@ -70,7 +70,18 @@ def parse_completion(body: schemas.CompletionRequest, defaults: RequestDefaults)
         top_logprobs=body.logprobs,
     )
     jobs = [replace(job, prompt=p if isinstance(p, str) else tuple(p)) for p in body.prompt]
+    jobs = [_as_question(defaults.assign(each), body, defaults) for each in jobs]
     return _parsed_request(body, jobs, defaults, echo=body.echo)
+
+
+def _as_question(job: Job, body: schemas.CompletionRequest, defaults: RequestDefaults) -> Job:
+    """A specialist that carries its job takes a prompt for the user's text."""
+    if job.prompt is not None:
+        return job
+    if job.tools or body.echo:
+        what = "a tool call" if job.tools else "an echo"
+        raise BadRequest(f"This specialist can't give {what} here. Send it a chat request.")
+    return replace(job, max_tokens=_limit(body, None, defaults.api.max_tokens))
 
 
 def deadline_of(gnus: schemas.GnusOptions, settings: ApiSettings) -> float:
@@ -80,7 +91,6 @@ def deadline_of(gnus: schemas.GnusOptions, settings: ApiSettings) -> float:
 def _parsed_request(
     body: schemas.BaseRequest, jobs: Sequence[Job], defaults: RequestDefaults, *, echo: bool
 ) -> ParsedRequest:
-    jobs = [defaults.assign(job) for job in jobs]  # Later layers, and peers, go by the name.
     sampling = _sampling(body, jobs[0], defaults)
     choices = tuple(
         replace(job, id=secrets.token_hex(12), sampling=replace(sampling, choice=choice))

@@ -89,6 +89,8 @@ def _turns(
         known = Message("system", omit.instructions or "")
         short = Message("system", SHORT_INSTRUCTIONS)
         messages = [short if message == known else message for message in messages]
+        if omit.note:
+            messages = _with_instruction(messages, omit.note)
         if job.tools == omit.tools:
             tools = offered = ()
     call_format, must = constraints.call_format, constraints.must_call

@@ -45,7 +45,7 @@ def text_of(
     """All that the client wrote, but for the schema and the tools; and a specialist's
     instructions, which it may quote by heart.
     """
-    texts = [omitted.instructions or ""] if omitted else []
+    texts = [omitted.instructions or "", omitted.note] if omitted else []
     texts += map(str, job.template_args.values())
     for message in job.messages:
         texts += [message.content, message.reasoning, message.tool_call_id or ""]

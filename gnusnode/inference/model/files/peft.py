@@ -58,6 +58,11 @@ def read_peft(folder: Path, model_path: Path) -> LoraWeights:
 
 def _read_config(folder: Path) -> Json:
     config: Json = read_json(folder / _CONFIG)
+    if "lora_parameters" in config or (folder / "adapters.safetensors").exists():
+        raise ModelError(
+            f"The adapter in {folder} was saved by mlx-lm, and only PEFT's format and GGUF are "
+            "read. Convert it to one of those, or merge it with `mlx_lm.fuse` and name that model."
+        )
     used = [option for option in _UNSERVED_OPTIONS if config.get(option)]
     for option, served in (
         ("peft_type", ("LORA",)),
