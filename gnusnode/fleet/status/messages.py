@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from gnusnode.base.limits import MAX_PEERS
 from gnusnode.swarm.protocol.network import StreamProtocol
@@ -68,15 +68,14 @@ class Query:
     route: Annotated[tuple[PublicKey, ...], Meta(max_length=MAX_HOPS)] = ()
 
 
-@dataclass(frozen=True)
-class SpecialistName:
+class SpecialistName(Struct, frozen=True, omit_defaults=True):
     name: Name
     version: Count
     hash: Name
-    named: Count = 0  # requests that named it
-    exact: Count = 0  # that had its job
-    near: Count = 0  # that had its job, with small edits
-    missed: Count = 0  # that resembled its job, and got the bare model
+    named: Count | None = None  # requests that named it
+    exact: Count | None = None  # that had its job
+    near: Count | None = None  # that had its job, with small edits
+    missed: Count | None = None  # that resembled its job, and got the bare model
 
 
 @dataclass(frozen=True)

@@ -182,7 +182,9 @@ def _describe_known(
 
 def _summarize(specialists: Iterable[Json]) -> list[Json]:
     """What the fleet is told of a node's specialists."""
-    return [asdict(_name_of(each)) | {"tenant": each["tenant"]} for each in specialists]
+    return [
+        msgspec.to_builtins(_name_of(each)) | {"tenant": each["tenant"]} for each in specialists
+    ]
 
 
 def _name_of(specialist: Json) -> SpecialistName:
@@ -202,7 +204,7 @@ def open_specialists(report: Report, keys: Keys) -> list[Json]:
             with suppress(BadPeer):  # it was sealed before a revocation
                 plain = keys.unseal(tenant, each.sealed, _SEALED_AS)
                 named = decode(plain, SpecialistName, len(plain))
-                opened.append(asdict(named) | {"tenant": tenant})
+                opened.append(msgspec.to_builtins(named) | {"tenant": tenant})
     return opened
 
 
