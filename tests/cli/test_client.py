@@ -89,6 +89,16 @@ def test_a_command_that_reads_makes_no_home(tmp_path, command):
     assert not list(tmp_path.iterdir())
 
 
+def test_with_no_daemon_a_specialist_still_answers_greedily(home):
+    def answer(**fields):
+        messages, chunks = [{"role": "user", "content": "Invent a name for a cat."}], []
+        body = {"model": "orders", "messages": messages, "max_tokens": 16, "stream": True}
+        client.chat(Home(home), body | fields, chunks.append, ["api.tenant=kept"])
+        return "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
+
+    assert answer() == answer(temperature=0) != ""
+
+
 def test_with_no_daemon_the_list_still_names_a_specialist_of_another_model(home, tmp_path):
     assert "orders" in run("specialist", "list", "--home", home).stdout
     tiny = converted(write_checkpoint(tmp_path / "tiny"))
