@@ -18,6 +18,7 @@ from gnusnode.inference.model.forward import Floats, Row
 from gnusnode.inference.model.loading import Model, load_model
 from gnusnode.inference.model.messages import Message
 from gnusnode.inference.model.settings import ModelSettings
+from tests.support.engines import prompt_of
 
 
 def first_conversation(file: Path) -> list[Message]:
@@ -76,7 +77,7 @@ def main() -> None:
     options = parser.parse_args()
 
     model = load_model(ModelSettings(name=options.reference, threads=options.threads))
-    texts = [model.template.render(first_conversation(file)) for file in options.requests]
+    texts = [prompt_of(model.template, first_conversation(file)) for file in options.requests]
     prompt_lengths = [len(text) for text in texts]
     reference = answer(model, texts, options.answer_tokens)
     model.runtime.close()

@@ -16,7 +16,7 @@ import trio
 
 from gnusnode.base.constants import MB, Json
 from gnusnode.base.errors import BadRequest, Busy, Forbidden, StorageError, Unavailable
-from gnusnode.base.home import Home, make_folder, replace_file
+from gnusnode.base.home import Home, make_folder, refuse_newer, replace_file
 from gnusnode.base.limits import DAY_S, LruDict, SlidingWindow
 from gnusnode.base.tenants import TenantSettings
 from gnusnode.inference.api.bodies import read_json
@@ -277,10 +277,8 @@ def longest_line(budget: int) -> int:
 def _check_format(path: Path) -> None:
     with open(path, "rb") as file:
         version = _object(file.readline(1024)).get("format")
-    if isinstance(version, int) and version > FORMAT:
-        raise StorageError(
-            f"{path} has format {version}, from a newer gnusnode; this one reads up to {FORMAT}."
-        )
+    if isinstance(version, int):
+        refuse_newer(path, version, FORMAT)
 
 
 def _object(text: bytes) -> Json:

@@ -84,7 +84,7 @@ async def running_engine(
 
 
 def request_for(model, text, *, tenant="default", schema=None, max_tokens=24, **fields):
-    prompt = tuple(model.template.render([Message("user", text)]))
+    prompt = tuple(prompt_of(model.template, [Message("user", text)]))
     spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
     grammar = schema and LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=spacing)
     topic = GraphScope(tenant, "0123456789abcdef", "primary_draft")
@@ -120,3 +120,7 @@ async def together(engine, requests):
             nursery.start_soon(one, index)
             await trio.lowlevel.checkpoint()
     return done
+
+
+def prompt_of(template, messages, tools=()):
+    return template.tokenize(template.write(messages, tools))

@@ -50,10 +50,6 @@ class Template:
         self._shows_system = "probe_text" in self.probe([note, hello])
         self._shows_later_system = self.probe([note, note, hello]).count("probe_text") > 1
 
-    def render(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
-        """The prompt, up to where the assistant's answer starts."""
-        return self.tokenize(self.write(messages, tools))
-
     def write(
         self,
         messages: Sequence[Message],

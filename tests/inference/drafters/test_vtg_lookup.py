@@ -1,6 +1,7 @@
 from gnusnode.inference.drafters.drafter import DraftContext, DraftRequest
 from gnusnode.inference.drafters.vtg_lookup import VtgLookup
 from gnusnode.inference.model.messages import Message
+from tests.support.engines import prompt_of
 from tests.support.graphs import PROMPT, TOPIC, graph_in, published_by, receive, teach
 
 
@@ -22,7 +23,7 @@ def test_it_offers_several_tokens_likeliest_first_and_counts_the_proposal(tmp_pa
 def test_a_known_value_that_the_question_mentions_beats_a_commoner_one(tmp_path, model):
     def prompt(question):
         system = Message("system", "Name the colour: Red or Green.")
-        return model.template.render([system, Message("user", question)])
+        return prompt_of(model.template, [system, Message("user", question)])
 
     graph = graph_in(tmp_path)
     (red,), (green,) = model.tokenizer.encode("Red"), model.tokenizer.encode("Green")

@@ -12,6 +12,7 @@ from gnusnode.inference.model.forward import Row
 from gnusnode.inference.model.messages import Message
 from gnusnode.inference.model.settings import ModelSettings
 from tests.inference.model.checkpoints import TOKENS, write_checkpoint
+from tests.support.engines import prompt_of
 
 
 @pytest.fixture
@@ -30,7 +31,7 @@ def load(tmp_path, monkeypatch):
 
 
 def prompt(model):
-    return [TOKENS[token] for token in model.template.render([Message("user", "ab")])]
+    return [TOKENS[token] for token in prompt_of(model.template, [Message("user", "ab")])]
 
 
 def test_a_gguf_file_runs_with_its_own_template_and_first_token(load, tmp_path):
