@@ -11,6 +11,7 @@ from gnusnode.base.home import Home
 from gnusnode.base.tenants import load_tenants
 from gnusnode.cli.commands.vtg import app
 from gnusnode.swarm.protocol.keys import rotate
+from tests.support.daemons import eventually
 from tests.support.graphs import ANSWER, TENANTS, draft, graph_in, published_by, receive, teach
 from tests.support.operators import Fleet, all_reach
 from tests.support.specialists import random_specialist
@@ -141,7 +142,7 @@ def test_the_commands_reach_a_running_daemon(tmp_path, start_daemon):
         return reply["gnus"]["accepted"]
 
     node.chat("Name a fruit.", max_tokens=8)
-    edges = edges_in(node.home)
+    edges = eventually(lambda: edges_in(node.home))  # It learns after it has replied.
     vtg(node.home, "export", file)
     assert f"{edges} edges" in vtg(node.home, "forget", "default")
     assert (node.status()["vtg"]["edges"], accepted()) == (0, 0)

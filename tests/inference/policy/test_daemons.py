@@ -1,10 +1,11 @@
-"""Real daemons learn over real gossip, and an operator steers one through the real command."""
+"""Real daemons learn over real gossip, and an operator steers one."""
 
 import json
 import time
 
 from gnusnode.inference.policy.weights import Policy
-from tests.support.daemons import LOOPBACK, eventually, gnusnode
+from tests.support.daemons import LOOPBACK, eventually
+from tests.support.operators import run
 
 SETTINGS = {"policy.start": "fixed", "policy.generation_s": 1.5, "policy.cpu_share": 1}
 START = Policy.of("fixed").hash
@@ -33,7 +34,7 @@ def test_two_daemons_learn_one_policy_through_several_generations(start_daemon):
     eventually(learned, 200)
 
     def policy(*arguments):
-        return gnusnode("policy", *arguments, "--home", first.home, check=True).stdout
+        return run("policy", *arguments, "--home", first.home).stdout
 
     assert "pinned" in policy("pin", "candidate")
     active = first.status()["policy"]["hash"]

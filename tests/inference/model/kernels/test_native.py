@@ -57,7 +57,7 @@ def test_the_abi_is_that_of_the_installed_ggml(tmp_path):
     source = tmp_path / "abi.c"
     asserts = "".join(f'_Static_assert({claim}, "{claim}");\n' for claim in claims)
     source.write_text('#include "ggml.h"\n#include "ggml_abi.h"\n' + asserts)
-    headers = Path(llama_cpp.__file__).parents[2] / "include"
+    headers = Path(llama_cpp.__file__).parents[1] / "include"
     compile_c("-fsyntax-only", f"-I{headers}", source)
 
 
