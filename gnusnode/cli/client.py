@@ -88,6 +88,20 @@ def download(home: Home, name: str, arguments: Json, path: Path, overrides: Over
     return dict(result.reply)
 
 
+@contextmanager
+def downloaded(
+    home: Home, name: str, arguments: Json, overrides: Overrides = ()
+) -> Iterator[tuple[BinaryIO, Json]]:
+    """The file that a command gives, in a private folder until the block ends, and its reply."""
+    import tempfile
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "download")
+        reply = download(home, name, arguments, path, overrides)
+        with path.open("rb") as file:
+            yield file, reply
+
+
 def chat(home: Home, body: Json, show: Callable[[Json], None], overrides: Overrides = ()) -> bool:
     """Show each chunk of a streamed answer. Returns whether a daemon gave it."""
     request = json.dumps(body).encode()

@@ -5,28 +5,28 @@ key, sealed with the tenant's, and signed. So it may pass through members that c
 and a member that holds the tenant's key learns nothing of another device's examples.
 """
 
-import json
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from io import BytesIO
+from itertools import count
 from typing import Annotated
 
 import trio
 from msgspec import Meta
 
-from gnusnode.base.constants import MB, Json
+from gnusnode.base.constants import MB
 from gnusnode.base.errors import StorageError
 from gnusnode.base.limits import LruDict
 from gnusnode.fleet.manifest.document import Authority
+from gnusnode.inference.api.backend import Readable
 from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.protocol.identity import Identity, encrypt_for
 from gnusnode.swarm.protocol.network import Stream, StreamProtocol, Unreachable
 from gnusnode.swarm.protocol.wire import BadPeer, Count, Envelope, Name, Tag, decode, sign, verify
-from gnusnode.teaching.examples.example import compact
-from gnusnode.teaching.feedback import latest
 
 PAGE_BYTES = 1 << 18
-MAX_PAGES = 128  # from one device
+MAX_PAGES = 1024  # from one device: more than the largest `feedback_mb`
 MAX_HOPS = 6
 MAX_ORDER_BYTES = 256
 EXAMPLES = StreamProtocol(
@@ -55,15 +55,7 @@ class Page:
 
     data: bytes  # empty if the device lacks the tenant's key, or keeps nothing
     more: bool = False
-    left_out: Count = 0  # bytes beyond `MAX_PAGES`
-
-
-@dataclass(frozen=True)
-class Gathered:
-    """One device's answer, which only the operator's key opens."""
-
-    boxes: list[bytes]
-    left_out_mb: float
+    left_out: Count = 0  # bytes that a device of release 0.2.0 did not send
 
 
 class ExampleExchange:
@@ -73,40 +65,53 @@ class ExampleExchange:
         self,
         network: PeerNetwork,
         authority: Authority,
-        read: Callable[[str], Awaitable[list[Json]]],
+        read: Callable[[str], Awaitable[Readable]],
     ) -> None:
         self._network, self._authority, self._read = network, authority, read
         self._answered: LruDict[bytes, None] = LruDict()
         network.serve(EXAMPLES, self._serve)
 
     async def gather(
-        self, tenant: str, orders: Sequence[Envelope], route_to: Callable[[str], tuple[str, ...]]
-    ) -> dict[str, Gathered]:
-        """The answers that came, by device. One whose route fails or is too long is dialled."""
-        answers: dict[str, Gathered] = {}
+        self,
+        tenant: str,
+        orders: Sequence[Envelope],
+        route_to: Callable[[str], tuple[str, ...]],
+        keep: Callable[[str, bytes], None],
+    ) -> dict[str, float]:
+        """For each device whose answer came whole, the megabytes that it left out.
+
+        `keep` gets each device's boxes as they come; only the operator's key opens them. A device
+        whose route fails or is too long is dialled.
+        """
+        left_out_mb: dict[str, float] = {}
 
         async def ask(envelope: Envelope, device: str) -> None:
             for route in dict.fromkeys([route_to(device), (device,)]):
-                if len(route) <= MAX_HOPS and device not in answers:
+                if len(route) <= MAX_HOPS and device not in left_out_mb:
                     with suppress(Unreachable, BadPeer):
-                        answers[device] = await self._fetch(tenant, RoutedOrder(envelope, route))
+                        routed = RoutedOrder(envelope, route)
+                        left_out_mb[device] = await self._fetch(tenant, routed, keep) / MB
 
         async with trio.open_nursery() as nursery:
             for envelope in orders:
                 nursery.start_soon(ask, envelope, self._open(envelope).device)
-        return answers
+        return left_out_mb
 
-    async def _fetch(self, tenant: str, routed: RoutedOrder) -> Gathered:
-        nonce, pages = self._open(routed.order).nonce, list[Page]()
+    async def _fetch(
+        self, tenant: str, routed: RoutedOrder, keep: Callable[[str, bytes], None]
+    ) -> int:
+        order, last = self._open(routed.order), Page(b"", more=True)
 
         async def take(each: Envelope) -> None:
-            pages.append(decode(each.body, Page, EXAMPLES.max_bytes))
+            nonlocal last
+            last = decode(each.body, Page, EXAMPLES.max_bytes)
+            if last.data:
+                keep(order.device, self._network.keys.unseal(tenant, last.data, order.nonce))
 
         await self._carry_out(routed, take)
-        if not pages or pages[-1].more:
+        if last.more:
             raise Unreachable("its answer broke off")
-        boxes = [self._network.keys.unseal(tenant, each.data, nonce) for each in pages if each.data]
-        return Gathered(boxes, pages[-1].left_out / MB)
+        return last.left_out
 
     async def _serve(self, stream: Stream) -> None:
         routed = await stream.receive(RoutedOrder)
@@ -121,8 +126,7 @@ class ExampleExchange:
         """Every member on the way checks the pages, so a bad one is its sender's fault."""
         order = self._open(routed.order)
         if not routed.onward:
-            for page in await self._answer(order, routed.order.key):
-                await deliver(page)
+            await self._answer(order, routed.order.key, deliver)
             return
         async with self._network.open(routed.onward[0], EXAMPLES) as stream:
             await stream.send(replace(routed, onward=routed.onward[1:]))
@@ -135,27 +139,26 @@ class ExampleExchange:
                 if not more:
                     return
 
-    async def _answer(self, order: Order, operator: bytes) -> list[Envelope]:
+    async def _answer(
+        self, order: Order, operator: bytes, deliver: Callable[[Envelope], Awaitable[None]]
+    ) -> None:
         network = self._network
         if order.device != network.identity.peer_id or order.nonce in self._answered:
-            return []
+            return
         self._answered[order.nonce] = None
-        tenant = network.keys.tenant_tagged(order.tenant)
+        tenant = network.keys.tenant_tagged(order.tenant) or ""
         try:
-            lines = await self._read(tenant) if tenant else []
+            lines = await self._read(tenant) if tenant else BytesIO()
         except StorageError as error:
             raise Unreachable(str(error)) from None
-        text = b"".join(compact(line).encode() + b"\n" for line in lines)
-        parts = range(0, min(len(text), MAX_PAGES * PAGE_BYTES), PAGE_BYTES)
-        boxes = (encrypt_for(operator, text[at : at + PAGE_BYTES]) for at in parts)
-        pages = [
-            Page(network.keys.seal(tenant or "", box, order.nonce), more=True) for box in boxes
-        ]
-        last = pages.pop().data if pages else b""
-        left_out = max(0, len(text) - MAX_PAGES * PAGE_BYTES)
-        pages.append(Page(last, False, left_out))
-        domain = self._domain(order)
-        return [sign(network.identity, domain, page, at) for at, page in enumerate(pages)]
+        with closing(lines):
+            for number in count():
+                text = await trio.to_thread.run_sync(lines.read, PAGE_BYTES)
+                data = text and network.keys.seal(tenant, encrypt_for(operator, text), order.nonce)
+                page = Page(data, more=len(text) == PAGE_BYTES)
+                await deliver(sign(network.identity, self._domain(order), page, number))
+                if not page.more:
+                    return
 
     def _open(self, envelope: Envelope) -> Order:
         self._authority.check_signer(envelope)
@@ -165,15 +168,11 @@ class ExampleExchange:
         return f"{self._authority.domain(EXAMPLES.name)} {order.nonce.hex()}"
 
 
-def open_boxes(operator: Identity, boxes: Sequence[bytes]) -> list[Json]:
-    """The examples in a device's answer. Whatever else it sent is left out."""
-    lines = []
-    for text in b"".join(operator.decrypt(box) or b"\n" for box in boxes).splitlines():
-        try:
-            line = json.loads(text)
-            compact(line).encode()
-        except (ValueError, RecursionError):
-            continue
-        if isinstance(line, dict):
-            lines.append(line)
-    return latest(lines)
+def open_boxes(operator: Identity, boxes: Iterable[bytes]) -> Iterator[bytes]:
+    """The lines of a device's answer."""
+    rest = b""
+    for box in boxes:
+        *lines, rest = (rest + (operator.decrypt(box) or b"\n")).split(b"\n")
+        yield from lines
+    if rest:
+        yield rest

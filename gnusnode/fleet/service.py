@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable
 
-from gnusnode.base.constants import Json
 from gnusnode.base.home import Home
 from gnusnode.base.tenants import LASTING_BYTES
 from gnusnode.fleet.examples import ExampleExchange
@@ -11,6 +10,7 @@ from gnusnode.fleet.manifest.document import Authority
 from gnusnode.fleet.manifest.exchange import ManifestExchange
 from gnusnode.fleet.manifest.files import FleetFiles
 from gnusnode.fleet.manifest.rollout import Rollout, Target
+from gnusnode.inference.api.backend import Readable
 from gnusnode.swarm.files.exchange import FileExchange
 from gnusnode.swarm.swarm import Swarm
 
@@ -25,7 +25,7 @@ class FleetServices:
         swarm_key: bytes,
         exchange: FileExchange,
         target: Target,
-        read_examples: Callable[[str], Awaitable[list[Json]]],
+        read_examples: Callable[[str], Awaitable[Readable]],
         shares: Callable[[str], bool],
     ) -> None:
         self.swarm, self.network, settings = swarm, swarm.network, swarm.settings

@@ -1,19 +1,26 @@
 """Real hosts answer the operator's orders for their examples, and nobody else's."""
 
+import json
 import secrets
+from io import BytesIO
 
 import pytest
 
+from gnusnode.base.constants import MB
+from gnusnode.base.errors import SettingError
+from gnusnode.base.home import Home
 from gnusnode.base.tenants import Tenant
 from gnusnode.fleet.examples import (
     EXAMPLES,
     MAX_HOPS,
+    MAX_PAGES,
     PAGE_BYTES,
     ExampleExchange,
     Order,
     RoutedOrder,
     open_boxes,
 )
+from gnusnode.node.config import load_config
 from gnusnode.swarm.protocol.identity import Identity
 from gnusnode.swarm.protocol.network import Unreachable
 from gnusnode.swarm.protocol.wire import Envelope, sign
@@ -32,7 +39,7 @@ LINES = [
 
 async def test_examples_pass_a_hub_without_the_key_and_only_the_operator_reads_them(tmp_path):
     async def read(tenant):
-        return [*LINES, {"not": "an example"}]
+        return BytesIO(b"".join(json.dumps(line).encode() + b"\n" for line in LINES))
 
     async with hosts_in(tmp_path) as hosts:
 
@@ -52,14 +59,19 @@ async def test_examples_pass_a_hub_without_the_key_and_only_the_operator_reads_t
             return sign(by, AUTHORITY.domain(EXAMPLES.name), wanted)
 
         used, route = order(OPERATOR), (peer_id(hub), peer_id(till))
-        [gathered] = (await exchange.gather("acme", [used], lambda _: route)).values()
-        assert len(gathered.boxes) == 2
-        assert open_boxes(OPERATOR, gathered.boxes) == LINES
-        assert open_boxes(laptop.network.identity, gathered.boxes) == []
+        boxes = []
+
+        def keep(device, box):
+            boxes.append(box)
+
+        assert await exchange.gather("acme", [used], lambda _: route, keep) == {peer_id(till): 0}
+        assert len(boxes) == 3
+        assert list(map(json.loads, open_boxes(OPERATOR, boxes))) == LINES
+        assert not any(open_boxes(laptop.network.identity, boxes))
 
         for useless in (peer_id(hub),) * (MAX_HOPS + 1), (Identity().peer_id, peer_id(hub)), ():
             orders = [order(OPERATOR, hub), order(OPERATOR, till)]
-            dialled = await exchange.gather("acme", orders, lambda _, route=useless: route)
+            dialled = await exchange.gather("acme", orders, lambda _, route=useless: route, keep)
             assert list(dialled) == [peer_id(hub)]  # the till has no port
 
         for refused in used, order(Identity()):
@@ -67,3 +79,8 @@ async def test_examples_pass_a_hub_without_the_key_and_only_the_operator_reads_t
                 async with hub.network.open(peer_id(till), EXAMPLES) as stream:
                     await stream.send(RoutedOrder(refused))
                     await stream.receive(Envelope)
+
+
+def test_a_devices_pages_hold_the_largest_store_that_it_may_keep(tmp_path):
+    with pytest.raises(SettingError):
+        load_config(Home(tmp_path), [f"tenants.a.feedback_mb={MAX_PAGES * PAGE_BYTES // MB}"])

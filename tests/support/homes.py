@@ -73,9 +73,10 @@ def facts(daemon):
 
 def facts_since_first_release(daemon):
     status, devices = daemon.status(), daemon.http.get("/gnus/v1/fleet").json()["devices"]
+    exported = daemon.http.post("/gnus/v1/feedback/export", json={"tenant": "kept"}).content
     return facts(daemon) | {
         "specialists": [each["hash"] for each in status["specialists"]],
-        "corrections": control(daemon, "feedback/export", tenant="kept")["lines"],
+        "corrections": [*map(json.loads, exported.splitlines())],
         "manifest": [each["manifest"] for each in devices if each["peer_id"] == status["peer_id"]],
     }
 

@@ -1,6 +1,6 @@
 """Training sequences that need no tokenizer."""
 
-from gnusnode.teaching.adapter.dataset import Choice, TrainingSequence
+from gnusnode.teaching.dataset import Choice, TrainingSequence
 
 
 def sequence(prompt, answer):

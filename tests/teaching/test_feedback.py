@@ -1,5 +1,8 @@
 import json
 import resource
+import tracemalloc
+from contextlib import closing
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -9,13 +12,15 @@ from gnusnode.base.errors import BadRequest, Busy, Forbidden, StorageError, Unav
 from gnusnode.base.home import Home
 from gnusnode.base.limits import DAY_S
 from gnusnode.base.tenants import TenantSettings
+from gnusnode.inference.api.backend import Download
 from gnusnode.inference.api.openai.to_jobs import RequestDefaults
 from gnusnode.inference.api.settings import ApiSettings
 from gnusnode.inference.chat.job import Job, JobOptions
 from gnusnode.inference.engine.request import SamplingParams
 from gnusnode.inference.model.settings import ModelSettings
 from gnusnode.teaching.examples.files import parse_example
-from gnusnode.teaching.feedback import FLUSH_S, FeedbackStore, SegmentedLog
+from gnusnode.teaching.feedback import FLUSH_S, FeedbackStore
+from gnusnode.teaching.feedback_log import KeptReader, SegmentedLog
 from tests.support.examples import chat
 
 BUDGET = 100_000
@@ -29,19 +34,28 @@ def store(tmp_path):
 
 async def post(store, text, answer="right", tenant="shop", **more):
     line = {"request": chat(text, **more), "answer": answer}
-    await store.correct(line, RequestDefaults(tenant, ApiSettings(), ModelSettings()))
+    await store.correct(
+        line, RequestDefaults(tenant, ApiSettings(), ModelSettings()), lambda job: job
+    )
 
 
 def serve(store, text, confidence, tenant="shop", learn=True):
     job = Job("", SamplingParams(), tenant=tenant, options=JobOptions(learn=learn))
-    answer = SimpleNamespace(content="guess", calls=(), withheld=(), confidence=confidence)
+    answer = SimpleNamespace(
+        content="guess", calls=(), withheld=(), confidence=confidence, specialist=None
+    )
     store.observe(json.dumps(chat(text)).encode(), job, answer)
+
+
+async def lines_of(store, tenant="shop", reader=None):
+    text = b"".join(Download(await store.read(tenant), {}).chunks())
+    return list((reader or KeptReader()).lines(text.splitlines(), "the till"))
 
 
 async def kept(store, tenant="shop"):
     return [
         (line["request"]["messages"][0]["content"].strip(), line.get("answer", {}).get("content"))
-        for line in await store.read(tenant)
+        for line in await lines_of(store, tenant)
     ]
 
 
@@ -118,20 +132,61 @@ async def test_the_budget_drops_the_oldest_and_unsure_answers_push_out_no_correc
 
 async def test_a_day_may_fill_the_store_only_once(store, mock_clock):
     with pytest.raises(Busy, match="feedback_mb"):
-        for number in range(11):
+        for number in range(21):
             await post(store, str(number).ljust(5000))
     mock_clock.jump(1.1 * DAY_S)
     await post(store, "next day")
     assert (await kept(store))[-1][0] == "next day"
 
 
-async def test_a_line_torn_by_a_power_cut_costs_only_itself(store, tmp_path):
+async def test_a_line_torn_by_a_power_cut_costs_only_itself_and_is_named(store, tmp_path):
     await post(store, "whole")
     await post(store, "torn")
     [path] = files(tmp_path)
     path.write_bytes(path.read_bytes()[:-20])
     await post(store, "later")
     assert [text for text, _ in await kept(store)] == ["whole", "later"]
+    await lines_of(store, reader=(reader := KeptReader()))
+    [note] = reader.notes()
+    assert note.endswith(f"read: 1. The first is {path}, line 3, on the till.")
+
+
+async def test_keeping_unsure_answers_too_costs_no_correction(store, tmp_path):
+    before = FeedbackStore(Home(tmp_path), {"shop": replace(BOTH, keep_below_confidence=0)})
+    for number in range(30):
+        await post(before, str(number).ljust(2500))
+        serve(store, f"unsure {number}".ljust(2500), 0.1)
+    await post(store, "one more")
+    assert sum(answer == "right" for _, answer in await kept(store)) == 31
+    assert sum(path.stat().st_size for path in files(tmp_path)) <= BUDGET
+
+
+async def test_the_later_correction_wins_though_the_clock_went_back(store, tmp_path):
+    await post(store, "question", "first")
+    [path] = files(tmp_path)
+    path.write_bytes(path.read_bytes().replace(b'"kept_at": "2', b'"kept_at": "3'))
+    await post(store, "question", "second")
+    assert await kept(store) == [("question", "second")]
+
+
+async def test_one_text_is_corrected_for_each_specialist_apart(store):
+    await post(store, "broken", "old")
+    await post(store, "broken", "refund", model="orders")
+    await post(store, "broken", "repair", gnus={"specialist": "faults"})
+    found = {line["specialist"]: line["answer"]["content"] for line in await lines_of(store)}
+    assert found == {"orders": "refund", "faults": "repair"}
+
+
+async def test_reading_holds_far_less_than_the_store_in_memory(store, tmp_path):
+    lines = [json.dumps({"request": chat(f"{n}" * 2500), "answer": "ok"}) for n in range(1000)]
+    log = SegmentedLog(Home(tmp_path).tenant_folder("feedback", "shop"), "corrections")
+    log.append([line.encode() for line in lines], 10**8)
+    tracemalloc.start()
+    with closing(await store.read("shop")) as given:
+        size = sum(map(len, iter(lambda: given.read(10_000), b"")))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert size == sum(len(line) + 1 for line in lines) > 10 * peak
 
 
 async def test_a_write_that_finds_no_room_is_refused_and_leaves_no_part(store, tmp_path):
@@ -170,7 +225,7 @@ async def test_forgetting_erases_one_tenant_and_what_it_has_waiting(store):
 async def test_a_correction_teaches_none_of_the_nodes_earlier_answers(store):
     said = chat("Two rolls.")["messages"]
     await post(store, "", messages=[*said, {"role": "assistant", "content": "wrong"}, *said])
-    [line] = await store.read("shop")
+    [line] = await lines_of(store)
     assert [turn.content for turn in parse_example(line).turns()] == ["right"]
 
 

@@ -12,7 +12,7 @@ import typer
 
 from gnusnode.base.constants import DEFAULT_TENANT, Json
 from gnusnode.base.home import Home
-from gnusnode.cli.client import call, get
+from gnusnode.cli.client import downloaded, get
 from gnusnode.cli.commands import fleet_status
 from gnusnode.cli.options import HomeOption, JsonOption, OperatorKeyOption
 from gnusnode.cli.terminal import columns, count, escape_controls
@@ -20,10 +20,9 @@ from gnusnode.cli.terminal import columns, count, escape_controls
 if TYPE_CHECKING:
     from gnusnode.cli.manifest_editor import ManifestEditor
     from gnusnode.cli.operator import Operator
-    from gnusnode.fleet.examples import Gathered
     from gnusnode.fleet.manifest.document import Entry, Stage
 
-AT_ONCE = 8  # devices whose examples the node holds in memory
+AT_ONCE = 8  # devices that are asked together
 
 PercentOption = Annotated[
     int | None, typer.Option(min=1, max=100, metavar="N", help="Only for this share of devices.")
@@ -173,31 +172,32 @@ def examples(
 ) -> None:
     """Gather the corrections and unsure answers that devices keep, for `gnusnode teach`."""
     from gnusnode.cli.operator import Operator
-    from gnusnode.fleet.examples import open_boxes
     from gnusnode.teaching.examples.example import compact
     from gnusnode.teaching.examples.files import write_examples
+    from gnusnode.teaching.feedback_log import KeptReader
 
     operator = Operator(Home.find(home), operator_key)
     devices = get(operator.home, "/gnus/v1/fleet")["devices"]
     names = {each["peer_id"]: each["name"] for each in devices if not each["revoked"]}
     online = [each["peer_id"] for each in devices if each["online"]]
-    lines, answered = [], set()
-    for peer_id, gathered in _gather(operator, tenant, online):
+    reader, corrections, unsure, answered = KeptReader(), list[bytes](), list[bytes](), set()
+    for peer_id, texts, left_out_mb in _gather(operator, tenant, online):
         answered.add(peer_id)
-        origin = {"origin": peer_id, "origin_name": names.get(peer_id)}
-        lines += [line | origin for line in open_boxes(operator.identity, gathered.boxes)]
-        if gathered.left_out_mb:
-            _note(f"{names.get(peer_id) or peer_id} left out {gathered.left_out_mb:.1f} MB.")
-    lines.sort(key=lambda line: "answer" not in line)
+        name, origin = names.get(peer_id), {"origin": peer_id, "origin_name": names.get(peer_id)}
+        for line in reader.lines(texts, name or peer_id):
+            kind = corrections if "answer" in line else unsure
+            kind.append(compact(line | origin).encode() + b"\n")
+        if left_out_mb:
+            _note(f"{name or peer_id} left out {left_out_mb:.1f} MB.")
+    lines = corrections + unsure
     if file is None:
-        sys.stdout.buffer.writelines(compact(line).encode() + b"\n" for line in lines)
+        sys.stdout.buffer.writelines(lines)
     elif lines:
-        write_examples(file, lines)
-    unsure = sum("answer" not in line for line in lines)
-    _note(
-        f"Asked {count(len(answered), 'device')}. Corrections: {len(lines) - unsure:,}. "
-        f"Unsure answers: {unsure:,}." + f" Wrote {file}." * bool(file and lines)
-    )
+        write_examples(file, map(json.loads, lines))
+    wrote = f" Wrote {file}." if file and lines else ""
+    _note(f"Asked {count(len(answered), 'device')}. {reader.totals}{wrote}")
+    for note in reader.notes():
+        _note(note)
     if missed := sorted(names[peer_id] or peer_id for peer_id in names.keys() - answered):
         _note(f"No answer from: {', '.join(missed)}.")
     if unsure:
@@ -208,11 +208,14 @@ def examples(
 
 def _gather(
     operator: "Operator", tenant: str, devices: list[str]
-) -> Iterator[tuple[str, "Gathered"]]:
-    """The node sends each order along the route by which that device has just reported."""
+) -> Iterator[tuple[str, Iterator[bytes], float]]:
+    """Each device that answered, its lines, and the megabytes that it left out.
+
+    The node sends each order along the route by which that device has just reported.
+    """
     import msgspec
 
-    from gnusnode.fleet.examples import EXAMPLES, Gathered, Order
+    from gnusnode.fleet.examples import EXAMPLES, Order, open_boxes
     from gnusnode.swarm.protocol.wire import sign
 
     tag, domain = operator.tag(tenant), operator.authority.domain(EXAMPLES.name)
@@ -220,8 +223,12 @@ def _gather(
     signed = [msgspec.to_builtins(sign(operator.identity, domain, each)) for each in orders]
     for first in range(0, len(signed), AT_ONCE):
         sent = {"tenant": tenant, "orders": signed[first : first + AT_ONCE]}
-        reply = call(operator.home, "fleet/examples", sent)
-        yield from msgspec.convert(reply["answers"], dict[str, Gathered]).items()
+        with downloaded(operator.home, "fleet/examples", sent) as (file, left_out_mb):
+            for device in left_out_mb:
+                file.seek(0)
+                pairs = (msgspec.json.decode(line, type=tuple[str, bytes]) for line in file)
+                boxes = (box for sender, box in pairs if sender == device)
+                yield device, open_boxes(operator.identity, boxes), left_out_mb[device]
 
 
 def _note(line: str) -> None:

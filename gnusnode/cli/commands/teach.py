@@ -52,7 +52,7 @@ def teach(
 ) -> None:
     """Teach the node a job from examples. It is installed only if it answers them better."""
     deadline = time.monotonic() + 60 * minutes
-    from gnusnode.teaching.adapter.dataset import split_turns
+    from gnusnode.teaching.dataset import split_turns
     from gnusnode.teaching.examples.check import check
     from gnusnode.teaching.examples.files import read_examples
     from gnusnode.teaching.specialists.card import NAME, NAME_RULE
@@ -122,7 +122,7 @@ def _run(
 ) -> None:
     from gnusnode.node.node import open_scratch_node
     from gnusnode.teaching.adapter.run import Teaching
-    from gnusnode.teaching.adapter.scoring import is_better
+    from gnusnode.teaching.scoring import is_better
     from gnusnode.teaching.specialists.card import write_specialist
     from gnusnode.teaching.workspace import workspace
 
@@ -179,8 +179,8 @@ def _read_served(
 
 
 def _describe(candidate: "Candidate") -> Iterator[str]:
-    from gnusnode.teaching.adapter.scoring import likeness
     from gnusnode.teaching.examples.report import headline
+    from gnusnode.teaching.scoring import likeness
     from gnusnode.teaching.specialists.confidence import MIN_EXAMPLES
 
     for label, report in ("Before", candidate.before), ("After", candidate.after):

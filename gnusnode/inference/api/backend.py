@@ -1,9 +1,10 @@
 """What the node hands to the server once it has something to serve."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import BinaryIO, Protocol
+from typing import Protocol
 
 from gnusnode.base.constants import MB, Json
 from gnusnode.base.errors import BadRequest
@@ -39,15 +40,21 @@ class Upload:
         return await self.read(self.size)
 
 
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+
+    def close(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class Download:
     """The result of an operator command that gives a file."""
 
-    file: BinaryIO
+    file: Readable
     reply: Json  # short, since it travels in a header
 
     def chunks(self) -> Iterator[bytes]:
-        with self.file:
+        with closing(self.file):
             yield from iter(partial(self.file.read, MB), b"")
 
 
@@ -58,7 +65,9 @@ Control = Mapping[str, Callable[[Json], Awaitable[Json | Download]]]
 class Feedback(Protocol):
     """Keeps examples for the tenants that opt in."""
 
-    async def correct(self, line: Json, defaults: RequestDefaults) -> None:
+    async def correct(
+        self, line: Json, defaults: RequestDefaults, assign: Callable[[Job], Job]
+    ) -> None:
         """Store a posted example, or raise a `RequestError`."""
 
     def observe(self, body: bytes, job: Job, answer: Answer) -> None:

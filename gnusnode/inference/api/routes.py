@@ -85,7 +85,8 @@ class NodeRoutes:
                 defaults = self._dispatcher.defaults(request, named)
             case _:
                 defaults = self._dispatcher.defaults(request, None)
-        await self._ready().feedback.correct(line, defaults)
+        backend = self._ready()
+        await backend.feedback.correct(line, defaults, backend.assign)
         return JSONResponse({"object": "feedback", "kept": True})
 
     async def health(self, request: Request) -> Response:

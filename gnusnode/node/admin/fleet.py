@@ -1,5 +1,6 @@
 """The daemon's half of `gnusnode fleet`. The command signs, so the key never reaches the daemon."""
 
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -7,10 +8,10 @@ import msgspec
 import trio
 
 from gnusnode.base.constants import Json
-from gnusnode.base.errors import BadRequest
+from gnusnode.base.errors import BadRequest, explained
 from gnusnode.fleet.service import FleetServices
 from gnusnode.fleet.status.service import FleetStatus
-from gnusnode.inference.api.backend import Control, Upload
+from gnusnode.inference.api.backend import Control, Download, Upload
 from gnusnode.node.admin.arguments import typed
 from gnusnode.swarm.files.chunked_file import CHUNK_BYTES, FileId
 from gnusnode.swarm.protocol.profile import Profile
@@ -93,11 +94,21 @@ def fleet_controls(
                 await trio.sleep(POLL_S)
         return {"neighbours": sum(told()), "refused": fleet.rollout.state().cause}
 
-    async def examples(arguments: Gathering) -> Json:
-        if arguments.tenant not in network.keys.tenants:
-            raise BadRequest(f"This node shares no tenant {arguments.tenant!r}.")
-        answers = await fleet.examples.gather(arguments.tenant, arguments.orders, status.route_to)
-        return {"answers": msgspec.to_builtins(answers)}
+    async def examples(arguments: Gathering) -> Download:
+        """A line for each box, with its device. They wait on the disk, since they may be many."""
+        tenant, orders = arguments.tenant, arguments.orders
+        if tenant not in network.keys.tenants:
+            raise BadRequest(f"This node shares no tenant {tenant!r}.")
+        with explained("Cannot hold the devices' examples"):
+            spool = tempfile.TemporaryFile(dir=fleet.files.folder.parent)  # noqa: SIM115
+
+        def keep(device: str, box: bytes) -> None:
+            with explained("Cannot hold the devices' examples"):
+                spool.write(msgspec.json.encode((device, box)) + b"\n")
+
+        left_out_mb = await fleet.examples.gather(tenant, orders, status.route_to, keep)
+        spool.seek(0)
+        return Download(spool, left_out_mb)
 
     return typed(
         {

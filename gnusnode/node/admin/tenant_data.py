@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from gnusnode.base.tenants import Tenant
 from gnusnode.fleet.manifest.applied import read_applied
 from gnusnode.fleet.manifest.document import SpecialistFile
 from gnusnode.fleet.manifest.exchange import stored_manifests
-from gnusnode.inference.api.backend import Control
+from gnusnode.inference.api.backend import Control, Download
 from gnusnode.inference.vtg.graph import Graph
 from gnusnode.node.admin.arguments import ForTenant, typed
 from gnusnode.swarm.protocol.keys import Keys
@@ -35,14 +35,14 @@ class Forgetting:
 
 
 def feedback_controls(store: FeedbackStore) -> Control:
-    async def export(arguments: ForTenant) -> Json:
+    async def export(arguments: ForTenant) -> Download:
         tenant = arguments.tenant
         if not (tenant in store.tenants or store.holds(tenant)):
             raise BadRequest(
                 f"This node keeps no feedback for the tenant {tenant!r}. Set "
                 f"tenants.{tenant}.keep_feedback = true."
             )
-        return {"lines": await store.read(tenant)}
+        return Download(await store.read(tenant), {})
 
     return typed({"feedback/export": export})
 
@@ -73,16 +73,16 @@ async def _inventory(home: Home, feedback: FeedbackStore, tenant: str) -> Json:
         paths = home.tenant_folder(kind, tenant).glob(pattern)
         return sorted({path.name.partition(".")[0] for path in paths})
 
-    lines: list[Json] = []
-    with suppress(StorageError):  # What cannot be read is erased all the same.
-        lines = await feedback.read(tenant)
-    corrections = sum("answer" in line for line in lines)
+    corrections = unsure = 0
+    # What cannot be read is erased all the same.
+    with suppress(StorageError), closing(await feedback.read(tenant)) as kept:
+        corrections, unsure = kept.corrections, kept.unsure
     return {
         "specialists": names("specialists", "*.gguf"),
         "teachings": names("teaching", "*"),
         "heads": len([*home.tenant_folder("heads", tenant).glob("*.safetensors")]),
         "corrections": corrections,
-        "unsure": len(lines) - corrections,
+        "unsure": unsure,
     }
 
 

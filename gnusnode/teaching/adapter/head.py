@@ -15,7 +15,7 @@ from gnusnode.inference.engine.engine import Engine
 from gnusnode.inference.model.loading import Model
 from gnusnode.inference.model.progress import Progress
 from gnusnode.inference.vtg.types import GraphScope
-from gnusnode.teaching.adapter.dataset import TrainingSequence
+from gnusnode.teaching.dataset import TrainingSequence
 from gnusnode.teaching.heads.collect import replay_all
 from gnusnode.teaching.heads.distil import Distiller, TooLittle
 from gnusnode.teaching.workspace import Checkpoints

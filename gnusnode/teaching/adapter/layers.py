@@ -57,7 +57,7 @@ class AdaptedLinear(torch.nn.Module):
     def forward(self, rows: Tensor) -> Tensor:
         a, b = self.a.to(rows.dtype), (ALPHA / RANK * self.b).to(rows.dtype)
         out: Tensor = _Product.apply(rows.flatten(0, -2), a, b, self)  # type: ignore[no-untyped-call]
-        return out.unflatten(0, rows.shape[:-1])
+        return out.view(*rows.shape[:-1], -1)
 
     def through_frozen(self, gradient: Tensor) -> Tensor:
         """`gradient @ weight`. Rounding is only noise here; in `forward` it would be a bias."""

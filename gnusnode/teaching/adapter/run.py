@@ -19,16 +19,16 @@ from gnusnode.inference.model.lora import LoraWeights
 from gnusnode.inference.model.progress import Progress
 from gnusnode.inference.model.settings import ModelSettings
 from gnusnode.teaching.adapter.base_model import check_teachable, load_base_model
-from gnusnode.teaching.adapter.dataset import Dataset, family_of, make_dataset
 from gnusnode.teaching.adapter.fit import Fitter
 from gnusnode.teaching.adapter.head import read_answers, train_head
 from gnusnode.teaching.adapter.layers import Arithmetic
 from gnusnode.teaching.adapter.schedule import Schedule
-from gnusnode.teaching.adapter.scoring import asking_for, calibration_of, is_better, score
 from gnusnode.teaching.adapter.trainer import Trainer, adapter_bytes
+from gnusnode.teaching.dataset import Dataset, family_of, make_dataset
 from gnusnode.teaching.examples.asking import LocalAsker
 from gnusnode.teaching.examples.evaluation import Evaluation
 from gnusnode.teaching.examples.example import Example
+from gnusnode.teaching.scoring import asking_for, calibration_of, is_better, score
 from gnusnode.teaching.specialists.card import (
     Card,
     read_specialist,

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import TypeVar
 
-from gnusnode.teaching.adapter.dataset import TrainingSequence
+from gnusnode.teaching.dataset import TrainingSequence
 
 RATE = 1.5e-3
 WARM_UP = 5  # steps

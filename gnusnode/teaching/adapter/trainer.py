@@ -11,8 +11,8 @@ from gnusnode.inference.drafters.heads.file_format import Tensors
 from gnusnode.inference.model.llama.gguf_reader import GgufHeader
 from gnusnode.inference.model.lora import LoraWeights
 from gnusnode.teaching.adapter.base_model import BaseModel
-from gnusnode.teaching.adapter.dataset import Choice, TrainingSequence
 from gnusnode.teaching.adapter.layers import ALPHA, RANK, AdaptedLinear
+from gnusnode.teaching.dataset import Choice, TrainingSequence
 
 _ROOT = -1
 

@@ -33,6 +33,7 @@ class Example:
     accept: list[Json] | None = None  # calls, each with the values that count for each argument
     expect: Json | None = None  # `tool` is the tool to call; other keys are fields of the answer
     model_labelled: str | None = None  # the model that wrote the answer, if no person did
+    specialist: str | None = None  # whose example it is, if it was kept as feedback
     where: str = ""  # "FILE, line N", for messages
 
     @property

@@ -39,7 +39,7 @@ MAX_EXAMPLES = 100_000  # in one file
 # What a line may say beside its request. Feedback and labelling add the second set, for people.
 _LABELS = frozenset(
     {"id", "family", "answer", "accept", "expect", "model_labelled"}
-    | {"unsure_answer", "problem", "confidence", "kept_at", "origin"}
+    | {"unsure_answer", "problem", "confidence", "kept_at", "origin", "origin_name", "specialist"}
 )
 _REQUEST_KEYS = ChatRequest.model_fields.keys() | ChatRequest.ignored | ChatRequest.neutral.keys()
 _OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers", ".parquet")
@@ -196,6 +196,7 @@ def parse_example(line: Any, name: str = "", family: str = "", where: str = "") 
         accept=None if accept is None else _accept(accept),
         expect=expect,
         model_labelled=str(line.get("model_labelled") or "") or None,
+        specialist=str(line.get("specialist") or "") or None,
         where=where,
     )
 
@@ -286,7 +287,7 @@ def _accept(accept: Any) -> list[Json]:
     return accept
 
 
-def write_examples(path: Path, lines: Sequence[Json]) -> None:
+def write_examples(path: Path, lines: Iterable[Json]) -> None:
     """To a new file only, since an old one may hold a person's corrections."""
     if path.is_file() and path.stat().st_size:
         raise ExampleError(f"{path} exists. Choose another name, or delete it.")

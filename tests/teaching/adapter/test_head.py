@@ -5,7 +5,7 @@ import trio
 
 from gnusnode.inference.model.progress import unreported
 from gnusnode.teaching.adapter import head
-from gnusnode.teaching.adapter.dataset import Choice, TrainingSequence
+from gnusnode.teaching.dataset import Choice, TrainingSequence
 from tests.inference.model.kernels.tiny import write_adapter
 from tests.support.daemons import gnusnode
 from tests.support.engines import running_engine

@@ -9,8 +9,8 @@ from gnusnode.inference.model.llama.gguf_reader import read_header
 from gnusnode.inference.model.lora import write_lora
 from gnusnode.teaching.adapter import trainer
 from gnusnode.teaching.adapter.base_model import check_teachable, load_base_model
-from gnusnode.teaching.adapter.dataset import Choice
 from gnusnode.teaching.adapter.trainer import Trainer, adapter_bytes, packs
+from gnusnode.teaching.dataset import Choice
 from tests.inference.model.checkpoints import converted, edit_json, write_checkpoint
 from tests.inference.model.networks import NETWORKS, TEXT, distance, our_logits, write_network
 from tests.support.teaching import sequence

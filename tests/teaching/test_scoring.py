@@ -1,6 +1,6 @@
-from gnusnode.teaching.adapter.scoring import is_better
 from gnusnode.teaching.examples.asking import ChatReply
 from gnusnode.teaching.examples.evaluation import Evaluation, Result
+from gnusnode.teaching.scoring import is_better
 from tests.support.examples import example, saying
 
 

@@ -5,7 +5,7 @@ import pytest
 from gnusnode.inference.api.openai.to_jobs import RequestDefaults
 from gnusnode.inference.model.progress import unreported
 from gnusnode.node.config import Config
-from gnusnode.teaching.adapter.dataset import make_dataset, split_turns
+from gnusnode.teaching.dataset import make_dataset, split_turns
 from gnusnode.teaching.examples.example import ExampleError
 from gnusnode.teaching.examples.files import parse_example
 from tests.support.examples import calling, chat, example, json_format, saying, tool
