@@ -63,7 +63,7 @@ class JobMatcher:
         """
         known, omitted = _known_job(card), card.omitted
         by_heart = omitted.instructions if omitted else None
-        job, notes = self._with_instructions(by_heart or known.instructions, bool(by_heart))
+        job, notes = self._with_instructions(known, by_heart)
         taught, added = self._as_taught_tools(known.tools), self._added_tools(known.tools)
         tools = (*taught, *added) if taught else job.tools
         if omitted is None:
@@ -73,13 +73,17 @@ class JobMatcher:
             notes += map(_tool_note, added)
         return job, tools, replace(omitted, note="\n".join(notes))
 
-    def _with_instructions(self, taught: str | None, is_omitted: bool) -> tuple[Job, list[str]]:
-        """The request with these in place of its own if they say the same, and what is new."""
-        job = self._job
-        if not taught or taught in self._systems or not self._says(taught):
+    def _with_instructions(self, known: TaughtJob, by_heart: str | None) -> tuple[Job, list[str]]:
+        """The request with the taught ones for its own if they say the same, and what is new."""
+        job, taught = self._job, by_heart or known.instructions
+        if not taught or taught in self._systems:
+            return job, []
+        if not self._says(replace(known, instructions=taught)):
             return job, []
         details = self._new_details(taught)
-        if details and not is_omitted:  # The model would read the taught date beside today's.
+        if listed := [each for each in self._added_values(known) if each in self._text]:
+            details.append(f"Also allowed: {', '.join(listed)}.")
+        if details and not by_heart:  # The model would read the taught date beside today's.
             return job, []
         turns = (each for each in job.messages if each.role != "system")
         return replace(job, messages=(Message("system", taught), *turns)), details
@@ -95,24 +99,36 @@ class JobMatcher:
             return
         if not (job.tools or job.schema not in (None, JSON_MODE) or self._wording.words):
             return  # Nothing in it tells a job.
-        same = self._says(known.instructions or "") and self._has_tools(known)
+        same = self._says(known) and self._has_tools(known)
         marked = _taught_wording(known.instructions or "").words or _family(known) in card.families
         if card.job and same and marked and self._has_schema(known.schema):
             yield known
             return
         plain = self._text.replace("\r\n", "\n").strip() or None
         guesses = [TaughtJob(plain, job.schema, job.tools)]
-        if not card.job and self._says(known.instructions or ""):
+        if not card.job and self._says(known):
             tools = known.tools if same else job.tools
             guesses += (replace(known, schema=each, tools=tools) for each in _earlier(job.schema))
         yield from islice((each for each in guesses if _family(each) in card.families), 1)
 
-    def _says(self, instructions: str) -> bool:
+    def _says(self, taught: TaughtJob) -> bool:
+        """An added enum value may have been added to a list in the prompt too."""
+        instructions = taught.instructions or ""
         if len(self._text) > min(2 * len(instructions) + MAX_ADDED, MAX_PROMPT):
             return False
         if self._text.split() == instructions.split():
             return True
-        return self._wording.says_the_same(_taught_wording(instructions), self._is_word)
+        added = set(words_of(" ".join(self._added_values(taught))))
+        old, new = _taught_wording(instructions).without(added), self._wording.without(added)
+        return new.says_the_same(old, self._is_word)
+
+    def _added_values(self, taught: TaughtJob) -> list[str]:
+        given, names = self._job, {tool.name for tool in taught.tools}
+        old = [taught.schema, *(tool.parameters for tool in taught.tools)]
+        new = [tool.parameters for tool in given.tools if tool.name in names]
+        new += [given.schema] if taught.schema and given.schema else []
+        known = {str(value) for values in _enums(old) for value in values}
+        return sorted({str(value) for values in _enums(new) for value in values if value} - known)
 
     def _new_details(self, instructions: str) -> list[str]:
         """The request's sentences with a date or a name that the instructions lack."""

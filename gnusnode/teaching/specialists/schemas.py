@@ -65,6 +65,8 @@ def _same_kind(old: Schema, new: Schema, is_word: IsWord) -> bool:
 
 def _asks_more(old: Schema, new: Schema, padded: set[str]) -> bool:
     """`padded` are the properties that can be given as null where the answer leaves them out."""
+    if old.get("properties"):  # The grammar allows no others, unless the schema says so.
+        old = {"additionalProperties": False} | old
     if any(new[key] != old.get(key) for key in new.keys() - _WALKED - _ANNOTATIONS):
         return True
     if _set(new, "enum") - _set(old, "enum") or new.keys() - old.keys() & {"properties", "items"}:

@@ -7,7 +7,7 @@ does, so no share of equal words is enough.
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, zip_longest
 
 WORDS_A_TYPO = 10  # a long prompt may have had more than two
@@ -81,6 +81,9 @@ class Wording:
             words += words_of(general)
         undoubled = tuple(word for word, _ in groupby(words))
         return cls(undoubled, tuple(details), timeless.strip())
+
+    def without(self, words: set[str]) -> "Wording":
+        return replace(self, words=tuple(word for word in self.words if word not in words))
 
     def says_the_same(self, other: "Wording", is_word: IsWord) -> bool:
         if "".join(self.words) == "".join(other.words):

@@ -29,7 +29,7 @@ ORDER = closed(["size"], size=SIZE, count={"type": "integer", "minimum": 1})
 TOOLS = (
     Tool("order", "Place an order.", ORDER),
     Tool("deliver", "Deliver it.", closed(["to"], to=closed(["street"], street=TEXT))),
-    Tool("cancel", "Cancel an order.", closed(reason=TEXT)),
+    Tool("cancel", "Cancel it.", {"type": "object", "properties": {"why": TEXT}, "required": []}),
 )
 REFUND = Tool("refund", "Pay back.", closed(reason=TEXT))
 
@@ -179,6 +179,15 @@ def test_an_added_enum_value_reaches_it_and_can_be_given(match, format):
     tools = (replace(TOOLS[0], parameters=wider), *TOOLS[1:])
     _, given, omitted = match(ask(tools=tools)).as_taught(card_for(ask(tools=TOOLS), format=format))
     assert given == omitted.tools == tools
+
+
+def test_an_added_enum_value_may_be_listed_in_the_prompt_too(match):
+    def sizes(*values):
+        return ask(f"Give the size: {', '.join(values)}.", schema={"enum": list(values)})
+
+    card, matcher = card_for(sizes("small", "large")), match(sizes("small", "medium", "large"))
+    assert matcher.near([card]) and matcher.as_taught(card)[2].note == "Also allowed: medium."
+    assert not match(sizes("small", "medium")).near([card])
 
 
 @pytest.mark.parametrize("system", [PROMPT, None])
