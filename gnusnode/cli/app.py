@@ -6,6 +6,7 @@ import typer
 
 from gnusnode import __version__
 from gnusnode.cli.commands import (
+    apply,
     ask,
     bench,
     daemon,
@@ -36,6 +37,7 @@ for command in (
     reset.reset,
     bench.bench,
     teach.teach,
+    apply.apply,
 ):
     app.command()(command)
 app.command("eval")(eval.evaluate)

@@ -20,6 +20,7 @@ from gnusnode.node.admin.tenant_data import feedback_controls, forget_controls
 from gnusnode.node.admin.vtg import graph_controls
 from gnusnode.node.config import load_config
 from gnusnode.node.node import open_answerer, open_controls
+from gnusnode.teaching.examples.asking import LocalAsker
 from gnusnode.teaching.feedback import FeedbackStore
 from gnusnode.teaching.specialists.store import SpecialistStore, UnloadedModel
 
@@ -64,6 +65,18 @@ async def _on_files(home: Home, overrides: Sequence[str], name: str) -> AsyncIte
             yield {}
             return
         yield specialist_controls(store, model, tenants)
+
+
+@asynccontextmanager
+async def asker(
+    home: Home, overrides: Sequence[str], tenant: str
+) -> AsyncIterator[tuple[LocalAsker, int]]:
+    """What answers examples as the daemon would, and its number of slots."""
+    config = load_config(home, overrides)
+    async with open_answerer(home, config, progress_bars) as answerer:
+        recommended = answerer.engine.model.sampling
+        defaults = RequestDefaults(tenant, config.api, config.model, recommended, answerer.assign)
+        yield LocalAsker(answerer, defaults), config.engine.slots
 
 
 async def chat(

@@ -23,3 +23,14 @@ OperatorKeyOption = Annotated[
         help="The key from `gnusnode swarm init`. Default: swarm.operator.key in the home.",
     ),
 ]
+InputOption = Annotated[
+    list[str] | None,
+    typer.Option("--input", metavar="COLUMN", help="A table's input column. May be repeated."),
+]
+OutputOption = Annotated[
+    list[str] | None,
+    typer.Option("--output", metavar="COLUMN", help="A column to answer. Default: all others."),
+]
+InstructionsOption = Annotated[
+    str | None, typer.Option(metavar="TEXT", help="The system prompt, where the file has none.")
+]

@@ -11,10 +11,19 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
+from gnusnode.base.constants import DEFAULT_TENANT
 from gnusnode.base.errors import GnusError
 from gnusnode.base.home import Home
 from gnusnode.cli import client
-from gnusnode.cli.options import HomeOption, JsonOption, SetOption
+from gnusnode.cli.commands.specialist import read_job
+from gnusnode.cli.options import (
+    HomeOption,
+    InputOption,
+    InstructionsOption,
+    JsonOption,
+    OutputOption,
+    SetOption,
+)
 from gnusnode.cli.progress import progress_bars
 from gnusnode.cli.terminal import escape_controls
 from gnusnode.inference.api.http.unix_socket import address_of
@@ -22,7 +31,7 @@ from gnusnode.inference.model.progress import Progress
 
 
 def evaluate(
-    files: Annotated[list[Path], Argument(help="JSON Lines of requests with their answers.")],
+    files: Annotated[list[Path], Argument(help="Tables, or chat requests with their answers.")],
     model: Annotated[
         str | None,
         Option(
@@ -41,6 +50,12 @@ def evaluate(
     tenant: Annotated[str | None, Option(metavar="NAME", help="Ask as this tenant.")] = None,
     limit: Annotated[int | None, Option(min=1, help="The first N of each family.")] = None,
     clients: Annotated[int, Option(min=1, max=32, help="Requests in flight at once.")] = 1,
+    min_right: Annotated[
+        float | None, Option(metavar="SHARE", help="Exit 1 if fewer are right, such as 0.9.")
+    ] = None,
+    inputs: InputOption = None,
+    outputs: OutputOption = None,
+    instructions: InstructionsOption = None,
     settings: SetOption = None,
     home: HomeOption = None,
     as_json: JsonOption = False,
@@ -50,22 +65,39 @@ def evaluate(
 
     from gnusnode.cli.bench.process import interrupt_on_sigterm
     from gnusnode.teaching.examples import evaluation, report
+    from gnusnode.teaching.examples.asking import ask_all
     from gnusnode.teaching.examples.client import ChatClient, ServerAsker
     from gnusnode.teaching.examples.example import first_of_each
-    from gnusnode.teaching.examples.files import read_examples
+    from gnusnode.teaching.examples.files import read_files
+    from gnusnode.teaching.examples.table_job import TableJob, TableOptions
 
     loads_model = model is not None and against is None
     if settings and not loads_model:
         raise BadParameter("it applies only to a model that --model loads", param_hint="--set")
     if specialist and (bare or loads_model):
         raise BadParameter("it needs a running node, and no --bare", param_hint="--specialist")
-    every = read_examples(files)
-    labelled = [example for example in every if example.is_labelled]
+    if min_right is not None and not 0 <= min_right <= 1:
+        raise BadParameter("it must be from 0 to 1, such as 0.9", param_hint="--min-right")
+
+    def taught_job() -> TableJob | None:
+        if specialist and against:
+            raise GnusError("A table is read by the specialist's job, so leave out --against.")
+        if not specialist:
+            return None
+        job, _, _ = read_job(Home.find(home), tenant or DEFAULT_TENANT, specialist)
+        return TableJob(job.instructions, job.schema)
+
+    options = TableOptions(inputs or (), outputs or (), instructions)
+    read = read_files(files, options, taught_job, widen=False)
+    for note in read.notes:
+        print(escape_controls(note), file=sys.stderr)
+    labelled = [example for example in read.examples if example.is_labelled]
+    unlabelled = [example for example in read.examples if not example.is_labelled]
     if not labelled:
         raise GnusError(
             "No line has an answer. End `messages` with the assistant's, or add `answer`."
         )
-    if skipped := len(every) - len(labelled):
+    if skipped := len(unlabelled):
         print(f"Lines left out for having no answer: {skipped}.", file=sys.stderr)
 
     interrupt_on_sigterm()
@@ -88,6 +120,10 @@ def evaluate(
         results = trio.run(
             partial(evaluation.evaluate, ask, examples, progress, stage=stage, clients=clients)
         )
+        none_fits = None
+        if read.job and unlabelled and not limit and results.surer_half().total:
+            others = trio.run(ask_all, ask, unlabelled, progress, "Asking the rest", clients)
+            none_fits = results.with_none_fitting(others)
     if all(result.reply.refusal for result in results.results):
         first = results.results[0]
         refusal = escape_controls(f"{first.example.where}: {first.reply.refusal}")
@@ -95,14 +131,20 @@ def evaluate(
     for note in ask.notes:
         print(note, file=sys.stderr)
     if as_json:
-        print(json.dumps({"model": ask.model, "skipped": skipped} | report.as_json(results)))
+        print(
+            json.dumps(
+                {"model": ask.model, "skipped": skipped} | report.as_json(results, none_fits)
+            )
+        )
     else:
-        print(escape_controls(report.as_text(results)))
+        print(escape_controls(report.as_text(results, none_fits)))
     if outages := results.outages:
         raise GnusError(
             f"The server failed on {len(outages)} of {len(examples)} requests, so the figures "
             f"leave those out. The first: {escape_controls(outages[0])}"
         )
+    if min_right is not None and results.right.value < min_right:
+        raise GnusError(f"{results.right.value:.1%} are right, under --min-right {min_right:g}.")
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """`gnusnode specialist`: list, copy, roll back and remove what a node has been taught."""
 
+import hashlib
 import json
 import re
 import tempfile
@@ -19,6 +20,7 @@ from gnusnode.cli.terminal import columns, escape_controls, report_written
 
 if TYPE_CHECKING:
     from gnusnode.teaching.specialists.card import Card
+    from gnusnode.teaching.specialists.job import TaughtJob
 
 app = typer.Typer(help="Manage what the node has been taught.", no_args_is_help=True)
 
@@ -113,6 +115,21 @@ def install(home: Home, path: Path, tenant: str, overrides: Overrides) -> Json:
     """Give the node a specialist's file, and return its entry in the list."""
     with path.open("rb") as file:
         return upload(home, "specialist/import", {"tenant": tenant}, file, overrides)
+
+
+def read_job(
+    home: Home, tenant: str, name: str, overrides: Overrides = ()
+) -> tuple["TaughtJob", int, str]:
+    """The job that a specialist carries, its version, and a hash of its file."""
+    from gnusnode.teaching.specialists.card import read_specialist
+
+    with tempfile.TemporaryDirectory(prefix="gnus-") as folder:
+        path = Path(folder, "specialist.gguf")
+        download(home, "specialist/export", {"tenant": tenant, "name": name}, path, overrides)
+        card, digest = read_specialist(path)[0], hashlib.sha256(path.read_bytes()).hexdigest()
+    if card is None or card.job is None:
+        raise GnusError(f"{name} does not carry its job, which a table needs. Teach it again.")
+    return card.job, card.version, digest
 
 
 def next_version(home: Home, tenant: str, name: str, overrides: Overrides) -> int:

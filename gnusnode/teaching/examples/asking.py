@@ -1,6 +1,6 @@
 """Puts requests to a model, several at once. `client.py` has the asker for servers."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -66,14 +66,25 @@ async def ask_all(
 ) -> list[T]:
     """What `ask` gives for each example, in their order. An error stops the others."""
     results: dict[int, T] = {}
-    waiting = enumerate(examples)
 
-    async def client() -> None:
-        for index, example in waiting:
-            results[index] = await ask(example)
-            progress(stage, len(results), len(examples))
+    async def ask_one(index: int) -> None:
+        results[index] = await ask(examples[index])
+        progress(stage, len(results), len(examples))
 
     progress(stage, 0, len(examples))
+    await in_parallel(ask_one, iter(range(len(examples))), clients)
+    return [results[index] for index in range(len(examples))]
+
+
+async def in_parallel(
+    work: Callable[[T], Awaitable[None]], items: Iterator[T], clients: int
+) -> None:
+    """Each client takes the next item as soon as it is free."""
+
+    async def client() -> None:
+        for item in items:
+            await work(item)
+
     try:
         async with trio.open_nursery() as nursery:
             for _ in range(clients):
@@ -82,7 +93,6 @@ async def ask_all(
         if group.subgroup(KeyboardInterrupt):
             raise KeyboardInterrupt from None
         raise first_error(group) or group from None
-    return [results[index] for index in range(len(examples))]
 
 
 async def in_thread(send: Callable[[Json], ChatReply], request: Json) -> ChatReply:

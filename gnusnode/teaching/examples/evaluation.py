@@ -12,6 +12,7 @@ from gnusnode.teaching.examples.example import Example
 from gnusnode.teaching.examples.judge import Field, Judgement, judge
 
 SURE = 0.9  # a confidence
+FITS = 0.5  # the confidence below which an answer means that no label fits
 _Z = statistics.NormalDist().inv_cdf(0.975)
 
 
@@ -108,6 +109,12 @@ class Evaluation:
 
     def sure(self) -> Share:
         return Share.of(right for confidence, right in self._rated() if confidence >= SURE)
+
+    def with_none_fitting(self, others: Sequence[ChatReply]) -> Share:
+        """Together with `others`, which are right if they are unsure, as these are not."""
+        fitting = [right and confidence >= FITS for confidence, right in self._rated()]
+        unfit = [reply.confidence < FITS for reply in others if reply.confidence is not None]
+        return Share.of(fitting + unfit)
 
     def latency_ms(self, share: float) -> float | None:
         """The time within which this share of the answered requests were whole."""

@@ -2,7 +2,7 @@
 
 import os
 from codecs import BOM_UTF8
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from io import BufferedReader, TextIOWrapper
@@ -28,7 +28,14 @@ from gnusnode.teaching.examples.example import (
     texts_of_answer,
     without,
 )
-from gnusnode.teaching.examples.table import Table, read_delimited, read_workbook, table_of_records
+from gnusnode.teaching.examples.table import (
+    JSON_SUFFIXES,
+    OTHER_SPREADSHEETS,
+    Table,
+    read_delimited,
+    read_workbook,
+    table_of_records,
+)
 from gnusnode.teaching.examples.table_job import ExampleSet, TableJob, TableOptions, read_tables
 
 T = TypeVar("T")
@@ -42,7 +49,6 @@ _LABELS = frozenset(
     | {"unsure_answer", "problem", "confidence", "kept_at", "origin", "origin_name", "specialist"}
 )
 _REQUEST_KEYS = ChatRequest.model_fields.keys() | ChatRequest.ignored | ChatRequest.neutral.keys()
-_OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers", ".parquet")
 
 
 def read_examples(paths: Iterable[Path]) -> list[Example]:
@@ -52,13 +58,14 @@ def read_examples(paths: Iterable[Path]) -> list[Example]:
 def read_files(
     paths: Iterable[Path],
     options: TableOptions | None = None,
-    known: TableJob | None = None,
+    known: TableJob | Callable[[], TableJob | None] | None = None,
     *,
     widen: bool = True,
 ) -> ExampleSet:
     """The examples of files of any kind, those of tables last.
 
-    Tables are read as the `known` job's, which `widen` lets their new labels change.
+    Tables are read as the `known` job's, which `widen` lets their new labels change. If it is
+    a function, it is called only where there is a table.
     """
     options = options or TableOptions()
     examples, tables, notes = list[Example](), list[Table](), list[str]()
@@ -81,15 +88,21 @@ def read_files(
         if options.inputs or options.outputs:
             raise ExampleError("--input and --output name columns, and no file is a table.")
         return ExampleSet(examples, None, notes)
-    read = read_tables(tables, options, known, widen=widen)
+    read = read_tables(tables, options, known() if callable(known) else known, widen=widen)
     return ExampleSet(examples + read.examples, read.job, notes + read.notes)
 
 
 def open_table(path: Path) -> Table:
     """Its rows are not held in memory: each call of `rows` reads the file again."""
+    if path.exists() and not path.is_file():
+        raise ExampleError(f"Cannot read {path}: a table must be a plain file.")
     if _is_json(path):
+        if any(
+            formats.is_chat(line, names_columns=True) for _, line in islice(read_lines(path), 1)
+        ):
+            raise ExampleError(f"{path} is not a table: each row must be one flat object.")
         return table_of_records(path, partial(read_lines, path))
-    if path.suffix.lower() in _OTHER_SPREADSHEETS:
+    if path.suffix.lower() in OTHER_SPREADSHEETS:
         raise ExampleError(f"Cannot read {path}: save it as xlsx or CSV.")
     with explained(f"Cannot read {path}", ExampleError):
         is_workbook = path.suffix.lower() in (".xlsx", ".xlsm")
@@ -100,7 +113,7 @@ def _is_json(path: Path) -> bool:
     suffix = path.suffix.lower()
     if suffix in (".csv", ".tsv"):
         return False
-    if suffix in (".json", ".jsonl", ".ndjson") or not path.is_file():
+    if suffix in JSON_SUFFIXES or not path.is_file():
         return True
     with explained(f"Cannot read {path}", ExampleError), open(path, "rb") as file:
         return _first_byte(file) in (b"{", b"[", b"")

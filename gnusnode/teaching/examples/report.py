@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from gnusnode.base.constants import Json
-from gnusnode.teaching.examples.evaluation import SURE, Evaluation, Result, Share
+from gnusnode.teaching.examples.evaluation import FITS, SURE, Evaluation, Result, Share
 from gnusnode.teaching.examples.judge import no_tool_fits
 
 SHOWN_FIELDS = 12
@@ -13,9 +13,13 @@ SHOWN_ANSWERS = 3
 _WIDTH = 100
 
 
-def as_json(report: Evaluation) -> Json:
+def as_json(report: Evaluation, none_fits: Share | None = None) -> Json:
     families = {name: _figures(part) for name, part in report.by_family().items()}
-    return _figures(report) | {"families": families, "answers": [*map(_answer, report.results)]}
+    return _figures(report) | {
+        "none_fits": none_fits and _share(none_fits),
+        "families": families,
+        "answers": [*map(_answer, report.results)],
+    }
 
 
 def _figures(report: Evaluation) -> Json:
@@ -52,7 +56,7 @@ def _answer(result: Result) -> Json:
     }
 
 
-def as_text(report: Evaluation) -> str:
+def as_text(report: Evaluation, none_fits: Share | None = None) -> str:
     """It quotes answers, so escape it for a terminal."""
     families = report.by_family()
     sections = ["\n".join(_section(name, part)) for name, part in families.items()]
@@ -60,6 +64,11 @@ def as_text(report: Evaluation) -> str:
         totals = {name: part.right for name, part in families.items()} | {"All": report.right}
         width = max(map(len, totals))
         sections.append("\n".join(f"{n:<{width}}  {headline(s)}" for n, s in totals.items()))
+    if none_fits:
+        sections.append(
+            f"Of all rows, if an empty answer and a confidence under {FITS} both mean that none "
+            f"fits: {_fraction(none_fits)} are right."
+        )
     return "\n\n".join(sections)
 
 

@@ -8,7 +8,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, time
 from functools import partial
 from itertools import islice
@@ -18,6 +18,8 @@ from typing import Any, NamedTuple
 from gnusnode.base.constants import MB
 from gnusnode.teaching.examples.example import ExampleError, compact
 
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers", ".parquet")
 HEAD_ROWS = 50  # in which the separator and the header are looked for
 # A spreadsheet runs a CSV cell that starts so, unless an apostrophe comes first.
 FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]")  # noqa: RUF001
@@ -72,6 +74,7 @@ class Table:
     rows: Callable[[], Iterator[Row]]  # without the empty ones
     separator: str | None = None  # if it is a text file
     notes: tuple[str, ...] = ()  # what had to be guessed
+    is_for_excel: bool = False  # it is a workbook, or is not in plain UTF-8
 
     def find(self, name: str) -> str | None:
         """The column of this name, whatever its case and spacing."""
@@ -161,8 +164,10 @@ def read_delimited(path: Path) -> Table:
     if not encoding.startswith("utf"):
         notes.append(f"{path} was read as {encoding}. If its letters look wrong, save it as UTF-8.")
     head = list(islice(lines(separator), HEAD_ROWS))
-    written = separator.replace(_ONE_COLUMN, ",")
-    return _below_header(path, head, partial(lines, separator), written, notes)
+    table = _below_header(path, head, partial(lines, separator), separator, notes)
+    with open(path, "rb") as file:
+        is_plain = encoding == "utf-8-sig" and file.read(3) != codecs.BOM_UTF8
+    return replace(table, separator=separator.replace(_ONE_COLUMN, ","), is_for_excel=not is_plain)
 
 
 def _encoding(path: Path) -> str:
@@ -215,7 +220,7 @@ def _below_header(
                 )
             yield Row(number, where, {names[at]: c for at, c in enumerate(cells) if at in names})
 
-    return Table(path, tuple(names.values()), rows, separator, tuple(notes))
+    return Table(path, tuple(names.values()), rows, separator, tuple(notes), is_for_excel=True)
 
 
 def _header_index(head: Sequence[Sequence[Cell]]) -> int:

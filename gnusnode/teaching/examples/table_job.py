@@ -148,9 +148,10 @@ def read_tables(
     parts = [_Part.read(table, options, base, notes) for table in tables]
     texts = [text for part in parts for text in part.texts]
     names = list(base.outputs) if known else _output_names(parts[0], options, notes)
-    found_columns = [tables[0].find(name) for name in names]
-    if unknown := [name for name in options.outputs if tables[0].column(name) not in found_columns]:
-        raise ExampleError(f"The job has no output `{unknown[0]}`. Teach it anew to add one.")
+    if options.outputs and {*map(tables[0].column, options.outputs)} != {
+        *map(tables[0].find, names)
+    }:
+        raise ExampleError(f"The job's outputs are {', '.join(names)}. Teach it anew for others.")
     outputs, answers = {}, [dict[str, Any]() for _ in texts]
     for name in names:
         outputs[name], values = _read_output(name, base.outputs.get(name), parts, notes, widen)
