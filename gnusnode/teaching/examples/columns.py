@@ -59,8 +59,9 @@ def input_column(columns: Mapping[str, Sequence[str]]) -> str | None:
     longest, *rivals = sorted(varied, key=length.__getitem__, reverse=True)
     for rival in rivals:
         pair = columns[rival], columns[longest]
-        is_aside = length[rival] < length[longest] / 2 and not _is_related(*pair)
-        if not (is_aside or _is_copied(*pair)):
+        is_short = length[rival] < length[longest] / 2
+        is_figure = all(re.search(r"^$|\d", cell) for cell in columns[rival])  # such as a date
+        if not (_is_copied(*pair) or (is_short and (is_figure or not _is_related(*pair)))):
             return None
     return longest
 
@@ -75,6 +76,8 @@ def why_unlearnable(name: str, cells: Sequence[str], inputs: Sequence[str]) -> s
         return "every row has the same value"
     if _is_related(cells, inputs) or name.casefold() in _ANSWER_NAMES:
         return None
+    if len(filled) == 1:
+        return "only one row has a value"
     if all(map(_DATE.fullmatch, filled)):
         return "its dates are not in the input"
     if len(set(filled)) > max(0.9 * len(filled), 3):
@@ -111,7 +114,9 @@ def kind_of(field: Json) -> str:
 
 def values_of(field: Json, cells: Sequence[str], point: str | None = None) -> list[Any]:
     """What each cell means. One that the type cannot hold stays text."""
-    kind, spellings = kind_of(field), [cell for cell, _ in Counter(cells).most_common() if cell]
+    kind, counts = kind_of(field), Counter(filter(None, cells))
+    # A new label takes its commonest spelling, and of equally common ones the plainest.
+    spellings = sorted(counts, key=lambda cell: (-counts[cell], cell != normalised(cell)))
     labels = {normalised(label): label for label in field.get("enum", ()) if isinstance(label, str)}
     values: dict[str, Any] = {"": None if kind in ("number", "boolean") else ""}
     for cell in spellings:

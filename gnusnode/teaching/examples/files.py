@@ -111,7 +111,7 @@ def open_table(path: Path) -> Table:
 
 def _is_json(path: Path) -> bool:
     suffix = path.suffix.lower()
-    if suffix in (".csv", ".tsv"):
+    if suffix in (".csv", ".tsv", ".xlsx"):
         return False
     if suffix in JSON_SUFFIXES or not path.is_file():
         return True

@@ -5,9 +5,9 @@ import csv
 import re
 import unicodedata
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime, time
 from functools import partial
@@ -24,9 +24,13 @@ HEAD_ROWS = 50  # in which the separator and the header are looked for
 # A spreadsheet runs a CSV cell that starts so, unless an apostrophe comes first.
 FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]")  # noqa: RUF001
 
+_MERGE = re.compile(rb'mergeCell ref="([A-Z]{1,3})(\d+):[A-Z]+(\d+)"')
+_MAX_MERGED = 100_000  # rows
 _SEPARATORS = ",;\t|"
 _ONE_COLUMN = "\x1f"  # a separator that no text has
-_CODE_PAGES = [f"cp{page}" for page in (*range(1250, 1259), 874, 932, 949, 950)]  # of Windows
+# What spreadsheets save in, on Windows and on old Macs.
+_ENCODINGS = [f"cp{page}" for page in (*range(1250, 1259), 874, 932, 949, 950)]
+_ENCODINGS += ["gb18030", "mac-roman"]
 
 
 class Cell(NamedTuple):
@@ -41,7 +45,8 @@ class Cell(NamedTuple):
                 return ""
             case str(text):
                 escaped = text.startswith("'") and FORMULA.match(text, 1)
-                return unicodedata.normalize("NFC", text[1:] if escaped else text).strip()
+                plain = text[1:] if escaped else text
+                return unicodedata.normalize("NFC", plain).replace("\xa0", " ").strip()
             case bool() | list() | dict():
                 return compact(self.value)
             case int() | float() if self.format.endswith("%"):
@@ -111,26 +116,64 @@ def table_of_records(path: Path, records: Callable[[], Iterable[tuple[int, Any]]
 
 
 def read_workbook(path: Path) -> Table:
-    """The sheet that was open when it was saved, with each formula's last value."""
-    import openpyxl
+    """Its first sheet that looks like a table, starting with the one that was open.
 
-    def opened() -> Any:
-        with warnings.catch_warnings(action="ignore"):  # of styles and such that it cannot keep
-            return closing(openpyxl.load_workbook(path, read_only=True, data_only=True))
+    A formula gives its last value.
+    """
+    with _workbook(path) as book:
+        shown = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+        sheets = sorted(shown, key=lambda sheet: sheet is not book.active)
+        sheet = next(filter(_has_columns, sheets), sheets[0])
+        title, merged = sheet.title, _merged_downwards(sheet)
 
     def lines() -> Iterator[_Line]:
-        try:
-            with opened() as book:
-                book.active.reset_dimensions()  # some programs write wrong ones
-                for number, cells in enumerate(book.active.iter_rows(), 1):
-                    yield number, [Cell(c.value, c.number_format or "General") for c in cells]
-        except Exception as error:  # it raises whatever zipfile, zlib and its XML parser do
-            raise ExampleError(f"Cannot read {path} as a workbook: {error}.") from None
+        above: list[Cell] = []
+        with _workbook(path) as book:
+            for number, cells in enumerate(_cells(book[title]), 1):
+                for at in merged.get(number, ()):
+                    cells += [Cell()] * (at + 1 - len(cells))
+                    cells[at] = above[at] if at < len(above) else Cell()
+                above = cells
+                yield number, cells
 
-    head = list(islice(lines(), HEAD_ROWS))
-    with opened() as book:
-        notes = [f"{path} has several sheets. Only `{book.active.title}` was read."]
-        return _below_header(path, head, lines, None, notes if len(book.sheetnames) > 1 else [])
+    notes = [f"{path} has several sheets. Only `{title}` was read."] if len(shown) > 1 else []
+    return _below_header(path, list(islice(lines(), HEAD_ROWS)), lines, None, notes)
+
+
+@contextmanager
+def _workbook(path: Path) -> Iterator[Any]:
+    import openpyxl
+
+    warnings.filterwarnings("ignore", module="openpyxl")  # of styles and such that it drops
+    try:
+        with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
+            yield book
+    except Exception as error:  # it raises whatever zipfile, zlib and its XML parser do
+        raise ExampleError(f"Cannot read {path} as a workbook: {error}.") from None
+
+
+def _cells(sheet: Any) -> Iterator[list[Cell]]:
+    sheet.reset_dimensions()  # some programs write wrong ones
+    for cells in sheet.iter_rows():
+        yield [Cell(cell.value, cell.number_format or "General") for cell in cells]
+
+
+def _has_columns(sheet: Any) -> bool:
+    return sum(len(_filled(cells)) > 1 for cells in islice(_cells(sheet), HEAD_ROWS)) > 1
+
+
+def _merged_downwards(sheet: Any) -> dict[int, set[int]]:
+    """For each row, the cells that are one with the cell above. Streaming, openpyxl omits this."""
+    from openpyxl.utils import column_index_from_string
+
+    merged, tail = defaultdict[int, set[int]](set), b""
+    with sheet._get_source() as xml:
+        for data in iter(partial(xml.read, MB), b""):
+            for column, first, last in _MERGE.findall(tail + data):
+                for number in range(int(first) + 1, min(int(last), int(first) + _MAX_MERGED) + 1):
+                    merged[number].add(column_index_from_string(column.decode()) - 1)
+            tail = data[-100:]
+    return merged
 
 
 def read_delimited(path: Path) -> Table:
@@ -142,12 +185,13 @@ def read_delimited(path: Path) -> Table:
             number = 1
             try:
                 for cells in reader:
-                    yield number, [*map(Cell, cells)]
+                    is_fence = len(cells) == 1 and cells[0].startswith("```")  # from a chat
+                    yield number, [] if is_fence else [*map(Cell, cells)]
                     number = reader.line_num + 1
             except csv.Error as error:
                 raise ExampleError(f"{path}, line {number}: check its quotes ({error}).") from None
             except UnicodeError:
-                raise ExampleError(f"{path} mixes encodings. Save it as UTF-8.") from None
+                raise ExampleError(f"{path} is not in one encoding. Save it as UTF-8.") from None
 
     def evenness(separator: str) -> tuple[float, int]:
         """The share of the first lines that it cuts into one number of cells, and that number."""
@@ -171,18 +215,17 @@ def read_delimited(path: Path) -> Table:
 
 
 def _encoding(path: Path) -> str:
-    """That of the first megabyte that is not UTF-8."""
-    from charset_normalizer import from_bytes
+    """That of the first megabyte whose letters are mostly not UTF-8."""
+    import chardet
 
     with open(path, "rb") as file:
         for data in iter(lambda: file.read(MB) + file.readline(MB), b""):
             if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
                 return "utf-16"
-            if data.decode(errors="ignore").encode() != data:
-                found = from_bytes(data, cp_isolation=[*_CODE_PAGES, "gb18030"]).best()
-                if found is None:
-                    raise ExampleError(f"{path} is not text in a known encoding. Save it as UTF-8.")
-                return found.encoding
+            text = data.decode(errors="replace")
+            if 2 * text.count("\N{REPLACEMENT CHARACTER}") > len(re.findall(r"[^\0-\x7f]", text)):
+                found = chardet.detect(data, max_bytes=len(data), include_encodings=_ENCODINGS)
+                return found["encoding"] or "utf-8"
     return "utf-8-sig"
 
 

@@ -19,7 +19,7 @@ from gnusnode.teaching.examples.example import (
     compact,
     text_of,
 )
-from gnusnode.teaching.examples.table import Row, Table
+from gnusnode.teaching.examples.table import Cell, Row, Table
 
 INPUTS = "x-inputs"  # in the schema: the names of the input columns
 INSTRUCTIONS = (
@@ -30,6 +30,7 @@ SAMPLE_ROWS = 1000  # by which the input column is told
 SHOWN_LABELS = 8
 
 _KINDS = {"number": "a number", "boolean": "a yes or no", "text": "text", "choice": "a choice"}
+_TOTAL = re.compile(r"((grand )?totale?s?|sum|summe|gesamt|итого|合计|合計):?", re.IGNORECASE)
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!)")
 
 
@@ -187,9 +188,13 @@ class _Part:
     def read(cls, table: Table, options: TableOptions, job: TableJob, notes: list[str]) -> "_Part":
         inputs = input_columns(table, options, job)
         rows, left_out = list[Row](), list[Row]()
+        outputs = [*map(table.column, job.outputs or options.outputs or table.columns)]
         for row in table.rows():
-            is_broken = any(_SPREADSHEET_ERROR.fullmatch(c.text) for c in row.cells.values())
-            (rows if input_text(row, inputs) and not is_broken else left_out).append(row)
+            cells = map(row.text, (*inputs.values(), *outputs))
+            is_usable = input_text(row, inputs) and not any(map(_SPREADSHEET_ERROR.match, cells))
+            (rows if is_usable else left_out).append(row)
+        if rows and _is_total(rows[-1], table):
+            notes.append(f"Left out as a row of totals: {rows.pop().where}.")
         if not rows:
             raise ExampleError(f"{table.path} has no row with an input.")
         if left_out:
@@ -205,13 +210,14 @@ class _Part:
 
     def decimal_mark(self, name: str) -> str | None:
         """None if the column is not of numbers."""
-        cells = self.cells(name)
+        column, cells = self.table.column(name), self.cells(name)
         marks = columns.decimal_marks(cells)
         if len(marks) < 2:
             return marks[0] if marks else None
         for row, cell in zip(self.rows, cells, strict=True):
             # Only where the comma is the decimal mark do spreadsheets separate with another.
-            is_plain = "," not in cell and self.table.separator in (",", None)
+            is_typed = not isinstance(row.cells.get(column, Cell()).value, str)
+            is_plain = is_typed or ("," not in cell and self.table.separator == ",")
             if columns.number(cell, ".") != columns.number(cell, ",") and not is_plain:
                 raise ExampleError(
                     f"{row.where}: is {cell} in `{name}` {columns.number(cell, '.')} or "
@@ -219,6 +225,11 @@ class _Part:
                     "with no mark between thousands and not with three decimals."
                 )
         return "."
+
+
+def _is_total(row: Row, table: Table) -> bool:
+    label, *others = filter(None, map(row.text, table.columns))
+    return bool(_TOTAL.fullmatch(label) and columns.decimal_marks(others))
 
 
 def _output_names(part: _Part, options: TableOptions, notes: list[str]) -> list[str]:
