@@ -201,8 +201,10 @@ def read_delimited(path: Path) -> Table:
         return max(shares, default=(0, 0))
 
     separator = max(_SEPARATORS, key=evenness)
-    first = next(lines(separator, strict=False), (0, ()))[1]
-    if len(first) < 2 and evenness(separator)[0] <= 0.5:
+    start = [*islice(lines(_ONE_COLUMN, strict=False), 2), (0, ()), (0, ())]
+    first, second = ("".join(cell.text for cell in cells) for _, cells in start[:2])
+    # A lone column's name looks like a title, and the commas of its sentences like separators.
+    if separator not in first and (f"{separator} " in second or evenness(separator)[0] <= 0.5):
         separator = _ONE_COLUMN
     notes = []
     if not encoding.startswith("utf"):

@@ -158,7 +158,8 @@ def read_tables(
         outputs[name], values = _read_output(name, base.outputs.get(name), parts, notes, widen)
         for answer, value in zip(answers, values, strict=True):
             answer[name] = value
-    job = base.changed(outputs, options.instructions) if widen or not known else base
+    may_change = widen or not known or options.instructions
+    job = base.changed(outputs, options.instructions) if may_change else base
     lines = [(part.table.path, row) for part in parts for row in part.rows]
     examples = [
         Example(

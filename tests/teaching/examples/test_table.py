@@ -135,6 +135,11 @@ def test_a_later_table_is_read_by_the_job_and_widens_it(tmp_path):
     ]
 
 
+def test_the_commas_of_a_lone_column_are_text(tmp_path):
+    table = open_table(saved(tmp_path, 'text\nHi, you\nTea, please\n"So, no"\n'))
+    assert [row.text("text") for row in table.rows()] == ["Hi, you", "Tea, please", "So, no"]
+
+
 def test_several_inputs_make_one_message(tmp_path):
     path = saved(tmp_path, "a,b,c\nHi,there,x\n,you,y\n")
     assert [text for text, _ in pairs(path, TableOptions(["a", "b"]))] == [
