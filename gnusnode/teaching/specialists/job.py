@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from gnusnode.base.constants import Json
 from gnusnode.inference.chat.job import Job
 from gnusnode.inference.model.messages import Message, Schema, Tool
 from gnusnode.teaching.specialists.wording import Wording
@@ -25,10 +24,9 @@ class TaughtJob:
     tools: tuple[Tool, ...] = ()
     must_call: bool = False
     one_call: bool = False
-    table: Json | None = None  # the columns, if the examples were a table's rows
 
     @classmethod
-    def of(cls, jobs: Sequence[Job], table: Json | None = None) -> "TaughtJob":
+    def of(cls, jobs: Sequence[Job]) -> "TaughtJob":
         """What more than half of the examples have."""
         return cls(
             _usual_instructions(jobs),
@@ -36,7 +34,6 @@ class TaughtJob:
             _usual([job.tools for job in jobs]) or (),
             bool(_usual([job.tool_choice in ("required", "named") for job in jobs])),
             bool(_usual([job.parallel_tool_calls is False for job in jobs])),
-            table,
         )
 
     def complete(self, job: Job) -> Job:
