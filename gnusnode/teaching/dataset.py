@@ -14,7 +14,7 @@ from gnusnode.base.errors import BadRequest
 from gnusnode.base.tenants import KEY_BYTES, Tenant
 from gnusnode.inference.api.openai.to_jobs import RequestDefaults
 from gnusnode.inference.chat.job import Job
-from gnusnode.inference.chat.prompt.builder import prepare
+from gnusnode.inference.chat.prompt.builder import PreparedRequest, prepare
 from gnusnode.inference.chat.roles import role_of
 from gnusnode.inference.drafters.schema_rule import GrammarState
 from gnusnode.inference.engine.decoding.grammar_cache import GrammarCache
@@ -80,8 +80,15 @@ class SequenceEncoder:
 
     def encode(self, job: Job, content: str, calls: Sequence[ToolCall]) -> TrainingSequence:
         """Raises `BadRequest` if the node could not give this answer to this job."""
+        return self.answer(self.prepare(job), content, calls)
+
+    def prepare(self, job: Job) -> PreparedRequest:
         tenant = Tenant(job.tenant, "private", bytes(KEY_BYTES))
-        prepared = prepare(job, self._model, tenant, role=role_of(job), omit=self._omit)
+        return prepare(job, self._model, tenant, role=role_of(job), omit=self._omit)
+
+    def answer(
+        self, prepared: PreparedRequest, content: str, calls: Sequence[ToolCall]
+    ) -> TrainingSequence:
         try:
             text = prepared.constraints.write(content, calls)
         except ValueError:

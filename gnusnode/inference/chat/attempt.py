@@ -18,16 +18,15 @@ from gnusnode.inference.chat.prompt.answer_reader import joined
 from gnusnode.inference.chat.prompt.builder import PreparedRequest, prepare
 from gnusnode.inference.chat.prompt.length import GrammarTrial
 from gnusnode.inference.chat.prompt.scope import anchors_for
-from gnusnode.inference.chat.specialist import ChosenSpecialist
+from gnusnode.inference.chat.specialist import ChosenSpecialist, RatingGuide
 from gnusnode.inference.engine.engine import Engine
 from gnusnode.inference.engine.request import GenerationStream, Verdicts
 from gnusnode.inference.model.messages import ToolCall
 from gnusnode.inference.vtg.types import Anchor
 
+Started = tuple[PreparedRequest, GenerationStream, RatingGuide | None]
 # Starts a generation without the named tools, from the tokens that the client already has.
-Start = Callable[
-    [frozenset[str], tuple[int, ...]], Awaitable[tuple[PreparedRequest, GenerationStream]]
-]
+Start = Callable[[frozenset[str], tuple[int, ...]], Awaitable[Started]]
 
 
 @dataclass(frozen=True)
@@ -49,12 +48,12 @@ class Attempt:
         self,
         job: Job,
         context: JobContext,
-        started: tuple[PreparedRequest, GenerationStream],
+        started: Started,
         start: Start,
     ) -> None:
         self._job = job
         self._context = context
-        self._prepared, self._generation = started
+        self._prepared, self._generation, self._guide = started
         self._start = start
         self._sent: list[Delta] = []
         self._held: list[Delta] = []  # that a second generation would replace
@@ -67,7 +66,7 @@ class Attempt:
             timings = self._generation.completion.timings
             self._lost_ms = timings.queue_ms + timings.prompt_ms + timings.decode_ms
             resume = tuple(token.id for token in joined(self._sent).tokens)
-            self._prepared, self._generation = await self._start(withheld, resume)
+            self._prepared, self._generation, self._guide = await self._start(withheld, resume)
             async for delta in self._read(already_sent=bool(resume)):
                 yield delta
         elif self._held:
@@ -100,7 +99,7 @@ class Attempt:
             logprob=completion.logprob,
         )
         specialist = self._context.specialist
-        return specialist.attribute(answer) if specialist else answer
+        return specialist.attribute(answer, self._guide) if specialist else answer
 
     def conclude(self, verdicts: Verdicts) -> None:
         self._generation.conclude(verdicts)
@@ -191,18 +190,22 @@ async def attempt(
         omit=specialist.omitted if specialist else None,
     )
 
-    async def start(
-        withheld: frozenset[str], resume: tuple[int, ...]
-    ) -> tuple[PreparedRequest, GenerationStream]:
+    async def start(withheld: frozenset[str], resume: tuple[int, ...]) -> Started:
         prepared = await trio.to_thread.run_sync(
             partial(build, replace(job, resume=resume), withheld=withheld)
         )
         await trial.check(job, prepared.request.grammar)
-        request = prepared.request
+        request, guide = prepared.request, None
+        if specialist and specialist.open_guide:
+            guide = await trio.to_thread.run_sync(
+                specialist.open_guide, job, prepared, engine.model
+            )
         if specialist:
             topic = replace(request.topic, specialist=specialist.id.hash)
-            request = replace(request, topic=topic, adapter=specialist.adapter, score=True)
-        return prepared, await generations.enter_async_context(engine.generate(request))
+            request = replace(
+                request, topic=topic, adapter=specialist.adapter, guide=guide, score=True
+            )
+        return prepared, await generations.enter_async_context(engine.generate(request)), guide
 
     async with AsyncExitStack() as generations:
         yield Attempt(job, context, await start(frozenset(), job.resume), start)

@@ -113,6 +113,15 @@ class SpecialistId:
 
 
 @dataclass(frozen=True)
+class Alternative:
+    """A value that one of an answer's labels could have had."""
+
+    field: str
+    value: str  # JSON text
+    confidence: float
+
+
+@dataclass(frozen=True)
 class Verdict:
     """What one verifier found."""
 
@@ -145,6 +154,7 @@ class Answer:
     logprob: float | None = None  # of the whole answer, if a specialist wrote it
     specialist: SpecialistId | None = None
     confidence: float | None = None  # the chance that the whole answer is right
+    alternatives: tuple[Alternative, ...] = ()  # likeliest first, within each field
     withheld: tuple[ToolCall, ...] = ()  # calls that failed a check on this node
 
     @property

@@ -1,13 +1,25 @@
 """What answering needs of a specialist. Teaching keeps the specialists, and chooses among them."""
 
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from gnusnode.inference.chat.job import Answer, CallDelta, Job, SpecialistId
+from gnusnode.inference.chat.job import Alternative, Answer, CallDelta, Job, SpecialistId
+from gnusnode.inference.chat.prompt.builder import PreparedRequest
+from gnusnode.inference.engine.guide import Guide
 from gnusnode.inference.model.forward import Adapter
+from gnusnode.inference.model.loading import Model
 from gnusnode.inference.model.messages import Omitted, Tool
+
+
+class RatingGuide(Guide, Protocol):
+    """An output head at work on one answer, with what it can say of that answer."""
+
+    familiarity: float  # 1 for a request like the examples, and near 0 for one unlike any
+
+    def alternatives(self, answer: Answer) -> tuple[Alternative, ...]: ...
 
 
 @dataclass(frozen=True)
@@ -20,14 +32,20 @@ class ChosenSpecialist:
     omitted: Omitted | None  # from this job's prompt
     adapter: Adapter | None
     confidence: Callable[[float], float] | None  # from an answer's log-probability
+    open_guide: Callable[[Job, PreparedRequest, Model], RatingGuide] | None = None
 
-    def attribute(self, answer: Answer) -> Answer:
-        """The answer with the specialist's name, and its confidence if that was calibrated."""
-        confidence = None
-        if self.confidence and answer.logprob is not None:
-            whole = answer.finish_reason != "length"
-            confidence = self.confidence(answer.logprob) if whole else 0.0
-        return replace(answer, specialist=self.id, confidence=confidence)
+    def attribute(self, answer: Answer, guide: RatingGuide | None) -> Answer:
+        """The answer with the specialist's name, and a confidence if it has a curve or a head."""
+        answer = replace(answer, specialist=self.id)
+        if guide:
+            answer = replace(answer, alternatives=guide.alternatives(answer))
+        if answer.logprob is None or not (self.confidence or guide):
+            return answer
+        if answer.finish_reason == "length":
+            return replace(answer, confidence=0.0)
+        chance = (self.confidence or math.exp)(answer.logprob)
+        familiarity = guide.familiarity if guide else 1.0
+        return replace(answer, confidence=round(min(chance, 1.0) * familiarity, 4))
 
     def padded(self, part: CallDelta, so_far: CallDelta) -> CallDelta:
         """A call's last part, with null for each argument that strict mode wants and it lacks.

@@ -42,8 +42,12 @@ class GrammarState:
 
     def allowed(self, vocab_size: int) -> NDArray[np.intp]:
         """Every token that may come next, in rising order."""
+        return np.flatnonzero(self.flags(vocab_size))
+
+    def flags(self, vocab_size: int) -> NDArray[np.bool_]:
+        """For each token, whether it may come next."""
         mask = np.frombuffer(self.mask(), np.uint8)
-        return np.flatnonzero(np.unpackbits(mask, count=vocab_size, bitorder="little").view(bool))
+        return np.unpackbits(mask, count=vocab_size, bitorder="little").view(bool)
 
     def advance(self, token: int) -> list[int]:
         """Move past a chosen token and all that it forces, and return the forced ones."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from gnusnode.inference.engine.guide import STATE_ONLY, state_of
 from gnusnode.inference.engine.kv_cache import Slot
 from gnusnode.inference.engine.sequence import Sequence
 from gnusnode.inference.engine.speculation.draft_tree import DraftNode, DraftPosition
@@ -19,6 +20,8 @@ class BatchEntry:
         self.rows = rows  # final tokens to feed
         self._answered = len(sequence.output.ids)
         self.chooses = rows == sequence.unfed  # false in the middle of a long prompt
+        self.unread = sequence.unread(rows)
+        self._state_lines: dict[int, int] = {}  # where in the scores each of those will be
         self.root = DraftPosition()
         self._drawn: list[DraftNode] = []
         self._lines: dict[DraftPosition, int] = {}  # where in the scores each position's logits are
@@ -55,7 +58,13 @@ class BatchEntry:
         while stack:
             position, tokens, offset, ids = stack.pop()
             rows += [Row(token, offset + i, ids, False, adapter) for i, token in enumerate(tokens)]
-            if self.chooses and not (position is self.root and self.sequence.output.owing):
+            chooses = self.chooses and not (position is self.root and self.sequence.output.owing)
+            for at in self.unread if position is self.root else ():
+                self._state_lines[at], index = line, at - fed - len(tokens)
+                if not (chooses and index == -1):  # which is scored below
+                    rows[index] = rows[index]._replace(scored=True, allowed=STATE_ONLY)
+                    line += 1
+            if chooses:
                 mask = self._masks[position] = self.sequence.mask(position)
                 rows[-1] = rows[-1]._replace(scored=True, allowed=mask)
                 self._lines[position], line = line, line + 1
@@ -70,6 +79,7 @@ class BatchEntry:
     def verify(self, scores: PassOutput) -> None:
         """Decode as plain decoding would, for as long as the draft foresaw each token."""
         sequence, position = self.sequence, self.root
+        self.slot.states |= {at: state_of(scores, line) for at, line in self._state_lines.items()}
         while self.chooses and not sequence.output.reason:
             choice = sequence.choose(scores, self._lines.get(position))
             sequence.stats.narrow += _narrow(self._masks.get(position))

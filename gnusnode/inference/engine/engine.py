@@ -176,6 +176,10 @@ class Engine:
             if states is not None:
                 return states
 
+    async def with_batch(self, task: Callable[[RunningBatch], T]) -> T:
+        """Run `task` on the model's thread. All requests wait for it, so it is for teaching."""
+        return await self._between_passes(partial(task, self._batch))
+
     async def _submit(self, request: GenerationRequest, deliver: Deliver) -> Sequence:
         limit = self._limit(request)
         request = replace(

@@ -7,9 +7,11 @@ A recurrent model cannot take tokens back, so only the whole of a sequence can b
 prompt parts from an earlier one, it leaves a checkpoint there for the prompts that follow.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from gnusnode.inference.engine.guide import State
 from gnusnode.inference.model.forward import Adapter
 from gnusnode.inference.model.llama.context import LlamaContext
 
@@ -33,6 +35,14 @@ class Slot:
     outlived: bool = False  # a later slot has most of its tokens
     checkpoint: bool = False  # it is one, and was never a request's
     checkpoint_at: int = 0  # the length at which it will leave one
+    states: dict[int, State] = field(default_factory=dict)  # by position, where a guide read them
+
+    def with_states(self, first: int | None) -> list[int]:
+        """Its tokens, up to the first that lacks a state, counting from position `first`."""
+        end = len(self.tokens) if first is None else first
+        while end in self.states:
+            end += 1
+        return self.tokens[:end]
 
     def room(self, rows: int) -> int:
         """How many of these rows one pass may feed."""
@@ -40,7 +50,7 @@ class Slot:
         return min(rows, ahead) if ahead > 0 else rows
 
 
-def common_prefix(first: list[int], second: list[int]) -> int:
+def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
     low, high = 0, min(len(first), len(second))
     while low < high:
         middle = (low + high + 1) // 2
@@ -69,21 +79,27 @@ class KvCache:
         """How many forks can be made now."""
         return len(self._free)
 
-    def open(self, key: CacheKey, tokens: list[int]) -> Slot:
-        """A slot that already holds as long a start of `tokens` as was computed under `key`."""
+    def open(self, key: CacheKey, tokens: list[int], first_state: int | None = None) -> Slot:
+        """A slot that already holds as long a start of `tokens` as was computed under `key`.
+
+        From position `first_state` on, it holds only tokens whose states were kept too.
+        """
         slot = Slot(self._free.pop(), key, [])
         sources = [other for other in self._kept + self._open if other.key == key]
         if sources and self._prefixes:
-            self._reuse(sources, slot, tokens)
+            self._reuse(sources, slot, tokens, first_state)
         self._open.append(slot)
         return slot
 
-    def _reuse(self, sources: list[Slot], slot: Slot, tokens: list[int]) -> None:
+    def _reuse(
+        self, sources: list[Slot], slot: Slot, tokens: list[int], first_state: int | None
+    ) -> None:
         runtime = self._runtime
-        common = {other: common_prefix(other.tokens, tokens) for other in sources}
+        common = {other: common_prefix(other.with_states(first_state), tokens) for other in sources}
         usable = {other: runtime.reusable(other.id, length) for other, length in common.items()}
         source = max(usable, key=usable.__getitem__)
         slot.tokens = tokens[: usable[source]]
+        slot.states = {at: state for at, state in source.states.items() if at < len(slot.tokens)}
         runtime.share(source.id, slot.id, len(slot.tokens))
         for other, length in (usable if runtime.can_rewind else common).items():
             other.outlived |= 2 * length > len(other.tokens) and not other.checkpoint
@@ -112,7 +128,15 @@ class KvCache:
             slot.checkpoint_at = 0
             known = any(kept.key == slot.key and kept.tokens == slot.tokens for kept in self._kept)
             if not known and (self._free or self.evict()):
-                self._keep(Slot(self.fork(slot), slot.key, slot.tokens, checkpoint=True))
+                self._keep(
+                    replace(
+                        slot,
+                        id=self.fork(slot),
+                        states={**slot.states},
+                        checkpoint=True,
+                        outlived=False,
+                    )
+                )
 
     def close(self, slot: Slot) -> None:
         self._open.remove(slot)

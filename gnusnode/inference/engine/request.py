@@ -9,6 +9,7 @@ import trio
 
 from gnusnode.base.constants import DrafterName, Speculation, VerifierName
 from gnusnode.base.wakeup import Wakeup
+from gnusnode.inference.engine.guide import Guide
 from gnusnode.inference.model.forward import Adapter, Floats
 from gnusnode.inference.policy.outcome import Outcome, SpeculationStats
 from gnusnode.inference.vtg.types import GraphScope, VerifiedAnswer
@@ -56,6 +57,7 @@ class GenerationRequest:
     resume: tuple[int, ...] = ()  # the answer's start, taken as given; the first chunk is just this
     keep_hidden: bool = False
     adapter: Adapter | None = None
+    guide: Guide | None = None  # an output head; it serves this one generation
     score: bool = False  # whether the result has a `logprob`
 
     @property
@@ -109,7 +111,8 @@ class GenerationResult:
     policy_hash: str
     hidden: Mapping[int, Floats]  # if kept: the state that chose `tokens[i]`, for each free `i`
     # The sum over the free tokens, of the model's own log-probabilities among those that the
-    # grammar allows. No sampling parameter bears on it. None unless asked for, or if resumed.
+    # grammar allows, or the guide's. No sampling parameter bears on it.
+    # None unless asked for, or if resumed.
     logprob: float | None = None
 
 

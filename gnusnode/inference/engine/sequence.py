@@ -10,6 +10,7 @@ from gnusnode.base.constants import DrafterName
 from gnusnode.inference.drafters.schema_rule import GrammarState
 from gnusnode.inference.engine.decoding.output import OutputState
 from gnusnode.inference.engine.decoding.sampler import SampledToken
+from gnusnode.inference.engine.guide import state_of
 from gnusnode.inference.engine.kv_cache import CacheKey, Slot
 from gnusnode.inference.engine.request import GenerationRequest, GenerationResult, Timings, Update
 from gnusnode.inference.engine.speculation.draft_tree import DraftBuilder, DraftNode, DraftPosition
@@ -41,6 +42,8 @@ class Sequence:
         self.decisions = speculator.decide(request)
         self.hidden: dict[int, Floats] = {}
         self.keeps_hidden = request.keep_hidden
+        # From here on the guide needs the prompt's states. None once it has read them.
+        self.first_state = request.guide.first_state if request.guide else None
         self.clock = RequestTimer()
         self._model = model
         self._speculator = speculator
@@ -101,6 +104,13 @@ class Sequence:
         fed = len(self.slot.tokens) if self.slot else 0
         return len(self.request.prompt) + len(self.output.ids) - fed
 
+    def unread(self, rows: int) -> range:
+        """The positions whose states the guide needs, among the next so many to be fed."""
+        if self.first_state is None or self.slot is None:
+            return range(0)
+        fed = len(self.slot.tokens)
+        return range(max(fed, self.first_state), min(fed + rows, len(self.request.prompt)))
+
     @property
     def shape(self) -> AnswerShape:
         output = self.output
@@ -141,11 +151,16 @@ class Sequence:
 
     def choose(self, scores: PassOutput, line: int | None) -> SampledToken:
         """The next token, from a line of the scores; a forced token needs none."""
+        guide = self.request.guide
+        if guide and self.slot and self.first_state is not None:
+            positions = range(self.first_state, len(self.request.prompt))
+            guide.read({position: self.slot.states[position] for position in positions})
+            self.first_state = None
         if line is None:
             return self.output.choose(None)
         if self.keeps_hidden and scores.hidden is not None:
             self.hidden[len(self.output.ids)] = scores.hidden[line].copy()
-        return self.output.choose(scores.logits[line])
+        return self.output.choose(scores.logits[line], state_of(scores, line) if guide else None)
 
     def commit(self, choice: SampledToken, drafter: DrafterName | None) -> tuple[int, ...]:
         """Make a token final, with those that it forces if the rule drafter may run ahead."""

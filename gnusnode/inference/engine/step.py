@@ -2,12 +2,13 @@
 
 import heapq
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from gnusnode.base import failures
 from gnusnode.inference.engine.adapters import Rotation
 from gnusnode.inference.engine.batch_entry import BatchEntry
+from gnusnode.inference.engine.guide import STATE_ONLY, State, state_of
 from gnusnode.inference.engine.kv_cache import CacheKey, KvCache, common_prefix
 from gnusnode.inference.engine.queue import WaitingQueue
 from gnusnode.inference.engine.sequence import Sequence
@@ -15,7 +16,7 @@ from gnusnode.inference.engine.settings import EngineSettings
 from gnusnode.inference.engine.speculation.draft_tree import DraftNode
 from gnusnode.inference.engine.speculation.speculator import Speculator
 from gnusnode.inference.engine.trace_recorder import shadow_of
-from gnusnode.inference.model.forward import Adapter, CacheFull, PassOutput, Row
+from gnusnode.inference.model.forward import Adapter, CacheFull, Floats, PassOutput, Row
 from gnusnode.inference.model.llama.context import LlamaContext
 from gnusnode.inference.policy.scheduler import schedule
 
@@ -127,22 +128,29 @@ class RunningBatch:
             entries += self._entry(sequence, room - sum(entry.rows for entry in entries))
         room -= sum(entry.rows for entry in entries)
         room = min(room, SHARED_PROMPT_ROWS) if decoding else room
+        states = self._runtime.max_scored - len(due)  # The others are kept for the choices.
         for sequence in prompting:
-            for entry in self._entry(sequence, room):
+            for entry in self._entry(sequence, room, states):
                 entries.append(entry)
-                room -= entry.rows
+                room, states = room - entry.rows, states - len(entry.unread)
         return entries
 
-    def _entry(self, sequence: Sequence, room: int) -> list[BatchEntry]:
-        if room <= 0:
+    def _entry(self, sequence: Sequence, room: int, states: int = 0) -> list[BatchEntry]:
+        """It takes up to `room` rows, of which up to `states` give a guide their state."""
+        if room <= 0 or (states <= 0 and sequence.first_state is not None):
             return []
         # Opened only now, so that it can share what the prompt before it has just fed.
-        slot = sequence.slot or self.cache.open(sequence.cache_key, sequence.tokens[:-1])
+        slot = sequence.slot or self.cache.open(
+            sequence.cache_key, sequence.tokens[:-1], sequence.first_state
+        )
         with sequence.guard():
             if sequence.slot is None:
                 sequence.start(slot)
             if not sequence.output.reason:
-                return [BatchEntry(sequence, slot, slot.room(min(sequence.unfed, room)))]
+                rows = slot.room(min(sequence.unfed, room))
+                if too_many := sequence.unread(rows)[states:]:
+                    rows = too_many.start - len(slot.tokens)
+                return [BatchEntry(sequence, slot, rows)]
             self._report(sequence)
         return []
 
@@ -160,7 +168,8 @@ class RunningBatch:
             sum(entry.chooses for entry in entries),
         )
         if answers:
-            room = min(runtime.max_rows - rows, runtime.max_scored - answers)
+            scored = answers + sum(len(entry.unread) for entry in entries)
+            room = min(runtime.max_rows - rows, runtime.max_scored - scored)
             costs = self._speculator.costs
             with failures.contain("the scheduler"):
                 for node in schedule(nodes, costs, rows=rows, answers=answers, room=room):
@@ -178,7 +187,8 @@ class RunningBatch:
             line = entry.lay_out(rows, line)
         self._rotation.spend(len(rows))
         began = time.perf_counter()
-        scores = self.run(rows, hidden=any(entry.sequence.keeps_hidden for entry in entries))
+        sequences = [entry.sequence for entry in entries]
+        scores = self.run(rows, hidden=any(s.keeps_hidden or s.request.guide for s in sequences))
         row_s = (time.perf_counter() - began) / len(rows)
         for entry in entries:
             with entry.sequence.guard():
@@ -193,6 +203,44 @@ class RunningBatch:
             except CacheFull:
                 if not self.cache.evict():
                     raise
+
+    def replay(
+        self,
+        key: CacheKey,
+        tokens: list[int],
+        first_state: int,
+        masks: Mapping[int, bytes],
+        look: Callable[[int, Floats], None],
+    ) -> dict[int, State]:
+        """Feed known tokens, and show `look` the logits after each position that has a mask.
+
+        Returns the states from `first_state` on.
+        """
+        slot = self.cache.open(key, tokens[: min(masks, default=len(tokens))], first_state)
+        try:
+            while (fed := len(slot.tokens)) < len(tokens):
+                end = fed + slot.room(min(len(tokens) - fed, self._runtime.max_scored))
+                rows = [
+                    Row(
+                        tokens[at],
+                        at,
+                        (slot.id,),
+                        at >= first_state,
+                        key.adapter,
+                        masks.get(at, STATE_ONLY),
+                    )
+                    for at in range(fed, end)
+                ]
+                scores = self.run(rows, hidden=True)
+                for line, at in enumerate(range(max(fed, first_state), end)):
+                    slot.states[at] = state_of(scores, line)
+                    if at in masks:
+                        look(at, scores.logits[line])
+                slot.tokens = tokens[:end]
+                self.cache.settle(slot)
+        finally:
+            self.cache.close(slot)
+        return slot.states
 
     def _commit(self, entries: list[BatchEntry], row_s: float) -> None:
         for entry in entries:

@@ -154,6 +154,16 @@ class WireSpecialist(Wire, frozen=True):
     hash: Name
 
 
+class WireAlternative(Wire, frozen=True):
+    field: Text
+    value: Text
+    confidence: Probability
+
+    def __post_init__(self) -> None:
+        _require(self.value[:1] not in "[{", "an alternative that is no label")
+        msgspec.json.decode(self.value)  # The client is sent what it spells.
+
+
 class WireAnswer(Wire, frozen=True):
     """An answer's figures. `content`, `calls` and `tokens` are empty: the deltas carried them."""
 
@@ -175,6 +185,7 @@ class WireAnswer(Wire, frozen=True):
     node: Name
     specialist: WireSpecialist | None = None
     confidence: Probability | None = None
+    alternatives: tuple[WireAlternative, ...] = ()
 
 
 @dataclass(frozen=True)

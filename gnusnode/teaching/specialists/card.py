@@ -1,11 +1,15 @@
-"""A specialist's file: a standard GGUF LoRA, with a card in its metadata that says what it is."""
+"""A specialist's file: a standard GGUF LoRA, with a card in its metadata that says what it is.
+
+An output head follows the GGUF's last byte, so that a refit leaves the rest where it is.
+"""
 
 import hashlib
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -14,7 +18,7 @@ import numpy as np
 from msgspec import Meta
 
 from gnusnode.base.constants import Json
-from gnusnode.base.errors import BadRequest, ModelError
+from gnusnode.base.errors import BadRequest, ModelError, explained
 from gnusnode.inference.model.llama.gguf_reader import read_header
 from gnusnode.inference.model.lora import LoraWeights, read_lora, write_lora
 from gnusnode.inference.model.messages import Message, Omitted, Schema, Tool
@@ -30,6 +34,7 @@ MAX_RUNS = 256
 MAX_RUN_TOKENS = 128
 MIN_ANSWERS = 3  # what fewer answers have is one example's text, and not structure
 _NGRAM = 3
+_CARD_STEP = 16_384  # bytes
 _NO_ADAPTER = LoraWeights("none", 0.0, {})
 
 _Run = Annotated[tuple[Annotated[int, Meta(ge=0, lt=2**31)], ...], Meta(max_length=MAX_RUN_TOKENS)]
@@ -54,6 +59,7 @@ class Card:
     # Unix time. Of two specialists for one family, the later one serves it.
     created: Annotated[int, Meta(ge=0, lt=2**35)] = 0
     job: TaughtJob | None = None
+    output_head: bytes | None = None  # `OutputHead.to_bytes`. The JSON has only its `_seal`
     format: int = FORMAT
 
 
@@ -92,9 +98,15 @@ def check_name(name: str) -> None:
 
 
 def write_specialist(path: Path, card: Card, weights: LoraWeights | None) -> None:
-    weights = weights or _NO_ADAPTER
-    text = msgspec.json.encode(card).decode()
+    sealed = replace(card, output_head=card.output_head and _seal(card.output_head))
+    # What is large and lasts comes first, and spaces keep the weights in place as the rest grows.
+    encoded = msgspec.json.encode({"head": None} | msgspec.to_builtins(sealed))
+    if weights and card.output_head:
+        encoded += b" " * (-len(encoded) % _CARD_STEP)
+    weights, text = weights or _NO_ADAPTER, encoded.decode()
     write_lora(path, weights, {CARD_KEY: text, CHECKSUM_KEY: _checksum(text, weights)})
+    with explained(f"Cannot write {path}", ModelError), path.open("ab") as file:
+        file.write(card.output_head or b"")
 
 
 def read_specialist(path: Path) -> tuple[Card | None, LoraWeights | None]:
@@ -109,9 +121,25 @@ def read_specialist(path: Path) -> tuple[Card | None, LoraWeights | None]:
         version = msgspec.json.decode(text, type=dict).get("format")
         if version not in range(1, FORMAT + 1):
             raise ModelError(f"{path} has format {version!r}; this gnusnode reads up to {FORMAT}.")
-        return msgspec.json.decode(text, type=Card), weights if weights.tensors else None
+        card = msgspec.json.decode(text, type=Card)
     except (msgspec.DecodeError, RecursionError) as error:
         raise ModelError(f"{path} has a card that cannot be read: {error}.") from None
+    if card.output_head:
+        card = replace(card, output_head=_read_sealed(path, card.output_head))
+    return card, weights if weights.tensors else None
+
+
+def _seal(data: bytes) -> bytes:
+    return len(data).to_bytes(4) + hashlib.sha256(data).digest()
+
+
+def _read_sealed(path: Path, seal: bytes) -> bytes:
+    with explained(f"Cannot read {path}", ModelError), path.open("rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - int.from_bytes(seal[:4]), 0))
+        data = file.read()
+    if _seal(data) != seal:
+        raise ModelError(f"{path} is damaged: its output head's checksum is wrong.")
+    return data
 
 
 def _checksum(card: str, weights: LoraWeights) -> str:

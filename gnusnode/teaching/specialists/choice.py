@@ -5,11 +5,13 @@ If that one cannot be served, the request gets an error and never the bare model
 
 import re
 from dataclasses import replace
+from functools import partial
 
 from gnusnode.base.errors import BadRequest, Unavailable
 from gnusnode.inference.chat.job import Job, SpecialistId
 from gnusnode.inference.chat.specialist import ChosenSpecialist
 from gnusnode.inference.model.messages import Message
+from gnusnode.inference.output_head.guide import HeadGuide
 from gnusnode.teaching.specialists.card import Card
 from gnusnode.teaching.specialists.matching import JobMatcher
 from gnusnode.teaching.specialists.store import Match, Specialist, SpecialistStore
@@ -49,6 +51,7 @@ class SpecialistChooser:
             omitted,
             specialist.adapter,
             card.calibration.confidence if card.calibration else None,
+            partial(HeadGuide, specialist.output_head) if specialist.output_head else None,
         )
 
     def _find(self, job: Job) -> tuple[Specialist, Match] | None:

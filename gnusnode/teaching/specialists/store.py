@@ -27,6 +27,8 @@ from gnusnode.inference.model.files import cache
 from gnusnode.inference.model.forward import Adapter
 from gnusnode.inference.model.loading import public_name
 from gnusnode.inference.model.settings import AUTO, ModelSettings
+from gnusnode.inference.output_head.encoder import load_encoder
+from gnusnode.inference.output_head.head import OutputHead, unpack_head
 from gnusnode.teaching.specialists.card import Card, outline, read_outline, read_specialist
 from gnusnode.teaching.specialists.matching import leave_to_owners
 from gnusnode.teaching.specialists.settings import SpecialistSettings
@@ -50,6 +52,7 @@ class Specialist:
     size_bytes: int
     adapter: Adapter | None  # None if the file has none, or the store no engine
     head: Head | None = None
+    output_head: OutputHead | None = None
 
     def describe(self) -> Json:
         card = self.card
@@ -239,11 +242,12 @@ class SpecialistStore:
         """Load a file, and serve it once the block has ended without an error."""
         card, digest, size, has_adapter = await trio.to_thread.run_sync(self._check, tenant, path)
         head = await trio.to_thread.run_sync(self._load_head, card, digest)
+        output_head = await trio.to_thread.run_sync(self._load_output_head, card)
         adapter = None
         if self._engine:
             adapter = await self._engine.load_adapter(path) if has_adapter else None
-            card = replace(card, head=None)  # which is loaded now, and large
-        specialist = Specialist(tenant, card, digest, size, adapter, head)
+            card = replace(card, head=None, output_head=None)  # which are loaded now, and large
+        specialist = Specialist(tenant, card, digest, size, adapter, head, output_head)
         dropped: Specialist | None = specialist
         with trio.CancelScope(shield=True):  # The file and the adapter must change together.
             try:
@@ -314,6 +318,12 @@ class SpecialistStore:
         except ModelError as error:
             log.warning("head refused", specialist=card.name, cause=str(error))
             return None
+
+    def _load_output_head(self, card: Card) -> OutputHead | None:
+        head = unpack_head(card.output_head) if card.output_head else None
+        if head and head.needs_encoder and self._engine:
+            load_encoder()
+        return head
 
     def _put_in_place(self, specialist: Specialist, incoming: Path) -> None:
         """In an order that leaves a whole file under the served name at every moment."""

@@ -1,5 +1,6 @@
 """What a response says about its answers: `usage`, llama-server's `timings`, and our `gnus`."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import asdict
 
@@ -67,6 +68,9 @@ def _gnus(answers: Sequence[Answer]) -> Json:
         report["withheld"] = [{"name": c.name, "arguments": c.arguments} for c in withheld]
     if confidences := [answer.confidence for answer in answers if answer.confidence is not None]:
         report["confidence"] = min(confidences)
+    for other in first.alternatives:
+        entry = {"value": json.loads(other.value), "confidence": other.confidence}
+        report.setdefault("alternatives", {}).setdefault(other.field, []).append(entry)
     shadow = sum((AnswerSum.of(answer, answer.shadow) for answer in answers), AnswerSum())
     if shadow.answers:
         report["shadow"] = shadow.describe_drafts("predicted_ms") | {

@@ -52,6 +52,11 @@ class OutputConstraints:
         """What each tool's arguments may be."""
         return {tool.name: _arguments(tool) for tool in self.tools}
 
+    @cached_property
+    def content_shape(self) -> Value:
+        with _blaming("response_format"):
+            return read_shapes(modern(self.schema or {}))
+
     def grammar(self) -> str | None:
         """None if the answer is free text."""
         if not (self.tools or self.withheld or self.unsaid) and self.schema is None:
@@ -67,7 +72,7 @@ class OutputConstraints:
         """The text that the model must write to give this answer, with control tokens spelt out."""
         if not calls:
             if self.schema is not None:
-                content = self._json.write(in_order(json.loads(content), _content(self.schema)))
+                content = self._json.write(in_order(json.loads(content), self.content_shape))
             return self.lead + content
         written = []
         for call in calls:
@@ -92,7 +97,7 @@ class OutputConstraints:
             return rules.literal(self.lead.rstrip())
         if self.schema is not None:
             with _blaming("response_format"):
-                content = self._json.rule(_content(self.schema), rules)
+                content = self._json.rule(self.content_shape, rules)
         else:
             names = [*self.parameters, *self.withheld]
             starts = [*self._thought_starts, *self.call_format.starts(names), *self.unsaid]
@@ -106,11 +111,6 @@ class OutputConstraints:
     @property
     def _thought_starts(self) -> list[str]:
         return self.thought.starts if self.thought else []
-
-
-def _content(schema: Schema) -> Value:
-    with _blaming("response_format"):
-        return read_shapes(modern(schema))
 
 
 def _arguments(tool: Tool) -> Value:

@@ -7,11 +7,14 @@ why a draft can change how soon a token arrives, and never which token it is.
 from collections import deque
 from typing import Literal
 
+import numpy as np
+
 from gnusnode.base.constants import DrafterName
 from gnusnode.base.errors import BadRequest
 from gnusnode.inference.drafters.schema_rule import GrammarState
 from gnusnode.inference.engine.decoding.detokenizer import Detokenizer
 from gnusnode.inference.engine.decoding.sampler import SampledToken, Sampler, logprob_of
+from gnusnode.inference.engine.guide import State, SteeredLogits
 from gnusnode.inference.engine.request import GenerationRequest, TextChunk, Token
 from gnusnode.inference.model.forward import Floats
 from gnusnode.inference.model.loading import Model
@@ -30,6 +33,7 @@ class OutputState:
         self.reason: Literal["stop", "length"] | None = None
         self.logprob = 0.0 if request.score and not request.resume else None
         self._rule = rule
+        self._guide = request.guide
         self._piece = model.tokenizer.piece
         self._stop_tokens = model.stop_tokens
         self._sampler = Sampler(request.sampling, request.top_logprobs, request.prompt)
@@ -47,15 +51,23 @@ class OutputState:
         """Whether the grammar forces the next token."""
         return bool(self._owed) and self.reason is None
 
-    def choose(self, logits: Floats | None) -> SampledToken:
-        """The next token, which the caller must then commit."""
+    def choose(self, logits: Floats | None, state: State | None = None) -> SampledToken:
+        """The next token, which the caller must then commit. A guide needs the `state`."""
         if self._owed:
             return self._sampler.forced(self._owed[0])
         assert logits is not None
+        logits, logprobs = self._steered(logits, state) or (logits, {})
         choice = self._sampler.choose(logits, self.ids, self._rule)
         if self.logprob is not None:
-            self.logprob += logprob_of(choice.token, logits, self._rule)
+            known = logprobs.get(choice.token)
+            self.logprob += logprob_of(choice.token, logits, self._rule) if known is None else known
         return choice
+
+    def _steered(self, logits: Floats, state: State | None) -> SteeredLogits | None:
+        if self._guide is None or state is None:
+            return None
+        allowed = self._rule.flags(len(logits)) if self._rule else np.ones(len(logits), bool)
+        return self._guide.steer(logits, state, allowed, self.ids)
 
     def commit(self, choice: SampledToken, drafter: DrafterName | None) -> None:
         token = choice.token

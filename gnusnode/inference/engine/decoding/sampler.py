@@ -62,7 +62,7 @@ class Sampler:
             return SampledToken(int(tokens[index]))
         shifted = logits - logits.max()
         logprobs = shifted - np.log(np.exp(shifted).sum())
-        top = [(int(tokens[i]), float(logprobs[i])) for i in _best(logprobs, self._top_logprobs)]
+        top = [(int(tokens[i]), float(logprobs[i])) for i in largest(logprobs, self._top_logprobs)]
         return SampledToken(int(tokens[index]), float(logprobs[index]), tuple(top))
 
     def _adjust(self, logits: Floats, answer: list[int]) -> Floats:
@@ -100,7 +100,7 @@ class Sampler:
         """The tokens that `top_k`, then `top_p`, then `min_p` keep. The best has weight 1."""
         sampling = self._sampling
         if sampling.top_k:
-            kept = _best(weights, sampling.top_k)
+            kept = largest(weights, sampling.top_k)
             total = weights[kept].sum()
         else:
             # Tokens this unlikely cannot fill the tail that top_p cuts, so they need no sorting.
@@ -125,7 +125,7 @@ def uniform(seed: int, choice: int, position: int) -> float:
     return (int.from_bytes(digest) >> 11) / (1 << 53)
 
 
-def _best(values: Floats, count: int) -> NDArray[np.intp]:
+def largest(values: Floats, count: int) -> NDArray[np.intp]:
     """The indices of the `count` largest, largest first; among equals, the lowest."""
     last = min(max(count, 1), len(values))
     contenders = np.flatnonzero(values >= np.partition(values, -last)[-last])

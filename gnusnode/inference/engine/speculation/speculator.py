@@ -7,6 +7,7 @@ from gnusnode.base import failures
 from gnusnode.base.constants import DrafterName
 from gnusnode.inference.drafters.drafter import NEURAL, Drafter, DraftRequest, Guesser
 from gnusnode.inference.drafters.schema_rule import GrammarState
+from gnusnode.inference.engine.guide import Guide
 from gnusnode.inference.engine.request import GenerationRequest
 from gnusnode.inference.engine.speculation.draft_tree import DraftBuilder
 from gnusnode.inference.engine.speculation.ensemble import DrafterEnsemble, DrafterTimer
@@ -107,10 +108,18 @@ class Speculator:
             for drafter in self.drafters
             if drafter.name in decisions.drafters and (guesser := _open(drafter, draft_request))
         }
+        if request.guide and "context_lookup" in guessers:
+            lookup = guessers["context_lookup"]
+            guessers["context_lookup"] = _guided(request.guide, len(request.prompt), lookup)
         if "frozen_micro_mtp" in guessers and "tiny_causal_tree" in guessers:
             # They do one job, as a chain or as a tree.
             del guessers["frozen_micro_mtp" if decisions.branches > 1 else "tiny_causal_tree"]
         return guessers
+
+
+def _guided(guide: Guide, start: int, lookup: Guesser) -> Guesser:
+    """A proposal is made of the request, as the lookup's guess is, and is the better of the two."""
+    return lambda path: guide.guess(path.tokens[start:]) or lookup(path)
 
 
 def _open(drafter: Drafter, draft_request: DraftRequest) -> Guesser | None:

@@ -1,0 +1,284 @@
+"""An output head at work on one answer.
+
+A token's score is `w log P(token) + (1 - w) log share(token)`. P is the token model's, and the
+share is that of the best proposal that goes on with the token. It depends only on the request and
+the answer so far, so no draft can change it.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import accumulate, islice
+
+import numpy as np
+
+from gnusnode.base.errors import BadRequest
+from gnusnode.inference.chat.job import Alternative, Answer, Job
+from gnusnode.inference.chat.prompt.builder import PreparedRequest
+from gnusnode.inference.drafters.drafter import Guess
+from gnusnode.inference.engine.guide import SteeredLogits
+from gnusnode.inference.engine.kv_cache import common_prefix
+from gnusnode.inference.model.forward import Floats
+from gnusnode.inference.model.loading import Model
+from gnusnode.inference.output_head import arithmetic
+from gnusnode.inference.output_head.arithmetic import Array
+from gnusnode.inference.output_head.conversation import Conversation
+from gnusnode.inference.output_head.fields import (
+    ABSENT,
+    NO_TOOL,
+    OPEN,
+    TOOL,
+    FieldOption,
+    FieldShape,
+    Values,
+    answer_of,
+    forms_of,
+    values_of,
+)
+from gnusnode.inference.output_head.head import OutputHead, example_vector
+from gnusnode.inference.output_head.tokens import TokenCandidates, copied_tokens, flags_of
+
+MAX_ALTERNATIVES = 3  # of each field
+SHARPNESS = 1.3  # The product of two models is less sure than it should be.
+FLOOR = 1e-4  # the share of a token that follows no proposal
+_NEGLIGIBLE = 1e-6  # of the best proposal's probability
+_LEAST_DOUBT = 0.1  # that a value which was never taught is the right one
+_RULED_OUT = 30.0  # how far below the candidates all other tokens are put
+_MAX_UNTAUGHT = 64
+_MAX_LABEL = 200  # characters of an alternative
+_SUREST_GUESS = 0.98
+_END = b"\xff"  # stands for an end token. No text holds this byte
+
+
+@dataclass(eq=False)
+class Proposal:
+    """A whole answer, as the model would write it."""
+
+    probability: float
+    text: bytes
+    open: bool = False  # the text is only the answer's start, and the token model goes on
+    tokens: dict[int, int] = field(default_factory=dict)  # by the bytes from each to the end
+
+
+class HeadGuide:
+    """Make it off the model's thread, since it may run the encoder."""
+
+    def __init__(self, head: OutputHead, job: Job, prepared: PreparedRequest, model: Model) -> None:
+        self._head, self._model, self._constraints = head, model, prepared.constraints
+        prompt, tokenizer = prepared.request.prompt, model.tokenizer
+        conversation = Conversation.of(job, prompt, tokenizer, encode=head.needs_encoder)
+        self.first_state = int(conversation.positions[0])
+        self.familiarity = head.vectors.familiarity(example_vector(conversation, head.variant))
+        self._conversation = conversation
+        self._text_blocks = conversation.text_blocks()
+        self._copied = copied_tokens(prompt[self.first_state :], tokenizer)
+        self._marks = {token: text.encode() for text, token in self._constraints.controls.items()}
+        self._marks |= dict.fromkeys(model.stop_tokens, _END)
+        self._forms = forms_of(self._constraints)
+        self._correction = self._corrected()
+        self._options: Mapping[str, list[FieldOption]] = {}
+        self._proposals: list[Proposal] = []
+        self._untaught: list[Proposal] = []  # with a tool or a choice that no example had
+        self._trust = 0.0  # in the best proposal
+
+    def read(self, states: Mapping[int, Array]) -> None:
+        fields, conversation = self._head.fields, self._conversation
+        words, blocks = conversation.states(states)
+        self._options = fields.options(conversation, {**blocks, **self._text_blocks}, words)
+        if self._correction:
+            self._proposals = [self._correction]
+            return
+        answers = fields.propose(self._options, self._forms)
+        best, values = answers[0] if answers else (0.0, {TOOL: OPEN})
+        self._proposals = [
+            self._proposal(*each) for each in answers if each[0] > best * _NEGLIGIBLE
+        ]
+        self._untaught = list(islice(self._untaught_proposals(values), _MAX_UNTAUGHT))
+        self._trust = min(best * self.familiarity, 1 - _LEAST_DOUBT)
+
+    def steer(
+        self, logits: Floats, state: Array, allowed: Array, answer: list[int]
+    ) -> SteeredLogits | None:
+        written = self._text(answer)
+        taught, untaught = _alive(self._proposals, written), _alive(self._untaught, written)
+        in_untaught_call = not taught and any(len(one.text) <= len(written) for one in untaught)
+        if in_untaught_call or not (self._head.tokens or self._correction):
+            return None
+        candidates = TokenCandidates.of(logits, allowed, self._copied)
+        if candidates.tail is not None:
+            more = [token for one in taught + untaught for token in self._next(one, len(written))]
+            more += self._head.tokens.common.tolist() if self._head.tokens else []
+            candidates = candidates.widened(np.array([t for t in more if allowed[t]], np.int32))
+        pieces = [self._bytes(token) for token in candidates.tokens.tolist()]
+        shares, unspelt = _shares(taught or untaught, len(written), pieces)
+        own = self._token_logprobs(candidates, state, answer)
+        weight = 0.0 if self._correction else self._head.token_weight
+        proposed = arithmetic.log(shares + unspelt * arithmetic.exp(own) + FLOOR)
+        chances = arithmetic.softmax(SHARPNESS * (weight * own + (1 - weight) * proposed))
+        if taught and untaught:
+            leads_there = _shares(untaught, len(written), pieces)[0] > 0
+            chances = self._yield_to_model(chances, candidates.logits, leads_there)
+        return _steered(candidates.tokens, chances, shares, len(logits))
+
+    def guess(self, answer: list[int]) -> list[Guess]:
+        written = self._text(answer)
+        alive = _alive(self._proposals, written)
+        if not alive:
+            return []
+        best, mass = alive[0], sum(one.probability for one in alive)
+        guesses = []
+        for token in self._next(best, len(written)):
+            agree = _alive(alive, written + self._bytes(token))
+            chance = min(sum(one.probability for one in agree) / mass, _SUREST_GUESS)
+            guesses.append(Guess(token, chance, evidence=0))
+        return guesses
+
+    def alternatives(self, answer: Answer) -> tuple[Alternative, ...]:
+        """For each of the answer's fields that has only labels, the likeliest of the others."""
+        try:
+            given = values_of(answer.content, answer.calls[:1], self._constraints)
+        except ValueError:  # It was cut short.
+            return ()
+        tools = FieldShape(tuple(self._forms))
+        shapes = {**self._forms.get(given[TOOL], {}), TOOL: tools}
+        found = []
+        for name, options in self._options.items():
+            if name not in given or self._head.fields.fields[name].copies:
+                continue
+            shape = shapes.get(name, FieldShape())
+            labels = (one for one in options if _is_label(one.value) and shape.allows(one.value))
+            others = [one for one in labels if one.value != given[name]]
+            found += [
+                Alternative(name, one.value, round(one.probability * self.familiarity, 4))
+                for one in others[:MAX_ALTERNATIVES]
+            ]
+        return tuple(found)
+
+    def _corrected(self) -> Proposal | None:
+        """The answer that this very request was given as a correction, if it still allows it."""
+        with suppress(KeyError, ValueError, BadRequest):
+            content, calls = self._head.corrected[self._conversation.key]
+            values = values_of(content, calls[:1], self._constraints)
+            form = {} if values[TOOL] == OPEN else self._forms[values[TOOL]]
+            if all(shape.allows(values.get(name, ABSENT)) for name, shape in form.items()):
+                self.familiarity = 1.0
+                return Proposal(1.0, self._constraints.write(content, calls).encode() + _END)
+        return None
+
+    def _untaught_proposals(self, best: Values) -> Iterator[Proposal]:
+        """A call of each tool that no example called, and the best answer with each new choice."""
+        fields = self._head.fields.fields
+        for tool in self._forms:
+            if tool not in (*fields[TOOL].labels, NO_TOOL):
+                texts = [self._write({TOOL: tool, "a": value}) for value in (ABSENT, "0")]
+                yield Proposal(1.0, _common_start(*texts), open=True)
+        for name, shape in self._forms.get(best[TOOL], {}).items():
+            labels = fields[name].labels if name in fields else ()
+            for choice in shape.choices or ():
+                if choice not in labels:
+                    yield self._proposal(1.0, {**best, name: choice})
+
+    def _proposal(self, probability: float, values: Values) -> Proposal:
+        if OPEN not in values.values():
+            return Proposal(probability, self._write(values) + _END)
+        if values[TOOL] == OPEN:
+            return Proposal(probability, b"", open=True)
+        texts = [
+            self._write(
+                {name: filler if value == OPEN else value for name, value in values.items()}
+            )
+            for filler in ('"a"', "0")
+        ]
+        return Proposal(probability, _common_start(*texts).rstrip(), open=True)
+
+    def _write(self, values: Values) -> bytes:
+        return self._constraints.write(*answer_of(values, self._constraints)).encode()
+
+    def _token_logprobs(
+        self, candidates: TokenCandidates, state: Array, answer: list[int]
+    ) -> Array:
+        scores, piece = candidates.logits.astype(np.float64), self._model.tokenizer.piece
+        if self._head.tokens:
+            previous, request = piece(answer[-1]) if answer else b"", self._conversation.text
+            flags = flags_of(map(piece, candidates.tokens.tolist()), previous, request.encode())
+            scores = self._head.tokens.scores(candidates, flags, state)
+        return np.asarray(scores - arithmetic.log_sum_exp(scores))
+
+    def _yield_to_model(self, chances: Array, logits: Array, untaught: Array) -> Array:
+        """Only the model can judge what was never taught. It is heard as far as the head doubts."""
+        models = arithmetic.softmax(logits.astype(np.float64)) * untaught
+        for_taught = self._trust * max(1 - float(arithmetic.total(models)), _NEGLIGIBLE)
+        mixed = for_taught * chances + (1 - self._trust) * models
+        return np.asarray(mixed / arithmetic.total(mixed))
+
+    def _next(self, proposal: Proposal, written: int) -> Iterator[int]:
+        """The tokenizer's next token; or the rest of one that the grammar has cut."""
+        text, encode = proposal.text.removesuffix(_END), self._model.tokenizer.encode
+        if written >= len(text):
+            yield from () if proposal.open else sorted(self._model.stop_tokens)
+            return
+        if not proposal.tokens:
+            backwards = encode(
+                text.decode(errors="ignore"), special=bool(self._constraints.controls)
+            )
+            backwards.reverse()
+            distances = accumulate(len(self._bytes(token)) for token in backwards)
+            proposal.tokens.update(zip(distances, backwards, strict=True))
+        rest = text[written:]
+        if len(rest) in proposal.tokens:
+            yield proposal.tokens[len(rest)]
+            return
+        end = len(rest) - max((at for at in proposal.tokens if at < len(rest)), default=0)
+        part = encode(rest[:end].decode(errors="ignore"))
+        yield from (token for token in part[:1] if rest.startswith(self._bytes(token)))
+
+    def _bytes(self, token: int) -> bytes:
+        return self._marks.get(token) or self._model.tokenizer.piece(token)
+
+    def _text(self, tokens: Sequence[int]) -> bytes:
+        return b"".join(map(self._bytes, tokens))
+
+
+def _common_start(first: bytes, second: bytes) -> bytes:
+    return first[: common_prefix(first, second)]
+
+
+def _is_label(value: str) -> bool:
+    return value not in (OPEN, ABSENT) and value[0] not in "[{" and len(value) <= _MAX_LABEL
+
+
+def _alive(proposals: Sequence[Proposal], written: bytes) -> list[Proposal]:
+    return [
+        one
+        for one in proposals
+        if one.text.startswith(written) or (one.open and written.startswith(one.text))
+    ]
+
+
+def _shares(alive: Sequence[Proposal], written: int, pieces: list[bytes]) -> tuple[Array, float]:
+    """Each piece's share, and the share of the proposals that leave the rest to the token model."""
+    spelt = [one for one in alive if len(one.text) > written]
+    if not spelt:
+        return np.zeros(len(pieces)), 1.0
+    longest = max(map(len, pieces))
+    best: dict[bytes, float] = {}
+    for one in spelt:  # likeliest first
+        rest = one.text[written : written + longest]
+        followers = [rest[:size] for size in range(1, len(rest) + 1)]
+        followers += [piece for piece in pieces if piece.startswith(rest)] if one.open else []
+        for piece in followers:
+            best.setdefault(piece, one.probability)
+    mass = math.fsum(one.probability for one in alive)
+    unspelt = math.fsum(one.probability for one in alive if len(one.text) <= written)
+    return np.array([best.get(piece, 0.0) for piece in pieces]) / mass, unspelt / mass
+
+
+def _steered(tokens: Array, chances: Array, shares: Array, vocab_size: int) -> SteeredLogits:
+    """Tokens of equal share follow one proposal: they are other cuts of the same answer."""
+    _, groups = np.unique(shares, return_inverse=True)
+    of_answer = np.where(shares > 0, np.bincount(groups, chances)[groups], chances)
+    scores, logprobs = arithmetic.log(np.array([chances, of_answer]) + 1e-300)
+    logits = np.full(vocab_size, scores.min() - _RULED_OUT, np.float32)
+    logits[tokens] = scores
+    return SteeredLogits(logits, dict(zip(tokens.tolist(), logprobs.tolist(), strict=True)))

@@ -1,0 +1,93 @@
+"""An output head, and its bytes."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from gnusnode.base.errors import ModelError
+from gnusnode.inference.model.messages import ToolCall
+from gnusnode.inference.output_head.arithmetic import Array, QuantisedMatrix
+from gnusnode.inference.output_head.conversation import Conversation, ngram_vector
+from gnusnode.inference.output_head.fields import FieldModel
+from gnusnode.inference.output_head.tokens import TokenModel
+
+_NGRAM_BUCKETS = 384  # as wide as a sentence vector
+_LEAST_SPREAD = 0.05  # Examples that are all alike must not make every rewording a stranger.
+
+
+@dataclass(frozen=True)
+class HeadVariant:
+    """What the labels are read from. It is chosen for each job, and kept for a refit."""
+
+    blocks: tuple[str, ...]
+    cues: bool = False
+
+    @property
+    def needs_encoder(self) -> bool:
+        return "sentence" in self.blocks
+
+
+@dataclass(frozen=True, eq=False)
+class ExampleVectors:
+    """A column for each example, to tell how far a request is from all that was taught."""
+
+    matrix: QuantisedMatrix
+    # The 5th and the 50th percentile of an example's cosine to its nearest other.
+    low: float
+    usual: float
+
+    def familiarity(self, vector: Array) -> float:
+        """1 for a request like the examples, 0.75 at `low`, and next to nothing far below."""
+        nearest = float(self.matrix.times(vector).max())
+        above_low = (nearest - self.low) / max(self.usual - self.low, _LEAST_SPREAD)
+        return min(max(0.75 + above_low, 0.02), 1.0)
+
+
+@dataclass(frozen=True, eq=False)
+class OutputHead:
+    """All that a specialist learnt from the forward pass over its examples."""
+
+    variant: HeadVariant
+    fields: FieldModel
+    tokens: TokenModel | None  # None leaves the logits as they are
+    token_weight: float  # the token model's share of a token's score; the proposals have the rest
+    vectors: ExampleVectors
+    corrected: dict[
+        str, tuple[str, tuple[ToolCall, ...]]
+    ]  # content and calls, by `Conversation.key`
+
+    @property
+    def needs_encoder(self) -> bool:
+        return self.variant.needs_encoder
+
+    def to_bytes(self) -> bytes:
+        return pack(self)
+
+    def advisory(self) -> "OutputHead":
+        """For an adapter that answers better alone. It drafts, rates and keeps corrections."""
+        return replace(self, tokens=None)
+
+
+def example_vector(conversation: Conversation, variant: HeadVariant) -> Array:
+    if variant.needs_encoder and conversation.sentence is not None:
+        return conversation.sentence
+    return ngram_vector(conversation.text, _NGRAM_BUCKETS)
+
+
+def pack(value: object) -> bytes:
+    """MessagePack, in which an array is its type, its shape and its bytes."""
+    return msgspec.msgpack.encode(value, enc_hook=lambda a: (a.dtype.str, a.shape, a.tobytes()))
+
+
+def unpack_head(data: bytes) -> OutputHead:
+    try:
+        return msgspec.msgpack.decode(data, type=OutputHead, dec_hook=unpack_array)
+    except msgspec.DecodeError as error:
+        raise ModelError(f"The output head cannot be read: {error}.") from None
+
+
+def unpack_array(_: type, packed: Any) -> Array:
+    kind, shape, data = packed
+    return np.frombuffer(data, kind).reshape(shape)
