@@ -37,6 +37,11 @@ def get(home: Home, path: str) -> Json:
         return _read(response)
 
 
+def fleet_now(home: Home) -> Json:
+    """The fleet's list, for which every device is asked, whatever its traffic cap."""
+    return get(home, "/gnus/v1/fleet?fresh")
+
+
 def call(home: Home, name: str, arguments: Json | None = None, overrides: Overrides = ()) -> Json:
     """Run an operator command, such as `vtg/stats`."""
     body = json.dumps(arguments or {}).encode()

@@ -15,8 +15,9 @@ from gnusnode.base.constants import MB, VERIFIERS, Json
 from gnusnode.base.errors import Unavailable
 from gnusnode.base.home import Home
 from gnusnode.base.wakeup import Wakeup
+from gnusnode.fleet.manifest.document import Manifest
 from gnusnode.fleet.status.faults import disk_faults, rollout_faults, speed_faults
-from gnusnode.fleet.status.messages import MAX_FAULTS, Report, RolloutState, as_cause
+from gnusnode.fleet.status.messages import MAX_FAULTS, Report, RolloutState, Tally, as_cause
 from gnusnode.fleet.status.service import FleetStatus
 from gnusnode.inference.api.activity import Activity
 from gnusnode.inference.api.backend import Backend, Control
@@ -133,8 +134,10 @@ class Services:
                 await nursery.start(self.feedback.run)
                 if self.local:
                     await nursery.start(self.local.upkeep)
-                peer_id, specialists = self.identity.peer_id, self._specialists
-                self._fleet = FleetStatus(peer_id, self._swarm, self.report, specialists)
+                peer_id, specialists = self.identity.peer_id, self._specialists_at_work
+                self._fleet = FleetStatus(
+                    peer_id, self._swarm, self.report, specialists, self._manifest
+                )
                 if membership:
                     await self._serve_peers(membership, answering, nursery)
                 task_status.started()
@@ -261,7 +264,12 @@ class Services:
             latency_ms=activity.latency_ms,
             mean_confidence=activity.mean_confidence,
             faults=tuple(map(as_cause, status["faults"]))[:MAX_FAULTS],
+            answers=Tally(**activity.answers),
         )
+
+    def _manifest(self) -> Manifest | None:
+        fleet = self._membership and self._membership.fleet
+        return fleet.manifests.ledger.current if fleet else None
 
     def backend(
         self, answerer: Answerer, settled: Callable[[], Awaitable[None]], control: Control
@@ -327,7 +335,7 @@ class Services:
             model=None,
             engine=None,
             policy=None,
-            specialists=self._specialists(),
+            specialists=self._specialists_at_work(),
         )
         if self.local:
             status |= self.local.status()
@@ -337,6 +345,9 @@ class Services:
 
     def _specialists(self) -> list[Json]:
         return self.local.specialists.describe() if self.local else []
+
+    def _specialists_at_work(self) -> list[Json]:
+        return self.activity.with_answers(self._specialists())
 
     def controls(self, *more_stores: TenantStore) -> Control:
         local = self.local

@@ -72,7 +72,6 @@ class Presence:
     def part(self, peer_id: str) -> None:
         self._roster.leave(peer_id)
         self.circuits.pop(peer_id, None)
-        self._roster.hear(peer_id, parting=True)
 
     def others(self) -> Iterator[Envelope]:
         return filter(

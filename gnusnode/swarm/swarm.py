@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import structlog
 import trio
 
+from gnusnode.base import failures
 from gnusnode.base.errors import SettingError
 from gnusnode.base.home import Home, VersionedJsonFile
 from gnusnode.base.limits import Backoff
@@ -102,9 +103,9 @@ class Swarm:
         return [str(replace(each, peer=peer_id)) for each in self._presence.addresses]
 
     def known_members(self) -> set[str]:
-        """Every device of the fleet, present or not: this node too, and none that was revoked."""
+        """Every device, present or not: this node too, and none that was revoked or forgotten."""
         known = {self.network.identity.peer_id, *self.roster.members, *self.revocations.kept}
-        return known - self.revocations.revoked
+        return known - self.revocations.revoked - self.roster.forgotten.keys()
 
     def observe(self, outcome: Outcome) -> None:
         if not self.settings.alone:
@@ -206,9 +207,9 @@ class Swarm:
                 self.meter.save()
             try:
                 await self._go_online(ready)
-            except Exception:
+            except Exception as error:
                 # Nothing that libp2p does may stop the node serving.
-                log.exception("the swarm's host failed, and will restart")
+                failures.record("the swarm's host", error)
                 ready.set()
                 await trio.sleep(RESTART_S)
 
@@ -265,8 +266,8 @@ class Swarm:
             self._save()
 
     def _save(self) -> None:
-        for peer_id in self.roster.neighbours:
-            self.roster.hear(peer_id)
+        for peer_id, neighbour in self.roster.neighbours.items():
+            self.roster.hear(peer_id, neighbour.quiet_s())
         self.roster.save()
         self.revocations.save()
         self._save_reputations()

@@ -49,7 +49,7 @@ def setting(device, key):
 
 def rollouts(device):
     """Each online device's place in the rollout, by name."""
-    listed = device.http.get("/gnus/v1/fleet").json()["devices"]
+    listed = device.http.get("/gnus/v1/fleet?fresh").json()["devices"]
     return {each["name"]: each["rollout"] for each in listed if each["online"]}
 
 

@@ -223,7 +223,7 @@ def teach(release, home):
 
 
 def devices_of(node):
-    devices = node.http.get("/gnus/v1/fleet").raise_for_status().json()["devices"]
+    devices = node.http.get("/gnus/v1/fleet?fresh").raise_for_status().json()["devices"]
     return {each["name"]: each for each in devices}
 
 

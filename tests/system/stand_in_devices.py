@@ -7,7 +7,7 @@ from unittest.mock import patch
 import trio
 
 from gnusnode.base.logs import configure_logs
-from gnusnode.fleet.status.messages import Report, RolloutState
+from gnusnode.fleet.status.messages import Report, RolloutState, Tally
 from gnusnode.fleet.status.service import FleetStatus
 from gnusnode.swarm.p2p.transport import Libp2pTransport
 from gnusnode.swarm.protocol.profile import DeviceInfo, Profile
@@ -29,6 +29,7 @@ def report_of(number):
         latency_ms=200.0 + number * 53 % 900,
         mean_confidence=0.8 + number % 19 / 100,
         faults=() if number % 10 else (FULL_DISK,),
+        answers=Tally(200, 200, number % 9, number % 3, number % 2),
     )
 
 

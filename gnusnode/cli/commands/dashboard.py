@@ -5,6 +5,7 @@ So the link works once, and redirects to a secret path. A cookie would not do: b
 every port of the host.
 """
 
+import json
 import secrets
 import threading
 from contextlib import suppress
@@ -16,7 +17,7 @@ import typer
 
 from gnusnode.base.errors import GnusError, explained
 from gnusnode.base.home import Home
-from gnusnode.cli.client import exchange, get
+from gnusnode.cli.client import NoNode, exchange, get
 from gnusnode.cli.options import HomeOption
 
 MAX_BODY_BYTES = 1_000_000
@@ -84,12 +85,20 @@ class _Handler(BaseHTTPRequestHandler):
                 self._forward(route, self.rfile.read(int(length)))
             except GnusError as error:
                 with suppress(OSError):  # it may be the browser that has gone
-                    self.send_error(HTTPStatus.BAD_GATEWAY, explain=str(error))
+                    self._blame_node(error)
 
     do_POST = do_GET
 
     def log_message(self, format: str, *args: object) -> None:
         """Paths hold the secret, so nothing is logged."""
+
+    def _blame_node(self, error: GnusError) -> None:
+        """In the node's own shape of error, by which the page tells it from this proxy's."""
+        message = "The node is not running." if isinstance(error, NoNode) else str(error)
+        self.send_response(HTTPStatus.BAD_GATEWAY)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps({"error": {"message": message}}).encode())
 
     def _forward(self, route: str, body: bytes) -> None:
         with exchange(self.server.home, self.command, f"/{route}", body or None) as response:

@@ -12,7 +12,7 @@ import typer
 
 from gnusnode.base.constants import DEFAULT_TENANT, Json
 from gnusnode.base.home import Home
-from gnusnode.cli.client import downloaded, get
+from gnusnode.cli.client import downloaded, fleet_now
 from gnusnode.cli.commands import fleet_status
 from gnusnode.cli.options import HomeOption, JsonOption, OperatorKeyOption
 from gnusnode.cli.terminal import columns, count, escape_controls
@@ -33,6 +33,7 @@ LabelOption = Annotated[
 
 app = typer.Typer(help="See and change every device from any member.", no_args_is_help=True)
 app.command()(fleet_status.status)
+app.command()(fleet_status.forget)
 
 
 @app.command("set")
@@ -177,7 +178,7 @@ def examples(
     from gnusnode.teaching.feedback_log import KeptReader
 
     operator = Operator(Home.find(home), operator_key)
-    devices = get(operator.home, "/gnus/v1/fleet")["devices"]
+    devices = fleet_now(operator.home)["devices"]
     names = {each["peer_id"]: each["name"] for each in devices if not each["revoked"]}
     online = [each["peer_id"] for each in devices if each["online"]]
     reader, corrections, unsure, answered = KeptReader(), list[bytes](), list[bytes](), set()

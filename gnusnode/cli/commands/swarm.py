@@ -13,7 +13,7 @@ from gnusnode.base.constants import Json
 from gnusnode.base.errors import GnusError, SettingError, explained
 from gnusnode.base.home import Home
 from gnusnode.base.tenants import read_key
-from gnusnode.cli.client import call, get
+from gnusnode.cli.client import call, fleet_now, get
 from gnusnode.cli.options import HomeOption, JsonOption
 from gnusnode.cli.terminal import columns, escape_controls
 
@@ -106,9 +106,9 @@ def revoke(
     _check_peer_ids([each for each in peers if each.startswith(_PEER_ID_START)] + listed)
     operator = Identity(read_key(operator_key))
     # This comes first, since it also tells the node of members that it has not met.
-    devices = get(Home.find(home), "/gnus/v1/fleet")["devices"]
+    devices = fleet_now(Home.find(home))["devices"]
     names = {each["peer_id"]: escape_controls(each["name"] or "") for each in devices}
-    peers = [_peer_id_of(each.strip(), devices) for each in peers]
+    peers = [peer_id_named(each.strip(), devices) for each in peers]
     roster = _ask(home, "swarm/roster")
     if roster["operator"] != lasting_half(operator.public_key).hex():
         raise SettingError(
@@ -142,7 +142,7 @@ def _naming_model(model: str, *, pullable: bool) -> str:
     )
 
 
-def _peer_id_of(given: str, devices: list[Json]) -> str:
+def peer_id_named(given: str, devices: list[Json]) -> str:
     """Devices choose their own names, so a name counts only if it fits one of them."""
     from gnusnode.fleet.settings import normalized
 

@@ -10,7 +10,7 @@ from gnusnode.swarm.protocol.network import StreamProtocol
 from gnusnode.swarm.protocol.profile import DeviceInfo
 from gnusnode.swarm.protocol.wire import BadPeer, Count, Envelope, Name, PublicKey, verify
 
-STATUS = StreamProtocol("status/1", 200_000, timeout_s=3, max_streams=32, per_minute=1200)
+STATUS = StreamProtocol("status/1", 200_000, timeout_s=8, max_streams=32, per_minute=1200)
 ROSTER = StreamProtocol("roster/1", 200_000, timeout_s=3, max_streams=2, per_minute=240)
 DOMAIN = "/gnus/status/1"
 
@@ -49,7 +49,7 @@ class RolloutState:
         if self.state == "none":
             return "-"
         if self.state == "current":
-            return f"{self.number}, not in its stage" if self.left_out else str(self.number)
+            return str(self.number)
         share = f" ({self.fetched / self.total:.0%})" if self.total else ""
         return f"{self.number or '-'}, {self.state} {self.latest}{share}"
 
@@ -66,6 +66,22 @@ class Query:
     nonce: Nonce
     devices: Peers
     route: Annotated[tuple[PublicKey, ...], Meta(max_length=MAX_HOPS)] = ()
+    polled: bool = False  # a program asks, and will heed each reply's `pause_s`
+
+
+@dataclass(frozen=True)
+class Tally:
+    """How a device's requests ended, or a tenant's in the hands of one specialist."""
+
+    requests: Count = 0
+    answered: Count = 0  # those that went to it. The others below are among these
+    unsure: Count = 0
+    cut_off: Count = 0
+    failed: Count = 0
+
+    def __post_init__(self) -> None:
+        if not self.unsure + self.cut_off + self.failed <= self.answered <= self.requests:
+            raise ValueError("a tally whose parts exceed the whole")
 
 
 class SpecialistName(Struct, frozen=True, omit_defaults=True):
@@ -76,6 +92,7 @@ class SpecialistName(Struct, frozen=True, omit_defaults=True):
     exact: Count | None = None  # that had its job
     near: Count | None = None  # that had its job, with small edits
     missed: Count | None = None  # that resembled its job, and got the bare model
+    answers: Tally | None = None
 
 
 @dataclass(frozen=True)
@@ -88,7 +105,7 @@ class SealedSpecialist:
 
 @dataclass(frozen=True)
 class Report:
-    """What a device says of itself. Counts are since it started."""
+    """What a device says of itself. Counts, but for `answers`, are since it started."""
 
     device: DeviceInfo = field(default_factory=DeviceInfo)
     model: Name = ""
@@ -101,6 +118,7 @@ class Report:
     latency_ms: Annotated[float, Meta(ge=0, le=1e12)] | None = None
     mean_confidence: Annotated[float, Meta(ge=0, le=1)] | None = None
     faults: Annotated[tuple[Cause, ...], Meta(max_length=MAX_FAULTS)] = ()
+    answers: Tally | None = None
 
 
 @dataclass(frozen=True)
@@ -112,6 +130,8 @@ class StatusReply:
     neighbours: Peers = ()
     # The members that it heard from last and that are no longer connected, with the seconds since.
     lost: Annotated[tuple[tuple[PublicKey, Count], ...], Meta(max_length=MAX_LOST)] = ()
+    # Until it may be polled again: 0 with no traffic cap, and None from a release that cannot say.
+    pause_s: Count | None = None
 
 
 @dataclass(frozen=True)

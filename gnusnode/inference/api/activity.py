@@ -1,10 +1,16 @@
-"""How the node's requests have gone since it started, over all tenants, for its fleet."""
+"""How the node's requests have gone, for its fleet.
+
+A figure of answers ends with what it is about: a specialist's with that version, and the node's
+own with any change of its settings, model or specialists.
+"""
 
 import statistics
 import time
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
 from http import HTTPStatus
 
+from gnusnode.base.constants import Json
 from gnusnode.inference.api.family_stats import AnswerSum
 from gnusnode.inference.api.health import Health
 from gnusnode.inference.chat.job import Answer
@@ -14,7 +20,11 @@ PACES, MIN_PACES = 7, 3  # samples of decoding, whose median says how slow the n
 PACE_S = 3600  # an older sample says nothing of now
 # On the cost curve. A shorter answer's time is mostly overhead, and short ones share a sample.
 MIN_ANSWER_MS, SAMPLE_MS = 4, 20
+UNSURE_BELOW = 0.5  # or below the request's own `min_confidence`
+_COUNTS = ("requests", "answered", "unsure", "cut_off", "failed")
 _NOT_REQUESTS = ("/gnus/", "/v1/feedback", "/api/show")
+
+_Version = tuple[str, str, str]  # tenant, name and hash
 
 
 class Activity:
@@ -25,10 +35,50 @@ class Activity:
         self.errors = 0
         self.health = Health()
         self._started = time.monotonic()
-        self._latencies = deque[float](maxlen=RECENT_ANSWERS)
-        self._confidences = deque[float](maxlen=RECENT_ANSWERS)
         self._paces = deque[tuple[float, float]](maxlen=PACES)  # with when each was taken
         self._sample = AnswerSum()
+        self._by_specialist: dict[_Version, Counter[str]] = {}
+        self.start_over()
+
+    def start_over(self) -> None:
+        """What the node answers with has changed."""
+        self._tally = Counter[str]()
+        self._latencies = deque[float](maxlen=RECENT_ANSWERS)
+        self._confidences = deque[float](maxlen=RECENT_ANSWERS)
+
+    @property
+    def answers(self) -> Json:
+        return _describe(self._tally)
+
+    def with_answers(self, specialists: Sequence[Json]) -> list[Json]:
+        """The specialists that are served now, each with its tally."""
+        self._follow(specialists)
+        tallies = self._by_specialist
+        return [each | {"answers": _describe(tallies[_version(each)])} for each in specialists]
+
+    def begin(
+        self, tenant: str, specialist: str | bool | None, specialists: Sequence[Json]
+    ) -> Callable[[Answer | None], None]:
+        """Returns what counts a job's answer, or with None its failure, for what serves now."""
+        self._follow(specialists)
+        name = specialist.partition("@")[0].lower() if isinstance(specialist, str) else None
+        of_tenant = [(key, tally) for key, tally in self._by_specialist.items() if key[0] == tenant]
+        asked = [self._tally, *(tally for _, tally in of_tenant)]
+        answering = [self._tally, *(tally for key, tally in of_tenant if key[1].lower() == name)]
+
+        def count(answer: Answer | None) -> None:
+            for tally in asked:
+                tally["requests"] += 1
+            for tally in answering:
+                tally.update(("answered", _outcome(answer)))
+
+        return count
+
+    def _follow(self, specialists: Sequence[Json]) -> None:
+        versions, before = set(map(_version, specialists)), self._by_specialist
+        if versions != before.keys():
+            self._by_specialist = {each: before.get(each, Counter()) for each in versions}
+            self.start_over()
 
     @property
     def uptime_s(self) -> int:
@@ -67,3 +117,25 @@ class Activity:
         if self._sample.priced_ms >= SAMPLE_MS:
             self._paces.append((time.monotonic(), self._sample.decode_ms / self._sample.priced_ms))
             self._sample = AnswerSum()
+
+
+def _version(specialist: Json) -> _Version:
+    return specialist["tenant"], specialist["name"], specialist["hash"]
+
+
+def _describe(tally: Counter[str]) -> Json:
+    return {name: tally[name] for name in _COUNTS}
+
+
+def _outcome(answer: Answer | None) -> str:
+    """Only the first that applies: an answer that was cut off also fails its checks."""
+    if answer is None:
+        return "failed"
+    if answer.finish_reason == "length":
+        return "cut_off"
+    failed = {name for name, verdict in answer.verdicts.items() if not verdict.ok}
+    if failed - {"confidence"}:
+        return "failed"
+    if answer.confidence is not None and (failed or answer.confidence < UNSURE_BELOW):
+        return "unsure"
+    return "good"

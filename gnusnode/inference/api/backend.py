@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mappin
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import Literal, Protocol
 
 from gnusnode.base.constants import MB, Json
 from gnusnode.base.errors import BadRequest
@@ -61,6 +61,9 @@ class Download:
 # A `GnusError` reaches the operator as its message.
 Control = Mapping[str, Callable[[Json], Awaitable[Json | Download]]]
 
+# Who wants the fleet's list: a person at `fleet status`, or a program that may ask again and again.
+Asker = Literal["person", "operator", "anyone"]
+
 
 class Feedback(Protocol):
     """Keeps examples for the tenants that opt in."""
@@ -83,7 +86,7 @@ class Backend:
     defaults: ModelSettings
     status: Callable[[], NodeStatus]
     trouble: Callable[[], str | None]  # why /health should fail, if it should
-    fleet: Callable[[], Awaitable[Json]]
+    fleet: Callable[[Asker], Awaitable[Json]]
     control: Control
     settled: Callable[[], Awaitable[None]]  # waits out a reload
     recommended: RecommendedSampling

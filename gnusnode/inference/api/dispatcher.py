@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import TypeVar
 
 import trio
@@ -12,7 +13,7 @@ from starlette.responses import Response
 
 from gnusnode.base import failures
 from gnusnode.base.constants import Json
-from gnusnode.base.errors import BadRequest, Unavailable
+from gnusnode.base.errors import BadRequest, RequestError, Unavailable
 from gnusnode.inference.api.activity import Activity
 from gnusnode.inference.api.backend import Backend
 from gnusnode.inference.api.bodies import M, read_body, validate
@@ -62,6 +63,12 @@ class Dispatcher:
         backend = self.ready()
         return backend.trouble() or await self.activity.health.trouble(backend, self.settings)
 
+    async def fleet_for_metrics(self) -> list[Json]:
+        if not (self.backend and self.settings.fleet_metrics):
+            return []
+        fleet = await self.backend.fleet("anyone")
+        return list(fleet["devices"])
+
     async def read(self, request: Request, shape: type[M]) -> M:
         return await self.work_on(request, lambda: read_body(shape, request.state.body))
 
@@ -81,10 +88,14 @@ class Dispatcher:
         defaults = self.defaults(request, body.gnus.tenant)
         if body.model and body.model == self.settings.embedding_model:
             raise BadRequest(f"{body.model} makes embeddings, and writes no text.", param="model")
-        self.find(body.model, (defaults.tenant,))
-        if isinstance(body, ChatRequest):
-            return parse_chat(body, defaults)
-        return parse_completion(body, defaults)
+        try:
+            self.find(body.model, (defaults.tenant,))
+            if isinstance(body, ChatRequest):
+                return parse_chat(body, defaults)
+            return parse_completion(body, defaults)
+        except RequestError:  # A change may be the cause, such as an alias that was removed.
+            self.activity.begin(defaults.tenant, body.model, self.ready().specialists())(None)
+            raise
 
     async def parse_translated(
         self, request: Request, shape: type[ChatRequest | CompletionRequest], body: Json
@@ -96,15 +107,19 @@ class Dispatcher:
         backend = self.ready()
         if backend.answerer is None:
             raise Unavailable("This node has no model. Set model.name.", code="no_model")
+        first = parsed.jobs[0]
+        tally = self.activity.begin(first.tenant, first.options.specialist, backend.specialists())
 
         @failures.contain("statistics and feedback")
         def count(job: Job, answer: Answer) -> None:
             self.metrics.count_answer(job.tenant, answer)
             self.activity.count_answer(answer)
+            tally(answer)
             self.traffic.add(job.tenant, answer)
             self.ready().feedback.observe(body(), job, answer)
 
-        return JobResponse(parsed, writer, backend.answerer, self.deadlines, count)
+        count_failure = partial(tally, None)
+        return JobResponse(parsed, writer, backend.answerer, self.deadlines, count, count_failure)
 
     async def embed(
         self, request: Request, body: EmbeddingRequest, *, truncate: bool = False

@@ -75,12 +75,14 @@ class JobResponse(Response):
         answerer: Answerer,
         deadlines: Deadlines,
         count: Callable[[Job, Answer], None],
+        count_failure: Callable[[], None],
     ) -> None:
         self._parsed = parsed
         self._writer = writer
         self._answerer = answerer
         self._deadlines = deadlines
         self._count = count
+        self._count_failure = count_failure
         self._answers: dict[int, Answer] = {}
         self._all_accepted = trio.Event()
         self._streaming = False
@@ -96,6 +98,7 @@ class JobResponse(Response):
                         await nursery.start(self._answer, index, send)
                     self._all_accepted.set()
         except Exception as error:
+            self._count_failure()
             if not self._streaming:
                 raise
             failure = ErrorResponse.of(error)

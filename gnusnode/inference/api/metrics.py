@@ -1,6 +1,6 @@
 """`/metrics`. No label holds anything that a client wrote."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict
@@ -117,12 +117,13 @@ class Metrics:
     def count_embedded(self, tokens: int) -> None:
         self._tokens.labels("embedded").inc(tokens)
 
-    def render(self, sees: Callable[[str], bool]) -> bytes:
-        return generate_latest(_Visible(self._registry, sees))
+    def render(self, sees: Callable[[str], bool], devices: Sequence[Json] = ()) -> bytes:
+        """`devices` are as in the fleet's list."""
+        return generate_latest(_Visible([*self._registry.collect(), *_of_fleet(devices)], sees))
 
-    async def write(self, path: Path) -> None:
+    async def write(self, path: Path, devices: Sequence[Json] = ()) -> None:
         """For node_exporter, which runs as another user, and must never see half a file."""
-        text = generate_latest(self._registry)
+        text = self.render(lambda tenant: True, devices)
         try:
             # A pipe blocks until it has a reader.
             await trio.to_thread.run_sync(write_output, path, [text], 0o644, abandon_on_cancel=True)
@@ -173,13 +174,13 @@ class Metrics:
 
 @dataclass(frozen=True)
 class _Visible:
-    """The registry, without the samples of tenants that a caller may not see."""
+    """Metrics, without the samples of tenants that a caller may not see."""
 
-    registry: CollectorRegistry
+    families: list[Metric]
     sees: Callable[[str], bool]
 
     def collect(self) -> Iterator[Metric]:
-        for family in self.registry.collect():
+        for family in self.families:
             family.samples = [
                 sample
                 for sample in family.samples
@@ -203,6 +204,32 @@ def _figures(status: NodeStatus) -> Iterator[tuple[Callable[..., Metric], str, s
         yield gauge, "last_sync_timestamp_seconds", "0 if never.", status["last_sync"] or 0
         yield counter, "network_sent_bytes", "To peers.", swarm["bytes_sent"]
         yield counter, "network_received_bytes", "From peers.", swarm["bytes_received"]
+
+
+def _of_fleet(devices: Sequence[Json]) -> list[Metric]:
+    def gauge(name: str, doc: str, *labels: str) -> GaugeMetricFamily:
+        labels = ("device", "peer_id", *labels)
+        return GaugeMetricFamily(f"{_PREFIX}_fleet_{name}", doc, labels=labels)
+
+    online = gauge("online", "1 if the device is.")
+    faults = gauge("faults", "How many it has.")
+    age = gauge("age_seconds", "Since it gave its figures.")
+    own = gauge("answers", "Since its settings changed.", "count")
+    taught = gauge("specialist_answers", "Since that version began.", *_SPECIALIST, "count")
+    for device in (each for each in devices if not each["revoked"]):
+        who = [device["name"] or "", device["peer_id"]]
+        online.add_metric(who, device["online"])
+        faults.add_metric(who, len(device["faults"]))
+        if device["age_s"] is None:
+            continue
+        age.add_metric(who, device["age_s"])
+        for name, number in (device["answers"] or {}).items():
+            own.add_metric([*who, name], number)
+        for each in device["specialists"]:
+            version = [each["tenant"], each["name"], str(each["version"])]
+            for name, number in each.get("answers", {}).items():
+                taught.add_metric([*who, *version, name], number)
+    return [online, faults, age, own, taught] if devices else []
 
 
 def _count_stages(counter: Counter, label: str, drafted: int, accepted: int) -> None:

@@ -96,7 +96,8 @@ class NodeRoutes:
         return JSONResponse({"status": "ok"})
 
     async def scrape(self, request: Request) -> Response:
-        text = self._dispatcher.metrics.render(request.state.caller.sees)
+        devices = await self._dispatcher.fleet_for_metrics()
+        text = self._dispatcher.metrics.render(request.state.caller.sees, devices)
         return Response(text, media_type=CONTENT_TYPE)
 
     async def status(self, request: Request) -> Response:
@@ -110,9 +111,14 @@ class NodeRoutes:
         return JSONResponse(status | _without_other_tenants(dict(backend.status()), caller))
 
     async def fleet(self, request: Request) -> Response:
-        fleet, caller = await self._ready().fleet(), request.state.caller
+        caller = request.state.caller
+        if caller.sees_all:
+            fresh = "fresh" in request.query_params
+            return JSONResponse(await self._ready().fleet("person" if fresh else "operator"))
+        fleet = await self._ready().fleet("anyone")
         devices = [_device_for(caller, each) for each in fleet["devices"]]
-        return JSONResponse(fleet | {"devices": devices})
+        # A stage names settings, and the specialists of any tenant.
+        return JSONResponse(fleet | {"devices": devices, "stages": []})
 
     async def control(self, request: Request) -> Response:
         if not request.state.caller.origin.operator:
@@ -157,14 +163,13 @@ def _without_other_tenants(status: Json, caller: Caller) -> Json:
 
 
 def _device_for(caller: Caller, device: Json) -> Json:
-    if caller.sees_all:
-        return device
     seen = [each for each in device["specialists"] if caller.sees(each["tenant"])]
     rollout = device["rollout"]
     return device | {
         "specialists": seen,
         "other_specialists": device["other_specialists"] + len(device["specialists"]) - len(seen),
         "rollout": rollout and {key: rollout[key] for key in _ROLLOUT_FIGURES},
+        "staged": [],
         "faults": _without_causes(device["faults"]),
     }
 

@@ -81,5 +81,6 @@ class Server:
     async def _write_metrics(self) -> None:
         while True:
             if path := self._dispatcher.settings.metrics_file:
-                await self._dispatcher.metrics.write(path)
+                devices = await self._dispatcher.fleet_for_metrics()
+                await self._dispatcher.metrics.write(path, devices)
             await self._reloaded.wait(self._dispatcher.settings.metrics_file_s)

@@ -40,5 +40,6 @@ class ApiSettings:
     deadline_s: float = setting(
         300.0, "Seconds that a request may take, queueing included.", 0.01, manifest=True
     )
+    fleet_metrics: bool = setting(False, "Give every device's figures in /metrics, as on a hub.")
     metrics_file: Path | None = setting(None, "A file to write /metrics to, for node_exporter.")
     metrics_file_s: float = setting(60.0, "Seconds between writes of `api.metrics_file`.", 0.1)

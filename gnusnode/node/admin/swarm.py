@@ -1,21 +1,26 @@
 """The operator's commands on a running swarm, for `api.control`."""
 
-from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
 from gnusnode.base.constants import Json
-from gnusnode.base.errors import BadRequest
+from gnusnode.base.errors import BadRequest, StorageError
 from gnusnode.base.tenants import LASTING_BYTES
+from gnusnode.inference.api.backend import Control
 from gnusnode.inference.model.files import names
 from gnusnode.inference.model.loading import Model
+from gnusnode.node.admin.arguments import typed
 from gnusnode.swarm.membership.models import usual_model
 from gnusnode.swarm.membership.revocation import MAX_DECREE_BYTES, rank
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope, decode
 from gnusnode.swarm.swarm import Swarm
 
 
-def swarm_controls(
-    swarm: Swarm, model: Model | None
-) -> dict[str, Callable[[Json], Awaitable[Json]]]:
+@dataclass(frozen=True)
+class Retired:
+    peer_ids: list[str]
+
+
+def swarm_controls(swarm: Swarm, model: Model | None) -> Control:
     me, keys = swarm.network.identity.peer_id, swarm.network.keys
 
     async def invite(_: Json) -> Json:
@@ -53,4 +58,10 @@ def swarm_controls(
             raise BadRequest("Another revocation came first. Run the command again.")
         return {"epoch": revocation.sequence}
 
-    return {"swarm/invite": invite, "swarm/roster": roster, "swarm/revoke": revoke}
+    async def forget(arguments: Retired) -> Json:
+        if not swarm.roster.forget(arguments.peer_ids):
+            raise StorageError("The list cannot be saved, so they will be back after a restart.")
+        return {}
+
+    controls = {"swarm/invite": invite, "swarm/roster": roster, "swarm/revoke": revoke}
+    return {**controls, **typed({"swarm/forget": forget})}

@@ -8,7 +8,7 @@ Times are monotonic. The wall clock only says how long the node was down, and on
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Annotated
@@ -17,7 +17,7 @@ from msgspec import Meta, Struct
 
 from gnusnode.base.constants import CLOCK_SET_AFTER, Json
 from gnusnode.base.home import Home, VersionedJsonFile
-from gnusnode.base.limits import DAY_S, HOUR_S, MAX_PEERS
+from gnusnode.base.limits import DAY_S, HOUR_S, MAX_PEERS, LruDict
 from gnusnode.swarm.protocol.address import MAX_ADDRESSES, Address, from_peer
 from gnusnode.swarm.protocol.identity import public_key_of
 from gnusnode.swarm.protocol.network import GossipTopic
@@ -53,6 +53,7 @@ class Neighbour:
     members_known: int
     protocols: tuple[str, ...] = ()
     instance: bytes = b""
+    quiet_s: Callable[[], float] = lambda: 0  # since anything came over its connection
 
 
 @dataclass
@@ -77,6 +78,7 @@ class _StoredRoster(Struct):
     swarm: str
     saved: int
     members: dict[str, _StoredMember]
+    forgotten: tuple[str, ...] = ()
 
 
 class Roster:
@@ -85,6 +87,8 @@ class Roster:
     def __init__(self, home: Home, swarm: str, clock: Callable[[], float] = time.monotonic) -> None:
         self.members: dict[str, KnownMember] = {}  # the one heard of least recently comes first
         self.neighbours: dict[str, Neighbour] = {}
+        # Retired by the operator. What other members remember of these is not taken.
+        self.forgotten = LruDict[str, None]()
         self._expiries: dict[str, float] = {}  # of the present members that are not neighbours
         self._swarm, self._clock = swarm, clock
         self._record = VersionedJsonFile(home.path / "roster.json", _StoredRoster)
@@ -120,7 +124,7 @@ class Roster:
         self._expiries.pop(envelope.signer, None)
         self.neighbours[envelope.signer] = neighbour
         self.announce(announcement, envelope)
-        self.hear(envelope.signer)
+        self.has_answered(envelope.signer)
 
     def update(self, announcement: Announcement, envelope: Envelope) -> bool:
         """Records gossip, unless a present member has sent later. Returns whether it did."""
@@ -134,14 +138,36 @@ class Roster:
         return True
 
     def leave(self, peer_id: str) -> None:
-        self.neighbours.pop(peer_id, None)
+        if neighbour := self.neighbours.pop(peer_id, None):
+            self.hear(peer_id, neighbour.quiet_s())
+            self._unsaved = True
         self._expiries.pop(peer_id, None)
 
     # What is kept
 
     def admits(self, peer_id: str) -> bool:
         """Ask before adding a member that is no neighbour: made-up ones must not evict others."""
-        return peer_id in self.members or len(self.members) < MAX_PEERS
+        has_room = peer_id in self.members or len(self.members) < MAX_PEERS
+        return has_room and peer_id not in self.forgotten
+
+    def forget(self, peer_ids: Iterable[str]) -> bool:
+        """Returns whether that is on the disk."""
+        for peer_id in peer_ids:
+            self.forgotten[peer_id] = None
+            if peer_id not in self.neighbours:  # A dead connection takes minutes to close.
+                self.leave(peer_id)
+                self.members.pop(peer_id, None)
+        self._unsaved = True
+        self.save()
+        return not self._unsaved
+
+    def has_answered(self, peer_id: str) -> None:
+        """The member itself has, just now. Nothing less brings back one that was forgotten."""
+        if peer_id in self.forgotten:
+            del self.forgotten[peer_id]
+            self._unsaved = True
+        if self.admits(peer_id):
+            self.hear(peer_id)
 
     def announce(self, announcement: Announcement, envelope: Envelope) -> None:
         member, addresses = self._member(envelope.signer), from_peer(announcement.addresses)
@@ -150,10 +176,10 @@ class Roster:
         self._unsaved |= addresses != member.addresses
         member.envelope, member.announcement, member.addresses = envelope, announcement, addresses
 
-    def hear(self, peer_id: str, ago_s: float = 0, *, parting: bool = False) -> None:
+    def hear(self, peer_id: str, ago_s: float = 0) -> None:
         member, at = self._member(peer_id), self._clock() - ago_s
         member.heard_at = at if member.heard_at is None else max(at, member.heard_at)
-        self._unsaved |= parting or at > self._saved_at + CONTACT_SAVE_S
+        self._unsaved |= at > self._saved_at + CONTACT_SAVE_S
 
     def keep_report(self, peer_id: str, report: bytes) -> None:
         self._member(peer_id).report = report
@@ -164,10 +190,11 @@ class Roster:
 
     def silent_s(self, peer_id: str) -> int | None:
         """Seconds since the member was last heard from; None if it never was."""
-        member = self.members.get(peer_id)
+        member, neighbour = self.members.get(peer_id), self.neighbours.get(peer_id)
         if member is None or member.heard_at is None:
             return None
-        return min(int(self._clock() - member.heard_at), MAX_SILENT_S)
+        quiet_s = neighbour.quiet_s() if neighbour else MAX_SILENT_S
+        return int(min(self._clock() - member.heard_at, quiet_s))
 
     def name(self, peer_id: str) -> str | None:
         member = self.members.get(peer_id)
@@ -184,8 +211,9 @@ class Roster:
                 silent_s=self.silent_s(peer_id),
             )
             for peer_id, each in self.members.items()
+            if peer_id not in self.forgotten
         }
-        contents = _StoredRoster(self._swarm, int(time.time()), members)
+        contents = _StoredRoster(self._swarm, int(time.time()), members, tuple(self.forgotten))
         self._unsaved, self._saved_at = not self._record.write(contents), self._clock()
         if not self._unsaved:
             with suppress(OSError):
@@ -205,6 +233,7 @@ class Roster:
         if stored and stored.swarm != self._swarm:
             return
         if stored:
+            self.forgotten.update(dict.fromkeys(stored.forgotten))
             down_s = max(time.time() - stored.saved, 0) if stored.saved > CLOCK_SET_AFTER else 0
             for peer_id, each in stored.members.items():
                 self._restore(self._member(peer_id), each, down_s)

@@ -85,6 +85,9 @@ class PeerConnection:
     def alive(self) -> bool:
         return self.admitted and not self.life.cancel_called
 
+    def quiet_s(self) -> float:
+        return trio.current_time() - self._muxer.heard_at
+
     def admit(self) -> None:
         self.admitted = True
         self._muxer.max_unread = MEMBER_UNREAD_BYTES

@@ -78,12 +78,15 @@ yamux.YamuxStream._auto_tune_and_send_window_update = _release_window  # type: i
 class PatchedYamux(yamux.Yamux):
     max_unread = STRANGER_UNREAD_BYTES
     latency_ms: float | None = None
+    heard_at = 0.0  # unlike `_received_at`, not moved by a ping that is never answered
     _received_at = 0.0
 
     async def _write_frame(self, data: bytes) -> None:
         """Upstream, a cancelled write skips a Noise nonce, which breaks every other stream."""
         if data[1] == yamux.TYPE_PING:  # an answer to the peer's, or one that it must answer
             self._received_at = trio.current_time()
+            if data[3] & yamux.FLAG_ACK:
+                self.heard_at = self._received_at
         with trio.move_on_after(STALL_S, shield=True):
             await super()._write_frame(data)
             return
@@ -92,7 +95,7 @@ class PatchedYamux(yamux.Yamux):
 
     async def _read_data_body(self, length: int) -> bytes:
         """Upstream, a peer that ignores the window is buffered without limit."""
-        self._received_at = trio.current_time()
+        self.heard_at = self._received_at = trio.current_time()
         if length + sum(map(len, self.stream_buffers.values())) > self.max_unread:
             raise trio.TooSlowError  # the one error on which the caller closes the connection
         return await super()._read_data_body(length)
@@ -125,6 +128,7 @@ class PatchedYamux(yamux.Yamux):
             header = pack(yamux.YAMUX_HEADER_FORMAT, 0, yamux.TYPE_PING, yamux.FLAG_SYN, 0, 0)
             await self._write_frame(header)
             await self._ping_event.wait()
+            self.heard_at = trio.current_time()
             self.latency_ms = (trio.current_time() - sent_at) * 1000
         return self._ping_event.is_set()
 

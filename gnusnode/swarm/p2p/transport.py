@@ -231,7 +231,9 @@ class Libp2pTransport:
         if self._full:
             link.hang_up("this node is full", after_s=CROWDED_STAY_S)
         tenants = self._network.keys.proved(theirs.tenants, peer_id, me)
-        neighbour = Neighbour(tenants, theirs.members_known, theirs.protocols, theirs.instance)
+        neighbour = Neighbour(
+            tenants, theirs.members_known, theirs.protocols, theirs.instance, link.quiet_s
+        )
         self._presence.meet(neighbour, announcement, theirs.announcement)
         self._introductions[link] = theirs
         self.host.neighbours[peer_id] = link

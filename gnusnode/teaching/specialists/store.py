@@ -254,6 +254,7 @@ class SpecialistStore:
                 yield specialist
                 dropped = self.held.get((tenant, card.name))
                 self.held = {**self.held, (tenant, card.name): specialist}
+                self.matches.pop((tenant, card.name), None)
                 self.refused.pop(self.path(tenant, card.name), None)
                 if self._engine:
                     await trio.to_thread.run_sync(self._keep_outline, specialist)

@@ -81,5 +81,5 @@ def test_these_bytes_are_rejected(vectors):
 
 def test_the_pages_name_every_field():
     pages = "".join((PROTOCOLS / f"{n}.md").read_text() for n in ("status", "membership"))
-    for kind in Introduction, Query, StatusReply, Report, RolloutState, Record:
+    for kind in Introduction, Query, StatusReply, Report, RolloutState, Record, messages.Tally:
         assert [each.name for each in fields(kind) if f"`{each.name}`" not in pages] == []

@@ -3,6 +3,7 @@ from dataclasses import replace
 
 from gnusnode.fleet.status.faults import speed_faults
 from gnusnode.inference.api.activity import Activity
+from gnusnode.inference.chat.job import Verdict
 from gnusnode.inference.policy.outcome import DrafterStats
 from tests.swarm.routing.vectors import DONE
 
@@ -35,3 +36,36 @@ def test_a_node_that_was_slow_long_ago_is_not_said_to_be(monkeypatch):
     later = time.monotonic() + 3601
     monkeypatch.setattr(time, "monotonic", lambda: later)
     assert not faults_after(activity, 0, 6)
+
+
+def held(name, hash, tenant="default"):
+    return {"name": name, "hash": hash, "tenant": tenant}
+
+
+def test_each_answer_is_counted_once_and_only_for_the_version_that_wrote_it():
+    activity, good = Activity(), replace(DONE, finish_reason="stop", verdicts={}, confidence=0.9)
+    served = [held("orders", "1"), held("faults", "2"), held("orders", "3", "acme")]
+    doubted, wrong = ({name: Verdict(False, "", 0)} for name in ("confidence", "schema"))
+    for answer in (
+        good,
+        replace(good, confidence=0.2),
+        replace(good, verdicts=doubted),
+        replace(good, finish_reason="length", confidence=0, verdicts=wrong),
+        replace(good, verdicts=wrong),
+        None,
+    ):
+        activity.begin("default", "orders@1", served)(answer)
+    activity.begin("default", None, served)(good)
+    activity.count_answer(good)
+    orders, faults, acme = (each["answers"] for each in activity.with_answers(served))
+    assert orders == {"requests": 7, "answered": 6, "unsure": 2, "cut_off": 1, "failed": 2}
+    assert (faults["requests"], faults["answered"], acme["requests"]) == (7, 0, 0)
+    assert activity.answers == orders | {"answered": 7}
+
+    under_way = activity.begin("default", "orders", served)
+    served[0] = held("orders", "4")
+    activity.with_answers(served)
+    under_way(None)
+    orders, faults, _ = (each["answers"] for each in activity.with_answers(served))
+    assert not any(orders.values()) and not any(activity.answers.values())
+    assert faults["requests"] == 8 and activity.mean_confidence is None

@@ -1,18 +1,13 @@
-import { $, count, duration, html, note, number, reach, svg } from "./common.js";
+import { $, SHARES, count, duration, html, note, number, poll, reach, read, shares, svg, table, update } from "./common.js";
 import { watchFleet } from "./fleet.js";
 
 const REFRESH_MS = 2000;
+const TIMEOUT_MS = 6000;
 const MAX_TOKENS = 400;
 const MB = 1e6;
 
 const speed = (plain, priced) => `${(priced ? plain / priced : 1).toFixed(2)}×`;
 const tinted = (drafter, text) => html("span", { "data-drafter": drafter, title: drafter }, text);
-
-function table(headings, rows, otherwise) {
-  if (!rows.length) return note(otherwise);
-  const row = (tag, cells) => html("tr", {}, ...cells.map((cell) => html(tag, {}, cell)));
-  return html("table", {}, row("th", headings), ...rows.map((cells) => row("td", cells)));
-}
 
 function figure(id, value, text) {
   $(id).textContent = value;
@@ -20,17 +15,18 @@ function figure(id, value, text) {
 }
 
 function showState(text, bad) {
-  $("state").textContent = text;
+  update($("state"), text);
   $("state").className = bad ? "bad" : "";
 }
 
-function showNode({ name, model, engine, exact, faults, safe_mode, uptime_s }) {
+function showNode({ name, model, engine, exact, faults, trouble, safe_mode, uptime_s }) {
   const about = model
     ? [model.name, `${model.kernels} kernels`, exact ? "exact" : "not exact", `tool format: ${model.tool_format}`]
     : ["no model"];
   $("node").textContent = [name, ...about, `up ${duration(uptime_s)}`].join(" · ");
   const busy = engine?.running ? `${engine.running} running, ${engine.queued} queued` : "Ready";
-  showState(faults.join(" ") || (safe_mode ? "Safe mode" : busy), faults.length);
+  const wrong = [...new Set([trouble, ...faults])].filter(Boolean).join(" ");
+  showState(wrong || (safe_mode ? "Safe mode" : busy), wrong);
 }
 
 function showFigures({ traffic, vtg, peers, events }) {
@@ -39,7 +35,7 @@ function showFigures({ traffic, vtg, peers, events }) {
   figure("speed", clock.answers ? `${clock.speed.toFixed(2)}×` : "–",
     `by the clock; modelled ${speed(plain_ms, priced_ms)}${wouldBe}`);
   figure("saved", duration(clock.saved_ms / 1000),
-    `${duration(clock.swarm_saved_ms / 1000)} of it from the swarm; ${count(clock.answers, "answer")}`);
+    `${duration(clock.swarm_saved_ms / 1000)} of it from the swarm; ${count(traffic.answers, "answer")}`);
   figure("shard", number(vtg.edges), `edges; ${(vtg.bytes / MB).toFixed(1)} of ${vtg.budget_bytes / MB} MB on disk`);
   figure("swarm", number(peers.length), `${count(events.sent, "event")} sent, ${number(events.received)} received`);
 }
@@ -55,25 +51,26 @@ function drafterRows(byDrafter, suffix = "") {
 
 function showTables({ traffic, peers, specialists }) {
   const drafters = [...drafterRows(traffic.by_drafter), ...drafterRows(traffic.shadow?.by_drafter ?? {}, " (shadow)")];
-  $("drafters").replaceChildren(table(["Drafter", "", "Accepted", "Drafted"], drafters, "Nothing has been drafted yet."));
+  update($("drafters"), table(["Drafter", "", "Accepted", "Drafted"], drafters, "Nothing has been drafted yet."));
 
   const families = traffic.families.map(({ family, role, answers, plain_ms, priced_ms, shadow }) => [
     `${role} ${family.slice(0, 6)}`, number(answers),
     speed(plain_ms, priced_ms) + (shadow ? ` (shadow ${speed(shadow.plain_ms, shadow.predicted_ms)})` : ""),
   ]);
-  $("families").replaceChildren(table(["Family", "Answers", "Modelled speed-up"], families, "No requests yet."));
+  update($("families"), table(["Family", "Answers", "Modelled speed-up"], families, "No requests yet."));
 
-  const taught = specialists.map(({ name, version, tenant, bytes, calibrated }) => [
+  const taught = specialists.map(({ name, version, tenant, bytes, calibrated, answers, exact, near, missed }) => [
     name, version, tenant, `${(bytes / MB).toFixed(1)} MB`, calibrated ? "yes" : "no",
+    ...shares(answers), ...[exact, near, missed].map(number),
   ]);
-  $("specialists").replaceChildren(
-    table(["Specialist", "Version", "Tenant", "Size", "Confidence"], taught, "This node has not been taught."));
+  const headings = ["Specialist", "Version", "Tenant", "Size", "Confidence", ...SHARES, "Exact", "Near", "Missed"];
+  update($("specialists"), table(headings, taught, "This node has not been taught."));
 
   const members = peers.map(({ peer_id, name, profile, latency_ms, standing }) => [
     html("span", { title: peer_id }, name ?? `…${peer_id.slice(-8)}`), profile.model || "–",
     latency_ms === null ? "–" : `${latency_ms.toFixed(0)} ms`, standing.toFixed(2),
   ]);
-  $("peers").replaceChildren(table(["Peer", "Model", "Latency", "Standing"], members, "This node has no peers."));
+  update($("peers"), table(["Peer", "Model", "Latency", "Standing"], members, "This node has no peers."));
 }
 
 // Each generation is tried on different requests, so it is shown against the starting policy on the same ones.
@@ -111,23 +108,24 @@ function showPolicy({ policy }) {
     : [note(`No candidate has been tried yet. ${inUse}`)]));
 }
 
+let shownAt = null;
+let failing = false;
+
 async function refresh() {
-  try {
-    if (document.hidden) return;
-    const status = await (await reach("gnus/v1/status")).json();
-    for (const show of [showNode, showFigures, showTables, showPolicy]) show(status);
-  } catch (error) {
-    showState(error.message, true);
-  } finally {
-    setTimeout(refresh, REFRESH_MS);
-  }
+  const status = await read("gnus/v1/status", TIMEOUT_MS).catch((error) => error);
+  if (failing && !(status instanceof Error)) refreshFleet();
+  failing = status instanceof Error;
+  document.body.classList.toggle("stale", failing);
+  if (failing) return showState(status.message + (shownAt ? ` The figures are from ${shownAt}.` : ""), true);
+  shownAt = new Date().toLocaleString();
+  for (const show of [showNode, showFigures, showTables, showPolicy]) show(status);
 }
 
 async function* chunks(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    const events = (rest + read.value).split("\n\n");
+  for (let part = await reader.read(); !part.done; part = await reader.read()) {
+    const events = (rest + part.value).split("\n\n");
     rest = events.pop();
     for (const data of events.map((event) => event.slice("data: ".length))) {
       if (data === "[DONE]") return;
@@ -186,5 +184,5 @@ $("prompt").addEventListener("keydown", (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) $("ask").requestSubmit();
 });
 
-refresh();
-watchFleet();
+const refreshFleet = watchFleet();
+poll(refresh, REFRESH_MS);
