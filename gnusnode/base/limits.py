@@ -100,7 +100,6 @@ class Backoff:
         self._wait_s, self.tries = self._first_s, 0
 
 
-MAX_DUE = 256  # peers in a `RetryQueue`
 FIRST_RETRY_S, LAST_RETRY_S = 0.5, 3600.0
 MAX_FAILURES = 14  # in a row. Then it is called only if it is added again
 
@@ -110,8 +109,8 @@ class RetryQueue:
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self._due: LruDict[str, float] = LruDict(MAX_DUE)
-        self._failures: LruDict[str, Backoff] = LruDict(MAX_DUE)
+        self._due: LruDict[str, float] = LruDict()
+        self._failures: LruDict[str, Backoff] = LruDict()
 
     @property
     def next_at(self) -> float:

@@ -243,6 +243,8 @@ class Services:
         yield from disk_faults(self.home.path)
         if fault := self.graph.stats().fault:
             yield f"The graph is not saved: {fault}."
+        if self._swarm and self._swarm.transport:
+            yield from self._swarm.transport.faults()
         yield from speed_faults(self.activity.slowdown)
         members, profile = self._swarm.network.members() if self._swarm else [], self.profile()
         if is_outnumbered(profile, members):

@@ -19,7 +19,7 @@ class SwarmSettings:
     mdns: bool = setting(False, "Find members on the local network. Needs `swarm.listen`.")
     relay: bool = setting(False, "Carry traffic between members that accept no connections.")
     neighbours: int = setting(8, "How many members this node dials.", 1, 64)
-    max_connections: int = setting(128, "Connections beyond this many are refused.", 1, 4096)
+    max_connections: int = setting(1024, "Peers beyond this many are turned away.", 1, 4096)
     monthly_cap_mb: float | None = setting(
         None, "The most swarm traffic in 30 days, both directions together.", 0.01
     )

@@ -34,7 +34,7 @@ def test_a_file_is_named_asked_for_and_sealed_as_published():
     assert msgspec.to_builtins(id) == vector["id"]
     assert index.hex() == vector["index"] == "".join(hashlib.sha256(c).hexdigest() for c in chunks)
     assert encode(files.Open(id.hash, KEYS.tag("default"))).hex() == vector["open"]
-    assert encode(files.ChunkRequest(1)).hex() == vector["ask"]
+    assert read(vector["ask"], files.ChunkRequest) == files.ChunkRequest(1)
     reply = read(vector["reply"], files.ChunkReply)
     assert (files.from_bitmap(reply.held), files.from_bitmap(reply.spare)) == (0b11, 0b10)
     assert KEYS.unseal("default", reply.data, f"files/1 {id.hash} 1".encode()) == b"bc"

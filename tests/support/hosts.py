@@ -1,7 +1,7 @@
 """Real libp2p hosts on loopback, several in one process."""
 
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ import trio
 
 from gnusnode.base.home import Home
 from gnusnode.base.tenants import Tenant, load_tenants
+from gnusnode.swarm.protocol.address import Address
 from gnusnode.swarm.protocol.identity import load_identity
 from gnusnode.swarm.protocol.profile import DeviceInfo, Profile
 from gnusnode.swarm.settings import SwarmSettings
@@ -38,6 +39,32 @@ def gossips(swarm: Swarm) -> bool:
     gossip, router = swarm.transport.gossip, swarm.transport.router
     wanted = [topic for topic in router.mesh if gossip.peer_topics.get(topic)]
     return bool(wanted) and all(router.mesh[topic] for topic in wanted)
+
+
+async def throttled(address: str, kbit_s: float, task_status: trio.TaskStatus[str]) -> None:
+    """A slow link to a node on loopback. It starts with the address to dial instead."""
+    far, busy_until = Address.parse(address), {"up": 0.0, "down": 0.0}
+
+    async def carry(source, sink, way, scope):
+        with suppress(trio.BrokenResourceError):
+            while data := await source.receive_some(1400):
+                # A late wakeup is made up for, as a real link has none.
+                began = max(busy_until[way], trio.current_time() - 0.02)
+                busy_until[way] = began + len(data) * 8 / 1000 / kbit_s
+                await trio.sleep_until(busy_until[way])
+                await sink.send_all(data)
+        scope.cancel()
+
+    async def connect(near):
+        with suppress(OSError):
+            node = await trio.open_tcp_stream(far.host, far.port)
+            async with node, trio.open_nursery() as nursery:
+                nursery.start_soon(carry, near, node, "up", nursery.cancel_scope)
+                nursery.start_soon(carry, node, near, "down", nursery.cancel_scope)
+
+    listeners = await trio.open_tcp_listeners(0, host="127.0.0.1")
+    task_status.started(str(replace(far, port=listeners[0].socket.getsockname()[1])))
+    await trio.serve_listeners(connect, listeners)
 
 
 @dataclass

@@ -1,6 +1,8 @@
 """Joining, on real hosts."""
 
 import socket
+import subprocess
+import sys
 import time
 
 import pytest
@@ -11,7 +13,7 @@ from gnusnode.swarm.gossip_catchup import BACKLOG, Missed, Wanted
 from gnusnode.swarm.membership import handshake
 from gnusnode.swarm.protocol.network import StreamProtocol, Unreachable
 from gnusnode.swarm.protocol.profile import Profile
-from tests.support.hosts import KEY, LOOPBACK, hosts_in, neighbours, peer_id, until
+from tests.support.hosts import KEY, LOOPBACK, gossips, hosts_in, neighbours, peer_id, until
 from tests.support.peer_messages import ALICE
 
 DIAL_ONLY = {"listen": ()}
@@ -148,10 +150,12 @@ async def test_nodes_that_only_dial_out_talk_through_a_relay(tmp_path):
         a, b, c = [await hosts.start(name, hub, settings=DIAL_ONLY) for name in "abc"]
         b.network.serve(echo, answer)
         await until(lambda: len(neighbours(a)) == len(neighbours(b)) == 3)
-        assert "/p2p-circuit/" in b.addresses[0]
+        await until(lambda: "/p2p-circuit/" in str(b.addresses))
 
         await hosts.stop(c)  # the end of one circuit must not touch another
         await until(lambda: len(neighbours(a)) == len(neighbours(b)) == 2)
+        await until(lambda: len(a.transport.host.switch.get_connections()) == 2)  # none crossed
+        assert not a.transport.gossip.peers.keys() & {b.transport.host.get_id()}
         async with a.network.open(peer_id(b), echo) as stream:
             await stream.send(bytes(600_000))
             assert await stream.receive(bytes) == bytes(600_000)
@@ -166,6 +170,59 @@ async def test_a_full_bootstrap_node_still_gives_newcomers_other_addresses(tmp_p
         await until(lambda: neighbours(hub))
         second = await hosts.start("second", hub)
         await until(lambda: neighbours(second) == neighbours(hub) == {peer_id(first)})
+
+
+async def test_a_full_hub_is_a_fault_at_both_ends_and_is_left_in_peace(tmp_path, monkeypatch):
+    monkeypatch.setattr("gnusnode.swarm.p2p.transport.CROWDED_STAY_S", 0.5)
+    monkeypatch.setattr("gnusnode.swarm.p2p.dialer.FIRST_FULL_RETRY_S", 3)
+
+    def faults(swarm):
+        return " ".join(swarm.transport.faults())
+
+    async with hosts_in(tmp_path) as hosts:
+        hub = await hosts.start("hub", settings={"max_connections": 1, "relay": True})
+        first = await hosts.start("first", hub, settings=DIAL_ONLY)
+        await until(lambda: first.addresses)
+        assert not faults(hub)
+        second, visits = await hosts.start("second", hub, settings=DIAL_ONLY), []
+        hub.network.on_join(visits.append)
+        await until(lambda: faults(second))
+        assert "was full" in faults(second) and "holds 1 peers, and turns 1 away" in faults(hub)
+        await trio.sleep(1)  # in which it wants the hub again, as the relay to `first`
+        assert len(visits) == 1 and "reset" not in problems(second) and not faults(first)
+
+        await hosts.stop(first)
+        await until(lambda: second.addresses)
+        assert not faults(second) and not faults(hub)
+
+
+@pytest.mark.parametrize(("hard", "held", "soft"), [(4096, 1024, 1824), (1024, 624, 1024)])
+def test_a_node_raises_its_limit_of_open_files_or_holds_fewer_peers(hard, held, soft):
+    script = (
+        "from resource import *; from gnusnode.swarm.p2p.tcp import make_room;"
+        f"setrlimit(RLIMIT_NOFILE, (1024, {hard}));"
+        "print(make_room(1024), getrlimit(RLIMIT_NOFILE)[0])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == f"{held} {soft}\n"
+
+
+async def test_a_flood_of_announcements_still_reaches_members_with_a_port(tmp_path, monkeypatch):
+    monkeypatch.setattr("gnusnode.swarm.p2p.transport.COPIES_PER_MINUTE", 1)
+    profile = Profile()
+
+    def models(swarm):
+        return {each.profile.model for each in swarm.network.members()}
+
+    async with hosts_in(tmp_path) as hosts:
+        hub, alone = await hosts.start("hub"), {"neighbours": 1}
+        other_hub = await hosts.start("other", hub, settings=alone)
+        leaf = await hosts.start("leaf", hub, settings=DIAL_ONLY | alone)
+        await hosts.start("news", hub, settings=DIAL_ONLY | alone, profile=lambda: profile)
+        await until(lambda: len(neighbours(hub)) == 3 and gossips(other_hub) and gossips(leaf))
+        profile = Profile(model="new")
+        await until(lambda: "new" in models(other_hub))
+        await trio.sleep(0.1)
+        assert "new" not in models(leaf)
 
 
 async def test_a_node_goes_offline_at_its_cap_and_a_restart_does_not_reset_it(tmp_path):

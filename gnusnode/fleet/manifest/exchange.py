@@ -38,7 +38,7 @@ log = structlog.get_logger()
 MAX_HEADS = 4
 ROUNDS = 2  # of one conversation: the first compares, and the second delivers
 MANIFEST = StreamProtocol("manifest/1", MAX_HEADS * (MAX_BYTES + ENVELOPE_BYTES) + 256)
-MAX_CALLS = 16  # at once
+MAX_CALLS = 64  # at once
 SAVE_AGAIN_S = 60.0  # if the disk refused
 
 
@@ -174,7 +174,7 @@ class ManifestExchange:
             self._wakeup.set()
 
     async def _call_neighbour(self, peer: str) -> None:
-        if peer in self.neighbours() and not await self._call(peer):
+        if peer in self._network.roster.neighbours and not await self._call(peer):
             self.ledger.due.failed(peer)
             self._wakeup.set()
         else:

@@ -68,6 +68,7 @@ class ChunkedFile:
         self.path, self.id = path, id
         self.index: bytes | None = None
         self.held = 0  # a bit for each chunk
+        self.arrived = 0  # bytes from peers. On a slow link it grows long before `held` does
         self.rations = Rations()
         self._index_path = path.with_suffix(".index")
         self._lock = threading.Lock()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Awaitable, Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 from typing import Annotated
 
@@ -10,11 +10,24 @@ import trio
 from msgspec import Meta
 
 from gnusnode.base.errors import StorageError
-from gnusnode.swarm.files.chunked_file import CHUNK_BYTES, INDEX, MAX_CHUNKS, ChunkedFile, Digest
-from gnusnode.swarm.files.schedule import FetchSchedule
+from gnusnode.swarm.files.chunked_file import (
+    CHUNK_BYTES,
+    INDEX,
+    MAX_CHUNKS,
+    ChunkedFile,
+    Digest,
+    FileId,
+)
+from gnusnode.swarm.files.schedule import CHUNK_S, MAX_SOURCES, MIN_PIECE, FetchSchedule
 from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.protocol.keys import SEAL_OVERHEAD
-from gnusnode.swarm.protocol.network import Member, Stream, StreamProtocol, Unreachable
+from gnusnode.swarm.protocol.network import (
+    Member,
+    Stream,
+    StreamProtocol,
+    Unreachable,
+    peer_timeout,
+)
 from gnusnode.swarm.protocol.wire import BadPeer, Tag
 
 POLL_S = 0.1
@@ -38,6 +51,7 @@ class Open:
 class ChunkRequest:
     chunk: Annotated[int, Meta(ge=INDEX, lt=MAX_CHUNKS)] | None = None  # None: only the bitmaps
     insist: bool = False  # send it even if it is not spare
+    piece: Annotated[int, Meta(ge=MIN_PIECE, le=2**31)] | None = None  # the most data in a reply
 
 
 @dataclass(frozen=True)
@@ -47,6 +61,7 @@ class ChunkReply:
     held: Bitmap
     spare: Bitmap  # the held chunks that the server has not yet sent its share of
     data: bytes | None = None
+    more: bool = False  # `data` is a piece, and the next request gets the next. Bitmaps come last
 
 
 # Given what a peer opens, the tenant whose key it has proved for that, and its peer id.
@@ -104,6 +119,12 @@ class FileExchange:
         if file.lacking:
             raise failures[0] if failures else Unreachable("no peer sends the file")
 
+    async def held_by(self, peer: str, id: FileId, tenant: str | None) -> int:
+        """How many of a file's chunks a peer claims. Raises `Unreachable` or `BadPeer`."""
+        async with self._network.open(peer, FILES) as stream:
+            await stream.send(Open(id.hash, self._network.keys.tag(tenant) if tenant else None))
+            return from_bitmap((await stream.receive(ChunkReply)).held).bit_count()
+
     def _candidates(
         self, tenant: str | None, among: Collection[str] | None
     ) -> tuple[list[str], list[str]]:
@@ -132,7 +153,7 @@ class FileExchange:
             reply = await stream.receive(ChunkReply)
             while file.lacking and schedule.worth_keeping(peer) and not self._network.near_cap:
                 schedule.heard(peer, from_bitmap(reply.held), from_bitmap(reply.spare))
-                if not schedule.has_room:
+                if not schedule.takes_turn(peer, file.lacking):
                     await trio.sleep(POLL_S)
                     continue
                 if file.index is None:
@@ -141,8 +162,7 @@ class FileExchange:
                     ask = ChunkRequest(*schedule.choose(peer, file.lacking) or ())
                 if ask.chunk is None:
                     await trio.sleep(STUCK_POLL_S if schedule.stuck else POLL_S)
-                await stream.send(ask)
-                reply = await stream.receive(ChunkReply)
+                reply = await _ask_in_pieces(stream, ask, schedule, file)
                 if ask.chunk is not None and (data := reply.data) is not None:
                     if tenant:
                         data = keys.unseal(tenant, data, sealing(file.id.hash, ask.chunk))
@@ -165,12 +185,17 @@ class FileExchange:
         ask, left = ChunkRequest(), file.id.chunks + 1
         while left and not self._network.near_cap:
             data = await self._chunk_for(ask, file, tenant)
+            while data and ask.piece and len(data) > ask.piece:
+                await stream.send(ChunkReply(b"", b"", data[: ask.piece], more=True))
+                data = data[ask.piece :]
+                ask = await stream.receive(ChunkRequest)
             spare = file.held & ~file.rations.used_up
             await stream.send(ChunkReply(to_bitmap(file.held), to_bitmap(spare), data))
             if data is None:
                 await trio.sleep(POLL_S / 2)  # so that empty asks cannot keep this node busy
             left -= data is not None
-            ask = await stream.receive(ChunkRequest)
+            # The client may be waiting for every other source's turn.
+            ask = await stream.receive(ChunkRequest, timeout_s=MAX_SOURCES * CHUNK_S)
 
     async def _chunk_for(
         self, ask: ChunkRequest, file: ChunkedFile, tenant: str | None
@@ -185,6 +210,29 @@ class FileExchange:
         if tenant and data:
             return self._network.keys.seal(tenant, data, sealing(file.id.hash, chunk))
         return data
+
+
+async def _ask_in_pieces(
+    stream: Stream, ask: ChunkRequest, schedule: FetchSchedule, file: ChunkedFile
+) -> ChunkReply:
+    """The last reply, with the data of all."""
+    peer, data = stream.member.peer_id, b""
+    round_trip_s = (stream.member.latency_ms or 0) / 1000
+    with peer_timeout(CHUNK_S):
+        while True:
+            size, began = schedule.piece(peer), trio.current_time()
+            await stream.send(replace(ask, piece=size))
+            reply = await stream.receive(ChunkReply)
+            piece = reply.data or b""
+            data += piece
+            if len(data) > FILES.max_bytes or (reply.more and len(piece) != size):
+                raise BadPeer("a piece of a chunk that has the wrong size")
+            if piece and ask.chunk is not None:
+                file.arrived += len(piece)
+                took_s = trio.current_time() - began - round_trip_s
+                schedule.received_piece(peer, len(piece), took_s)
+            if not reply.more:
+                return replace(reply, data=data or None)
 
 
 def _store(file: ChunkedFile, chunk: int, data: bytes) -> None:

@@ -6,12 +6,15 @@
 3. One that has received nothing for `PATIENCE_S` insists on the chunks that nobody has spare, and
    asks a second source for those that a first is slow to send.
 4. A source that was of no use rests, for twice as long each time.
-5. More chunks are under way at once while they come quickly, and fewer when they do not. Else a
-   slow link would be shared by so many that each timed out.
+5. More chunks are under way at once while they come quickly, and fewer when they do not. Sources
+   take turns, so slow ones cannot keep a quick one out.
+6. A chunk comes in pieces of a second or two. So a slow link meets no timeout, and a manifest or a
+   question never waits on it behind a whole chunk.
 
 A set of chunks is an integer with one bit for each.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -23,6 +26,9 @@ SHARE = 2
 MAX_SOURCES = 8  # at once
 FIRST_WINDOW = 2  # chunks under way at once
 SLOW_S = 10.0  # for one chunk
+CHUNK_S = 300.0  # the longest that one may take, however steadily it comes
+MIN_PIECE, FIRST_PIECE, MAX_PIECE = 1 << 12, 1 << 13, 1 << 19  # bytes
+PIECE_S = 1.0  # beyond a round trip. Pieces double while they take less, and halve at twice this
 PATIENCE_S = 2.0
 LINGER_S = 5.0  # with a source that has nothing of use, since it may be fetching too
 STUCK_S = 5.0  # without a chunk. Then members that are not neighbours are tried too
@@ -52,6 +58,8 @@ class _Source:
     spare: int = 0
     asked: int = 0  # the chunk that it is sending
     asked_at: float = 0
+    piece: int = FIRST_PIECE
+    piece_at: float = -math.inf
 
 
 class FetchSchedule:
@@ -64,19 +72,28 @@ class FetchSchedule:
         self._progress_at = clock()
         self._impatient = False
         self._window = FIRST_WINDOW
+        self._line: list[str] = []  # the sources that wait for room in the window
 
     @property
     def idle_s(self) -> float:
-        return self._clock() - self._progress_at
+        """Pieces count as progress until their source is dismissed."""
+        pieces_at = (each.piece_at for each in self._sources.values())
+        return self._clock() - max([self._progress_at, *pieces_at])
 
     @property
     def stuck(self) -> bool:
         return self.idle_s >= STUCK_S and not self._under_way
 
-    @property
-    def has_room(self) -> bool:
-        """Whether another chunk may be asked for."""
-        return self._under_way < self._window
+    def takes_turn(self, peer: str, lacking: int) -> bool:
+        """Whether this source may be asked now. If not, it keeps its place in the line."""
+        if peer not in self._line:
+            self._line.append(peer)
+        if self._line.index(peer) < self._window - self._under_way:
+            self._line.remove(peer)
+            return True
+        if self._sources[peer].held & lacking:
+            self._sources[peer].useful_at = self._clock()
+        return False
 
     def recruit(self, neighbours: Sequence[str], others: Sequence[str]) -> list[str]:
         """The peers to start on now. One of `others` must be dialled, so they come one by one."""
@@ -101,7 +118,7 @@ class FetchSchedule:
     def choose(self, peer: str, lacking: int) -> tuple[int, bool] | None:
         """The chunk to ask this source for, and whether to insist."""
         now, source = self._clock(), self._sources[peer]
-        self._impatient |= self.idle_s >= PATIENCE_S
+        self._impatient |= now - self._progress_at >= PATIENCE_S
         under_way = spare_elsewhere = 0
         for other in self._sources.values():
             if not (other.asked and now - other.asked_at >= PATIENCE_S):
@@ -118,6 +135,18 @@ class FetchSchedule:
         source.asked, source.asked_at = 1 << chunk, now
         return chunk, insist
 
+    def piece(self, peer: str) -> int:
+        """How many bytes to ask this source for at once."""
+        return self._sources[peer].piece
+
+    def received_piece(self, peer: str, size: int, took_s: float) -> None:
+        source = self._sources[peer]
+        source.piece_at = self._clock()
+        if took_s > 2 * PIECE_S:
+            source.piece = max(source.piece // 2, MIN_PIECE)
+        elif took_s < PIECE_S and size == source.piece:
+            source.piece = min(2 * source.piece, MAX_PIECE)
+
     def received(self, peer: str) -> None:
         self._progress_at = self._sources[peer].useful_at = self._clock()
         self._rests.pop(peer, None)
@@ -130,6 +159,8 @@ class FetchSchedule:
     def dismiss(self, peer: str, lied: bool = False) -> None:
         self._slow_down(peer)
         del self._sources[peer]
+        if peer in self._line:
+            self._line.remove(peer)
         _, rests = self._rests.get(peer, (0, Backoff(FIRST_REST_S, LAST_REST_S)))
         if lied:
             rests = Backoff(LAST_REST_S, LAST_REST_S)

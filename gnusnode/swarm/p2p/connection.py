@@ -1,11 +1,13 @@
 """One libp2p connection and its streams, with every failure turned into `Unreachable`."""
 
+import math
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import cast
 
 import trio
 from libp2p.abc import INetStream
+from libp2p.connection_types import ConnectionType
 from libp2p.custom_types import TProtocol
 from libp2p.network.connection.swarm_connection import SwarmConn
 from libp2p.utils.varint import encode_delim
@@ -16,6 +18,7 @@ from gnusnode.swarm.protocol.network import Unreachable, peer_timeout
 
 NEGOTIATION_S = 10
 HUNG_UP = "it hung up"
+FULL = "it is full"
 
 
 @contextmanager
@@ -76,6 +79,15 @@ class PeerConnection:
     @property
     def outbound(self) -> bool:
         return self._muxer.is_initiator
+
+    @property
+    def relayed(self) -> bool:
+        return self._muxer.get_connection_type() == ConnectionType.RELAYED
+
+    @property
+    def staying(self) -> bool:
+        """Not if one end is full, and has let the other in only to find other members."""
+        return self.alive and self.life.deadline == math.inf
 
     @property
     def latency_ms(self) -> float | None:

@@ -13,7 +13,7 @@ from gnusnode.base.wakeup import Wakeup
 from gnusnode.swarm.membership.address_book import FIRST_RETRY_S, LAST_RETRY_S, AddressBook
 from gnusnode.swarm.membership.handshake import ADVICE
 from gnusnode.swarm.p2p import discovery
-from gnusnode.swarm.p2p.connection import HUNG_UP, PeerConnection
+from gnusnode.swarm.p2p.connection import FULL, HUNG_UP, PeerConnection
 from gnusnode.swarm.p2p.host import HOP_S, Host, dial_through
 from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.protocol.address import Address
@@ -25,6 +25,7 @@ MAX_DIALS = 4  # at once, bootstrap nodes aside
 RELAYED_NEIGHBOURS = 3  # circuits cost the relay, so they are dialled only up to this many
 NEAR_CAP_RETRY_S = 300.0
 REVIEW_S = 60.0
+FIRST_FULL_RETRY_S, LAST_FULL_RETRY_S = 30.0, 600.0
 # After this many connections in a row that the peer ended within BRIEF_S, each retry waits twice
 # as long as the last.
 BRIEF_S, MAX_BRIEF = 5.0, 4
@@ -37,6 +38,7 @@ class Dialer:
     def __init__(
         self, host: Host, network: PeerNetwork, address_book: AddressBook, wanted: int
     ) -> None:
+        self.full: LruDict[str, Backoff] = LruDict()  # the peers that last turned this node away
         self._host = host
         self._network = network
         self._address_book = address_book
@@ -59,6 +61,12 @@ class Dialer:
         if self._network.blocks(link.peer_id):
             self.wake()
             return
+        if link.cause == FULL:
+            waits = self.full.setdefault(
+                link.peer_id, Backoff(FIRST_FULL_RETRY_S, LAST_FULL_RETRY_S)
+            )
+            self.missed(link.peer_id, FULL, waits.next_s())
+            return
         if link.outbound:
             self._lost[link.peer_id] = None
         brief = self._brief.pop(link.peer_id, None) or Backoff(FIRST_BRIEF_RETRY_S, LAST_RETRY_S)
@@ -66,7 +74,9 @@ class Dialer:
             self._brief[link.peer_id] = brief
             wait_s = brief.next_s()
             if brief.tries > MAX_BRIEF:
-                self.missed(link.peer_id, f"it keeps hanging up. {ADVICE}", wait_s)
+                # A circuit ends with either side's link to the relay, which says nothing of clones.
+                cause = HUNG_UP if link.relayed else f"it keeps hanging up. {ADVICE}"
+                self.missed(link.peer_id, cause, wait_s)
                 return
         self.missed(link.peer_id, link.cause)
 
@@ -104,9 +114,10 @@ class Dialer:
         if peer_id == self._network.identity.peer_id:  # a peer may name this node as its relay
             raise Unreachable("it is not connected to its relay, which is this node")
         if peer_id not in self._host.neighbours:
+            too_soon = self._address_book.retry_at(peer_id) > time.monotonic()
             if peer_id in self._dialling:
                 await self._dialling[peer_id].wait()
-            elif not self._network.blocks(peer_id):
+            elif not (self._network.blocks(peer_id) or (too_soon and peer_id in self.full)):
                 self._dialling[peer_id] = trio.Event()
                 await self._try(peer_id, relayed)
         if link := self._host.neighbours.get(peer_id):

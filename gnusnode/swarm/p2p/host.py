@@ -46,7 +46,7 @@ from gnusnode.swarm.traffic_meter import TrafficMeter
 
 CONNECT_S = 5
 UPGRADE_S = 15
-MAX_UPGRADES = 64  # of inbound sockets, at once
+MAX_STRANGERS = 64  # inbound sockets that have yet to finish the handshake
 SPARE_CONNECTIONS = 32  # for strangers, and for newcomers to a node that is full
 MAX_CIRCUITS = 32  # to one peer
 MAX_HOP_BYTES = 4096
@@ -85,7 +85,7 @@ class Host(GuardedHost):
         self._run_connection = run_connection
         self._links: dict[SwarmConn, PeerConnection] = {}
         self._sockets: WeakSet[tcp.Socket] = WeakSet()
-        self._upgrades = trio.CapacityLimiter(MAX_UPGRADES)
+        self._strangers = trio.CapacityLimiter(MAX_STRANGERS)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[trio.Nursery]:
@@ -150,24 +150,29 @@ class Host(GuardedHost):
     async def upgrade_inbound_connection(
         self, raw_conn: IRawConnection, maddr: Multiaddr
     ) -> PatchedYamux:
-        muxer = await self.switch.upgrade_inbound_raw_conn(raw_conn, maddr)
-        for connection in self.switch.get_connections(muxer.peer_id):
-            if connection.muxed_conn is muxer:
-                self._link_for(cast(SwarmConn, connection))
-        return cast(PatchedYamux, muxer)
+        muxer = cast(PatchedYamux, await self.switch.upgrade_inbound_raw_conn(raw_conn, maddr))
+        self._link_over(muxer)
+        return muxer
 
     async def _serve_socket(self, stream: trio.SocketStream) -> None:
         self._meter.count(received=tcp.OPEN_AND_CLOSE_BYTES)
         with suppress(Exception):  # whatever a stranger's bytes cause
             socket = tcp.Socket(stream, self._meter)
             self._sockets.add(socket)
-            self._upgrades.acquire_nowait()
+            self._strangers.acquire_nowait()
             try:
                 raw = RawConnection(socket, initiator=False)
                 muxer = await self.upgrade_inbound_connection(raw, Multiaddr(""))
+                await self._link_over(muxer).settled.wait()
             finally:
-                self._upgrades.release()
+                self._strangers.release()
             await muxer.event_closed.wait()
+
+    def _link_over(self, muxer: PatchedYamux) -> PeerConnection:
+        for connection in self.switch.get_connections(muxer.peer_id):
+            if connection.muxed_conn is muxer:
+                return self._link_for(cast(SwarmConn, connection))
+        raise Unreachable("it hung up")
 
     def _link_for(self, connection: SwarmConn) -> PeerConnection:
         if connection.is_closed:
@@ -218,9 +223,13 @@ def _why_no_upgrade(error: BaseException | None) -> str:
 def install_relay(host: Host, relays: bool, max_reservations: int) -> PatchedRelay:
     limits = RelayLimits(0, 0, MAX_CIRCUITS, max_reservations, reservation_ttl=FOR_EVER_S)
     circuits = PatchedRelay(host, limits, allow_hop=relays)
+
+    async def hop(stream: INetStream) -> None:
+        await (circuits.hop(stream) if host.link_of(stream).staying else stream.reset())
+
     host.set_stream_handler(STOP, circuits.stop)
     if relays:
-        host.set_stream_handler(HOP, circuits.hop)
+        host.set_stream_handler(HOP, hop)
     return circuits
 
 

@@ -7,7 +7,7 @@ Sockets, redialling and discovery are replaced outright: see tcp.py, dialer.py a
 import logging
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from struct import pack
 from typing import Any
@@ -183,7 +183,10 @@ class GuardedHost(BasicHost):
 
 
 class PatchedGossipSub(gossipsub.GossipSub):
-    def __init__(self, max_connections: int) -> None:
+    def __init__(
+        self, max_connections: int, recipients: Callable[[str, list[ID]], list[ID]]
+    ) -> None:
+        """`recipients` chooses who gets a message, given its topic and the mesh's peers."""
         super().__init__(
             [gossipsub.PROTOCOL_ID_V11],
             degree=MESH_DEGREE,
@@ -196,6 +199,11 @@ class PatchedGossipSub(gossipsub.GossipSub):
         )
         # Scores also silence a penalised forwarder's valid messages. Reputation does this job.
         self.scorer = None
+        self._recipients = recipients
+
+    def _get_peers_to_send(self, topic_ids: Iterable[str], *args: Any, **named: Any) -> list[ID]:
+        (topic,) = topic_ids
+        return self._recipients(topic, list(super()._get_peers_to_send([topic], *args, **named)))
 
     async def handle_rpc(self, rpc: rpc_pb2.RPC, sender_peer_id: ID) -> None:
         """Upstream, any made-up topic is remembered, and addresses in a PRUNE are dialled."""

@@ -5,6 +5,7 @@ accepting for good once a fixed number of peers have ever connected.
 """
 
 import os
+import resource
 import socket
 from collections.abc import Iterator
 from dataclasses import replace
@@ -21,6 +22,7 @@ from gnusnode.swarm.traffic_meter import HEADER_BYTES, TrafficMeter, on_the_wire
 
 UNACKNOWLEDGED_MS = 20_000
 OPEN_AND_CLOSE_BYTES = 8 * HEADER_BYTES
+OTHER_FILES = 400  # that a node may have open: its clients' sockets, strangers', and its stores
 
 
 class Socket(ReadWriteCloser):
@@ -71,6 +73,17 @@ class Socket(ReadWriteCloser):
         if self._meter.balance < wanted:
             self.abort()
             raise ConnectionClosedError("the monthly cap is reached")
+
+
+def make_room(connections: int) -> int:
+    """How many of them the process can hold. Its soft limit of open files is usually 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    files = connections + 2 * OTHER_FILES
+    if hard != resource.RLIM_INFINITY:
+        files = min(files, hard)
+    if soft != resource.RLIM_INFINITY and soft < files:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
+    return min(connections, max(files - OTHER_FILES, files // 4))
 
 
 async def connect(address: Address, meter: TrafficMeter) -> Socket:

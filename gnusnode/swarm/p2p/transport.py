@@ -1,7 +1,7 @@
 """The libp2p host and its gossip, and each connection's life from handshake to close."""
 
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -13,7 +13,7 @@ from libp2p.custom_types import TProtocol
 from libp2p.peer.id import ID
 from libp2p.tools.anyio_service import background_trio_service
 
-from gnusnode.base.limits import RateLimiter
+from gnusnode.base.limits import LruDict, RateLimiter
 from gnusnode.swarm.membership.address_book import AddressBook
 from gnusnode.swarm.membership.handshake import (
     CLONE,
@@ -23,11 +23,11 @@ from gnusnode.swarm.membership.handshake import (
     Introduction,
     ask_for_proof,
 )
-from gnusnode.swarm.membership.roster import Neighbour
-from gnusnode.swarm.p2p import discovery
-from gnusnode.swarm.p2p.connection import PeerConnection, StreamPipe, as_unreachable
-from gnusnode.swarm.p2p.dialer import Dialer
-from gnusnode.swarm.p2p.host import Host, install_relay, reserve_circuit
+from gnusnode.swarm.membership.roster import PROFILES, Neighbour
+from gnusnode.swarm.p2p import discovery, tcp
+from gnusnode.swarm.p2p.connection import FULL, PeerConnection, StreamPipe, as_unreachable
+from gnusnode.swarm.p2p.dialer import LAST_FULL_RETRY_S, Dialer
+from gnusnode.swarm.p2p.host import SPARE_CONNECTIONS, Host, install_relay, reserve_circuit
 from gnusnode.swarm.p2p.libp2p_patches import PatchedGossipSub, PatchedPubsub
 from gnusnode.swarm.peer_network import PeerNetwork
 from gnusnode.swarm.presence import Presence
@@ -44,7 +44,7 @@ CROSSED_S = 10  # two peers that dial each other within this long did so at once
 LINGER_S = 1  # a closing connection drops unread bytes, and those tell a refused peer why
 REFUSED_RETRY_S = 60
 CROWDED_STAY_S = 10
-CROWDED_RETRY_S = 600
+COPIES_PER_MINUTE = 6000  # of announcements, that a node passes on to those who only dial out
 MAX_RELAYS = 2
 LOOKUPS_PER_MINUTE = 20
 REFUSALS_LOGGED_PER_MINUTE = 10
@@ -81,13 +81,16 @@ class Libp2pTransport:
         self._lookups = RateLimiter(LOOKUPS_PER_MINUTE)
         self._refusals = RateLimiter(REFUSALS_LOGGED_PER_MINUTE)
         self._introductions: dict[PeerConnection, Introduction | None] = {}
-        self.host = Host(network.identity, meter, settings.max_connections, self._run_connection)
+        self._copies = RateLimiter(COPIES_PER_MINUTE)
+        self._turned_away: LruDict[str, float] = LruDict()  # when, last
+        self._capacity = tcp.make_room(settings.max_connections)
+        self.host = Host(network.identity, meter, self._capacity, self._run_connection)
         self.dialer = Dialer(self.host, network, address_book, settings.neighbours)
-        self.router = PatchedGossipSub(settings.max_connections)
+        self.router = PatchedGossipSub(self._capacity + SPARE_CONNECTIONS, self._recipients)
         self.gossip = PatchedPubsub(
             self.host, self.router, network.on_gossip, self.host.neighbours.__contains__
         )
-        self._circuits = install_relay(self.host, settings.relay, settings.max_connections)
+        self._circuits = install_relay(self.host, settings.relay, self._capacity)
         self.host.set_open_handler(protocol_of(HELLO), self._accept_handshake)
         self.host.set_stream_handler(discovery.KADEMLIA, self._answer_lookup)
 
@@ -115,6 +118,23 @@ class Libp2pTransport:
                     await self.dialer.run()
         finally:
             self.gossip.seen_messages.stop()
+
+    def faults(self) -> Iterator[str]:
+        since = time.monotonic() - 2 * LAST_FULL_RETRY_S
+        waiting = sum(at > since for at in self._turned_away.values())
+        if waiting and self._staying() >= self._capacity:
+            short_of_files = self._capacity < self._settings.max_connections
+            limit = "its limit of open files" if short_of_files else "swarm.max_connections"
+            yield (
+                f"This node is full: it holds {self._capacity} peers, and turns {waiting} away. "
+                f"Raise {limit}, or add a hub."
+            )
+        if self.dialer.full and not self._staying():
+            hub = next(reversed(self.dialer.full))
+            yield (
+                f"This device is off its swarm, since {self._network.roster.name(hub) or hub} was "
+                "full. Raise swarm.max_connections there, or add a hub."
+            )
 
     # What `PeerNetwork` calls
 
@@ -156,6 +176,19 @@ class Libp2pTransport:
             await discovery.answer_lookup(self._network, self._address_book, stream)
         else:
             await stream.reset()
+
+    def _recipients(self, topic: str, peers: list[ID]) -> list[ID]:
+        """When all of a hub's devices announce themselves at once, copies grow as their square.
+
+        So those who only dial out then miss some. They pass nothing on, and a handshake or
+        `fleet status` tells them what they need.
+        """
+        if topic != self._network.domain(PROFILES):
+            return peers
+        if self._copies.allows(None, time.monotonic(), len(peers)):
+            return peers
+        addresses = self._network.roster.addresses
+        return [peer for peer in peers if any(not each.relay for each in addresses(str(peer)))]
 
     # The life of a connection
 
@@ -200,9 +233,8 @@ class Libp2pTransport:
         except Unreachable as error:
             link.hang_up(str(error))
 
-    @property
-    def _full(self) -> bool:
-        return len(self.host.neighbours) >= self._settings.max_connections
+    def _staying(self, but: str = "") -> int:
+        return sum(link.staying for peer, link in self.host.neighbours.items() if peer != but)
 
     def _introduce(self, peer_id: str) -> Introduction:
         return Introduction(
@@ -210,7 +242,7 @@ class Libp2pTransport:
             self._network.keys.proofs(self._network.identity.peer_id, peer_id),
             self._network.roster.present_count,
             relays=self._settings.relay,
-            crowded=self._full,
+            crowded=self._staying(but=peer_id) >= self._capacity,
             protocols=self._network.protocols,
             instance=self._instance,
         )
@@ -228,8 +260,7 @@ class Libp2pTransport:
             await existing.gone.wait()
         if link.life.cancel_called or key != self._network.keys.swarm_key:
             raise Unreachable("it hung up")
-        if self._full:
-            link.hang_up("this node is full", after_s=CROWDED_STAY_S)
+        self._check_room(link, theirs)
         tenants = self._network.keys.proved(theirs.tenants, peer_id, me)
         neighbour = Neighbour(
             tenants, theirs.members_known, theirs.protocols, theirs.instance, link.quiet_s
@@ -238,6 +269,16 @@ class Libp2pTransport:
         self._introductions[link] = theirs
         self.host.neighbours[peer_id] = link
         link.admit()
+
+    def _check_room(self, link: PeerConnection, theirs: Introduction) -> None:
+        if theirs.crowded and link.outbound:
+            link.hang_up(FULL, after_s=CROWDED_STAY_S)
+        elif self._staying() >= self._capacity:
+            link.hang_up("this node is full", after_s=CROWDED_STAY_S)
+            self._turned_away[link.peer_id] = time.monotonic()
+        else:
+            self._turned_away.pop(link.peer_id, None)
+            self.dialer.full.pop(link.peer_id, None)
 
     async def _refuse_clone(
         self, link: PeerConnection, existing: PeerConnection, instance: bytes
@@ -265,16 +306,12 @@ class Libp2pTransport:
         theirs = self._introductions[link]
         assert theirs
         log.info("peer joined", peer=link.peer_id)
-        with as_unreachable():
-            await self.gossip.greet(ID.from_base58(link.peer_id))
+        if not link.relayed:  # the relay gossips with both ends, and would carry every copy twice
+            with as_unreachable():
+                await self.gossip.greet(ID.from_base58(link.peer_id))
         self._network.welcome(link.peer_id, theirs.announcement.sequence)
         await self.dialer.explore(link)
-        if theirs.crowded and link.outbound and len(self._address_book.reachable()) > 1:
-            await trio.sleep(CROWDED_STAY_S / 2)
-            if len(self.host.neighbours) > 1:
-                self.dialer.missed(link.peer_id, "it is full", CROWDED_RETRY_S)
-                link.hang_up("it is full")
-        if theirs.relays and not self._presence.direct:
+        if theirs.relays and link.staying and not self._presence.direct:
             await self._reserve(link)
         await trio.sleep_forever()
 

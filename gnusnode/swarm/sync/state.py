@@ -27,7 +27,6 @@ from gnusnode.swarm.sync.messages import (
     open_fragment,
 )
 
-MAX_FOLLOWERS = 256  # and peers that this node follows
 # Rounds of notices. The first go out at once; a steady flow is batched.
 ROUNDS_PER_MINUTE = 16
 ROUNDS_PER_HOUR = 240
@@ -61,8 +60,8 @@ class SyncState:
         self.pulls, self.notices = RetryQueue(clock), RetryQueue(clock)
         self.announce_at = math.inf
         self._clock, self._random = clock, random
-        self._cursors: LruDict[str, tuple[bytes, int]] = LruDict(MAX_FOLLOWERS)
-        self._followers: LruDict[str, Follower] = LruDict(MAX_FOLLOWERS)
+        self._cursors: LruDict[str, tuple[bytes, int]] = LruDict()
+        self._followers: LruDict[str, Follower] = LruDict()
         self._summary = (b"", -1), b""  # a cache: (model, the store's `changes`), and the summary
         self._rounds = [
             TokenBucket(ROUNDS_PER_MINUTE, 60, clock),

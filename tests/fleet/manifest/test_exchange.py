@@ -58,6 +58,13 @@ def test_the_sides_of_a_partition_settle_on_one_and_the_history_names_what_lost(
     assert [each.summary for each in document.history([settled]) if each.lost] == ["slots 3"]
 
 
+def test_a_hub_calls_every_one_of_a_thousand_neighbours():
+    ledger, peers = Ledger(AUTHORITY, float), {str(number) for number in range(1000)}
+    for peer in peers:
+        ledger.due.add(peer)
+    assert set(iter(ledger.next_call, None)) == peers
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_a_fleet_with_loss_and_churn_agrees_and_falls_silent(seed):
     fleet = churning_fleet(30, seed)

@@ -3,17 +3,18 @@
 import random
 from collections import namedtuple
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 import trio
 
 from gnusnode.base.errors import StorageError
 from gnusnode.base.tenants import Tenant
-from gnusnode.swarm.files import chunked_file, schedule
+from gnusnode.swarm.files import chunked_file, exchange, schedule
 from gnusnode.swarm.files.chunked_file import CHUNK_BYTES, ChunkedFile
-from gnusnode.swarm.files.exchange import FILES, ChunkReply, FileExchange, Open
+from gnusnode.swarm.files.exchange import FILES, ChunkReply, ChunkRequest, FileExchange, Open
 from gnusnode.swarm.protocol.network import Unreachable
-from tests.support.hosts import hosts_in, neighbours, peer_id, until
+from tests.support.hosts import hosts_in, neighbours, peer_id, throttled, until
 
 DATA = random.Random(1).randbytes(11 * CHUNK_BYTES + 1000)
 Peer = namedtuple("Peer", "swarm files")
@@ -61,6 +62,41 @@ async def test_a_liar_and_a_peer_that_stalls_cost_only_time(tmp_path, whole, mon
             assert not copy.held
             await start(hosts, "honest", fetcher, holding=whole)
     assert copy.path.read_bytes() == DATA
+
+
+async def test_a_file_crosses_a_link_on_which_a_chunk_outlasts_every_timeout(tmp_path, monkeypatch):
+    """48 kbit/s at 30 times the speed, so a chunk takes 1.5 s. See tests/stress/slow_link.py."""
+    monkeypatch.setattr(exchange, "FILES", replace(FILES, timeout_s=1))
+    monkeypatch.setattr(schedule, "PIECE_S", 1 / 30)
+    (tmp_path / "whole").write_bytes(DATA[: CHUNK_BYTES + 1000])
+    whole = ChunkedFile.of(tmp_path / "whole")
+    async with hosts_in(tmp_path) as hosts:
+        holder = await start(hosts, "holder", holding=whole, for_tenant="default")
+        slowly = await hosts.nursery.start(throttled, holder.swarm.addresses[0], 30 * 48)
+        fetcher = await start(hosts, "fetcher", settings={"bootstrap": (slowly,), "listen": ()})
+        await until(lambda: neighbours(fetcher.swarm))
+        await fetcher.files.fetch(ChunkedFile(tmp_path / "copy", whole.id), "default", give_up_s=1)
+    assert (tmp_path / "copy").read_bytes() == whole.path.read_bytes()
+
+
+@pytest.mark.parametrize("size", [None, 1], ids=["slowly", "a byte at a time"])
+async def test_a_peer_that_trickles_cannot_hold_a_fetch(tmp_path, whole, monkeypatch, size):
+    monkeypatch.setattr(exchange, "CHUNK_S", 0.5)
+
+    async def trickle(stream):
+        await stream.receive(Open)
+        await stream.send(ChunkReply(b"\xff\x0f", b"\xff\x0f"))
+        while True:
+            ask = await stream.receive(ChunkRequest)
+            await trio.sleep(0.2)
+            await stream.send(ChunkReply(b"", b"", bytes(size or ask.piece), more=True))
+
+    async with hosts_in(tmp_path) as hosts:
+        trickler = await start(hosts, "trickler")
+        trickler.swarm.network.serve(FILES, trickle)
+        fetcher = await start(hosts, "fetcher", trickler)
+        with trio.fail_after(20), pytest.raises(Unreachable):
+            await fetcher.files.fetch(ChunkedFile(tmp_path / "copy", whole.id), None, give_up_s=0.4)
 
 
 async def test_a_fetch_resumes_with_the_chunks_that_are_sound(tmp_path, whole):

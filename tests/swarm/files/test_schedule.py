@@ -4,7 +4,14 @@ from random import Random
 
 import pytest
 
-from gnusnode.swarm.files.schedule import PATIENCE_S, SHARE, FetchSchedule, Rations
+from gnusnode.swarm.files.schedule import (
+    MAX_PIECE,
+    MIN_PIECE,
+    PATIENCE_S,
+    SHARE,
+    FetchSchedule,
+    Rations,
+)
 
 STEP_S = 0.05
 
@@ -64,13 +71,43 @@ def test_a_slow_link_carries_one_chunk_at_a_time_and_a_fast_one_many():
         nonlocal now
         for peer in peers:
             schedule.heard(peer, held=255, spare=255)
-        asked = [peer for peer in peers if schedule.has_room and schedule.choose(peer, 255)]
+        asked = [
+            peer for peer in peers if schedule.takes_turn(peer, 255) and schedule.choose(peer, 255)
+        ]
         now += seconds
         for peer in asked:
             schedule.received(peer)
         return len(asked)
 
     assert [round_of(seconds) for seconds in (1, 1, 25, 25, 25)] == [2, 4, 8, 1, 1]
+
+
+def test_slow_sources_cannot_keep_a_quick_one_from_its_turn():
+    now = 0
+    schedule = FetchSchedule(lambda: now, Random(1))
+    for peer in schedule.recruit(["slow", "slower", "quick"], []):
+        schedule.heard(peer, held=255, spare=255)
+    for peer in "slow", "slower":
+        assert schedule.takes_turn(peer, 255) and schedule.choose(peer, 255)
+    now = 200
+    assert not schedule.takes_turn("quick", 255) and schedule.worth_keeping("quick")
+    for peer in "slow", "slower":
+        schedule.received(peer)
+        schedule.heard(peer, held=255, spare=255)
+        assert not schedule.takes_turn(peer, 255)
+    assert schedule.takes_turn("quick", 255)
+
+
+@pytest.mark.parametrize(
+    ("kbit_s", "piece"), [(8, MIN_PIECE), (48, 8192), (1000, 131_072), (100_000, MAX_PIECE)]
+)
+def test_pieces_come_to_take_a_second_or_two(kbit_s, piece):
+    schedule = FetchSchedule(float, Random(1))
+    schedule.recruit(["peer"], [])
+    for _ in range(10):
+        size = schedule.piece("peer")
+        schedule.received_piece("peer", size, size * 8 / 1000 / kbit_s)
+    assert schedule.piece("peer") == piece
 
 
 def test_a_useless_source_is_asked_ever_less_often_until_it_rejoins():
