@@ -36,7 +36,7 @@ class FleetServices:
         ledger = self.manifests.ledger
         carries = bool(settings.listen) and settings.monthly_cap_mb is None
         self.files = FleetFiles(
-            home.fleet_files, ledger, exchange, self.network.keys, carries=carries, shares=shares
+            home, ledger, exchange, self.network.keys, carries=carries, shares=shares
         )
         mark = swarm_mark(settings.name, swarm_key)
         self.rollout: Rollout = Rollout(home, mark, self.network, ledger, self.files, target)

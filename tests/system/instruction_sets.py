@@ -3,7 +3,8 @@
 Name sets to check only those. Needs Debian's libsimde-dev, qemu-user, gcc-aarch64-linux-gnu and
 libc6-dev-arm64-cross. SIMDe stands in for the x86 instructions that this CPU lacks, and qemu runs
 the Arm ones. It shows that each set's results are right, ignore the batch and are the same bytes,
-and that each CPU gets the right sets. It says nothing about speed.
+and that each CPU gets the right sets. The sentence encoder runs in Python, so it is checked on this
+CPU's sets and on qemu's Haswell, where numpy and BLAS take other paths. Nothing is timed.
 """
 
 import shutil
@@ -14,6 +15,7 @@ from pathlib import Path
 
 from gnusnode.inference.model.kernels.library import cpu_sets
 from tests.inference.model.kernels.compiling import CHECK, DIGESTS, SETS, as_one_unit, compile_c
+from tests.inference.model.test_sentence_encoder import VECTORS, command_for
 
 COMPILERS = {"x86_64": "cc", "aarch64": "aarch64-linux-gnu-gcc"}
 # Optimising it takes minutes.
@@ -83,6 +85,10 @@ def main(*only: str) -> int:
             results += detects(Path(folder), machine)
             chosen = [name for name in sets if name in only or not only]
             results += [computes(Path(folder), machine, name) for name in chosen]
+    for name in [name for name in cpu_sets() if name in only or not only]:
+        results.append(agrees(f"the encoder on {name}", command_for(name), [VECTORS]))
+    emulated = ["qemu-x86_64", "-cpu", "Haswell", *command_for("avx2")]
+    results.append(agrees("the encoder on qemu's Haswell", emulated, [VECTORS]))
     return results.count(False)
 
 

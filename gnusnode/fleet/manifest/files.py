@@ -15,12 +15,14 @@ import structlog
 import trio
 
 from gnusnode.base.errors import BadRequest, GnusError, explained
+from gnusnode.base.home import Home
 from gnusnode.fleet.manifest.document import ModelFile, SpecialistFile
 from gnusnode.fleet.manifest.exchange import Ledger
 from gnusnode.inference.model.files import cache
 from gnusnode.swarm.files.chunked_file import INDEX, ChunkedFile, FileId
 from gnusnode.swarm.files.exchange import FileExchange, Open
 from gnusnode.swarm.protocol.keys import Keys
+from gnusnode.teaching.specialists import store
 
 log = structlog.get_logger()
 
@@ -34,7 +36,7 @@ class FleetFiles:
 
     def __init__(
         self,
-        folder: Path,
+        home: Home,
         ledger: Ledger,
         exchange: FileExchange,
         keys: Keys,
@@ -43,7 +45,7 @@ class FleetFiles:
         shares: Callable[[str], bool],
     ) -> None:
         """A node that `carries` also fetches what a neighbour can get from nobody else."""
-        self.folder = folder
+        self._home, self.folder = home, home.fleet_files
         self.shares = shares  # whether a tenant's files are exchanged: not once it is forgotten
         self._ledger, self._exchange, self._keys, self._carries = ledger, exchange, keys, carries
         self._files: dict[str, ChunkedFile] = {}
@@ -75,7 +77,8 @@ class FleetFiles:
 
     async def fetch(self, id: FileId, tenant: str | None, give_up_s: float = math.inf) -> None:
         async with self._fetching[id.hash]:
-            await self._exchange.fetch(await self.open(id), tenant, give_up_s=give_up_s)
+            file, similar = await self.open(id), self._specialists(tenant, id) if tenant else ()
+            await self._exchange.fetch(file, tenant, give_up_s=give_up_s, similar=similar)
 
     async def fetch_model(self, model: ModelFile) -> None:
         await self.fetch(model.file, None)
@@ -113,6 +116,17 @@ class FleetFiles:
             elif tenant := self._keys.tenant_tagged(each.tenant):
                 named[each.file.hash, tenant] = each.file
         return named
+
+    def _specialists(self, tenant: str, but: FileId) -> list[Path]:
+        """The others on this disk, which may have a new one's encoder or adapter."""
+        hashes = {hash for hash, owner in self._named() if owner} - {but.hash}
+        paths = [self.folder / hash / DATA for hash in hashes]
+        paths += self._home.tenant_folder(store.FOLDER, tenant).glob("*.gguf")
+        by_inode = {}  # An installed specialist may be a link to the file that was fetched.
+        for path in paths:
+            with suppress(OSError):
+                by_inode[path.stat().st_ino] = path
+        return list(by_inode.values())
 
     async def _delete(self, hashes: Collection[str]) -> None:
         async with self._opening:

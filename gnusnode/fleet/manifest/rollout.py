@@ -234,7 +234,7 @@ class Rollout:
             if store is None:
                 return
             needed = _needs(store, placed, hash)
-            if needed and wanted.file.size > store.budget_bytes:
+            if needed and wanted.file.size > store.max_file_bytes:
                 raise ModelError(f"{wanted.name} is larger than specialists.budget_mb.")
         file = await self._fetch(wanted, placed.tenant, give_up_s) if needed else None
         async with self._target.specialists() as store:

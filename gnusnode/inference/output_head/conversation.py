@@ -11,9 +11,9 @@ from itertools import accumulate
 import numpy as np
 
 from gnusnode.inference.chat.job import Job
+from gnusnode.inference.model.sentence_encoder import load_encoder
 from gnusnode.inference.model.tokenizer import Tokenizer
 from gnusnode.inference.output_head.arithmetic import Array, Blocks, total
-from gnusnode.inference.output_head.encoder import sentence_vector
 
 NGRAM_BUCKETS = 2048
 # Thai, Lao, Burmese, Khmer, kana and Han have no spaces, so each character counts as a word.
@@ -45,7 +45,7 @@ class Conversation:
             words += [(start + w.start(), start + w.end(), later) for w in _WORD.finditer(turn)]
             start += len(turn) + 1
         positions = _positions(turns, [tokenizer.piece(token) for token in prompt])
-        sentence = sentence_vector(turns[-1]) if encode else None
+        sentence = load_encoder().encode(turns[-1]) if encode else None
         return cls(turns, np.array(words, np.int32), positions, sentence)
 
     @property

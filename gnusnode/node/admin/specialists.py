@@ -65,7 +65,7 @@ def specialist_controls(
 
     async def import_(arguments: TenantsFile) -> Json:
         tenant = arguments.among(tenants)
-        data = await arguments.upload.whole(store.budget_bytes, "specialists.budget_mb allows")
+        data = await arguments.upload.whole(store.max_file_bytes, "specialists.budget_mb allows")
         return (await store.install(tenant.name, data)).describe()
 
     async def export(arguments: NamedSpecialist) -> Download:

@@ -9,6 +9,7 @@ import hashlib
 import os
 import shutil
 import threading
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -57,8 +58,12 @@ def identify(chunks: Iterable[bytes]) -> tuple[FileId, bytes]:
 
 
 def identify_file(path: Path) -> tuple[FileId, bytes]:
+    return identify(_chunks_of(path))
+
+
+def _chunks_of(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
-        return identify(iter(partial(file.read, CHUNK_BYTES), b""))
+        yield from iter(partial(file.read, CHUNK_BYTES), b"")
 
 
 class ChunkedFile:
@@ -141,6 +146,18 @@ class ChunkedFile:
                     file.truncate(self.id.size)
                     os.fsync(file.fileno())
             self.held |= 1 << chunk
+
+    def reuse(self, sources: Iterable[Path]) -> None:
+        """Copy the chunks that other files have too, wherever they have them. Needs the index."""
+        index, wanted = self.index or b"", defaultdict[bytes, list[int]](list)
+        for chunk in range(self.id.chunks):
+            if self.lacking >> chunk & 1:
+                wanted[index[chunk * HASH_BYTES : (chunk + 1) * HASH_BYTES]].append(chunk)
+        for source in sources:
+            with suppress(OSError):
+                for data in _chunks_of(source) if wanted else ():
+                    for chunk in wanted.pop(hashlib.sha256(data).digest(), ()):
+                        self.write(chunk, data)
 
     def link_to(self, source: Path) -> None:
         """Become whole without a transfer, if `source` is the same file and is never rewritten."""

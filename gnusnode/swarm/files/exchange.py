@@ -3,6 +3,7 @@
 import math
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, replace
+from pathlib import Path
 from random import Random
 from typing import Annotated
 
@@ -85,21 +86,36 @@ class FileExchange:
         *,
         among: Collection[str] | None = None,
         give_up_s: float = math.inf,
+        similar: Collection[Path] = (),
     ) -> None:
         """Return when the file is whole. `among` limits the peers that are asked.
 
+        Chunks that the `similar` files on this disk have are not fetched.
         Raises `StorageError`, or `Unreachable` once no chunk has come for `give_up_s`.
         """
         if not file.lacking:
             return
         await trio.to_thread.run_sync(file.check_room)
+        if similar:
+            await self._fetch_while(lambda: file.index is None, file, tenant, among, give_up_s)
+            await trio.to_thread.run_sync(file.reuse, similar)
+        await self._fetch_while(lambda: bool(file.lacking), file, tenant, among, give_up_s)
+
+    async def _fetch_while(
+        self,
+        wanting: Callable[[], bool],
+        file: ChunkedFile,
+        tenant: str | None,
+        among: Collection[str] | None,
+        give_up_s: float,
+    ) -> None:
         schedule = FetchSchedule(trio.current_time, Random())
         failures: list[StorageError] = []
 
         async def draw_on(peer: str) -> None:
             lied = False
             try:
-                await self._download(peer, file, tenant, schedule)
+                await self._download(peer, file, tenant, schedule, wanting)
             except (Unreachable, BadPeer) as error:
                 lied = isinstance(error, BadPeer)
             except StorageError as error:
@@ -109,14 +125,14 @@ class FileExchange:
         self._schedules.append(schedule)
         try:
             async with trio.open_nursery() as nursery:
-                while file.lacking and not failures and schedule.idle_s < give_up_s:
+                while wanting() and not failures and schedule.idle_s < give_up_s:
                     for peer in schedule.recruit(*self._candidates(tenant, among)):
                         nursery.start_soon(draw_on, peer)
                     await trio.sleep(STUCK_POLL_S if schedule.stuck else POLL_S)
                 nursery.cancel_scope.cancel()
         finally:
             self._schedules.remove(schedule)
-        if file.lacking:
+        if wanting():
             raise failures[0] if failures else Unreachable("no peer sends the file")
 
     async def held_by(self, peer: str, id: FileId, tenant: str | None) -> int:
@@ -142,7 +158,12 @@ class FileExchange:
             schedule.rejoined(member.peer_id)
 
     async def _download(
-        self, peer: str, file: ChunkedFile, tenant: str | None, schedule: FetchSchedule
+        self,
+        peer: str,
+        file: ChunkedFile,
+        tenant: str | None,
+        schedule: FetchSchedule,
+        wanting: Callable[[], bool],
     ) -> None:
         keys = self._network.keys
         async with self._network.open(peer, FILES) as stream:
@@ -151,7 +172,7 @@ class FileExchange:
             tag = keys.tag(tenant) if tenant else None
             await stream.send(Open(file.id.hash, tag, schedule.stuck))
             reply = await stream.receive(ChunkReply)
-            while file.lacking and schedule.worth_keeping(peer) and not self._network.near_cap:
+            while wanting() and schedule.worth_keeping(peer) and not self._network.near_cap:
                 schedule.heard(peer, from_bitmap(reply.held), from_bitmap(reply.spare))
                 if not schedule.takes_turn(peer, file.lacking):
                     await trio.sleep(POLL_S)

@@ -14,9 +14,9 @@ from gnusnode.inference.engine.kv_cache import CacheKey
 from gnusnode.inference.engine.step import RunningBatch
 from gnusnode.inference.model.forward import Adapter, Floats
 from gnusnode.inference.model.messages import Omitted, ToolCall
+from gnusnode.inference.model.sentence_encoder import load_encoder
 from gnusnode.inference.output_head.arithmetic import Array
 from gnusnode.inference.output_head.conversation import Conversation
-from gnusnode.inference.output_head.encoder import load_encoder
 from gnusnode.inference.output_head.fields import ABSENT, TOOL, forms_of, values_of
 from gnusnode.inference.output_head.head import pack, unpack_array
 from gnusnode.inference.output_head.tokens import TokenCandidates, copied_tokens

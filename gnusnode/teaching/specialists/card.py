@@ -1,6 +1,8 @@
 """A specialist's file: a standard GGUF LoRA, with a card in its metadata that says what it is.
 
-An output head follows the GGUF's last byte, so that a refit leaves the rest where it is.
+Its *parts* follow the tensors, where GGUF readers do not look: the sentence encoder, if the output
+head needs it, and then the heads. The tensors and each part start on a chunk of the peers' file
+transfer. So what two files have in common is the same chunks, and a device fetches it once.
 """
 
 import hashlib
@@ -9,7 +11,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
@@ -22,10 +24,12 @@ from gnusnode.base.errors import BadRequest, ModelError, explained
 from gnusnode.inference.model.llama.gguf_reader import read_header
 from gnusnode.inference.model.lora import LoraWeights, read_lora, write_lora
 from gnusnode.inference.model.messages import Message, Omitted, Schema, Tool
+from gnusnode.inference.model.sentence_encoder import load_encoder
+from gnusnode.inference.output_head.head import unpack_head
 from gnusnode.teaching.specialists.confidence import ConfidenceCurve
 from gnusnode.teaching.specialists.job import TaughtJob
 
-FORMAT = 2  # Format 1 has no `job`, and always an adapter.
+FORMAT = 2  # Format 1 has no `job` and no parts, and always an adapter.
 CARD_KEY, CHECKSUM_KEY = "gnusnode.specialist", "gnusnode.checksum"
 NAME = r"\A[A-Za-z0-9][A-Za-z0-9_-]{0,63}\Z"
 NAME_RULE = "1 to 64 letters, digits, `-` and `_`, and starts with a letter or a digit"
@@ -33,8 +37,9 @@ MAX_FAMILIES = 1024
 MAX_RUNS = 256
 MAX_RUN_TOKENS = 128
 MIN_ANSWERS = 3  # what fewer answers have is one example's text, and not structure
+ALIGNMENT = 1 << 18  # `CHUNK_BYTES` in swarm/files/
+_ENCODER = "encoder"
 _NGRAM = 3
-_CARD_STEP = 16_384  # bytes
 _NO_ADAPTER = LoraWeights("none", 0.0, {})
 
 _Run = Annotated[tuple[Annotated[int, Meta(ge=0, lt=2**31)], ...], Meta(max_length=MAX_RUN_TOKENS)]
@@ -59,8 +64,25 @@ class Card:
     # Unix time. Of two specialists for one family, the later one serves it.
     created: Annotated[int, Meta(ge=0, lt=2**35)] = 0
     job: TaughtJob | None = None
-    output_head: bytes | None = None  # `OutputHead.to_bytes`. The JSON has only its `_seal`
+    output_head: bytes | None = None  # `OutputHead.to_bytes`
     format: int = FORMAT
+
+    @property
+    def needs_encoder(self) -> bool:
+        return self.output_head is not None and unpack_head(self.output_head).needs_encoder
+
+
+@dataclass(frozen=True)
+class _Part:
+    size: Annotated[int, Meta(ge=1)]
+    sha256: str
+
+
+@dataclass(frozen=True)
+class _Contents:
+    """What the card's JSON has in place of its parts, in their order in the file."""
+
+    parts: dict[str, _Part] = field(default_factory=dict)
 
 
 def family_key(
@@ -98,19 +120,27 @@ def check_name(name: str) -> None:
 
 
 def write_specialist(path: Path, card: Card, weights: LoraWeights | None) -> None:
-    sealed = replace(card, output_head=card.output_head and _seal(card.output_head))
-    # What is large and lasts comes first, and spaces keep the weights in place as the rest grows.
-    encoded = msgspec.json.encode({"head": None} | msgspec.to_builtins(sealed))
-    if weights and card.output_head:
-        encoded += b" " * (-len(encoded) % _CARD_STEP)
-    weights, text = weights or _NO_ADAPTER, encoded.decode()
+    weights = weights or _NO_ADAPTER
+    heads = {name: data for name, data in vars(card).items() if isinstance(data, bytes) and data}
+    parts = {_ENCODER: load_encoder().data, **heads} if card.needs_encoder else heads
+    listed = {name: _Part(len(data), _sha256(data)) for name, data in parts.items()}
+    text = msgspec.json.encode(vars(card) | dict.fromkeys(heads) | {"parts": listed}).decode()
     write_lora(path, weights, {CARD_KEY: text, CHECKSUM_KEY: _checksum(text, weights)})
+    if weights.tensors and path.stat().st_size > 2 * ALIGNMENT:
+        start = min(info.offset for info in read_header(path).tensors.values())
+        text += " " * (-start % ALIGNMENT)
+        write_lora(path, weights, {CARD_KEY: text, CHECKSUM_KEY: _checksum(text, weights)})
     with explained(f"Cannot write {path}", ModelError), path.open("ab") as file:
-        file.write(card.output_head or b"")
+        for data in parts.values():
+            file.write(bytes(-file.tell() % ALIGNMENT))
+            file.write(data)
 
 
 def read_specialist(path: Path) -> tuple[Card | None, LoraWeights | None]:
-    """A LoRA that was made elsewhere has no card; a card needs no LoRA. Raises `ModelError`."""
+    """A LoRA that was made elsewhere has no card; a card needs no LoRA. Raises `ModelError`.
+
+    The file's encoder becomes the process's, so serving and refitting need no model from the hub.
+    """
     weights, metadata = read_lora(path)
     if not {CARD_KEY, CHECKSUM_KEY} & metadata.keys():
         return None, weights
@@ -118,28 +148,36 @@ def read_specialist(path: Path) -> tuple[Card | None, LoraWeights | None]:
     if metadata.get(CHECKSUM_KEY) != _checksum(text, weights):
         raise ModelError(f"{path} is damaged: its checksum is wrong.")
     try:
-        version = msgspec.json.decode(text, type=dict).get("format")
+        values = msgspec.json.decode(text, type=dict)
+        version = values.get("format")
         if version not in range(1, FORMAT + 1):
             raise ModelError(f"{path} has format {version!r}; this gnusnode reads up to {FORMAT}.")
-        card = msgspec.json.decode(text, type=Card)
+        parts = _read_parts(path, msgspec.json.decode(text, type=_Contents).parts)
+        card = msgspec.convert(values | parts, Card, str_keys=True)
     except (msgspec.DecodeError, RecursionError) as error:
         raise ModelError(f"{path} has a card that cannot be read: {error}.") from None
-    if card.output_head:
-        card = replace(card, output_head=_read_sealed(path, card.output_head))
+    if card.needs_encoder:
+        load_encoder(parts.get(_ENCODER, b""))
     return card, weights if weights.tensors else None
 
 
-def _seal(data: bytes) -> bytes:
-    return len(data).to_bytes(4) + hashlib.sha256(data).digest()
-
-
-def _read_sealed(path: Path, seal: bytes) -> bytes:
+def _read_parts(path: Path, listed: dict[str, _Part]) -> dict[str, bytes]:
+    parts = {}
     with explained(f"Cannot read {path}", ModelError), path.open("rb") as file:
-        file.seek(max(file.seek(0, os.SEEK_END) - int.from_bytes(seal[:4]), 0))
-        data = file.read()
-    if _seal(data) != seal:
-        raise ModelError(f"{path} is damaged: its output head's checksum is wrong.")
-    return data
+        end = file.seek(0, os.SEEK_END)
+        for name, part in reversed(listed.items()):
+            what = name.replace("_", " ")
+            if part.size > end:
+                raise ModelError(f"{path} is damaged: it is too short for its {what}.")
+            end = file.seek((end - part.size) // ALIGNMENT * ALIGNMENT)
+            parts[name] = file.read(part.size)
+            if _sha256(parts[name]) != part.sha256:
+                raise ModelError(f"{path} is damaged: its {what}'s checksum is wrong.")
+    return parts
+
+
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
 
 
 def _checksum(card: str, weights: LoraWeights) -> str:

@@ -10,5 +10,9 @@ class SpecialistSettings:
     """The `[specialists]` table."""
 
     budget_mb: int = setting(
-        100, "The size limit of all loaded specialists together.", 0, 1000, manifest=True
+        100,
+        "The size limit of all loaded specialists, without their encoder.",
+        0,
+        1000,
+        manifest=True,
     )

@@ -26,8 +26,8 @@ from gnusnode.inference.model.default import kept_model
 from gnusnode.inference.model.files import cache
 from gnusnode.inference.model.forward import Adapter
 from gnusnode.inference.model.loading import public_name
+from gnusnode.inference.model.sentence_encoder import ENCODER_BYTES
 from gnusnode.inference.model.settings import AUTO, ModelSettings
-from gnusnode.inference.output_head.encoder import load_encoder
 from gnusnode.inference.output_head.head import OutputHead, unpack_head
 from gnusnode.teaching.specialists.card import Card, outline, read_outline, read_specialist
 from gnusnode.teaching.specialists.matching import leave_to_owners
@@ -49,7 +49,7 @@ class Specialist:
     tenant: str
     card: Card
     hash: str  # the file's SHA-256, in hex
-    size_bytes: int
+    size_bytes: int  # without the encoder, which all share
     adapter: Adapter | None  # None if the file has none, or the store no engine
     head: Head | None = None
     output_head: OutputHead | None = None
@@ -109,6 +109,7 @@ class SpecialistStore:
         self.matches: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
         self._refused_cards: dict[Path, Card] = {}
         self.budget_bytes = settings.budget_mb * MB
+        self.max_file_bytes = self.budget_bytes + ENCODER_BYTES
         self._home = home
         self._engine = engine if isinstance(engine, Engine) else None
         self._model = engine.model if isinstance(engine, Engine) else engine
@@ -242,7 +243,7 @@ class SpecialistStore:
         """Load a file, and serve it once the block has ended without an error."""
         card, digest, size, has_adapter = await trio.to_thread.run_sync(self._check, tenant, path)
         head = await trio.to_thread.run_sync(self._load_head, card, digest)
-        output_head = await trio.to_thread.run_sync(self._load_output_head, card)
+        output_head = unpack_head(card.output_head) if card.output_head else None
         adapter = None
         if self._engine:
             adapter = await self._engine.load_adapter(path) if has_adapter else None
@@ -299,7 +300,7 @@ class SpecialistStore:
                 f"{card.name} was taught on another model than {model.name}, or at another "
                 "precision. Teach it again on this one."
             )
-        size = path.stat().st_size
+        size = path.stat().st_size - (ENCODER_BYTES if card.needs_encoder else 0)
         others = (each for key, each in self.held.items() if key != (tenant, card.name))
         if size + sum(each.size_bytes for each in others) > self.budget_bytes:
             raise ModelError(
@@ -319,12 +320,6 @@ class SpecialistStore:
         except ModelError as error:
             log.warning("head refused", specialist=card.name, cause=str(error))
             return None
-
-    def _load_output_head(self, card: Card) -> OutputHead | None:
-        head = unpack_head(card.output_head) if card.output_head else None
-        if head and head.needs_encoder and self._engine:
-            load_encoder()
-        return head
 
     def _put_in_place(self, specialist: Specialist, incoming: Path) -> None:
         """In an order that leaves a whole file under the served name at every moment."""

@@ -8,7 +8,7 @@ import pytest
 from gnusnode.base.errors import GnusError
 from tests.support.daemons import eventually
 from tests.support.operators import Fleet, all_reach, rollouts, run, setting
-from tests.support.specialists import INSTRUCTIONS, random_specialist
+from tests.support.specialists import INSTRUCTIONS, idle_head, random_specialist
 
 ORDER = [{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": "A loaf."}]
 
@@ -82,6 +82,23 @@ def test_a_published_specialist_is_served_until_it_is_rolled_back(shop, model):
     assert served() == 2
     shop.order(shop.office, "publish", "orders", "--remove")
     assert served() is None
+
+
+def test_a_device_fetches_only_the_parts_that_it_lacks_and_needs_no_internet(shop, model):
+    def fetched_for(**fields):
+        before = shop.till.status()["swarm"]["bytes_received"]
+        path = random_specialist(shop.folder, model, output_head=idle_head(), **fields)
+        shop.order(shop.office, "publish", path)
+        settle(shop)
+        answer = shop.till.chat(ORDER, model=fields["name"], max_tokens=1)
+        assert answer["gnus"]["specialist"]["name"] == fields["name"]
+        return (shop.till.status()["swarm"]["bytes_received"] - before) / path.stat().st_size
+
+    assert fetched_for(name="first") > 0.95
+    assert fetched_for(name="second", version=2, families=()) < 0.1
+    for name in "first", "second":
+        shop.order(shop.office, "publish", name, "--remove")
+    settle(shop)
 
 
 def test_corrections_reach_the_operator_with_their_origin(shop):

@@ -5,15 +5,18 @@ from collections import namedtuple
 from contextlib import suppress
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import trio
 
 from gnusnode.base.errors import StorageError
 from gnusnode.base.tenants import Tenant
+from gnusnode.inference.model.lora import LoraWeights
 from gnusnode.swarm.files import chunked_file, exchange, schedule
-from gnusnode.swarm.files.chunked_file import CHUNK_BYTES, ChunkedFile
+from gnusnode.swarm.files.chunked_file import CHUNK_BYTES, INDEX, ChunkedFile
 from gnusnode.swarm.files.exchange import FILES, ChunkReply, ChunkRequest, FileExchange, Open
 from gnusnode.swarm.protocol.network import Unreachable
+from gnusnode.teaching.specialists.card import Card, write_specialist
 from tests.support.hosts import hosts_in, neighbours, peer_id, throttled, until
 
 DATA = random.Random(1).randbytes(11 * CHUNK_BYTES + 1000)
@@ -113,6 +116,36 @@ async def test_a_fetch_resumes_with_the_chunks_that_are_sound(tmp_path, whole):
         await fetcher.files.fetch(copy, None)
         assert holder.swarm.meter.sent - before < 3 * CHUNK_BYTES
     assert copy.path.read_bytes() == DATA
+
+
+async def test_a_corrected_specialist_costs_its_card_and_head_and_is_then_served_whole(tmp_path):
+    def specialist(version, **fields):
+        card = Card("orders", version, "00", head=random.Random(version).randbytes(10**6), **fields)
+        write_specialist(tmp_path / f"{version}.gguf", card, adapter)
+        return ChunkedFile.of(tmp_path / f"{version}.gguf")
+
+    matrix = np.random.default_rng(0).standard_normal((64, 55_000), np.float32)
+    adapter = LoraWeights("llama", 0.0, {"output.weight": (matrix, matrix.T)})  # of 14 MB
+    old, new = specialist(1), specialist(2, report={"longer": "x" * 999})
+    copy, third = (ChunkedFile(tmp_path / name, new.id) for name in ("copy", "third"))
+    async with hosts_in(tmp_path) as hosts:
+        holder = await start(hosts, "holder", holding=new)
+        fetcher = await start(hosts, "fetcher", holder, holding=copy)
+        await fetcher.files.fetch(copy, None, similar=[tmp_path / "gone", old.path])
+        assert fetcher.swarm.meter.received < new.id.size / 10
+        newcomer = await start(hosts, "newcomer", fetcher)
+        await newcomer.files.fetch(third, None, among=[peer_id(fetcher.swarm)])
+    assert copy.path.read_bytes() == third.path.read_bytes() == new.path.read_bytes()
+
+
+def test_a_chunk_is_reused_from_any_place_unless_it_is_damaged(tmp_path, whole):
+    moved = bytearray(bytes(CHUNK_BYTES) + DATA)
+    moved[3 * CHUNK_BYTES] ^= 1
+    (tmp_path / "moved").write_bytes(moved)
+    copy = ChunkedFile(tmp_path / "copy", whole.id)
+    copy.write(INDEX, whole.index)
+    copy.reuse([tmp_path / "moved"])
+    assert copy.lacking == 0b100
 
 
 async def test_a_tenants_file_is_sealed_and_only_for_holders_of_its_key(tmp_path, whole):

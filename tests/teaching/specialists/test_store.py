@@ -14,6 +14,7 @@ from gnusnode.base.tenants import Tenant
 from gnusnode.inference.chat.service import ChatService
 from gnusnode.inference.drafters.heads.store import write_file
 from gnusnode.inference.engine.request import SamplingParams
+from gnusnode.inference.model import sentence_encoder
 from gnusnode.inference.model.messages import Omitted, Tool
 from gnusnode.inference.verifiers.settings import VerifySettings
 from gnusnode.teaching.specialists.card import Card, write_specialist
@@ -23,7 +24,7 @@ from gnusnode.teaching.specialists.settings import SpecialistSettings
 from gnusnode.teaching.specialists.store import SpecialistStore
 from tests.support.chat import TENANTS, answer_of, events_of, job_for
 from tests.support.engines import running_engine
-from tests.support.specialists import INSTRUCTIONS, random_specialist
+from tests.support.specialists import INSTRUCTIONS, idle_head, random_specialist
 
 
 def order(question="Describe the shop.", system=INSTRUCTIONS, **fields):
@@ -230,6 +231,28 @@ async def test_a_specialist_without_an_adapter_is_served(node, model, tmp_path):
     assert ids(named) == ids(bare)
 
 
+async def test_specialists_share_the_encoder_that_they_carry_outside_the_budget(
+    node, file, monkeypatch
+):
+    data = file(output_head=idle_head())
+    monkeypatch.setattr(sentence_encoder, "_shared", None)
+    monkeypatch.setattr(sentence_encoder, "_convert", lambda: pytest.fail("It needs the model."))
+    async with node(budget_mb=5) as (store, _):
+        await store.install("default", data)
+        shared = sentence_encoder.load_encoder()
+        await store.install("other", data)
+        assert sentence_encoder.load_encoder() is shared
+
+
+async def test_a_file_with_another_encoder_is_refused(node, file, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sentence_encoder.load_encoder(), "data", b"another")
+        data = file(output_head=idle_head())
+    async with node() as (store, _):
+        with pytest.raises(ModelError, match=r"encoder is .* of another kind"):
+            await store.install("default", data)
+
+
 def flipped(data):
     return data[:-99] + bytes([data[-99] ^ 1]) + data[-98:]
 
@@ -240,6 +263,8 @@ def flipped(data):
         (lambda file: flipped(file(version=2)), "checksum"),
         (lambda file: file(version=2)[:-500], "damaged"),
         (lambda file: b"", "GGUF"),
+        (lambda file: flipped(file(version=2, head=bytes(999))), "its head's checksum"),
+        (lambda file: file(version=2, head=bytes(10**7))[: -(10**7)], "too short for its head"),
         (lambda file: file(version=2, model="00"), "orders was taught on another model"),
         (lambda file: file(version=2, format=3), "format 3"),
         (lambda file: file(name="second"), "second takes .* specialists.budget_mb"),

@@ -6,6 +6,8 @@ The `gguf` package's reader takes seconds over a vocabulary, and never returns f
 import ctypes
 import os
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,16 +88,30 @@ class _Params(ctypes.Structure):
 
 
 def read_header(path: Path) -> GgufHeader:
-    backend.listen()
-    file = c_void_p(_call("init_from_file", c_void_p, os.fsencode(path), _Params(no_alloc=True)))
-    if not file:
-        raise ModelError(f"{path} is damaged, or is not a GGUF file: {backend.cause()}.")
-    try:
+    with _opened(path) as file:
         keys, tensors = (range(_call(f"get_n_{what}", c_int64, file)) for what in ("kv", "tensors"))
         return GgufHeader(
             dict(_entry(file, c_int64(index)) for index in keys),
             dict(_tensor(file, c_int64(index)) for index in tensors),
         )
+
+
+def read_vocabulary(path: Path) -> list[str]:
+    """Of a model that this package converted. ggml aborts on a file that has none."""
+    with _opened(path) as file:
+        key = c_int64(_call("find_key", c_int64, file, gguf.Keys.Tokenizer.LIST.encode()))
+        tokens = range(_call("get_arr_n", c_size_t, file, key))
+        return [_text("get_arr_str", file, key, c_size_t(token)) for token in tokens]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[c_void_p]:
+    backend.listen()
+    file = c_void_p(_call("init_from_file", c_void_p, os.fsencode(path), _Params(no_alloc=True)))
+    if not file:
+        raise ModelError(f"{path} is damaged, or is not a GGUF file: {backend.cause()}.")
+    try:
+        yield file
     finally:
         _call("free", None, file)
 
@@ -126,8 +142,8 @@ def _tensor(file: c_void_p, index: c_int64) -> tuple[str, TensorInfo]:
     )
 
 
-def _text(name: str, file: c_void_p, index: c_int64) -> str:
-    return str(_call(name, c_char_p, file, index), errors="replace")
+def _text(name: str, *arguments: object) -> str:
+    return str(_call(name, c_char_p, *arguments), errors="replace")
 
 
 def _call(name: str, result: Any, *arguments: object) -> Any:
