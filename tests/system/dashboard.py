@@ -115,6 +115,7 @@ def look_at_fleet(page):
     words.fill("no such device")
     expect(page.locator("#fleet-note")).to_contain_text("No device matches")
     words.fill("")
+    page.locator("#fleet").evaluate("table => table.scrollTo(0, 0)")
 
 
 def look(page, link, daemon, folder):

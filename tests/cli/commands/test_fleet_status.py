@@ -9,7 +9,9 @@ from gnusnode.base.errors import GnusError
 from gnusnode.cli.app import app
 from tests.support.daemons import eventually
 from tests.support.operators import Fleet, all_reach, run
+from tests.support.specialists import random_specialist
 
+API_KEY = "a-key-of-the-tenant-acme"
 COUNT = {"messages": [{"role": "user", "content": "Repeat exactly: one two three four five"}]}
 
 
@@ -17,7 +19,9 @@ COUNT = {"messages": [{"role": "user", "content": "Repeat exactly: one two three
 def shop(tmp_path_factory):
     """A hub, a canary in the north, and a till that sets the same key itself."""
     with Fleet(tmp_path_factory.mktemp("status")) as fleet:
-        fleet.hub = fleet.start("hub", settings={"api.fleet_metrics": True})
+        (keys := fleet.folder / "acme.keys").write_text(API_KEY)
+        hub = {"api.fleet_metrics": True, "tenants.acme.api_key_file": keys}
+        fleet.hub = fleet.start("hub", settings=hub)
         north = {"model.name": "smollm2-135m", "node.labels": "north"}
         fleet.canary = fleet.start("canary", fleet.hub, settings=north, wait=False)
         fleet.till = fleet.start("Café", fleet.hub, settings=north | {"api.max_tokens": 99})
@@ -59,6 +63,29 @@ def test_a_request_that_ends_in_an_error_has_failed(shop):
         assert shop.canary.http.post("/v1/chat/completions", json=COUNT | extra).is_error
     listed = shop.hub.http.get("/gnus/v1/fleet").json()["devices"]
     assert [each["answers"]["failed"] for each in listed if each["name"] == "canary"] == [2]
+
+
+def test_a_staged_specialist_has_figures_of_its_own_which_end_with_its_version(shop, model):
+    def publish(version):
+        file = random_specialist(shop.folder, model, version=version)
+        shop.order(shop.hub, "publish", file, "--label", "north")
+        all_reach(shop.hub, 2 + version, 3)
+
+    def table():
+        return run("fleet", "status", "--home", shop.hub.home).stdout
+
+    publish(1)
+    shop.canary.chat("A loaf.", model="orders", max_tokens=1)
+    shop.canary.chat("A loaf.", max_tokens=1)
+    assert re.search(r"canary +orders v1 +2 +50% +0% +100% +0% +0 +0 +0", table())
+    assert re.search(r"orders v1 \(label north\) +2 +2 +50% ", table())
+    as_acme = {"Authorization": f"Bearer {API_KEY}"}
+    for path in "/gnus/v1/fleet", "/metrics":
+        assert "orders" in shop.hub.http.get(path).text
+        assert "orders" not in shop.hub.http.get(path, headers=as_acme).text
+    publish(2)
+    assert re.search(r"orders v2 \(label north\) +2 +- ", table()) and "100%" not in table()
+    assert shop.canary.status()["specialists"][0]["named"] == 0
 
 
 def test_an_offline_device_fails_the_check_until_it_is_forgotten(shop):

@@ -38,6 +38,7 @@ MESSAGES = {
         CloneClaim(NONCE, sign(ALICE, CLONE_DOMAIN, NONCE)),
         QUERY,
         REPLY,
+        messages.Tally(9, 8, 3, 2, 1),
         RosterQuery((BOB.public_key,)),
         Records((Record(ENVELOPE, 90),)),
     )
