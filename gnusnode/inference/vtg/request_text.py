@@ -1,15 +1,20 @@
 """Which tokens of an answer came from its request. Those never leave the node. No I/O.
 
-Words are compared without case, accents or spacing, and a part or a misspelling of one counts too.
-In doubt a token counts as copied. That costs a peer little: its prompt lookup drafts such text.
+Words are compared without case, accents or spacing. A part of one counts too, and so do a
+misspelling and a transliteration. In doubt a token counts as copied, which costs a peer little:
+its prompt lookup drafts such text.
 """
 
 import codecs
+import html
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
+from urllib.parse import unquote
+
+from anyascii import anyascii
 
 SHORTEST_PART = 3  # letters. Anything shorter is inside most texts by chance
 STEM, NEAR = 4, 5  # letters in common that make two words alike: at their start, and anywhere
@@ -20,6 +25,7 @@ _UNIT = re.compile(rf"{_SPACED}+|\S")  # a word, which may hold digits, or else 
 _WORD = re.compile(rf"(?:(?!\d){_SPACED})+|[^\W\d_]")
 _DIGIT = re.compile(r"\d")
 _ACCENT = re.compile("[\u0300-\u036f]")
+_UNSOUNDED = re.compile(r"[aeiouyhwj]|(.)(?=\1)")  # what spellings of one name disagree on
 _JSON_ESCAPE = re.compile(r"\\u([0-9a-fA-F]{4})")
 _NUMBER_WORD = re.compile(
     "zero|oh|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|hundred|thousand|double"
@@ -73,9 +79,11 @@ class RequestText:
 
     @cached_property
     def _text(self) -> str:
-        """A tool's result may be JSON, whose escapes an answer can quote or undo."""
+        """In each form that an answer may give it: as it is, unescaped, and in Latin letters."""
         unescaped = _JSON_ESCAPE.sub(lambda code: chr(int(code[1], 16)), self._raw)
-        return _folded(self._raw if unescaped == self._raw else f"{self._raw}\n{unescaped}")
+        unescaped = html.unescape(unquote(unescaped))
+        forms = dict.fromkeys([self._raw, unescaped, anyascii(unescaped)])
+        return _folded("\n".join(forms))
 
     @cached_property
     def _words(self) -> str:
@@ -84,6 +92,12 @@ class RequestText:
     @cached_property
     def _letters(self) -> str:
         return self._words.replace(" ", "")
+
+    @cached_property
+    def _consonants(self) -> set[str]:
+        """Of each word that has enough to be known by them, as "Müller" is in "Mueller"."""
+        words = _UNSOUNDED.sub("", self._words).split()
+        return {word for word in words if len(word) >= SHORTEST_PART}
 
     @cached_property
     def _unspaced(self) -> str:
@@ -125,7 +139,7 @@ class RequestText:
     def _taken(self, units: list[str]) -> list[bool]:
         """For each word and symbol of an answer, whether it is the request's."""
         words = [at for at, unit in enumerate(units) if unit.isalnum()]
-        known = {word for word in {units[at] for at in words} if self._has_word(word)}
+        known = {word for word in {units[at] for at in words} if self._has_any_form(word)}
         taken = [unit in known or self._has_sign(unit) for unit in units]
         for left, right in pairwise(words):  # as in a phrase, or a name spelt letter by letter
             if units[left] + units[right] in self._letters:
@@ -147,6 +161,9 @@ class RequestText:
         """Such as an emoji, a vowel sign, or half of a character."""
         return unit == "\ufffd" or (not unit.isascii() and unit in self._unspaced)
 
+    def _has_any_form(self, word: str) -> bool:
+        return any(map(self._has_word, {word, *_WORD.findall(anyascii(word).lower())}))
+
     def _has_word(self, word: str) -> bool:
         if _DIGIT.search(word):  # a number has too many spellings to be matched
             return True
@@ -160,6 +177,7 @@ class RequestText:
         return (
             word in self._letters
             or f" {word[:STEM]}" in self._words
+            or _UNSOUNDED.sub("", word) in self._consonants
             or any(f" {part} " in self._words for part in short_words)
             or any(part in self._letters for part in _parts(word, [NEAR]))
         )
