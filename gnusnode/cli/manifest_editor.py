@@ -22,6 +22,8 @@ from gnusnode.inference.model.settings import AUTO, ModelSettings
 from gnusnode.node.config import check_fleet_settings
 from gnusnode.teaching.specialists.card import read_specialist
 
+HANDOVER_S = 5.0  # that a command waits for the hub to fetch a new file
+
 
 class ManifestEditor:
     """One command's change, for all devices or for a stage."""
@@ -154,7 +156,7 @@ class ManifestEditor:
         elif any(
             each.model or each.specialist for each in {*manifest.entries} - {*manifest.previous}
         ):
-            _say("Keep this node running until other devices have the file.")
+            _say(self._operator.handover(HANDOVER_S))
         _say("`gnusnode fleet status` shows who has it, who is fetching and who refused.")
 
     def _audience(self, stage: Stage | None) -> str:

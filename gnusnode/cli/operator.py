@@ -45,6 +45,18 @@ class FleetView:
     def entries(self) -> Sequence[Entry]:
         return self.heads[0].entries if self.heads else ()
 
+    def handover(self, wait_s: float = 0) -> str:
+        """Whether this node may be turned off, as far as the manifest's files go."""
+        reply = call(self.home, "fleet/handover", {"wait_s": wait_s})
+        if reply["hub"] is None:
+            return "Keep this node running until other devices have the files."
+        if reply["share"] == 1:
+            return f"{reply['hub']} has this node's files, so this node may be turned off."
+        return (
+            f"Keep this node running: {reply['hub']} has {int(100 * reply['share'])}% of the "
+            "files. `gnusnode fleet history` says when it has all."
+        )
+
     def tag(self, tenant: str) -> bytes:
         if tenant not in (tags := self._described["tenants"]):
             raise SettingError(

@@ -31,14 +31,26 @@ class FleetServices:
         self.swarm, self.network, settings = swarm, swarm.network, swarm.settings
         self.authority = Authority(settings.name, swarm_key[:LASTING_BYTES])
         self.manifests = ManifestExchange(
-            home, self.network, self.authority, on_change=lambda: self.rollout.wake()
+            home, self.network, self.authority, on_change=self._on_change
         )
         ledger = self.manifests.ledger
         carries = bool(settings.listen) and settings.monthly_cap_mb is None
         self.files = FleetFiles(
-            home, ledger, exchange, self.network.keys, carries=carries, shares=shares
+            home,
+            ledger,
+            exchange,
+            self.network.keys,
+            carries=carries,
+            is_hub=lambda: settings.relay or target.model is None or not swarm.seeks_others,
+            budget_mb=settings.keep_mb,
+            shares=shares,
         )
+        self.network.on_join(lambda member: self.files.keep())
         mark = swarm_mark(settings.name, swarm_key)
         self.rollout: Rollout = Rollout(home, mark, self.network, ledger, self.files, target)
         self.examples = ExampleExchange(self.network, self.authority, read_examples)
         self.tasks = self.manifests.run, self.files.run, self.rollout.run
+
+    def _on_change(self) -> None:
+        self.rollout.wake()
+        self.files.keep()

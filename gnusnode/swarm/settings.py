@@ -23,6 +23,7 @@ class SwarmSettings:
     monthly_cap_mb: float | None = setting(
         None, "The most swarm traffic in 30 days, both directions together.", 0.01
     )
+    keep_mb: int = setting(4000, "Disk for the manifest's files that it holds for others.", 0)
     route: Literal["local_only", "swarm"] = setting(
         "local_only", "Default for where a request may run."
     )

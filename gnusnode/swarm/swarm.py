@@ -102,6 +102,12 @@ class Swarm:
         peer_id = self.network.identity.peer_id
         return [str(replace(each, peer=peer_id)) for each in self._presence.addresses]
 
+    @property
+    def seeks_others(self) -> bool:
+        """Whether it was told where to look for a swarm. The first node waits to be dialled."""
+        others = self.address_book.bootstrap.keys() - {self.network.identity.peer_id}
+        return bool(others) or self.settings.mdns
+
     def known_members(self) -> set[str]:
         """Every device, present or not: this node too, and none that was revoked or forgotten."""
         known = {self.network.identity.peer_id, *self.roster.members, *self.revocations.kept}

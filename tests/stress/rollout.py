@@ -4,6 +4,8 @@ partition   two changes are made apart, the devices meet, and the operator is to
 transfer    a device behind a hub has a full disk, is killed in mid-transfer, and later finds its
             model damaged. Its disk is a tmpfs in a mount namespace, which needs no privilege
 invite      a device that names no model ends up on its neighbours', with no manifest
+slow        a specialist crosses a link of 48 kbit/s after the laptop has gone off, and a setting
+            and `fleet status` get through meanwhile
 """
 
 import json
@@ -12,12 +14,21 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from pathlib import Path
+from queue import Queue
+from types import SimpleNamespace
 
 import httpx2
+import trio
 
+from gnusnode.inference.model.loading import load_model
+from gnusnode.inference.model.settings import ModelSettings
 from tests.support.daemons import eventually
+from tests.support.hosts import throttled
 from tests.support.operators import Fleet, all_reach, rollouts, run, setting
+from tests.support.specialists import random_specialist
 
 MODEL = "smollm2-135m"
 
@@ -93,7 +104,32 @@ def invite(fleet):
     assert joiner.start().status()["model"]["name"] == MODEL
 
 
-DRILLS = {"partition": partition, "transfer": transfer, "invite": invite}
+def slow(fleet):
+    hub, link = fleet.start("hub"), Queue()
+    proxy = throttled, hub.address, 48, SimpleNamespace(started=link.put)
+    threading.Thread(target=trio.run, args=proxy, daemon=True).start()
+    slowly = SimpleNamespace(address=link.get())
+    van = fleet.start("van", slowly, listen=None, settings={"model.name": MODEL})
+    laptop = fleet.start("laptop", hub, listen=None)
+    path = random_specialist(fleet.folder, load_model(ModelSettings(name=MODEL, threads=1)))
+    began = time.monotonic()
+    assert "may be turned off" in fleet.order(laptop, "publish", path)
+    laptop.stop()
+
+    time.sleep(30)
+    assert rollouts(hub)["van"]["state"] == "fetching" and not van.status()["faults"]
+    eventually(lambda: rollouts(hub)["van"]["fetched"], 120)
+    fleet.order(hub, "set", "api.max_tokens=9")
+    eventually(lambda: setting(van, "api.max_tokens")["value"] == 9, 15)
+    while not van.status()["specialists"]:
+        assert time.monotonic() < began + 600
+        time.sleep(1)
+    seconds, size = time.monotonic() - began, path.stat().st_size
+    print(f"{size:,} bytes in {seconds:.0f} s: {8 * size / seconds / 1000:.0f} kbit/s")
+    assert "peer left" not in van.log
+
+
+DRILLS = {"partition": partition, "transfer": transfer, "invite": invite, "slow": slow}
 
 
 def main(*names):

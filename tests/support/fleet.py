@@ -9,12 +9,20 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import structlog
 import trio
 
 from gnusnode import __version__
+from gnusnode.base.home import Home
+from gnusnode.fleet.manifest.applied import FleetLayer
+from gnusnode.fleet.manifest.rollout import Checked
+from gnusnode.fleet.service import FleetServices
+from gnusnode.fleet.status.messages import Report
+from gnusnode.fleet.status.service import FleetStatus
+from gnusnode.swarm.files.exchange import FileExchange
 from gnusnode.swarm.protocol.profile import DeviceInfo, Profile
 from gnusnode.swarm.sync.service import SyncService
 from tests.support.graphs import TENANTS, draft, graph_in, teach
@@ -22,6 +30,36 @@ from tests.support.hosts import hosts_in, neighbours
 
 SUBNET = "10.77.0"
 DEVICE = DeviceInfo(__version__, "till-104-manchester", ("north", "grocery", "canary"))
+
+
+class BareDevice:
+    """A node without its inference server, as under `--model none`. It is its rollout's target."""
+
+    labels, model = (), None
+
+    async def start(self, hosts, name, key, **settings):
+        self.layer = FleetLayer()
+        self.swarm = swarm = hosts.build(name, key=key, settings=settings, device=lambda: DEVICE)
+        home, network = Home(hosts.folder / name), swarm.network
+        self.fleet = FleetServices(home, swarm, key, FileExchange(network), self, None, bool)
+        FleetStatus(network.identity.peer_id, swarm, self.report, list)
+        sync = SyncService(network, graph_in(home.path / "vtg", tenants=network.keys.tenants))
+        for task in sync.run, *self.fleet.tasks:
+            await hosts.nursery.start(task)
+        await hosts.run(swarm)
+        return self
+
+    def report(self):
+        return Report(DEVICE, rollout=self.fleet.rollout.state())
+
+    def check(self, layer):
+        return Checked(frozenset({"model.name"}), None)
+
+    async def run_with(self, layer):
+        self.layer = layer
+
+    def specialists(self):
+        return nullcontext()
 
 
 class WorkerHosts:

@@ -130,6 +130,8 @@ def history(
         typer.echo(f"\nManifest {number} holds{':' if entries else ' nothing.'}")
         rows = [(each["key"], _audience(each), each["value"] or "(unset)") for each in entries]
         _print_table(("KEY", "FOR", "VALUE"), rows)
+        if any("hash" in each for each in entries):
+            typer.echo(f"\n{escape_controls(fleet.handover())}")
 
 
 def _entry(entry: "Entry") -> Json:

@@ -14,21 +14,23 @@ from pathlib import Path
 import structlog
 import trio
 
+from gnusnode.base.constants import MB
 from gnusnode.base.errors import BadRequest, GnusError, explained
 from gnusnode.base.home import Home
-from gnusnode.fleet.manifest.document import ModelFile, SpecialistFile
+from gnusnode.fleet.manifest.document import MAX_ENTRIES, ModelFile, SpecialistFile
 from gnusnode.fleet.manifest.exchange import Ledger
 from gnusnode.inference.model.files import cache
 from gnusnode.swarm.files.chunked_file import INDEX, ChunkedFile, FileId
 from gnusnode.swarm.files.exchange import FileExchange, Open
 from gnusnode.swarm.protocol.keys import Keys
+from gnusnode.swarm.protocol.network import peer_timeout
 from gnusnode.teaching.specialists import store
 
 log = structlog.get_logger()
 
 DATA = "data"
 CARRY_S = 120.0  # without a chunk, after which a file is no longer fetched for a neighbour
-MAX_CARRIED = 4  # files waiting for that
+HANDOVER_POLL_S = 0.25
 
 
 class FleetFiles:
@@ -42,9 +44,15 @@ class FleetFiles:
         keys: Keys,
         *,
         carries: bool,
+        is_hub: Callable[[], bool],
+        budget_mb: int,
         shares: Callable[[str], bool],
     ) -> None:
-        """A node that `carries` also fetches what a neighbour can get from nobody else."""
+        """A node that `carries` also fetches what a neighbour can get from nobody else.
+
+        If it is a hub too, it does not wait to be asked. `budget_mb` bounds both.
+        """
+        self._is_hub, self._budget_mb = is_hub, budget_mb
         self._home, self.folder = home, home.fleet_files
         self.shares = shares  # whether a tenant's files are exchanged: not once it is forgotten
         self._ledger, self._exchange, self._keys, self._carries = ledger, exchange, keys, carries
@@ -54,7 +62,7 @@ class FleetFiles:
         self._uploaded: str | None = None  # by the operator, who has yet to sign for it
         self._carrying: dict[str, trio.CancelScope] = {}
         self._carry, self._to_carry = trio.open_memory_channel[tuple[FileId, str | None]](
-            MAX_CARRIED
+            MAX_ENTRIES
         )
         exchange.finders.append(self._find)
 
@@ -66,6 +74,26 @@ class FleetFiles:
                     scope = self._carrying[id.hash] = trio.CancelScope()
                     nursery.start_soon(self._fetch_for_others, id, tenant, scope)
 
+    def keep(self) -> None:
+        """On a hub, fetch all that is published, since those who hold it now may go off."""
+        if self._carries and self._is_hub():
+            for (hash, tenant), id in self._published().items():
+                if hash not in self._files or self._files[hash].lacking:
+                    self._carry_if_affordable(id, tenant)
+
+    async def handed_over(self, peer: str, wait_s: float) -> float:
+        """The share that a peer has of the published files that this node could give it."""
+        held = total = 0
+        deadline = trio.current_time() + wait_s
+        for (_, tenant), id in self._published().items():
+            if not (await self.open(id)).lacking:
+                chunks = await self._exchange.held_by(peer, id, tenant)
+                while chunks < id.chunks and trio.current_time() < deadline:
+                    await trio.sleep(HANDOVER_POLL_S)
+                    chunks = await self._exchange.held_by(peer, id, tenant)
+                held, total = held + chunks, total + id.chunks
+        return held / total if total else 1.0
+
     async def open(self, id: FileId) -> ChunkedFile:
         """What the device has of a file, whether on its own disk or in the cache of models."""
         async with self._opening:
@@ -76,9 +104,14 @@ class FleetFiles:
             return self._files[id.hash]
 
     async def fetch(self, id: FileId, tenant: str | None, give_up_s: float = math.inf) -> None:
-        async with self._fetching[id.hash]:
+        lock = self._fetching[id.hash]
+        with peer_timeout(give_up_s):  # it may be under way for others, who are more patient
+            await lock.acquire()
+        try:
             file, similar = await self.open(id), self._specialists(tenant, id) if tenant else ()
             await self._exchange.fetch(file, tenant, give_up_s=give_up_s, similar=similar)
+        finally:
+            lock.release()
 
     async def fetch_model(self, model: ModelFile) -> None:
         await self.fetch(model.file, None)
@@ -101,6 +134,8 @@ class FleetFiles:
         named = {hash for hash, _ in self._named()}
         if self._uploaded in named:
             self._uploaded = None
+        if not in_use:  # with no model, it holds earlier versions only for others
+            named = {hash for hash, _ in self._published()} | self._affordable()
         kept = {*in_use, self._uploaded, *named}
         await self._delete([each.name for each in self.folder.glob("*") if each.name not in kept])
 
@@ -116,6 +151,27 @@ class FleetFiles:
             elif tenant := self._keys.tenant_tagged(each.tenant):
                 named[each.file.hash, tenant] = each.file
         return named
+
+    def _published(self) -> dict[tuple[str, str | None], FileId]:
+        """Those of them that some device should run now."""
+        entries = self._ledger.current.entries if self._ledger.current else ()
+        files = (each.model or each.specialist for each in entries)
+        hashes = {each.file.hash for each in files if each}
+        return {key: id for key, id in self._named().items() if id.hash in hashes}
+
+    def _affordable(self) -> set[str]:
+        """The hashes of the files that the budget has room for, the published ones first."""
+        hashes, room = set(), self._budget_mb * MB
+        for id in (self._published() | self._named()).values():
+            if id.size <= room:
+                hashes.add(id.hash)
+                room -= id.size
+        return hashes
+
+    def _carry_if_affordable(self, id: FileId, tenant: str | None) -> None:
+        if id.hash in self._affordable() and (tenant is None or self.shares(tenant)):
+            with suppress(trio.WouldBlock):
+                self._carry.send_nowait((id, tenant))
 
     def _specialists(self, tenant: str, but: FileId) -> list[Path]:
         """The others on this disk, which may have a new one's encoder or adapter."""
@@ -144,8 +200,7 @@ class FleetFiles:
         file = await self.open(id)
         if file.lacking and not self._fetching[id.hash].locked():
             if opened.stuck and self._carries:
-                with suppress(trio.WouldBlock):
-                    self._carry.send_nowait((id, tenant))
+                self._carry_if_affordable(id, tenant)
             elif not file.held:
                 return None
         return file
@@ -156,6 +211,7 @@ class FleetFiles:
         try:
             with scope:
                 await self.fetch(id, tenant, CARRY_S)
+                self.keep()  # another may have been given up on while this one filled the link
         except GnusError as error:
             log.info("cannot fetch a file for a neighbour", hash=id.hash[:12], cause=str(error))
         finally:

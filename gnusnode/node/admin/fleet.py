@@ -41,6 +41,11 @@ class Submission:
 
 
 @dataclass(frozen=True)
+class Handover:
+    wait_s: float
+
+
+@dataclass(frozen=True)
 class Gathering:
     tenant: str
     orders: list[Envelope]
@@ -94,6 +99,15 @@ def fleet_controls(
                 await trio.sleep(POLL_S)
         return {"neighbours": sum(told()), "refused": fleet.rollout.state().cause}
 
+    async def handover(arguments: Handover) -> Json:
+        """How much of the published files the first bootstrap node that is connected has."""
+        roster = fleet.swarm.roster
+        for hub in fleet.swarm.address_book.bootstrap:
+            if hub in roster.neighbours:
+                share = await fleet.files.handed_over(hub, arguments.wait_s)
+                return {"hub": roster.name(hub) or hub, "share": share}
+        return {"hub": None}
+
     async def examples(arguments: Gathering) -> Download:
         """A line for each box, with its device. They wait on the disk, since they may be many."""
         tenant, orders = arguments.tenant, arguments.orders
@@ -115,6 +129,7 @@ def fleet_controls(
             "fleet/describe": describe,
             "fleet/upload": upload,
             "fleet/submit": submit,
+            "fleet/handover": handover,
             "fleet/examples": examples,
         }
     )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
@@ -136,10 +137,14 @@ class FileExchange:
             raise failures[0] if failures else Unreachable("no peer sends the file")
 
     async def held_by(self, peer: str, id: FileId, tenant: str | None) -> int:
-        """How many of a file's chunks a peer claims. Raises `Unreachable` or `BadPeer`."""
-        async with self._network.open(peer, FILES) as stream:
-            await stream.send(Open(id.hash, self._network.keys.tag(tenant) if tenant else None))
-            return from_bitmap((await stream.receive(ChunkReply)).held).bit_count()
+        """How many of a file's chunks a peer says that it has."""
+        with suppress(Unreachable, BadPeer):
+            async with self._network.open(peer, FILES) as stream:
+                await stream.send(Open(id.hash, self._network.keys.tag(tenant) if tenant else None))
+                return min(
+                    id.chunks, from_bitmap((await stream.receive(ChunkReply)).held).bit_count()
+                )
+        return 0
 
     def _candidates(
         self, tenant: str | None, among: Collection[str] | None
@@ -172,8 +177,10 @@ class FileExchange:
             tag = keys.tag(tenant) if tenant else None
             await stream.send(Open(file.id.hash, tag, schedule.stuck))
             reply = await stream.receive(ChunkReply)
-            while wanting() and schedule.worth_keeping(peer) and not self._network.near_cap:
+            while wanting() and not self._network.near_cap:
                 schedule.heard(peer, from_bitmap(reply.held), from_bitmap(reply.spare))
+                if not schedule.worth_keeping(peer):
+                    return
                 if not schedule.takes_turn(peer, file.lacking):
                     await trio.sleep(POLL_S)
                     continue

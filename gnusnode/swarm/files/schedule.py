@@ -72,6 +72,7 @@ class FetchSchedule:
         self._progress_at = clock()
         self._impatient = False
         self._window = FIRST_WINDOW
+        self._untried = 0  # neighbours for which there was no room
         self._line: list[str] = []  # the sources that wait for room in the window
 
     @property
@@ -102,13 +103,15 @@ class FetchSchedule:
         def some(peers: Sequence[str], count: int) -> list[str]:
             rested = (peer for peer in peers if self._rests.get(peer, (0,))[0] <= now)
             free = [peer for peer in rested if peer not in self._sources]
-            return self._random.sample(free, max(0, min(count, len(free))))
+            self._random.shuffle(free)
+            return sorted(free, key=self._rests.__contains__)[:count]  # the untried first
 
         room = MAX_SOURCES - len(self._sources)
         chosen = some(neighbours, room)
         if self.stuck and len(chosen) < room:
             chosen += some(others, 1)
         self._sources |= {peer: _Source(now) for peer in chosen}
+        self._untried = len({*neighbours} - self._sources.keys() - self._rests.keys())
         return chosen
 
     def heard(self, peer: str, held: int, spare: int) -> None:
@@ -154,7 +157,11 @@ class FetchSchedule:
             self._window = min(self._window + 1, MAX_SOURCES)
 
     def worth_keeping(self, peer: str) -> bool:
-        return self._clock() - self._sources[peer].useful_at < LINGER_S
+        """A hub must not linger over each of its devices while it looks for the one holder."""
+        source = self._sources[peer]
+        if self._untried and not source.held:
+            return False
+        return self._clock() - source.useful_at < LINGER_S
 
     def dismiss(self, peer: str, lied: bool = False) -> None:
         self._slow_down(peer)

@@ -133,8 +133,6 @@ class Dialer:
         if count < 2 * self._wanted:
             sought += self._lost
         others = self._address_book.reachable() if count < self._wanted else []
-        if count >= RELAYED_NEIGHBOURS:
-            others = [peer for peer in others if not self._address_book.addresses(peer)[0].relay]
         random.shuffle(others)
         others.sort(key=lambda peer: peer in self._address_book.dial_failures)
 
@@ -143,6 +141,9 @@ class Dialer:
         room = min(self._wanted - count, MAX_DIALS - len(self._dialling))
         for peer_id in dict.fromkeys(sought + others):
             if peer_id in busy or self._network.blocks(peer_id):
+                continue
+            enough_for_circuits = count + len(due) >= RELAYED_NEIGHBOURS and peer_id not in sought
+            if enough_for_circuits and self._address_book.addresses(peer_id)[0].relay:
                 continue
             if (early_s := self._address_book.retry_at(peer_id) - now) > 0:
                 wait_s = min(wait_s, early_s)

@@ -101,6 +101,17 @@ def test_a_device_fetches_only_the_parts_that_it_lacks_and_needs_no_internet(sho
     settle(shop)
 
 
+def test_publishing_says_when_the_hub_has_the_file(shop, model):
+    path, safe = random_specialist(shop.folder, model, version=9), "office has this node's files"
+    said = shop.order(shop.till, "publish", path)
+    assert safe in said or "Keep this node running: office has" in said
+    eventually(lambda: safe in shop.order(shop.till, "history"))
+    kept = (shop.office.home / "fleet-files").glob("*/data")
+    assert path.read_bytes() in (each.read_bytes() for each in kept if each.stat().st_size < 1e7)
+    shop.order(shop.office, "rollback")
+    settle(shop)
+
+
 def test_corrections_reach_the_operator_with_their_origin(shop):
     line = {"messages": [*ORDER, {"role": "assistant", "content": "Zwei Euro, bitte schön."}]}
     shop.till.http.post("/v1/feedback", json=line).raise_for_status()

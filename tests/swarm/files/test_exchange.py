@@ -68,7 +68,7 @@ async def test_a_liar_and_a_peer_that_stalls_cost_only_time(tmp_path, whole, mon
 
 
 async def test_a_file_crosses_a_link_on_which_a_chunk_outlasts_every_timeout(tmp_path, monkeypatch):
-    """48 kbit/s at 30 times the speed, so a chunk takes 1.5 s. See tests/stress/slow_link.py."""
+    """48 kbit/s at 30 times the speed, so a chunk takes 1.5 s. tests/stress/rollout.py waits."""
     monkeypatch.setattr(exchange, "FILES", replace(FILES, timeout_s=1))
     monkeypatch.setattr(schedule, "PIECE_S", 1 / 30)
     (tmp_path / "whole").write_bytes(DATA[: CHUNK_BYTES + 1000])

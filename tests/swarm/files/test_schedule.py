@@ -110,6 +110,18 @@ def test_pieces_come_to_take_a_second_or_two(kbit_s, piece):
     assert schedule.piece("peer") == piece
 
 
+def test_a_hub_finds_the_one_holder_among_its_devices_without_lingering():
+    schedule = FetchSchedule(float, Random(1))
+    devices, asked = [str(number) for number in range(500)], []
+    for _ in range(62):
+        for peer in schedule.recruit(devices, []):
+            asked.append(peer)
+            schedule.heard(peer, held=0, spare=0)
+            assert not schedule.worth_keeping(peer)
+            schedule.dismiss(peer)
+    assert len({*asked, *schedule.recruit(devices, [])}) == 500
+
+
 def test_a_useless_source_is_asked_ever_less_often_until_it_rejoins():
     asked_at = []
     now = 0
