@@ -93,6 +93,19 @@ def replace_file(path: Path, data: bytes) -> None:
     _write_and_rename(path.with_name(path.name + ".new"), path, [data], 0o600)
 
 
+def link_file(source: Path, path: Path) -> None:
+    """Like `replace_file`, but it needs no free disk where the file system has hard links."""
+    draft = path.with_name(path.name + ".new")
+    draft.unlink(missing_ok=True)
+    try:
+        os.link(source, draft)
+    except OSError:
+        replace_file(path, source.read_bytes())
+    else:
+        draft.replace(path)
+        draft.unlink(missing_ok=True)  # which is still there if the two were one file already
+
+
 def write_output(path: Path, chunks: Iterable[bytes], mode: int = 0o600) -> None:
     """Write a file that the user named: whole or not at all, and touching no other.
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import typer
 
-from gnusnode.base.constants import MB
+from gnusnode.base.constants import MB, Json
 from gnusnode.base.errors import ModelError, SettingError
 from gnusnode.cli.client import download, get
 from gnusnode.cli.operator import Operator
 from gnusnode.cli.progress import progress_bars
 from gnusnode.cli.terminal import count, escape_controls
-from gnusnode.fleet.manifest import document
+from gnusnode.fleet.manifest import changes, document
 from gnusnode.fleet.manifest.document import MAX_VALUE, MODEL, Entry, Manifest, Stage
 from gnusnode.fleet.settings import NodeSettings
 from gnusnode.inference.model.loading import load_model
@@ -35,7 +35,7 @@ class ManifestEditor:
         if label is not None and not labels:
             raise SettingError("--label is empty.")
         self._operator, self._percent, self._label = operator, percent, "".join(labels)
-        self._counted = list(operator.models)  # the devices that a percentage is of
+        self._audience = "every device"
 
     def set(self, assignments: Sequence[str]) -> None:
         settings = {}
@@ -60,7 +60,8 @@ class ManifestEditor:
             if key not in present:
                 listed = ", ".join(sorted(present)) or "nothing"
                 raise SettingError(f"The manifest does not set {key}. It sets {listed}.")
-        self._amend([Entry(key, self._stage()) for key in keys], "unset " + " ".join(keys))
+        stage = self._stage()
+        self._amend([Entry(key, stage) for key in keys], "unset " + " ".join(keys))
 
     def model(self, name: str) -> None:
         if name in (AUTO, "none"):
@@ -104,8 +105,16 @@ class ManifestEditor:
             raise SettingError(f"The manifest has no specialist {name!r} of the tenant {tenant}.")
         self._amend([Entry(key, self._stage(serving=True))], f"remove {name}")
 
-    def roll_back(self) -> None:
-        self._submit(document.roll_back(self._operator.heads, int(time.time())))
+    def roll_back(self, to: int | None = None) -> None:
+        manifest = changes.roll_back(self._operator.heads, time.time(), to)
+        kept = {file for head in self._operator.heads for file in head.files()}
+        for file in (each.model or each.specialist for each in manifest.entries):
+            if file and file not in kept:
+                raise SettingError(
+                    f"Devices no longer keep the {file.name} of manifest {to}. Give it out again "
+                    "with `gnusnode fleet publish` or `gnusnode fleet model`."
+                )
+        self._submit(manifest)
 
     def _specialist_file(self, specialist: str, tenant: str, scratch: Path) -> Path:
         home = self._operator.home
@@ -123,21 +132,42 @@ class ManifestEditor:
         )
 
     def _stage(self, *, serving: bool = False) -> Stage | None:
-        """With `serving`, a percentage is of the other devices that run a model."""
-        if self._percent in (None, 100):
-            return Stage(label=self._label) if self._label else None
-        models, me = self._operator.models, self._operator.peer_id
-        others = [peer for peer, model in models.items() if model and peer != me]
-        if serving and others:
-            self._counted = others
-        counted = self._counted if self._operator.knows_most else ()
-        return document.percent_stage(
-            self._percent or 0, counted, self._operator.online & {*counted}
+        """Says whom it reaches. With `serving`, a percentage is of the others that run a model."""
+        if self._percent in (None, 100) and not self._label:
+            return None
+        devices = [each for each in self._operator.devices if not each["revoked"]]
+        kind, me = "device", self._operator.peer_id
+        if self._percent:
+            others = [each for each in devices if each["model"] and each["peer_id"] != me]
+            if serving and others:
+                devices, kind = others, "other serving device"
+            stage = document.percent_stage(self._percent, [each["peer_id"] for each in devices])
+        else:
+            stage = self._label_stage(devices)
+        chosen = [each for each in devices if stage.includes(each["peer_id"], each["labels"])]
+        self._audience = str(stage) if self._percent else f"the devices with the {stage}"
+        _say(
+            f"Signing for {stage}: {len(chosen)} of the {count(len(devices), kind)} that this node "
+            f"knows, {sum(each['online'] for each in chosen)} of them online."
         )
+        return stage
+
+    def _label_stage(self, devices: Sequence[Json]) -> Stage:
+        stage = Stage(label=self._label)
+        labels = sorted({label for each in devices for label in each["labels"]})
+        # A stage whose devices have gone can still be taken out.
+        if self._label not in labels and all(
+            each.stage != stage for each in self._operator.entries
+        ):
+            raise SettingError(
+                f"No device has the label {self._label!r}. The fleet's labels are: "
+                f"{escape_controls(', '.join(labels)) or 'none'}."
+            )
+        return stage
 
     def _amend(self, edits: Sequence[Entry], summary: str) -> None:
         heads = self._operator.heads
-        manifest = document.amend(heads, edits, summary, int(time.time()))
+        manifest = changes.amend(heads, edits, summary, time.time())
         if len(heads) == 1 and {*manifest.entries} == {*heads[0].entries} and not edits[0].stage:
             _say(f"Manifest {heads[0].number} says that already. Nothing has changed.")
             return
@@ -145,10 +175,10 @@ class ManifestEditor:
         self._submit(manifest)
 
     def _submit(self, manifest: Manifest) -> None:
-        for lost in self._operator.heads[1:]:
-            _say(f"Manifest {lost.number} ({lost.change.summary}) lost to another. Make it again.")
+        for lost in changes.lost(self._operator.heads, self._operator.entries):
+            _say(f"Manifest {lost.number} ({lost.summary}) lost to another change of its key.")
         reply, change = self._operator.submit(manifest), manifest.change
-        _say(f"Manifest {change.number}: {change.summary}, for {self._audience(change.stage)}.")
+        _say(f"Manifest {change.number}: {change.summary}, for {self._audience}.")
         if reply["refused"]:
             _say(f"This node refused it: {reply['refused']}")
         if not reply["neighbours"]:
@@ -158,15 +188,6 @@ class ManifestEditor:
         ):
             _say(self._operator.handover(HANDOVER_S))
         _say("`gnusnode fleet status` shows who has it, who is fetching and who refused.")
-
-    def _audience(self, stage: Stage | None) -> str:
-        if stage is None:
-            return "every device"
-        if stage.label:
-            return f"the devices with the {stage}"
-        chosen = sum(stage.includes(peer, ()) for peer in self._counted)
-        kind = "device" if self._operator.peer_id in self._counted else "other serving device"
-        return f"{stage}: {chosen} of the {count(len(self._counted), kind)} that this node knows"
 
 
 def _check_budget(entries: Sequence[Entry]) -> None:

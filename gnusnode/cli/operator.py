@@ -1,7 +1,8 @@
 """The operator's side of the fleet: it signs, and hands the result to a node."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import cached_property
 from io import BytesIO
 from pathlib import Path
 
@@ -11,14 +12,20 @@ from gnusnode.base.constants import MB, Json
 from gnusnode.base.errors import GnusError, SettingError, StorageError, explained
 from gnusnode.base.home import Home
 from gnusnode.base.tenants import read_key
-from gnusnode.cli.client import call, get, upload
+from gnusnode.cli.client import call, fleet_now, get, upload
 from gnusnode.cli.progress import progress_bars
+from gnusnode.fleet.manifest import changes
 from gnusnode.fleet.manifest.document import Authority, Entry, Manifest
 from gnusnode.inference.model.progress import unreported
 from gnusnode.swarm.files.chunked_file import INDEX, MAX_FILE_BYTES, ChunkedFile, FileId
-from gnusnode.swarm.membership.revocation import lasting_half
+from gnusnode.swarm.membership.revocation import issue
 from gnusnode.swarm.protocol.identity import Identity
 from gnusnode.swarm.protocol.wire import Envelope, sign
+
+UNCONFIRMED = (
+    "The change is signed, but no other device has confirmed it, or this node's disk is full. Keep "
+    "the node running until `gnusnode fleet status` shows that others have it."
+)
 
 
 class FleetView:
@@ -34,16 +41,25 @@ class FleetView:
             )
         self._described = described = call(home, "fleet/describe", {"to_change": to_change})
         self.peer_id: str = described["peer_id"]
-        self.models: dict[str, str] = described["models"]  # each member's fingerprint, or ""
-        self.online: set[str] = set(described["online"])
-        self.knows_most: bool = described["knows_most"]  # of the members that there are
+        self.seeks_others: bool = described["seeks_others"]
         self.authority = msgspec.convert(described["authority"], Authority)
-        envelopes = msgspec.convert(described["heads"], list[Envelope])
-        self.heads = [self.authority.open(each).manifest for each in envelopes]
+        self._envelopes = msgspec.convert(described["heads"], list[Envelope])
+        self.heads = [self.authority.open(each).manifest for each in self._envelopes]
+        self.manifest = changes.merged(self.heads) if self.heads else None
 
     @property
     def entries(self) -> Sequence[Entry]:
-        return self.heads[0].entries if self.heads else ()
+        return self.manifest.entries if self.manifest else ()
+
+    @cached_property
+    def devices(self) -> list[Json]:
+        """As `fleet status` lists them. Asking tells the node of members that it has not met."""
+        return list(fleet_now(self.home)["devices"])
+
+    @cached_property
+    def roster(self) -> Json:
+        """Read `devices` first."""
+        return call(self.home, "swarm/roster")
 
     def handover(self, wait_s: float = 0) -> str:
         """Whether this node may be turned off, as far as the manifest's files go."""
@@ -76,10 +92,10 @@ class Operator(FleetView):
             if not os.path.isfile(key_file):  # noqa: PTH113 - the home may be closed to us
                 raise SettingError("Give --operator-key FILE, the key from `gnusnode swarm init`.")
         self.identity = Identity(read_key(key_file))
-        if lasting_half(self.identity.public_key) != self.authority.lasting:
+        if not self.authority.operators.may_sign(self.identity.public_key):
             raise SettingError(
-                f"{key_file} is not this swarm's operator key. Only a swarm key that "
-                "`gnusnode swarm init` made has one."
+                f"{key_file} is not this swarm's operator key, or has been replaced. Only a swarm "
+                "key that `gnusnode swarm init` made has one."
             )
 
     def upload(self, path: Path) -> FileId:
@@ -104,4 +120,25 @@ class Operator(FleetView):
     def submit(self, manifest: Manifest) -> Json:
         envelope = sign(self.identity, self.authority.domain(), manifest, manifest.number)
         sent = {"manifest": msgspec.to_builtins(envelope), "after": self._described["heads"]}
-        return call(self.home, "fleet/submit", sent)
+        reply = call(self.home, "fleet/submit", sent)
+        if not reply["confirmed"]:
+            raise GnusError(UNCONFIRMED)
+        if manifest.change.id in reply["lost"]:
+            raise GnusError("Another change of the same key came later. See `fleet history`.")
+        return reply
+
+    def revoke(self, kept: Collection[str], revoked: Collection[str]) -> None:
+        lasting, epoch = self.authority.operators.lasting, self.roster["epoch"] + 1
+        self._change_keys(revocation=issue(self.identity, lasting, epoch, kept, revoked))
+
+    def appoint(self, keys: Collection[bytes]) -> None:
+        """From now on, only these keys can sign."""
+        operators = self.authority.operators
+        in_force = [*self._envelopes, *msgspec.convert(self.roster["decrees"], list[Envelope])]
+        link = operators.appoint(self.identity, keys, in_force)
+        self._change_keys(appointments=(*operators.chain, link))
+
+    def _change_keys(self, **signed: Envelope | tuple[Envelope, ...]) -> None:
+        sent = msgspec.to_builtins(signed) | {"after": self.roster["decrees"]}
+        if not call(self.home, "swarm/keys", sent)["confirmed"]:
+            raise GnusError(UNCONFIRMED)

@@ -3,7 +3,6 @@
 from collections.abc import Awaitable, Callable
 
 from gnusnode.base.home import Home
-from gnusnode.base.tenants import LASTING_BYTES
 from gnusnode.fleet.examples import ExampleExchange
 from gnusnode.fleet.manifest.applied import swarm_mark
 from gnusnode.fleet.manifest.document import Authority
@@ -29,7 +28,7 @@ class FleetServices:
         shares: Callable[[str], bool],
     ) -> None:
         self.swarm, self.network, settings = swarm, swarm.network, swarm.settings
-        self.authority = Authority(settings.name, swarm_key[:LASTING_BYTES])
+        self.authority = Authority(settings.name, swarm.revocations.operators)
         self.manifests = ManifestExchange(
             home, self.network, self.authority, on_change=self._on_change
         )
@@ -47,7 +46,7 @@ class FleetServices:
         )
         self.network.on_join(lambda member: self.files.keep())
         mark = swarm_mark(settings.name, swarm_key)
-        self.rollout: Rollout = Rollout(home, mark, self.network, ledger, self.files, target)
+        self.rollout: Rollout = Rollout(home, mark, swarm, ledger, self.files, target)
         self.examples = ExampleExchange(self.network, self.authority, read_examples)
         self.tasks = self.manifests.run, self.files.run, self.rollout.run
 

@@ -240,6 +240,7 @@ class Services:
     def faults(self) -> Iterator[str]:
         yield from filter(None, [self.trouble()])
         yield from rollout_faults(self.rollout_state())
+        yield from self._swarm.faults() if self._swarm else ()
         yield from disk_faults(self.home.path)
         if fault := self.graph.stats().fault:
             yield f"The graph is not saved: {fault}."
@@ -365,7 +366,7 @@ class Services:
         if self._swarm:
             controls |= swarm_controls(self._swarm, self.model)
         if fleet:
-            controls |= fleet_controls(fleet, self._fleet, self.profile)
+            controls |= fleet_controls(fleet, self._fleet)
         if local:
             controls |= policy_controls(local.policy)
             controls |= specialist_controls(

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
@@ -117,15 +117,22 @@ class Swarm:
         if not self.settings.alone:
             self.events.observe(outcome)
 
-    def adopt(self, revocation: Envelope) -> None:
-        """Each neighbour must then prove the new key, and gets the revocation in that handshake."""
-        if self.revocations.adopt(revocation):
+    def adopt(self, *revocations: Envelope, appointments: Sequence[Envelope] = ()) -> None:
+        """Each neighbour must then prove the new key, and gets the news in that handshake."""
+        if self.revocations.adopt(*revocations, appointments=appointments):
             newly_revoked = self.revocations.revoked - self.network.banned
             self.network.banned = self.revocations.revoked
             for peer_id in newly_revoked:
                 self.network.expel(peer_id)
             if self.transport:
                 self.transport.host.hang_up_on_all("the keys were replaced")
+
+    def faults(self) -> Iterator[str]:
+        for peer_id in sorted(self.revocations.revoked & self.revocations.kept):
+            yield (
+                "Two revocations crossed, and the later gave the new keys to a device that the "
+                f"other shuts out. Run `gnusnode swarm revoke {peer_id}` again."
+            )
 
     def status(self) -> dict[str, Any]:
         """The swarm's part of `GET /gnus/v1/status`."""

@@ -18,7 +18,7 @@ with atheris.instrument_imports(include=["gnusnode"]):
     from gnusnode.fleet.status import messages as status
     from gnusnode.swarm.files import exchange as files
     from gnusnode.swarm.learning import head_offers, policy_gossip
-    from gnusnode.swarm.membership import handshake
+    from gnusnode.swarm.membership import handshake, operators, revocation
     from gnusnode.swarm.membership.roster import Announcement
     from gnusnode.swarm.protocol.address import from_peer
     from gnusnode.swarm.protocol.wire import BadPeer, decode, encode
@@ -33,7 +33,7 @@ from tests.support.peer_messages import MESSAGES
 
 LIMIT = 1_000_000
 MODULES = status, handshake, head_offers, policy_gossip, routing, messages
-MODULES += files, document, manifests, examples
+MODULES += files, document, manifests, examples, operators, revocation
 
 
 def kinds_in(module):

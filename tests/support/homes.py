@@ -118,11 +118,11 @@ def live(node, peer_home):
     control(node, "heads/publish", name="frozen_micro_mtp.general")
     # The peer has no port, so whoever opens this home dials nobody.
     settings = {"model.name": "none", "swarm.key_file": home / "swarm.key"}
+    operator_key = home / "swarm.operator.key"
     with Daemon(peer_home, settings, "--bootstrap", node.address):
         eventually(lambda: len(control(node, "swarm/roster")["members"]) == 2)
-    operator_key = home / "swarm.operator.key"
-    revoke = "swarm", "revoke", Identity().peer_id, "--operator-key", operator_key
-    gnusnode(*revoke, "--home", home, check=True)
+        revoke = "swarm", "revoke", Identity().peer_id, "--operator-key", operator_key
+        gnusnode(*revoke, "--home", home, check=True)
     order = "fleet", "set", "api.max_tokens=500", "--operator-key", operator_key
     gnusnode(*order, "--home", home, check=True)
     eventually((home / "rollout.json").exists)

@@ -5,15 +5,15 @@ import itertools
 import math
 from random import Random
 
-from gnusnode.fleet.manifest import document
+from gnusnode.fleet.manifest import changes
 from gnusnode.fleet.manifest.document import Authority, Entry
 from gnusnode.fleet.manifest.exchange import MANIFEST, ROUNDS, Ledger, Update
-from gnusnode.swarm.membership.revocation import lasting_half
+from gnusnode.swarm.membership.operators import Operators, lasting_half
 from gnusnode.swarm.protocol.identity import Identity
 from gnusnode.swarm.protocol.wire import decode, encode, sign
 
 OPERATOR = Identity(bytes(range(32)))
-AUTHORITY = Authority("gnus", lasting_half(OPERATOR.public_key))
+AUTHORITY = Authority("gnus", Operators(lasting_half(OPERATOR.public_key)))
 
 
 def signed(manifest, by=OPERATOR, authority=AUTHORITY):
@@ -22,7 +22,7 @@ def signed(manifest, by=OPERATOR, authority=AUTHORITY):
 
 def after(*heads, slots=2):
     """The manifest that `fleet set engine.slots=SLOTS` makes on a node with these heads."""
-    return document.amend(heads, [Entry("engine.slots", text=str(slots))], f"slots {slots}", 0)
+    return changes.amend(heads, [Entry("engine.slots", text=str(slots))], f"slots {slots}", 0)
 
 
 class SimulatedFleet:

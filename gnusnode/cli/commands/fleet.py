@@ -88,9 +88,15 @@ def publish(
 
 
 @app.command()
-def rollback(operator_key: OperatorKeyOption = None, home: HomeOption = None) -> None:
+def rollback(
+    operator_key: OperatorKeyOption = None,
+    to: Annotated[
+        int | None, typer.Option(metavar="NUMBER", help="Undo every change after this manifest.")
+    ] = None,
+    home: HomeOption = None,
+) -> None:
     """Undo the last change, with all of its stages. A second rollback undoes the first."""
-    _editor(home, operator_key).roll_back()
+    _editor(home, operator_key).roll_back(to)
 
 
 def _editor(
@@ -111,13 +117,12 @@ def history(
 ) -> None:
     """Show the latest changes, and what the manifest holds now."""
     from gnusnode.cli.operator import FleetView
-    from gnusnode.fleet.manifest import document
 
     fleet = FleetView(Home.find(home))
     listed = [
         {"number": each.number, "time": each.time, "change": each.summary, "lost": each.lost}
         | _stage(each.stage)
-        for each in document.history(fleet.heads)
+        for each in (fleet.manifest.history if fleet.manifest else ())
     ]
     entries = [_entry(each) | _stage(each.stage) for each in fleet.entries]
     number = fleet.heads[0].number if fleet.heads else 0

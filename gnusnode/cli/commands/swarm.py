@@ -5,19 +5,24 @@ import os
 import re
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gnusnode import __version__
 from gnusnode.base.constants import Json
 from gnusnode.base.errors import GnusError, SettingError, explained
 from gnusnode.base.home import Home
-from gnusnode.base.tenants import read_key
-from gnusnode.cli.client import call, fleet_now, get
-from gnusnode.cli.options import HomeOption, JsonOption
-from gnusnode.cli.terminal import columns, escape_controls
+from gnusnode.cli.client import call, get
+from gnusnode.cli.options import HomeOption, JsonOption, OperatorKeyOption
+from gnusnode.cli.terminal import columns, count, escape_controls
+
+if TYPE_CHECKING:
+    from gnusnode.cli.operator import Operator
 
 app = typer.Typer(help="Make a swarm's keys, invite a device, revoke one.", no_args_is_help=True)
+
+NewKeyArgument = Annotated[Path, typer.Argument(help="Where to write the new key.")]
 
 _PEER_ID_START = "12D3"
 HEADING = ("PEER", "NAME", "MODEL", "DEVICE", "LOAD", "LATENCY", "STANDING", "TENANTS", "DRAFTERS")
@@ -40,7 +45,7 @@ def init(
     ] = None,
 ) -> None:
     """Make a swarm key, and the operator's key that can replace it."""
-    from gnusnode.swarm.membership.revocation import new_swarm_key
+    from gnusnode.swarm.membership.operators import new_swarm_key
     from gnusnode.swarm.protocol.identity import Identity
 
     key_file = (key_file or Home.find(home).path / "swarm.key").absolute()
@@ -98,23 +103,14 @@ def revoke(
     home: HomeOption = None,
 ) -> None:
     """Replace the swarm and tenant keys on every device but these."""
-    from gnusnode.swarm.membership.revocation import issue, lasting_half
-    from gnusnode.swarm.protocol.identity import Identity
-    from gnusnode.swarm.protocol.wire import encode
+    from gnusnode.cli.operator import Operator
 
     listed = _read_peer_ids(only) if only else []
     _check_peer_ids([each for each in peers if each.startswith(_PEER_ID_START)] + listed)
-    operator = Identity(read_key(operator_key))
-    # This comes first, since it also tells the node of members that it has not met.
-    devices = fleet_now(Home.find(home))["devices"]
-    names = {each["peer_id"]: escape_controls(each["name"] or "") for each in devices}
-    peers = [peer_id_named(each.strip(), devices) for each in peers]
-    roster = _ask(home, "swarm/roster")
-    if roster["operator"] != lasting_half(operator.public_key).hex():
-        raise SettingError(
-            f"{operator_key} is not this swarm's operator key. Only a swarm key that "
-            "`gnusnode swarm init` made has one."
-        )
+    operator = Operator(Home.find(home), operator_key, to_change=not dry_run)
+    names = {each["peer_id"]: escape_controls(each["name"] or "") for each in operator.devices}
+    peers = [peer_id_named(each.strip(), operator.devices) for each in peers]
+    roster = operator.roster
     if roster["peer_id"] in peers:
         raise SettingError("That is this node's own id. Revoke it from another member.")
     revoked = {*roster["revoked"], *peers}
@@ -126,11 +122,67 @@ def revoke(
         typer.echo(f"revoke  {peer_id}  {name}".rstrip())
     if dry_run:
         return
-    revocation = issue(operator, roster["epoch"] + 1, kept, revoked)
-    call(Home.find(home), "swarm/revoke", {"decree": encode(revocation).hex()})
+    _check_connected(operator, kept)
+    operator.revoke(kept, revoked)
     typer.echo("The keys are replaced. Each kept member gets them when it next connects.")
-    if not roster["neighbours"]:
-        typer.echo("This node has no neighbours now. Keep it running until it has.")
+
+
+@app.command()
+def add_operator_key(
+    file: NewKeyArgument, operator_key: OperatorKeyOption = None, home: HomeOption = None
+) -> None:
+    """Make another operator's key, as a spare or for a colleague. It can do all that this can."""
+    _appoint(file, operator_key, home, alone=False)
+    typer.echo(f"{file} is an operator's key too. Keep it off the devices.")
+
+
+@app.command()
+def replace_operator_key(
+    file: NewKeyArgument, operator_key: OperatorKeyOption = None, home: HomeOption = None
+) -> None:
+    """Make a new operator's key, and end all others, as when one is lost or stolen."""
+    _appoint(file, operator_key, home, alone=True)
+    typer.echo(f"{file} is now the only operator's key. Keep it off the devices.")
+    typer.echo("What the others signed until now stays in force: see `gnusnode fleet history`.")
+
+
+def _appoint(file: Path, operator_key: Path | None, home: Path | None, *, alone: bool) -> None:
+    from gnusnode.cli.operator import Operator
+    from gnusnode.swarm.membership.operators import MAX_APPOINTMENTS, MAX_KEYS
+    from gnusnode.swarm.protocol.identity import Identity
+
+    operator, new = Operator(Home.find(home), operator_key, to_change=True), Identity()
+    members = [each for each in operator.devices if not each["revoked"]]
+    _check_connected(operator, [each["peer_id"] for each in members])
+    # An older release would take all that the new key signs for forgeries.
+    if others := [each for each in members if each["release"] not in (None, __version__)]:
+        names = ", ".join(each["name"] or each["peer_id"] for each in others[:5])
+        raise SettingError(
+            f"Every device must run gnusnode {__version__} first, as this command does. "
+            f"{count(len(others), 'device')} ran another when last seen: {escape_controls(names)}."
+        )
+    operators = operator.authority.operators
+    staying = () if alone else operators.appointed or (operator.identity.public_key,)
+    if len(staying) == MAX_KEYS or len(operators.chain) == MAX_APPOINTMENTS:
+        raise SettingError(
+            f"A swarm has at most {MAX_KEYS} operator's keys, and changes them at most "
+            f"{MAX_APPOINTMENTS} times."
+        )
+    _write_key(file, new.seed)
+    operator.appoint((*staying, new.public_key))
+
+
+def _check_connected(operator: "Operator", kept: list[str]) -> None:
+    """A node that is cut off may have missed a change of keys, or a member that must stay."""
+    neighbours = set(operator.roster["neighbours"])
+    if operator.seeks_others:  # the change must not go through a device that it shuts out
+        neighbours &= set(kept)
+    staying = set(kept) & set(operator.roster["members"]) - {operator.peer_id}
+    if staying and not neighbours:
+        raise GnusError(
+            "This node is connected to no member that stays, so nothing was changed. "
+            "`gnusnode peers` says why."
+        )
 
 
 def _naming_model(model: str, *, pullable: bool) -> str:

@@ -3,8 +3,7 @@
 1. A manifest *covers* those in its history, and all that are older than its history goes back.
 2. A node holds the *heads*: the manifests that no other covers. Usually there is one. There are
    more when the operator made changes on both sides of a partition.
-3. The head of the highest rank is in force. The others have *lost*. They travel too, so that any
-   member can tell the operator, until the next manifest covers them.
+3. What is in force is the merge of the heads, until the next manifest covers them all.
 4. Two nodes compare heads when they meet, and when the heads of either change. Never else.
 """
 
@@ -20,10 +19,12 @@ from msgspec import Meta
 from gnusnode.base.home import Home, VersionedJsonFile
 from gnusnode.base.limits import LruDict, RetryQueue
 from gnusnode.base.wakeup import Wakeup
+from gnusnode.fleet.manifest import changes
 from gnusnode.fleet.manifest.document import (
     MAX_BYTES,
     WINDOW,
     Authority,
+    Change,
     ChangeId,
     Manifest,
     SignedManifest,
@@ -57,23 +58,32 @@ class Ledger:
     def __init__(self, authority: Authority, clock: Callable[[], float]) -> None:
         self.authority = authority
         self.heads: tuple[SignedManifest, ...] = ()  # the highest rank first
+        self.current: Manifest | None = None  # their merge
         self.due = RetryQueue(clock)
         self._theirs: LruDict[str, tuple[str, ...]] = LruDict()
 
     @property
-    def current(self) -> Manifest | None:
-        return self.heads[0].manifest if self.heads else None
+    def lost(self) -> list[Change]:
+        heads = [each.manifest for each in self.heads]
+        return changes.lost(heads, self.current.entries) if self.current else []
 
     def add(self, envelopes: Iterable[Envelope]) -> bool:
-        """Whether the heads changed. Raises `BadPeer` for a forgery, and then nothing has."""
-        held = {each.envelope for each in self.heads}
-        new = [self.authority.open(each) for each in envelopes if each not in held]
+        """Whether the heads changed. Raises `BadPeer` for a forgery, and then nothing has.
+
+        It also drops those of an operator's key that has been replaced since.
+        """
+        held, lapsed = {each.envelope for each in self.heads}, self.authority.operators.has_lapsed
+        new = [self.authority.open(e) for e in envelopes if e not in held and not lapsed(e)]
+        valid = [each for each in self.heads if not lapsed(each.envelope)]
         heads: list[SignedManifest] = []
-        for each in sorted([*self.heads, *new], key=lambda each: each.rank, reverse=True):
+        for each in sorted([*valid, *new], key=lambda each: each.rank, reverse=True):
             if not any(_covers(head.manifest, each.manifest) for head in heads):
                 heads.append(each)
         before, self.heads = self.heads, tuple(heads[:MAX_HEADS])
-        return self.heads != before
+        if self.heads == before:
+            return False
+        self.current = changes.merged([each.manifest for each in self.heads]) if heads else None
+        return True
 
     def hear(self, peer: str, update: Update) -> bool:
         """Whether the heads changed."""
@@ -148,6 +158,10 @@ class ManifestExchange:
         if self.ledger.add([envelope]):
             self._changed()
 
+    @property
+    def saved(self) -> bool:
+        return self._save_at == math.inf
+
     def neighbours(self) -> list[str]:
         """Those that take manifests."""
         return [each.peer_id for each in self._network.members() if MANIFEST.name in each.protocols]
@@ -159,16 +173,18 @@ class ManifestExchange:
 
     def _changed(self) -> None:
         self._save()
-        current, *lost = (each.manifest.change for each in self.ledger.heads)
-        log.info("manifest received", number=current.number, change=current.summary)
-        for each in lost:
-            log.warning("a conflicting manifest lost", number=each.number, change=each.summary)
+        if current := self.ledger.current:
+            log.info("manifest received", number=current.number, change=current.change.summary)
+        for each in self.ledger.lost:
+            log.warning("a conflicting change lost", number=each.number, change=each.summary)
         for peer in self.neighbours():
             self.ledger.due.add(peer)
         self._wakeup.set()
         self._on_change()
 
     def _on_join(self, member: Member) -> None:
+        if self.ledger.add([]):  # the handshake has brought a new key of the operator's
+            self._changed()
         if MANIFEST.name in member.protocols:
             self.ledger.meet(member.peer_id)
             self._wakeup.set()

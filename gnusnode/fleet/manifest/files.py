@@ -113,10 +113,13 @@ class FleetFiles:
         finally:
             lock.release()
 
-    async def fetch_model(self, model: ModelFile) -> None:
-        await self.fetch(model.file, None)
+    async def has_model(self, model: ModelFile) -> bool:
+        """Whether it is whole, and then it is at its `path`."""
+        if (await self.open(model.file)).lacking:
+            return False
         with explained("Cannot store the model"), suppress(FileExistsError):
             await trio.Path(self.folder / model.path).symlink_to(DATA)
+        return True
 
     async def receive(self, id: FileId, chunk: int, data: bytes) -> None:
         """Take a chunk from the operator, who sends the index first."""
@@ -130,7 +133,7 @@ class FleetFiles:
             await trio.to_thread.run_sync(file.write, chunk, data)
 
     async def prune(self, in_use: Collection[str]) -> None:
-        """Delete all but those hashes, and the files of the manifest and of its rollback."""
+        """Delete all but those hashes, and the files that the manifest keeps."""
         named = {hash for hash, _ in self._named()}
         if self._uploaded in named:
             self._uploaded = None

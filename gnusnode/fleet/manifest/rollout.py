@@ -1,14 +1,14 @@
 """Makes this device run what the manifest asks of it: check, fetch, try, and report.
 
-A device may have a specialist of its own under a published name, as where `teach` ran. That is kept
-aside when the manifest's replaces it, and comes back when the manifest no longer names one.
+What needs no download is done first, and again after each file. A part that is refused or stuck
+holds up no other.
 """
 
 import math
-from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -16,33 +16,28 @@ import structlog
 import trio
 
 from gnusnode.base.constants import MB
-from gnusnode.base.errors import (
-    GnusError,
-    ModelError,
-    SettingError,
-    StorageError,
-    explained,
-    first_error,
-)
-from gnusnode.base.home import Home, replace_file
+from gnusnode.base.errors import GnusError, ModelError, SettingError, StorageError, first_error
+from gnusnode.base.home import Home
 from gnusnode.base.limits import Backoff
 from gnusnode.base.wakeup import Wakeup
-from gnusnode.fleet.manifest.applied import Applied, FleetLayer, Placed, read_applied, write_applied
-from gnusnode.fleet.manifest.document import MODEL, Manifest, Plan, SpecialistFile
+from gnusnode.fleet.manifest.applied import Applied, FleetLayer, read_applied, write_applied
+from gnusnode.fleet.manifest.document import MODEL, Manifest, ModelFile, Plan, SpecialistFile
 from gnusnode.fleet.manifest.exchange import Ledger
 from gnusnode.fleet.manifest.files import FleetFiles
+from gnusnode.fleet.manifest.specialists import Key, Placement
 from gnusnode.fleet.status.messages import MAX_OVERRIDDEN, RolloutState, as_cause
 from gnusnode.inference.model.loading import Model
-from gnusnode.swarm.files.chunked_file import ChunkedFile, FileId
-from gnusnode.swarm.peer_network import PeerNetwork
+from gnusnode.swarm.files.chunked_file import ChunkedFile
 from gnusnode.swarm.protocol.network import Unreachable
+from gnusnode.swarm.swarm import Swarm
 from gnusnode.teaching.specialists.store import SpecialistStore
 
 log = structlog.get_logger()
 
 FIRST_RETRY_S, LAST_RETRY_S = 2.0, 600.0  # after the disk refused
 MAX_TRIES = 2  # of one manifest, that the process did not survive
-GIVE_WAY_S = 20.0  # without a chunk of a specialist, after which what waits behind it goes first
+STUCK_S = 20.0  # without a chunk, after which a file is a fault and gives way to the next
+NOBODY_MET = "It has never reached its fleet, so it may not run what the manifest says."
 
 
 class Checked(NamedTuple):
@@ -72,6 +67,49 @@ class Target(Protocol):
         """The store, which no reload replaces during the block."""
 
 
+@dataclass
+class _Progress:
+    """Of one attempt at a plan."""
+
+    missing: dict[ModelFile | SpecialistFile, ChunkedFile] = field(default_factory=dict)
+    unserved: list[str] = field(default_factory=list)  # the specialists that it has no version of
+    overridden: list[str] = field(default_factory=list)
+    refusals: list[GnusError] = field(default_factory=list)
+    # What failed once is not tried again in this attempt.
+    failed: list[tuple[FleetLayer | ModelFile | SpecialistFile, GnusError]] = field(
+        default_factory=list
+    )
+    held_earlier: list[int] | None = None  # `held`, as it was at least `STUCK_S` ago
+
+    @property
+    def held(self) -> list[int]:
+        return [each.held_bytes for each in self.missing.values()]
+
+    def failure_of(self, part: object) -> GnusError | None:
+        return next((error for each, error in self.failed if each == part), None)
+
+    @contextmanager
+    def refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except GnusError as error:
+            self.refusals.append(error)
+
+    async def watch(self) -> None:
+        while True:
+            held = self.held
+            await trio.sleep(STUCK_S)
+            self.held_earlier = held
+
+    def delays(self) -> Iterator[str]:
+        if self.held_earlier == self.held:
+            names = ", ".join(each.name for each in self.missing)
+            yield f"No chunk of {names} has come for {STUCK_S:g} s. Is a holder of it online?"
+        if self.held_earlier is not None and self.unserved:
+            yield f"It serves without {', '.join(self.unserved)}, which it has yet to fetch."
+        yield from map(str, self.refusals[:1])
+
+
 class Rollout:
     """The task that follows the manifest in force."""
 
@@ -79,18 +117,18 @@ class Rollout:
         self,
         home: Home,
         swarm_mark: str,
-        network: PeerNetwork,
+        swarm: Swarm,
         ledger: Ledger,
         files: FleetFiles,
         target: Target,
     ) -> None:
-        self._home, self._network, self._target = home, network, target
+        self._home, self._swarm, self._network, self._target = home, swarm, swarm.network, target
         self._ledger, self._files = ledger, files
         self._applied = read_applied(home)
         if self._applied.swarm != swarm_mark:
             self._applied = Applied(swarm_mark, specialists=self._applied.specialists)
         self._state = RolloutState()
-        self._fetching: ChunkedFile | None = None
+        self._progress = _Progress()
         self._woken = Wakeup()
         self._interruptible = trio.CancelScope()
 
@@ -99,21 +137,25 @@ class Rollout:
         return manifest.plan(me, self._target.labels) if manifest else None
 
     def state(self) -> RolloutState:
-        if not self._ledger.heads:
-            return RolloutState()
-        current, *losers = (each.manifest.change for each in self._ledger.heads)
-        me, stage = self._network.identity.peer_id, current.stage
+        manifest, progress = self._ledger.current, self._progress
+        if manifest is None:
+            alone = self._swarm.seeks_others and not self._swarm.roster.members
+            return RolloutState(cause=NOBODY_MET if alone else "")
+        me, stage = self._network.identity.peer_id, manifest.change.stage
         state = replace(
             self._state,
             number=self._applied.number,
-            latest=current.number,
+            latest=manifest.number,
+            overridden=tuple(progress.overridden[:MAX_OVERRIDDEN]),
             left_out=stage is not None and not stage.includes(me, self._target.labels),
-            lost=as_cause("; ".join(f"{each.number}, {each.summary}" for each in losers)),
+            lost=as_cause("; ".join(f"{c.number}, {c.summary}" for c in self._ledger.lost)),
         )
-        if file := self._fetching:
-            cause = "It waits for swarm.monthly_cap_mb." if self._network.near_cap else ""
-            done, size = file.held_bytes, file.id.size
-            return replace(state, state="fetching", cause=cause, fetched=done, total=size)
+        if state.state == "fetching":
+            capped = ["It waits for swarm.monthly_cap_mb."] if self._network.near_cap else []
+            # While it tries again, the last refusal stands.
+            cause = as_cause(" ".join([*capped, *progress.delays()])) or state.cause
+            size = sum(each.file.size for each in progress.missing)
+            return replace(state, cause=cause, fetched=sum(progress.held), total=size)
         if state.state == "current" and (tenant := self._forgotten_tenant()):
             cause = (
                 f"The tenant {tenant} was erased here, and takes no specialist until "
@@ -147,13 +189,13 @@ class Rollout:
                 retries.reset()
 
     async def _attempt(self, manifest: Manifest) -> Exception | None:
+        applied, appointments = self._applied, len(self._ledger.authority.operators.chain)
         try:
-            if manifest.number < self._applied.number:  # the later one was lost from the disk
-                raise SettingError(f"This device has run manifest {self._applied.number} already.")
+            # The later one was lost from the disk, unless its signer has been replaced.
+            if manifest.number < applied.number and appointments <= applied.appointments:
+                raise SettingError(f"This device has run manifest {applied.number} already.")
             await self._prune()  # first, to make room
             await self._follow(manifest.plan(self._network.identity.peer_id, self._target.labels))
-        except _Superseded:
-            return None
         except Exception as error:
             known = first_error(error)
             cause = as_cause(str(known or repr(error)))
@@ -162,123 +204,172 @@ class Rollout:
                 log.error("manifest refused", number=manifest.number, cause=cause, exc_info=trace)
             self._state = replace(self._state, state="refused", cause=cause)
             return known or error
-        if self._applied.number != manifest.number:
+        if self._woken.is_set():
+            return None
+        if (applied.number, applied.appointments) != (manifest.number, appointments):
             log.info("manifest in effect", number=manifest.number)
-            self._applied.number = manifest.number
+            applied.number, applied.appointments = manifest.number, appointments
             self._save()
-        if not self._woken.is_set():
-            self._state = replace(self._state, state="current", cause="")
+        self._state = replace(self._state, state="current", cause="")
         await self._prune()
         return None
 
     async def _follow(self, plan: Plan) -> None:
-        model = plan.model
-        layer = FleetLayer(dict(plan.settings), model.path if model else None)
-        overridden, budget_mb = self._target.check(layer)
-        self._state = replace(self._state, overridden=tuple(sorted(overridden))[:MAX_OVERRIDDEN])
-        if MODEL in overridden:
-            layer = replace(layer, model=None)
-        elif model and layer.model != self._target.layer.model:
+        """Raises the first refusal, once all else is done. A full disk counts first."""
+        self._progress = progress = _Progress()
+        async with trio.open_nursery() as nursery:
+            await self._use_what_is_here(plan)
+            nursery.start_soon(progress.watch)
+            while progress.missing and not self._woken.is_set():
+                await self._fetch_one()
+                if not self._woken.is_set():
+                    await self._use_what_is_here(plan)
+            nursery.cancel_scope.cancel()
+        if progress.refusals and not self._woken.is_set():
+            raise max(progress.refusals, key=lambda each: isinstance(each, StorageError))
+
+    async def _fetch_one(self) -> None:
+        """Whichever comes first. It is the one step that may never end, so `wake` interrupts it."""
+        missing = self._progress.missing
+        give_up_s = STUCK_S if len(missing) > 1 else math.inf
+        self._state = replace(self._state, state="fetching")
+        with trio.CancelScope() as self._interruptible:
+            for each in cycle(missing):
+                tag = each.tenant if isinstance(each, SpecialistFile) else b""
+                tenant = self._network.keys.tenant_tagged(tag)
+                try:
+                    await self._files.fetch(each.file, tenant, give_up_s)
+                except Unreachable:
+                    continue
+                except GnusError as error:
+                    self._progress.failed.append((each, error))
+                break
+        self._state = replace(self._state, state="trying")
+
+    async def _use_what_is_here(self, plan: Plan) -> None:
+        progress, path = self._progress, plan.model.path if plan.model else None
+        own_model = MODEL in self._target.check(replace(self._target.layer, model=path)).overridden
+        model = None if own_model else plan.model
+        await self._use_specialists(plan, model)  # which must not wait for a reload
+        progress.missing, progress.unserved, progress.refusals = {}, [], []
+        await self._use_layer(plan, model)
+        overridden, budget_mb = self._target.check(replace(self._target.layer, model=path))
+        progress.overridden = sorted(overridden)
+        await self._use_specialists(plan, model)
+        if model and model.path != self._target.layer.model:
             if budget_mb is not None and model.file.size > budget_mb * MB:
-                raise ModelError(
-                    f"{model.name} takes {math.ceil(model.file.size / MB)} MB, and "
-                    f"model.budget_mb is {budget_mb}."
-                )
-            async with self._transfer(model.file):
-                await self._files.fetch_model(model)
-            for tenant, each in self._mine(plan):
-                with suppress(Unreachable):
-                    await self._fetch(each, tenant, GIVE_WAY_S)
+                size_mb = math.ceil(model.file.size / MB)
+                cause = f"{model.name} takes {size_mb} MB, and model.budget_mb is {budget_mb}."
+                progress.refusals.append(ModelError(cause))
+            else:  # its specialists first, so that it does not start without them
+                for each in self._mine(plan.specialists).values():
+                    await self._want(each)
+                await self._want(model)
+
+    async def _want(self, wanted: ModelFile | SpecialistFile) -> Path | None:
+        """The file, if it is here. Otherwise it is fetched next."""
+        file = await self._files.open(wanted.file)
+        if not file.lacking:
+            return file.path
+        if error := self._progress.failure_of(wanted):
+            self._progress.refusals.append(error)
+        else:
+            self._progress.missing[wanted] = file
+        return None
+
+    # The settings and the model
+
+    async def _use_layer(self, plan: Plan, model: ModelFile | None) -> None:
+        """All at once, and if that is refused, one key at a time."""
+        wanted = FleetLayer(dict(plan.settings), model.path if model else None)
+        if model and model.path != self._target.layer.model:
+            wanted = replace(wanted, model=self._target.layer.model)
+            with self._progress.refusing():
+                if await self._files.has_model(model):
+                    wanted = replace(wanted, model=model.path)
+        if await self._try(wanted):
+            keys = sorted({*self._target.layer.settings, *wanted.settings})
+            # A setting may suit only the old model, or only the new.
+            steps = *keys, MODEL, *keys
+            errors = {key: await self._try(self._target.layer.taking(key, wanted)) for key in steps}
+            self._progress.refusals += filter(None, errors.values())
+
+    async def _try(self, layer: FleetLayer) -> GnusError | None:
+        """Returns why the node refused it, if it did."""
+        if error := self._progress.failure_of(layer):
+            return error
         if layer != self._target.layer:
-            with self._counting_tries():
-                await self._target.run_with(layer)
+            try:
+                with self._counting_tries():
+                    await self._target.run_with(layer)
+            except GnusError as refusal:
+                self._progress.failed.append((layer, refusal))
+                return refusal
         if layer != self._applied.layer:
             self._applied.layer = layer
             self._save()
-        await self._follow_specialists(plan)
+        return None
 
-    async def _follow_specialists(self, plan: Plan) -> None:
-        """One that is refused, or that no peer sends, does not hold up the others."""
-        if self._target.model is None:
-            return
-        wanted = {(tenant, each.name): each for tenant, each in self._mine(plan)}
-        placed = {(each.tenant, each.name): each for each in self._applied.specialists}
-        async with self._target.specialists() as store:
-            if store:
-                store.awaited = set(wanted)
-        for key in placed.keys() - wanted.keys():
-            async with self._target.specialists() as store:
-                if store:
-                    await _withdraw(store, placed[key])
-                    self._applied.specialists.remove(placed[key])
-                    self._save()
-        for key in wanted.keys() - placed.keys():
-            self._applied.specialists.append(placed.setdefault(key, Placed(*key)))
-        waiting, refusals = deque(wanted), []
-        while waiting:
-            key = waiting.popleft()
-            try:
-                await self._place(wanted[key], placed[key], GIVE_WAY_S if waiting else math.inf)
-            except Unreachable:
-                waiting.append(key)
-            except GnusError as error:
-                refusals.append(error)
-        if refusals:
-            raise refusals[0]
+    # The specialists
 
-    async def _place(self, wanted: SpecialistFile, placed: Placed, give_up_s: float) -> None:
-        model, hash = self._target.model, wanted.file.hash
-        if model and wanted.model != model.fingerprint.hex():
-            raise ModelError(f"{wanted.name} was taught on another model than {model.name}.")
+    async def _use_specialists(self, plan: Plan, model: ModelFile | None) -> None:
         async with self._target.specialists() as store:
-            if store is None:
+            if store is None or (running := self._target.model) is None:
                 return
-            needed = _needs(store, placed, hash)
-            if needed and wanted.file.size > store.max_file_bytes:
-                raise ModelError(f"{wanted.name} is larger than specialists.budget_mb.")
-        file = await self._fetch(wanted, placed.tenant, give_up_s) if needed else None
-        async with self._target.specialists() as store:
-            if store and file:
-                with self._counting_tries():
-                    await _install(store, placed, hash, file, self._save)
-            held = store and store.held.get((placed.tenant, placed.name))
-        if held and held.hash != hash:
-            overridden = (*self._state.overridden, f"specialist {wanted.name}")
-            self._state = replace(self._state, overridden=overridden[:MAX_OVERRIDDEN])
-        if placed.asked != hash:
-            placed.asked = hash
-            self._save()
+            named = wanted = self._mine(plan.specialists)
+            if model and model.path != self._target.layer.model:
+                # Until the new model runs, the old one keeps its specialists.
+                named, taught_on = named | self._mine(plan.dormant), running.fingerprint.hex()
+                wanted = {key: each for key, each in named.items() if each.model == taught_on}
+            store.awaited = set(named)
+            placement = Placement(store, self._applied.specialists, self._save)
+            with self._progress.refusing():
+                await placement.withdraw_all(but=named)
+            for key, each in wanted.items():
+                with self._progress.refusing():
+                    if each.model != running.fingerprint.hex():
+                        cause = f"{each.name} was taught on another model than {running.name}."
+                        raise ModelError(cause)
+                    await self._place(store, placement, key, each, each in plan.restored)
 
-    def _mine(self, plan: Plan) -> Iterator[tuple[str, SpecialistFile]]:
-        """The specialists of the tenants that this device has."""
-        for each in plan.specialists:
+    async def _place(
+        self,
+        store: SpecialistStore,
+        placement: Placement,
+        key: Key,
+        wanted: SpecialistFile,
+        restored: bool,
+    ) -> None:
+        hash = wanted.file.hash
+        if placement.needs(key, hash):
+            if wanted.file.size > store.max_file_bytes:
+                raise ModelError(f"{wanted.name} is larger than specialists.budget_mb.")
+            file = await self._want(wanted)
+            if file is None:
+                if restored:  # what was taken back must not answer meanwhile
+                    await placement.withdraw(key)
+                if key not in store.held:
+                    self._progress.unserved.append(wanted.name)
+                return
+            with self._counting_tries():
+                await placement.install(key, hash, file)
+        if placement.settle(key, hash):
+            self._progress.overridden.append(f"specialist {wanted.name}")
+
+    def _mine(self, specialists: Iterable[SpecialistFile]) -> dict[Key, SpecialistFile]:
+        """Those of the tenants that this device has."""
+        mine = {}
+        for each in specialists:
             tenant = self._network.keys.tenant_tagged(each.tenant)
             if tenant and self._files.shares(tenant):
-                yield tenant, each
-
-    async def _fetch(self, wanted: SpecialistFile, tenant: str, give_up_s: float) -> Path:
-        async with self._transfer(wanted.file):
-            await self._files.fetch(wanted.file, tenant, give_up_s)
-        return (await self._files.open(wanted.file)).path
-
-    @asynccontextmanager
-    async def _transfer(self, id: FileId) -> AsyncIterator[None]:
-        """A transfer is the one step that may never end, so `wake` interrupts it."""
-        self._fetching = await self._files.open(id)
-        try:
-            with trio.CancelScope() as self._interruptible:
-                if self._woken.is_set():
-                    self._interruptible.cancel()
-                yield
-        finally:
-            self._fetching = None
-        if self._woken.is_set():
-            raise _Superseded
+                mine[tenant, each.name] = each
+        return mine
 
     @contextmanager
     def _counting_tries(self) -> Iterator[None]:
         """A manifest that gets the process killed, as for memory, must not do so at every start."""
-        applied, change = self._applied, self._ledger.heads[0].manifest.change.id
+        applied, current = self._applied, self._ledger.current
+        change = current.change.id if current else ""
         tries = applied.tries if applied.trying == change else 0
         if tries >= MAX_TRIES:
             raise SettingError(f"The node died {tries} times while it tried this manifest.")
@@ -287,7 +378,7 @@ class Rollout:
         try:
             yield
         finally:
-            applied.trying, applied.tries = "", 0
+            applied.tries = tries  # an earlier death counts still: another part may be its cause
             self._save()
 
     async def _prune(self) -> None:
@@ -297,46 +388,3 @@ class Rollout:
 
     def _save(self) -> None:
         write_applied(self._home, self._applied)
-
-
-class _Superseded(Exception):
-    """There is a newer plan than the one that was being followed."""
-
-
-def _needs(store: SpecialistStore, placed: Placed, hash: str) -> bool:
-    """Not if the device has replaced this very file since, since the manifest lies beneath it."""
-    held = store.held.get((placed.tenant, placed.name))
-    return held is None or hash not in (held.hash, placed.asked)
-
-
-async def _install(
-    store: SpecialistStore, placed: Placed, hash: str, file: Path, save: Callable[[], None]
-) -> None:
-    key = placed.tenant, placed.name
-    held = store.held.get(key)
-    with explained(f"Cannot install {placed.name}"):
-        if held and held.hash not in placed.installed:
-            own = await trio.Path(store.path(*key)).read_bytes()
-            await trio.to_thread.run_sync(replace_file, _aside(store, placed), own)
-        data = await trio.Path(file).read_bytes()
-    # Saved first, so that after a kill the file is not taken for the device's own.
-    placed.installed = [each for each in placed.installed if held and each == held.hash] + [hash]
-    save()
-    await store.install(placed.tenant, data)
-
-
-async def _withdraw(store: SpecialistStore, placed: Placed) -> None:
-    key, aside = (placed.tenant, placed.name), trio.Path(_aside(store, placed))
-    held = store.held.get(key)
-    refused = placed.installed and store.path(*key) in store.refused
-    if refused or (held and held.hash in placed.installed):
-        if held and await aside.exists():
-            await store.install(placed.tenant, await aside.read_bytes())
-        else:
-            await store.remove(*key)
-    if held:
-        await aside.unlink(missing_ok=True)
-
-
-def _aside(store: SpecialistStore, placed: Placed) -> Path:
-    return store.path(placed.tenant, placed.name).with_suffix(".own.gguf")

@@ -28,8 +28,10 @@ def rollout_faults(rollout: RolloutState) -> Iterator[str]:
         yield f"A reload was refused: {rollout.reload_refused}"
     if rollout.state == "refused":
         yield f"Manifest {rollout.latest} was refused: {rollout.cause}"
+    elif rollout.cause:
+        yield rollout.cause
     if rollout.lost:
-        yield f"Two manifests were made at once, and one lost: {rollout.lost}. See `fleet history`."
+        yield f"Two changes of one key crossed, and one lost: {rollout.lost}. See `fleet history`."
 
 
 def speed_faults(slowdown: float | None) -> Iterator[str]:

@@ -35,7 +35,7 @@ class RolloutState:
     number: Count = 0  # of the manifest in effect
     latest: Count = 0  # of the newest manifest that it knows
     state: Name = "none"  # none, current, fetching, trying or refused
-    cause: Cause = ""  # of a refusal
+    cause: Cause = ""  # of a refusal or a delay
     fetched: Count = 0  # bytes
     total: Count = 0
     # What the manifest sets, and the device's own configuration beats.

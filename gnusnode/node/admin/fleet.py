@@ -1,7 +1,6 @@
 """The daemon's half of `gnusnode fleet`. The command signs, so the key never reaches the daemon."""
 
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import msgspec
@@ -14,12 +13,12 @@ from gnusnode.fleet.status.service import FleetStatus
 from gnusnode.inference.api.backend import Control, Download, Upload
 from gnusnode.node.admin.arguments import typed
 from gnusnode.swarm.files.chunked_file import CHUNK_BYTES, FileId
-from gnusnode.swarm.protocol.profile import Profile
 from gnusnode.swarm.protocol.wire import BadPeer, Envelope
 
 POLL_S = 0.05
 CATCH_UP_S = 5.0
-SPREAD_S = 3.0  # the longest that a change waits to reach the neighbours and to take effect here
+SPREAD_S = 3.0  # the longest that a change waits to reach all neighbours and to take effect here
+CONFIRM_S = 20.0  # and to reach one
 
 
 @dataclass(frozen=True)
@@ -51,29 +50,18 @@ class Gathering:
     orders: list[Envelope]
 
 
-def fleet_controls(
-    fleet: FleetServices, status: FleetStatus, profile: Callable[[], Profile]
-) -> Control:
+def fleet_controls(fleet: FleetServices, status: FleetStatus) -> Control:
     network, ledger = fleet.network, fleet.manifests.ledger
 
     async def describe(arguments: Purpose) -> Json:
         if arguments.to_change:
             await _catch_up(fleet)
-        me, swarm = network.identity.peer_id, fleet.swarm
-        known = {peer: each.announcement for peer, each in swarm.roster.members.items()}
-        models = {
-            peer: each.profile.fingerprint
-            for peer, each in known.items()
-            if each and peer not in network.banned
-        }
         return {
-            "peer_id": me,
+            "peer_id": network.identity.peer_id,
             "authority": msgspec.to_builtins(fleet.authority),
             "heads": msgspec.to_builtins([each.envelope for each in ledger.heads]),
             "tenants": {name: network.keys.tag(name).hex() for name in network.keys.tenants},
-            "models": models | {me: profile().fingerprint},
-            "online": [me, *(each.peer_id for each in network.members())],
-            "knows_most": len(known) > 0 and 2 * (1 + len(known)) > network.size,
+            "seeks_others": fleet.swarm.seeks_others,
         }
 
     async def upload(arguments: FileChunks) -> Json:
@@ -86,6 +74,7 @@ def fleet_controls(
     async def submit(arguments: Submission) -> Json:
         if arguments.after != [each.envelope for each in ledger.heads]:
             raise BadRequest("Another change came first. Run the command again.")
+        alone = not (fleet.manifests.neighbours() or _needs_company(fleet))
         try:
             fleet.manifests.submit(arguments.manifest)
         except BadPeer as error:
@@ -97,7 +86,16 @@ def fleet_controls(
         with trio.move_on_after(SPREAD_S):
             while not all(told()) or fleet.rollout.state().state == "trying":  # noqa: ASYNC110
                 await trio.sleep(POLL_S)
-        return {"neighbours": sum(told()), "refused": fleet.rollout.state().cause}
+        with trio.move_on_after(0 if alone else CONFIRM_S):
+            while not any(told()):  # noqa: ASYNC110
+                await trio.sleep(POLL_S)
+        state = fleet.rollout.state()
+        return {
+            "confirmed": any(told()) or (alone and fleet.manifests.saved),
+            "neighbours": sum(told()),
+            "lost": [each.id for each in ledger.lost],
+            "refused": state.cause if state.state == "refused" else "",
+        }
 
     async def handover(arguments: Handover) -> Json:
         """How much of the published files the first bootstrap node that is connected has."""
@@ -135,16 +133,23 @@ def fleet_controls(
     )
 
 
+def _needs_company(fleet: FleetServices) -> bool:
+    """The node that devices dial may change the fleet while they are off. No other may."""
+    swarm = fleet.swarm
+    is_first_on_its_lan = not swarm.settings.bootstrap and len(swarm.known_members()) == 1
+    return swarm.seeks_others and not is_first_on_its_lan
+
+
 async def _catch_up(fleet: FleetServices) -> None:
-    """A change that is made from an old manifest would conflict with the fleet's, and might win."""
+    """So that a change is made from what the fleet has now, and will reach it."""
     swarm, manifests = fleet.swarm, fleet.manifests
     with trio.move_on_after(CATCH_UP_S):
-        while swarm.settings.bootstrap or swarm.settings.mdns or manifests.neighbours():
+        while swarm.seeks_others or len(swarm.known_members()) > 1:
             if any(map(manifests.ledger.agrees_with, manifests.neighbours())):
                 return
             await trio.sleep(POLL_S)
-    if swarm.settings.bootstrap and not (swarm.roster.members or manifests.ledger.heads):
+    if _needs_company(fleet):
         raise BadRequest(
-            "This node has never reached its swarm, so a change could overwrite the fleet's "
-            "manifest. `gnusnode peers` says why."
+            "This node is not connected to its fleet, so nothing was changed. "
+            "`gnusnode peers` says why."
         )

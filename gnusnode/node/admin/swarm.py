@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+import msgspec
+import trio
+
 from gnusnode.base.constants import Json
 from gnusnode.base.errors import BadRequest, StorageError
 from gnusnode.base.tenants import LASTING_BYTES
@@ -10,9 +13,19 @@ from gnusnode.inference.model.files import names
 from gnusnode.inference.model.loading import Model
 from gnusnode.node.admin.arguments import typed
 from gnusnode.swarm.membership.models import usual_model
-from gnusnode.swarm.membership.revocation import MAX_DECREE_BYTES, rank
-from gnusnode.swarm.protocol.wire import BadPeer, Envelope, decode
+from gnusnode.swarm.membership.revocation import rank
+from gnusnode.swarm.protocol.wire import BadPeer, Envelope
 from gnusnode.swarm.swarm import Swarm
+
+POLL_S = 0.05
+REJOIN_S = 20.0  # the longest that a change of keys waits for a neighbour to have it
+
+
+@dataclass(frozen=True)
+class KeyChange:
+    after: list[Envelope]  # the revocations that it was made from
+    revocation: Envelope | None = None
+    appointments: tuple[Envelope, ...] = ()  # the whole chain
 
 
 @dataclass(frozen=True)
@@ -23,7 +36,7 @@ class Retired:
 def swarm_controls(swarm: Swarm, model: Model | None) -> Control:
     me, keys = swarm.network.identity.peer_id, swarm.network.keys
 
-    async def invite(_: Json) -> Json:
+    async def invite() -> Json:
         bootstrap = [
             str(each) for addresses in swarm.address_book.bootstrap.values() for each in addresses
         ]
@@ -38,30 +51,49 @@ def swarm_controls(swarm: Swarm, model: Model | None) -> Control:
             "bootstrap": list(dict.fromkeys(swarm.addresses + bootstrap)),
         }
 
-    async def roster(_: Json) -> Json:
+    async def roster() -> Json:
         return {
             "peer_id": me,
             "operator": keys.swarm_key and keys.swarm_key[:LASTING_BYTES].hex(),
             "epoch": rank(swarm.revocations.latest)[0],
             "members": sorted(swarm.known_members()),
             "revoked": sorted(swarm.revocations.revoked),
-            "neighbours": len(swarm.roster.neighbours),
+            "decrees": msgspec.to_builtins(list(swarm.revocations.held)),
+            "neighbours": sorted(swarm.roster.neighbours),
         }
 
-    async def revoke(arguments: Json) -> Json:
-        try:
-            revocation = decode(bytes.fromhex(arguments["decree"]), Envelope, MAX_DECREE_BYTES)
-            swarm.adopt(revocation)
-        except (BadPeer, KeyError, TypeError, ValueError) as error:
-            raise BadRequest(f"Not a revocation for this swarm: {error}.") from None
-        if swarm.revocations.latest != revocation:
+    async def change_keys(arguments: KeyChange) -> Json:
+        if arguments.after != list(swarm.revocations.held):
             raise BadRequest("Another revocation came first. Run the command again.")
-        return {"epoch": revocation.sequence}
+        before = dict(swarm.roster.neighbours)
+        try:
+            swarm.adopt(*filter(None, [arguments.revocation]), appointments=arguments.appointments)
+        except BadPeer as error:
+            raise BadRequest(f"This node refuses {error}.") from None
+
+        def rejoined() -> bool:
+            return any(
+                each is not before.get(peer) for peer, each in swarm.roster.neighbours.items()
+            )
+
+        staying = swarm.revocations.kept if arguments.revocation else before
+        if not before.keys() & staying:
+            return {"confirmed": swarm.revocations.saved}
+        with trio.move_on_after(REJOIN_S):
+            while not rejoined():  # noqa: ASYNC110
+                await trio.sleep(POLL_S)
+        return {"confirmed": rejoined()}
 
     async def forget(arguments: Retired) -> Json:
         if not swarm.roster.forget(arguments.peer_ids):
             raise StorageError("The list cannot be saved, so they will be back after a restart.")
         return {}
 
-    controls = {"swarm/invite": invite, "swarm/roster": roster, "swarm/revoke": revoke}
-    return {**controls, **typed({"swarm/forget": forget})}
+    return typed(
+        {
+            "swarm/invite": invite,
+            "swarm/roster": roster,
+            "swarm/keys": change_keys,
+            "swarm/forget": forget,
+        }
+    )

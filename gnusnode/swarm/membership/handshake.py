@@ -1,7 +1,7 @@
 """The handshake by which two connected peers find out whether they are in the same swarm.
 
 Both sides send, then read, three times: a Greeting, a Proof and an Introduction. Between the
-first two, the side that knows of a later revocation passes it on.
+first two, they exchange their revocations and appointments, if those differ.
 
 It also finds clones: two devices with one identity, as when both were made from one disk image.
 Each run of a node has a random `instance`, and signs any instance but its own when asked. So a
@@ -15,12 +15,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import UNSET, Meta, UnsetType
 
 from gnusnode import __version__
 from gnusnode.base.errors import GnusError
 from gnusnode.base.tenants import LASTING_BYTES
-from gnusnode.swarm.membership.revocation import MAX_DECREE_BYTES, RevocationStore, rank
+from gnusnode.swarm.membership.operators import MAX_APPOINTMENTS
+from gnusnode.swarm.membership.revocation import MAX_DECREE_BYTES, MAX_HELD, RevocationStore, rank
 from gnusnode.swarm.protocol.identity import Identity
 from gnusnode.swarm.protocol.keys import PROOF_BYTES, Keys, prove
 from gnusnode.swarm.protocol.network import Frames, Stream, StreamProtocol
@@ -55,6 +56,13 @@ class Greeting:
     kinship: Digest = b""  # proves the swarm key's stable half; empty with no key
     epoch: Count = 0
     decree: Digest = b""
+    decrees: Digest | UnsetType = UNSET  # of all that it holds. Release 0.2.0 holds only `decree`
+
+
+@dataclass(frozen=True)
+class Decrees:
+    appointments: Annotated[tuple[Envelope, ...], Meta(max_length=MAX_APPOINTMENTS)]
+    revocations: Annotated[int, Meta(ge=0, le=MAX_HELD)]  # that follow, each in its own frame
 
 
 @dataclass(frozen=True)
@@ -81,21 +89,23 @@ class Handshake:
     me: str
     keys: Keys
     revocations: RevocationStore
-    adopt: Callable[[Envelope], None]
+    adopt: Callable[..., None]  # as `RevocationStore.adopt`
 
     async def exchange(
         self, frames: Frames, peer: str, introduce: Callable[[], Introduction]
     ) -> Introduction:
-        revocation = self.revocations.latest
+        revocation, decrees = self.revocations.latest, self.revocations.digest
+        kinship = self._kinship(self.me, peer)
         await frames.send(
-            Greeting(
-                VERSION, __version__, self.swarm, self._kinship(self.me, peer), *rank(revocation)
-            )
+            Greeting(VERSION, __version__, self.swarm, kinship, *rank(revocation), decrees)
         )
         greeting = await frames.receive(Greeting)
         self._check_greeting(greeting, peer)
 
-        if rank(revocation) > (greeting.epoch, greeting.decree):
+        if greeting.decrees is not UNSET:
+            if greeting.decrees != decrees:
+                await self._exchange_decrees(frames, peer)
+        elif rank(revocation) > (greeting.epoch, greeting.decree):
             await frames.send(revocation)
         elif rank(revocation) < (greeting.epoch, greeting.decree):
             self.adopt(await frames.receive(Envelope))
@@ -108,6 +118,19 @@ class Handshake:
         introduction = await frames.receive(Introduction)
         self._check_proof(proof, peer)  # a revocation may have come meanwhile
         return introduction
+
+    async def _exchange_decrees(self, frames: Frames, peer: str) -> None:
+        """In turns, since two sides that each send much and read nothing would block."""
+        held, chain = tuple(self.revocations.held), self.revocations.operators.chain
+        mine = Decrees(chain, len(held)), *held
+        first, last = (mine, ()) if self.me < peer else ((), mine)
+        for message in first:
+            await frames.send(message)
+        theirs = await frames.receive(Decrees)
+        revocations = [await frames.receive(Envelope) for _ in range(theirs.revocations)]
+        for message in last:
+            await frames.send(message)
+        self.adopt(*revocations, appointments=theirs.appointments)
 
     def _check_proof(self, proof: Proof, peer: str) -> None:
         if self.me in self.revocations.revoked:

@@ -1,13 +1,13 @@
 """Revocation: an operator's signed order to replace every key, for everyone but some.
 
-The swarm key's stable half is a hash of the operator's public key, so a key file is all that a
-device needs to recognise its operator. A revocation holds one new secret, encrypted for each member
-that stays. Every key's second half is derived from that secret (`keys.rotate`).
+A revocation holds one new secret, encrypted for each member that stays. Every key's second half is
+derived from that secret (`keys.rotate`). Of revocations that were made without knowledge of each
+other, the highest gives the secret, and all of them shut their devices out.
 """
 
 import hashlib
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -19,6 +19,7 @@ from nacl.secret import Aead
 from gnusnode.base.home import Home, VersionedJsonFile
 from gnusnode.base.limits import MAX_PEERS
 from gnusnode.base.tenants import KEY_BYTES, LASTING_BYTES
+from gnusnode.swarm.membership.operators import Operators
 from gnusnode.swarm.protocol.identity import (
     Identity,
     can_encrypt_for,
@@ -33,6 +34,7 @@ log = structlog.get_logger()
 
 DOMAIN = "/gnus/decree/1"
 MAX_DECREE_BYTES = 700_000
+MAX_HELD = 8  # revocations
 
 Box = Annotated[bytes, Meta(max_length=96)]
 
@@ -46,20 +48,13 @@ class Revocation:
     for_invited: Box  # the secret under the new swarm key, for devices that join later
 
 
-def lasting_half(operator_key: bytes) -> bytes:
-    return derive(operator_key, b"operator", size=LASTING_BYTES)
-
-
-def new_swarm_key(operator: Identity) -> bytes:
-    return lasting_half(operator.public_key) + secrets.token_bytes(KEY_BYTES - LASTING_BYTES)
-
-
 def issue(
-    operator: Identity, epoch: int, kept: Collection[str], revoked: Collection[str]
+    operator: Identity, lasting: bytes, epoch: int, kept: Collection[str], revoked: Collection[str]
 ) -> Envelope:
+    """`lasting` is the swarm key's stable half."""
     secret = secrets.token_bytes(KEY_BYTES)
     staying = [public_key_of(peer_id) for peer_id in sorted(set(kept) - set(revoked))]
-    swarm_key = rotate(lasting_half(operator.public_key), secret)
+    swarm_key = rotate(lasting, secret)
     revocation = Revocation(
         revoked=tuple(public_key_of(peer_id) for peer_id in sorted(revoked)),
         kept=tuple((key, encrypt_for(key, secret)) for key in staying if can_encrypt_for(key)),
@@ -69,64 +64,92 @@ def issue(
 
 
 def rank(envelope: Envelope | None) -> tuple[int, bytes]:
-    """Orders revocations by epoch, then by hash. The highest is in force."""
+    """Orders revocations by epoch, then by hash. The highest gives the keys."""
     if envelope is None:
         return 0, b""
     return envelope.sequence, hashlib.sha256(envelope.body).digest()[:8]
 
 
+@dataclass(frozen=True)
+class StoredDecrees:
+    """The contents of `decree.json`, in hex."""
+
+    decree: str = ""  # the highest revocation
+    secret: str = ""
+    others: tuple[str, ...] = ()
+    appointments: tuple[str, ...] = ()
+
+
 class RevocationStore:
-    """Holds the latest revocation, and keeps `keys` in step with it."""
+    """Holds the operator's keys and the revocations in force, and keeps `keys` in step."""
 
     def __init__(self, home: Home, identity: Identity, keys: Keys) -> None:
-        self.latest: Envelope | None = None
+        self.operators = Operators((keys.swarm_key or b"")[:LASTING_BYTES])
+        self.held: dict[Envelope, Revocation] = {}  # the highest first
         self.revoked: frozenset[str] = frozenset()
-        self.kept: frozenset[str] = frozenset()
+        self.kept: frozenset[str] = frozenset()  # by the highest
+        self.digest = b""  # of all that it holds
+        self.saved = True
         self._identity = identity
         self._keys = keys
         self._key_in_file = keys.swarm_key
-        self._record = VersionedJsonFile(home.path / "decree.json", dict[str, str])
-        self._unsaved = False
+        self._record = VersionedJsonFile(home.path / "decree.json", StoredDecrees)
         if stored := self._record.read():
             try:
-                envelope = decode(bytes.fromhex(stored["decree"]), Envelope, MAX_DECREE_BYTES)
-                self._apply(envelope, self._check(envelope), bytes.fromhex(stored["secret"]))
-            except (BadPeer, KeyError, ValueError) as error:
+                revocations = _from_hex([stored.decree, *stored.others])
+                self._merge(
+                    revocations, _from_hex(stored.appointments), bytes.fromhex(stored.secret)
+                )
+            except (BadPeer, ValueError) as error:
                 log.warning("stored revocation not used", cause=str(error))
 
-    def adopt(self, envelope: Envelope) -> bool:
-        """Applies a revocation if it outranks the one held. Returns whether it did."""
-        revocation = self._check(envelope)
-        if rank(envelope) <= rank(self.latest):
+    @property
+    def latest(self) -> Envelope | None:
+        return next(iter(self.held), None)
+
+    def adopt(self, *revocations: Envelope, appointments: Sequence[Envelope] = ()) -> bool:
+        """Returns whether any was news. Raises `BadPeer`, and then nothing has changed."""
+        before = self.digest
+        self._merge(revocations, appointments, self._keys.secret)
+        if self.digest == before:
             return False
-        self._apply(envelope, revocation, self._keys.secret)
-        self._unsaved = True
+        self.saved = False
         self.save()
-        log.info("keys replaced", epoch=envelope.sequence, revoked=len(self.revoked))
+        epoch, keys = rank(self.latest)[0], len(self.operators.chain)
+        log.info("keys replaced", epoch=epoch, revoked=len(self.revoked), appointments=keys)
         return True
 
     def save(self) -> None:
         """Call it again from time to time: the disk may have been full."""
-        if self._unsaved:
-            stored = {
-                "decree": encode(self.latest).hex(),
-                "secret": (self._keys.secret or b"").hex(),
-            }
-            self._unsaved = not self._record.write(stored)
+        if not self.saved:
+            highest, *others = [encode(each).hex() for each in self.held] or [""]
+            chain = tuple(encode(each).hex() for each in self.operators.chain)
+            secret = (self._keys.secret or b"").hex()
+            self.saved = self._record.write(StoredDecrees(highest, secret, tuple(others), chain))
 
-    def _check(self, envelope: Envelope) -> Revocation:
-        if lasting_half(envelope.key) != (self._key_in_file or b"")[:LASTING_BYTES]:
-            raise BadPeer("a revocation that this swarm's operator did not sign")
-        return verify(envelope, DOMAIN, Revocation, MAX_DECREE_BYTES)
-
-    def _apply(
-        self, envelope: Envelope, revocation: Revocation, former_secret: bytes | None
+    def _merge(
+        self, envelopes: Sequence[Envelope], chain: Sequence[Envelope], former_secret: bytes | None
     ) -> None:
-        self.latest = envelope
-        self.revoked = frozenset(map(peer_id_of, revocation.revoked))
-        self.kept = frozenset(peer_id_of(key) for key, _ in revocation.kept)
+        operators = self.operators.extended(chain)
+        known = {
+            each: self.held.get(each) or _open(each, operators)
+            for each in (*self.held, *envelopes)
+            if not operators.has_lapsed(each)
+        }
+        self.operators.chain, self.held = operators.chain, {}
+        revoked: set[bytes] = set()
+        for envelope in sorted(known, key=rank, reverse=True):
+            adds_some = not revoked.issuperset(known[envelope].revoked)
+            if not self.held or (adds_some and len(self.held) < MAX_HELD):
+                self.held[envelope] = known[envelope]
+                revoked.update(known[envelope].revoked)
+        highest = next(iter(self.held.values()), None)
+        self.revoked = frozenset(map(peer_id_of, revoked))
+        self.kept = frozenset(peer_id_of(key) for key, _ in (highest.kept if highest else ()))
         # A device that was left out must not fall back to keys older than those it had.
-        self._keys.secret = self._secret_of(revocation) or former_secret or None
+        self._keys.secret = (self._secret_of(highest) or former_secret or None) if highest else None
+        signatures = b"".join(each.signature for each in (*operators.chain, *self.held))
+        self.digest = signatures and hashlib.sha256(signatures).digest()[:16]
 
     def _secret_of(self, revocation: Revocation) -> bytes | None:
         if box := dict(revocation.kept).get(self._identity.public_key):
@@ -135,6 +158,16 @@ class RevocationStore:
             return _cipher(self._key_in_file or b"").decrypt(revocation.for_invited)
         except CryptoError:
             return None
+
+
+def _open(envelope: Envelope, operators: Operators) -> Revocation:
+    if not operators.accepts(envelope):
+        raise BadPeer("a revocation that this swarm's operator did not sign")
+    return verify(envelope, DOMAIN, Revocation, MAX_DECREE_BYTES)
+
+
+def _from_hex(texts: Sequence[str]) -> list[Envelope]:
+    return [decode(bytes.fromhex(each), Envelope, MAX_DECREE_BYTES) for each in texts if each]
 
 
 def _cipher(swarm_key: bytes) -> Aead:

@@ -18,7 +18,7 @@ import trio
 
 from gnusnode.base.constants import MB, Json
 from gnusnode.base.errors import BadRequest, ModelError, StorageError, explained
-from gnusnode.base.home import Home, make_folder, replace_file
+from gnusnode.base.home import Home, link_file, make_folder, replace_file
 from gnusnode.inference.drafters.heads.head import Head
 from gnusnode.inference.drafters.heads.store import HeadStore
 from gnusnode.inference.engine.engine import Engine
@@ -184,16 +184,20 @@ class SpecialistStore:
                         self._refused_cards[path] = replace(card, name=path.stem)
                     log.warning("specialist refused", cause=str(error))
 
-    async def install(self, tenant: str, data: bytes) -> Specialist:
+    async def install(self, tenant: str, data: bytes | Path) -> Specialist:
         """Serve a file in place of the specialist of its name, which is kept for a rollback.
 
-        Raises `ModelError` or `StorageError`, and then nothing has changed.
+        A file in the home is linked, and so needs no free disk. Raises `ModelError` or
+        `StorageError`, and then nothing has changed.
         """
         incoming = self._home.tenant_folder(FOLDER, tenant) / "incoming.tmp"
         async with self._changing:
             try:
                 await trio.to_thread.run_sync(make_folder, incoming.parent)
-                await trio.to_thread.run_sync(replace_file, incoming, data)
+                if isinstance(data, Path):
+                    await trio.to_thread.run_sync(link_file, data, incoming)
+                else:
+                    await trio.to_thread.run_sync(replace_file, incoming, data)
                 async with self._swap_in(tenant, incoming) as specialist:
                     self._refuse_takeover(specialist)
                     await trio.to_thread.run_sync(self._put_in_place, specialist, incoming)
@@ -209,14 +213,12 @@ class SpecialistStore:
     async def rollback(self, tenant: str, name: str) -> Specialist:
         """Serve the previous version. A second rollback undoes the first."""
         self._require_file(tenant, name)
-        try:
-            data = await trio.Path(self.previous(tenant, name)).read_bytes()
-        except FileNotFoundError:
+        if not await trio.Path(self.previous(tenant, name)).exists():
             raise BadRequest(
                 f"{name} has no earlier version. `gnusnode specialist remove {name}` gives its "
                 "requests back to the bare model."
-            ) from None
-        return await self.install(tenant, data)
+            )
+        return await self.install(tenant, self.previous(tenant, name))
 
     async def remove(self, tenant: str, name: str) -> None:
         """Delete both versions, also of a specialist that was refused."""
@@ -327,8 +329,8 @@ class SpecialistStore:
         path, previous = self.path(*key), self.previous(*key)
         # A file that was refused may be sound, or may not be: it displaces no previous version.
         kept = key in self.held or not previous.exists()
-        if kept and path.exists() and (data := path.read_bytes()) != incoming.read_bytes():
-            replace_file(previous, data)
+        if kept and path.exists() and path.read_bytes() != incoming.read_bytes():
+            link_file(path, previous)
         incoming.replace(path)
 
     def _require_file(self, tenant: str, name: str) -> None:

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 
-from gnusnode.fleet.manifest import document
 from gnusnode.fleet.manifest.document import WINDOW
 from gnusnode.fleet.manifest.exchange import Ledger
 from gnusnode.swarm.protocol.identity import Identity
@@ -55,7 +54,7 @@ def test_the_sides_of_a_partition_settle_on_one_and_the_history_names_what_lost(
     assert heads_after(east, west) == heads_after(west, east)
     settled = after(further, east)
     assert heads_after(further, east, settled, east) == [settled]
-    assert [each.summary for each in document.history([settled]) if each.lost] == ["slots 3"]
+    assert [each.summary for each in settled.history if each.lost] == ["slots 3"]
 
 
 def test_a_hub_calls_every_one_of_a_thousand_neighbours():

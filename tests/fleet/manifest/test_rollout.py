@@ -1,11 +1,15 @@
 """Real daemons follow the manifest, through the operator's real commands."""
 
 import json
+import resource
 import shutil
 
+import psutil
 import pytest
 
 from gnusnode.base.errors import GnusError
+from gnusnode.base.home import Home
+from gnusnode.cli.client import call
 from tests.support.daemons import eventually
 from tests.support.operators import Fleet, all_reach, rollouts, run, setting
 from tests.support.specialists import INSTRUCTIONS, idle_head, random_specialist
@@ -26,9 +30,21 @@ def shop(tmp_path_factory, new_home):
         yield fleet
 
 
+def latest(shop):
+    return json.loads(shop.order(shop.office, "history", "--json"))["number"]
+
+
 def settle(shop):
-    number = json.loads(shop.order(shop.office, "history", "--json"))["number"]
-    all_reach(shop.office, number, 2)
+    all_reach(shop.office, latest(shop), 2)
+
+
+def version_served(shop):
+    return (shop.till.chat(ORDER, max_tokens=1)["gnus"].get("specialist") or {}).get("version")
+
+
+def publish(shop, model, version):
+    shop.order(shop.office, "publish", random_specialist(shop.folder, model, version=version))
+    eventually(lambda: [each["version"] for each in shop.till.status()["specialists"]] == [version])
 
 
 def test_a_new_device_fetches_the_model_and_then_serves(shop, model):
@@ -59,29 +75,46 @@ def test_a_percentage_is_of_the_devices_that_there_are(shop):
     assert sources == {"default", "manifest"}
 
 
-def test_a_device_that_cannot_use_a_setting_serves_on_and_says_why(shop):
+def test_a_device_that_cannot_use_a_setting_says_why_and_takes_all_else(shop, model):
+    publish(shop, model, 1)
     shop.order(shop.office, "set", "model.stop_tokens=far too many words")
+    shop.order(shop.office, "set", "engine.slots=2")
+    shop.order(shop.office, "publish", "orders", "--remove")
+    eventually(lambda: not shop.till.status()["specialists"])
     eventually(lambda: rollouts(shop.office)["till"]["state"] == "refused")
     assert "model.stop_tokens" in rollouts(shop.office)["till"]["cause"]
-    assert shop.till.chat("Hello", max_tokens=1)
-    shop.order(shop.office, "rollback")
+    assert (shop.till.status()["profile"]["slots"], version_served(shop)) == (2, None)
+    shop.order(shop.office, "unset", "model.stop_tokens")
     settle(shop)
 
 
-def test_a_published_specialist_is_served_until_it_is_rolled_back(shop, model):
-    def served():
-        settle(shop)
-        return (shop.till.chat(ORDER, max_tokens=1)["gnus"].get("specialist") or {}).get("version")
+def test_a_rollback_goes_back_past_other_changes_and_needs_no_free_disk(shop, model):
+    publish(shop, model, 2)
+    good = latest(shop)
+    publish(shop, model, 3)
+    shop.order(shop.office, "set", "log.level=info")
+    for _ in range(2):
+        shop.order(shop.office, "rollback")
+    settle(shop)
+    assert version_served(shop) == 3
 
-    for version in 1, 2, 3:
-        shop.order(shop.office, "publish", random_specialist(shop.folder, model, version=version))
-        assert served() == version
-    # The model, the specialist, and the one to roll back to.
-    eventually(lambda: len(list((shop.till.home / "fleet-files").iterdir())) == 3)
-    shop.order(shop.office, "rollback")
-    assert served() == 2
+    till = psutil.Process(shop.till.process.pid)
+    unlimited = till.rlimit(resource.RLIMIT_FSIZE)
+    too_small = (shop.folder / "orders-2.gguf").stat().st_size - 1
+    till.rlimit(resource.RLIMIT_FSIZE, (too_small, unlimited[1]))
+    try:
+        for version in 2, 3:
+            call(Home(shop.till.home), "specialist/rollback", {"name": "orders"})
+            assert version_served(shop) == version
+        shop.order(shop.office, "rollback", "--to", good)
+        settle(shop)
+        assert version_served(shop) == 2
+    finally:
+        till.rlimit(resource.RLIMIT_FSIZE, unlimited)
+    assert setting(shop.till, "log.level")["source"] != "manifest"
     shop.order(shop.office, "publish", "orders", "--remove")
-    assert served() is None
+    settle(shop)
+    assert version_served(shop) is None
 
 
 def test_a_device_fetches_only_the_parts_that_it_lacks_and_needs_no_internet(shop, model):
@@ -129,6 +162,8 @@ def test_corrections_reach_the_operator_with_their_origin(shop):
         (["set", "vtg.share_after=1"], "only the device itself"),
         (["set", "model.budget_mb=10"], "smollm2-135m takes"),
         (["set", "engine.slots=2", "--percent=5", "--label=a"], "not both"),
+        (["set", "engine.slots=2", "--label=North"], "labels are: north"),
+        (["rollback", "--to=999"], "takes a number from 1 to"),
         (["unset", "log.level"], "does not set log.level"),
         (["model", __file__], "not a GGUF file"),
         (["publish", "nobody"], "neither a file nor a specialist"),

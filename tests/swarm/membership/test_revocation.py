@@ -3,7 +3,9 @@ from nacl.bindings import crypto_core_ed25519_add
 
 from gnusnode.base.home import Home
 from gnusnode.base.tenants import Tenant
-from gnusnode.swarm.membership.revocation import RevocationStore, issue, new_swarm_key
+from gnusnode.swarm.membership import revocation
+from gnusnode.swarm.membership.operators import Operators, new_swarm_key
+from gnusnode.swarm.membership.revocation import RevocationStore
 from gnusnode.swarm.protocol.identity import Identity, peer_id_of
 from gnusnode.swarm.protocol.keys import Keys
 from gnusnode.swarm.protocol.wire import BadPeer
@@ -13,6 +15,10 @@ from tests.support.peer_messages import ALICE, BOB
 OPERATOR = Identity(bytes([9]) * 32)
 KEY = new_swarm_key(OPERATOR)
 TENANTS = {"acme": Tenant("acme", "keyed", bytes(range(32)))}
+
+
+def issue(operator, *arguments):
+    return revocation.issue(operator, KEY[:16], *arguments)
 
 
 def device(folder, identity, *revocations, key=KEY):
@@ -41,6 +47,41 @@ def test_the_latest_revocation_is_enough_and_an_older_one_changes_nothing(tmp_pa
 def test_two_revocations_of_one_epoch_settle_the_same_way_everywhere(tmp_path):
     one, other = (issue(OPERATOR, 1, [ALICE.peer_id, BOB.peer_id], []) for _ in range(2))
     assert device(tmp_path, ALICE, one, other) == device(tmp_path, BOB, other, one)
+
+
+def store(folder, *revocations, appointments=()):
+    folder.mkdir(exist_ok=True)
+    held = RevocationStore(Home(folder), ALICE, Keys(TENANTS, KEY))
+    held.adopt(*revocations, appointments=appointments)
+    return held
+
+
+def test_a_revocation_that_loses_shuts_its_device_out_until_a_later_one_names_it(tmp_path):
+    missed, stale = issue(OPERATOR, 1, [], [BOB.peer_id]), issue(OPERATOR, 2, [BOB.peer_id], [])
+    assert (
+        store(tmp_path / "a", missed, stale).digest == store(tmp_path / "b", stale, missed).digest
+    )
+    assert store(tmp_path / "a").revoked == {BOB.peer_id}
+    again = issue(OPERATOR, 3, [], [BOB.peer_id])
+    assert list(store(tmp_path / "a", again, missed).held) == [again]
+
+
+def test_a_replaced_key_keeps_what_was_in_force_and_loses_all_that_it_signs_later(tmp_path):
+    new, first = Identity(), Operators(KEY[:16])
+    honest = issue(OPERATOR, 1, [ALICE.peer_id], [BOB.peer_id])
+    chain = (first.appoint(OPERATOR, [new.public_key], [honest]),)
+    stolen = issue(OPERATOR, 99, [BOB.peer_id], [ALICE.peer_id])
+    assert store(tmp_path, stolen).revoked == {ALICE.peer_id}
+    for held in store(tmp_path, honest, appointments=chain), store(tmp_path, stolen):
+        assert list(held.held) == [honest]
+    assert device(tmp_path, ALICE, honest)[0] == held._keys.swarm_key
+
+    rival = first.appoint(OPERATOR, [BOB.public_key], [])
+    further = first.extended(chain).appoint(OPERATOR, [BOB.public_key], [])
+    for forged in (rival,), (rival, further), (*chain, further), (*chain, *chain):
+        with pytest.raises(BadPeer, match="appointment"):
+            store(tmp_path, appointments=forged)
+    assert store(tmp_path, issue(new, 2, [], [BOB.peer_id])).latest.key == new.public_key
 
 
 def test_a_device_invited_after_a_revocation_gets_the_tenant_keys_right(tmp_path):

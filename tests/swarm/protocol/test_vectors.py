@@ -14,7 +14,8 @@ from gnusnode import swarm
 from gnusnode.base.home import Home
 from gnusnode.base.tenants import Tenant
 from gnusnode.swarm.membership.handshake import HELLO
-from gnusnode.swarm.membership.revocation import RevocationStore, lasting_half
+from gnusnode.swarm.membership.operators import lasting_half
+from gnusnode.swarm.membership.revocation import RevocationStore
 from gnusnode.swarm.protocol.identity import Identity
 from gnusnode.swarm.protocol.keys import Keys, prove
 from gnusnode.swarm.protocol.network import GossipTopic, StreamProtocol
