@@ -14,7 +14,7 @@ from gnusnode import swarm
 from gnusnode.base.home import Home
 from gnusnode.base.tenants import Tenant
 from gnusnode.swarm.membership.handshake import HELLO
-from gnusnode.swarm.membership.operators import lasting_half
+from gnusnode.swarm.membership.operators import Operators, lasting_half
 from gnusnode.swarm.membership.revocation import RevocationStore
 from gnusnode.swarm.protocol.identity import Identity
 from gnusnode.swarm.protocol.keys import Keys, prove
@@ -89,6 +89,17 @@ def test_a_revocation_gives_a_kept_device_these_keys(tmp_path):
     )
     after = key[:16] + derive(unhex(vector["secret"]), b"rotate", key[:16], 16)
     assert keys.swarm_key == after == unhex(vector["key_after"])
+
+
+def test_an_appointment_names_the_next_key_and_upholds_the_revocation():
+    vector, decree = VECTORS["appointment"], VECTORS["decree"]
+    first = Operators(unhex(decree["key_before"])[:16])
+    link, revocation = (decode(unhex(each["bytes"]), Envelope, 10_000) for each in (vector, decree))
+    body = {"keys": [unhex(vector["key"])], "upheld": [hashlib.sha256(encode(revocation)).digest()]}
+    assert msgspec.msgpack.decode(link.body) == body
+    after = first.extended([link])
+    assert after.accepts(revocation) and not after.may_sign(revocation.key)
+    assert after.may_sign(unhex(vector["key"]))
 
 
 def channels():
