@@ -221,6 +221,10 @@ class Device:
         if file.lacking:
             raise Unreachable("no peer sends the file")
 
+    async def held_by(self, peer, id, tenant):
+        """So that no command waits for the hub to have its file."""
+        return id.chunks
+
     # As the target of a rollout
 
     def check(self, layer):
