@@ -8,6 +8,13 @@ HEADER = """\
 # Commands
 
 `gnusnode COMMAND --help` explains each flag. A command that acts on a node also takes `--home DIR`.
+The daemon must run for `status`, `peers`, `dashboard`, `swarm invite` and `revoke`, `fleet`,
+`policy`, `eval` of your own node, and `train`'s subcommands, `--traffic` and `--publish`. It must
+be stopped for `reset`. The rest work either way.
+
+An `export` to `-` or `/dev/stdout` goes to standard output. It replaces only an earlier export of
+its kind, and `feedback export` no file.
+
 `python -m scripts.reference` writes this page from the code.
 
 | `gnusnode` | Does |

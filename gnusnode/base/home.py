@@ -3,8 +3,9 @@
 import fcntl
 import json
 import os
+import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from gnusnode.base.errors import StorageError, explained
 T = TypeVar("T")
 
 READ_ONLY = ContextVar("read_only", default=False)
+_SIGNS_OF_A_HOME = ("config.toml", "*.key", "identity.json", "vtg", "specialists", "feedback")
 
 
 def _warn(event: str, **facts: object) -> None:
@@ -54,6 +56,15 @@ class Home:
     def tenant_folder(self, kind: str, tenant: str) -> Path:
         """Where a tenant's files of one kind are, such as its `heads`."""
         return self.path / kind / quote(tenant, safe="").replace(".", "%2E")
+
+    def require(self) -> None:
+        """So that a mistyped path is not taken for a node that holds nothing."""
+        with explained(f"Cannot use {self.path} as a home"):
+            if self.path.is_dir():
+                held = list(self.path.iterdir())
+                if not held or any(each.match(sign) for each in held for sign in _SIGNS_OF_A_HOME):
+                    return
+        raise StorageError(f"There is no home at {self.path}. Name it with --home.")
 
     @contextmanager
     def lock(self) -> Iterator[None]:
@@ -106,13 +117,32 @@ def link_file(source: Path, path: Path) -> None:
         draft.unlink(missing_ok=True)  # which is still there if the two were one file already
 
 
+def is_standard_output(path: Path) -> bool:
+    """Whether it is `-`, or any name of the file that standard output goes to."""
+    try:
+        return path == Path("-") or os.path.samestat(path.stat(), os.fstat(1))
+    except OSError:
+        return False
+
+
+def refuse_to_replace(path: Path, unless: Callable[[Path], bool] = lambda path: False) -> None:
+    """Before an export. `unless` tells an earlier export of its kind, which it may replace."""
+    with explained(f"Cannot write {path}"):
+        holds_data = path.is_file() and path.stat().st_size and not is_standard_output(path)
+        if holds_data and not unless(path):
+            raise StorageError(f"{path} exists. Choose another name, or delete it.")
+
+
 def write_output(path: Path, chunks: Iterable[bytes], mode: int = 0o600) -> None:
     """Write a file that the user named: whole or not at all, and touching no other.
 
     A link is followed. A pipe or a device is written to, and stays what it is.
     """
     with explained(f"Cannot write {path}"):
-        if path.exists() and not path.is_file():
+        if is_standard_output(path):  # Opening it anew would undo a `>>`.
+            sys.stdout.buffer.writelines(chunks)
+            sys.stdout.buffer.flush()
+        elif path.exists() and not path.is_file():
             with path.open("wb") as stream:
                 stream.writelines(chunks)
         else:

@@ -27,6 +27,7 @@ from gnusnode.swarm.protocol.address import from_setting
 
 RUNTIME_MB = 350  # what a node needs beside its model, with the default context
 DIAL_S = 5
+NEED_SETTINGS = ("Model", "Budgets", "Permissions", "Bootstrap")
 
 
 class Diagnosis(NamedTuple):
@@ -46,15 +47,17 @@ class DoctorContext:
 
 
 def run_checks(home: Home, overrides: Sequence[str]) -> Iterator[tuple[str, Diagnosis]]:
+    checks = CHECKS
     try:
         config = load_config(home, overrides)
         config = replace(config, model=choose_model(config.model, home))
     except GnusError as error:
         config = Config()
-        yield "Settings", Diagnosis("fail", f"{error} The checks below assume the defaults.")
+        checks = {subject: CHECKS[subject] for subject in CHECKS if subject not in NEED_SETTINGS}
+        yield "Settings", Diagnosis("fail", f"{error} Checks that need them are left out.")
     status, diagnosis = _ask_daemon(home)
     yield "Daemon", diagnosis
-    for subject, check in CHECKS.items():
+    for subject, check in checks.items():
         try:
             for diagnosis in check(DoctorContext(home, config, status)):
                 yield subject, diagnosis

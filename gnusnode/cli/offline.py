@@ -26,16 +26,39 @@ from gnusnode.teaching.specialists.store import SpecialistStore, UnloadedModel
 
 # Only the engine can tell whether an adapter fits. Any command that is in neither set only reads.
 _NEED_THE_MODEL = {"specialist/import", "specialist/rollback"}
-_CHANGE_FILES = {"vtg/import", "vtg/forget", "specialist/remove"}
+_CHANGE_FILES = {
+    "vtg/import",
+    "vtg/forget",
+    "vtg/refill",
+    "vtg/drop-fragments",
+    "specialist/remove",
+}
+# The steps of `teach` and of `specialist import`, which may be the first to use a home.
+_MAY_MAKE_A_HOME = (
+    "model/",
+    "specialist/import",
+    "specialist/jobs",
+    "specialist/list",
+    "specialist/next-version",
+)
 
 
 async def run_command(home: Home, overrides: Sequence[str], name: str, arguments: Json) -> Any:
+    if not _may_make_a_home(home, overrides, name):
+        home.require()
     if name not in _NEED_THE_MODEL:
         async with _on_files(home, overrides, name) as controls:
             if name in controls:
                 return await controls[name](arguments)
     async with open_controls(home, load_config(home, overrides), progress_bars) as controls:
         return await controls[name](arguments)
+
+
+def _may_make_a_home(home: Home, overrides: Sequence[str], name: str) -> bool:
+    if name != "vtg/import":
+        return name.startswith(_MAY_MAKE_A_HOME)
+    config = load_config(home, overrides)  # A new home's own key opens no export.
+    return bool(config.swarm.key_file or config.tenants)
 
 
 @asynccontextmanager

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -34,3 +35,13 @@ OutputOption = Annotated[
 InstructionsOption = Annotated[
     str | None, typer.Option(metavar="TEXT", help="The system prompt, where the file has none.")
 ]
+
+
+def with_flags(overrides: Sequence[str] | None, flags: Mapping[str, str | None]) -> list[str]:
+    """`--set`'s overrides, and the flags that stand for settings. Neither may undo the other."""
+    given = {key: value for key, value in flags.items() if value}
+    for override in overrides or ():
+        key, _, value = map(str.strip, override.partition("="))
+        if given.get(key, value) != value:
+            raise typer.BadParameter(f"a flag sets {key} too. Give one.", param_hint="--set")
+    return [*(overrides or ()), *(f"{key}={value}" for key, value in given.items())]

@@ -48,7 +48,7 @@ def _node(report: Json) -> Iterator[Row]:
     for each in report["specialists"]:
         yield "Taught", f"{each['name']} v{each['version']}, for the tenant {each['tenant']}"
         counts = "{named} by name, {exact} exact, {near} near; {missed} like it got the bare model"
-        yield "", counts.format_map(each)
+        yield "Taught", counts.format_map(each)
     yield "Requests", f"{engine['running']} running, {engine['queued']} queued"
 
 
@@ -60,6 +60,7 @@ def _traffic(traffic: Json) -> Iterator[Row]:
     if traffic["clock"]["decode_ms"]:
         yield from _by_the_clock(traffic["clock"])
     yield "Decoding", f"{_speed(traffic, 'priced_ms')} plain decoding, modelled on the cost curve"
+    yield from _gain(traffic["clock"])
     yield from _drafters("Drafts", traffic)
     if traffic["shadow"]:
         yield "Shadow", f"would be {_speed(traffic['shadow'], 'predicted_ms')}, modelled"
@@ -97,9 +98,13 @@ def _by_the_clock(clock: Json) -> Iterator[Row]:
     rate = 1000 * clock["tokens"] / clock["decode_ms"]
     answers = count(clock["answers"], "answer")
     yield "Decoding", f"{rate:.0f} tokens/s by the clock, over {answers} that ran alone"
-    saved, swarm = clock["saved_ms"] / 1000, clock["swarm_saved_ms"] / 1000
+    saved = clock["saved_ms"] / 1000
     gain = f"{duration(saved)} saved" if saved else "no time gained"
     yield "Decoding", f"{clock['speed']:.2f}x the speed of plain decoding at its best, {gain}"
+
+
+def _gain(clock: Json) -> Iterator[Row]:
+    saved, swarm = clock["saved_ms"] / 1000, clock["swarm_saved_ms"] / 1000
     if saved:
         foreseen = f"{count(clock['swarm_tokens'], 'token')} that only peers foresaw"
         yield "Gain", f"{duration(saved - swarm)} by itself"

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from gnusnode.base.home import is_standard_output
+
 # Control characters but tab and newline, and those that reorder what is shown.
 _ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -16,7 +18,8 @@ def escape_controls(text: str) -> str:
 
 def report_written(path: Path, text: str) -> None:
     """Say what was written, but never into the file itself, as where that is /dev/stdout."""
-    print(text, file=sys.stdout if path.is_file() else sys.stderr)
+    is_apart = path.is_file() and not is_standard_output(path)
+    print(text, file=sys.stdout if is_apart else sys.stderr)
 
 
 def columns(rows: Sequence[Sequence[str]]) -> str:

@@ -255,8 +255,11 @@ def _entry_for(given: RawSetting, hints: Iterable[SettingSpec]) -> SettingSpec:
     for entry in entries():
         if entry.matches(given.key):
             return entry
-    hint = _nearest(given.name, (entry.name for entry in hints))
-    raise SettingError(f"{given.source}: there is no setting {given.name}. Did you mean {hint}?")
+    # By the last word, since any two settings of one section look alike.
+    last = given.key[-1].lower()
+    alike = [entry.name for entry in hints if difflib.get_close_matches(last, entry.key[-1:])]
+    hint = f"Did you mean {_nearest(given.name, alike)}?" if alike else "See docs/configuration.md."
+    raise SettingError(f"{given.source}: there is no setting {given.name}. {hint}")
 
 
 def _values(section: Any, prefix: str = "") -> Json:

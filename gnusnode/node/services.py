@@ -238,7 +238,7 @@ class Services:
         return "Decoding has stalled." if self.local and self.local.engine.stalled else None
 
     def faults(self) -> Iterator[str]:
-        yield from filter(None, [self.trouble()])
+        yield from filter(None, [self.trouble(), self.activity.metrics_fault])
         yield from rollout_faults(self.rollout_state())
         yield from self._swarm.faults() if self._swarm else ()
         yield from disk_faults(self.home.path)

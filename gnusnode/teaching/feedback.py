@@ -15,7 +15,7 @@ import structlog
 import trio
 
 from gnusnode.base.constants import MB, Json
-from gnusnode.base.errors import BadRequest, Busy, Forbidden, StorageError, Unavailable
+from gnusnode.base.errors import BadRequest, Busy, Forbidden, StorageError, Unavailable, explained
 from gnusnode.base.home import Home
 from gnusnode.base.limits import DAY_S, LruDict, SlidingWindow
 from gnusnode.base.tenants import TenantSettings
@@ -144,7 +144,8 @@ class FeedbackStore:
 
     def _erase(self, tenant: str) -> None:
         if self.holds(tenant):
-            shutil.rmtree(self._folder(tenant))
+            with explained(f"Cannot erase {self._folder(tenant)}"):
+                shutil.rmtree(self._folder(tenant))
 
     async def _flush(self) -> None:
         while self._waiting:

@@ -4,12 +4,15 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
+from typer.testing import CliRunner
 
 from gnusnode.base.errors import GnusError
 from gnusnode.base.home import Home
 from gnusnode.cli import client
+from gnusnode.cli.app import app
 from gnusnode.inference.vtg.export import MAX_ARCHIVE_BYTES
 from tests.inference.model.checkpoints import converted, write_checkpoint
 from tests.support.examples import chat, write_lines
@@ -82,11 +85,81 @@ def test_a_command_that_reads_changes_nothing_and_loads_no_model(
     assert contents(home) == before
 
 
-@pytest.mark.parametrize("command", ["config", "specialist list", "vtg stats"])
-def test_a_command_that_reads_makes_no_home(tmp_path, command):
-    for home in tmp_path, tmp_path / "absent":
-        run(*command.split(), "--home", home)
+def test_a_command_that_reads_makes_no_home(tmp_path):
+    for command in "config", "specialist list", "vtg stats":
+        run(*command.split(), "--home", tmp_path)
+    run("config", "--home", tmp_path / "absent")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        *(f"{export} out" for export in EXPORTS),
+        *("specialist list", "specialist remove orders", "specialist rollback orders", "reset"),
+        *("vtg stats", "vtg import notes", "vtg forget default", "vtg refill default"),
+    ],
+)
+def test_a_mistyped_home_is_named_and_not_made(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "notes").touch()
+    for home in tmp_path / "absent", tmp_path:
+        with pytest.raises(GnusError, match=f"no home at {home}"):
+            run(*command.split(), "--home", home)
+    assert [path.name for path in tmp_path.iterdir()] == ["notes"]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "vtg forget default --tenant kept",
+        "vtg forget --tenant default --tenant kept",
+        "ask Hello --model a --set model.name=b",
+        "run --model a --set model.name=b",
+        "eval file --model a --set model.name=b",
+    ],
+)
+def test_one_thing_given_in_two_ways_is_a_usage_error(tmp_path, command):
+    assert CliRunner().invoke(app, [*command.split(), f"--home={tmp_path}"]).exit_code == 2
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_export_replaces_only_an_earlier_one_of_its_kind(home, tmp_path):
+    own = {command: tmp_path / command.split()[0] for command in EXPORTS}
+    for command, file in own.items():
+        run(*command.split(), file, "--home", home)
+    files = [*own.values(), home / "private.key", next(home.glob("specialists/kept/*.gguf"))]
+    for command, file in product(EXPORTS, files):
+        if file == own[command] and not command.startswith("feedback"):
+            assert "Wrote" in run(*command.split(), file, "--home", home).stdout
+            continue
+        before = file.read_bytes()
+        with pytest.raises(GnusError, match="exists"):
+            run(*command.split(), file, "--home", home)
+        assert file.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("command", "name"), [*zip(EXPORTS, ["/dev/stdout", "-", "/dev/fd/1"], strict=True)]
+)
+def test_an_export_to_standard_output_adds_to_what_that_holds(home, tmp_path, command, name):
+    run(*command.split(), tmp_path / "whole", "--home", home)
+    (log := tmp_path / "log").write_bytes(b"earlier")
+    words = [sys.executable, "-m", "gnusnode", *command.split(), name, "--home", home]
+    with log.open("ab") as output:
+        subprocess.run(words, stdout=output, cwd=tmp_path, check=True)
+    assert log.read_bytes().startswith(b"earlier")
+    assert log.stat().st_size == len(b"earlier") + (tmp_path / "whole").stat().st_size
+
+
+def test_a_forget_that_fails_says_what_is_left(home, monkeypatch):
+    def refuse(folder):
+        raise PermissionError(13, "Permission denied", "corrections-00000001.jsonl")
+
+    monkeypatch.setattr("shutil.rmtree", refuse)  # No mode keeps root out.
+    said = f"Cannot erase {home}/feedback/kept.*Erased: nothing.*graph, specialists/kept"
+    with pytest.raises(GnusError, match=said):
+        run("vtg", "forget", "kept", "--home", home)
 
 
 def test_with_no_daemon_a_specialist_still_answers_greedily(home):
@@ -138,10 +211,11 @@ def test_a_graph_goes_from_standard_output_to_standard_input(daemon):
 
 
 def test_a_download_that_fails_leaves_the_earlier_file(daemon, tmp_path):
-    (tmp_path / "out").write_text("earlier")
-    with pytest.raises(GnusError, match="no specialist 'nobody'"):
-        run("specialist", "export", "nobody", tmp_path / "out", "--home", daemon.home)
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+    run("vtg", "export", tmp_path / "graph", "--home", daemon.home)
+    earlier = (tmp_path / "graph").read_bytes()
+    with pytest.raises(GnusError, match="nobody"):
+        run("vtg", "export", tmp_path / "graph", "--tenant=nobody", "--home", daemon.home)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [earlier]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from gnusnode.base.constants import DRAFTERS, Json
 from gnusnode.base.errors import GnusError, explained
 from gnusnode.base.home import Home
 from gnusnode.cli import client
-from gnusnode.cli.options import HomeOption, SetOption
+from gnusnode.cli.options import HomeOption, SetOption, with_flags
 from gnusnode.cli.terminal import escape_controls
 
 _COLOURS = dict(zip(DRAFTERS, ("blue", "green", "magenta", "yellow", "cyan", "red"), strict=True))
@@ -55,7 +55,7 @@ def ask(
         "stream": True,
         "gnus": {"explain": explain, "specialist": specialist},
     }
-    flags = [*(overrides or ()), *([f"model.name={model}"] if model else ())]
+    flags = with_flags(overrides, {"model.name": model})
     by_daemon = client.chat(Home.find(home), body, _Printer(explain).show, flags)
     if by_daemon and flags:
         typer.echo("A daemon answered, so --model and --set did not apply.", err=True)

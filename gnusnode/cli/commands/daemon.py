@@ -9,7 +9,7 @@ import typer
 from gnusnode.base.constants import Json
 from gnusnode.base.home import Home, read_only
 from gnusnode.cli.client import NoNode, call
-from gnusnode.cli.options import HomeOption, JsonOption, SetOption
+from gnusnode.cli.options import HomeOption, JsonOption, SetOption, with_flags
 from gnusnode.cli.status_text import print_status
 from gnusnode.cli.terminal import columns, escape_controls
 
@@ -33,13 +33,11 @@ def run(
     from gnusnode.cli.progress import progress_bars
     from gnusnode.node.node import serve
 
-    place, flags = Home.find(home), list(overrides or ())
-    if model:
-        flags.append(f"model.name={model}")
+    flags = {"model.name": model}
     for key, addresses in ("swarm.listen", listen), ("swarm.bootstrap", bootstrap):
         if addresses:
-            flags.append(f"{key}={json.dumps(addresses)}")
-    trio.run(serve, place, flags, progress_bars)
+            flags[key] = json.dumps(addresses)
+    trio.run(serve, Home.find(home), with_flags(overrides, flags), progress_bars)
 
 
 def status(home: HomeOption = None, as_json: JsonOption = False) -> None:

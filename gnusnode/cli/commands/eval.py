@@ -23,6 +23,7 @@ from gnusnode.cli.options import (
     JsonOption,
     OutputOption,
     SetOption,
+    with_flags,
 )
 from gnusnode.cli.progress import progress_bars
 from gnusnode.cli.terminal import escape_controls
@@ -74,6 +75,7 @@ def evaluate(
     loads_model = model is not None and against is None
     if settings and not loads_model:
         raise BadParameter("it applies only to a model that --model loads", param_hint="--set")
+    settings = with_flags(settings, {"model.name": model})
     if specialist and (bare or loads_model):
         raise BadParameter("it needs a running node, and no --bare", param_hint="--specialist")
     if min_right is not None and not 0 <= min_right <= 1:
@@ -106,7 +108,7 @@ def evaluate(
         if against:
             address, key = against, os.getenv("RIVAL_API_KEY")
         elif model:
-            address, key = stack.enter_context(_own_node(model, settings or (), progress)), None
+            address, key = stack.enter_context(_own_node(model, settings, progress)), None
         else:
             address, key = stack.enter_context(_running_node(home)), os.getenv("GNUS_API_KEY")
         server = stack.enter_context(closing(ChatClient(address, key)))
@@ -116,6 +118,8 @@ def evaluate(
         if specialist and not ask.is_node:
             raise GnusError(f"{address} is not a gnusnode, so it has no specialists.")
         examples = first_of_each(labelled, limit)
+        if not any(each.startswith("model.temperature") for each in settings):
+            examples = [example.greedy_by_default() for example in examples]
         stage = escape_controls(f"Asking {ask.model or address}")
         results = trio.run(
             partial(evaluation.evaluate, ask, examples, progress, stage=stage, clients=clients)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gnusnode.base.constants import DEFAULT_TENANT, Json
-from gnusnode.base.home import Home
+from gnusnode.base.home import Home, is_standard_output
 from gnusnode.cli.client import Overrides, downloaded
 from gnusnode.cli.options import HomeOption, SetOption, TenantOption
 from gnusnode.cli.terminal import escape_controls, report_written
@@ -36,7 +36,7 @@ def export(
         write_examples(file, chain([first], lines))
         report_written(file, f"Wrote {file}. {reader.totals}")
     else:
-        typer.echo(f"Nothing has been kept for {tenant} yet.")
+        typer.echo(f"Nothing has been kept for {tenant} yet.", err=is_standard_output(file))
     for note in reader.notes():
         typer.echo(escape_controls(note), err=True)
     if reader.unsure:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import typer
 
-from gnusnode.base.errors import SettingError, StorageError, explained
+from gnusnode.base.errors import SettingError, explained
 from gnusnode.base.home import Home
 from gnusnode.cli.client import SYSTEM_HOME, refuse_beside_service
 from gnusnode.cli.options import HomeOption
@@ -30,8 +30,7 @@ def reset(home: HomeOption = None) -> None:
 
     found = Home.find(home)
     refuse_beside_service(found, f"For the system service, stop it and give --home {SYSTEM_HOME}")
-    if not found.path.is_dir():
-        raise StorageError(f"There is no home at {found.path}. Name it with --home.")
+    found.require()
     with found.lock():
         config = load_config(found)
         _refuse_operator_key(found, config.swarm.key_file)

@@ -13,8 +13,8 @@ import typer
 
 from gnusnode.base.constants import DEFAULT_TENANT, MB, Json
 from gnusnode.base.errors import BadRequest, GnusError, ModelError
-from gnusnode.base.home import Home
-from gnusnode.cli.client import Overrides, call, download, upload
+from gnusnode.base.home import Home, refuse_to_replace
+from gnusnode.cli.client import Overrides, call, download, find_socket, upload
 from gnusnode.cli.options import HomeOption, JsonOption, SetOption, TenantOption
 from gnusnode.cli.terminal import columns, escape_controls, report_written
 
@@ -30,7 +30,10 @@ def list_(
     home: HomeOption = None, overrides: SetOption = None, as_json: JsonOption = False
 ) -> None:
     """Show the specialists that the node serves, and the files that it refused."""
-    listing = call(Home.find(home), "specialist/list", {}, overrides)
+    place = Home.find(home)
+    listing = call(place, "specialist/list", {}, overrides)
+    if find_socket(place) == place.socket:  # Not in `call`: `teach` lists a home that it will make.
+        place.require()
     if as_json:
         typer.echo(json.dumps(listing, indent=2))
         return
@@ -79,13 +82,27 @@ def export(
     overrides: SetOption = None,
 ) -> None:
     """Write a specialist to a file: a GGUF LoRA that another node can import."""
-    named = {"tenant": tenant, "name": name}
-    reply = download(Home.find(home), "specialist/export", named, file, overrides)
+    place, named = Home.find(home), {"tenant": tenant, "name": name}
+    refuse_to_replace(file, unless=lambda path: _is_export(path, place))
+    reply = download(place, "specialist/export", named, file, overrides)
     report_written(
         file,
         f"Wrote {name}, version {reply['version']}, to {file}.\n"
         "It is not encrypted, and it can reveal its examples: keep it as you keep them.",
     )
+
+
+def _is_export(path: Path, home: Home) -> bool:
+    """The files that a node serves look the same."""
+    from gnusnode.teaching.specialists.card import read_specialist
+
+    served = (home.path / "specialists", home.fleet_files)
+    if any(path.resolve().is_relative_to(folder.resolve()) for folder in served):
+        return False
+    try:
+        return read_specialist(path)[0] is not None
+    except ModelError:
+        return False
 
 
 @app.command("import")

@@ -10,7 +10,7 @@ import typer
 
 from gnusnode.base.constants import DEFAULT_TENANT, MB, Json
 from gnusnode.base.errors import StorageError, explained
-from gnusnode.base.home import Home
+from gnusnode.base.home import Home, refuse_to_replace
 from gnusnode.cli.client import call, download, upload
 from gnusnode.cli.options import HomeOption, JsonOption, SetOption, TenantOption
 from gnusnode.cli.terminal import count, report_written
@@ -35,6 +35,9 @@ def export(
     overrides: SetOption = None,
 ) -> None:
     """Write a tenant's graph to a file that only the tenant's key opens."""
+    from gnusnode.inference.vtg.export import is_archive
+
+    refuse_to_replace(file, unless=is_archive)
     reply = download(Home.find(home), "vtg/export", {"tenant": tenant}, file, overrides)
     report_written(file, f"Wrote {reply['edges']:,} edges of {tenant} to {file}.")
     if reply["scope"] == "private":
@@ -68,21 +71,40 @@ def import_(
 @app.command()
 def forget(
     tenant: Annotated[str | None, typer.Argument(help="Whose graph.")] = None,
-    named: Annotated[str | None, typer.Option("--tenant", help="The same.")] = None,
+    named: Annotated[list[str] | None, typer.Option("--tenant", help="The same.")] = None,
     refill: Annotated[
-        bool, typer.Option("--refill", help="Let peers refill it, after the next start.")
+        bool,
+        typer.Option("--refill", help="After erasing it, let peers refill it at the next start."),
     ] = False,
     home: HomeOption = None,
     overrides: SetOption = None,
 ) -> None:
     """Erase all that the node keeps about a tenant, specialists and corrections too."""
-    if not (name := tenant or named):
-        raise typer.BadParameter(f"name a tenant, such as `{DEFAULT_TENANT}`.")
+    names = {tenant, *(named or ())} - {None, ""}
+    if len(names) != 1:
+        raise typer.BadParameter(f"name one tenant, such as `{DEFAULT_TENANT}`.")
+    [name] = names
     reply = call(Home.find(home), "vtg/forget", {"tenant": name, "refill": refill}, overrides)
     peers = "Peers may refill it after the next start." if refill else "Peers will not refill it."
     typer.echo(f"Erased {name}: {', '.join(_erased(reply))}. {peers}")
     if reply["fault"]:
         typer.echo(f"The other tenants' edges are not saved: {reply['fault']}.")
+
+
+@app.command()
+def refill(tenant: str, home: HomeOption = None, overrides: SetOption = None) -> None:
+    """Let peers refill a forgotten tenant, after the next start. It erases nothing."""
+    call(Home.find(home), "vtg/refill", {"tenant": tenant}, overrides)
+    typer.echo(f"Peers may refill {tenant} after the next start.")
+
+
+@app.command()
+def drop_fragments(tenant: str, home: HomeOption = None, overrides: SetOption = None) -> None:
+    """Drop what peers gave to a tenant's graph, and take no more until the next start."""
+    reply = call(Home.find(home), "vtg/drop-fragments", {"tenant": tenant}, overrides)
+    if reply["fault"]:
+        raise StorageError(f"The fragments are still on the disk: {reply['fault']}.")
+    typer.echo(f"Dropped {count(reply['fragments'], 'fragment')} that peers gave to {tenant}.")
 
 
 def _erased(reply: Json) -> Iterator[str]:

@@ -159,7 +159,7 @@ class Rollout:
         if state.state == "current" and (tenant := self._forgotten_tenant()):
             cause = (
                 f"The tenant {tenant} was erased here, and takes no specialist until "
-                f"`gnusnode vtg forget {tenant} --refill` and a restart."
+                f"`gnusnode vtg refill {tenant}` and a restart."
             )
             return replace(state, state="refused", cause=as_cause(cause))
         return state

@@ -34,6 +34,7 @@ class Activity:
         self.requests = 0
         self.errors = 0
         self.health = Health()
+        self.metrics_fault: str | None = None  # why `api.metrics_file` was not written
         self._started = time.monotonic()
         self._paces = deque[tuple[float, float]](maxlen=PACES)  # with when each was taken
         self._sample = AnswerSum()

@@ -121,14 +121,16 @@ class Metrics:
         """`devices` are as in the fleet's list."""
         return generate_latest(_Visible([*self._registry.collect(), *_of_fleet(devices)], sees))
 
-    async def write(self, path: Path, devices: Sequence[Json] = ()) -> None:
-        """For node_exporter, which runs as another user, and must never see half a file."""
+    async def write(self, path: Path, devices: Sequence[Json] = ()) -> str | None:
+        """Returns any fault. node_exporter is another user, and must never see half a file."""
         text = self.render(lambda tenant: True, devices)
         try:
             # A pipe blocks until it has a reader.
             await trio.to_thread.run_sync(write_output, path, [text], 0o644, abandon_on_cancel=True)
         except StorageError as error:
             log.warning("cannot write metrics", cause=str(error))
+            return f"api.metrics_file is not kept up to date. {error}"
+        return None
 
     def collect(self) -> Iterator[Metric]:
         status = self._status()

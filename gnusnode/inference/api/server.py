@@ -80,7 +80,9 @@ class Server:
 
     async def _write_metrics(self) -> None:
         while True:
+            fault = None
             if path := self._dispatcher.settings.metrics_file:
                 devices = await self._dispatcher.fleet_for_metrics()
-                await self._dispatcher.metrics.write(path, devices)
+                fault = await self._dispatcher.metrics.write(path, devices)
+            self.activity.metrics_fault = fault
             await self._reloaded.wait(self._dispatcher.settings.metrics_file_s)

@@ -2,6 +2,7 @@
 
 import hashlib
 import struct
+from pathlib import Path
 
 import numpy as np
 from nacl.exceptions import CryptoError
@@ -26,6 +27,11 @@ def pack_archive(tenant: Tenant, by_model: dict[bytes, Edges], fragments: list[F
     sections += [(_FRAGMENT, each.label.model, each.data) for each in fragments]
     plain = b"".join(_SECTION.pack(what, model, len(data)) + data for what, model, data in sections)
     return _HEADER + bytes(_cipher(tenant).encrypt(plain, _HEADER))
+
+
+def is_archive(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_MAGIC)) == _MAGIC
 
 
 def open_archive(data: bytes, tenant: Tenant) -> tuple[dict[bytes, Edges], list[Fragment]]:

@@ -13,7 +13,7 @@ import trio
 
 from gnusnode.base import failures
 from gnusnode.base.constants import MB
-from gnusnode.base.errors import StorageError
+from gnusnode.base.errors import StorageError, explained
 from gnusnode.base.tenants import Tenant
 from gnusnode.inference.vtg.edges import COPIED, Edges, decayed, seen_in
 from gnusnode.inference.vtg.forgotten import ForgottenTenants
@@ -257,6 +257,19 @@ class Graph:
                 raise StorageError(f"{tenant} is forgotten in memory only: {error}.") from None
             self._shard.flush()
         return erased
+
+    def allow_refill(self, tenant: str) -> None:
+        """From the next start on. Raises `StorageError`."""
+        with self._disk, explained(f"Cannot let peers refill {tenant}"):
+            self._forgotten.remove(tenant)
+
+    def drop_fragments(self, tenant: str) -> int:
+        """How many peers' fragments went. It syncs no more in this run, or they would be back."""
+        with self._lock:
+            dropped = len(self._peers.peer_fragments(tenant))
+            self._peers.close(tenant)
+        self.flush()
+        return dropped
 
     def stats(self) -> GraphStats:
         tenants = [(name, short_hash(each.salt)) for name, each in self.tenants.items()]

@@ -58,11 +58,15 @@ def forget_controls(
             ForTenant(tenant=tenant).among(graph.tenants)
         published = [*_fleet_files(home, _keys(home, graph.tenants), tenant)]
         erased = await _inventory(home, feedback, tenant) | {"fleet_files": len(published)}
-        for erase in *services, feedback.forget:
-            await erase(tenant)
-        await trio.to_thread.run_sync(_erase, _folders(home, tenant) + published)
-        forget_edges = partial(graph.forget, tenant, refill=arguments.refill)
-        edges = await trio.to_thread.run_sync(forget_edges)
+        folders = _folders(home, tenant) + published
+        try:
+            for erase in *services, feedback.forget:
+                await erase(tenant)
+            await trio.to_thread.run_sync(_erase, _folders(home, tenant) + published)
+            forget_edges = partial(graph.forget, tenant, refill=arguments.refill)
+            edges = await trio.to_thread.run_sync(forget_edges)
+        except StorageError as error:
+            raise StorageError(f"{error} {_what_is_left(home, folders)}") from None
         return erased | {"edges": edges, "fault": graph.stats().fault}
 
     return typed({"vtg/forget": forget})
@@ -84,6 +88,14 @@ async def _inventory(home: Home, feedback: FeedbackStore, tenant: str) -> Json:
         "corrections": corrections,
         "unsure": unsure,
     }
+
+
+def _what_is_left(home: Home, folders: Sequence[Path]) -> str:
+    """After a failure. The graph goes last."""
+    gone, left = list[str](), ["the tenant's graph"]
+    for folder in folders:
+        (left if folder.exists() else gone).append(str(folder.relative_to(home.path)))
+    return f"Erased: {', '.join(gone) or 'nothing'}. Not erased, or in part: {', '.join(left)}."
 
 
 def _folders(home: Home, tenant: str) -> list[Path]:

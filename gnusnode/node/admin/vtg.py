@@ -1,4 +1,4 @@
-"""The operator's commands on the graph: its figures, an export and an import."""
+"""The operator's commands on the graph: its figures, its copies, and what peers give it."""
 
 from collections import Counter
 from dataclasses import asdict
@@ -33,7 +33,26 @@ def graph_controls(graph: Graph) -> Control:
         data = await arguments.upload.whole(MAX_ARCHIVE_BYTES, "an import may have")
         return await trio.to_thread.run_sync(_import, graph, tenant, data, limiter=one_at_a_time)
 
-    return typed({"vtg/stats": stats, "vtg/export": export, "vtg/import": import_})
+    async def refill(arguments: ForTenant) -> Json:
+        if arguments.tenant not in graph.forgotten:  # One that is may have left the settings.
+            arguments.among(graph.tenants)
+        await trio.to_thread.run_sync(graph.allow_refill, arguments.tenant)
+        return {}
+
+    async def drop_fragments(arguments: ForTenant) -> Json:
+        tenant = arguments.among(graph.tenants)
+        dropped = await trio.to_thread.run_sync(graph.drop_fragments, tenant.name)
+        return {"fragments": dropped, "fault": graph.stats().fault}
+
+    return typed(
+        {
+            "vtg/stats": stats,
+            "vtg/export": export,
+            "vtg/import": import_,
+            "vtg/refill": refill,
+            "vtg/drop-fragments": drop_fragments,
+        }
+    )
 
 
 def _export(graph: Graph, tenant: Tenant) -> Download:

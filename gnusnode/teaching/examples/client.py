@@ -31,6 +31,7 @@ COMPLETIONS = "/chat/completions"
 RETRIES = 5
 MAX_OUTAGES = 8  # requests in a row, each with its retries
 
+_LONGEST_PAUSE_S = 8
 _TIMEOUT = httpx2.Timeout(1800, connect=10)
 # The key, the account, the model or the address is wrong, so the next request would fail too.
 _FATAL_STATUSES = (*range(300, 400), 401, 402, 403, 404, 405, 407)
@@ -111,10 +112,19 @@ class ChatClient:
 
     def ask(self, body: Json) -> ChatReply:
         """Unstreamed, with the server's `timings`: reading a stream would take the model's CPU."""
-        with self._server_errors():
-            response = self._api(COMPLETIONS, without(body, "stream", "stream_options"))
-            reply = _read_reply(response.json(), body)
-        return replace(reply, ms=1000 * response.elapsed.total_seconds())
+        retried = 0
+        while True:
+            with self._server_errors():
+                response = self._api(COMPLETIONS, without(body, "stream", "stream_options"))
+            try:
+                with self._server_errors():
+                    reply = _read_reply(response.json(), body)
+                return replace(reply, ms=1000 * response.elapsed.total_seconds())
+            except RequestFailed as error:  # It came with a 200, which the SDK does not retry.
+                if not error.is_outage or retried == self._sdk.max_retries:
+                    raise
+            time.sleep(_pause_s(response, retried))
+            retried += 1
 
     def ask_streamed(self, body: Json) -> ChatReply:
         """To time a server that reports no timings."""
@@ -265,6 +275,12 @@ def _bases(path: str) -> list[str]:
     if path.endswith(COMPLETIONS):
         return [path.removesuffix(COMPLETIONS)]
     return [path, f"{path}/v1"] if re.search(r"/v\d", path) else [f"{path}/v1", path]
+
+
+def _pause_s(response: httpx2.Response, retried: int) -> float:
+    asked = response.headers.get("Retry-After", "")
+    seconds = float(asked) if re.fullmatch(r"\d+\.?\d*", asked) else 0.5 * 2.0**retried
+    return min(seconds, _LONGEST_PAUSE_S)
 
 
 def _cause(error: openai.APIStatusError) -> str:

@@ -104,6 +104,11 @@ class Example:
         system = {"role": "system", "content": instructions}
         return replace(self, request=self.request | {"messages": [system, *messages]})
 
+    def greedy_by_default(self) -> "Example":
+        """For measuring: a score from sampled answers would change from run to run."""
+        temperature = self.request.get("temperature") or 0
+        return replace(self, request=self.request | {"temperature": temperature})
+
     def last_turn_only(self) -> "Example":
         """With a `weight` of 0 on its earlier answers, which nobody has said are right."""
         messages = [

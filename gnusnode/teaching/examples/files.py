@@ -14,7 +14,7 @@ from pydantic_core import from_json
 
 from gnusnode.base.constants import MB, Json
 from gnusnode.base.errors import explained
-from gnusnode.base.home import write_output
+from gnusnode.base.home import refuse_to_replace, write_output
 from gnusnode.inference.api.openai.schemas import ChatRequest
 from gnusnode.teaching.examples import formats
 from gnusnode.teaching.examples.example import (
@@ -302,8 +302,7 @@ def _accept(accept: Any) -> list[Json]:
 
 def write_examples(path: Path, lines: Iterable[Json]) -> None:
     """To a new file only, since an old one may hold a person's corrections."""
-    if path.is_file() and path.stat().st_size:
-        raise ExampleError(f"{path} exists. Choose another name, or delete it.")
+    refuse_to_replace(path)
     write_output(path, (compact(line).encode() + b"\n" for line in lines))
 
 

@@ -36,7 +36,12 @@ _VARIANTS = {
 _MARKS = {variant: mark for mark, variants in _VARIANTS.items() for variant in variants}
 _MEANINGFUL_FORMS = ("<super>", "<sub>", "<fraction>", "<circle>", "<font>")  # 10² is not 102
 _TURKISH = str.maketrans("Iİ", "\N{LATIN SMALL LETTER DOTLESS I}i")
-_CASED_UNIT = re.compile(r"(?<=\d) ?([mM](?:Wh?|V|A|Hz|Pa|J|Ω)|[MGT][bB](?:ps)?)\b")
+_UNIT = re.compile(
+    r"[pnμmkMGT]?(?:[mgsSlLAVWJNFHΩ]|Wh|Ah|VA|eV|Hz|Pa|Nm|Sv|Gy|Bq|mol)|[pnμm]?M|[kMGT]i?[bB](?:ps)?"
+)
+_WORD = re.compile(r"(\d\s*)?([^\W\d_²³]+)")  # after the end of its number, if it has one
+_SPACE_BEFORE_UNIT = re.compile(r"(?<=\d)\s+(?=[^\W\d]|[%°])")
+_INDENT = re.compile(r"\n([ \t]*)\S")
 # What ends a sentence, and not `git add .`, `src/..` or `id = ?`. French puts a space before it.
 _ENDING = re.compile(r"(?<=[^\s/\\.,;!?])[.,;!?]+$|(?<=\w) [!?]+$")
 _FACTORIAL = re.compile(r"(?:[\d\W]|\b[a-z]\b)*!")
@@ -152,6 +157,23 @@ def _plainly_written(text: str) -> str:
     return text if text.isascii() else "".join(map(plain, unicodedata.normalize("NFC", text)))
 
 
+def _units_differ(one: str, other: str) -> bool:
+    """Whether case makes another unit of a word: `5 mW` is not `5 MW`, but `5 KG` is `5 kg`."""
+    ours, theirs = (_WORD.findall(_plainly_written(text)) for text in (one, other))
+    # From the end, since one may start with "the".
+    for (number, word), (_, twin) in zip(reversed(ours), reversed(theirs), strict=False):
+        is_label = not number and {word, twin} == {word.lower(), word.upper()}  # a size: m or M
+        are_units = _UNIT.fullmatch(word) and _UNIT.fullmatch(twin) and not is_label
+        if are_units and word.replace("l", "L") != twin.replace("l", "L"):  # both are litres
+            return True
+    return False
+
+
+def _indents_differ(one: str, other: str) -> bool:
+    ours, theirs = (_INDENT.findall(text.strip()) for text in (one, other))
+    return ours != theirs and any(ours + theirs)
+
+
 def _without_ending(text: str) -> str:
     return text if _FACTORIAL.fullmatch(text) else _ENDING.sub("", text)
 
@@ -167,7 +189,9 @@ class _Comparison:
             yield _tools([], calls, right=not calls)
         wanted, got = parsed(example.content), parsed(content)
         is_json = example.schema is not None or isinstance(wanted, dict | list)
-        if wanted is not Missing.NOT_JSON and (is_json or self._same(wanted, got)):
+        are_decimals = isinstance(wanted, float) and isinstance(got, float)  # or versions: 1.10
+        is_same_value = self._same(wanted, got) and not are_decimals
+        if wanted is not Missing.NOT_JSON and (is_json or is_same_value):
             yield from self._record(wanted, got)
         else:
             yield self._field(TEXT, example.content, content)
@@ -260,9 +284,9 @@ class _Comparison:
     def _same_meaning(self, wanted: str, got: str) -> bool:
         if any(wanted in enum and got in enum for enum in self.enums):
             return False
-        units = zip(_CASED_UNIT.findall(wanted), _CASED_UNIT.findall(got), strict=False)
-        if any(one != other for one, other in units):  # 5 mW is not 5 MW
+        if _units_differ(wanted, got) or _indents_differ(wanted, got):
             return False
+        wanted, got = _SPACE_BEFORE_UNIT.sub("", wanted), _SPACE_BEFORE_UNIT.sub("", got)
         in_turkish = normalised(wanted.translate(_TURKISH)) == normalised(got.translate(_TURKISH))
         return in_turkish or normalised(wanted) == normalised(got)
 

@@ -81,3 +81,9 @@ def test_a_llama_cpp_that_was_built_for_one_cpu_does_not_pass(
     run = gnusnode("doctor", *options, env=os.environ | {"LLAMA_CPP_LIB_PATH": str(folder)})
     assert run.returncode == code
     assert expected in run.stdout
+
+
+def test_a_typo_in_the_settings_is_the_only_failure_and_gets_no_far_fetched_hint(tmp_path):
+    (tmp_path / "config.toml").write_text("bogus = 1")
+    [failure] = [line for line in findings(tmp_path).splitlines() if line.startswith("fail")]
+    assert "no setting bogus" in failure and "Did you mean" not in failure

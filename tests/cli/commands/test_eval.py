@@ -85,3 +85,10 @@ def test_sigterm_stops_it_quietly_in_the_middle_of_a_request(examples):
         _, errors = process.communicate()
         ended.set()
     assert (process.returncode, errors.splitlines()[-1]) == (130, "Asking big")
+
+
+def test_answers_are_greedy_unless_the_example_says_otherwise(tmp_path):
+    lines = [{"request": each, "answer": "a"} for each in (chat("a"), chat("b", temperature=0.7))]
+    with scripted_server(saying) as (url, received):
+        gnusnode("eval", write_lines(tmp_path / "words.jsonl", lines), "--against", url, check=True)
+    assert [body["temperature"] for body, _ in received] == [0, 0.7]

@@ -3,7 +3,7 @@ import os
 import subprocess
 
 from gnusnode.base.home import Home
-from gnusnode.cli import client
+from gnusnode.cli import client, status_text
 from tests.support.daemons import gnusnode
 
 HEAVY = ("numpy", "libp2p", "llama_cpp", "httpx2", "openai", "starlette", "typer")
@@ -52,3 +52,13 @@ def test_a_reader_that_stops_early_gets_no_traceback(daemon):
     with open(writer, "wb") as closed:
         run = subprocess.run(command, stdout=closed, stderr=subprocess.PIPE)
     assert (run.returncode, run.stderr) == (1, b"")
+
+
+def test_each_label_heads_one_run_of_rows(daemon, monkeypatch, capsys):
+    daemon.chat("Hello", max_tokens=2)
+    report = daemon.status()
+    report["traffic"]["clock"] |= {"decode_ms": 900, "saved_ms": 500, "speed": 1.5}
+    monkeypatch.setattr(status_text, "get", lambda *_: report)
+    status_text.print_status(daemon.home, as_json=False)
+    labels = [line[:10].strip() for line in capsys.readouterr().out.splitlines()]
+    assert labels.count("Decoding") == labels.count("Gain") == 1

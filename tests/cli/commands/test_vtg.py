@@ -132,6 +132,25 @@ def test_forget_erases_edges_and_heads_and_refuses_a_name_it_does_not_know(warm)
     assert "forgotten" in vtg(warm, "stats")
 
 
+def test_lifting_the_ban_keeps_what_was_learned_since(warm):
+    vtg(warm, "forget", "default")
+    graph = graph_in(warm / "vtg")
+    teach(graph)
+    graph.close()
+    vtg(warm, "refill", "default")
+    graph = graph_in(warm / "vtg")
+    assert graph.shares("default") and draft(graph) == ANSWER
+
+
+def test_dropping_fragments_keeps_all_else(warm):
+    (warm / "specialists" / "default").mkdir(parents=True)
+    assert "Dropped 0" not in vtg(warm, "drop-fragments", "default")
+    graph = graph_in(warm / "vtg")
+    assert not len(graph.fragments("default")) and draft(graph, prompt=[6]) != PEER_ANSWER
+    assert draft(graph) == ANSWER and published_by(2, graph)
+    assert (warm / "specialists" / "default").exists()
+
+
 def test_the_commands_reach_a_running_daemon(tmp_path, start_daemon):
     (tmp_path / "swarm.key").write_text(KEY.hex())
     node, file = start_daemon({"swarm.key_file": tmp_path / "swarm.key"}), tmp_path / "graph"
@@ -177,8 +196,10 @@ def test_a_published_specialist_is_erased_with_no_daemon_and_the_fleet_hears_why
 
         till.start()
         newer = random_specialist(tmp_path, model, version=3)
-        assert "vtg forget default --refill" in fleet.order(till, "publish", newer)
-        assert "vtg forget default --refill" in " ".join(till.status()["faults"])
+        assert "vtg refill default" in fleet.order(till, "publish", newer)
+        assert "vtg refill default" in " ".join(till.status()["faults"])
+        assert "Dropped" in vtg(till.home, "drop-fragments", "default")
+        assert "may refill" in vtg(till.home, "refill", "default")
         assert "1 published file" in vtg(till.home, "forget", "default", "--refill")
         till.stop()
         till.start()

@@ -203,3 +203,11 @@ def test_a_stream_from_a_real_node_reads_as_its_whole_answer(daemon):
 def test_the_sdk_is_loaded_neither_by_the_commands_nor_by_the_daemon():
     code = "import sys, gnusnode.cli.app, gnusnode.node.node; sys.exit('openai' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("bad", [{"error": {"message": "busy"}}, {"choices": []}, ["<html>"]])
+def test_a_200_with_no_answer_is_retried(bad):
+    replies = iter([bad, bad, saying("Hi"), *[bad] * 6])
+    with scripted_server(lambda _: next(replies)) as (url, received):
+        mended, failed = asked(url, example("Hi"), example("Hi"))
+    assert mended.text == "Hi" and failed.outage and len(received) == 9

@@ -97,13 +97,23 @@ class ResponsesTool(Function):
     tools: Items[FunctionTool] = Field([], max_length=MAX_TOOLS)
 
 
+class AllowedTool(StrictModel):
+    """An entry of `tool_choice.tools`."""
+
+    name: Name
+    namespace: str = ""
+
+
 class ResponsesToolChoice(StrictModel):
     """`tool_choice`, whose string forms become a `type`."""
 
     type: Literal["auto", "required", "none", "function", "allowed_tools"]
     name: Name | None = None
+    namespace: str = ""
     mode: Literal["auto", "required"] = "auto"
-    tools: Items[FunctionTool] = Field(default=[], max_length=MAX_TOOLS)
+    tools: Items[Annotated[AllowedTool, BeforeValidator(_not_hosted)]] = Field(
+        default=[], max_length=MAX_TOOLS
+    )
 
 
 class TextFormat(StrictModel):
@@ -249,7 +259,7 @@ def _response_format(form: TextFormat) -> Json:
     return {"type": form.type, "json_schema": {"name": form.name, "schema": form.given}}
 
 
-def _tool(function: Function, namespace: str = "") -> Json:
+def _tool(function: Function, namespace: str) -> Json:
     return {
         "type": "function",
         "function": dict(function, name=qualified(namespace, function.name)),
@@ -258,10 +268,14 @@ def _tool(function: Function, namespace: str = "") -> Json:
 
 def _tool_choice(choice: ResponsesToolChoice) -> Json | str:
     if choice.type == "allowed_tools":
-        allowed = {"mode": choice.mode, "tools": [_tool(function) for function in choice.tools]}
+        allowed = {"mode": choice.mode, "tools": [_chosen(each) for each in choice.tools]}
         return {"type": choice.type, "allowed_tools": allowed}
     if choice.type != "function":
         return choice.type
     if choice.name is None:
         raise BadRequest("`tool_choice.name` is required.", param="tool_choice.name")
-    return {"type": choice.type, "function": {"name": choice.name}}
+    return _chosen(choice)
+
+
+def _chosen(tool: AllowedTool | ResponsesToolChoice) -> Json:
+    return {"type": "function", "function": {"name": qualified(tool.namespace, tool.name)}}

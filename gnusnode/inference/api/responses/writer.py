@@ -89,7 +89,8 @@ def _settings(body: ResponsesRequest, job: Job) -> Json:
     named = choice.model_dump(exclude_unset=True, exclude={"tools"})
     if choice.type == "allowed_tools":
         named |= {"mode": choice.mode}
-        named["tools"] = [{"type": "function", "name": tool.name} for tool in choice.tools]
+        allowed = (tool.model_dump(exclude_unset=True) for tool in choice.tools)
+        named["tools"] = [{"type": "function"} | tool for tool in allowed]
     text_format = body.text.format.model_dump(by_alias=True)
     return {
         "instructions": body.instructions,

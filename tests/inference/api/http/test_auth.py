@@ -1,6 +1,7 @@
 import os
 import signal
 import stat
+from contextlib import suppress
 
 import httpx2
 import pytest
@@ -133,6 +134,22 @@ def test_metrics_are_also_written_to_a_file(guarded):
     guarded.chat("Hello", max_tokens=1)
     path = guarded.home / "gnusnode.prom"
     assert eventually(lambda: metric(path.read_text(), "requests_total", route="chat"))
+
+
+def test_a_metrics_file_that_cannot_be_written_is_a_fault_until_it_can(guarded):
+    def is_faulty():
+        return "api.metrics_file" in " ".join(guarded.status()["faults"])
+
+    def block():
+        path.unlink(missing_ok=True)
+        with suppress(FileExistsError):  # The daemon has just written it again.
+            path.mkdir()
+        return path.is_dir()
+
+    path = guarded.home / "gnusnode.prom"
+    assert eventually(block) and eventually(is_faulty)
+    path.rmdir()
+    assert eventually(lambda: not is_faulty())
 
 
 async def test_the_metrics_file_is_readable_under_a_services_umask(tmp_path):

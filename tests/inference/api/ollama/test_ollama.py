@@ -128,3 +128,8 @@ def test_an_error_is_one_string_that_names_the_cause(kiosk, fields, cause):
     response = kiosk.http.post(GENERATE, json={"prompt": "Hi"} | fields)
     assert (response.status_code, list(response.json())) == (400, ["error"])
     assert cause in response.json()["error"]
+
+
+def test_options_are_a_map_whose_keys_have_one_case_as_in_ollama(kiosk):
+    body = {"Prompt": "Count to 20.", "Stream": False, "Options": SHORT | {"Num_Predict": 1}}
+    assert kiosk.http.post(GENERATE, json=body).json()["eval_count"] == 6

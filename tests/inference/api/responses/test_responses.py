@@ -92,6 +92,17 @@ def test_a_function_is_called_and_answered_in_its_namespace(daemon, client, stre
     assert "snow" in second.output_text
 
 
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_function_is_chosen_by_its_namespace(daemon, listed):
+    tools = [{"type": "namespace", "name": name, "tools": TOOLS} for name in ("sky", "sea")]
+    choice = {"type": "function", "name": "get_weather", "namespace": "sea"}
+    if listed:
+        choice = {"type": "allowed_tools", "mode": "required", "tools": [choice]}
+    body = {"input": "Oslo?", "tools": tools, "tool_choice": choice, "max_output_tokens": 32}
+    response = daemon.http.post(RESPONSES, json=SHORT | body).json()
+    assert (response["output"][0]["namespace"], response["tool_choice"]) == ("sea", choice)
+
+
 def test_what_a_stored_response_cannot_do_is_named(client):
     kept = client.responses.create(input="Hi", **SHORT).id
     for feature, ask in {
