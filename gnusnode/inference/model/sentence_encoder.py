@@ -35,6 +35,7 @@ LAYERS, HEADS, WIDTH = 6, 12, 384
 MAX_TOKENS = 256  # The rest of a text is not read.
 _MAX_CHARACTERS = 32 * MAX_TOKENS
 _MAX_WORD = 100  # characters. A longer word is unknown
+_QUERIES_AT_ONCE = 32  # which bounds the memory of attention
 _WORD_START = "\N{LOWER ONE EIGHTH BLOCK}"
 _UNKNOWN, _FIRST, _LAST = 100, 101, 102
 _PIECES = "token_embd.weight"
@@ -56,7 +57,7 @@ _NORMAL_CDF = np.rint(
 Doubles = NDArray[np.float64]
 
 
-class _Tensor(msgspec.Struct, array_like=True):
+class _StoredTensor(msgspec.Struct, array_like=True):
     kind: TensorType
     rows: int
     data: memoryview
@@ -66,7 +67,9 @@ class _Tensor(msgspec.Struct, array_like=True):
         return gguf.dequantize(stored, gguf.GGMLQuantizationType[self.kind])
 
 
-_Stored = tuple[list[str], dict[str, _Tensor]]  # the vocabulary and the weights, in MessagePack
+_Stored = tuple[
+    list[str], dict[str, _StoredTensor]
+]  # the vocabulary and the weights, in MessagePack
 
 
 class SentenceEncoder:
@@ -132,18 +135,18 @@ _shared: SentenceEncoder | None = None
 _loading = threading.Lock()
 
 
-def load_encoder(data: bytes | None = None) -> SentenceEncoder:
+def load_encoder(data: bytes | memoryview | None = None) -> SentenceEncoder:
     """The process's one encoder. Without a specialist's `data`, the first call pulls the model."""
     global _shared
     with _loading:
         if _shared is None:
-            _shared = SentenceEncoder(_convert() if data is None else data)
+            _shared = SentenceEncoder(_convert() if data is None else bytes(data))
         elif data is not None:
             _check(data)
         return _shared
 
 
-def _check(data: bytes) -> None:
+def _check(data: bytes | memoryview) -> None:
     """The kernels trust the shapes that they are given, so no other bytes may reach them."""
     if hashlib.sha256(data).hexdigest() != DIGEST:
         raise ModelError("The sentence encoder is missing, damaged or of another kind.")
@@ -156,7 +159,9 @@ def _convert() -> bytes:
         for name, info in sorted(read_header(path).tensors.items()):
             kind: TensorType = "Q8_0" if _is_matrix(name) or name == _PIECES else "F16"
             rows = info.read(file) / _DAMPING if name.endswith(_READ_THE_STATE) else info.read(file)
-            tensors[name] = _Tensor(kind, len(rows), memoryview(quantise(rows, kind).tobytes()))
+            tensors[name] = _StoredTensor(
+                kind, len(rows), memoryview(quantise(rows, kind).tobytes())
+            )
     return msgspec.msgpack.encode((read_vocabulary(path), tensors))
 
 
@@ -196,8 +201,11 @@ def _gelu(x: Floats) -> Floats:
 def _attend(*parts: Floats) -> Floats:
     count = len(parts[0])
     queries, keys, values = (_whole(x).reshape(count, HEADS, -1).swapaxes(0, 1) for x in parts)
-    scores = queries @ keys.swapaxes(1, 2)
-    below_best = scores.max(axis=2, keepdims=True) - scores
-    weights = _look_up(_DECAY, below_best * (_STEPS / _GRID**2 / math.sqrt(WIDTH // HEADS)))
-    mixed = weights @ values / (weights.sum(axis=2, keepdims=True) * _GRID)
-    return np.asarray(mixed.swapaxes(0, 1).reshape(count, WIDTH), np.float32)
+    mixed = np.empty((HEADS, count, WIDTH // HEADS), np.float32)
+    for first in range(0, count, _QUERIES_AT_ONCE):
+        rows = slice(first, first + _QUERIES_AT_ONCE)
+        scores = queries[:, rows] @ keys.swapaxes(1, 2)
+        below_best = scores.max(axis=2, keepdims=True) - scores
+        weights = _look_up(_DECAY, below_best * (_STEPS / _GRID**2 / math.sqrt(WIDTH // HEADS)))
+        mixed[:, rows] = weights @ values / (weights.sum(axis=2, keepdims=True) * _GRID)
+    return mixed.swapaxes(0, 1).reshape(count, WIDTH)

@@ -11,6 +11,7 @@ from gnusnode.base.constants import Json
 from gnusnode.base.errors import explained
 from gnusnode.base.tenants import Tenant
 from gnusnode.inference.api.backend import Control, Download
+from gnusnode.inference.model.heap import trim_heap
 from gnusnode.inference.model.loading import Model
 from gnusnode.node.admin.arguments import ForTenant, TenantsFile, typed
 from gnusnode.teaching.specialists.card import check_name, outline
@@ -66,7 +67,10 @@ def specialist_controls(
     async def import_(arguments: TenantsFile) -> Json:
         tenant = arguments.among(tenants)
         data = await arguments.upload.whole(store.max_file_bytes, "specialists.budget_mb allows")
-        return (await store.install(tenant.name, data)).describe()
+        specialist = await store.install(tenant.name, data)
+        del data
+        trim_heap()
+        return specialist.describe()
 
     async def export(arguments: NamedSpecialist) -> Download:
         card = store.get(*named(arguments)).card

@@ -7,6 +7,7 @@ transfer. So what two files have in common is the same chunks, and a device fetc
 
 import hashlib
 import json
+import mmap
 import os
 import re
 from collections import Counter
@@ -73,7 +74,7 @@ class Card:
 
 
 @dataclass(frozen=True)
-class _Part:
+class _PartEntry:
     size: Annotated[int, Meta(ge=1)]
     sha256: str
 
@@ -82,7 +83,7 @@ class _Part:
 class _Contents:
     """What the card's JSON has in place of its parts, in their order in the file."""
 
-    parts: dict[str, _Part] = field(default_factory=dict)
+    parts: dict[str, _PartEntry] = field(default_factory=dict)
 
 
 def family_key(
@@ -123,7 +124,7 @@ def write_specialist(path: Path, card: Card, weights: LoraWeights | None) -> Non
     weights = weights or _NO_ADAPTER
     heads = {name: data for name, data in vars(card).items() if isinstance(data, bytes) and data}
     parts = {_ENCODER: load_encoder().data, **heads} if card.needs_encoder else heads
-    listed = {name: _Part(len(data), _sha256(data)) for name, data in parts.items()}
+    listed = {name: _PartEntry(len(data), _sha256(data)) for name, data in parts.items()}
     text = msgspec.json.encode(vars(card) | dict.fromkeys(heads) | {"parts": listed}).decode()
     write_lora(path, weights, {CARD_KEY: text, CHECKSUM_KEY: _checksum(text, weights)})
     if weights.tensors and path.stat().st_size > 2 * ALIGNMENT:
@@ -161,7 +162,7 @@ def read_specialist(path: Path) -> tuple[Card | None, LoraWeights | None]:
     return card, weights if weights.tensors else None
 
 
-def _read_parts(path: Path, listed: dict[str, _Part]) -> dict[str, bytes]:
+def _read_parts(path: Path, listed: dict[str, _PartEntry]) -> dict[str, memoryview]:
     parts = {}
     with explained(f"Cannot read {path}", ModelError), path.open("rb") as file:
         end = file.seek(0, os.SEEK_END)
@@ -170,13 +171,15 @@ def _read_parts(path: Path, listed: dict[str, _Part]) -> dict[str, bytes]:
             if part.size > end:
                 raise ModelError(f"{path} is damaged: it is too short for its {what}.")
             end = file.seek((end - part.size) // ALIGNMENT * ALIGNMENT)
-            parts[name] = file.read(part.size)
+            # A thread's heap would keep the encoder's 24 MB after they were freed.
+            parts[name] = memoryview(mmap.mmap(-1, part.size))
+            file.readinto(parts[name])
             if _sha256(parts[name]) != part.sha256:
                 raise ModelError(f"{path} is damaged: its {what}'s checksum is wrong.")
     return parts
 
 
-def _sha256(data: bytes) -> str:
+def _sha256(data: bytes | memoryview) -> str:
     return hashlib.sha256(data).hexdigest()
 
 

@@ -4,6 +4,7 @@ A tenant's folder has NAME.gguf, which is served, and NAME.previous.gguf, which 
 Each card's outline is kept apart too, so that a file's job is still known if the file is destroyed.
 """
 
+import filecmp
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
@@ -25,6 +26,7 @@ from gnusnode.inference.engine.engine import Engine
 from gnusnode.inference.model.default import kept_model
 from gnusnode.inference.model.files import cache
 from gnusnode.inference.model.forward import Adapter
+from gnusnode.inference.model.heap import trim_heap
 from gnusnode.inference.model.loading import public_name
 from gnusnode.inference.model.sentence_encoder import ENCODER_BYTES
 from gnusnode.inference.model.settings import AUTO, ModelSettings
@@ -263,6 +265,7 @@ class SpecialistStore:
                     await trio.to_thread.run_sync(self._keep_outline, specialist)
             finally:
                 await self._free(dropped)
+                trim_heap()  # loading takes several times the memory that a specialist keeps
 
     def _refuse_takeover(self, specialist: Specialist) -> None:
         card = specialist.card
@@ -329,7 +332,7 @@ class SpecialistStore:
         path, previous = self.path(*key), self.previous(*key)
         # A file that was refused may be sound, or may not be: it displaces no previous version.
         kept = key in self.held or not previous.exists()
-        if kept and path.exists() and path.read_bytes() != incoming.read_bytes():
+        if kept and path.exists() and not filecmp.cmp(path, incoming, shallow=False):
             link_file(path, previous)
         incoming.replace(path)
 
