@@ -1,6 +1,7 @@
 """The operator's side of the fleet: it signs, and hands the result to a node."""
 
 import os
+import time
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from io import BytesIO
@@ -15,7 +16,7 @@ from gnusnode.base.tenants import read_key
 from gnusnode.cli.client import call, fleet_now, get, upload
 from gnusnode.cli.progress import progress_bars
 from gnusnode.fleet.manifest import changes
-from gnusnode.fleet.manifest.document import Authority, Entry, Manifest
+from gnusnode.fleet.manifest.document import MODEL, Authority, Entry, Manifest
 from gnusnode.inference.model.progress import unreported
 from gnusnode.swarm.files.chunked_file import INDEX, MAX_FILE_BYTES, ChunkedFile, FileId
 from gnusnode.swarm.membership.revocation import issue
@@ -119,12 +120,13 @@ class Operator(FleetView):
 
     def submit(self, manifest: Manifest) -> Json:
         envelope = sign(self.identity, self.authority.domain(), manifest, manifest.number)
-        sent = {"manifest": msgspec.to_builtins(envelope), "after": self._described["heads"]}
+        sent = msgspec.to_builtins({"manifest": envelope, "after": self._envelopes})
         reply = call(self.home, "fleet/submit", sent)
         if not reply["confirmed"]:
             raise GnusError(UNCONFIRMED)
         if manifest.change.id in reply["lost"]:
             raise GnusError("Another change of the same key came later. See `fleet history`.")
+        self._envelopes = [envelope]
         return reply
 
     def revoke(self, kept: Collection[str], revoked: Collection[str]) -> None:
@@ -133,12 +135,17 @@ class Operator(FleetView):
 
     def appoint(self, keys: Collection[bytes]) -> None:
         """From now on, only these keys can sign."""
+        if not self.heads:  # so that there is one to undo what a replaced key goes on signing
+            self.submit(changes.amend([], [Entry(MODEL)], "nothing yet", time.time()))
         operators = self.authority.operators
-        in_force = [*self._envelopes, *msgspec.convert(self.roster["decrees"], list[Envelope])]
-        link = operators.appoint(self.identity, keys, in_force)
+        link = operators.appoint(self.identity, keys, self._in_force)
         self._change_keys(appointments=(*operators.chain, link))
 
+    @property
+    def _in_force(self) -> list[Envelope]:
+        return [*self._envelopes, *msgspec.convert(self.roster["decrees"], list[Envelope])]
+
     def _change_keys(self, **signed: Envelope | tuple[Envelope, ...]) -> None:
-        sent = msgspec.to_builtins(signed) | {"after": self.roster["decrees"]}
-        if not call(self.home, "swarm/keys", sent)["confirmed"]:
+        sent = msgspec.to_builtins({**signed, "after": self._in_force})
+        if not call(self.home, "fleet/keys", sent)["confirmed"]:
             raise GnusError(UNCONFIRMED)

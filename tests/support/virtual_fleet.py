@@ -396,7 +396,6 @@ def stand_ins():
         "gnusnode.teaching.specialists.store.read_specialist": _read_specialist,
         "gnusnode.inference.model.files.cache.entries": list,
         "gnusnode.node.admin.fleet.POLL_S": 1.0,
-        "gnusnode.node.admin.swarm.POLL_S": 1.0,
         f"{editor}.read_specialist": _read_specialist,
         f"{editor}.load_model": load_model,
         f"{editor}.progress_bars": nullcontext,

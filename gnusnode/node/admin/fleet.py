@@ -45,6 +45,13 @@ class Handover:
 
 
 @dataclass(frozen=True)
+class KeyChange:
+    after: list[Envelope]  # the heads and the revocations that it was made from
+    revocation: Envelope | None = None
+    appointments: tuple[Envelope, ...] = ()  # the whole chain
+
+
+@dataclass(frozen=True)
 class Gathering:
     tenant: str
     orders: list[Envelope]
@@ -97,6 +104,29 @@ def fleet_controls(fleet: FleetServices, status: FleetStatus) -> Control:
             "refused": state.cause if state.state == "refused" else "",
         }
 
+    async def change_keys(arguments: KeyChange) -> Json:
+        swarm, revocations = fleet.swarm, fleet.swarm.revocations
+        if arguments.after != [*(each.envelope for each in ledger.heads), *revocations.held]:
+            raise BadRequest("Another change came first. Run the command again.")
+        before = dict(swarm.roster.neighbours)
+        try:
+            swarm.adopt(*filter(None, [arguments.revocation]), appointments=arguments.appointments)
+        except BadPeer as error:
+            raise BadRequest(f"This node refuses {error}.") from None
+
+        def rejoined() -> bool:
+            """A neighbour gets the change in its next handshake."""
+            now = swarm.roster.neighbours
+            return any(now[peer] is not before.get(peer) for peer in now)
+
+        staying = revocations.kept if arguments.revocation else before
+        if not before.keys() & staying:
+            return {"confirmed": revocations.saved}
+        with trio.move_on_after(CONFIRM_S):
+            while not rejoined():  # noqa: ASYNC110
+                await trio.sleep(POLL_S)
+        return {"confirmed": rejoined()}
+
     async def handover(arguments: Handover) -> Json:
         """How much of the published files the first bootstrap node that is connected has."""
         roster = fleet.swarm.roster
@@ -127,6 +157,7 @@ def fleet_controls(fleet: FleetServices, status: FleetStatus) -> Control:
             "fleet/describe": describe,
             "fleet/upload": upload,
             "fleet/submit": submit,
+            "fleet/keys": change_keys,
             "fleet/handover": handover,
             "fleet/examples": examples,
         }

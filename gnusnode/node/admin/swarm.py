@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 
 import msgspec
-import trio
 
 from gnusnode.base.constants import Json
-from gnusnode.base.errors import BadRequest, StorageError
+from gnusnode.base.errors import StorageError
 from gnusnode.base.tenants import LASTING_BYTES
 from gnusnode.inference.api.backend import Control
 from gnusnode.inference.model.files import names
@@ -14,18 +13,7 @@ from gnusnode.inference.model.loading import Model
 from gnusnode.node.admin.arguments import typed
 from gnusnode.swarm.membership.models import usual_model
 from gnusnode.swarm.membership.revocation import rank
-from gnusnode.swarm.protocol.wire import BadPeer, Envelope
 from gnusnode.swarm.swarm import Swarm
-
-POLL_S = 0.05
-REJOIN_S = 20.0  # the longest that a change of keys waits for a neighbour to have it
-
-
-@dataclass(frozen=True)
-class KeyChange:
-    after: list[Envelope]  # the revocations that it was made from
-    revocation: Envelope | None = None
-    appointments: tuple[Envelope, ...] = ()  # the whole chain
 
 
 @dataclass(frozen=True)
@@ -62,38 +50,9 @@ def swarm_controls(swarm: Swarm, model: Model | None) -> Control:
             "neighbours": sorted(swarm.roster.neighbours),
         }
 
-    async def change_keys(arguments: KeyChange) -> Json:
-        if arguments.after != list(swarm.revocations.held):
-            raise BadRequest("Another revocation came first. Run the command again.")
-        before = dict(swarm.roster.neighbours)
-        try:
-            swarm.adopt(*filter(None, [arguments.revocation]), appointments=arguments.appointments)
-        except BadPeer as error:
-            raise BadRequest(f"This node refuses {error}.") from None
-
-        def rejoined() -> bool:
-            return any(
-                each is not before.get(peer) for peer, each in swarm.roster.neighbours.items()
-            )
-
-        staying = swarm.revocations.kept if arguments.revocation else before
-        if not before.keys() & staying:
-            return {"confirmed": swarm.revocations.saved}
-        with trio.move_on_after(REJOIN_S):
-            while not rejoined():  # noqa: ASYNC110
-                await trio.sleep(POLL_S)
-        return {"confirmed": rejoined()}
-
     async def forget(arguments: Retired) -> Json:
         if not swarm.roster.forget(arguments.peer_ids):
             raise StorageError("The list cannot be saved, so they will be back after a restart.")
         return {}
 
-    return typed(
-        {
-            "swarm/invite": invite,
-            "swarm/roster": roster,
-            "swarm/keys": change_keys,
-            "swarm/forget": forget,
-        }
-    )
+    return typed({"swarm/invite": invite, "swarm/roster": roster, "swarm/forget": forget})

@@ -186,3 +186,11 @@ async def test_what_a_thief_signs_is_undone_once_a_device_hears_of_the_new_key(
     await shop.cut_off()
     assert (shop.north.layer.settings, faults(shop.north)) == ({"engine.slots": "2"}, "")
     assert shop.north.swarm.network.banned == {shop.absent[0].peer_id}
+
+
+async def test_a_thiefs_manifest_is_undone_in_a_fleet_that_had_none(autojump_clock, shop):
+    await shop.cut_off(shop.north, shop.south)
+    await shop.do(shop.laptop, swarm_commands.replace_operator_key, shop.fleet.folder / "new.key")
+    await shop.do(shop.south, fleet_commands.set_, ["engine.slots=3"])
+    await shop.cut_off()
+    assert shop.north.layer.settings == {}
