@@ -60,7 +60,7 @@ class ManifestEditor:
             if key not in present:
                 listed = ", ".join(sorted(present)) or "nothing"
                 raise SettingError(f"The manifest does not set {key}. It sets {listed}.")
-        stage = self._stage()
+        stage = self._stage(removing=True)
         self._amend([Entry(key, stage) for key in keys], "unset " + " ".join(keys))
 
     def model(self, name: str) -> None:
@@ -103,7 +103,7 @@ class ManifestEditor:
         key = document.specialist_key(self._operator.tag(tenant), name)
         if not any(each.key == key for each in self._operator.entries):
             raise SettingError(f"The manifest has no specialist {name!r} of the tenant {tenant}.")
-        self._amend([Entry(key, self._stage(serving=True))], f"remove {name}")
+        self._amend([Entry(key, self._stage(serving=True, removing=True))], f"remove {name}")
 
     def roll_back(self, to: int | None = None) -> None:
         manifest = changes.roll_back(self._operator.heads, time.time(), to)
@@ -131,7 +131,7 @@ class ManifestEditor:
             f"{', '.join(served) or 'none'} on this node."
         )
 
-    def _stage(self, *, serving: bool = False) -> Stage | None:
+    def _stage(self, *, serving: bool = False, removing: bool = False) -> Stage | None:
         """Says whom it reaches. With `serving`, a percentage is of the others that run a model."""
         if self._percent in (None, 100) and not self._label:
             return None
@@ -143,7 +143,7 @@ class ManifestEditor:
                 devices, kind = others, "other serving device"
             stage = document.percent_stage(self._percent, [each["peer_id"] for each in devices])
         else:
-            stage = self._label_stage(devices)
+            stage = self._label_stage(devices, removing)
         chosen = [each for each in devices if stage.includes(each["peer_id"], each["labels"])]
         self._audience = str(stage) if self._percent else f"the devices with the {stage}"
         _say(
@@ -152,13 +152,12 @@ class ManifestEditor:
         )
         return stage
 
-    def _label_stage(self, devices: Sequence[Json]) -> Stage:
+    def _label_stage(self, devices: Sequence[Json], removing: bool) -> Stage:
         stage = Stage(label=self._label)
         labels = sorted({label for each in devices for label in each["labels"]})
         # A stage whose devices have gone can still be taken out.
-        if self._label not in labels and all(
-            each.stage != stage for each in self._operator.entries
-        ):
+        is_left_over = removing and any(each.stage == stage for each in self._operator.entries)
+        if self._label not in labels and not is_left_over:
             raise SettingError(
                 f"No device has the label {self._label!r}. The fleet's labels are: "
                 f"{escape_controls(', '.join(labels)) or 'none'}."

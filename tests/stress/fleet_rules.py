@@ -186,7 +186,8 @@ class Sequence:
             return
         await self.order(fleet_commands.rollback)
         for made in self.changes[earlier:]:
-            self.expect(len(made.entries) <= 1, "1: a rollback undoes two changes")
+            of_one = any(made.entries.keys() <= c.entries.keys() for c in self.changes[:earlier])
+            self.expect(of_one, "1: a rollback undoes two changes")
 
     async def roll_back_to(self, target):
         device, _ = await self.order(fleet_commands.rollback, to=target.number)
