@@ -190,7 +190,7 @@ def test_a_published_specialist_is_erased_with_no_daemon_and_the_fleet_hears_why
         flags.append("--set=tenants.shop.keep_feedback=true")
         assert "published" not in vtg(till.home, "forget", "shop", *flags)
         said = vtg(till.home, "forget", "default", *flags)
-        assert "the specialist orders, 1 published file" in said
+        assert "the specialist orders, 2 published files" in said
         left = [*till.home.glob("fleet-files/*/data"), *till.home.glob("specialists/*/*")]
         assert [path.read_bytes() for path in left] == [others.read_bytes()] * 2
 
