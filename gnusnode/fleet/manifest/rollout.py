@@ -79,11 +79,11 @@ class _Progress:
     failed: list[tuple[FleetLayer | ModelFile | SpecialistFile, GnusError]] = field(
         default_factory=list
     )
-    held_earlier: list[int] | None = None  # `held`, as it was at least `STUCK_S` ago
+    held_earlier: dict[str, int] = field(default_factory=dict)  # `held`, at least `STUCK_S` ago
 
     @property
-    def held(self) -> list[int]:
-        return [each.held_bytes for each in self.missing.values()]
+    def held(self) -> dict[str, int]:
+        return {each.id.hash: each.held_bytes for each in self.missing.values()}
 
     def failure_of(self, part: object) -> GnusError | None:
         return next((error for each, error in self.failed if each == part), None)
@@ -102,10 +102,10 @@ class _Progress:
             self.held_earlier = held
 
     def delays(self) -> Iterator[str]:
-        if self.held_earlier == self.held:
+        if self.held.items() <= self.held_earlier.items():
             names = ", ".join(each.name for each in self.missing)
             yield f"No chunk of {names} has come for {STUCK_S:g} s. Is a holder of it online?"
-        if self.held_earlier is not None and self.unserved:
+        if self.held_earlier and self.unserved:
             yield f"It serves without {', '.join(self.unserved)}, which it has yet to fetch."
         yield from map(str, self.refusals[:1])
 
@@ -155,7 +155,7 @@ class Rollout:
             # While it tries again, the last refusal stands.
             cause = as_cause(" ".join([*capped, *progress.delays()])) or state.cause
             size = sum(each.file.size for each in progress.missing)
-            return replace(state, cause=cause, fetched=sum(progress.held), total=size)
+            return replace(state, cause=cause, fetched=sum(progress.held.values()), total=size)
         if state.state == "current" and (tenant := self._forgotten_tenant()):
             cause = (
                 f"The tenant {tenant} was erased here, and takes no specialist until "
