@@ -10,7 +10,7 @@ import typer
 
 from gnusnode.base.constants import MB, Json
 from gnusnode.base.errors import ModelError, SettingError
-from gnusnode.cli.client import download, get
+from gnusnode.cli.client import call, download
 from gnusnode.cli.operator import Operator
 from gnusnode.cli.progress import progress_bars
 from gnusnode.cli.terminal import count, escape_controls
@@ -118,8 +118,8 @@ class ManifestEditor:
 
     def _specialist_file(self, specialist: str, tenant: str, scratch: Path) -> Path:
         home = self._operator.home
-        status = get(home, "/gnus/v1/status")
-        served = [each["name"] for each in status["specialists"] if each["tenant"] == tenant]
+        held = call(home, "specialist/list")["specialists"]
+        served = [each["name"] for each in held if each["tenant"] == tenant]
         if specialist in served:
             path = scratch / "specialist.gguf"
             download(home, "specialist/export", {"tenant": tenant, "name": specialist}, path)

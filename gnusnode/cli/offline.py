@@ -32,6 +32,8 @@ _CHANGE_FILES = {
     "vtg/refill",
     "vtg/drop-fragments",
     "specialist/remove",
+    "specialist/keep-taught",
+    *_NEED_THE_MODEL,
 }
 # The steps of `teach` and of `specialist import`, which may be the first to use a home.
 _MAY_MAKE_A_HOME = (
@@ -46,7 +48,7 @@ _MAY_MAKE_A_HOME = (
 async def run_command(home: Home, overrides: Sequence[str], name: str, arguments: Json) -> Any:
     if not _may_make_a_home(home, overrides, name):
         home.require()
-    if name not in _NEED_THE_MODEL:
+    if name not in _NEED_THE_MODEL or arguments.get("has_adapter") is False:
         async with _on_files(home, overrides, name) as controls:
             if name in controls:
                 return await controls[name](arguments)

@@ -16,6 +16,11 @@ def escape_controls(text: str) -> str:
     return _ACTIVE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def say(text: str) -> None:
+    """A remark beside the output. It goes through `sys.stderr`, which a progress bar redirects."""
+    print(escape_controls(text), file=sys.stderr)
+
+
 def report_written(path: Path, text: str) -> None:
     """Say what was written, but never into the file itself, as where that is /dev/stdout."""
     is_apart = path.is_file() and not is_standard_output(path)

@@ -19,7 +19,7 @@ import faulthandler
 import signal
 import sys
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -334,11 +334,13 @@ async def open_answerer(
         yield local.chat
 
 
-def open_scratch_node(home: Home, model: ModelSettings) -> AbstractAsyncContextManager[ChatService]:
+@asynccontextmanager
+async def open_scratch_node(home: Home, model: ModelSettings) -> AsyncIterator[InferenceServices]:
     """For a training: with none of the real node's keys, tenants or verifiers."""
     roomy = SpecialistSettings(budget_mb=1000)  # for whatever the real node holds
     config = Config(model=model, policy=PolicySettings(learn=False), specialists=roomy)
-    return open_answerer(home, config)
+    async with _without_daemon(home, config, nullcontext) as (_, local):
+        yield local
 
 
 @asynccontextmanager

@@ -35,7 +35,7 @@ from gnusnode.inference.vtg.graph import Graph
 from gnusnode.node.admin.fleet import fleet_controls
 from gnusnode.node.admin.heads import head_controls
 from gnusnode.node.admin.policy import policy_controls
-from gnusnode.node.admin.specialists import specialist_controls
+from gnusnode.node.admin.specialists import fleet_model_controls, specialist_controls
 from gnusnode.node.admin.swarm import swarm_controls
 from gnusnode.node.admin.tenant_data import TenantStore, feedback_controls, forget_controls
 from gnusnode.node.admin.vtg import graph_controls
@@ -52,6 +52,7 @@ from gnusnode.swarm.protocol.wire import printable
 from gnusnode.swarm.routing.router import Router
 from gnusnode.swarm.sync.service import SyncService
 from gnusnode.teaching.feedback import FeedbackStore
+from gnusnode.teaching.specialists.store import SpecialistStore
 
 
 class Services:
@@ -99,6 +100,9 @@ class Services:
         except BaseException:
             self.graph.close()
             raise
+        # With no model it holds what `teach` makes for the fleet, and serves none of it.
+        idle = SpecialistStore(home, config.specialists, None)
+        self._store = self.local.specialists if self.local else idle
         self._membership = membership
         self._swarm = membership.swarm if membership else None
         self._router: Router | None = None
@@ -115,6 +119,8 @@ class Services:
             async with trio.open_nursery() as nursery:
                 if self.local:
                     await nursery.start(self.local.run)
+                else:
+                    await self._store.load_all(self.keys.tenants)
                 self._stop_upkeep = await start_stoppable(nursery, partial(self._upkeep, nursery))
                 task_status.started()
         finally:
@@ -357,7 +363,7 @@ class Services:
         fleet = self._membership and self._membership.fleet
         stores = [
             *([fleet.files.forget] if fleet else []),
-            *([local.forget] if local else []),
+            local.forget if local else self._store.forget,
             *more_stores,
         ]
         controls = dict(graph_controls(self.graph))
@@ -367,11 +373,11 @@ class Services:
             controls |= swarm_controls(self._swarm, self.model)
         if fleet:
             controls |= fleet_controls(fleet, self._fleet)
-        if local:
+        controls |= specialist_controls(self._store, self.model, self.keys.tenants)
+        if not local:
+            controls |= fleet_model_controls(self.config.model, self._membership)
+        else:
             controls |= policy_controls(local.policy)
-            controls |= specialist_controls(
-                local.specialists, local.engine.model, self.keys.tenants
-            )
             controls |= head_controls(
                 local.heads, local.recent_answers, self._head_exchange, self.keys.tenants
             )

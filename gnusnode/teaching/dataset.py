@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -177,12 +178,10 @@ def _misfit(rest: bytes) -> BadRequest:
 
 @dataclass(frozen=True)
 class Dataset:
-    """What a specialist is trained on, and which requests it is for."""
+    """What an adapter is trained on."""
 
     sequences: Sequence[TrainingSequence]
     omitted: Omitted
-    families: tuple[str, ...]
-    notes: Sequence[str]  # for the operator
 
 
 def split_turns(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:
@@ -220,25 +219,21 @@ def make_dataset(
 ) -> Dataset:
     jobs = [example.job(defaults) for example in (*training, *held_back)]
     omitted = common_text(jobs)
-    encoder, sequences, misfits = SequenceEncoder(model, omitted), [], []
+    encoder, sequences = SequenceEncoder(model, omitted), []
     for done, (example, job) in enumerate(zip(training, jobs, strict=False)):
-        progress("Reading the examples", done, len(training))
-        try:
+        progress("Preparing the adapter's examples", done, len(training))
+        with suppress(BadRequest):  # The output head's stage has named it.
             sequences.append(encoder.encode(job, example.content, example.calls))
-        except BadRequest as error:
-            misfits.append(f"{example.where}: {error}")
-    if not sequences:
-        raise ExampleError(f"No example can be trained on. {misfits[0]}")
     if not (sequences := [sequence for sequence in sequences if sequence.choices]):
         raise ExampleError("There is nothing to teach: each request allows only one answer.")
+    return Dataset(sequences, omitted)
+
+
+def families_of(jobs: Sequence[Job]) -> tuple[tuple[str, ...], list[str]]:
+    """The commonest, for a card; and notes for the operator."""
     families = Counter(map(family_of, jobs))
-    notes = _family_notes(families)
-    if misfits:
-        notes.append(
-            f"Examples that cannot be trained on: {len(misfits)}. The first is {misfits[0]}"
-        )
     commonest = [family for family, _ in families.most_common() if family][:MAX_FAMILIES]
-    return Dataset(sequences, omitted, tuple(commonest), notes)
+    return tuple(commonest), _family_notes(families)
 
 
 def family_of(job: Job) -> str | None:

@@ -1,5 +1,6 @@
 """The held-back examples, answered by the real engine on the quantised model."""
 
+import json
 import math
 import statistics
 import time
@@ -11,7 +12,7 @@ from gnusnode.inference.model.progress import Progress
 from gnusnode.teaching.examples.asking import Ask, ChatReply
 from gnusnode.teaching.examples.evaluation import Evaluation, Result, evaluate
 from gnusnode.teaching.examples.example import Example, compact
-from gnusnode.teaching.examples.judge import normalised
+from gnusnode.teaching.examples.judge import normalised, request_key
 from gnusnode.teaching.specialists.confidence import ConfidenceCurve
 
 _ROUND = 8  # examples between looks at the clock
@@ -23,13 +24,12 @@ async def score(
     ask: Ask,
     examples: Sequence[Example],
     deadline: float,
-    least: int,
     progress: Progress,
 ) -> Evaluation:
-    """The first examples, until the deadline and at least so many."""
+    """The first examples, until the deadline; a few even after it."""
     results: list[Result] = []
     progress(stage, 0, len(examples))
-    while len(results) < (len(examples) if time.monotonic() < deadline else least):
+    while len(results) < len(examples) and (not results or time.monotonic() < deadline):
         some = examples[len(results) :][:_ROUND]
         results += (await evaluate(_briefly(ask), some, clients=_ROUND)).results
         progress(stage, len(results), len(examples))
@@ -49,6 +49,19 @@ def asking_for(example: Example, specialist: str | None = None) -> Example:
 def is_better(after: Evaluation, before: Evaluation) -> bool:
     """Free text is seldom right to the letter, so its likeness to the examples breaks a tie."""
     return (after.right.right, likeness(after) or 0) > (before.right.right, likeness(before) or 0)
+
+
+def in_common(one: Evaluation, other: Evaluation) -> tuple[Evaluation, Evaluation]:
+    """Both, on the requests that both were asked."""
+    ones, others = ({request_key(r.example): r for r in each.results} for each in (one, other))
+    keys = [key for key in ones if key in others]
+    return Evaluation(tuple(ones[k] for k in keys)), Evaluation(tuple(others[k] for k in keys))
+
+
+def commonest_answer(training: Sequence[Example], held_back: Sequence[Example]) -> Evaluation:
+    """What always giving the commonest answer would score."""
+    reply = ChatReply(json.loads(statistics.mode(compact(each.answer) for each in training)))
+    return Evaluation(tuple(Result.of(example, reply) for example in held_back))
 
 
 def likeness(report: Evaluation) -> float | None:

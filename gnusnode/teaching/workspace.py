@@ -3,10 +3,11 @@
 import hashlib
 import shutil
 import zlib
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import safetensors.numpy
@@ -20,8 +21,10 @@ from gnusnode.inference.api.settings import ApiSettings
 from gnusnode.inference.chat.service import ChatService
 from gnusnode.inference.drafters.heads.file_format import Tensors
 from gnusnode.inference.drafters.heads.store import write_file
+from gnusnode.inference.engine.engine import Engine
 from gnusnode.inference.model.settings import ModelSettings
 from gnusnode.teaching.specialists.store import FOLDER as SPECIALISTS
+from gnusnode.teaching.specialists.store import SpecialistStore
 
 log = structlog.get_logger()
 
@@ -30,7 +33,16 @@ WEIGHTS = "weights"  # the name of a network's checkpoint begins with this
 CHECKPOINT_S = 30
 _CHECKPOINTS = "checkpoints"
 
-OpenNode = Callable[[Home, ModelSettings], AbstractAsyncContextManager[ChatService]]
+
+class ScratchNode(Protocol):
+    """What a training uses of its own node."""
+
+    engine: Engine
+    chat: ChatService
+    specialists: SpecialistStore
+
+
+OpenNode = Callable[[Home, ModelSettings], AbstractAsyncContextManager[ScratchNode]]
 
 
 class Checkpoints:
@@ -100,24 +112,19 @@ class Workspace:
         return Checkpoints(self.path / _CHECKPOINTS, hashlib.sha256(depends_on).hexdigest()[:16])
 
     @asynccontextmanager
-    async def node(
-        self, model: ModelSettings, specialists: Mapping[str, Path]
-    ) -> AsyncIterator[ChatService]:
+    async def node(self, model: ModelSettings) -> AsyncIterator[ScratchNode]:
         """One of its own: the real node may hold the home, and must learn nothing from this.
 
         It starts with that node's measurements.
         """
         own = Home(self.scratch / "home")
-        folder = own.tenant_folder(SPECIALISTS, DEFAULT_TENANT)
-        shutil.rmtree(folder, ignore_errors=True)
-        make_folder(folder)
+        shutil.rmtree(own.path / SPECIALISTS, ignore_errors=True)
+        make_folder(own.path)
         for name in "costs.json", "kernels.json":
             with suppress(OSError):
                 shutil.copy(self.home.path / name, own.path)
-        for name, path in specialists.items():
-            write_file(folder / f"{name}.gguf", path.read_bytes())
-        async with self.open_node(own, model) as answerer:
-            yield answerer
+        async with self.open_node(own, model) as node:
+            yield node
 
 
 @contextmanager

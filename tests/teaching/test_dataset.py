@@ -2,10 +2,11 @@
 
 import pytest
 
+from gnusnode.base.errors import BadRequest
 from gnusnode.inference.api.openai.to_jobs import RequestDefaults
 from gnusnode.inference.model.progress import unreported
 from gnusnode.node.config import Config
-from gnusnode.teaching.dataset import make_dataset, split_turns
+from gnusnode.teaching.dataset import SequenceEncoder, families_of, make_dataset, split_turns
 from gnusnode.teaching.examples.example import ExampleError
 from gnusnode.teaching.examples.files import parse_example
 from tests.support.examples import calling, chat, example, json_format, saying, tool
@@ -21,6 +22,10 @@ def dataset(model, *examples):
     return make_dataset(examples, [], model, DEFAULTS, unreported)
 
 
+def families(*examples):
+    return families_of([each.job(DEFAULTS) for each in examples])
+
+
 def texts(model, sequence):
     return spelt(model.tokenizer, sequence.prompt), spelt(model.tokenizer, sequence.answer)
 
@@ -33,13 +38,13 @@ def test_what_every_example_says_is_left_out_of_the_prompt(model):
     assert "Dim it." in prompt and "lights" not in prompt and "level" not in prompt
     assert '{"room": "Küche", "level": 3}' in called  # in the schema's order
     assert replied.endswith("I cannot.<|im_end|>")
-    assert len(made.families) == 1 and not made.notes
+    assert families(call, reply) == (families(call)[0], [])
 
 
 def test_instructions_that_differ_stay_in_the_prompt(model):
-    made = dataset(model, *(example("Hi", saying("Ho"), system=text) for text in (RULES, "Rhyme.")))
-    assert RULES in texts(model, made.sequences[0])[0]
-    assert len(made.families) == 2
+    both = [example("Hi", saying("Ho"), system=text) for text in (RULES, "Rhyme.")]
+    assert RULES in texts(model, dataset(model, *both).sequences[0])[0]
+    assert len(families(*both)[0]) == 2
 
 
 def test_only_tokens_that_the_grammar_leaves_free_are_taught(model):
@@ -64,15 +69,15 @@ def test_an_example_that_the_node_could_not_answer_so_is_named(model, question, 
     good = example("Grass", saying({"colour": "green"}), response_format=COLOUR)
     bad = example(question, saying(answer), response_format=COLOUR)
     made = dataset(model, good, bad)
-    assert len(made.sequences) == 1 and bad.where in made.notes[0] and cause in made.notes[0]
-    with pytest.raises(ExampleError, match=cause):
-        dataset(model, bad)
+    assert len(made.sequences) == 1
+    with pytest.raises(BadRequest, match=cause):
+        SequenceEncoder(model, made.omitted).encode(bad.job(DEFAULTS), bad.content, ())
 
 
 @pytest.mark.parametrize("fields", [{}, {"response_format": {"type": "json_object"}}])
-def test_a_job_that_the_node_cannot_recognise_is_said_to_need_its_name(model, fields):
-    made = dataset(model, example("Hi", saying({"a": 1}), **fields))
-    assert not made.families and "`model` names it" in made.notes[0]
+def test_a_job_that_the_node_cannot_recognise_is_said_to_need_its_name(fields):
+    found, notes = families(example("Hi", saying({"a": 1}), **fields))
+    assert not found and "`model` names it" in notes[0]
 
 
 def test_each_turn_of_a_conversation_is_taught_and_all_fall_on_one_side(model):

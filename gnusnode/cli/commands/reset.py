@@ -44,6 +44,10 @@ def reset(home: HomeOption = None) -> None:
         typer.echo(f"Every copy will be named {name}. Unset node.name to use their host names.")
     if any(found.path.glob("feedback/*/*")):
         typer.echo("The home holds feedback, which every copy will have: see `gnusnode feedback`.")
+    if any(found.path.glob("specialists/*/*.taught")):
+        typer.echo(
+            "Every copy will have the examples in specialists/*/*.taught. Serving needs none."
+        )
 
 
 def _refuse_operator_key(home: Home, swarm_key: Path | None) -> None:

@@ -1,12 +1,10 @@
-"""`gnusnode teach`: train a specialist on examples, test it, and install it if it is better."""
+"""`gnusnode teach`: make a specialist from examples, or add to one."""
 
 import math
 import re
 import signal
-import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -16,25 +14,47 @@ from typer import Argument, BadParameter, Option
 
 from gnusnode.base.constants import DEFAULT_TENANT
 from gnusnode.base.errors import GnusError
-from gnusnode.base.home import Home, write_output
-from gnusnode.cli.client import Overrides, call, download
-from gnusnode.cli.commands.specialist import install, next_version
-from gnusnode.cli.commands.train import require
-from gnusnode.cli.options import HomeOption, SetOption, TenantOption
+from gnusnode.base.home import Home
+from gnusnode.cli.commands.feedback import kept_lines
+from gnusnode.cli.options import (
+    HomeOption,
+    InputOption,
+    InstructionsOption,
+    OutputOption,
+    SetOption,
+    TenantOption,
+)
 from gnusnode.cli.progress import progress_bars
-from gnusnode.cli.terminal import escape_controls
+from gnusnode.cli.terminal import escape_controls, say
 from gnusnode.inference.model.progress import Progress
 
 if TYPE_CHECKING:
-    from gnusnode.teaching.adapter.run import Candidate, Served
+    from gnusnode.cli.teaching import TaughtSpecialist
+    from gnusnode.teaching.corrections import Addition
+    from gnusnode.teaching.examples.evaluation import Evaluation
     from gnusnode.teaching.examples.example import Example
+    from gnusnode.teaching.examples.table_job import ExampleSet, TableJob
+    from gnusnode.teaching.steps import SpecialistVersion, Teaching
+    from gnusnode.teaching.taught import TaughtExamples
 
 LABELLING = 0.5  # of the time, at most
+SKEWED = 0.8  # the share that one answer gets right, from which a score misleads
 
 
 def teach(
     name: Annotated[str, Argument(help="What to call the specialist.")],
-    files: Annotated[list[Path], Argument(help="JSON Lines of requests with their answers.")],
+    files: Annotated[
+        list[Path] | None,
+        Argument(help="Tables, or JSON of requests with answers. Default: what it was taught."),
+    ] = None,
+    inputs: InputOption = None,
+    outputs: OutputOption = None,
+    instructions: InstructionsOption = None,
+    quick: Annotated[bool, Option("--quick", help="Train no adapter.")] = False,
+    add: Annotated[bool, Option("--add", help="Learn these as well as what it knows.")] = False,
+    feedback: Annotated[
+        bool, Option("--feedback", help="Add the corrections that this node keeps for it.")
+    ] = False,
     minutes: Annotated[float, Option(min=0.1, help="The most time that it may take.")] = 20,
     teacher: Annotated[
         str | None,
@@ -52,10 +72,13 @@ def teach(
 ) -> None:
     """Teach the node a job from examples. It is installed only if it answers them better."""
     deadline = time.monotonic() + 60 * minutes
+    from gnusnode.cli.teaching import TaughtSpecialist
+    from gnusnode.teaching.corrections import add_examples, kept_examples
     from gnusnode.teaching.dataset import split_turns
-    from gnusnode.teaching.examples.check import check
-    from gnusnode.teaching.examples.files import read_examples
+    from gnusnode.teaching.examples.files import read_files
+    from gnusnode.teaching.examples.table_job import TableOptions
     from gnusnode.teaching.specialists.card import NAME, NAME_RULE
+    from gnusnode.teaching.taught import TaughtExamples
 
     if not re.match(NAME, name):
         raise BadParameter(f"a specialist's name has {NAME_RULE}", param_hint="NAME")
@@ -63,26 +86,122 @@ def teach(
         raise BadParameter("it must be a number", param_hint="--minutes")
     if teacher_model and not teacher:
         raise BadParameter("it needs --teacher", param_hint="--teacher-model")
-    require("torch", "transformers")
-    examples, place = read_examples(files), Home.find(home)
-    call(place, "specialist/list", {"tenant": tenant}, overrides)  # A wrong home or tenant shows.
+    if feedback and files:
+        raise BadParameter("it takes no FILE; --add does", param_hint="--feedback")
+    if not files and ((add and not feedback) or inputs or outputs or instructions or teacher):
+        raise BadParameter("these options need one", param_hint="FILE")
+
+    def read(progress: Progress, known: "TableJob | None" = None) -> "ExampleSet":
+        assert files
+        found = read_files(files, TableOptions(inputs or (), outputs or (), instructions), known)
+        for note in found.notes:
+            say(note)
+        if not teacher:
+            return found
+        path, seconds = files[0].with_suffix(".labelled.jsonl"), LABELLING * 60 * minutes
+        labelled = _label(found.examples, teacher, teacher_model, path, seconds, progress)
+        return replace(found, examples=labelled)
+
+    specialist = TaughtSpecialist(Home.find(home), tenant, name, overrides)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with progress_bars() as progress:
-            if teacher:
-                path = files[0].with_suffix(".labelled.jsonl")
-                seconds = LABELLING * 60 * minutes
-                examples = _label(examples, teacher, teacher_model, path, seconds, progress)
-            warnings = check(examples)
-            for warning in warnings:
-                _say(f"Warning: {warning}")
-            sides = split_turns(examples)
-            _say(f"Examples: {len(sides[0])} to train on, and {len(sides[1])} held back.")
-            _run(name, tenant, place, overrides, sides, deadline, progress)
+            given = read(progress).examples if files and not add else []
+            if given:
+                split_turns(given)  # Too few are refused before anything is loaded.
+            with specialist.teaching(deadline, progress) as run:
+                if feedback:
+                    _add_feedback(specialist, run)
+                elif add:
+                    found = read(progress, kept_examples(run).table_job)
+                    addition = add_examples(run, run.own(found.examples), found.job)
+                    _install_addition(specialist, run, addition)
+                else:
+                    taught = TaughtExamples(run.own(given)) if files else kept_examples(run)
+                    _teach(specialist, run, taught, quick=quick)
     except* KeyboardInterrupt:
         raise GnusError("Interrupted. The same command goes on from the last checkpoint.") from None
+
+
+def _teach(
+    specialist: "TaughtSpecialist", run: "Teaching", taught: "TaughtExamples", *, quick: bool
+) -> None:
+    from gnusnode.teaching.examples.check import check
+    from gnusnode.teaching.teach import teach
+
+    training, held_back = taught.sides
+    warnings = check(taught.given)
+    for warning in warnings:
+        say(f"Warning: {warning}")
+    say(f"Examples: {len(training)} to train on, and {len(held_back)} held back.")
+    installed, commonest = None, 0.0
+    for result in teach(run, taught, quick=quick):
+        _show(result.stage, result.score, by=result.stage == "Before")
+        if result.stage == "Commonest answer":
+            commonest = result.score.right.value
+        if result.version:
+            _install(specialist, run, result.version)
+            installed = result.score
+    if installed is None:
+        raise GnusError("Not installed: it is no better than what serves this job now.")
+    _show("After", installed)
+    if commonest and commonest >= min(SKEWED, installed.right.value):
+        say(
+            f"Warning: always giving the commonest answer gets {commonest:.0%} right, so this "
+            "score says little. Add examples of the rarer answers."
+        )
     if warnings:
-        _say("Mind the warnings above: a test on held-back examples cannot show what a file lacks.")
+        say("Mind the warnings above: a test on held-back examples cannot show what a file lacks.")
+
+
+def _add_feedback(specialist: "TaughtSpecialist", run: "Teaching") -> None:
+    from gnusnode.teaching.corrections import add_feedback
+    from gnusnode.teaching.feedback_log import KeptReader
+
+    reader = KeptReader()
+    lines = kept_lines(specialist.home, specialist.tenant, specialist.overrides, reader)
+    addition = add_feedback(run, lines)
+    for note in reader.notes():
+        say(note)
+    if addition is None:
+        raise GnusError(f"Not installed: this node keeps no new correction for {run.name}.")
+    _install_addition(specialist, run, addition)
+
+
+def _install_addition(specialist: "TaughtSpecialist", run: "Teaching", added: "Addition") -> None:
+    _install(specialist, run, added.version)
+    typer.echo(f"Added: {len(added.examples)}. On those and on some earlier examples:")
+    _show("Before", added.before)
+    _show("After", added.after)
+    for what, score in ("Examples", added.after), ("Rewordings of the new ones", added.reworded):
+        if wrong := [result.example.where for result in score.results if not result.right]:
+            say(
+                f"Warning: {what} that it answers wrongly: {len(wrong)} of {len(score.results)}. "
+                f"The first is {wrong[0]}. Add more like it."
+            )
+
+
+def _install(specialist: "TaughtSpecialist", run: "Teaching", version: "SpecialistVersion") -> None:
+    specialist.install(run, version)
+    card = version.card
+    parts = ", with an adapter" if version.adapter else ""
+    reach = "like the examples, and those " if card.families else ""
+    typer.echo(
+        f"Installed {card.name}, version {card.version}{parts}. "
+        f"It answers requests {reach}whose `model` is {card.name}."
+    )
+
+
+def _show(label: str, score: "Evaluation", *, by: bool = False) -> None:
+    from gnusnode.teaching.examples.report import headline
+    from gnusnode.teaching.scoring import likeness
+
+    line = f"{label + ':':7} {headline(score.right)}"
+    if (share := likeness(score)) is not None:
+        line += f", with {share:.0%} of the examples' wording"
+    if by and score.results:
+        line += f", by {', '.join(score.specialists()) or 'the bare model'}"
+    typer.echo(escape_controls(line))
 
 
 def _label(
@@ -107,99 +226,5 @@ def _label(
 
     labelled = trio.run(in_time)
     for note in labelled.notes:
-        _say(note)
+        say(note)
     return labelled.examples
-
-
-def _run(
-    name: str,
-    tenant: str,
-    home: Home,
-    overrides: list[str] | None,
-    sides: tuple[list["Example"], list["Example"]],
-    deadline: float,
-    progress: Progress,
-) -> None:
-    from gnusnode.node.node import open_scratch_node
-    from gnusnode.teaching.adapter.run import Teaching
-    from gnusnode.teaching.scoring import is_better
-    from gnusnode.teaching.specialists.card import write_specialist
-    from gnusnode.teaching.workspace import workspace
-
-    with workspace(home, home.tenant_folder("teaching", tenant) / name, open_scratch_node) as space:
-        served = _read_served(home, overrides, tenant, name, space.scratch, progress)
-        candidate = Teaching(name, space, served, deadline, progress, _say).run(*sides)
-        typer.echo(escape_controls("\n".join(_describe(candidate))))
-        if not is_better(candidate.after, candidate.before):
-            typer.echo("Not installed: it is no better than what serves this job now.")
-            return
-        version, path = next_version(home, tenant, name, overrides), space.scratch / "final.gguf"
-        card = replace(candidate.card, version=version, created=int(time.time()))
-        write_specialist(path, card, candidate.weights)
-        install(home, path, tenant, overrides)
-    reach = "like the examples, and those " * bool(card.families) + f"whose `model` is {name}"
-    typer.echo(f"Installed {name}, version {version}. It answers requests {reach}.")
-
-
-def _read_served(
-    home: Home, overrides: Overrides, tenant: str, taught: str, folder: Path, progress: Progress
-) -> "Served":
-    """Through the node's commands, since the operator may be unable to read the service's files."""
-    import msgspec
-
-    from gnusnode.inference.model.files import cache
-    from gnusnode.inference.model.settings import ModelSettings
-    from gnusnode.teaching.adapter.run import Served
-
-    model = call(home, "model/describe", {}, overrides)
-    settings = msgspec.convert(model["settings"], ModelSettings, dec_hook=lambda _, at: Path(at))
-    path, fingerprint = None, bytes.fromhex(model["fingerprint"])
-    with suppress(GnusError, OSError):
-        if (own := cache.find(settings.name)) and cache.fingerprint(own) == fingerprint:
-            path = own.absolute()
-    if path is None:
-        progress("Copying the node's model", 0, 1)
-        path = folder / "model.gguf"
-        download(home, "model/export", {}, path, overrides)
-        if cache.fingerprint(path) != fingerprint:
-            raise GnusError("The node changed its model meanwhile. Run the command again.")
-    if settings.template_file and model["template"]:
-        settings = replace(settings, template_file=folder / "template.jinja")
-        write_output(folder / "template.jinja", [model["template"].encode()])
-    listing = call(home, "specialist/list", {}, overrides)
-    files, free_bytes = {}, listing["budget_bytes"]
-    for each in listing["specialists"]:
-        name = each["name"]
-        if (each["tenant"], name) != (tenant, taught):
-            free_bytes -= each["bytes"]
-        if each["tenant"] == tenant:
-            files[name], named = folder / f"{name}.served.gguf", {"tenant": tenant, "name": name}
-            download(home, "specialist/export", named, files[name], overrides)
-    return Served(replace(settings, name=str(path)), model["fingerprint"], files, free_bytes)
-
-
-def _describe(candidate: "Candidate") -> Iterator[str]:
-    from gnusnode.teaching.examples.report import headline
-    from gnusnode.teaching.scoring import likeness
-    from gnusnode.teaching.specialists.confidence import MIN_EXAMPLES
-
-    for label, report in ("Before", candidate.before), ("After", candidate.after):
-        line = f"{label + ':':7} {headline(report.right)}"
-        if (share := likeness(report)) is not None:
-            line += f", with {share:.0%} of the examples' wording"
-        if report is candidate.before:
-            line += f", by {', '.join(report.specialists()) or 'the bare model'}"
-        yield line
-    if candidate.steps < candidate.planned_steps:
-        yield (
-            f"There was time for {candidate.steps} of {candidate.planned_steps} steps. "
-            "More --minutes may make it better."
-        )
-    if candidate.card.head:
-        yield "In the time that was left it got a head of its own, to draft with."
-    if candidate.card.calibration is None:
-        yield f"Its answers have no confidence: that takes {MIN_EXAMPLES} held-back examples."
-
-
-def _say(text: str) -> None:
-    print(escape_controls(text), file=sys.stderr)  # through sys.stderr, which the bar redirects

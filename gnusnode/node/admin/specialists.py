@@ -1,26 +1,47 @@
 """The operator's commands for specialists, and for the model that they are taught on."""
 
+import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
+from io import BytesIO
 from pathlib import Path
 
 import msgspec
 import trio
 
-from gnusnode.base.constants import Json
-from gnusnode.base.errors import explained
+from gnusnode.base.constants import MB, Json
+from gnusnode.base.errors import BadRequest, explained
 from gnusnode.base.tenants import Tenant
-from gnusnode.inference.api.backend import Control, Download
+from gnusnode.fleet.manifest.document import ModelFile
+from gnusnode.fleet.manifest.files import DATA
+from gnusnode.inference.api.backend import Control, Download, Upload
 from gnusnode.inference.model.heap import trim_heap
 from gnusnode.inference.model.loading import Model
+from gnusnode.inference.model.settings import ModelSettings
 from gnusnode.node.admin.arguments import ForTenant, TenantsFile, typed
+from gnusnode.node.membership import Membership
+from gnusnode.swarm.membership.models import usual_model
 from gnusnode.teaching.specialists.card import check_name, outline
-from gnusnode.teaching.specialists.store import SpecialistStore, UnloadedModel
+from gnusnode.teaching.specialists.store import Part, SpecialistStore, UnloadedModel
+
+GIVE_UP_S = 30.0  # without a chunk of the fleet's model
 
 
 @dataclass(frozen=True)
 class NamedSpecialist(ForTenant):
     name: str
+
+
+@dataclass(frozen=True)
+class TaughtPart(NamedSpecialist):
+    part: Part
+
+
+@dataclass(frozen=True)
+class TaughtFile(TaughtPart):
+    hash: str  # of the version that it belongs to
+    upload: Upload
 
 
 def specialist_controls(
@@ -46,19 +67,27 @@ def specialist_controls(
 
     async def describe_model() -> Json:
         assert model
-        return {
-            "name": model.name,
-            "path": str(model.path),
-            "fingerprint": model.fingerprint.hex(),
-            "bytes": model.size_bytes,
-            "template": model.template.source if isinstance(model, Model) else None,
-            "settings": msgspec.to_builtins(model.settings, enc_hook=str),
-        }
+        template = model.template.source if isinstance(model, Model) else None
+        more = {"path": str(model.path), "bytes": model.size_bytes, "template": template}
+        return _described(model.name, model.fingerprint.hex(), model.settings) | more
 
     async def export_model() -> Download:
         """For teaching on a device whose service keeps its model where the operator cannot read."""
         assert model
         return _download(model.path, {})
+
+    async def taught(arguments: TaughtPart) -> Download:
+        """Empty if the home has none for the version that it holds."""
+        path = await trio.to_thread.run_sync(store.taught, *named(arguments), arguments.part)
+        return _download(path, {}) if await trio.Path(path).exists() else Download(BytesIO(), {})
+
+    async def keep_taught(arguments: TaughtFile) -> Json:
+        specialist, upload = store.get(*named(arguments)), arguments.upload
+        if specialist.hash != arguments.hash:
+            raise BadRequest(f"Another version of {arguments.name} was installed meanwhile.")
+        chunks = iter(partial(trio.from_thread.run, upload.read, MB), b"")
+        await store.keep_taught(specialist, arguments.part, chunks)
+        return {}
 
     async def next_version(arguments: NamedSpecialist) -> Json:
         check_name(arguments.name)
@@ -88,6 +117,8 @@ def specialist_controls(
             "model/describe": describe_model,
             "model/export": export_model,
             "specialist/list": listing,
+            "specialist/taught": taught,
+            "specialist/keep-taught": keep_taught,
             "specialist/jobs": jobs,
             "specialist/next-version": next_version,
             "specialist/import": import_,
@@ -96,6 +127,44 @@ def specialist_controls(
             "specialist/remove": remove,
         }
     )
+
+
+def fleet_model_controls(settings: ModelSettings, membership: Membership | None) -> Control:
+    """A node that runs no model teaches on the manifest's, or else on the one that most run."""
+    fleet = membership.fleet if membership else None
+
+    def from_manifest() -> ModelFile | None:
+        plan = fleet.rollout.plan() if fleet else None
+        return plan.model if plan else None
+
+    async def describe() -> Json:
+        members = membership.swarm.network.members() if membership else ()
+        if model := from_manifest():
+            name, fingerprint = model.name, model.file.hash
+        elif usual := usual_model(members):
+            theirs = [each.profile.fingerprint for each in members if each.profile.model == usual]
+            name, fingerprint = usual, statistics.mode(theirs)
+        else:
+            raise BadRequest(
+                "This node runs no model, and knows of no fleet that does. Start it with one, or "
+                "give the fleet one with `gnusnode fleet model`."
+            )
+        path = str(fleet.files.folder / fingerprint / DATA) if fleet and model else ""
+        return _described(name, fingerprint, settings) | {"path": path}
+
+    async def export() -> Download:
+        model = from_manifest()
+        if not (fleet and model):
+            raise BadRequest("This node runs no model, and the manifest names none.")
+        await fleet.files.fetch(model.file, None, GIVE_UP_S)
+        return _download(fleet.files.folder / model.file.hash / DATA, {})
+
+    return typed({"model/describe": describe, "model/export": export})
+
+
+def _described(name: str, fingerprint: str, settings: ModelSettings) -> Json:
+    plain = msgspec.to_builtins(settings, enc_hook=str)
+    return {"name": name, "fingerprint": fingerprint, "settings": plain}
 
 
 def _download(path: Path, reply: Json) -> Download:

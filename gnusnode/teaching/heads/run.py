@@ -84,8 +84,8 @@ def train(
 
         async def gather() -> tuple[Model, list[TrainingSample]]:
             progress("Loading the model", 0, 1)
-            async with space.node(config.model, {}) as answerer:
-                engine, seconds = answerer.engine, _gathering_time(run)
+            async with space.node(config.model) as node:
+                engine, seconds = node.engine, _gathering_time(run)
                 if run.traffic is None:
                     samples = await answer_all(engine, jobs, seconds, checkpoints, progress)
                 else:

@@ -72,6 +72,11 @@ class Card:
     def needs_encoder(self) -> bool:
         return self.output_head is not None and unpack_head(self.output_head).needs_encoder
 
+    def is_later_stage_of(self, other: "Card") -> bool:
+        """One run of `teach` installs twice, and a rollback undoes the whole run."""
+        same_run = (self.version, self.created) == (other.version, other.created)
+        return same_run and self.report.get("steps", 0) > other.report.get("steps", 0)
+
 
 @dataclass(frozen=True)
 class _PartEntry:

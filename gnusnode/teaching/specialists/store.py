@@ -1,6 +1,7 @@
 """The specialists that a node holds: their files in the home, and their adapters in the engine.
 
 A tenant's folder has NAME.gguf, which is served, and NAME.previous.gguf, which `rollback` restores.
+NAME.taught/ has what they were taught from, if that was here.
 Each card's outline is kept apart too, so that a file's job is still known if the file is destroyed.
 """
 
@@ -19,7 +20,7 @@ import trio
 
 from gnusnode.base.constants import MB, Json
 from gnusnode.base.errors import BadRequest, ModelError, StorageError, explained
-from gnusnode.base.home import Home, link_file, make_folder, replace_file
+from gnusnode.base.home import Home, link_file, make_folder, replace_file, write_output
 from gnusnode.inference.drafters.heads.head import Head
 from gnusnode.inference.drafters.heads.store import HeadStore
 from gnusnode.inference.engine.engine import Engine
@@ -40,6 +41,7 @@ log = structlog.get_logger()
 FOLDER = "specialists"
 OUTLINES = "jobs"
 
+Part = Literal["examples", "features"]  # of what a specialist was taught from
 # How a request reached a specialist; or that it resembled the job and got the bare model.
 Match = Literal["named", "exact", "near", "missed"]
 
@@ -161,6 +163,30 @@ class SpecialistStore:
     def previous(self, tenant: str, name: str) -> Path:
         return self.path(tenant, name).with_suffix(".previous.gguf")
 
+    def taught(self, tenant: str, name: str, part: Part) -> Path:
+        """Examples belong to one version, so a rollback restores them. Features are a cache."""
+        self._require_file(tenant, name)  # It may be refused, as after a change of model.
+        file = f"{_digest(self.path(tenant, name))}.jsonl.gz" if part == "examples" else part
+        return self._taught_folder(tenant, name) / file
+
+    async def keep_taught(
+        self, specialist: Specialist, part: Part, chunks: Iterable[bytes]
+    ) -> None:
+        """The chunks are taken in a thread. Of other versions' examples, only the previous stay."""
+        key = specialist.tenant, specialist.card.name
+
+        def write() -> None:
+            path, previous = self.taught(*key, part), self.previous(*key)
+            make_folder(path.parent)
+            write_output(path, chunks)
+            kept = specialist.hash, _digest(previous) if previous.exists() else None
+            for other in path.parent.glob("*.jsonl.gz"):
+                if other.name.partition(".")[0] not in kept:
+                    _delete(other)
+
+        async with self._changing:
+            await trio.to_thread.run_sync(write)
+
     def next_version(self, tenant: str, name: str) -> int:
         """Above the previous version's too, which is the higher one after a rollback."""
         versions = [0]
@@ -223,12 +249,20 @@ class SpecialistStore:
         return await self.install(tenant, self.previous(tenant, name))
 
     async def remove(self, tenant: str, name: str) -> None:
-        """Delete both versions, also of a specialist that was refused."""
+        """Delete both versions and their examples, also of a specialist that was refused."""
         async with self._changing:
             self._require_file(tenant, name)
             key = tenant, name
-            for path in self.previous(*key), self.path(*key), self._outline(*key):
+            taught = self._taught_folder(*key)
+            for path in (
+                *taught.glob("*"),
+                self.previous(*key),
+                self.path(*key),
+                self._outline(*key),
+            ):
                 await trio.to_thread.run_sync(_delete, path)
+            with suppress(OSError):
+                taught.rmdir()
             self.refused.pop(self.path(tenant, name), None)
             await self._unload(tenant, name)
 
@@ -278,6 +312,9 @@ class SpecialistStore:
                     f"Remove {other.name} first."
                 )
 
+    def _taught_folder(self, tenant: str, name: str) -> Path:
+        return self.path(tenant, name).with_suffix(".taught")
+
     def _outline(self, tenant: str, name: str) -> Path:
         return self._home.tenant_folder(OUTLINES, tenant) / f"{name}.json"
 
@@ -312,9 +349,7 @@ class SpecialistStore:
                 f"{card.name} takes {size / MB:.1f} MB, which would exceed specialists.budget_mb "
                 f"({self.budget_bytes // MB}). Remove a specialist, or raise the budget."
             )
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        return card, digest, size, weights is not None
+        return card, _digest(path), size, weights is not None
 
     def _load_head(self, card: Card, digest: str) -> Head | None:
         """A head changes only the speed, so a specialist is served without one that is refused."""
@@ -332,6 +367,8 @@ class SpecialistStore:
         path, previous = self.path(*key), self.previous(*key)
         # A file that was refused may be sound, or may not be: it displaces no previous version.
         kept = key in self.held or not previous.exists()
+        if key in self.held and specialist.card.is_later_stage_of(self.held[key].card):
+            kept = False
         if kept and path.exists() and not filecmp.cmp(path, incoming, shallow=False):
             link_file(path, previous)
         incoming.replace(path)
@@ -349,6 +386,11 @@ class SpecialistStore:
     async def _free(self, dropped: Specialist | None) -> None:
         if self._engine and dropped and dropped.adapter:
             await self._engine.unload_adapter(dropped.adapter)
+
+
+def _digest(path: Path) -> str:
+    with explained(f"Cannot read {path}"), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _delete(path: Path) -> None:

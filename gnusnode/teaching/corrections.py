@@ -1,0 +1,159 @@
+"""Adding examples to a specialist: a pass over the new ones, and a refit. Its adapter stays."""
+
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import trio
+
+from gnusnode.base.constants import Json
+from gnusnode.base.errors import BadRequest, GnusError
+from gnusnode.inference.output_head.head import unpack_head
+from gnusnode.teaching.dataset import SequenceEncoder
+from gnusnode.teaching.examples.evaluation import Evaluation
+from gnusnode.teaching.examples.example import Example, ExampleError
+from gnusnode.teaching.examples.files import parse_example
+from gnusnode.teaching.examples.table_job import TableJob
+from gnusnode.teaching.output_head.features import WHOLE_PROMPT
+from gnusnode.teaching.steps import SpecialistVersion, Teaching
+from gnusnode.teaching.taught import TaughtExamples, feedback_id
+from gnusnode.teaching.workspace import ScratchNode
+
+CHECKED = 32  # of the new examples, the latest. A file of more holds examples, not corrections.
+SAMPLED = 8  # of the earlier examples, and of rewordings
+
+
+@dataclass(frozen=True)
+class Addition:
+    """The next version, not installed yet, and how it answers beside the one that is served."""
+
+    version: SpecialistVersion
+    examples: Sequence[Example]  # that were added
+    before: Evaluation  # on the latest of those, and then on a sample of the earlier examples
+    after: Evaluation  # on the same
+    reworded: Evaluation  # on some of the added ones, in other words
+
+
+def kept_examples(run: Teaching) -> TaughtExamples:
+    earlier = run.served.earlier
+    if earlier is None:
+        raise GnusError(f"There is no specialist {run.name} yet. Teach it from a file first.")
+    if earlier.taught is None:
+        raise GnusError(
+            f"This home lacks the examples that {run.name} was taught, so it would forget them. "
+            "Run this where it was taught, or teach it from all of its files, without --add."
+        )
+    return earlier.taught
+
+
+def add_feedback(run: Teaching, lines: Iterable[Json]) -> Addition | None:
+    """Learn the specialist's corrections among kept lines, of which a later one wins.
+
+    None if it has learned them all.
+    """
+    taken = set(kept_examples(run).feedback)
+    new, ids, unowned = list[Example](), list[str](), 0
+    for line in lines:
+        if "answer" not in line or feedback_id(line) in taken:
+            continue
+        example = parse_example(line, where=f"the correction of {line.get('kept_at')}")
+        owner = run.owner(example)
+        unowned += owner is None
+        if owner == run.name:
+            new.append(example)
+            ids.append(feedback_id(line))
+    if unowned:
+        run.say(
+            f"Corrections that are for no known specialist: {unowned}. If they are for {run.name}, "
+            "export them and give the file with --add."
+        )
+    return add_examples(run, new, feedback=ids) if new else None
+
+
+def add_examples(
+    run: Teaching,
+    examples: Sequence[Example],
+    table: TableJob | None = None,
+    feedback: Sequence[str] = (),
+) -> Addition:
+    """`table` is the job as the examples' table has widened it."""
+    known, earlier = kept_examples(run), run.served.earlier
+    assert earlier and earlier.card.output_head
+    if earlier.card.model != run.served.fingerprint:
+        raise GnusError(f"The model has changed. Run `gnusnode teach {run.name}` first.")
+    earlier_head = unpack_head(earlier.card.output_head)
+    restated = known.restated(table) if table else known
+
+    async def refit() -> Addition:
+        async with run.node() as node:
+            new = _learnable(run, node, [*map(restated.completed, examples)])
+            taught = restated.extended(new, as_corrections=bool(feedback) or len(new) <= CHECKED)
+            taught = replace(taught, feedback=[*taught.feedback, *feedback])
+            blank = _next_version(run, earlier, taught)
+            async with run.read(node, blank, earlier.features) as cache:
+                head = run.fit(node, cache, taught.turns, taught.corrections, earlier_head.variant)
+
+            latest = list({taught.key(each): each for each in new if each.answer}.values())
+            asked = [*latest[-CHECKED:], *_sample_of_others(taught, latest)]
+            reworded = [*_reworded(latest[-SAMPLED:])]
+            before = await run.test("Testing what serves now", node, earlier, asked)
+            # An adapter that answered better alone goes on so, if the corrections then hold.
+            results = []
+            for each in [head.advisory(), head] if earlier_head.tokens is None else [head]:
+                version = replace(blank.with_head(each), features=cache.path)
+                score = await run.test("Testing the specialist", node, version, asked + reworded)
+                results.append((score, version))
+                if score.right.value == 1:
+                    break
+        score, version = max(results, key=lambda result: result[0].right.right)
+        after, others = score.results[: len(asked)], score.results[len(asked) :]
+        return Addition(version, new, before, Evaluation(after), Evaluation(others))
+
+    return trio.run(refit)
+
+
+def _learnable(run: Teaching, node: ScratchNode, examples: Sequence[Example]) -> list[Example]:
+    """One that cannot be learned must not replace an answer that could."""
+    encoder = SequenceEncoder(node.engine.model, WHOLE_PROMPT)
+    fitting, misfits = [], []
+    for example in examples:
+        try:
+            if example.answer is None:
+                raise BadRequest("It has no `answer`.")
+            encoder.encode(run.job(example), example.content, example.calls)
+            fitting.append(example)
+        except BadRequest as error:
+            misfits.append(f"{example.where}: {error}")
+    if not fitting:
+        raise ExampleError(f"No example can be learned. The first is {misfits[0]}")
+    if misfits:
+        run.say(f"Examples that cannot be learned: {len(misfits)}. The first is {misfits[0]}")
+    return fitting
+
+
+def _next_version(
+    run: Teaching, earlier: SpecialistVersion, taught: TaughtExamples
+) -> SpecialistVersion:
+    new, omitted = run.new_card(taught.turns), earlier.card.omitted
+    is_widened = earlier.taught and earlier.taught.table_job != taught.table_job
+    if is_widened and omitted and omitted.instructions:  # so the adapter's prompts stay the same
+        omitted = replace(omitted, instructions=taught.table_job.system)
+    report = earlier.card.report | {"examples": len(taught.turns)}
+    card = replace(earlier.card, version=new.version, created=new.created, report=report)
+    card = replace(card, job=new.job, families=new.families, omitted=omitted)
+    return SpecialistVersion(card, earlier.adapter, taught)
+
+
+def _sample_of_others(taught: TaughtExamples, new: Sequence[Example]) -> list[Example]:
+    keys = set(map(taught.key, new))
+    others = [example for example in taught.turns if taught.key(example) not in keys]
+    return random.Random(0).sample(others, min(SAMPLED, len(others)))
+
+
+def _reworded(examples: Sequence[Example]) -> Iterator[Example]:
+    """A mild rewording, but enough that the head cannot answer it by heart."""
+    for example in examples:
+        *messages, last = example.request["messages"]
+        if last.get("role") == "user":
+            messages.append(last | {"content": f"Hi. {example.question} Thanks"})
+            yield replace(example, request=example.request | {"messages": messages})
