@@ -17,7 +17,8 @@ from gnusnode.inference.model.messages import Omitted, Tool
 class RatingGuide(Guide, Protocol):
     """An output head at work on one answer, with what it can say of that answer."""
 
-    familiarity: float  # 1 for a request like the examples, and near 0 for one unlike any
+    def support(self, answer: Answer) -> float:
+        """1 where the examples show such a request and answer, and near 0 far from all of them."""
 
     def alternatives(self, answer: Answer) -> tuple[Alternative, ...]: ...
 
@@ -44,8 +45,8 @@ class ChosenSpecialist:
         if answer.finish_reason == "length":
             return replace(answer, confidence=0.0)
         chance = (self.confidence or math.exp)(answer.logprob)
-        familiarity = guide.familiarity if guide else 1.0
-        return replace(answer, confidence=round(min(chance, 1.0) * familiarity, 4))
+        support = guide.support(answer) if guide else 1.0
+        return replace(answer, confidence=round(min(chance, 1.0) * support, 4))
 
     def padded(self, part: CallDelta, so_far: CallDelta) -> CallDelta:
         """A call's last part, with null for each argument that strict mode wants and it lacks.

@@ -15,7 +15,7 @@ from gnusnode.inference.model.sentence_encoder import load_encoder
 from gnusnode.inference.model.tokenizer import Tokenizer
 from gnusnode.inference.output_head.arithmetic import Array, Blocks, total
 
-NGRAM_BUCKETS = 2048
+_NGRAM_BUCKETS = 2048
 # Thai, Lao, Burmese, Khmer, kana and Han have no spaces, so each character counts as a word.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 # Accents and vowel signs belong to their word, though Python does not count them as letters.
@@ -57,6 +57,10 @@ class Conversation:
         """Equal for requests that differ only in case and spacing."""
         return hashlib.sha256(_plain(self.text).encode()).hexdigest()[:16]
 
+    def names(self, value: str) -> bool:
+        """Whether it holds the words of a label, which is JSON text, in whatever case."""
+        return _plain(value.strip('"').replace("_", " ")) in _plain(self.text.replace("_", " "))
+
     def places(self, phrase: str) -> list[tuple[int, int]]:
         """The first and the last word of each span that spells the phrase."""
         text, (starts, ends, _) = self.text, self.words.T.tolist()
@@ -84,7 +88,7 @@ class Conversation:
 
     def text_blocks(self) -> dict[str, Array]:
         """The vectors of the whole that need no pass of the model."""
-        blocks = {"ngrams": ngram_vector(self.text, NGRAM_BUCKETS)}
+        blocks = {"ngrams": ngram_vector(self.text, _NGRAM_BUCKETS)}
         return blocks if self.sentence is None else blocks | {"sentence": self.sentence}
 
 
@@ -94,7 +98,7 @@ def ngram_vector(text: str, buckets: int) -> Array:
     ngrams = {padded[at : at + n] for n in (3, 4, 5) for at in range(len(padded) - n + 1)}
     codes = np.array([zlib.crc32(ngram.encode()) for ngram in ngrams], np.int64)
     counts = np.bincount(codes % buckets, np.where(codes >> 31, 1, -1), buckets)
-    return np.asarray(counts / math.sqrt(max(float(counts @ counts), 1.0)), np.float32)
+    return np.asarray(counts / math.sqrt(max(float(counts @ counts), 1.0)), np.float16)
 
 
 def _plain(text: str) -> str:

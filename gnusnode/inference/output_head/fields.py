@@ -49,6 +49,9 @@ class AnswerField:
 
     labels: tuple[str, ...]
     copies: Literal["text", "number"] | None  # what a span of the request stands for
+    # Labels that their requests nearly always name, and what is left of confidence if one does not.
+    # "One mocha" is otherwise a muffin, to a head whose menu has no mocha.
+    if_unnamed: dict[str, float]
 
 
 @dataclass(frozen=True, eq=False)

@@ -69,7 +69,7 @@ class HeadGuide:
         prompt, tokenizer = prepared.request.prompt, model.tokenizer
         conversation = Conversation.of(job, prompt, tokenizer, encode=head.needs_encoder)
         self.first_state = int(conversation.positions[0])
-        self.familiarity = head.vectors.familiarity(example_vector(conversation, head.variant))
+        self._familiarity = head.vectors.familiarity(example_vector(conversation, head.variant))
         self._conversation = conversation
         self._text_blocks = conversation.text_blocks()
         self._copied = copied_tokens(prompt[self.first_state :], tokenizer)
@@ -95,7 +95,7 @@ class HeadGuide:
             self._proposal(*each) for each in answers if each[0] > best * _NEGLIGIBLE
         ]
         self._untaught = list(islice(self._untaught_proposals(values), _MAX_UNTAUGHT))
-        self._trust = min(best * self.familiarity, 1 - _LEAST_DOUBT)
+        self._trust = min(best * self._familiarity, 1 - _LEAST_DOUBT)
 
     def steer(
         self, logits: Floats, state: Array, allowed: Array, answer: list[int]
@@ -134,15 +134,19 @@ class HeadGuide:
             guesses.append(Guess(token, chance, evidence=0))
         return guesses
 
+    def support(self, answer: Answer) -> float:
+        if self._correction:
+            return 1.0
+        fields, support = self._head.fields.fields, self._familiarity
+        for name, value in self._given(answer).items():
+            if name in fields and not self._conversation.names(value):
+                support *= fields[name].if_unnamed.get(value, 1.0)
+        return support
+
     def alternatives(self, answer: Answer) -> tuple[Alternative, ...]:
         """For each of the answer's fields that has only labels, the likeliest of the others."""
-        try:
-            given = values_of(answer.content, answer.calls[:1], self._constraints)
-        except ValueError:  # It was cut short.
-            return ()
-        tools = FieldShape(tuple(self._forms))
-        shapes = {**self._forms.get(given[TOOL], {}), TOOL: tools}
-        found = []
+        given, found = self._given(answer), []
+        shapes = {**self._forms.get(given[TOOL], {}), TOOL: FieldShape(tuple(self._forms))}
         for name, options in self._options.items():
             if name not in given or self._head.fields.fields[name].copies:
                 continue
@@ -150,10 +154,16 @@ class HeadGuide:
             labels = (one for one in options if _is_label(one.value) and shape.allows(one.value))
             others = [one for one in labels if one.value != given[name]]
             found += [
-                Alternative(name, one.value, round(one.probability * self.familiarity, 4))
+                Alternative(name, one.value, round(one.probability * self._familiarity, 4))
                 for one in others[:MAX_ALTERNATIVES]
             ]
         return tuple(found)
+
+    def _given(self, answer: Answer) -> Values:
+        try:
+            return values_of(answer.content, answer.calls[:1], self._constraints)
+        except ValueError:  # It was cut short.
+            return {TOOL: OPEN}
 
     def _corrected(self) -> Proposal | None:
         """The answer that this very request was given as a correction, if it still allows it."""
@@ -162,7 +172,6 @@ class HeadGuide:
             values = values_of(content, calls[:1], self._constraints)
             form = {} if values[TOOL] == OPEN else self._forms[values[TOOL]]
             if all(shape.allows(values.get(name, ABSENT)) for name, shape in form.items()):
-                self.familiarity = 1.0
                 return Proposal(1.0, self._constraints.write(content, calls).encode() + _END)
         return None
 

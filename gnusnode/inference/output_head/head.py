@@ -14,7 +14,8 @@ from gnusnode.inference.output_head.fields import FieldModel
 from gnusnode.inference.output_head.tokens import TokenModel
 
 _NGRAM_BUCKETS = 384  # as wide as a sentence vector
-_LEAST_SPREAD = 0.05  # Examples that are all alike must not make every rewording a stranger.
+# Examples that are all alike must not make a stranger of every rewording.
+_HIGHEST_LOW, _LEAST_SPREAD = 0.7, 0.15
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ class ExampleVectors:
     def familiarity(self, vector: Array) -> float:
         """1 for a request like the examples, 0.75 at `low`, and next to nothing far below."""
         nearest = float(self.matrix.times(vector).max())
-        above_low = (nearest - self.low) / max(self.usual - self.low, _LEAST_SPREAD)
+        spread = max(self.usual - self.low, _LEAST_SPREAD)
+        above_low = (nearest - min(self.low, _HIGHEST_LOW)) / spread
         return min(max(0.75 + above_low, 0.02), 1.0)
 
 

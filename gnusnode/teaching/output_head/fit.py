@@ -20,7 +20,7 @@ from gnusnode.teaching.output_head.features import ExampleFeatures, without_stat
 from gnusnode.teaching.output_head.fit_fields import FieldFit
 from gnusnode.teaching.output_head.fit_tokens import fit_tokens
 
-MAX_STATES = 50_000  # of words and choices. Past this, only some examples teach spans and tokens
+MAX_STATES = 40_000  # of words and choices. Past this, only some examples teach spans and tokens
 MAX_LABEL_BYTES = 650_000
 MAX_VECTORS = 800
 MAX_CORRECTED = 256  # the latest corrections, whose answers the head keeps whole
@@ -48,7 +48,7 @@ def fit_head(
     fit = FieldFit(taught)
     if variant is None or not set(variant.blocks) <= fit.blocks.keys():
         variant = _best_variant(fit, taught)
-    vectors = np.array([example_vector(each.conversation, variant) for each in taught])
+    vectors = np.array([example_vector(each.conversation, variant) for each in taught], np.float32)
     importance = _importance(taught, vectors, len(latest))
     fields = fit.model(variant, fit.fit(variant, importance))
     del fit

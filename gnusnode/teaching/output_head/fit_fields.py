@@ -28,10 +28,14 @@ MAX_FIELDS = 32
 MAX_FREE_LABELS = 192  # of all fields together, besides those that a schema lists
 MAX_SPAN_WORDS = 24
 _ONE_OFFS = 0.2  # A field is free text if more of its examples than this have a value of their own.
+_RARE = 0.25  # a share of a label's examples
 _STEPS = 40
 # Each block's mean length. Every variant's blocks are neighbours here.
 _WHOLE = {"sentence": 1.0, CONSTANT: 1.0, "ngrams": 0.6, "mean": 0.6, "last": 0.6}
 _WORD = {"state": 1.0, "looks": 0.5, CONSTANT: 0.3}
+
+# For each example that has a field: its value, and the first and last words of spans that spell it.
+Given = dict[int, tuple[str, list[tuple[int, int]]]]
 
 
 @dataclass(frozen=True)
@@ -133,8 +137,7 @@ class FieldFit:
             listed[name][value] = None
         return {name: self._target(given[name], list(listed[name])) for name in names}
 
-    def _given(self, name: str) -> dict[int, tuple[str, list[tuple[int, int]]]]:
-        """For each example that has the field: its value, and the spans that spell it."""
+    def _given(self, name: str) -> Given:
         given = {}
         for index, example in enumerate(self._examples):
             if name == TOOL or name in self._forms[example.values[TOOL]]:
@@ -145,9 +148,7 @@ class FieldFit:
                 given[index] = value, [(a, b) for a, b in places if b - a < MAX_SPAN_WORDS]
         return given
 
-    def _target(
-        self, given: dict[int, tuple[str, list[tuple[int, int]]]], labels: list[str]
-    ) -> FieldTarget:
+    def _target(self, given: Given, labels: list[str]) -> FieldTarget:
         kinds = Counter(_kind(value) for value, places in given.values() if places)
         copies = max(kinds, key=kinds.__getitem__, default=None)
         column = {label: index for index, label in enumerate(labels)}
@@ -161,8 +162,20 @@ class FieldFit:
                 right[index, column[value if value in column else OPEN]] = True
             if asked[index]:
                 spans += [(last - first, self._starts[index] + first) for first, last in places]
-        field = AnswerField(tuple(column), copies)
+        field = AnswerField(tuple(column), copies, {} if copies else self._if_unnamed(given))
         return FieldTarget(field, asked, right, np.array(spans, np.intp).reshape(-1, 2).T)
+
+    def _if_unnamed(self, given: Given) -> dict[str, float]:
+        """Nothing, unless the field is one whose value requests usually name."""
+        uses, unnamed = Counter[str](), Counter[str]()
+        for index, (value, _) in given.items():
+            if value not in (ABSENT, '""', "null"):
+                uses[value] += 1
+                unnamed[value] += not self._examples[index].conversation.names(value)
+        if 2 * unnamed.total() > uses.total():
+            return {}
+        shares = {value: (unnamed[value] + 0.5) / (count + 1) for value, count in uses.items()}
+        return {value: max(share / _RARE, 0.25) for value, share in shares.items() if share < _RARE}
 
     def _evaluate(
         self, variant: HeadVariant, importance: Array, *weights: Array

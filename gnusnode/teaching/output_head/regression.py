@@ -10,7 +10,8 @@ from gnusnode.inference.output_head.arithmetic import Array, LinearMap, Quantise
 DECAY = 0.01  # times the squared weights, beside a cross-entropy that is summed over the examples
 CONSTANT = "constant"  # the block that stands for the bias
 _STATES = ("state", "mean", "last")  # The model's states lie mostly along a few directions.
-_SAMPLE = 4000  # lines that a block's mean and covariance are taken from
+_CHUNK = 500  # lines that are scaled at once
+_SAMPLE = 3000  # lines that a block's mean and covariance are taken from
 _HISTORY = 7
 _BACKTRACKS = 12
 
@@ -29,7 +30,7 @@ class BlockScaler:
             covariance[np.diag_indices_from(covariance)] += covariance.diagonal().mean()
             self._whitener = np.linalg.inv(np.linalg.cholesky(covariance)).T
             sample = sample @ self._whitener
-        spread = float(np.sqrt(np.square(sample).sum(axis=1).mean()))
+        spread = float(np.linalg.norm(sample) / np.sqrt(len(sample)))
         self._scale = length / spread if spread > 1e-3 else 0.0  # What never varies says nothing.
 
     def scaled(self, lines: Sequence[Array]) -> Array:
@@ -58,8 +59,8 @@ class DesignMatrix:
         self._columns = {name: slice(end - widths[name], end) for name, end in ends.items()}
         self.matrix = np.full((count, sum(widths.values())), self._constant, np.float32)
         for name, scaler in self._scalers.items():
-            for first in range(0, count, _SAMPLE):
-                some = slice(first, first + _SAMPLE)
+            for first in range(0, count, _CHUNK):
+                some = slice(first, first + _CHUNK)
                 self.matrix[some, self._columns[name]] = scaler.scaled(blocks[name][some])
 
     def columns(self, names: Sequence[str]) -> slice:
