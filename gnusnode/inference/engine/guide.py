@@ -23,10 +23,10 @@ class SteeredLogits(NamedTuple):
 class Guide(Protocol):
     """An output head, at work on one answer."""
 
-    first_state: int  # the position in the prompt from which on it reads the states
+    first_state: int | None  # where in the prompt the states that it reads begin, if it reads any
 
     def read(self, states: Mapping[int, State]) -> None:
-        """Called once, before the first choice."""
+        """Called once, before the first choice, if it has a `first_state`."""
 
     def steer(
         self, logits: Floats, state: State, allowed: NDArray[np.bool_], answer: list[int]

@@ -15,7 +15,7 @@ import numpy as np
 from gnusnode.inference.chat.prompt.grammar import OutputConstraints
 from gnusnode.inference.model.messages import ToolCall
 from gnusnode.inference.output_head import arithmetic
-from gnusnode.inference.output_head.arithmetic import Array, Blocks, LinearMap
+from gnusnode.inference.output_head.arithmetic import Array, LinearMap
 from gnusnode.inference.output_head.conversation import Conversation
 from gnusnode.inference.schemas.shapes import Constants, Value
 
@@ -65,11 +65,22 @@ class FieldModel:
     spans: LinearMap | None  # of each word: the `SPAN_TERMS` of each field that copies
     lengths: Array  # for each field that copies, the score of each length of span
 
+    @property
+    def has_only_labels(self) -> bool:
+        return all(not each.copies and OPEN not in each.labels for each in self.fields.values())
+
+    @property
+    def reads_states(self) -> bool:
+        return bool(self.cues or self.spans or {"mean", "last"} & self.labels.matrices.keys())
+
     def options(
-        self, conversation: Conversation, whole: Blocks, states: Array
+        self, conversation: Conversation, states: Mapping[int, Array]
     ) -> dict[str, list[FieldOption]]:
-        """Each field's values, likeliest first."""
-        count, words = len(conversation.words), conversation.word_blocks(states)
+        """Each field's values, likeliest first. `states` are the prompt's, if it reads them."""
+        count, whole, words = len(conversation.words), conversation.text_blocks(), {}
+        if self.reads_states:
+            word_states, blocks = conversation.states(states)
+            whole, words = {**whole, **blocks}, {**conversation.word_blocks(word_states)}
         scores = self.labels(whole)
         if self.cues:
             scores = scores + arithmetic.log_sum_exp(self.cues(words)) - arithmetic.log(count)

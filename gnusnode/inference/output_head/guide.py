@@ -68,11 +68,11 @@ class HeadGuide:
         self._head, self._model, self._constraints = head, model, prepared.constraints
         prompt, tokenizer = prepared.request.prompt, model.tokenizer
         conversation = Conversation.of(job, prompt, tokenizer, encode=head.needs_encoder)
-        self.first_state = int(conversation.positions[0])
+        first = int(conversation.positions[0])
+        self.first_state = first if head.fields.reads_states else None
         self._familiarity = head.vectors.familiarity(example_vector(conversation, head.variant))
         self._conversation = conversation
-        self._text_blocks = conversation.text_blocks()
-        self._copied = copied_tokens(prompt[self.first_state :], tokenizer)
+        self._copied = copied_tokens(prompt[first:], tokenizer)
         self._marks = {token: text.encode() for text, token in self._constraints.controls.items()}
         self._marks |= dict.fromkeys(model.stop_tokens, _END)
         self._forms = forms_of(self._constraints)
@@ -81,11 +81,12 @@ class HeadGuide:
         self._proposals: list[Proposal] = []
         self._untaught: list[Proposal] = []  # with a tool or a choice that no example had
         self._trust = 0.0  # in the best proposal
+        if self.first_state is None:
+            self.read({})  # so that the prompt's own pass verifies a draft
 
     def read(self, states: Mapping[int, Array]) -> None:
-        fields, conversation = self._head.fields, self._conversation
-        words, blocks = conversation.states(states)
-        self._options = fields.options(conversation, {**blocks, **self._text_blocks}, words)
+        fields = self._head.fields
+        self._options = fields.options(self._conversation, states)
         if self._correction:
             self._proposals = [self._correction]
             return
@@ -105,17 +106,21 @@ class HeadGuide:
         in_untaught_call = not taught and any(len(one.text) <= len(written) for one in untaught)
         if in_untaught_call or not (self._head.tokens or self._correction):
             return None
-        candidates = TokenCandidates.of(logits, allowed, self._copied)
-        if candidates.tail is not None:
-            more = [token for one in taught + untaught for token in self._next(one, len(written))]
-            more += self._head.tokens.common.tolist() if self._head.tokens else []
-            candidates = candidates.widened(np.array([t for t in more if allowed[t]], np.int32))
+        following = [token for one in taught + untaught for token in self._next(one, len(written))]
+        more = np.append(self._head.tokens.common if self._head.tokens else [], following).astype(
+            int
+        )
+        candidates = TokenCandidates.of(logits, allowed, self._copied).widened(more[allowed[more]])
         pieces = [self._bytes(token) for token in candidates.tokens.tolist()]
         shares, unspelt = _shares(taught or untaught, len(written), pieces)
-        own = self._token_logprobs(candidates, state, answer)
-        weight = 0.0 if self._correction else self._head.token_weight
-        proposed = arithmetic.log(shares + unspelt * arithmetic.exp(own) + FLOOR)
-        chances = arithmetic.softmax(SHARPNESS * (weight * own + (1 - weight) * proposed))
+        if shares.any() and (self._correction or self._head.ignores_model):
+            usual = np.isin(candidates.tokens, following)
+            scores = arithmetic.log(shares * _best_cuts(shares, pieces, usual) + _NEGLIGIBLE)
+        else:
+            own, weight = self._token_logprobs(candidates, state, answer), self._head.token_weight
+            proposed = arithmetic.log(shares + unspelt * arithmetic.exp(own) + FLOOR)
+            scores = weight * own + (1 - weight) * proposed
+        chances = arithmetic.softmax(SHARPNESS * scores)
         if taught and untaught:
             leads_there = _shares(untaught, len(written), pieces)[0] > 0
             chances = self._yield_to_model(chances, candidates.logits, leads_there)
@@ -281,6 +286,13 @@ def _shares(alive: Sequence[Proposal], written: int, pieces: list[bytes]) -> tup
     mass = math.fsum(one.probability for one in alive)
     unspelt = math.fsum(one.probability for one in alive if len(one.text) <= written)
     return np.array([best.get(piece, 0.0) for piece in pieces]) / mass, unspelt / mass
+
+
+def _best_cuts(shares: Array, pieces: list[bytes], usual: Array) -> Array:
+    """For each proposal, flags one of the tokens that follow it: the usual, else the longest."""
+    worst_first = np.lexsort(np.array([[len(piece) for piece in pieces], usual]))
+    best = dict(zip(shares[worst_first].tolist(), worst_first.tolist(), strict=True))
+    return np.isin(np.arange(len(pieces)), list(best.values()))
 
 
 def _steered(tokens: Array, chances: Array, shares: Array, vocab_size: int) -> SteeredLogits:

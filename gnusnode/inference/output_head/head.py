@@ -64,6 +64,11 @@ class OutputHead:
     def needs_encoder(self) -> bool:
         return self.variant.needs_encoder
 
+    @property
+    def ignores_model(self) -> bool:
+        """Its answers then come from the request's text alone, so the prompt can be short."""
+        return self.tokens is not None and not self.token_weight
+
     def to_bytes(self) -> bytes:
         return pack(self)
 

@@ -52,6 +52,10 @@ class TokenModel:
     common: Array  # the tokens that have weights of their own, in rising order
     weights: LinearMap  # of the state: a column for each of these, one for all others, the flags'
 
+    @classmethod
+    def untaught(cls) -> "TokenModel":
+        return cls(1.0, np.empty(0, np.int32), LinearMap({}, np.zeros(1 + FLAGS)))
+
     def scores(self, candidates: TokenCandidates, flags: Array, state: Array) -> Array:
         terms = self.weights({"state": state})
         scores = self.gain * candidates.logits.astype(np.float64)

@@ -9,13 +9,14 @@ import numpy as np
 
 from gnusnode.inference.model.tokenizer import Tokenizer
 from gnusnode.inference.output_head.arithmetic import Array, QuantisedMatrix
-from gnusnode.inference.output_head.fields import OPEN, FieldModel
+from gnusnode.inference.output_head.fields import FieldModel
 from gnusnode.inference.output_head.head import (
     ExampleVectors,
     HeadVariant,
     OutputHead,
     example_vector,
 )
+from gnusnode.inference.output_head.tokens import TokenModel
 from gnusnode.teaching.output_head.features import ExampleFeatures, without_states
 from gnusnode.teaching.output_head.fit_fields import FieldFit
 from gnusnode.teaching.output_head.fit_tokens import fit_tokens
@@ -25,7 +26,10 @@ MAX_LABEL_BYTES = 650_000
 MAX_VECTORS = 800
 MAX_CORRECTED = 256  # the latest corrections, whose answers the head keeps whole
 _FOLDS = 5
-_ENOUGH_HELD_BACK = 100  # to choose a variant on
+_HELD_BACK, _HELD_BACK_WITH_SPANS = (
+    250,
+    80,
+)  # examples to choose a variant on. Spans are slow to fit
 _CORRECTION = 3.0  # what a correction weighs, besides the near examples that it contradicts
 _NEAR = 0.7  # a cosine
 _WITH_STATES = ("ngrams", "mean", "last")
@@ -55,11 +59,12 @@ def fit_head(
     corrected = {
         key: (each.content, each.calls) for key, each in [*latest.items()][-MAX_CORRECTED:]
     }
+    weight = _token_weight(fields)
     return OutputHead(
         variant,
         fields,
-        fit_tokens(taught, importance, tokenizer),
-        _token_weight(fields),
+        fit_tokens(taught, importance, tokenizer) if weight else TokenModel.untaught(),
+        weight,
         _example_vectors(vectors, len(latest)),
         corrected,
     )
@@ -85,7 +90,7 @@ def _state_count(example: ExampleFeatures) -> int:
 
 def _best_variant(fit: FieldFit, examples: Sequence[ExampleFeatures]) -> HeadVariant:
     """By the loss on examples that each fit held back, among variants that are small enough."""
-    folds = _folds(examples)
+    folds = _folds(examples, _HELD_BACK_WITH_SPANS if fit.has_spans else _HELD_BACK)
 
     @cache
     def loss(variant: HeadVariant) -> float:
@@ -107,13 +112,13 @@ def _best_variant(fit: FieldFit, examples: Sequence[ExampleFeatures]) -> HeadVar
     return min(best, replace(best, blocks=_WITH_STATES), smallest, key=loss)
 
 
-def _folds(examples: Sequence[ExampleFeatures]) -> list[Array]:
+def _folds(examples: Sequence[ExampleFeatures], enough: int) -> list[Array]:
     """Fifths to hold back, as many as make enough. A conversation's turns stay together."""
     keys = [example.conversation.turns[0].casefold() for example in examples]
     if len(set(keys)) < 2 * _FOLDS:  # They open with a greeting or a worked example.
         keys = [example.conversation.key for example in examples]
     fifths = np.array([zlib.crc32(key.encode()) % _FOLDS for key in keys])
-    count = min(-(-_ENOUGH_HELD_BACK * _FOLDS // len(examples)), _FOLDS)
+    count = min(-(-enough * _FOLDS // len(examples)), _FOLDS)
     return [fifths == fold for fold in range(count)]
 
 
@@ -128,9 +133,10 @@ def _importance(examples: Sequence[ExampleFeatures], vectors: Array, corrections
 
 
 def _token_weight(model: FieldModel) -> float:
-    """The token model adds little to labels, and as much as the proposals to anything else."""
-    only_labels = all(not each.copies and OPEN not in each.labels for each in model.fields.values())
-    return 0.1 if only_labels else 0.5
+    """The token model adds little to labels, and nothing where the states told nothing of them."""
+    if not model.has_only_labels:
+        return 0.5
+    return 0.1 if model.reads_states else 0.0
 
 
 def _example_vectors(vectors: Array, corrections: int) -> ExampleVectors:

@@ -66,6 +66,7 @@ class FieldFit:
             self._forms.setdefault(values[TOOL], {}).update(dict.fromkeys(keys))
         self._targets = self._targets_of(list(names))
         self._copying = [target for target in self._targets.values() if target.field.copies]
+        self.has_spans = bool(self._copying)
         self._longest = max((int(t.spans[0].max(initial=0)) + 2 for t in self._copying), default=1)
         self.label_count = sum(len(target.field.labels) for target in self._targets.values())
         wholes = [example.blocks | example.conversation.text_blocks() for example in examples]

@@ -19,11 +19,10 @@ _STEPS = 30
 
 def fit_tokens(
     examples: Sequence[ExampleFeatures], importance: Array, tokenizer: Tokenizer
-) -> TokenModel | None:
-    """None if the answers leave the model no choice."""
+) -> TokenModel:
     choices = [choice for example in examples for choice in example.choices]
     if not choices:
-        return None
+        return TokenModel.untaught()
     uses = Counter(choice.token for choice in choices).most_common(MAX_COMMON)
     common = np.array(sorted(token for token, count in uses if count >= _LEAST_USES), np.int32)
     width = len(common) + 1 + FLAGS

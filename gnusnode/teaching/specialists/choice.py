@@ -44,6 +44,10 @@ class SpecialistChooser:
         card = specialist.card
         matcher = JobMatcher(self._completed(job, card), self._store.is_word)
         job, tools, omitted = matcher.as_taught(card)
+        head = specialist.output_head
+        # Only the model can judge a choice that the request added, and it needs the instructions.
+        if head and head.ignores_model and omitted and card.job and job.schema == card.job.schema:
+            omitted = replace(omitted, instructions=omitted.instructions or card.job.instructions)
         return ChosenSpecialist(
             SpecialistId(card.name, card.version, specialist.hash),
             job,
@@ -51,7 +55,7 @@ class SpecialistChooser:
             omitted,
             specialist.adapter,
             card.calibration.confidence if card.calibration else None,
-            partial(HeadGuide, specialist.output_head) if specialist.output_head else None,
+            partial(HeadGuide, head) if head else None,
         )
 
     def _find(self, job: Job) -> tuple[Specialist, Match] | None:

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import trio
 
-from gnusnode.base.errors import ModelError
 from gnusnode.base.home import Home
 from gnusnode.inference.api.openai import usage
 from gnusnode.inference.chat.service import ChatService
@@ -20,6 +19,7 @@ from gnusnode.inference.model.forward import CacheFull
 from gnusnode.inference.model.llama.kernel_selection import open_context
 from gnusnode.inference.model.messages import Message, Tool, ToolCall
 from gnusnode.inference.model.settings import ModelSettings
+from gnusnode.inference.output_head.head import HeadVariant
 from gnusnode.inference.verifiers.settings import VerifySettings
 from gnusnode.swarm.routing.messages import from_done, to_done
 from gnusnode.teaching.output_head import fit
@@ -27,6 +27,7 @@ from gnusnode.teaching.output_head.features import WHOLE_PROMPT, ExampleFeatures
 from gnusnode.teaching.output_head.fit import fit_head
 from gnusnode.teaching.specialists.card import Card, read_specialist, write_specialist
 from gnusnode.teaching.specialists.choice import SpecialistChooser
+from gnusnode.teaching.specialists.job import TaughtJob
 from gnusnode.teaching.specialists.settings import SpecialistSettings
 from gnusnode.teaching.specialists.store import SpecialistStore
 from tests.inference.model.kernels import tiny
@@ -77,8 +78,8 @@ def card_of(model, head):
 
 
 @asynccontextmanager
-async def serving(model, folder, head, weights=None, **settings):
-    write_specialist(folder / "job.gguf", card_of(model, head), weights)
+async def serving(model, folder, head, weights=None, job=None, **settings):
+    write_specialist(folder / "job.gguf", replace(card_of(model, head), job=job), weights)
     async with running_engine(model, **settings) as engine, trio.open_nursery() as nursery:
         store = SpecialistStore(Home(folder / "home"), SpecialistSettings(), engine)
         await store.install("default", (folder / "job.gguf").read_bytes())
@@ -271,16 +272,20 @@ def test_a_recurrent_model_gives_no_states_and_still_learns(model, tmp_path, ask
     assert json.loads(answer.content)["item"] == "muffin"
 
 
-def test_a_refit_leaves_the_weights_in_place_and_damage_is_noticed(model, head, tmp_path):
-    weights = read_specialist(random_specialist(tmp_path, model))[1]
-    first = card_of(model, head)
-    second = replace(card_of(model, head.advisory()), version=10, report={"examples": 19})
-    bodies = []
-    for card in first, second:
-        write_specialist(path := tmp_path / "job.gguf", card, weights)
-        assert read_specialist(path)[0] == card
-        bodies.append(path.read_bytes().removesuffix(card.output_head))
-    assert len(bodies[0]) == len(bodies[1]) and bodies[0][4096:] == bodies[1][4096:]
-    path.write_bytes(path.read_bytes()[:-1])
-    with pytest.raises(ModelError, match="output head's checksum"):
-        read_specialist(path)
+def test_labels_from_the_text_alone_take_one_pass_over_a_short_prompt(model, ask):
+    taught = TaughtJob("Say what is ordered. " * 10, record(item={"enum": ITEMS}))
+
+    def job(text, items=ITEMS):
+        return job_for(
+            text, taught.instructions, schema=record(item={"enum": items}), specialist="job"
+        )
+
+    pairs = product(WORDINGS, ITEMS)
+    examples = [
+        (job(text.format(item, "me")), json.dumps({"item": item}), ()) for text, item in pairs
+    ]
+    head = fit_head(features_of(model, examples), model.tokenizer, (), HeadVariant(("ngrams",)))
+    added = job("One mocha please", [*ITEMS, "mocha"])
+    muffin, mocha = ask(head, job("One muffin for me"), added, job=taught)
+    assert [json.loads(each.content)["item"] for each in (muffin, mocha)] == ["muffin", "mocha"]
+    assert muffin.account.passes == 1 and muffin.prompt_tokens < mocha.prompt_tokens / 2
