@@ -99,6 +99,9 @@ class Sequence:
         await self.start()
         self.fleet.partition([self.laptop] if self.random.random() < 0.1 else [])
         await trio.sleep(1)
+        if self.random.random() < 0.5:  # so that the backups have a manifest
+            await self.set()
+            await trio.sleep(1)
         self.backups = {each: each.back_up() for each in self.devices}
         for name in self.random.choices(list(WEIGHTS), list(WEIGHTS.values()), k=STEPS):
             await getattr(self, name)()
