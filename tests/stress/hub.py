@@ -1,8 +1,8 @@
 """One hub at its defaults, and devices that only dial out: `python -m tests.stress.hub [DEVICES]`.
 
-The hub is a daemon that relays, and starts with the usual 1,024 open files. The 500 devices are
-real hosts in this process, which sync, report and follow the manifest, and have no model. All must
-stay connected, be listed, and take a setting.
+The hub is a daemon that starts with the usual 1,024 open files. With `relay` after the number, it
+relays too. The 500 devices are real hosts in this process, which sync, report and follow the
+manifest, and have no model. All must stay connected, be listed, and take a setting.
 """
 
 import logging
@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -22,8 +23,8 @@ from tests.support.fleet import BareDevice, verdict
 from tests.support.hosts import hosts_in
 from tests.support.operators import Fleet
 
-ARRIVALS_PER_S = 10  # about what one process can play
-SETTLE_S, IDLE_S = 20, 30
+AT_ONCE = 50  # devices that start together
+SETTLE_S, IDLE_S = 20, 20
 MEMORY_MB = 1300  # the systemd unit's MemoryHigh
 
 
@@ -55,17 +56,25 @@ async def count_until(devices, condition, limit_s):
 async def drill(fleet, hub, count):
     address, key = hub.address, read_key(fleet.folder / "swarm.key")
     hub_id, in_thread = address.rpartition("/")[2], trio.to_thread.run_sync
+
+    def has_joined(device):
+        has_circuit = bool(device.swarm.addresses) or not hub.settings["swarm.relay"]
+        return hub_id in device.swarm.roster.neighbours and has_circuit
+
     dial_only = {"listen": (), "bootstrap": (address,)}
     async with hosts_in(fleet.folder / "devices") as hosts:
         quiet()
         async with measured("alone", hub):
             await trio.sleep(2)
         async with measured(f"{count} devices join", hub):
-            devices = []
-            for number in range(count):
-                devices.append(await BareDevice().start(hosts, str(number), key, **dial_only))
-                await trio.sleep(1 / ARRIVALS_PER_S)
-            joined = await count_until(devices, lambda each: each.swarm.addresses != [], 120)
+            devices = [BareDevice() for _ in range(count)]
+            for first in range(0, count, AT_ONCE):
+                async with trio.open_nursery() as nursery:
+                    for number, device in enumerate(devices[first : first + AT_ONCE], first):
+                        nursery.start_soon(
+                            partial(device.start, **dial_only), hosts, str(number), key
+                        )
+                joined = await count_until(devices[: first + AT_ONCE], has_joined, 120)
             await trio.sleep(SETTLE_S)
         left_before = hub.log.count("peer left")
         async with measured("idle", hub):
@@ -82,7 +91,7 @@ async def drill(fleet, hub, count):
         print(f"circuits through the hub: {sum(len(each - {hub_id}) for each in links) // 2}")
         memory_mb = psutil.Process(hub.process.pid).memory_info().rss / 1e6
         met = [
-            verdict("without a reservation", count - joined, 0, "devices"),
+            verdict("not joined", count - joined, 0, "devices"),
             verdict("dropped", hub.log.count("peer left") - left_before, 0, "devices"),
             verdict("off the hub", sum(hub_id not in each for each in links), 0, "devices"),
             verdict("without the setting", count - took, 0, "devices"),
@@ -93,14 +102,14 @@ async def drill(fleet, hub, count):
     return all(met)
 
 
-def main(count=500):
+def main(count=500, relay=None):
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with tempfile.TemporaryDirectory() as folder, Fleet(Path(folder)) as fleet:
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, hard))
-        hub = fleet.start("hub", settings={"swarm.relay": True})
+        hub = fleet.start("hub", settings={"swarm.relay": relay == "relay"})
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-        return trio.run(drill, fleet, hub, count)
+        return trio.run(drill, fleet, hub, int(count))
 
 
 if __name__ == "__main__":
-    sys.exit(not main(*map(int, sys.argv[1:])))
+    sys.exit(not main(*sys.argv[1:]))

@@ -79,11 +79,15 @@ class _Progress:
     failed: list[tuple[FleetLayer | ModelFile | SpecialistFile, GnusError]] = field(
         default_factory=list
     )
-    held_earlier: dict[str, int] = field(default_factory=dict)  # `held`, at least `STUCK_S` ago
+    arrived_earlier: dict[str, int] = field(default_factory=dict)  # at least `STUCK_S` ago
 
     @property
     def held(self) -> dict[str, int]:
         return {each.id.hash: each.held_bytes for each in self.missing.values()}
+
+    @property
+    def arrived(self) -> dict[str, int]:
+        return {each.id.hash: each.arrived for each in self.missing.values()}
 
     def failure_of(self, part: object) -> GnusError | None:
         return next((error for each, error in self.failed if each == part), None)
@@ -97,15 +101,15 @@ class _Progress:
 
     async def watch(self) -> None:
         while True:
-            held = self.held
+            arrived = self.arrived
             await trio.sleep(STUCK_S)
-            self.held_earlier = held
+            self.arrived_earlier = arrived
 
     def delays(self) -> Iterator[str]:
-        if self.held.items() <= self.held_earlier.items():
+        if self.arrived.items() <= self.arrived_earlier.items():
             names = ", ".join(each.name for each in self.missing)
             yield f"No chunk of {names} has come for {STUCK_S:g} s. Is a holder of it online?"
-        if self.held_earlier and self.unserved:
+        if self.arrived_earlier and self.unserved:
             yield f"It serves without {', '.join(self.unserved)}, which it has yet to fetch."
         yield from map(str, self.refusals[:1])
 

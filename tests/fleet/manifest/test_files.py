@@ -6,7 +6,7 @@ import trio
 
 from gnusnode.fleet.manifest.document import MODEL, Change, Entry, Manifest, ModelFile, Stage
 from gnusnode.swarm.files.chunked_file import CHUNK_BYTES, INDEX, identify
-from gnusnode.swarm.membership.revocation import lasting_half
+from gnusnode.swarm.membership.operators import lasting_half
 from tests.support.fleet import BareDevice
 from tests.support.hosts import hosts_in, neighbours, peer_id, until
 from tests.support.manifests import OPERATOR, signed
