@@ -346,7 +346,7 @@ class VirtualFleet:
 
     def get(self, home, path):
         (device,) = (each for each in self.running if each.home == home)
-        return {"devices": device.survey()} if "fleet" in path else {"swarm": {}, "specialists": []}
+        return {"devices": device.survey()} if "fleet" in path else {"swarm": {}}
 
     def sync(self, descriptor):
         path = Path(f"/proc/self/fd/{descriptor}").readlink()
@@ -400,7 +400,7 @@ def stand_ins():
         f"{editor}.load_model": load_model,
         f"{editor}.progress_bars": nullcontext,
         f"{editor}.time": SimpleNamespace(time=lambda: now.time),
-        f"{editor}.get": get,
+        f"{editor}.call": lambda home, name: {"specialists": []},
         f"{operator}.progress_bars": nullcontext,
         f"{operator}.call": call,
         f"{operator}.upload": call,
