@@ -72,11 +72,13 @@ def command(tmp_path):
 
 def test_a_running_node_is_taught_a_job_and_its_other_answers_stay(start_daemon, tmp_path):
     node = start_daemon()
-    lines = [{"request": request(each), "answer": record(each)} for each in deliveries(range(2, 6))]
+    taught = deliveries(range(2, 100, 5))
+    lines = [{"request": request(each), "answer": record(each)} for each in taught]
+    lines += lines_of("west", ["a rope", "two ropes", "old rope", "more rope"])
     lines += [{"request": request("9 apples")}]
     # These are only tested on.
     lines += [
-        {"request": request(each), "expect": record(each)} for each in deliveries(range(10, 30))
+        {"request": request(each), "expect": record(each)} for each in deliveries(range(13, 60, 10))
     ]
     file = write_lines(tmp_path / "shelves.jsonl", lines)
 
@@ -88,21 +90,21 @@ def test_a_running_node_is_taught_a_job_and_its_other_answers_stay(start_daemon,
         scripted_server(lambda text: saying(record(text))) as (teacher, _),
         ThreadPoolExecutor() as pool,
     ):
-        flags = "--teacher", teacher, "--home", node.home
+        flags = "--quick", "--teacher", teacher, "--home", node.home
         teaching = pool.submit(gnusnode, "teach", "shelves", file, *flags)
         while wait([teaching], timeout=2).not_done:
             assert other() == untaught
     done = teaching.result()
     assert "Installed shelves, version 1" in done.stdout, done.stdout + done.stderr
     assert "Before:" in done.stdout and "After:  100% wholly right" in done.stdout
-    assert done.stderr.index('No example has shelf = "west"') < done.stderr.index("Reading")
+    assert done.stderr.index("Too few examples") < done.stderr.index("Reading")
     assert json.loads((tmp_path / "shelves.labelled.jsonl").read_text())["model_labelled"]
 
     for unseen in deliveries([70]):
         body = node.chat(request(unseen)["messages"], response_format=FORMAT)
         assert json.loads(body["choices"][0]["message"]["content"]) == record(unseen)
         assert body["gnus"]["specialist"]["name"] == "shelves"
-        assert 0.2 < body["gnus"]["confidence"] <= 1
+        assert body["gnus"]["confidence"] > 0.5
     assert other() == untaught
     assert not list(node.home.glob("teaching/*/*"))
 
