@@ -3,7 +3,7 @@
 import re
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import typer
@@ -78,7 +78,10 @@ class ManifestEditor:
             if each and each.model != file.file.hash:
                 _say(f"{each.name} was taught on another model, and is not served with this one.")
 
-    def publish(self, specialist: str, tenant: str) -> None:
+    def publish(
+        self, specialist: str, tenant: str, approve: Callable[[], None] | None = None
+    ) -> None:
+        """`approve` is called once all is checked, and before anything has changed."""
         tag = self._operator.tag(tenant)
         with tempfile.TemporaryDirectory() as scratch:
             path = self._specialist_file(specialist, tenant, Path(scratch))
@@ -93,6 +96,8 @@ class ManifestEditor:
                     f"{card.name} was taught on another model than the manifest gives these "
                     "devices. Teach it again, or run `gnusnode fleet model` first."
                 )
+            if approve:
+                approve()
             file = document.SpecialistFile(
                 card.name, self._operator.upload(path), tag, card.version, card.model
             )

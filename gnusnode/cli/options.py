@@ -24,6 +24,12 @@ OperatorKeyOption = Annotated[
         help="The key from `gnusnode swarm init`. Default: swarm.operator.key in the home.",
     ),
 ]
+PercentOption = Annotated[
+    int | None, typer.Option(min=1, max=100, metavar="N", help="Only for this share of devices.")
+]
+LabelOption = Annotated[
+    str | None, typer.Option(metavar="L", help="Only for the devices with this in node.labels.")
+]
 InputOption = Annotated[
     list[str] | None,
     typer.Option("--input", metavar="COLUMN", help="A table's input column. May be repeated."),

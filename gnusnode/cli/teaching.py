@@ -59,18 +59,19 @@ class TaughtSpecialist:
         with path.open("rb") as whole:
             digest = upload(self.home, "specialist/import", about, whole, self.overrides)["hash"]
 
-        def keep(part: Part, file: BinaryIO) -> None:
-            arguments = self._named | {"part": part, "hash": digest}
-            upload(self.home, "specialist/keep-taught", arguments, file, self.overrides)
-
         try:
-            keep("examples", BytesIO(version.taught.encode()))
+            self.keep("examples", digest, BytesIO(version.taught.encode()))
         except GnusError as error:
             message = f"{self.name} is installed, but its examples are not kept for --add. {error}"
             raise GnusError(message) from None
         if version.features.stat().st_size <= MAX_FEATURES:
             with suppress(GnusError), version.features.open("rb") as file:  # It is only a cache.
-                keep("features", file)
+                self.keep("features", digest, file)
+
+    def keep(self, part: Part, digest: str, file: BinaryIO) -> None:
+        """Beside the version with that hash, which must be the one that the home holds."""
+        arguments = self._named | {"part": part, "hash": digest}
+        upload(self.home, "specialist/keep-taught", arguments, file, self.overrides)
 
     @property
     def _named(self) -> Json:

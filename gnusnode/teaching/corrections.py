@@ -16,7 +16,7 @@ from gnusnode.teaching.examples.files import parse_example
 from gnusnode.teaching.examples.table_job import TableJob
 from gnusnode.teaching.output_head.features import WHOLE_PROMPT
 from gnusnode.teaching.steps import SpecialistVersion, Teaching
-from gnusnode.teaching.taught import TaughtExamples, feedback_id
+from gnusnode.teaching.taught import Post, TaughtExamples, feedback_id
 from gnusnode.teaching.workspace import ScratchNode
 
 CHECKED = 32  # of the new examples, the latest. A file of more holds examples, not corrections.
@@ -32,6 +32,33 @@ class Addition:
     before: Evaluation  # on the latest of those, and then on a sample of the earlier examples
     after: Evaluation  # on the same
     reworded: Evaluation  # on some of the added ones, in other words
+    sampled: int  # how many of the results are of earlier examples
+
+    @property
+    def is_clearly_worse(self) -> bool:
+        """On all that was asked, or on the earlier examples, whatever the new ones gained."""
+        for first in 0, len(self.before.results) - self.sampled:
+            before = Evaluation(self.before.results[first:]).right
+            after = Evaluation(self.after.results[first:]).right
+            if after.right < before.right and after.value < before.interval[0]:
+                return True
+        return False
+
+
+@dataclass(frozen=True)
+class Correction:
+    id: str  # `TaughtExamples.correction_id`
+    device: str
+    example: Example
+
+
+@dataclass(frozen=True)
+class Corrections:
+    """What a specialist has yet to learn from kept lines, and what it must remember of them."""
+
+    new: Sequence[Correction]  # one for each request, oldest first
+    ids: Sequence[str]  # for `TaughtExamples.feedback`
+    posted: dict[str, Post]
 
 
 def kept_examples(run: Teaching) -> TaughtExamples:
@@ -46,35 +73,54 @@ def kept_examples(run: Teaching) -> TaughtExamples:
     return earlier.taught
 
 
-def add_feedback(run: Teaching, lines: Iterable[Json]) -> Addition | None:
-    """Learn the specialist's corrections among kept lines, of which a later one wins.
-
-    None if it has learned them all.
-    """
-    taken = set(kept_examples(run).feedback)
-    new, ids, unowned = list[Example](), list[str](), 0
+def new_corrections(run: Teaching, lines: Iterable[Json]) -> Corrections:
+    """The specialist's corrections among kept lines, of which a later one wins."""
+    known = kept_examples(run)
+    taken, posted = set(known.feedback), dict(known.posted)
+    latest, ids, unowned, left_out = dict[str, Correction](), list[str](), 0, 0
     for line in lines:
         if "answer" not in line or feedback_id(line) in taken:
             continue
-        example = parse_example(line, where=f"the correction of {line.get('kept_at')}")
-        owner = run.owner(example)
+        device = str(line.get("origin_name", "this node"))
+        example = parse_example(line, where=f"the correction of {line.get('kept_at')} on {device}")
+        try:
+            owner = run.owner(example)
+        except ExampleError as error:  # One device's bad line must not stop all teaching.
+            run.say(f"Left out {error}")
+            continue
         unowned += owner is None
-        if owner == run.name:
-            new.append(example)
-            ids.append(feedback_id(line))
+        if owner != run.name:
+            continue
+        example, post = known.completed(example), Post.of(line)
+        key, id = known.key(example), known.correction_id(example)
+        if id in known.dropped or (key in posted and posted[key].overrules(post)):
+            left_out += 1
+            continue
+        latest.pop(key, None)
+        latest[key], posted[key] = Correction(id, device, example), post
+        ids.append(feedback_id(line))
     if unowned:
         run.say(
             f"Corrections that are for no known specialist: {unowned}. If they are for {run.name}, "
             "export them and give the file with --add."
         )
-    return add_examples(run, new, feedback=ids) if new else None
+    if left_out:
+        run.say(f"Corrections that were dropped, or that a later one overrules: {left_out}.")
+    learned = set(map(known.correction_id, known.corrections))
+    return Corrections([each for each in latest.values() if each.id not in learned], ids, posted)
+
+
+def add_corrections(run: Teaching, corrections: Corrections, sampled: int = SAMPLED) -> Addition:
+    examples = [each.example for each in corrections.new]
+    return add_examples(run, examples, feedback=corrections, sampled=sampled)
 
 
 def add_examples(
     run: Teaching,
     examples: Sequence[Example],
     table: TableJob | None = None,
-    feedback: Sequence[str] = (),
+    feedback: Corrections | None = None,
+    sampled: int = SAMPLED,
 ) -> Addition:
     """`table` is the job as the examples' table has widened it."""
     known, earlier = kept_examples(run), run.served.earlier
@@ -88,13 +134,16 @@ def add_examples(
         async with run.node() as node:
             new = _learnable(run, node, [*map(restated.completed, examples)])
             taught = restated.extended(new, as_corrections=bool(feedback) or len(new) <= CHECKED)
-            taught = replace(taught, feedback=[*taught.feedback, *feedback])
+            if feedback:
+                taken = [*taught.feedback, *feedback.ids]
+                taught = replace(taught, feedback=taken, posted=feedback.posted)
             blank = _next_version(run, earlier, taught)
             async with run.read(node, blank, earlier.features) as cache:
                 head = run.fit(node, cache, taught.turns, taught.corrections, earlier_head.variant)
 
             latest = list({taught.key(each): each for each in new if each.answer}.values())
-            asked = [*latest[-CHECKED:], *_sample_of_others(taught, latest)]
+            sample = _sample_of_others(taught, latest, sampled)
+            asked = [*latest[-CHECKED:], *sample]
             reworded = [*_reworded(latest[-SAMPLED:])]
             before = await run.test("Testing what serves now", node, earlier, asked)
             # An adapter that answered better alone goes on so, if the corrections then hold.
@@ -107,7 +156,7 @@ def add_examples(
                     break
         score, version = max(results, key=lambda result: result[0].right.right)
         after, others = score.results[: len(asked)], score.results[len(asked) :]
-        return Addition(version, new, before, Evaluation(after), Evaluation(others))
+        return Addition(version, new, before, Evaluation(after), Evaluation(others), len(sample))
 
     return trio.run(refit)
 
@@ -144,10 +193,10 @@ def _next_version(
     return SpecialistVersion(card, earlier.adapter, taught)
 
 
-def _sample_of_others(taught: TaughtExamples, new: Sequence[Example]) -> list[Example]:
+def _sample_of_others(taught: TaughtExamples, new: Sequence[Example], most: int) -> list[Example]:
     keys = set(map(taught.key, new))
     others = [example for example in taught.turns if taught.key(example) not in keys]
-    return random.Random(0).sample(others, min(SAMPLED, len(others)))
+    return random.Random(0).sample(others, min(most, len(others)))
 
 
 def _reworded(examples: Sequence[Example]) -> Iterator[Example]:

@@ -218,5 +218,5 @@ def _trimmed(example: Example) -> Example:
 
 def _encoded(example: Example, **more: object) -> bytes:
     line = {key: value for key, value in example.line().items() if value != ""}
-    kept_at = datetime.now(UTC).isoformat(timespec="seconds")
+    kept_at = datetime.now(UTC).isoformat(timespec="milliseconds")
     return compact(line | more | {"kept_at": kept_at}).encode()

@@ -10,8 +10,10 @@ import zlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from gnusnode.base.constants import Json
 from gnusnode.base.errors import StorageError
@@ -27,6 +29,23 @@ FORMAT = 1
 _ANSWER_FORM = "response_format", "tools", "tool_choice", "parallel_tool_calls"
 
 
+class Post(NamedTuple):
+    """When and where a correction was kept."""
+
+    time: str
+    origin: str
+
+    @classmethod
+    def of(cls, line: Json) -> "Post":
+        """A clock that is ahead must not overrule corrections that are still to come."""
+        now = datetime.now(UTC).isoformat(timespec="milliseconds")
+        return cls(min(str(line.get("kept_at", "")), now), line.get("origin", ""))
+
+    def overrules(self, other: "Post") -> bool:
+        """On one device the order of its log decides, since its clock may go back."""
+        return self.origin != other.origin and self.time > other.time
+
+
 @dataclass(frozen=True)
 class TaughtExamples:
     """All that one version learned from."""
@@ -36,6 +55,8 @@ class TaughtExamples:
     feedback: Sequence[str] = ()  # the `feedback_id` of each kept correction that was taken
     # The replies to the held-back requests, by `request_key`, from before it learned those too.
     tested: dict[str, Json] = field(default_factory=dict)
+    posted: dict[str, Post] = field(default_factory=dict)  # by `key`, its latest correction
+    dropped: Sequence[str] = ()  # the `correction_id` of each that the operator does not want
 
     @cached_property
     def sides(self) -> tuple[list[Example], list[Example]]:
@@ -75,6 +96,10 @@ class TaughtExamples:
             example = replace(example, request={"messages": turns})
         return request_key(example)
 
+    def correction_id(self, example: Example) -> str:
+        """Equal for the same answer to the same request, wherever and whenever it was posted."""
+        return hashlib.sha256(compact([self.key(example), example.answer]).encode()).hexdigest()[:8]
+
     def extended(self, new: Sequence[Example], *, as_corrections: bool) -> "TaughtExamples":
         """Either way they replace the earlier answers. Corrections weigh more in the fit."""
         if as_corrections:
@@ -101,7 +126,8 @@ class TaughtExamples:
         return replace(example, request=request)
 
     def encode(self) -> bytes:
-        header = {"format": FORMAT, "given": len(self.given)}
+        header: Json = {"format": FORMAT, "given": len(self.given)}
+        header |= {"posted": self.posted, "dropped": self.dropped}
         lines = [header | {"feedback": self.feedback, "tested": self.tested}]
         lines += [each.line() | {"where": each.where} for each in (*self.given, *self.added)]
         return gzip.compress("\n".join(map(json.dumps, lines)).encode(), compresslevel=3)
@@ -113,7 +139,10 @@ class TaughtExamples:
             refuse_newer(Path(f"{name}.taught"), header["format"], FORMAT)
             examples = [parse_example(line, where=line["where"]) for line in lines]
             given, added = examples[: header["given"]], examples[header["given"] :]
-            return cls(given, added, header["feedback"], header["tested"])
+            posted = {key: Post(*post) for key, post in header["posted"].items()}
+            return cls(
+                given, added, header["feedback"], header["tested"], posted, header["dropped"]
+            )
         except (OSError, EOFError, zlib.error, ValueError, KeyError, ExampleError) as error:
             raise StorageError(f"The kept examples of {name} are damaged ({error}).") from None
 

@@ -1,10 +1,8 @@
 """`gnusnode fleet`: see and change every device from any member."""
 
 import json
-import secrets
-import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,28 +10,25 @@ import typer
 
 from gnusnode.base.constants import DEFAULT_TENANT, Json
 from gnusnode.base.home import Home
-from gnusnode.cli.client import downloaded, fleet_now
-from gnusnode.cli.commands import fleet_status
-from gnusnode.cli.options import HomeOption, JsonOption, OperatorKeyOption
-from gnusnode.cli.terminal import columns, count, escape_controls
+from gnusnode.cli.commands import fleet_status, fleet_teach
+from gnusnode.cli.options import (
+    HomeOption,
+    JsonOption,
+    LabelOption,
+    OperatorKeyOption,
+    PercentOption,
+)
+from gnusnode.cli.terminal import columns, escape_controls
 
 if TYPE_CHECKING:
     from gnusnode.cli.manifest_editor import ManifestEditor
-    from gnusnode.cli.operator import Operator
     from gnusnode.fleet.manifest.document import Entry, Stage
-
-AT_ONCE = 8  # devices that are asked together
-
-PercentOption = Annotated[
-    int | None, typer.Option(min=1, max=100, metavar="N", help="Only for this share of devices.")
-]
-LabelOption = Annotated[
-    str | None, typer.Option(metavar="L", help="Only for the devices with this in node.labels.")
-]
 
 app = typer.Typer(help="See and change every device from any member.", no_args_is_help=True)
 app.command()(fleet_status.status)
 app.command()(fleet_status.forget)
+app.command()(fleet_teach.teach)
+app.command()(fleet_teach.examples)
 
 
 @app.command("set")
@@ -167,77 +162,3 @@ def _change_row(change: Json) -> tuple[str, ...]:
 def _print_table(heading: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> None:
     if rows:
         typer.echo(escape_controls(columns([heading, *rows])))
-
-
-@app.command()
-def examples(
-    file: Annotated[
-        Path | None, typer.Argument(help="A new file, of JSON Lines. Default: standard output.")
-    ] = None,
-    operator_key: OperatorKeyOption = None,
-    tenant: Annotated[str, typer.Option(help="Whose examples.")] = DEFAULT_TENANT,
-    home: HomeOption = None,
-) -> None:
-    """Gather the corrections and unsure answers that devices keep, for `gnusnode teach`."""
-    from gnusnode.cli.operator import Operator
-    from gnusnode.teaching.examples.example import compact
-    from gnusnode.teaching.examples.files import write_examples
-    from gnusnode.teaching.feedback_log import KeptReader
-
-    operator = Operator(Home.find(home), operator_key)
-    devices = fleet_now(operator.home)["devices"]
-    names = {each["peer_id"]: each["name"] for each in devices if not each["revoked"]}
-    online = [each["peer_id"] for each in devices if each["online"]]
-    reader, corrections, unsure, answered = KeptReader(), list[bytes](), list[bytes](), set()
-    for peer_id, texts, left_out_mb in _gather(operator, tenant, online):
-        answered.add(peer_id)
-        name, origin = names.get(peer_id), {"origin": peer_id, "origin_name": names.get(peer_id)}
-        for line in reader.lines(texts, name or peer_id):
-            kind = corrections if "answer" in line else unsure
-            kind.append(compact(line | origin).encode() + b"\n")
-        if left_out_mb:
-            _note(f"{name or peer_id} left out {left_out_mb:.1f} MB.")
-    lines = corrections + unsure
-    if file is None:
-        sys.stdout.buffer.writelines(lines)
-    elif lines:
-        write_examples(file, map(json.loads, lines))
-    wrote = f" Wrote {file}." if file and lines else ""
-    _note(f"Asked {count(len(answered), 'device')}. {reader.totals}{wrote}")
-    for note in reader.notes():
-        _note(note)
-    if missed := sorted(names[peer_id] or peer_id for peer_id in names.keys() - answered):
-        _note(f"No answer from: {', '.join(missed)}.")
-    if unsure:
-        _note("To teach from an unsure one, give its line an `answer`, or use --teacher.")
-    if not lines:
-        _note(f"A device keeps corrections only with tenants.{tenant}.keep_feedback = true.")
-
-
-def _gather(
-    operator: "Operator", tenant: str, devices: list[str]
-) -> Iterator[tuple[str, Iterator[bytes], float]]:
-    """Each device that answered, its lines, and the megabytes that it left out.
-
-    The node sends each order along the route by which that device has just reported.
-    """
-    import msgspec
-
-    from gnusnode.fleet.examples import EXAMPLES, Order, open_boxes
-    from gnusnode.swarm.protocol.wire import sign
-
-    tag, domain = operator.tag(tenant), operator.authority.domain(EXAMPLES.name)
-    orders = [Order(device, tag, secrets.token_bytes(16)) for device in devices]
-    signed = [msgspec.to_builtins(sign(operator.identity, domain, each)) for each in orders]
-    for first in range(0, len(signed), AT_ONCE):
-        sent = {"tenant": tenant, "orders": signed[first : first + AT_ONCE]}
-        with downloaded(operator.home, "fleet/examples", sent) as (file, left_out_mb):
-            for device in left_out_mb:
-                file.seek(0)
-                pairs = (msgspec.json.decode(line, type=tuple[str, bytes]) for line in file)
-                boxes = (box for sender, box in pairs if sender == device)
-                yield device, open_boxes(operator.identity, boxes), left_out_mb[device]
-
-
-def _note(line: str) -> None:
-    typer.echo(escape_controls(line), err=True)

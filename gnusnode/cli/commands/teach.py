@@ -129,6 +129,8 @@ def _teach(
     from gnusnode.teaching.examples.check import check
     from gnusnode.teaching.teach import teach
 
+    if run.served.earlier and run.served.earlier.taught:
+        taught = replace(taught, dropped=run.served.earlier.taught.dropped)
     training, held_back = taught.sides
     warnings = check(taught.given)
     for warning in warnings:
@@ -155,21 +157,25 @@ def _teach(
 
 
 def _add_feedback(specialist: "TaughtSpecialist", run: "Teaching") -> None:
-    from gnusnode.teaching.corrections import add_feedback
+    from gnusnode.teaching.corrections import add_corrections, new_corrections
     from gnusnode.teaching.feedback_log import KeptReader
 
     reader = KeptReader()
     lines = kept_lines(specialist.home, specialist.tenant, specialist.overrides, reader)
-    addition = add_feedback(run, lines)
+    corrections = new_corrections(run, lines)
     for note in reader.notes():
         say(note)
-    if addition is None:
+    if not corrections.new:
         raise GnusError(f"Not installed: this node keeps no new correction for {run.name}.")
-    _install_addition(specialist, run, addition)
+    _install_addition(specialist, run, add_corrections(run, corrections))
 
 
 def _install_addition(specialist: "TaughtSpecialist", run: "Teaching", added: "Addition") -> None:
     _install(specialist, run, added.version)
+    show_addition(added)
+
+
+def show_addition(added: "Addition") -> None:
     typer.echo(f"Added: {len(added.examples)}. On those and on some earlier examples:")
     _show("Before", added.before)
     _show("After", added.after)
