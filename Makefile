@@ -8,9 +8,7 @@ install: .venv/installed
 run: install
 	$(BIN)/gnusnode run
 
-# Only its second half needs torch, so it goes on without.
 demo: install
-	-deploy/install-training.sh
 	$(BIN)/python -m benchmarks.demo
 
 test: lint

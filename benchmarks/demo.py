@@ -1,13 +1,9 @@
-"""`python -m benchmarks.demo`: one node works, a fresh one joins it, and starts out faster.
-
-Its second half is `fleet_demo`.
-"""
+"""`python -m benchmarks.demo`: `fleet_demo`, and then a fresh node that gains from its peer."""
 
 import argparse
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 
@@ -29,10 +25,8 @@ _NODES = {
 }
 
 
-def demonstrate(model: str, settings: Sequence[str], limit: int | None) -> None:
-    questions, work = map(_structured, choose_cases(limit=limit, warm_limit=limit))
-    print(f"The model is {model}. Its first use fetches it.", flush=True)
-    cache.resolve(model)
+def demonstrate(model: str, settings: Sequence[str], limit: int) -> None:
+    questions, work = map(_structured, choose_cases(limit=limit, warm_limit=4 * limit))
     with tempfile.TemporaryDirectory(prefix="gnus-") as folder:
         nodes = TempNodes(model, settings, Path(folder))
         print(f"One node answers {len(work)} fault reports and spoken commands.", flush=True)
@@ -71,15 +65,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
-    parser.add_argument("--limit", type=int, help="requests of each family")
+    parser.add_argument("--limit", type=int, default=3, help="new requests of each family")
     options = parser.parse_args()
     try:
+        print(f"The model is {options.model}. Its first use fetches it.", flush=True)
+        cache.resolve(options.model)
+        fleet_demo.demonstrate(options.model, options.set)
+        print("\nNow a fresh node joins one that has worked, and starts out faster.", flush=True)
         demonstrate(options.model, options.set, options.limit)
-        if find_spec("torch"):
-            print("\nNow a fleet is corrected and taught from one place.\n", flush=True)
-            fleet_demo.demonstrate(options.set)
-        else:
-            print("\nThe second half teaches a fleet, and needs deploy/install-training.sh.")
     except GnusError as error:
         sys.exit(str(error))
 

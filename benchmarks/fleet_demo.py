@@ -1,10 +1,10 @@
-"""`python -m benchmarks.fleet_demo`: a fleet answers wrongly, is corrected, and is taught.
+"""`python -m benchmarks.fleet_demo`: a fleet is taught, corrected, and rolled back.
 
 Real daemons on loopback, and the operator's real commands. It fails if any step has no effect.
 """
 
 import argparse
-import itertools
+import json
 import shlex
 import subprocess
 import sys
@@ -14,65 +14,37 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from gnusnode.base.constants import Json
 from gnusnode.base.errors import GnusError
 from gnusnode.cli.bench.process import serving_node
 from gnusnode.cli.bench.temp_nodes import LOOPBACK
 from gnusnode.cli.bench.workload import BenchError
-from gnusnode.inference.model.settings import AUTO
+from gnusnode.inference.model.settings import DEFAULT_MODEL
 from gnusnode.teaching.examples.client import ChatClient
 
-MODEL = "smollm2-135m"  # the quickest to teach
-MINUTES = 3.0
-TILLS = "till-1", "till-2", "till-3", "till-4"
+TICKETS = Path(__file__).parents[1] / "examples/tickets.csv"
+TILLS = "till-1", "till-2", "till-3"
 ROLLOUT_S = 180
-RIGHT = 0.9  # of the new questions, once taught
-
-INSTRUCTIONS = "Send the customer to a desk: north, middle or south. Answer with one word."
-DESKS = {
-    "north": ("I want to return this {}.", "Can I get my money back for the {}?"),
-    "middle": ("My {} is broken.", "Could somebody repair the {}?"),
-    "south": ("How much is that {}?", "What is the price of a new {}?"),
-}
-SEEN = "kettle lamp drill radio toaster chair clock fan printer heater camera blender"
-UNSEEN = "bicycle microwave"
-
-
-def cases(goods: str) -> list[tuple[Json, str]]:
-    """Requests, each with its right answer."""
-    return [
-        (_request(wording.format(item)), desk)
-        for item in goods.split()
-        for desk, wordings in DESKS.items()
-        for wording in wordings
-    ]
-
-
-def _request(question: str) -> Json:
-    messages = [{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": question}]
-    return {"messages": messages, "temperature": 0, "max_tokens": 6}
+# The file suggests the delivery team, and the shop wants another.
+MESSAGE, TEAM = "The courier left my parcel out in the rain", "returns"
 
 
 class Shop(ExitStack):
-    """An office and its tills, which stop when the `with` block ends."""
+    """An office that runs no model, and its tills. They stop when the `with` block ends."""
 
-    def __init__(self, folder: Path, settings: Sequence[str]) -> None:
+    def __init__(self, folder: Path, model: str, settings: Sequence[str] = ()) -> None:
         super().__init__()
-        self.folder = folder
+        self.folder, self._model = folder, model
         self.tills: dict[str, ChatClient] = {}
-        self._stops: dict[str, ExitStack] = {}
         self._settings = [f"swarm.key_file={folder}/swarm.key", "model.threads=1", *settings]
-        self.command("swarm", "init", "--key-file", "swarm.key", quiet=True)
-        self.office = self._start("office", MODEL, [])
 
-    def switch_on(self, till: str) -> None:
+    def open(self, tills: Sequence[str]) -> None:
+        self.command("swarm", "init", "--key-file", "swarm.key", quiet=True)
+        self.office = self._start("office", "none", [])
         address = self.office.get("/gnus/v1/status")["addresses"][0]
         flags = ["--bootstrap", address, "--set", "tenants.default.keep_feedback=true"]
-        self.tills[till] = self._start(till, AUTO, flags)
-
-    def switch_off(self, till: str) -> None:
-        del self.tills[till]
-        self._stops[till].close()
+        for name in tills:
+            self.tills[name] = self._start(name, self._model, flags)
+        self.await_manifest(None)
 
     def command(self, *arguments: str, quiet: bool = False) -> None:
         if not quiet:
@@ -85,67 +57,50 @@ class Shop(ExitStack):
     def order(self, *arguments: str) -> None:
         self.command("fleet", *arguments, "--operator-key", "swarm.operator.key")
 
-    def await_manifest(self, number: int) -> None:
+    def await_manifest(self, number: int | None) -> None:
         def everywhere() -> bool:
-            devices = self.office.get("/gnus/v1/fleet")["devices"]
-            numbers = [each["manifest"] for each in devices if each["online"]]
+            devices = self.office.get("/gnus/v1/fleet?fresh")["devices"]
+            numbers = [each["manifest"] or None for each in devices if each["online"]]
             return numbers == [number] * (1 + len(self.tills))
 
-        _wait_for(everywhere, f"Manifest {number} did not reach every till.")
-
-    def taught(self) -> list[str]:
-        """Ask each till questions that nobody corrected. Returns those that answer rightly."""
-        questions, passed = cases(UNSEEN), []
-        for name, till in sorted(self.tills.items()):
-            right = sum(till.ask(request).text.strip() == desk for request, desk in questions)
-            print(
-                f"  {name} answers {right} of {len(questions)} new questions rightly.", flush=True
-            )
-            passed += [name] * (right >= RIGHT * len(questions))
-        return passed
+        _wait_for(everywhere, f"Not every till has reported manifest {number}.")
 
     def _start(self, name: str, model: str, flags: list[str]) -> ChatClient:
         settings, flags = [*self._settings, f"node.name={name}"], [*flags, "--listen", LOOPBACK]
-        stop = self._stops[name] = self.enter_context(ExitStack())
-        return stop.enter_context(serving_node(self.folder / name, model, settings, flags)).client
+        return self.enter_context(serving_node(self.folder / name, model, settings, flags)).client
 
 
-def demonstrate(settings: Sequence[str] = (), minutes: float = MINUTES) -> None:
-    print(
-        f"An office and {len(TILLS)} tills run {MODEL}. They are told: {INSTRUCTIONS}", flush=True
-    )
+def demonstrate(model: str = DEFAULT_MODEL, settings: Sequence[str] = ()) -> None:
+    print(f"{len(TILLS)} tills run {model}, and an office runs no model.", flush=True)
+    request = {"model": "tickets", "messages": [{"role": "user", "content": MESSAGE}]}
     with (
         tempfile.TemporaryDirectory(prefix="gnus-") as folder,
-        Shop(Path(folder), settings) as shop,
+        Shop(Path(folder), model, settings) as shop,
     ):
-        shop.order("model", MODEL)
-        for name in TILLS:
-            shop.switch_on(name)
-        _expect(not shop.taught(), "The tills knew the desks before they were taught.")
 
-        corrections = cases(SEEN)
-        print(f"\nThe tills' applications post {len(corrections)} corrections.", flush=True)
-        for (request, desk), till in zip(corrections, itertools.cycle(shop.tills.values())):
-            till.post("/v1/feedback", {"request": request, "answer": desk})
-        shop.order("examples", "desks.jsonl")
-        print(f"\n{TILLS[-1]} is switched off.", flush=True)
-        shop.switch_off(TILLS[-1])
-        shop.command("teach", "desks", "desks.jsonl", "--minutes", f"{minutes:g}")
+        def corrected(manifest: int) -> int:
+            """How many tills give the shop's answer, once they all have the manifest."""
+            shop.await_manifest(manifest)
+            replies = [till.ask(request | {"temperature": 0}) for till in shop.tills.values()]
+            teams = [json.loads(each.text)["team"] for each in replies]
+            print(f"\nThe tills send {MESSAGE!r} to: {', '.join(teams)}.", flush=True)
+            return teams.count(TEAM)
 
-        shop.order("publish", "desks", "--percent", "10")
-        shop.await_manifest(2)
-        _expect(len(shop.taught()) == 1, "A tenth of the tills, rounded up, should be one.")
-        shop.order("publish", "desks")
-        print(f"\n{TILLS[-1]} is switched on again.", flush=True)
-        shop.switch_on(TILLS[-1])
-        shop.await_manifest(3)
-        _expect(shop.taught() == list(TILLS), "Every till should now answer rightly.")
+        shop.open(TILLS)
+        shop.command("teach", "tickets", str(TICKETS), "--quick")
+        shop.order("publish", "tickets")
+        _expect(corrected(1) == 0, "The tills gave the shop's answer before they were told it.")
+
+        print(f"{TILLS[0]}'s application posts a correction: {TEAM}.", flush=True)
+        shop.tills[TILLS[0]].post("/v1/feedback", {"request": request, "answer": {"team": TEAM}})
+        shop.order("teach", "tickets", "--percent", "10", "--yes")
+        _expect(corrected(2) == 1, "A tenth of the tills, rounded up, should be one.")
+        shop.order("publish", "tickets")
+        _expect(corrected(3) == len(TILLS), "Every till should now answer rightly.")
         shop.command("fleet", "status")
 
         shop.order("rollback")
-        shop.await_manifest(4)
-        _expect(not shop.taught(), "The rollback did not reach every till.")
-        shop.command("fleet", "history")
+        _expect(corrected(4) == 0, "The rollback did not reach every till.")
 
 
 def _expect(holds: bool, otherwise: str) -> None:
@@ -163,10 +118,10 @@ def _wait_for(condition: Callable[[], bool], otherwise: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
-    parser.add_argument("--minutes", type=float, default=MINUTES, help="the most for teaching")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
     options = parser.parse_args()
     try:
-        demonstrate(options.set, options.minutes)
+        demonstrate(options.model, options.set)
     except GnusError as error:
         sys.exit(str(error))
 

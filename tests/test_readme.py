@@ -10,13 +10,11 @@ from pathlib import Path
 
 from gnusnode.inference.model.files import cache
 from tests.support.daemons import LOOPBACK
-from tests.support.operators import run
-from tests.support.specialists import random_specialist
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 RUN = re.compile(r"^gnusnode run\b(.*)$", re.MULTILINE)
-EXAMPLE_LINES = 3  # of each file, so that teaching takes seconds
+EXAMPLE_LINES = 3  # of each JSON file, so that teaching takes seconds
 PRELUDE = f'make() {{ command make --dry-run -C {shlex.quote(str(ROOT))} "$@"; }}\n'
 
 
@@ -30,7 +28,8 @@ def reader_folder(folder, home):
     (folder / "examples").mkdir()
     for path in (ROOT / "examples").iterdir():
         lines = path.read_bytes().splitlines(keepends=True)
-        (folder / "examples" / path.name).write_bytes(b"".join(lines[:EXAMPLE_LINES]))
+        kept = lines[:EXAMPLE_LINES] if path.suffix == ".jsonl" else lines
+        (folder / "examples" / path.name).write_bytes(b"".join(kept))
     return folder
 
 
@@ -52,7 +51,7 @@ def shell(script):
 
 
 def test_every_command_of_the_readme_runs_in_order_against_a_real_daemon(
-    start_daemon, model, tmp_path_factory, monkeypatch
+    start_daemon, tmp_path_factory, monkeypatch
 ):
     """`make` only says what it would do. `gnusnode run` replaces the daemon, on loopback."""
     blocks = BLOCK.findall((ROOT / "README.md").read_text())
@@ -63,9 +62,6 @@ def test_every_command_of_the_readme_runs_in_order_against_a_real_daemon(
 
     printed = ""
     for script in (text for language, text in blocks if language == "sh"):
-        # A few lines may teach nothing that is worth installing.
-        for name in re.findall(r"fleet publish (\w+)", script):
-            run("specialist", "import", random_specialist(folder, model, name), "--home", node.home)
         first, *rest = RUN.split(script)
         printed += shell(first)
         for flags, commands in zip(rest[::2], rest[1::2], strict=True):
@@ -76,6 +72,8 @@ def test_every_command_of_the_readme_runs_in_order_against_a_real_daemon(
 
     assert re.search(r"\[\w+_lookup:", printed)  # Without colours, --explain labels the tokens.
     assert '"chat.completion"' in printed
+    shown = re.findall(r"# (\{.*\})$", (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert shown and re.findall(r'^\{"team.*', printed, re.MULTILINE) == shown
     assert "After:" in printed and "wholly right" in printed
     assert f"--bootstrap {node.address}" in printed
 
