@@ -76,7 +76,6 @@ def teach(
             raise GnusError(f"There is no new correction for {name}, so nothing was signed.")
         _show(corrections.new)
         added = add_corrections(run, corrections, SAMPLED)
-        progress("Tested", 1, 1)  # which takes the bar away, before the question
         show_addition(added)
         unchanged = f"Nothing has changed. `fleet teach {name} --drop ID` gets rid of a correction."
         if added.is_clearly_worse:
