@@ -146,6 +146,7 @@ def test_publishing_says_when_the_hub_has_the_file(shop, model):
 
 
 def test_corrections_reach_the_operator_with_their_origin(shop):
+    settle(shop)  # A till that has just got its first model joins anew.
     line = {"messages": [*ORDER, {"role": "assistant", "content": "Zwei Euro, bitte schön."}]}
     shop.till.http.post("/v1/feedback", json=line).raise_for_status()
     (gathered,) = map(json.loads, shop.order(shop.office, "examples").splitlines())
