@@ -7,11 +7,13 @@ import http.client
 import json
 import os
 import socket
+import sys
+import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, ParamSpec, TypeVar
 
 from gnusnode.base.constants import MB, Json
 from gnusnode.base.errors import GnusError, first_error
@@ -22,14 +24,39 @@ from gnusnode.inference.model.progress import Progress, unreported
 SYSTEM_SOCKET = Path("/run/gnusnode/gnusnode.sock")
 SYSTEM_HOME = Path("/var/lib/gnusnode")
 TIMEOUT_S = 600
+RETRY_S = 0.2
 
 _WORK_OFFLINE = ("vtg/", "specialist/", "model/", "feedback/")
 
 Overrides = Sequence[str] | None  # settings from `--set`, which apply only if no daemon runs
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class NoNode(GnusError):
     """No daemon listens on the home's socket."""
+
+
+class NodeStarting(GnusError):
+    """The daemon listens, and has yet to load its model."""
+
+
+def _once_started(request: Callable[P, T]) -> Callable[P, T]:
+    """A node that is starting has done nothing with a request, so it is safe to repeat."""
+
+    @wraps(request)
+    def waiting(*arguments: P.args, **options: P.kwargs) -> T:
+        with suppress(NodeStarting):
+            return request(*arguments, **options)
+        sys.stderr.write("Waiting for the node to start.\n")
+        deadline = time.monotonic() + TIMEOUT_S
+        while time.monotonic() < deadline:
+            time.sleep(RETRY_S)
+            with suppress(NodeStarting):
+                return request(*arguments, **options)
+        return request(*arguments, **options)
+
+    return waiting
 
 
 def get(home: Home, path: str) -> Json:
@@ -37,11 +64,13 @@ def get(home: Home, path: str) -> Json:
         return _read(response)
 
 
+@_once_started
 def fleet_now(home: Home) -> Json:
     """The fleet's list, for which every device is asked, whatever its traffic cap."""
     return get(home, "/gnus/v1/fleet?fresh")
 
 
+@_once_started
 def call(home: Home, name: str, arguments: Json | None = None, overrides: Overrides = ()) -> Json:
     """Run an operator command, such as `vtg/stats`."""
     body = json.dumps(arguments or {}).encode()
@@ -50,6 +79,7 @@ def call(home: Home, name: str, arguments: Json | None = None, overrides: Overri
     return dict(_run_offline(home, overrides, name, arguments or {}))
 
 
+@_once_started
 def upload(
     home: Home,
     name: str,
@@ -80,6 +110,7 @@ def upload(
     return dict(_run_offline(home, overrides, name, arguments))
 
 
+@_once_started
 def download(home: Home, name: str, arguments: Json, path: Path, overrides: Overrides = ()) -> Json:
     """Run an operator command that gives a file, and write that to `path`."""
     body = json.dumps(arguments).encode()
@@ -107,6 +138,7 @@ def downloaded(
             yield file, reply
 
 
+@_once_started
 def chat(home: Home, body: Json, show: Callable[[Json], None], overrides: Overrides = ()) -> bool:
     """Show each chunk of a streamed answer. Returns whether a daemon gave it."""
     request = json.dumps(body).encode()
@@ -210,5 +242,5 @@ def _read(response: http.client.HTTPResponse) -> Json:
 
 def _unless_error(reply: Json) -> Json:
     if isinstance(error := reply.get("error"), dict):
-        raise GnusError(error["message"])
+        raise (NodeStarting if error.get("code") == "starting" else GnusError)(error["message"])
     return reply

@@ -89,11 +89,15 @@ class TaughtSpecialist:
         is_held = sizes.pop((self.tenant, self.name), None) is not None
         cards = served_cards(home, self.tenant, overrides)
         outline = next((card for card in cards if card.name == self.name), None)
+        earlier = self._earlier(outline, folder, is_held=is_held) if outline else None
+        if not outline and listing["refused"]:  # Its file may be too damaged to have an outline.
+            with suppress(GnusError):
+                earlier = self._earlier(Card(self.name, 0, ""), folder, is_held=False)
         return Served(
             replace(settings, name=str(path)),
             model["fingerprint"],
             cards,
-            self._earlier(outline, folder, is_held=is_held) if outline else None,
+            earlier,
             next_version(home, self.tenant, self.name, overrides),
             listing["budget_bytes"] - sum(sizes.values()),
         )

@@ -13,6 +13,7 @@ from gnusnode.teaching.dataset import SequenceEncoder
 from gnusnode.teaching.examples.evaluation import Evaluation
 from gnusnode.teaching.examples.example import Example, ExampleError
 from gnusnode.teaching.examples.files import parse_example
+from gnusnode.teaching.examples.rows import as_rows, mistyped
 from gnusnode.teaching.examples.table_job import TableJob
 from gnusnode.teaching.output_head.features import WHOLE_PROMPT
 from gnusnode.teaching.steps import SpecialistVersion, Teaching
@@ -21,6 +22,7 @@ from gnusnode.teaching.workspace import ScratchNode
 
 CHECKED = 32  # of the new examples, the latest. A file of more holds examples, not corrections.
 SAMPLED = 8  # of the earlier examples, and of rewordings
+QUOTED = 60  # characters of a request that name it
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Addition:
     after: Evaluation  # on the same
     reworded: Evaluation  # on some of the added ones, in other words
     sampled: int  # how many of the results are of earlier examples
+    replaced: int  # requests that had another answer
 
     @property
     def is_clearly_worse(self) -> bool:
@@ -57,8 +60,14 @@ class Corrections:
     """What a specialist has yet to learn from kept lines, and what it must remember of them."""
 
     new: Sequence[Correction]  # one for each request, oldest first
-    ids: Sequence[str]  # for `TaughtExamples.feedback`
+    ids: dict[str, str]  # for `TaughtExamples.feedback`, each with its request's key
     posted: dict[str, Post]
+
+    def remembered(self, taught: TaughtExamples, unlearned: set[str]) -> TaughtExamples:
+        """Those whose keys are `unlearned` stay new, and so are tried again."""
+        taken = [id for id, key in self.ids.items() if key not in unlearned]
+        posted = {key: post for key, post in self.posted.items() if key not in unlearned}
+        return replace(taught, feedback=[*taught.feedback, *taken], posted=taught.posted | posted)
 
 
 def kept_examples(run: Teaching) -> TaughtExamples:
@@ -77,7 +86,8 @@ def new_corrections(run: Teaching, lines: Iterable[Json]) -> Corrections:
     """The specialist's corrections among kept lines, of which a later one wins."""
     known = kept_examples(run)
     taken, posted = set(known.feedback), dict(known.posted)
-    latest, ids, unowned, left_out = dict[str, Correction](), list[str](), 0, 0
+    latest, ids, unowned, left_out = dict[str, Correction](), dict[str, str](), list[str](), 0
+    names = {card.name for card in run.served.cards}
     for line in lines:
         if "answer" not in line or feedback_id(line) in taken:
             continue
@@ -88,8 +98,9 @@ def new_corrections(run: Teaching, lines: Iterable[Json]) -> Corrections:
         except ExampleError as error:  # One device's bad line must not stop all teaching.
             run.say(f"Left out {error}")
             continue
-        unowned += owner is None
         if owner != run.name:
+            if owner not in names:
+                unowned.append(_named(example) + (f", posted for {owner!r}" if owner else ""))
             continue
         example, post = known.completed(example), Post.of(line)
         key, id = known.key(example), known.correction_id(example)
@@ -98,12 +109,10 @@ def new_corrections(run: Teaching, lines: Iterable[Json]) -> Corrections:
             continue
         latest.pop(key, None)
         latest[key], posted[key] = Correction(id, device, example), post
-        ids.append(feedback_id(line))
+        ids[feedback_id(line)] = key
     if unowned:
-        run.say(
-            f"Corrections that are for no known specialist: {unowned}. If they are for {run.name}, "
-            "export them and give the file with --add."
-        )
+        _list(run, "Corrections that are for no known specialist", unowned)
+        run.say(f"If one is for {run.name}, post it again with that as its `model`.")
     if left_out:
         run.say(f"Corrections that were dropped, or that a later one overrules: {left_out}.")
     learned = set(map(known.correction_id, known.corrections))
@@ -122,21 +131,27 @@ def add_examples(
     feedback: Corrections | None = None,
     sampled: int = SAMPLED,
 ) -> Addition:
-    """`table` is the job as the examples' table has widened it."""
+    """`table` is the job as the examples' table was read, which may have new instructions."""
     known, earlier = kept_examples(run), run.served.earlier
     assert earlier and earlier.card.output_head
     if earlier.card.model != run.served.fingerprint:
-        raise GnusError(f"The model has changed. Run `gnusnode teach {run.name}` first.")
+        raise GnusError(
+            f"{run.name} is damaged, or for another model. Run `gnusnode teach {run.name}` first."
+        )
     earlier_head = unpack_head(earlier.card.output_head)
-    restated = known.restated(table) if table else known
+    # Only examples that are learned may add labels.
+    job = table.changed(known.table_job.outputs, None) if table else known.table_job
 
     async def refit() -> Addition:
         async with run.node() as node:
-            new = _learnable(run, node, [*map(restated.completed, examples)])
+            fitting, misfits = _learnable(run, node, job, [*map(known.completed, examples)])
+            widened, new = as_rows(job, fitting)
+            restated = known if widened == known.table_job else known.restated(widened)
             taught = restated.extended(new, as_corrections=bool(feedback) or len(new) <= CHECKED)
+            if not taught.adds_to(known):
+                raise GnusError(f"Not installed: {run.name} has learned all of these already.")
             if feedback:
-                taken = [*taught.feedback, *feedback.ids]
-                taught = replace(taught, feedback=taken, posted=feedback.posted)
+                taught = feedback.remembered(taught, set(map(known.key, misfits)))
             blank = _next_version(run, earlier, taught)
             async with run.read(node, blank, earlier.features) as cache:
                 head = run.fit(node, cache, taught.turns, taught.corrections, earlier_head.variant)
@@ -156,28 +171,46 @@ def add_examples(
                     break
         score, version = max(results, key=lambda result: result[0].right.right)
         after, others = score.results[: len(asked)], score.results[len(asked) :]
-        return Addition(version, new, before, Evaluation(after), Evaluation(others), len(sample))
+        scores = before, Evaluation(after), Evaluation(others)
+        return Addition(version, new, *scores, len(sample), taught.replaced(restated))
 
     return trio.run(refit)
 
 
-def _learnable(run: Teaching, node: ScratchNode, examples: Sequence[Example]) -> list[Example]:
-    """One that cannot be learned must not replace an answer that could."""
+def _learnable(
+    run: Teaching, node: ScratchNode, job: TableJob, examples: Sequence[Example]
+) -> tuple[list[Example], list[Example]]:
+    """Those that can be learned, and the others, which must not replace an answer that could."""
     encoder = SequenceEncoder(node.engine.model, WHOLE_PROMPT)
-    fitting, misfits = [], []
-    for example in examples:
+    fitting, causes = dict[int, Example](), dict[int, str]()
+    for at, example in enumerate(examples):
         try:
             if example.answer is None:
                 raise BadRequest("It has no `answer`.")
-            encoder.encode(run.job(example), example.content, example.calls)
-            fitting.append(example)
+            _, [row] = as_rows(job, [example])
+            encoder.encode(run.job(row), row.content, row.calls)
+            fitting[at] = row
         except BadRequest as error:
-            misfits.append(f"{example.where}: {error}")
-    if not fitting:
-        raise ExampleError(f"No example can be learned. The first is {misfits[0]}")
-    if misfits:
-        run.say(f"Examples that cannot be learned: {len(misfits)}. The first is {misfits[0]}")
-    return fitting
+            causes[at] = str(error)
+    places = list(fitting)
+    _, rows = as_rows(job, [*fitting.values()])
+    causes |= {places[at]: cause for at, cause in mistyped(job, rows, known=job)}
+    if causes:
+        named = [f"{_named(examples[at])}: {causes[at]}" for at in sorted(causes)]
+        _list(run, "Warning: examples that are not learned", named)
+    if len(causes) == len(examples):
+        raise ExampleError("No example can be learned.")
+    return [fitting[at] for at in places if at not in causes], [examples[at] for at in causes]
+
+
+def _named(example: Example) -> str:
+    return f"{example.question[:QUOTED]!r} ({example.where})"
+
+
+def _list(run: Teaching, heading: str, lines: Sequence[str]) -> None:
+    run.say(f"{heading}: {len(lines)}." + f" The last {CHECKED}:" * (len(lines) > CHECKED))
+    for line in lines[-CHECKED:]:
+        run.say(f"  {line}")
 
 
 def _next_version(

@@ -22,11 +22,15 @@ from gnusnode.base.tenants import TenantSettings
 from gnusnode.inference.api.bodies import read_json
 from gnusnode.inference.api.openai.to_jobs import RequestDefaults
 from gnusnode.inference.chat.job import Answer, Job
+from gnusnode.inference.verifiers.checks.json_text import check_json
 from gnusnode.teaching.examples.example import Example, ExampleError, assistant_message, compact
 from gnusnode.teaching.examples.files import parse_example
 from gnusnode.teaching.examples.judge import request_key
+from gnusnode.teaching.examples.rows import read_answer
+from gnusnode.teaching.examples.table_job import TableJob
 from gnusnode.teaching.feedback_log import KeptLines, SegmentedLog, longest_line
 from gnusnode.teaching.specialists.card import family_key
+from gnusnode.teaching.specialists.job import JSON_MODE
 
 FOLDER = "feedback"
 MAX_LINE_BYTES = 128_000
@@ -77,10 +81,8 @@ class FeedbackStore:
             with trio.CancelScope(shield=True):
                 await self._flush()
 
-    async def correct(
-        self, line: Json, defaults: RequestDefaults, assign: Callable[[Job], Job]
-    ) -> None:
-        """Keep an example that a client posted. It is on disk when this returns."""
+    async def correct(self, line: Json, defaults: RequestDefaults) -> str | None:
+        """Keep an example that a client posted. It is on disk when this returns any warning."""
         key = tenant, _ = defaults.tenant, _CORRECTIONS
         if key not in self._budgets:
             raise Forbidden(
@@ -88,9 +90,11 @@ class FeedbackStore:
                 f"tenants.{tenant}.keep_feedback = true.",
                 code="feedback_not_kept",
             )
-        data = _encoded(_posted(line, defaults, assign))
+        example, job = _posted(line, defaults)
+        data = _encoded(example)
         if len(data) > (limit := self._longest_line(key)):
             raise BadRequest(f"The example takes {len(data)} bytes, and the limit is {limit}.")
+        _refuse_unlearnable(example, job)
         if not self._may_write(key, data):
             raise Busy(f"A day's feedback may fill tenants.{tenant}.feedback_mb once, and it has.")
         try:
@@ -98,6 +102,10 @@ class FeedbackStore:
         except StorageError as error:
             log.warning("cannot keep a correction", cause=str(error))
             raise Unavailable("The node cannot store it. Its log says why.") from None
+        if isinstance(job.options.specialist, str):
+            return None
+        named = f"named {example.specialist[:100]!r}" if example.specialist else "for this request"
+        return f"This node serves no specialist {named}. Give a specialist's name as `model`."
 
     def observe(self, body: bytes, job: Job, answer: Answer) -> None:
         """Keep a chat request if its answer was unsure. `learn: false` keeps it out."""
@@ -191,9 +199,12 @@ def _budgets(settings: TenantSettings) -> dict[str, int]:
     return budgets
 
 
-def _posted(line: Json, defaults: RequestDefaults, assign: Callable[[Job], Job]) -> Example:
+def _posted(line: Json, defaults: RequestDefaults) -> tuple[Example, Job]:
+    """What is kept, and the job as its specialist completes it."""
     try:
         example = parse_example(line, where="The request")
+        if example.specialist:
+            example = replace(example, request=example.request | {"model": example.specialist})
         job = example.job(defaults)  # so that no line of a gathered file can stop `teach`
     except ExampleError as error:
         raise BadRequest(f"This is not an example. {error}", code="invalid_example") from None
@@ -201,7 +212,22 @@ def _posted(line: Json, defaults: RequestDefaults, assign: Callable[[Job], Job])
         raise BadRequest(
             "Give the right answer, as `answer` or as the last of `messages`.", param="answer"
         )
-    return replace(_trimmed(example), specialist=example.specialist or _specialist_of(assign(job)))
+    return replace(_trimmed(example), specialist=example.specialist or _specialist_of(job)), job
+
+
+def _refuse_unlearnable(example: Example, job: Job) -> None:
+    """By the taught schema and tools. A client's own could take any time to check."""
+    if example.tools or example.schema not in (None, JSON_MODE):
+        return
+    offered = [tool.name for tool in job.tools]
+    if offered and (unknown := {call.name for call in example.calls}.difference(offered)):
+        raise BadRequest(f"The job has no tool {min(unknown)[:60]!r}.", param="answer")
+    if job.schema in (None, JSON_MODE) or example.calls:
+        return
+    if (table := TableJob(None, job.schema)).inputs:
+        read_answer(table.outputs, example.content)
+    elif (result := check_json(example.content, compact(job.schema))).failure_kind:
+        raise BadRequest(f"The job does not allow it. {result.detail[:300]}", param="answer")
 
 
 def _specialist_of(job: Job) -> str | None:

@@ -109,6 +109,16 @@ class TaughtExamples:
         added = [example for example in self.added if self.key(example) not in latest]
         return replace(self, given=[*given, *latest.values()], added=added)
 
+    def adds_to(self, earlier: "TaughtExamples") -> bool:
+        """An answer that it had counts too, the first time that it comes as a correction."""
+        corrected = set(map(earlier.correction_id, earlier.corrections))
+        is_corrected = not corrected.issuperset(map(earlier.correction_id, self.corrections))
+        return is_corrected or self.answers != earlier.answers
+
+    def replaced(self, earlier: "TaughtExamples") -> int:
+        """How many requests have lost an earlier answer."""
+        return len({key for key, _ in earlier.answers - self.answers})
+
     def restated(self, table: TableJob) -> "TaughtExamples":
         """Under a table's job, which new rows have given more labels."""
         given, added = ([*map(table.restated, part)] for part in (self.given, self.added))

@@ -158,8 +158,9 @@ def _replaces_earlier(
 ) -> bool:
     """A few held-back examples often tie, and the version with the newer examples then wins."""
     earlier = run.served.earlier
-    if earlier is None and taught.table_job.inputs:
-        # Nothing serves a table's job yet, so only a clear loss to the bare model stops it.
+    is_served = earlier and earlier.card.model == run.served.fingerprint
+    if not is_served and taught.table_job.inputs:
+        # Nothing serves this table's job, so only a clear loss to the bare model stops it.
         return after.right.interval[1] >= before.right.value
     if earlier and earlier.taught and earlier.taught.answers != taught.answers:
         return not is_better(before, after)

@@ -15,6 +15,7 @@ from gnusnode.cli import client
 from gnusnode.cli.app import app
 from gnusnode.inference.vtg.export import MAX_ARCHIVE_BYTES
 from tests.inference.model.checkpoints import converted, write_checkpoint
+from tests.support.daemons import eventually
 from tests.support.examples import chat, write_lines
 from tests.support.homes import FIXTURES, unpack
 from tests.support.operators import run
@@ -241,3 +242,9 @@ def test_an_upload_is_bounded_by_its_command_and_not_as_a_request(daemon, tmp_pa
 def test_an_argument_of_the_wrong_type_is_refused(daemon, name, arguments):
     with pytest.raises(GnusError, match="The arguments are wrong"):
         client.call(Home(daemon.home), name, arguments)
+
+
+def test_a_command_waits_for_a_node_that_is_starting(start_daemon):
+    node = start_daemon(wait=False)
+    eventually(node.socket.exists)
+    assert client.call(Home(node.home), "specialist/list")["model"]["template"]

@@ -34,9 +34,7 @@ def store(tmp_path):
 
 async def post(store, text, answer="right", tenant="shop", **more):
     line = {"request": chat(text, **more), "answer": answer}
-    await store.correct(
-        line, RequestDefaults(tenant, ApiSettings(), ModelSettings()), lambda job: job
-    )
+    await store.correct(line, RequestDefaults(tenant, ApiSettings(), ModelSettings()))
 
 
 def serve(store, text, confidence, tenant="shop", learn=True):

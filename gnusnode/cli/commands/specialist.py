@@ -5,6 +5,7 @@ import json
 import re
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -15,8 +16,9 @@ from gnusnode.base.constants import DEFAULT_TENANT, MB, Json
 from gnusnode.base.errors import BadRequest, GnusError, ModelError
 from gnusnode.base.home import Home, refuse_to_replace
 from gnusnode.cli.client import Overrides, call, download, find_socket, upload
+from gnusnode.cli.commands.feedback import kept_lines
 from gnusnode.cli.options import HomeOption, JsonOption, SetOption, TenantOption
-from gnusnode.cli.terminal import columns, escape_controls, report_written
+from gnusnode.cli.terminal import columns, escape_controls, report_written, say
 
 if TYPE_CHECKING:
     from gnusnode.teaching.specialists.card import Card
@@ -55,8 +57,21 @@ def remove(
     overrides: SetOption = None,
 ) -> None:
     """Delete a specialist, and its previous version."""
-    call(Home.find(home), "specialist/remove", {"tenant": tenant, "name": name}, overrides)
+    from gnusnode.teaching.feedback import FOLDER
+    from gnusnode.teaching.feedback_log import KeptReader
+
+    place, kept = Home.find(home), 0
+    call(place, "specialist/remove", {"tenant": tenant, "name": name}, overrides)
     typer.echo(f"Removed {name}.")
+    with suppress(GnusError):  # Most tenants keep none.
+        lines = kept_lines(place, tenant, overrides, KeptReader())
+        kept = sum(line.get("specialist") == name for line in lines)
+    if kept:
+        folder = place.tenant_folder(FOLDER, tenant).relative_to(place.path)
+        say(
+            f"Its corrections and unsure answers stay, for teaching it again: {kept}. To erase "
+            f"them, with the tenant's others, delete {folder} in the node's home."
+        )
 
 
 @app.command()

@@ -127,12 +127,15 @@ def _teach(
     specialist: "TaughtSpecialist", run: "Teaching", taught: "TaughtExamples", *, quick: bool
 ) -> None:
     from gnusnode.teaching.examples.check import check
+    from gnusnode.teaching.examples.rows import mistyped
     from gnusnode.teaching.teach import teach
 
     if run.served.earlier and run.served.earlier.taught:
         taught = replace(taught, dropped=run.served.earlier.taught.dropped)
     training, held_back = taught.sides
     warnings = check(taught.given)
+    for at, cause in mistyped(taught.table_job, taught.turns):
+        warnings.append(f"{taught.turns[at].where}: {cause}")
     for warning in warnings:
         say(f"Warning: {warning}")
     say(f"Examples: {len(training)} to train on, and {len(held_back)} held back.")
@@ -176,7 +179,8 @@ def _install_addition(specialist: "TaughtSpecialist", run: "Teaching", added: "A
 
 
 def show_addition(added: "Addition") -> None:
-    typer.echo(f"Added: {len(added.examples)}. On those and on some earlier examples:")
+    replaced = f" Earlier answers replaced: {added.replaced}." if added.replaced else ""
+    typer.echo(f"Added: {len(added.examples)}.{replaced} On the new and some earlier examples:")
     _show("Before", added.before)
     _show("After", added.after)
     for what, score in ("Examples", added.after), ("Rewordings of the new ones", added.reworded):

@@ -68,10 +68,8 @@ Asker = Literal["person", "operator", "anyone"]
 class Feedback(Protocol):
     """Keeps examples for the tenants that opt in."""
 
-    async def correct(
-        self, line: Json, defaults: RequestDefaults, assign: Callable[[Job], Job]
-    ) -> None:
-        """Store a posted example, or raise a `RequestError`."""
+    async def correct(self, line: Json, defaults: RequestDefaults) -> str | None:
+        """Store a posted example and return any warning, or raise a `RequestError`."""
 
     def observe(self, body: bytes, job: Job, answer: Answer) -> None:
         """Is shown every answer, with its request as a chat body, and may keep an unsure one."""

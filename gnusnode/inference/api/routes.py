@@ -85,9 +85,9 @@ class NodeRoutes:
                 defaults = self._dispatcher.defaults(request, named)
             case _:
                 defaults = self._dispatcher.defaults(request, None)
-        backend = self._ready()
-        await backend.feedback.correct(line, defaults, backend.assign)
-        return JSONResponse({"object": "feedback", "kept": True})
+        reply = {"object": "feedback", "kept": True}
+        warning = await self._ready().feedback.correct(line, defaults)
+        return JSONResponse(reply | {"warning": warning} if warning else reply)
 
     async def health(self, request: Request) -> Response:
         stopping = self._dispatcher.deadlines.stopping

@@ -29,7 +29,7 @@ INSTRUCTIONS = (
 SAMPLE_ROWS = 1000  # by which the input column is told
 SHOWN_LABELS = 8
 
-_KINDS = {"number": "a number", "boolean": "a yes or no", "text": "text", "choice": "a choice"}
+KINDS = {"number": "a number", "boolean": "a yes or no", "text": "text", "choice": "a choice"}
 _TOTAL = re.compile(r"((grand )?totale?s?|sum|summe|gesamt|итого|合计|合計):?", re.IGNORECASE)
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!)")
 
@@ -74,11 +74,17 @@ class TableJob:
             request["response_format"] = {"type": "json_schema", "json_schema": form}
         return request
 
+    def has(self, example: Example) -> bool:
+        """Whether this is a table's job, and that an example of it."""
+        return bool(self.inputs) and (example.schema or {}).get(INPUTS) == self.inputs
+
     def restated(self, example: Example) -> Example:
         """An earlier example of this table, under the job as it has been widened since."""
-        if not self.inputs or TableJob.of(example).inputs != self.inputs:
+        if not self.has(example):
             return example
-        return replace(example, request=self.request(example.question))
+        request = self.request(example.question)
+        request["messages"][-1:] = [m for m in example.request["messages"] if m["role"] != "system"]
+        return replace(example, request=request)
 
     def changed(self, outputs: dict[str, Json], instructions: str | None) -> "TableJob":
         """The prompt of a table's job ends with a list of its outputs, which changes with them."""
@@ -276,7 +282,7 @@ def _read_output(
         values = columns.values_of(field, cells)
     for row, cell, value in zip(rows, cells, values, strict=True):
         if kind in ("number", "boolean") and isinstance(value, str):
-            raise ExampleError(f"{row.where}: `{name}` is {_KINDS[kind]}, and not {cell[:60]!r}.")
+            raise ExampleError(f"{row.where}: `{name}` is {KINDS[kind]}, and not {cell[:60]!r}.")
     if kind == "choice":
         merged = {cell: value for cell, value in zip(cells, values, strict=True) if cell != value}
         if merged:
@@ -303,7 +309,7 @@ def _listed(outputs: dict[str, Json]) -> str:
 
 def _describe(job: TableJob, answers: Sequence[Json]) -> Iterator[str]:
     for name, field in job.outputs.items():
-        kind = _KINDS[columns.kind_of(field)]
+        kind = KINDS[columns.kind_of(field)]
         if labels := [str(label)[:40] for label in field.get("enum", ()) if label]:
             more = ", ..." * (len(labels) > SHOWN_LABELS)
             kind += f" of {len(labels)} labels ({', '.join(labels[:SHOWN_LABELS])}{more})"

@@ -167,7 +167,13 @@ class SpecialistStore:
         """Examples belong to one version, so a rollback restores them. Features are a cache."""
         self._require_file(tenant, name)  # It may be refused, as after a change of model.
         file = f"{_digest(self.path(tenant, name))}.jsonl.gz" if part == "examples" else part
-        return self._taught_folder(tenant, name) / file
+        path, previous = self._taught_folder(tenant, name) / file, self.previous(tenant, name)
+        if part == "features" or path.exists() or (tenant, name) in self.held:
+            return path
+        # Damage has changed the file's hash, so its examples are those of no other version.
+        others = f"{_digest(previous)}.jsonl.gz" if previous.exists() else None
+        found = [each for each in path.parent.glob("*.jsonl.gz") if each.name != others]
+        return max(found, key=lambda each: each.stat().st_mtime, default=path)
 
     async def keep_taught(
         self, specialist: Specialist, part: Part, chunks: Iterable[bytes]

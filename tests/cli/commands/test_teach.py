@@ -120,16 +120,18 @@ def test_a_table_is_taught_and_then_corrected(start_daemon, tmp_path):
             "shelf"
         ]
 
-    def correct(goods, shelf, model="stock"):
-        line = {"request": chat(goods, model=model), "answer": {"shelf": shelf}}
-        node.http.post("/v1/feedback", json=line).raise_for_status()
+    def correct(goods, shelf, model="stock", field="shelf"):
+        line = {"request": chat(goods, model=model), "answer": {field: shelf}}
+        return node.http.post("/v1/feedback", json=line).json()
 
     teach(write_table(tmp_path / "stock.csv", STOCK), "--input=goods", "--quick")
     assert (shelf("40 apples"), shelf("5 rotten apples")) == ("north", "north")
     correct("5 rotten apples", "north")
-    correct("5 rotten apples", "south")
-    correct("40 apples", "south", model="another")
+    assert correct("5 rotten apples", "South") == {"object": "feedback", "kept": True}
+    assert "no specialist named 'stok'" in correct("40 apples", "south", model="stok")["warning"]
+    assert "no field 'rack'" in correct("40 apples", "south", field="rack")["error"]["message"]
     done = teach("--feedback")
+    assert "no known specialist: 1." in done.stderr and "'40 apples'" in done.stderr
     assert (
         "Added: 1." in done.stdout
         and "After:  100%" in done.stdout
@@ -147,9 +149,17 @@ def test_a_table_is_taught_and_then_corrected(start_daemon, tmp_path):
         teach("--feedback")
     assert (shelf("5 rotten apples"), shelf("7 hammers")) == ("bin", "south")
 
+    # A posted label may be new too. What is not learned is named, and tried again.
+    correct("a rope", "hook")
+    correct("9 nails", "suoth")
+    assert "'9 nails'" in teach("--feedback").stderr and shelf("a rope") == "hook"
+    with pytest.raises(GnusError, match="No example can be learned"):
+        teach("--feedback")
+
     kept = list(node.home.glob("specialists/default/stock.taught/*"))
     assert len(kept) == 3 and not any(each.stat().st_mode & 0o077 for each in kept)
-    run("specialist", "remove", "stock", "--home", node.home)
+    said = run("specialist", "remove", "stock", "--home", node.home).stderr
+    assert "again: 3." in said and "feedback/default" in said
     assert not list(node.home.glob("specialists/default/*"))
 
 
@@ -193,7 +203,8 @@ def test_adding_never_forgets_and_a_rollback_restores_the_examples(command):
 
     assert "no specialist shelves" in add(["a"])
     command("teach", "shelves", "--quick", lines=lines_of("west", map(str, range(16))))
-    add(["a", "b", "3"])
+    assert "Earlier answers replaced: 1." in add(["a", "b", "3"])
+    assert "all of these already" in add(["a", "b", "3"])
     assert count() == 18
     command("specialist", "rollback", "shelves")
     add(["c"])
@@ -202,6 +213,20 @@ def test_adding_never_forgets_and_a_rollback_restores_the_examples(command):
     for path in command.folder.glob("*.taught/*.gz"):
         path.write_bytes(path.read_bytes()[:-9])
     assert "would forget them" in add(["e"]) and count() == 17
+
+
+def test_a_mistyped_label_is_named_and_a_damaged_file_is_taught_anew(command, tmp_path):
+    def teach(rows, *flags):
+        return command("teach", "stock", write_table(tmp_path / "t.csv", rows), *flags)
+
+    said = teach([*STOCK, ("figs", "nroth")], "--input=goods", "--quick")
+    assert "'nroth' in `shelf` a slip for 'north'" in said
+    said = teach([("nails", "suoth"), ("rope", "hook")], "--add")
+    assert "'suoth' in `shelf` a slip for 'south'" in said and "Added: 1." in said
+    (command.folder / "stock.gguf").write_bytes(b"damaged")
+    assert "Installed stock" in command("teach", "stock", "--quick")
+    card, _ = read_specialist(command.folder / "stock.gguf")
+    assert card.job.schema["properties"]["shelf"]["enum"] == ["north", "nroth", "south", "hook"]
 
 
 def test_an_adapter_follows_the_head_and_outlasts_a_correction_that_needs_no_torch(
