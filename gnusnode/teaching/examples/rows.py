@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from os.path import commonprefix
 from typing import Any
 
 from gnusnode.base.constants import Json
@@ -12,6 +11,7 @@ from gnusnode.teaching.examples import columns
 from gnusnode.teaching.examples.example import Example, assistant_message, compact
 from gnusnode.teaching.examples.judge import normalised, parsed
 from gnusnode.teaching.examples.table_job import KINDS, TableJob
+from gnusnode.teaching.specialists.wording import is_typo
 
 RARE = 2  # examples of a label, at most, for it to be taken for a slip
 
@@ -81,14 +81,8 @@ def mistyped(
 
 
 def _meant(label: str, usual: Collection[str]) -> str | None:
-    """One letter is added, left out or changed, or two are swapped. Short labels are codes."""
     for other in sorted(usual):
-        pair = [label.casefold(), other.casefold()]
-        for _ in "start", "end":
-            shared = len(commonprefix(pair))  # noqa: RUF071  (they are no paths)
-            pair = [text[shared:][::-1] for text in pair]
-        one, two = pair
-        is_slip = max(len(one), len(two)) <= 1 or (len(one) == 2 and one == two[::-1])
-        if is_slip and len(other) > 3 and not any(map(str.isdigit, one + two)):
+        one, two = ("".join(filter(str.isalnum, text.casefold())) for text in (label, other))
+        if one != two and is_typo(one, two, lambda word: False):
             return other
     return None

@@ -92,7 +92,7 @@ class Wording:
             return False
         changed = [pair for pair in zip(self.words, other.words, strict=True) if pair[0] != pair[1]]
         few = len(changed) <= max(2, len(self.words) // WORDS_A_TYPO)
-        return few and all(_is_typo(one, another, is_word) for one, another in changed)
+        return few and all(is_typo(one, another, is_word) for one, another in changed)
 
 
 def words_of(text: str) -> list[str]:
@@ -114,7 +114,7 @@ def _is_aside(sentence: str, general: str) -> bool:
     return bool(names_business) and all(map(_ASIDE_WORDS.fullmatch, words_of(label)))
 
 
-def _is_typo(one: str, other: str, is_word: IsWord) -> bool:
+def is_typo(one: str, other: str, is_word: IsWord) -> bool:
     """Two letters swapped; or one added, lost or changed, unless both are words: date, data."""
     if {one, other} in _SLIPS:
         return True

@@ -153,7 +153,7 @@ def test_a_table_is_taught_and_then_corrected(start_daemon, tmp_path):
     correct("a rope", "hook")
     correct("9 nails", "suoth")
     assert "'9 nails'" in teach("--feedback").stderr and shelf("a rope") == "hook"
-    with pytest.raises(GnusError, match="No example can be learned"):
+    with pytest.RaisesGroup(pytest.RaisesExc(GnusError, match="No example can be learned")):
         teach("--feedback")
 
     kept = list(node.home.glob("specialists/default/stock.taught/*"))

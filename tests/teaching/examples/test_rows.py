@@ -47,6 +47,6 @@ def test_an_answer_that_no_row_could_have_is_refused_by_its_cause(answer, cause)
 
 def test_only_a_rare_label_one_slip_from_another_is_taken_for_mistyped():
     slips = ["repiar", "repai", "rrepair", "repoir"]
-    labels = [*slips, "east", "tier 2", "repair", *["rest"] * 3]
+    labels = [*slips, "east", "tier 2", "repair", *["wesp"] * 3]
     examples = [posted(USUAL | {"Topic": label}) for label in labels]
     assert [labels[at] for at, _ in mistyped(JOB, examples, known=JOB)] == slips
