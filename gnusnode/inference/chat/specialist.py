@@ -17,10 +17,11 @@ from gnusnode.inference.model.messages import Omitted, Tool
 class RatingGuide(Guide, Protocol):
     """An output head at work on one answer, with what it can say of that answer."""
 
-    def support(self, answer: Answer) -> float:
-        """1 where the examples show such a request and answer, and near 0 far from all of them."""
+    def confidence(self, answer: Answer, chance: float) -> float:
+        """The answer's own `chance`, lowered as far as the examples show nothing like it."""
 
-    def alternatives(self, answer: Answer) -> tuple[Alternative, ...]: ...
+    def alternatives(self, answer: Answer, chance: float) -> tuple[Alternative, ...]:
+        """Those of one field share no more than the answer's `chance` leaves."""
 
 
 @dataclass(frozen=True)
@@ -38,15 +39,14 @@ class ChosenSpecialist:
     def attribute(self, answer: Answer, guide: RatingGuide | None) -> Answer:
         """The answer with the specialist's name, and a confidence if it has a curve or a head."""
         answer = replace(answer, specialist=self.id)
-        if guide:
-            answer = replace(answer, alternatives=guide.alternatives(answer))
         if answer.logprob is None or not (self.confidence or guide):
             return answer
-        if answer.finish_reason == "length":
-            return replace(answer, confidence=0.0)
-        chance = (self.confidence or math.exp)(answer.logprob)
-        support = guide.support(answer) if guide else 1.0
-        return replace(answer, confidence=round(min(chance, 1.0) * support, 4))
+        is_cut_short = answer.finish_reason == "length"
+        chance = 0.0 if is_cut_short else min((self.confidence or math.exp)(answer.logprob), 1.0)
+        if guide:
+            answer = replace(answer, alternatives=guide.alternatives(answer, chance))
+            chance = guide.confidence(answer, chance)
+        return replace(answer, confidence=round(chance, 4))
 
     def padded(self, part: CallDelta, so_far: CallDelta) -> CallDelta:
         """A call's last part, with null for each argument that strict mode wants and it lacks.

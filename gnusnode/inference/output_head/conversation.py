@@ -10,6 +10,7 @@ from itertools import accumulate
 
 import numpy as np
 
+from gnusnode.base.numerals import number, numeral_value, numerals
 from gnusnode.inference.chat.job import Job
 from gnusnode.inference.model.sentence_encoder import load_encoder
 from gnusnode.inference.model.tokenizer import Tokenizer
@@ -71,6 +72,28 @@ class Conversation:
             if phrase and text.startswith(phrase, start) and start + len(phrase) in last_words
         ]
 
+    def numbers(self, notation: str) -> list[tuple[int, int, float]]:
+        """The first word, the last word and the value of each whole number."""
+        found = []
+        for numeral in numerals(self.text, notation):
+            first, after = np.searchsorted(self.words[:, 0], numeral.span()).tolist()
+            value = numeral_value(numeral[0], notation)
+            if value is not None:
+                found.append((first, after - 1, value))
+        return found
+
+    def cuts_number(self, value: str, notation: str) -> bool:
+        """Whether a value, which is JSON text, has only a part of one of its numbers."""
+        spaced = notation[0] + " "  # `1 234` may be one number, whatever was taught.
+        wholes = {each[0] for each in numerals(self.text, spaced)}
+        amounts = {numeral_value(whole, notation) for whole in wholes} - {None}
+        joined = " ".join(_digits(whole) for whole in wholes if not whole.isdigit())
+        quoted = wholes if '"' in value else ()
+        return any(
+            _digits(part) in joined and part not in quoted and number(part, ".") not in amounts
+            for part in (each[0] for each in numerals(value, spaced))
+        )
+
     def word_blocks(self, states: Array) -> Blocks:
         """A line for each word: the model's state, and what the word looks like."""
         text, looks = self.text, []
@@ -99,6 +122,15 @@ def ngram_vector(text: str, buckets: int) -> Array:
     codes = np.array([zlib.crc32(ngram.encode()) for ngram in ngrams], np.int64)
     counts = np.bincount(codes % buckets, np.where(codes >> 31, 1, -1), buckets)
     return np.asarray(counts / math.sqrt(max(float(counts @ counts), 1.0)), np.float16)
+
+
+def words_of(text: str) -> set[str]:
+    """In lower case, without punctuation."""
+    return {word for word in _WORD.findall(text.casefold().replace("_", " ")) if word[0].isalnum()}
+
+
+def _digits(numeral: str) -> str:
+    return "".join(filter(str.isdigit, numeral))
 
 
 def _plain(text: str) -> str:

@@ -52,6 +52,7 @@ class AnswerField:
     # Labels that their requests nearly always name, and what is left of confidence if one does not.
     # "One mocha" is otherwise a muffin, to a head whose menu has no mocha.
     if_unnamed: dict[str, float]
+    notation: str | None = None  # of the requests' numbers; None if its values take them apart
 
 
 @dataclass(frozen=True, eq=False)
@@ -221,13 +222,20 @@ def _options(field: AnswerField, scores: Array, conversation: Conversation) -> l
         for label, probability in zip(field.labels, of_labels.tolist(), strict=True)
     }
     text, words = conversation.text, conversation.words
+    numbers = conversation.numbers(field.notation) if field.copies and field.notation else []
     for index in np.argsort(-of_spans, kind="stable")[:_SPANS].tolist():
         extra, first = divmod(index, len(words))
-        if first + extra >= len(words):
+        last = first + extra
+        if last >= len(words):
             continue
-        phrase = text[words[first, 0] : words[first + extra, 1]]
-        if field.copies == "text" or _NUMBER.fullmatch(phrase):
-            value = as_json(phrase) if field.copies == "text" else phrase
-            known = found.get(value, FieldOption(0.0, value, ((2 << extra) - 1) << first))
-            found[value] = known._replace(probability=known.probability + float(of_spans[index]))
+        value = text[words[first, 0] : words[last, 1]]
+        around = [(a, b, as_json(whole)) for a, b, whole in numbers if a <= first and last <= b]
+        if field.copies == "text":
+            value = as_json(value)
+        elif around:  # A part of a number stands for all of it.
+            [(first, last, value)] = around
+        elif not _NUMBER.fullmatch(value):
+            continue
+        known = found.get(value, FieldOption(0.0, value, (2 << last) - (1 << first)))
+        found[value] = known._replace(probability=known.probability + float(of_spans[index]))
     return sorted(found.values(), key=lambda option: -option.probability)

@@ -23,7 +23,7 @@ from gnusnode.inference.model.forward import Floats
 from gnusnode.inference.model.loading import Model
 from gnusnode.inference.output_head import arithmetic
 from gnusnode.inference.output_head.arithmetic import Array
-from gnusnode.inference.output_head.conversation import Conversation
+from gnusnode.inference.output_head.conversation import Conversation, words_of
 from gnusnode.inference.output_head.fields import (
     ABSENT,
     NO_TOOL,
@@ -33,17 +33,21 @@ from gnusnode.inference.output_head.fields import (
     FieldShape,
     Values,
     answer_of,
+    as_json,
     forms_of,
     values_of,
 )
 from gnusnode.inference.output_head.head import OutputHead, example_vector
 from gnusnode.inference.output_head.tokens import TokenCandidates, copied_tokens, flags_of
+from gnusnode.inference.output_head.vocabulary import labels_of, wording_of
 
 MAX_ALTERNATIVES = 3  # of each field
 SHARPNESS = 1.3  # The product of two models is less sure than it should be.
 FLOOR = 1e-4  # the share of a token that follows no proposal
+_STRICT_FLOOR = 1e-30
 _NEGLIGIBLE = 1e-6  # of the best proposal's probability
-_LEAST_DOUBT = 0.1  # that a value which was never taught is the right one
+_UNTAUGHT_ODDS = 1 / 9  # that a value which was never taught is right, before the model is heard
+_IF_CUT = 0.25  # what is left of confidence in an answer that cuts a number in two
 _RULED_OUT = 30.0  # how far below the candidates all other tokens are put
 _MAX_UNTAUGHT = 64
 _MAX_LABEL = 200  # characters of an alternative
@@ -80,7 +84,7 @@ class HeadGuide:
         self._options: Mapping[str, list[FieldOption]] = {}
         self._proposals: list[Proposal] = []
         self._untaught: list[Proposal] = []  # with a tool or a choice that no example had
-        self._trust = 0.0  # in the best proposal
+        self._floor = FLOOR
         if self.first_state is None:
             self.read({})  # so that the prompt's own pass verifies a draft
 
@@ -95,8 +99,10 @@ class HeadGuide:
         self._proposals = [
             self._proposal(*each) for each in answers if each[0] > best * _NEGLIGIBLE
         ]
-        self._untaught = list(islice(self._untaught_proposals(values), _MAX_UNTAUGHT))
-        self._trust = min(best * self._familiarity, 1 - _LEAST_DOUBT)
+        if any(self._is_marked_number(*each) for each in values.items()):
+            self._floor = _STRICT_FLOOR  # The token model would drop a sign, or misread a mark.
+        trust = max(best * self._familiarity, _NEGLIGIBLE)
+        self._untaught = list(islice(self._untaught_proposals(values, trust), _MAX_UNTAUGHT))
 
     def steer(
         self, logits: Floats, state: Array, allowed: Array, answer: list[int]
@@ -118,12 +124,13 @@ class HeadGuide:
             scores = arithmetic.log(shares * _best_cuts(shares, pieces, usual) + _NEGLIGIBLE)
         else:
             own, weight = self._token_logprobs(candidates, state, answer), self._head.token_weight
-            proposed = arithmetic.log(shares + unspelt * arithmetic.exp(own) + FLOOR)
+            proposed = arithmetic.log(shares + unspelt * arithmetic.exp(own) + self._floor)
             scores = weight * own + (1 - weight) * proposed
         chances = arithmetic.softmax(SHARPNESS * scores)
         if taught and untaught:
-            leads_there = _shares(untaught, len(written), pieces)[0] > 0
-            chances = self._yield_to_model(chances, candidates.logits, leads_there)
+            mass = math.fsum(one.probability for one in untaught)
+            odds = mass * _shares(untaught, len(written), pieces)[0]
+            chances = _yield_to_model(chances, candidates.logits, odds)
         return _steered(candidates.tokens, chances, shares, len(logits))
 
     def guess(self, answer: list[int]) -> list[Guess]:
@@ -139,16 +146,25 @@ class HeadGuide:
             guesses.append(Guess(token, chance, evidence=0))
         return guesses
 
-    def support(self, answer: Answer) -> float:
+    def confidence(self, answer: Answer, chance: float) -> float:
         if self._correction:
-            return 1.0
-        fields, support = self._head.fields.fields, self._familiarity
-        for name, value in self._given(answer).items():
-            if name in fields and not self._conversation.names(value):
-                support *= fields[name].if_unnamed.get(value, 1.0)
-        return support
+            return chance
+        request, given, fields = self._conversation, self._given(answer), self._head.fields.fields
+        chance *= self._familiarity
+        for name, value in given.items():
+            if name not in fields:
+                continue
+            taught = fields[name]
+            if not request.names(value):
+                chance *= taught.if_unnamed.get(value, 1.0)
+            if taught.notation and value not in taught.labels:
+                chance *= _IF_CUT if request.cuts_number(value, taught.notation) else 1.0
+        if self._head.vocabulary is None:
+            return chance
+        wording = wording_of(request, given)
+        return min(chance, self._head.vocabulary.ceiling(wording, labels_of(given, fields)))
 
-    def alternatives(self, answer: Answer) -> tuple[Alternative, ...]:
+    def alternatives(self, answer: Answer, chance: float) -> tuple[Alternative, ...]:
         """For each of the answer's fields that has only labels, the likeliest of the others."""
         given, found = self._given(answer), []
         shapes = {**self._forms.get(given[TOOL], {}), TOOL: FieldShape(tuple(self._forms))}
@@ -158,11 +174,21 @@ class HeadGuide:
             shape = shapes.get(name, FieldShape())
             labels = (one for one in options if _is_label(one.value) and shape.allows(one.value))
             others = [one for one in labels if one.value != given[name]]
+            mass = max(math.fsum(one.probability for one in others), _NEGLIGIBLE)
+            scale = self._familiarity * min((1 - chance) / mass, 1.0)
             found += [
-                Alternative(name, one.value, round(one.probability * self._familiarity, 4))
+                Alternative(name, one.value, round(one.probability * scale, 4))
                 for one in others[:MAX_ALTERNATIVES]
             ]
         return tuple(found)
+
+    def _is_marked_number(self, name: str, value: str) -> bool:
+        """Whether it was copied from a number that has a sign, groups or decimals."""
+        taught = self._head.fields.fields.get(name)
+        if not (taught and taught.copies and taught.notation):
+            return False
+        numbers = self._conversation.numbers(taught.notation)
+        return any(first < last and as_json(each) == value for first, last, each in numbers)
 
     def _given(self, answer: Answer) -> Values:
         try:
@@ -180,18 +206,24 @@ class HeadGuide:
                 return Proposal(1.0, self._constraints.write(content, calls).encode() + _END)
         return None
 
-    def _untaught_proposals(self, best: Values) -> Iterator[Proposal]:
-        """A call of each tool that no example called, and the best answer with each new choice."""
-        fields = self._head.fields.fields
-        for tool in self._forms:
-            if tool not in (*fields[TOOL].labels, NO_TOOL):
-                texts = [self._write({TOOL: tool, "a": value}) for value in (ABSENT, "0")]
-                yield Proposal(1.0, _common_start(*texts), open=True)
+    def _untaught_proposals(self, best: Values, trust: float) -> Iterator[Proposal]:
+        """A call of each tool that no example called, and the best answer with each new choice.
+
+        One that the request names comes first, at even odds, or better if the head is in doubt.
+        """
+        fields, words = self._head.fields.fields, words_of(self._conversation.text)
+        new = [(TOOL, tool) for tool in self._forms if tool not in (*fields[TOOL].labels, NO_TOOL)]
         for name, shape in self._forms.get(best[TOOL], {}).items():
             labels = fields[name].labels if name in fields else ()
-            for choice in shape.choices or ():
-                if choice not in labels:
-                    yield self._proposal(1.0, {**best, name: choice})
+            new += [(name, choice) for choice in shape.choices or () if choice not in labels]
+        named = {value for _, value in new if set() < words_of(value) <= words}
+        for name, value in sorted(new, key=lambda each: each[1] not in named):
+            odds = max((1 - trust) / trust, 1.0) if value in named else _UNTAUGHT_ODDS
+            if name == TOOL:
+                texts = [self._write({TOOL: value, "a": filler}) for filler in (ABSENT, "0")]
+                yield Proposal(odds, _common_start(*texts), open=True)
+            else:
+                yield self._proposal(odds, {**best, name: value})
 
     def _proposal(self, probability: float, values: Values) -> Proposal:
         if OPEN not in values.values():
@@ -219,13 +251,6 @@ class HeadGuide:
             scores = self._head.tokens.scores(candidates, flags, state)
         return np.asarray(scores - arithmetic.log_sum_exp(scores))
 
-    def _yield_to_model(self, chances: Array, logits: Array, untaught: Array) -> Array:
-        """Only the model can judge what was never taught. It is heard as far as the head doubts."""
-        models = arithmetic.softmax(logits.astype(np.float64)) * untaught
-        for_taught = self._trust * max(1 - float(arithmetic.total(models)), _NEGLIGIBLE)
-        mixed = for_taught * chances + (1 - self._trust) * models
-        return np.asarray(mixed / arithmetic.total(mixed))
-
     def _next(self, proposal: Proposal, written: int) -> Iterator[int]:
         """The tokenizer's next token; or the rest of one that the grammar has cut."""
         text, encode = proposal.text.removesuffix(_END), self._model.tokenizer.encode
@@ -252,6 +277,13 @@ class HeadGuide:
 
     def _text(self, tokens: Sequence[int]) -> bytes:
         return b"".join(map(self._bytes, tokens))
+
+
+def _yield_to_model(chances: Array, logits: Array, odds: Array) -> Array:
+    """Only the model can judge what was never taught. `odds` are 0 for tokens that lead to none."""
+    models = arithmetic.softmax(logits.astype(np.float64)) * (odds > 0)
+    mixed = max(1 - float(arithmetic.total(models)), _NEGLIGIBLE) * chances + odds * models
+    return np.asarray(mixed / arithmetic.total(mixed))
 
 
 def _common_start(first: bytes, second: bytes) -> bytes:

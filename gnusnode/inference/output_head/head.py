@@ -12,6 +12,7 @@ from gnusnode.inference.output_head.arithmetic import Array, QuantisedMatrix
 from gnusnode.inference.output_head.conversation import Conversation, ngram_vector
 from gnusnode.inference.output_head.fields import FieldModel
 from gnusnode.inference.output_head.tokens import TokenModel
+from gnusnode.inference.output_head.vocabulary import TaughtVocabulary
 
 _NGRAM_BUCKETS = 384  # as wide as a sentence vector
 # Examples that are all alike must not make a stranger of every rewording.
@@ -56,9 +57,8 @@ class OutputHead:
     tokens: TokenModel | None  # None leaves the logits as they are
     token_weight: float  # the token model's share of a token's score; the proposals have the rest
     vectors: ExampleVectors
-    corrected: dict[
-        str, tuple[str, tuple[ToolCall, ...]]
-    ]  # content and calls, by `Conversation.key`
+    corrected: dict[str, tuple[str, tuple[ToolCall, ...]]]  # answers, by `Conversation.key`
+    vocabulary: TaughtVocabulary | None = None
 
     @property
     def needs_encoder(self) -> bool:

@@ -1,13 +1,13 @@
 """What a table's columns hold, judged by their cells. An output's type is a JSON Schema."""
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 from gnusnode.base.constants import Json
+from gnusnode.base.numerals import number
 from gnusnode.teaching.examples.judge import normalised
 
 WORDS = "x-words"  # in the schema of a yes or no: how the table writes no, and how yes
@@ -20,20 +20,6 @@ _ANSWER_NAMES = ("answer", "reply", "response", "output", "completion", "target"
 _DATE = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([ T]\d\d?:\d\d.*)?")
 _WORD = re.compile(r"[1-9]\d*|[^\W\d_]{3,}")
 _PROSE = re.compile(r"[^\W\d]\S*\s|\s[^\W\d]|[\u0e00-\uffff]{2}")  # Some scripts have no spaces.
-_MAX_DIGITS = 15  # More make a code, and a spreadsheet would round them.
-
-
-def number(text: str, point: str) -> int | float | None:
-    """With `point` as the decimal mark. `007` and `+4930123` are codes, and not numbers."""
-    text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
-    groups = " '" + {".": ",", ",": "."}[point]
-    whole = rf"0|[1-9]\d*|[1-9]\d{{0,2}}([{groups}]\d{{3}})+"
-    if not re.fullmatch(rf"-?({whole})([{point}]\d+)?([eE][-+]\d\d?)?", text):
-        return None
-    value = float(re.sub(f"[{groups}]", "", text).replace(",", "."))
-    if abs(value) >= 10**_MAX_DIGITS:
-        return None
-    return int(value) if value.is_integer() else value
 
 
 def decimal_marks(cells: Sequence[str]) -> list[str]:

@@ -11,6 +11,7 @@ from itertools import islice
 from typing import Any
 
 from gnusnode.base.constants import Json
+from gnusnode.base.numerals import number
 from gnusnode.teaching.examples import columns
 from gnusnode.teaching.examples.example import (
     Example,
@@ -225,10 +226,10 @@ class _Part:
             # Only where the comma is the decimal mark do spreadsheets separate with another.
             is_typed = not isinstance(row.cells.get(column, Cell()).value, str)
             is_plain = is_typed or ("," not in cell and self.table.separator == ",")
-            if columns.number(cell, ".") != columns.number(cell, ",") and not is_plain:
+            if number(cell, ".") != number(cell, ",") and not is_plain:
                 raise ExampleError(
-                    f"{row.where}: is {cell} in `{name}` {columns.number(cell, '.')} or "
-                    f"{columns.number(cell, ',')}? Save the table as xlsx, or write the column "
+                    f"{row.where}: is {cell} in `{name}` {number(cell, '.')} or "
+                    f"{number(cell, ',')}? Save the table as xlsx, or write the column "
                     "with no mark between thousands and not with three decimals."
                 )
         return "."

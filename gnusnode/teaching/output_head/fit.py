@@ -1,6 +1,7 @@
 """From the examples' features to an output head. Time is linear in the examples."""
 
 import zlib
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
@@ -17,6 +18,12 @@ from gnusnode.inference.output_head.head import (
     example_vector,
 )
 from gnusnode.inference.output_head.tokens import TokenModel
+from gnusnode.inference.output_head.vocabulary import (
+    TaughtVocabulary,
+    labels_of,
+    word_code,
+    wording_of,
+)
 from gnusnode.teaching.output_head.features import ExampleFeatures, without_states
 from gnusnode.teaching.output_head.fit_fields import FieldFit
 from gnusnode.teaching.output_head.fit_tokens import fit_tokens
@@ -24,6 +31,7 @@ from gnusnode.teaching.output_head.fit_tokens import fit_tokens
 MAX_STATES = 40_000  # of words and choices. Past this, only some examples teach spans and tokens
 MAX_LABEL_BYTES = 650_000
 MAX_VECTORS = 800
+MAX_WORDINGS = 500  # With more, new words bring so little doubt that no words are kept
 MAX_CORRECTED = 256  # the latest corrections, whose answers the head keeps whole
 _FOLDS = 5
 _HELD_BACK, _HELD_BACK_WITH_SPANS = (
@@ -67,6 +75,7 @@ def fit_head(
         weight,
         _example_vectors(vectors, len(latest)),
         corrected,
+        _vocabulary(taught, fields),
     )
 
 
@@ -137,6 +146,20 @@ def _token_weight(model: FieldModel) -> float:
     if not model.has_only_labels:
         return 0.5
     return 0.1 if model.reads_states else 0.0
+
+
+def _vocabulary(examples: Sequence[ExampleFeatures], model: FieldModel) -> TaughtVocabulary:
+    wordings = [wording_of(each.conversation, each.values) for each in examples]
+    distinct, uses = len(set(wordings)), defaultdict[str, Counter[str]](Counter)
+    if distinct <= MAX_WORDINGS:
+        for example, wording in zip(examples, wordings, strict=True):
+            for label in labels_of(example.values, model.fields):
+                uses[label].update(wording)
+    codes = sorted(word_code(word, label) for label, words in uses.items() for word in words)
+    new_shares = {
+        label: [*words.values()].count(1) / max(words.total(), 1) for label, words in uses.items()
+    }
+    return TaughtVocabulary(len(examples), distinct, np.array(codes, np.uint32), new_shares)
 
 
 def _example_vectors(vectors: Array, corrections: int) -> ExampleVectors:

@@ -9,7 +9,9 @@ from typing import Literal
 
 import numpy as np
 
+from gnusnode.base.numerals import NOTATIONS, number, numerals
 from gnusnode.inference.output_head.arithmetic import Array
+from gnusnode.inference.output_head.conversation import Conversation
 from gnusnode.inference.output_head.fields import (
     ABSENT,
     IMPOSSIBLE,
@@ -29,6 +31,7 @@ MAX_FREE_LABELS = 192  # of all fields together, besides those that a schema lis
 MAX_SPAN_WORDS = 24
 _ONE_OFFS = 0.2  # A field is free text if more of its examples than this have a value of their own.
 _RARE = 0.25  # a share of a label's examples
+_SLIPS = 0.02  # the share of examples that may cut a number, in a field that takes them whole
 _STEPS = 40
 # Each block's mean length. Every variant's blocks are neighbours here.
 _WHOLE = {"sentence": 1.0, CONSTANT: 1.0, "ngrams": 0.6, "mean": 0.6, "last": 0.6}
@@ -121,7 +124,8 @@ class FieldFit:
 
     def _targets_of(self, names: Sequence[str]) -> dict[str, FieldTarget]:
         """A value is a span where the request spells it, else a label if it recurs, else open."""
-        given = {name: self._given(name) for name in names}
+        notations = {name: self._notation(name) for name in names}
+        given = {name: self._given(name, notations[name]) for name in names}
         listed: dict[str, dict[str, None]] = {name: {} for name in names}
         free = Counter[tuple[str, str]]()
         for name in names:
@@ -136,20 +140,39 @@ class FieldFit:
             free.update({(name, value): n for value, n in unspelt.items() if n >= least})
         for (name, value), _ in free.most_common(MAX_FREE_LABELS):
             listed[name][value] = None
-        return {name: self._target(given[name], list(listed[name])) for name in names}
+        return {
+            name: self._target(given[name], list(listed[name]), notations[name]) for name in names
+        }
 
-    def _given(self, name: str) -> Given:
+    def _notation(self, name: str) -> str | None:
+        """The one in which the requests hold most of the field's numbers, unless it cuts them."""
+        taught = [(e.conversation, e.values[name]) for e in self._examples if name in e.values]
+        taught = [(request, value) for request, value in taught if any(map(str.isdigit, value))]
+        amounts = [
+            (one.text, json.loads(value)) for one, value in taught if _kind(value) == "number"
+        ]
+
+        def found(notation: str) -> int:
+            return sum(
+                any(number(each[0], notation[0]) == amount for each in numerals(text, notation))
+                for text, amount in amounts
+            )
+
+        best = max(NOTATIONS, key=found)
+        cuts = sum(request.cuts_number(value, best) for request, value in taught)
+        return None if cuts > _SLIPS * len(taught) else best
+
+    def _given(self, name: str, notation: str | None) -> Given:
         given = {}
         for index, example in enumerate(self._examples):
             if name == TOOL or name in self._forms[example.values[TOOL]]:
                 value = example.values.get(name, ABSENT)
-                kind = None if name in example.listed else _kind(value)
-                phrase = json.loads(value) if kind == "text" else value if kind else ""
-                places = example.conversation.places(phrase) if phrase else []
+                is_listed = name in example.listed
+                places = [] if is_listed else _places(example.conversation, value, notation)
                 given[index] = value, [(a, b) for a, b in places if b - a < MAX_SPAN_WORDS]
         return given
 
-    def _target(self, given: Given, labels: list[str]) -> FieldTarget:
+    def _target(self, given: Given, labels: list[str], notation: str | None) -> FieldTarget:
         kinds = Counter(_kind(value) for value, places in given.values() if places)
         copies = max(kinds, key=kinds.__getitem__, default=None)
         column = {label: index for index, label in enumerate(labels)}
@@ -163,7 +186,8 @@ class FieldFit:
                 right[index, column[value if value in column else OPEN]] = True
             if asked[index]:
                 spans += [(last - first, self._starts[index] + first) for first, last in places]
-        field = AnswerField(tuple(column), copies, {} if copies else self._if_unnamed(given))
+        if_unnamed = {} if copies else self._if_unnamed(given)
+        field = AnswerField(tuple(column), copies, if_unnamed, notation)
         return FieldTarget(field, asked, right, np.array(spans, np.intp).reshape(-1, 2).T)
 
     def _if_unnamed(self, given: Given) -> dict[str, float]:
@@ -253,6 +277,14 @@ class FieldFit:
         before, after = np.append(first[1:] * goes_on, 0), np.append(0, last[:-1] * goes_on)
         inside = np.cumsum(first - last, dtype=np.float64) + last
         return np.array([first, before, last, after, inside], np.float32)
+
+
+def _places(request: Conversation, value: str, notation: str | None) -> list[tuple[int, int]]:
+    kind = _kind(value)
+    if kind == "number" and notation:
+        amount = json.loads(value)
+        return [(first, last) for first, last, each in request.numbers(notation) if each == amount]
+    return request.places(json.loads(value) if kind == "text" else value) if kind else []
 
 
 def _kind(value: str) -> Literal["text", "number"] | None:

@@ -163,6 +163,51 @@ def test_confidence_falls_for_what_was_never_taught(head, ask):
     assert known.confidence > 0.9 and unlisted.confidence < 0.5 and off_topic.confidence < 0.2
 
 
+def test_confidence_is_capped_by_few_examples_and_by_words_that_none_had(head, ask):
+    texts = "One tea for Eli please", "Do not get a tea, the name is Eli"
+    known, negated = ask(head, *map(order, texts))
+    assert 0.9 < known.confidence <= 19 / 20 and negated.confidence < 0.65
+
+
+def test_new_words_bring_no_doubt_where_the_examples_had_as_many(orders, head):
+    def ceiling(texts):
+        turns = (replace(e.conversation, turns=(t,)) for e, t in zip(orders, texts, strict=True))
+        examples = [replace(e, conversation=c) for e, c in zip(orders, turns, strict=True)]
+        vocabulary = fit._vocabulary(examples, head.fields)
+        return vocabulary.ceiling(frozenset({"get", "not", "today"}), ["$tool=null"])
+
+    varied = [f"get x{letter} y{letter}" for letter in "abcdefghijklmnopqr"]
+    assert ceiling(varied) == pytest.approx(19 / 20) and ceiling(["get it now"] * 18) < 0.65
+
+
+def test_numbers_are_taken_whole_as_the_examples_write_them(model, ask):
+    def job(text, kind="number"):
+        return job_for(text, "Buche.", schema=record(sum={"type": kind}), specialist="job")
+
+    def booked(text):
+        return json.dumps({"sum": float(text.replace(".", "").replace(",", "."))})
+
+    sums = "85,61 110,32 1.635,37 22,86 7,84 1.223,20 61,61 133,05 1.099,03 8,48 47,43 19,91"
+    pairs = zip(sums.split(), ["Taxi", "Papier", "Kaffee für Gäste"] * 4, strict=True)
+    examples = [(job(f"{what} {amount} €"), booked(amount), ()) for amount, what in pairs]
+    head = fit_head(features_of(model, examples), model.tokenizer)
+    sums = "1.234,50", "12.345,67", "-45,90", "1.234.567,89", "2.500"
+    *whole, cut = ask(head, *(job(f"Taxi {one} €") for one in sums), job("Taxi 7,84 €", "integer"))
+    assert [json.loads(each.content) for each in whole] == [json.loads(booked(s)) for s in sums]
+    assert cut.confidence <= 0.25
+
+
+def test_a_choice_that_was_never_taught_must_be_named_to_win(model, ask):
+    def job(text):
+        return job_for(text, schema=record(to={"enum": ["north", "west"]}), specialist="job")
+
+    examples = [(job(f"{count} apples"), '{"to": "north"}', ()) for count in range(2, 10)]
+    head = fit_head(features_of(model, examples), model.tokenizer)
+    answers = ask(head, *map(job, ["70 apples", "Some pears", "70 apples to the west"]))
+    assert [json.loads(each.content)["to"] for each in answers] == ["north", "north", "west"]
+    assert answers[1].confidence < 0.5
+
+
 def test_alternatives_are_a_labels_other_values_here_and_from_a_peer(head, ask):
     [answer] = ask(head, order("One tea for Eli please"))
     [(field, others)] = usage.of([answer])["gnus"]["alternatives"].items()
@@ -177,6 +222,8 @@ def test_a_request_can_add_a_choice_or_take_one_away(head, ask):
     mocha, tea, other = (json.loads(each.content) for each in answers)
     assert (mocha["item"], tea["item"]) == ("mocha", "tea") and other["item"] in ITEMS[1:]
     assert mocha["name"] == tea["name"] == other["name"] == "Eli"
+    for answer in answers:
+        assert answer.confidence + sum(one.confidence for one in answer.alternatives) < 1.001
 
 
 def test_a_correction_wins_against_near_examples(model, orders, head, ask):
