@@ -93,6 +93,14 @@ class TaughtSpecialist:
         if not outline and listing["refused"]:  # Its file may be too damaged to have an outline.
             with suppress(GnusError):
                 earlier = self._earlier(Card(self.name, 0, ""), folder, is_held=False)
+
+        def export(name: str) -> Path | None:
+            if (self.tenant, name) not in sizes:
+                return None
+            path = folder / "other.gguf"
+            download(home, "specialist/export", self._named | {"name": name}, path, overrides)
+            return path
+
         return Served(
             replace(settings, name=str(path)),
             model["fingerprint"],
@@ -100,6 +108,7 @@ class TaughtSpecialist:
             earlier,
             next_version(home, self.tenant, self.name, overrides),
             listing["budget_bytes"] - sum(sizes.values()),
+            export,
         )
 
     def _model_file(self, model: Json, folder: Path, progress: Progress) -> Path:

@@ -59,6 +59,7 @@ class Served:
     earlier: SpecialistVersion | None  # of the one that is being taught
     next_version: int
     free_bytes: int  # of `specialists.budget_mb`, once the earlier version has gone
+    export: Callable[[str], Path | None]  # the file of a specialist, unless it is refused
 
 
 @dataclass(frozen=True)
@@ -75,20 +76,27 @@ class Teaching:
     def job(self, example: Example) -> Job:
         return asking_for(example).job(greedy_defaults(self.served.settings))
 
-    def owner(self, example: Example) -> str | None:
-        """The specialist that it was kept for, or else the one whose job it is."""
+    def owner(self, example: Example, new_job: TaughtJob | None = None) -> str | None:
+        """The specialist that it was kept for, or else the one whose job it is.
+
+        A new specialist's job is its own, however near it is to another's.
+        """
         if example.specialist or not self.served.cards:
             return example.specialist
         job, earlier = self.job(example), self.served.earlier
         if earlier and earlier.card.job == TaughtJob.of([job]):
             return self.name  # even if another answers the requests that name neither
         matcher = JobMatcher(job)
-        card = matcher.exact(self.served.cards) or matcher.near(self.served.cards)
+        card = matcher.exact(self.served.cards)
+        if card is None and TaughtJob.of([job]) != new_job:
+            card = matcher.near(self.served.cards)
         return card.name if card else None
 
     def own(self, examples: Sequence[Example]) -> list[Example]:
         """Without other specialists' examples, unless a new one is to learn nothing else."""
-        owners = [self.owner(example) for example in examples]
+        joins_others = self.served.cards and not self.served.earlier
+        new_job = TaughtJob.of([*map(self.job, examples)]) if joins_others else None
+        owners = [self.owner(example, new_job) for example in examples]
         others = [at for at, owner in enumerate(owners) if owner not in (None, self.name)]
         if not others or (len(others) == len(examples) and not self.served.earlier):
             return list(examples)
@@ -185,7 +193,7 @@ class Teaching:
         examples: Sequence[Example],
         until: float | None = None,
     ) -> Evaluation:
-        """The answers of a version, or of the bare model, in the real engine."""
+        """The answers of a version, or of whatever the node chooses, in the real engine."""
         if version:
             path = version.write(self.space.scratch / "tested.gguf")
             await node.specialists.install(DEFAULT_TENANT, path.read_bytes())

@@ -4,17 +4,20 @@ Each stage is tested on examples that it has not seen. What it installs has lear
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 
 import trio
 
+from gnusnode.base.constants import DEFAULT_TENANT
 from gnusnode.base.errors import GnusError, ModelError
 from gnusnode.teaching.dataset import Dataset, make_dataset
 from gnusnode.teaching.examples.asking import ChatReply
 from gnusnode.teaching.examples.evaluation import Evaluation, Result
+from gnusnode.teaching.examples.example import Example
 from gnusnode.teaching.examples.judge import request_key
 from gnusnode.teaching.scoring import calibration_of, commonest_answer, in_common, is_better
 from gnusnode.teaching.steps import SpecialistVersion, Teaching
@@ -103,7 +106,8 @@ async def _test_earlier(run: Teaching, node: ScratchNode, taught: TaughtExamples
     known = earlier.taught if earlier else None
     learned = {key for key, _ in known.answers} if known else set()
     unseen = [example for example in held_back if request_key(example) not in learned]
-    asked = await run.test("Testing what serves now", node, earlier, unseen, run.after(SCORING))
+    async with _with_owners(run, node, () if earlier else unseen):
+        asked = await run.test("Testing what serves now", node, earlier, unseen, run.after(SCORING))
     if not (earlier and known):
         return asked
     by, results = f"{run.name} v{earlier.card.version}", list(asked.results)
@@ -111,6 +115,21 @@ async def _test_earlier(run: Teaching, node: ScratchNode, taught: TaughtExamples
         if (key := request_key(example)) in learned and key in known.tested:
             results.append(Result.of(example, ChatReply(known.tested[key], specialist=by)))
     return Evaluation(tuple(results))
+
+
+@asynccontextmanager
+async def _with_owners(
+    run: Teaching, node: ScratchNode, examples: Sequence[Example]
+) -> AsyncIterator[None]:
+    """Meanwhile the node has the specialists that the real one gives these examples to."""
+    owners = {run.owner(replace(example, specialist=None)) for example in examples}
+    for name in (card.name for card in run.served.cards if card.name in owners):
+        if path := await trio.to_thread.run_sync(run.served.export, name):
+            await node.specialists.install(DEFAULT_TENANT, path.read_bytes())
+    yield
+    for each in node.specialists.of(DEFAULT_TENANT):
+        if each.card.name in owners:
+            await node.specialists.remove(DEFAULT_TENANT, each.card.name)
 
 
 async def _fit_head(
@@ -159,6 +178,8 @@ def _replaces_earlier(
     """A few held-back examples often tie, and the version with the newer examples then wins."""
     earlier = run.served.earlier
     is_served = earlier and earlier.card.model == run.served.fingerprint
+    if not is_served and before.specialists():
+        return True  # Those were taught other examples, and keep their own jobs.
     if not is_served and taught.table_job.inputs:
         # Nothing serves this table's job, so only a clear loss to the bare model stops it.
         return after.right.interval[1] >= before.right.value

@@ -43,11 +43,13 @@ class JobMatcher:
         return next((card for card in cards if family in card.families), None)
 
     def near(self, cards: Sequence[Card]) -> Card | None:
-        """Of several, the one with the request's shop and tools, and else the earliest."""
+        """The nearest. Of two as near, the earlier, or neither if their words differ."""
         found = [(card, taught) for card in cards for taught in self._near_jobs(card)]
-        if not found:
+        least = min((self._distance(taught) for _, taught in found), default=None)
+        nearest = [(card, taught) for card, taught in found if self._distance(taught) == least]
+        if len({tuple(words_of(taught.instructions or "")) for _, taught in nearest}) != 1:
             return None
-        return min(found, key=lambda each: (self._distance(each[1]), each[0].created))[0]
+        return min((card for card, _ in nearest), key=lambda card: card.created)
 
     def resembles(self, card: Card) -> bool:
         """Whether an operator would expect the specialist to answer, though it may be wrong to."""
@@ -163,9 +165,11 @@ class JobMatcher:
             tools.append(tool if likeness == Likeness.SAME else own)
         return tuple(tools)
 
-    def _distance(self, taught: TaughtJob) -> int:
-        added = len(self._added_tools(taught.tools))
-        return added + len(self._new_details(taught.instructions or ""))
+    def _distance(self, taught: TaughtJob) -> tuple[int, int]:
+        """The tools and the sentences that the request adds, and then the words that differ."""
+        instructions = taught.instructions or ""
+        added = len(self._added_tools(taught.tools)) + len(self._new_details(instructions))
+        return added, len(set(words_of(self._text)) ^ set(words_of(instructions)))
 
 
 def leave_to_owners(

@@ -194,6 +194,19 @@ def test_another_specialists_examples_are_left_to_it(command):
     assert "another specialist's" in command("teach", "shelves", "--add", lines=faults)
 
 
+def test_a_job_that_is_only_nearly_anothers_is_installed_as_its_own(command):
+    def teach(name, shop, strays=()):
+        rules = f"You take orders at {shop}."
+        lines = [{"request": chat(f"{n}", rules), "answer": "Noted"} for n in range(9)]
+        return command("teach", name, "--quick", lines=[*lines, *strays])
+
+    assert "by the bare model" in teach("cafe", "Cafe Luna")
+    said = teach("hotel", "Hotel Adler", lines_of("west", "a"))
+    assert "by cafe v1" in said and "Installed hotel, version 1" in said, said
+    card, _ = read_specialist(command.folder / "hotel.gguf")
+    assert (len(card.families), card.report["examples"]) == (2, 10)
+
+
 def test_adding_never_forgets_and_a_rollback_restores_the_examples(command):
     def add(goods):
         return command("teach", "shelves", "--add", lines=lines_of("south", goods))

@@ -220,8 +220,9 @@ def test_a_prompt_that_only_names_a_shop_tells_no_job(match):
 def test_of_two_shops_each_keeps_its_own_edited_requests(match):
     marios = PROMPT.replace("Luigi", "Mario")
     cards = [card_for(ask(marios), name="mario", created=2), card_for(ask(), created=1)]
-    edited = marios + "\n", PROMPT + "\n", PROMPT.replace("Luigi", "Peach")
-    assert [match(ask(each)).near(cards).name for each in edited] == ["mario", "orders", "orders"]
+    edited = marios + "\n", PROMPT + "\n", marios.replace("Pizza", "Pasta")
+    assert [match(ask(each)).near(cards).name for each in edited] == ["mario", "orders", "mario"]
+    assert match(ask(PROMPT.replace("Luigi", "Peach"))).near(cards) is None
 
 
 def test_a_date_that_varied_in_the_examples_is_not_carried(match):
