@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Argument, BadParameter, Option
 
 from gnusnode.cli.commands.train import require
+from gnusnode.cli.options import with_flags
 from gnusnode.cli.progress import progress_bars
 from gnusnode.inference.model.settings import DEFAULT_MODEL
 
@@ -34,7 +35,9 @@ def bench(
     ] = 0,
     temperature: Annotated[float, Option(min=0, max=2, help="Each request has a seed.")] = 0.0,
     clients: Annotated[int, Option(min=2, max=64, help="For the `clients` arm.")] = 4,
-    model: Annotated[str, Option(help="A name, folder or GGUF file.")] = DEFAULT_MODEL,
+    model: Annotated[
+        str | None, Option(help=f"A name, folder or GGUF file. Default: {DEFAULT_MODEL}.")
+    ] = None,
     settings: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="A setting for every node.")
     ] = None,
@@ -72,11 +75,13 @@ def bench(
         require("torch")
     measured, warming = choose_cases(files or (), warm or (), limit, warm_limit)
     usual = "plain,cold,warm" if warming or snapshot else "plain,cold"
+    pairs = (each.partition("=") for each in with_flags(settings, {"model.name": model}))
+    named = {key.strip(): value.strip() for key, _, value in pairs}.get("model.name")
     plan = BenchPlan(
         measured,
         warming,
         arm_names(usual if arms is None else arms),
-        model,
+        named or DEFAULT_MODEL,
         settings or (),
         runs=runs,
         temperature=temperature,
