@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from gnusnode.base.constants import DEFAULT_TENANT
 from gnusnode.base.errors import GnusError
-from gnusnode.base.home import Home
+from gnusnode.base.home import Home, refuse_to_replace
 from gnusnode.cli import client
 from gnusnode.cli.commands.specialist import read_job
 from gnusnode.cli.options import HomeOption, InputOption, SetOption, TenantOption
@@ -41,7 +41,7 @@ def apply(
     import trio
 
     from gnusnode.cli.bench.process import interrupt_on_sigterm
-    from gnusnode.teaching.examples.applying import Application, open_journal
+    from gnusnode.teaching.examples.applying import Application, open_journal, written_columns
     from gnusnode.teaching.examples.files import open_table
     from gnusnode.teaching.examples.table_job import TableJob, TableOptions, input_columns
 
@@ -50,6 +50,8 @@ def apply(
     taught, version, digest = read_job(place, tenant, name, overrides)
     job = TableJob(taught.instructions, taught.schema)
     columns = input_columns(table, TableOptions(inputs or ()), job)
+    written = written_columns(job, calls_tools=bool(taught.tools))
+    refuse_to_replace(out, unless=lambda path: _has_columns(path, written))
     for note in f"Input: {', '.join(columns.values())}.", *table.notes:
         _say(note)
     interrupt_on_sigterm()
@@ -92,6 +94,15 @@ def _destination(file: Path, given: Path | None) -> tuple[Path, Path]:
     if out.exists() and not given and not journal.exists():  # It may hold a person's corrections.
         raise GnusError(f"{out} exists. To replace it, name it with --out.")
     return out, journal
+
+
+def _has_columns(path: Path, names: list[str]) -> bool:
+    from gnusnode.teaching.examples.files import open_table
+
+    try:
+        return all(map(open_table(path).find, names))
+    except GnusError:
+        return False
 
 
 async def _ask(

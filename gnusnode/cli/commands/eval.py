@@ -4,10 +4,10 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Option
 
@@ -15,7 +15,7 @@ from gnusnode.base.constants import DEFAULT_TENANT
 from gnusnode.base.errors import GnusError
 from gnusnode.base.home import Home
 from gnusnode.cli import client
-from gnusnode.cli.commands.specialist import read_job
+from gnusnode.cli.commands.specialist import read_job, served_cards
 from gnusnode.cli.options import (
     HomeOption,
     InputOption,
@@ -29,6 +29,9 @@ from gnusnode.cli.progress import progress_bars
 from gnusnode.cli.terminal import escape_controls
 from gnusnode.inference.api.http.unix_socket import address_of
 from gnusnode.inference.model.progress import Progress
+
+if TYPE_CHECKING:
+    from gnusnode.teaching.examples.table_job import TableJob
 
 
 def evaluate(
@@ -142,6 +145,8 @@ def evaluate(
         )
     else:
         print(escape_controls(report.as_text(results, none_fits)))
+    if read.job and not (specialist or bare or model or against or results.specialists()):
+        _name_fitting(Home.find(home), tenant or DEFAULT_TENANT, read.job)
     if outages := results.outages:
         raise GnusError(
             f"The server failed on {len(outages)} of {len(examples)} requests, so the figures "
@@ -149,6 +154,22 @@ def evaluate(
         )
     if min_right is not None and results.right.value < min_right:
         raise GnusError(f"{results.right.value:.1%} are right, under --min-right {min_right:g}.")
+
+
+def _name_fitting(home: Home, tenant: str, guessed: "TableJob") -> None:
+    """A table's job is guessed from its cells, so it seldom matches the one that was taught."""
+    from gnusnode.teaching.examples.table_job import TableJob
+
+    columns = {name.casefold() for name in guessed.outputs}
+    with suppress(GnusError):  # A client that may ask need not be the node's operator.
+        for card in served_cards(home, tenant, ()):
+            fields = TableJob(None, card.job.schema).outputs if card.job else {}
+            if columns & {name.casefold() for name in fields}:
+                print(
+                    f"The bare model answered. To test {card.name}, which was taught such "
+                    f"columns, add --specialist {card.name}.",
+                    file=sys.stderr,
+                )
 
 
 @contextmanager

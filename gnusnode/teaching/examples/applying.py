@@ -8,6 +8,7 @@ killed goes on, and an answer never lands on a row that has changed or comes fro
 import hashlib
 import json
 import sqlite3
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from gnusnode.base.constants import Json
 from gnusnode.base.errors import GnusError, StorageError, explained
 from gnusnode.inference.model.progress import Progress
 from gnusnode.teaching.examples.asking import Ask, ChatReply, in_parallel
-from gnusnode.teaching.examples.columns import WORDS, decimal_marks
+from gnusnode.teaching.examples.columns import POINT, WORDS, decimal_marks
 from gnusnode.teaching.examples.example import Example, ExampleError
 from gnusnode.teaching.examples.judge import parsed
 from gnusnode.teaching.examples.table import HEAD_ROWS, JSON_SUFFIXES, Cell, Table
@@ -68,6 +69,11 @@ def open_journal(path: Path, specialist_hash: str) -> Iterator[Journal]:
         raise StorageError(f"Cannot use {path}: {error}. Delete it to start again.") from None
 
 
+def written_columns(job: TableJob, *, calls_tools: bool) -> list[str]:
+    fields = ["tool", "answer"] if calls_tools else list(job.outputs) or ["answer"]
+    return [*fields, CONFIDENCE]
+
+
 @dataclass(frozen=True)
 class Application:
     """One specialist, put to one table."""
@@ -107,9 +113,11 @@ class Application:
 
     def write(self, path: Path, report: Callable[[str], None]) -> int:
         """Returns the number of rows that failed, which it reports and leaves unanswered."""
-        columns = {name: self.table.find(name) or name for name in (*self._fields, CONFIDENCE)}
+        written = written_columns(self.job, calls_tools=self.calls_tools)
+        columns = {name: self.table.find(name) or name for name in written}
         is_json, failures = path.suffix.lower() in JSON_SUFFIXES, 0
-        point = "," if path.suffix == self.table.path.suffix and self._has_decimal_commas() else "."
+        point = "." if is_json or path.suffix.lower() == ".xlsx" else self._decimal_mark()
+        replaced = Counter[str]()
 
         def cell(name: str, value: object) -> Cell:
             words = self.job.outputs.get(name, {}).get(WORDS)
@@ -127,15 +135,14 @@ class Application:
                     failures += 1
                     report(f"{row.where}: {result['failure']}")
                 values = result.get("fields", {}) | {CONFIDENCE: result.get(CONFIDENCE)}
+                replaced.update(filter(row.text, columns.values()))
                 yield row.cells | {columns[name]: cell(name, values.get(name)) for name in columns}
 
         names = list(dict.fromkeys([*self.table.columns, *columns.values()]))
         write_table(path, names, rows(), self.table)
+        for column, count in replaced.items():
+            report(f"Filled cells of `{column}` that are replaced in {path}: {count:,}.")
         return failures
-
-    @property
-    def _fields(self) -> list[str]:
-        return ["tool", "answer"] if self.calls_tools else list(self.job.outputs) or ["answer"]
 
     def _texts(self) -> Iterator[str]:
         return filter(None, (input_text(row, self.inputs) for row in self.table.rows()))
@@ -163,9 +170,13 @@ class Application:
         confidence = None if reply.confidence is None else round(reply.confidence, 3)
         return {"fields": fields, CONFIDENCE: confidence}
 
-    def _has_decimal_commas(self) -> bool:
-        if self.table.separator in (",", None):
-            return False
+    def _decimal_mark(self) -> str:
+        """That of most of the table's numbers, or else of the taught table's."""
+        if self.table.separator is None:
+            return "."
         head = islice(self.table.rows(), HEAD_ROWS)
-        cells = (cell for row in head for cell in row.cells.values())
-        return any(decimal_marks([cell.text]) == [","] for cell in cells)
+        possible = (decimal_marks([cell.text]) for row in head for cell in row.cells.values())
+        seen = [marks[0] for marks in possible if len(marks) == 1]
+        if not seen and self.table.separator != ",":
+            seen = [field[POINT] for field in self.job.outputs.values() if POINT in field]
+        return "," if seen.count(",") > seen.count(".") else "."

@@ -11,6 +11,7 @@ from gnusnode.base.numerals import number
 from gnusnode.teaching.examples.judge import normalised
 
 WORDS = "x-words"  # in the schema of a yes or no: how the table writes no, and how yes
+POINT = "x-point"  # in the schema of a number: the decimal mark, if the table's is a comma
 MAX_LABELS = 1000
 
 _NO = ("no", "false", "n", "nein", "falsch", "non", "faux", "falso", "não", "nee", "nej", "нет")
@@ -20,6 +21,7 @@ _ANSWER_NAMES = ("answer", "reply", "response", "output", "completion", "target"
 _DATE = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([ T]\d\d?:\d\d.*)?")
 _WORD = re.compile(r"[1-9]\d*|[^\W\d_]{3,}")
 _PROSE = re.compile(r"[^\W\d]\S*\s|\s[^\W\d]|[\u0e00-\uffff]{2}")  # Some scripts have no spaces.
+_LABEL_WORDS, _LABEL_BYTES = 3, 40
 
 
 def decimal_marks(cells: Sequence[str]) -> list[str]:
@@ -85,6 +87,7 @@ def type_of(cells: Sequence[str], inputs: Sequence[str], *, is_numeric: bool) ->
         is_choice = list(counts.values()).count(1) < 0.03 * len(filled)
     else:
         is_choice = len(counts) <= (0.8 if len(filled) < 30 else 0.5) * len(filled)
+        is_choice = is_choice or _are_labels(cells, inputs)
     if filled and is_choice and len(counts) <= MAX_LABELS:
         return {"type": "string", "enum": []}
     return {"type": "string"}
@@ -150,6 +153,18 @@ def _is_copied(cells: Sequence[str], inputs: Sequence[str]) -> bool:
     pairs = zip(cells, inputs, strict=True)
     found = [cell.casefold() in text.casefold() for cell, text in pairs if cell]
     return sum(found) >= 0.8 * len(found)
+
+
+def _are_labels(cells: Sequence[str], inputs: Sequence[str]) -> bool:
+    """Short names, of which most are neither figures nor their input's words in another order."""
+
+    def is_derived(cell: str, text: str) -> bool:
+        is_reordered = all(word in text.casefold() for word in re.findall(r"\w+", cell.casefold()))
+        return is_reordered or any(map(str.isdigit, cell))
+
+    derived = [is_derived(cell, text) for cell, text in zip(cells, inputs, strict=True) if cell]
+    are_short = (len(c.split()) <= _LABEL_WORDS and len(c.encode()) <= _LABEL_BYTES for c in cells)
+    return all(are_short) and 2 * sum(derived) < len(derived)
 
 
 def _is_related(cells: Sequence[str], inputs: Sequence[str]) -> bool:

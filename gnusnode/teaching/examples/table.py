@@ -25,6 +25,10 @@ HEAD_ROWS = 50  # in which the separator and the header are looked for
 FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]")  # noqa: RUF001
 
 _MERGE = re.compile(rb'mergeCell ref="([A-Z]{1,3})(\d+):[A-Z]+(\d+)"')
+_UNCALCULATED = re.compile(  # a formula with no value, not even an empty text
+    rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f\b[^>]*(?:/>|>[^<]*</f>)(?:<v ?/>|<v></v>)?</c>'
+)
+_MAX_CELL_XML = 50_000  # bytes
 _MAX_MERGED = 100_000  # rows
 _SEPARATORS = ",;\t|"
 _ONE_COLUMN = "\x1f"  # a separator that no text has
@@ -80,6 +84,7 @@ class Table:
     separator: str | None = None  # if it is a text file
     notes: tuple[str, ...] = ()  # what had to be guessed
     is_for_excel: bool = False  # it is a workbook, or is not in plain UTF-8
+    sheet: str | None = None  # its name, if it is a workbook's
 
     def find(self, name: str) -> str | None:
         """The column of this name, whatever its case and spacing."""
@@ -125,6 +130,7 @@ def read_workbook(path: Path) -> Table:
         sheets = sorted(shown, key=lambda sheet: sheet is not book.active)
         sheet = next(filter(_has_columns, sheets), sheets[0])
         title, merged = sheet.title, _merged_downwards(sheet)
+        uncalculated = list(islice(_in_xml(sheet, _UNCALCULATED), 1))
 
     def lines() -> Iterator[_Line]:
         above: list[Cell] = []
@@ -137,7 +143,13 @@ def read_workbook(path: Path) -> Table:
                 yield number, cells
 
     notes = [f"{path} has several sheets. Only `{title}` was read."] if len(shown) > 1 else []
-    return _below_header(path, list(islice(lines(), HEAD_ROWS)), lines, None, notes)
+    if uncalculated:
+        notes.append(
+            f"Warning: formulas with no saved value, as in {uncalculated[0][1].decode()}, count as "
+            f"empty cells. To give them values, open {path} in a spreadsheet and save it."
+        )
+    table = _below_header(path, list(islice(lines(), HEAD_ROWS)), lines, None, notes)
+    return replace(table, sheet=title)
 
 
 @contextmanager
@@ -166,14 +178,21 @@ def _merged_downwards(sheet: Any) -> dict[int, set[int]]:
     """For each row, the cells that are one with the cell above. Streaming, openpyxl omits this."""
     from openpyxl.utils import column_index_from_string
 
-    merged, tail = defaultdict[int, set[int]](set), b""
+    merged = defaultdict[int, set[int]](set)
+    for found in _in_xml(sheet, _MERGE):
+        column, first, last = found.groups()
+        for number in range(int(first) + 1, min(int(last), int(first) + _MAX_MERGED) + 1):
+            merged[number].add(column_index_from_string(column.decode()) - 1)
+    return merged
+
+
+def _in_xml(sheet: Any, pattern: re.Pattern[bytes]) -> Iterator[re.Match[bytes]]:
+    """A match may come twice."""
+    tail = b""
     with sheet._get_source() as xml:
         for data in iter(partial(xml.read, MB), b""):
-            for column, first, last in _MERGE.findall(tail + data):
-                for number in range(int(first) + 1, min(int(last), int(first) + _MAX_MERGED) + 1):
-                    merged[number].add(column_index_from_string(column.decode()) - 1)
-            tail = data[-100:]
-    return merged
+            yield from pattern.finditer(tail + data)
+            tail = data[-_MAX_CELL_XML:]
 
 
 def read_delimited(path: Path) -> Table:

@@ -116,7 +116,12 @@ def input_columns(table: Table, options: TableOptions, job: TableJob | None) -> 
         by_name = {name: table.find(name) or "" for name in taught}
         is_reordered = set(by_name.values()) == set(given)
         return by_name if is_reordered else dict(zip(taught or given, given, strict=True))
-    if len(taught) > 1 or (taught and table.find(taught[0])):
+    if lacking := [name for name in taught if table.find(name) is None]:
+        raise ExampleError(
+            f"{table.path} has no column `{lacking[0]}`, which the job reads. {table.listing} "
+            "If one of them stands for it, name that with --input."
+        )
+    if taught:
         return {name: table.column(name) for name in taught}
     outputs = {table.find(name) for name in (*options.outputs, *(job.outputs if job else ()))}
     rows = list(islice(table.rows(), SAMPLE_ROWS))
@@ -129,7 +134,7 @@ def input_columns(table: Table, options: TableOptions, job: TableJob | None) -> 
             f"Cannot tell which column of {table.path} is the input. {table.listing} "
             "Name it with --input COLUMN, once for each."
         )
-    return {taught[0] if taught else found: found}
+    return {found: found}
 
 
 def input_text(row: Row, inputs: dict[str, str]) -> str:
@@ -173,8 +178,8 @@ def read_tables(
             f"{path.name}:{row.number}",
             path.name.split(".")[0],
             job.request(text),
-            assistant_message(compact(answer)) if _is_answer(answer, job) else None,
             where=row.where,
+            **_label(answer, job),
         )
         for (path, row), text, answer in zip(lines, texts, answers, strict=True)
     ]
@@ -274,6 +279,8 @@ def _read_output(
         field = columns.type_of(cells, texts, is_numeric=is_numeric)
     kind = columns.kind_of(field)
     if kind == "number":
+        if is_new and parts[0].decimal_mark(name) == ",":
+            field = field | {columns.POINT: ","}
         values = [
             value
             for part in parts
@@ -297,10 +304,14 @@ def _read_output(
     return columns.widened(field, values) if widen or is_new else field, values
 
 
-def _is_answer(answer: Json, job: TableJob) -> bool:
-    """A row with no output is unlabelled, unless the job may answer so."""
-    is_empty = all(value in ("", None) for value in answer.values())
-    return not is_empty or all(map(columns.may_be_empty, job.outputs.values()))
+def _label(answer: Json, job: TableJob) -> Json:
+    """An example's `answer`, or its `expect`: a blank that the job cannot give is no label."""
+    empty = {name for name, value in answer.items() if value in ("", None)}
+    unknown = {name for name in empty if not columns.may_be_empty(job.outputs[name])}
+    if not unknown:
+        return {"answer": assistant_message(compact(answer))}
+    known = {name: value for name, value in answer.items() if name not in unknown}
+    return {} if len(empty) == len(answer) else {"expect": known}
 
 
 def _listed(outputs: dict[str, Json]) -> str:

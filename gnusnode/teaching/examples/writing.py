@@ -23,7 +23,7 @@ def write_table(path: Path, names: Sequence[str], rows: Iterable[Cells], like: T
     suffix = path.suffix.lower()
     lines = chain([[*map(Cell, names)]], ([row.get(n, Cell()) for n in names] for row in rows))
     if suffix == ".xlsx":
-        write_output(path, _workbook(lines))
+        write_output(path, _workbook(lines, like.sheet))
     elif suffix in JSON_SUFFIXES:
         write_output(path, map(str.encode, _records(rows, as_array=suffix == ".json")))
     else:
@@ -58,12 +58,12 @@ def _in_json(cell: Cell) -> Any:
     return cell.value if is_plain else cell.text
 
 
-def _workbook(lines: Iterable[Sequence[Cell]]) -> Iterator[bytes]:
+def _workbook(lines: Iterable[Sequence[Cell]], title: str | None) -> Iterator[bytes]:
     from openpyxl import Workbook
     from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
 
     book = Workbook(write_only=True)
-    sheet = book.create_sheet()
+    sheet = book.create_sheet(title)
 
     def written(cell: Cell) -> Any:
         value = cell.text if isinstance(cell.value, list | dict) else cell.value

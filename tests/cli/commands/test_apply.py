@@ -50,6 +50,7 @@ def test_rows_get_the_specialists_answers_in_order_and_are_not_kept(node, tmp_pa
     before = path.read_bytes()
     done = gnusnode("apply", "tickets", path, "--home", node.home)
     assert done.returncode == 1 and "new.csv, line 6" in done.stderr, done.stderr
+    assert "Filled cells of `Topic`" in done.stderr
     rows = rows_of(tmp_path / "new.answered.csv")
     assert [*rows[0]] == ["Id", "Text", "Topic", "urgent", "confidence"]
     assert [row["Id"] for row in rows] == ["000", "001", "002", "003", "004"]
@@ -67,6 +68,9 @@ def test_rows_get_the_specialists_answers_in_order_and_are_not_kept(node, tmp_pa
 
     refused = gnusnode("apply", "tickets", path, "--out", path, "--home", node.home)
     assert "is the input" in refused.stderr and path.read_bytes() == before
+    (other := tmp_path / "other.csv").write_text("Note;confidence\nmine;high\n")
+    refused = gnusnode("apply", "tickets", path, "--out", other, "--home", node.home)
+    assert "other.csv exists" in refused.stderr and "mine" in other.read_text()
 
 
 def test_a_killed_run_goes_on_but_not_for_changed_rows_or_another_version(node, model, tmp_path):
@@ -104,11 +108,12 @@ def test_a_workbook_is_answered_with_no_daemon_and_holds_no_formula(new_home, mo
     for row in ["text", "zip"], [TEXTS[0], 1067]:
         book.active.append(row)
     book.active["A2"].data_type, book.active["B2"].number_format = "s", "00000"
+    book.active.title, book.active["B3"] = "Post", "=B2+1"
     book.save(tmp_path / "new.xlsx")
-    gnusnode("apply", "tickets", tmp_path / "new.xlsx", "--home", home, check=True)
-    text, code, topic, _, confidence = openpyxl.load_workbook(
-        tmp_path / "new.answered.xlsx"
-    ).active[2]
+    done = gnusnode("apply", "tickets", tmp_path / "new.xlsx", "--home", home, check=True)
+    assert "formulas with no saved value, as in B3" in done.stderr
+    sheet = openpyxl.load_workbook(tmp_path / "new.answered.xlsx")["Post"]
+    text, code, topic, _, confidence = sheet[2]
     assert (text.value, text.data_type, topic.data_type) == (TEXTS[0], "s", "s")
     assert (code.value, code.number_format) == (1067, "00000")
     assert topic.value in ("delivery", "=refund") and 0 < confidence.value <= 1
@@ -122,3 +127,5 @@ def test_eval_reads_a_table_by_the_specialists_job_and_holds_it_to_a_share(node,
     assert (report["right"], report["total"], report["none_fits"]["total"]) == (0, 1, 2)
     assert done.returncode == 1 and "under --min-right 0.5" in done.stderr
     assert gnusnode("eval", path, *flags, 0).returncode == 0
+    guessed = gnusnode("eval", path, "--output", "topic", "--limit", 1, "--home", node.home)
+    assert "add --specialist tickets" in guessed.stderr

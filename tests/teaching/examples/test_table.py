@@ -7,8 +7,10 @@ import json
 import openpyxl
 import pytest
 
+from gnusnode.teaching.examples.applying import Application, open_journal
 from gnusnode.teaching.examples.example import ExampleError
 from gnusnode.teaching.examples.files import open_table, read_files
+from gnusnode.teaching.examples.judge import judge
 from gnusnode.teaching.examples.table import Cell
 from gnusnode.teaching.examples.table_job import TableJob, TableOptions
 from gnusnode.teaching.examples.writing import write_table
@@ -165,3 +167,61 @@ def test_several_inputs_make_one_message(tmp_path):
 def test_what_is_unclear_stops_with_its_cause(tmp_path, text, cause):
     with pytest.raises(ExampleError, match=cause):
         read_files([saved(tmp_path, text)])
+
+
+@pytest.mark.parametrize(
+    ("values", "is_choice"),
+    [
+        (["billing", "lost parcel", "order_status", "sizes", "returns"], True),
+        (["1 kg", "2 kg", "3 kg", "4 kg", "5 kg"], False),
+        (["Lee, Al", "Lee, Bo", "Lee, Cy", "Lee, Di", "Lee, Ed"], False),
+        ([f"We will call you {day}" for day in ("now", "soon", "late", "twice", "back")], False),
+    ],
+)
+def test_labels_are_a_choice_however_few_repeat(tmp_path, values, is_choice):
+    values, names = [*values, ""], ["Al", "Bo", "Cy", "Di", "Ed", "Flo"]
+    rows = "".join(f"I am {n} Lee;{value}\n" for n, value in zip(names, values, strict=True))
+    job = read_files([saved(tmp_path, f"text;kind\n{rows}")], TableOptions(["text"], ["kind"])).job
+    assert ("enum" in job.outputs["kind"]) == is_choice
+
+
+def test_no_other_column_stands_in_for_the_jobs_input(tmp_path):
+    known = read_files([saved(tmp_path, CLEAN)]).job
+    renamed = saved(tmp_path, CLEAN.replace("text", "body"))
+    with pytest.raises(ExampleError, match=r"no column `text`.*--input"):
+        read_files([renamed], None, known)
+    assert len(pairs(renamed, TableOptions(["body"]), known)) == 4
+
+
+def test_a_blank_that_the_job_cannot_give_is_not_judged(tmp_path):
+    known = read_files([saved(tmp_path, CLEAN)]).job
+    later = saved(tmp_path, "text,topic,price,urgent,zip\nTea,drinks,,,\n")
+    [example] = read_files([later], None, known, widen=False).examples
+    answer = {"topic": "drinks", "price": None, "urgent": True, "zip": "10115"}
+    changes = {}, {"price": 2}, {"topic": "delivery"}
+    rights = [judge(example, {"content": json.dumps(answer | each)}).right for each in changes]
+    assert rights == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("taught", "row", "out", "written"),
+    [
+        (GERMAN, "Tea;7", "out.csv", "12,5;;;0,9"),
+        (GERMAN, "Tea;7.5", "out.csv", "12.5;;;0.9"),
+        (GERMAN, "Tea;7", "out.jsonl", "12.5"),
+        (CLEAN, "Tea;7,5", "out.tsv", "12,5"),
+        (CLEAN, "Tea;7", "out.csv", "12.5;;;0.9"),
+    ],
+    ids=range(5),
+)
+def test_decimals_are_written_as_in_the_table_or_the_taught_one(
+    tmp_path, taught, row, out, written
+):
+    job = read_files([saved(tmp_path, taught)]).job
+    table = open_table(saved(tmp_path, f"text;size\n{row}\n"))
+    with open_journal(tmp_path / "journal", "") as journal:
+        journal.put("Tea", {"fields": {"price": 12.5}, "confidence": 0.9})
+        Application(table, {"text": "text"}, "", 1, job, False, journal).write(
+            tmp_path / out, print
+        )
+    assert written in (tmp_path / out).read_text()
