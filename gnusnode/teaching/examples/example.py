@@ -79,6 +79,7 @@ class Example:
         """An example for each earlier assistant message whose `weight` is not 0, then this one.
 
         Only those with a label: a line may end with a masked turn, or with a tool's result.
+        Where the request asks for JSON, an earlier turn in words is only part of the conversation.
         """
         messages = self.request["messages"]
         earlier = [
@@ -94,6 +95,8 @@ class Example:
             and message.get("weight") != 0
             and any(before.get("role") == "user" for before in messages[:index])
         ]
+        if self.schema is not None:
+            earlier = [turn for turn in earlier if turn.calls or _is_json(turn.content)]
         return [*earlier, self] if self.is_labelled else earlier
 
     def instructed(self, instructions: str) -> "Example":
@@ -190,3 +193,11 @@ def by_family(examples: Iterable[Example]) -> dict[str, list[Example]]:
 
 def first_of_each(examples: Iterable[Example], limit: int | None) -> list[Example]:
     return [example for family in by_family(examples).values() for example in family[:limit]]
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True

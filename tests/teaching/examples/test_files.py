@@ -52,6 +52,15 @@ def test_every_form_of_content_reads_alike(answer):
     assert parse_example(chat("?") | {"answer": answer}).answer == saying({"role": "cook"})
 
 
+def test_where_json_is_asked_for_earlier_turns_in_words_are_not_answers():
+    said = ["Hello", "Which city?", "Oslo", '{"city": "Oslo"}', "No, Bergen", '{"city": "Bergen"}']
+    messages = [
+        {"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(said)
+    ]
+    line = {"messages": messages, "response_format": {"type": "json_object"}}
+    assert [turn.content for turn in parse_example(line).turns()] == said[3::2]
+
+
 def test_a_conversation_has_a_turn_for_each_answer_with_weight():
     messages = [
         saying("Welcome"),
