@@ -38,7 +38,6 @@ RECORDS = [
     "kernels.json",
     "manifest.json",
     "model.json",
-    "peers.json",
     "policy.json",
     "reputation.json",
     "rollout.json",
@@ -51,7 +50,12 @@ SHARD = "vtg/shard.mdb"
 REBUILT = [*RECORDS, SHARD, HEAD]
 IRREPLACEABLE = ["identity.json", "private.key", "swarm.key", "config.toml"]
 # Their own packages' tests damage these.
-TENANT_FILES = ["specialists/kept/orders.gguf", "feedback/kept/corrections-00000001.jsonl"]
+TENANT_FILES = [
+    "feedback/kept/corrections-00000001.jsonl",
+    "jobs/kept/orders.json",
+    "specialists/kept/orders.gguf",
+    "vtg/forgotten-gone",
+]
 
 
 def truncate(path):

@@ -28,7 +28,7 @@ def random_specialist(folder, model, /, name="orders", version=1, gain=2, **fiel
 
 def idle_head():
     """The bytes of an output head that needs the sentence encoder, and changes no answer."""
-    no_tool = {TOOL: AnswerField((NO_TOOL,), None)}
+    no_tool = {TOOL: AnswerField((NO_TOOL,), None, {})}
     fields = FieldModel(no_tool, {}, LinearMap({}, np.zeros(1)), None, None, np.zeros(0))
     vectors = ExampleVectors(QuantisedMatrix.of(np.ones((384, 1))), 0.0, 1.0)
     return OutputHead(HeadVariant(("sentence",)), fields, None, 1.0, vectors, {}).to_bytes()

@@ -141,7 +141,7 @@ def test_a_refit_that_unlearns_the_earlier_examples_is_not_published(shop):
     before = state(shop)
     for count in range(2, 7):
         for goods, wrong in ("apples", "south"), ("hammers", "west"):
-            for near in f"{count} {goods} ", f"{count}  {goods}", f"{count} {goods}.":
+            for near in (f"{count} {goods}{mark}" for mark in ".!?"):
                 assert correct(shop.tills[0], near, wrong).is_success
     status, said = teach(shop, "--yes")
     assert status == 1 and "clearly worse" in said, said

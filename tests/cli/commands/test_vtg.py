@@ -191,7 +191,8 @@ def test_a_published_specialist_is_erased_with_no_daemon_and_the_fleet_hears_why
         assert "published" not in vtg(till.home, "forget", "shop", *flags)
         said = vtg(till.home, "forget", "default", *flags)
         assert "the specialist orders, 2 published files" in said
-        left = [*till.home.glob("fleet-files/*/data"), *till.home.glob("specialists/*/*")]
+        left = [*till.home.glob("fleet-files/*/data"), *till.home.glob("specialists/*/*.gguf")]
+        assert not [*till.home.glob("specialists/default/*")]
         assert [path.read_bytes() for path in left] == [others.read_bytes()] * 2
 
         till.start()
