@@ -83,6 +83,14 @@ class Config:
     policy: PolicySettings = setting(PolicySettings(), "The speculation policy and its limits.")
     log: LogSettings = setting(LogSettings(), "The log.")
 
+    @property
+    def answering(self) -> tuple[object, ...]:
+        """What can change an answer, or make it fail. Drafting changes only its speed."""
+        api, engine = self.api, self.engine
+        limits = api.max_tokens, api.deadline_s, engine.queue, engine.stall_s
+        model = replace(self.model, threads=None)
+        return model, self.verify, self.swarm.route, api.tenant, api.parallel_tool_calls, limits
+
 
 Key = tuple[str, ...]
 _CONFIG = TypeAdapter(Config)

@@ -284,7 +284,7 @@ class Node:
 
     def _adopt(self, sources: Sources) -> None:
         """Make it the configuration in effect. Nothing can refuse it any more."""
-        if sources.config != self.sources.config:
+        if sources.config.answering != self.sources.config.answering:
             self.server.activity.start_over()
         self.sources = sources
         configure_logs(sources.config.log.level, sources.config.log.format)

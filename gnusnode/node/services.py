@@ -263,6 +263,7 @@ class Services:
     def report(self) -> Report:
         """What this device tells its fleet."""
         status, activity = self.status(), self.activity
+        before = activity.answers_before
         return Report(
             DeviceInfo(status["version"], status["name"], status["labels"]),
             printable(status["profile"]["model"]),
@@ -274,6 +275,7 @@ class Services:
             mean_confidence=activity.mean_confidence,
             faults=tuple(map(as_cause, status["faults"]))[:MAX_FAULTS],
             answers=Tally(**activity.answers),
+            answers_before=Tally(**before) if before else None,
         )
 
     def _manifest(self) -> Manifest | None:

@@ -95,7 +95,7 @@ def _print_table(heading: tuple[str, ...], rows: Sequence[Row]) -> None:
 def _device_row(device: Json) -> Row:
     specialists = [f"{each['name']} v{each['version']}" for each in device["specialists"]]
     if device["other_specialists"]:
-        specialists.append(f"{device['other_specialists']} of other tenants")
+        specialists.append(f"{device['other_specialists']} not readable here")
     return (
         device["name"],
         device["state"],

@@ -105,7 +105,7 @@ class SealedSpecialist:
 
 @dataclass(frozen=True)
 class Report:
-    """What a device says of itself. Counts, but for `answers`, are since it started."""
+    """What a device says of itself. Counts, but for the tallies, are since it started."""
 
     device: DeviceInfo = field(default_factory=DeviceInfo)
     model: Name = ""
@@ -119,6 +119,7 @@ class Report:
     mean_confidence: Annotated[float, Meta(ge=0, le=1)] | None = None
     faults: Annotated[tuple[Cause, ...], Meta(max_length=MAX_FAULTS)] = ()
     answers: Tally | None = None
+    answers_before: Tally | None = None  # None if nothing has changed since it started
 
 
 @dataclass(frozen=True)

@@ -227,6 +227,7 @@ def _describe(
         "rollout": report and asdict(report.rollout) | {"summary": report.rollout.summary},
         **{name: report and getattr(report, name) for name in figures},
         "answers": msgspec.to_builtins(report and report.answers),
+        "answers_before": msgspec.to_builtins(report and report.answers_before),
         "staged": [],
         "faults": list(report.faults) if report else [],
     }

@@ -1,4 +1,4 @@
-"""Which devices run each staged change, and whether they do worse than the rest. No I/O.
+"""Which devices run each staged change, and which do worse than the rest or than before. No I/O.
 
 Devices differ in their work even when nothing is wrong, so a busy one must not count as thousands
 of independent trials. Each is weighted as in Williams' model of extra-binomial variation, and the
@@ -7,30 +7,60 @@ two groups' shares are then compared by a likelihood-ratio test.
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from gnusnode.base.constants import Json
 from gnusnode.fleet.manifest.document import Entry, Manifest
+from gnusnode.inference.api.activity import MIN_GAP, MOST
 
 CLEAR = 12.0  # the test's statistic. Chance exceeds it once in 4,000 tests
-MIN_GAP = 0.05  # between the two shares
 MIN_CASES = 3  # in the stage
 MIN_CORRELATION = 0.02  # within a device. A few devices cannot show how much they differ
+BROKEN = ("cut_off", "failed")
 
 Trials = Sequence[tuple[int, int]]  # for each device: the bad cases, and all
 
 
 def compare_stages(manifest: Manifest | None, devices: Sequence[Json]) -> list[Json]:
-    """A row for each staged change. Its devices get it in `staged`, and its fault if it has one."""
-    if manifest is None:
-        return []
-    current = [each for each in devices if each["manifest"] == manifest.number]
-    current = [each for each in current if not each["revoked"]]
-    staged = [entry for entry in manifest.entries if entry.stage]
-    return [_compare(entry, manifest, current) for entry in staged]
+    """A row for each staged change. A device gets its own in `staged`, and a fault if it is harmed.
+
+    Its answers cannot tell which of its stages is to blame, so all are named, the latest first.
+    """
+    rows, behind = list[Json](), dict[str, str]()
+    if manifest:
+        current = [each for each in devices if each["manifest"] == manifest.number]
+        current = [each for each in current if not each["revoked"]]
+        staged = sorted((each for each in manifest.entries if each.stage), key=lambda e: e.stamp)
+        rows = [_compare(entry, manifest, current, behind) for entry in staged]
+    for device in devices:
+        changes = " and ".join(reversed(device["staged"]))
+        if shares := behind.get(device["peer_id"]):
+            device["faults"].append(f"Its stage does worse than the rest: {changes}, {shares}.")
+        elif shares := _worse_than_before(device):
+            cause = f"{changes}, {shares}" if changes else shares
+            device["faults"].append(f"It does worse since a change: {cause}.")
+    return rows
 
 
-def _compare(entry: Entry, manifest: Manifest, devices: Sequence[Json]) -> Json:
+def _worse_than_before(device: Json) -> str:
+    """Unsure answers are left out, since a new specialist may only be the first to say so."""
+    now, before = device["answers"], device["answers_before"]
+    if not (_has_answered(device) and (before or device["staged"])):
+        return ""
+    earlier = [before] if before else []
+    if worse := [each for each in BROKEN if is_clearly_worse(*_trials(each, [now], earlier))]:
+        return _higher([now], earlier, worse)
+    bad, usual = (sum(each[name] for name in BROKEN) if each else 0 for each in (now, before))
+    usual_share = usual / before["answered"] if usual else 0
+    if bad >= MIN_CASES and bad / now["answered"] > usual_share + MOST:
+        return f"{bad / now['answered']:.0%} cut off or failed"
+    return ""
+
+
+def _compare(
+    entry: Entry, manifest: Manifest, devices: Sequence[Json], behind: dict[str, str]
+) -> Json:
+    """If the stage is worse, `behind` gets the shares of each device whose answers show it."""
     stage, unstaged, elsewhere = list[Json](), list[Json](), list[Json]()
     for device in devices:
         asked = _staged_for(device, entry.key, manifest)
@@ -38,25 +68,27 @@ def _compare(entry: Entry, manifest: Manifest, devices: Sequence[Json]) -> Json:
             unstaged.append(device)
         else:
             (stage if asked is entry else elsewhere).append(device)
-    rest = [each for each in unstaged if _has_answered(each)] or elsewhere
+    only_elsewhere = any(map(_has_answered, elsewhere)) and not any(map(_has_answered, unstaged))
+    rest = elsewhere if only_elsewhere else unstaged
     taught = _taught(stage, entry)
     ours, theirs = _tallies(stage, taught), _tallies(rest, taught)
-    outcomes = ["unsure", "cut_off", "failed", "answered"]
-    if taught and not theirs:  # It is new, and the rest answer with no confidence.
-        theirs, outcomes = _tallies(rest, None), ["cut_off", "failed"]
+    outcomes = ["unsure", *BROKEN, "answered"]
+    if taught and not any(each["requests"] for each in theirs):
+        # It is new, and the rest answer with no confidence.
+        theirs, outcomes = _tallies(rest, None), list(BROKEN)
     change = f"{_name(entry)} ({entry.stage})"
-    worse = ", ".join(_worse(ours, theirs, outcomes))
+    worse = [each for each in outcomes if is_clearly_worse(*_trials(each, ours, theirs))]
     for device in stage:
         device["staged"].append(change)
-        if worse:
-            device["faults"].append(f"Its stage does worse than the rest: {change}, {worse}.")
+        if shares := _higher(_tallies([device], taught), theirs, worse):
+            behind[device["peer_id"]] = shares
     return {
         "change": change,
         "devices": len(stage),
         "answers": _sum(ours),
-        "rest_devices": sum(tally["requests"] > 0 for tally in theirs),
+        "rest_devices": len(rest),
         "rest": _sum(theirs),
-        "worse": bool(worse),
+        "worse": bool(worse) or any(map(_worse_than_before, stage)),
     }
 
 
@@ -112,12 +144,19 @@ def _sum(tallies: Sequence[Json]) -> Json | None:
     return dict(total) or None
 
 
-def _worse(ours: Sequence[Json], theirs: Sequence[Json], outcomes: Sequence[str]) -> Iterator[str]:
+def _higher(ours: Sequence[Json], theirs: Sequence[Json], outcomes: Sequence[str]) -> str:
+    """In words, the shares of these outcomes that are higher than theirs."""
+    found = []
     for outcome in outcomes:
-        stage, rest = ([_trial(each, outcome) for each in group] for group in (ours, theirs))
-        if is_clearly_worse(stage, rest):
+        own, rest = _trials(outcome, ours, theirs)
+        if any(bad for bad, _ in own) and _share(own) >= _share(rest) + MIN_GAP:
             word = "passed over" if outcome == "answered" else outcome.replace("_", " ")
-            yield f"{_share(stage):.0%} {word} against {_share(rest):.0%}"
+            found.append(f"{_share(own):.0%} {word} against {_share(rest):.0%}")
+    return ", ".join(found)
+
+
+def _trials(outcome: str, *groups: Sequence[Json]) -> list[Trials]:
+    return [[_trial(tally, outcome) for tally in group] for group in groups]
 
 
 def _trial(tally: Json, outcome: str) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """How the node's requests have gone, for its fleet.
 
 A figure of answers ends with what it is about: a specialist's with that version, and the node's
-own with any change of its settings, model or specialists.
+own with a change of its model, its specialists or a setting that bears on answers.
 """
 
 import statistics
@@ -21,6 +21,7 @@ PACE_S = 3600  # an older sample says nothing of now
 # On the cost curve. A shorter answer's time is mostly overhead, and short ones share a sample.
 MIN_ANSWER_MS, SAMPLE_MS = 4, 20
 UNSURE_BELOW = 0.5  # or below the request's own `min_confidence`
+MIN_GAP, MOST = 0.05, 0.5  # by which a share of bad answers is worse, and far worse
 _COUNTS = ("requests", "answered", "unsure", "cut_off", "failed")
 _NOT_REQUESTS = ("/gnus/", "/v1/feedback", "/api/show")
 
@@ -39,17 +40,30 @@ class Activity:
         self._paces = deque[tuple[float, float]](maxlen=PACES)  # with when each was taken
         self._sample = AnswerSum()
         self._by_specialist: dict[_Version, Counter[str]] = {}
-        self.start_over()
-
-    def start_over(self) -> None:
-        """What the node answers with has changed."""
+        self._followed = False
         self._tally = Counter[str]()
+        self._before: Counter[str] | None = None
         self._latencies = deque[float](maxlen=RECENT_ANSWERS)
         self._confidences = deque[float](maxlen=RECENT_ANSWERS)
+
+    def start_over(self) -> None:
+        """What the node answers with has changed. Harm does not become the next change's norm."""
+        ended, before = self._tally, self._before
+        gap = MIN_GAP if before else MOST
+        if before is None or (ended and _bad_share(ended) <= _bad_share(before) + gap):
+            self._before = ended
+        self._tally = Counter()
+        self._latencies.clear()
+        self._confidences.clear()
 
     @property
     def answers(self) -> Json:
         return _describe(self._tally)
+
+    @property
+    def answers_before(self) -> Json | None:
+        """None if nothing has changed since the node started."""
+        return None if self._before is None else _describe(self._before)
 
     def with_answers(self, specialists: Sequence[Json]) -> list[Json]:
         """The specialists that are served now, each with its tally."""
@@ -79,7 +93,9 @@ class Activity:
         versions, before = set(map(_version, specialists)), self._by_specialist
         if versions != before.keys():
             self._by_specialist = {each: before.get(each, Counter()) for each in versions}
-            self.start_over()
+            if self._followed:  # The first that it sees are those that it started with.
+                self.start_over()
+        self._followed = True
 
     @property
     def uptime_s(self) -> int:
@@ -126,6 +142,10 @@ def _version(specialist: Json) -> _Version:
 
 def _describe(tally: Counter[str]) -> Json:
     return {name: tally[name] for name in _COUNTS}
+
+
+def _bad_share(tally: Counter[str]) -> float:
+    return (tally["cut_off"] + tally["failed"]) / max(tally["answered"], 1)
 
 
 def _outcome(answer: Answer | None) -> str:

@@ -34,7 +34,7 @@ def check(device):
     return result.exit_code, result.output
 
 
-def test_a_canary_whose_answers_are_cut_off_is_a_fault_until_the_rollback(shop):
+def test_a_canary_whose_answers_are_cut_off_is_a_fault_until_the_cause_is_gone(shop):
     eventually(lambda: len(shop.hub.status()["peers"]) == 2)
     shop.order(shop.hub, "set", "api.max_tokens=3", "--label", "north")
     all_reach(shop.hub, 1, 3)
@@ -47,13 +47,20 @@ def test_a_canary_whose_answers_are_cut_off_is_a_fault_until_the_rollback(shop):
     table = run("fleet", "status", "--home", shop.hub.home).stdout
     assert re.search(rf"canary +online +now .* 1 +{re.escape(change)} +- ", table)
     assert re.search(r"Café +online +now .* 1 +- +api.max_tokens ", table)
-    assert re.search(r"north\) +1 +5 +100% +0% +100% +0%\n +the rest +1 +5 +100% +0% +0% ", table)
+    assert re.search(r"north\) +1 +5 +100% +0% +100% +0%\n +the rest +2 +5 +100% +0% +0% ", table)
     metrics = shop.hub.http.get("/metrics").text
     assert re.search(r'fleet_answers\{count="cut_off",device="canary".*\} 5', metrics)
     assert "gnusnode_fleet" not in shop.till.http.get("/metrics").text
 
-    shop.order(shop.hub, "rollback")
+    shop.order(shop.hub, "set", "log.level=debug", "engine.slots=2")
     all_reach(shop.hub, 2, 3)
+    assert check(shop.hub) == (1, fault)
+    shop.order(shop.hub, "set", "api.max_tokens=3")
+    all_reach(shop.hub, 3, 3)
+    assert check(shop.hub) == (1, "canary: It does worse since a change: 100% cut off or failed.\n")
+
+    shop.order(shop.hub, "unset", "api.max_tokens")
+    all_reach(shop.hub, 4, 3)
     assert check(shop.hub) == (0, "")
     assert "canary  all" not in run("fleet", "status", "--home", shop.hub.home).stdout
 
@@ -69,7 +76,7 @@ def test_a_staged_specialist_has_figures_of_its_own_which_end_with_its_version(s
     def publish(version):
         file = random_specialist(shop.folder, model, version=version)
         shop.order(shop.hub, "publish", file, "--label", "north")
-        all_reach(shop.hub, 2 + version, 3)
+        all_reach(shop.hub, 4 + version, 3)
 
     def table():
         return run("fleet", "status", "--home", shop.hub.home).stdout

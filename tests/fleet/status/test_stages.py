@@ -1,5 +1,7 @@
 """Who runs a staged change, and when it is called worse than the rest."""
 
+from uuid import uuid4
+
 import numpy as np
 import pytest
 
@@ -20,12 +22,12 @@ def tally(requests=40, answered=None, **bad):
     return counts | {"unsure": 0, "cut_off": 0, "failed": 0} | bad
 
 
-def device(*labels, overridden=(), number=7, orders=None, answers=None):
+def device(*labels, overridden=(), number=7, orders=None, answers=None, before=None):
     held = []
     if orders:
         held = [{"name": "orders", "tenant": "default", "hash": orders[0], "answers": orders[1]}]
     return {
-        "peer_id": "",
+        "peer_id": uuid4().hex,
         "labels": labels,
         "online": True,
         "revoked": False,
@@ -33,6 +35,7 @@ def device(*labels, overridden=(), number=7, orders=None, answers=None):
         "rollout": {"overridden": overridden},
         "specialists": held,
         "answers": answers or tally(),
+        "answers_before": before,
         "staged": [],
         "faults": [],
     }
@@ -71,6 +74,34 @@ def test_a_staged_specialist_is_set_beside_its_other_versions(canary, rest, faul
     compare_stages(manifest(Entry("specialist 00 orders", NORTH, specialist=file)), devices)
     said = f"Its stage does worse than the rest: orders v3 (label north), {fault}."
     assert [each["faults"] for each in devices] == [[said] if fault else [], []]
+
+
+def test_only_devices_that_show_harm_are_faulted_once_with_the_latest_stage_first():
+    older = Entry("engine.slots", SOUTH, "2", stamp=1)
+    staged = manifest(Entry("api.max_tokens", NORTH, "2", stamp=2), older)
+    devices = [device("north", "south", answers=tally(cut_off=40)), device("north")]
+    devices += [device("south", answers=tally(0)), device(), device(answers=tally(0))]
+    assert [each["rest_devices"] for each in compare_stages(staged, devices)] == [3, 3]
+    both = "api.max_tokens=2 (label north) and engine.slots=2 (label south)"
+    said = f"Its stage does worse than the rest: {both}, 100% cut off against 0%."
+    assert [each["faults"] for each in devices] == [[said], [], [], [], []]
+
+
+@pytest.mark.parametrize(
+    ("stage", "before", "now", "cause"),
+    [
+        (NORTH, None, tally(4, cut_off=4), "k=2 (label north), 100% cut off or failed"),
+        (None, tally(0), tally(5, cut_off=2, failed=2), "80% cut off or failed"),
+        (None, tally(200), tally(200, failed=60), "30% failed against 0%"),
+        (NORTH, tally(cut_off=38), tally(cut_off=40), None),  # its clients ask for few tokens
+        (None, None, tally(cut_off=40), None),
+        (NORTH, tally(), tally(2, cut_off=2), None),
+    ],
+)
+def test_a_device_with_no_other_to_compare_is_set_beside_its_past(stage, before, now, cause):
+    alone = device("north", answers=now, before=before)
+    compare_stages(manifest(Entry("k", stage, "2")), [alone])
+    assert alone["faults"] == ([f"It does worse since a change: {cause}."] if cause else [])
 
 
 def alarms(stage, rest, requests, usual, staged, correlation):

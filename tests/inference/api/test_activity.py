@@ -69,3 +69,15 @@ def test_each_answer_is_counted_once_and_only_for_the_version_that_wrote_it():
     orders, faults, _ = (each["answers"] for each in activity.with_answers(served))
     assert not any(orders.values()) and not any(activity.answers.values())
     assert faults["requests"] == 8 and activity.mean_confidence is None
+
+
+def test_harm_does_not_become_what_the_next_change_is_compared_with():
+    activity, good = Activity(), replace(DONE, finish_reason="stop", verdicts={})
+    served = [held("orders", "1")]
+    activity.with_answers(served)
+    assert activity.answers_before is None
+    for answers, kept in ([good] * 3, 3), ([None] * 5, 3), ([], 3), ([good] * 4, 4):
+        for answer in answers:
+            activity.begin("default", None, served)(answer)
+        activity.start_over()
+        assert activity.answers_before["answered"] == kept

@@ -25,7 +25,7 @@ const nameOf = (device) => device.name ?? `…${device.peer_id.slice(-8)}`;
 
 const specialistsOf = ({ specialists, other_specialists }) => [
   ...specialists.map(({ name, version }) => `${name} v${version}`),
-  ...(other_specialists ? [`${other_specialists} of other tenants`] : []),
+  ...(other_specialists ? [`${other_specialists} not readable here`] : []),
 ].join(", ");
 
 // `value` is sorted by, and is shown too unless there is a `text`. It is null where it is unknown.
