@@ -67,7 +67,7 @@ class Cell(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Row:
+class TableRow:
     number: int  # of its line, or its place in a JSON array
     where: str  # "FILE, line N", for messages
     cells: dict[str, Cell]
@@ -80,7 +80,7 @@ class Row:
 class Table:
     path: Path
     columns: tuple[str, ...]
-    rows: Callable[[], Iterator[Row]]  # without the empty ones
+    rows: Callable[[], Iterator[TableRow]]  # without the empty ones
     separator: str | None = None  # if it is a text file
     notes: tuple[str, ...] = ()  # what had to be guessed
     is_for_excel: bool = False  # it is a workbook, or is not in plain UTF-8
@@ -110,12 +110,12 @@ def _key(name: str) -> str:
 
 
 def table_of_records(path: Path, records: Callable[[], Iterable[tuple[int, Any]]]) -> Table:
-    def rows() -> Iterator[Row]:
+    def rows() -> Iterator[TableRow]:
         for number, record in records():
             where = f"{path}, line {number}"
             if not isinstance(record, dict):
                 raise ExampleError(f"{where}: each row must be one object, as the first is.")
-            yield Row(number, where, {key: Cell(value) for key, value in record.items()})
+            yield TableRow(number, where, {key: Cell(value) for key, value in record.items()})
 
     return Table(path, tuple({key: None for row in rows() for key in row.cells}), rows)
 
@@ -272,7 +272,7 @@ def _below_header(
     used = {at for _, cells in islice(lines(), start, None) for at in _filled(cells)}
     names = {at: "".join(titles[at : at + 1]) or f"column {at + 1}" for at in sorted(used)}
 
-    def rows() -> Iterator[Row]:
+    def rows() -> Iterator[TableRow]:
         for number, cells in islice(lines(), start + 1, None):
             where, filled = f"{path}, line {number}", _filled(cells)
             if not filled or cells == header:  # files get joined, headers and all
@@ -282,7 +282,9 @@ def _below_header(
                     f"{where} has more cells than the header. "
                     f"Put double quotes around a text that holds {separator!r}."
                 )
-            yield Row(number, where, {names[at]: c for at, c in enumerate(cells) if at in names})
+            yield TableRow(
+                number, where, {names[at]: c for at, c in enumerate(cells) if at in names}
+            )
 
     return Table(path, tuple(names.values()), rows, separator, tuple(notes), is_for_excel=True)
 

@@ -20,7 +20,7 @@ from gnusnode.teaching.examples.example import (
     compact,
     text_of,
 )
-from gnusnode.teaching.examples.table import Cell, Row, Table
+from gnusnode.teaching.examples.table import Cell, Table, TableRow
 
 INPUTS = "x-inputs"  # in the schema: the names of the input columns
 INSTRUCTIONS = (
@@ -137,7 +137,7 @@ def input_columns(table: Table, options: TableOptions, job: TableJob | None) -> 
     return {found: found}
 
 
-def input_text(row: Row, inputs: dict[str, str]) -> str:
+def input_text(row: TableRow, inputs: dict[str, str]) -> str:
     """The user's message: the cell, or of several a line for each that is filled."""
     texts = {name: row.text(column) for name, column in inputs.items()}
     if len(texts) == 1:
@@ -194,13 +194,13 @@ class _Part:
 
     table: Table
     inputs: dict[str, str]
-    rows: list[Row]
+    rows: list[TableRow]
     texts: list[str]
 
     @classmethod
     def read(cls, table: Table, options: TableOptions, job: TableJob, notes: list[str]) -> "_Part":
         inputs = input_columns(table, options, job)
-        rows, left_out = list[Row](), list[Row]()
+        rows, left_out = list[TableRow](), list[TableRow]()
         outputs = [*map(table.column, job.outputs or options.outputs or table.columns)]
         for row in table.rows():
             cells = map(row.text, (*inputs.values(), *outputs))
@@ -240,7 +240,7 @@ class _Part:
         return "."
 
 
-def _is_total(row: Row, table: Table) -> bool:
+def _is_total(row: TableRow, table: Table) -> bool:
     label, *others = filter(None, map(row.text, table.columns))
     return bool(_TOTAL.fullmatch(label) and columns.decimal_marks(others))
 

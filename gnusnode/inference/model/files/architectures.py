@@ -50,7 +50,7 @@ class Architecture:
 
 
 @dataclass(frozen=True)
-class Placement:
+class TensorPlacement:
     """One GGUF tensor, as a share of the rows of a transformers tensor."""
 
     name: str
@@ -86,7 +86,7 @@ class Layout:
         self._names = gguf.get_tensor_name_map(architecture.gguf, layers)
         self._rotary = {"attn_q": heads, "attn_k": kv_heads} if architecture.interleaves else {}
 
-    def placements(self, key: str) -> list[Placement]:
+    def placements(self, key: str) -> list[TensorPlacement]:
         """For a key such as `model.layers.0.self_attn.q_proj.weight`; none if it is unknown."""
         keys = [key]
         for module, known_as in self.architecture.aliases.items():
@@ -94,7 +94,7 @@ class Layout:
                 keys = [key.replace(module, alias) for alias in known_as]
         names = [self._names.get_name(each, try_suffixes=(".weight", ".bias")) for each in keys]
         return [
-            Placement(name, part, len(names), self._rotary.get(name.split(".")[-2], 0))
+            TensorPlacement(name, part, len(names), self._rotary.get(name.split(".")[-2], 0))
             for part, name in enumerate(names)
             if name
         ]

@@ -16,7 +16,7 @@ from gnusnode.inference.model.files.architectures import (
     Architecture,
     Array,
     Layout,
-    Placement,
+    TensorPlacement,
     architecture_of,
     computed_tensors,
     head_counts,
@@ -129,7 +129,7 @@ def _list(shard: Path, layout: Layout) -> Iterator[_Tensor]:
             yield _Tensor(place.name, (shape[0] // place.parts, *shape[1:]), read)
 
 
-def _read(shard: Path, key: str, place: Placement, architecture: Architecture) -> Array:
+def _read(shard: Path, key: str, place: TensorPlacement, architecture: Architecture) -> Array:
     # Opened for each tensor, so that the pages of those before it do not stay in memory.
     with open_shard(shard, "np") as file:
         weights = place.take(file.get_tensor(key))
