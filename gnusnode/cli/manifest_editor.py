@@ -23,6 +23,7 @@ from gnusnode.node.config import check_fleet_settings
 from gnusnode.teaching.specialists.card import read_specialist
 
 HANDOVER_S = 5.0  # that a command waits for the hub to fetch a new file
+NAMED = 5  # the most devices of a stage that a command names
 
 
 class ManifestEditor:
@@ -73,7 +74,7 @@ class ManifestEditor:
         # Devices store it under this name.
         shown = re.sub(r"[^A-Za-z0-9 .:+@_-]", "-", model.name)[-128:].lstrip(" .:+@_-") or "model"
         file = document.ModelFile(shown, self._operator.upload(model.path))
-        self._amend([Entry(MODEL, self._stage(serving=True), model=file)], f"model {shown}")
+        self._amend([Entry(MODEL, self._stage(), model=file)], f"model {shown}")
         for each in (entry.specialist for entry in self._operator.entries):
             if each and each.model != file.file.hash:
                 _say(f"{each.name} was taught on another model, and is not served with this one.")
@@ -88,7 +89,7 @@ class ManifestEditor:
             card, _ = read_specialist(path)
             if card is None:
                 raise ModelError(f"{path} is a plain LoRA. Run `gnusnode specialist import` first.")
-            stage = self._stage(serving=True)
+            stage = self._stage()
             given = (each for each in self._operator.entries if stage or not each.stage)
             models = {each.model.file.hash for each in given if each.model}
             if models and card.model not in models:
@@ -102,13 +103,16 @@ class ManifestEditor:
                 card.name, self._operator.upload(path), tag, card.version, card.model
             )
         entry = Entry(document.specialist_key(tag, card.name), stage, specialist=file)
+        earlier = self._operator.manifest.versions(entry.key) if self._operator.manifest else ()
+        if file not in earlier and any(each.version >= file.version for each in earlier):
+            _say(f"Warning: this is a new file, and the history has v{card.version} or later.")
         self._amend([entry], f"publish {card.name} v{card.version}")
 
     def withdraw(self, name: str, tenant: str) -> None:
         key = document.specialist_key(self._operator.tag(tenant), name)
         if not any(each.key == key for each in self._operator.entries):
             raise SettingError(f"The manifest has no specialist {name!r} of the tenant {tenant}.")
-        self._amend([Entry(key, self._stage(serving=True, removing=True))], f"remove {name}")
+        self._amend([Entry(key, self._stage(removing=True))], f"remove {name}")
 
     def roll_back(self, to: int | None = None) -> None:
         manifest = changes.roll_back(self._operator.heads, time.time(), to)
@@ -136,16 +140,18 @@ class ManifestEditor:
             f"{', '.join(served) or 'none'} on this node."
         )
 
-    def _stage(self, *, serving: bool = False, removing: bool = False) -> Stage | None:
-        """Says whom it reaches. With `serving`, a percentage is of the others that run a model."""
+    def _stage(self, *, removing: bool = False) -> Stage | None:
+        """Says whom it reaches. A percentage is of those that run a model, this one aside."""
         if self._percent in (None, 100) and not self._label:
             return None
         devices = [each for each in self._operator.devices if not each["revoked"]]
         kind, me = "device", self._operator.peer_id
         if self._percent:
-            others = [each for each in devices if each["model"] and each["peer_id"] != me]
-            if serving and others:
+            serving = [each for each in devices if each["model"]]
+            if others := [each for each in serving if each["peer_id"] != me]:
                 devices, kind = others, "other serving device"
+            elif serving:
+                devices, kind = serving, "serving device"
             stage = document.percent_stage(self._percent, [each["peer_id"] for each in devices])
         else:
             stage = self._label_stage(devices, removing)
@@ -155,6 +161,9 @@ class ManifestEditor:
             f"Signing for {stage}: {len(chosen)} of the {count(len(devices), kind)} that this node "
             f"knows, {sum(each['online'] for each in chosen)} of them online."
         )
+        if len(chosen) <= NAMED:
+            for each in chosen:
+                _say(f"  {each['name'] or each['peer_id']}")
         return stage
 
     def _label_stage(self, devices: Sequence[Json], removing: bool) -> Stage:
@@ -179,8 +188,8 @@ class ManifestEditor:
         self._submit(manifest)
 
     def _submit(self, manifest: Manifest) -> None:
-        for lost in changes.lost(self._operator.heads, self._operator.entries):
-            _say(f"Manifest {lost.number} ({lost.summary}) lost to another change of its key.")
+        for line in changes.differences(self._operator.entries, manifest.entries):
+            _say(f"This {line}.")
         reply, change = self._operator.submit(manifest), manifest.change
         _say(f"Manifest {change.number}: {change.summary}, for {self._audience}.")
         if reply["refused"]:
@@ -192,6 +201,11 @@ class ManifestEditor:
         ):
             _say(self._operator.handover(HANDOVER_S))
         _say("`gnusnode fleet status` shows who has it, who is fetching and who refused.")
+        for lost in changes.lost(self._operator.heads, self._operator.entries):
+            _say(
+                f"Note: an earlier change, {lost.number} ({lost.summary}), was overruled by one "
+                "that was made without knowing of it. That does not affect this change."
+            )
 
 
 def _check_budget(entries: Sequence[Entry]) -> None:

@@ -95,8 +95,8 @@ class Operator(FleetView):
         self.identity = Identity(read_key(key_file))
         if not self.authority.operators.may_sign(self.identity.public_key):
             raise SettingError(
-                f"{key_file} is not this swarm's operator key, or has been replaced. Only a swarm "
-                "key that `gnusnode swarm init` made has one."
+                f"{key_file} is not this swarm's operator key, or has been replaced. Name the "
+                "right one with --operator-key FILE. `gnusnode swarm init` made the first."
             )
 
     def upload(self, path: Path) -> FileId:

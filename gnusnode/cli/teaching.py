@@ -19,6 +19,7 @@ from gnusnode.base.home import Home, write_output
 from gnusnode.cli.client import Overrides, call, download, upload
 from gnusnode.cli.commands.specialist import next_version, served_cards
 from gnusnode.cli.terminal import say
+from gnusnode.fleet.manifest.document import SpecialistFile
 from gnusnode.inference.model.files import cache, names
 from gnusnode.inference.model.progress import Progress
 from gnusnode.inference.model.settings import ModelSettings
@@ -40,6 +41,7 @@ class TaughtSpecialist:
     tenant: str
     name: str
     overrides: Overrides = ()
+    published: SpecialistFile | None = None  # to go on from, in place of the home's version
 
     @contextmanager
     def teaching(self, deadline: float, progress: Progress) -> Iterator[Teaching]:
@@ -72,6 +74,20 @@ class TaughtSpecialist:
         """Beside the version with that hash, which must be the one that the home holds."""
         arguments = self._named | {"part": part, "hash": digest}
         upload(self.home, "specialist/keep-taught", arguments, file, self.overrides)
+
+    def examples(self, folder: Path, digest: str | None) -> TaughtExamples | None:
+        """Of the version with that hash, or else of the home's. None if it lacks them."""
+        if data := self._fetch("examples", folder, digest).read_bytes():
+            try:
+                return TaughtExamples.decode(data, self.name)
+            except StorageError as error:
+                say(f"Warning: {error}")
+        return None
+
+    def _fetch(self, part: Part, folder: Path, digest: str | None = None) -> Path:
+        path, arguments = folder / f"earlier.{part}", self._named | {"part": part, "hash": digest}
+        download(self.home, "specialist/taught", arguments, path, self.overrides)
+        return path
 
     @property
     def _named(self) -> Json:
@@ -109,6 +125,7 @@ class TaughtSpecialist:
             next_version(home, self.tenant, self.name, overrides),
             listing["budget_bytes"] - sum(sizes.values()),
             export,
+            self._fetch("dropped", folder).read_text().split() if earlier else (),
         )
 
     def _model_file(self, model: Json, folder: Path, progress: Progress) -> Path:
@@ -131,20 +148,14 @@ class TaughtSpecialist:
 
     def _earlier(self, outline: Card, folder: Path, *, is_held: bool) -> SpecialistVersion:
         """Of one that the node has refused, as after a change of model, only the examples count."""
-
-        def fetch(command: str, part: str) -> Path:
-            path = folder / f"earlier.{part}"
-            download(self.home, command, self._named | {"part": part}, path, self.overrides)
-            return path
-
-        taught = None
-        if data := fetch("specialist/taught", "examples").read_bytes():
-            try:
-                taught = TaughtExamples.decode(data, self.name)
-            except StorageError as error:
-                say(f"Warning: {error}")
+        taught = self.examples(folder, self.published.file.hash if self.published else None)
         if not is_held:
             return SpecialistVersion(replace(outline, model=""), None, taught)
-        card, adapter = read_specialist(fetch("specialist/export", "gguf"))
+        path = folder / "earlier.gguf"
+        if self.published:
+            download(self.home, "fleet/download", msgspec.to_builtins(self.published), path)
+        else:
+            download(self.home, "specialist/export", self._named, path, self.overrides)
+        card, adapter = read_specialist(path)
         assert card  # The node holds only files with a card.
-        return SpecialistVersion(card, adapter, taught, fetch("specialist/taught", "features"))
+        return SpecialistVersion(card, adapter, taught, self._fetch("features", folder))

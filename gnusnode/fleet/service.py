@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from gnusnode.base.home import Home
 from gnusnode.fleet.examples import ExampleExchange
 from gnusnode.fleet.manifest.applied import swarm_mark
-from gnusnode.fleet.manifest.document import Authority
+from gnusnode.fleet.manifest.document import Authority, specialist_key
 from gnusnode.fleet.manifest.exchange import ManifestExchange
 from gnusnode.fleet.manifest.files import FleetFiles
 from gnusnode.fleet.manifest.rollout import Rollout, Target
@@ -49,6 +49,14 @@ class FleetServices:
         self.rollout: Rollout = Rollout(home, mark, swarm, ledger, self.files, target)
         self.examples = ExampleExchange(self.network, self.authority, read_examples)
         self.tasks = self.manifests.run, self.files.run, self.rollout.run
+
+    def highest_version(self, tenant: str, name: str) -> int:
+        """Of a specialist, in the history. A home that was restored knows only of earlier ones."""
+        manifest, keys = self.manifests.ledger.current, self.network.keys
+        if manifest is None or tenant not in keys.tenants:
+            return 0
+        versions = manifest.versions(specialist_key(keys.tag(tenant), name))
+        return max((each.version for each in versions), default=0)
 
     def _on_change(self) -> None:
         self.rollout.wake()

@@ -375,7 +375,8 @@ class Services:
             controls |= swarm_controls(self._swarm, self.model)
         if fleet:
             controls |= fleet_controls(fleet, self._fleet)
-        controls |= specialist_controls(self._store, self.model, self.keys.tenants)
+        published = fleet.highest_version if fleet else None
+        controls |= specialist_controls(self._store, self.model, self.keys.tenants, published)
         if not local:
             controls |= fleet_model_controls(self.config.model, self._membership)
         else:

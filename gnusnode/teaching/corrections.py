@@ -104,7 +104,7 @@ def new_corrections(run: Teaching, lines: Iterable[Json]) -> Corrections:
             continue
         example, post = known.completed(example), Post.of(line)
         key, id = known.key(example), known.correction_id(example)
-        if id in known.dropped or (key in posted and posted[key].overrules(post)):
+        if id in run.served.dropped or (key in posted and posted[key].overrules(post)):
             left_out += 1
             continue
         latest.pop(key, None)

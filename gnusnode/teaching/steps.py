@@ -60,6 +60,7 @@ class Served:
     next_version: int
     free_bytes: int  # of `specialists.budget_mb`, once the earlier version has gone
     export: Callable[[str], Path | None]  # the file of a specialist, unless it is refused
+    dropped: Sequence[str] = ()  # the `correction_id` of each that the operator does not want
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,6 @@ class TaughtExamples:
     # The replies to the held-back requests, by `request_key`, from before it learned those too.
     tested: dict[str, Json] = field(default_factory=dict)
     posted: dict[str, Post] = field(default_factory=dict)  # by `key`, its latest correction
-    dropped: Sequence[str] = ()  # the `correction_id` of each that the operator does not want
 
     @cached_property
     def sides(self) -> tuple[list[Example], list[Example]]:
@@ -136,8 +135,7 @@ class TaughtExamples:
         return replace(example, request=request)
 
     def encode(self) -> bytes:
-        header: Json = {"format": FORMAT, "given": len(self.given)}
-        header |= {"posted": self.posted, "dropped": self.dropped}
+        header: Json = {"format": FORMAT, "given": len(self.given), "posted": self.posted}
         lines = [header | {"feedback": self.feedback, "tested": self.tested}]
         lines += [each.line() | {"where": each.where} for each in (*self.given, *self.added)]
         return gzip.compress("\n".join(map(json.dumps, lines)).encode(), compresslevel=3)
@@ -150,9 +148,7 @@ class TaughtExamples:
             examples = [parse_example(line, where=line["where"]) for line in lines]
             given, added = examples[: header["given"]], examples[header["given"] :]
             posted = {key: Post(*post) for key, post in header["posted"].items()}
-            return cls(
-                given, added, header["feedback"], header["tested"], posted, header["dropped"]
-            )
+            return cls(given, added, header["feedback"], header["tested"], posted)
         except (OSError, EOFError, zlib.error, ValueError, KeyError, ExampleError) as error:
             raise StorageError(f"The kept examples of {name} are damaged ({error}).") from None
 

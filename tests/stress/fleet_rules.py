@@ -163,7 +163,10 @@ class Sequence:
         )
         if device:
             stage = self.changes[-1].entries["engine.slots"][-1][0]
-            members = map(self.fleet.by_id.get, device.swarm.known_members())
+            members = [*map(self.fleet.by_id.get, device.swarm.known_members())]
+            if percent:
+                serving = [each for each in members if each.model]
+                members = [each for each in serving if each is not device] or serving or members
             reached = sum(stage.includes(each.peer_id, each.labels) for each in members)
             self.expect(reached, "3: a stage reaches nobody")
             if percent:

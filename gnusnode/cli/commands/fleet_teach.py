@@ -7,7 +7,6 @@ import secrets
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -31,6 +30,8 @@ from gnusnode.cli.terminal import count, escape_controls, say
 
 if TYPE_CHECKING:
     from gnusnode.cli.operator import Operator
+    from gnusnode.cli.teaching import TaughtSpecialist
+    from gnusnode.fleet.manifest.document import SpecialistFile
     from gnusnode.teaching.corrections import Correction
 
 AT_ONCE = 8  # devices that are asked together
@@ -55,29 +56,41 @@ def teach(
     from gnusnode.cli.manifest_editor import ManifestEditor
     from gnusnode.cli.operator import Operator
     from gnusnode.cli.teaching import TaughtSpecialist
-    from gnusnode.teaching.corrections import add_corrections, kept_examples, new_corrections
+    from gnusnode.teaching.corrections import add_corrections, new_corrections
     from gnusnode.teaching.specialists.card import check_name
 
     check_name(name)
     operator = Operator(Home.find(home), operator_key, to_change=True)
     editor = ManifestEditor(operator, percent, label)
-    specialist = TaughtSpecialist(operator.home, tenant, name)
-    digest = _held_version(operator, tenant, name)
+    digest, published, later = _versions(operator, tenant, name, asks=not yes)
+    specialist = TaughtSpecialist(operator.home, tenant, name, published=published)
     with progress_bars() as progress, specialist.teaching(math.inf, progress) as run:
-        known = kept_examples(run)
+        if published and not (run.served.earlier and run.served.earlier.taught):
+            raise GnusError(
+                f"This home lacks the examples of the manifest's {name} v{published.version}. Run "
+                f"this where that was taught, or first give out this home's version, with "
+                f"`gnusnode fleet publish {name}`."
+            )
         corrections = new_corrections(run, _corrections(operator, tenant))
+        rolled_back = _learned_by(later, specialist, run.space.scratch)
         if drop:
-            _show(_chosen(corrections.new, drop))
-            taught = replace(known, dropped=[*known.dropped, *drop])
-            specialist.keep("examples", digest, BytesIO(taught.encode()))
+            _show(_chosen(corrections.new, drop), rolled_back)
+            dropped = "\n".join([*run.served.dropped, *drop])
+            specialist.keep("dropped", digest, BytesIO(dropped.encode()))
             typer.echo(f"Dropped. {name} will not learn that, and nothing was signed.")
             return
         if not corrections.new:
-            raise GnusError(f"There is no new correction for {name}, so nothing was signed.")
-        _show(corrections.new)
+            nothing = f"There is no new correction for {name}, so nothing was signed."
+            if not yes:
+                raise GnusError(nothing)
+            typer.echo(nothing)
+            return
+        _show(corrections.new, rolled_back)
+        unchanged = f"Nothing has changed. `fleet teach {name} --drop ID` gets rid of a correction."
+        if yes and any(each.id in rolled_back for each in corrections.new):
+            raise GnusError(f"What was rolled back is not published again with --yes. {unchanged}")
         added = add_corrections(run, corrections, SAMPLED)
         show_addition(added)
-        unchanged = f"Nothing has changed. `fleet teach {name} --drop ID` gets rid of a correction."
         if added.is_clearly_worse:
             raise GnusError(f"Not published: the refit is clearly worse. {unchanged}")
 
@@ -90,8 +103,13 @@ def teach(
         editor.publish(str(path), tenant, approve)
 
 
-def _held_version(operator: "Operator", tenant: str, name: str) -> str:
-    """Its hash. Refitting another than the fleet's would undo a rollback, or somebody's change."""
+def _versions(
+    operator: "Operator", tenant: str, name: str, *, asks: bool
+) -> tuple[str, "SpecialistFile | None", list["SpecialistFile"]]:
+    """The hash of the home's, the manifest's if that is another, and those that were rolled back.
+
+    Refitting another than the manifest's would undo a rollback, or somebody's change.
+    """
     from gnusnode.fleet.manifest.document import specialist_key
 
     listed = call(operator.home, "specialist/list", {"tenant": tenant})["specialists"]
@@ -100,16 +118,29 @@ def _held_version(operator: "Operator", tenant: str, name: str) -> str:
         raise GnusError(f"This node holds no {name} for its model. See `gnusnode specialist list`.")
     key = specialist_key(operator.tag(tenant), name)
     given = [each.specialist for each in operator.entries if each.key == key and each.specialist]
-    history = operator.manifest.history if operator.manifest else ()
-    was_given = any(edit.key == key for change in history for edit in change.undo or ())
-    if (given or was_given) and not (given and given[-1].file.hash == held["hash"]):
-        theirs = f"another version, v{given[-1].version}" if given else "none"
-        raise GnusError(
-            f"This home holds {name} v{held['version']}, and the manifest has {theirs}. After "
-            f"`fleet rollback`, run `gnusnode specialist rollback {name}` too. To give out this "
-            f"home's version, run `gnusnode fleet publish {name}` first."
-        )
-    return str(held["hash"])
+    versions = operator.manifest.versions(key) if operator.manifest else set()
+    if not versions:
+        return held["hash"], None, []
+    own = f"this home's v{held['version']}"
+    publish = f"To give out {own}, run `gnusnode fleet publish {name}` first."
+    if not given:
+        raise GnusError(f"The manifest no longer has {name}. {publish}")
+    current = given[-1]
+    later = [each for each in versions if each.version > current.version]
+    if current.file.hash == held["hash"]:
+        return held["hash"], None, later
+    say(f"Going on from the manifest's {name} v{current.version}, and not from {own}.")
+    if not asks and all(each.file.hash != held["hash"] for each in versions):
+        raise GnusError(f"--yes does not replace a version that was never published. {publish}")
+    return held["hash"], current, later
+
+
+def _learned_by(
+    versions: Sequence["SpecialistFile"], specialist: "TaughtSpecialist", folder: Path
+) -> set[str]:
+    """The ids of their corrections, as far as the home has their examples."""
+    kept = filter(None, (specialist.examples(folder, each.file.hash) for each in versions))
+    return {taught.correction_id(each) for taught in kept for each in taught.corrections}
 
 
 def _corrections(operator: "Operator", tenant: str) -> Iterator[Json]:
@@ -127,9 +158,10 @@ def _chosen(corrections: Sequence["Correction"], ids: Sequence[str]) -> list["Co
     return [each for each in corrections if each.id in ids]
 
 
-def _show(corrections: Sequence["Correction"]) -> None:
+def _show(corrections: Sequence["Correction"], rolled_back: set[str]) -> None:
     for correction in corrections:
-        typer.echo(escape_controls(f"{correction.id}, from {correction.device}:"))
+        mark = " (rolled back)" * (correction.id in rolled_back)
+        typer.echo(escape_controls(f"{correction.id}, from {correction.device}{mark}:"))
         for turn in correction.example.turns():
             calls = [f"{each.name} {each.arguments}" for each in turn.calls]
             answer = " ".join([turn.content, *calls]).strip()

@@ -130,8 +130,6 @@ def _teach(
     from gnusnode.teaching.examples.rows import mistyped
     from gnusnode.teaching.teach import teach
 
-    if run.served.earlier and run.served.earlier.taught:
-        taught = replace(taught, dropped=run.served.earlier.taught.dropped)
     training, held_back = taught.sides
     warnings = check(taught.given)
     for at, cause in mistyped(taught.table_job, taught.turns):

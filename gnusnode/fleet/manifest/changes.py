@@ -79,6 +79,33 @@ def lost(heads: Sequence[Manifest], in_force: Sequence[Entry]) -> list[Change]:
     return found
 
 
+def differences(before: Sequence[Entry], after: Sequence[Entry]) -> list[str]:
+    """A line for each key that changes, for people."""
+    lines = []
+    valued = {each.key: each for each in (*after, *before) if each.value is not None}
+    for key, entry in valued.items():
+        old, new = ([each for each in side if each.key == key] for side in (before, after))
+        if old == new:
+            continue
+        name = entry.specialist.name if entry.specialist else key
+        was, will_be = (", ".join(map(_shown, side)) for side in (old, new))
+        if old and new:
+            lines.append(
+                f"changes {name} {was} -> {will_be}" + " (not the same)" * (was == will_be)
+            )
+        else:
+            lines.append(f"adds {name} {will_be}" if new else f"removes {name} {was}")
+    return lines
+
+
+def _shown(entry: Entry) -> str:
+    if entry.specialist:
+        value = f"v{entry.specialist.version}"
+    else:
+        value = entry.model.name if entry.model else entry.text or "(unset)"
+    return f"{value} for {entry.stage}" if entry.stage else value
+
+
 def _stands(edit: Entry, in_force: Sequence[Entry]) -> bool:
     if edit.value is not None:
         return edit in in_force

@@ -13,7 +13,7 @@ from gnusnode.swarm.files.chunked_file import Digest, FileId
 from gnusnode.swarm.membership.operators import Operators
 from gnusnode.swarm.protocol.identity import public_key_of
 from gnusnode.swarm.protocol.wire import BadPeer, Count, Envelope, Name, Tag, verify
-from gnusnode.teaching.specialists.card import NAME
+from gnusnode.teaching.specialists.card import KEPT_VERSIONS, NAME
 
 MAX_BYTES = 65_536
 MAX_ENTRIES = 128
@@ -21,7 +21,7 @@ MAX_VALUE = 1024  # characters
 MAX_SUMMARY = 200
 MAX_HISTORY = 64  # changes, lost ones included
 WINDOW = 32  # manifests that the history goes back
-KEPT_MODELS, KEPT_VERSIONS = 2, 8  # of each specialist. For a rollback, with those in use
+KEPT_MODELS = 2  # for a rollback, with those in use
 MODEL = "model.name"
 MODEL_NAME = r"\A[A-Za-z0-9][A-Za-z0-9 .:+@_-]{0,127}\Z"  # safe as a file's name
 
@@ -128,12 +128,20 @@ class Manifest:
     def number(self) -> int:
         return self.change.number
 
+    @property
+    def _undone(self) -> list[Entry]:
+        return [entry for change in reversed(self.history) for entry in change.undo or ()]
+
+    def versions(self, key: str) -> set[SpecialistFile]:
+        """All of one specialist that the history shows."""
+        entries = *self.entries, *self.previous, *self._undone
+        return {each.specialist for each in entries if each.specialist and each.key == key}
+
     def files(self) -> list[ModelFile | SpecialistFile]:
         """Every file that it or its rollback names, and the latest of those that went before."""
-        undone = [entry for change in reversed(self.history) for entry in change.undo or ()]
         needed = self.entries + self.previous
         by_key = defaultdict[str, list[ModelFile | SpecialistFile]](list)
-        for entry in (*needed, *undone):
+        for entry in (*needed, *self._undone):
             file, kept = entry.model or entry.specialist, by_key[entry.key]
             has_room = len(kept) < (KEPT_MODELS if entry.model else KEPT_VERSIONS)
             if file and file not in kept and (has_room or entry in needed):

@@ -8,6 +8,7 @@ import trio
 
 from gnusnode.base.constants import Json
 from gnusnode.base.errors import BadRequest, explained
+from gnusnode.fleet.manifest.document import SpecialistFile
 from gnusnode.fleet.service import FleetServices
 from gnusnode.fleet.status.service import FleetStatus
 from gnusnode.inference.api.backend import Control, Download, Upload
@@ -19,6 +20,7 @@ POLL_S = 0.05
 CATCH_UP_S = 5.0
 SPREAD_S = 3.0  # the longest that a change waits to reach all neighbours and to take effect here
 CONFIRM_S = 20.0  # and to reach one
+GIVE_UP_S = 30.0  # without a chunk of a file that a command waits for
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,13 @@ def fleet_controls(fleet: FleetServices, status: FleetStatus) -> Control:
             await fleet.files.receive(arguments.file, number, data)
             number += 1
         return {"whole": not file.lacking}
+
+    async def download(arguments: SpecialistFile) -> Download:
+        tenant = network.keys.tenant_tagged(arguments.tenant)
+        await fleet.files.fetch(arguments.file, tenant, GIVE_UP_S)
+        path = (await fleet.files.open(arguments.file)).path
+        with explained(f"Cannot read {path}"):
+            return Download(path.open("rb"), {})
 
     async def submit(arguments: Submission) -> Json:
         if arguments.after != [each.envelope for each in ledger.heads]:
@@ -156,6 +165,7 @@ def fleet_controls(fleet: FleetServices, status: FleetStatus) -> Control:
         {
             "fleet/describe": describe,
             "fleet/upload": upload,
+            "fleet/download": download,
             "fleet/submit": submit,
             "fleet/keys": change_keys,
             "fleet/handover": handover,

@@ -1,7 +1,9 @@
 """The operator's commands for specialists, and for the model that they are taught on."""
 
+import os
 import statistics
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from io import BytesIO
@@ -20,12 +22,12 @@ from gnusnode.inference.model.heap import trim_heap
 from gnusnode.inference.model.loading import Model
 from gnusnode.inference.model.settings import ModelSettings
 from gnusnode.node.admin.arguments import ForTenant, TenantsFile, typed
+from gnusnode.node.admin.fleet import GIVE_UP_S
 from gnusnode.node.membership import Membership
+from gnusnode.swarm.files.chunked_file import Digest
 from gnusnode.swarm.membership.models import usual_model
 from gnusnode.teaching.specialists.card import check_name, outline
 from gnusnode.teaching.specialists.store import Part, SpecialistStore, UnloadedModel
-
-GIVE_UP_S = 30.0  # without a chunk of the fleet's model
 
 
 @dataclass(frozen=True)
@@ -36,16 +38,19 @@ class NamedSpecialist(ForTenant):
 @dataclass(frozen=True)
 class TaughtPart(NamedSpecialist):
     part: Part
+    hash: Digest | None = None  # of the version that it belongs to
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TaughtFile(TaughtPart):
-    hash: str  # of the version that it belongs to
     upload: Upload
 
 
 def specialist_controls(
-    store: SpecialistStore, model: Model | UnloadedModel | None, tenants: Mapping[str, Tenant]
+    store: SpecialistStore,
+    model: Model | UnloadedModel | None,
+    tenants: Mapping[str, Tenant],
+    highest_published: Callable[[str, str], int] | None = None,
 ) -> Control:
     """With no daemon the model is not loaded, and a new home has none."""
 
@@ -77,8 +82,12 @@ def specialist_controls(
         return _download(model.path, {})
 
     async def taught(arguments: TaughtPart) -> Download:
-        """Empty if the home has none for the version that it holds."""
-        path = await trio.to_thread.run_sync(store.taught, *named(arguments), arguments.part)
+        """Empty if the home has none for that version."""
+        part, hash = arguments.part, arguments.hash
+        path = await trio.to_thread.run_sync(store.taught, *named(arguments), part, hash)
+        if hash:
+            with suppress(OSError):
+                os.utime(path)  # so that a version that the fleet keeps going back to stays
         return _download(path, {}) if await trio.Path(path).exists() else Download(BytesIO(), {})
 
     async def keep_taught(arguments: TaughtFile) -> Json:
@@ -91,7 +100,9 @@ def specialist_controls(
 
     async def next_version(arguments: NamedSpecialist) -> Json:
         check_name(arguments.name)
-        return {"version": await trio.to_thread.run_sync(store.next_version, *named(arguments))}
+        own = await trio.to_thread.run_sync(store.next_version, *named(arguments))
+        published = highest_published(*named(arguments)) if highest_published else 0
+        return {"version": max(own, published + 1)}
 
     async def import_(arguments: TenantsFile) -> Json:
         tenant = arguments.among(tenants)

@@ -34,6 +34,7 @@ FORMAT = 2  # Format 1 has no `job` and no parts, and always an adapter.
 CARD_KEY, CHECKSUM_KEY = "gnusnode.specialist", "gnusnode.checksum"
 NAME = r"\A[A-Za-z0-9][A-Za-z0-9_-]{0,63}\Z"
 NAME_RULE = "1 to 64 letters, digits, `-` and `_`, and starts with a letter or a digit"
+KEPT_VERSIONS = 8  # a fleet keeps their files, and the home that taught them their examples
 MAX_FAMILIES = 1024
 MAX_RUNS = 256
 MAX_RUN_TOKENS = 128

@@ -32,7 +32,13 @@ from gnusnode.inference.model.loading import public_name
 from gnusnode.inference.model.sentence_encoder import ENCODER_BYTES
 from gnusnode.inference.model.settings import AUTO, ModelSettings
 from gnusnode.inference.output_head.head import OutputHead, unpack_head
-from gnusnode.teaching.specialists.card import Card, outline, read_outline, read_specialist
+from gnusnode.teaching.specialists.card import (
+    KEPT_VERSIONS,
+    Card,
+    outline,
+    read_outline,
+    read_specialist,
+)
 from gnusnode.teaching.specialists.matching import leave_to_owners
 from gnusnode.teaching.specialists.settings import SpecialistSettings
 
@@ -41,7 +47,7 @@ log = structlog.get_logger()
 FOLDER = "specialists"
 OUTLINES = "jobs"
 
-Part = Literal["examples", "features"]  # of what a specialist was taught from
+Part = Literal["examples", "features", "dropped"]  # of what a specialist was taught from
 # How a request reached a specialist; or that it resembled the job and got the bare model.
 Match = Literal["named", "exact", "near", "missed"]
 
@@ -163,12 +169,14 @@ class SpecialistStore:
     def previous(self, tenant: str, name: str) -> Path:
         return self.path(tenant, name).with_suffix(".previous.gguf")
 
-    def taught(self, tenant: str, name: str, part: Part) -> Path:
-        """Examples belong to one version, so a rollback restores them. Features are a cache."""
+    def taught(self, tenant: str, name: str, part: Part, hash: str | None = None) -> Path:
+        """Examples belong to the version with that hash, or else to the one that is held."""
         self._require_file(tenant, name)  # It may be refused, as after a change of model.
-        file = f"{_digest(self.path(tenant, name))}.jsonl.gz" if part == "examples" else part
-        path, previous = self._taught_folder(tenant, name) / file, self.previous(tenant, name)
-        if part == "features" or path.exists() or (tenant, name) in self.held:
+        folder, previous = self._taught_folder(tenant, name), self.previous(tenant, name)
+        if part != "examples":
+            return folder / part
+        path = folder / f"{hash or _digest(self.path(tenant, name))}.jsonl.gz"
+        if hash or path.exists() or (tenant, name) in self.held:
             return path
         # Damage has changed the file's hash, so its examples are those of no other version.
         others = f"{_digest(previous)}.jsonl.gz" if previous.exists() else None
@@ -178,7 +186,7 @@ class SpecialistStore:
     async def keep_taught(
         self, specialist: Specialist, part: Part, chunks: Iterable[bytes]
     ) -> None:
-        """The chunks are taken in a thread. Of other versions' examples, only the previous stay."""
+        """The chunks are taken in a thread. Of other examples, the last that were used stay."""
         key = specialist.tenant, specialist.card.name
 
         def write() -> None:
@@ -186,7 +194,8 @@ class SpecialistStore:
             make_folder(path.parent)
             write_output(path, chunks)
             kept = specialist.hash, _digest(previous) if previous.exists() else None
-            for other in path.parent.glob("*.jsonl.gz"):
+            by_age = sorted(path.parent.glob("*.jsonl.gz"), key=lambda each: each.stat().st_mtime)
+            for other in by_age[:-KEPT_VERSIONS]:
                 if other.name.partition(".")[0] not in kept:
                     _delete(other)
 

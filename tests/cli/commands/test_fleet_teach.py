@@ -11,7 +11,10 @@ import pytest
 from typer.testing import CliRunner
 
 from gnusnode.base.errors import first_error
+from gnusnode.base.home import Home
 from gnusnode.cli.app import app
+from gnusnode.cli.commands.specialist import next_version
+from gnusnode.teaching.specialists.card import read_specialist
 from tests.support.daemons import eventually
 from tests.support.operators import Fleet, rollouts, run
 
@@ -108,16 +111,35 @@ def test_the_latest_answer_reaches_a_stage_and_is_then_no_longer_new(shop):
     before = state(shop)
     assert correct(shop.tills[1], "3 apples", "west").is_success
     status, said = teach(shop, "--yes")
-    assert status == 1 and "no new correction" in said
+    assert status == 0 and "no new correction" in said
     assert state(shop) == before
 
 
-def test_what_was_rolled_back_is_not_published_again_unseen(shop):
-    shop.fleet.order(shop.laptop, "rollback")
+def test_teaching_goes_on_from_a_rollback_and_a_drop_outlives_it(shop):
+    assert correct(shop.tills[0], "plums", "west").is_success
+    assert correct(shop.tills[0], "pears", "west").is_success
+    pears = re.search(r"(\w+), from till-1:\n  'pears", teach(shop, typed="n\n")[1])[1]
+    assert teach(shop, "--drop", pears)[0] == teach(shop, "--yes")[0] == 0
+    said = shop.fleet.order(shop.laptop, "rollback", "--to=1")
+    assert "This changes stock v3 -> v1." in said
     await_versions(shop, 1, 1)
     status, said = teach(shop, "--yes")
-    assert status == 1 and "specialist rollback stock" in said
-    run("specialist", "rollback", "stock", "--home", shop.laptop.home)
+    assert status == 1 and "from the manifest's stock v1" in said and "pears" not in said
+    shown = re.findall(r"(\w+), from till-\d \(rolled back\):\n  '(.*?)'", said)
+    assert [goods for _, goods in shown] == ["3 apples", "plums"]
+    assert teach(shop, "--drop", shown[1][0])[0] == 0
+
+
+def test_a_home_that_knows_only_an_old_version_numbers_above_the_history(shop, tmp_path):
+    [first] = (
+        path
+        for path in (shop.laptop.home / "fleet-files").glob("*/data")
+        if read_specialist(path)[0].version == 1
+    )
+    run("specialist", "import", first, "--home", shop.laptop.home)
+    (shop.laptop.home / "specialists/default/stock.previous.gguf").rename(tmp_path / "v3.gguf")
+    assert next_version(Home(shop.laptop.home), "default", "stock", ()) == 4
+    run("specialist", "import", tmp_path / "v3.gguf", "--home", shop.laptop.home)
 
 
 def test_a_silent_device_is_named_and_its_older_answer_undoes_no_later_one(shop):
@@ -125,11 +147,11 @@ def test_a_silent_device_is_named_and_its_older_answer_undoes_no_later_one(shop)
     assert correct(second, "4 socks", "north").is_success
     second.stop()
     assert correct(first, "4 socks", "south").is_success
-    status, said = teach(shop, "--yes")
-    assert status == 0 and "No answer from: till-2." in said
+    status, said = teach(shop, typed="y\n")
+    assert status == 0 and "No answer from: till-2." in said and "plums" not in said
 
     second.start()
-    await_versions(shop, 3, 3)
+    await_versions(shop, 4, 4)
     eventually(lambda: len(rollouts(shop.laptop)) == 3)
     status, said = teach(shop, "--yes")
     assert "Asked 3 devices" in said and "no new correction" in said

@@ -68,11 +68,12 @@ def test_a_staged_setting_lies_beneath_the_devices_own_and_costs_no_connection(s
     assert shop.till.address == address and "peer left" not in since_it_came
 
 
-def test_a_percentage_is_of_the_devices_that_there_are(shop):
-    assert "1 of the 2 devices" in shop.order(shop.office, "set", "api.max_tokens=9", "--percent=5")
-    settle(shop)
-    sources = {setting(each, "api.max_tokens")["source"] for each in (shop.office, shop.till)}
-    assert sources == {"default", "manifest"}
+def test_a_percentage_is_of_the_devices_that_serve(shop):
+    for signer in shop.office, shop.till:
+        said = shop.order(signer, "set", "api.max_tokens=9", "--percent=5")
+        assert "1 of the 1 " in said and "\n  till\n" in said
+        settle(shop)
+        assert setting(shop.till, "api.max_tokens")["source"] == "manifest"
 
 
 def test_a_device_that_cannot_use_a_setting_says_why_and_takes_all_else(shop, model):

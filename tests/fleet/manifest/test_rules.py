@@ -30,7 +30,7 @@ class Shop(Sequence):
 
     async def give_out(self, version):
         file = write_specialist(self.fleet.folder, "orders", version)
-        await self.do(self.laptop, fleet_commands.publish, str(file))
+        return await self.do(self.laptop, fleet_commands.publish, str(file))
 
     async def cut_off(self, *devices):
         self.fleet.partition(devices)
@@ -109,8 +109,20 @@ async def test_a_percentage_is_of_all_devices_however_few_are_online(autojump_cl
         shop.hub.learn_of(shop.fleet.add(f"van {number}"))
     output = await shop.do(shop.laptop, fleet_commands.set_, ["engine.slots=2"], percent=10)
     stage = shop.hub.services.manifests.ledger.current.change.stage
-    assert "21 of the 201 devices" in output.splitlines()[0]
-    assert sum(position(peer) < stage.below for peer in shop.fleet.by_id) == 21
+    assert "20 of the 199 other serving devices" in output.splitlines()[0]
+    serving = [peer for peer, device in shop.fleet.by_id.items() if device.model]
+    assert sum(position(peer) < stage.below for peer in serving) == 20
+
+
+async def test_a_command_says_what_it_changes(autojump_clock, shop):
+    await shop.do(shop.laptop, fleet_commands.set_, ["engine.slots=2"])
+    await shop.give_out(2)
+    said = await shop.give_out(1)
+    assert "This changes orders v2 -> v1." in said and "history has v1 or later" in said
+    await shop.do(shop.hub, fleet_commands.set_, ["engine.slots=3"], label="north")
+    said = await shop.do(shop.laptop, fleet_commands.rollback, to=1)
+    assert "This changes engine.slots 2, 3 for label north -> 2." in said
+    assert "This removes orders v1." in said
 
 
 async def test_nothing_waits_behind_a_model_that_no_peer_sends(autojump_clock, shop):
