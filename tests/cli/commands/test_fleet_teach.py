@@ -162,7 +162,7 @@ def test_a_silent_device_is_named_and_its_older_answer_undoes_no_later_one(shop)
 def test_a_refit_that_unlearns_the_earlier_examples_is_not_published(shop):
     before = state(shop)
     for count in range(2, 7):
-        for goods, wrong in ("apples", "south"), ("hammers", "west"):
+        for goods, wrong in ("apples", "south"), ("hammers", "west"), ("socks", "north"):
             for near in (f"{count} {goods}{mark}" for mark in ".!?"):
                 assert correct(shop.tills[0], near, wrong).is_success
     status, said = teach(shop, "--yes")
