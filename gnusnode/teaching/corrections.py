@@ -13,8 +13,8 @@ from gnusnode.teaching.dataset import SequenceEncoder
 from gnusnode.teaching.examples.evaluation import Evaluation
 from gnusnode.teaching.examples.example import Example, ExampleError
 from gnusnode.teaching.examples.files import parse_example
-from gnusnode.teaching.examples.rows import as_rows, mistyped
-from gnusnode.teaching.examples.table_job import TableJob
+from gnusnode.teaching.examples.tables.rows import as_rows, mistyped
+from gnusnode.teaching.examples.tables.table_job import TableJob
 from gnusnode.teaching.output_head.features import WHOLE_PROMPT
 from gnusnode.teaching.steps import SpecialistVersion, Teaching
 from gnusnode.teaching.taught import Post, TaughtExamples, feedback_id

@@ -26,8 +26,8 @@ from gnusnode.inference.verifiers.checks.json_text import check_json
 from gnusnode.teaching.examples.example import Example, ExampleError, assistant_message, compact
 from gnusnode.teaching.examples.files import parse_example
 from gnusnode.teaching.examples.judge import request_key
-from gnusnode.teaching.examples.rows import read_answer
-from gnusnode.teaching.examples.table_job import TableJob
+from gnusnode.teaching.examples.tables.rows import read_answer
+from gnusnode.teaching.examples.tables.table_job import TableJob
 from gnusnode.teaching.feedback_log import KeptLines, SegmentedLog, longest_line
 from gnusnode.teaching.specialists.card import family_key
 from gnusnode.teaching.specialists.job import JSON_MODE

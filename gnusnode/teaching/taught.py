@@ -22,7 +22,7 @@ from gnusnode.teaching.dataset import split_turns
 from gnusnode.teaching.examples.example import Example, ExampleError, compact
 from gnusnode.teaching.examples.files import parse_example
 from gnusnode.teaching.examples.judge import request_key
-from gnusnode.teaching.examples.table_job import TableJob
+from gnusnode.teaching.examples.tables.table_job import TableJob
 from gnusnode.teaching.specialists.job import JSON_MODE
 
 FORMAT = 1

@@ -20,9 +20,9 @@ from gnusnode.cli.terminal import count, escape_controls
 from gnusnode.inference.api.http.unix_socket import address_of
 
 if TYPE_CHECKING:
-    from gnusnode.teaching.examples.applying import Application
     from gnusnode.teaching.examples.asking import Ask, ChatReply
     from gnusnode.teaching.examples.example import Example
+    from gnusnode.teaching.examples.tables.applying import Application
 
 
 def apply(
@@ -41,9 +41,13 @@ def apply(
     import trio
 
     from gnusnode.cli.bench.process import interrupt_on_sigterm
-    from gnusnode.teaching.examples.applying import Application, open_journal, written_columns
     from gnusnode.teaching.examples.files import open_table
-    from gnusnode.teaching.examples.table_job import TableJob, TableOptions, input_columns
+    from gnusnode.teaching.examples.tables.applying import (
+        Application,
+        open_journal,
+        written_columns,
+    )
+    from gnusnode.teaching.examples.tables.table_job import TableJob, TableOptions, input_columns
 
     place, table = Home.find(home), open_table(file)
     out, journal_path = _destination(file, out)
@@ -81,7 +85,7 @@ def apply(
 
 def _destination(file: Path, given: Path | None) -> tuple[Path, Path]:
     """The table to write, and its journal."""
-    from gnusnode.teaching.examples.table import OTHER_SPREADSHEETS
+    from gnusnode.teaching.examples.tables.table import OTHER_SPREADSHEETS
 
     out = given or file.with_stem(f"{file.stem}.answered")
     if out.suffix.lower() in (".xlsm", *OTHER_SPREADSHEETS):

@@ -31,7 +31,7 @@ from gnusnode.inference.api.http.unix_socket import address_of
 from gnusnode.inference.model.progress import Progress
 
 if TYPE_CHECKING:
-    from gnusnode.teaching.examples.table_job import TableJob
+    from gnusnode.teaching.examples.tables.table_job import TableJob
 
 
 def evaluate(
@@ -73,7 +73,7 @@ def evaluate(
     from gnusnode.teaching.examples.client import ChatClient, ServerAsker
     from gnusnode.teaching.examples.example import first_of_each
     from gnusnode.teaching.examples.files import read_files
-    from gnusnode.teaching.examples.table_job import TableJob, TableOptions
+    from gnusnode.teaching.examples.tables.table_job import TableJob, TableOptions
 
     loads_model = model is not None and against is None
     if settings and not loads_model:
@@ -158,7 +158,7 @@ def evaluate(
 
 def _name_fitting(home: Home, tenant: str, guessed: "TableJob") -> None:
     """A table's job is guessed from its cells, so it seldom matches the one that was taught."""
-    from gnusnode.teaching.examples.table_job import TableJob
+    from gnusnode.teaching.examples.tables.table_job import TableJob
 
     columns = {name.casefold() for name in guessed.outputs}
     with suppress(GnusError):  # A client that may ask need not be the node's operator.

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from gnusnode.teaching.corrections import Addition
     from gnusnode.teaching.examples.evaluation import Evaluation
     from gnusnode.teaching.examples.example import Example
-    from gnusnode.teaching.examples.table_job import ExampleSet, TableJob
+    from gnusnode.teaching.examples.tables.table_job import ExampleSet, TableJob
     from gnusnode.teaching.steps import SpecialistVersion, Teaching
     from gnusnode.teaching.taught import TaughtExamples
 
@@ -76,7 +76,7 @@ def teach(
     from gnusnode.teaching.corrections import add_examples, kept_examples
     from gnusnode.teaching.dataset import split_turns
     from gnusnode.teaching.examples.files import read_files
-    from gnusnode.teaching.examples.table_job import TableOptions
+    from gnusnode.teaching.examples.tables.table_job import TableOptions
     from gnusnode.teaching.specialists.card import NAME, NAME_RULE
     from gnusnode.teaching.taught import TaughtExamples
 
@@ -127,7 +127,7 @@ def _teach(
     specialist: "TaughtSpecialist", run: "Teaching", taught: "TaughtExamples", *, quick: bool
 ) -> None:
     from gnusnode.teaching.examples.check import check
-    from gnusnode.teaching.examples.rows import mistyped
+    from gnusnode.teaching.examples.tables.rows import mistyped
     from gnusnode.teaching.teach import teach
 
     training, held_back = taught.sides

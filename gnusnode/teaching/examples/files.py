@@ -28,7 +28,7 @@ from gnusnode.teaching.examples.example import (
     texts_of_answer,
     without,
 )
-from gnusnode.teaching.examples.table import (
+from gnusnode.teaching.examples.tables.table import (
     JSON_SUFFIXES,
     OTHER_SPREADSHEETS,
     Table,
@@ -36,7 +36,12 @@ from gnusnode.teaching.examples.table import (
     read_workbook,
     table_of_records,
 )
-from gnusnode.teaching.examples.table_job import ExampleSet, TableJob, TableOptions, read_tables
+from gnusnode.teaching.examples.tables.table_job import (
+    ExampleSet,
+    TableJob,
+    TableOptions,
+    read_tables,
+)
 
 T = TypeVar("T")
 

@@ -7,13 +7,13 @@ import json
 import openpyxl
 import pytest
 
-from gnusnode.teaching.examples.applying import Application, open_journal
 from gnusnode.teaching.examples.example import ExampleError
 from gnusnode.teaching.examples.files import open_table, read_files
 from gnusnode.teaching.examples.judge import judge
-from gnusnode.teaching.examples.table import Cell
-from gnusnode.teaching.examples.table_job import TableJob, TableOptions
-from gnusnode.teaching.examples.writing import write_table
+from gnusnode.teaching.examples.tables.applying import Application, open_journal
+from gnusnode.teaching.examples.tables.table import Cell
+from gnusnode.teaching.examples.tables.table_job import TableJob, TableOptions
+from gnusnode.teaching.examples.tables.writing import write_table
 
 CLEAN = """ticket,text,topic,price,urgent,zip
 T-901,Un café crème à 3.5 s'il vous plaît,drinks,3.5,no,01067

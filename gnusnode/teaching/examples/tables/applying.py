@@ -21,12 +21,12 @@ from gnusnode.base.constants import Json
 from gnusnode.base.errors import GnusError, StorageError, explained
 from gnusnode.inference.model.progress import Progress
 from gnusnode.teaching.examples.asking import Ask, ChatReply, in_parallel
-from gnusnode.teaching.examples.columns import POINT, WORDS, decimal_marks
 from gnusnode.teaching.examples.example import Example, ExampleError
 from gnusnode.teaching.examples.judge import parsed
-from gnusnode.teaching.examples.table import HEAD_ROWS, JSON_SUFFIXES, Cell, Table
-from gnusnode.teaching.examples.table_job import TableJob, input_text
-from gnusnode.teaching.examples.writing import Cells, write_table
+from gnusnode.teaching.examples.tables.columns import POINT, WORDS, decimal_marks
+from gnusnode.teaching.examples.tables.table import HEAD_ROWS, JSON_SUFFIXES, Cell, Table
+from gnusnode.teaching.examples.tables.table_job import TableJob, input_text
+from gnusnode.teaching.examples.tables.writing import Cells, write_table
 
 CONFIDENCE = "confidence"
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from gnusnode.base.constants import MB
 from gnusnode.base.home import write_output
-from gnusnode.teaching.examples.columns import decimal_marks
 from gnusnode.teaching.examples.example import compact
-from gnusnode.teaching.examples.table import FORMULA, JSON_SUFFIXES, Cell, Table
+from gnusnode.teaching.examples.tables.columns import decimal_marks
+from gnusnode.teaching.examples.tables.table import FORMULA, JSON_SUFFIXES, Cell, Table
 
 Cells = dict[str, Cell]
 

@@ -4,8 +4,8 @@ import pytest
 
 from gnusnode.base.errors import BadRequest
 from gnusnode.teaching.examples.example import Example, assistant_message
-from gnusnode.teaching.examples.rows import as_rows, mistyped
-from gnusnode.teaching.examples.table_job import INPUTS, TableJob
+from gnusnode.teaching.examples.tables.rows import as_rows, mistyped
+from gnusnode.teaching.examples.tables.table_job import INPUTS, TableJob
 
 OUTPUTS = {
     "Topic": {"type": "string", "enum": ["repair", "west", "tier 1"]},

@@ -12,7 +12,6 @@ from typing import Any
 
 from gnusnode.base.constants import Json
 from gnusnode.base.numerals import number
-from gnusnode.teaching.examples import columns
 from gnusnode.teaching.examples.example import (
     Example,
     ExampleError,
@@ -20,7 +19,8 @@ from gnusnode.teaching.examples.example import (
     compact,
     text_of,
 )
-from gnusnode.teaching.examples.table import Cell, Table, TableRow
+from gnusnode.teaching.examples.tables import columns
+from gnusnode.teaching.examples.tables.table import Cell, Table, TableRow
 
 INPUTS = "x-inputs"  # in the schema: the names of the input columns
 INSTRUCTIONS = (

@@ -7,10 +7,10 @@ from typing import Any
 
 from gnusnode.base.constants import Json
 from gnusnode.base.errors import BadRequest
-from gnusnode.teaching.examples import columns
 from gnusnode.teaching.examples.example import Example, assistant_message, compact
 from gnusnode.teaching.examples.judge import normalised, parsed
-from gnusnode.teaching.examples.table_job import KINDS, TableJob
+from gnusnode.teaching.examples.tables import columns
+from gnusnode.teaching.examples.tables.table_job import KINDS, TableJob
 from gnusnode.teaching.specialists.wording import is_typo
 
 RARE = 2  # examples of a label, at most, for it to be taken for a slip

@@ -1,0 +1,1 @@
+"""Spreadsheets as examples: reading one, the job that it shows, and writing answers back."""
