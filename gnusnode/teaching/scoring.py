@@ -46,9 +46,15 @@ def asking_for(example: Example, specialist: str | None = None) -> Example:
     return replace(example, request=request | {"gnus": kept | named})
 
 
-def is_better(after: Evaluation, before: Evaluation) -> bool:
-    """Free text is seldom right to the letter, so its likeness to the examples breaks a tie."""
-    return (after.right.right, likeness(after) or 0) > (before.right.right, likeness(before) or 0)
+def is_better(after: Evaluation, before: Evaluation, margin: int = 0) -> bool:
+    """A lead of `margin` right answers is still a tie.
+
+    Free text is seldom right to the letter, so its likeness to the examples breaks a tie.
+    """
+    lead = after.right.right - before.right.right
+    if lead < 0 or lead > margin:
+        return lead > 0
+    return (likeness(after) or 0) > (likeness(before) or 0)
 
 
 def in_common(one: Evaluation, other: Evaluation) -> tuple[Evaluation, Evaluation]:

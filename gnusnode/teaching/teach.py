@@ -7,7 +7,6 @@ import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from importlib.util import find_spec
 
 import trio
@@ -153,8 +152,12 @@ async def _fit_head(
             other = await run.test("Testing the adapter alone", node, alone, held_back)
             if is_advisory := is_better(*in_common(other, score)):
                 score = other
-        beats = partial(_replaces_earlier, run, taught) if best is before else is_better
-        if not beats(*in_common(score, best)):
+        compared = in_common(score, best)
+        wins = _replaces_earlier(run, taught, *compared) if best is before else is_better(*compared)
+        if version.adapter and not any(field.copies for field in head.fields.fields.values()):
+            # Among labels an adapter is no likelier to be right than a head, and it had two tries.
+            wins = wins and is_better(*compared, margin=1)
+        if not wins:
             return StageResult(stage, score)
         head = run.fit(node, cache, taught.turns, taught.corrections, head.variant)
     version = version.with_head(head.advisory() if is_advisory else head)

@@ -248,7 +248,9 @@ def test_an_adapter_follows_the_head_and_outlasts_a_correction_that_needs_no_tor
     command("teach", "shelves", "--quick", lines=lines_of("north", map(str, range(16))))
     # On random weights no stage is really the better one.
     monkeypatch.setattr(flow, "_adapter_may_help", lambda run, score: True)
-    monkeypatch.setattr(flow, "is_better", lambda one, other: one.right.right >= other.right.right)
+    monkeypatch.setattr(
+        flow, "is_better", lambda one, other, margin=0: one.right.right >= other.right.right
+    )
     said = command("teach", "shelves", lines=lines_of("west", map(str, range(16))))
     assert said.index("Output head: ") < said.index("version 2. ") < said.index("Adapter: ")
     assert "version 2, with an adapter" in said
