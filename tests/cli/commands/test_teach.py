@@ -157,7 +157,8 @@ def test_a_table_is_taught_and_then_corrected(start_daemon, tmp_path):
         teach("--feedback")
 
     kept = list(node.home.glob("specialists/default/stock.taught/*"))
-    assert len(kept) == 3 and not any(each.stat().st_mode & 0o077 for each in kept)
+    assert len(kept) == 5  # the examples of four versions, and their features
+    assert not any(each.stat().st_mode & 0o077 for each in kept)
     said = run("specialist", "remove", "stock", "--home", node.home).stderr
     assert "again: 3." in said and "feedback/default" in said
     assert not list(node.home.glob("specialists/default/*"))

@@ -77,7 +77,7 @@ async def test_connections_that_have_closed_leave_room_for_more(tmp_path):
             for _ in range(SPARE_CONNECTIONS + 5):
                 visit = await stranger.dial(Address.parse(node.addresses[0]))
                 await visit.settled.wait()
-        await until(lambda: not node.transport.host.switch.connections)
+                await until(lambda: not node.transport.host.switch.connections)
         member = await hosts.start("member", node)
         await until(lambda: neighbours(member))
 
