@@ -228,9 +228,11 @@ class Sequence:
     async def kill(self, device=None, meanwhile=int):
         device = device or self.random.choice(self.devices)
         self.steps.append(f"kill {device.name}")
+        # After a full disk, a device saves on its next try. Until then only its peers have it.
+        unsaved = device.full or not device.services.manifests.saved
         await device.kill()
         meanwhile()
-        if device.full or meanwhile is not int:
+        if unsaved or meanwhile is not int:
             for memory in self.banned, self.heard, self.served:
                 memory.pop(device, None)
         await device.start()
