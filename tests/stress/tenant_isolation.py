@@ -8,6 +8,7 @@ reading every edge and fragment on the other node's disk.
 """
 
 import secrets
+from functools import partial
 
 from gnusnode.inference.model.loading import load_model
 from gnusnode.inference.model.settings import ModelSettings
@@ -19,7 +20,7 @@ QUOTED = "harbor velvet compass thistle badger"
 OTHERS = "cobalt meadow lantern biscuit otter"
 
 
-def say(node, words, conversation, **gnus):
+def say_with(bias, node, words, conversation, **gnus):
     """Have the model produce these words. Returns how many tokens the graph predicted.
 
     The grammar offers each word beside a decoy, so that the words are chosen and not forced.
@@ -29,6 +30,7 @@ def say(node, words, conversation, **gnus):
     reply = node.chat(
         f"Ticket {conversation}. Say this: {words if words == QUOTED else 'five nouns'}",
         response_format={"type": "json_schema", "json_schema": schema},
+        logit_bias=bias,
         gnus={"drafters": ["schema_rule", "vtg_lookup"]} | gnus,
     )
     assert words in reply["choices"][0]["message"]["content"], "the model did not say the phrase"
@@ -46,6 +48,9 @@ def stored_tokens(graph):
 
 def main():
     with rig_for(__doc__) as rig:
+        tokenizer = load_model(ModelSettings(name=rig.options.model, threads=1)).tokenizer
+        decoys = (token for token in range(tokenizer.size) if b"q" in tokenizer.piece(token)[:2])
+        say = partial(say_with, dict.fromkeys(decoys, -100))
         (rig.folder / "acme.key").write_text(secrets.token_hex(32))
         (rig.folder / "acme.api").write_text("acme-0123456789abcdef\n")
         acme = {
@@ -57,6 +62,9 @@ def main():
                 say(home, COMMON, conversation)
                 say(home, QUOTED, conversation)
                 say(home, ONCE, "the same each time")
+            settle([other])
+            by_chance = [say(node, OTHERS, 9, learn=False) for node in (other, home)]
+            for conversation in range(4):
                 home.http.headers["Authorization"] = "Bearer acme-0123456789abcdef"
                 say(home, OTHERS, conversation)
                 del home.http.headers["Authorization"]
@@ -70,8 +78,8 @@ def main():
             }
         print(*(f"Tokens drafted of {what}: {count}" for what, count in drawn.items()), sep="\n")
         control, *leaks = drawn.values()
-        assert control and not any(leaks)
-        tokenizer = load_model(ModelSettings(name=rig.options.model, threads=1)).tokenizer
+        print(f"The last two before the tenant had said it: {by_chance}")
+        assert control and leaks == [0, 0, *by_chance]
         stored = stored_tokens(rig.graph("other"))
         common = set(tokenizer.encode(f'"{COMMON}"'))
         hidden = {*tokenizer.encode(f'"{ONCE}" "{OTHERS}" "{QUOTED}"')} - common
