@@ -33,6 +33,11 @@ class SamplingParams:
     repeat_penalty: float = 1.0  # as llama.cpp's; above 0
     repeat_last_n: int = 64  # tokens of prompt and answer that it looks back over; -1 for all
 
+    @property
+    def truncated(self) -> bool:
+        """Whether it draws at random, and from the likeliest tokens only."""
+        return self.temperature > 0 and bool(self.top_k or self.min_p or self.top_p < 1)
+
 
 @dataclass(frozen=True)
 class GenerationRequest:

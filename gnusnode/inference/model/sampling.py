@@ -26,13 +26,17 @@ class RecommendedSampling:
 
     @classmethod
     def read(cls, metadata: Mapping[str, Any]) -> "RecommendedSampling":
-        """From a GGUF file's metadata, leaving out any value that a request could not give."""
+        """From a GGUF file's metadata, leaving out any value that a request could not give.
+
+        A file that recommends nothing gets llama-server's defaults: a small model's long tail
+        holds stray tokens, and a draw without it needs only half of the output layer.
+        """
         found: dict[str, Any] = {}
         for name, (key, kind, most) in _METADATA.items():
             value: Any = metadata.get(f"general.sampling.{key}")
             if type(value) in (int, kind) and 0 <= value <= most:
                 found[name] = round(value, 6)  # as it was written, before float32 held it
-        return cls(**found)
+        return cls(**found) if found else cls(temperature=0.8, top_p=0.95, top_k=40, min_p=0.05)
 
     def overridden(self, settings: ModelSettings) -> "RecommendedSampling":
         """With whatever the operator has set in its place."""

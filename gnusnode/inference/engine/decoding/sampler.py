@@ -2,6 +2,9 @@
 
 The randomness is a function of seed, choice and position, never of how many draws came before.
 So a position gets the same token whether it was reached by a draft or by plain decoding.
+
+A truncated draw adds Gumbel noise to each kept logit and takes the largest sum, which is an exact
+sample. A token's noise is known before the pass, so a drafter can tell which guesses it favours.
 """
 
 import hashlib
@@ -9,7 +12,7 @@ from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from gnusnode.inference.drafters.schema_rule import GrammarState
 from gnusnode.inference.engine.request import SamplingParams
@@ -57,7 +60,7 @@ class Sampler:
         tokens = np.arange(len(logits)) if rule is None else rule.allowed(len(logits))
         if rule is not None:
             logits = logits[tokens]
-        index = int(logits.argmax()) if greedy else self._draw(logits, len(answer))
+        index = int(logits.argmax()) if greedy else self._draw(logits, tokens, len(answer))
         if self._top_logprobs is None:
             return SampledToken(int(tokens[index]))
         shifted = logits - logits.max()
@@ -87,14 +90,14 @@ class Sampler:
         window = slice(-last if last > 0 else 0, None)
         return np.array([*self._prompt[window], *answer[window]][window], np.intp)
 
-    def _draw(self, logits: Floats, position: int) -> int:
+    def _draw(self, logits: Floats, tokens: NDArray[np.intp], position: int) -> int:
         sampling = self._sampling
         weights = np.exp((logits - logits.max()) / np.float32(max(sampling.temperature, 1e-6)))
-        point = uniform(sampling.seed, sampling.choice, position)
-        if not sampling.top_k and not sampling.min_p and sampling.top_p >= 1:
-            return _invert(weights, point)
+        if not sampling.truncated:
+            return _invert(weights, (_key(sampling, position) >> 11) / (1 << 53))
         kept = self._shortlist(weights)
-        return int(kept[_invert(weights[kept], point)])
+        noise = gumbel(sampling, position, tokens[kept])
+        return int(kept[(weights[kept] * np.exp(noise)).argmax()])
 
     def _shortlist(self, weights: Floats) -> NDArray[np.intp]:
         """The tokens that `top_k`, then `top_p`, then `min_p` keep. The best has weight 1."""
@@ -120,9 +123,18 @@ def logprob_of(token: int, logits: Floats, rule: GrammarState | None) -> float:
     return float(logits[token] - best - np.log(np.exp(rivals - best).sum()))
 
 
-def uniform(seed: int, choice: int, position: int) -> float:
-    digest = hashlib.blake2b(f"{seed} {choice} {position}".encode(), digest_size=8).digest()
-    return (int.from_bytes(digest) >> 11) / (1 << 53)
+def gumbel(sampling: SamplingParams, position: int, tokens: ArrayLike) -> NDArray[np.float64]:
+    """Each token's noise at a position of the answer. SplitMix64 gives a token its own bits."""
+    bits = np.array(tokens, np.uint64) * 0x9E3779B97F4A7C15 + _key(sampling, position)
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB
+    uniform = ((bits >> 12) + 0.5) / (1 << 52)
+    return -np.log(-np.log(uniform))
+
+
+def _key(sampling: SamplingParams, position: int) -> int:
+    place = f"{sampling.seed} {sampling.choice} {position}"
+    return int.from_bytes(hashlib.blake2b(place.encode(), digest_size=8).digest())
 
 
 def largest(values: Floats, count: int) -> NDArray[np.intp]:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from gnusnode.inference.engine.decoding.sampler import Sampler
+from gnusnode.inference.engine.decoding.sampler import Sampler, gumbel
 from gnusnode.inference.engine.request import SamplingParams
 
 # Spread over several blocks of the vocabulary.
@@ -21,6 +21,7 @@ def logits():
         ({"temperature": 0.5}, 5),
         ({"temperature": 2}, 5),
         ({"top_k": 2}, 2),
+        ({"top_k": 40, "temperature": 0.5}, 5),
         ({"top_p": 0.8}, 3),
         ({"min_p": 0.2}, 4),
         ({"top_k": 3, "top_p": 0.7}, 2),
@@ -40,9 +41,18 @@ def test_draws_follow_the_distribution(settings, kept):
     assert ((seen - expected) ** 2 / expected).sum() < 18.5  # chi-squared: p = 0.001 at 4 degrees
 
 
-def test_a_draw_depends_on_seed_choice_and_position_alone():
+def test_neighbouring_tokens_and_positions_have_independent_gumbel_noise():
+    noise = np.array([gumbel(SamplingParams(), position, range(8)) for position in range(4000)])
+    assert noise.mean(axis=0) == pytest.approx(np.euler_gamma, abs=0.07)
+    assert noise.std(axis=0) == pytest.approx(np.pi / 6**0.5, abs=0.07)
+    pairs = np.corrcoef(np.hstack([noise[:-1], noise[1:]]).T)
+    assert np.abs(pairs - np.eye(16)).max() < 0.07
+
+
+@pytest.mark.parametrize("top_k", [0, 40])
+def test_a_draw_depends_on_seed_choice_and_position_alone(top_k):
     def draws(**fields):
-        sampler = Sampler(SamplingParams(temperature=1, **fields), None)
+        sampler = Sampler(SamplingParams(temperature=1, top_k=top_k, **fields), None)
         return [sampler.choose(logits(), [0] * position, None).token for position in range(30)]
 
     assert draws(seed=1) == draws(seed=1)

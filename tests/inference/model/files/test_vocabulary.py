@@ -110,7 +110,7 @@ def test_the_generation_config_adds_end_tokens_and_names_those_that_do_not_fit(f
 
 
 def test_the_operators_sampling_stands_over_the_generation_configs(folder, load):
-    assert load().sampling == RecommendedSampling(1, 1, 0, 0)
+    assert load().sampling == RecommendedSampling(0.8, 0.95, 40, 0.05)
     edit_json(folder / "generation_config.json", temperature=0.6, top_p=0.95, top_k=20, min_p=7)
     model = load(temperature=0, min_p=0.1)
     assert model.sampling == RecommendedSampling(0.6, 0.95, 20, 0)
