@@ -8,6 +8,7 @@ from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("gnusnode/inference/model/kernels/c")
 CPU = SOURCES / "cpu.c"  # chooses among the sets below, and must know their names and needs
+STATES = SOURCES / "states.c"  # serves llama.cpp's kernels, on any machine
 
 # No contraction: a compiler that fused a multiply and an add in one copy of a loop and not in
 # another would make logits depend on the batch.
@@ -45,7 +46,7 @@ def library(name: str, sources: set[Path], flags: list[str]) -> Extension:
 def kernels(machine: str) -> list[Extension]:
     if machine not in SETS:
         return []
-    sources = set(SOURCES.glob("*.c")) - {CPU}
+    sources = set(SOURCES.glob("*.c")) - {CPU, STATES}
     sets = [library(name, sources, flags) for name, flags in SETS[machine].items()]
     return [library("cpu", {CPU}, []), *sets]
 
@@ -59,4 +60,5 @@ class InTurn(build_ext):
 
 
 if __name__ == "__main__":
-    setup(ext_modules=kernels(platform.machine()), cmdclass={"build_ext": InTurn})
+    libraries = [library("states", {STATES}, []), *kernels(platform.machine())]
+    setup(ext_modules=libraries, cmdclass={"build_ext": InTurn})

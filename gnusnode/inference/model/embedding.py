@@ -64,8 +64,7 @@ class EmbeddingModel:
         return cls(public_name(name), path, fingerprint, threads or default_threads())
 
     def _load(self, path: Path, owned: ExitStack) -> None:
-        params = llama_cpp.llama_model_default_params()
-        params.n_gpu_layers = 0
+        params = backend.model_params(gpu_layers=0)
         params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE  # read, so that the file may change
         overrides = (llama_cpp.llama_model_kv_override * 2)()  # an empty one ends the list
         overrides[0].key = _STRIP_ACCENTS.encode()  # false, since `_prepared` does that

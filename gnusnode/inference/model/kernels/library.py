@@ -44,6 +44,11 @@ def cpu_sets() -> list[str]:
     return [name.decode() for name in takewhile(bool, names)]
 
 
+def states_filter() -> Any:
+    """The function in c/states.c, which any CPU runs."""
+    return _open("states", {"states_filter": (c_bool, None)}).states_filter
+
+
 @cache
 def load(wanted: str = "auto") -> Library:
     """The set of that name, or for `auto` the fastest that was built and passes its self-test."""

@@ -14,9 +14,12 @@ from gnusnode.base.errors import ModelError
 _LIBRARY = Path(llama_cpp.llama_cpp._lib._name)
 # Through llama.cpp, since `llama_cpp._ggml` loads a second copy, with its own back ends.
 ggml = ctypes.CDLL(str(_LIBRARY))
-ggml.ggml_backend_reg_by_name.restype = ctypes.c_void_p
+ggml.ggml_backend_reg_by_name.restype = ggml.ggml_backend_dev_by_type.restype = ctypes.c_void_p
+ggml.ggml_backend_dev_description.restype = ctypes.c_char_p
 
 _ERROR = 4  # GGML_LOG_LEVEL_ERROR
+_GPU, _INTEGRATED_GPU = 1, 2  # of `ggml_backend_dev_type`
+_NO_DEVICES = (ctypes.c_void_p * 1)()
 _errors: deque[bytes] = deque(maxlen=8)
 _starting = threading.Lock()
 
@@ -44,7 +47,7 @@ def cause() -> str:
 
 
 def start() -> None:
-    """Load the best back end for this CPU. llama.cpp itself would look in the working folder."""
+    """Load the best CPU back end and any for a GPU. llama.cpp would try the working folder."""
     listen()
     with _starting:
         if not ggml.ggml_backend_reg_count():
@@ -57,6 +60,24 @@ def start() -> None:
 def is_portable() -> bool:
     """Whether it was built for several CPUs, as deploy/llama.cmake has it."""
     return any(_LIBRARY.parent.glob("libggml-cpu-*.so"))
+
+
+def gpu() -> str | None:
+    """The name of the first GPU that llama.cpp would use. It prefers one with its own memory."""
+    start()
+    device = ggml.ggml_backend_dev_by_type(_GPU) or ggml.ggml_backend_dev_by_type(_INTEGRATED_GPU)
+    if not device:
+        return None
+    name: bytes = ggml.ggml_backend_dev_description(ctypes.c_void_p(device))
+    return name.decode(errors="replace")
+
+
+def model_params(gpu_layers: int) -> llama_cpp.llama_model_params:
+    params: llama_cpp.llama_model_params = llama_cpp.llama_model_default_params()
+    params.n_gpu_layers = gpu_layers
+    if not gpu_layers:  # llama.cpp would still send its long passes to a GPU
+        params.devices = ctypes.addressof(_NO_DEVICES)  # type: ignore[assignment]
+    return params
 
 
 def load_weights(

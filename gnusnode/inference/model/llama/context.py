@@ -17,6 +17,7 @@ from gnusnode.inference.model.llama import backend
 from gnusnode.inference.model.llama.adapters import LoadedAdapters
 from gnusnode.inference.model.llama.batch import LlamaBatch
 from gnusnode.inference.model.llama.gguf_reader import read_header
+from gnusnode.inference.model.llama.hidden_states import StateCopier
 from gnusnode.inference.model.llama.mapped_file import MappedFile
 from gnusnode.inference.model.llama.threads import default_threads
 from gnusnode.inference.model.settings import ModelSettings
@@ -27,7 +28,6 @@ _STOCK_ROWS = 48  # from 64 rows on, llama.cpp's attention takes a kernel that r
 # llama.cpp takes a millisecond to rebuild its graph whenever a pass has another shape, so small
 # passes are padded to one shape. Primes, which no other dimension of a model is likely to equal.
 _PADDED_ROWS, _PADDED_SCORED = 37, 19
-_NO_DEVICES = (ctypes.c_void_p * 1)()
 
 
 class LlamaContext:
@@ -43,7 +43,7 @@ class LlamaContext:
             raise ValueError(f"A context holds 1 to {self.max_rows} sequences, not {sequences}.")
         self._path = path
         self.threads = settings.threads or default_threads()
-        self.on_gpu = offloads(settings)
+        self.on_gpu = bool(settings.gpu_layers and backend.gpu())
         self.plan: KernelPlan | None = None
         self._batch = LlamaBatch(self.max_rows, sequences)
         self._open = False
@@ -60,10 +60,7 @@ class LlamaContext:
         self._open = True
 
     def _load(self, path: Path, settings: ModelSettings, ours: bool, owned: ExitStack) -> None:
-        params = llama_cpp.llama_model_default_params()
-        params.n_gpu_layers = settings.gpu_layers
-        if not self.on_gpu:
-            params.devices = ctypes.addressof(_NO_DEVICES)
+        params = backend.model_params(settings.gpu_layers)
         if ours:  # the plan packs the weights its own way, and lets the file's pages go
             params.use_extra_bufts, params.load_mode = False, llama_cpp.LLAMA_LOAD_MODE_MMAP
         model = backend.load_weights(path, params, owned)
@@ -96,6 +93,8 @@ class LlamaContext:
             self.plan = KernelPlan(params, llama_cpp.llama_model_size(self._model), ours)
             owned.callback(self.plan.close)
             self.release_file()
+        else:
+            self._states = StateCopier(params, self.max_scored, self.hidden_size)
         owned.callback(self._free_context)
         self._most_sequences = sequences
         if self.can_rewind:  # this sizes the buffer of logits too, which then never has to move
@@ -175,12 +174,12 @@ class LlamaContext:
         if self.plan and self.takes_masks:
             self.plan.spare(min(scored, default=len(rows)), [self._mask(rows[at]) for at in scored])
         hidden = hidden and self.can_rewind  # only drafters want them
-        if hidden and scored and not self.plan:
-            return self._run_for_embeddings(rows, scored)
+        if not self.plan:
+            self._states.begin(wanted=hidden)
         if not self._decode_padded(rows, len(scored)):
             self._decode(self._batch.fill(rows))
         logits = _view(llama_cpp.llama_get_logits(self._context), len(scored), self.vocab_size)
-        states = self.plan and self.plan.shared.hidden
+        states = self.plan.shared.hidden if self.plan else self._states.address(len(scored))
         return PassOutput(logits, _view(states, len(scored), self.hidden_size) if hidden else None)
 
     @property
@@ -211,26 +210,7 @@ class LlamaContext:
         self.truncate(rows[-1].sequences[0], rows[-1].position + 1)
         return True
 
-    def _run_for_embeddings(self, rows: Sequence[Row], scored: list[int]) -> PassOutput:
-        """llama.cpp scores every row of such a pass, so the rows before a scored one go apart."""
-        first = scored[0]
-        if first:
-            self._decode(self._batch.fill(rows[:first]))
-        rest = [row._replace(scored=True) for row in rows[first:]]
-        try:
-            self._decode(self._batch.fill(rest), embeddings=True)
-        except CacheFull:
-            for row in rows[:first]:
-                for sequence in row.sequences:
-                    self.truncate(sequence, row.position)
-            raise
-        count, wanted = len(rest), [index - first for index in scored]
-        logits = _view(llama_cpp.llama_get_logits(self._context), count, self.vocab_size)
-        states = _view(llama_cpp.llama_get_embeddings(self._context), count, self.hidden_size)
-        return PassOutput(logits[wanted], states[wanted])
-
-    def _decode(self, batch: llama_cpp.llama_batch, embeddings: bool = False) -> None:
-        llama_cpp.llama_set_embeddings(self._context, embeddings)
+    def _decode(self, batch: llama_cpp.llama_batch) -> None:
         self.file.check()
         status = llama_cpp.llama_decode(self._context, batch)
         self.file.check()
@@ -262,11 +242,6 @@ class LlamaContext:
         """Free everything, `vocab` and the latest `PassOutput` included."""
         self._open = False
         self._owned.close()
-
-
-def offloads(settings: ModelSettings) -> bool:
-    backend.start()
-    return settings.gpu_layers != 0 and llama_cpp.llama_supports_gpu_offload()
 
 
 def _view(pointer: Any, rows: int, columns: int) -> Floats:

@@ -17,7 +17,8 @@ from gnusnode.base.home import VersionedJsonFile
 from gnusnode.inference.model.forward import Floats, Row
 from gnusnode.inference.model.kernels import plan
 from gnusnode.inference.model.kernels.library import NoKernels
-from gnusnode.inference.model.llama.context import LlamaContext, offloads
+from gnusnode.inference.model.llama import backend
+from gnusnode.inference.model.llama.context import LlamaContext
 from gnusnode.inference.model.settings import ModelSettings
 
 log = structlog.get_logger()
@@ -80,8 +81,8 @@ def open_context(
 
 
 def _obstacle(settings: ModelSettings) -> str | None:
-    if offloads(settings):
-        return "model.gpu_layers puts the model on a GPU"
+    if settings.gpu_layers and backend.gpu():
+        return f"model.gpu_layers puts the model on {backend.gpu()}"
     if settings.kernels == "stock":
         return "model.kernels is stock"
     try:

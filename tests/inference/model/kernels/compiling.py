@@ -23,7 +23,7 @@ def flags_of(name):
 
 def as_one_unit(folder):
     """The sources of a set, in one file: the vector headers are slow to parse."""
-    sources = sorted(set(SOURCES.glob("*.c")) - {SOURCES / "cpu.c"})
+    sources = sorted(set(SOURCES.glob("*.c")) - {SOURCES / "cpu.c", SOURCES / "states.c"})
     (folder / "whole.c").write_text("".join(f'#include "{source}"\n' for source in sources))
     return folder / "whole.c"
 

@@ -5,6 +5,7 @@ import mmap
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from gnusnode.inference.model.files.names import PRECISIONS
 from gnusnode.inference.model.forward import CacheFull, Row
 from gnusnode.inference.model.kernels import plan
 from gnusnode.inference.model.kernels.library import NoKernels
-from gnusnode.inference.model.llama import kernel_selection
+from gnusnode.inference.model.llama import hidden_states, kernel_selection
 from gnusnode.inference.model.llama.context import LlamaContext
 from gnusnode.inference.model.llama.kernel_selection import open_context
 from gnusnode.inference.model.settings import ModelSettings
@@ -140,6 +141,20 @@ def test_only_scored_rows_come_back(either):
     assert np.allclose(some.logits, logits, atol=0.05)
     assert np.allclose(some.hidden, hidden, atol=0.05)
     assert either.run([Row(1, 9, (0,), True)]).hidden is None
+
+
+@pytest.mark.parametrize("filtered", [True, False])
+def test_hidden_states_on_stock_kernels_are_ours_and_change_no_logit(small, monkeypatch, filtered):
+    if not filtered:
+        monkeypatch.setattr(hidden_states, "states_filter", Mock(side_effect=NoKernels))
+    # llama.cpp runs it in three parts, of which the second scores nothing.
+    rows = [row._replace(scored=row.position in (3, 7, 110)) for row in rows_of(tokens(120))]
+    with opened(small) as ours, opened(small, kernels="stock") as stock:
+        logits = stock.run(rows).logits.copy()
+        empty(stock)
+        scores, wanted = stock.run(rows, hidden=True), ours.run(rows, hidden=True).hidden
+        assert scores.logits.tobytes() == logits.tobytes()
+        assert np.std(scores.hidden - wanted) < 0.1 * np.std(wanted)
 
 
 def test_a_pass_may_score_nothing(either):
