@@ -62,11 +62,14 @@ class BatchEntry:
             for at in self.unread if position is self.root else ():
                 self._state_lines[at], index = line, at - fed - len(tokens)
                 if not (chooses and index == -1):  # which is scored below
-                    rows[index] = rows[index]._replace(scored=True, allowed=STATE_ONLY)
+                    rows[index] = rows[index]._replace(
+                        scored=True, allowed=STATE_ONLY, searched=True
+                    )
                     line += 1
             if chooses:
                 mask = self._masks[position] = self.sequence.mask(position)
-                rows[-1] = rows[-1]._replace(scored=True, allowed=mask)
+                searched = self.sequence.searches(mask)
+                rows[-1] = rows[-1]._replace(scored=True, allowed=mask, searched=searched)
                 self._lines[position], line = line, line + 1
             if ids == (self.branch,):
                 self._second.add(position)

@@ -144,6 +144,10 @@ class Sequence:
                 return self._drafting.mask(position)
         return None
 
+    def searches(self, mask: bytes | None) -> bool:
+        """Whether the choice after a row with this mask can do without most of its logits."""
+        return self.output.searches and (mask is not None or self.rule is None)
+
     def calibrate(self, position: DraftPosition, token: int) -> None:
         if position.proposals and self._drafting:
             with self.guard_drafting():
@@ -160,7 +164,7 @@ class Sequence:
             return self.output.choose(None)
         if self.keeps_hidden and scores.hidden is not None:
             self.hidden[len(self.output.ids)] = scores.hidden[line].copy()
-        return self.output.choose(scores.logits[line], state_of(scores, line) if guide else None)
+        return self.output.choose(scores.logits_at(line), state_of(scores, line) if guide else None)
 
     def commit(self, choice: SampledToken, drafter: DrafterName | None) -> tuple[int, ...]:
         """Make a token final, with those that it forces if the rule drafter may run ahead."""

@@ -16,7 +16,7 @@ from gnusnode.inference.engine.decoding.detokenizer import Detokenizer
 from gnusnode.inference.engine.decoding.sampler import SampledToken, Sampler, logprob_of
 from gnusnode.inference.engine.guide import State, SteeredLogits
 from gnusnode.inference.engine.request import GenerationRequest, TextChunk, Token
-from gnusnode.inference.model.forward import Floats
+from gnusnode.inference.model.forward import Floats, LogitSearch
 from gnusnode.inference.model.loading import Model
 
 
@@ -51,11 +51,20 @@ class OutputState:
         """Whether the grammar forces the next token."""
         return bool(self._owed) and self.reason is None
 
-    def choose(self, logits: Floats | None, state: State | None = None) -> SampledToken:
+    @property
+    def searches(self) -> bool:
+        """Whether `choose` can do with a search, if that keeps to the grammar."""
+        return self._sampler.searches and self._guide is None and self.logprob is None
+
+    def choose(
+        self, logits: Floats | LogitSearch | None, state: State | None = None
+    ) -> SampledToken:
         """The next token, which the caller must then commit. A guide needs the `state`."""
         if self._owed:
             return self._sampler.forced(self._owed[0])
         assert logits is not None
+        if callable(logits):
+            return self._sampler.search(logits, self.ids)
         logits, logprobs = self._steered(logits, state) or (logits, {})
         choice = self._sampler.choose(logits, self.ids, self._rule)
         if self.logprob is not None:

@@ -8,19 +8,21 @@ sample. A token's noise is known before the pass, so a drafter can tell which gu
 """
 
 import hashlib
+import math
 from collections import Counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from gnusnode.inference.drafters.schema_rule import GrammarState
 from gnusnode.inference.engine.request import SamplingParams
-from gnusnode.inference.model.forward import Floats
+from gnusnode.inference.model.forward import MAX_RANKED, Floats, LogitSearch, Tokens
 
 BLOCK = 256
 # Tokens this far below the chosen one add under 0.0003 to its log-probability, be they 100,000.
 NEGLIGIBLE = 20
+_ROUNDING = 1e-3  # far more than rounding can move the logarithm of a weight
 
 
 class SampledToken(NamedTuple):
@@ -29,6 +31,11 @@ class SampledToken(NamedTuple):
     token: int
     logprob: float | None = None
     top: tuple[tuple[int, float], ...] = ()
+
+
+class _Draw(NamedTuple):
+    place: int
+    sure: bool = True  # false if tokens that were not seen could change it
 
 
 class Sampler:
@@ -42,6 +49,19 @@ class Sampler:
         self._prompt = prompt
         self._repeats = sampling.repeat_penalty != 1 and sampling.repeat_last_n != 0
         self._penalised = bool(sampling.frequency_penalty or sampling.presence_penalty)
+        self._temperature = max(sampling.temperature, 1e-6)
+
+    @property
+    def searches(self) -> bool:
+        """Whether a `LogitSearch` will do: only the best few matter, and nothing lifts another."""
+        sampling = self._sampling
+        few = sampling.temperature == 0 or 0 < sampling.top_k <= MAX_RANKED
+        lifts = (
+            any(bias > 0 for _, bias in sampling.logit_bias)
+            or min(sampling.frequency_penalty, sampling.presence_penalty) < 0
+            or sampling.repeat_penalty < 1
+        )
+        return few and not lifts and self._top_logprobs is None
 
     def forced(self, token: int) -> SampledToken:
         """A forced token has probability 1."""
@@ -51,7 +71,8 @@ class Sampler:
 
     def choose(self, logits: Floats, answer: list[int], rule: GrammarState | None) -> SampledToken:
         """The token that follows `answer`."""
-        logits = self._adjust(logits, answer)
+        if self._sampling.logit_bias or self._repeats or self._penalised:
+            logits = self._adjust(logits.copy(), answer)
         greedy = self._sampling.temperature == 0
         if greedy and self._top_logprobs is None:
             best = int(logits.argmax())
@@ -60,7 +81,7 @@ class Sampler:
         tokens = np.arange(len(logits)) if rule is None else rule.allowed(len(logits))
         if rule is not None:
             logits = logits[tokens]
-        index = int(logits.argmax()) if greedy else self._draw(logits, tokens, len(answer))
+        index = int(logits.argmax()) if greedy else self._draw(logits, tokens, len(answer)).place
         if self._top_logprobs is None:
             return SampledToken(int(tokens[index]))
         shifted = logits - logits.max()
@@ -68,11 +89,39 @@ class Sampler:
         top = [(int(tokens[i]), float(logprobs[i])) for i in largest(logprobs, self._top_logprobs)]
         return SampledToken(int(tokens[index]), float(logprobs[index]), tuple(top))
 
-    def _adjust(self, logits: Floats, answer: list[int]) -> Floats:
+    def search(self, search: LogitSearch, answer: list[int]) -> SampledToken:
+        """What `choose` would give, if `searches`. The search's own mask stands for the grammar."""
         sampling = self._sampling
-        if not (sampling.logit_bias or self._repeats or self._penalised):
-            return logits
-        logits = logits.copy()
+        if sampling.temperature == 0:
+            tokens, logits = self._candidates(search, 1, 0.0, answer)
+            return SampledToken(int(tokens[logits.argmax()]))
+        # The lightest of the `top_k` cost the most to find, and seldom change the draw.
+        light = max(sampling.min_p, (1 - sampling.top_p) / sampling.top_k / 2)
+        for unseen in light, 0.0:
+            margin = self._temperature * (_ROUNDING - math.log(unseen)) if unseen else math.inf
+            tokens, logits = self._candidates(search, sampling.top_k, margin, answer)
+            draw = self._draw(logits, tokens, len(answer), unseen)
+            if draw.sure:
+                break
+        return SampledToken(int(tokens[draw.place]))
+
+    def _candidates(
+        self, search: LogitSearch, count: int, margin: float, answer: list[int]
+    ) -> tuple[Tokens, Floats]:
+        """Tokens and their adjusted logits, among which are the best by that measure."""
+        lowered = {token for token, _ in self._sampling.logit_bias}
+        lowered.update(self._recent(answer).tolist() if self._repeats else ())
+        lowered.update(answer if self._penalised else ())
+        tokens, logits = search(count, margin, lowered)
+        if lowered.isdisjoint(tokens.tolist()):
+            return tokens, logits
+        spread = np.zeros(max(tokens[-1], *lowered) + 1, np.float32)
+        spread[tokens] = logits
+        return tokens, self._adjust(spread, answer)[tokens]
+
+    def _adjust(self, logits: Floats, answer: list[int]) -> Floats:
+        """Changes `logits` in place."""
+        sampling = self._sampling
         for token, bias in sampling.logit_bias:
             logits[token] += bias
         if self._repeats:
@@ -90,29 +139,41 @@ class Sampler:
         window = slice(-last if last > 0 else 0, None)
         return np.array([*self._prompt[window], *answer[window]][window], np.intp)
 
-    def _draw(self, logits: Floats, tokens: NDArray[np.intp], position: int) -> int:
+    def _draw(self, logits: Floats, tokens: Tokens, position: int, unseen: float = 0.0) -> _Draw:
+        """Tokens of less weight than `unseen` may be missing."""
         sampling = self._sampling
-        weights = np.exp((logits - logits.max()) / np.float32(max(sampling.temperature, 1e-6)))
         if not sampling.truncated:
-            return _invert(weights, (_key(sampling, position) >> 11) / (1 << 53))
-        kept = self._shortlist(weights)
-        noise = gumbel(sampling, position, tokens[kept])
-        return int(kept[(weights[kept] * np.exp(noise)).argmax()])
+            point = (_key(sampling, position) >> 11) / (1 << 53)
+            return _Draw(_invert(self._weights(logits), point))
+        kept, weights, total = self._shortlist(logits)
+        weights = weights[weights >= sampling.min_p]
+        if len(weights) == 1 and unseen <= sampling.min_p:
+            return _Draw(int(kept[0]))
+        # Missing tokens would add to the total, and `top_p` would then keep more.
+        totals = np.array([total, total + unseen * sampling.top_k])
+        fewest, most = np.searchsorted(weights.cumsum(), sampling.top_p * totals) + 1
+        noise = gumbel(sampling, position, tokens[kept[: len(weights)][:most]])
+        winner = (weights[:most] * np.exp(noise)).argmax()
+        seen = unseen <= sampling.min_p or most <= np.count_nonzero(weights >= unseen)
+        return _Draw(int(kept[winner]), bool(seen and winner < fewest))
 
-    def _shortlist(self, weights: Floats) -> NDArray[np.intp]:
-        """The tokens that `top_k`, then `top_p`, then `min_p` keep. The best has weight 1."""
+    def _shortlist(self, logits: Floats) -> tuple[NDArray[np.intp], NDArray[Any], float]:
+        """What `top_k` keeps, best first; their weights; and the total that `top_p` divides."""
         sampling = self._sampling
         if sampling.top_k:
-            kept = largest(weights, sampling.top_k)
-            total = weights[kept].sum()
-        else:
-            # Tokens this unlikely cannot fill the tail that top_p cuts, so they need no sorting.
-            light = max((1 - sampling.top_p) / len(weights), sampling.min_p)
-            kept = np.flatnonzero(weights >= light)
-            kept = kept[np.argsort(-weights[kept], kind="stable")]
-            total = weights.sum()
-        kept = kept[: np.searchsorted(weights[kept].cumsum(), sampling.top_p * total) + 1]
-        return kept[weights[kept] >= sampling.min_p]
+            kept = largest(logits, sampling.top_k)
+            weights = self._weights(logits[kept].astype(np.float64))
+            return kept, weights, weights.cumsum()[-1]  # in order, so no further token can lower it
+        weights = self._weights(logits)
+        # Tokens this unlikely cannot fill the tail that top_p cuts, so they need no sorting.
+        light = max((1 - sampling.top_p) / len(weights), sampling.min_p)
+        kept = np.flatnonzero(weights >= light)
+        kept = kept[np.argsort(-weights[kept], kind="stable")]
+        return kept, weights[kept], weights.sum()
+
+    def _weights(self, logits: NDArray[Any]) -> NDArray[Any]:
+        """The best has weight 1."""
+        return np.asarray(np.exp((logits - logits.max()) / self._temperature))
 
 
 def logprob_of(token: int, logits: Floats, rule: GrammarState | None) -> float:

@@ -12,7 +12,7 @@ import structlog
 
 log = structlog.get_logger()
 
-VERSION = 4  # `KERNELS_VERSION` in c/library.h
+VERSION = 5  # `KERNELS_VERSION` in c/library.h
 DIGEST = 0xD41F46D69EDDCBF0  # of c/self_test.c's results, on every instruction set
 _SIGNATURES = {
     "kernels_digest": (c_uint64, []),
@@ -23,6 +23,7 @@ _SIGNATURES = {
     "head_guess": (None, [c_void_p, c_char_p, c_int, c_int, c_int, c_int]),
     "plan_new": (c_void_p, [c_int, c_int, c_int, c_size_t, c_bool]),
     "plan_weight_index": (c_int, [c_void_p, c_char_p]),
+    "plan_search": (c_int, [c_void_p, c_int, c_void_p]),
     "release_pages": (None, [c_void_p, c_size_t]),
     "plan_free": (None, [c_void_p]),
 }

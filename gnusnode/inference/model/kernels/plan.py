@@ -1,14 +1,15 @@
 """Python's end of `c/plan.h` and `c/adapter.h`: the kernels' share of one context's graph."""
 
 import ctypes
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from gnusnode.inference.model.forward import Floats
+from gnusnode.inference.model.forward import MAX_RANKED, Floats, LogitSearch, Tokens
 from gnusnode.inference.model.kernels.library import Library, NoKernels, load
 from gnusnode.inference.model.kernels.matrix import CACHE_LINE, aligned_bytes, pack_floats
 from gnusnode.inference.model.llama import backend
@@ -37,6 +38,17 @@ class _Adapters(ctypes.Structure):
     _fields_ = (("segments", ctypes.POINTER(Segment)), ("count", ctypes.c_int))
 
 
+class _Query(ctypes.Structure):
+    _fields_ = (
+        ("count", ctypes.c_int),
+        ("margin", ctypes.c_float),
+        ("unranked", ctypes.c_char_p),
+        ("unranked_count", ctypes.c_int),
+        ("tokens", ctypes.c_void_p),
+        ("logits", ctypes.c_void_p),
+    )
+
+
 class PlanState(ctypes.Structure):
     """`Shared` in c/plan.h: the part of a plan that Python reads and writes."""
 
@@ -48,6 +60,8 @@ class PlanState(ctypes.Structure):
         ("live_scored", ctypes.c_int),
         ("first_scored", ctypes.c_int),
         ("masks", ctypes.POINTER(ctypes.c_char_p)),
+        ("may_bound", ctypes.c_uint64),
+        ("bounded", ctypes.c_uint64),
         ("by_row", _Adapters),
         ("by_scored", _Adapters),
         ("adapted_scored", ctypes.c_int),
@@ -72,7 +86,11 @@ class KernelPlan:
     """Our kernels, hooked into one llama.cpp context."""
 
     def __init__(
-        self, params: llama_cpp.llama_context_params, weight_bytes: int, kernels: str
+        self,
+        params: llama_cpp.llama_context_params,
+        weight_bytes: int,
+        vocab_size: int,
+        kernels: str,
     ) -> None:
         """Hook into the context that `params` will make. Its model must be memory-mapped."""
         self.library = load(kernels)
@@ -83,6 +101,8 @@ class KernelPlan:
         if not self._plan:
             raise NoKernels("there is not enough memory for them")
         self.shared = PlanState.from_address(self._plan)
+        self._found = np.empty(vocab_size, np.intp), np.empty(vocab_size, np.float32)
+        self._found_at = [array.ctypes.data for array in self._found]
         callback: Any = type(params.cb_eval)
         params.cb_eval = ctypes.cast(self.library.plan_hook, callback)
         params.cb_eval_user_data = self._plan
@@ -107,10 +127,29 @@ class KernelPlan:
         )
         shared.adapted_scored = scored
 
-    def spare(self, first_scored: int, masks: list[bytes | None]) -> None:
-        """Say what the next pass need not compute. `masks` has one for each scored row."""
+    def spare(self, first_scored: int, masks: list[bytes | None], searched: list[bool]) -> None:
+        """Say what the next pass need not compute. The lists have an entry for each scored row."""
         self.shared.first_scored = first_scored
         self.shared.masks = (ctypes.c_char_p * len(masks))(*masks) if any(masks) else None
+        self.shared.may_bound = sum(flag << line for line, flag in enumerate(searched))
+
+    def searches(self) -> dict[int, LogitSearch]:
+        """For the scored rows that the latest pass has only bounded."""
+        bounded = self.shared.bounded
+        lines = [line for line in range(bounded.bit_length()) if bounded >> line & 1]
+        return {line: partial(self._search, line) for line in lines}
+
+    def _search(
+        self, line: int, count: int, margin: float, unranked: Collection[int]
+    ) -> tuple[Tokens, Floats]:
+        if not 1 <= count <= MAX_RANKED:
+            raise ValueError(f"A search ranks 1 to {MAX_RANKED} tokens, not {count}.")
+        listed = np.array(sorted(unranked), np.intp).tobytes()
+        query = _Query(count, margin, listed, len(unranked), *self._found_at)
+        found = self.library.plan_search(self._plan, line, ctypes.byref(query))
+        tokens, logits = self._found
+        order = tokens[:found].argsort()
+        return tokens[order], logits[order]
 
     def close(self) -> None:
         self.library.plan_free(self._plan)

@@ -90,7 +90,8 @@ class LlamaContext:
         if not self.on_gpu and not ours:
             params.n_ubatch = _STOCK_ROWS
         if ours:
-            self.plan = KernelPlan(params, llama_cpp.llama_model_size(self._model), ours)
+            weight_bytes = llama_cpp.llama_model_size(self._model)
+            self.plan = KernelPlan(params, weight_bytes, self.vocab_size, ours)
             owned.callback(self.plan.close)
             self.release_file()
         else:
@@ -172,15 +173,18 @@ class LlamaContext:
             )
         self._adapters.apply(rows, self._context)
         if self.plan and self.takes_masks:
-            self.plan.spare(min(scored, default=len(rows)), [self._mask(rows[at]) for at in scored])
+            masks = [self._mask(rows[at]) for at in scored]
+            searched = [rows[at].searched for at in scored]
+            self.plan.spare(min(scored, default=len(rows)), masks, searched)
         hidden = hidden and self.can_rewind  # only drafters want them
         if not self.plan:
             self._states.begin(wanted=hidden)
         if not self._decode_padded(rows, len(scored)):
             self._decode(self._batch.fill(rows))
         logits = _view(llama_cpp.llama_get_logits(self._context), len(scored), self.vocab_size)
-        states = self.plan.shared.hidden if self.plan else self._states.address(len(scored))
-        return PassOutput(logits, _view(states, len(scored), self.hidden_size) if hidden else None)
+        address = self.plan.shared.hidden if self.plan else self._states.address(len(scored))
+        states = _view(address, len(scored), self.hidden_size) if hidden else None
+        return PassOutput(logits, states, self.plan.searches() if self.plan else {})
 
     @property
     def takes_masks(self) -> bool:

@@ -87,3 +87,55 @@ def test_the_repeat_penalty_lowers_recent_tokens_of_prompt_and_answer_once(
     fall = 2 if level > 0 else 4  # a positive logit is divided, and a negative one multiplied
     wanted = [fall * (name in penalised) for name in "abc"]
     assert [logprobs[3] - logprobs[token] for token in range(3)] == pytest.approx(wanted)
+
+
+def least_search(values, margins):
+    """A search that finds no more than it must."""
+
+    def search(count, margin, unranked):
+        margins.append(margin)
+        ranked = np.sort(np.delete(values, list(unranked)))[::-1]
+        tokens = np.flatnonzero(values >= max(ranked[0] - margin, ranked[count - 1]))
+        return tokens, values[tokens]
+
+    return search
+
+
+def test_a_search_gives_the_token_that_all_logits_would():
+    random, second_searches = np.random.default_rng(0), 0
+    options = {
+        "temperature": [0, 0.01, 0.8, 0.8, 2],
+        "top_k": [1, 5, 40, 40],
+        "top_p": [0, 0.5, 0.95, 1],
+        "min_p": [0, 0, 0.05, 0.3, 1],
+        "repeat_penalty": [1, 1.5],
+        "frequency_penalty": [0, 0.4],
+    }
+    for seed in range(2000):
+        values = (random.standard_normal(300) * random.choice([0.5, 2, 6])).astype(np.float32)
+        values = values.round(random.choice([0, 6]))  # with ties, and without
+        fields = {name: random.choice(choices).item() for name, choices in options.items()}
+        bias = ((int(values.argmax()), -3.0),) * (seed % 2)
+        sampler = Sampler(SamplingParams(seed=seed, logit_bias=bias, **fields), None, prompt=(7,))
+        answer, margins = random.choice(values.argsort()[-9:], 4).tolist(), []
+        assert sampler.searches
+        found = sampler.search(least_search(values, margins), answer)
+        assert found == sampler.choose(values, answer, None), seed
+        second_searches += len(margins) == 2
+    assert 10 < second_searches < 300
+
+
+@pytest.mark.parametrize(
+    ("settings", "top_logprobs"),
+    [
+        ({}, 0),
+        ({"temperature": 1, "top_p": 0.9}, None),
+        ({"temperature": 1, "top_k": 1000}, None),
+        ({"logit_bias": ((5, 0.1),)}, None),
+        ({"repeat_penalty": 0.9}, None),
+        ({"presence_penalty": -0.1}, None),
+        ({"frequency_penalty": -0.1}, None),
+    ],
+)
+def test_no_search_will_do_where_any_token_can_matter(settings, top_logprobs):
+    assert not Sampler(SamplingParams(**settings), top_logprobs).searches

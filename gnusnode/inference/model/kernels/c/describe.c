@@ -80,10 +80,15 @@ static bool describe_norm(const Tensor *node, Step *step) {
     return fits;
 }
 
+float scale_factor(const Tensor *node) {
+    const bool biased = float_param(node, 1) != 0;
+    return node->op == OP_SCALE && !biased ? float_param(node, 0) : 0;
+}
+
 static bool describe_scale(const Tensor *node, Step *step) {
     const bool fits = rowwise(node, STEP_SCALE, outer_rows(node), step);
-    step->factor = float_param(node, 0);
-    return fits && float_param(node, 1) == 0;  // the bias
+    step->factor = scale_factor(node);
+    return fits && step->factor;
 }
 
 static bool same_angles(const Angles *a, const Angles *b) {

@@ -5,6 +5,8 @@
 //   PAIRS_PAY              whether `dots` is faster for each band if it is given two
 //   no_bytes(), load_bytes(from), either(a, b)
 //   field(x, down, mask)   (x >> down) & mask in each byte. The mask stays within the byte's bits
+//   spliced(x, y, up, at)  in each byte, the bits of x below `at`, and from there those of y << up.
+//                          A negative `up` shifts down, and leaves the top bits undefined
 //   prepared(run, bits)    weights of that many bits, in the form that `dots` takes
 //   dots(out, weights, bands, a, rows, runs, bits)
 //                          for each line and row, the sum of (weight << (8 - bits)) * q

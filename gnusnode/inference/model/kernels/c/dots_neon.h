@@ -19,6 +19,12 @@ INLINE Bytes field(Bytes x, int down, int mask) {
     return (Bytes){x.low >> down & (uint8_t)mask, x.high >> down & (uint8_t)mask};
 }
 
+INLINE Bytes spliced(Bytes x, Bytes y, int up, int at) {
+    const uint8x16_t taken = vdupq_n_u8((uint8_t)(0xFF << at));
+    y = up > 0 ? (Bytes){y.low << up, y.high << up} : (Bytes){y.low >> -up, y.high >> -up};
+    return at ? (Bytes){vbslq_u8(taken, y.low, x.low), vbslq_u8(taken, y.high, x.high)} : y;
+}
+
 // The instructions are signed, so whole bytes lose their offset here, and `total` puts it back.
 INLINE Bytes prepared(Bytes run, int bits) {
     return bits == 8 ? (Bytes){run.low ^ 128, run.high ^ 128} : run;

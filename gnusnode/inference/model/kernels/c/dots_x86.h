@@ -35,6 +35,12 @@ INLINE Bytes field(Bytes x, int down, int mask) {
     return (down ? X86(srli_epi16)(x, down) : x) & X86(set1_epi8)((char)mask);
 }
 
+INLINE Bytes spliced(Bytes x, Bytes y, int up, int at) {
+    if (up) y = up > 0 ? X86(slli_epi16)(y, up) : X86(srli_epi16)(y, -up);
+    if (!at) return y;
+    return x ^ ((x ^ y) & X86(set1_epi8)((char)(0xFF << at)));
+}
+
 #ifdef WITH_VNNI
 
 typedef Ints Sum;

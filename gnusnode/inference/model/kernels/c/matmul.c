@@ -12,12 +12,6 @@ typedef struct {
     Bytes weights[MAX_BANDS][RUNS];
 } Tiles;
 
-// Some rows of a sweep, from its first block on.
-typedef struct {
-    const Activation *a;
-    int count, stride;  // `stride` activations lie between a row's blocks
-} Rows;
-
 INLINE void quantise_block(const float *x, Activation *a) {
     Floats parts[4], top = splat(0);
     FOR_UNROLLED (int i = 0; i < 4; i++) {
@@ -37,17 +31,17 @@ INLINE void quantise_block(const float *x, Activation *a) {
 }
 
 void quantise(const float *x, int blocks, int row, int rows, Activation *all) {
-    const Sweep sweep = sweep_at(rows, row / sweep_at(rows, 0).rows);
+    const Sweep sweep = sweep_of(rows, row);
     Activation *a = all + (size_t)sweep.first * blocks + (row - sweep.first);
     for (int block = 0; block < blocks; block++, a += sweep.rows)
         quantise_block(x + BLOCK * block, a);
 }
 
-INLINE void unpack(const uint8_t *tile, Format format, Bytes weights[RUNS]) {
-    const int bits = format.bits, low = (1 << bits) - 1, high = 0xFF - low;
+INLINE void unpack_planes(const uint8_t *planes, int bits, Bytes weights[RUNS]) {
+    const int low = (1 << bits) - 1, high = 0xFF - low;
     FOR_UNROLLED (int run = bits; run < RUNS; run++) weights[run] = no_bytes();
     FOR_UNROLLED (int index = 0; index < bits; index++) {
-        Bytes plane = load_bytes(tile + header_size(format) + PLANE * index);
+        Bytes plane = load_bytes(planes + PLANE * index);
         weights[index] = field(plane, 0, low);
         FOR_UNROLLED (int run = bits; run < RUNS; run++) {
             int down = spare_shift(bits, run, index);
@@ -56,14 +50,36 @@ INLINE void unpack(const uint8_t *tile, Format format, Bytes weights[RUNS]) {
     }
 }
 
+// Overwrites each weight from bit `at` up. What lands above these `bits` bits means nothing.
+INLINE void splice_planes(const uint8_t *planes, int bits, int at, Bytes weights[RUNS]) {
+    FOR_UNROLLED (int index = 0; index < bits; index++) {
+        Bytes plane = load_bytes(planes + PLANE * index);
+        weights[index] = spliced(weights[index], plane, at, at);
+        FOR_UNROLLED (int run = bits; run < RUNS; run++) {
+            const int down = spare_shift(bits, run, index), from = at + bits - least(down, bits);
+            if (down) weights[run] = spliced(weights[run], plane, at - down, from);
+        }
+    }
+}
+
+// Only a SPLIT tile has `lower` bits.
+INLINE void unpack(const uint8_t *tile, const uint8_t *lower, Format format, Bytes weights[RUNS]) {
+    const uint8_t *planes = tile + header_size(format);
+    if (format.shape != SPLIT) return unpack_planes(planes, format.bits, weights);
+    FOR_UNROLLED (int run = 0; run < RUNS; run++) weights[run] = no_bytes();
+    splice_planes(lower, LOWER_BITS, 0, weights);
+    splice_planes(planes, UPPER_BITS, LOWER_BITS, weights);
+}
+
 // `dots` widens every weight to 8 bits, so that one bias suits all formats. The scales undo it.
-INLINE void take_tile(const uint8_t *tile, Format format, Tiles *tiles, int band) {
+INLINE void take_tile(const uint8_t *tile, const uint8_t *lower, Format format, Tiles *tiles,
+                      int band) {
     const Wide narrow = wide_splat(1.0f / (1 << (8 - format.bits)));
     const Wide second = format.shape == HALVED ? narrow : wide_splat(-1.0f / 128);
     tiles->scale[band] = wide_multiply(wide_load_halves(tile), narrow);
-    if (format.shape != CENTRED)
+    if (has_second(format))
         tiles->second[band] = wide_multiply(wide_load_halves(tile + FACTORS), second);
-    unpack(tile, format, tiles->weights[band]);
+    unpack(tile, lower, format, tiles->weights[band]);
     FOR_UNROLLED (int run = 0; run < RUNS; run++)
         tiles->weights[band][run] = prepared(tiles->weights[band][run], format.bits);
 }
@@ -100,23 +116,30 @@ INLINE void store_band(float *out, int lines, Wide sum) {
     memcpy(out, all, lines * sizeof *out);
 }
 
+INLINE void prefetch_bytes(const uint8_t *from, size_t ahead, size_t size) {
+    FOR_UNROLLED (size_t line = 0; line < size; line += CACHE_LINE)
+        __builtin_prefetch((const void *)((uintptr_t)from + ahead + line));
+}
+
 // Each tile is unpacked once, and meets every row: first in groups of MAX_DOTS, then the `rest`.
 // `format`, `bands` and `rest` are constants wherever this is inlined.
 INLINE void sum_bands(Format format, const Matrix *m, int band, int bands, Rows rows, int rest,
                       Wide (*restrict sums)[MAX_BANDS]) {
     const size_t size = tile_size(format), band_size = size * m->blocks;
     const size_t ahead = bands == 1 ? PREFETCH_AHEAD : bands * band_size;
+    const size_t low_size = format.shape == SPLIT ? PLANE * LOWER_BITS : 0;
+    const size_t low_band = low_size * m->blocks, low_ahead = bands == 1 ? ahead : bands * low_band;
     const int grouped = rows.count - rest;
-    const uint8_t *tile = band_at(m, band);
+    const uint8_t *tile = band_at(m, band), *lower = low_size ? lower_at(m, band, 0) : tile;
     Wide rest_sums[MAX_DOTS][MAX_BANDS] = {0};
     for (int row = 0; row < grouped; row++)
         FOR_UNROLLED (int i = 0; i < bands; i++) sums[row][i] = wide_splat(0);
-    for (int left = m->blocks; left; left--, tile += size, rows.a += rows.stride) {
+    for (int left = m->blocks; left; left--, tile += size, lower += low_size, rows.a += rows.stride) {
         Tiles tiles;
         FOR_UNROLLED (int i = 0; i < bands; i++) {
-            FOR_UNROLLED (size_t line = 0; line < size; line += CACHE_LINE)
-                __builtin_prefetch((const void *)((uintptr_t)tile + i * band_size + ahead + line));
-            take_tile(tile + i * band_size, format, &tiles, i);
+            prefetch_bytes(tile + i * band_size, ahead, size);
+            if (low_size) prefetch_bytes(lower + i * low_band, low_ahead, low_size);
+            take_tile(tile + i * band_size, lower + i * low_band, format, &tiles, i);
         }
         for (int row = 0; row < grouped; row += MAX_DOTS)
             accumulate(&tiles, bands, format, rows.a + row, MAX_DOTS, sums + row);
@@ -147,17 +170,23 @@ INLINE void sum_as(Format format, const Matrix *m, int band, int bands, Rows row
     sum_groups(format, m, band, 1, rows, MAX_DOTS, sums);
 }
 
-static void multiply_bands(const Matrix *m, int band, int bands, Rows rows, float *out,
-                           size_t stride) {
-    Wide sums[MAX_SWEEP][MAX_BANDS];
-    const int bits = m->format.bits;
-    const bool shifted = m->format.shape == SHIFTED;
-    if (bits == 8) sum_as((Format){8, CENTRED}, m, band, bands, rows, sums);
+void sum_lines(Format format, const Matrix *m, int band, int bands, Rows rows,
+               Wide (*restrict sums)[MAX_BANDS]) {
+    const int bits = format.bits;
+    const bool shifted = format.shape == SHIFTED;
+    if (format.shape == SPLIT) sum_as((Format){8, SPLIT}, m, band, bands, rows, sums);
+    else if (bits == 8) sum_as((Format){8, CENTRED}, m, band, bands, rows, sums);
     else if (bits == 6) sum_as((Format){6, HALVED}, m, band, bands, rows, sums);
     else if (bits == 5 && shifted) sum_as((Format){5, SHIFTED}, m, band, bands, rows, sums);
     else if (bits == 5) sum_as((Format){5, CENTRED}, m, band, bands, rows, sums);
     else if (shifted) sum_as((Format){4, SHIFTED}, m, band, bands, rows, sums);
     else sum_as((Format){4, CENTRED}, m, band, bands, rows, sums);
+}
+
+static void multiply_bands(const Matrix *m, int band, int bands, Rows rows, float *out,
+                           size_t stride) {
+    Wide sums[MAX_SWEEP][MAX_BANDS];
+    sum_lines(m->format, m, band, bands, rows, sums);
     for (int i = 0, line = band * WIDE; i < bands; i++, line += WIDE)
         for (int row = 0; row < rows.count; row++)
             store_band(out + row * stride + line, m->lines - line, sums[row][i]);
@@ -165,15 +194,12 @@ static void multiply_bands(const Matrix *m, int band, int bands, Rows rows, floa
 
 void multiply_pair(const Matrix *m, int pair, const Activation *all, Sweep sweep, Sweep part,
                    float *out, size_t stride) {
-    const Rows rows = {all + (size_t)sweep.first * m->blocks + (part.first - sweep.first),
-                       part.rows, sweep.rows};
-    const int first = pair * MAX_BANDS, bands = least(MAX_BANDS, divide_up(m->lines, WIDE) - first);
-    // With few rows, memory sets the pace, and one band at a time reads it in sequence.
-    const bool at_once = PAIRS_PAY && rows.count > MAX_DOTS;
+    const Rows rows = rows_in(all, m->blocks, sweep, part);
+    const int first = pair * MAX_BANDS, bands = least(MAX_BANDS, band_count(m) - first);
     out += part.first * stride;
     for (int row = 0; row < rows.count; row++)
         __builtin_prefetch(out + row * stride + pair * PAIR, 1);
-    if (at_once) multiply_bands(m, first, bands, rows, out, stride);
+    if (bands_at_once(rows) > 1) multiply_bands(m, first, bands, rows, out, stride);
     else
         for (int i = 0; i < bands; i++) multiply_bands(m, first + i, 1, rows, out, stride);
 }
@@ -184,11 +210,11 @@ void matrix_line(const Matrix *m, int line, float *out) {
     const uint8_t *tile = band_at(m, line / WIDE);
     for (int block = 0; block < m->blocks; block++, tile += tile_size(format)) {
         Bytes runs[RUNS];
-        unpack(tile, format, runs);
+        unpack(tile, format.shape == SPLIT ? lower_at(m, line / WIDE, block) : NULL, format, runs);
         const uint8_t *weights = (const uint8_t *)runs + 4 * lane;
         const Half *factors = (const Half *)tile + lane;
         const float first = from_half(factors[0]);
-        const float second = format.shape == CENTRED ? 0 : from_half(factors[WIDE]);
+        const float second = has_second(format) ? from_half(factors[WIDE]) : 0;
         const float shift = format.shape == SHIFTED ? second : 0;
         for (int i = 0; i < BLOCK; i++) {
             const float scale = format.shape == HALVED && i >= BLOCK / 2 ? second : first;

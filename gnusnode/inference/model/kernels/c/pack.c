@@ -95,19 +95,24 @@ INLINE Piece read_piece(const uint8_t *line, int index, Source source) {
                       : read_q4k_or_q5k(block, index % parts, source);
 }
 
-INLINE uint32_t plane_of(const Piece *piece, int plane, int bits) {
-    uint32_t word = piece->runs[plane];
-    FOR_UNROLLED (int run = bits; run < RUNS; run++) {
-        int up = spare_shift(bits, run, plane);
-        if (up) word |= (piece->runs[run] & EVERY_BYTE * ((0xFFu << bits & 0xFF) >> up)) << up;
+// Writes `bits` bits of each weight, starting at bit `from`, into one lane of as many planes.
+INLINE void write_planes(const Piece *piece, int from, int bits, uint8_t *lane) {
+    const uint32_t low = (1u << bits) - 1;
+    FOR_UNROLLED (int plane = 0; plane < bits; plane++) {
+        uint32_t word = piece->runs[plane] >> from & EVERY_BYTE * low;
+        FOR_UNROLLED (int run = bits; run < RUNS; run++) {
+            int up = spare_shift(bits, run, plane);
+            if (up) word |= (piece->runs[run] >> from & EVERY_BYTE * ((0xFF - low) >> up & low)) << up;
+        }
+        memcpy(lane + PLANE * plane, &word, sizeof word);
     }
-    return word;
 }
 
 INLINE void pack_as(Source source, Matrix *m, const uint8_t *rows) {
     const Format format = m->format = source.format;
     const size_t line_size = (size_t)m->blocks * BLOCK / source.columns * source.size;
-    uint8_t *tile = m->tiles;
+    const int lower_bits = format.bits - tile_bits(format);
+    uint8_t *tile = m->tiles, *lower = lower_bits ? (uint8_t *)lower_at(m, 0, 0) : tile;
     for (int first = 0; first < m->lines; first += WIDE)
         for (int block = 0; block < m->blocks; block++, tile += tile_size(format)) {
             float scales[WIDE], seconds[WIDE];
@@ -116,15 +121,15 @@ INLINE void pack_as(Source source, Matrix *m, const uint8_t *rows) {
                 Piece piece = read_piece(rows + line * line_size, block, source);
                 scales[lane] = piece.scale;
                 seconds[lane] = piece.second;
-                FOR_UNROLLED (int plane = 0; plane < format.bits; plane++) {
-                    uint32_t word = plane_of(&piece, plane, format.bits);
-                    memcpy(tile + header_size(format) + PLANE * plane + 4 * lane, &word, 4);
-                }
+                uint8_t *planes = tile + header_size(format);
+                write_planes(&piece, lower_bits, tile_bits(format), planes + 4 * lane);
+                write_planes(&piece, 0, lower_bits, lower + 4 * lane);
             }
+            lower += PLANE * lower_bits;
             for (int lane = 0; lane < WIDE; lane += LANES) {
                 Half *factors = (Half *)tile + lane;
                 store_halves(factors, load(scales + lane));
-                if (format.shape != CENTRED) store_halves(factors + WIDE, load(seconds + lane));
+                if (has_second(format)) store_halves(factors + WIDE, load(seconds + lane));
             }
         }
 }
@@ -133,7 +138,8 @@ size_t matrix_size(int type, int lines, int columns) {
     const Source source = source_of(type);
     if (!source.columns || lines < 1 || columns < 1 || columns % source.columns) return 0;
     size_t tiles = (size_t)divide_up(lines, WIDE) * (columns / BLOCK) * tile_size(source.format);
-    return sizeof(Matrix) + (tiles + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
+    // The extra line lets a SPLIT matrix start its lower bits on one.
+    return sizeof(Matrix) + (tiles + 2 * CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
 }
 
 void matrix_pack(Matrix *m, int type, int lines, int columns, const uint8_t *rows) {
@@ -145,4 +151,18 @@ void matrix_pack(Matrix *m, int type, int lines, int columns, const uint8_t *row
         case TYPE_Q8_0: pack_as(source_of(TYPE_Q8_0), m, rows); break;
         default: pack_as(source_of(type), m, rows);
     }
+}
+
+void matrix_pack_output(Matrix *m, int type, int lines, int columns, const uint8_t *rows) {
+    enum { HALF_INFINITY = 0x7C00 };  // NaNs and negative numbers have larger bits still
+    Source source = source_of(TYPE_Q8_0);
+    const size_t size = (size_t)lines * (columns / BLOCK) * source.size;
+    bool splits = type == TYPE_Q8_0;
+    for (size_t at = 0; splits && at < size; at += source.size)
+        splits = (rows[at] | rows[at + 1] << 8) < HALF_INFINITY;
+    if (!splits) return matrix_pack(m, type, lines, columns, rows);
+    m->lines = lines;
+    m->blocks = columns / BLOCK;
+    source.format.shape = SPLIT;
+    pack_as(source, m, rows);
 }

@@ -30,8 +30,8 @@ Plan *plan_new(int max_rows, int cells, int threads, size_t weight_bytes, bool m
     plan->mapped = mapped;
     plan->series_start = -1;
     plan->stages = calloc(MAX_STAGES, sizeof(Stage));
-    plan->activations =
-        aligned_alloc(CACHE_LINE, sizeof(Activation) * max_rows * (MAX_COLUMNS / BLOCK));
+    const size_t activations = (size_t)max_rows * (MAX_COLUMNS / BLOCK);
+    plan->activations = aligned_alloc(CACHE_LINE, 2 * activations * sizeof(Activation));
     plan->reduced =
         aligned_alloc(CACHE_LINE, sizeof(float) * MAX_STEPS * max_rows * REDUCED_STRIDE);
     bool whole =
@@ -40,7 +40,10 @@ Plan *plan_new(int max_rows, int cells, int threads, size_t weight_bytes, bool m
         plan->angles[i].table = calloc((size_t)max_rows * 2 * MAX_ROTARY, sizeof(float));
         whole = whole && plan->angles[i].table && visible_init(&plan->visible[i], max_rows, cells);
     }
-    if (!whole) plan_free(plan);
+    if (whole)
+        plan->output = (OutputLayer){
+            .factor = 1, .exact = plan->activations, .raised = plan->activations + activations};
+    else plan_free(plan);
     return whole ? plan : NULL;
 }
 
@@ -73,6 +76,11 @@ static void release_new_cache(Tensor *cache) {
     release_pages(cache->data, cache->nb[3] * cache->ne[3]);
 }
 
+// A model with tied weights has only the second.
+static bool is_output(const Tensor *weight) {
+    return !strcmp(weight->name, "output.weight") || !strcmp(weight->name, "token_embd.weight");
+}
+
 const Matrix *packed_weight(Plan *plan, Tensor *weight) {
     if (weight->extra) return weight->extra;
     const int64_t columns = weight->ne[0], lines = weight->ne[1];
@@ -81,7 +89,9 @@ const Matrix *packed_weight(Plan *plan, Tensor *weight) {
     if (!size || size > plan->arena_size - plan->shared.packed) return NULL;
     weight->extra = plan->arena + plan->shared.packed;
     plan->shared.packed += size;
-    matrix_pack(weight->extra, weight->type, lines, columns, weight->data);
+    if (is_output(weight))
+        matrix_pack_output(weight->extra, weight->type, lines, columns, weight->data);
+    else matrix_pack(weight->extra, weight->type, lines, columns, weight->data);
     if (plan->mapped) release_pages(weight->data, lines * weight->nb[1]);
     return weight->extra;
 }
@@ -90,6 +100,11 @@ int plan_weight_index(const Plan *plan, const char *name) {
     for (int i = 0; i < plan->weight_count; i++)
         if (!strcmp(plan->weights[i]->name, name)) return i;
     return -1;
+}
+
+int plan_search(const Plan *plan, int row, const Query *query) {
+    const uint8_t *const *masks = plan->shared.masks;
+    return search_row(&plan->output, row, masks ? masks[row] : NULL, query);
 }
 
 static int list_weight(Plan *plan, const Tensor *weight) {
@@ -107,7 +122,9 @@ static void begin_pass(Plan *plan, bool same_graph) {
     if (same_graph) return count_tasks(plan, plan->stages);
     plan->stage_count = plan->angles_count = plan->visible_count = plan->attention_count = 0;
     plan->series_start = -1;
-    plan->quantised = plan->stores[0] = plan->stores[1] = NULL;
+    plan->quantised = plan->stores[0] = plan->stores[1] = plan->output_node = NULL;
+    plan->output.matrix = NULL;
+    plan->output.factor = 1;
     plan->shared.hidden = NULL;
     plan->shared.declined = 0;
 }
@@ -129,9 +146,7 @@ static void adopt(Plan *plan, Tensor *node, Step *step) {
     }
     if (!plan->stage_count) schedule(plan, &(Step){.kind = STEP_SURVEY});
     if (step->kind == STEP_MATMUL) {
-        const char *name = node->src[0]->name;
-        const bool output = !strcmp(name, "output.weight") || !strcmp(name, "token_embd.weight");
-        step->need = output ? NEED_ALLOWED : NEED_ALL;
+        step->need = is_output(node->src[0]) ? NEED_ALLOWED : NEED_ALL;
         step->weight = list_weight(plan, node->src[0]);
     }
     if (step->kind == STEP_MATMUL && plan->quantised != node->src[1]) {
@@ -139,9 +154,24 @@ static void adopt(Plan *plan, Tensor *node, Step *step) {
         schedule(plan, &(Step){.kind = STEP_QUANTISE,
                                .rows = step->rows,
                                .width = step->matrix->blocks * BLOCK,
+                               .need = step->need,
                                .in = {step->in[0]}});
     }
-    schedule(plan, step);
+    Step *scheduled = schedule(plan, step);
+    if (step->need == NEED_ALLOWED) {
+        plan->output_node = node;
+        plan->output_step = scheduled;
+    }
+}
+
+// The graph's result is the output layer's product times `factor`, so a bound on one bounds the
+// other. The product's step then makes the result itself.
+static void end_with_output(Plan *plan, float factor) {
+    const Matrix *matrix = plan->output_step->matrix;
+    plan->output.matrix = matrix->format.shape == SPLIT ? matrix : NULL;
+    plan->output.factor = factor;
+    plan->output.logits = plan->shared.logits;
+    plan->output_step->out.data = (char *)plan->shared.logits;
 }
 
 static void decline(Plan *plan, const Tensor *node) {
@@ -162,12 +192,20 @@ bool plan_hook(Tensor *node, bool ask, void *data) {
     if (node->op == OP_GET_ROWS && !strcmp(node->src[1]->name, "out_ids"))
         spare_unscored(plan, node->src[0]);
     if (does_nothing(node)) return false;
-    if (plan->shared.logits && !strcmp(node->name, "result_output"))
-        node->data = plan->shared.logits;
+    const bool result = plan->shared.logits && !strcmp(node->name, "result_output");
+    if (result) node->data = plan->shared.logits;
+    const float factor = scale_factor(node);
+    const bool shrinks = factor > 0 && factor <= 1;  // which keeps the order, and cannot overflow
+    if (result && shrinks && node->src[0] == plan->output_node) {
+        node->op = OP_NONE;
+        end_with_output(plan, factor);
+        return false;
+    }
 
     Step step;
     if (plan->stage_count + 4 <= MAX_STAGES && describe(plan, node, &step))
         adopt(plan, node, &step);
     else decline(plan, node);
+    if (result && node == plan->output_node) end_with_output(plan, 1);
     return false;  // true would stop the graph at this node
 }

@@ -8,6 +8,7 @@
 #include <stdatomic.h>
 
 #include "adapter.h"
+#include "output.h"
 #include "step.h"
 
 enum {
@@ -50,6 +51,9 @@ typedef struct {
     // If set, one for each scored row: NULL, or a bit for each token, in whole words of 32. Logits
     // whose bit is clear may be left at minus infinity.
     const uint8_t *const *masks;
+    // A bit for each scored row: those that may be bounded, and those that were. See output.h.
+    uint64_t may_bound;
+    _Atomic uint64_t bounded;
     // From its last layer on, the graph has only the scored rows.
     Adapters by_row, by_scored;
     int adapted_scored;  // how many rows `by_scored` describes
@@ -80,6 +84,9 @@ struct Plan {
     Angles angles[MAX_KINDS];
     Visible visible[MAX_KINDS];
     Attention attentions[MAX_LAYERS];
+    const Tensor *output_node;  // the output layer's product
+    Step *output_step;
+    OutputLayer output;
 
     // The current pass.
     bool ran;
@@ -96,6 +103,9 @@ EXPORT bool plan_hook(Tensor *node, bool ask, void *plan);
 // A weight's place in an adapter's `changes`; -1 unless the kernels have multiplied it.
 EXPORT int plan_weight_index(const Plan *plan, const char *name);
 
+// `search_row`, for a scored row that the latest pass has bounded.
+EXPORT int plan_search(const Plan *plan, int row, const Query *query);
+
 // Gives back the whole pages in a range. A file's are read again if need be; others become zeros.
 EXPORT void release_pages(const void *data, size_t size);
 
@@ -105,7 +115,11 @@ const Matrix *packed_weight(Plan *plan, Tensor *weight);
 // Whether the kernels can run the node, and if so, how.
 bool describe(Plan *plan, const Tensor *node, Step *step);
 
-void schedule(Plan *plan, const Step *step);
+// What the node multiplies its input by; 0 if it does anything else.
+float scale_factor(const Tensor *node);
+
+// Returns the plan's copy of the step.
+Step *schedule(Plan *plan, const Step *step);
 
 // Call it when the graph picks the scored rows out of this tensor.
 void spare_unscored(Plan *plan, const Tensor *picked_from);

@@ -72,30 +72,58 @@ static void multiply_part(const Stage *stage, Product product, Sweep part) {
                           step->width);
 }
 
-static bool allows_any(const uint8_t *mask, int pair) {
-    uint32_t bits = !mask;
-    if (mask) memcpy(&bits, mask + pair * (PAIR / 8), PAIR / 8);
-    return bits;
+// The output layer's input is quantised. Decides whether this row of it is bounded.
+static void choose_bounded(Plan *plan, int row) {
+    Shared *pass = &plan->shared;
+    if (!plan->output.matrix || row >= 64 || !(pass->may_bound >> row & 1)) return;
+    for (int i = 0; i < pass->by_scored.count; i++) {
+        const Segment *segment = &pass->by_scored.segments[i];
+        const bool covers = overlap(segment, (Sweep){row, 1}).rows > 0;
+        if (covers && change_of(segment, plan->output_step->weight)) return;
+    }
+    if (raise_row(&plan->output, row)) atomic_fetch_or(&pass->bounded, 1ull << row);
 }
 
-// Multiplies each unbroken series of rows that allow one of the pair's tokens.
-static void multiply_allowed(const Stage *stage, Product product, const uint8_t *const *masks) {
-    const int width = product.step->width, line = product.pair * PAIR;
-    const int end = product.sweep.first + product.sweep.rows;
-    for (int row = product.sweep.first; row < end; row++) {
-        const int first = row;
-        while (row < end && allows_any(masks[row], product.pair)) row++;
-        if (row > first) multiply_part(stage, product, (Sweep){first, row - first});
-        if (row == end) return;
+enum { ALLOWED = 1, BOUNDED = 2 };
+
+// What a row wants of a pair of the output layer.
+static int wants(const Shared *pass, int row, int pair) {
+    const uint8_t *mask = pass->masks ? pass->masks[row] : NULL;
+    const bool allowed = allowed_in(mask, pair * MAX_BANDS) | allowed_in(mask, pair * MAX_BANDS + 1);
+    return ALLOWED * allowed + BOUNDED * (row < 64 && pass->bounded >> row & 1);
+}
+
+static void output_part(const Stage *stage, Product product, Sweep part, int wanted) {
+    const Plan *plan = stage->plan;
+    if (wanted == (ALLOWED | BOUNDED))
+        return bound_pair(&plan->output, product.pair, product.sweep, part, plan->shared.masks);
+    if (wanted == ALLOWED) multiply_part(stage, product, part);
+    const int width = product.step->width, size = wanted & BOUNDED ? MAX_BANDS : PAIR;
+    const int first = product.pair * size, end = least(first + size, width);
+    const float factor = plan->output.factor;
+    for (int row = part.first; row < part.first + part.rows; row++) {
         float *out = (float *)product.step->out.data + (size_t)row * width;
-        for (int i = line; i < least(line + PAIR, width); i++) out[i] = -INFINITY;
+        if (!(wanted & ALLOWED))
+            for (int i = first; i < end; i++) out[i] = -INFINITY;
+        else if (factor != 1)
+            for (int i = first; i < end; i++) out[i] *= factor;
+    }
+}
+
+// Takes together each unbroken series of rows that want the same.
+static void run_output(const Stage *stage, Product product) {
+    const Shared *pass = &stage->plan->shared;
+    const int end = product.sweep.first + product.sweep.rows;
+    for (int first = product.sweep.first, row; first < end; first = row) {
+        const int wanted = wants(pass, first, product.pair);
+        for (row = first + 1; row < end && wants(pass, row, product.pair) == wanted;) row++;
+        output_part(stage, product, (Sweep){first, row - first}, wanted);
     }
 }
 
 static void run_product(const Stage *stage, Product product) {
     const Step *step = product.step;
-    const uint8_t *const *masks = stage->plan->shared.masks;
-    if (masks && step->need == NEED_ALLOWED) return multiply_allowed(stage, product, masks);
+    if (step->need == NEED_ALLOWED) return run_output(stage, product);
     const int first = step->first > product.sweep.first ? step->first : product.sweep.first;
     const Sweep part = {first, product.sweep.first + product.sweep.rows - first};
     if (part.rows > 0) multiply_part(stage, product, part);
@@ -106,6 +134,8 @@ static void survey(Plan *plan) {
         angles_survey(a, live_rows(plan, a->positions->ne[0]));
     for (Visible *v = plan->visible; v < plan->visible + plan->visible_count; v++)
         visible_survey(v, live_rows(plan, v->written->ne[0]));
+    if (plan->output.matrix) plan->output.rows = plan->output_step->live;
+    plan->shared.bounded = 0;
     plan->ran = true;
 }
 
@@ -117,9 +147,10 @@ static void run_task(const Stage *stage, int task) {
         case STEP_REDUCE: reduce(stage + 1, task); break;
         case STEP_MATMUL: run_product(stage, product_at(stage, task)); break;
         default:
-            for (int i = 0; i < stage->count; i++)
-                if (task >= stage->steps[i].first)
-                    run_row(&stage->steps[i], task, plan->activations);
+            for (const Step *step = stage->steps; step < stage->steps + stage->count; step++) {
+                if (task >= step->first) run_row(step, task, plan->activations);
+                if (step->need == NEED_ALLOWED) choose_bounded(plan, task);
+            }
     }
 }
 

@@ -97,10 +97,11 @@ void count_tasks(Plan *plan, Stage *stage) {
     }
 }
 
-void schedule(Plan *plan, const Step *step) {
+Step *schedule(Plan *plan, const Step *step) {
     Stage *stage = stage_for(plan, step);
     stage->steps[stage->count++] = *step;
     count_tasks(plan, step->kind == STEP_MATMUL ? stage - 1 : stage);
+    return stage->steps + stage->count - 1;
 }
 
 static Step *latest_queries(Plan *plan, Stage *stage) {

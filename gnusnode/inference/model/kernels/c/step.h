@@ -25,7 +25,7 @@ typedef enum {
 typedef enum {
     NEED_ALL,
     NEED_SCORED,   // the last layer's queries, attention and its projection: only scored rows
-    NEED_ALLOWED,  // the output layer: only the tokens that a row's mask allows
+    NEED_ALLOWED,  // the output layer, and its input: only the tokens that a row's mask allows
 } Need;
 
 // `size` bytes in which row r starts at data + r * stride. With stride 0, all rows share them.
