@@ -1,5 +1,9 @@
 // A row's softmax runs over stretches of 64 positions, counted from its first. The order of every
 // sum thus depends on positions alone: not on the cells, the other rows or the thread.
+//
+// While the rows of a task see the same cells, as in a prompt or a draft, they are scored jointly,
+// with one query in each lane. From there on each goes alone, with its dimensions across the lanes.
+// Both ways take the same sums in the same order.
 #include "attention.h"
 
 #include <math.h>
@@ -12,6 +16,10 @@ enum {
     MAX_HEADS = 4,          // in a task
     GROUP = 4 * SIDES,      // cells that are scored together
     MAX_SUMS = 12 * SIDES,  // vectors of sums that the registers can hold
+    JOINT_STEP = 16,        // joint scoring pays only for whole multiples of this many queries
+    MAX_JOINT_SIZE = 256,   // of the keys that are scored jointly, which needs room on the stack
+    // Of queries in a task, and a spare one, so that arrays of them spread over the cache's sets.
+    MAX_VECTORS = MAX_ROWS * MAX_HEADS / WIDE + 1,
 };
 
 typedef struct {
@@ -44,7 +52,7 @@ INLINE void score_some(const Attention *a, const Half *const keys[GROUP],
     for (int first = 0; first < a->key_size; first += HEAD_STEP)
         FOR_UNROLLED (int d = first; d < first + HEAD_STEP; d += LANES) {
             Wide parts[MAX_HEADS];
-            FOR_UNROLLED (int h = 0; h < heads; h++) parts[h] = wide_repeat(queries[h] + d);
+            FOR_UNROLLED (int h = 0; h < heads; h++) parts[h] = on_each_side(load(queries[h] + d));
             FOR_UNROLLED (int c = some.first; c < some.first + some.count; c++) {
                 const Wide key = wide_join_halves(keys[c] + d, keys[c + GROUP - 4] + d);
                 FOR_UNROLLED (int h = 0; h < heads; h++)
@@ -73,71 +81,82 @@ INLINE void score(const Attention *a, Stretch s, int row, int head, int heads,
     }
 }
 
+INLINE Wide weight_of(Wide score, Wide top, float scale) {
+    return wide_power_of_two(wide_multiply(wide_subtract(score, top), wide_splat(scale)));
+}
+
 // Turn scores into weights. Returns the factor that brings earlier sums to their scale.
-INLINE Floats weigh(Softmax *softmax, float scores[STRETCH], int count, float scale) {
-    for (int i = count; i % LANES; i++) scores[i] = -INFINITY;
+INLINE float weigh(Softmax *softmax, float scores[STRETCH], int count, float scale) {
+    for (int i = count; i % WIDE; i++) scores[i] = -INFINITY;
     Floats tops = splat(softmax->top);
     for (int i = 0; i < count; i += LANES) tops = larger(tops, load(scores + i));
     const float top = largest_lane(tops);
     const Floats fade = power_of_two(splat((softmax->top - top) * scale));
+    for (int i = 0; i < count; i += WIDE)
+        wide_store(scores + i, weight_of(wide_load(scores + i), wide_splat(top), scale));
     Floats total = multiply(softmax->total, fade);
-    for (int i = 0; i < count; i += LANES) {
-        Floats weights =
-            power_of_two(multiply(subtract(load(scores + i), splat(top)), splat(scale)));
-        store(scores + i, weights);
-        total = add(total, weights);
-    }
+    for (int i = 0; i < count; i += LANES) total = add(total, load(scores + i));
     *softmax = (Softmax){total, top};
-    return fade;
+    return largest_lane(fade);
 }
 
-INLINE void rescale(const Attention *a, int row, int head, Floats factor) {
-    float *out = (float *)head_at(a->out, row, head), *end = out + a->value_size;
-    for (; out < end; out += LANES) store(out, multiply(load(out), factor));
-}
+// The shares of a stretch's cells in a row's heads: of[head * head_stride + cell * cell_stride].
+typedef struct {
+    const float *of;
+    int head_stride, cell_stride;
+    const float *fades;  // for each head, the factor that brings its earlier sums to their scale
+} Weights;
 
-INLINE void blend(const Attention *a, Stretch s, int row, int head, int heads,
-                  float weights[][STRETCH]) {
-    enum { MAX_PARTS = HEAD_STEP / WIDE };
-    const int parts = MAX_PARTS * heads <= MAX_SUMS ? MAX_PARTS : MAX_PARTS / 2;
-    for (int d = 0; d < a->value_size; d += parts * WIDE) {
-        float *out[MAX_HEADS];
-        Wide sums[MAX_HEADS][MAX_PARTS];
-        FOR_UNROLLED (int h = 0; h < heads; h++) {
-            out[h] = (float *)head_at(a->out, row, head + h) + d;
-            FOR_UNROLLED (int p = 0; p < parts; p++) sums[h][p] = wide_load(out[h] + WIDE * p);
-        }
-        // Keys of the next stretch to prefetch.
-        const int ahead = s.cold && d % HEAD_STEP == 0 ? s.left - STRETCH : 0;
-        for (int i = 0; i < s.count; i++) {
-            const Half *value = (const Half *)(s.values + s.cells[i] * a->values.stride) + d;
-            if (i < ahead)
-                __builtin_prefetch((Half *)(s.keys + s.cells[STRETCH + i] * a->keys.stride) + d);
-            Wide shares[MAX_HEADS];
-            FOR_UNROLLED (int h = 0; h < heads; h++) shares[h] = wide_splat(weights[h][i]);
-            FOR_UNROLLED (int p = 0; p < parts; p++) {
-                const Wide part = wide_load_halves(value + WIDE * p);
-                FOR_UNROLLED (int h = 0; h < heads; h++)
-                    sums[h][p] = wide_multiply_add(part, shares[h], sums[h][p]);
-            }
-        }
-        FOR_UNROLLED (int h = 0; h < heads; h++)
-            FOR_UNROLLED (int p = 0; p < parts; p++) wide_store(out[h] + WIDE * p, sums[h][p]);
+// Adds the cells' values to `parts` vectors of each head's result, from dimension `d` on.
+INLINE void blend_some(const Attention *a, Stretch s, int row, int head, int heads, Weights weights,
+                       int d, int parts) {
+    float *out[MAX_HEADS];
+    Wide sums[MAX_HEADS][4];
+    FOR_UNROLLED (int h = 0; h < heads; h++) {
+        out[h] = (float *)head_at(a->out, row, head + h) + d;
+        FOR_UNROLLED (int p = 0; p < parts; p++)
+            sums[h][p] = wide_multiply(wide_load(out[h] + WIDE * p), wide_splat(weights.fades[h]));
     }
+    // Keys of the next stretch to prefetch.
+    const int ahead = s.cold && d % HEAD_STEP == 0 ? s.left - STRETCH : 0;
+    for (int i = 0; i < s.count; i++) {
+        const Half *value = (const Half *)(s.values + s.cells[i] * a->values.stride) + d;
+        if (i < ahead)
+            prefetch_halves(s.keys + s.cells[STRETCH + i] * a->keys.stride + d * sizeof(Half),
+                            parts * WIDE);
+        Wide shares[MAX_HEADS];
+        FOR_UNROLLED (int h = 0; h < heads; h++)
+            shares[h] = wide_splat(weights.of[h * weights.head_stride + i * weights.cell_stride]);
+        FOR_UNROLLED (int p = 0; p < parts; p++) {
+            const Wide part = wide_load_halves(value + WIDE * p);
+            FOR_UNROLLED (int h = 0; h < heads; h++)
+                sums[h][p] = wide_multiply_add(part, shares[h], sums[h][p]);
+        }
+    }
+    FOR_UNROLLED (int h = 0; h < heads; h++)
+        FOR_UNROLLED (int p = 0; p < parts; p++) wide_store(out[h] + WIDE * p, sums[h][p]);
+}
+
+INLINE void blend(const Attention *a, Stretch s, int row, int head, int heads, Weights weights) {
+    const int parts = 4 * heads <= MAX_SUMS ? 4 : 2;
+    int d = 0;
+    for (; d + parts * WIDE <= a->value_size; d += parts * WIDE)
+        blend_some(a, s, row, head, heads, weights, d, parts);
+    if (parts * WIDE > HEAD_STEP && d < a->value_size)
+        blend_some(a, s, row, head, heads, weights, d, HEAD_STEP / WIDE);
 }
 
 // `heads` is a constant wherever this is inlined.
 INLINE void attend_stretch(const Attention *a, Stretch s, int row, int head, int heads,
                            Softmax *softmax) {
-    _Alignas(CACHE_LINE) float scores[MAX_HEADS][STRETCH];
+    _Alignas(CACHE_LINE) float scores[MAX_HEADS][STRETCH], fades[MAX_HEADS];
     score(a, s, row, head, heads, scores);
     FOR_UNROLLED (int h = 0; h < heads; h++)
-        rescale(a, row, head + h, weigh(softmax + h, scores[h], s.count, a->scale * LOG2_E));
-    blend(a, s, row, head, heads, scores);
+        fades[h] = weigh(softmax + h, scores[h], s.count, a->scale * LOG2_E);
+    blend(a, s, row, head, heads, (Weights){(float *)scores, STRETCH, 1, fades});
 }
 
-static void attend_heads(const Attention *a, Stretch s, int row, Range heads,
-                         Softmax *softmax) {
+static void attend_heads(const Attention *a, Stretch s, int row, Range heads, Softmax *softmax) {
     switch (heads.count) {
         case 1: return attend_stretch(a, s, row, heads.first, 1, softmax);
         case 2: return attend_stretch(a, s, row, heads.first, 2, softmax);
@@ -153,7 +172,9 @@ static void begin(const Attention *a, int row, int head, Softmax *softmax) {
 
 static void finish(const Attention *a, int row, int head, const Softmax *softmax) {
     const float total = sum_lanes(softmax->total);
-    rescale(a, row, head, splat(total > 0 ? 1 / total : 0));
+    const Floats factor = splat(total > 0 ? 1 / total : 0);
+    float *out = (float *)head_at(a->out, row, head), *end = out + a->value_size;
+    for (; out < end; out += LANES) store(out, multiply(load(out), factor));
 }
 
 // The fewer the tasks, the more rows and heads share each read. But the threads need equal shares.
@@ -188,24 +209,185 @@ static Stretch stretch_at(const Attention *a, int kv_head, int row, int start, b
     return s;
 }
 
+// The row that sees the most cells.
+static int longest_of(const Attention *a, Range rows) {
+    int longest = rows.first;
+    for (int row = rows.first; row < rows.first + rows.count; row++)
+        if (a->visible->counts[row] > a->visible->counts[longest]) longest = row;
+    return longest;
+}
+
+// The queries of a task, one in each lane: its first row's heads, then its second's.
+typedef struct {
+    int vectors;
+    Wide queries[MAX_JOINT_SIZE][MAX_VECTORS];
+    Wide scores[STRETCH][MAX_VECTORS];  // and then weights
+    Wide tops[MAX_VECTORS], fades[MAX_VECTORS], totals[LANES][MAX_VECTORS];
+    _Alignas(CACHE_LINE) float keys[MAX_JOINT_SIZE / HEAD_STEP][GROUP][HEAD_STEP];
+} Joint;
+
+INLINE float *lanes_of(Wide vectors[MAX_VECTORS]) { return (float *)vectors; }
+
+// Scores a group of cells for some vectors. Each of `score`'s lanes is a sum of its own here, and
+// they are added in pairs, as `store_sums` adds them.
+INLINE void score_group(Joint *joint, int key_size, int cell, Range some) {
+    Wide waiting[3][GROUP][2];  // the sums of 1, 2 and 4 lanes that have no partner yet
+    _Pragma("GCC unroll 1") for (int lane = 0; lane < LANES; lane++) {
+        Wide sums[GROUP][2] = {0};
+        for (int step = 0; step < key_size / HEAD_STEP; step++)
+            FOR_UNROLLED (int d = 0; d < HEAD_STEP; d += LANES) {
+                const Wide *queries = joint->queries[step * HEAD_STEP + lane + d] + some.first;
+                FOR_UNROLLED (int c = 0; c < GROUP; c++) {
+                    const Wide key = wide_splat(joint->keys[step][c][lane + d]);
+                    FOR_UNROLLED (int v = 0; v < some.count; v++)
+                        sums[c][v] = wide_multiply_add(key, queries[v], sums[c][v]);
+                }
+            }
+        int level = 0;
+        for (; lane >> level & 1; level++)
+            FOR_UNROLLED (int c = 0; c < GROUP; c++)
+                FOR_UNROLLED (int v = 0; v < some.count; v++)
+                    sums[c][v] = wide_add(waiting[level][c][v], sums[c][v]);
+        FOR_UNROLLED (int c = 0; c < GROUP; c++)
+            FOR_UNROLLED (int v = 0; v < some.count; v++)
+                if (lane < LANES - 1) waiting[level][c][v] = sums[c][v];
+                else joint->scores[cell + c][some.first + v] = sums[c][v];
+    }
+}
+
+static void score_jointly(const Attention *a, Stretch s, Joint *joint) {
+    for (int i = 0; i < s.count; i += GROUP) {
+        for (int c = 0; c < GROUP; c++) {
+            const Half *key = (const Half *)(s.keys + s.cells[i + c] * a->keys.stride);
+            prefetch_halves(s.values + s.cells[i + c] * a->values.stride, a->value_size);
+            for (int step = 0; step < a->key_size / HEAD_STEP; step++)
+                FOR_UNROLLED (int d = 0; d < HEAD_STEP; d += WIDE, key += WIDE)
+                    wide_store(joint->keys[step][c] + d, wide_load_halves(key));
+        }
+        int v = 0;
+        for (; v + 2 <= joint->vectors; v += 2) score_group(joint, a->key_size, i, (Range){v, 2});
+        if (v < joint->vectors) score_group(joint, a->key_size, i, (Range){v, 1});
+    }
+}
+
+// Gives a row's queries one value in all the cells from `first` to `end`.
+static void fill_cells(Joint *joint, Range lanes, int first, int end, float value) {
+    for (int i = first; i < end; i++)
+        for (int lane = lanes.first; lane < lanes.first + lanes.count; lane++)
+            lanes_of(joint->scores[i])[lane] = value;
+}
+
+INLINE int whole_lanes(int count) { return divide_up(count, LANES) * LANES; }
+
+// `weigh` for every query. Row r sees the first counts[r] of the `cells`.
+static void weigh_jointly(Joint *joint, const int *counts, int rows, int heads, int cells,
+                          float scale) {
+    const int end = whole_lanes(cells);
+    for (int r = 0; r < rows; r++)
+        fill_cells(joint, (Range){r * heads, heads}, counts[r], end, -INFINITY);
+    for (int v = 0; v < joint->vectors; v++) {
+        Wide top = joint->tops[v];
+        for (int i = 0; i < end; i++) top = wide_larger(top, joint->scores[i][v]);
+        joint->fades[v] = weight_of(joint->tops[v], top, scale);
+        joint->tops[v] = top;
+        for (int i = 0; i < end; i++)
+            joint->scores[i][v] = weight_of(joint->scores[i][v], top, scale);
+    }
+    for (int r = 0; r < rows; r++)  // minus infinity has a tiny weight, in `weigh`'s padding only
+        fill_cells(joint, (Range){r * heads, heads}, whole_lanes(counts[r]), end, 0);
+    for (int v = 0; v < joint->vectors; v++)
+        for (int lane = 0; lane < LANES; lane++) {
+            Wide total = wide_multiply(joint->totals[lane][v], joint->fades[v]);
+            for (int i = lane; i < end; i += LANES) total = wide_add(total, joint->scores[i][v]);
+            joint->totals[lane][v] = total;
+        }
+}
+
+static void blend_heads(const Attention *a, Stretch s, int row, Range heads, Joint *joint,
+                        int lane) {
+    const Weights weights = {lanes_of(joint->scores[0]) + lane, 1, MAX_VECTORS * WIDE,
+                             lanes_of(joint->fades) + lane};
+    switch (heads.count) {
+        case 1: return blend(a, s, row, heads.first, 1, weights);
+        case 2: return blend(a, s, row, heads.first, 2, weights);
+        case 3: return blend(a, s, row, heads.first, 3, weights);
+        default: return blend(a, s, row, heads.first, 4, weights);
+    }
+}
+
+// Whether every row's cells in this stretch are the first of `s`'s. Gives how many each has.
+static bool is_shared(const Visible *visible, Stretch s, Range rows, int start, int *counts) {
+    for (int r = 0, row = rows.first; r < rows.count; r++, row++) {
+        counts[r] = visible->counts[row] > start ? least(visible->counts[row] - start, STRETCH) : 0;
+        const int32_t *cells = visible->cells + row * visible->stride + start;
+        if (memcmp(cells, s.cells, counts[r] * sizeof *cells)) return false;
+    }
+    return true;
+}
+
+static void begin_jointly(const Attention *a, Range rows, Range heads, Joint *joint) {
+    const int count = rows.count * heads.count;
+    joint->vectors = divide_up(count, WIDE);
+    for (int v = 0; v < joint->vectors; v++) {
+        const float *queries[WIDE];
+        for (int lane = 0; lane < WIDE; lane++) {
+            const int at = least(v * WIDE + lane, count - 1);  // the last query fills its vector
+            queries[lane] = (float *)head_at(a->queries, rows.first + at / heads.count,
+                                             heads.first + at % heads.count);
+        }
+        for (int lane = 0; lane < WIDE; lane += 4)
+            for (int d = 0; d < a->key_size; d++)
+                FOR_UNROLLED (int i = lane; i < lane + 4; i++)
+                    lanes_of(joint->queries[d])[v * WIDE + i] = queries[i][d];
+        joint->tops[v] = wide_splat(-INFINITY);
+        for (int lane = 0; lane < LANES; lane++) joint->totals[lane][v] = wide_splat(0);
+    }
+}
+
+// Takes the rows through the stretches that they share. Returns the position where it stopped.
+static int attend_jointly(const Attention *a, int kv_head, Range rows, Range heads,
+                          Softmax softmax[][MAX_HEADS]) {
+    const int longest = longest_of(a, rows);
+    Joint joint;
+    int start = 0, counts[MAX_ROWS];
+    for (; start < a->visible->counts[longest]; start += STRETCH) {
+        Stretch s = stretch_at(a, kv_head, longest, start, true);
+        if (!is_shared(a->visible, s, rows, start, counts)) break;
+        if (!start) begin_jointly(a, rows, heads, &joint);
+        score_jointly(a, s, &joint);
+        weigh_jointly(&joint, counts, rows.count, heads.count, s.count, a->scale * LOG2_E);
+        for (int r = 0; r < rows.count; r++, s.cold = false) {
+            s.count = counts[r];
+            blend_heads(a, s, rows.first + r, heads, &joint, r * heads.count);
+        }
+    }
+    for (int at = 0; start && at < rows.count * heads.count; at++) {
+        float totals[LANES];
+        for (int lane = 0; lane < LANES; lane++) totals[lane] = lanes_of(joint.totals[lane])[at];
+        softmax[at / heads.count][at % heads.count] =
+            (Softmax){load(totals), lanes_of(joint.tops)[at]};
+    }
+    return start;
+}
+
 void attend(const Attention *a, int task) {
     const int across = row_parts(a), within = group_parts(a), kv_head = task / across / within;
     Range rows = part_of(a->rows, task % across, across);
     Range heads = part_of(a->group, task / across % within, within);
     rows.first += a->first_row;
     heads.first += kv_head * a->group;
-    const int32_t *counts = a->visible->counts + rows.first;
 
     Softmax softmax[MAX_ROWS][MAX_HEADS];
-    int longest = 0;
-    for (int r = 0; r < rows.count; r++) {
+    for (int r = 0; r < rows.count; r++)
         for (int h = 0; h < heads.count; h++)
             begin(a, rows.first + r, heads.first + h, &softmax[r][h]);
-        if (counts[r] > longest) longest = counts[r];
-    }
-    for (int start = 0; start < longest; start += STRETCH)
-        for (int r = 0; r < rows.count; r++) {
-            if (start >= counts[r]) continue;
+    const int steps = a->key_size <= MAX_JOINT_SIZE ? rows.count * heads.count / JOINT_STEP : 0;
+    const Range joined = {rows.first, steps * JOINT_STEP / heads.count};
+    const int parted = joined.count ? attend_jointly(a, kv_head, joined, heads, softmax) : 0;
+    const int32_t *counts = a->visible->counts;
+    for (int start = 0, end = counts[longest_of(a, rows)]; start < end; start += STRETCH)
+        for (int r = start < parted ? joined.count : 0; r < rows.count; r++) {
+            if (start >= counts[rows.first + r]) continue;
             const Stretch s = stretch_at(a, kv_head, rows.first + r, start, r == 0);
             attend_heads(a, s, rows.first + r, heads, softmax[r]);
         }

@@ -187,8 +187,8 @@ static void multiply_bands(const Matrix *m, int band, int bands, Rows rows, floa
                            size_t stride) {
     Wide sums[MAX_SWEEP][MAX_BANDS];
     sum_lines(m->format, m, band, bands, rows, sums);
-    for (int i = 0, line = band * WIDE; i < bands; i++, line += WIDE)
-        for (int row = 0; row < rows.count; row++)
+    for (int row = 0; row < rows.count; row++)
+        for (int i = 0, line = band * WIDE; i < bands; i++, line += WIDE)
             store_band(out + row * stride + line, m->lines - line, sums[row][i]);
 }
 

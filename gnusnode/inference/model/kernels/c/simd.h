@@ -27,27 +27,36 @@ typedef uint16_t Half;
 typedef Floats Wide;
 #define wide_splat splat
 #define wide_load load
-#define wide_repeat load
 #define wide_store store
 #define wide_load_halves load_halves
 #define wide_join_halves(first, second) load_halves(first)
+#define wide_add add
 #define wide_subtract subtract
 #define wide_multiply multiply
 #define wide_multiply_add multiply_add
+#define wide_larger larger
+#define wide_smaller smaller
+#define wide_nearest nearest
+#define wide_add_to_exponent add_to_exponent
 #define wide_store_sums store_sums
+#define on_each_side(x) (x)
+#define first_side(x) (x)
 #endif
 
 enum { WIDE = sizeof(Wide) / sizeof(float), SIDES = WIDE / LANES };
 
 // 2 to the power of x, to under a millionth. Clamped, so that no product becomes subnormal.
-INLINE Floats power_of_two(Floats x) {
+INLINE Wide wide_power_of_two(Wide x) {
     static const float series[] = {1.3400432e-3f, 9.6760366e-3f, 5.5503272e-2f,
                                    2.4022107e-1f, 6.9314718e-1f, 1.0f};
-    x = smaller(larger(x, splat(-64)), splat(64));
-    Floats whole = nearest(x), fraction = subtract(x, whole), sum = splat(series[0]);
-    FOR_UNROLLED (int i = 1; i < 6; i++) sum = multiply_add(sum, fraction, splat(series[i]));
-    return add_to_exponent(sum, whole);
+    x = wide_smaller(wide_larger(x, wide_splat(-64)), wide_splat(64));
+    Wide whole = wide_nearest(x), fraction = wide_subtract(x, whole), sum = wide_splat(series[0]);
+    FOR_UNROLLED (int i = 1; i < 6; i++)
+        sum = wide_multiply_add(sum, fraction, wide_splat(series[i]));
+    return wide_add_to_exponent(sum, whole);
 }
+
+INLINE Floats power_of_two(Floats x) { return first_side(wide_power_of_two(on_each_side(x))); }
 
 #define LOG2_E 1.44269504f
 

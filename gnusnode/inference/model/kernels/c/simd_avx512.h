@@ -14,12 +14,17 @@ INLINE Wide wide_join_halves(const void *first, const void *second) {
     return _mm512_cvtph_ps(_mm256_inserti128_si256(low, _mm_loadu_si128(second), 1));
 }
 
-// The same 8 floats on both sides.
-INLINE Wide wide_repeat(const float *from) { return _mm512_broadcast_f32x8(load(from)); }
+INLINE Wide on_each_side(Floats x) { return _mm512_broadcast_f32x8(x); }
+INLINE Floats first_side(Wide x) { return _mm512_castps512_ps256(x); }
 
+INLINE Wide wide_add(Wide a, Wide b) { return _mm512_add_ps(a, b); }
 INLINE Wide wide_subtract(Wide a, Wide b) { return _mm512_sub_ps(a, b); }
 INLINE Wide wide_multiply(Wide a, Wide b) { return _mm512_mul_ps(a, b); }
 INLINE Wide wide_multiply_add(Wide a, Wide b, Wide c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Wide wide_larger(Wide a, Wide b) { return _mm512_max_ps(a, b); }
+INLINE Wide wide_smaller(Wide a, Wide b) { return _mm512_min_ps(a, b); }
+INLINE Wide wide_nearest(Wide x) { return _mm512_roundscale_ps(x, _MM_FROUND_NO_EXC); }
+INLINE Wide wide_add_to_exponent(Wide x, Wide whole) { return _mm512_scalef_ps(x, whole); }
 
 INLINE Wide wide_add_pairs(Wide a, Wide b) {
     return _mm512_add_ps(_mm512_shuffle_ps(a, b, 0x88), _mm512_shuffle_ps(a, b, 0xDD));
