@@ -371,9 +371,10 @@ static int attend_jointly(const Attention *a, int kv_head, Range rows, Range hea
 }
 
 void attend(const Attention *a, int task) {
-    const int across = row_parts(a), within = group_parts(a), kv_head = task / across / within;
-    Range rows = part_of(a->rows, task % across, across);
-    Range heads = part_of(a->group, task / across % within, within);
+    // Tasks go by rows first, as in the stages before and after, whose threads have their data.
+    const int within = group_parts(a), kv_head = task / within % a->kv_heads;
+    Range rows = part_of(a->rows, task / within / a->kv_heads, row_parts(a));
+    Range heads = part_of(a->group, task % within, within);
     rows.first += a->first_row;
     heads.first += kv_head * a->group;
 

@@ -12,15 +12,23 @@ typedef struct {
     Bytes weights[MAX_BANDS][RUNS];
 } Tiles;
 
-INLINE void quantise_block(const float *x, Activation *a) {
-    Floats parts[4], top = splat(0);
-    FOR_UNROLLED (int i = 0; i < 4; i++) {
-        parts[i] = load(x + LANES * i);
-        Floats pairs = add(parts[i], swap_pairs(parts[i]));
-        top = larger(top, larger(magnitude(parts[i]), magnitude(pairs)));
+// The size of a block's largest value or pair: see `Activation`.
+INLINE float limit_of(const float *x) {
+    Wide top = wide_splat(0);
+    FOR_UNROLLED (int i = 0; i < BLOCK; i += WIDE) {
+        const Wide part = wide_load(x + i), pairs = wide_add(part, wide_swap_pairs(part));
+        top = wide_larger(top, wide_larger(wide_magnitude(part), wide_magnitude(pairs)));
     }
-    const float limit = largest_lane(top), inverse = limit > 1e-30f ? 127 / limit : 0;
-    FOR_UNROLLED (int i = 0; i < 4; i++) parts[i] = nearest(multiply(parts[i], splat(inverse)));
+    return largest_lane(larger(first_side(top), last_side(top)));
+}
+
+INLINE void quantise_block(const float *x, float limit, float inverse, Activation *a) {
+    Floats parts[4];
+    FOR_UNROLLED (int i = 0; i < 4; i += SIDES) {
+        const Wide part = wide_nearest(wide_multiply(wide_load(x + LANES * i), wide_splat(inverse)));
+        parts[i] = first_side(part);
+        parts[i + SIDES - 1] = last_side(part);
+    }
     store_bytes(a->q, parts);
     const float first = 128 * sum_lanes(add(parts[0], parts[1]));
     const float all = first + 128 * sum_lanes(add(parts[2], parts[3]));
@@ -33,8 +41,12 @@ INLINE void quantise_block(const float *x, Activation *a) {
 void quantise(const float *x, int blocks, int row, int rows, Activation *all) {
     const Sweep sweep = sweep_of(rows, row);
     Activation *a = all + (size_t)sweep.first * blocks + (row - sweep.first);
+    float limits[blocks], inverses[blocks];  // In one loop, each block would wait for its division.
+    for (int block = 0; block < blocks; block++) limits[block] = limit_of(x + BLOCK * block);
+    for (int block = 0; block < blocks; block++)
+        inverses[block] = limits[block] > 1e-30f ? 127 / limits[block] : 0;
     for (int block = 0; block < blocks; block++, a += sweep.rows)
-        quantise_block(x + BLOCK * block, a);
+        quantise_block(x + BLOCK * block, limits[block], inverses[block], a);
 }
 
 INLINE void unpack_planes(const uint8_t *planes, int bits, Bytes weights[RUNS]) {
@@ -198,7 +210,8 @@ void multiply_pair(const Matrix *m, int pair, const Activation *all, Sweep sweep
     const int first = pair * MAX_BANDS, bands = least(MAX_BANDS, band_count(m) - first);
     out += part.first * stride;
     for (int row = 0; row < rows.count; row++)
-        __builtin_prefetch(out + row * stride + pair * PAIR, 1);
+        FOR_UNROLLED (int line = 0; line < PAIR; line += CACHE_LINE / sizeof *out)
+            __builtin_prefetch(out + row * stride + pair * PAIR + line, 1);
     if (bands_at_once(rows) > 1) multiply_bands(m, first, bands, rows, out, stride);
     else
         for (int i = 0; i < bands; i++) multiply_bands(m, first + i, 1, rows, out, stride);

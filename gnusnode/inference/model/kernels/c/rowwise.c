@@ -5,8 +5,25 @@
 
 INLINE void *row_at(Span span, int row) { return span.data + row * span.stride; }
 
+INLINE Wide combined(Kind kind, Wide x, Wide y) {
+    if (kind == STEP_ADD) return wide_add(x, y);
+    return wide_multiply(kind == STEP_GATE ? wide_silu(x) : x, y);
+}
+
+// `kind` is a constant wherever this is inlined. STEP_SCALE has one number for `y`.
+INLINE void combine(Kind kind, const float *x, const float *y, int size, float *out) {
+    const bool one = kind == STEP_SCALE;
+    const Wide first = wide_splat(*y);
+    int i = 0;
+    for (; i + WIDE <= size; i += WIDE)
+        wide_store(out + i, combined(kind, wide_load(x + i), one ? first : wide_load(y + i)));
+    if (i == size) return;
+    const Wide last = one ? first : on_each_side(load(y + i));
+    store(out + i, first_side(combined(kind, on_each_side(load(x + i)), last)));
+}
+
 static void scale(const float *x, int size, float factor, float *out) {
-    for (int i = 0; i < size; i += LANES) store(out + i, multiply(load(x + i), splat(factor)));
+    combine(STEP_SCALE, x, &factor, size, out);
 }
 
 static void normalise(const float *x, int size, float epsilon, float *out) {
@@ -55,13 +72,9 @@ static void run_vector(const Step *step, int row, int start) {
     if (step->kind == STEP_ROTATE) return rotate(x, step->angles, row, out);
 
     const float *y = (float *)row_at(step->in[1], row) + (step->in[1].stride ? start : 0);
-    if (step->kind == STEP_ADD)
-        for (int i = 0; i < size; i += LANES) store(out + i, add(load(x + i), load(y + i)));
-    else if (step->kind == STEP_MULTIPLY)
-        for (int i = 0; i < size; i += LANES) store(out + i, multiply(load(x + i), load(y + i)));
-    else
-        for (int i = 0; i < size; i += LANES)
-            store(out + i, multiply(silu(load(x + i)), load(y + i)));
+    if (step->kind == STEP_ADD) combine(STEP_ADD, x, y, size, out);
+    else if (step->kind == STEP_MULTIPLY) combine(STEP_MULTIPLY, x, y, size, out);
+    else combine(STEP_GATE, x, y, size, out);
 }
 
 static void cache(const Step *step, int row) {

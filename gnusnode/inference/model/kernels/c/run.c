@@ -6,7 +6,7 @@
 
 #include "plan.h"
 
-enum { SPINS_BEFORE_YIELD = 2048, PREFETCH_LIMIT = 128 << 10 };
+enum { SPINS_BEFORE_YIELD = 2048, PREFETCH_LIMIT = 128 << 10, CLAIM_DIVISOR = 3 };
 
 typedef struct {
     const Step *step;
@@ -19,12 +19,17 @@ typedef struct {
     uintptr_t next, end;
 } Prefetch;
 
+// Tasks go sweep by sweep, so in a long pass a thread has the same rows in every stage.
 static Product product_at(const Stage *stage, int task) {
     const Step *step = stage->steps;
-    for (; task >= step->tasks; step++) task -= step->tasks;
-    if (step->live <= MAX_SWEEP) return (Product){step, {0, step->live}, task};
-    const int pairs = pair_count(step->matrix);
-    return (Product){step, sweep_at(step->live, task / pairs), task % pairs};
+    Sweep sweep = {0, step->live};
+    if (step->live > MAX_SWEEP) {
+        const int pairs = stage->tasks / sweep_count(step->live);
+        sweep = sweep_at(step->live, task / pairs);
+        task %= pairs;
+    }
+    for (; task >= pair_count(step->matrix); step++) task -= pair_count(step->matrix);
+    return (Product){step, sweep, task};
 }
 
 static float *reduced_for(const Stage *products, const Step *step) {
@@ -167,10 +172,10 @@ static int run_share(const Stage *stage, int owner, int threads) {
     for (int seen = atomic_load_explicit(claimed, memory_order_relaxed);
          seen < end && first < end;) {
         const int task = seen > first ? seen : first;
-        if (!atomic_compare_exchange_weak(claimed, &seen, task + 1)) continue;
-        run_task(stage, task - stage->first_task);
-        seen = task + 1;
-        done++;
+        // A claim waits for all of the thread's stores, so it takes a part of what is left.
+        const int next = task + divide_up(end - task, CLAIM_DIVISOR);
+        if (!atomic_compare_exchange_weak(claimed, &seen, next)) continue;
+        for (seen = task; seen < next; seen++, done++) run_task(stage, seen - stage->first_task);
     }
     return done;
 }
@@ -184,6 +189,15 @@ static Prefetch weights_after(const Stage *stage, int thread, int threads) {
         return (Prefetch){start, start + PREFETCH_LIMIT};
     }
     return (Prefetch){0, 0};
+}
+
+// In a short pass, other threads have just written most of them. This asks for all at once.
+static void prefetch_activations(const Stage *stage) {
+    const Step *step = stage->steps;
+    if (step->live > MAX_SWEEP) return;
+    const char *all = (const char *)stage->plan->activations;
+    const size_t size = sizeof(Activation) * step->live * step->matrix->blocks;
+    for (size_t i = 0; i < size; i += CACHE_LINE) __builtin_prefetch(all + i);
 }
 
 static void wait_for(const Stage *stage, Prefetch *prefetch) {
@@ -207,6 +221,7 @@ void run_stages(Tensor *node, int thread, int threads, void *first_stage) {
     Prefetch prefetch = {0, 0};
     for (const Stage *stage = first_stage;; stage++) {
         if (!stage->tasks && !stage->last) continue;
+        if (stage->steps->kind == STEP_MATMUL) prefetch_activations(stage);
         int done = 0;
         for (int i = 0; i < threads; i++) done += run_share(stage, (thread + i) % threads, threads);
         if (done)

@@ -36,11 +36,15 @@ typedef Floats Wide;
 #define wide_multiply_add multiply_add
 #define wide_larger larger
 #define wide_smaller smaller
+#define wide_divide divide
+#define wide_magnitude magnitude
+#define wide_swap_pairs swap_pairs
 #define wide_nearest nearest
 #define wide_add_to_exponent add_to_exponent
 #define wide_store_sums store_sums
 #define on_each_side(x) (x)
 #define first_side(x) (x)
+#define last_side(x) (x)
 #endif
 
 enum { WIDE = sizeof(Wide) / sizeof(float), SIDES = WIDE / LANES };
@@ -60,9 +64,12 @@ INLINE Floats power_of_two(Floats x) { return first_side(wide_power_of_two(on_ea
 
 #define LOG2_E 1.44269504f
 
-INLINE Floats silu(Floats x) {
-    return divide(x, add(splat(1), power_of_two(multiply(x, splat(-LOG2_E)))));
+INLINE Wide wide_silu(Wide x) {
+    const Wide power = wide_power_of_two(wide_multiply(x, wide_splat(-LOG2_E)));
+    return wide_divide(x, wide_add(wide_splat(1), power));
 }
+
+INLINE Floats silu(Floats x) { return first_side(wide_silu(on_each_side(x))); }
 
 INLINE int least(int a, int b) { return a < b ? a : b; }
 INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }

@@ -16,6 +16,7 @@ INLINE Wide wide_join_halves(const void *first, const void *second) {
 
 INLINE Wide on_each_side(Floats x) { return _mm512_broadcast_f32x8(x); }
 INLINE Floats first_side(Wide x) { return _mm512_castps512_ps256(x); }
+INLINE Floats last_side(Wide x) { return _mm512_extractf32x8_ps(x, 1); }
 
 INLINE Wide wide_add(Wide a, Wide b) { return _mm512_add_ps(a, b); }
 INLINE Wide wide_subtract(Wide a, Wide b) { return _mm512_sub_ps(a, b); }
@@ -23,6 +24,9 @@ INLINE Wide wide_multiply(Wide a, Wide b) { return _mm512_mul_ps(a, b); }
 INLINE Wide wide_multiply_add(Wide a, Wide b, Wide c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Wide wide_larger(Wide a, Wide b) { return _mm512_max_ps(a, b); }
 INLINE Wide wide_smaller(Wide a, Wide b) { return _mm512_min_ps(a, b); }
+INLINE Wide wide_divide(Wide a, Wide b) { return _mm512_div_ps(a, b); }
+INLINE Wide wide_magnitude(Wide x) { return _mm512_abs_ps(x); }
+INLINE Wide wide_swap_pairs(Wide x) { return _mm512_shuffle_ps(x, x, 0xB1); }
 INLINE Wide wide_nearest(Wide x) { return _mm512_roundscale_ps(x, _MM_FROUND_NO_EXC); }
 INLINE Wide wide_add_to_exponent(Wide x, Wide whole) { return _mm512_scalef_ps(x, whole); }
 
