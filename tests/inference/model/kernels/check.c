@@ -124,7 +124,23 @@ static void check_head(const Attention *a, int row, int head) {
     for (int d = 0; d < a->value_size; d++) expect("attention", out[d], sums[d] / total, 2e-5);
 }
 
-static void check_attention(int rows, int group) {
+static void attend_all(Attention a, int first_row, int rows) {
+    a.first_row = first_row, a.rows = rows;
+    for (int task = 0; task < attention_tasks(&a); task++) attend(&a, task);
+}
+
+static void check_rows_alone(const Attention *a) {
+    const int width = a->kv_heads * a->group * a->value_size;
+    for (int row = 0; row < a->rows; row++) {
+        float *out = vector(a->out, row, 0), together[width];
+        memcpy(together, out, sizeof together);
+        attend_all(*a, row, 1);
+        for (int i = 0; i < width; i++) expect("one attending row of many", together[i], out[i], 0);
+    }
+}
+
+// All rows see the same cells at the first `shared` positions.
+static void check_attention(int rows, int group, int shared) {
     enum { CELLS = 140 };
     Visible visible;
     visible_init(&visible, rows, CELLS);
@@ -132,6 +148,7 @@ static void check_attention(int rows, int group) {
         visible.counts[row] = 1 + below(CELLS);
         for (int i = 0; i < CELLS + 4; i++)  // as many draws as in the first release
             visible.cells[row * visible.stride + i] = below(CELLS);
+        memmove(visible.cells + row * visible.stride, visible.cells, shared * sizeof(int32_t));
     }
     Attention a = {.rows = rows, .group = group, .scale = 0.2f, .visible = &visible};
     a.kv_heads = 1 + below(2), a.threads = 1 + below(3);
@@ -140,9 +157,10 @@ static void check_attention(int rows, int group) {
     a.out = random_heads(rows, a.kv_heads * group, a.value_size);
     a.keys = random_cache(CELLS, a.kv_heads, a.key_size);
     a.values = random_cache(CELLS, a.kv_heads, a.value_size);
-    for (int task = 0; task < attention_tasks(&a); task++) attend(&a, task);
+    attend_all(a, 0, rows);
     for (int row = 0; row < rows; row++)
         for (int head = 0; head < a.kv_heads * group; head++) check_head(&a, row, head);
+    if (shared) check_rows_alone(&a);
     free(a.queries.data), free(a.out.data), free(a.keys.data), free(a.values.data);
     visible_free(&visible);
 }
@@ -273,10 +291,14 @@ int main(void) {
     static const int ROWS[] = {1, 2, 3, 4, 7, 17, 33};
     for (int i = 0; i < 7; i++) {
         for (int type = 0; type < 8; type++) check_matmul(LAYOUTS[type], ROWS[i], i == 1);
-        check_attention(ROWS[i], 7 - i);
+        check_attention(ROWS[i], 7 - i, 0);
         check_small_steps(ROWS[i], 1 + i % 4);
     }
     printf("%016" PRIx64 " ", digest);
     for (int i = 0; i < 7; i++) check_adapters(ROWS[i], 1 + i % 4);
     printf("%016" PRIx64 " %016" PRIx64 "\n", digest, kernels_digest());
+    for (int group = 1; group <= 4; group++) {
+        check_attention(16, group, 140);  // as in a prompt
+        check_attention(13, group, 70);   // as in a tree of drafts
+    }
 }

@@ -70,10 +70,12 @@ static void try_attention(Work *work) {
         .out = {(char *)work->out, COLUMNS * sizeof(float), SIZE * sizeof(float)},
         .keys = {(char *)work->bytes, 2 * SIZE * sizeof(Half), 0},
         .values = {(char *)work->bytes + SIZE * sizeof(Half), 2 * SIZE * sizeof(Half), 0},
-        .rows = ROWS, .kv_heads = 1, .key_size = SIZE, .value_size = SIZE, .threads = 1,
+        .kv_heads = 1, .key_size = SIZE, .value_size = SIZE, .threads = 1,
         .scale = 0.3f, .visible = &visible};
     for (a.group = HEADS; a.group; a.group--) {
-        for (int task = 0; task < attention_tasks(&a); task++) attend(&a, task);
+        // The first half of the rows see the same cells, so on their own they are scored jointly.
+        for (a.rows = ROWS; a.rows >= ROWS / 2; a.rows /= 2)
+            for (int task = 0; task < attention_tasks(&a); task++) attend(&a, task);
         take_results(work, ROWS * COLUMNS);
     }
 }
