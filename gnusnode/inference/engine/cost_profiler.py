@@ -57,7 +57,8 @@ def measure(runtime: LlamaContext) -> CostCurve:
         runtime.truncate(0, first)
         end = first + rows
         batch = [
-            Row(at % runtime.vocab_size, at, (0,), at >= end - scored) for at in range(first, end)
+            Row(at % runtime.vocab_size, at, (0,), at >= end - scored, searched=True)
+            for at in range(first, end)
         ]
         began = clock()
         runtime.run(batch)

@@ -20,6 +20,7 @@ from gnusnode.base.wakeup import Wakeup
 from gnusnode.inference.drafters.drafter import Drafter
 from gnusnode.inference.engine.adapters import AdapterUsers
 from gnusnode.inference.engine.decoding.grammar_cache import GrammarCache
+from gnusnode.inference.engine.guide import STATE_ONLY
 from gnusnode.inference.engine.kv_cache import CacheKey
 from gnusnode.inference.engine.queue import WaitingQueue
 from gnusnode.inference.engine.request import (
@@ -262,7 +263,8 @@ class Engine:
                     return None
                 places = range(first, min(first + chunk, len(tokens) - 1))
                 rows = [
-                    Row(tokens[at], at, (slot.id,), at >= start - 1, key.adapter) for at in places
+                    Row(tokens[at], at, (slot.id,), at >= start - 1, key.adapter, STATE_ONLY, True)
+                    for at in places
                 ]
                 hidden = batch.run(rows, hidden=True).hidden
                 slot.tokens = tokens[: places.stop]

@@ -228,6 +228,7 @@ class RunningBatch:
                         at >= first_state,
                         key.adapter,
                         masks.get(at, STATE_ONLY),
+                        searched=at not in masks,
                     )
                     for at in range(fed, end)
                 ]

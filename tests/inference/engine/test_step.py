@@ -136,6 +136,30 @@ async def test_logits_that_a_grammar_forbids_are_skipped_and_nothing_changes(
     assert max(skipped) > 0.99 and spared.account.by_drafter["vtg_lookup"].accepted
 
 
+@pytest.mark.parametrize("schema", [None, PERSON], ids=["text", "JSON"])
+@pytest.mark.parametrize("temperature", [0, 1.5])
+async def test_usual_requests_search_the_output_layer_and_nothing_changes(
+    model, monkeypatch, schema, temperature
+):
+    sampling = SamplingParams(temperature, 0.95, 40, 0.05, seed=3, repeat_penalty=1.1)
+    request = request_for(model, "Ada as JSON:", schema=schema, sampling=sampling)
+    run, searched = model.runtime.run, []
+
+    def watched(rows, hidden):
+        scores = run(rows, hidden)
+        searched.extend(line in scores.searches for line in range(len(scores.logits)))
+        return scores
+
+    monkeypatch.setattr(model.runtime, "run", watched)
+    whole = ids(await plain(model, replace(request, top_logprobs=0)))
+    assert not any(searched)
+    searched.clear()
+    flawed = [token + (i % 7 == 6) for i, token in enumerate(whole)]
+    async with running_engine(model, [oracle(flawed)]) as engine:
+        assert ids(await complete(engine, request)) == whole
+    assert set(searched) == {True}
+
+
 async def test_the_node_stops_drafting_with_a_drafter_that_is_always_wrong(model):
     request = request_for(model, COUNT, max_tokens=40)
     async with running_engine(model, [Scripted(lambda answer: [31337], chance=0.9)]) as engine:

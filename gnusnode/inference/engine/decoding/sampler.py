@@ -10,6 +10,7 @@ sample. A token's noise is known before the pass, so a drafter can tell which gu
 import hashlib
 import math
 from collections import Counter
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,11 +52,12 @@ class Sampler:
         self._penalised = bool(sampling.frequency_penalty or sampling.presence_penalty)
         self._temperature = max(sampling.temperature, 1e-6)
 
-    @property
+    @cached_property
     def searches(self) -> bool:
         """Whether a `LogitSearch` will do: only the best few matter, and nothing lifts another."""
         sampling = self._sampling
-        few = sampling.temperature == 0 or 0 < sampling.top_k <= MAX_RANKED
+        cut_short = sampling.min_p > 0 or sampling.top_p < 1  # To find all `top_k` does not pay.
+        few = sampling.temperature == 0 or (0 < sampling.top_k <= MAX_RANKED and cut_short)
         lifts = (
             any(bias > 0 for _, bias in sampling.logit_bias)
             or min(sampling.frequency_penalty, sampling.presence_penalty) < 0
@@ -146,13 +148,14 @@ class Sampler:
             point = (_key(sampling, position) >> 11) / (1 << 53)
             return _Draw(_invert(self._weights(logits), point))
         kept, weights, total = self._shortlist(logits)
-        weights = weights[weights >= sampling.min_p]
-        if len(weights) == 1 and unseen <= sampling.min_p:
+        likely = weights >= sampling.min_p
+        kept, weights = kept[likely], weights[likely]
+        if len(kept) == 1 and unseen <= sampling.min_p:
             return _Draw(int(kept[0]))
         # Missing tokens would add to the total, and `top_p` would then keep more.
         totals = np.array([total, total + unseen * sampling.top_k])
         fewest, most = np.searchsorted(weights.cumsum(), sampling.top_p * totals) + 1
-        noise = gumbel(sampling, position, tokens[kept[: len(weights)][:most]])
+        noise = gumbel(sampling, position, tokens[kept[:most]])
         winner = (weights[:most] * np.exp(noise)).argmax()
         seen = unseen <= sampling.min_p or most <= np.count_nonzero(weights >= unseen)
         return _Draw(int(kept[winner]), bool(seen and winner < fewest))

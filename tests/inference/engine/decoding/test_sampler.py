@@ -118,7 +118,7 @@ def test_a_search_gives_the_token_that_all_logits_would():
         bias = ((int(values.argmax()), -3.0),) * (seed % 2)
         sampler = Sampler(SamplingParams(seed=seed, logit_bias=bias, **fields), None, prompt=(7,))
         answer, margins = random.choice(values.argsort()[-9:], 4).tolist(), []
-        assert sampler.searches
+        assert sampler.searches or (fields["min_p"], fields["top_p"]) == (0, 1)
         found = sampler.search(least_search(values, margins), answer)
         assert found == sampler.choose(values, answer, None), seed
         second_searches += len(margins) == 2
@@ -130,12 +130,13 @@ def test_a_search_gives_the_token_that_all_logits_would():
     [
         ({}, 0),
         ({"temperature": 1, "top_p": 0.9}, None),
-        ({"temperature": 1, "top_k": 1000}, None),
+        ({"temperature": 1, "top_k": 1000, "top_p": 0.9}, None),
+        ({"temperature": 1, "top_k": 40}, None),
         ({"logit_bias": ((5, 0.1),)}, None),
         ({"repeat_penalty": 0.9}, None),
         ({"presence_penalty": -0.1}, None),
         ({"frequency_penalty": -0.1}, None),
     ],
 )
-def test_no_search_will_do_where_any_token_can_matter(settings, top_logprobs):
+def test_a_choice_among_many_tokens_takes_no_search(settings, top_logprobs):
     assert not Sampler(SamplingParams(**settings), top_logprobs).searches

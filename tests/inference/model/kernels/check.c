@@ -287,6 +287,42 @@ static void check_adapters(int rows, int threads) {
     free(weights), free(x), free(out);
 }
 
+// Adds nothing to the digests.
+static void check_search(int rows, int count) {
+    const int lines = 200 + below(50), columns = 3 * BLOCK;
+    uint8_t *weights = random_weights(LAYOUTS[4], lines, columns, false);
+    Matrix *m = aligned_alloc(CACHE_LINE, matrix_size(TYPE_Q8_0, lines, columns));
+    float *x = random_floats(rows * columns), plain[rows][lines], out[rows][lines], logits[lines];
+    matrix_pack(m, TYPE_Q8_0, lines, columns, weights);
+    matrix_apply(m, x, rows, *plain);
+    matrix_pack_output(m, TYPE_Q8_0, lines, columns, weights);
+    matrix_apply(m, x, rows, *out);
+    if (m->format.shape != SPLIT || memcmp(out, plain, sizeof out)) puts("split matrix"), exit(1);
+
+    Activation exact[rows * m->blocks], raised[rows * m->blocks];
+    const OutputLayer layer = {m, 1, *out, rows, exact, raised};
+    for (int row = 0; row < rows; row++) {
+        quantise(x + row * columns, m->blocks, row, rows, exact);
+        raise_row(&layer, row);
+    }
+    for (int pair = 0; pair < pair_count(m); pair++)
+        for (int i = 0; i < sweep_count(rows); i++)
+            bound_pair(&layer, pair, sweep_at(rows, i), sweep_at(rows, i), NULL);
+    for (int row = 0; row < rows; row++) {
+        int64_t tokens[lines];
+        const int found =
+            search_row(&layer, row, NULL, &(Query){count, INFINITY, NULL, 0, tokens, logits});
+        for (int line = 0; line < lines; line++) {
+            int better = 0, at = 0;
+            for (int i = 0; i < lines; i++) better += plain[row][i] > plain[row][line];
+            while (at < found && tokens[at] != line) at++;
+            const bool right = at < found ? logits[at] == plain[row][line] : better >= count;
+            if (!right || out[row][line / WIDE] < plain[row][line]) puts("search"), exit(1);
+        }
+    }
+    free(weights), free(m), free(x);
+}
+
 int main(void) {
     static const int ROWS[] = {1, 2, 3, 4, 7, 17, 33};
     for (int i = 0; i < 7; i++) {
@@ -296,6 +332,7 @@ int main(void) {
     }
     printf("%016" PRIx64 " ", digest);
     for (int i = 0; i < 7; i++) check_adapters(ROWS[i], 1 + i % 4);
+    for (int i = 0; i < 7; i++) check_search(ROWS[i], 1 + i);
     printf("%016" PRIx64 " %016" PRIx64 "\n", digest, kernels_digest());
     for (int group = 1; group <= 4; group++) {
         check_attention(16, group, 140);  // as in a prompt

@@ -22,5 +22,8 @@ if __name__ == "__main__":
             tiny.empty(context)
             first, second, last = tiny.rows_of(tiny.tokens(3), adapter=adapter)
             context.run([first._replace(scored=False), second._replace(allowed=b"\1"), last])
+            tiny.empty(context)
+            rows = [first._replace(searched=True, allowed=b"\7"), second._replace(searched=True)]
+            assert all(len(search(3, 1, [1])[0]) for search in context.run(rows).searches.values())
     for shape in random_heads.SHAPES:
         assert all(ours for ours, _ in random_heads.both_guesses(shape))

@@ -97,12 +97,13 @@ INLINE Piece read_piece(const uint8_t *line, int index, Source source) {
 
 // Writes `bits` bits of each weight, starting at bit `from`, into one lane of as many planes.
 INLINE void write_planes(const Piece *piece, int from, int bits, uint8_t *lane) {
-    const uint32_t low = (1u << bits) - 1;
+    const uint32_t low = (1u << bits) - 1, high = 0xFF - low;
     FOR_UNROLLED (int plane = 0; plane < bits; plane++) {
         uint32_t word = piece->runs[plane] >> from & EVERY_BYTE * low;
         FOR_UNROLLED (int run = bits; run < RUNS; run++) {
             int up = spare_shift(bits, run, plane);
-            if (up) word |= (piece->runs[run] >> from & EVERY_BYTE * ((0xFF - low) >> up & low)) << up;
+            const uint32_t part = piece->runs[run] >> from & EVERY_BYTE * (high >> up & low);
+            if (up) word |= part << up;
         }
         memcpy(lane + PLANE * plane, &word, sizeof word);
     }

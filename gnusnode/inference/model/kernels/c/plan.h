@@ -19,6 +19,7 @@ enum {
     MAX_WEIGHTS = 4096,  // that adapters can change
     MAX_COLUMNS = 32768,
     MAX_ROTARY = 512,
+    MAX_BOUNDED = 64,  // scored rows
     MAX_KINDS = 2,  // of mask, and of angles: a model's layers are global or have a sliding window
 };
 

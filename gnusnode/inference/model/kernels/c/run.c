@@ -80,7 +80,7 @@ static void multiply_part(const Stage *stage, Product product, Sweep part) {
 // The output layer's input is quantised. Decides whether this row of it is bounded.
 static void choose_bounded(Plan *plan, int row) {
     Shared *pass = &plan->shared;
-    if (!plan->output.matrix || row >= 64 || !(pass->may_bound >> row & 1)) return;
+    if (!plan->output.matrix || row >= MAX_BOUNDED || !(pass->may_bound >> row & 1)) return;
     for (int i = 0; i < pass->by_scored.count; i++) {
         const Segment *segment = &pass->by_scored.segments[i];
         const bool covers = overlap(segment, (Sweep){row, 1}).rows > 0;
@@ -94,10 +94,12 @@ enum { ALLOWED = 1, BOUNDED = 2 };
 // What a row wants of a pair of the output layer.
 static int wants(const Shared *pass, int row, int pair) {
     const uint8_t *mask = pass->masks ? pass->masks[row] : NULL;
-    const bool allowed = allowed_in(mask, pair * MAX_BANDS) | allowed_in(mask, pair * MAX_BANDS + 1);
-    return ALLOWED * allowed + BOUNDED * (row < 64 && pass->bounded >> row & 1);
+    const int band = pair * MAX_BANDS;
+    const bool allowed = allowed_in(mask, band) || allowed_in(mask, band + 1);
+    return ALLOWED * allowed + BOUNDED * (row < MAX_BOUNDED && pass->bounded >> row & 1);
 }
 
+// Bounds or multiplies a pair. Where nothing is allowed, its bounds or its logits are -infinity.
 static void output_part(const Stage *stage, Product product, Sweep part, int wanted) {
     const Plan *plan = stage->plan;
     if (wanted == (ALLOWED | BOUNDED))
