@@ -26,12 +26,12 @@ typedef struct {
     float floor;                 // no token below this is wanted
 } Search;
 
-static Rows one_row(const OutputLayer *layer, const Activation *all, int row) {
+static Rows row_alone(const OutputLayer *layer, const Activation *all, int row) {
     return rows_in(all, layer->matrix->blocks, sweep_of(layer->rows, row), (Sweep){row, 1});
 }
 
 bool raise_row(const OutputLayer *layer, int row) {
-    const Rows exact = one_row(layer, layer->exact, row);
+    const Rows exact = row_alone(layer, layer->exact, row);
     for (int block = 0; block < layer->matrix->blocks; block++) {
         const Activation *a = exact.a + block * exact.stride;
         if (!(a->scale < LARGEST_SCALE && isfinite(a->bias))) return false;
@@ -111,7 +111,7 @@ static void finish_band(const OutputLayer *layer, Rows row, int band, uint32_t a
 int search_row(const OutputLayer *layer, int row, const uint8_t *mask, const Query *query) {
     const float *bounds = layer->logits + (size_t)row * layer->matrix->lines;
     const int bands = band_count(layer->matrix);
-    const Rows exact = one_row(layer, layer->exact, row);
+    const Rows exact = row_alone(layer, layer->exact, row);
     Search search = {.query = query, .floor = -FLT_MAX};
     float top = -FLT_MAX, done = INFINITY;  // bands with a bound of `done` or more have had a turn
     for (int band = 0; band < bands; band++) top = bounds[band] > top ? bounds[band] : top;
