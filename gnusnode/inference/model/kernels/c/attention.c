@@ -43,7 +43,7 @@ INLINE char *head_at(Heads heads, int index, int head) {
 }
 
 INLINE void prefetch_halves(const char *from, int count) {
-    for (size_t i = 0; i < count * sizeof(Half); i += CACHE_LINE) __builtin_prefetch(from + i);
+    prefetch_range(from, count * sizeof(Half));
 }
 
 // Some of a group's four vectors. Vector c has cell c, and on a second side cell c + 4.

@@ -6,7 +6,7 @@
 
 #include "plan.h"
 
-enum { SPINS_BEFORE_YIELD = 2048, PREFETCH_LIMIT = 128 << 10, CLAIM_DIVISOR = 3 };
+enum { SPINS_BEFORE_YIELD = 2048, PREFETCH_LIMIT = 128 << 10, CLAIM_DIVISOR = 3, STAGES_AHEAD = 3 };
 
 typedef struct {
     const Step *step;
@@ -196,10 +196,21 @@ static Prefetch weights_after(const Stage *stage, int thread, int threads) {
 // In a short pass, other threads have just written most of them. This asks for all at once.
 static void prefetch_activations(const Stage *stage) {
     const Step *step = stage->steps;
-    if (step->live > MAX_SWEEP) return;
-    const char *all = (const char *)stage->plan->activations;
-    const size_t size = sizeof(Activation) * step->live * step->matrix->blocks;
-    for (size_t i = 0; i < size; i += CACHE_LINE) __builtin_prefetch(all + i);
+    const size_t count = step->live <= MAX_SWEEP ? step->live * step->matrix->blocks : 0;
+    prefetch_range(stage->plan->activations, count * sizeof(Activation));
+}
+
+// The weights push all else out of the caches, so each stage would begin with a chain of misses.
+static void prefetch_after(const Stage *stage) {
+    const Plan *plan = stage->plan;
+    if (stage - plan->stages + STAGES_AHEAD >= plan->stage_count) return;
+    prefetch_range(stage + STAGES_AHEAD, sizeof *stage);
+    for (const Step *step = stage[1].steps; step < stage[1].steps + stage[1].count; step++) {
+        const Span gains = step->in[1];
+        if (step->kind == STEP_MULTIPLY && !gains.stride) prefetch_range(gains.data, gains.size);
+        if (step->kind == STEP_MATMUL) prefetch_range(step->matrix, sizeof(Matrix));
+        if (step->kind == STEP_ATTEND) prefetch_range(step->attention, sizeof(Attention));
+    }
 }
 
 static void wait_for(const Stage *stage, Prefetch *prefetch) {
@@ -222,6 +233,7 @@ void run_stages(Tensor *node, int thread, int threads, void *first_stage) {
     (void)node;
     Prefetch prefetch = {0, 0};
     for (const Stage *stage = first_stage;; stage++) {
+        prefetch_after(stage);
         if (!stage->tasks && !stage->last) continue;
         if (stage->steps->kind == STEP_MATMUL) prefetch_activations(stage);
         int done = 0;

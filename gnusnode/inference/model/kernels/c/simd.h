@@ -71,5 +71,9 @@ INLINE Wide wide_silu(Wide x) {
 
 INLINE Floats silu(Floats x) { return first_side(wide_silu(on_each_side(x))); }
 
+INLINE void prefetch_range(const void *from, size_t size) {
+    for (size_t i = 0; i < size; i += CACHE_LINE) __builtin_prefetch((const char *)from + i);
+}
+
 INLINE int least(int a, int b) { return a < b ? a : b; }
 INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }
