@@ -287,7 +287,8 @@ static void weigh_jointly(Joint *joint, const int *counts, int rows, int heads, 
         fill_cells(joint, (Range){r * heads, heads}, counts[r], end, -INFINITY);
     for (int v = 0; v < joint->vectors; v++) {
         Wide top = joint->tops[v];
-        for (int i = 0; i < end; i++) top = wide_larger(top, joint->scores[i][v]);
+        for (int i = 0; i < end; i += 2)
+            top = wide_larger(top, wide_larger(joint->scores[i][v], joint->scores[i + 1][v]));
         joint->fades[v] = weight_of(joint->tops[v], top, scale);
         joint->tops[v] = top;
         for (int i = 0; i < end; i++)
@@ -295,12 +296,15 @@ static void weigh_jointly(Joint *joint, const int *counts, int rows, int heads, 
     }
     for (int r = 0; r < rows; r++)  // minus infinity has a tiny weight, in `weigh`'s padding only
         fill_cells(joint, (Range){r * heads, heads}, whole_lanes(counts[r]), end, 0);
-    for (int v = 0; v < joint->vectors; v++)
-        for (int lane = 0; lane < LANES; lane++) {
-            Wide total = wide_multiply(joint->totals[lane][v], joint->fades[v]);
-            for (int i = lane; i < end; i += LANES) total = wide_add(total, joint->scores[i][v]);
-            joint->totals[lane][v] = total;
-        }
+    for (int v = 0; v < joint->vectors; v++) {
+        Wide totals[LANES];
+        FOR_UNROLLED (int lane = 0; lane < LANES; lane++)
+            totals[lane] = wide_multiply(joint->totals[lane][v], joint->fades[v]);
+        for (int i = 0; i < end; i += LANES)
+            FOR_UNROLLED (int lane = 0; lane < LANES; lane++)
+                totals[lane] = wide_add(totals[lane], joint->scores[i + lane][v]);
+        FOR_UNROLLED (int lane = 0; lane < LANES; lane++) joint->totals[lane][v] = totals[lane];
+    }
 }
 
 static void blend_heads(const Attention *a, Stretch s, int row, Range heads, Joint *joint,

@@ -23,9 +23,10 @@ INLINE float limit_of(const float *x) {
 }
 
 INLINE void quantise_block(const float *x, float limit, float inverse, Activation *a) {
+    const Wide factor = wide_splat(inverse);
     Floats parts[4];
     FOR_UNROLLED (int i = 0; i < 4; i += SIDES) {
-        const Wide part = wide_nearest(wide_multiply(wide_load(x + LANES * i), wide_splat(inverse)));
+        const Wide part = wide_nearest(wide_multiply(wide_load(x + LANES * i), factor));
         parts[i] = first_side(part);
         parts[i + SIDES - 1] = last_side(part);
     }
@@ -42,7 +43,10 @@ void quantise(const float *x, int blocks, int row, int rows, Activation *all) {
     const Sweep sweep = sweep_of(rows, row);
     Activation *a = all + (size_t)sweep.first * blocks + (row - sweep.first);
     float limits[blocks], inverses[blocks];  // In one loop, each block would wait for its division.
-    for (int block = 0; block < blocks; block++) limits[block] = limit_of(x + BLOCK * block);
+    for (int block = 0; block < blocks; block++) {
+        __builtin_prefetch(a + block * sweep.rows, 1);
+        limits[block] = limit_of(x + BLOCK * block);
+    }
     for (int block = 0; block < blocks; block++)
         inverses[block] = limits[block] > 1e-30f ? 127 / limits[block] : 0;
     for (int block = 0; block < blocks; block++, a += sweep.rows)
