@@ -17,7 +17,7 @@ enum {
     GROUP = 4 * SIDES,      // cells that are scored together
     MAX_SUMS = 12 * SIDES,  // vectors of sums that the registers can hold
     JOINT_STEP = 16,        // joint scoring pays only for whole multiples of this many queries
-    MAX_JOINT_SIZE = 256,   // of the keys that are scored jointly, which needs room on the stack
+    MAX_JOINT_SIZE = 128,   // of keys that are scored jointly, so that musl's stacks have room
     // Of queries in a task, and a spare one, so that arrays of them spread over the cache's sets.
     MAX_VECTORS = MAX_ROWS * MAX_HEADS / WIDE + 1,
 };
@@ -42,9 +42,7 @@ INLINE char *head_at(Heads heads, int index, int head) {
     return heads.data + index * heads.stride + head * heads.head_stride;
 }
 
-INLINE void prefetch_halves(const char *from, int count) {
-    prefetch_range(from, count * sizeof(Half));
-}
+INLINE void prefetch_halves(const char *from, int n) { prefetch_range(from, n * sizeof(Half)); }
 
 // Some of a group's four vectors. Vector c has cell c, and on a second side cell c + 4.
 INLINE void score_some(const Attention *a, const Half *const keys[GROUP],
