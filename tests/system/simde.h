@@ -18,6 +18,9 @@ static inline __m256 half(simde__m512 x, int index) {
     return halves[index];
 }
 
+#undef _mm512_extractf32x8_ps
+#define _mm512_extractf32x8_ps half
+
 #undef _mm512_cvtph_ps
 #define _mm512_cvtph_ps(x) \
     joined(_mm256_cvtph_ps(_mm256_castsi256_si128(x)), \
