@@ -105,7 +105,7 @@ INLINE Rows rows_in(const Activation *all, int blocks, Sweep sweep, Sweep part) 
 }
 
 // With few rows, memory sets the pace, and one band at a time reads it in sequence.
-INLINE int bands_at_once(Rows rows) { return PAIRS_PAY && rows.count >= MAX_DOTS ? MAX_BANDS : 1; }
+INLINE int bands_at_once(Rows rows) { return PAIRS_PAY && rows.count > MAX_DOTS ? MAX_BANDS : 1; }
 
 // sums[row][band] for one band or two. `format` is the matrix's, or that of its upper bits alone.
 void sum_lines(Format format, const Matrix *m, int band, int bands, Rows rows,
