@@ -7,7 +7,7 @@ from pathlib import Path
 from gnusnode.cli.main import main
 from gnusnode.inference.api.family_stats import FamilyStats
 from gnusnode.inference.chat.attempt import Attempt
-from gnusnode.inference.drafters.context_lookup import ContextLookup, NgramIndex
+from gnusnode.inference.drafters.context_lookup import ContextLookup, NgramSearch
 from gnusnode.inference.drafters.heads.recent_answers import RecentAnswers
 from gnusnode.inference.drafters.heads.store import HeadStore
 from gnusnode.inference.engine.speculation.draft_tree import DraftBuilder
@@ -24,7 +24,7 @@ SECRET = "words of a prompt"
 # Each function, and the part that its failure is put down to.
 PARTS = {
     (ContextLookup, "open"): "context_lookup",
-    (NgramIndex, "__call__"): "context_lookup",
+    (NgramSearch, "__call__"): "context_lookup",
     (Graph, "reader"): "vtg_lookup",
     (GraphLookup, "follow"): "vtg_lookup",
     (Graph, "learn"): "the graph",

@@ -1,18 +1,20 @@
 """Guess that text repeats: whatever followed the longest match in the request follows again."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 
 from gnusnode.base.constants import DrafterName
 from gnusnode.inference.drafters.drafter import DraftContext, DraftRequest, Guess, Guesser
 
-# Match lengths, longest first, and how often an undisputed match of that length is right.
-CHANCES = {24: 0.97, 12: 0.9, 7: 0.8, 4: 0.65, 3: 0.55, 2: 0.45, 1: 0.28}
+# Match lengths, and how often an undisputed match of that length is right.
+CHANCES = {1: 0.28, 2: 0.45, 3: 0.55, 4: 0.65, 7: 0.8, 12: 0.9, 24: 0.97}
 LONGEST = max(CHANCES)
+MAX_MATCHES = 8  # the latest of that length
 PROMPT, ANSWER, PREDICTION = range(3)
 
 
-class TokenNormalizer(dict[int, int]):
-    """A map from each token to one that stands for all its variants in case and leading space.
+class TokenNormalizer(dict[int, str]):
+    """A character for each token, the same for all its variants in case and leading space.
 
     A value that is copied from a sentence into quotes changes its first token in just that way.
     """
@@ -21,10 +23,13 @@ class TokenNormalizer(dict[int, int]):
         self._piece = piece
         self._first: dict[bytes, int] = {}
 
-    def __missing__(self, token: int) -> int:
+    def __missing__(self, token: int) -> str:
         word = self._piece(token).removeprefix(b" ").lower()
-        self[token] = self._first.setdefault(word, token) if word.isalpha() else token
+        self[token] = chr(self._first.setdefault(word, token) if word.isalpha() else token)
         return self[token]
+
+    def spell(self, tokens: Sequence[int]) -> str:
+        return "".join(map(self.__getitem__, tokens))
 
 
 class ContextLookup:
@@ -36,46 +41,51 @@ class ContextLookup:
         self._spellings = TokenNormalizer(piece)
 
     def open(self, draft_request: DraftRequest) -> Guesser:
-        return NgramIndex(draft_request, self._spellings)
+        return NgramSearch(draft_request, self._spellings)
 
 
-class NgramIndex:
-    """An index of what followed each n-gram in one request, oldest first, with its source."""
+class NgramSearch:
+    """One request as strings, with a character a token. Searching them beats building an index."""
 
     def __init__(self, draft_request: DraftRequest, spellings: TokenNormalizer) -> None:
-        self._spelling = spellings.__getitem__
-        self._followers: dict[tuple[int, ...], list[tuple[int, int]]] = {}
-        self._indexed = len(draft_request.prompt)
-        self._add(draft_request.prompt, 1, len(draft_request.prompt), PROMPT)
-        if draft_request.prediction:
-            predicted = draft_request.prompt + draft_request.prediction
-            self._add(predicted, len(draft_request.prompt), len(predicted), PREDICTION)
+        prompt, prediction = draft_request.prompt, draft_request.prediction
+        self._spell, self._start = spellings.spell, len(prompt)
+        self._text = self._spell(prompt)  # and then what is committed of the answer
+        self._predicted = prompt + prediction if prediction else ()
+        self._predicted_text = self._spell(self._predicted)
 
     def __call__(self, path: DraftContext) -> list[Guess]:
-        if self._indexed < path.committed:
-            self._add(path.tokens, self._indexed, path.committed, ANSWER)
-            self._indexed = path.committed
-        tail = tuple(map(self._spelling, path.tokens[-LONGEST:]))
+        self._text += self._spell(path.tokens[len(self._text) : path.committed])
+        tail = self._text[-LONGEST:] + self._spell(path.tokens[path.committed :])
+        # A match needs a token after it, so the last is not searched.
+        searched, predicted, longest = self._text[:-1], self._predicted_text[:-1], ""
         for length in CHANCES:
-            if length <= len(tail) and (followers := self._followers.get(tail[-length:])):
-                return _likeliest(followers[-8:], length)
-        return []
+            ngram = tail[-length:]
+            if len(ngram) < length or not (ngram in searched or ngram in predicted):
+                break
+            longest = ngram
+        if not longest:
+            return []
+        latest = islice(self._followers(longest, path.tokens), MAX_MATCHES)
+        return _likeliest(list(latest), len(longest))
 
-    def _add(self, tokens: Sequence[int], start: int, end: int, source: int) -> None:
-        first = max(start - LONGEST, 0)
-        spelt = tuple(map(self._spelling, tokens[first:end]))
-        for at in range(start - first, end - first):
-            follower = (tokens[first + at], source)
-            for length in CHANCES:
-                if length <= at:
-                    self._followers.setdefault(spelt[at - length : at], []).append(follower)
+    def _followers(self, ngram: str, tokens: Sequence[int]) -> Iterator[tuple[int, int]]:
+        """The token after each match, the latest first, with its source."""
+        for source, text, originals, start, end in (
+            (ANSWER, self._text, tokens, self._start, len(self._text)),
+            (PREDICTION, self._predicted_text, self._predicted, self._start, len(self._predicted)),
+            (PROMPT, self._text, tokens, 0, self._start),
+        ):
+            while (at := text.rfind(ngram, max(start - len(ngram), 0), end - 1)) >= 0:
+                end = at + len(ngram)
+                yield originals[end], source
 
 
 def _likeliest(followers: list[tuple[int, int]], length: int) -> list[Guess]:
     """The commonest followers; among equals, the latest."""
     counts: dict[int, int] = {}
     sources: dict[int, int] = {}
-    for token, source in reversed(followers):
+    for token, source in followers:
         counts[token] = counts.get(token, 0) + 1
         sources[token] = max(sources.get(token, PROMPT), source)
     guesses = []

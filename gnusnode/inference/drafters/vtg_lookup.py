@@ -59,7 +59,7 @@ class VtgLookup:
 
         return guess
 
-    def _words_asked(self, prompt: Sequence[int]) -> set[int]:
+    def _words_asked(self, prompt: Sequence[int]) -> set[str]:
         """The words of the last turn, which lies between the last two end tokens."""
         tail, tokenizer = prompt[-QUESTION_TOKENS:], self._tokenizer
         ends = [at for at, token in enumerate(tail) if token in tokenizer.ends]

@@ -94,25 +94,20 @@ class Graph:
         topic, tokens = verified.topic, verified.tokens
         key, states = self._key(topic.tenant), self._states(HomeStates, topic, verified.start)
         at_home = [Observation([*states.before(tokens, at)], tokens[at]) for at in _free(verified)]
-        shared = self._shared_observations(verified) if self.shares(topic.tenant) else {}
-        self._audit(verified, shared)
-        for_peers = [
-            each._replace(token=COPIED) if at in verified.copied else each
-            for at, each in shared.items()
-        ]
+        shared = self._observe_shared(verified, keep=self._may_share(verified))
         with self._lock:
             self._peers.recent_families[family_tag(topic.shared_family)] = None
+            self.preferences.accuracy.end_suspensions(self._local.now)
             self._local.now += 1
             self._local.learn(key, verified, states.levels, at_home)
             if self._may_share(verified):
-                self._local.learn(key._replace(shared=True), verified, states.levels, for_peers)
+                self._local.learn(key._replace(shared=True), verified, states.levels, shared)
             self._evict()
         self._announce_learning()
 
     def audit(self, verified: VerifiedAnswer) -> None:
         """Score peer edges against an answer, and keep nothing of it. `learn` does this too."""
-        if self._peers.peer_edges(verified.topic.tenant).origins:
-            self._audit(verified, self._shared_observations(verified))
+        self._observe_shared(verified, keep=False)
 
     def note(
         self, verified: VerifiedAnswer, anchor: Anchor, token: int, quotes: range = range(0)
@@ -283,8 +278,8 @@ class Graph:
 
     def close(self) -> None:
         """Calling it again does no harm."""
-        with failures.contain("the graph"):
-            self.flush()
+        with failures.contain("the graph"), self._disk:
+            self._shard.flush(last=True)
         self.release()
 
     def release(self) -> None:
@@ -329,26 +324,29 @@ class Graph:
         in_family = Anchor(anchor.kind, f"{family} {anchor.label}")
         return anchor_state(self.tenants[tenant].salt, self._key(tenant).model, in_family)
 
-    def _shared_observations(self, verified: VerifiedAnswer) -> dict[int, Observation]:
+    def _observe_shared(self, verified: VerifiedAnswer, *, keep: bool) -> list[Observation]:
+        """Audit peers' edges, if there are any. Returns what they may learn, if asked to `keep`."""
+        audits = bool(self._peers.peer_edges(verified.topic.tenant).origins)
+        if not (audits or keep):
+            return []
         states = self._states(SharedStates, verified.topic, verified.start)
         tokens, copied = verified.tokens, verified.copied
-        return {
-            at: Observation([*states.before(tokens, at, copied)], tokens[at])
-            for at in _free(verified)
-        }
+        before = {at: [*states.before(tokens, at, copied)] for at in _free(verified)}
+        if audits:
+            self._audit(verified, states, before)
+        return [Observation(before[at], COPIED if at in copied else tokens[at]) for at in before]
 
-    def _audit(self, verified: VerifiedAnswer, shared: dict[int, Observation]) -> None:
+    def _audit(
+        self, verified: VerifiedAnswer, states: SharedStates, before: dict[int, list[bytes]]
+    ) -> None:
         """Broad states are left out: an honest peer with another job is often wrong about them."""
-        states = self._states(SharedStates, verified.topic, verified.start)
         first = verified.start + (0 if states.tells_job else BROAD_DEPTH)
         narrow = [level.depth >= BROAD_DEPTH for level in states.levels]
-        observed = [
-            Observation([*compress(each.states, narrow)], each.token)
-            for at, each in shared.items()
-            if at >= first
-        ]
+        positions = [at for at in before if at >= first]
+        asked = [[*compress(before[at], narrow)] for at in positions]
+        tokens = [verified.tokens[at] for at in positions]
         with self._lock:
-            changes = self._peers.audit(verified.topic.tenant, observed, self._local.now)
+            changes = self._peers.audit(verified.topic.tenant, asked, tokens, self._local.now)
         for change in changes:
             for listener in self.on_accuracy_change:
                 listener(*change)

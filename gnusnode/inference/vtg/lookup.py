@@ -6,19 +6,21 @@ in dividing it they count for at most 0.9 of this node's local visits, if it has
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import repeat
 from operator import itemgetter
 from typing import NamedTuple
 
 from gnusnode.inference.vtg.local_edges import LocalEdges, TableKey
 from gnusnode.inference.vtg.peers.peer_edges import PeerEdges
 from gnusnode.inference.vtg.states import BoundLevel, HomeStates, SharedStates
+from gnusnode.inference.vtg.table import Row
 
 PEER_SHARE = 0.9
 # Levels that could move a chance by less than this are not read.
 NEGLIGIBLE = 0.06
 
-Followers = tuple[float, list[tuple[int, float]]]  # a state's visits; tokens with their accepts
-_UNHEARD: Followers = (0.0, [])
+_UNVISITED: Iterator[list[Row]] = repeat([])
+_UNHEARD: Iterator[tuple[float, list[tuple[int, float]]]] = repeat((0.0, []))
 
 
 class TokenCandidate(NamedTuple):
@@ -48,14 +50,20 @@ class GraphLookup:
 
     def follow(self, tokens: Sequence[int], most: int) -> list[TokenCandidate]:
         """What may come after `tokens`, likeliest first."""
+        visited, heard = _UNVISITED, _UNHEARD  # Where there are no edges, nothing is hashed.
+        if self._table:
+            visited = map(self._table.get, self._states.before(tokens, len(tokens)))
+        if self._peers:
+            states, peer_edges = self._peers
+            heard = map(peer_edges.get, states.before(tokens, len(tokens)))
+        elif visited is _UNVISITED:
+            return []
         chances: dict[int, float] = {}
         sources: dict[int, tuple[BoundLevel, bool]] = {}
         own: set[int] = set()
         now, half_life, left = self._local.now, self._local.half_life, 1.0
-        states, heard = self._states.before(tokens, len(tokens)), self._heard(tokens)
-        for state, level in zip(states, self._states.levels, strict=True):
-            rows = self._table.get(state)
-            peer_visits, peer_rows = next(heard, _UNHEARD)
+        levels = zip(self._states.levels, visited, heard, strict=False)
+        for level, rows, (peer_visits, peer_rows) in levels:
             if not rows and not peer_visits:
                 continue
             visits = 0
@@ -69,16 +77,11 @@ class GraphLookup:
             for row in rows:
                 token, share = row[1], unit * row[2] * 2 ** ((row[4] - now) / half_life)
                 own.add(token)
-                if token in chances:
-                    chances[token] += share
-                else:
-                    chances[token], sources[token] = share, (level, False)
+                chances[token] = chances.get(token, 0) + share
+                sources.setdefault(token, (level, False))
             for token, accepts in peer_rows:
-                share = unit * accepts * capped / peer_visits
-                if token in chances:
-                    chances[token] += share
-                else:
-                    chances[token], sources[token] = share, (level, True)
+                chances[token] = chances.get(token, 0) + unit * accepts * capped / peer_visits
+                sources.setdefault(token, (level, True))
             if left < NEGLIGIBLE:
                 break
         best = sorted(chances.items(), key=itemgetter(1), reverse=True)[:most]
@@ -86,10 +89,3 @@ class GraphLookup:
             TokenCandidate(token, chance, *sources[token], token not in own)
             for token, chance in best
         ]
-
-    def _heard(self, tokens: Sequence[int]) -> Iterator[Followers]:
-        """What peers know at each level."""
-        if self._peers is None:
-            return iter(())
-        states, peer_edges = self._peers
-        return map(peer_edges.get, states.before(tokens, len(tokens)))

@@ -5,6 +5,9 @@ instead appends the changed edges to a journal. Once that is long, a checkpoint 
 out, one block at a time, and deletes it. Reading applies the journal to the blocks; the later
 version of an edge wins, so a crash may come at any point. Both are stored deflated.
 
+Most edges of a shared table never recur. Until one may leave the node, it waits for a checkpoint or
+a clean stop, and a crash only delays its sharing.
+
 Memory holds everything, so any other failure is repaired by writing a new file.
 """
 
@@ -21,7 +24,7 @@ import structlog
 from gnusnode.base.constants import MB
 from gnusnode.base.home import set_aside
 from gnusnode.base.limits import DAY_S, TokenBucket
-from gnusnode.inference.vtg.edges import EDGE, EDGES, STATE_BYTES
+from gnusnode.inference.vtg.edges import EDGE, EDGES, STATE_BYTES, Edges, seen_in
 from gnusnode.inference.vtg.local_edges import LocalEdges, TableKey
 from gnusnode.inference.vtg.peers.peer_graph import PeerGraph
 from gnusnode.inference.vtg.settings import VtgSettings
@@ -62,7 +65,7 @@ class ShardStore:
         self.written = 0
         self.fault: str | None = None
         self._local, self._peer_graph = contents
-        self._lock = lock
+        self._lock, self._share_after = lock, settings.share_after
         self._write_budget = TokenBucket(settings.daily_write_mb * MB, DAY_S, clock)
         self._unclean_stops = folder / "unclean-stops"
         self._temporary = folder / "shard.mdb.new"
@@ -73,6 +76,7 @@ class ShardStore:
         self._entries = 0
         self._journalled = 0  # bytes of edges
         self._behind = False  # the journal has missed changes
+        self._waiting: dict[TableKey, int] = {}  # since when a shared table has unsaved edges
 
     @property
     def size(self) -> int:
@@ -110,26 +114,40 @@ class ShardStore:
         stops = self._unclean_stops.stat().st_size if self._unclean_stops.exists() else 0
         self._updatable = stops < MAX_STRIKES and self.size <= self.budget_bytes
 
-    def flush(self) -> None:
+    def flush(self, *, last: bool = False) -> None:
         """Never raises for a disk error: `fault` names it until a flush works again."""
         try:
-            self._flush()
+            self._flush(last=last)
         except Exception:
             self._behind = True  # the changes that it took for the journal are in the tables only
             raise
 
-    def _flush(self) -> None:
+    def _take_changes(self, *, last: bool) -> dict[TableKey, Edges]:
+        changed = {}
+        while self._local.unsaved:
+            key, packed = self._local.unsaved.popitem()
+            changed[key] = edges = np.frombuffer(b"".join(packed.values()), EDGES)
+            if key.shared:
+                self._waiting.setdefault(key, edges["verified"].min(initial=self._local.now))
+                changed[key] = edges[seen_in(edges, self._share_after)]
+        while last and self._waiting:
+            key, since = self._waiting.popitem()
+            edges = self._local.table(key).edges()
+            changed[key] = edges[edges["verified"] >= since]
+        return changed
+
+    def _flush(self, *, last: bool) -> None:
         with self._lock:
-            changed, self._local.unsaved = self._local.unsaved, {}
+            changed = self._take_changes(last=last)
             dumped = {_PEERS + name: blob for name, blob in self._peer_graph.dump().items()}
         self._updatable = self._updatable and self.path.exists()
         if self._updatable and not (changed or self._behind) and dumped == self._dumped:
             return
         self._entries += 1
         entries = {
-            _name(_JOURNAL, self._entries, key): _deflated(b"".join(edges.values()))
+            _name(_JOURNAL, self._entries, key): _deflated(edges)
             for key, edges in changed.items()
-            if edges
+            if len(edges)
         }
         self._journalled += EDGE.size * sum(map(len, changed.values()))
         self._behind = self._behind or not self._has_room(entries)
@@ -215,7 +233,7 @@ class ShardStore:
             self._write_tables(shard, blobs)
             outdated -= blobs.keys()
         self._write_tables(shard, {}, outdated)
-        self._behind, self._journalled = False, 0
+        self._behind, self._journalled, self._waiting = False, 0, {}
 
     def _blocks(self) -> Iterator[Blobs]:
         """The tables in batches, small enough that LMDB has room to copy one."""
@@ -225,7 +243,7 @@ class ShardStore:
                 parts = {key: table.block(block) for key, table in list(self._local.tables.items())}
             for key, edges in parts.items():
                 if len(edges):
-                    batch[_name(_BLOCK, block, key)] = _deflated(edges.tobytes())
+                    batch[_name(_BLOCK, block, key)] = _deflated(edges)
             if sum(map(len, batch.values())) > self.budget_bytes / 100 or block == BLOCKS - 1:
                 yield batch
                 batch = {}
@@ -274,9 +292,9 @@ class ShardStore:
         self.fault = fault
 
 
-def _deflated(edges: bytes) -> bytes:
+def _deflated(edges: Edges) -> bytes:
     """Byte by byte across the edges, which puts like beside like. The hashes follow, plain."""
-    table = np.frombuffer(edges, np.uint8).reshape(-1, EDGE.size)
+    table = edges.view(np.uint8).reshape(-1, EDGE.size)
     deflate = zlib.compressobj(strategy=zlib.Z_RLE)
     fields = deflate.compress(table[:, STATE_BYTES:].T.tobytes()) + deflate.flush()
     return fields + table[:, :STATE_BYTES].tobytes()

@@ -55,13 +55,17 @@ class RequestText:
         self._raw = "\n".join(texts)
         self._spelled = {_folded(name).strip() for name in spelled} - {""}
         self._piece = piece
-        self._guesses: dict[int, bool] = {}
 
     def looks_copied(self, token: int) -> bool:
         """A quick guess at `copied` from one token, since a draft has no hindsight."""
-        if token not in self._guesses:
-            self._guesses[token] = self._has_piece(self._piece(token).decode(errors="replace"))
-        return self._guesses[token]
+        piece = self._piece(token).decode(errors="replace")
+        if piece == " " or _DIGIT.search(piece) or "\ufffd" in piece:
+            return True
+        letters = _words_of(_folded(piece)).strip()
+        if not letters or (piece.startswith(" ") and letters in self._harmless):
+            return False
+        sought = f" {letters}" if piece.startswith(" ") else letters
+        return sought in self._words and sought not in self._spelled_words
 
     def copied(self, answer: Sequence[int]) -> set[int]:
         """The positions of the tokens that hold any part of what the answer took."""
@@ -110,15 +114,6 @@ class RequestText:
     @cached_property
     def _spelled_words(self) -> str:
         return _words_of(" ".join(self._spelled))
-
-    def _has_piece(self, piece: str) -> bool:
-        if piece == " " or _DIGIT.search(piece) or "\ufffd" in piece:
-            return True
-        letters = _words_of(_folded(piece)).strip()
-        if not letters or (piece.startswith(" ") and letters in self._harmless):
-            return False
-        sought = f" {letters}" if piece.startswith(" ") else letters
-        return sought in self._words and sought not in self._spelled_words
 
     def _decoded(self, answer: Sequence[int]) -> tuple[str, list[range]]:
         """The folded text, and for each of its characters the tokens that hold its bytes."""

@@ -8,6 +8,7 @@ here needs a new version of the shard's format and of the sync protocol.
 import hashlib
 import struct
 from collections.abc import Collection, Iterator, Sequence
+from functools import cache
 from typing import Literal, NamedTuple
 
 from gnusnode.inference.vtg.edges import COPIED, STATE_BYTES
@@ -50,7 +51,6 @@ class BoundLevel(NamedTuple):
     kind: EdgeKind
     depth: int
     prior: float
-    anchored: bool
 
 
 def short_hash(data: bytes) -> bytes:
@@ -89,10 +89,9 @@ class _Hashers:
         self._hashers = []
         for index, (scope, depth, prior) in enumerate(LEVELS):
             for anchor in labels[scope]:
-                anchored = scope == "anchor"
-                self.levels.append(BoundLevel(index, anchor.kind, depth, prior, anchored))
+                self.levels.append(BoundLevel(index, anchor.kind, depth, prior))
                 hasher = _hasher(salt, model, anchor.kind, depth, anchor.label)
-                self._hashers.append((hasher.copy, -4 * depth, anchored))
+                self._hashers.append((hasher.copy, -4 * depth, scope == "anchor"))
 
     def _after(self, recent: Sequence[int], answered: int) -> Iterator[bytes]:
         """One state for each of `levels`. A lookup that stops early hashes no further."""
@@ -127,7 +126,7 @@ class SharedStates(_Hashers):
         # Without a schema or tools, nothing but the answer's first tokens tells jobs apart.
         self.tells_job = any(anchor.label for anchor in anchors)
         self._start = start
-        self._looks_copied = topic.text.looks_copied if topic.text else lambda token: False
+        self._looks_copied = cache(topic.text.looks_copied) if topic.text else lambda token: False
 
     def before(
         self, tokens: Sequence[int], position: int, copied: Collection[int] = ()

@@ -84,6 +84,21 @@ def test_a_flush_writes_less_than_half_of_the_bytes_of_its_edges(tmp_path):
     assert 0 < graph.stats().written_bytes - before < edges * EDGE.size / 2.5
 
 
+@pytest.mark.parametrize("stop", [Graph.close, Graph.release])
+def test_only_a_crash_loses_the_shared_edges_that_may_not_leave_yet(tmp_path, stop):
+    graph, once = graph_in(tmp_path), noise(Random(1), 30)
+    graph.flush()
+    teach(graph)
+    graph.learn(verified(once, "first", prompt=[6], topic=replace(TOPIC, shared_family="other")))
+    graph.flush()
+    stop(graph)
+    graph = graph_in(tmp_path)
+    assert draft(graph, prompt=[6]) == tuple(once)
+    graph.learn(verified(once, "second", prompt=[6], topic=replace(TOPIC, shared_family="other")))
+    shared = {int(token) for each in published_by(1, graph) for token in each.edges["token"]}
+    assert shared == ({*ANSWER, *once} if stop is Graph.close else {*ANSWER})
+
+
 def test_fragments_and_suspensions_outlast_a_restart(tmp_path):
     author, graph = graph_in(tmp_path / "author"), graph_in(tmp_path)
     teach(author)

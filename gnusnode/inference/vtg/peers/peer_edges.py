@@ -1,6 +1,6 @@
 """What peers verified, merged for lookup. It is a function of the set of fragments alone."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 
@@ -56,11 +56,10 @@ class PeerEdges:
     def get(self, state: bytes) -> tuple[float, list[tuple[int, float]]]:
         """The visits to a state, and each token that followed it with its accepts."""
         states, key = self._states, int.from_bytes(state, "little")
-        first = end = bisect_left(states, key)
-        while end < len(states) and states[end] == key:
-            end += 1
-        if end == first:
+        first = bisect_left(states, key)
+        if first == len(states) or states[first] != key:
             return 0.0, []
+        end = bisect_right(states, key, first, min(first + MAX_FANOUT, len(states)))
         followers = zip(self._tokens[first:end], self._accepts[first:end], strict=True)
         return self._visits[first], list(followers)
 

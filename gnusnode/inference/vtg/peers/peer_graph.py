@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 
 from gnusnode.base.limits import LruDict
 from gnusnode.base.tenants import Tenant
-from gnusnode.inference.vtg.local_edges import Observation
 from gnusnode.inference.vtg.peers.accuracy import AccuracyChange
 from gnusnode.inference.vtg.peers.fragment import SLOT_BYTES, Fragment
 from gnusnode.inference.vtg.peers.fragment_store import FetchPreferences, FragmentStore
@@ -70,18 +69,13 @@ class PeerGraph:
             self._peer_edges[tenant], self._built_from[tenant] = peer_edges, inputs
 
     def audit(
-        self, tenant: str, observations: list[Observation], now: int
+        self, tenant: str, states: list[list[bytes]], tokens: list[int], now: int
     ) -> list[tuple[bytes, AccuracyChange]]:
         """Score each origin's edges against an answer, and return what that changes."""
         accuracy, peer_edges = self.preferences.accuracy, self.peer_edges(tenant)
-        accuracy.end_suspensions(now)
-        if not peer_edges.origins:
-            return []
-        states = [each.states for each in observations]
-        scores = peer_edges.audit(states, [each.token for each in observations])
         changes = [
             (origin, change)
-            for origin, score in scores.items()
+            for origin, score in peer_edges.audit(states, tokens).items()
             if origin not in accuracy.suspended and (change := accuracy.record(origin, *score, now))
         ]
         if any(change in ("suspected", "suspended") for _, change in changes):
