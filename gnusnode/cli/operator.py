@@ -24,7 +24,7 @@ from gnusnode.swarm.protocol.identity import Identity
 from gnusnode.swarm.protocol.wire import Envelope, sign
 
 UNCONFIRMED = (
-    "The change is signed, but no other device has confirmed it, or this node's disk is full. Keep "
+    "The change is signed, but no other device has saved it: none answers, or a disk is full. Keep "
     "the node running until `gnusnode fleet status` shows that others have it."
 )
 

@@ -15,7 +15,6 @@ from typing import Annotated
 import trio
 from msgspec import Meta
 
-from gnusnode.base.constants import MB
 from gnusnode.base.errors import StorageError
 from gnusnode.base.limits import LruDict
 from gnusnode.fleet.manifest.document import Authority
@@ -77,29 +76,29 @@ class ExampleExchange:
         orders: Sequence[Envelope],
         route_to: Callable[[str], tuple[str, ...]],
         keep: Callable[[str, bytes], None],
-    ) -> dict[str, float]:
-        """For each device whose answer came whole, the megabytes that it left out.
+    ) -> list[str]:
+        """The devices whose answer came whole.
 
         `keep` gets each device's boxes as they come; only the operator's key opens them. A device
         whose route fails or is too long is dialled.
         """
-        left_out_mb: dict[str, float] = {}
+        answered: list[str] = []
 
         async def ask(envelope: Envelope, device: str) -> None:
             for route in dict.fromkeys([route_to(device), (device,)]):
-                if len(route) <= MAX_HOPS and device not in left_out_mb:
+                if len(route) <= MAX_HOPS and device not in answered:
                     with suppress(Unreachable, BadPeer):
-                        routed = RoutedOrder(envelope, route)
-                        left_out_mb[device] = await self._fetch(tenant, routed, keep) / MB
+                        await self._fetch(tenant, RoutedOrder(envelope, route), keep)
+                        answered.append(device)
 
         async with trio.open_nursery() as nursery:
             for envelope in orders:
                 nursery.start_soon(ask, envelope, self._open(envelope).device)
-        return left_out_mb
+        return answered
 
     async def _fetch(
         self, tenant: str, routed: RoutedOrder, keep: Callable[[str, bytes], None]
-    ) -> int:
+    ) -> None:
         order, last = self._open(routed.order), Page(b"", more=True)
 
         async def take(each: Envelope) -> None:
@@ -109,9 +108,8 @@ class ExampleExchange:
                 keep(order.device, self._network.keys.unseal(tenant, last.data, order.nonce))
 
         await self._carry_out(routed, take)
-        if last.more:
+        if last.more or last.left_out:
             raise Unreachable("its answer broke off")
-        return last.left_out
 
     async def _serve(self, stream: Stream) -> None:
         routed = await stream.receive(RoutedOrder)

@@ -15,6 +15,7 @@ import structlog
 import trio
 
 from gnusnode.base import failures
+from gnusnode.base.errors import first_error
 from gnusnode.base.limits import RateLimiter
 from gnusnode.swarm.membership.reputation import PeerReputation
 from gnusnode.swarm.membership.roster import Roster
@@ -241,7 +242,7 @@ class PeerNetwork:
             tenants=neighbour.tenants if neighbour else frozenset(),
             latency_ms=self._transport.latency_ms(peer_id) if self._transport else None,
             standing=self.standing(peer_id),
-            protocols=neighbour.protocols if neighbour else (),
+            protocols=neighbour.introduction.protocols if neighbour else (),
         )
 
     def on_join(self, listener: Callable[[Member], None]) -> None:
@@ -291,10 +292,7 @@ class PeerNetwork:
         try:
             yield
         except* BadPeer as errors:
-            error: BaseException = errors
-            while isinstance(error, BaseExceptionGroup):
-                error = error.exceptions[0]
-            self.penalize(peer_id, str(error))
+            self.penalize(peer_id, str(first_error(errors)))
         except* Unreachable:
             pass
         except* Exception as error:

@@ -65,9 +65,9 @@ class Presence:
             raise BadPeer("an introduction under another's name")
         return verify(envelope, self._network.domain(PROFILES), Announcement, PROFILES.max_bytes)
 
-    def meet(self, neighbour: Neighbour, announcement: Announcement, envelope: Envelope) -> None:
-        self._roster.join(neighbour, announcement, envelope)
-        self._address_book.dial_failures.pop(envelope.signer, None)
+    def meet(self, peer_id: str, neighbour: Neighbour, announcement: Announcement) -> None:
+        self._roster.join(neighbour, announcement)
+        self._address_book.dial_failures.pop(peer_id, None)
 
     def part(self, peer_id: str) -> None:
         self._roster.leave(peer_id)

@@ -282,7 +282,6 @@ class Swarm:
         for peer_id, neighbour in self.roster.neighbours.items():
             self.roster.hear(peer_id, neighbour.quiet_s())
         self.roster.save()
-        self.revocations.save()
         self._save_reputations()
 
     def _save_reputations(self) -> None:

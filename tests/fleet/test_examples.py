@@ -64,7 +64,7 @@ async def test_examples_pass_a_hub_without_the_key_and_only_the_operator_reads_t
         def keep(device, box):
             boxes.append(box)
 
-        assert await exchange.gather("acme", [used], lambda _: route, keep) == {peer_id(till): 0}
+        assert await exchange.gather("acme", [used], lambda _: route, keep) == [peer_id(till)]
         assert len(boxes) == 3
         assert list(map(json.loads, open_boxes(OPERATOR, boxes))) == LINES
         assert not any(open_boxes(laptop.network.identity, boxes))
@@ -72,7 +72,7 @@ async def test_examples_pass_a_hub_without_the_key_and_only_the_operator_reads_t
         for useless in (peer_id(hub),) * (MAX_HOPS + 1), (Identity().peer_id, peer_id(hub)), ():
             orders = [order(OPERATOR, hub), order(OPERATOR, till)]
             dialled = await exchange.gather("acme", orders, lambda _, route=useless: route, keep)
-            assert list(dialled) == [peer_id(hub)]  # the till has no port
+            assert dialled == [peer_id(hub)]  # the till has no port
 
         for refused in used, order(Identity()):
             with pytest.raises(Unreachable):

@@ -2,7 +2,8 @@
 
     python -m tests.stress.fleet_rules [SEQUENCES] [FIRST_SEED]
 
-1. A change that was confirmed is never lost to a later change of something else.
+1. A change that was confirmed is on another device's disk, and is never lost to a later change of
+   something else. A kill loses only what came while the disk was full, and up to `SAVED_S` after.
 2. A revoked device stays revoked.
 3. A stage reaches the number of devices that the command announced.
 4. Taking something back needs no download and no free disk, and waits for nothing that is stuck.
@@ -17,6 +18,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
@@ -28,13 +30,16 @@ import trio.testing
 
 from gnusnode.cli.commands import fleet as fleet_commands
 from gnusnode.cli.commands import swarm as swarm_commands
+from gnusnode.fleet.manifest.exchange import stored_manifests
 from gnusnode.fleet.status.faults import rollout_faults
 from gnusnode.swarm.membership.operators import new_swarm_key
+from gnusnode.swarm.membership.revocation import RevocationStore
 from tests.support.manifests import OPERATOR
 from tests.support.virtual_fleet import UNUSABLE, VirtualFleet, stand_ins, write_specialist
 
 STEPS = 10
 SETTLE_S = 45
+SAVED_S = 2
 SETTINGS = "engine.slots", "engine.queue", "api.max_tokens"
 VERSIONS_KEPT = 3  # at least
 WEIGHTS = {"set": 4, "publish": 5, "remove": 3, "model": 1, "rollback": 3, "revoke": 3, "stage": 1}
@@ -69,6 +74,14 @@ def heard_by(device):
     return {change.id for head in ledger(device).heads for change in head.manifest.history}
 
 
+def changes_on_disk(device):
+    return {change.id for head in stored_manifests(device.home) for change in head.history}
+
+
+def revoked_on_disk(device):
+    return RevocationStore(device.home, device.identity, copy(device.swarm.network.keys)).revoked
+
+
 class Sequence:
     """One seed's steps, and what they entitle the operator to expect."""
 
@@ -87,6 +100,9 @@ class Sequence:
         self.banned = defaultdict(set)  # by each device, since it last lost its memory
         self.heard = defaultdict(set)  # the changes that it has heard of, likewise
         self.served = defaultdict(set)  # and the versions that it has served
+        self.memories = self.banned, self.heard, self.served
+        self.saved = {}  # those three, when its disk filled
+        self.unsaved_until = defaultdict(lambda: -math.inf)
 
     async def start(self):
         for device in self.devices:
@@ -117,6 +133,10 @@ class Sequence:
         if not holds:
             self.broken.setdefault(rule, list(self.steps))
 
+    def expect_saved(self, device, was_alone, is_on_disk_of):
+        others = [each for each in self.devices if each is not device or was_alone]
+        self.expect(any(map(is_on_disk_of, others)), "1: a confirmed change is on no other disk")
+
     # The operator
 
     async def order(self, command, *arguments, **options):
@@ -124,12 +144,13 @@ class Sequence:
         device = self.random.choice([self.laptop, self.laptop, self.fleet.hub])
         self.now.time = trio.current_time()
         before, past = by_key(ledger(device).current), heard_by(device)
-        submitted = []
+        submitted, was_alone = [], False
         submit = device.services.manifests.submit
 
         def record(envelope):
             submitted.append(ledger(device).authority.open(envelope).manifest)
-            nonlocal before, past
+            nonlocal before, past, was_alone
+            was_alone = not device.neighbours
             before, past = by_key(ledger(device).current), heard_by(device)
             return submit(envelope)
 
@@ -145,6 +166,8 @@ class Sequence:
             changed = {key: after[key] for key in {*before, *after} if before[key] != after[key]}
             named = change.id, change.number, change.summary
             self.changes.append(Signed(*named, not error, changed, {*manifest.entries}, past))
+        if submitted and not error:
+            self.expect_saved(device, was_alone, lambda each: change.id in changes_on_disk(each))
         return (None, "") if error else (device, output)
 
     async def set(self):
@@ -208,6 +231,8 @@ class Sequence:
         device, _ = await self.order(swarm_commands.revoke, [stolen.peer_id])
         if device:
             self.revoked.add(stolen.peer_id)
+            was_alone = not device.neighbours
+            self.expect_saved(device, was_alone, lambda on: stolen.peer_id in revoked_on_disk(on))
             keeps_hub = self.fleet.hub.peer_id in device.swarm.revocations.kept
             self.expect(keeps_hub, "2: a revocation shuts out the fleet")
 
@@ -222,21 +247,25 @@ class Sequence:
         self.steps.append("heal")
         self.fleet.stalled = False
         for device in self.devices:
-            device.full = False
+            if device.full:
+                device.full, self.unsaved_until[device] = False, trio.current_time() + SAVED_S
         self.fleet.partition([])
 
     async def kill(self, device=None, meanwhile=int):
         device = device or self.random.choice(self.devices)
         self.steps.append(f"kill {device.name}")
-        # After a full disk, a device saves on its next try. Until then only its peers have it.
-        unsaved = device.full or not device.services.manifests.saved
         await device.kill()
         meanwhile()
-        if unsaved or meanwhile is not int:
-            for memory in self.banned, self.heard, self.served:
-                memory.pop(device, None)
+        if meanwhile is not int:
+            self.saved[device] = [set() for _ in self.memories]
+        if meanwhile is not int or self.may_be_unsaved(device):
+            for memory, saved in zip(self.memories, self.saved[device], strict=True):
+                memory[device] = set(saved)
         await device.start()
         self.fleet.redial.set()
+
+    def may_be_unsaved(self, device):
+        return device.full or trio.current_time() <= self.unsaved_until[device]
 
     async def back_up(self):
         device = self.random.choice(self.devices)
@@ -251,6 +280,8 @@ class Sequence:
     async def fill(self):
         device = self.random.choice([*self.devices, *self.tills])
         self.steps.append(f"fill the disk of {device.name}")
+        if not self.may_be_unsaved(device):
+            self.saved[device] = [set(memory[device]) for memory in self.memories]
         device.full = True
 
     async def stall(self):

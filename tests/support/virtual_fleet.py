@@ -290,10 +290,11 @@ class VirtualFleet:
         swarms, admitted = {one: one.swarm, other: other.swarm}, {}
 
         async def shake_hands(me, peer, pipe):
-            swarm, introduce = swarms[me], partial(Introduction, me.envelope)
+            swarm, frames = swarms[me], Frames(pipe, HELLO)
+            introduce = partial(Introduction, me.envelope, protocols=swarm.network.protocols)
             with suppress(HandshakeRefused, BadPeer, Unreachable):
-                await swarm._handshake.exchange(Frames(pipe, HELLO), peer.peer_id, introduce)
-                admitted[me] = peer
+                theirs = await swarm._handshake.exchange(frames, peer.peer_id, introduce)
+                admitted[me] = peer, theirs
                 return
             pipe.close()
 
@@ -302,10 +303,9 @@ class VirtualFleet:
             nursery.start_soon(shake_hands, one, other, near)
             await shake_hands(other, one, far)
         if len(admitted) == 2 and all(each.on and each.swarm is swarms[each] for each in swarms):
-            for me, peer in admitted.items():
-                neighbour = Neighbour(frozenset({"default"}), 1, peer.swarm.network.protocols)
-                me.swarm.roster.join(neighbour, peer.announcement, peer.envelope)
-            for me, peer in admitted.items():
+            for me, (peer, theirs) in admitted.items():
+                me.swarm.roster.join(Neighbour(frozenset({"default"}), theirs), peer.announcement)
+            for me, (peer, _) in admitted.items():
                 me.swarm.network.welcome(peer.peer_id, 0)
                 me.swarm.roster.save()
 

@@ -215,12 +215,10 @@ def _gather(operator: "Operator", tenant: str) -> Iterator[Iterator[Json]]:
     members = [each for each in operator.devices if not each["revoked"]]
     silent = {each["peer_id"]: each["name"] or each["peer_id"] for each in members}
     online, reader = [each["peer_id"] for each in members if each["online"]], KeptReader()
-    for peer_id, texts, left_out_mb in _ask(operator, tenant, online):
+    for peer_id, texts in _ask(operator, tenant, online):
         name = silent.pop(peer_id)
         origin = {"origin": peer_id, "origin_name": name}
         yield (line | origin for line in reader.lines(texts, name))
-        if left_out_mb:
-            say(f"{name} left out {left_out_mb:.1f} MB.")
     say(f"Asked {count(len(members) - len(silent), 'device')}. {reader.totals}")
     for note in reader.notes():
         say(note)
@@ -232,8 +230,8 @@ def _gather(operator: "Operator", tenant: str) -> Iterator[Iterator[Json]]:
 
 def _ask(
     operator: "Operator", tenant: str, devices: list[str]
-) -> Iterator[tuple[str, Iterator[bytes], float]]:
-    """Each device that answered, its lines, and the megabytes that it left out.
+) -> Iterator[tuple[str, Iterator[bytes]]]:
+    """Each device that answered, and its lines.
 
     The node sends each order along the route by which that device has just reported.
     """
@@ -247,9 +245,9 @@ def _ask(
     signed = [msgspec.to_builtins(sign(operator.identity, domain, each)) for each in orders]
     for first in range(0, len(signed), AT_ONCE):
         sent = {"tenant": tenant, "orders": signed[first : first + AT_ONCE]}
-        with downloaded(operator.home, "fleet/examples", sent) as (file, left_out_mb):
-            for device in left_out_mb:
+        with downloaded(operator.home, "fleet/examples", sent) as (file, reply):
+            for device in reply["answered"]:
                 file.seek(0)
                 pairs = (msgspec.json.decode(line, type=tuple[str, bytes]) for line in file)
                 boxes = (box for sender, box in pairs if sender == device)
-                yield device, open_boxes(operator.identity, boxes), left_out_mb[device]
+                yield device, open_boxes(operator.identity, boxes)

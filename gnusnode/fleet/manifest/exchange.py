@@ -7,14 +7,13 @@
 4. Two nodes compare heads when they meet, and when the heads of either change. Never else.
 """
 
-import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import structlog
 import trio
-from msgspec import Meta
+from msgspec import UNSET, Meta, UnsetType
 
 from gnusnode.base.home import Home, VersionedJsonFile
 from gnusnode.base.limits import LruDict, RetryQueue
@@ -40,7 +39,6 @@ MAX_HEADS = 4
 ROUNDS = 2  # of one conversation: the first compares, and the second delivers
 MANIFEST = StreamProtocol("manifest/1", MAX_HEADS * (MAX_BYTES + ENVELOPE_BYTES) + 256)
 MAX_CALLS = 64  # at once
-SAVE_AGAIN_S = 60.0  # if the disk refused
 
 
 @dataclass(frozen=True)
@@ -50,6 +48,7 @@ class Update:
     number: Count  # of the sender's manifest in force; 0 if it has none
     heads: Annotated[tuple[ChangeId, ...], Meta(max_length=MAX_HEADS)]
     manifests: Annotated[tuple[Envelope, ...], Meta(max_length=MAX_HEADS)] = ()
+    unsaved: bool | UnsetType = UNSET  # true while the sender's disk refuses the heads
 
 
 class Ledger:
@@ -60,7 +59,8 @@ class Ledger:
         self.heads: tuple[SignedManifest, ...] = ()  # the highest rank first
         self.current: Manifest | None = None  # their merge
         self.due = RetryQueue(clock)
-        self._theirs: LruDict[str, tuple[str, ...]] = LruDict()
+        self.saved = True
+        self._theirs: LruDict[str, Update] = LruDict()
 
     @property
     def lost(self) -> list[Change]:
@@ -87,7 +87,7 @@ class Ledger:
 
     def hear(self, peer: str, update: Update) -> bool:
         """Whether the heads changed."""
-        self._theirs[peer] = update.heads
+        self._theirs[peer] = replace(update, manifests=())
         return self.add(update.manifests)
 
     def update(self, answering: Update | None = None) -> Update:
@@ -96,10 +96,14 @@ class Ledger:
         lacking: Iterable[SignedManifest] = ()
         if answering and answering.number <= number:
             lacking = (h for h in self.heads if h.manifest.change.id not in answering.heads)
-        return Update(number, self._ids, tuple(each.envelope for each in lacking))
+        manifests = tuple(each.envelope for each in lacking)
+        return Update(number, self._ids, manifests, UNSET if self.saved else True)
 
     def agrees_with(self, peer: str) -> bool:
-        return self._theirs.get(peer) == self._ids
+        return peer in self._theirs and self._theirs[peer].heads == self._ids
+
+    def is_saved_by(self, peer: str) -> bool:
+        return self.agrees_with(peer) and not self._theirs[peer].unsaved
 
     def meet(self, peer: str) -> None:
         self._theirs.pop(peer, None)
@@ -134,7 +138,6 @@ class ManifestExchange:
         self._network = network
         self._record = _record(home)
         self._wakeup = Wakeup()
-        self._save_at = math.inf
         self._calls = trio.CapacityLimiter(MAX_CALLS)
         try:
             self.ledger.add(_stored_heads(home))
@@ -149,30 +152,25 @@ class ManifestExchange:
             while True:
                 while peer := self.ledger.next_call():
                     nursery.start_soon(self._call_neighbour, peer)
-                await self._wakeup.wait_until(min(self.ledger.due.next_at, self._save_at))
-                if self._save_at <= trio.current_time():
-                    self._save()
+                await self._wakeup.wait_until(self.ledger.due.next_at)
 
     def submit(self, envelope: Envelope) -> None:
         """Take a manifest from the operator. Raises `BadPeer`."""
         if self.ledger.add([envelope]):
             self._changed()
 
-    @property
-    def saved(self) -> bool:
-        return self._save_at == math.inf
-
     def neighbours(self) -> list[str]:
         """Those that take manifests."""
         return [each.peer_id for each in self._network.members() if MANIFEST.name in each.protocols]
 
-    def _save(self) -> None:
-        heads = [encode(each.envelope).hex() for each in self.ledger.heads]
-        saved = self._record.write({"heads": heads})
-        self._save_at = math.inf if saved else trio.current_time() + SAVE_AGAIN_S
+    def save(self) -> None:
+        if not self.ledger.saved:
+            heads = [encode(each.envelope).hex() for each in self.ledger.heads]
+            self.ledger.saved = self._record.write({"heads": heads})
 
     def _changed(self) -> None:
-        self._save()
+        self.ledger.saved = False
+        self.save()
         if current := self.ledger.current:
             log.info("manifest received", number=current.number, change=current.change.summary)
         for each in self.ledger.lost:

@@ -122,7 +122,7 @@ class StatusStreams:
 
     def _can_ask(self, peer_id: str) -> bool:
         neighbour = self._roster.neighbours.get(peer_id)
-        return neighbour is not None and STATUS.name in neighbour.protocols
+        return neighbour is not None and STATUS.name in neighbour.introduction.protocols
 
     async def _ask(self, key: bytes, query: Query, deliver: Deliver) -> None:
         if not self._can_ask(peer_id_of(key)):

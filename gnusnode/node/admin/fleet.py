@@ -106,8 +106,9 @@ def fleet_controls(fleet: FleetServices, status: FleetStatus) -> Control:
             while not any(told()):  # noqa: ASYNC110
                 await trio.sleep(POLL_S)
         state = fleet.rollout.state()
+        saved_by_peer = any(map(ledger.is_saved_by, fleet.manifests.neighbours()))
         return {
-            "confirmed": any(told()) or (alone and fleet.manifests.saved),
+            "confirmed": saved_by_peer or (alone and ledger.saved),
             "neighbours": sum(told()),
             "lost": [each.id for each in ledger.lost],
             "refused": state.cause if state.state == "refused" else "",
@@ -124,9 +125,9 @@ def fleet_controls(fleet: FleetServices, status: FleetStatus) -> Control:
             raise BadRequest(f"This node refuses {error}.") from None
 
         def rejoined() -> bool:
-            """A neighbour gets the change in its next handshake."""
-            now = swarm.roster.neighbours
-            return any(now[peer] is not before.get(peer) for peer in now)
+            """A neighbour gets the change in its next handshake, and says if it has saved it."""
+            new = (n for peer, n in swarm.roster.neighbours.items() if n is not before.get(peer))
+            return any(not each.introduction.unsaved for each in new)
 
         staying = revocations.kept if arguments.revocation else before
         if not before.keys() & staying:
@@ -157,9 +158,9 @@ def fleet_controls(fleet: FleetServices, status: FleetStatus) -> Control:
             with explained("Cannot hold the devices' examples"):
                 spool.write(msgspec.json.encode((device, box)) + b"\n")
 
-        left_out_mb = await fleet.examples.gather(tenant, orders, status.route_to, keep)
+        answered = await fleet.examples.gather(tenant, orders, status.route_to, keep)
         spool.seek(0)
-        return Download(spool, left_out_mb)
+        return Download(spool, {"answered": answered})
 
     return typed(
         {

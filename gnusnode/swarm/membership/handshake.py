@@ -12,7 +12,7 @@ Nobody else can make such a proof, and none from an earlier run is of any use.
 import hmac
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 from msgspec import UNSET, Meta, UnsetType
@@ -79,6 +79,7 @@ class Introduction:
     crowded: bool = False  # it will hang up soon: find others through it, and go to them
     protocols: Annotated[tuple[Name, ...], Meta(max_length=MAX_PROTOCOLS)] = ()  # that it serves
     instance: Instance = bytes(INSTANCE_BYTES)
+    unsaved: bool | UnsetType = UNSET  # true while its disk refuses a revocation or appointment
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ class Handshake:
         proof = await frames.receive(Proof)
         self._check_proof(proof, peer)
 
-        await frames.send(introduce())
+        await frames.send(replace(introduce(), unsaved=UNSET if self.revocations.saved else True))
         introduction = await frames.receive(Introduction)
         self._check_proof(proof, peer)  # a revocation may have come meanwhile
         return introduction

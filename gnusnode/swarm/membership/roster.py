@@ -18,6 +18,7 @@ from msgspec import Meta, Struct
 from gnusnode.base.constants import CLOCK_SET_AFTER, Json
 from gnusnode.base.home import Home, VersionedJsonFile
 from gnusnode.base.limits import DAY_S, HOUR_S, MAX_PEERS, LruDict
+from gnusnode.swarm.membership.handshake import Introduction
 from gnusnode.swarm.protocol.address import MAX_ADDRESSES, Address, from_peer
 from gnusnode.swarm.protocol.identity import public_key_of
 from gnusnode.swarm.protocol.network import GossipTopic
@@ -50,9 +51,7 @@ class Neighbour:
     """What a handshake established."""
 
     tenants: frozenset[str]
-    members_known: int
-    protocols: tuple[str, ...] = ()
-    instance: bytes = b""
+    introduction: Introduction
     quiet_s: Callable[[], float] = lambda: 0  # since anything came over its connection
 
 
@@ -108,7 +107,7 @@ class Roster:
     @property
     def size(self) -> int:
         """A newcomer knows few members yet, so its neighbours' counts are used too."""
-        claims = [each.members_known for each in self.neighbours.values()] or [1]
+        claims = [each.introduction.members_known for each in self.neighbours.values()] or [1]
         return min(MAX_PEERS, max(self.present_count, statistics.median_low(claims)))
 
     def present(self) -> list[str]:
@@ -120,7 +119,8 @@ class Roster:
     def is_present(self, peer_id: str) -> bool:
         return peer_id in self.neighbours or peer_id in self._expiries
 
-    def join(self, neighbour: Neighbour, announcement: Announcement, envelope: Envelope) -> None:
+    def join(self, neighbour: Neighbour, announcement: Announcement) -> None:
+        envelope = neighbour.introduction.announcement
         self._expiries.pop(envelope.signer, None)
         self.neighbours[envelope.signer] = neighbour
         self.announce(announcement, envelope)

@@ -262,10 +262,7 @@ class Libp2pTransport:
             raise Unreachable("it hung up")
         self._check_room(link, theirs)
         tenants = self._network.keys.proved(theirs.tenants, peer_id, me)
-        neighbour = Neighbour(
-            tenants, theirs.members_known, theirs.protocols, theirs.instance, link.quiet_s
-        )
-        self._presence.meet(neighbour, announcement, theirs.announcement)
+        self._presence.meet(peer_id, Neighbour(tenants, theirs, link.quiet_s), announcement)
         self._introductions[link] = theirs
         self.host.neighbours[peer_id] = link
         link.admit()
@@ -285,7 +282,7 @@ class Libp2pTransport:
     ) -> None:
         """If the peer's first link still answers, from another run, the newcomer is a clone."""
         neighbour = self._network.roster.neighbours.get(link.peer_id)
-        if neighbour is None or neighbour.instance == instance:
+        if neighbour is None or neighbour.introduction.instance == instance:
             return
         try:
             with peer_timeout(CLONE.timeout_s):

@@ -8,7 +8,7 @@ from gnusnode.cli.commands import fleet as fleet_commands
 from gnusnode.cli.commands import swarm as swarm_commands
 from gnusnode.fleet.manifest.document import position
 from gnusnode.fleet.status.faults import rollout_faults
-from tests.stress.fleet_rules import SETTLE_S, Sequence, broken_rules
+from tests.stress.fleet_rules import SAVED_S, SETTLE_S, Sequence, broken_rules
 from tests.support.virtual_fleet import stand_ins, write_specialist
 
 
@@ -76,6 +76,23 @@ async def test_the_first_node_sets_while_all_others_are_off_but_does_not_revoke(
         await shop.do(shop.hub, fleet_commands.set_, ["engine.queue=2"])
     await shop.cut_off()
     assert shop.north.layer.settings["engine.slots"] == "2"
+
+
+async def test_a_full_disk_confirms_nothing_and_is_written_as_soon_as_it_has_room(
+    autojump_clock, shop
+):
+    await shop.cut_off(*shop.tills)
+    shop.hub.full = True
+    with pytest.raises(GnusError, match="no other device has saved it"):
+        await shop.do(shop.laptop, fleet_commands.set_, ["engine.slots=2"])
+    with pytest.raises(GnusError, match="no other device has saved it"):
+        await shop.do(shop.laptop, swarm_commands.revoke, ["kiosk 0"])
+    await shop.cut_off(shop.hub)
+    shop.hub.full = False
+    await trio.sleep(SAVED_S + 0.1)
+    await shop.kill(shop.hub)
+    assert shop.hub.services.manifests.ledger.current.number == 1
+    assert shop.hub.swarm.revocations.revoked == {shop.absent[0].peer_id}
 
 
 async def test_changes_on_both_sides_of_a_partition_all_stand(autojump_clock, shop):

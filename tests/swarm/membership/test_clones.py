@@ -41,7 +41,8 @@ async def test_no_other_member_can_make_a_node_give_up_its_identity(hosts):
     till = await hosts.start("till")
     liar = await hosts.start("liar", till)
     await until(lambda: neighbours(liar) and neighbours(till))
-    instance, other = liar.network.roster.neighbours[peer_id(till)].instance, bytes(16)
+    instance = liar.network.roster.neighbours[peer_id(till)].introduction.instance
+    other = bytes(16)
     signed_by_till = sign(till.network.identity, CLONE_DOMAIN, other)  # which anyone can ask for
     for proof in sign(liar.network.identity, CLONE_DOMAIN, instance), signed_by_till:
         before = till.network.standing(peer_id(liar))

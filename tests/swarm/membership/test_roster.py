@@ -6,6 +6,7 @@ import pytest
 
 from gnusnode.base.home import Home
 from gnusnode.swarm.membership import roster as module
+from gnusnode.swarm.membership.handshake import Introduction
 from gnusnode.swarm.membership.roster import REPEAT_S, Neighbour, Roster
 from gnusnode.swarm.protocol.identity import Identity
 from gnusnode.swarm.protocol.profile import DeviceInfo
@@ -50,10 +51,16 @@ def announced(identity, sequence=1):
     return announcement, sign(identity, "domain", announcement, sequence)
 
 
+def join(roster, identity, members_known=1):
+    announcement, envelope = announced(identity)
+    introduction = Introduction(envelope, members_known=members_known)
+    roster.join(Neighbour(frozenset(), introduction), announcement)
+
+
 def test_a_distant_member_expires_and_stays_known_and_a_neighbour_does_not_expire(tmp_path):
     now = 0
     roster = Roster(Home(tmp_path), "ours", lambda: now)
-    roster.join(Neighbour(frozenset(), 1), *announced(ALICE))
+    join(roster, ALICE)
     roster.update(*announced(BOB))
     now = 3 * REPEAT_S
     assert roster.present() == [ALICE.peer_id, BOB.peer_id]
@@ -70,18 +77,18 @@ def test_an_older_announcement_never_replaces_a_newer(tmp_path):
 
 def test_a_newcomer_takes_the_size_from_its_neighbours_but_not_from_one_liar(tmp_path):
     roster = Roster(Home(tmp_path), "ours")
-    roster.join(Neighbour(frozenset(), 40), *announced(ALICE))
-    roster.join(Neighbour(frozenset(), 10**9), *announced(BOB))
+    join(roster, ALICE, 40)
+    join(roster, BOB, 10**9)
     assert roster.size == 40
 
 
 def test_a_full_table_makes_room_only_for_a_neighbour_and_evicts_none(tmp_path, monkeypatch):
     monkeypatch.setattr(module, "MAX_PEERS", 2)
     roster, third = Roster(Home(tmp_path), "ours"), Identity(bytes(32))
-    roster.join(Neighbour(frozenset(), 1), *announced(ALICE))
+    join(roster, ALICE)
     roster.update(*announced(BOB))
     assert not roster.update(*announced(third))
-    roster.join(Neighbour(frozenset(), 1), *announced(third))
+    join(roster, third)
     assert list(roster.members) == roster.present() == [ALICE.peer_id, third.peer_id]
 
 
