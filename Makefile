@@ -14,6 +14,7 @@ demo: install
 test: lint
 	$(BIN)/gnusnode model pull smollm2-135m
 	$(BIN)/gnusnode model pull all-minilm
+	$(BIN)/gnusnode model pull granite-4.0-350m
 	@# A file stays on one worker, so its fixtures are made once. Each worker has one core.
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 

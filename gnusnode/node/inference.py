@@ -14,12 +14,11 @@ from gnusnode.inference.api.metrics import NodeStatus
 from gnusnode.inference.chat.prompt.builder import tool_format_name
 from gnusnode.inference.chat.service import ChatService
 from gnusnode.inference.chat.verification import Answering
+from gnusnode.inference.drafters.causal_head import CausalDrafter, SurvivalProfiles
 from gnusnode.inference.drafters.context_lookup import ContextLookup
-from gnusnode.inference.drafters.frozen_micro_mtp import FrozenMicroMtp
 from gnusnode.inference.drafters.heads.recent_answers import RecentAnswers
 from gnusnode.inference.drafters.heads.store import HeadStore
 from gnusnode.inference.drafters.micro_diffusion import MicroDiffusion
-from gnusnode.inference.drafters.tiny_causal_tree import TinyCausalTree
 from gnusnode.inference.drafters.vtg_lookup import VtgLookup
 from gnusnode.inference.engine.cost_profiler import cost_key, load_costs
 from gnusnode.inference.engine.engine import Engine
@@ -66,7 +65,7 @@ class InferenceServices:
         self.heads = HeadStore(home, model, config.heads)
         self.recent_answers = RecentAnswers(config.heads.journal_tokens)
         self._graph, self._share_outcome, self._safe_mode = graph, share_outcome, config.safe_mode
-        self._mtp = FrozenMicroMtp(self.heads, graph)
+        self._survival = SurvivalProfiles(graph)
         self._diffusion = MicroDiffusion(self.heads, graph, model.tokenizer)
         self._calibration = VersionedJsonFile(home.path / "calibration.json", StoredCalibration)
         self.engine = Engine(
@@ -75,8 +74,8 @@ class InferenceServices:
             drafters=[
                 ContextLookup(model.tokenizer.piece),
                 VtgLookup(graph, model.tokenizer),
-                self._mtp,
-                TinyCausalTree(self.heads),
+                CausalDrafter("frozen_micro_mtp", self.heads, self._survival),
+                CausalDrafter("tiny_causal_tree", self.heads, self._survival),
                 self._diffusion,
             ],
             policy_service=self.policy,
@@ -135,7 +134,7 @@ class InferenceServices:
         with failures.contain("the heads"):
             if not verified.topic.specialist:  # Heads are trained and judged on the bare model.
                 self.recent_answers.keep(verified)
-            self._mtp.learn(verified)
+            self._survival.learn(verified)
             self._diffusion.learn(verified)
 
     def _warm_graph(self, specialist: Specialist) -> None:

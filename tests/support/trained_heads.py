@@ -12,12 +12,11 @@ from gnusnode.base.home import Home
 from gnusnode.base.tenants import Tenant
 from gnusnode.inference.chat.prompt.builder import prepare
 from gnusnode.inference.chat.roles import role_of
-from gnusnode.inference.drafters.frozen_micro_mtp import FrozenMicroMtp
+from gnusnode.inference.drafters.causal_head import CausalDrafter, SurvivalProfiles
 from gnusnode.inference.drafters.heads import file_format
 from gnusnode.inference.drafters.heads.settings import HeadSettings
 from gnusnode.inference.drafters.heads.store import HeadStore
 from gnusnode.inference.drafters.micro_diffusion import MicroDiffusion
-from gnusnode.inference.drafters.tiny_causal_tree import TinyCausalTree
 from gnusnode.inference.model.progress import unreported
 from gnusnode.inference.vtg.graph import Graph
 from gnusnode.inference.vtg.settings import VtgSettings
@@ -139,18 +138,18 @@ async def neural_engine(model, folder, files, **decisions):
     heads = heads_in(folder, model, *files)
     tenants = {"default": TENANT, "other": Tenant("other", "private", bytes(32))}
     graph = Graph(folder / "vtg", VtgSettings(), model.fingerprint, tenants)
-    mtp, diffusion = FrozenMicroMtp(heads, graph), MicroDiffusion(heads, graph, model.tokenizer)
+    survival, diffusion = SurvivalProfiles(graph), MicroDiffusion(heads, graph, model.tokenizer)
+    has_tree = any(head_key.drafter == "tiny_causal_tree" for head_key in heads.held)
+    causal = CausalDrafter("tiny_causal_tree" if has_tree else "frozen_micro_mtp", heads, survival)
     policy_service = FixedGovernor(**decisions)
     policy_service.wants_trace = lambda: False
 
     def learn(verified):
-        mtp.learn(verified)
+        survival.learn(verified)
         diffusion.learn(verified)
 
     try:
-        async with running_engine(
-            model, [mtp, TinyCausalTree(heads), diffusion], policy_service, learn
-        ) as engine:
+        async with running_engine(model, [causal, diffusion], policy_service, learn) as engine:
             yield engine, graph
     finally:
         graph.close()

@@ -194,6 +194,9 @@ def _show(state: dict[str, Any], as_json: bool) -> None:
     for head in state["heads"]:
         size, offered = f"{head['bytes'] / MB:.1f}", "yes" if head["offered"] else "no"
         rows.append((head["tenant"], head["name"], size, head["hash"][:12], offered))
-    typer.echo(columns(rows) if state["heads"] else "No heads. `gnusnode train` makes some.")
+    if state.get("shipped"):
+        typer.echo("The model's shipped MTP head serves every tenant.")
+    none = "No heads of this node's own" if state.get("shipped") else "No heads"
+    typer.echo(columns(rows) if state["heads"] else f"{none}. `gnusnode train` makes some.")
     for path, cause in state["refused"].items():
         typer.echo(f"{path} is refused: {cause}.")

@@ -1,6 +1,6 @@
 """The protocol that every guessing back end follows. All of it runs on the model's thread."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -29,6 +29,8 @@ class DraftRequest:
     prompt: tuple[int, ...]
     prediction: tuple[int, ...]  # what the client expects the answer to be like
     decisions: Decisions
+    # If the answer is sampled: what the draw will add to these tokens' logits, at a position in it.
+    noise: Callable[[int, list[int]], list[float]] | None = None
 
 
 @dataclass(slots=True)

@@ -13,6 +13,7 @@ import structlog
 from gnusnode.base.constants import Json
 from gnusnode.base.home import VersionedJsonFile
 from gnusnode.inference.model.forward import Row
+from gnusnode.inference.model.kernels import library
 from gnusnode.inference.model.llama import backend
 from gnusnode.inference.model.llama.context import LlamaContext
 from gnusnode.inference.model.loading import Model
@@ -27,7 +28,7 @@ ENGINE_MS, ENGINE_ROW_MS = 0.2, 0.1  # drafting and sampling, beside the pass it
 
 def cost_key(model: Model) -> str:
     runtime = model.runtime
-    key = f"{model.fingerprint.hex()[:16]} {runtime.kernels} {runtime.threads}"
+    key = f"{model.fingerprint.hex()[:16]} {runtime.kernels} {library.VERSION} {runtime.threads}"
     return f"{key} {model.settings.gpu_layers} {backend.gpu()}" if runtime.on_gpu else key
 
 

@@ -47,7 +47,8 @@ def head_controls(
             }
             for head_key, head in heads.held.items()
         ]
-        return {"heads": held, "refused": {str(path): why for path, why in heads.refused.items()}}
+        refused = {str(path): why for path, why in heads.refused.items()}
+        return {"heads": held, "refused": refused, "shipped": heads.shipped and heads.shipped.hash}
 
     async def reload() -> Json:
         await trio.to_thread.run_sync(heads.reload)

@@ -1,23 +1,35 @@
 """What a head is trained on: the samples as flat arrays, and the batches drawn from them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gnusnode.inference.drafters.heads.architecture import AGES, CUE, HOLES, WINDOW, Array
+from gnusnode.inference.drafters.heads.architecture import (
+    AGES,
+    CUE,
+    HOLES,
+    MAX_SHORTLIST,
+    WINDOW,
+    Array,
+)
 from gnusnode.inference.drafters.heads.file_format import Tensors
 from gnusnode.inference.drafters.heads.recent_answers import Ints, TrainingSample
 from gnusnode.inference.model.forward import Floats
+from gnusnode.inference.model.kernels.matrix import Matrix
+from gnusnode.inference.model.llama.gguf_reader import OutputLayer
 
 RUNNERS_UP = 7  # tokens in a choice's soft target, besides the chosen one
 GIST = 256  # principal components of the next hidden state, which a head learns to predict
 SOFTNESS = 0.85  # the share of a choice's weight that follows the model's own distribution
+TEMPERATURE = 0.7  # of that distribution: drafts serve greedy requests and sampled ones
 
-Embed = Callable[[Ints], Floats]
 States = Sequence[NDArray[np.float16]]
+
+_INPUT_SCALES = "word.mean", "word.basis", "hidden.mean", "hidden.scale"
+_RECURRENT = 3  # answers that must choose a token for it to join a trained head's shortlist
 
 GROUPS = 12
 GUESSES = 3 * HOLES  # in a group
@@ -59,7 +71,14 @@ class Corpus:
         return np.stack([self.states[text][own] for text, own in zip(texts, lines, strict=True)])
 
 
-def lay_out(samples: Sequence[TrainingSample], embed: Embed, rank: int, shortlist: int) -> Corpus:
+def lay_out(
+    samples: Sequence[TrainingSample],
+    embed: OutputLayer,
+    rank: int,
+    shortlist: int,
+    base: Tensors | None = None,
+) -> Corpus:
+    """To train a head further, give its tensors as `base`. Its shortlist then comes first."""
     answers = [sample.recorded for sample in samples]
     tokens = np.concatenate([each.tokens for each in answers])
     starts = np.cumsum([0, *(len(each.tokens) for each in answers[:-1])])
@@ -69,28 +88,37 @@ def lay_out(samples: Sequence[TrainingSample], embed: Embed, rank: int, shortlis
     answer_start = text_start + np.repeat([each.start for each in answers], choices)
 
     vocabulary, counts = _by_frequency(tokens, tokens[at], text_start)
-    shortlist = min(shortlist, len(vocabulary))
+    if base:
+        unlisted = ~np.isin(vocabulary, base["shortlist"])
+        shortlist = len(base["shortlist"]) + int((counts[unlisted] >= _RECURRENT).sum())
+        vocabulary = np.concatenate([base["shortlist"], vocabulary[unlisted]])
+    shortlist = min(shortlist, len(vocabulary), MAX_SHORTLIST)
     word_of = np.zeros(vocabulary.max() + 1, np.int32)
     word_of[vocabulary] = np.arange(len(vocabulary))
     rows = embed(vocabulary)
-    # Common words count for more.
-    mean, basis = _principal_components(rows[:shortlist], np.sqrt(counts[:shortlist] + 1), rank)
     states = [sample.hidden for sample in samples]
     subsample = np.concatenate([part[:: len(at) // 8192 + 1].copy() for _, part in _parts(states)])
-    fixed = {
+    inputs = base or _input_scales(rows[:shortlist], counts[:shortlist], subsample, rank)
+    fixed: Tensors = {
         "shortlist": vocabulary[:shortlist],
-        "word.mean": mean,
-        "word.basis": basis,
-        "hidden.mean": subsample.mean(axis=0),
-        "hidden.scale": 1 / (subsample.std(axis=0) + 0.01),
+        **{name: inputs[name].astype(np.float32) for name in _INPUT_SCALES},
     }
+    mean, basis = fixed["word.mean"], fixed["word.basis"]
     vectors = np.vstack([(rows - mean) @ basis, np.zeros((1, rank), np.float32)])
     margin = WINDOW + CUE
     words = np.concatenate([np.full(margin, len(vocabulary), np.int32), word_of[tokens]])
+    rows /= TEMPERATURE * embed.divisor
     targets, weights = _soft_targets(states, word_of[tokens[at]], rows, shortlist)
     places = at + margin, text_start + margin, answer_start + margin
     first_choice, gist = np.cumsum([0, *choices[:-1]]), _gist(states, subsample)
     return Corpus(fixed, vectors, words, states, first_choice, *places, gist, targets, weights)
+
+
+def _input_scales(rows: Floats, counts: Ints, states: Floats, rank: int) -> Tensors:
+    """What turns tokens and states into a head's inputs. Common words count for more."""
+    mean, basis = _principal_components(rows, np.sqrt(counts + 1), rank)
+    scales = mean, basis, states.mean(axis=0), 1 / (states.std(axis=0) + 0.01)
+    return dict(zip(_INPUT_SCALES, scales, strict=True))
 
 
 def _parts(states: States) -> Iterator[tuple[slice, Floats]]:
@@ -136,9 +164,9 @@ def _soft_targets(
     states: States, chosen: Ints, rows: Floats, shortlist: int
 ) -> tuple[Ints, Floats]:
     """Each choice's token and runners-up, weighted by the model's own softmax over them."""
-    targets, weights = [], []
+    targets, weights, listed = [], [], Matrix(rows[:shortlist])
     for choices, part in _parts(states):
-        own, logits = chosen[choices], part @ rows[:shortlist].T
+        own, logits = chosen[choices], listed @ part
         lines = np.arange(len(own))
         logits[lines[own < shortlist], own[own < shortlist]] = -np.inf
         words, scores = [own], [(part * rows[own]).sum(axis=1)]
@@ -174,18 +202,22 @@ class TrainingBatch(NamedTuple):
 
 
 def batches(
-    corpus: Corpus, depths: Sequence[float], denoiser: bool, random: np.random.Generator
+    corpus: Corpus,
+    depths: Sequence[float],
+    denoiser: bool,
+    random: np.random.Generator,
+    groups: int = GROUPS,
 ) -> Iterator[TrainingBatch]:
     """Endless. Each choice comes about once in an epoch; for a denoiser, as a block's start."""
     stretches = _stretches(corpus)
     size = GUESSES // HOLES if denoiser else GUESSES
     waiting = np.zeros((0, size), np.int32)
     while True:
-        while len(waiting) < GROUPS:
+        while len(waiting) < groups:
             shuffled = [random.permutation(choices) for choices in stretches]
             epoch = np.vstack([np.resize(each, (-(-len(each) // size), size)) for each in shuffled])
             waiting = np.vstack([waiting, random.permutation(epoch)])
-        choices, waiting = waiting[:GROUPS], waiting[GROUPS:]
+        choices, waiting = waiting[:groups], waiting[groups:]
         depth = random.choice(len(depths), choices.shape, p=depths)
         first = np.searchsorted(corpus.text_start, corpus.text_start[choices])
         source = np.maximum(choices - 1 - depth, first)

@@ -80,7 +80,8 @@ class Distiller:
         deadline = self.clock() + (1 - SCORING) * seconds
         training, held_out = split(samples)
         corpus: Corpus | None = None
-        learned: Tensors = {}
+        # The MTP head goes on from the shipped one, and the tree from the MTP head.
+        learned = self.heads.shipped_tensors()
         waiting = [drafter for drafter in HYPERPARAMETERS if drafter in drafters]
         setup_s = 0.0  # the longest that a head took to get ready
         while waiting and (began := self.clock()) + setup_s < deadline:
@@ -91,8 +92,8 @@ class Distiller:
             if drafter == "micro_diffusion":
                 training, held_out = _structured(training), _structured(held_out)
                 corpus, learned = None, {}
-            corpus = corpus or lay_out(training, self.heads.embeddings, RANK, SHORTLIST)
-            label = self._label(drafter, corpus)
+            corpus = corpus or lay_out(training, self.heads.embeddings, RANK, SHORTLIST, learned)
+            label = self._label(drafter, corpus, learned)
             fit = self._start(label, corpus, learned)
             setup_s = max(setup_s, self.clock() - began)
             steps = self._steps(fit, share, deadline)
@@ -101,9 +102,10 @@ class Distiller:
             del fit, steps  # with its moments and its hold on the corpus
             yield self._score_and_install(label, corpus, learned, planned, held_out)
 
-    def _label(self, drafter: HeadKind, corpus: Corpus) -> HeadMetadata:
-        width = HYPERPARAMETERS[drafter].width
-        shape = HeadShape(self.heads.embeddings.width, RANK, width, corpus.shortlist)
+    def _label(self, drafter: HeadKind, corpus: Corpus, sibling: Tensors) -> HeadMetadata:
+        width = len(sibling["state"]) if sibling else HYPERPARAMETERS[drafter].width
+        hidden, rank = corpus.fixed["word.basis"].shape
+        shape = HeadShape(hidden, rank, width, corpus.shortlist)
         return HeadMetadata(drafter, self.role, self.heads.model.fingerprint.hex(), shape)
 
     def _start(self, label: HeadMetadata, corpus: Corpus, sibling: Tensors) -> Optimizer:
@@ -139,7 +141,7 @@ class Distiller:
         results = [result for sample in held_out for result in first_guesses(head, sample)]
         data = file_format.encode(label, tensors | {"calibration": calibrate(results)})
         head, head_key = self.heads.parse(data), HeadKey(self.tenant, label.drafter, self.role)
-        own, incumbent = score_of(head, results), self.heads.incumbent(head_key)
+        own, incumbent = score_of(head, results), self.heads.rival(head_key)
         # A resumed run meets the very head that it installed before.
         rival = score(incumbent, held_out) if incumbent and incumbent is not head else None
         if installed := own.beats(rival):

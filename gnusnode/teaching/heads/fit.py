@@ -18,7 +18,7 @@ SHORTLIST = 3072
 _WARM_UP = 40  # steps
 MIN_STEPS = 2 * _WARM_UP
 # A table's entry acts alone, where a matrix's acts with hundreds, so it must move further.
-_TABLES, _TABLE_RATE = (".bias", ".gain", ".clues"), 4
+_TABLE_RATE = 4
 
 Parameters = dict[str, Array]
 
@@ -42,20 +42,16 @@ class Hyperparameters:
 
 HYPERPARAMETERS: Mapping[HeadKind, Hyperparameters] = {
     "frozen_micro_mtp": Hyperparameters(384, (0.6, 0.2, 0.12, 0.08), share=0.6, epochs=16),
-    # It starts from the MTP head where it can. A tree is only as good as its deeper levels.
-    "tiny_causal_tree": Hyperparameters(
-        384, (0.35, 0.3, 0.2, 0.15), share=0.2, epochs=4, rate=1e-3
-    ),
+    # A tree is only as good as its deeper levels.
+    "tiny_causal_tree": Hyperparameters(384, (0.35, 0.3, 0.2, 0.15), share=0.2, epochs=16),
     "micro_diffusion": Hyperparameters(256, (0.7, 0.15, 0.1, 0.05), share=0.2, epochs=30),
 }
 
 
 def hyperparameters_for(drafter: HeadKind, *, from_scratch: bool) -> Hyperparameters:
-    """A tree with no MTP head to start from has as much to learn as that head had."""
-    plan, chain = HYPERPARAMETERS[drafter], HYPERPARAMETERS["frozen_micro_mtp"]
-    if drafter == "tiny_causal_tree" and from_scratch:
-        return replace(plan, epochs=chain.epochs, rate=chain.rate)
-    return plan
+    """A head that starts from another's weights must not forget what that one knew."""
+    plan = HYPERPARAMETERS[drafter]
+    return plan if from_scratch else replace(plan, epochs=4, rate=5e-4, decay=0.1)
 
 
 class Optimizer:
@@ -72,7 +68,7 @@ class Optimizer:
         self._random = np.random.default_rng(self.steps)
         self._batches = batches(corpus, recipe.depths, label.denoiser, self._random)
         self._weights = {
-            name: torch.tensor(start.get(name, first), requires_grad=True)
+            name: torch.tensor(_continued(first, start.get(name)), requires_grad=True)
             for name, first in first_weights(label, corpus, self._random).items()
         }
         self._adam = _adam(self._weights, recipe)
@@ -107,9 +103,20 @@ class Optimizer:
         self._adam.zero_grad()
 
 
+def _continued(first: Array, trained: Array | None) -> Array:
+    """The trained weights, if any. Words that have joined the shortlist keep their first ones."""
+    if trained is not None:
+        first[: len(trained)] = trained
+    return first
+
+
+def is_table(name: str) -> bool:
+    return name.endswith((".bias", ".gain", ".clues"))
+
+
 def _adam(weights: dict[str, torch.Tensor], recipe: Hyperparameters) -> torch.optim.Optimizer:
-    tables = [weight for name, weight in weights.items() if name.endswith(_TABLES)]
-    matrices = [weight for name, weight in weights.items() if not name.endswith(_TABLES)]
+    tables = [weight for name, weight in weights.items() if is_table(name)]
+    matrices = [weight for name, weight in weights.items() if not is_table(name)]
     groups = [
         {"params": tables, "peak": _TABLE_RATE * recipe.rate, "weight_decay": 0},
         {"params": matrices, "peak": recipe.rate, "weight_decay": recipe.decay},
@@ -157,6 +164,7 @@ def first_weights(label: HeadMetadata, corpus: Corpus, random: np.random.Generat
         n: np.zeros(size) for n, size in architecture.tables(label.shape, label.denoiser).items()
     }
     weights["answer"] *= 0.2
+    weights["foresight"] *= 0  # so that it does not upset the weights of a trained head
     weights["age.gain"] += 1
     counts = np.bincount(corpus.targets[:, 0], minlength=corpus.shortlist)[: corpus.shortlist] + 1
     weights["answer.bias"] = np.log(counts / counts.max()) / 2
@@ -200,10 +208,12 @@ def _surprise(logits: Array, batch: TrainingBatch, visible: Array) -> Array:
     can get none, "something else" is the right answer.
     """
     shortlist = logits.shape[-1] - WINDOW - 1
-    votes = logits.softmax(dim=-1)
     listed = batch.targets < shortlist
+    # One gather, since the gradient of each would fill an array as wide as the shortlist.
+    unlisted = torch.arange(shortlist, logits.shape[-1]).expand(*listed.shape[:-1], -1)
+    votes = logits.softmax(dim=-1).gather(-1, torch.cat([batch.targets * listed, unlisted], dim=-1))
+    by_list, by_place, others = votes.split([listed.shape[-1], WINDOW, 1], dim=-1)
     copies = (batch.text[:, None, None, CUE:] == batch.targets[..., None]) & visible[:, :, None]
-    won = listed * votes.gather(-1, batch.targets * listed)
-    won = won + (copies * votes[:, :, None, shortlist:-1]).sum(dim=-1)
-    won = torch.where(listed | copies.any(dim=-1), won, votes[..., -1:])
+    won = listed * by_list + (copies * by_place[:, :, None]).sum(dim=-1)
+    won = torch.where(listed | copies.amax(dim=-1), won, others)
     return -torch.log(won + 1e-20)

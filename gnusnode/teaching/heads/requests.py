@@ -4,7 +4,7 @@ import json
 import random
 import re
 import tomllib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from importlib import resources
@@ -58,8 +58,7 @@ def builtin_requests() -> Iterator[tuple[str, Json]]:
 
     They are the same every time, so that an interrupted run can go on.
     """
-    source = resources.files(__package__) / "builtin_requests.toml"
-    writer = _RequestWriter(tomllib.loads(source.read_text(encoding="utf-8")))
+    writer = _RequestWriter(read_builtin())
     code, math, prose = (partial(writer.chat, kind) for kind in ("code", "math", "prose"))
     kinds: list[Callable[[], Json]]
     kinds = [code, math, prose, code, math, prose, code, writer.record, writer.call]
@@ -67,10 +66,39 @@ def builtin_requests() -> Iterator[tuple[str, Json]]:
         yield f"starter request {number}", kinds[number % len(kinds)]()
 
 
+def read_builtin() -> dict[str, Any]:
+    source = resources.files(__package__) / "builtin_requests.toml"
+    return tomllib.loads(source.read_text(encoding="utf-8"))
+
+
+class WordLists:
+    """Fills the `{slots}` of a text at random, from lists whose entries end with semicolons."""
+
+    def __init__(self, lists: Mapping[str, str], source: random.Random) -> None:
+        self._lists = {kind: entries.split(";") for kind, entries in lists.items()}
+        self._random = source
+
+    def expand(self, text: str, drawn: dict[str, str]) -> str:
+        """`{city}` is the same city throughout, and `{city2}` may be another."""
+
+        def draw(slot: re.Match[str]) -> str:
+            if slot[0] not in drawn:
+                drawn[slot[0]] = self.expand(self._word(slot[1]), drawn)
+            return drawn[slot[0]]
+
+        return re.sub(r"\{(\w+?)\d?\}", draw, text)
+
+    def _word(self, kind: str) -> str:
+        if kind == "number":
+            return str(self._random.randint(2, 12) * self._random.choice([1, 1, 1, 2, 5, 10]))
+        return " ".join(self._random.choice(self._lists[kind]).split())
+
+
 class _RequestWriter:
     def __init__(self, tables: dict[str, Any]) -> None:
         self._tables = tables
         self._random = random.Random(0)
+        self._words = WordLists(tables["words"], self._random)
 
     def record(self) -> Json:
         name, schema, text = self._form()
@@ -88,30 +116,14 @@ class _RequestWriter:
     def chat(self, kind: str) -> Json:
         table = self._tables[kind]
         text = self._random.choice(table["user"])
-        return _messages(self._random.choice(table["system"]), self._expand(text, {}))
+        return _messages(self._random.choice(table["system"]), self._words.expand(text, {}))
 
     def _form(self) -> tuple[str, Json, str]:
         name, text = self._random.choice(list(self._tables["forms"].items()))
         slots = re.findall(r"\{(\w+?)\d?\}", text)
         fields = {slot: {"type": "integer" if slot == "number" else "string"} for slot in slots}
         schema = {"type": "object", "properties": fields, "required": list(fields)}
-        return name, schema | {"additionalProperties": False}, self._expand(text, {})
-
-    def _expand(self, text: str, drawn: dict[str, str]) -> str:
-        """`{city}` is the same city throughout, and `{city2}` may be another."""
-
-        def draw(slot: re.Match[str]) -> str:
-            if slot[0] not in drawn:
-                drawn[slot[0]] = self._expand(self._word(slot[1]), drawn)
-            return drawn[slot[0]]
-
-        return re.sub(r"\{(\w+?)\d?\}", draw, text)
-
-    def _word(self, kind: str) -> str:
-        if kind == "number":
-            return str(self._random.randint(2, 12) * self._random.choice([1, 1, 1, 2, 5, 10]))
-        word: str = self._random.choice(self._tables["words"][kind].split(";"))
-        return " ".join(word.split())
+        return name, schema | {"additionalProperties": False}, self._words.expand(text, {})
 
 
 def _messages(system: str, user: str) -> Json:

@@ -33,7 +33,7 @@ from gnusnode.teaching.heads.requests import builtin_requests, jobs_of, read_req
 from gnusnode.teaching.workspace import OpenNode, greedy_defaults, workspace
 
 GATHERING = 0.7  # of the time, at most. Heads are short of data sooner than of training
-MIN_BUDGET_MB = 5  # one head
+MIN_BUDGET_MB = 7  # one head
 
 
 @dataclass(frozen=True)

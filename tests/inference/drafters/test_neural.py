@@ -1,23 +1,28 @@
 """Each head, trained briefly on the real model, drafts for requests that it has not seen."""
 
+import itertools
 from dataclasses import replace
 from itertools import product
 
 import pytest
 
+from gnusnode.inference.drafters.causal_head import CausalDrafter, SurvivalProfiles, given_noise
 from gnusnode.inference.drafters.drafter import DraftContext, DraftRequest
-from gnusnode.inference.drafters.frozen_micro_mtp import FrozenMicroMtp
+from gnusnode.inference.drafters.heads import store
 from gnusnode.inference.drafters.heads.adoption import replay
 from gnusnode.inference.drafters.heads.file_format import KINDS
-from gnusnode.inference.drafters.heads.inference import HeadSession
+from gnusnode.inference.drafters.heads.inference import HeadSession, TokenProbability
 from gnusnode.inference.drafters.heads.recent_answers import RecentAnswers
 from gnusnode.inference.drafters.heads.scoring import score
 from gnusnode.inference.drafters.micro_diffusion import STEPS, MicroDiffusion
-from gnusnode.inference.drafters.tiny_causal_tree import TinyCausalTree
 from gnusnode.inference.engine.request import SamplingParams
+from gnusnode.inference.model.progress import unreported
+from gnusnode.teaching.heads.distil import Distiller
+from gnusnode.teaching.workspace import Checkpoints
 from tests.support.engines import DECISIONS, complete, endless, ids
 from tests.support.graphs import verified
 from tests.support.trained_heads import (
+    OPERATIONS,
     code,
     heads_in,
     neural_engine,
@@ -98,26 +103,85 @@ async def test_the_graph_learns_survival_profiles_and_fill_patterns_unless_told_
 
 async def test_the_head_is_seldom_asked_where_its_guesses_rarely_survive(model, trained, tmp_path):
     async with neural_engine(model, tmp_path, []) as (_, graph):
-        drafter = FrozenMicroMtp(heads_in(tmp_path, model, trained.useless()), graph)
+        heads, survival = heads_in(tmp_path, model, trained.useless()), SurvivalProfiles(graph)
+        drafter = CausalDrafter("frozen_micro_mtp", heads, survival)
         sample, verified = trained.samples[0], next(trained.verified_answers())
 
         def answered():
             guesser = drafter.open(opening(sample, 0)[0])
             count = sum(bool(guesser(opening(sample, index)[1])) for index in range(24))
-            drafter.learn(verified)
+            survival.learn(verified)
             return count
 
         assert [answered() for _ in range(5)][::4] == [24, 3]
 
 
-def test_a_branch_depends_on_its_own_path_and_not_on_the_order_of_asking(model, trained, tmp_path):
-    tree = TinyCausalTree(heads_in(tmp_path, model, trained.files["tiny_causal_tree"]))
-    draft_request, root = opening(trained.samples[0], 5)
-    guesser = tree.open(draft_request)
-    left, right = (after(root, guess.token) for guess in guesser(root))
-    first = guesser(left), guesser(right)
-    assert first[0] != first[1]
-    assert (tree.open(draft_request)(right), guesser(left)) == first[::-1]
+async def test_a_branch_depends_on_its_own_path_and_not_on_the_order_of_asking(
+    model, trained, tmp_path
+):
+    async with neural_engine(model, tmp_path, []) as (_, graph):
+        heads = heads_in(tmp_path, model, trained.files["tiny_causal_tree"])
+        tree = CausalDrafter("tiny_causal_tree", heads, SurvivalProfiles(graph))
+        draft_request, root = opening(trained.samples[0], 5)
+        guesser = tree.open(draft_request)
+        left, right = (after(root, guess.token) for guess in guesser(root))
+        first = guesser(left), guesser(right)
+        assert first[0] != first[1]
+        assert (tree.open(draft_request)(right), guesser(left)) == first[::-1]
+
+
+@pytest.fixture
+def ship(tmp_path, monkeypatch):
+    """Makes a file the shipped head, for the tests' model."""
+
+    def ship(data):
+        monkeypatch.setattr(store, "SHIPPED", tmp_path / "shipped.safetensors")
+        store.SHIPPED.write_bytes(data)
+
+    return ship
+
+
+@pytest.mark.parametrize("better", ["shipped", "own"])
+async def test_a_family_settles_on_the_better_of_the_shipped_head_and_its_own(
+    model, trained, tmp_path, ship, better
+):
+    good, bad = trained.files["frozen_micro_mtp"], trained.useless()
+    ship(good if better == "shipped" else bad)
+    own = bad if better == "shipped" else good
+    async with neural_engine(model, tmp_path, [own]) as (engine, _):
+        accepted = []
+        for verb in OPERATIONS[:5]:
+            answer = await complete(engine, request(model, code(verb)))
+            accepted.append(answer.account.by_drafter["frozen_micro_mtp"].accepted)
+    assert (accepted[0] > 10) == (better == "own")
+    assert min(accepted[2:]) > 10
+
+
+def test_training_goes_on_from_the_shipped_head_and_must_beat_it(model, trained, tmp_path, ship):
+    ship(trained.files["frozen_micro_mtp"])
+    heads, ticks = heads_in(tmp_path, model), itertools.count()
+    checkpoints = Checkpoints(tmp_path / "training", "run")
+    distiller = Distiller(heads, "default", None, checkpoints, unreported, ticks.__next__)
+    (result,) = distiller.run(trained.samples, ["frozen_micro_mtp"], 8)
+    assert result.incumbent == trained.results["frozen_micro_mtp"].score
+    assert result.score.first == pytest.approx(result.incumbent.first, abs=0.1)
+    assert result.installed == (result.score.gain > result.incumbent.gain)
+
+
+def test_the_shipped_head_is_left_out_for_another_model_or_a_budget_of_nothing(
+    model, trained, tmp_path, ship
+):
+    assert not heads_in(tmp_path, model).shipped
+    ship(trained.files["frozen_micro_mtp"])
+    assert heads_in(tmp_path, model).loaded == {"frozen_micro_mtp", "tiny_causal_tree"}
+    assert not heads_in(tmp_path, model, budget_mb=0).loaded
+
+
+def test_the_draws_noise_can_put_the_runner_up_first():
+    choices = [TokenProbability(7, 0.5), TokenProbability(8, 0.3)]
+    favoured, other = given_noise(choices, [-0.5, 2.0])
+    assert (favoured.token, other.token) == (8, 7)
+    assert 0.5 < favoured.probability < 1 - other.probability
 
 
 async def test_a_block_takes_fewer_steps_than_it_has_holes(model, trained, tmp_path, monkeypatch):

@@ -52,7 +52,7 @@ class PeerHeadEvaluator:
     async def consider(self, head_key: HeadKey, head: Head, data: bytes) -> AdoptionResult:
         """Install the head if it beats the head in use or, with none in use, `MIN_GAIN`."""
         samples = await self._samples(head_key)
-        incumbent = self._heads.incumbent(head_key)
+        incumbent = self._heads.rival(head_key)
         own = await trio.to_thread.run_sync(score, head, samples)
         rival = await trio.to_thread.run_sync(score, incumbent, samples) if incumbent else None
         # The tenant may have been forgotten meanwhile.

@@ -23,6 +23,7 @@ Array = Any  # numpy's or torch's
 CUE = 6  # tokens
 WINDOW = 320  # tokens of text to copy from
 AGES = 6  # a hidden state this many tokens old is treated as any older one
+BEST = 6  # tokens that a guess gives
 HOLES = 6  # free choices in a denoiser's block
 
 MAX_RANK = 512

@@ -7,7 +7,14 @@ import numpy as np
 
 from gnusnode.inference.drafters.drafter import DraftContext
 from gnusnode.inference.drafters.heads import architecture
-from gnusnode.inference.drafters.heads.architecture import AGES, CUE, HOLES, WINDOW, CopyWindow
+from gnusnode.inference.drafters.heads.architecture import (
+    AGES,
+    BEST,
+    CUE,
+    HOLES,
+    WINDOW,
+    CopyWindow,
+)
 from gnusnode.inference.drafters.heads.head import Head
 from gnusnode.inference.drafters.heads.native import NativeHeadSession
 from gnusnode.inference.drafters.heads.recent_answers import Ints
@@ -50,7 +57,7 @@ class HeadSession:
         self._native = head.native and NativeHeadSession(head.native, self._tokens, self._vectors)
 
     def guess(self, path: DraftContext) -> list[TokenProbability]:
-        """The two likeliest next tokens. The grammar allows the first."""
+        """The likeliest few next tokens. The grammar allows the first."""
         span = self._follow(path)
         if not self._native:
             cues = self._tokens[span][None, : -CUE - 1 : -1]
@@ -59,13 +66,13 @@ class HeadSession:
             logits = architecture.predict(
                 self.head, self._absorb(path), _age(path), cue_vectors, text
             )
-            return self.choose(_softmax(logits[0]), 2, path.rule)
+            return self.choose(_softmax(logits[0]), BEST, path.rule)
         hidden = path.hidden if path.chosen != self._chosen else None
         self._chosen, window = path.chosen, len(self._window)
         answered = len(path.tokens) - self._start
         best = self._native.guess(hidden, _age(path), span.start, window, answered)
         if best and path.rule and not path.rule.allows(best[0][0]):
-            return self.choose(self._native.probabilities(window), 2, path.rule)
+            return self.choose(self._native.probabilities(window), BEST, path.rule)
         return [TokenProbability(*each) for each in best]
 
     def denoise(self, path: DraftContext, holes: Sequence[Hole]) -> Floats:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gnusnode.inference.drafters.heads.architecture import MAX_WIDTH, WINDOW, HeadShape
+from gnusnode.inference.drafters.heads.architecture import BEST, MAX_WIDTH, WINDOW, HeadShape
 from gnusnode.inference.drafters.heads.recent_answers import Ints
 from gnusnode.inference.model.forward import Floats
 from gnusnode.inference.model.kernels.library import load
@@ -50,8 +50,8 @@ class NativeHeadSession(ctypes.Structure):
 
     _fields_ = (
         ("arrays", c_void_p * 4),
-        ("best", c_int32 * 2),
-        ("shares", c_float * 2),
+        ("best", c_int32 * BEST),
+        ("shares", c_float * BEST),
         ("state", c_float * MAX_WIDTH),
     )
 
@@ -65,7 +65,7 @@ class NativeHeadSession(ctypes.Structure):
     def guess(
         self, hidden: Floats | None, age: int, first: int, window: int, answered: int
     ) -> list[tuple[int, float]]:
-        """The two likeliest tokens, with their probabilities."""
+        """The likeliest tokens, with their probabilities."""
         state = None if hidden is None else hidden.astype(np.float32, copy=False).tobytes()
         self._guess(self._address, state, age, first, window, answered)
         return [pair for pair in zip(self.best[:], self.shares[:], strict=True) if pair[0] >= 0]

@@ -62,7 +62,7 @@ def first_guesses(head: Head, sample: TrainingSample) -> Iterator[GuessResult]:
         if head.label.denoiser:
             best = session.choose(session.denoise(path, [Hole(path.tokens[-CUE:])])[0], 2, None)
         else:
-            best = session.guess(path)
+            best = session.guess(path)[:2]
         right = [choice.token == tokens[at] for choice in best]
         if best:
             yield GuessResult(

@@ -12,11 +12,13 @@ from weakref import WeakValueDictionary
 
 import structlog
 
+from gnusnode.base import failures
 from gnusnode.base.constants import MB, DrafterName, Role
 from gnusnode.base.errors import ModelError, explained
 from gnusnode.base.home import Home, make_folder, replace_file, set_aside
 from gnusnode.inference.drafters.drafter import DraftRequest
-from gnusnode.inference.drafters.heads.file_format import MAX_BYTES, DamagedHead, HeadKind
+from gnusnode.inference.drafters.heads import file_format
+from gnusnode.inference.drafters.heads.file_format import MAX_BYTES, DamagedHead, HeadKind, Tensors
 from gnusnode.inference.drafters.heads.head import Head
 from gnusnode.inference.drafters.heads.settings import HeadSettings
 from gnusnode.inference.model.heap import trim_heap
@@ -24,6 +26,8 @@ from gnusnode.inference.model.llama.gguf_reader import OutputLayer
 from gnusnode.inference.model.loading import Model
 
 log = structlog.get_logger()
+
+SHIPPED = Path(__file__).with_name("shipped.safetensors")  # the default model's MTP head
 
 
 class HeadKey(NamedTuple):
@@ -72,6 +76,7 @@ class HeadStore:
         # By the specialist's hash. Each lasts as long as its specialist holds it.
         self.of_specialists: WeakValueDictionary[str, Head] = WeakValueDictionary()
         self._changing = threading.Lock()
+        self.shipped = self._load_shipped()  # It learned from nobody's text, so it serves all.
         self.reload()
 
     @cached_property
@@ -81,21 +86,39 @@ class HeadStore:
     @property
     def loaded(self) -> frozenset[DrafterName]:
         # Another thread may add a specialist's head, and only `valuerefs` copies atomically.
-        heads = *self.held.values(), *(ref() for ref in self.of_specialists.valuerefs())
-        return frozenset(head.label.drafter for head in heads if head)
+        taught = (ref() for ref in self.of_specialists.valuerefs())
+        heads = self.shipped, *self.held.values(), *taught
+        kinds = {head.label.drafter for head in heads if head}
+        if "frozen_micro_mtp" in kinds:
+            kinds.add("tiny_causal_tree")
+        return frozenset(kinds)
 
     def choose(self, drafter: HeadKind, draft_request: DraftRequest) -> Head | None:
-        """The specialist's head; else the role's or the general one, as the policy prefers."""
+        """The specialist's head; else the role's or the general one, as the policy prefers.
+
+        A tree grows from an MTP head where it has none of its own.
+        """
         taught = self.of_specialists.get(draft_request.topic.specialist)
-        if taught and taught.label.drafter == drafter:
+        if taught and taught.label.denoiser == (drafter == "micro_diffusion"):
             return taught
         own = self.held.get(HeadKey(draft_request.topic.tenant, drafter, draft_request.topic.role))
         general = self.held.get(HeadKey(draft_request.topic.tenant, drafter, None))
+        if not (own or general) and drafter == "tiny_causal_tree":
+            return self.choose("frozen_micro_mtp", draft_request)
         return (own or general) if draft_request.decisions.head == "role" else (general or own)
 
     def incumbent(self, head_key: HeadKey) -> Head | None:
         """The head that a new one under this key would take over from."""
         return self.held.get(head_key) or self.held.get(head_key._replace(role=None))
+
+    def rival(self, head_key: HeadKey) -> Head | None:
+        """The head that a new one under this key must beat."""
+        shipped = None if head_key.drafter == "micro_diffusion" else self.shipped
+        return self.incumbent(head_key) or shipped
+
+    def shipped_tensors(self) -> Tensors:
+        """For training to start from. Empty where the shipped head is not in use."""
+        return file_format.decode(read_file(SHIPPED))[1] if self.shipped else {}
 
     def path(self, head_key: HeadKey) -> Path:
         return self.home.tenant_folder("heads", head_key.tenant) / f"{head_key.name}.safetensors"
@@ -157,6 +180,14 @@ class HeadStore:
                 head_key: head for head_key, head in self.held.items() if head_key.tenant != tenant
             }
             shutil.rmtree(self.home.tenant_folder("heads", tenant), ignore_errors=True)
+
+    def _load_shipped(self) -> Head | None:
+        """None for another model, or if the budget allows no heads. It takes none of the budget."""
+        with failures.contain("the shipped head"):
+            model = file_format.model_of(SHIPPED)
+            if self.settings.budget_mb and model == self.model.fingerprint.hex():
+                return self.parse(read_file(SHIPPED))
+        return None
 
     def _load(self, path: Path) -> tuple[HeadKey, Head]:
         head = self.parse(read_file(path))

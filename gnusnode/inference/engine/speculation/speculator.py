@@ -7,6 +7,7 @@ from gnusnode.base import failures
 from gnusnode.base.constants import DrafterName
 from gnusnode.inference.drafters.drafter import NEURAL, Drafter, DraftRequest, Guesser
 from gnusnode.inference.drafters.schema_rule import GrammarState
+from gnusnode.inference.engine.decoding.sampler import gumbel
 from gnusnode.inference.engine.guide import Guide
 from gnusnode.inference.engine.request import GenerationRequest
 from gnusnode.inference.engine.speculation.draft_tree import DraftBuilder
@@ -68,7 +69,7 @@ class Speculator:
         self, names: Container[DrafterName], request: GenerationRequest, decisions: Decisions
     ) -> bool:
         """Whether one of these could draft for the request, be it on or off."""
-        draft_request = DraftRequest(request.topic, request.prompt, request.prediction, decisions)
+        draft_request = _draft_request(request, decisions)
         return any(_open(one, draft_request) for one in self.drafters if one.name in names)
 
     def draft(
@@ -102,7 +103,7 @@ class Speculator:
     def _guessers(
         self, request: GenerationRequest, decisions: Decisions
     ) -> dict[DrafterName, Guesser]:
-        draft_request = DraftRequest(request.topic, request.prompt, request.prediction, decisions)
+        draft_request = _draft_request(request, decisions)
         guessers = {
             drafter.name: guesser
             for drafter in self.drafters
@@ -115,6 +116,15 @@ class Speculator:
             # They do one job, as a chain or as a tree.
             del guessers["frozen_micro_mtp" if decisions.branches > 1 else "tiny_causal_tree"]
         return guessers
+
+
+def _draft_request(request: GenerationRequest, decisions: Decisions) -> DraftRequest:
+    def noise(position: int, tokens: list[int]) -> list[float]:
+        return [sampling.temperature * each for each in gumbel(sampling, position, tokens).tolist()]
+
+    sampling = request.sampling
+    known = noise if sampling.truncated else None
+    return DraftRequest(request.topic, request.prompt, request.prediction, decisions, known)
 
 
 def _guided(guide: Guide, start: int, lookup: Guesser) -> Guesser:

@@ -70,7 +70,9 @@ class OutputLayer:
     """
 
     def __init__(self, path: Path) -> None:
-        tensors = read_header(path).tensors
+        header = read_header(path)
+        tensors, architecture = header.tensors, header.metadata["general.architecture"]
+        self.divisor: float = header.metadata.get(f"{architecture}.logit_scale", 1.0)  # of logits
         # A model with tied weights has only the second.
         self._info = tensors.get("output.weight") or tensors["token_embd.weight"]
         self.count, self.width = self._info.shape

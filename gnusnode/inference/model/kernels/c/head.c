@@ -41,11 +41,12 @@ static void add_applied(const Matrix *m, const float *in, float *x) {
 }
 
 static void softmax(float *x, int size) {
-    float top = x[0], total = 0;
-    for (int i = 1; i < size; i++) top = x[i] > top ? x[i] : top;
-    Floats totals = splat(0);
+    Floats tops = splat(x[0]), totals = splat(0);
     int i = 0;
-    for (; i + LANES <= size; i += LANES) {
+    for (; i + LANES <= size; i += LANES) tops = larger(tops, load(x + i));
+    float top = largest_lane(tops), total = 0;
+    for (; i < size; i++) top = x[i] > top ? x[i] : top;
+    for (i = 0; i + LANES <= size; i += LANES) {
         const Floats weights =
             power_of_two(multiply(subtract(load(x + i), splat(top)), splat(LOG2_E)));
         store(x + i, weights);
@@ -153,16 +154,17 @@ static void gather(const Head *h, const Text *text, float *votes) {
 
 static void elect(Reading *r, const Text *text) {
     const int listed = r->head->listed;
-    r->best[0] = r->best[1] = -1;
-    r->shares[0] = r->shares[1] = NEGLIGIBLE;
+    for (int i = 0; i < BEST; i++) r->best[i] = -1, r->shares[i] = NEGLIGIBLE;
     for (int place = 0; place < listed + text->window; place++) {
         const float share = r->votes[place];
-        if (!(share > r->shares[1])) continue;
-        const bool leads = share > r->shares[0];
-        r->best[1] = r->best[0];
-        r->shares[1] = r->shares[0];
-        r->best[!leads] = place < listed ? r->head->shortlist[place] : text->tokens[place - listed];
-        r->shares[!leads] = share;
+        if (!(share > r->shares[BEST - 1])) continue;
+        int rank = BEST - 1;
+        for (; rank && share > r->shares[rank - 1]; rank--) {
+            r->best[rank] = r->best[rank - 1];
+            r->shares[rank] = r->shares[rank - 1];
+        }
+        r->best[rank] = place < listed ? r->head->shortlist[place] : text->tokens[place - listed];
+        r->shares[rank] = share;
     }
 }
 

@@ -3,7 +3,7 @@
 #pragma once
 #include "matrix.h"
 
-enum { CUE = 6, WINDOW = 320, KEY = 64, CLUES = 14 };
+enum { CUE = 6, WINDOW = 320, KEY = 64, CLUES = 14, BEST = 6 };
 enum { MAX_HIDDEN = 8192, MAX_RANK = 512, MAX_WIDTH = 768 };
 
 typedef struct {
@@ -22,8 +22,8 @@ typedef struct {
     const int32_t *tokens;  // the text, with -1 before its start
     const float *vectors;   // `rank` floats for each of those
     float *votes;           // out: for the shortlist, each position, and "something else"
-    int32_t best[2];        // out: the likeliest tokens, or -1
-    float shares[2];        // out: their shares of the vote
+    int32_t best[BEST];     // out: the likeliest tokens, or -1
+    float shares[BEST];     // out: their shares of the vote
     float state[MAX_WIDTH];
 } Reading;
 
