@@ -1,6 +1,6 @@
-"""Draws docs/speed.svg from the results of `benchmarks.llama_server`.
+"""Draws docs/speed.svg from the results of `benchmarks.peers`.
 
-    python -m benchmarks.chart JOURNAL...
+    python -m benchmarks.chart RESULTS...
 
 It needs `pip install matplotlib`.
 """
@@ -11,30 +11,37 @@ from statistics import median
 
 from matplotlib import pyplot
 
-from gnusnode.cli.bench.results import read_runs, tabulate
+from benchmarks.peers.families import LONG, SAMPLED
+from benchmarks.peers.report import contests
+from gnusnode.cli.bench.results import read_runs
 
 CHART = Path(__file__).parents[1] / "docs/speed.svg"
-ARMS = {
-    "llama best": ("llama-server at its best", "#9aa0a6"),
-    "cold": ("gnusnode, cold", "#8ab4e8"),
-    "warm": ("gnusnode, warm", "#1a5fb4"),
-}
+FAMILIES = {SAMPLED: "prose, default\nsampling", LONG: "a prompt of\n800 tokens"}
+PEERS = {"onnx": "ONNX Runtime GenAI", "openvino": "OpenVINO GenAI"}
 
 
 def main():
-    families = tabulate(read_runs(map(Path, sys.argv[1:])))
+    results = contests(read_runs(map(Path, sys.argv[1:])))
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
-    figure, axes = pyplot.subplots(figsize=(7, 5), layout="constrained")
-    for place, (arm, (label, colour)) in enumerate(ARMS.items()):
-        seconds = [median(arms[arm].wall_ms) / 1000 for arms in families.values()]
-        rows = [row + 0.28 * (place - 1) for row in range(len(families))]
-        bars = axes.barh(rows, seconds, height=0.26, label=label, color=colour)
-        axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
-    axes.set_yticks(range(len(families)), list(families))
-    axes.set_xlabel("Seconds for a whole request (shorter is better)")
+    figure, axes = pyplot.subplots(figsize=(7, 1 + 0.45 * len(results)), layout="constrained")
+
+    def draw(arms, offset, label, colour, notes):
+        ms = [median(result.ms_a_token(arm)) for result, arm in zip(results, arms, strict=True)]
+        rows = [row + offset for row in range(len(results))]
+        bars = axes.barh(rows, ms, height=0.36, label=label, color=colour)
+        texts = [f"{time:.2f}  {note}" for time, note in zip(ms, notes, strict=True)]
+        axes.bar_label(bars, texts, padding=3, fontsize=8)
+
+    peers = [result.fastest_peer for result in results]
+    draw(peers, -0.19, "The fastest peer", "#9aa0a6", [PEERS.get(peer, peer) for peer in peers])
+    gains = [f"({result.speed_up('cold').value:.1f}x)" for result in results]
+    draw(["cold"] * len(results), 0.19, "A fresh gnusnode", "#1a5fb4", gains)
+    axes.set_yticks(range(len(results)), [FAMILIES.get(r.family, r.family) for r in results])
+    axes.set_xlabel("A whole request's milliseconds for each token (shorter is better)")
+    axes.margins(x=0.35)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="upper right")
+    figure.legend(frameon=False, loc="outside upper right", ncols=2)
     figure.savefig(CHART, metadata={"Date": None, "Creator": None})
 
 

@@ -36,7 +36,7 @@ class BenchPlan:
     model: str
     settings: Sequence[str] = ()
     runs: int = 3
-    temperature: float = 0.0
+    temperature: float | None = 0.0  # None leaves it to each request
     clients: int = 4
     snapshot: Path | None = None
     json_file: Path | None = None
@@ -87,7 +87,7 @@ class BenchRunner:
     """Sends the requests to each arm, and records the measurements."""
 
     cases: Sequence[Example]
-    temperature: float = 0.0
+    temperature: float | None = 0.0
     keep: Keep | None = None
     progress: Progress = unreported
 
@@ -125,7 +125,9 @@ class BenchRunner:
 
     async def _measure(self, ask: Ask, case: Example) -> Measurement:
         prompt = prompt_digest(case)
-        request = {"seed": int(prompt[:7], 16)} | case.request | {"temperature": self.temperature}
+        request = {"seed": int(prompt[:7], 16)} | case.request
+        if self.temperature is not None:
+            request["temperature"] = self.temperature
         try:
             reply = await in_thread(ask, request)
         except RequestFailed as refusal:

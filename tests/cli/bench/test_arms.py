@@ -67,6 +67,15 @@ def test_an_external_server_is_warmed_once(simple_server):
     assert bodies[2]["seed"] == bodies[3]["seed"]
 
 
+def test_with_no_temperature_each_request_keeps_its_own_or_none(simple_server):
+    client, bodies = simple_server
+    arm = external_arm(client, None, [], unreported)
+    bodies.clear()
+    greedy = COMMANDS[0].greedy_by_default()
+    BenchRunner([greedy, COMMANDS[1]], temperature=None).run(arm, "")
+    assert [body.get("temperature") for body in bodies[-2:]] == [0, None]
+
+
 def test_a_benchmark_that_could_compare_nothing_fails(tmp_path, model_file):
     path = write_lines(tmp_path / "test.jsonl", [chat("down", max_tokens=2)])
     flags = ["--model", model_file, "--set", "model.threads=1", "--arms", "plain", "--runs", 1]
