@@ -20,8 +20,13 @@ need() {
     "$@" >/dev/null 2>&1 || missing="$missing $package"
 }
 
-has_gmp() {
-    echo '#include <gmp.h>' | cc -E -
+has_header() {
+    echo "#include <$1>" | cc -E -
+}
+
+# Vulkan's own SDK has everything, and CMake finds it by this variable.
+wants_system_vulkan() {
+    [ -z "${VULKAN_SDK:-}" ] && echo "${CMAKE_ARGS:-}" | grep -Eqi 'GGML_VULKAN=(on|1|true|yes)'
 }
 
 find_missing() {
@@ -29,10 +34,15 @@ find_missing() {
     need build-essential c++ --version
     need cmake cmake --version
     need curl curl --version
-    need libgmp-dev has_gmp
+    need libgmp-dev has_header gmp.h
     # By version, since python3-dev is for the system's default Python, which may be another.
     need "python$version-venv" "$python" -c 'import ensurepip'
     need "python$version-dev" test -e "$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h"
+    if wants_system_vulkan; then
+        need libvulkan-dev has_header vulkan/vulkan.h
+        need glslc glslc --version
+        need spirv-headers has_header spirv/unified1/spirv.h
+    fi
 }
 
 find_missing
@@ -45,5 +55,11 @@ fi
 if [ -n "$missing" ]; then
     echo "gnusnode needs these system packages (Debian's names):$missing" >&2
     echo "Install them, as with: sudo apt-get install$missing" >&2
+    exit 1
+fi
+# llama.cpp's build would fail on this only after minutes.
+if wants_system_vulkan && ! has_header vulkan/vulkan.h | grep -q VkLayerSettingEXT; then
+    echo "llama.cpp needs newer Vulkan headers than this system's libvulkan-dev." >&2
+    echo "Install the Vulkan SDK and set VULKAN_SDK, or build on a later release of the system." >&2
     exit 1
 fi

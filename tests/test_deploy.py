@@ -108,6 +108,21 @@ def test_a_python_that_cannot_work_is_refused_before_anything_is_installed(tmp_p
     assert not (tmp_path / "asked").exists()
 
 
+@pytest.mark.parametrize(
+    ("header", "variables", "status"),
+    [("", {}, 1), ("struct VkLayerSettingEXT;", {}, 0), ("", {"VULKAN_SDK": "sdk"}, 0)],
+)
+def test_vulkan_headers_that_are_too_old_are_refused_before_the_build(
+    tmp_path, tool, header, variables, status
+):
+    tool("glslc", "")
+    tool("cc", f"echo '{header}'")
+    wanted = {"CMAKE_ARGS": "-DGGML_VULKAN=ON", "PYTHON": sys.executable}
+    result = run(tmp_path, "build-tools.sh", **wanted, **variables)
+    assert result.returncode == status
+    assert ("newer Vulkan headers" in result.stderr) == bool(status)
+
+
 def test_the_packages_that_are_asked_for_are_those_of_the_python_that_was_named(tmp_path, tool):
     bare = f'*ensurepip*) exit 1;; *sysconfig*) echo {tmp_path};; *) {sys.executable} "$@";;'
     tool("bare-python", f'case "$2" in {bare} esac')
