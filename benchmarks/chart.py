@@ -38,7 +38,7 @@ def main():
     draw(["cold"] * len(results), 0.19, "A fresh gnusnode", "#1a5fb4", gains)
     axes.set_yticks(range(len(results)), [FAMILIES.get(r.family, r.family) for r in results])
     axes.set_xlabel("A whole request's milliseconds for each token (shorter is better)")
-    axes.margins(x=0.35)
+    axes.margins(x=0.45)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(frameon=False, loc="outside upper right", ncols=2)
