@@ -124,14 +124,13 @@ def evolve(nodes, generations):
         yield tracker.candidate.policy
 
 
-def learn(traces, costs, start, nodes, generations):
-    """The policy that a node ends up using, in a swarm of devices like it."""
-    device = device_with(costs)
+def learn(traces, device, start, nodes, generations):
+    """The rollout that a node ends up with, in a swarm of devices like it."""
     buffer = buffer_of(traces, device)
     fleet = [Honest(f"node {n}", buffer, device, Policy.of(start)) for n in range(nodes)]
     for candidate in evolve(fleet, generations):
         fleet[0].review(candidate)
-    return fleet[0].rollout.active
+    return fleet[0].rollout
 
 
 _EVALUATIONS = {}

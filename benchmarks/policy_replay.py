@@ -32,10 +32,11 @@ GRID = {
 }
 
 
-def speeds(policy, traces, costs):
+def speeds(rollout, traces, costs):
     """Speed against plain decoding, for each kind of request."""
     sums = {}
     for trace in traces:
+        policy = rollout.policy_for(trace.situation)
         account = replay(trace, decide(policy, trace.situation, device_with(costs)), costs)
         name = f"{trace.situation.role} {trace.situation.family[:4]}"
         sums[name] = sums.get(name, 0) + np.array([account.plain_ms, account.priced_ms])
@@ -46,12 +47,13 @@ def gain(corpus, given):
     """From each start, on the traces' own cost curve."""
     costs = corpus["costs"]
     for start in ("fixed", "default"):
-        learned = fleet.learn(corpus["train"], costs, start, 4, given.generations)
-        before, after = (speeds(one, corpus["test"], costs) for one in (Policy.of(start), learned))
+        learned = fleet.learn(corpus["train"], device_with(costs), start, 4, given.generations)
+        unlearned = replace(learned, active=learned.start)
+        before, after = (speeds(one, corpus["test"], costs) for one in (unlearned, learned))
         gains = {name: after[name] / before[name] for name in before}
         print(
             f"from {start}: {geometric_mean(before.values()):.3f}x plain, then "
-            f"{geometric_mean(after.values()):.3f}x (generation {learned.generation}); "
+            f"{geometric_mean(after.values()):.3f}x (generation {learned.active.generation}); "
             f"gain {geometric_mean(gains.values()):.3f}x"
         )
         print("  " + ", ".join(f"{name} {ratio:.3f}" for name, ratio in gains.items()))

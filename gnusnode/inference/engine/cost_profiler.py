@@ -70,6 +70,7 @@ def measure(runtime: LlamaContext) -> CostCurve:
     timings: dict[int, list[float]] = {rows: [] for rows in SIZES}
     unscored, forced = [], []
     for number in range(ROUNDS):
+        timed(start, 1, 0)  # After a large pass, llama.cpp builds its graph again.
         unscored.append(timed(start, 1, 0))
         for rows in SIZES:
             if rows <= SMALL or number % 3 == 0:

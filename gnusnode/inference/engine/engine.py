@@ -250,7 +250,8 @@ class Engine:
             promotion=sequence.decisions.promotion,
         )
         if learn:
-            self.defer("tracing", partial(record_trace, sequence, self._speculator))
+            tracing = partial(record_trace, sequence, self._speculator, lambda: self.idle)
+            self.defer("tracing", tracing)
         self._on_finished(FinishedAnswer(outcome, None if request.resume else verified, learn))
 
     def _hidden_states(self, key: CacheKey, tokens: list[int], start: int) -> Floats | None:

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -33,7 +34,7 @@ def shadow_of(sequence: Sequence, speculator: Speculator) -> SpeculationStats | 
     return replay(trace, sequence.decisions, speculator.costs)
 
 
-def record_trace(sequence: Sequence, speculator: Speculator) -> None:
+def record_trace(sequence: Sequence, speculator: Speculator, idle: Callable[[], bool]) -> None:
     """Call it before the graph learns the answer, or the graph would seem to know it."""
     if not speculator.wants_trace(sequence.request):
         return
@@ -44,7 +45,8 @@ def record_trace(sequence: Sequence, speculator: Speculator) -> None:
         trace = _with_heads(sequence, speculator, unpruned)
     else:
         return  # None was wanted when this answer began. The next will keep its states.
-    speculator.policy_service.record(replace(trace, ms=1000 * (time.thread_time() - began)))
+    ms = 1000 * (time.thread_time() - began)
+    speculator.policy_service.record(replace(trace, ms=ms, held_up=not idle()))
 
 
 def _with_heads(sequence: Sequence, speculator: Speculator, decisions: Decisions) -> Trace:

@@ -66,7 +66,7 @@ class PolicyService:
         return frozenset(self.device.settings.drafters) | {"schema_rule"}
 
     def decide(self, situation: RequestFeatures) -> Decisions:
-        return self._decide(self.rollout.active, situation)
+        return self._decide(self.rollout.policy_for(situation), situation)
 
     def wants_trace(self) -> bool:
         settings = self.device.settings

@@ -28,6 +28,7 @@ class StoredPolicies(Struct):
     parent: bytes
     ballots: list[tuple[str, tuple[int, ...], bytes]]  # signer, votes and proof
     history: History
+    scope: dict[str, bool] | None = None
 
     @classmethod
     def of(cls, rollout: PolicyRollout, candidate: CandidatePolicy, history: History) -> Self:
@@ -40,6 +41,7 @@ class StoredPolicies(Struct):
             parent=candidate.parent.data,
             ballots=[(one.signer, one.votes, one.proof) for one in candidate.scores],
             history=history,
+            scope=rollout.scope,
         )
 
     def save(self, folder: Path) -> bool:
@@ -54,7 +56,7 @@ def load(folder: Path, start: Policy) -> tuple[PolicyRollout, CandidatePolicy, H
             active, good, parent = map(Policy, (stored.active, stored.good, stored.parent))
             earlier = [Policy(data) for data in stored.earlier]
             scores = tuple(PairScores(parent.hash, *ballot) for ballot in stored.ballots)
-            rollout = PolicyRollout(start, active, good, stored.pinned, earlier)
+            rollout = PolicyRollout(start, active, good, stored.pinned, earlier, stored.scope)
             return rollout, CandidatePolicy(parent, scores), stored.history
         except ValueError as error:
             set_aside(folder / FILE, repr(error))

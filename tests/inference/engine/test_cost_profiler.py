@@ -1,10 +1,11 @@
 import itertools
+import time
 from random import Random
 
 import pytest
 
 from gnusnode.base.home import VersionedJsonFile
-from gnusnode.inference.engine.cost_profiler import SIZES, cost_key, load_costs, smooth
+from gnusnode.inference.engine.cost_profiler import SIZES, cost_key, load_costs, measure, smooth
 
 
 def row_costs(ms):
@@ -34,6 +35,25 @@ def test_no_noise_makes_a_pass_free_or_a_larger_one_cheaper():
     for _ in range(500):
         ms = smooth([(6 + 2 * rows) * random.choice([1, 1, 3, 20]) for rows in SIZES])
         assert ms[0] >= 6 and ms == sorted(ms)
+
+
+def test_what_a_forced_token_saves_is_not_hidden_by_the_large_pass_before_it(monkeypatch):
+    class Runtime:
+        """A pass takes 1 ms more after a large one, as when llama.cpp builds its graph again."""
+
+        context, max_rows, vocab_size, can_rewind, kernels = 512, 128, 100, True, "avx2"
+        ms = last = 0
+
+        def truncate(self, sequence, length):
+            pass
+
+        def run(self, rows):
+            self.ms += 4 + len(rows) + 1.5 * rows[-1].scored + (self.last > 16)
+            self.last = len(rows)
+
+    runtime = Runtime()
+    monkeypatch.setattr(time, "thread_time", lambda: runtime.ms / 1000)
+    assert measure(runtime).logits_ms == pytest.approx(1.5)
 
 
 def test_a_stored_curve_is_used_only_for_the_same_model_kernels_and_threads(model, tmp_path):

@@ -8,9 +8,16 @@ import pytest
 from gnusnode.inference.drafters.drafter import Guess
 from gnusnode.inference.engine import trace_recorder
 from gnusnode.inference.engine.speculation import ensemble
-from gnusnode.inference.policy.replay.single import DENOISER, LOOKUPS, replay
+from gnusnode.inference.policy.replay.single import DENOISER, LOOKUPS, TREE, replay
 from tests.support import engines
-from tests.support.engines import FixedGovernor, complete, ids, request_for, running_engine
+from tests.support.engines import (
+    FixedGovernor,
+    Scripted,
+    complete,
+    ids,
+    request_for,
+    running_engine,
+)
 
 COSTS = replace(engines.COSTS, forced_ms=0.25, position_ms=0.001)
 HEAD = "frozen_micro_mtp"
@@ -88,6 +95,31 @@ async def test_a_network_that_is_off_is_traced_apart_so_that_it_may_come_back(se
     completion, [trace] = await serve([Oracle(on, blind=(2, 3, 5, 7)), Oracle(off)], policy_service)
     assert_foretold(completion.account, trace, policy_service.decisions)
     assert replay(trace, engines.DECISIONS, COSTS).passes < completion.account.passes
+
+
+async def test_the_traced_tree_is_calibrated_by_the_chain_that_drafts_live(model):
+    request = request_for(model, "Count from one to twenty.", max_tokens=4)
+    policy_service = FixedGovernor(drafters=frozenset([HEAD]))
+    wrong = [Scripted(lambda answer: [7], name, chance=0.5) for name in (HEAD, TREE)]
+    async with running_engine(model, wrong, policy_service) as engine:
+        await complete(engine, request)
+        await engine.forget("default")
+    [guess, *_] = policy_service.traces[0].positions[0].draft
+    assert guess.drafter == TREE and guess.odds < -0.5
+
+
+async def test_a_trace_says_whether_a_request_was_waiting_for_it(model):
+    request, policy_service = request_for(model, "Hello.", max_tokens=2), FixedGovernor()
+    async with running_engine(model, [], policy_service) as engine:
+        async with engine.generate(request):
+            await complete(engine, request)
+            await engine.forget("default")
+        async with engine.generate(request) as stream:
+            async for _ in stream:
+                pass
+        stream.conclude({})
+        await engine.forget("default")
+    assert [trace.held_up for trace in policy_service.traces] == [True, False]
 
 
 async def test_the_general_head_is_traced_only_if_it_is_another(serve):

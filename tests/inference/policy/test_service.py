@@ -2,11 +2,13 @@
 
 import json
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import pytest
 import trio
 
 from gnusnode.base.errors import BadRequest, StorageError
+from gnusnode.base.home import VersionedJsonFile
 from gnusnode.inference.policy.learning.learner import MAX_OPENINGS
 from gnusnode.inference.policy.outcome import Outcome, SpeculationStats
 from gnusnode.inference.policy.store import FILE
@@ -44,6 +46,16 @@ async def test_a_lone_node_learns_promotes_and_keeps_it_across_a_restart(tmp_pat
     restarted = policy_service(tmp_path)
     assert restarted.status() == node.status() | {"traces": 0}
     assert restarted.decide(SITUATION) == node.decide(SITUATION)
+    assert restarted.decide(replace(SITUATION, family="never tried")) == before
+
+
+async def test_a_policy_that_was_stored_with_no_scope_serves_every_request(tmp_path):
+    node = policy_service(tmp_path)
+    node.rollout.use(policy_with({"depth": 1}, start="fixed"))
+    await node.save()
+    file = VersionedJsonFile(tmp_path / FILE, dict)
+    file.write({key: value for key, value in file.read().items() if key != "scope"})
+    assert policy_service(tmp_path).decide(SITUATION).depth == 8
 
 
 async def test_without_new_traffic_learning_stops(tmp_path):

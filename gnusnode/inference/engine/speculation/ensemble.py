@@ -105,10 +105,15 @@ class DrafterEnsemble:
             else:
                 chance *= (1 - theirs.chance) / (1.001 - chance * theirs.chance)
                 relation = "near" if any(g.token == guess.token for g in guesses) else "against"
-            features.append(f"{relation} {other} {int(theirs.chance * 4)}")
-        estimate = self._estimator.estimate(name, chance, features)
+            features.append(f"{relation} {_alike(other)} {int(theirs.chance * 4)}")
+        estimate = self._estimator.estimate(_alike(name), chance, features)
         calibrated = sigmoid(estimate.odds + self._trust.get(name, 0.0))
         return ScoredGuess(name, guess, estimate, calibrated, from_peers)
+
+
+def _alike(name: DrafterName) -> DrafterName:
+    """The chain and the tree share a calibration, so a trace of one foretells the other."""
+    return HEAD if name == TREE else name
 
 
 @dataclass(slots=True)

@@ -28,6 +28,8 @@ from gnusnode.inference.policy.replay.vectorized import (
 from gnusnode.inference.policy.weights import GUESSERS, Policy, Reals
 
 ROLLBACK_PENALTY = 0.005  # for one rejected row a token
+# For leaving the graph unasked. It knows more with each answer, so old traces undervalue it.
+GRAPH_PENALTY = 0.05
 
 MIN_HELD_BACK = 3
 # Every generation brings a new candidate, so one that merely got lucky must not pass.
@@ -93,7 +95,8 @@ class ReplaySample:
     def fitness(self, choices: DecisionBatch, costs: CostCurve, pause: Pause = no_pause) -> Reals:
         cost = self.cost(choices, costs, pause)
         rollback = ROLLBACK_PENALTY * cost.rejected / self.tokens
-        fitness: Reals = speed(self.plain_ms, cost.ms, costs) - rollback
+        no_graph = GRAPH_PENALTY * ~choices.enabled[:, GUESSERS.index("vtg_lookup")]
+        fitness: Reals = speed(self.plain_ms, cost.ms, costs) - rollback - no_graph
         return fitness + np.interp(choices.promotion, LEVELS, self.promotion_gain)
 
 
@@ -136,7 +139,7 @@ class HeldOutEvaluation:
     """A policy's fitness on each held-back trace."""
 
     policy: Policy
-    families: tuple[str, ...]  # of each sample
+    situations: tuple[RequestFeatures, ...]  # of each sample
     each: Reals
 
     @classmethod
@@ -147,8 +150,8 @@ class HeldOutEvaluation:
         device: DeviceTraits,
         pause: Pause = no_pause,
     ) -> "HeldOutEvaluation":
-        families = tuple(one.situation.family for one in held_back)
-        return cls(policy, families, assess(policy, held_back, device, pause))
+        situations = tuple(one.situation for one in held_back)
+        return cls(policy, situations, assess(policy, held_back, device, pause))
 
     @property
     def fitness(self) -> float:
@@ -156,8 +159,8 @@ class HeldOutEvaluation:
 
     @cached_property
     def by_family(self) -> Mapping[str, Reals]:
-        families = np.array(self.families)
-        return {name: self.each[families == name] for name in set(self.families)}
+        families = np.array([one.family for one in self.situations])
+        return {name: self.each[families == name] for name in set(families.tolist())}
 
     def beats(self, other: "HeldOutEvaluation") -> bool:
         """Both must have been evaluated on the same samples."""

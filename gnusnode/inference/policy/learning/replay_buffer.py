@@ -17,9 +17,9 @@ BATCH = 8  # samples that a node scores in one generation
 
 FULL_ENOUGH = 48
 # Tracing holds up the next request, so it gets only a share of the time spent decoding. Until the
-# buffer is full enough the share is larger, and tracing may overdraw it.
-TRACING_SHARE, FILLING_SHARE = 0.01, 0.1
-MAX_CREDIT_MS, FILLING_DEBT_MS = 100.0, 500.0
+# buffer is full enough, a trace that held up nobody is free.
+TRACING_SHARE = 0.01
+MAX_CREDIT_MS = 100.0
 
 HELD_BACK_SHARE = 1 / 3
 _GOLDEN = 0.6180339887  # its multiples spread evenly, whatever the period of the traffic
@@ -35,7 +35,7 @@ class ReplayBuffer:
         self._device = device
         self._waiting: deque[Trace] = deque(maxlen=MAX_WAITING)
         self._shards = ShardSimulator(device)
-        self._credit_ms = 0.0
+        self._credit_ms = MAX_CREDIT_MS
         self._lock = threading.Lock()
 
     @property
@@ -47,17 +47,17 @@ class ReplayBuffer:
         return len(self.training) + len(self.held_back) + self.waiting < FULL_ENOUGH
 
     def wants_trace(self) -> bool:
-        return self.waiting < MAX_WAITING and self._credit_ms > -FILLING_DEBT_MS * self._filling
+        return self.waiting < MAX_WAITING and self._credit_ms > 0
 
     def served(self, ms: float) -> None:
         """Decoding earns the time that tracing spends."""
         with self._lock:
-            share = FILLING_SHARE if self._filling else TRACING_SHARE
-            self._credit_ms = min(self._credit_ms + share * ms, MAX_CREDIT_MS)
+            self._credit_ms = min(self._credit_ms + TRACING_SHARE * ms, MAX_CREDIT_MS)
 
     def record(self, trace: Trace) -> None:
         with self._lock:
-            self._credit_ms = max(self._credit_ms - trace.ms, -10 * MAX_CREDIT_MS)
+            if trace.held_up or not self._filling:
+                self._credit_ms = max(self._credit_ms - trace.ms, -10 * MAX_CREDIT_MS)
             if len(trace.positions) > 1:
                 self._waiting.append(trace)
 

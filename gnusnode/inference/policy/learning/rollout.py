@@ -4,16 +4,19 @@
 - A promoted policy becomes the last good one once live answers confirm its evaluation. If they
   are much slower, the last good one returns.
 - The starting policy returns if it clearly beats the active one, as when the workload changes.
+- What one workload taught may harm another. So the active policy serves only the kinds of request
+  on whose held-back traces it did no worse than the starting policy, which serves the others.
 - A pin overrides all of that.
 """
 
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 import structlog
 
+from gnusnode.inference.policy.decisions import RequestFeatures
 from gnusnode.inference.policy.learning.fitness import HeldOutEvaluation, margin
 from gnusnode.inference.policy.weights import Policy, Reals
 
@@ -24,6 +27,7 @@ MIN_OUTCOMES, MAX_OUTCOMES = 12, 48
 SHORTFALL = 0.10  # of the speed that replay predicted
 CLEAR_LEAD = 0.01
 COOL_OFF = 24  # live answers after a rollback, for the traces to catch up with what went wrong
+MIN_FAMILIES = 3  # of one role, before their traces speak for its new families
 
 
 @dataclass
@@ -35,12 +39,20 @@ class PolicyRollout:
     good: Policy
     pinned: bool = False
     earlier: list[Policy] = field(default_factory=list)  # the latest last
+    # Whether the active policy serves a kind of request, or else a role. None if it serves all.
+    scope: dict[str, bool] | None = None
     _predicted: Mapping[str, Reals] = field(default_factory=dict)  # fitness, by family
     _shortfalls: deque[tuple[str, float]] = field(
         default_factory=lambda: deque(maxlen=MAX_OUTCOMES)
     )
     _served: int = 0  # live answers under the active policy
     _cooling: int = 0
+
+    def policy_for(self, situation: RequestFeatures) -> Policy:
+        active, scope = self.active, self.scope
+        if self.pinned or scope is None:
+            return active
+        return active if scope.get(_kind(situation), scope.get(situation.role)) else self.start
 
     def review(
         self, candidate: HeldOutEvaluation, active: HeldOutEvaluation, start: HeldOutEvaluation
@@ -55,7 +67,7 @@ class PolicyRollout:
         if start.beats(active) and start.fitness > active.fitness + CLEAR_LEAD:
             self._fall_back(self.start, "the starting policy does better")
         else:
-            self._predicted = active.by_family
+            self._predicted, self.scope = active.by_family, _scope(active, start)
 
     def observe(self, policy: str, family: str, speed: float) -> None:
         """Take in a live answer's speed, on the scale of fitness."""
@@ -96,5 +108,19 @@ class PolicyRollout:
         log.warning("policy rolled back", left=self.active.hash, policy=policy.hash, cause=cause)
         self.active = self.good = policy
         self.earlier = [one for one in self.earlier if one != policy]
-        self._predicted, self._served = {}, 0
+        self.scope, self._predicted, self._served = {}, {}, 0
         self._shortfalls.clear()
+
+
+def _kind(situation: RequestFeatures) -> str:
+    return f"{situation.role} {situation.family}"
+
+
+def _scope(active: HeldOutEvaluation, start: HeldOutEvaluation) -> dict[str, bool]:
+    families = Counter(role for role, _ in {(one.role, one.family) for one in active.situations})
+    gains = defaultdict[str, float](float)
+    for situation, gain in zip(active.situations, (active.each - start.each).tolist(), strict=True):
+        gains[_kind(situation)] += gain
+        if families[situation.role] >= MIN_FAMILIES:
+            gains[situation.role] += gain
+    return {name: gain >= 0 for name, gain in gains.items()}

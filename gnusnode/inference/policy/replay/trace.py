@@ -49,6 +49,7 @@ class Trace:
     tail: int = 0  # forced tokens after the last position's. They end the answer, with no pass
     shape: AnswerShape = USUAL
     ms: float = 0.0  # what making this trace cost
+    held_up: bool = False  # whether a request was waiting by the time that it was made
 
     @property
     def tokens(self) -> int:

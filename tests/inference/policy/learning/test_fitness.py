@@ -42,6 +42,11 @@ def test_a_policy_cannot_lower_its_own_rollback_penalty():
     assert fitness(sample, rollback_weight=0.25) == fitness(sample, rollback_weight=1) < 0
 
 
+def test_the_graph_stays_on_though_it_knew_nothing_yet_when_the_traces_were_made():
+    [sample] = samples([trace_of(*[TracedPosition(1, ())] * 9, guess_ms={"vtg_lookup": 0.2})])
+    assert fitness(sample) > fitness(sample, drafters=OPEN.drafters - {"vtg_lookup"})
+
+
 def test_each_head_is_scored_on_its_own_drafts():
     bare = TracedPosition(1, ())
     [sample] = samples([trace_of(chain(False), bare, general=(chain(True), bare))])

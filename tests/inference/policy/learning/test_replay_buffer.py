@@ -38,22 +38,26 @@ def test_periodic_traffic_puts_every_family_on_both_sides():
     assert families(buffer.training) == families(buffer.held_back) == set("abc")
 
 
-def test_even_an_empty_buffer_waits_after_a_costly_trace():
-    buffer = filled([replace(answer(0), ms=600.0)])
-    assert not buffer.wants_trace()
-    buffer.served(1100.0)
-    assert buffer.wants_trace()
-
-
-def test_a_full_buffer_traces_for_one_percent_of_the_decoding_time():
-    buffer, traced_ms = filled([SHORT] * replay_buffer.FULL_ENOUGH), 0
-    for _ in range(200):
-        buffer.served(100)
+def traces_among(answers, buffer, *, held_up):
+    """How many of these answers, of 500 ms each, get a trace that takes 50."""
+    before = buffer.entered
+    for _ in range(answers):
+        buffer.served(500)
         if buffer.wants_trace():
-            buffer.record(replace(SHORT, ms=10))
+            buffer.record(replace(SHORT, ms=50, held_up=held_up))
             buffer.prepare_next()
-            traced_ms += 10
-    assert 190 <= traced_ms <= 210
+    return buffer.entered - before
+
+
+def test_a_fresh_node_holds_requests_up_for_one_percent_of_the_decoding_time():
+    allowed_ms = 0.01 * 100 * 500 + replay_buffer.MAX_CREDIT_MS
+    assert traces_among(100, filled([]), held_up=True) == allowed_ms / 50
+
+
+def test_a_node_with_time_between_requests_traces_all_until_it_has_enough_and_then_one_percent():
+    buffer, enough = filled([]), replay_buffer.FULL_ENOUGH
+    assert traces_among(enough, buffer, held_up=False) == enough
+    assert traces_among(100, buffer, held_up=False) == 12
 
 
 def test_a_node_that_is_never_idle_stops_tracing():

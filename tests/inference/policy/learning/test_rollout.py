@@ -1,11 +1,20 @@
+from dataclasses import replace
+
 import numpy as np
 
 from gnusnode.inference.policy.learning.fitness import HeldOutEvaluation
 from gnusnode.inference.policy.learning.rollout import COOL_OFF, MIN_OUTCOMES, PolicyRollout
 from gnusnode.inference.policy.weights import Policy
+from tests.support.traces import SITUATION
 
 START, FIRST, SECOND = (Policy.of("default", generation) for generation in range(3))
-FAMILIES = ("a", "a", "a", "b", "b", "b")
+
+
+def situations(families):
+    return tuple(replace(SITUATION, family=family) for family in families)
+
+
+FAMILIES = situations("aaabbb")
 
 
 def evaluation(policy, fitness):
@@ -38,7 +47,7 @@ def test_a_candidate_is_promoted_only_for_a_gain_worth_the_risk():
 def test_few_traces_must_agree_more_than_many():
     def passes(repeats):
         gains = np.array([0.01, 0.04, 0.07] * repeats)
-        families = ("a",) * len(gains)
+        families = situations("a" * len(gains))
         return HeldOutEvaluation(FIRST, families, gains).beats(
             HeldOutEvaluation(START, families, 0 * gains)
         )
@@ -52,9 +61,33 @@ def test_luck_on_one_trace_is_not_enough():
 
 
 def test_no_family_pays_for_the_gain_of_the_others():
-    families = ("a",) * 20 + ("b",)
+    families = situations("a" * 20 + "b")
     mixed = HeldOutEvaluation(FIRST, families, np.array([0.5] * 20 + [-0.1]))
     assert not mixed.beats(HeldOutEvaluation(START, families, np.zeros(21)))
+
+
+def served_by(rollout, families):
+    return [rollout.policy_for(one) for one in situations(families)]
+
+
+def test_a_policy_serves_only_the_families_on_which_it_was_tried_and_did_no_harm():
+    rollout = offer(fresh(), FIRST, 0.7)
+    assert served_by(rollout, "abc") == [FIRST, FIRST, START]
+    assert rollout.policy_for(replace(FAMILIES[0], role="primary_draft")) == START
+    offer(rollout, SECOND, 0.0, active=[0.7] * 3 + [0.48] * 3)
+    assert served_by(rollout, "abc") == [FIRST, START, START]
+    rollout.pinned = True
+    assert served_by(rollout, "abc") == [FIRST] * 3
+
+
+def test_a_policy_that_gains_on_several_families_serves_the_new_ones_of_their_role():
+    rollout, tried = fresh(), situations("abc")
+    first, start = (
+        HeldOutEvaluation(*one) for one in [(FIRST, tried, np.ones(3)), (START, tried, np.zeros(3))]
+    )
+    rollout.review(first, start, start)
+    assert served_by(rollout, "z") == [FIRST]
+    assert rollout.policy_for(replace(SITUATION, role="primary_draft")) == START
 
 
 def test_live_answers_that_fall_short_bring_back_the_last_good_policy():
