@@ -1,7 +1,6 @@
 """Measuring the cost curve, once for each model, choice of kernels and number of threads."""
 
 import itertools
-import operator
 import statistics
 import time
 from contextlib import suppress
@@ -85,7 +84,7 @@ def measure(runtime: LlamaContext) -> CostCurve:
         round(each + ENGINE_MS + ENGINE_ROW_MS * rows, 3)
         for rows, each in zip(SIZES, ms, strict=True)
     ]
-    logits_ms = max(statistics.median(map(operator.sub, timings[1], unscored)), 0.0)
+    logits_ms = max(min(timings[1]) - min(unscored), 0.0)  # Noise only ever adds time.
     curve = CostCurve(SIZES, tuple(whole), min(logits_ms, ms[0] / 2))
     # A forced row is neither scored, nor drafted, nor sampled.
     forced_ms = max(statistics.median(forced), 0.0) + ENGINE_ROW_MS
