@@ -35,7 +35,7 @@ class ReplayBuffer:
         self._device = device
         self._waiting: deque[Trace] = deque(maxlen=MAX_WAITING)
         self._shards = ShardSimulator(device)
-        self._credit_ms = MAX_CREDIT_MS
+        self._credit_ms = 0.0
         self._lock = threading.Lock()
 
     @property
@@ -47,7 +47,7 @@ class ReplayBuffer:
         return len(self.training) + len(self.held_back) + self.waiting < FULL_ENOUGH
 
     def wants_trace(self) -> bool:
-        return self.waiting < MAX_WAITING and self._credit_ms > 0
+        return self.waiting < MAX_WAITING and self._credit_ms >= 0
 
     def served(self, ms: float) -> None:
         """Decoding earns the time that tracing spends."""

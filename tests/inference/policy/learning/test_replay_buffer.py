@@ -50,8 +50,7 @@ def traces_among(answers, buffer, *, held_up):
 
 
 def test_a_fresh_node_holds_requests_up_for_one_percent_of_the_decoding_time():
-    allowed_ms = 0.01 * 100 * 500 + replay_buffer.MAX_CREDIT_MS
-    assert traces_among(100, filled([]), held_up=True) == allowed_ms / 50
+    assert traces_among(100, filled([]), held_up=True) == 11  # the first is an advance
 
 
 def test_a_node_with_time_between_requests_traces_all_until_it_has_enough_and_then_one_percent():
