@@ -106,6 +106,9 @@ async def run(given):
         traces = await collect(chat, given.train, given.train_count, given.max_tokens, given.skip)
         learned = learn(traces, service.device, service.device.settings.start, 1, given.generations)
         describe(start, learned, traces, service.device)
+        if learned.active == start.active and not given.plain:
+            print("Nothing was promoted, so the speed is the starting policy's.")
+            return
         arms, columns = {"start": (start, "on"), "learned": (learned, "on")}, COLUMNS
         if given.plain:  # A plain answer in shadow mode also gives what replay predicts.
             arms["plain"], columns = (learned, "shadow"), COLUMNS | PLAIN_COLUMNS

@@ -28,7 +28,7 @@ class StoredPolicies(Struct):
     parent: bytes
     ballots: list[tuple[str, tuple[int, ...], bytes]]  # signer, votes and proof
     history: History
-    scope: dict[str, bool] | None = None
+    scope: tuple[str, ...] | None = None
 
     @classmethod
     def of(cls, rollout: PolicyRollout, candidate: CandidatePolicy, history: History) -> Self:

@@ -162,6 +162,10 @@ class HeldOutEvaluation:
         families = np.array([one.family for one in self.situations])
         return {name: self.each[families == name] for name in set(families.tolist())}
 
+    def on(self, samples: list[int]) -> "HeldOutEvaluation":
+        situations = tuple(self.situations[index] for index in samples)
+        return HeldOutEvaluation(self.policy, situations, self.each[samples])
+
     def beats(self, other: "HeldOutEvaluation") -> bool:
         """Both must have been evaluated on the same samples."""
         if len(self.each) < MIN_HELD_BACK:

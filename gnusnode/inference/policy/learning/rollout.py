@@ -5,7 +5,7 @@
   are much slower, the last good one returns.
 - The starting policy returns if it clearly beats the active one, as when the workload changes.
 - What one workload taught may harm another. So the active policy serves only the kinds of request
-  on whose held-back traces it did no worse than the starting policy, which serves the others.
+  on whose held-back traces it beats the starting policy, which serves the others.
 - A pin overrides all of that.
 """
 
@@ -39,8 +39,7 @@ class PolicyRollout:
     good: Policy
     pinned: bool = False
     earlier: list[Policy] = field(default_factory=list)  # the latest last
-    # Whether the active policy serves a kind of request, or else a role. None if it serves all.
-    scope: dict[str, bool] | None = None
+    scope: tuple[str, ...] | None = None  # the kinds and roles that `active` serves; None for all
     _predicted: Mapping[str, Reals] = field(default_factory=dict)  # fitness, by family
     _shortfalls: deque[tuple[str, float]] = field(
         default_factory=lambda: deque(maxlen=MAX_OUTCOMES)
@@ -49,10 +48,10 @@ class PolicyRollout:
     _cooling: int = 0
 
     def policy_for(self, situation: RequestFeatures) -> Policy:
-        active, scope = self.active, self.scope
-        if self.pinned or scope is None:
-            return active
-        return active if scope.get(_kind(situation), scope.get(situation.role)) else self.start
+        scope = self.scope
+        if self.pinned or scope is None or _kind(situation) in scope or situation.role in scope:
+            return self.active
+        return self.start
 
     def review(
         self, candidate: HeldOutEvaluation, active: HeldOutEvaluation, start: HeldOutEvaluation
@@ -108,7 +107,7 @@ class PolicyRollout:
         log.warning("policy rolled back", left=self.active.hash, policy=policy.hash, cause=cause)
         self.active = self.good = policy
         self.earlier = [one for one in self.earlier if one != policy]
-        self.scope, self._predicted, self._served = {}, {}, 0
+        self.scope, self._predicted, self._served = (), {}, 0
         self._shortfalls.clear()
 
 
@@ -116,11 +115,11 @@ def _kind(situation: RequestFeatures) -> str:
     return f"{situation.role} {situation.family}"
 
 
-def _scope(active: HeldOutEvaluation, start: HeldOutEvaluation) -> dict[str, bool]:
+def _scope(active: HeldOutEvaluation, start: HeldOutEvaluation) -> tuple[str, ...]:
     families = Counter(role for role, _ in {(one.role, one.family) for one in active.situations})
-    gains = defaultdict[str, float](float)
-    for situation, gain in zip(active.situations, (active.each - start.each).tolist(), strict=True):
-        gains[_kind(situation)] += gain
+    groups = defaultdict[str, list[int]](list)
+    for index, situation in enumerate(active.situations):
+        groups[_kind(situation)].append(index)
         if families[situation.role] >= MIN_FAMILIES:
-            gains[situation.role] += gain
-    return {name: gain >= 0 for name, gain in gains.items()}
+            groups[situation.role].append(index)
+    return tuple(name for name, group in groups.items() if active.on(group).beats(start.on(group)))

@@ -70,11 +70,11 @@ def served_by(rollout, families):
     return [rollout.policy_for(one) for one in situations(families)]
 
 
-def test_a_policy_serves_only_the_families_on_which_it_was_tried_and_did_no_harm():
+def test_a_policy_serves_only_the_families_on_which_it_beats_the_start():
     rollout = offer(fresh(), FIRST, 0.7)
     assert served_by(rollout, "abc") == [FIRST, FIRST, START]
     assert rollout.policy_for(replace(FAMILIES[0], role="primary_draft")) == START
-    offer(rollout, SECOND, 0.0, active=[0.7] * 3 + [0.48] * 3)
+    offer(rollout, SECOND, 0.0, active=[0.7] * 3 + [0.6, 0.5, 0.45])
     assert served_by(rollout, "abc") == [FIRST, START, START]
     rollout.pinned = True
     assert served_by(rollout, "abc") == [FIRST] * 3
