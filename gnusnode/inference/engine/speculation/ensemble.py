@@ -14,6 +14,8 @@ from gnusnode.inference.policy.replay.single import HEAD, TREE
 
 # A head costs many times a lookup, so it is not asked where a lookup is this sure.
 SURE = 0.9
+# The chain and the tree share a calibration, so that a trace of one foretells the other.
+CALIBRATED_AS = {TREE: HEAD}
 
 MEMORY = 2048  # calls, after which the older ones count half
 MIN_LIVE = 32  # calls. The first few pay for loading
@@ -105,15 +107,12 @@ class DrafterEnsemble:
             else:
                 chance *= (1 - theirs.chance) / (1.001 - chance * theirs.chance)
                 relation = "near" if any(g.token == guess.token for g in guesses) else "against"
-            features.append(f"{relation} {_alike(other)} {int(theirs.chance * 4)}")
-        estimate = self._estimator.estimate(_alike(name), chance, features)
+            features.append(
+                f"{relation} {CALIBRATED_AS.get(other, other)} {int(theirs.chance * 4)}"
+            )
+        estimate = self._estimator.estimate(CALIBRATED_AS.get(name, name), chance, features)
         calibrated = sigmoid(estimate.odds + self._trust.get(name, 0.0))
         return ScoredGuess(name, guess, estimate, calibrated, from_peers)
-
-
-def _alike(name: DrafterName) -> DrafterName:
-    """The chain and the tree share a calibration, so a trace of one foretells the other."""
-    return HEAD if name == TREE else name
 
 
 @dataclass(slots=True)
