@@ -117,6 +117,11 @@ def link_file(source: Path, path: Path) -> None:
         draft.unlink(missing_ok=True)  # which is still there if the two were one file already
 
 
+def delete_file(path: Path) -> None:
+    with explained(f"Cannot delete {path}"):
+        path.unlink(missing_ok=True)
+
+
 def is_standard_output(path: Path) -> bool:
     """Whether it is `-`, or any name of the file that standard output goes to."""
     try:

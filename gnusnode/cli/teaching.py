@@ -25,7 +25,7 @@ from gnusnode.inference.model.progress import Progress
 from gnusnode.inference.model.settings import ModelSettings
 from gnusnode.node.node import open_scratch_node
 from gnusnode.teaching.specialists.card import Card, read_specialist
-from gnusnode.teaching.specialists.store import Part
+from gnusnode.teaching.specialists.taught_folder import Part
 from gnusnode.teaching.steps import Served, SpecialistVersion, Teaching
 from gnusnode.teaching.taught import TaughtExamples
 from gnusnode.teaching.workspace import workspace

@@ -27,7 +27,8 @@ from gnusnode.node.membership import Membership
 from gnusnode.swarm.files.chunked_file import Digest
 from gnusnode.swarm.membership.models import usual_model
 from gnusnode.teaching.specialists.card import check_name, outline
-from gnusnode.teaching.specialists.store import Part, SpecialistStore, UnloadedModel
+from gnusnode.teaching.specialists.store import SpecialistStore, UnloadedModel
+from gnusnode.teaching.specialists.taught_folder import Part
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def specialist_controls(
     async def taught(arguments: TaughtPart) -> Download:
         """Empty if the home has none for that version."""
         part, hash = arguments.part, arguments.hash
-        path = await trio.to_thread.run_sync(store.taught, *named(arguments), part, hash)
+        path = await trio.to_thread.run_sync(store.taught(*named(arguments)).file, part, hash)
         if hash:
             with suppress(OSError):
                 os.utime(path)  # so that a version that the fleet keeps going back to stays

@@ -168,6 +168,12 @@ def read_specialist(path: Path) -> tuple[Card | None, LoraWeights | None]:
     return card, weights if weights.tensors else None
 
 
+def hash_of(path: Path) -> str:
+    """The file's SHA-256, which names one version of a specialist."""
+    with explained(f"Cannot read {path}"), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def _read_parts(path: Path, listed: dict[str, _PartEntry]) -> dict[str, memoryview]:
     parts = {}
     with explained(f"Cannot read {path}", ModelError), path.open("rb") as file:

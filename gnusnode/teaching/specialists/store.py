@@ -1,12 +1,10 @@
 """The specialists that a node holds: their files in the home, and their adapters in the engine.
 
 A tenant's folder has NAME.gguf, which is served, and NAME.previous.gguf, which `rollback` restores.
-NAME.taught/ has what they were taught from, if that was here.
 Each card's outline is kept apart too, so that a file's job is still known if the file is destroyed.
 """
 
 import filecmp
-import hashlib
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -19,8 +17,8 @@ import structlog
 import trio
 
 from gnusnode.base.constants import MB, Json
-from gnusnode.base.errors import BadRequest, ModelError, StorageError, explained
-from gnusnode.base.home import Home, link_file, make_folder, replace_file, write_output
+from gnusnode.base.errors import BadRequest, ModelError, StorageError
+from gnusnode.base.home import Home, delete_file, link_file, make_folder, replace_file
 from gnusnode.inference.drafters.heads.head import Head
 from gnusnode.inference.drafters.heads.store import HeadStore
 from gnusnode.inference.engine.engine import Engine
@@ -33,21 +31,21 @@ from gnusnode.inference.model.sentence_encoder import ENCODER_BYTES
 from gnusnode.inference.model.settings import AUTO, ModelSettings
 from gnusnode.inference.output_head.head import OutputHead, unpack_head
 from gnusnode.teaching.specialists.card import (
-    KEPT_VERSIONS,
     Card,
+    hash_of,
     outline,
     read_outline,
     read_specialist,
 )
 from gnusnode.teaching.specialists.matching import leave_to_owners
 from gnusnode.teaching.specialists.settings import SpecialistSettings
+from gnusnode.teaching.specialists.taught_folder import Part, TaughtFolder
 
 log = structlog.get_logger()
 
 FOLDER = "specialists"
 OUTLINES = "jobs"
 
-Part = Literal["examples", "features", "dropped"]  # of what a specialist was taught from
 # How a request reached a specialist; or that it resembled the job and got the bare model.
 Match = Literal["named", "exact", "near", "missed"]
 
@@ -169,38 +167,18 @@ class SpecialistStore:
     def previous(self, tenant: str, name: str) -> Path:
         return self.path(tenant, name).with_suffix(".previous.gguf")
 
-    def taught(self, tenant: str, name: str, part: Part, hash: str | None = None) -> Path:
-        """Examples belong to the version with that hash, or else to the one that is held."""
-        self._require_file(tenant, name)  # It may be refused, as after a change of model.
-        folder, previous = self._taught_folder(tenant, name), self.previous(tenant, name)
-        if part != "examples":
-            return folder / part
-        path = folder / f"{hash or _digest(self.path(tenant, name))}.jsonl.gz"
-        if hash or path.exists() or (tenant, name) in self.held:
-            return path
-        # Damage has changed the file's hash, so its examples are those of no other version.
-        others = f"{_digest(previous)}.jsonl.gz" if previous.exists() else None
-        found = [each for each in path.parent.glob("*.jsonl.gz") if each.name != others]
-        return max(found, key=lambda each: each.stat().st_mtime, default=path)
+    def taught(self, tenant: str, name: str) -> TaughtFolder:
+        self._require_file(tenant, name)
+        key = tenant, name
+        return TaughtFolder(self.path(*key), self.previous(*key), key not in self.held)
 
     async def keep_taught(
         self, specialist: Specialist, part: Part, chunks: Iterable[bytes]
     ) -> None:
-        """The chunks are taken in a thread. Of other examples, the last that were used stay."""
-        key = specialist.tenant, specialist.card.name
-
-        def write() -> None:
-            path, previous = self.taught(*key, part), self.previous(*key)
-            make_folder(path.parent)
-            write_output(path, chunks)
-            kept = specialist.hash, _digest(previous) if previous.exists() else None
-            by_age = sorted(path.parent.glob("*.jsonl.gz"), key=lambda each: each.stat().st_mtime)
-            for other in by_age[:-KEPT_VERSIONS]:
-                if other.name.partition(".")[0] not in kept:
-                    _delete(other)
-
+        """The chunks are taken in a thread."""
         async with self._changing:
-            await trio.to_thread.run_sync(write)
+            folder = self.taught(specialist.tenant, specialist.card.name)
+            await trio.to_thread.run_sync(folder.keep, part, specialist.hash, chunks)
 
     def next_version(self, tenant: str, name: str) -> int:
         """Above the previous version's too, which is the higher one after a rollback."""
@@ -249,7 +227,7 @@ class SpecialistStore:
             except ModelError as error:
                 raise ModelError(str(error).replace(str(incoming), "The file")) from None
             finally:
-                await trio.to_thread.run_sync(_delete, incoming)
+                await trio.to_thread.run_sync(delete_file, incoming)
         self._on_installed(specialist)
         return specialist
 
@@ -266,18 +244,10 @@ class SpecialistStore:
     async def remove(self, tenant: str, name: str) -> None:
         """Delete both versions and their examples, also of a specialist that was refused."""
         async with self._changing:
-            self._require_file(tenant, name)
             key = tenant, name
-            taught = self._taught_folder(*key)
-            for path in (
-                *taught.glob("*"),
-                self.previous(*key),
-                self.path(*key),
-                self._outline(*key),
-            ):
-                await trio.to_thread.run_sync(_delete, path)
-            with suppress(OSError):
-                taught.rmdir()
+            await trio.to_thread.run_sync(self.taught(*key).erase)
+            for path in self.previous(*key), self.path(*key), self._outline(*key):
+                await trio.to_thread.run_sync(delete_file, path)
             self.refused.pop(self.path(tenant, name), None)
             await self._unload(tenant, name)
 
@@ -327,9 +297,6 @@ class SpecialistStore:
                     f"Remove {other.name} first."
                 )
 
-    def _taught_folder(self, tenant: str, name: str) -> Path:
-        return self.path(tenant, name).with_suffix(".taught")
-
     def _outline(self, tenant: str, name: str) -> Path:
         return self._home.tenant_folder(OUTLINES, tenant) / f"{name}.json"
 
@@ -364,7 +331,7 @@ class SpecialistStore:
                 f"{card.name} takes {size / MB:.1f} MB, which would exceed specialists.budget_mb "
                 f"({self.budget_bytes // MB}). Remove a specialist, or raise the budget."
             )
-        return card, _digest(path), size, weights is not None
+        return card, hash_of(path), size, weights is not None
 
     def _load_head(self, card: Card, digest: str) -> Head | None:
         """A head changes only the speed, so a specialist is served without one that is refused."""
@@ -401,13 +368,3 @@ class SpecialistStore:
     async def _free(self, dropped: Specialist | None) -> None:
         if self._engine and dropped and dropped.adapter:
             await self._engine.unload_adapter(dropped.adapter)
-
-
-def _digest(path: Path) -> str:
-    with explained(f"Cannot read {path}"), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _delete(path: Path) -> None:
-    with explained(f"Cannot delete {path}"):
-        path.unlink(missing_ok=True)
