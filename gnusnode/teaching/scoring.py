@@ -17,6 +17,7 @@ from gnusnode.teaching.specialists.confidence import ConfidenceCurve
 
 _ROUND = 8  # examples between looks at the clock
 _SPARE_TOKENS = 32
+_LEAST_CHANCE = 1e-3  # so that no one answer decides a log loss
 
 
 async def score(
@@ -55,6 +56,12 @@ def is_better(after: Evaluation, before: Evaluation, margin: int = 0) -> bool:
     if lead < 0 or lead > margin:
         return lead > 0
     return (likeness(after) or 0) > (likeness(before) or 0)
+
+
+def log_loss(report: Evaluation) -> float:
+    """Of the answers' own probabilities, as forecasts of being right."""
+    chances = ((math.exp(each.reply.logprob or 0), each.right) for each in report.results)
+    return -sum(math.log((p if right else 1 - p) + _LEAST_CHANCE) for p, right in chances)
 
 
 def in_common(one: Evaluation, other: Evaluation) -> tuple[Evaluation, Evaluation]:

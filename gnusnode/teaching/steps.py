@@ -46,6 +46,7 @@ class SpecialistVersion:
         return path
 
     def with_head(self, head: OutputHead) -> "SpecialistVersion":
+        head = head.on_adapter() if self.adapter else head
         return replace(self, card=replace(self.card, output_head=head.to_bytes()))
 
 

@@ -18,13 +18,20 @@ from gnusnode.teaching.examples.asking import ChatReply
 from gnusnode.teaching.examples.evaluation import Evaluation, Result
 from gnusnode.teaching.examples.example import Example
 from gnusnode.teaching.examples.judge import request_key
-from gnusnode.teaching.scoring import calibration_of, commonest_answer, in_common, is_better
+from gnusnode.teaching.scoring import (
+    calibration_of,
+    commonest_answer,
+    in_common,
+    is_better,
+    log_loss,
+)
 from gnusnode.teaching.steps import SpecialistVersion, Teaching
 from gnusnode.teaching.taught import TaughtExamples
 from gnusnode.teaching.workspace import ScratchNode, greedy_defaults
 
 SCORING = 0.08  # of the time, at most, for scoring what serves now
 INSTALLING_S = 10  # kept at the end, for the last checkpoint too
+ALL_BUT_PERFECT = 0.95  # the share that held-back answers must prove, for no adapter to be tried
 TRAINING_PACKAGES = "torch", "transformers"
 
 
@@ -35,6 +42,7 @@ class StageResult:
     stage: str
     score: Evaluation
     version: SpecialistVersion | None = None
+    copies: bool = False  # whether answers take words from their requests
 
 
 def teach(run: Teaching, taught: TaughtExamples, *, quick: bool) -> Iterator[StageResult]:
@@ -47,7 +55,7 @@ def teach(run: Teaching, taught: TaughtExamples, *, quick: bool) -> Iterator[Sta
         async with run.node() as node:
             before = await _test_earlier(run, node, taught)
             result = await _fit_head(run, node, blank, before, before)
-            if quick or not _adapter_may_help(run, result.score):
+            if quick or not _adapter_may_help(run, result):
                 return before, result, None
             defaults, model = greedy_defaults(run.served.settings), node.engine.model
             return before, result, make_dataset(training, held_back, model, defaults, run.progress)
@@ -146,19 +154,19 @@ async def _fit_head(
     async with run.read(node, version, earlier.features if earlier else None) as cache:
         head = run.fit(node, cache, training)
         score = await run.test("Testing the specialist", node, version.with_head(head), held_back)
-        is_advisory = False
+        copies, is_advisory = any(field.copies for field in head.fields.fields.values()), False
         if version.adapter and score.right.value < 1:
             alone = version.with_head(head.advisory())
             other = await run.test("Testing the adapter alone", node, alone, held_back)
-            if is_advisory := is_better(*in_common(other, score)):
+            # It is seldom better than the two together, so a small lead is luck.
+            if is_advisory := is_better(*in_common(other, score), margin=2):
                 score = other
         compared = in_common(score, best)
-        wins = _replaces_earlier(run, taught, *compared) if best is before else is_better(*compared)
-        if version.adapter and not any(field.copies for field in head.fields.fields.values()):
-            # Among labels an adapter is no likelier to be right than a head, and it had two tries.
-            wins = wins and is_better(*compared, margin=1)
+        wins = best is not before or _replaces_earlier(run, taught, *compared)
+        if version.adapter and (best is not before or not copies):
+            wins = wins and _adapter_wins(*compared, copies=copies)
         if not wins:
-            return StageResult(stage, score)
+            return StageResult(stage, score, None, copies)
         head = run.fit(node, cache, taught.turns, taught.corrections, head.variant)
     version = version.with_head(head.advisory() if is_advisory else head)
     report = version.card.report | {
@@ -172,7 +180,15 @@ async def _fit_head(
     calibration = calibration_of(score) if version.adapter else None
     card = replace(version.card, report=report, calibration=calibration)
     taught = replace(taught, tested=tested)
-    return StageResult(stage, score, SpecialistVersion(card, version.adapter, taught, cache.path))
+    version = SpecialistVersion(card, version.adapter, taught, cache.path)
+    return StageResult(stage, score, version, copies)
+
+
+def _adapter_wins(adapter: Evaluation, best: Evaluation, *, copies: bool) -> bool:
+    if not copies:  # Among labels an adapter is no likelier to be right than a head.
+        return is_better(adapter, best, margin=1)
+    is_no_worse = not is_better(best, adapter)
+    return is_better(adapter, best) or (is_no_worse and log_loss(adapter) < log_loss(best))
 
 
 def _replaces_earlier(
@@ -191,8 +207,9 @@ def _replaces_earlier(
     return is_better(after, before)
 
 
-def _adapter_may_help(run: Teaching, score: Evaluation) -> bool:
-    if score.right.value == 1:
+def _adapter_may_help(run: Teaching, head: StageResult) -> bool:
+    right = head.score.right
+    if right.value == 1 and (not head.copies or right.interval[0] >= ALL_BUT_PERFECT):
         run.say("No adapter is trained, since every held-back example is answered rightly.")
         return False
     if not all(map(find_spec, TRAINING_PACKAGES)):

@@ -16,7 +16,7 @@ from gnusnode.inference.model.sentence_encoder import load_encoder
 from gnusnode.inference.model.tokenizer import Tokenizer
 from gnusnode.inference.output_head.arithmetic import Array, Blocks, total
 
-_NGRAM_BUCKETS = 2048
+_NGRAM_BUCKETS, _SPELLING_BUCKETS = 2048, 256  # of a request, and of a word
 # Thai, Lao, Burmese, Khmer, kana and Han have no spaces, so each character counts as a word.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 # Accents and vowel signs belong to their word, though Python does not count them as letters.
@@ -95,13 +95,19 @@ class Conversation:
         )
 
     def word_blocks(self, states: Array) -> Blocks:
-        """A line for each word: the model's state, and what the word looks like."""
-        text, looks = self.text, []
-        for start, _, later in self.words.tolist():
+        """A line for each word: the model's state, and what the word looks like.
+
+        A state tells more of the next word than of its own, so the spelling is there too.
+        """
+        text, looks, words = self.text, [], []
+        for start, end, later in self.words.tolist():
+            words.append(text[start:end])
             first, glued = text[start], start > 0 and not text[start - 1].isspace()
             turn = later == 0, later == 1, later % 2, 1 / (1 + later), math.sqrt(later) / 2
             looks.append((first.isupper(), first.isdigit(), not first.isalnum(), glued, *turn))
-        return {"state": states, "looks": np.array(looks, np.float32)}
+        spellings = {word: ngram_vector(word, _SPELLING_BUCKETS) for word in set(words)}
+        spelling = np.array([spellings[word] for word in words])
+        return {"state": states, "looks": np.array(looks, np.float32), "spelling": spelling}
 
     def states(self, by_position: Mapping[int, Array]) -> tuple[Array, Blocks]:
         """From the prompt's states: each word's, and the blocks that they give of the whole."""

@@ -125,6 +125,8 @@ class HeadGuide:
         else:
             own, weight = self._token_logprobs(candidates, state, answer), self._head.token_weight
             proposed = arithmetic.log(shares + unspelt * arithmetic.exp(own) + self._floor)
+            if floor := self._head.token_floor:
+                own = arithmetic.log(arithmetic.exp(own) + floor * (shares > 0))
             scores = weight * own + (1 - weight) * proposed
         chances = arithmetic.softmax(SHARPNESS * scores)
         if taught and untaught:

@@ -17,6 +17,7 @@ from gnusnode.inference.output_head.vocabulary import TaughtVocabulary
 _NGRAM_BUCKETS = 384  # as wide as a sentence vector
 # Examples that are all alike must not make a stranger of every rewording.
 _HIGHEST_LOW, _LEAST_SPREAD = 0.7, 0.15
+_ADAPTER_FLOOR = 0.005
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class OutputHead:
     vectors: ExampleVectors
     corrected: dict[str, tuple[str, tuple[ToolCall, ...]]]  # answers, by `Conversation.key`
     vocabulary: TaughtVocabulary | None = None
+    token_floor: float = 0.0  # added to the token model's probability of each proposed token
 
     @property
     def needs_encoder(self) -> bool:
@@ -71,6 +73,10 @@ class OutputHead:
 
     def to_bytes(self) -> bytes:
         return pack(self)
+
+    def on_adapter(self) -> "OutputHead":
+        """An adapter knows its examples by heart, and is sure even when wrong. It gets no veto."""
+        return replace(self, token_floor=_ADAPTER_FLOOR)
 
     def advisory(self) -> "OutputHead":
         """For an adapter that answers better alone. It drafts, rates and keeps corrections."""

@@ -8,6 +8,7 @@ from functools import cache
 
 import numpy as np
 
+from gnusnode.inference.model.heap import trim_heap
 from gnusnode.inference.model.tokenizer import Tokenizer
 from gnusnode.inference.output_head.arithmetic import Array, QuantisedMatrix
 from gnusnode.inference.output_head.fields import FieldModel
@@ -29,18 +30,18 @@ from gnusnode.teaching.output_head.fit_fields import FieldFit
 from gnusnode.teaching.output_head.fit_tokens import fit_tokens
 
 MAX_STATES = 40_000  # of words and choices. Past this, only some examples teach spans and tokens
+MAX_FOR_STATES = 4_000  # examples. Labels are learned from more by their text alone
 MAX_LABEL_BYTES = 650_000
 MAX_VECTORS = 800
 MAX_WORDINGS = 500  # With more, new words bring so little doubt that no words are kept
 MAX_CORRECTED = 256  # the latest corrections, whose answers the head keeps whole
 _FOLDS = 5
-_HELD_BACK, _HELD_BACK_WITH_SPANS = (
-    250,
-    80,
-)  # examples to choose a variant on. Spans are slow to fit
+# Examples to choose a variant on. Spans are slow to fit.
+_HELD_BACK, _HELD_BACK_WITH_SPANS = 250, 80
+_SHARPNESSES = 1.0, 1.3, 1.7
 _CORRECTION = 3.0  # what a correction weighs, besides the near examples that it contradicts
 _NEAR = 0.7  # a cosine
-_WITH_STATES = ("ngrams", "mean", "last")
+_BESIDES_SENTENCE = ("ngrams", "mean", "last")
 
 
 def fit_head(
@@ -55,9 +56,13 @@ def fit_head(
     each from a file as it is asked for.
     """
     latest = {each.conversation.key: each for each in corrections}
-    kept = _thinned(each for each in examples if each.conversation.key not in latest)
-    taught = [*kept, *latest.values()]
+    taught = _thinned(each for each in examples if each.conversation.key not in latest)
+    taught += latest.values()
+    if len(taught) > MAX_FOR_STATES:
+        taught = _for_text_labels(taught)
+        trim_heap()
     fit = FieldFit(taught)
+    trim_heap()  # The matrices were made from many small arrays.
     if variant is None or not set(variant.blocks) <= fit.blocks.keys():
         variant = _best_variant(fit, taught)
     vectors = np.array([example_vector(each.conversation, variant) for each in taught], np.float32)
@@ -93,12 +98,22 @@ def _thinned(examples: Iterable[ExampleFeatures]) -> list[ExampleFeatures]:
     return kept
 
 
+def _for_text_labels(examples: Sequence[ExampleFeatures]) -> list[ExampleFeatures]:
+    """Without the states of whole requests; and with none at all, if every value is listed."""
+    if all(example.values.keys() <= set(example.listed) for example in examples):
+        examples = [*map(without_states, examples)]
+    return [replace(example, blocks={}) for example in examples]
+
+
 def _state_count(example: ExampleFeatures) -> int:
     return 0 if example.word_states is None else len(example.word_states) + len(example.choices)
 
 
 def _best_variant(fit: FieldFit, examples: Sequence[ExampleFeatures]) -> HeadVariant:
-    """By the loss on examples that each fit held back, among variants that are small enough."""
+    """By the loss on examples that each fit held back, among variants that are small enough.
+
+    More blocks make a fit less sure, not less right, so each is judged at its best sharpness.
+    """
     folds = _folds(examples, _HELD_BACK_WITH_SPANS if fit.has_spans else _HELD_BACK)
 
     @cache
@@ -107,18 +122,21 @@ def _best_variant(fit: FieldFit, examples: Sequence[ExampleFeatures]) -> HeadVar
         excess = sum(widths) * fit.label_count - MAX_LABEL_BYTES
         if excess > 0:
             return 1e9 + excess
-        total = 0.0
+        totals = np.zeros(len(_SHARPNESSES))
         for held in folds:
-            losses = fit.losses(variant, fit.fit(variant, (~held).astype(np.float32)))
-            total -= float(np.log(np.exp(-losses[held]) + 1e-3).sum())  # No one example decides.
-        return total
+            weights = fit.fit(variant, (~held).astype(np.float32))
+            for at, sharpness in enumerate(_SHARPNESSES):
+                losses = fit.losses(variant, [sharpness * each for each in weights])
+                totals[at] -= np.log(np.exp(-losses[held]) + 1e-3).sum()  # No one example decides.
+        return float(totals.min())
 
     sentence = ("sentence",) if "sentence" in fit.blocks else ()
-    best = HeadVariant((*sentence, *_WITH_STATES))
-    if all(example.word_states is not None for example in examples):
+    others = tuple(name for name in _BESIDES_SENTENCE if name in fit.blocks)
+    best = HeadVariant((*sentence, *others))
+    if "mean" in others and all(example.word_states is not None for example in examples):
         best = min(best, replace(best, cues=True), key=loss)
     smallest = HeadVariant(sentence or ("ngrams",))
-    return min(best, replace(best, blocks=_WITH_STATES), smallest, key=loss)
+    return min(best, replace(best, blocks=others), smallest, key=loss)
 
 
 def _folds(examples: Sequence[ExampleFeatures], enough: int) -> list[Array]:

@@ -35,7 +35,10 @@ _SLIPS = 0.02  # the share of examples that may cut a number, in a field that ta
 _STEPS = 40
 # Each block's mean length. Every variant's blocks are neighbours here.
 _WHOLE = {"sentence": 1.0, CONSTANT: 1.0, "ngrams": 0.6, "mean": 0.6, "last": 0.6}
-_WORD = {"state": 1.0, "looks": 0.5, CONSTANT: 0.3}
+_WORD = {"state": 2.0, "looks": 1.0, "spelling": 1.0, CONSTANT: 0.3}
+# Added to every span's score. New words score lower than those that were fitted, so the head would
+# often leave a field empty.
+_SPAN_BONUS = 1.5
 
 # For each example that has a field: its value, and the first and last words of spans that spell it.
 Given = dict[int, tuple[str, list[tuple[int, int]]]]
@@ -107,7 +110,7 @@ class FieldFit:
             self._whole.linear_map(labels, variant.blocks),
             self._words.linear_map(cues) if variant.cues else None,
             self._words.linear_map(terms) if self._copying else None,
-            lengths,
+            lengths + _SPAN_BONUS,
         )
 
     @cached_property

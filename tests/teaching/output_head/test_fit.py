@@ -237,10 +237,41 @@ def test_a_correction_wins_against_near_examples(model, orders, head, ask):
     assert items == ["tea", "tea", "muffin"]
 
 
-def test_examples_past_the_memory_limit_still_teach_labels(model, orders, ask, monkeypatch):
-    monkeypatch.setattr(fit, "MAX_STATES", 120)
+@pytest.mark.parametrize(("limit", "value"), [("MAX_STATES", 120), ("MAX_FOR_STATES", 10)])
+def test_examples_past_a_memory_limit_still_teach(model, orders, ask, monkeypatch, limit, value):
+    monkeypatch.setattr(fit, limit, value)
     [answer] = ask(fit_head(iter(orders), model.tokenizer), order("One muffin for Bob please"))
     assert json.loads(answer.content) == {"item": "muffin", "name": "Bob"}
+
+
+def test_a_refit_to_many_examples_of_labels_reads_no_states(model, orders, monkeypatch):
+    labels = [replace(each, listed=tuple(each.values)) for each in orders]
+    earlier = HeadVariant(("ngrams", "mean", "last"), cues=True)
+    assert fit_head(labels, model.tokenizer, (), earlier).fields.reads_states
+    monkeypatch.setattr(fit, "MAX_FOR_STATES", 10)
+    assert not fit_head(labels, model.tokenizer, (), earlier).fields.reads_states
+
+
+def test_a_word_is_known_by_its_spelling_where_the_states_say_nothing(model, orders):
+    nothing = np.zeros_like(orders[0].word_states[0])
+    blank = [
+        replace(each, word_states=each.word_states * 0, blocks={"mean": nothing}) for each in orders
+    ]
+    fields = fit_head(blank, model.tokenizer, (), HeadVariant(("mean",), cues=True)).fields
+    for each in orders:
+        states = dict.fromkeys(each.conversation.positions.tolist(), nothing)
+        assert fields.options(each.conversation, states)["item"][0].value == each.values["item"]
+
+
+def test_on_an_adapter_a_sure_proposal_outweighs_a_sure_token_model(model, head, ask):
+    wrong = features_of(model, [ordered("One tea for Ann please", "muffin", "Ann")] * 3)
+    tokens = fit_head(wrong, model.tokenizer).tokens
+    bias = tokens.weights.bias + 60 * (np.arange(len(tokens.weights.bias)) < len(tokens.common))
+    stubborn = replace(head, tokens=replace(tokens, weights=replace(tokens.weights, bias=bias)))
+    answers = [
+        ask(each, order("One latte for Ann please")) for each in (stubborn, stubborn.on_adapter())
+    ]
+    assert [json.loads(answer.content)["item"] for [answer] in answers] == ["muffin", "latte"]
 
 
 def test_a_sentence_vector_is_dropped_if_it_says_nothing(model, orders):
