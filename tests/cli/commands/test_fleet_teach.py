@@ -14,6 +14,7 @@ from gnusnode.base.errors import first_error
 from gnusnode.base.home import Home
 from gnusnode.cli.app import app
 from gnusnode.cli.commands.specialist import next_version
+from gnusnode.teaching.output_head import fit
 from gnusnode.teaching.specialists.card import read_specialist
 from tests.support.daemons import eventually
 from tests.support.operators import Fleet, rollouts, run
@@ -159,7 +160,10 @@ def test_a_silent_device_is_named_and_its_older_answer_undoes_no_later_one(shop)
     assert shelves(shop, "5 hammers") == ["south", "south"]
 
 
-def test_a_refit_that_unlearns_the_earlier_examples_is_not_published(shop):
+def test_a_refit_that_unlearns_the_earlier_examples_is_not_published(shop, monkeypatch):
+    # A head of the sentence vector alone cannot tell these from the earlier examples.
+    monkeypatch.setattr(fit, "MAX_FOR_STATES", 0)
+    monkeypatch.setattr(fit, "MAX_LABEL_BYTES", 0)
     before = state(shop)
     for count in range(2, 7):
         for goods, wrong in ("apples", "south"), ("hammers", "west"), ("socks", "north"):
