@@ -90,7 +90,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--tokens", type=int, default=2_000_000, help="of answers, to write")
-    parser.add_argument("--epochs", type=float, default=8)
+    parser.add_argument("--epochs", type=float, default=5.5)
     options = parser.parse_args()
     if options.stage == "write":
         write(options.folder, options.seed, options.tokens)

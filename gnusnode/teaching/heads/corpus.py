@@ -24,7 +24,7 @@ from gnusnode.inference.model.llama.gguf_reader import OutputLayer
 RUNNERS_UP = 7  # tokens in a choice's soft target, besides the chosen one
 GIST = 256  # principal components of the next hidden state, which a head learns to predict
 SOFTNESS = 0.85  # the share of a choice's weight that follows the model's own distribution
-TEMPERATURE = 0.7  # of that distribution: drafts serve greedy requests and sampled ones
+TEMPERATURE = 0.8  # of that distribution: drafts serve greedy requests and sampled ones
 
 States = Sequence[NDArray[np.float16]]
 
