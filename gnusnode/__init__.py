@@ -2,7 +2,7 @@
 
 import os
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Idle BLAS threads spin, and would take the cores that the model needs.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

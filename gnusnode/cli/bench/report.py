@@ -57,7 +57,7 @@ def tables(runs: Sequence[Run]) -> list[Table]:
         _table(
             "How much each part speeds up whole requests, per token. = where it changed no pass",
             ["Family"],
-            [*(_step_name(a, b) for a, b in pairwise(steps)), "All"],
+            [*(_step_name(a, b) for a, b in pairwise(steps)), "These\ntogether"],
             _split(families, steps),
         ),
         _table(

@@ -169,7 +169,9 @@ def _one_of(given: str, known: tuple[T, ...], option: str) -> T:
 
 def _describe(result: "TrainingResult") -> str:
     score = result.score
-    if result.installed:
+    if result.installed and result.incumbent:
+        outcome = f"Installed. The head in use got {result.incumbent.first:.0%}."
+    elif result.installed:
         outcome = "Installed."
     elif result.incumbent:
         outcome = f"Dropped: it does not beat the head in use ({result.incumbent.first:.0%})."
@@ -195,7 +197,7 @@ def _show(state: dict[str, Any], as_json: bool) -> None:
         size, offered = f"{head['bytes'] / MB:.1f}", "yes" if head["offered"] else "no"
         rows.append((head["tenant"], head["name"], size, head["hash"][:12], offered))
     if state.get("shipped"):
-        typer.echo("The model's shipped MTP head serves every tenant.")
+        typer.echo("The model's shipped MTP head is loaded.")
     none = "No heads of this node's own" if state.get("shipped") else "No heads"
     typer.echo(columns(rows) if state["heads"] else f"{none}. `gnusnode train` makes some.")
     for path, cause in state["refused"].items():

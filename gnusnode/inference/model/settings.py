@@ -41,13 +41,21 @@ class ModelSettings:
     template_file: Path | None = setting(None, "A Jinja chat template to replace the model's.")
     stop_tokens: tuple[str, ...] = setting((), "More tokens that end an answer.", manifest=True)
     temperature: float | None = setting(
-        None, "Default temperature. Unset, the model's; 0 for JSON and tools.", 0, 2, manifest=True
+        None,
+        "Default temperature. Unset, the model's or 0.8; 0 for JSON and tools.",
+        0,
+        2,
+        manifest=True,
     )
-    top_p: float | None = setting(None, "Default `top_p`. Unset, the model's.", 0, 1, manifest=True)
+    top_p: float | None = setting(
+        None, "Default `top_p`. Unset, the model's or 0.95.", 0, 1, manifest=True
+    )
     top_k: int | None = setting(
-        None, "Default `top_k`; 0 keeps every token. Unset, the model's.", 0, manifest=True
+        None, "Default `top_k`; 0 keeps every token. Unset, the model's or 40.", 0, manifest=True
     )
-    min_p: float | None = setting(None, "Default `min_p`. Unset, the model's.", 0, 1, manifest=True)
+    min_p: float | None = setting(
+        None, "Default `min_p`. Unset, the model's or 0.05.", 0, 1, manifest=True
+    )
     json_whitespace: Literal["spaced", "compact", "flexible"] = setting(
         "spaced",
         "Whitespace in JSON answers: one space, none, or the model's choice.",

@@ -57,7 +57,7 @@ class RoleDefaults:
     verifiers: tuple[VerifierName, ...]  # beside the target model
 
 
-_HIGHEST, _MODERATE, _SHORT, _MINIMAL = MAX_BLOCK, 24, 12, 2
+_HIGHEST, _MODERATE, _SHORT, _MINIMAL = MAX_BLOCK, 24, 12, 4
 
 _LOOKUPS: frozenset[DrafterName] = frozenset({"schema_rule", "context_lookup", "vtg_lookup"})
 # On a CPU the tree and the denoiser gain tokens and lose time, and so does the head where a schema
@@ -69,7 +69,7 @@ ROLE_ROWS: Mapping[Role, RoleDefaults] = {
     "tool_support": RoleDefaults(_SHORT, _WITH_HEAD, ("tool_dry_run",)),
     "code": RoleDefaults(_MODERATE, _WITH_HEAD, ("compiler",)),
     "primary_draft": RoleDefaults(_SHORT, _WITH_HEAD, ()),
-    "verifier": RoleDefaults(_MINIMAL, _LOOKUPS, ()),
-    "grounding": RoleDefaults(_MINIMAL, _LOOKUPS, ("verifier_elm",)),
+    "verifier": RoleDefaults(_MINIMAL, _WITH_HEAD, ()),
+    "grounding": RoleDefaults(_MINIMAL, _WITH_HEAD, ("verifier_elm",)),
     "synthesizer": RoleDefaults(_SHORT, _WITH_HEAD, ()),
 }

@@ -177,6 +177,17 @@ def test_the_shipped_head_is_left_out_for_another_model_or_a_budget_of_nothing(
     assert not heads_in(tmp_path, model, budget_mb=0).loaded
 
 
+def test_a_damaged_shipped_head_is_refused_by_name_until_it_is_mended(
+    model, trained, tmp_path, ship
+):
+    ship(trained.files["frozen_micro_mtp"][:-9])
+    heads = heads_in(tmp_path, model)
+    assert "Install gnusnode again" in heads.refused[store.SHIPPED]
+    ship(trained.files["frozen_micro_mtp"])
+    heads.reload()
+    assert heads.shipped and not heads.refused
+
+
 def test_the_draws_noise_can_put_the_runner_up_first():
     choices = [TokenProbability(7, 0.5), TokenProbability(8, 0.3)]
     favoured, other = given_noise(choices, [-0.5, 2.0])

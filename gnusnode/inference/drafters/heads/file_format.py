@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 import msgspec
@@ -84,13 +83,6 @@ def decode(data: bytes) -> tuple[HeadMetadata, Tensors]:
         raise ModelError(f"its label is wrong: {ascii(str(error))[1:-1][:200]}") from None
     _check(tensors, layout(label))
     return label, tensors
-
-
-def model_of(path: Path) -> str:
-    """The fingerprint in a trusted file's label, without reading its weights."""
-    with safetensors.safe_open(path, "numpy") as file:
-        text = file.metadata()["gnusnode"].split(" ", 2)[-1]
-    return msgspec.json.decode(text, type=HeadMetadata).model
 
 
 def _entry(data: bytes) -> tuple[str, str]:

@@ -12,7 +12,6 @@ from weakref import WeakValueDictionary
 
 import structlog
 
-from gnusnode.base import failures
 from gnusnode.base.constants import MB, DrafterName, Role
 from gnusnode.base.errors import ModelError, explained
 from gnusnode.base.home import Home, make_folder, replace_file, set_aside
@@ -76,7 +75,7 @@ class HeadStore:
         # By the specialist's hash. Each lasts as long as its specialist holds it.
         self.of_specialists: WeakValueDictionary[str, Head] = WeakValueDictionary()
         self._changing = threading.Lock()
-        self.shipped = self._load_shipped()  # It learned from nobody's text, so it serves all.
+        self.shipped: Head | None = None  # It learned from nobody's text, so it serves all.
         self.reload()
 
     @cached_property
@@ -160,6 +159,11 @@ class HeadStore:
         held: dict[HeadKey, Head] = {}
         refused = {}
         with self._changing:
+            try:
+                self.shipped = self.shipped or self._load_shipped()
+            except ModelError as error:
+                refused[SHIPPED] = f"{error}. Install gnusnode again"
+                log.warning("head refused", file=str(SHIPPED), cause=refused[SHIPPED])
             for path in sorted((self.home.path / "heads").glob("*/*.safetensors")):
                 try:
                     head_key, head = self._load(path)
@@ -183,11 +187,10 @@ class HeadStore:
 
     def _load_shipped(self) -> Head | None:
         """None for another model, or if the budget allows no heads. It takes none of the budget."""
-        with failures.contain("the shipped head"):
-            model = file_format.model_of(SHIPPED)
-            if self.settings.budget_mb and model == self.model.fingerprint.hex():
-                return self.parse(read_file(SHIPPED))
-        return None
+        data = read_file(SHIPPED)
+        label, _ = file_format.decode(data)
+        wanted = self.settings.budget_mb and label.model == self.model.fingerprint.hex()
+        return self.parse(data) if wanted else None
 
     def _load(self, path: Path) -> tuple[HeadKey, Head]:
         head = self.parse(read_file(path))
