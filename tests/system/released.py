@@ -27,9 +27,10 @@ CITY = {
     "required": ["city"],
     "additionalProperties": False,
 }
+WHOLE_DISTRIBUTION = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
 REQUESTS = {
     "Name three rivers.": {},
-    "Tell a story about a fox.": {"temperature": 1, "seed": 7, "stop": ["THE END"]},
+    "Tell a story about a fox.": {"seed": 7, "stop": ["THE END"], **WHOLE_DISTRIBUTION},
     "Name a colour.": {"max_tokens": 4, "logprobs": True, "top_logprobs": 2},
     "Ada lives in Oslo. Where does Ada live?": {
         "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": CITY}}

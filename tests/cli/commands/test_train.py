@@ -14,7 +14,7 @@ def test_a_node_serves_past_a_damaged_head_and_gives_its_fleet_one_from_its_traf
     start_daemon, new_home, tmp_path
 ):
     home = new_home()
-    damaged = home / "heads" / "default" / "tiny_causal_tree.general.safetensors"
+    damaged = home / "heads" / "default" / "micro_diffusion.general.safetensors"
     damaged.parent.mkdir(parents=True)
     damaged.write_bytes(b"not a head")
     (tmp_path / "key").write_text("ab" * 32)
@@ -32,7 +32,7 @@ def test_a_node_serves_past_a_damaged_head_and_gives_its_fleet_one_from_its_traf
 
     backends = node.status()["profile"]["drafter_backends"]
     assert "frozen_micro_mtp" in backends
-    assert "tiny_causal_tree" not in backends
+    assert "micro_diffusion" not in backends
     answer = node.chat(code("joins")["messages"], gnus={"drafters": ["frozen_micro_mtp"]})
     assert answer["gnus"]["by_drafter"]["frozen_micro_mtp"]["accepted"] > 0
     listed = json.loads(gnusnode("train", "list", "--json", "--home", home).stdout)

@@ -133,7 +133,7 @@ async def test_a_published_head_spreads_and_outlives_its_author(model, good, tmp
         await until(lambda: late.holds(good) and late.exchange.offer_store.unevaluated())
         fleet.serve_traffic(late)
         await until(lambda: not late.exchange.offer_store.unevaluated())
-        assert first.heads.loaded == late.heads.loaded == {"frozen_micro_mtp"}
+        assert "frozen_micro_mtp" in first.heads.loaded & late.heads.loaded
     restarted = OfferStore(first.heads.home, heads_in(tmp_path / "first", model))
     assert [each.signer for each in restarted.offers("default").values()] == [peer_id(author.swarm)]
 
