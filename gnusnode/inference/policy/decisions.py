@@ -60,16 +60,17 @@ class RoleDefaults:
 _HIGHEST, _MODERATE, _SHORT, _MINIMAL = MAX_BLOCK, 24, 12, 4
 
 _LOOKUPS: frozenset[DrafterName] = frozenset({"schema_rule", "context_lookup", "vtg_lookup"})
-# On a CPU the tree and the denoiser gain tokens and lose time, and so does the head where a schema
-# and a warm graph leave it little to guess. They start off there. The policy may learn otherwise.
+# On a CPU the denoiser gains tokens and loses time, and so does the head where a schema leaves it
+# little to guess. They start off there. The policy may learn otherwise.
 _WITH_HEAD: frozenset[DrafterName] = _LOOKUPS | {"frozen_micro_mtp"}
+_WITH_TREE: frozenset[DrafterName] = _WITH_HEAD | {"tiny_causal_tree"}
 
 ROLE_ROWS: Mapping[Role, RoleDefaults] = {
     "formatter": RoleDefaults(_HIGHEST, _LOOKUPS, ("schema",)),
     "tool_support": RoleDefaults(_SHORT, _WITH_HEAD, ("tool_dry_run",)),
-    "code": RoleDefaults(_MODERATE, _WITH_HEAD, ("compiler",)),
-    "primary_draft": RoleDefaults(_SHORT, _WITH_HEAD, ()),
+    "code": RoleDefaults(_MODERATE, _WITH_TREE, ("compiler",)),
+    "primary_draft": RoleDefaults(_SHORT, _WITH_TREE, ()),
     "verifier": RoleDefaults(_MINIMAL, _WITH_HEAD, ()),
     "grounding": RoleDefaults(_MINIMAL, _WITH_HEAD, ("verifier_elm",)),
-    "synthesizer": RoleDefaults(_SHORT, _WITH_HEAD, ()),
+    "synthesizer": RoleDefaults(_SHORT, _WITH_TREE, ()),
 }

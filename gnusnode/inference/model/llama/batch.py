@@ -40,8 +40,11 @@ class LlamaBatch:
                 self._ids[index, : len(ids)] = ids
         return self._batch
 
-    def pad(self, rows: int, scored: int) -> llama_cpp.llama_batch:
-        """Continue the last row's sequence up to `rows`, and score `scored` of the new ones."""
+    def pad(self, rows: int, scored: int, apart: int | None) -> llama_cpp.llama_batch:
+        """Continue the last row's sequence up to `rows`, and score `scored` of the new ones.
+
+        The very last begins the sequence `apart`, if one is given.
+        """
         live, self._batch.n_tokens = self._batch.n_tokens, rows
         tokens, positions, counts = self._columns
         tokens[live:rows], counts[live:rows] = 0, 1
@@ -49,4 +52,6 @@ class LlamaBatch:
         self._ids[live:rows, 0] = self._ids[live - 1, 0]
         self._scored[live:rows] = 0
         self._scored[live : live + scored] = 1
+        if apart is not None:
+            self._ids[rows - 1, 0], positions[rows - 1] = apart, 0
         return self._batch

@@ -99,7 +99,8 @@ class LlamaContext:
         owned.callback(self._free_context)
         self._most_sequences = sequences
         if self.can_rewind:  # this sizes the buffer of logits too, which then never has to move
-            self._make_context(max(sequences, self.max_scored))
+            self._spare_sequence = max(sequences, self.max_scored)
+            self._make_context(self._spare_sequence + 1)
             self.sequences = sequences
         else:
             affordable = MAX_STATES_MB * MB // self._state_size()
@@ -204,14 +205,18 @@ class LlamaContext:
         shared = self.plan.shared
         shared.rows, shared.live_rows = _PADDED_ROWS, len(rows)
         shared.scored, shared.live_scored = _PADDED_SCORED, scored
+        # The number of sequences is part of the shape, and a draft's branch comes and goes.
+        odd = len({sequence for row in rows for sequence in row.sequences}) % 2
+        apart = self._spare_sequence if odd and spare_rows else None
         self._batch.fill(rows)
         try:
-            self._decode(self._batch.pad(_PADDED_ROWS, spare_scored))
+            self._decode(self._batch.pad(_PADDED_ROWS, spare_scored, apart))
         except CacheFull:
             return False
         finally:
             shared.rows = shared.scored = -1
         self.truncate(rows[-1].sequences[0], rows[-1].position + 1)
+        self.truncate(self._spare_sequence, 0)
         return True
 
     def _decode(self, batch: llama_cpp.llama_batch) -> None:
