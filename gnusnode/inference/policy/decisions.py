@@ -68,7 +68,7 @@ _WITH_TREE: frozenset[DrafterName] = _WITH_HEAD | {"tiny_causal_tree"}
 ROLE_ROWS: Mapping[Role, RoleDefaults] = {
     "formatter": RoleDefaults(_HIGHEST, _LOOKUPS, ("schema",)),
     "tool_support": RoleDefaults(_SHORT, _WITH_HEAD, ("tool_dry_run",)),
-    "code": RoleDefaults(_MODERATE, _WITH_TREE, ("compiler",)),
+    "code": RoleDefaults(_MODERATE, _WITH_HEAD, ("compiler",)),
     "primary_draft": RoleDefaults(_SHORT, _WITH_TREE, ()),
     "verifier": RoleDefaults(_MINIMAL, _WITH_HEAD, ()),
     "grounding": RoleDefaults(_MINIMAL, _WITH_HEAD, ("verifier_elm",)),
