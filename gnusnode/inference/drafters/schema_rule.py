@@ -16,6 +16,9 @@ class GrammarState:
 
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
+        self._start = matcher  # Only copies move on.
+        self._tokens: list[int] = []
+        self._masked = 0  # how many tokens the matcher's cached mask may depend on
 
     @classmethod
     def compile(cls, grammar: str, tokenizer: LLTokenizer) -> "GrammarState":
@@ -24,7 +27,9 @@ class GrammarState:
         return rule
 
     def copy(self) -> "GrammarState":
-        return GrammarState(self._matcher.deep_copy())
+        other = GrammarState(self._matcher.deep_copy())
+        other._start, other._tokens, other._masked = self._start, self._tokens.copy(), self._masked
+        return other
 
     @property
     def complete(self) -> bool:
@@ -37,6 +42,7 @@ class GrammarState:
     def mask(self) -> bytes:
         """A bit for each token that may come next, lowest first."""
         mask = self._matcher.compute_bitmask()
+        self._masked = max(self._masked, len(self._tokens))
         self._check()
         return mask
 
@@ -51,23 +57,42 @@ class GrammarState:
 
     def advance(self, token: int) -> list[int]:
         """Move past a chosen token and all that it forces, and return the forced ones."""
-        self._matcher.consume_token(token)
+        self.follow([token])
         return self.force()
 
     def force(self) -> list[int]:
         forced: list[int] = []
         while not self._matcher.is_stopped() and (run := self._matcher.compute_ff_tokens()):
-            self._matcher.consume_tokens(run)
+            self.follow(run)
             forced += run
         self._check()
         return forced
 
     def follow(self, tokens: list[int]) -> None:
         """Move past tokens that are known to fit, the forced ones among them."""
+        if self._masked > len(self._tokens):
+            self._replace_cached_mask()
         self._matcher.consume_tokens(tokens)
+        self._tokens += tokens
 
     def rewind(self, tokens: int) -> None:
         self._matcher.rollback(tokens)
+        del self._tokens[len(self._tokens) - tokens :]
+
+    def _replace_cached_mask(self) -> None:
+        """llguidance keeps its latest mask through a rollback, and would serve it on another path
+        that looks alike. Only a mask computed where no bytes are forced takes its place.
+        """
+        kept = len(self._tokens)
+        while kept and self._matcher.compute_ff_bytes():
+            self._matcher.rollback(1)
+            kept -= 1
+        if kept:
+            self._matcher.compute_bitmask()
+        else:
+            self._matcher = self._start.deep_copy()
+        self._matcher.consume_tokens(self._tokens[kept:])
+        self._masked = kept
 
     def _check(self) -> None:
         if self._matcher.is_error():
