@@ -114,3 +114,11 @@ def _single_calls(messages: Sequence[Message]) -> Iterator[Message]:
 
 def _is_system(message: Message) -> bool:
     return message.role == "system"
+
+
+def is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, replace
 
-from gnusnode.inference.model.messages import Schema, ToolCall
+from gnusnode.inference.model.messages import Schema, ToolCall, is_json
 from gnusnode.inference.verifiers.checker_process import CheckerProcess
 from gnusnode.inference.verifiers.verifier import CheckResult, VerifierInput
 
@@ -35,7 +35,7 @@ class SchemaVerifier:
         """If the check cannot run, whole JSON stands: the grammar has enforced what it could."""
         result = await self.checker.check("json", text, json.dumps(schema))
         could_not_run = not (result.ok or result.failure_kind)
-        return replace(result, advisory=could_not_run and _is_json(text))
+        return replace(result, advisory=could_not_run and is_json(text))
 
 
 def judge_calls(results: list[CheckResult]) -> CheckResult:
@@ -44,11 +44,3 @@ def judge_calls(results: list[CheckResult]) -> CheckResult:
         return replace(results[bad[0]], bad_calls=frozenset(bad))
     passed = CheckResult(True, " ".join(result.detail for result in results))
     return next((result for result in results if not result.ok), passed)
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True

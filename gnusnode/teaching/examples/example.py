@@ -11,7 +11,7 @@ from gnusnode.inference.api.bodies import read_body
 from gnusnode.inference.api.openai import schemas
 from gnusnode.inference.api.openai.to_jobs import RequestDefaults, parse_chat
 from gnusnode.inference.chat.job import Job
-from gnusnode.inference.model.messages import ToolCall
+from gnusnode.inference.model.messages import ToolCall, is_json
 
 TOKEN_CAPS = ("max_tokens", "max_completion_tokens")
 _TEXT_PARTS = ("text", "output_text")
@@ -96,7 +96,7 @@ class Example:
             and any(before.get("role") == "user" for before in messages[:index])
         ]
         if self.schema is not None:
-            earlier = [turn for turn in earlier if turn.calls or _is_json(turn.content)]
+            earlier = [turn for turn in earlier if turn.calls or is_json(turn.content)]
         return [*earlier, self] if self.is_labelled else earlier
 
     def instructed(self, instructions: str) -> "Example":
@@ -193,11 +193,3 @@ def by_family(examples: Iterable[Example]) -> dict[str, list[Example]]:
 
 def first_of_each(examples: Iterable[Example], limit: int | None) -> list[Example]:
     return [example for family in by_family(examples).values() for example in family[:limit]]
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
